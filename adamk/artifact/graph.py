@@ -12,10 +12,12 @@ A value is a row of `width` numbers for each token. The ops are:
 | silu      | x       |                           |                                              |
 | add, mul  | a, b    |                           |                                              |
 | scale     | x       |                           | factor                                       |
+| reorder   | x       | order [width], int32      |                                              |
 
 `rope` turns columns i and i + head_dim / 2 of each head by position * frequencies[i] (a float32 product, in
 radians) and multiplies by `scale`. `attention` first appends k and v to its layer's cache. `windows` has an entry
-for each layer: the positions that a token sees, its own included, or 0 for all of them.
+for each layer: the positions that a token sees, its own included, or 0 for all of them. Column i of
+`reorder` is column order[i] of x; it brings together the columns that share a scale in an activation-ordered weight.
 """
 
 from collections.abc import Iterator, Mapping
@@ -23,6 +25,7 @@ from dataclasses import asdict, dataclass, field
 from math import prod
 from typing import Any
 
+from adamk.artifact.formats import WeightFormat
 from adamk.spec import DType
 
 CARRIED = "hidden"
@@ -37,9 +40,14 @@ class Weight:
     name: str
     """The tensor's name in the checkpoint. A tied head names the embedding's tensor."""
     shape: tuple[int, ...]
+    formats: tuple[WeightFormat | None, ...] = ()
+    """How a linear op's matrix is packed: one entry for all layers, or one for each. None or no entry is 16 bits."""
 
     def in_layer(self, layer: int) -> str:
         return self.name.replace(LAYER, str(layer))
+
+    def format_in(self, layer: int) -> WeightFormat | None:
+        return self.formats[layer if len(self.formats) > 1 else 0] if self.formats else None
 
 
 @dataclass(frozen=True)
@@ -89,7 +97,8 @@ class Graph:
         return {weight.in_layer(layer): weight.shape for op, layer in self.unrolled() for weight in op.weights}
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        runs = {name: tuple(map(_op_to_json, getattr(self, name))) for name in ("prologue", "body", "epilogue")}
+        return {"dtype": self.dtype, "layers": self.layers, **runs}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Graph":
@@ -97,7 +106,20 @@ class Graph:
         return cls(data["dtype"], data["layers"], *runs)
 
 
+def _op_to_json(op: Op) -> dict[str, Any]:
+    def weight_to_json(weight: Weight) -> dict[str, Any]:
+        formats = {"formats": tuple(form and str(form) for form in weight.formats)} if weight.formats else {}
+        return {"name": weight.name, "shape": weight.shape, **formats}
+
+    return asdict(op) | {"weights": tuple(map(weight_to_json, op.weights))}
+
+
+def _weight_from_json(data: Mapping[str, Any]) -> Weight:
+    formats = tuple(WeightFormat.parse(text) if text else None for text in data.get("formats", ()))
+    return Weight(data["name"], tuple(data["shape"]), formats)
+
+
 def _op_from_json(data: Mapping[str, Any]) -> Op:
-    weights = tuple(Weight(weight["name"], tuple(weight["shape"])) for weight in data["weights"])
+    weights = tuple(map(_weight_from_json, data["weights"]))
     attrs = {name: tuple(value) if isinstance(value, list) else value for name, value in data["attrs"].items()}
     return Op(data["kind"], tuple(data["inputs"]), data["output"], data["width"], weights, attrs)
