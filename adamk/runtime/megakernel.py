@@ -9,7 +9,7 @@ from torch import Tensor
 from adamk.artifact import kernel
 from adamk.artifact.graph import Graph
 from adamk.artifact.kernel import Arguments, KernelInfo
-from adamk.errors import CheckError
+from adamk.errors import CheckError, InputError
 from adamk.runtime.binding import bind, check_inputs
 
 TIMEOUT_US = 2_000_000
@@ -48,13 +48,20 @@ class Megakernel:
         self.next_tokens = torch.zeros(info.batch, dtype=torch.int32, device=device)
         """The greedy token of each row, or -1 where a logit is not finite or the launch failed."""
 
-    def step(self, tokens: Tensor, lengths: Tensor, tables: Tensor, advance: bool = False) -> None:
+    def step(
+        self, tokens: Tensor, lengths: Tensor, tables: Tensor, advance: bool = False, value_tables: Tensor | None = None
+    ) -> None:
         """Queues one step. It can be captured in a CUDA graph, as all that changes is read on the device.
 
         `lengths` count the token being decoded, and 0 marks an idle row. With `advance`, the chosen tokens replace
-        `tokens` and `lengths` grow by one; a row whose logits are not finite goes idle.
+        `tokens` and `lengths` grow by one; a row whose logits are not finite goes idle. `tables` serve the
+        values too, unless they have `value_tables` of their own.
         """
         check_inputs(self.info, self._device, tokens, lengths, tables)
+        if value_tables is None:
+            value_tables = tables
+        elif _layout(value_tables) != _layout(tables):
+            raise InputError("The values' tables must have the type, device, shape and strides of the keys' tables.")
         binding = self._binding
         arguments = Arguments(
             pointers=binding.pointers.data_ptr(),
@@ -64,7 +71,7 @@ class Megakernel:
             rows=len(tokens),
             longest=min(self.info.max_context, tables.shape[1] * self.info.page_tokens),
             key_tables=tables.data_ptr(),
-            value_tables=tables.data_ptr(),
+            value_tables=value_tables.data_ptr(),
             table_stride=tables.stride(0) * tables.element_size(),
             page_stride=binding.page_stride,
             head_stride=binding.head_stride,
@@ -79,14 +86,20 @@ class Megakernel:
 
     def check(self) -> None:
         """Waits for the queued steps, and raises if one failed. Later steps fail too, until `reset`."""
-        word = int(self._scratch[kernel.FAULT_OFFSET // 4]) & 0xFFFFFFFF
-        if not word:
-            return
-        site, rest = divmod(word, 1 << kernel.FAULT_SITE_SHIFT)
+        if word := int(self.fault):
+            raise CheckError(self.explain(word))
+
+    @property
+    def fault(self) -> Tensor:
+        """One int32 on the device: 0, or a word for `explain`."""
+        return self._scratch[kernel.FAULT_OFFSET // 4]
+
+    def explain(self, word: int) -> str:
+        site, rest = divmod(word & 0xFFFFFFFF, 1 << kernel.FAULT_SITE_SHIFT)
         layer, sm = divmod(rest, 1 << kernel.FAULT_LAYER_SHIFT)
         if site in (kernel.BAD_LENGTH, kernel.BAD_TOKEN):
-            raise CheckError(f"The kernel refused its input: {self.info.waits[site]}.")
-        raise CheckError(
+            return f"The kernel refused its input: {self.info.waits[site]}."
+        return (
             f"The kernel gave up after {self.timeout_us / 1e6:g} s: in layer {layer}, SM {sm} was waiting for "
             f"{self.info.waits[site]}. Is something else holding part of the GPU?"
         )
@@ -104,3 +117,7 @@ class Megakernel:
         from adamk.runtime.driver import Function  # needs a CUDA driver
 
         return Function(cubin, self.info.entry, self._device, self.info.smem_bytes)
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.device, tensor.shape, tensor.stride()

@@ -1,0 +1,116 @@
+"""Runs one step through the engine and through the kernel, and compares logits and the KV that each wrote."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from random import Random
+
+import torch
+from torch import Tensor
+
+from adamk.artifact.graph import Graph
+from adamk.runtime.batch import Row
+from adamk.runtime.cache import PagedCache
+from adamk.runtime.interpreter import Interpreter
+from adamk.runtime.plugins.pages import RowPages, live_rows
+from adamk.runtime.plugins.pool import Pool, Step
+
+MAX_DISTANCE = 0.08
+"""Relative L2 between the two paths, each of which may be 0.04 from float32."""
+
+_HISTORY_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A step that the engine can run by itself, too."""
+
+    step: Step
+    engine: Callable[[], Tensor]
+    """Runs the step through the engine's own layers, which write its KV. Gives logits, a row for each row."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Distances are relative L2 from the engine's result, in the worst row. Not finite counts as infinite."""
+
+    batch: int
+    longest: int
+    logits: float
+    keys: float
+    values: float
+    strays: bool
+    """Whether the paths left different bits in a last page's other slots."""
+
+    @property
+    def faults(self) -> list[str]:
+        distances = {"logits": self.logits, "written keys": self.keys, "written values": self.values}
+        faults = [f"the {name} differ by {far:.3g}" for name, far in distances.items() if far > MAX_DISTANCE]
+        return faults + (["they wrote to different slots"] if self.strays else [])
+
+
+def rows_to_compare(pool: Pool, step: Step) -> tuple[list[RowPages], list[RowPages]]:
+    """The live rows, and those of them that write to a page of their own. An engine's padding rows may share one."""
+    live = live_rows(pool, step)
+    users = Counter(page for row in live for page in row.key_pages.tolist())
+    return live, [row for row in live if users[int(row.key_pages[-1])] == 1]
+
+
+def compare(
+    trial: Trial, kernel: Callable[[], Tensor], live: Sequence[RowPages], own: Sequence[RowPages]
+) -> Comparison:
+    """Leaves the rows' pages as they were."""
+    before = [row.last_pages() for row in live]
+
+    def outcome(path: Callable[[], Tensor]) -> tuple[Tensor, list[Tensor]]:
+        try:
+            for row, pages in zip(live, before, strict=True):
+                blank = pages.clone()
+                blank[..., row.new_slot, :] = 0  # What an earlier run wrote must not pass for this one's.
+                row.set_last_pages(blank)
+            return path().clone(), [row.last_pages() for row in own]
+        finally:
+            for row, pages in zip(live, before, strict=True):
+                row.set_last_pages(pages)
+
+    (expected, engine_pages), (logits, kernel_pages) = outcome(trial.engine), outcome(kernel)
+    far, strays = [], False
+    for row, wanted, got in zip(own, engine_pages, kernel_pages, strict=True):
+        written = (_distance(got[half, ..., row.new_slot, :], wanted[half, ..., row.new_slot, :]) for half in (0, 1))
+        far.append((_distance(logits[row.row], expected[row.row, : logits.shape[1]]), *written))
+        got[..., row.new_slot, :] = wanted[..., row.new_slot, :]
+        strays |= not torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))
+    worst_logits, worst_keys, worst_values = map(max, zip(*far, strict=True))
+    return Comparison(trial.step.rows, max(row.length for row in own), worst_logits, worst_keys, worst_values, strays)
+
+
+@contextmanager
+def seeded_history(graph: Graph, weights: Mapping[str, Tensor], pool: Pool, rows: Sequence[RowPages]) -> Iterator[None]:
+    """Fills the rows' pages, for the time being, with the model's own keys and values for seeded tokens.
+
+    A pool at start-up holds zeros, which look the same in any layout. Noise will not do either: a trained model
+    leans on what it cached for its first token, and magnifies rounding without it.
+    """
+    count = min(max(row.count for row in rows), -(-_HISTORY_TOKENS // pool.page_tokens))
+    cache = PagedCache(graph, count, pool.page_tokens, pool.device, pool.dtype)
+    tokens = Random(0).choices(range(graph.vocabulary), k=count * pool.page_tokens)
+    Interpreter(graph, weights, cache).forward([Row(tokens, 0, range(count))])
+    # On the host, since the engine may have left the device no room for a long row.
+    saved = [(view, pages, view[pages].cpu()) for row in rows for view, pages in row.parts()]
+    try:
+        for row in rows:
+            order = torch.arange(row.count, device=pool.device) % count
+            for (view, pages), source in zip(row.parts(), (*cache.keys, *cache.values), strict=True):
+                view[pages] = source[order]
+        yield
+    finally:
+        for view, pages, content in saved:
+            view[pages] = content.to(pool.device)
+
+
+def _distance(got: Tensor, wanted: Tensor) -> float:
+    got, wanted = got.double(), wanted.double()
+    if torch.equal(got, wanted) and wanted.isfinite().all():
+        return 0.0
+    return float(((got - wanted).norm() / wanted.norm()).nan_to_num(torch.inf, torch.inf))

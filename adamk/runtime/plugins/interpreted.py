@@ -1,0 +1,60 @@
+"""On a CPU, the artifact's graph takes the megakernel's place, over the same weights and the same pool."""
+
+from collections.abc import Mapping
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from adamk.artifact.graph import Graph
+from adamk.artifact.kernel import BAD_LENGTH, BAD_TOKEN, KernelInfo
+from adamk.runtime.batch import Row
+from adamk.runtime.binding import check_inputs
+from adamk.runtime.cache import PagedCache
+from adamk.runtime.decoders import NOT_FINITE, greedy
+from adamk.runtime.interpreter import Interpreter
+from adamk.runtime.plugins.pages import live_rows
+from adamk.runtime.plugins.pool import Pool, Step
+
+
+class InterpretedKernel:
+    """Keeps a `Megakernel`'s contract, and computes in the pool's type."""
+
+    def __init__(self, info: KernelInfo, graph: Graph, weights: Mapping[str, Tensor], pool: Pool) -> None:
+        self._info, self._graph, self._weights, self._pool = info, graph, weights, pool
+        self.logits = torch.zeros((info.batch, graph.vocabulary), dtype=torch.float32)
+        self.next_tokens = torch.zeros(info.batch, dtype=torch.int32)
+        self.fault = torch.zeros((), dtype=torch.int32)
+
+    def step(
+        self, tokens: Tensor, lengths: Tensor, tables: Tensor, advance: bool = False, value_tables: Tensor | None = None
+    ) -> None:
+        assert not advance, "an engine chooses its own tokens"
+        check_inputs(self._info, self._pool.device, tokens, lengths, tables)
+        longest = min(self._info.max_context, tables.shape[1] * self._info.page_tokens)
+        if ((lengths < 0) | (lengths > longest)).any():
+            self.fault.fill_(BAD_LENGTH)
+        elif (((tokens < 0) | (tokens >= self._graph.vocabulary)) & (lengths > 0)).any():
+            self.fault.fill_(BAD_TOKEN)
+        if self.fault:
+            self.next_tokens.fill_(NOT_FINITE)
+            return
+        self.logits.zero_()
+        self._decode(Step(tokens, lengths, tables, tables if value_tables is None else value_tables))
+        self.next_tokens.copy_(torch.tensor(greedy(self.logits)))
+
+    def explain(self, word: int) -> str:
+        return f"The kernel refused its input: a {'length' if word == BAD_LENGTH else 'token'} is out of range."
+
+    def _decode(self, step: Step) -> None:
+        if not (live := live_rows(self._pool, step)):
+            return
+        *firsts, pages = accumulate((row.count for row in live), initial=0)
+        cache = PagedCache(self._graph, pages, self._pool.page_tokens, "cpu", self._pool.dtype)
+        rows = []
+        for row, first in zip(live, firsts, strict=True):
+            row.copy_to(cache, first)
+            rows.append(Row([int(step.tokens[row.row])], row.length - 1, range(first, first + row.count)))
+        self.logits[[row.row for row in live]] = Interpreter(self._graph, self._weights, cache).forward(rows)
+        for row, first in zip(live, firsts, strict=True):
+            row.take_new_token(cache, first)

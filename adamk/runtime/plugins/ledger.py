@@ -1,0 +1,64 @@
+"""What the device tells the host about steps, with no Python between them and no waiting."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from adamk.runtime.plugins.pool import borrow
+
+_KERNEL_STEPS, _ENGINE_STEPS, _FAULT, _LOWEST_TOKEN = range(4)
+_STOPPED = "adamk stopped the engine, because a megakernel step failed or its logits are not finite."
+
+
+@dataclass(frozen=True)
+class Share:
+    """Steps that have run, the engine's warm-up included."""
+
+    kernel_steps: int
+    engine_steps: int
+
+    def __str__(self) -> str:
+        steps = self.kernel_steps + self.engine_steps
+        return f"{self.kernel_steps:,} of {steps:,} steps ({self.kernel_steps / max(steps, 1):.1%})"
+
+
+class Ledger:
+    """Words in pinned host memory, which the device writes as part of each step, and so of each CUDA graph.
+
+    Reading them calls no CUDA: it is safe during a capture, and still works once a failed assertion has ended the
+    context.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        with torch.inference_mode(False):
+            counts = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=self._on_gpu)
+            status = torch.zeros(2, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu)
+        words = [*counts, *status]
+        self._host = [word.numpy() for word in words]
+        # With unified addressing, the device reaches pinned memory at the host's address.
+        self._device = [borrow(word.data_ptr(), (), (), word.dtype, device) for word in words]
+
+    def count_engine_step(self) -> None:
+        self._device[_ENGINE_STEPS].add_(1)
+
+    def count_kernel_step(self, fault: Tensor, next_tokens: Tensor) -> None:
+        """The kernel marks a failed row with the token -1. On a GPU, nothing queued behind such a step runs."""
+        self._device[_KERNEL_STEPS].add_(1)
+        torch.add(fault, 0, out=self._device[_FAULT])  # A kernel, which a graph starts sooner than a copy.
+        torch.amin(next_tokens, 0, out=self._device[_LOWEST_TOKEN])
+        if self._on_gpu:
+            torch._assert_async(self._device[_LOWEST_TOKEN] >= 0, _STOPPED)
+
+    @property
+    def share(self) -> Share:
+        return Share(int(self._host[_KERNEL_STEPS]), int(self._host[_ENGINE_STEPS]))
+
+    @property
+    def fault(self) -> int:
+        return int(self._host[_FAULT])
+
+    @property
+    def failed(self) -> bool:
+        return int(self._host[_LOWEST_TOKEN]) < 0

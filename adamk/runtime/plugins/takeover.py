@@ -1,0 +1,283 @@
+"""The binding layer: an artifact's kernels on an engine's weights and KV pool, and the choice of path for a step."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+from math import isfinite
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from adamk.artifact.artifact import Artifact
+from adamk.artifact.kernel import KernelInfo
+from adamk.artifact.store import open_artifact
+from adamk.errors import AdamkError, CheckError, InputError
+from adamk.runtime.plugins.comparison import (
+    MAX_DISTANCE,
+    Comparison,
+    Trial,
+    compare,
+    rows_to_compare,
+    seeded_history,
+)
+from adamk.runtime.plugins.fit import Host, check_host, check_pool
+from adamk.runtime.plugins.fused import weight_views
+from adamk.runtime.plugins.interpreted import InterpretedKernel
+from adamk.runtime.plugins.ledger import Ledger, Share
+from adamk.runtime.plugins.pool import Pool, Step
+from adamk.runtime.plugins.reporting import log, show_log, watch, write_report
+from adamk.runtime.plugins.settings import Settings
+
+_LOG_EVERY_S, _REPORT_EVERY_S = 60, 1
+
+
+class Kernel(Protocol):
+    """What a plugin needs of a `Megakernel`."""
+
+    @property
+    def logits(self) -> Tensor: ...
+
+    @property
+    def next_tokens(self) -> Tensor: ...
+
+    @property
+    def fault(self) -> Tensor: ...
+
+    def step(
+        self, tokens: Tensor, lengths: Tensor, tables: Tensor, advance: bool = False, value_tables: Tensor | None = None
+    ) -> None: ...
+
+    def explain(self, word: int) -> str: ...
+
+
+def bind_kernel(artifact: Artifact, info: KernelInfo, weights: Mapping[str, Tensor], pool: Pool) -> Kernel:
+    if pool.device.type == "cpu":
+        return InterpretedKernel(info, artifact.graph, weights, pool)
+    from adamk.runtime.megakernel import Megakernel
+
+    return Megakernel(info, artifact.read(info.cubin), artifact.graph, weights, *pool.views())
+
+
+class Takeover:
+    """One for each model of an engine. An adapter calls `start` once the weights are loaded, and then for each step:
+
+        if decode_only and takeover.accepts(rows, pool, trial):
+            return takeover.decode(step)
+        takeover.count_engine_step()
+        return the_engines_own_forward()
+
+    What is asked during a CUDA graph's capture holds for its replays. After `decline`, nothing is accepted.
+    """
+
+    def __init__(self, engine: str, settings: Settings) -> None:
+        """Raises if the artifact cannot be opened: that is the operator's mistake, not a limit of the plugin."""
+        show_log()
+        self.engine = engine
+        self.settings = settings
+        self.artifact = open_artifact(settings.artifact)
+        self.declined: str | None = None
+        self.comparisons: list[Comparison] = []
+        self._weights: Mapping[str, Tensor] = {}
+        self._infos = {info.batch: info for info in sorted(self.artifact.kernels, key=lambda info: info.max_context)}
+        self._ledger: Ledger | None = None
+        self._pool: Pool | None = None
+        self._kernels: dict[int, Kernel] = {}
+        self._proven: set[int] = set()  # The batch sizes that matched the engine, on this pool.
+        self._said: set[str] = set()
+        self._lock = threading.Lock()
+        self._logged = self._reported = (time.monotonic(), Share(0, 0))
+
+    @classmethod
+    def from_environment(cls, engine: str) -> "Takeover | None":
+        """None unless the operator has named an artifact."""
+        settings = Settings.from_environment()
+        return cls(engine, settings) if settings else None
+
+    def start(self, host: Host, parameters: Mapping[str, Tensor]) -> None:
+        """Checks the engine against the artifact, and takes views of its parameters. Call again if they move."""
+        if self.declined:
+            return
+        self._pool = None
+        with self.declining():
+            check_host(self.artifact, host)
+            self._weights = weight_views(self.artifact.graph, parameters)
+            if self._ledger is None:
+                self._ledger = Ledger(host.device)
+                watch(self._attend)
+
+    def decline(self, reason: str) -> None:
+        """Leaves every later step to the engine. The kernels stay loaded, as a captured graph may hold them."""
+        if self.declined is None:
+            self.declined = reason
+            log.warning("The megakernel is not in use, and %s runs its own steps. %s", self.engine, reason)
+            self._write_report()
+        if self.settings.strict:
+            raise CheckError(f"The megakernel cannot take over from {self.engine}. {self.declined}")
+
+    @contextmanager
+    def declining(self) -> Iterator[None]:
+        """Declines on an AdamkError, with its message as the reason."""
+        try:
+            yield
+        except AdamkError as error:
+            self.decline(str(error))
+
+    def compiled(self, rows: int) -> bool:
+        """Whether `accepts` can say yes to this many rows. It costs nothing."""
+        return self._ledger is not None and self.declined is None and rows in self._infos
+
+    def accepts(self, rows: int, pool: Pool, trial: Callable[[], Trial]) -> bool:
+        """Whether a decode-only batch goes to `decode`.
+
+        A new pool is bound, and each batch size is first compared with the engine on it, by a `trial` of as many rows.
+        The trial's pages are filled for the comparison and then put back, so they may be in use or hold anything.
+        Neither can happen during a capture, so an engine must warm a batch size up before it captures it.
+        """
+        if not self.compiled(rows):
+            return False
+        if pool == self._pool and rows in self._proven:
+            return True
+        if _capturing(pool.device):
+            self._say_once(log.warning, f"{self.engine} keeps batches of {rows}: it captured them with no warm-up.")
+            return False
+        with self.declining(), torch.inference_mode():
+            if pool != self._pool:
+                self._bind(pool)
+            if self._compare(trial(), seeded=True):
+                self._proven.add(rows)
+                self._announce()
+        return self.declined is None and rows in self._proven
+
+    def decode(self, step: Step, engine: Callable[[], Tensor] | None = None, real: Tensor | None = None) -> Tensor:
+        """Queues an accepted step. Gives float32 `[rows, vocabulary]` logits, which the size's next step overwrites.
+
+        A failed step, or logits that are not finite, stop the engine before it samples: on a GPU by an assertion on
+        the device. Where padding rows are not idle and may read anything, `real` is False for them. `engine` is as in
+        a `Trial`, and runs only if the settings ask to compare every step.
+        """
+        assert self._ledger is not None
+        self.check()
+        kernel = self._kernels[step.rows]
+        with torch.inference_mode():
+            if self.settings.compare and engine and not _capturing(step.tokens.device):
+                with self.declining():
+                    self._compare(Trial(step, engine), seeded=False)
+            kernel.step(step.tokens, step.lengths, step.key_tables, value_tables=step.value_tables)
+            chosen = kernel.next_tokens if real is None else kernel.next_tokens * (real | (kernel.fault != 0))
+            self._ledger.count_kernel_step(kernel.fault, chosen)
+        self.check()
+        return kernel.logits
+
+    def count_engine_step(self) -> None:
+        if self._ledger is not None:
+            self._ledger.count_engine_step()
+
+    def check(self) -> None:
+        """Raises if a step is known to have failed. It does not wait for the device."""
+        if failure := self._failure():
+            raise CheckError(failure)
+
+    @property
+    def share(self) -> Share:
+        return self._ledger.share if self._ledger else Share(0, 0)
+
+    def report(self) -> dict[str, Any]:
+        comparisons = [
+            {key: value if isfinite(value) else None for key, value in asdict(comparison).items()}
+            for comparison in self.comparisons
+        ]
+        return {
+            "engine": self.engine,
+            "artifact": self.artifact.digest,
+            "batch_sizes": [] if self.declined else sorted(self._proven),
+            "declined": self.declined,
+            "failure": self._failure(),
+            **asdict(self.share),
+            "comparisons": comparisons,
+        }
+
+    def _bind(self, pool: Pool) -> None:
+        self._pool, self._proven = None, set()
+        check_pool(self.artifact, pool, self._weights)
+        self._kernels = {
+            batch: bind_kernel(self.artifact, info, self._weights, pool) for batch, info in self._infos.items()
+        }
+        self._pool = pool
+
+    def _compare(self, trial: Trial, seeded: bool) -> bool:
+        """False where the step has no row to compare. Raises on a mismatch."""
+        assert self._pool is not None
+        step, kernel = trial.step, self._kernels[trial.step.rows]
+        if (longest := int(step.lengths.max())) > self.artifact.max_context:
+            raise InputError(f"A row has {longest:,} tokens, and the artifact's context {self.artifact.max_context:,}.")
+        live, own = rows_to_compare(self._pool, step)
+        if not own:
+            return False
+
+        def through_kernel() -> Tensor:
+            kernel.step(step.tokens, step.lengths, step.key_tables, value_tables=step.value_tables)
+            if word := int(kernel.fault):
+                raise CheckError(kernel.explain(word))
+            return kernel.logits
+
+        with seeded_history(self.artifact.graph, self._weights, self._pool, live) if seeded else nullcontext():
+            comparison = compare(trial, through_kernel, live, own)
+        self.comparisons.append(comparison)
+        self._write_report()
+        if faults := comparison.faults:
+            raise CheckError(
+                f"A step of batch {step.rows} does not match the engine's own: {', '.join(faults)}. Up to "
+                f"{MAX_DISTANCE} is allowed. Was the artifact built for this model, and is this version of "
+                f"{self.engine} supported?"
+            )
+        return True
+
+    def _announce(self) -> None:
+        assert self._pool is not None
+        on_gpu = self._pool.device.type == "cuda"
+        what = "The megakernel" if on_gpu else "On the CPU the megakernel is not in use: in its place, the graph"
+        self._say_once(
+            log.info,
+            f"{what} of {self.artifact.name} ({self.artifact.digest[:19]}) takes over {self.engine}'s decode-only "
+            f"batches of {', '.join(map(str, sorted(self._infos)))}, with up to {self.artifact.max_context:,} tokens "
+            "a row, on the engine's weights and KV pages.",
+        )
+        self._write_report()
+
+    def _failure(self) -> str | None:
+        if self._ledger is None or not self._ledger.failed:
+            return None
+        if word := self._ledger.fault:
+            # The word does not say which batch size it came from, and each numbers its waits by itself.
+            return " Or: ".join(dict.fromkeys(kernel.explain(word) for kernel in self._kernels.values()))
+        return "A step's logits are not finite. If the model runs in fp16, build and serve it in bf16."
+
+    def _attend(self, last: bool) -> None:
+        """Runs on another thread."""
+        now, share = time.monotonic(), self.share
+        if (failure := self._failure()) and self._say_once(log.error, f"The engine must stop. {failure}"):
+            self._write_report()
+        if share != self._logged[1] and (last or now - self._logged[0] >= _LOG_EVERY_S):
+            self._logged = now, share
+            log.info("adamk has run %s.", share)
+        if share != self._reported[1] and (last or now - self._reported[0] >= _REPORT_EVERY_S):
+            self._reported = now, share
+            self._write_report()
+
+    def _say_once(self, say: Callable[[str], None], message: str) -> bool:
+        if new := message not in self._said:
+            self._said.add(message)
+            say(message)
+        return new
+
+    def _write_report(self) -> None:
+        if self.settings.report:
+            with self._lock:
+                write_report(self.settings.report, self.report())
+
+
+def _capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
