@@ -6,11 +6,15 @@ A kernel's one parameter is a struct of 64-bit fields. Indices are int32.
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from adamk.artifact.cost import ELEMENT_BYTES
+from adamk.artifact.graph import Graph
+
 HELPERS = "helpers/helpers.json"
 HELPERS_CUBIN = "helpers/helpers.cubin"
 
 TILE_TOKENS = 16
 """The queries that one warp attends for."""
+_PIECE_BYTES, _PIECE_STEP = 128 << 20, 256
 
 
 class Tile(NamedTuple):
@@ -119,3 +123,14 @@ class HelperInfo:
     sampler: SamplerInfo
     prefill: Prefill | None
     """None where the graph has an op that no helper covers."""
+
+
+def unpack_scratch_bytes(graph: Graph) -> int:
+    """The one buffer that prefill unpacks matrices into. One that is larger goes through it in pieces of rows."""
+    shapes = {weight.shape for op, layer in graph.unrolled() for weight in op.weights if weight.format_in(layer)}
+    return max((min(rows, unpacked_rows(columns)) * columns * ELEMENT_BYTES for rows, columns in shapes), default=0)
+
+
+def unpacked_rows(columns: int) -> int:
+    """The most rows in a piece: whole slabs, and whole tiles of the matrix product."""
+    return max(_PIECE_BYTES // (columns * ELEMENT_BYTES * _PIECE_STEP), 1) * _PIECE_STEP
