@@ -85,6 +85,7 @@ class Takeover:
         self._ledger: Ledger | None = None
         self._pool: Pool | None = None
         self._kernels: dict[int, Kernel] = {}
+        self._retired: list[Kernel] = []  # A captured graph may still launch them. They hold no pool.
         self._proven: set[int] = set()  # The batch sizes that matched the engine, on this pool.
         self._said: set[str] = set()
         self._lock = threading.Lock()
@@ -109,7 +110,7 @@ class Takeover:
                 watch(self._attend)
 
     def decline(self, reason: str) -> None:
-        """Leaves every later step to the engine. The kernels stay loaded, as a captured graph may hold them."""
+        """Leaves every later step to the engine, but for the graphs captured so far, whose sizes matched it."""
         if self.declined is None:
             self.declined = reason
             log.warning("The megakernel is not in use, and %s runs its own steps. %s", self.engine, reason)
@@ -202,6 +203,7 @@ class Takeover:
     def _bind(self, pool: Pool) -> None:
         self._pool, self._proven = None, set()
         check_pool(self.artifact, pool, self._weights)
+        self._retired += self._kernels.values()
         self._kernels = {
             batch: bind_kernel(self.artifact, info, self._weights, pool) for batch, info in self._infos.items()
         }

@@ -1,0 +1,1 @@
+"""The adapter for vLLM. Its modules import vLLM only inside functions, so they load without it."""

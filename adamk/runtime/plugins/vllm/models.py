@@ -1,0 +1,81 @@
+"""vLLM's model classes with the plugin mixed in. Each is made when vLLM asks for it, and keeps its name."""
+
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+from torch import Tensor
+
+from adamk.runtime.plugins.takeover import Takeover
+from adamk.runtime.plugins.vllm.adapter import Adapter
+
+STOCK = {
+    "TransformersForCausalLM": "vllm.model_executor.models.transformers",  # serves Llama and Qwen2
+    "MistralForCausalLM": "vllm.model_executor.models.mistral",
+    "Qwen3ForCausalLM": "vllm.model_executor.models.qwen3",
+}
+
+
+def __getattr__(name: str) -> type:
+    if name not in STOCK:
+        raise AttributeError(name)
+    return hosted(getattr(import_module(STOCK[name]), name))
+
+
+@cache
+def hosted(stock: Any) -> type:
+    from vllm.forward_context import get_forward_context
+    from vllm.platforms import current_platform
+
+    class Hosted(stock):  # type: ignore[misc]
+        def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+            takeover = Takeover.from_environment("vLLM")
+            assert takeover is not None, "these classes are registered only once an artifact is named"
+            adapter = Adapter(takeover, vllm_config)
+            super().__init__(vllm_config=vllm_config, prefix=prefix)
+            self.adamk = adapter
+
+        def process_weights_after_loading(self) -> None:
+            if hook := getattr(super(), "process_weights_after_loading", None):
+                hook()
+            self.adamk.start(self)
+
+        def forward(
+            self,
+            input_ids: Tensor | None,
+            positions: Tensor,
+            intermediate_tensors: Any = None,
+            inputs_embeds: Tensor | None = None,
+            **others: Any,
+        ) -> Any:
+            layers = partial(super().forward, intermediate_tensors=intermediate_tensors, **others)
+            if inputs_embeds is None and input_ids is not None:
+                context, head = get_forward_context(), super().compute_logits
+                if (hidden := self.adamk.decode(context, input_ids, positions, layers, head)) is not None:
+                    return hidden
+            self.adamk.leave_to_engine()
+            return layers(input_ids, positions, inputs_embeds=inputs_embeds)
+
+        def compute_logits(self, hidden_states: Tensor) -> Any:
+            logits = self.adamk.logits_of(hidden_states)
+            return super().compute_logits(hidden_states) if logits is None else logits
+
+        if current_platform.is_cuda():  # The CPU's runner replays nothing, and refuses a model with this method.
+            get_model_state_cls = staticmethod(model_state)
+
+    Hosted.__name__ = Hosted.__qualname__ = stock.__name__
+    return Hosted
+
+
+@cache
+def model_state() -> type:
+    from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+
+    class AnnouncingModelState(DefaultModelState):  # type: ignore[misc]
+        """The one part of a model that runs before every step, even one that is replayed."""
+
+        def prepare_attn(self, input_batch: Any, cudagraph_mode: Any, *arguments: Any, **keywords: Any) -> Any:
+            self.model.adamk.expect(input_batch.num_tokens_after_padding if cudagraph_mode.name == "FULL" else None)
+            return super().prepare_attn(input_batch, cudagraph_mode, *arguments, **keywords)
+
+    return AnnouncingModelState

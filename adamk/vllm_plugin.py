@@ -1,0 +1,10 @@
+"""The entry point that vLLM calls in each of its processes. Until an artifact is named, it imports nothing."""
+
+import os
+
+
+def register() -> None:
+    if os.environ.get("ADAMK_ARTIFACT"):
+        from adamk.runtime.plugins.vllm.registry import register_models
+
+        register_models()
