@@ -9,3 +9,4 @@ passes:
   - _target_: adamk.passes.codegen.Codegen
   - _target_: adamk.passes.package.Package
   - _target_: adamk.passes.helpers.Helpers
+  - _target_: adamk.passes.trtllm.TrtLlm

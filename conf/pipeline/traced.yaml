@@ -10,3 +10,4 @@ passes:
     trace: true
   - _target_: adamk.passes.package.Package
   - _target_: adamk.passes.helpers.Helpers
+  - _target_: adamk.passes.trtllm.TrtLlm

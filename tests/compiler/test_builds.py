@@ -92,8 +92,8 @@ def test_no_path_or_framework_version_is_in_the_artifact(plain, work):
 
 def test_dump_has_a_folder_of_files_for_every_pass(plain, work):
     folders = sorted((work / "dump").iterdir())
-    assert [folder.name[:2] for folder in folders] == [f"{number:02}" for number in range(1, 10)]
-    assert (folders[0].name, folders[-1].name) == ("01-capture", "09-helpers")
+    assert [folder.name[:2] for folder in folders] == [f"{number:02}" for number in range(1, 11)]
+    assert (folders[0].name, folders[-1].name) == ("01-capture", "10-trtllm")
     assert all(read_tree(folder) for folder in folders)
 
 

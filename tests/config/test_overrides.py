@@ -20,7 +20,7 @@ def test_a_model_and_a_card_are_enough():
     assert deployment.gpu == gpu_presets()["l20"]
     assert (deployment.batch, deployment.slo, deployment.search.pin) == (BatchSpec(), SloSpec(), {})
     names = [entry["_target_"].rpartition(".")[2] for entry in deployment.pipeline]
-    assert (names[0], names[-1]) == ("Capture", "Helpers")
+    assert (names[0], names[-1]) == ("Capture", "TrtLlm")
 
 
 @pytest.mark.parametrize("prefix", ["", "+", "++"])
