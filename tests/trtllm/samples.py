@@ -1,0 +1,52 @@
+"""Artifacts with a captured graph and the real `trtllm` pass. They have no cubin, which a CPU does not need."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from adamk.artifact.artifact import Artifact
+from adamk.artifact.bundle import Bundle
+from adamk.artifact.manifest import MODELPACK
+from adamk.artifact.record import RECORD
+from adamk.artifact.store import open_artifact
+from adamk.artifact.weights import remember_folder
+from adamk.checkpoint import open_checkpoint
+from adamk.passes.trtllm import TrtLlm
+from adamk.spec import ModelSpec, Target
+from tests.artifact.samples import write_sample
+from tests.models import FAMILIES, save_tiny, tiny_model
+from tests.passes.capture.harness import capture_config
+from tests.runtime.samples import write_artifact
+
+FLOAT32 = {"model_kwargs": {"dtype": "float32"}}
+"""On a CPU the plugin runs in the engine's type. In this one, any mistake stands far above rounding."""
+
+
+@dataclass(frozen=True)
+class Built:
+    artifact: Artifact
+    checkpoint: Path
+    reference: torch.nn.Module
+
+    def logits(self, tokens):
+        with torch.no_grad():
+            return self.reference(torch.tensor([tokens]), use_cache=False).logits[0, -1]
+
+    def greedy(self, prompt, count):
+        tokens = list(prompt)
+        for _ in range(count):
+            tokens.append(int(self.logits(tokens).argmax()))
+        return tokens[len(prompt) :]
+
+
+def build(folder, family, batch_sizes=(1, 4), max_context=48):
+    config = FAMILIES[family]
+    checkpoint = save_tiny(folder / "checkpoint", config, dtype=torch.float32)
+    opened = open_checkpoint(ModelSpec("tiny", source=str(checkpoint)))
+    plain = write_artifact(folder / "plain", opened, capture_config(config).graph, batch_sizes, max_context)
+    layers = {name: plain.read(name) for name in plain.folder.blobs if name not in (RECORD, MODELPACK)}
+    target = Target(plain.gpu, plain.graph.dtype, batch_sizes, max_context, plain.page_tokens)
+    artifact = open_artifact(write_sample(folder, TrtLlm().run(Bundle(plain.record, layers), target)))
+    remember_folder(artifact.digest, checkpoint)
+    return Built(artifact, checkpoint, tiny_model(config))

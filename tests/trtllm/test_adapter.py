@@ -1,0 +1,286 @@
+"""The TensorRT-LLM adapter against the stand-in, which is not the engine. On a CPU the graph plays the kernel."""
+
+import json
+import logging
+import random
+import sys
+
+import pytest
+import torch
+
+from adamk.errors import CheckError, InputError, UnavailableError
+from adamk.runtime.plugins import takeover as binding
+from adamk.runtime.plugins.ledger import Share
+from adamk.runtime.plugins.trtllm import install
+from adamk.runtime.plugins.trtllm.launch import launch
+from tests.trtllm.samples import FLOAT32
+
+PROMPTS = [[5, 6, 7], list(range(20, 35)), [9], list(range(40, 70)), [3, 4]]
+
+
+def start(trtllm, model, cache=None, **options):
+    installed = install(model.artifact.path) | FLOAT32
+    installed["kv_cache_config"] |= cache or {}
+    llm = trtllm.LLM(model.checkpoint, device="cpu", **installed | options)
+    return llm, llm.model.adamk.takeover
+
+
+def generate(trtllm, llm, prompts, count):
+    return [result.outputs[0].token_ids for result in llm.generate(prompts, trtllm.SamplingParams(max_tokens=count))]
+
+
+def path_of(takeover, step):
+    """Which path one step takes."""
+    before = takeover.share
+    step()
+    kernel, engine = (
+        takeover.share.kernel_steps - before.kernel_steps,
+        takeover.share.engine_steps - before.engine_steps,
+    )
+    return {(1, 0): "kernel", (0, 1): "engine"}[kernel, engine]
+
+
+@pytest.mark.parametrize(
+    ("family", "version2", "graphs"),
+    [("llama3", False, True), ("llama3", True, False), ("qwen2", True, True), ("qwen3", False, False)],
+)
+def test_logits_match_transformers_as_requests_come_and_go(trtllm, built, family, version2, graphs):
+    model, choose = built(family), random.Random(0)
+    options = {} if graphs else {"cuda_graph_config": None}
+    llm, takeover = start(trtllm, model, {"use_kv_cache_manager_v2": version2}, **options)
+    warm, rows, expected = takeover.share, {}, {"kernel": 0, "engine": 0}
+    for step in range(45):
+        batch = {request: choose.choices(range(203), k=1) for request in rows}
+        if not rows or (len(rows) < 4 and step < 25 and choose.random() < 0.6):
+            batch[step] = choose.choices(range(203), k=choose.choice([1, 14, 16, 30]))
+        taken = len(batch) == len(rows) and (graphs or len(batch) in (1, 4))
+        expected["kernel" if taken else "engine"] += 1
+        for (request, tokens), logits in zip(batch.items(), llm.engine.step(batch), strict=True):
+            rows[request] = rows.get(request, []) + tokens
+            torch.testing.assert_close(logits, model.logits(rows[request]), atol=1e-4, rtol=0)
+            if len(rows[request]) == model.artifact.max_context or choose.random() < (0.05 if step < 25 else 0.3):
+                llm.engine.finish(request)
+                del rows[request]
+    assert takeover.share == Share(warm.kernel_steps + expected["kernel"], warm.engine_steps + expected["engine"])
+    assert min(expected.values()) > 5 and takeover.report()["batch_sizes"] == [1, 4]
+
+
+def test_a_row_decodes_up_to_the_engines_limit(trtllm, built):
+    model = built()
+    llm, takeover = start(trtllm, model)
+    tokens = list(range(llm.engine.manager.max_seq_len))
+    assert len(tokens) == model.artifact.max_context
+    llm.engine.step({0: tokens[:-1]})
+    torch.testing.assert_close(llm.engine.step({0: tokens[-1:]})[0], model.logits(tokens), atol=1e-4, rtol=0)
+    assert takeover.declined is None
+
+
+def test_weights_and_pages_are_the_engines_own(trtllm, built, monkeypatch):
+    bound, bind = [], binding.bind_kernel
+    monkeypatch.setattr(binding, "bind_kernel", lambda *arguments: bound.append(arguments) or bind(*arguments))
+    llm, _ = start(trtllm, built("qwen2"))
+    *_, weights, pool = bound[-1]
+    owned = {parameter.untyped_storage().data_ptr() for parameter in llm.model.parameters()}
+    assert {weight.untyped_storage().data_ptr() for weight in weights.values()} == owned
+    assert pool.keys[0] == llm.engine.manager.pool.data_ptr()
+
+
+def test_a_new_cache_is_bound_and_compared_again_and_the_takeover_is_logged_once(trtllm, built, caplog):
+    model = built()
+    with caplog.at_level(logging.INFO, "adamk.plugin"):
+        llm, takeover = start(trtllm, model)
+        compared = len(takeover.comparisons)
+        llm.replace_cache(spare_blocks=3)  # It fails if the old pool is still held.
+    assert [comparison.batch for comparison in takeover.comparisons[compared:]] == [4, 1]
+    assert sum("takes over" in message for message in caplog.messages) == 1
+    assert generate(trtllm, llm, PROMPTS, 5) == [model.greedy(prompt, 5) for prompt in PROMPTS]
+    assert takeover.declined is None
+
+
+def test_weights_reloaded_in_place_keep_the_kernels_that_graphs_hold(trtllm, built, monkeypatch):
+    llm, takeover = start(trtllm, built())
+    monkeypatch.setattr(binding, "bind_kernel", None)
+    llm.model.post_load_weights()
+    llm.engine.step({0: [1, 2]})
+    assert path_of(takeover, lambda: llm.engine.step({0: [3]})) == "kernel"
+
+
+def test_batches_that_the_kernel_cannot_serve_go_to_the_engine(trtllm, built):
+    llm, takeover = start(trtllm, built(), cuda_graph_config=None)
+    engine = llm.engine
+
+    def path(batch, **inputs):
+        engine.extra_inputs = inputs
+        return path_of(takeover, lambda: engine.step(batch))
+
+    assert path({0: [1]}) == "engine"  # a prompt of one token
+    assert path({0: [2]}) == path({0: [2]}, lora_params={}, return_context_logits=True) == "kernel"
+    assert path({0: [2], 1: [3], 2: [4], 3: [5]}) == "engine"  # mixed
+    assert path({0: [2], 1: [3], 2: [4], 3: [5]}) == "kernel"
+    assert path({0: [2], 1: [3]}) == "engine"  # not compiled
+    assert path({0: [2]}, inputs_embeds=torch.ones(1, 64)) == "engine"
+    assert path({0: [2]}, lora_params={0: {}}) == path({0: [2]}, spec_metadata=object()) == "engine"
+    assert takeover.declined is None
+
+
+def test_a_failed_step_stops_the_engine(trtllm, built):
+    llm, _ = start(trtllm, built())
+    llm.engine.step({0: [1, 2]})
+    with pytest.raises(CheckError, match="token"):
+        llm.engine.step({0: [203]})
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"tensor_parallel_size": 2}, "tensor parallelism of 2"),
+        ({"pipeline_parallel_size": 2}, "pipeline parallelism of 2"),
+        ({"context_parallel_size": 2}, "context parallelism of 2"),
+        ({"attn_backend": "FLASHINFER"}, "attn_backend is FLASHINFER"),
+        ({"cache": {"dtype": "fp8"}}, "quantised (FP8)"),
+        ({"speculative_config": {}}, "speculative_config"),
+        ({"lora_config": {}}, "lora_config"),
+        ({"sparse_attention_config": {}}, "sparse_attention_config"),
+        ({"torch_compile_config": {}}, "torch.compile"),
+        ({"max_beam_width": 2}, "2 beams"),
+        ({"max_seq_len": 48}, "Set max_seq_len to 47"),
+        ({"cache": {"tokens_per_block": 32}}, "hold 32 tokens"),
+        ({"cache": {"max_attention_window": [32]}}, "max_attention_window"),
+    ],
+)
+def test_a_set_up_is_declined_at_start_up_and_the_engine_serves_alone(trtllm, built, caplog, options, reason):
+    model = built()
+    with torch.compiler.set_stance("force_eager"):
+        llm, takeover = start(trtllm, model, **options)
+        assert reason in takeover.declined and sum(reason in message for message in caplog.messages) == 1
+        assert generate(trtllm, llm, PROMPTS[:1], 3) == [model.greedy(PROMPTS[0], 3)]
+    assert takeover.share.kernel_steps == 0
+
+
+@pytest.mark.parametrize(
+    ("version", "known"),
+    [("1.3.0rc27", True), ("1.4.0", True), ("1.2.1", False), ("1.30.0", False), ("2.3", False), ("dev", False)],
+)
+def test_an_unknown_version_is_declined(trtllm, built, version, known):
+    trtllm.__version__ = version
+    _, takeover = start(trtllm, built(), cuda_graph_config=None)
+    assert takeover.declined is None if known else f"TensorRT-LLM {version}," in takeover.declined
+
+
+def test_a_window_within_the_context_is_declined(trtllm, built):
+    assert "batch.max_context=8" in start(trtllm, built("mistral"))[1].declined
+
+
+def test_another_model_of_the_same_shape_is_declined(trtllm, built, tmp_path):
+    model = built()
+    config = json.loads((model.checkpoint / "config.json").read_text()) | {"rms_norm_eps": 1e-3}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    llm = trtllm.LLM(tmp_path, "cpu", model.reference.state_dict(), **install(model.artifact))
+    assert "rms_norm_eps" in llm.model.adamk.takeover.declined
+
+
+def test_strict_stops_the_engine_instead(trtllm, built, monkeypatch):
+    monkeypatch.setenv("ADAMK_STRICT", "1")
+    with pytest.raises(CheckError, match="2 beams"):
+        start(trtllm, built(), max_beam_width=2)
+
+
+def wrong_layouts():
+    from tensorrt_llm._torch.kv_cache import KVCacheManager
+
+    class TokensBeforeHeads(KVCacheManager):
+        def element(self, head, slot, column):
+            heads, _, columns = self.page_shape
+            return (slot * heads + head) * columns + column
+
+    class ColumnsBeforeTokens(KVCacheManager):
+        def element(self, head, slot, column):
+            _, slots, columns = self.page_shape
+            return (head * columns + column) * slots + slot
+
+    class InterleavedColumns(KVCacheManager):
+        def element(self, head, slot, column):
+            half = self.page_shape[2] // 2
+            return super().element(head, slot, column % half * 2 + column // half)
+
+    class BuffersElsewhere(KVCacheManager):
+        def get_buffers(self, layer_idx, kv_layout="NHD"):
+            return super().get_buffers(1 - layer_idx, kv_layout)
+
+    class NoLayoutArgument(KVCacheManager):
+        def get_buffers(self, layer_idx):
+            return super().get_buffers(layer_idx)
+
+    return {kind.__name__: kind for kind in KVCacheManager.__subclasses__()}
+
+
+@pytest.mark.parametrize(
+    ("layout", "reason"),
+    [
+        ("TokensBeforeHeads", "does not match the engine's own"),
+        ("ColumnsBeforeTokens", "does not match the engine's own"),
+        ("InterleavedColumns", "does not match the engine's own"),
+        ("BuffersElsewhere", "not where the plugin expects"),
+        ("NoLayoutArgument", "not built as the plugin expects"),
+    ],
+)
+def test_a_wrong_layout_is_caught_before_any_step_is_taken(trtllm, built, layout, reason):
+    model = built()
+    llm, takeover = start(trtllm, model, manager=wrong_layouts()[layout])
+    assert reason in takeover.declined and takeover.share.kernel_steps == 0
+    assert generate(trtllm, llm, PROMPTS[:2], 3) == [model.greedy(prompt, 3) for prompt in PROMPTS[:2]]
+
+
+def test_without_the_comparison_a_wrong_layout_gives_wrong_tokens(trtllm, built, monkeypatch):
+    monkeypatch.setattr(binding.Takeover, "_compare", lambda *_, **__: True)
+    model = built()
+    llm, takeover = start(trtllm, model, manager=wrong_layouts()["InterleavedColumns"])
+    assert takeover.declined is None
+    assert generate(trtllm, llm, PROMPTS[1:2], 8) != [model.greedy(PROMPTS[1], 8)]
+
+
+def test_a_warm_up_at_position_0_proves_nothing(trtllm, built):
+    llm, takeover = start(trtllm, built(), cuda_graph_config=None)
+    assert takeover.comparisons == []
+    llm.model.model.frequencies = llm.model.model.frequencies * 2
+    llm.engine.step({0: list(range(20))})
+    assert path_of(takeover, lambda: llm.engine.step({0: [3]})) == "engine"
+    assert "written keys differ" in takeover.declined
+
+
+def test_several_pools_are_declined(trtllm, built):
+    llm, takeover = start(trtllm, built(), cuda_graph_config=None)
+    llm.engine.manager.kv_cache_pool_mapping[1, 0] = 1
+    llm.model.post_load_weights()
+    with pytest.raises(IndexError):  # The stand-in's own attention has only one.
+        llm.engine.step({0: [1, 2]})
+    assert "several pools" in takeover.declined
+
+
+def test_an_architecture_that_the_engine_lacks_is_refused(trtllm, built):
+    from tensorrt_llm._torch.models import stock  # noqa: F401
+    from tensorrt_llm._torch.models.modeling_utils import MODEL_CLASS_MAPPING
+
+    del MODEL_CLASS_MAPPING["LlamaForCausalLM"]
+    with pytest.raises(InputError, match="has no model LlamaForCausalLM"):
+        install(built().artifact)
+
+
+def test_without_the_engine_the_error_says_how_to_install_it(built, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorrt_llm", None)
+    with pytest.raises(UnavailableError, match=r"adamk\[tensorrt_llm\]"):
+        install(built().artifact)
+
+
+@pytest.mark.parametrize("plugin", [False, True])
+def test_the_launcher_loads_the_plugin_only_when_asked(trtllm, built, monkeypatch, tmp_path, plugin):
+    model, report = built(), tmp_path / "report.json"
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    for name, text in {"ARTIFACT": str(model.artifact.path) * plugin, "REPORT": str(report), "COMPARE": "1"}.items():
+        monkeypatch.setenv(f"ADAMK_{name}", text)
+    with launch(model.artifact, str(model.checkpoint), graphs=False) as generate:
+        assert [len(tokens) for tokens in generate(PROMPTS[:1], 4)] == [4]
+    assert report.exists() == plugin
+    if plugin:
+        written = json.loads(report.read_text())
+        assert written["declined"] is None and len(written["comparisons"]) == 4  # the first, and each of 3 steps

@@ -1,0 +1,149 @@
+"""The engine's own models: its module names, its fused weights, and its way of being called."""
+
+import importlib
+
+import torch
+from tensorrt_llm._torch.attention import attend
+from tensorrt_llm._torch.models.modeling_utils import register_auto_model
+from torch import nn
+from torch.nn.functional import silu
+
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
+
+def head_size(config):
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, size, config):
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.empty(size)), config.rms_norm_eps
+
+    def forward(self, x):
+        wide = x.float()
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)).to(x.dtype) * self.weight
+
+
+class Attention(nn.Module):
+    def __init__(self, config, layer):
+        super().__init__()
+        self.layer, self.size = layer, head_size(config)
+        self.heads = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
+        bias = getattr(config, "attention_bias", False)
+        self.qkv_proj = nn.Linear(config.hidden_size, sum(self.heads) * self.size, bias or config.model_type == "qwen2")
+        self.o_proj = nn.Linear(self.heads[0] * self.size, config.hidden_size, bias)
+        normed = config.model_type == "qwen3"
+        self.q_norm, self.k_norm = (RMSNorm(self.size, config) if normed else nn.Identity() for _ in "qk")
+
+    def forward(self, x, rotate, metadata):
+        q, k, v = self.qkv_proj(x).unflatten(1, (-1, self.size)).split(self.heads, dim=1)
+        return self.o_proj(attend(metadata, self.layer, rotate(self.q_norm(q)), rotate(self.k_norm(k)), v).flatten(1))
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        bias = getattr(config, "mlp_bias", False)
+        self.gate_up_proj = nn.Linear(config.hidden_size, 2 * config.intermediate_size, bias)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias)
+
+    def forward(self, x):
+        gate, up = self.gate_up_proj(x).chunk(2, dim=1)
+        return self.down_proj(silu(gate) * up)
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config, layer):
+        super().__init__()
+        self.self_attn, self.mlp = Attention(config, layer), GatedMLP(config)
+        self.input_layernorm = RMSNorm(config.hidden_size, config)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config)
+
+    def forward(self, x, rotate, metadata):
+        x = x + self.self_attn(self.input_layernorm(x), rotate, metadata)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class DecoderModel(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(DecoderLayer(config, layer) for layer in range(config.num_hidden_layers))
+        self.norm = RMSNorm(config.hidden_size, config)
+        family = importlib.import_module(f"transformers.models.{config.model_type}.modeling_{config.model_type}")
+        with torch.device("cpu"):
+            rope = getattr(family, f"{config.model_type.title()}RotaryEmbedding")(config)
+        self.frequencies, self.scale = rope.inv_freq, rope.attention_scaling
+
+    def forward(self, metadata, input_ids, position_ids, inputs_embeds):
+        x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        angles = position_ids[0, :, None, None].float() * self.frequencies
+        cos, sin = angles.cos() * self.scale, angles.sin() * self.scale
+
+        def rotate(heads):
+            low, high = heads.float().chunk(2, dim=-1)
+            return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1).to(heads.dtype)
+
+        for layer in self.layers:
+            x = layer(x, rotate, metadata)
+        return self.norm(x)
+
+
+class DecoderModelForCausalLM(nn.Module):
+    def __init__(self, model_config):
+        super().__init__()
+        self.model_config = model_config
+        self.model = DecoderModel(self.config)
+        self.lm_head = nn.Linear(self.config.hidden_size, self.config.vocab_size, bias=False)
+
+    @property
+    def config(self):
+        return self.model_config.pretrained_config
+
+    def load_weights(self, weights, device):
+        def stacked(name):
+            fused = name.split(".")[-2]
+            if name == "lm_head.weight" and self.config.tie_word_embeddings:
+                return weights["model.embed_tokens.weight"]
+            return torch.cat([weights[name.replace(fused, part)] for part in FUSED.get(fused, [fused])])
+
+        tensors = {name: stacked(name).to(device, self.config.dtype) for name, _ in self.named_parameters()}
+        self.requires_grad_(False).load_state_dict(tensors, assign=True)
+        if self.config.tie_word_embeddings:
+            self.lm_head.weight = self.model.embed_tokens.weight
+        self.model.frequencies = self.model.frequencies.to(device)
+
+    def post_load_weights(self):
+        """These aliases hide the real names from `named_parameters`."""
+        for layer, following in zip(self.model.layers, self.model.layers[1:], strict=False):
+            layer.next_layer_layernorm, layer.next_attn = following.input_layernorm, following.self_attn
+        self.model.layers[-1].next_layer_layernorm = self.model.norm
+
+    def forward(
+        self, attn_metadata, input_ids=None, position_ids=None, inputs_embeds=None, return_context_logits=False, **_
+    ):
+        hidden = self.model(attn_metadata, input_ids, position_ids, inputs_embeds)
+        if not return_context_logits:
+            hidden = hidden[attn_metadata.seq_lens_cuda[: attn_metadata.num_seqs].cumsum(0) - 1]
+        return self.lm_head(hidden).float()
+
+
+@register_auto_model("LlamaForCausalLM")
+class LlamaForCausalLM(DecoderModelForCausalLM):
+    pass
+
+
+@register_auto_model("MistralForCausalLM")
+class MistralForCausalLM(DecoderModelForCausalLM):
+    pass
+
+
+@register_auto_model("Qwen2ForCausalLM")
+class Qwen2ForCausalLM(DecoderModelForCausalLM):
+    pass
+
+
+@register_auto_model("Qwen3ForCausalLM")
+class Qwen3ForCausalLM(DecoderModelForCausalLM):
+    pass
