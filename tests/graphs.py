@@ -1,5 +1,8 @@
 """Decoder graphs written out directly, for tests that need a shape but not a capture."""
 
+from dataclasses import replace
+
+from adamk.artifact.formats import WeightFormat
 from adamk.artifact.graph import CARRIED, Graph, Op, Weight
 
 
@@ -47,3 +50,27 @@ def decoder(
     head = table if tied else Weight("lm_head.weight", (vocabulary, hidden))
     epilogue = (norm("norm", CARRIED, hidden, hidden, "model."), Op("linear", ("norm",), "logits", vocabulary, (head,)))
     return Graph(dtype, layers, (Op("embedding", (), "embedded", hidden, (table,)),), body, epilogue)
+
+
+def packed(graph, usual, ordered=False, **others):
+    """Packs the body's matrices. `others` go by the end of an op's name; a list has a format, or None, for each layer."""
+
+    def pack(op, usual):
+        texts = others.get(op.output.rpartition(".")[2], usual)
+        if op.kind != "linear" or texts is None:
+            return op
+        formats = tuple(text and WeightFormat.parse(text) for text in ([texts] if isinstance(texts, str) else texts))
+        return replace(op, weights=(replace(op.weights[0], formats=formats), *op.weights[1:]))
+
+    def reordered(op):
+        if not ordered or op.output.rpartition(".")[2] not in _FIRST_READERS:
+            return [op]
+        width, name = op.weights[0].shape[-1], f"{op.output}.ordered"
+        order = Weight(f"model.layers.{{layer}}.{op.output}.order", (width,))
+        return [Op("reorder", op.inputs, name, width, (order,)), replace(op, inputs=(name,))]
+
+    body = tuple(each for op in graph.body for each in reordered(pack(op, usual)))
+    return replace(graph, body=body, epilogue=tuple(pack(op, None) for op in graph.epilogue))
+
+
+_FIRST_READERS = ("input_layernorm", "o_proj", "post_attention_layernorm", "down_proj")

@@ -31,7 +31,9 @@ class Node(NamedTuple):
     """Serial parts: a load's copies, a gather's or a join's round trips, a product's quads of batch rows, a scan's
     tiles for one warp, a reduction's or a merge's turns."""
     broken_rows: int = 0
-    """In a load of one chunk among several, its rows."""
+    """In a load of one chunk among several, its rows or slabs."""
+    codes: int = 0
+    """The weights that a product unpacks."""
 
 
 @dataclass(frozen=True)

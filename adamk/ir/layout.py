@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
+from adamk.artifact.cost import ELEMENT_BYTES
+from adamk.artifact.formats import WeightFormat
 from adamk.ir.stages import Stages
 
 LANES = 32
@@ -22,6 +24,10 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
+
+
+def tile_bytes(form: WeightFormat | None, rows: int, columns: int) -> int:
+    return form.packed_bytes(rows, columns) if form else rows * columns * ELEMENT_BYTES
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,8 @@ class ProjectionTiling:
     partials_reuse_activations: bool
     regions: tuple[Region, ...]
     """Offsets are within the workspace."""
+    rarer_tile_columns: tuple[int, ...] = ()
+    """Where layers differ in format: `tile_columns` for each of the stage's formats after the commonest."""
 
     @property
     def counted(self) -> bool:

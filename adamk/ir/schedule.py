@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from adamk.artifact.plan import Candidate
 from adamk.ir.dag import Event
 from adamk.ir.layout import AttentionTiling, ProjectionTiling, Region, ceil_div, extent
-from adamk.ir.stages import Attention, Embedding, Link, Projection, Section, Stages
+from adamk.ir.stages import Attention, Embedding, Link, Projection, Reorder, Section, Stages
 
 PREFETCH_SHARE = 0.9
 """The prefetcher's pace, as a share of the datasheet's bandwidth: a little under what a card really reads."""
@@ -22,6 +22,14 @@ class EmbedStep:
     stage: Embedding
     bounds: tuple[int, ...]
     """In every kind of step, SM i has the items from bounds[i] up to bounds[i + 1]."""
+
+
+@dataclass(frozen=True)
+class ReorderStep:
+    """An item is a column of the result, in every batch row."""
+
+    stage: Reorder
+    bounds: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -68,7 +76,7 @@ class JoinStep:
         return 1 << (self.splits - 1).bit_length()
 
 
-Step = EmbedStep | ProjectStep | AttendStep | JoinStep
+Step = EmbedStep | ReorderStep | ProjectStep | AttendStep | JoinStep
 
 
 def split_records(stage: Attention, splits: int) -> Link:
@@ -93,7 +101,7 @@ def written(step: Step) -> tuple[Link, ...]:
             return tuple(link for segment in step.stage.segments for link in segment.epilogue.outputs)
         case AttendStep():
             return (step.output,)
-        case JoinStep():
+        case JoinStep() | ReorderStep():
             return (step.stage.output,)
 
 
@@ -101,6 +109,8 @@ def read_as_words(step: Step) -> tuple[Link, ...]:
     match step:
         case EmbedStep():
             return step.stage.epilogue.inputs
+        case ReorderStep():
+            return (step.stage.input,)
         case ProjectStep():
             side_inputs = (link for segment in step.stage.segments for link in segment.epilogue.inputs)
             return (*side_inputs, *(() if step.tiling.counted else (step.stage.input,)))

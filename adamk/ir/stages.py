@@ -1,9 +1,12 @@
 """The graph's ops fused into stages. Within a stage an SM works alone; between stages SMs hand values over."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
+from adamk.artifact.formats import WeightFormat
 from adamk.artifact.graph import Graph, Op
 
 Section = Literal["prologue", "body", "epilogue"]
@@ -46,6 +49,21 @@ class Embedding:
 
 
 @dataclass(frozen=True)
+class Reorder:
+    name: str
+    section: Section
+    op: Op
+    input: Link
+    output: Link
+
+
+def layer_formats(linear: Op) -> tuple[WeightFormat | None, ...]:
+    """One for each layer, or just one if they are all the same."""
+    formats = linear.weights[0].formats or (None,)
+    return formats if len(set(formats)) > 1 else formats[:1]
+
+
+@dataclass(frozen=True)
 class Segment:
     """Linear ops of one width whose results meet in one epilogue."""
 
@@ -59,7 +77,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class Projection:
-    """Segments that share an input and have equally many parts. Their outputs are numbered end to end."""
+    """Segments that share an input and a format, and have equally many parts. Their outputs are numbered end to end."""
 
     name: str
     section: Section
@@ -82,6 +100,15 @@ class Projection:
     @property
     def side_inputs(self) -> int:
         return max(len(segment.epilogue.inputs) for segment in self.segments)
+
+    @property
+    def layer_formats(self) -> tuple[WeightFormat | None, ...]:
+        return layer_formats(self.segments[0].parts[0])
+
+    @cached_property
+    def formats(self) -> tuple[WeightFormat | None, ...]:
+        """Each once, the commonest first."""
+        return tuple(form for form, _ in Counter(self.layer_formats).most_common())
 
 
 def projection_name(segments: Sequence[Segment]) -> str:
@@ -119,7 +146,7 @@ class Attention:
         return self.heads // self.kv_heads
 
 
-Stage = Embedding | Projection | Attention
+Stage = Embedding | Reorder | Projection | Attention
 
 
 @dataclass(frozen=True)
@@ -149,9 +176,12 @@ def _describe(stage: Stage) -> str:
     match stage:
         case Embedding():
             return kinds(stage.op, *stage.epilogue.ops)
+        case Reorder():
+            return f"{stage.input.value} [{stage.input.width}] reorder"
         case Projection():
             segments = (f"{kinds(*s.parts, *s.epilogue.ops)} [{s.width}]" for s in stage.segments)
-            return f"{stage.input.value} [{stage.columns}] {kinds(stage.norm)} -> " + " | ".join(segments)
+            packed = "".join(f", {form}" for form in stage.formats if form)
+            return f"{stage.input.value} [{stage.columns}] {kinds(stage.norm)} -> " + " | ".join(segments) + packed
         case Attention():
             inputs = (f"{head.input.value} {kinds(*head.ops)}" for head in (stage.query, stage.key, stage.value))
             return " | ".join(inputs) + f" -> attention [{stage.heads}/{stage.kv_heads} x {stage.head_dim}]"

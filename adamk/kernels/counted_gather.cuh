@@ -1,7 +1,7 @@
 // Brings a projection's input into shared memory from a packed buffer, once its counter says that it is whole.
 //
 // The wait is longer than for tagged words, but there are half the bytes, and later chunks arrive while earlier ones
-// are multiplied. A lane copies, and norms in place, just the fragments that it will multiply.
+// are multiplied. A warp copies, and norms in place, just the columns that it will multiply.
 #pragma once
 #include "handover.cuh"
 #include "norm.cuh"
@@ -17,11 +17,12 @@ template <class S, class K> struct CountedGather {
 
   // Returns where the chunk that starts at this column now lies.
   static DEV int run(Consumer<K>& c, int chunk) {
-    if constexpr (S::NORMED) sync_warp();  // lanes share the gains
+    if constexpr (S::NORMED || S::Tiles::LANES_SHARE_INPUTS) sync_warp();  // lanes share the gains too
 #pragma unroll 1
     for (int ahead = chunk ? BUFFERS - 1 : 0; ahead < BUFFERS; ahead++) request(c, chunk + ahead * S::CHUNK_COLUMNS);
     wait_for_copies<BUFFERS - 1>();
     if constexpr (S::NORMED) apply_gain(c, chunk);
+    else if constexpr (S::Tiles::LANES_SHARE_INPUTS) sync_warp();
     return buffer(chunk);
   }
 

@@ -5,15 +5,21 @@
 // The input is cut into chunks that fit in shared memory. Both roles walk the same nest:
 //
 //   for each block, for each chunk, for each TILE_ROWS rows, for each TILE_COLUMNS columns: one page
+//
+// S::Tiles knows the weights' format: how their rows lie in memory, and how a page of them is multiplied.
 #pragma once
 #include "handover.cuh"
 #include "norm.cuh"
 #include "tile_product.cuh"
 
 template <class S, class K> DEV void load_weights(Loader<K>& loader, Span outputs) {
-  constexpr int ROW_BYTES = S::TILE_COLUMNS * 2;
+  using Tiles = typename S::Tiles;
+  constexpr int PIECE_ROWS = Tiles::PIECE_ROWS, PIECE_BYTES = Tiles::bytes(S::TILE_COLUMNS);
+  // Without bulk copies a warp copies a piece, so a slab is cut to give every loader warp its share.
+  constexpr int CUTS = K::BULK || PIECE_ROWS == 1 ? 1 : K::LOADER_WARPS;
+  constexpr int CUT_BYTES = CUTS == 1 ? PIECE_BYTES : ceil_div(PIECE_BYTES, CUTS * 128) * 128;
   constexpr bool WHOLE_ROWS = S::TILE_COLUMNS == S::COLUMNS;
-  int lane = lane_index();
+  int piece = lane_index() / CUTS, cut = lane_index() % CUTS * CUT_BYTES;
   if constexpr (S::NORMED) loader.warm(S::gain(loader), S::COLUMNS * 2);
   loader.enter(outputs, S::LOAD_SITE);
 #pragma unroll 1
@@ -23,21 +29,23 @@ template <class S, class K> DEV void load_weights(Loader<K>& loader, Span output
     for (int chunk = 0; chunk < S::COLUMNS; chunk += S::CHUNK_COLUMNS) {
 #pragma unroll 1
       for (int top = 0; top < rows; top += S::TILE_ROWS) {
-        int height = least(S::TILE_ROWS, rows - top), row = top + least(lane, height - 1), part = 0;
+        int pieces = ceil_div(least(S::TILE_ROWS, rows - top), PIECE_ROWS), row = top + least(piece, pieces - 1) * PIECE_ROWS, part = 0;
 #pragma unroll
         for (int later = 1; later < S::PARTS; later++) part += row >= later * count;
-        u64 from = S::weight_row(loader, part, first + row - part * count);
+        u64 from = S::template weight_row<Tiles>(loader, part, first + row - part * count) + cut;
         // Whole rows of one matrix are one run of bytes, and one bulk copy.
         bool one_run = false;
         if constexpr (K::BULK && WHOLE_ROWS) {
           u64 top_row = from_lane(from, 0);
-          one_run = !any_lane(lane < height && from != top_row + lane * ROW_BYTES);
+          one_run = !any_lane(piece < pieces && from != top_row + piece * PIECE_BYTES);
         }
 #pragma unroll 1
         for (int left = chunk; left < least(chunk + S::CHUNK_COLUMNS, S::COLUMNS); left += S::TILE_COLUMNS) {
-          int bytes = lane < height ? least(S::TILE_COLUMNS, S::COLUMNS - left) * 2 : 0;
-          if (one_run) bytes = lane ? 0 : height * ROW_BYTES;
-          loader.ring.template fill<S::TILE_ROWS, ROW_BYTES>(S::LOAD_SITE, {from + left * 2, lane * ROW_BYTES, bytes});
+          int bytes = piece < pieces ? Tiles::bytes(least(S::TILE_COLUMNS, S::COLUMNS - left)) : 0;
+          if constexpr (CUTS > 1) bytes = least(greatest(bytes - cut, 0), CUT_BYTES);
+          if (one_run) bytes = piece ? 0 : pieces * PIECE_BYTES;
+          Piece mine = {from + Tiles::bytes(left), piece * PIECE_BYTES + cut, bytes};
+          loader.ring.template fill<S::TILE_ROWS / PIECE_ROWS * CUTS, CUT_BYTES>(S::LOAD_SITE, mine);
         }
       }
     }
@@ -52,7 +60,7 @@ template <int BIASES, int INPUTS> struct Operands {
 
 template <class S, class K> struct Projection {
   using Gather = typename S::template Gather<S>;
-  using Sums = TileSums<S, K>;
+  using Sums = typename S::Tiles::template Sums<S, K>;
   static constexpr int WARPS = K::CONSUMER_WARPS, QUADS = Sums::QUADS, GROUPS = Sums::GROUPS;
   static constexpr int STRIPS = ceil_div(S::PARTS * S::BLOCK_OUTPUTS, S::TILE_ROWS);
   // Between chunks the sums wait in registers, which takes an unrolled loop.

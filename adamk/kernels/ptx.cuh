@@ -50,9 +50,16 @@ DEV float inverse_root(float x) {
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                        \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
 
+// Rounds once, and keeps subnormals.
+#define PAIR_FMA(type) \
+  asm("fma.rn." type "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); \
+  return a
+
 // A 16-bit type. Two values share a word, the first in its low half.
 struct Bf16 {
   static constexpr bool NARROW_RANGE = false;
+  static constexpr int MANTISSA_BITS = 7, BIAS = 127;
+  static DEV u32 fma(u32 a, u32 b, u32 c) { PAIR_FMA("bf16"); }
   static DEV float low(u32 pair) { return as_float(pair << 16); }
   static DEV float high(u32 pair) { return as_float(pair & 0xffff0000u); }
   static DEV void mma(float (&c)[4], uint4 a, u32 b0, u32 b1) { MMA("bf16"); }
@@ -66,6 +73,8 @@ struct Bf16 {
 
 struct Fp16 {
   static constexpr bool NARROW_RANGE = true;
+  static constexpr int MANTISSA_BITS = 10, BIAS = 15;
+  static DEV u32 fma(u32 a, u32 b, u32 c) { PAIR_FMA("f16"); }
   static DEV float high(u32 pair) { return low(pair >> 16); }
   static DEV void mma(float (&c)[4], uint4 a, u32 b0, u32 b1) { MMA("f16"); }
 

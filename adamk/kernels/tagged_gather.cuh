@@ -52,7 +52,7 @@ template <class S, class K> struct TaggedGather {
         if constexpr (S::NORMED) apply_gain(c, x, gains, first_row + i, chunk == 0);
 #pragma unroll
         for (int load = 0; load < LOADS; load++)
-          if (inside(load, S::ACTIVATION_ROW_BYTES / 2)) stage(first_row + i, mine, load, x[load]);
+          if (inside(load, S::ACTIVATION_ROW_BYTES / UNIT_BYTES * UNIT_COLUMNS)) stage(first_row + i, mine, load, x[load]);
       }
     }
     sync_warp();

@@ -68,3 +68,11 @@ template <class S, class K> struct TileSums {
  private:
   static DEV uint4 at(const char* start, int offset) { return *reinterpret_cast<const uint4*>(start + offset); }
 };
+
+// How a projection reads a 16-bit matrix.
+struct DenseTiles {
+  static constexpr int PIECE_ROWS = 1;  // rows that lie together, and are copied as one
+  static constexpr bool LANES_SHARE_INPUTS = false;  // whether a lane multiplies activations that another gathered
+  static DEV constexpr u32 bytes(u32 columns) { return columns * 2; }  // of a piece
+  template <class S, class K> using Sums = TileSums<S, K>;
+};

@@ -65,8 +65,14 @@ template <class Type> void multiply(float (&c)[4], uint4 a, u32 b0, u32 b1) {
   }
 }
 
+template <class Type> u32 pair_fma(u32 a, u32 b, u32 c) {
+  return Type::pack(fmaf(Type::low(a), Type::low(b), Type::low(c)), fmaf(Type::high(a), Type::high(b), Type::high(c)));
+}
+
 struct Bf16 {
   static constexpr bool NARROW_RANGE = false;
+  static constexpr int MANTISSA_BITS = 7, BIAS = 127;
+  static u32 fma(u32 a, u32 b, u32 c) { return pair_fma<Bf16>(a, b, c); }
   static float low(u32 pair) { return as_float(pair << 16); }
   static float high(u32 pair) { return low(pair >> 16); }
   static u32 round(float x) { return x != x ? 0x7fff : (as_bits(x) + 0x7fff + (as_bits(x) >> 16 & 1)) >> 16; }
@@ -76,6 +82,8 @@ struct Bf16 {
 
 struct Fp16 {
   static constexpr bool NARROW_RANGE = true;
+  static constexpr int MANTISSA_BITS = 10, BIAS = 15;
+  static u32 fma(u32 a, u32 b, u32 c) { return pair_fma<Fp16>(a, b, c); }
   static float low(u32 pair) {
     u32 magnitude = (pair & 0x7fff) << 13;
     float x = (pair & 0x7c00) == 0x7c00 ? as_float(magnitude | 0x7f800000) : as_float(magnitude) * 0x1p112f;

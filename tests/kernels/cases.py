@@ -1,7 +1,8 @@
 """Kernels that both the emulator and a real GPU must get right. Each is (graph, rig options, lengths of each step)."""
 
-from tests.graphs import decoder
+from tests.graphs import decoder, packed
 
+INT4 = "int4/g128/sym/fp16"
 EDGES = [[n] for n in (1, 2, 16, 17, 32, 33, 34, 160)]
 
 CASES = {
@@ -46,5 +47,28 @@ CASES = {
         decoder(hidden=640, inner=136, heads=2, kv_heads=1, layers=1, dtype="fp16", vocabulary=700),
         {"batch": 16, "chunk_columns": 512, "page_bytes": 8192, "tile_rows": 8, "counted": 0},
         [[(23 * row) % 61 for row in range(16)]],
+    ),
+    "int4 in several tiles, an 8-bit head with a last slab of 3 rows": (
+        packed(decoder(hidden=1216, inner=264, layers=1, bias=True), INT4, logits="int8/g128/sym/bf16"),
+        {"page_bytes": 9216, "tile_rows": 32},
+        [[1], [40]],
+    ),
+    "int4 with zero points in activation order, fp16, cp.async, three rows": (
+        packed(decoder(hidden=200, inner=616, dtype="fp16"), "int4/g32/asym/fp16", ordered=True),
+        {"batch": 3, "code_path": "cp.async", "page_bytes": 5120, "consumer_warps": 4, "prefetch_pages": 4},
+        [[40, 0, 3], [1, 66]],
+    ),
+    "a format for each module, thirteen rows behind counters": (
+        packed(
+            decoder(hidden=584, inner=264, heads=2, kv_heads=1, layers=1, vocabulary=90), "int4/g64/asym/bf16",
+            v_proj="int8/row/asym/fp32", up_proj="fp8/g128/sym/fp32", o_proj=None,
+        ),
+        {"batch": 13, "counted": 1, "chunk_columns": 256, "page_bytes": 9216, "consumer_warps": 4},
+        [[(23 * row) % 61 for row in range(13)]],
+    ),
+    "a format for each layer, fp16, five rows in chunks": (
+        packed(decoder(inner=1160, layers=3, dtype="fp16"), [INT4, "fp8/row/sym/fp16", INT4], down_proj=[None, INT4, INT4]),
+        {"batch": 5, "counted": 0, "chunk_columns": 1024, "page_bytes": 9216, "consumer_warps": 4},
+        [[9, 1, 0, 33, 20]],
     ),
 }  # fmt: skip

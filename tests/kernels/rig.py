@@ -107,7 +107,7 @@ class Rig:
     def reference(self, tokens, lengths):
         """Logits of the rows that are not idle."""
         rows = [Row([tokens[i]], n - 1, self.tables[i].tolist()) for i, n in enumerate(lengths) if n]
-        weights = {name: tensor.float() for name, tensor in self.weights.items()}
+        weights = {name: each.float() if each.is_floating_point() else each for name, each in self.weights.items()}
         return Interpreter(self.graph, weights, self.exact).forward(rows)
 
     def assert_matches(self, lengths, seed=0):

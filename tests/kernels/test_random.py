@@ -1,6 +1,6 @@
 """Seeded random shapes, cards and pins: whatever the passes accept, the kernel must get right.
 
-ADAMK_RANDOM_KERNELS=100 tries that many kernels, on the emulator and on a GPU alike.
+ADAMK_RANDOM_KERNELS=100 tries that many kernels, on the emulator and on a GPU alike. A failure prints its rig.
 """
 
 import os
@@ -11,7 +11,7 @@ import torch
 
 from adamk.errors import DoesNotFitError, InputError
 from adamk.ir.choices import CHOICES
-from tests.graphs import decoder
+from tests.graphs import decoder, packed
 from tests.kernels.rig import Rig
 
 DRAWS = 40
@@ -44,6 +44,25 @@ def draw_shape(random, context, scale):
     }  # fmt: skip
 
 
+def draw_format(random):
+    codes = random.choice(("int4", "int4", "int8", "fp8"))
+    zeros = "sym" if codes == "fp8" else random.choice(("sym", "asym"))
+    group, scales = random.choice(("g32", "g64", "g128", "g256", "row")), random.choice(("fp16", "bf16", "fp32"))
+    return f"{codes}/{group}/{zeros}/{scales}"
+
+
+def draw_packing(random, layers):
+    """One usual format, and others for a few modules, some of them layer by layer."""
+    usual = draw_format(random)
+
+    def other():
+        return random.choice((None, usual, draw_format(random)))
+
+    modules = random.sample(("q_proj", "v_proj", "o_proj", "up_proj", "down_proj"), random.randint(0, 2))
+    others = {name: [other() for _ in range(layers)] if random.random() < 0.5 else other() for name in modules}
+    return {"usual": usual, "ordered": random.random() < 0.4, "logits": other(), **others}
+
+
 def draw_pins(random):
     return {
         name: random.choice(choice.allowed[: SMALL_VALUES.get(name)])
@@ -71,22 +90,25 @@ def draw_steps(random, rig):
         yield lengths
 
 
-def draw_rig(random, device, code_path, sm_counts, scale):
+def draw_rig(random, device, code_path, sm_counts, scale, packs):
     for _ in range(DRAWS):
         context = random.randint(20, 300 * scale)
         shape, options = draw_shape(random, context, scale), draw_options(random, context, sm_counts)
+        packing = {"usual": None}
+        if packs:
+            packing, shape["tied"] = draw_packing(random, shape["layers"]), False
         try:
-            rig = Rig(decoder(**shape), device, code_path=code_path, **options)
+            rig = Rig(packed(decoder(**shape), **packing), device, code_path=code_path, **options)
         except (InputError, DoesNotFitError):
             continue
-        print(f"Rig(decoder(**{shape}), {device!r}, code_path={code_path!r}, **{options})")  # shown on failure
+        print(f"Rig(packed(decoder(**{shape}), **{packing}), {device!r}, code_path={code_path!r}, **{options})")
         return rig
     pytest.fail(f"the passes refused {DRAWS} draws in a row")
 
 
 def assert_random_kernel_matches(seed, device, sm_counts, scale):
     random = Random(seed)
-    rig = draw_rig(random, device, ("bulk", "cp.async")[seed % 2], sm_counts, scale)
+    rig = draw_rig(random, device, ("bulk", "cp.async")[seed % 2], sm_counts, scale, packs=seed // 2 % 2)
     for step, lengths in enumerate(draw_steps(random, rig)):
         logits = rig.assert_matches(lengths, step)
     # A stale or early read hides inside any tolerance, but changes with the interleaving.

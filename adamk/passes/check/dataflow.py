@@ -3,7 +3,7 @@
 Two layers stand for all: each buffer is written once a layer, so a hazard spans at most two of them.
 """
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from functools import cache
 
@@ -59,12 +59,12 @@ def _execute(tasks: Sequence[Task]) -> list[Task]:
     while len(order) < len(tasks):
         before = len(order)
         for queue in queues.values():
-            while queue and not _missing(queue[0].gated + queue[0].streamed, arrived):
+            while queue and not _missing(queue[0].reads, arrived):
                 order.append(queue.popleft())
                 _add(order[-1].writes, arrived)
         if len(order) == before:
             stuck = min((queue[0] for queue in queues.values() if queue), key=tasks.index)
-            buffer = _missing(stuck.gated + stuck.streamed, arrived)[0].version[0]
+            buffer = _missing(stuck.reads, arrived)[0].version[0]
             raise FlawError(f"deadlock: {stuck.name} waits for `{buffer}`, which nothing can write first")
     return order
 
@@ -73,7 +73,7 @@ def _check_overwrites(order: Sequence[Task]) -> None:
     """Before a task writes, the words that it has received must prove that the previous version is done with."""
     users: dict[Version, list[Task]] = defaultdict(list)
     for task in order:
-        for version in {access.version for access in task.gated + task.streamed + task.writes}:
+        for version in {access.version for access in task.reads + task.writes}:
             users[version].append(task)
     knowledge = cache(lambda received: _Knowledge(received, order))
     gathered: dict[int, tuple[Access, ...]] = defaultdict(tuple)
@@ -84,14 +84,21 @@ def _check_overwrites(order: Sequence[Task]) -> None:
         # An epilogue may update a value in place: the thread that writes a word has just read it.
         in_place = old in task.streamed and not _overlap(task.gated, old)
         others = (other for other in unfinished if not (in_place and other is task))
-        return [other for other in others if _overlap(other.gated + other.streamed + other.writes, old)]
+        return [other for other in others if _overlap(other.reads + other.writes, old)]
+
+    def evidence(task: Task) -> Iterable[tuple[Access, ...]]:
+        """Words that have arrived before the task writes. A scattered read could come from any one of its writers."""
+        writers = (other for read in task.scattered for other in users[read.version] if _overlap(other.writes, read))
+        return dict.fromkeys(writer.gated for writer in writers) or [task.gated]
 
     for task in order:
         for write in task.writes:
             # The SM's last gather mostly settles it, and many tasks share that proof.
             last = gathered[task.sm]
-            if rivals(task, write, last) and (others := rivals(task, write, last + task.gated)):
-                raise FlawError(f"{task.name} may overwrite `{write.version[0]}` while {others[0].name} still uses it")
+            for received in evidence(task) if rivals(task, write, last) else ():
+                if others := rivals(task, write, last + received):
+                    buffer = write.version[0]
+                    raise FlawError(f"{task.name} may overwrite `{buffer}` while {others[0].name} still uses it")
         if task.gathers:
             gathered[task.sm] = task.gated
 
@@ -105,6 +112,7 @@ class _Knowledge:
         self._finished: set[Task] = set()
         self._unfinished: dict[Version, list[Task]] = {}
         _add(received, self._written)
+        scatterers: Counter[Version] = Counter()
         for task in reversed(order):  # a task's readers come before it
             if not any(self._written[write.version] & write.words for write in task.writes):
                 continue
@@ -113,6 +121,9 @@ class _Knowledge:
             if not _missing(task.writes, self._written):
                 self._finished.add(task)
                 _add(task.streamed, self._written)
+                if task.scattered:
+                    scatterers[task.writes[0].version] += 1
+                    _add(task.scattered if scatterers[task.writes[0].version] == task.peers else (), self._written)
 
     def unfinished(self, version: Version, users: Sequence[Task]) -> list[Task]:
         """The users of a version that may still read or write it."""
@@ -123,7 +134,7 @@ class _Knowledge:
     def _is_done_with(self, task: Task, version: Version) -> bool:
         if task in self._finished:
             return True
-        later = task.streamed + task.writes
+        later = task.streamed + task.scattered + task.writes
         return task in self._started and all(access.version != version for access in later)
 
 

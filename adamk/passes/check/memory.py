@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from itertools import combinations
 
 from adamk.artifact.cost import ELEMENT_BYTES
+from adamk.artifact.formats import SLAB_ROWS
 from adamk.artifact.graph import Graph
-from adamk.ir.layout import GROUP_ROWS, LANES, TILE_TOKENS, UNIT_COLUMNS, Region, round_up
+from adamk.ir.layout import GROUP_ROWS, LANES, TILE_TOKENS, UNIT_COLUMNS, Region, round_up, tile_bytes
 from adamk.ir.pointers import PointerTable
 from adamk.ir.schedule import AttendStep, ProjectStep, Schedule, step_name
 from adamk.passes.check.flaw import require
@@ -47,13 +48,7 @@ def check_memory(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> None:
 def _check_projection(step: ProjectStep, schedule: Schedule) -> None:
     stage, tiling, warps, batch = step.stage, step.tiling, schedule.ring.consumer_warps, schedule.batch
     name, one_chunk = stage.name, tiling.chunk_columns >= stage.columns
-    tile_bytes = tiling.tile_rows * tiling.tile_columns * ELEMENT_BYTES
-    require(tile_bytes <= schedule.ring.page_bytes, f"a tile of {name} overruns its page")
-    require(tiling.tile_rows % GROUP_ROWS == 0 and tiling.tile_rows <= LANES, f"{name} has a tile of uneven height")
-    # No barrier follows a gather, so a warp may multiply only the columns that it gathered itself.
-    aligned = tiling.tile_columns == stage.columns or tiling.tile_columns % (warps * UNIT_COLUMNS) == 0
-    require(aligned, f"in {name} a warp would read columns that another is still gathering")
-    require(one_chunk or tiling.chunk_columns % tiling.tile_columns == 0, f"a tile of {name} straddles two chunks")
+    _check_tiles(step, schedule)
     rows = round_up(stage.parts * tiling.block_outputs, tiling.tile_rows)
     require(tiling.partial_stride >= rows, f"the warps' partial sums overlap in {name}")
     row_bytes = round_up(tiling.chunk_columns, UNIT_COLUMNS) * ELEMENT_BYTES
@@ -69,6 +64,24 @@ def _check_projection(step: ProjectStep, schedule: Schedule) -> None:
     }
     shared = frozenset({"activations", "partials"}) if tiling.partials_reuse_activations else frozenset()
     _check_regions(name, tiling.regions, needs, shared)
+
+
+def _check_tiles(step: ProjectStep, schedule: Schedule) -> None:
+    stage, tiling, ring, name = step.stage, step.tiling, schedule.ring, step.stage.name
+    widths = (tiling.tile_columns, *tiling.rarer_tile_columns)
+    require(len(widths) == len(stage.formats), f"{name} lacks a tile for one of its formats")
+    for form, columns in zip(stage.formats, widths, strict=True):
+        require(tile_bytes(form, tiling.tile_rows, columns) <= ring.page_bytes, f"a tile of {name} overruns its page")
+        even = tiling.tile_rows % (2 * SLAB_ROWS if form else GROUP_ROWS) == 0 and tiling.tile_rows <= LANES
+        require(even, f"{name} has a tile of uneven height")
+        # No barrier follows a gather, so a warp may multiply only the columns that it gathered itself.
+        aligned = columns == stage.columns or columns % (ring.consumer_warps * UNIT_COLUMNS) == 0
+        require(aligned, f"in {name} a warp would read columns that another is still gathering")
+        whole = tiling.chunk_columns >= stage.columns or tiling.chunk_columns % columns == 0
+        require(whole, f"a tile of {name} straddles two chunks")
+    if any(stage.formats):
+        starts = (tiling.block_outputs, *(bound for bound in step.bounds if bound < stage.outputs))
+        require(not any(start % SLAB_ROWS for start in starts), f"a block of {name} starts inside a slab")
 
 
 def _check_attention(step: AttendStep, schedule: Schedule) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from adamk.ir.schedule import AttendStep, EmbedStep, JoinStep, ProjectStep, Schedule, Step, step_name
+from adamk.ir.schedule import AttendStep, EmbedStep, JoinStep, ProjectStep, ReorderStep, Schedule, Step, step_name
 from adamk.ir.stages import Epilogue, Link
 
 Version = tuple[str, int]
@@ -29,6 +29,14 @@ class Task:
     writes: tuple[Access, ...]
     gathers: bool = False
     """Whether the gated reads also end before anything that the SM does later."""
+    scattered: tuple[Access, ...] = ()
+    """Each write follows a read of one of these words. Which one is data; the step's tasks together read them all."""
+    peers: int = 0
+    """How many tasks those are."""
+
+    @property
+    def reads(self) -> tuple[Access, ...]:
+        return self.gated + self.streamed + self.scattered
 
 
 def tasks_of(schedule: Schedule, step: Step, layer: int, layers: int) -> Iterator[Task]:
@@ -41,6 +49,8 @@ def tasks_of(schedule: Schedule, step: Step, layer: int, layers: int) -> Iterato
         match step:
             case EmbedStep():
                 yield Task(name, sm, (), *words.of_epilogue(step.stage.epilogue, step.stage.op.width, begin, end))
+            case ReorderStep():
+                yield _reordering(name, sm, step, words, begin, end)
             case ProjectStep():
                 yield _projection(name, sm, step, words, begin, end)
             case AttendStep():
@@ -74,6 +84,13 @@ class _Words:
         results = [*map(self.version, epilogue.outputs), *([LOGITS] if epilogue.logits else [])]
         reads = tuple(self.in_all_rows(self.version(link), width, begin, end) for link in epilogue.inputs)
         return reads, tuple(self.in_all_rows(version, width, begin, end) for version in results)
+
+
+def _reordering(name: str, sm: int, step: ReorderStep, words: _Words, begin: int, end: int) -> Task:
+    source, result = step.stage.input, step.stage.output
+    whole = Access(words.version(source), run_of(0, words.batch * source.width))
+    writes = (words.in_all_rows(words.version(result), result.width, begin, end),)
+    return Task(name, sm, (), (), writes, scattered=(whole,), peers=sum(a < b for a, b in pairwise(step.bounds)))
 
 
 def _projection(name: str, sm: int, step: ProjectStep, words: _Words, begin: int, end: int) -> Task:

@@ -74,13 +74,18 @@ def _schedule_source(graph: Graph, schedule: Schedule, target: Target, symbols: 
     codes = [step_code(step, symbols, schedule.workspace) for step in schedule.steps]
     names = [type_name(step_name(step), f"Step{i}") for i, step in enumerate(schedule.steps)]
 
+    def call(function: str | None, index: int) -> list[str]:
+        name, code, arguments = names[index], codes[index], f"(c, share[{index}]);"
+        cases = range(1, len(code.rarer) + 1)
+        branches = (f"if ({code.selector} == {case}) {function}<{name}Format{case}>{arguments} else" for case in cases)
+        return [*branches, f"{function}<{name}>{arguments}"]
+
     def load(index: int) -> list[str]:
-        return [f"{codes[index].load}<{names[index]}>(c, share[{index}]);"]
+        return call(codes[index].load, index)
 
     def consume(index: int) -> list[str]:
         packed = (link for link in written(schedule.steps[index]) if link.buffer in schedule.packed_buffers)
-        call = f"{codes[index].consume}<{names[index]}>(c, share[{index}]);"
-        return [call, *(f"{symbols.channel(link)}.announce(c);" for link in packed)]
+        return [*call(codes[index].consume, index), *(f"{symbols.channel(link)}.announce(c);" for link in packed)]
 
     consumers = ["Consumer<K> c(args);", "clear_best(c);", *_calls(schedule, range(len(codes)), consume)]
     loaders = ["Loader<K> c(args);", *_calls(schedule, schedule.loads, load), "c.finish();"]
@@ -97,6 +102,8 @@ def _schedule_source(graph: Graph, schedule: Schedule, target: Target, symbols: 
     lines = [*block("struct K", _constants(graph, schedule, target, symbols), "};"), "", *symbols.declarations]
     for name, code in zip(names, codes, strict=True):
         lines += ["", *block(f"struct {name}", code.members, "};")]
+        for case, members in enumerate(code.rarer, 1):
+            lines += block(f"struct {name}Format{case} : {name}", members, "};")
     lines += ["", "// For each SM, its items in each step."]
     lines += block(f"TABLE Span SHARES[K::SMS][{len(codes)}] =", shares, "};")
     return [*lines, "", *block("DEV void run(const Args& args)", run)]

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from adamk.artifact.cost import ELEMENT_BYTES
+from adamk.artifact.formats import WeightFormat
 from adamk.artifact.graph import Op
 from adamk.ir.layout import Tiling
-from adamk.ir.schedule import AttendStep, EmbedStep, JoinStep, ProjectStep, Step
+from adamk.ir.schedule import AttendStep, EmbedStep, JoinStep, ProjectStep, ReorderStep, Step
 from adamk.ir.stages import Epilogue, HeadInput, Projection, Segment
+from adamk.passes.codegen.formats import format_name, format_struct
 from adamk.passes.codegen.symbols import Symbols, block, constants, real, region_constants
 
 _CONSUMER = "Consumer<K>& c"
@@ -21,12 +23,18 @@ class StepCode:
     """The function that the consumer warps call."""
     load: str | None = None
     """The function that the loader warps call."""
+    rarer: tuple[list[str], ...] = ()
+    """Where layers differ in format: for each but the commonest, the members that replace some of the struct's."""
+    selector: str = ""
+    """Gives the layer's place among those, counting from 1, or 0."""
 
 
 def step_code(step: Step, symbols: Symbols, workspace: int) -> StepCode:
     match step:
         case EmbedStep():
             return _embed(step, symbols)
+        case ReorderStep():
+            return _reorder(step, symbols)
         case ProjectStep():
             return _project(step, symbols, workspace)
         case AttendStep():
@@ -47,6 +55,17 @@ def _embed(step: EmbedStep, symbols: Symbols) -> StepCode:
     return StepCode(members, "embed")
 
 
+def _reorder(step: ReorderStep, symbols: Symbols) -> StepCode:
+    symbols.headers.add("reorder.cuh")
+    members = [
+        constants(WIDTH=step.stage.op.width),
+        f"static DEV u64 order({_CONSUMER}) {{ return {symbols.weight(step.stage.op.weights[0])}; }}",
+        f"static DEV auto input({_CONSUMER}) {{ return {symbols.channel(step.stage.input)}; }}",
+        f"static DEV auto output({_CONSUMER}) {{ return {symbols.channel(step.stage.output)}; }}",
+    ]
+    return StepCode(members, "reorder")
+
+
 def _project(step: ProjectStep, symbols: Symbols, workspace: int) -> StepCode:
     stage, tiling = step.stage, step.tiling
     kind = "counted" if tiling.counted else "tagged"
@@ -55,7 +74,7 @@ def _project(step: ProjectStep, symbols: Symbols, workspace: int) -> StepCode:
     def weight_row(segment: Segment) -> list[str]:
         *earlier, last = (symbols.weight(op.weights[0]) for op in segment.parts)
         matrix = "".join(f"part == {i} ? {pointer} : " for i, pointer in enumerate(earlier)) + last
-        return [f"return ({matrix}) + (u64)column * {stage.columns * ELEMENT_BYTES};"]
+        return [f"return ({matrix}) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(COLUMNS);"]
 
     def fetch(segment: Segment) -> list[str]:
         lines = [
@@ -79,7 +98,6 @@ def _project(step: ProjectStep, symbols: Symbols, workspace: int) -> StepCode:
         constants(COLUMNS=stage.columns, PARTS=stage.parts, NORMED=stage.norm is not None),
         constants(
             TILE_ROWS=tiling.tile_rows,
-            TILE_COLUMNS=tiling.tile_columns,
             CHUNK_COLUMNS=tiling.chunk_columns,
             BLOCK_OUTPUTS=tiling.block_outputs,
             CHUNK_BUFFERS=tiling.chunk_buffers,
@@ -90,18 +108,34 @@ def _project(step: ProjectStep, symbols: Symbols, workspace: int) -> StepCode:
             PARTIAL_STRIDE=tiling.partial_stride,
             PARTIALS_REUSE_ACTIVATIONS=tiling.partials_reuse_activations,
         ),
+        *_tiles(stage.formats[0], tiling.tile_columns, symbols),
         *_paging(stage.name, "weights", tiling, symbols, workspace),
         f"using Fetched = Operands<PARTS, {stage.side_inputs}>;",
         f"template <class S> using Gather = {kind.capitalize()}Gather<S, K>;",
         f"static DEV auto input({_CONSUMER}) {{ return {symbols.channel(stage.input)}; }}",
         *_norm(stage.norm, symbols),
-        *block(f"{_EITHER_ROLE} weight_row(Role& c, int part, int output)", _by_segment(stage, weight_row)),
+        *block(
+            "template <class Tiles> static DEV u64 weight_row(Loader<K>& c, int part, int output)",
+            _by_segment(stage, weight_row),
+        ),
         *block(
             f"static DEV void fetch({_CONSUMER}, int row, int output, Fetched& operands)", _by_segment(stage, fetch)
         ),
         *block(f"static DEV void finish({_CONSUMER}, {finish_parameters})", _by_segment(stage, finish)),
     ]
-    return StepCode(members, "project", "load_weights")
+    rarer = tuple(_tiles(*each, symbols) for each in zip(stage.formats[1:], tiling.rarer_tile_columns, strict=True))
+    places = (str(stage.formats.index(form)) for form in stage.layer_formats)
+    selector = symbols.table("TABLE int", "FORMATS", places) + "[c.layer()]" if rarer else ""
+    return StepCode(members, "project", "load_weights", rarer, selector)
+
+
+def _tiles(form: WeightFormat | None, columns: int, symbols: Symbols) -> list[str]:
+    if form:
+        symbols.headers.add("packed_product.cuh")
+        if format_struct(form) not in symbols.declarations:
+            symbols.declarations.append(format_struct(form))
+    tiles = f"PackedTiles<{format_name(form)}>" if form else "DenseTiles"
+    return [f"using Tiles = {tiles};", constants(TILE_COLUMNS=columns)]
 
 
 def _norm(norm: Op | None, symbols: Symbols) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from adamk.ir.stages import Attention, Embedding, Projection, Stage, projection_name
+from adamk.ir.stages import Attention, Embedding, Projection, Reorder, Stage, projection_name
 
 
 def arrangements(stages: tuple[Stage, ...]) -> Iterator[tuple[Stage, ...]]:
@@ -29,6 +29,8 @@ def _reads(stage: Stage) -> set[str]:
     match stage:
         case Embedding():
             return {link.value for link in stage.epilogue.inputs}
+        case Reorder():
+            return {stage.input.value}
         case Projection():
             return {stage.input.value, *(link.value for s in stage.segments for link in s.epilogue.inputs)}
         case Attention():

@@ -1,12 +1,13 @@
 """Fuses the graph's ops into stages, by dataflow alone.
 
-A hand-over costs about a microsecond, so only the ops that need every SM's results start a stage: linear ops and
-attention. A norm joins the linear ops that read it, elementwise ops join what they follow, and ops on heads join
-attention.
+A hand-over costs about a microsecond, so only the ops that need every SM's results start a stage: linear ops,
+attention and reordering. A norm joins the linear ops that read it, elementwise ops join what they follow, and ops on
+heads join attention.
 """
 
 from collections.abc import Sequence
 
+from adamk.artifact.formats import SLAB_ROWS
 from adamk.artifact.graph import CARRIED, Graph, Op
 from adamk.errors import InputError
 from adamk.ir.stages import (
@@ -17,9 +18,11 @@ from adamk.ir.stages import (
     HeadInput,
     Link,
     Projection,
+    Reorder,
     Section,
     Segment,
     Stage,
+    layer_formats,
     projection_name,
 )
 
@@ -62,6 +65,9 @@ class _Fusion:
                 stages.append(Embedding(op.output, self.section, op, self._epilogue([op], self._follow([op]))))
             elif op.kind == "linear":
                 stages += self._projections(op)
+            elif op.kind == "reorder":
+                self.fused.add(op.output)
+                stages.append(Reorder(op.output, self.section, op, self._read(op.inputs[0]), self._publish(op)))
             elif op.kind == "attention":
                 stages.append(self._attention(op))
         for op in self.ops:
@@ -73,7 +79,8 @@ class _Fusion:
 
     def _projections(self, first: Op) -> list[Projection]:
         (source,) = first.inputs
-        linears = [op for op in self.ops if op.kind == "linear" and op.inputs == first.inputs]
+        siblings = (op for op in self.ops if op.kind == "linear" and op.inputs == first.inputs)
+        linears = [op for op in siblings if layer_formats(op) == layer_formats(first)]
         norm = None if source in self.links else self.producers[source]
         if norm:
             if norm.kind != "rms_norm" or norm.weights[0].shape != (norm.width,):
@@ -84,6 +91,12 @@ class _Fusion:
             raise InputError(
                 f"{first.weights[0].name} has {link.width} columns; the kernel needs a multiple of {COPY_COLUMNS}."
             )
+        for op in linears:
+            # Rows of several matrices share a tile, which only whole slabs can.
+            if len(linears) > 1 and any(layer_formats(op)) and op.width % SLAB_ROWS:
+                raise InputError(
+                    f"{op.weights[0].name} has {op.width} rows; packed, it needs a multiple of {SLAB_ROWS}."
+                )
         self.fused.update(op.output for op in linears)
         followers = self._follow(linears)
         segments = [Segment(tuple(parts), self._epilogue(parts, ops)) for parts, ops in _connected(linears, followers)]

@@ -9,6 +9,7 @@ import yaml
 
 from adamk.errors import InputError
 from adamk.ir.dag import Node
+from adamk.ir.layout import ceil_div
 from adamk.ir.schedule import PREFETCH_SHARE, Ring
 from adamk.passes.search.lower import WORD_BYTES
 from adamk.presets import CONF
@@ -47,6 +48,10 @@ class Timings:
     drain_kib: float = 10
     drain_quad_kib: float = 3.2
     drain_input_kib: float = 4.9
+    unpack_kib: float = 6
+    unpack_codes: float = 5
+    unpack_octet_codes: float = 2
+    """These two are for 1,024 packed weights; the second for each 8 batch rows."""
     handover: float = 240
     round_trip: float = 220
     queue_share: float = 0.3
@@ -142,9 +147,12 @@ class Costs:
         trip = t.round_trip + delay
         match node.kind:
             case "product":
-                work = (
-                    kib * (t.drain_kib + node.repeats * t.drain_quad_kib) + node.other_bytes / KIB * t.drain_input_kib
-                )
+                if node.codes:
+                    octets = ceil_div(node.repeats, 2)
+                    work = kib * t.unpack_kib + node.codes / KIB * (t.unpack_codes + octets * t.unpack_octet_codes)
+                else:
+                    work = kib * (t.drain_kib + node.repeats * t.drain_quad_kib)
+                work += node.other_bytes / KIB * t.drain_input_kib
                 return t.product + node.pages * t.drain_page + work * effort
             case "scan":
                 return node.pages * t.scan_page + node.repeats * t.scan_round + kib * t.scan_kib

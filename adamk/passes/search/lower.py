@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from adamk.artifact.cost import ELEMENT_BYTES
+from adamk.artifact.formats import SLAB_ROWS
 from adamk.ir.dag import RING, Node
-from adamk.ir.layout import GROUP_ROWS, LANES, QUAD_ROWS, TILE_TOKENS, ceil_div, round_up
-from adamk.ir.schedule import AttendStep, EmbedStep, JoinStep, ProjectStep, Step, largest_share, written
+from adamk.ir.layout import LANES, QUAD_ROWS, TILE_TOKENS, ceil_div, round_up, tile_bytes
+from adamk.ir.schedule import AttendStep, EmbedStep, JoinStep, ProjectStep, ReorderStep, Step, largest_share, written
 
-WORD_BYTES = 4
+WORD_BYTES, SECTOR_BYTES = 4, 32
 _SUMS, _STORES = ("sums",), ("stores",)
 
 
@@ -24,6 +25,12 @@ class Lowering:
         match step:
             case EmbedStep():
                 nodes = [Node("lookup", writes=_STORES)]
+            case ReorderStep():
+                size, rounds = (
+                    largest_share(step) * self.batch * SECTOR_BYTES,
+                    ceil_div(largest_share(step), self.warps * LANES),
+                )
+                nodes = [Node("gather", (step.stage.input.buffer,), _STORES, size_bytes=size, repeats=rounds)]
             case ProjectStep():
                 nodes = self._project(step)
             case AttendStep():
@@ -52,18 +59,25 @@ class Lowering:
         rows, quads = stage.parts * outputs, ceil_div(self.batch, QUAD_ROWS)
         strips, widths = ceil_div(rows, tiling.tile_rows), _chunk_widths(stage.columns, tiling.chunk_columns)
         buffers = tiling.chunk_buffers or 1
+        # The layer that is played stands for all: it has the commonest format's tiles, and the mean of the bytes.
+        form, layers = stage.formats[0], stage.layer_formats
+        pieces = ceil_div(rows, SLAB_ROWS) if form else rows
         # The search lowers tens of thousands of steps, so chunks of one width share their nodes.
         loads, products = {}, {}
         for columns in {widths[0], widths[-1]}:
             tiles = ceil_div(columns, tiling.tile_columns)
-            pages, size = strips * tiles, rows * columns * ELEMENT_BYTES
-            copies = strips if self.bulk and tiling.tile_columns == stage.columns else rows * tiles
+            pages = strips * tiles
+            size = sum(tile_bytes(each, rows, columns) * layers.count(each) for each in stage.formats) // len(layers)
+            copies = strips if self.bulk and tiling.tile_columns == stage.columns else pieces * tiles
             mean = size * stage.outputs // (share * sms)
-            loads[columns] = Node("load", (), (RING,), pages, size, mean, copies, rows * (columns < stage.columns))
-            group_bytes = strips * GROUP_ROWS * columns * ELEMENT_BYTES
-            weights, inputs = group_bytes * tiling.tile_rows // GROUP_ROWS, group_bytes * self.batch // GROUP_ROWS
+            loads[columns] = Node("load", (), (RING,), pages, size, mean, copies, pieces * (columns < stage.columns))
+            weights = tile_bytes(form, strips * tiling.tile_rows, columns)
+            inputs, codes = (
+                strips * columns * ELEMENT_BYTES * self.batch,
+                strips * tiling.tile_rows * columns * bool(form),
+            )
             products[columns] = [
-                Node("product", (RING, _activations(buffer)), _SUMS, pages, weights, inputs, quads)
+                Node("product", (RING, _activations(buffer)), _SUMS, pages, weights, inputs, quads, 0, codes)
                 for buffer in range(min(buffers, len(widths)))
             ]
         nodes = []

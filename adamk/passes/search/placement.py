@@ -3,13 +3,15 @@
 from functools import cache
 
 from adamk.ir.layout import AttentionTiling, ProjectionTiling, Tiling, ceil_div
-from adamk.ir.schedule import AttendStep, EmbedStep, JoinStep, ProjectStep, Step
-from adamk.ir.stages import Attention, Embedding, Projection, Stage
+from adamk.ir.schedule import AttendStep, EmbedStep, JoinStep, ProjectStep, ReorderStep, Step
+from adamk.ir.stages import Attention, Embedding, Projection, Reorder, Stage
 
 
 def steps_of(stage: Stage, tiling: Tiling | None, batch: int, sms: int) -> tuple[Step, ...]:
     if isinstance(stage, Embedding):
         return (EmbedStep(stage, _spread(stage.op.width, sms)),)
+    if isinstance(stage, Reorder):
+        return (ReorderStep(stage, _spread(stage.op.width, sms)),)
     if isinstance(stage, Projection) and isinstance(tiling, ProjectionTiling):
         return (ProjectStep(stage, _spread(stage.outputs, sms, tiling.row_granule), tiling),)
     if isinstance(stage, Attention) and isinstance(tiling, AttentionTiling):

@@ -2,7 +2,7 @@
 
 from adamk.artifact.cost import ELEMENT_BYTES
 from adamk.artifact.plan import SmemPeaks
-from adamk.ir.layout import GROUP_ROWS
+from adamk.ir.layout import GROUP_ROWS, tile_bytes
 from adamk.ir.schedule import AttendStep, ProjectStep, Schedule
 
 
@@ -15,9 +15,9 @@ def smem_peaks(schedule: Schedule) -> SmemPeaks:
             split.append(sum(sizes.values()))
             if isinstance(step, ProjectStep):
                 sizes["activations"] = schedule.batch * step.stage.columns * ELEMENT_BYTES
-                widest = max(widest, step.stage.columns)
+                widest = max(widest, *(tile_bytes(form, GROUP_ROWS, step.stage.columns) for form in step.stage.formats))
             whole.append(sum(sizes.values()))
-    unsplit = schedule.workspace + ring.pages * max(GROUP_ROWS * widest * ELEMENT_BYTES - ring.page_bytes, 0)
+    unsplit = schedule.workspace + ring.pages * max(widest - ring.page_bytes, 0)
     return SmemPeaks(
         with_both=schedule.smem_bytes,
         without_reuse=schedule.workspace + sum(split),

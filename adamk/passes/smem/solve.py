@@ -3,7 +3,7 @@
 The space is small enough to list, so there is no solver whose ties could change between versions.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import ClassVar
@@ -12,7 +12,7 @@ from adamk.errors import DoesNotFitError, InputError
 from adamk.ir.choices import MOST_FEEDER_WARPS, Pins
 from adamk.ir.layout import LANES, Layout, Layouts, Region, Tiling, extent, round_up
 from adamk.ir.pointers import PointerTable
-from adamk.ir.stages import Embedding, Stages
+from adamk.ir.stages import Attention, Projection, Stages
 from adamk.passes.smem.tilings import ALIGNMENT, Frame, pack, tilings
 from adamk.spec import Target
 
@@ -55,9 +55,11 @@ def _outcomes(stages: Stages, target: Target, batch: int, pins: Pins) -> Iterato
     pointers, reuse = len(PointerTable(stages.graph).names), pins.get("page_reuse") != 0
     # Without reuse every stage has room of its own, so there is none for the stages of other arrangements.
     arrangements = stages.arrangements if reuse else stages.arrangements[:1]
-    paged = {stage.name: stage for order in arrangements for stage in order if not isinstance(stage, Embedding)}
+    paged = {
+        stage.name: stage for order in arrangements for stage in order if isinstance(stage, Projection | Attention)
+    }
     needed = [stage.name for stage in stages.stages if stage.name in paged]
-    for page_bytes, warps in product(pins.values("page_bytes"), pins.values("consumer_warps")):
+    for page_bytes, warps in product(_page_sizes(stages, pins), pins.values("consumer_warps")):
         frame = Frame(page_bytes, warps, _registers(target, warps), target.gpu.sms, batch, pins)
         options = {name: {t: extent(t.regions) for t in tilings(stage, frame)} for name, stage in paged.items()}
         if not all(options.values()):
@@ -78,6 +80,15 @@ def _outcomes(stages: Stages, target: Target, batch: int, pins: Pins) -> Iterato
                     extent(regions) + workspace,
                     f"{ring:,} for {pages} pages, {workspace:,} for {user}, {extent(regions) - ring:,} for tables",
                 )
+
+
+def _page_sizes(stages: Stages, pins: Pins) -> Sequence[int]:
+    """The usual sizes are for codes alone. Packed weights need room for their scales too."""
+    formats = [stage.formats[0] for stage in stages.stages if isinstance(stage, Projection)]
+    if pins.get("page_bytes") or not any(formats):
+        return pins.values("page_bytes")
+    form = max(filter(None, formats), key=lambda form: form.record_bytes / form.code_bytes)
+    return [round_up(size * form.record_bytes // form.code_bytes, 1024) for size in pins.values("page_bytes")]
 
 
 _Options = Mapping[str, Mapping[Tiling, int]]

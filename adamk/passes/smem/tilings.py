@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from adamk.artifact.cost import ELEMENT_BYTES
+from adamk.artifact.formats import SLAB_ROWS, WeightFormat
 from adamk.ir.choices import Pins
 from adamk.ir.layout import (
     GROUP_ROWS,
@@ -18,6 +19,7 @@ from adamk.ir.layout import (
     Tiling,
     ceil_div,
     round_up,
+    tile_bytes,
 )
 from adamk.ir.stages import Attention, Projection, Stage
 
@@ -27,6 +29,9 @@ FIXED_REGISTERS = 72
 MOST_UNROLLED_STRIPS, MOST_EPILOGUE_TURNS = 16, 8
 """These loops are unrolled, so they bound the code's size."""
 MOST_BLOCK_ROWS = 256
+UNPACKING_REGISTERS = 16
+BANK_SHIFT_BYTES = 16
+"""Beside packed weights, batch rows a quad apart are read together. This much after each row parts their banks."""
 
 
 @dataclass(frozen=True)
@@ -61,11 +66,9 @@ def tilings(stage: Stage, frame: Frame) -> tuple[Tiling, ...]:
 
 
 def _projection_tilings(stage: Projection, frame: Frame) -> Iterator[ProjectionTiling]:
-    round_columns = frame.warps * UNIT_COLUMNS  # a tile starts where warp 0 has a unit
     for rows in frame.pins.values("tile_rows"):
-        room = frame.page_bytes // (rows * ELEMENT_BYTES)
-        columns = stage.columns if stage.columns <= room else room // round_columns * round_columns
-        if not columns:
+        columns, *others = (_widest_tile(form, rows, stage.columns, frame) for form in stage.formats)
+        if not columns or not all(others):
             continue
         chunks = [stage.columns, *(columns << i for i in range(4) if columns << i < stage.columns)]
         if limit := frame.pins.get("chunk_columns"):
@@ -74,9 +77,37 @@ def _projection_tilings(stage: Projection, frame: Frame) -> Iterator[ProjectionT
             depths = frame.pins.values("chunk_buffers") if counted else (0,)
             for buffers in dict.fromkeys(min(depth, ceil_div(stage.columns, chunk)) for depth in depths):
                 for whole_tiles in frame.pins.values("whole_tiles"):
-                    granule = max(rows // stage.parts, 1) if whole_tiles else 1
+                    granule = _whole_tile(stage, rows) if whole_tiles else _fewest_outputs(stage)
                     for outputs in _block_sizes(stage, frame, rows, chunk, buffers, granule):
                         yield _tiling(stage, frame, rows, columns, chunk, outputs, granule, buffers)
+
+
+def _widest_tile(form: WeightFormat | None, rows: int, columns: int, frame: Frame) -> int:
+    """0 if no tile of this height fits a page."""
+    if form and rows % (2 * SLAB_ROWS):  # one tensor-core instruction takes two slabs
+        return 0
+    if tile_bytes(form, rows, columns) <= frame.page_bytes:
+        return columns
+    round_columns = frame.warps * UNIT_COLUMNS  # a tile starts where warp 0 has a unit
+    return frame.page_bytes // tile_bytes(form, rows, round_columns) * round_columns
+
+
+def _rarer_tiles(stage: Projection, frame: Frame, rows: int, chunk: int) -> Iterator[int]:
+    """The chunk suits the commonest format. Each of the others takes its widest tile that divides it."""
+    for form in stage.formats[1:]:
+        columns = _widest_tile(form, rows, chunk, frame)
+        while chunk < stage.columns and chunk % columns:
+            columns -= frame.warps * UNIT_COLUMNS
+        yield columns
+
+
+def _fewest_outputs(stage: Projection) -> int:
+    return SLAB_ROWS if any(stage.formats) else 1
+
+
+def _whole_tile(stage: Projection, rows: int) -> int:
+    """The outputs that fill a tile."""
+    return round_up(max(rows // stage.parts, 1), _fewest_outputs(stage))
 
 
 def _gather_rows(frame: Frame, chunk: int) -> int:
@@ -91,15 +122,18 @@ def _block_sizes(stage: Projection, frame: Frame, rows: int, chunk: int, buffers
     else:
         gathering = ceil_div(units, 2) * (4 * _gather_rows(frame, chunk) + (6 if stage.norm else 0))
     multiplying = 4 * quads + 4 * max(4, rows // GROUP_ROWS * quads)
+    if any(stage.formats):
+        multiplying += UNPACKING_REGISTERS
     spare = frame.registers - FIXED_REGISTERS - max(gathering, multiplying)
     most = max(MOST_EPILOGUE_TURNS * frame.warps // frame.batch, 1) * LANES
     most = min(most, (frame.pins.get("block_rows") or MOST_BLOCK_ROWS) // stage.parts)
     if chunk < stage.columns:
         strips = min(MOST_UNROLLED_STRIPS, spare // (rows // GROUP_ROWS * quads))
         most = min(most, strips * rows // stage.parts)
+    most -= most % _fewest_outputs(stage)
     if spare < 0 or most < 1:
         return []
-    share, whole = round_up(ceil_div(stage.outputs, frame.sms), granule), max(rows // stage.parts, 1)
+    share, whole = round_up(ceil_div(stage.outputs, frame.sms), granule), _whole_tile(stage, rows)
     fewest = ceil_div(share, most)
     counts = (fewest, 2 * fewest, 4 * fewest) if frame.batch > 1 else (fewest,)
     return [min(share, most, round_up(ceil_div(share, blocks), whole)) for blocks in counts]
@@ -109,6 +143,8 @@ def _tiling(
     stage: Projection, frame: Frame, rows: int, columns: int, chunk: int, outputs: int, granule: int, buffers: int
 ) -> ProjectionTiling:
     row_bytes = round_up(chunk, UNIT_COLUMNS) * ELEMENT_BYTES
+    if any(stage.formats) and frame.batch > QUAD_ROWS:
+        row_bytes += BANK_SHIFT_BYTES
     activation_rows = buffers * (frame.batch + bool(stage.norm)) if buffers else frame.batch
     stride = round_up(stage.parts * outputs, rows) | GROUP_ROWS  # an odd multiple of 8 spreads a store over the banks
     sums, activations, partials = pack(
@@ -121,9 +157,9 @@ def _tiling(
     if reuse:
         partials = Region(partials.name, activations.offset, partials.size)
     regions = (sums, activations, partials)
-    return ProjectionTiling(
-        rows, columns, chunk, outputs, granule, buffers, _gather_rows(frame, chunk), row_bytes, stride, reuse, regions
-    )
+    choices = (rows, columns, chunk, outputs, granule, buffers)
+    rarer = tuple(_rarer_tiles(stage, frame, rows, chunk))
+    return ProjectionTiling(*choices, _gather_rows(frame, chunk), row_bytes, stride, reuse, regions, rarer)
 
 
 def _attention_tilings(stage: Attention, frame: Frame) -> Iterator[AttentionTiling]:

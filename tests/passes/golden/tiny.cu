@@ -67,8 +67,10 @@ struct Step0Embedded {
 
 struct Step1SelfAttnQProjKProjVProj {
   static constexpr int COLUMNS = 128, PARTS = 1, NORMED = 1;
-  static constexpr int TILE_ROWS = 8, TILE_COLUMNS = 128, CHUNK_COLUMNS = 128, BLOCK_OUTPUTS = 64, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
+  static constexpr int TILE_ROWS = 8, CHUNK_COLUMNS = 128, BLOCK_OUTPUTS = 64, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
   static constexpr int ACTIVATION_ROW_BYTES = 256, PARTIAL_STRIDE = 72, PARTIALS_REUSE_ACTIVATIONS = 0;
+  using Tiles = DenseTiles;
+  static constexpr int TILE_COLUMNS = 128;
   static constexpr int NORM_SUMS = 33664, ACTIVATIONS = 33792, PARTIALS = 34048;
   static constexpr int LOAD_SITE = 11, PAGE_SITE = 12;
   using Fetched = Operands<PARTS, 0>;
@@ -76,18 +78,18 @@ struct Step1SelfAttnQProjKProjVProj {
   static DEV auto input(Consumer<K>& c) { return Channel<Buffer0Hidden, K>(c, c.layer()); }
   static constexpr float EPSILON = 9.99999975e-06f;
   template <class Role> static DEV u64 gain(Role& c) { return c.pointer(3 + 16 * c.layer()); }
-  template <class Role> static DEV u64 weight_row(Role& c, int part, int output) {
+  template <class Tiles> static DEV u64 weight_row(Loader<K>& c, int part, int output) {
     if (output < 64) {
       int column = output - 0;
-      return (c.pointer(4 + 16 * c.layer())) + (u64)column * 256;
+      return (c.pointer(4 + 16 * c.layer())) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(COLUMNS);
     }
     else if (output < 96) {
       int column = output - 64;
-      return (c.pointer(7 + 16 * c.layer())) + (u64)column * 256;
+      return (c.pointer(7 + 16 * c.layer())) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(COLUMNS);
     }
     else {
       int column = output - 96;
-      return (c.pointer(10 + 16 * c.layer())) + (u64)column * 256;
+      return (c.pointer(10 + 16 * c.layer())) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(COLUMNS);
     }
   }
   static DEV void fetch(Consumer<K>& c, int row, int output, Fetched& operands) {
@@ -164,16 +166,18 @@ struct Step3Join {
 
 struct Step4SelfAttnOProj {
   static constexpr int COLUMNS = 64, PARTS = 1, NORMED = 0;
-  static constexpr int TILE_ROWS = 8, TILE_COLUMNS = 64, CHUNK_COLUMNS = 64, BLOCK_OUTPUTS = 64, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
+  static constexpr int TILE_ROWS = 8, CHUNK_COLUMNS = 64, BLOCK_OUTPUTS = 64, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
   static constexpr int ACTIVATION_ROW_BYTES = 128, PARTIAL_STRIDE = 72, PARTIALS_REUSE_ACTIVATIONS = 0;
+  using Tiles = DenseTiles;
+  static constexpr int TILE_COLUMNS = 64;
   static constexpr int NORM_SUMS = 33664, ACTIVATIONS = 33664, PARTIALS = 33792;
   static constexpr int LOAD_SITE = 15, PAGE_SITE = 16;
   using Fetched = Operands<PARTS, 1>;
   template <class S> using Gather = TaggedGather<S, K>;
   static DEV auto input(Consumer<K>& c) { return Channel<Buffer5Mixed, K>(c, c.layer()); }
-  template <class Role> static DEV u64 weight_row(Role& c, int part, int output) {
+  template <class Tiles> static DEV u64 weight_row(Loader<K>& c, int part, int output) {
     int column = output - 0;
-    return (c.pointer(12 + 16 * c.layer())) + (u64)column * 128;
+    return (c.pointer(12 + 16 * c.layer())) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(COLUMNS);
   }
   static DEV void fetch(Consumer<K>& c, int row, int output, Fetched& operands) {
     int column = output - 0;
@@ -190,8 +194,10 @@ struct Step4SelfAttnOProj {
 
 struct Step5MlpGateProjUpProj {
   static constexpr int COLUMNS = 128, PARTS = 2, NORMED = 1;
-  static constexpr int TILE_ROWS = 8, TILE_COLUMNS = 128, CHUNK_COLUMNS = 128, BLOCK_OUTPUTS = 128, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
+  static constexpr int TILE_ROWS = 8, CHUNK_COLUMNS = 128, BLOCK_OUTPUTS = 128, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
   static constexpr int ACTIVATION_ROW_BYTES = 256, PARTIAL_STRIDE = 264, PARTIALS_REUSE_ACTIVATIONS = 0;
+  using Tiles = DenseTiles;
+  static constexpr int TILE_COLUMNS = 128;
   static constexpr int NORM_SUMS = 33664, ACTIVATIONS = 33792, PARTIALS = 34048;
   static constexpr int LOAD_SITE = 17, PAGE_SITE = 18;
   using Fetched = Operands<PARTS, 0>;
@@ -199,9 +205,9 @@ struct Step5MlpGateProjUpProj {
   static DEV auto input(Consumer<K>& c) { return Channel<Buffer6Middle, K>(c, c.layer()); }
   static constexpr float EPSILON = 9.99999975e-06f;
   template <class Role> static DEV u64 gain(Role& c) { return c.pointer(13 + 16 * c.layer()); }
-  template <class Role> static DEV u64 weight_row(Role& c, int part, int output) {
+  template <class Tiles> static DEV u64 weight_row(Loader<K>& c, int part, int output) {
     int column = output - 0;
-    return (part == 0 ? c.pointer(14 + 16 * c.layer()) : c.pointer(15 + 16 * c.layer())) + (u64)column * 256;
+    return (part == 0 ? c.pointer(14 + 16 * c.layer()) : c.pointer(15 + 16 * c.layer())) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(COLUMNS);
   }
   static DEV void fetch(Consumer<K>& c, int row, int output, Fetched& operands) {
   }
@@ -217,16 +223,18 @@ struct Step5MlpGateProjUpProj {
 
 struct Step6MlpDownProj {
   static constexpr int COLUMNS = 256, PARTS = 1, NORMED = 0;
-  static constexpr int TILE_ROWS = 8, TILE_COLUMNS = 256, CHUNK_COLUMNS = 256, BLOCK_OUTPUTS = 64, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
+  static constexpr int TILE_ROWS = 8, CHUNK_COLUMNS = 256, BLOCK_OUTPUTS = 64, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
   static constexpr int ACTIVATION_ROW_BYTES = 512, PARTIAL_STRIDE = 72, PARTIALS_REUSE_ACTIVATIONS = 0;
+  using Tiles = DenseTiles;
+  static constexpr int TILE_COLUMNS = 256;
   static constexpr int NORM_SUMS = 33664, ACTIVATIONS = 33664, PARTIALS = 34176;
   static constexpr int LOAD_SITE = 19, PAGE_SITE = 20;
   using Fetched = Operands<PARTS, 1>;
   template <class S> using Gather = TaggedGather<S, K>;
   static DEV auto input(Consumer<K>& c) { return Channel<Buffer7Gated, K>(c, c.layer()); }
-  template <class Role> static DEV u64 weight_row(Role& c, int part, int output) {
+  template <class Tiles> static DEV u64 weight_row(Loader<K>& c, int part, int output) {
     int column = output - 0;
-    return (c.pointer(16 + 16 * c.layer())) + (u64)column * 512;
+    return (c.pointer(16 + 16 * c.layer())) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(COLUMNS);
   }
   static DEV void fetch(Consumer<K>& c, int row, int output, Fetched& operands) {
     int column = output - 0;
@@ -243,8 +251,10 @@ struct Step6MlpDownProj {
 
 struct Step7Logits {
   static constexpr int COLUMNS = 128, PARTS = 1, NORMED = 1;
-  static constexpr int TILE_ROWS = 8, TILE_COLUMNS = 128, CHUNK_COLUMNS = 128, BLOCK_OUTPUTS = 102, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
+  static constexpr int TILE_ROWS = 8, CHUNK_COLUMNS = 128, BLOCK_OUTPUTS = 102, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
   static constexpr int ACTIVATION_ROW_BYTES = 256, PARTIAL_STRIDE = 104, PARTIALS_REUSE_ACTIVATIONS = 0;
+  using Tiles = DenseTiles;
+  static constexpr int TILE_COLUMNS = 128;
   static constexpr int NORM_SUMS = 33664, ACTIVATIONS = 33792, PARTIALS = 34048;
   static constexpr int LOAD_SITE = 21, PAGE_SITE = 22;
   using Fetched = Operands<PARTS, 0>;
@@ -252,9 +262,9 @@ struct Step7Logits {
   static DEV auto input(Consumer<K>& c) { return Channel<Buffer0Hidden, K>(c, 2); }
   static constexpr float EPSILON = 9.99999975e-06f;
   template <class Role> static DEV u64 gain(Role& c) { return c.pointer(1); }
-  template <class Role> static DEV u64 weight_row(Role& c, int part, int output) {
+  template <class Tiles> static DEV u64 weight_row(Loader<K>& c, int part, int output) {
     int column = output - 0;
-    return (c.pointer(2)) + (u64)column * 256;
+    return (c.pointer(2)) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(COLUMNS);
   }
   static DEV void fetch(Consumer<K>& c, int row, int output, Fetched& operands) {
   }
