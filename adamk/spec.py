@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 DType = Literal["fp16", "bf16"]
 CodePath = Literal["bulk", "cp.async"]
+Quantization = Literal["w4a16", "w8a16", "fp8"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,17 @@ class GpuSpec:
 
 
 @dataclass(frozen=True)
+class QuantizationRule:
+    """Gives some of the layers' matrices a format of their own."""
+
+    quantization: Literal["w4a16", "w8a16", "fp8", "none"]
+    layers: tuple[int, ...] | None = None
+    """Counted from 0, or from -1 at the end. None is all."""
+    modules: tuple[str, ...] | None = None
+    """Such as `down_proj` or `mlp`. None is all."""
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     name: str
     source: str | None = None
@@ -46,6 +58,11 @@ class ModelSpec:
     """None takes the checkpoint's."""
     architecture: Mapping[str, Any] | None = None
     """A preset's config.json. None when the checkpoint at `source` is to be read."""
+    quantization: Quantization | None = None
+    """For the layers' matrices. None keeps the checkpoint's format."""
+    head_quantization: Quantization | None = None
+    quantization_rules: tuple[QuantizationRule, ...] | None = None
+    """A later rule wins."""
 
 
 @dataclass(frozen=True)

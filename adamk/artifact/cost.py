@@ -5,12 +5,21 @@ from math import prod
 from adamk.artifact.graph import Graph
 
 ELEMENT_BYTES = 2
-"""Weights and cached keys are fp16 or bf16."""
+"""Cached keys, and weights that are not packed, are fp16 or bf16."""
+ORDER_BYTES = 4
+
+
+def tensor_bytes(graph: Graph) -> dict[str, int]:
+    """Of each resident tensor, by name."""
+    shapes = graph.tensors()
+    sizes = {name: prod(shape) * ELEMENT_BYTES for name, shape in shapes.items()}
+    sizes |= {name: form.packed_bytes(*shapes[name]) for name, form in graph.formats().items()}
+    return sizes | {name: shapes[name][0] * ORDER_BYTES for name in graph.orders()}
 
 
 def weight_bytes(graph: Graph) -> int:
     """Resident weights, with a tied head counted once."""
-    return graph.parameters * ELEMENT_BYTES
+    return sum(tensor_bytes(graph).values())
 
 
 def layer_token_bytes(graph: Graph) -> int:
@@ -26,10 +35,11 @@ def cache_bytes(graph: Graph, batch: int, context: int, page_tokens: int) -> int
 
 def step_bytes(graph: Graph, batch: int, context: int) -> int:
     """What one step must read: every weight that it needs, once, and the keys and values in view."""
-    elements = sum(
-        batch * op.width if op.kind == "embedding" else prod(weight.shape)
-        for op, _ in graph.unrolled()
+    sizes = tensor_bytes(graph)
+    weights = sum(
+        batch * op.width * ELEMENT_BYTES if op.kind == "embedding" else sizes[weight.in_layer(layer)]
+        for op, layer in graph.unrolled()
         for weight in op.weights
     )
     tokens = sum(min(context, window or context) for window in graph.attention.attrs["windows"])
-    return int(elements * ELEMENT_BYTES + batch * tokens * layer_token_bytes(graph))
+    return int(weights + batch * tokens * layer_token_bytes(graph))

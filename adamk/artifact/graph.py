@@ -34,6 +34,9 @@ CARRIED = "hidden"
 LAYER = "{layer}"
 """Stands for the layer's index in the names of the body's weights."""
 
+PACKED_COPY = ".packed"
+"""Ends the name of a tied head that is packed, and so a copy of the embedding's table."""
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -84,7 +87,9 @@ class Graph:
 
     @property
     def parameters(self) -> int:
-        return sum(map(prod, self.tensors().values()))
+        orders = self.orders()
+        own = (item for item in self.tensors().items() if item[0] not in orders and not item[0].endswith(PACKED_COPY))
+        return sum(prod(shape) for _, shape in own)
 
     def unrolled(self) -> Iterator[tuple[Op, int]]:
         """Every op as it runs, with its layer (0 outside the body)."""
@@ -95,6 +100,15 @@ class Graph:
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The shape of every checkpoint tensor that the step reads, in order of first use."""
         return {weight.in_layer(layer): weight.shape for op, layer in self.unrolled() for weight in op.weights}
+
+    def formats(self) -> dict[str, WeightFormat]:
+        """Those of `tensors` that are packed."""
+        matrices = ((op.weights[0], layer) for op, layer in self.unrolled() if op.kind == "linear")
+        return {weight.in_layer(layer): form for weight, layer in matrices if (form := weight.format_in(layer))}
+
+    def orders(self) -> frozenset[str]:
+        """Those of `tensors` that are the int32 orders of `reorder` ops."""
+        return frozenset(op.weights[0].in_layer(layer) for op, layer in self.unrolled() if op.kind == "reorder")
 
     def to_json(self) -> dict[str, Any]:
         runs = {name: tuple(map(_op_to_json, getattr(self, name))) for name in ("prologue", "body", "epilogue")}

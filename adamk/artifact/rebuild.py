@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,9 @@ def rebuild_command(record: Record, config: Mapping[str, Any], folder: Path | No
         ("version", deployment.version, "0"),
         ("model.revision", model.revision, None),
         ("model.dtype", model.dtype, None),
+        ("model.quantization", model.quantization, None),
+        ("model.head_quantization", model.head_quantization, None),
+        ("model.quantization_rules", json.dumps(list(map(asdict, model.quantization_rules or ()))), "[]"),
         ("batch.sizes", f"[{','.join(map(str, batch.sizes))}]", "[1]"),
         ("batch.max_context", batch.max_context, None),
         ("batch.page_tokens", batch.page_tokens, BatchSpec.page_tokens),

@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from adamk.artifact.graph import Graph
+from adamk.artifact.quantised import with_formats
 from adamk.checkpoint.accounting import match_tensors, refuse_packed
 from adamk.checkpoint.config import canonical_config, declared_dtype, end_tokens
 from adamk.checkpoint.files import Files, choose_weight_files, refuse_other_formats, some, stored_tensors
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.hashes import WeightFile
 from adamk.checkpoint.headers import FLOATS, StoredTensor
+from adamk.checkpoint.requested import requested_formats
 from adamk.errors import InputError
 from adamk.spec import DType, ModelSpec
 
@@ -39,6 +41,8 @@ class Checkpoint:
     """Empty without weights."""
     source: Files | None = field(default=None, repr=False)
     """None for a preset."""
+    asked: ModelSpec = field(default=ModelSpec("model"), repr=False)
+    """What the operator wrote."""
 
     @property
     def max_positions(self) -> int:
@@ -56,6 +60,14 @@ class Checkpoint:
         names = sorted({tensor.file for tensor in self.tensors.values()})
         return self.source.hashes(names) if self.source else {}
 
+    def settled(self) -> ModelSpec:
+        """As an artifact records it. A folder leaves no path: its config and its weights' hashes stand for it."""
+        return replace(self.asked, source=self.hub_id, revision=self.revision, dtype=self.dtype, architecture=None)
+
+    def quantised(self, graph: Graph) -> Graph:
+        """The captured graph with the formats that the checkpoint has, and those that the operator asks for."""
+        return with_formats(graph, requested_formats(graph, self.asked, {}))
+
     def account_for(self, graph: Graph) -> None:
         """Raises InputError if a tensor is missing, left over or misshapen. Without weights, there is none to check."""
         if self.source and self.tensors:
@@ -64,6 +76,10 @@ class Checkpoint:
 
 def open_checkpoint(model: ModelSpec) -> Checkpoint:
     """Reads settings and headers, never weights."""
+    return replace(_open(model), asked=model)
+
+
+def _open(model: ModelSpec) -> Checkpoint:
     if model.architecture is not None:
         preset = _describe(model.architecture, f"The preset {model.name}", {}, model.dtype)
         # The config makes a folder's path absolute, so what lies in the working folder cannot reach the digest.

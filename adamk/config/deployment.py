@@ -16,7 +16,7 @@ from adamk.config.validate import check_keys, untyped, validate
 from adamk.config.yaml_text import read_file
 from adamk.errors import InputError
 from adamk.presets import CONF
-from adamk.spec import BatchSpec, Deployment, GpuSpec, ModelSpec, SearchSpec, SloSpec, Tuning
+from adamk.spec import BatchSpec, Deployment, GpuSpec, ModelSpec, QuantizationRule, SearchSpec, SloSpec, Tuning
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -137,7 +137,12 @@ def _model(model: schema.Model, node: Node) -> ModelSpec:
         architecture = untyped(written, ("model", "architecture"))
     source = _source(model.source, node.entries["source"].origin) if model.source else None
     name = model.name or (_name_of(source) if source else str(node.nearest(("architecture", "model_type")).value))
-    return ModelSpec(name, source, model.revision, model.dtype, architecture)
+    rules = tuple(
+        QuantizationRule(rule.quantization, rule.layers, rule.modules and tuple(map(str.strip, rule.modules)))
+        for rule in model.quantization_rules or ()
+    )
+    formats = model.quantization, model.head_quantization, rules or None
+    return ModelSpec(name, source, model.revision, model.dtype, architecture, *formats)
 
 
 def _source(text: str, origin: Origin) -> str:

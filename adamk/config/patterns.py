@@ -56,6 +56,7 @@ _THOUSANDS = r"\+?0*[1-9](?:(?:_?[0-9]){3,}\.?[0-9]*|\.?[0-9]*[eE]\+?(?:[3-9]|1[
 BYTES = _spaced(either([f"{_ABOVE_ZERO} *{_words(scalars.BYTES)}", _THOUSANDS]))
 PERCENTILE = _spaced(r"[pP]?\+?0*(?:1\.0*[1-9][0-9]*|(?:[2-9]|[1-9][0-9])(?:\.[0-9]*)?|100(?:\.0*)?) *%?")
 DTYPE = _spaced(f"(?:{any_case('torch.')})?{_words(scalars.DTYPES)}")
+QUANTIZATION = _spaced(_words(scalars.QUANTIZATIONS))
 FLAG = _spaced(_words(scalars.FLAGS))
 CODE_PATH = _spaced(either([any_case("bulk"), f"{any_case('cp')}[-_.]{any_case('async')}"]))
 CLASS_PATH = r"[A-Za-z_][A-Za-z0-9_]*(?:\.[A-Za-z_][A-Za-z0-9_]*)+"

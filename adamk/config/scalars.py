@@ -11,6 +11,7 @@ _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?"
 MILLISECONDS = {"": "1", "ms": "1", "s": "1000", "sec": "1000", "us": "0.001", "\u03bcs": "0.001"}
 FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 DTYPES = {"fp16": "fp16", "float16": "fp16", "half": "fp16", "bf16": "bf16", "bfloat16": "bf16", "auto": None}
+QUANTIZATIONS = ("w4a16", "w8a16", "fp8", "none")
 BYTES = {"b": 1} | {
     letter + ending: base**power
     for power, letter in enumerate("kmgt", 1)
@@ -59,6 +60,16 @@ def dtype(value: object) -> str | None:
     if name not in DTYPES:
         raise ValueError("expected fp16 or bf16; leave it out for the checkpoint's own (float32 runs in bf16)")
     return DTYPES[name]
+
+
+def quantization(value: object) -> str:
+    if (name := _folded(value)) not in QUANTIZATIONS:
+        raise ValueError("expected w4a16, w8a16, fp8 or none. A quantised checkpoint's own format needs no key")
+    return name
+
+
+def quantization_or_none(value: object) -> str | None:
+    return None if quantization(value) == "none" else quantization(value)
 
 
 def flag(value: object) -> bool:

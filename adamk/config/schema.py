@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from adamk.config import cards, patterns, scalars
 from adamk.config.nodes import Key
-from adamk.spec import BatchSpec, CodePath, DType, SloSpec
+from adamk.spec import BatchSpec, CodePath, DType, Quantization, SloSpec
 
 MAX_BATCH = 16
 PAGE_TOKENS = [2**power for power in range(4, 31)]
@@ -83,6 +83,23 @@ Flag = Annotated[
     Spelt(patterns.FLAG, "true or false", {"type": ["boolean", "integer"], "numbers": [0, 1]}),
 ]
 SpeltDType = Annotated[Annotated[DType, Spelt(patterns.DTYPE, "fp16 or bf16")] | None, BeforeValidator(scalars.dtype)]
+_QUANTIZATION = Spelt(patterns.QUANTIZATION, "w4a16, w8a16, fp8 or none")
+SpeltQuantization = Annotated[
+    Annotated[Quantization, _QUANTIZATION] | None, BeforeValidator(scalars.quantization_or_none)
+]
+RuleQuantization = Annotated[Literal[Quantization, "none"], BeforeValidator(scalars.quantization), _QUANTIZATION]
+Layers = Annotated[
+    tuple[int, ...],
+    Field(min_length=1),
+    BeforeValidator(scalars.sizes),
+    Spelt(f"{patterns.INTEGER}(?:,{patterns.INTEGER})*", "a list such as [0, -1]", {"type": ["array", "integer"]}),
+]
+Modules = Annotated[
+    tuple[Label, ...],
+    Field(min_length=1),
+    BeforeValidator(scalars.sizes),
+    Spelt(patterns.LABEL, "a list such as [down_proj, self_attn]"),
+]
 SpeltCodePath = Annotated[CodePath, BeforeValidator(scalars.code_path), Spelt(patterns.CODE_PATH, "bulk or cp.async")]
 ClassPath = Annotated[str, AfterValidator(scalars.class_path), Spelt(patterns.CLASS_PATH, "the import path of a class")]
 
@@ -96,12 +113,23 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
+class Rule(Section):
+    layers: Layers | None = _key("Counted from 0, or from -1 at the end. By default all.")
+    modules: Modules | None = _key("Such as down_proj, mlp or self_attn.q_proj. By default all.")
+    quantization: RuleQuantization = _key("w4a16, w8a16, fp8, or none for 16 bits.", ...)
+
+
 class Model(Section):
     name: Label | None = _key("The model's name. By default the preset's, or the source's last part.")
     source: Label | None = _key("A checkpoint folder, relative to this file, or a hub id.")
     revision: Label | None = _key("A branch, tag or commit on the hub.")
     dtype: SpeltDType = _key("fp16 or bf16. By default the checkpoint's.")
     architecture: dict[str, Any] | None = _key("The keys of a config.json.")
+    quantization: SpeltQuantization = _key(
+        "w4a16, w8a16 or fp8: packs the layers' 16-bit weights as they load. By default the checkpoint's format."
+    )
+    head_quantization: SpeltQuantization = _key("The same for the head, which model.quantization leaves alone.")
+    quantization_rules: tuple[Rule, ...] | None = _key("Other formats for some layers or modules. A later rule wins.")
 
 
 class Gpu(Section):

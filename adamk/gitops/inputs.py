@@ -13,7 +13,7 @@ from adamk.checkpoint import Checkpoint, WeightFile
 from adamk.compiler.target import resolve_target
 from adamk.config.resolved import settings
 from adamk.passes.outside import outside_versions
-from adamk.spec import Deployment, ModelSpec
+from adamk.spec import Deployment
 from adamk.version import __version__
 
 
@@ -41,8 +41,8 @@ class Inputs:
     def of_deployment(cls, deployment: Deployment, checkpoint: Checkpoint) -> "Inputs":
         """Runs no pass and downloads no weights. Those in a folder are hashed."""
         target = resolve_target(deployment, checkpoint)
-        model = ModelSpec(deployment.model.name, checkpoint.hub_id, checkpoint.revision, target.dtype)
-        settled = replace(deployment, model=model, batch=replace(deployment.batch, max_context=target.max_context))
+        batch = replace(deployment.batch, max_context=target.max_context)
+        settled = replace(deployment, model=checkpoint.settled(), batch=batch)
         origin = origin_of(deployment.model, checkpoint.hub_id)
         bundled = _digests(bundled_hashes(checkpoint)) if deployment.bundle_weights else {}
         weights = _digests(checkpoint.weight_files())

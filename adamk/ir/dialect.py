@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
     I64,
+    ArrayAttr,
     DenseArrayBase,
     Float64Type,
     FloatAttr,
@@ -20,6 +21,7 @@ from xdsl.dialects.builtin import (
     bf16,
     f16,
     f64,
+    i32,
     i64,
 )
 from xdsl.ir import Attribute, Dialect, SSAValue
@@ -37,10 +39,13 @@ from xdsl.irdl import (
 from xdsl.traits import IsolatedFromAbove, IsTerminator, Pure
 from xdsl.utils.exceptions import VerifyException
 
+from adamk.artifact.formats import WeightFormat
 from adamk.artifact.graph import LAYER
+from adamk.errors import InputError
 from adamk.spec import DType
 
 ELEMENT_TYPES: dict[DType, Attribute] = {"fp16": f16, "bf16": bf16}
+_UNPACKED = "none"
 
 
 def row_type(width: int, dtype: DType) -> TensorType:
@@ -65,23 +70,52 @@ def require(condition: bool, message: str) -> None:
 
 @irdl_op_definition
 class WeightOp(IRDLOperation):
-    """A tensor of the checkpoint. Inside the loop, `{layer}` in its name stands for the layer's index."""
+    """A tensor of the checkpoint. Inside the loop, `{layer}` in its name stands for the layer's index.
+
+    A packed matrix has the type of its unpacked values. Its `formats` are one for all layers, or one for each.
+    """
 
     name = "adamk.weight"
     tensor = prop_def(StringAttr)
+    formats = opt_prop_def(ArrayAttr[StringAttr])
     result = result_def(TensorType)
     traits = traits_def(Pure())
 
     @classmethod
-    def of(cls, tensor: str, shape: Sequence[int], dtype: DType) -> Self:
-        result = TensorType(ELEMENT_TYPES[dtype], shape)
-        return cls.create(properties={"tensor": StringAttr(tensor)}, result_types=[result])
+    def of(cls, tensor: str, shape: Sequence[int], dtype: DType, formats: Sequence[WeightFormat | None] = ()) -> Self:
+        properties: dict[str, Attribute] = {"tensor": StringAttr(tensor)}
+        if formats:
+            properties["formats"] = ArrayAttr(StringAttr(str(form or _UNPACKED)) for form in formats)
+        return cls.create(properties=properties, result_types=[TensorType(ELEMENT_TYPES[dtype], shape)])
+
+    @classmethod
+    def order(cls, tensor: str, shape: Sequence[int]) -> Self:
+        """The weight of an `adamk.reorder`."""
+        return cls.create(properties={"tensor": StringAttr(tensor)}, result_types=[TensorType(i32, shape)])
+
+    @property
+    def weight_formats(self) -> tuple[WeightFormat | None, ...]:
+        return tuple(None if it.data == _UNPACKED else WeightFormat.parse(it.data) for it in self.formats or ())
+
+    @property
+    def is_order(self) -> bool:
+        return self.result.type.element_type == i32
 
     def verify_(self) -> None:
         name = self.tensor.data
         require(name.isascii(), f"the name {name} must be ASCII")  # xDSL reads other strings back as bytes.
         require(all(size > 0 for size in shape_of(self.result)), f"weight {name} needs a fixed shape")
         require(LAYER not in name or isinstance(self.parent_op(), LoopOp), f"weight {name} is outside the loop")
+        try:
+            formats = self.weight_formats
+        except InputError as error:
+            raise VerifyException(str(error)) from None
+        layers = loop.layers.value.data if isinstance(loop := self.parent_op(), LoopOp) else 1
+        require(len(formats) in (0, 1, layers), f"weight {name} needs one format, or one for each layer")
+        for use in self.result.uses:
+            is_matrix = isinstance(use.operation, LinearOp) and use.index == 1
+            require(is_matrix or not formats, f"weight {name} has a format, and only a linear op's matrix may")
+            require(self.is_order == isinstance(use.operation, ReorderOp), "orders, and no other weights, must be i32")
 
 
 class RowOp(IRDLOperation):
@@ -251,6 +285,17 @@ class ScaleOp(RowOp):
 
 
 @irdl_op_definition
+class ReorderOp(RowOp):
+    name = "adamk.reorder"
+    x = operand_def(TensorType)
+    order = operand_def(TensorType)
+
+    def verify_shapes(self, width: int, *inputs: int) -> None:
+        super().verify_shapes(width, *inputs)
+        require(shape_of(self.order) == (width,), f"the order must be [{width}]")
+
+
+@irdl_op_definition
 class YieldOp(IRDLOperation):
     """Ends the loop's body with the next layer's input, and the module with the logits."""
 
@@ -285,7 +330,7 @@ class LoopOp(IRDLOperation):
 
 ROW_OPS: dict[str, type[RowOp]] = {
     op.name.removeprefix("adamk."): op
-    for op in (EmbeddingOp, RmsNormOp, LinearOp, RopeOp, AttentionOp, SiluOp, AddOp, MulOp, ScaleOp)
+    for op in (EmbeddingOp, RmsNormOp, LinearOp, RopeOp, AttentionOp, SiluOp, AddOp, MulOp, ScaleOp, ReorderOp)
 }
 """By `Op.kind`."""
 

@@ -80,7 +80,12 @@ def _write(block: Block, ops: Sequence[Op], values: dict[str, SSAValue], dtype: 
         require(bool(op.inputs or op.weights), f"{op.output} has no weight")
         for name in op.inputs:
             require(name in values, f"{op.output} reads {name}, which no earlier op of its run gives")
-        weights = [WeightOp.of(weight.name, weight.shape, dtype) for weight in op.weights]
+        weights = [
+            WeightOp.order(it.name, it.shape)
+            if op.kind == "reorder"
+            else WeightOp.of(it.name, it.shape, dtype, it.formats)
+            for it in op.weights
+        ]
         operands = [values[name] for name in op.inputs] + [weight.result for weight in weights]
         made = definition.of(*operands, width=op.width, label=op.output, **op.attrs)
         # xDSL numbers repeated hints with a suffix of digits, so a hint must not end in one.
@@ -109,10 +114,12 @@ def to_graph(module: ModuleOp) -> Graph:
             _read("epilogue", ops[split + 1 :], {loop.result: CARRIED}, end.operands[0], taken),
         )
         require(all(op.inputs for op in (*graph.body, *graph.epilogue)), "an embedding must be in the prologue")
-        shapes = graph.tensors()
+        shapes, formats = graph.tensors(), graph.formats()
         for op, layer in graph.unrolled():
             for weight in op.weights:
                 require(shapes[weight.in_layer(layer)] == weight.shape, f"weight {weight.name} has two shapes")
+                same = formats.get(weight.in_layer(layer)) == weight.format_in(layer)
+                require(same, f"weight {weight.name} has two formats")
     return graph
 
 
@@ -130,7 +137,8 @@ def _verify(module: ModuleOp) -> None:
 
 
 def _dtype(module: ModuleOp) -> DType:
-    found = {it.type.element_type for op in module.walk() for it in op.results if isinstance(it.type, TensorType)}
+    ops = (op for op in module.walk() if not (isinstance(op, WeightOp) and op.is_order))
+    found = {it.type.element_type for op in ops for it in op.results if isinstance(it.type, TensorType)}
     for dtype, element in ELEMENT_TYPES.items():
         if found == {element}:
             return dtype
@@ -149,7 +157,7 @@ def _read(
         inputs = op.operands[: op.INPUTS]
         require(all(value in names for value in inputs), f"{name} reads a value that no earlier op of the {run} gives")
         weights = tuple(
-            Weight(value.owner.tensor.data, shape_of(value))
+            Weight(value.owner.tensor.data, shape_of(value), value.owner.weight_formats)
             for value in op.operands[op.INPUTS :]
             if isinstance(value.owner, WeightOp)
         )

@@ -15,7 +15,7 @@ from adamk.ir.kernels import Kernels
 from adamk.ir.opgraph import OpGraph
 from adamk.ir.schedule import Proven
 from adamk.passes.outside import outside_versions
-from adamk.spec import Deployment, ModelSpec, Target
+from adamk.spec import Deployment, Target
 from adamk.version import __version__
 
 _FIRST_DRIVER: Mapping[int, int] = {12: 525, 13: 580}
@@ -58,9 +58,8 @@ class Package:
 
 
 def _resolved(deployment: Deployment, checkpoint: Checkpoint, target: Target) -> Deployment:
-    """A folder leaves no path behind: its config and the hashes of its weights stand for it."""
-    model = ModelSpec(deployment.model.name, checkpoint.hub_id, checkpoint.revision, target.dtype)
-    return replace(deployment, model=model, batch=replace(deployment.batch, max_context=target.max_context))
+    batch = replace(deployment.batch, max_context=target.max_context)
+    return replace(deployment, model=checkpoint.settled(), batch=batch)
 
 
 def _host_needs(target: Target, plan: Plan, kernels: Kernels) -> HostNeeds:

@@ -9,7 +9,7 @@ from torch import Tensor
 from adamk.artifact.graph import Graph
 from adamk.artifact.kernel import KernelInfo, cache_pointer_names
 from adamk.errors import InputError
-from adamk.runtime.dtypes import torch_dtype
+from adamk.runtime.dtypes import tensor_types, torch_dtype
 
 COPY_ALIGNMENT = 16
 
@@ -32,15 +32,15 @@ def bind(
     first, attrs = keys[0], graph.attention.attrs
     pool_shape = (len(first), attrs["kv_heads"], info.page_tokens, attrs["head_dim"])
     tensors: dict[str, Tensor] = {}
-    for name, shape in graph.tensors().items():
+    for name, (dtype, shape) in tensor_types(graph).items():
         if name not in weights:
             raise InputError(f"The weights lack {name}.")
-        tensors[name] = _checked(name, weights[name], shape, graph, first.device)
+        tensors[name] = _checked(name, weights[name], shape, dtype, first.device)
         if not weights[name].is_contiguous():
             raise InputError(f"{name} is not contiguous.")
     for layer, pools in enumerate(zip(keys, values, strict=True)):
         for name, pool in zip(cache_pointer_names(layer), pools, strict=True):
-            tensors[name] = _checked(name, pool, pool_shape, graph, first.device)
+            tensors[name] = _checked(name, pool, pool_shape, torch_dtype(graph.dtype), first.device)
             if pool.stride() != first.stride():
                 raise InputError(f"{name} has strides {pool.stride()}, and the first layer's keys {first.stride()}.")
     *strides, last = (stride * first.element_size() for stride in first.stride())
@@ -63,8 +63,7 @@ def check_inputs(info: KernelInfo, device: torch.device, tokens: Tensor, lengths
             raise InputError(f"{name} has {len(tensor)} rows, tokens {len(tokens)}, and the kernel {info.batch}.")
 
 
-def _checked(name: str, tensor: Tensor, shape: tuple[int, ...], graph: Graph, device: torch.device) -> Tensor:
-    dtype = torch_dtype(graph.dtype)
+def _checked(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     if (tuple(tensor.shape), tensor.dtype, tensor.device) != (shape, dtype, device):
         raise InputError(
             f"{name} is {tensor.dtype} {list(tensor.shape)} on {tensor.device}; "

@@ -10,6 +10,7 @@ from adamk.artifact.graph import CARRIED, Graph, Op
 from adamk.errors import DoesNotFitError, InputError
 from adamk.runtime.batch import Batch, Row
 from adamk.runtime.cache import PagedCache
+from adamk.runtime.packing import unpack
 from adamk.runtime.twins import TWINS, Site
 
 # All but cuDNN's, which compiles a plan for every new prompt length.
@@ -17,7 +18,7 @@ _ATTENTION_KERNELS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 
 
 class Interpreter:
-    """Computes in the weights' type, which the cache must share."""
+    """Computes in the weights' type, which the cache must share. A packed matrix is unpacked for each use."""
 
     def __init__(self, graph: Graph, weights: Mapping[str, Tensor], cache: PagedCache) -> None:
         if unknown := sorted({op.kind for op, _ in graph.unrolled()} - TWINS.keys()):
@@ -47,7 +48,9 @@ class Interpreter:
         last_reader = {name: op for op in ops for name in op.inputs}
         for op in ops:
             operands = [values[name] for name in op.inputs]
-            operands += [self._weights[weight.in_layer(layer)] for weight in op.weights]
+            for weight in op.weights:
+                tensor, form = self._weights[weight.in_layer(layer)], weight.format_in(layer)
+                operands.append(unpack(tensor, form, weight.shape, operands[0].dtype) if form else tensor)
             values[op.output] = TWINS[op.kind](Site(batch, layer, op.attrs), *operands)
             for name in op.inputs:
                 if last_reader[name] is op:  # A long prompt's values are large.

@@ -1,5 +1,6 @@
 """Between a matrix's codes, scales and zero points and the packed form of `adamk.artifact.formats`, on any device."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,8 @@ from torch.nn import functional
 from adamk.artifact.formats import CODE_ORDER, RECORD_COLUMNS, SLAB_ROWS, WeightFormat
 
 SCALE_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+# Weights that are worked on at once. They bound the temporaries: a GPU wants few launches, and a CPU its cache.
+_PIECE_WEIGHTS = {"cuda": 1 << 24, "cpu": 1 << 20}
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,13 @@ class Quantised:
     """`[rows, groups]`."""
     zeros: Tensor | None = None
     """Integers from 0 to 256, `[rows, groups]`. None in a symmetric format."""
+
+
+def row_pieces(shape: Sequence[int], device: torch.device) -> Iterator[tuple[slice, slice]]:
+    """Cuts a matrix into runs of whole slabs. Gives each one's rows and slabs."""
+    step = max(_PIECE_WEIGHTS.get(device.type, _PIECE_WEIGHTS["cuda"]) // (shape[1] * SLAB_ROWS), 1)
+    for first in range(0, -(-shape[0] // SLAB_ROWS), step):
+        yield slice(first * SLAB_ROWS, min((first + step) * SLAB_ROWS, shape[0])), slice(first, first + step)
 
 
 def pack(matrix: Quantised, form: WeightFormat) -> Tensor:
@@ -50,8 +60,8 @@ def pack(matrix: Quantised, form: WeightFormat) -> Tensor:
     return torch.cat(parts, dim=2).flatten(1)
 
 
-def dequantise(packed: Tensor, form: WeightFormat, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """The weights, worked out in float32 and rounded once to `dtype`."""
+def unpack_codes(packed: Tensor, form: WeightFormat) -> Quantised:
+    """With the padded rows and columns, and a scale for each `form.scale_columns` columns."""
     slabs = len(packed)
     sizes = (form.code_bytes, form.scale_bytes, form.zero_bytes)
     codes, scales, zeros = packed.view(slabs, -1, form.record_bytes).split(sizes, dim=2)
@@ -60,15 +70,33 @@ def dequantise(packed: Tensor, form: WeightFormat, shape: tuple[int, ...], dtype
         codes = torch.stack((codes & 15, codes >> 4), dim=-1).flatten(-2)
     # Strided views, not an index: no tensor is made on the host, so a CUDA graph can capture this.
     codes = codes.unflatten(-1, (-1, 2, 16 // form.bits)).transpose(-1, -2)
-    codes = codes.reshape(slabs * SLAB_ROWS, -1, form.scale_columns)
 
     def by_row(part: Tensor, dtype: torch.dtype) -> Tensor:
         values = part.contiguous().view(dtype).view(slabs, -1, SLAB_ROWS)
-        return values.transpose(1, 2).reshape(slabs * SLAB_ROWS, -1, 1).float()
+        return values.transpose(1, 2).reshape(slabs * SLAB_ROWS, -1)
 
+    return Quantised(
+        codes.reshape(slabs * SLAB_ROWS, -1),
+        by_row(scales, SCALE_TYPES[form.scale_type]),
+        None if form.symmetric else by_row(zeros, torch.int16),
+    )
+
+
+def dequantise(packed: Tensor, form: WeightFormat, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """The weights, worked out in float32 and rounded once to `dtype`."""
+    matrix = unpack_codes(packed, form)
+    codes = matrix.codes.view(len(matrix.codes), -1, form.scale_columns)
     if form.codes == "fp8":
         values = codes.view(torch.float8_e4m3fn).float()
     else:
-        values = codes.float().sub_(1 << form.bits - 1 if form.symmetric else by_row(zeros, torch.int16))
-    values = values.mul_(by_row(scales, SCALE_TYPES[form.scale_type])).flatten(1)
+        values = codes.float().sub_(1 << form.bits - 1 if matrix.zeros is None else matrix.zeros[..., None].float())
+    values = values.mul_(matrix.scales[..., None].float()).flatten(1)
     return values[: shape[0], : shape[1]].to(dtype).contiguous()
+
+
+def unpack(packed: Tensor, form: WeightFormat, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """As `dequantise`, some rows at a time, so that it takes little more memory than its result."""
+    values = torch.empty(shape, dtype=dtype, device=packed.device)
+    for rows, slabs in row_pieces(shape, packed.device):
+        values[rows] = dequantise(packed[slabs], form, (rows.stop - rows.start, shape[1]), dtype)
+    return values

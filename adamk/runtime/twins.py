@@ -70,6 +70,10 @@ def _scale(site: Site, x: Tensor) -> Tensor:
     return torch.mul(x, site.attrs["factor"])
 
 
+def _reorder(site: Site, x: Tensor, order: Tensor) -> Tensor:
+    return x.index_select(1, order)
+
+
 TWINS: Mapping[str, Callable[..., Tensor]] = {
     "embedding": _embedding,
     "rms_norm": _rms_norm,
@@ -80,5 +84,6 @@ TWINS: Mapping[str, Callable[..., Tensor]] = {
     "add": _add,
     "mul": _mul,
     "scale": _scale,
+    "reorder": _reorder,
 }
-"""By an op's kind. A twin takes the site, then the op's inputs, then its weights."""
+"""By an op's kind. A twin takes the site, then the op's inputs, then its weights, unpacked."""

@@ -11,7 +11,7 @@ from queue import SimpleQueue
 import torch
 from torch import Tensor
 
-from adamk.artifact.graph import Graph
+from adamk.artifact.graph import PACKED_COPY, Graph
 from adamk.checkpoint.accounting import find_tensors
 from adamk.checkpoint.files import some
 from adamk.checkpoint.folder import Folder
@@ -19,6 +19,7 @@ from adamk.checkpoint.headers import FLOATS, StoredTensor
 from adamk.errors import InputError
 from adamk.runtime.binding import COPY_ALIGNMENT
 from adamk.runtime.dtypes import torch_dtype
+from adamk.runtime.quantising import quantise_packed
 
 # Each reader has one buffer, and together they are all the host memory that loading to a GPU takes.
 _BUFFER_BYTES = 8 << 20
@@ -27,7 +28,10 @@ _DENSE = torch.contiguous_format
 
 
 def random_weights(graph: Graph, device: torch.device | str, seed: int = 0) -> dict[str, Tensor]:
-    """Weights that keep activations and logits of order 1. They repeat for a seed on one kind of device."""
+    """Weights that keep activations and logits of order 1. They repeat for a seed on one kind of device.
+
+    A packed matrix is the 16-bit one of the same seed, quantised.
+    """
     spreads = {}  # The mean and the standard deviation.
     for op, layer in graph.unrolled():
         for weight in op.weights:
@@ -38,15 +42,21 @@ def random_weights(graph: Graph, device: torch.device | str, seed: int = 0) -> d
             else:
                 spread = 0.0, weight.shape[1] ** -0.5 if len(weight.shape) == 2 else 0.1
             # A tied table ends up with the head's scale. At 1, its logit for the input token would dwarf all others.
-            spreads[weight.in_layer(layer)] = spread
+            spreads[weight.in_layer(layer).removesuffix(PACKED_COPY)] = spread
 
     generator = torch.Generator(device)
-    weights = {}
-    for name, shape in graph.tensors().items():
-        generator.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    formats, orders = graph.formats(), graph.orders()
+
+    def draw(name: str, shape: tuple[int, ...]) -> Tensor:
+        source = name.removesuffix(PACKED_COPY)
+        generator.manual_seed(zlib.crc32(f"{seed} {source}".encode()))
+        if name in orders:
+            return torch.randperm(shape[0], generator=generator, dtype=torch.int32, device=device)
         tensor = torch.empty(shape, dtype=torch_dtype(graph.dtype), device=device)
-        weights[name] = tensor.normal_(*spreads[name], generator=generator)
-    return weights
+        tensor.normal_(*spreads[source], generator=generator)
+        return quantise_packed(tensor, formats[name]) if name in formats else tensor
+
+    return {name: draw(name, shape) for name, shape in graph.tensors().items()}
 
 
 def load_weights(
