@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
 from adamk.cli.options import add_deployment_options, path
-from adamk.cli.output import print_json, printable, stdout
+from adamk.cli.output import print_json, stdout
 from adamk.cli.push import add_registry_options, push_artifact
 from adamk.errors import AdamkError, InputError
 
@@ -27,6 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
+    from adamk.cli.engines import serve_commands
     from adamk.cli.progress import ProgressDisplay
     from adamk.compiler import RefusedError
     from adamk.gitops.deploying import StaleError, deploy
@@ -64,6 +65,7 @@ def execute(args: Namespace) -> None:
                 "cached": result.cached,
                 "lock": str(deployed.lock.absolute()) if deployed.lock else None,
                 "plan": result.plan.to_json(),
+                "serve_commands": serve_commands(result.artifact),
             }
         )
     pushed = None if args.push is None else _push(result, args)
@@ -129,6 +131,7 @@ def _print_summary(deployed: Deployed, pushed: str | None) -> None:
         ("on the GPU: check the host and the logits", f"verify {folder}{weights}"),
         ("on the GPU: measure a step", f"bench {folder}"),
         ("generate text; add --device cpu to try it without the GPU", f'run {folder}{weights} --prompt "Hello"'),
+        ("serve the OpenAI API", f"serve {folder}{weights}"),
     ):
-        stdout.print(f"# {purpose}", style="dim", soft_wrap=True)
-        stdout.print(f"adamk {printable(command)}", soft_wrap=True)
+        report.command(purpose, f"adamk {command}")
+    report.print_engine_commands(artifact)

@@ -10,6 +10,7 @@ from adamk.artifact.artifact import Artifact
 from adamk.artifact.plan import Variant
 from adamk.cli import report
 from adamk.cli.destination import Destination
+from adamk.cli.engines import serve_commands
 from adamk.cli.options import add_artifact_argument, add_source_options, open_named, path
 from adamk.cli.output import print_json, printable, stderr, stdout
 from adamk.errors import InputError
@@ -60,6 +61,8 @@ def _print_text(artifact: Artifact) -> None:
     report.print_plan(artifact.plan)
     _print_contents(artifact)
     _print_host(artifact)
+    _section("In another engine")
+    report.print_engine_commands(artifact)
     for variant in artifact.plan.variants:
         _print_choices(variant, artifact)
     _section("Files, each checked against its digest")
@@ -74,6 +77,7 @@ def _describe(artifact: Artifact) -> dict[str, Any]:
         "format_version": artifact.folder.format_version,
         **asdict(artifact.record),
         "plan": artifact.plan.to_json(),
+        "serve_commands": serve_commands(artifact),
         "weight_files": {name: asdict(file) for name, file in artifact.weight_files.items()},
         "files": {name: asdict(blob) for name, blob in artifact.folder.blobs.items()},
     }

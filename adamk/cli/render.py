@@ -51,6 +51,8 @@ _SET_BY_RENDER = {
     "drain_seconds": "Give it to render itself, which adds the pod's grace period.",
     "key": "Give it to render itself.",
     "weights": "Give --weights-claim.",
+    "engine": "Pods run the built-in engine.",
+    "engine_arg": "Pods run the built-in engine.",
 }
 
 

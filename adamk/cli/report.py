@@ -10,6 +10,7 @@ from rich.text import Text
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.plan import Latency, Plan, Variant
+from adamk.cli.engines import ENGINES, serve_commands
 from adamk.cli.output import printable, stdout, wrapped
 from adamk.view import wording
 from adamk.view.units import count, milliseconds, size
@@ -48,9 +49,17 @@ def settings(choices: Mapping[str, int]) -> str:
 
 def short_path(path: Path) -> str:
     """Relative where that is shorter, and quoted for a shell."""
-    here = Path.cwd()
-    text = str(path.relative_to(here) if path.is_relative_to(here) else path)
-    return shlex.quote(os.path.join(".", text) if text.startswith("-") else text)
+    return shlex.quote(_short(path))
+
+
+def command(purpose: str, text: str) -> None:
+    stdout.print(f"# {purpose}", style="dim", soft_wrap=True)
+    stdout.print(printable(text), soft_wrap=True)
+
+
+def print_engine_commands(artifact: Artifact) -> None:
+    for engine, text in serve_commands(artifact, _short).items():
+        command(f"serve it with {ENGINES[engine].title}, as `adamk serve --engine {engine}` does", text)
 
 
 def print_identity(artifact: Artifact) -> None:
@@ -85,6 +94,12 @@ def print_plan(plan: Plan, explain: bool = True) -> None:
 
 def variant_name(plan: Plan, variant: Variant) -> str:
     return f"batch {variant.batch}, context {wording.contexts(plan, variant)}"
+
+
+def _short(path: Path) -> str:
+    here = Path.cwd()
+    text = str(path.relative_to(here) if path.is_relative_to(here) else path)
+    return os.path.join(".", text) if text.startswith("-") else text
 
 
 def _print_variants(plan: Plan) -> None:

@@ -13,7 +13,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from adamk.cli.options import add_artifact_argument, add_engine_options, add_source_options, opened_artifact, path
 from adamk.cli.output import print_error, print_note
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from adamk.runtime.serving.api import Options, Service
 
 _KEY_VARIABLE = "ADAMK_API_KEY"
+_LIMITS = {"max_queue": 256, "max_body_bytes": 8 * 2**20, "drain_seconds": 25}
+"""Defaults. The parser leaves them out, so that --engine can tell which were given."""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -54,23 +56,20 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--max-queue",
         type=whole_number(0),
-        default=256,
         metavar="N",
-        help="more waiting get 429 (default: %(default)s)",
+        help=f"more waiting get 429 (default: {_LIMITS['max_queue']})",
     )
     add(
         "--max-body-bytes",
         type=whole_number(1),
-        default=8 * 2**20,
         metavar="N",
-        help="more get 413 (default: %(default)s)",
+        help=f"more get 413 (default: {_LIMITS['max_body_bytes']})",
     )
     add(
         "--drain-seconds",
         type=seconds,
-        default=25,
         metavar="S",
-        help="how long open requests may take after SIGTERM (default: %(default)s)",
+        help=f"how long open requests may take after SIGTERM (default: {_LIMITS['drain_seconds']})",
     )
     add(
         "--choice-list",
@@ -100,13 +99,23 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--no-prefix-reuse", action="store_true", help="do not share pages between prompts that start alike")
     add("--no-cuda-graphs", action="store_true", help="prefill without CUDA graphs: a quicker start, a slower prefill")
 
+    add = parser.add_argument_group("another engine").add_argument
+    add("--engine", choices=("trtllm", "vllm"), help="run TensorRT-LLM's or vLLM's server, with the plugin in it")
+    add("--engine-arg", action="append", metavar="WORD", help="for that server, as in --engine-arg=--seed=1; repeats")
+
 
 def execute(args: Namespace) -> None:
     # Until it is ready there is nothing to drain. A container's first process has no default for this signal.
     previous = {signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: os._exit(0))}
     previous[signal.SIGINT] = signal.getsignal(signal.SIGINT)
     try:
-        _api_key(args)  # Before a pull takes its time.
+        key = _api_key(args)  # Before a pull takes its time.
+        if args.engine:
+            from adamk.cli.serve_engine import serve_with_engine
+
+            serve_with_engine(args, key)
+        if args.engine_arg:
+            raise InputError("--engine-arg is for another engine. Add --engine trtllm or vllm, or leave it out.")
         with opened_artifact(args) as artifact:
             _serve(artifact, args)
     finally:
@@ -124,9 +133,8 @@ def settings_of(args: Namespace, artifact: Artifact) -> Settings:
             raise InputError(f"--choice-list names {name} twice. Give each list its own name.")
         lists[name] = read_choices(file)
     names = tuple(dict.fromkeys(args.served_model_name or [artifact.name]))
-    return Settings(
-        names, args.host, args.port, _api_key(args), args.max_queue, args.max_body_bytes, args.drain_seconds, lists
-    )
+    queue, body, drain = (_limit(args, name) for name in ("max_queue", "max_body_bytes", "drain_seconds"))
+    return Settings(names, args.host, args.port, _api_key(args), queue, body, drain, lists)
 
 
 def options_of(args: Namespace) -> Options:
@@ -135,7 +143,7 @@ def options_of(args: Namespace) -> Options:
     if args.stall_seconds == 0:
         raise InputError("--stall-seconds must be above 0.")
     given = {
-        "max_queue": args.max_queue, "max_batch": args.max_batch, "cache_tokens": args.cache_tokens,
+        "max_queue": _limit(args, "max_queue"), "max_batch": args.max_batch, "cache_tokens": args.cache_tokens,
         "chunk_tokens": args.chunk_tokens, "stall_s": args.stall_seconds, "prefix_reuse": not args.no_prefix_reuse,
         "cuda_graphs": not args.no_cuda_graphs,
     }  # fmt: skip
@@ -205,6 +213,10 @@ def _abort(failure: Exception) -> NoReturn:
     print_error(f"The engine has failed, so the server stops. {failure}")
     sys.stderr.flush()
     os._exit(failure.exit_code if isinstance(failure, AdamkError) else AdamkError.exit_code)
+
+
+def _limit(args: Namespace, name: str) -> Any:
+    return _LIMITS[name] if getattr(args, name) is None else getattr(args, name)
 
 
 def _api_key(args: Namespace) -> str | None:

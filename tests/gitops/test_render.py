@@ -179,6 +179,7 @@ def test_a_deployment_file_is_rendered_from_its_lock(toy, adamk):
         (["--serve-arg=--max-queue=many"], "whole number"),
         (["--serve-arg=--api-key=sesame"], "give --api-key-secret"),
         (["--serve-arg=--port=8000"], "cannot set --port"),
+        (["--serve-arg=--engine=vllm"], "cannot set --engine"),
         (["--store-host-path", "var/adamk"], "an absolute path"),
         (["--store-host-path", "/var/adamk", "--store-claim", "store"], "not allowed with"),
         (["gpu=l4"], "Overrides apply to a deployment file"),

@@ -12,19 +12,18 @@ from tensorrt_llm import LLM, SamplingParams
 PROMPT = [5, 6, 7]
 
 
-def main(words=None):
+def main(words=None, device=None):
     parser = argparse.ArgumentParser("trtllm-serve", allow_abbrev=False)
     parser.add_argument("model")
     parser.add_argument("--custom_module_dirs", type=Path, action="append", default=[])
     for flag in ("--config", "--host", "--port", "--served_model_name", "--hf_revision"):
         parser.add_argument(flag)
-    parser.add_argument("--max_batch_size", type=int)
     args = parser.parse_args(words)
     for folder in args.custom_module_dirs:
         sys.path.insert(0, str(folder.resolve(strict=True).parent))
         importlib.import_module(folder.name)
     options = yaml.safe_load(Path(args.config).read_text()) if args.config else {}
-    llm = LLM(args.model, **options | ({"max_batch_size": args.max_batch_size} if args.max_batch_size else {}))
+    llm = LLM(args.model, device, **options)
     (result,) = llm.generate([PROMPT], SamplingParams(max_tokens=6))
-    print(json.dumps(vars(args) | {"token_ids": result.outputs[0].token_ids}, default=str))
+    print(json.dumps(vars(args) | {"token_ids": result.outputs[0].token_ids}, default=str), flush=True)
     return llm

@@ -1,0 +1,19 @@
+"""The options under which vLLM schedules only what an artifact's kernels serve. Commands print them without torch."""
+
+from typing import Any
+
+from adamk.artifact.artifact import Artifact
+
+
+def engine_options(artifact: Artifact) -> dict[str, Any]:
+    """Keywords for `vllm.LLM`."""
+    sizes = sorted({kernel.batch for kernel in artifact.kernels})
+    return {
+        "dtype": {"fp16": "float16", "bf16": "bfloat16"}[artifact.graph.dtype],
+        "max_model_len": artifact.max_context,
+        "block_size": artifact.page_tokens,
+        "max_num_seqs": sizes[-1],
+        "attention_backend": "FLASH_ATTN",
+        "disable_hybrid_kv_cache_manager": True,
+        "compilation_config": {"decode_cudagraph_capture_request_sizes": sizes},
+    }
