@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from adamk.artifact.cost import ELEMENT_BYTES
+from adamk.artifact.formats import RECORD_COLUMNS, SLAB_ROWS
 from adamk.artifact.graph import Graph
 
 HELPERS = "helpers/helpers.json"
@@ -58,6 +59,24 @@ class Step:
     smem_bytes: int = 0
 
 
+class UnpackArguments(NamedTuple):
+    """A warp unpacks each record."""
+
+    packed: int
+    matrix: int
+    """The result: contiguous, with whole slabs of rows and whole records of columns."""
+    records: int
+    row_records: int
+    """In a slab."""
+
+
+@dataclass(frozen=True)
+class Unpacker:
+    format: str
+    entry: str
+    threads: int
+
+
 @dataclass(frozen=True)
 class Prefill:
     """The graph's three runs. As there, the last step of each gives its result, here as its last output."""
@@ -65,6 +84,8 @@ class Prefill:
     prologue: tuple[Step, ...]
     body: tuple[Step, ...]
     epilogue: tuple[Step, ...]
+    unpackers: tuple[Unpacker, ...]
+    """One for each of the graph's packed formats."""
 
 
 class Settings(NamedTuple):
@@ -127,10 +148,18 @@ class HelperInfo:
 
 def unpack_scratch_bytes(graph: Graph) -> int:
     """The one buffer that prefill unpacks matrices into. One that is larger goes through it in pieces of rows."""
-    shapes = {weight.shape for op, layer in graph.unrolled() for weight in op.weights if weight.format_in(layer)}
-    return max((min(rows, unpacked_rows(columns)) * columns * ELEMENT_BYTES for rows, columns in shapes), default=0)
+    shapes = graph.tensors()
+    sizes = (
+        min(-(-rows // SLAB_ROWS) * SLAB_ROWS, unpacked_rows(columns)) * padded_columns(columns)
+        for rows, columns in map(shapes.__getitem__, graph.formats())
+    )
+    return max(sizes, default=0) * ELEMENT_BYTES
 
 
 def unpacked_rows(columns: int) -> int:
     """The most rows in a piece: whole slabs, and whole tiles of the matrix product."""
-    return max(_PIECE_BYTES // (columns * ELEMENT_BYTES * _PIECE_STEP), 1) * _PIECE_STEP
+    return max(_PIECE_BYTES // (padded_columns(columns) * ELEMENT_BYTES * _PIECE_STEP), 1) * _PIECE_STEP
+
+
+def padded_columns(columns: int) -> int:
+    return -(-columns // RECORD_COLUMNS) * RECORD_COLUMNS

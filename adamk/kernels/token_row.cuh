@@ -58,6 +58,14 @@ template <class Type, int WIDTH, int THREADS, int BLOCKS> struct TokenRow {
   static DEV TokenRow silu(const TokenRow& a) { return of([&](int i) { return op_silu(a.x[i]); }); }
   static DEV TokenRow scale(const TokenRow& a, float factor) { return of([&](int i) { return op_scale(a.x[i], factor); }); }
 
+  static DEV TokenRow reorder(u64 rows, u64 order) {
+    return of([&](int i) {
+      if (column(i / RUN) >= WIDTH) return 0.f;
+      int from = read_only<int>(order + (column(i / RUN) + i % RUN) * 4);
+      return widen<Type>(read_only<u16>(rows + ((u64)token() * WIDTH + from) * 2));
+    });
+  }
+
   static DEV TokenRow rms_norm(const TokenRow& a, u64 gains, float epsilon) {
     static_assert(BLOCKS == 1, "a norm needs the whole row in one block");
     TokenRow gain = load(gains, 0);

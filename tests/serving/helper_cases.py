@@ -2,10 +2,13 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import cycle
 
 import torch
 
+from adamk.artifact.formats import WeightFormat
 from adamk.artifact.graph import CARRIED, Op
+from adamk.artifact.quantised import linears, with_formats
 from adamk.runtime.serving.api import Sampling
 from adamk.runtime.serving.tree import PrefixTree
 from tests.graphs import decoder
@@ -27,6 +30,24 @@ def rearranged():
     )
 
 
+def packed_in_turn(graph, *spellings, ordered=False):
+    """The matrices take the formats in turn, the head too. None is 16 bits."""
+    turns = zip(linears(graph), cycle(spellings))
+    formats = {name: WeightFormat.parse(text) for (name, _, _), text in turns if text}
+    return with_formats(graph, formats, formats if ordered else ())
+
+
+EVERY_FORMAT = (
+    "int4/g128/sym/fp16", "int4/g32/asym/bf16", "int4/row/asym/fp32", "int8/g64/asym/fp16", None, "int8/g256/sym/bf16",
+    "fp8/g128/sym/fp32", "fp8/row/sym/bf16",
+)  # fmt: skip
+PACKED = {
+    "every format, fp16": packed_in_turn(
+        decoder(hidden=72, inner=300, bias=True, tied=True, dtype="fp16"), *EVERY_FORMAT
+    ),
+    "every format, reordered": packed_in_turn(decoder(inner=260, head_norm=True), *EVERY_FORMAT[::-1], ordered=True),
+}
+
 PREFILLS = {
     "head norms, biases, fp16": (
         decoder(dtype="fp16", bias=True, head_norm=True, tied=True, head_dim=128, heads=2, kv_heads=1), 32,
@@ -38,6 +59,7 @@ PREFILLS = {
     ),
     "widest heads": (decoder(heads=1, kv_heads=1, head_dim=256, layers=1, vocabulary=9001), 64, [[66], [3, 4]]),
     "rearranged": (rearranged(), 16, [[17, 3]]),
+    **{name: (graph, 16, [[17, 3]]) for name, graph in PACKED.items()},
 }  # fmt: skip
 """Each is a graph, its page's tokens, and for each pass the tokens that it adds to each sequence."""
 

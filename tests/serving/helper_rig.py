@@ -10,10 +10,13 @@ from adamk.passes.codegen.nvrtc import compile_cubin
 from adamk.passes.helpers.build import generate
 from adamk.runtime.batch import Row
 from adamk.runtime.cache import PagedCache
+from adamk.runtime.dtypes import torch_dtype
 from adamk.runtime.interpreter import Interpreter
+from adamk.runtime.packing import Quantised, dequantise, pack
 from adamk.runtime.serving.helpers import Helpers
 from adamk.runtime.serving.job import Job, Order
 from adamk.runtime.serving.prefill import FusedPrefill
+from adamk.runtime.serving.products import Products
 from adamk.runtime.serving.sampler import Sampler
 from adamk.runtime.weights import random_weights
 from tests.emulator import EmulatedLauncher, compile_for_host
@@ -46,6 +49,22 @@ def assert_as_close_as_pytorch(fused, plain, exact, where):
     assert distance(fused, exact) < 1.5 * distance(plain, exact), where
 
 
+def assert_unpacks_exactly(graph, device, helpers):
+    """Any code, any zero point, and scales of both signs over many powers of two."""
+    generator, products = torch.Generator().manual_seed(0), Products(graph, helpers, torch.device(device))
+    for name, form in graph.formats().items():
+        rows, columns = shape = graph.tensors()[name]
+        groups = rows, form.groups(columns)
+        codes = torch.randint(1 << form.bits, shape, generator=generator).byte()
+        if form.codes == "fp8":
+            codes[codes & 127 == 127] = 0  # NaN
+        scales = torch.randn(groups, generator=generator) * 2.0 ** torch.randint(-18, 2, groups, generator=generator)
+        zeros = None if form.symmetric else torch.randint((1 << form.bits) + 1, groups, generator=generator)
+        packed = pack(Quantised(codes, scales, zeros), form)
+        expected = dequantise(packed, form, shape, torch_dtype(graph.dtype))
+        assert torch.equal(products.unpack(packed.to(device), form, shape).cpu(), expected), f"{name} in {form}"
+
+
 class PrefillRig:
     """Up to three sequences over shuffled pages, with NaN in every slot that none has written."""
 
@@ -66,7 +85,7 @@ class PrefillRig:
         self.fused = FusedPrefill(graph, weights, fused, helpers, context, self.ROWS, context)
         if graphed:
             self.fused.capture()
-        floats = {name: tensor.float() for name, tensor in weights.items()}
+        floats = {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in weights.items()}
         self.twins = Interpreter(graph, weights, plain), Interpreter(graph, floats, exact)
         self.filled = [0] * self.ROWS
 

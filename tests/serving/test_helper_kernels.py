@@ -4,8 +4,9 @@ from functools import cache
 
 import pytest
 
+from adamk.artifact import helpers
 from tests.serving import helper_cases as cases
-from tests.serving.helper_rig import PrefillRig, helpers_for
+from tests.serving.helper_rig import PrefillRig, assert_unpacks_exactly, helpers_for
 
 
 @cache
@@ -20,6 +21,19 @@ def test_prefill_matches_float32(case):
     rig = PrefillRig(graph, "cpu", helpers_of(case), 80, page_tokens)
     for counts in passes:
         rig.assert_matches(counts)
+
+
+@pytest.mark.parametrize("case", cases.PACKED)
+def test_unpacking_gives_the_bits_of_its_twin(case):
+    assert_unpacks_exactly(cases.PACKED[case], "cpu", helpers_of(case))
+
+
+def test_a_matrix_larger_than_the_buffer_goes_in_pieces(monkeypatch):
+    graph = cases.PACKED["every format, fp16"]
+    monkeypatch.setattr(helpers, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(helpers, "_PIECE_STEP", 56)
+    assert helpers.unpack_scratch_bytes(graph) == 56 * 384 * 2
+    PrefillRig(graph, "cpu", helpers_of("every format, fp16"), 80).assert_matches([5, 2])
 
 
 @pytest.mark.parametrize("check", cases.SAMPLER_CHECKS)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from adamk.artifact.graph import Op
-from adamk.artifact.helpers import HELPERS_CUBIN
+from adamk.artifact.helpers import HELPERS_CUBIN, unpack_scratch_bytes
 from adamk.artifact.store import open_artifact
 from adamk.passes.helpers import Helpers
 from adamk.passes.helpers.build import generate
@@ -16,6 +16,7 @@ from adamk.runtime.serving.prefill import buckets_up_to
 from tests.artifact.samples import sample_bundle, write_sample
 from tests.graphs import decoder
 from tests.passes.shapes import LLAMA_7B, QWEN3_SMALL, target
+from tests.serving.helper_cases import PACKED, packed_in_turn
 
 
 def built(graph, card, folder):
@@ -23,7 +24,9 @@ def built(graph, card, folder):
     return open_artifact(write_sample(folder, bundle))
 
 
-@pytest.mark.parametrize(("graph", "card"), [(LLAMA_7B, "a100"), (QWEN3_SMALL, "h100")])
+@pytest.mark.parametrize(
+    ("graph", "card"), [(LLAMA_7B, "a100"), (QWEN3_SMALL, "h100"), (PACKED["every format, reordered"], "a100")]
+)
 def test_an_artifact_gets_the_cubin_its_source_and_its_description(graph, card, tmp_path):
     artifact = built(graph, card, tmp_path)
     assert read_helper_info(artifact) == generate(graph, 32).info
@@ -34,6 +37,12 @@ def test_an_artifact_gets_the_cubin_its_source_and_its_description(graph, card, 
 def test_a_layer_is_seven_products_and_six_kernels():
     kinds = [step.kind for step in generate(QWEN3_SMALL, 32).info.prefill.body]
     assert (kinds.count("linear"), len(kinds)) == (7, 13)
+
+
+def test_the_buffer_for_unpacking_holds_the_largest_matrix_up_to_a_bound():
+    assert unpack_scratch_bytes(LLAMA_7B) == 0
+    assert unpack_scratch_bytes(packed_in_turn(decoder(hidden=72, inner=300), "int4/g128/sym/fp16")) == 304 * 128 * 2
+    assert unpack_scratch_bytes(packed_in_turn(LLAMA_7B, "int4/g128/sym/fp16")) == 128 << 20
 
 
 def test_a_graph_that_no_helper_covers_still_builds_and_keeps_the_sampler(tmp_path):

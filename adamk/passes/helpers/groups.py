@@ -64,6 +64,9 @@ def groups_of(ops: Sequence[Op]) -> list[Group]:
             groups.append(attentions[op.output])
         elif op.output in chained:
             continue
+        elif op.kind == "reorder":
+            flush(op.inputs)  # it reads its columns from memory, as other threads made them
+            pending.append(op)
         elif op.kind in _ELEMENTWISE or _is_norm(op, op.width):
             pending.append(op)
         else:

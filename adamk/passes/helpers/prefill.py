@@ -9,6 +9,7 @@ from adamk.ir.layout import LANES
 from adamk.passes.codegen.symbols import block, constants, real
 from adamk.passes.helpers.groups import Attention, Chain, Rows, groups_of
 from adamk.passes.helpers.source import REDUCTION_BYTES, Source, kernel
+from adamk.passes.helpers.unpack import generate_unpackers
 
 _WARPS = 4
 """In a block that works on heads."""
@@ -34,8 +35,10 @@ def generate_prefill(graph: Graph, page_tokens: int) -> tuple[Prefill, list[Sour
                 yield Step("linear", group.inputs, _weights([group]), (group.output,), group.width), None
 
     runs = [list(generated(ops)) for ops in (graph.prologue, graph.body, graph.epilogue)]
-    steps = (tuple(step for step, _ in run) for run in runs)
-    return Prefill(*steps), [source for run in runs for _, source in run if source]
+    prologue, body, epilogue = (tuple(step for step, _ in run) for run in runs)
+    unpackers, sources = generate_unpackers(graph)
+    sources += [source for run in runs for _, source in run if source]
+    return Prefill(prologue, body, epilogue, unpackers), sources
 
 
 def _rows(group: Rows, entry: str, kind: str) -> Generated:
@@ -49,9 +52,11 @@ def _rows(group: Rows, entry: str, kind: str) -> Generated:
     step = Step("rows", inputs, _weights(ops), group.outputs, width, context, entry, threads, blocks, REDUCTION_BYTES)
 
     local = {name: f"v{index}" for index, name in enumerate([*inputs, *(op.output for op in ops)])}
-    body = [f"Row {local[name]} = Row::load(args.input{index});" for index, name in enumerate(inputs)]
+    stored = {name: f"args.input{index}" for index, name in enumerate(inputs)}
+    in_order = {name for op in ops if op.kind != "reorder" for name in op.inputs}
+    body = [f"Row {local[name]} = Row::load({stored[name]});" for name in inputs if name in in_order]
     for op in ops:
-        operands = [*(local[name] for name in op.inputs), *_parameters(op, step)]
+        operands = [*((stored if op.kind == "reorder" else local)[name] for name in op.inputs), *_parameters(op, step)]
         body.append(f"Row {local[op.output]} = Row::{op.kind}({', '.join(operands)});")
     body += [f"{local[name]}.save(args.output{index});" for index, name in enumerate(step.outputs)]
     row = f"using Row = TokenRow<{kind}, {width}, {threads}, {blocks}>;"

@@ -12,7 +12,6 @@ from itertools import accumulate, pairwise
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from adamk.artifact.graph import CARRIED, LAYER, Graph
 from adamk.artifact.helpers import TILE_TOKENS, Step, Tile
@@ -20,6 +19,7 @@ from adamk.runtime.batch import Row
 from adamk.runtime.cache import PagedCache
 from adamk.runtime.serving.capture import Run, captured
 from adamk.runtime.serving.helpers import Helpers
+from adamk.runtime.serving.products import Products
 from adamk.runtime.serving.transfer import upload_into
 
 _LANES = 32
@@ -51,6 +51,7 @@ class FusedPrefill:
         self._steps = steps = helpers.info.prefill
         kernels = (step for step in (*steps.prologue, *steps.body, *steps.epilogue) if step.entry)
         self._kernels = {step.entry: helpers.load(step.entry, step.smem_bytes) for step in kernels}
+        self._products = Products(graph, helpers, cache.device)
         self._most_rows = most_rows
         self._tiles_in_block = next(step for step in steps.body if step.kind == "attention").threads // _LANES
         sizes = {
@@ -122,10 +123,10 @@ class FusedPrefill:
         }
         last_reader = {name: step for step in steps for name in step.inputs}
         for step in steps:
-            operands = [values[name] for name in step.inputs]
-            operands += [self._weights[name.replace(LAYER, str(layer))] for name in step.weights]
+            names = [name.replace(LAYER, str(layer)) for name in step.weights]
+            operands = [*(values[name] for name in step.inputs), *(self._weights[name] for name in names)]
             if step.kind == "linear":
-                outputs = [functional.linear(*operands)]
+                outputs = [self._products.linear(names[0], *operands)]
             else:
                 outputs = [keys.new_empty((tokens, step.width)) for _ in step.outputs]
                 blocks = step.blocks * (self._tile_groups(tokens) if step.kind == "attention" else tokens)
