@@ -5,7 +5,7 @@ from random import Random
 
 from torch import Tensor
 
-from adamk.artifact.graph import Graph
+from adamk.artifact.graph import PACKED_COPY, Graph
 from adamk.bench.workload import Workload
 from adamk.runtime.batch import Row
 from adamk.runtime.interpreter import Interpreter
@@ -16,8 +16,9 @@ def scale_embedding(graph: Graph, random_weights: Mapping[str, Tensor]) -> None:
 
     A tied one is drawn as small as a head. The first layers then drown it, and any bf16 result is 5% from float32.
     """
-    table = random_weights[graph.prologue[0].weights[0].name]
-    if any(weight == graph.prologue[0].weights[0] for op in graph.epilogue for weight in op.weights):
+    name = graph.prologue[0].weights[0].name
+    table = random_weights[name]
+    if any(weight.name.removesuffix(PACKED_COPY) == name for op in graph.epilogue for weight in op.weights):
         table *= table.shape[1] ** 0.5
 
 

@@ -4,23 +4,28 @@ The runtime's interpreter is not used here: a reference should not share its fau
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from adamk.artifact.graph import Op
+from adamk.bench.products import times
 from adamk.errors import InputError
 
 
-def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Tensor]) -> Tensor:
-    """Inputs are [batch, width]. Operands are the op's weights, rope's `rotation`, or attention's keys and values."""
+def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
+    """Inputs are [batch, width]. Operands are the op's weights, rope's `rotation`, or attention's keys and values.
+
+    A linear op's first may be any `Matrix`.
+    """
     x = inputs[0]
     if op.kind == "embedding":
         return F.embedding(x, operands[0])
     if op.kind == "linear":
         # With the bias inside the product, the compiler would not consider its own matrix-vector kernels.
-        product = F.linear(x, operands[0])
+        product = times(x, operands[0])
         return product + operands[1] if len(operands) > 1 else product
     if op.kind == "rms_norm":
         return _rms_norm(x, operands[0], op.attrs["eps"])
@@ -28,6 +33,8 @@ def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Tensor]) -> Tenso
         return _rope(x, *operands)
     if op.kind == "attention":
         return _attend(inputs[0], inputs[1], inputs[2], operands[0], operands[1], op.attrs["scale"])
+    if op.kind == "reorder":
+        return x.index_select(1, operands[0])
     if op.kind == "silu":
         return F.silu(x)
     if op.kind == "add":
@@ -39,8 +46,8 @@ def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Tensor]) -> Tenso
     raise InputError(f"This version of adamk has no PyTorch reference for the op `{op.kind}`: upgrade adamk.")
 
 
-def rotation(op: Op, position: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The cosines and sines of a rope op."""
+def rotation(op: Op, position: int | Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The cosines and sines of a rope op: at one position, or at a [batch, 1, 1] tensor of them."""
     angles = torch.tensor(op.attrs["frequencies"], dtype=torch.float32, device=device) * position
     return angles.cos() * op.attrs["scale"], angles.sin() * op.attrs["scale"]
 
@@ -52,7 +59,7 @@ def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 
 
 def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    a, b = x.view(x.shape[0], -1, 2 * cos.shape[0]).float().chunk(2, -1)
+    a, b = x.view(x.shape[0], -1, 2 * cos.shape[-1]).float().chunk(2, -1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype).flatten(1)
 
 

@@ -2,14 +2,17 @@
 
 import gc
 import json
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from math import prod
 
 import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.cost import step_bytes
+from adamk.artifact.graph import Graph
 from adamk.artifact.kernel import KernelInfo
 from adamk.bench.baseline import time_baselines
 from adamk.bench.conditioning import prefill, scale_embedding
@@ -17,7 +20,7 @@ from adamk.bench.limit import read_bytes_per_ms
 from adamk.bench.precision import distance, same_bits
 from adamk.bench.prediction import predicted_ms
 from adamk.bench.reference import float32_logits
-from adamk.bench.row import BaselineTime, Row
+from adamk.bench.row import Baselines, Row
 from adamk.bench.steps import bind_step
 from adamk.bench.timing import median_ms
 from adamk.bench.workload import Workload, random_workload
@@ -33,7 +36,7 @@ class Bench:
         self._device = device
         self._wants_baselines = baselines
         self._progress = progress
-        self._baselines: dict[tuple[str, int, int], tuple[BaselineTime, ...]] = {}
+        self._baselines: dict[tuple[str, int, int], Baselines] = {}
         progress.begin("limit")
         self.read_bytes_per_ms = read_bytes_per_ms(device)
         progress.end(f"memory reads at {self.read_bytes_per_ms / 1e6:,.0f} GB/s")
@@ -41,16 +44,16 @@ class Bench:
     def rows(self, artifact: Artifact, weights: str | None, context: int) -> Iterator[Row]:
         """A row for each of the artifact's batch sizes. `weights` is as for `adamk.load`."""
         check_context(artifact, context)
-        _release_memory()
+        release_memory()
         self._progress.begin("weights")
         engine = load(artifact, weights, self._device)
         tensors, cache = dict(engine.weights), engine.cache
         del engine  # or it would hold on to the weights that a baseline joins
         if weights == "random":
             scale_embedding(artifact.graph, tensors)
-        self._progress.end(f"{artifact.model_name} in {artifact.graph.dtype}")
+        self._progress.end(f"{artifact.model_name} in {format_name(artifact.graph)}")
         for info in artifact.kernels:
-            _release_memory()
+            release_memory()
             workload = random_workload(artifact.graph, cache, info.batch, context, info.max_context)
             try:
                 self._progress.begin("step")
@@ -60,11 +63,12 @@ class Bench:
                 row = self._time_step(artifact, info, tensors, workload, expected)
                 self._progress.end(f"batch {row.batch}: {row.step_ms:.3f} ms, {row.share:.1%} of the limit")
                 if self._wants_baselines:
-                    row = replace(row, baselines=self._time_baselines(tensors, workload, expected))
+                    found = self._time_baselines(tensors, workload, expected, last=info is artifact.kernels[-1])
+                    row = replace(row, baselines=found.times, baseline_failures=found.failures)
             except torch.OutOfMemoryError:
                 raise DoesNotFitError(
-                    f"{self._device} has no room for the reference and the baselines of {artifact.model_name} at "
-                    f"batch {info.batch}. Try a smaller --context, or --no-baseline."
+                    f"{self._device} has no room for the reference of {artifact.model_name} at "
+                    f"batch {info.batch}. Try a smaller --context."
                 ) from None
             yield row
 
@@ -76,7 +80,7 @@ class Bench:
         step_ms = median_ms(step.launch, self._device)
         return Row(
             model=artifact.model_name,
-            format=artifact.graph.dtype,
+            format=format_name(artifact.graph),
             batch=info.batch,
             context=workload.context,
             code_path=info.code_path,
@@ -90,14 +94,27 @@ class Bench:
         )
 
     def _time_baselines(
-        self, weights: dict[str, Tensor], workload: Workload, expected: Tensor
-    ) -> tuple[BaselineTime, ...]:
+        self, weights: dict[str, Tensor], workload: Workload, expected: Tensor, last: bool
+    ) -> Baselines:
+        """The `last` row's may use up the weights."""
         shape = json.dumps(workload.graph.to_json()), workload.batch, workload.context
         if shape not in self._baselines:
             self._progress.begin("baselines")
-            self._baselines[shape] = times = time_baselines(weights, workload, expected)
-            self._progress.end(", ".join(f"{time.name} {time.step_ms:.3f} ms" for time in times))
+            release_memory()
+            self._baselines[shape] = found = time_baselines(weights, workload, expected, consume=last)
+            self._progress.end(", ".join(f"{time.name} {time.step_ms:.3f} ms" for time in found.times) or "none ran")
+            for failure in found.failures:
+                self._progress.note(failure)
         return self._baselines[shape]
+
+
+def format_name(graph: Graph) -> str:
+    """Such as `bf16`, `w4a16` or `w4a16+w8a16`."""
+    sizes: Counter[str] = Counter()
+    shapes = graph.tensors()
+    for name, form in graph.formats().items():
+        sizes[form.label] += prod(shapes[name])
+    return "+".join(label for label, _ in sizes.most_common()) or graph.dtype
 
 
 def check_context(artifact: Artifact, context: int) -> None:
@@ -108,7 +125,7 @@ def check_context(artifact: Artifact, context: int) -> None:
         )
 
 
-def _release_memory() -> None:
+def release_memory() -> None:
     """What earlier rows held may hang in cycles, and PyTorch would keep it in blocks of the wrong sizes."""
     gc.collect()
     torch.cuda.empty_cache()

@@ -1,7 +1,9 @@
 """Joins sibling ops, as a hand-tuned PyTorch model does: q, k and v in one product, gate and up in another."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from adamk.artifact.graph import Op
 
@@ -13,6 +15,9 @@ class Columns:
     value: str
     start: int = 0
     stop: int | None = None
+
+    def of(self, values: Mapping[str, Tensor]) -> Tensor:
+        return values[self.value][:, self.start : self.stop]
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class Block:
 
 
 def merge_siblings(ops: Sequence[Op]) -> Block:
-    """Linear ops join when they share their input; norms and ropes, when their inputs lie side by side."""
+    """Linear ops join when they share their input and format; norms and ropes, when their inputs lie side by side."""
     produced = {op.output for op in ops}
     places = {name: Columns(name) for op in ops for name in op.inputs if name not in produced}
     calls, waiting = [], list(ops)
@@ -55,7 +60,8 @@ def _join(call: Call, op: Op, source: Columns) -> Call | None:
         return None
     held = call.inputs[0]
     if op.kind == "linear":
-        return Call((*call.ops, op), call.inputs) if source == held else None
+        alike = source == held and op.weights[0].formats == first.weights[0].formats
+        return Call((*call.ops, op), call.inputs) if alike else None
     by_head = op.kind == "rope" or (op.kind == "rms_norm" and op.weights[0].shape == first.weights[0].shape)
     if by_head and (source.value, source.start) == (held.value, held.stop):
         return Call((*call.ops, op), (Columns(held.value, held.start, source.stop),))

@@ -13,6 +13,7 @@ import torch
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.encoding import encode
+from adamk.artifact.graph import Graph
 from adamk.artifact.store import open_artifact
 from adamk.bench.baseline import COMPILER_OPTIONS
 from adamk.bench.build import build_in_cache
@@ -30,9 +31,7 @@ def prepare(
 ) -> list[Artifact | AdamkError]:
     """Each deployment's artifact, or why it has none. Baselines are compiled for its `max_context`."""
     # More than the cores: a warm-up often waits for the card, and a short second wave would leave most of them idle.
-    processes = len(os.sched_getaffinity(0)) * 2
-    # A forked child could not use CUDA.
-    pool = ProcessPoolExecutor(processes, get_context("spawn"), _keep_to_one_core)
+    pool = processes(len(os.sched_getaffinity(0)) * 2)
     with TemporaryDirectory(prefix="adamk-") as folder, pool:
         progress.begin("build")
         builds = [pool.submit(_build, deployment) for deployment in deployments]
@@ -56,6 +55,17 @@ def prepare(
     return results
 
 
+def processes(count: int) -> ProcessPoolExecutor:
+    # A forked child could not use CUDA.
+    return ProcessPoolExecutor(count, get_context("spawn"), _keep_to_one_core)
+
+
+def graph_of(deployment: Deployment) -> Graph:
+    """Without the rest of a build."""
+    checkpoint, target = open_target(deployment, Progress())
+    return Runner(deployment, checkpoint, target, None, Progress()).value(OpGraph).graph
+
+
 def _shape_key(deployment: Deployment, batch: int) -> bytes:
     """Deployments that differ only in their card share their baselines."""
     return encode([deployment.model, deployment.pipeline, batch, deployment.batch.max_context])
@@ -69,9 +79,8 @@ def _outcome(build: Future[Path]) -> Artifact | AdamkError:
 
 
 def _warm(deployment: Deployment, batch: int, options: Mapping[str, Any], device: torch.device, lock: Path) -> None:
-    checkpoint, target = open_target(deployment, Progress())
-    graph = Runner(deployment, checkpoint, target, None, Progress()).value(OpGraph).graph
-    warm_up(graph, batch, target.max_context, options, device, lock)
+    assert deployment.batch.max_context
+    warm_up(graph_of(deployment), batch, deployment.batch.max_context, options, device, lock)
     torch.cuda.empty_cache()  # the process outlives the job, and others need the room
 
 

@@ -1,14 +1,15 @@
-"""One step in float32. Weights are widened an op at a time, so it needs little more memory than the model."""
+"""One step in float32. Weights are unpacked or widened an op at a time, so it needs little more memory."""
 
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from adamk.artifact.graph import CARRIED, Op
+from adamk.artifact.graph import CARRIED, Op, Weight
 from adamk.bench.dense import apply, rotation
 from adamk.bench.precision import without_tf32
 from adamk.bench.workload import Workload
+from adamk.runtime.packing import dequantise
 
 
 def float32_logits(weights: Mapping[str, Tensor], workload: Workload) -> Tensor:
@@ -20,8 +21,13 @@ def float32_logits(weights: Mapping[str, Tensor], workload: Workload) -> Tensor:
             return rotation(op, workload.context - 1, workload.device)
         if op.kind == "attention":
             return [tensor.float() for tensor in workload.in_view(layer)]
-        stored = [weights[weight.in_layer(layer)] for weight in op.weights]
-        return stored if op.kind == "embedding" else [tensor.float() for tensor in stored]
+        if op.kind in ("embedding", "reorder"):
+            return [weights[op.weights[0].in_layer(layer)]]
+        return [widened(weight, layer) for weight in op.weights]
+
+    def widened(weight: Weight, layer: int) -> Tensor:
+        stored, form = weights[weight.in_layer(layer)], weight.format_in(layer)
+        return dequantise(stored, form, weight.shape, torch.float32) if form else stored.float()
 
     def run(ops: Sequence[Op], carried: Tensor, layer: int = 0) -> Tensor:
         values = {CARRIED: carried}

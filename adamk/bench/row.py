@@ -8,7 +8,7 @@ from adamk.spec import CodePath
 MAX_ERROR = 0.04
 """A time counts only if the logits were nearer than this to float32, by relative L2."""
 SINGLE_ROW_LEAD = 1.1
-"""At batch 1, a row of the published table must be this many times as fast as its baseline."""
+"""At batch 1, a row of the published table must be this many times as fast as its baseline, unless it has a `lead`."""
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,17 @@ class BaselineTime:
 
 
 @dataclass(frozen=True)
+class Baselines:
+    times: tuple[BaselineTime, ...] = ()
+    failures: tuple[str, ...] = ()
+    """Why the others have no time."""
+
+
+@dataclass(frozen=True)
 class Row:
     model: str
     format: str
+    """The 16-bit type, or the packed formats, that of most weights first."""
     batch: int
     context: int
     code_path: CodePath
@@ -33,9 +41,12 @@ class Row:
     repeatable: bool
     """Whether the steps before and after the timed ones gave the same bits."""
     baselines: tuple[BaselineTime, ...] = ()
+    baseline_failures: tuple[str, ...] = ()
     must: float | None = None
     """The share of the limit that the published table asks for."""
     aim: float | None = None
+    lead: float | None = None
+    """How many times as fast as its baseline the table asks it to be."""
     predicted_ms: float | None = None
     """The cost model's, for this batch and context."""
     name: str | None = None
@@ -65,12 +76,12 @@ class Row:
 
     @property
     def met(self) -> bool | None:
-        """Whether the row counts, reaches its `must` and is ahead of any baseline that was measured."""
+        """Whether the row counts, reaches its `must` and is ahead of every baseline that was asked for."""
         if self.must is None:
             return None
         speed_up = self.baseline.step_ms / self.step_ms if self.baseline else float("inf")
-        ahead = speed_up >= SINGLE_ROW_LEAD if self.batch == 1 else speed_up > 1
-        return not self.faults and self.share >= self.must and ahead
+        ahead = speed_up > 1 and speed_up >= (self.lead or (SINGLE_ROW_LEAD if self.batch == 1 else 1))
+        return not self.faults and not self.baseline_failures and self.share >= self.must and ahead
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {

@@ -27,6 +27,7 @@ class _Job:
     context: int
     must: float | None = None
     aim: float | None = None
+    lead: float | None = None
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Run:
     def suite(self, cases: Sequence[Case]) -> None:
         deployments = [local_deployment(case.overrides, case.context, self.device) for case in cases]
         jobs = [
-            _Job(case.name, deployment, case.context, case.must, case.aim)
+            _Job(case.name, deployment, case.context, case.must, case.aim, case.lead)
             for case, deployment in zip(cases, deployments, strict=True)
         ]
         self._side_by_side(jobs, "random", self.baselines)
@@ -73,7 +74,7 @@ class Run:
                 if isinstance(artifact, AdamkError):
                     raise artifact
                 for row in bench.rows(artifact, weights, job.context):
-                    self.on_row(replace(row, name=job.name, must=job.must, aim=job.aim))
+                    self.on_row(replace(row, name=job.name, must=job.must, aim=job.aim, lead=job.lead))
             except AdamkError as error:
                 self.progress.note(f"{job.name} failed: {error}")
                 # Its traceback would keep the job's weights on the card.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from adamk.errors import InputError
 
@@ -16,9 +17,12 @@ class Case:
     must: float
     """The least share of the limit. Every row must also be ahead of its baseline."""
     aim: float | None = None
+    lead: float | None = None
+    """As in `Row`."""
 
 
 _L20_PATH = ("gpu.code_path=cp.async", "gpu.smem_bytes=101376")
+_W4A16 = "model.quantization=w4a16"
 
 SUITE = (
     Case("llama7b", ("+model=llama7b",), 512, 0.94, 0.97),
@@ -31,12 +35,17 @@ SUITE = (
     Case("qwen3-1.7b-batch8", ("+model=qwen3-1.7b", "batch=8"), 512, 0.72, 0.85),
     Case("llama7b-l20", ("+model=llama7b", *_L20_PATH), 512, 0.85),
     Case("llama7b-l20-batch8", ("+model=llama7b", "batch=8", *_L20_PATH), 512, 0.78, 0.88),
+    Case("llama7b-w4a16", ("+model=llama7b", _W4A16), 512, 0.78, 0.90, lead=1.5),
+    Case("llama70b-w4a16", ("+model=llama70b", _W4A16), 512, 0.85, 0.93, lead=1),
+    Case("qwen3-1.7b-w4a16", ("+model=qwen3-1.7b", _W4A16), 512, 0.60, 0.78, lead=1.5),
+    Case("qwen2.5-1.5b-w4a16", ("+model=qwen2.5-1.5b", _W4A16), 512, 0.56, 0.75, lead=1.5),
+    Case("qwen3-1.7b-w4a16-batch16", ("+model=qwen3-1.7b", _W4A16, "batch=16"), 512, 0.50, 0.70),
 )
 
 
 def select(names: Sequence[str]) -> tuple[Case, ...]:
-    """In the table's order. No names give every row."""
+    """In the table's order. A name may have wildcards, as in `*w4a16*`. No names give every row."""
     known = [case.name for case in SUITE]
-    if unknown := [name for name in names if name not in known]:
+    if unknown := [name for name in names if not any(fnmatchcase(each, name) for each in known)]:
         raise InputError(f"The suite has no row {unknown[0]!r}. Its rows are {', '.join(known)}.")
-    return tuple(case for case in SUITE if case.name in names or not names)
+    return tuple(case for case in SUITE if not names or any(fnmatchcase(case.name, name) for name in names))

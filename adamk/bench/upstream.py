@@ -1,8 +1,8 @@
 """The model as transformers defines it, run on an engine's own weight tensors."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,18 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
+from adamk.artifact.graph import PACKED_COPY, Graph
+from adamk.artifact.quantised import HEAD
 from adamk.bench.precision import without_tf32
 from adamk.errors import CheckError
+from adamk.runtime import Engine
+from adamk.runtime.dtypes import torch_dtype
+from adamk.runtime.reference import Dequantised
 
 _PIECE_TOKENS = 512
+
+Read = Callable[[str, torch.dtype], Tensor]
+"""Gives a weight by its name, in a type."""
 
 
 @dataclass(frozen=True)
@@ -26,26 +34,56 @@ class Forward:
 
 
 class Upstream:
-    """Holds no copy of the weights, in either precision."""
+    """Holds no copy of the weights, in either precision. With `read`, `weights` give only their shapes and type."""
 
-    def __init__(self, config: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
+    def __init__(self, config: Mapping[str, Any], weights: Mapping[str, Tensor], read: Read | None = None) -> None:
         sample = next(iter(weights.values()))
-        self._device = sample.device
-        settings = AutoConfig.for_model(**copy.deepcopy(dict(config)))
+        self._device, self._dtype = sample.device, sample.dtype
+        self._read = read or (lambda name, dtype: weights[name].to(dtype))
+        settings = AutoConfig.for_model(
+            **copy.deepcopy({key: config[key] for key in config if key != "quantization_config"})
+        )
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(settings, dtype=sample.dtype, trust_remote_code=False)  # type: ignore[no-untyped-call]
         self._model = model.eval()
-        _adopt(model, weights)
+        self._names = _adopt(model, weights)
         # Rotary tables are in no checkpoint: their modules work them out when built off the meta device.
         for name, module in list(model.named_modules()):
             if any(buffer.is_meta for buffer in module.buffers(recurse=False)):
                 model.set_submodule(name, type(module)(config=module.config).to(self._device))
 
+    @classmethod
+    def of(cls, engine: Engine) -> "Upstream":
+        """On the engine's weights. Packed ones are dequantised for as long as their module runs."""
+        graph, config = engine.graph, engine.artifact.model_config
+        if not graph.formats():
+            return cls(config, engine.weights)
+        plain = Dequantised(graph, engine.weights).graph
+        views = {
+            dtype: Dequantised(graph, engine.weights, dtype) for dtype in (torch.float32, torch_dtype(graph.dtype))
+        }
+        # Packing parts a tied head from the embedding.
+        if any(name == HEAD or name.endswith(PACKED_COPY) for name in graph.formats()):
+            config = {**config, "tie_word_embeddings": False}
+        return cls.streamed(config, plain, engine.cache.device, lambda name, dtype: views[dtype][name])
+
+    @classmethod
+    def streamed(cls, config: Mapping[str, Any], graph: Graph, device: torch.device, read: Read) -> "Upstream":
+        """For a 16-bit graph whose weights need never be on the device together."""
+        nothing = torch.full((), torch.nan, dtype=torch_dtype(graph.dtype), device=device)
+        return cls(config, {name: nothing.expand(shape) for name, shape in graph.tensors().items()}, read)
+
+    def all_logits(self, windows: Sequence[Sequence[int]]) -> Tensor:
+        """In float32, [windows, tokens, vocabulary]. Each weight is read once."""
+        with self._running(float32=True):
+            logits: Tensor = self._model(torch.tensor(windows, device=self._device), use_cache=False).logits
+        return logits
+
     def forward(self, token_ids: Sequence[int], last: int, float32: bool) -> Forward:
         """One pass over all the tokens, with the logits that follow each of the `last` ones."""
         ids = torch.tensor([token_ids], device=self._device)
         cache = DynamicCache()  # without a config, it keeps what has left a window too
-        with torch.no_grad(), without_tf32(), _widened(self._model) if float32 else nullcontext():
+        with self._running(float32):
             # The cache goes by position, since its keyword differs between versions of transformers.
             logits = self._model(ids, None, None, cache, use_cache=True, logits_to_keep=last).logits
         layers: list[Any] = cache.layers
@@ -55,7 +93,7 @@ class Upstream:
     def logits_at(self, token_ids: Sequence[int], positions: Sequence[int], float32: bool) -> Tensor:
         """What follows each of the ascending `positions`. It goes in pieces, so a long text takes little memory."""
         cache, found = DynamicCache(), []
-        with torch.no_grad(), without_tf32(), _widened(self._model) if float32 else nullcontext():
+        with self._running(float32):
             for first in range(0, positions[-1] + 1, _PIECE_TOKENS):
                 ids = torch.tensor([token_ids[first : first + _PIECE_TOKENS]], device=self._device)
                 kept = [position - first for position in positions if 0 <= position - first < _PIECE_TOKENS]
@@ -64,9 +102,31 @@ class Upstream:
                 found.append(logits[0, : len(kept)].float())
         return torch.cat(found)
 
+    @contextmanager
+    def _running(self, float32: bool) -> Iterator[None]:
+        """Each module has its weights, in the type that is asked for, for as long as it runs."""
+        dtype = torch.float32 if float32 else self._dtype
+        resting: dict[nn.Parameter, Tensor] = {}
 
-def _adopt(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """transformers decides what is tied: a parameter that has two names takes the tensor of the first."""
+        def lend(module: nn.Module, *_: object) -> None:
+            for parameter in module.parameters(recurse=False):
+                resting[parameter] = parameter.data
+                parameter.data = self._read(self._names[parameter], dtype)
+
+        def restore(module: nn.Module, *_: object) -> None:
+            for parameter in module.parameters(recurse=False):
+                parameter.data = resting.pop(parameter, parameter.data)
+
+        with torch.no_grad(), without_tf32(), ExitStack() as hooks:
+            for module in self._model.modules():
+                hooks.enter_context(module.register_forward_pre_hook(lend))
+                hooks.enter_context(module.register_forward_hook(restore, always_call=True))
+            yield
+
+
+def _adopt(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[Tensor, str]:
+    """Gives each parameter's name in `weights`. transformers decides what is tied: of two names, the first counts."""
+    adopted: dict[Tensor, str] = {}
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     if odd := sorted(set(names.values()) ^ set(weights)):
         owner = "the artifact" if odd[0] in weights else "transformers"
@@ -79,25 +139,7 @@ def _adopt(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
                 f"and {list(parameter.shape)} in transformers. Build it again."
             )
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, nn.Parameter(tensor, requires_grad=False))
-
-
-@contextmanager
-def _widened(model: nn.Module) -> Iterator[None]:
-    """Each module has float32 weights for as long as it runs."""
-    narrow: dict[nn.Parameter, Tensor] = {}
-
-    def widen(module: nn.Module, *_: object) -> None:
-        for parameter in module.parameters(recurse=False):
-            narrow[parameter] = parameter.data
-            parameter.data = parameter.data.float()
-
-    def restore(module: nn.Module, *_: object) -> None:
-        for parameter in module.parameters(recurse=False):
-            parameter.data = narrow.pop(parameter)
-
-    with ExitStack() as hooks:
-        for module in model.modules():
-            hooks.enter_context(module.register_forward_pre_hook(widen))
-            hooks.enter_context(module.register_forward_hook(restore, always_call=True))
-        yield
+        own = nn.Parameter(tensor, requires_grad=False)
+        setattr(model.get_submodule(owner), attribute, own)
+        adopted[own] = names[id(parameter)]
+    return adopted

@@ -62,7 +62,7 @@ def check_variants(engine: Engine, decoder: Decoder) -> list[tuple[Case, LogitsC
     cases = cases_of(engine.artifact)
     text = Random(1).choices(range(engine.graph.vocabulary), k=max(case.longest for case in cases))
     positions = sorted({position for case in cases for position in case.positions})
-    model = Upstream(engine.artifact.model_config, engine.weights)
+    model = Upstream.of(engine)
     exact, rounded = (model.logits_at(text, positions, float32) for float32 in (True, False))
     checks = []
     for case in cases:

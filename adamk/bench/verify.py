@@ -112,7 +112,7 @@ def check_logits(engine: Engine) -> LogitsCheck:
     prompt, forced = check_tokens(engine)
     logits = engine.teacher_force(prompt, forced)
     repeatable = same_bits(logits, engine.teacher_force(prompt, forced))
-    model = Upstream(engine.artifact.model_config, engine.weights)
+    model = Upstream.of(engine)
     exact, rounded = (model.forward(prompt + forced, len(forced), float32).logits for float32 in (True, False))
     return LogitsCheck(len(prompt), len(forced), distance(logits, exact), distance(rounded, exact), repeatable)
 

@@ -1,13 +1,13 @@
 """Fills `torch.compile`'s caches on disk for one baseline, beside other processes that do the same for others.
 
 Most of a baseline's time goes into compiling, which needs only a core. The rest is the tuner timing its candidates,
-which needs the card to itself, or it would settle on slow ones. So a process holds a lock whenever it runs compiled
+which needs the card to itself, or it would settle on slow ones. So a process holds a lock when it first runs compiled
 code, and lets go only while Triton compiles the next candidate. Nothing that is reported is timed here.
 """
 
 import fcntl
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 import torch
 
-from adamk.artifact.graph import Graph
+from adamk.artifact.graph import Graph, Op, Weight
 from adamk.bench.baseline import TorchStep
 from adamk.bench.workload import random_workload
 from adamk.runtime.cache import PagedCache
@@ -27,26 +27,22 @@ _PAGE_TOKENS = 32  # any size will do: the baseline copies its keys and values o
 def warm_up(
     graph: Graph, batch: int, context: int, options: Mapping[str, Any], device: torch.device, lock: Path
 ) -> None:
-    from torch import _inductor
-
-    with lock.open("a") as file, torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        turn = Turn(file, device)
-
-        def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-            compiled = _inductor.compile(module, inputs, dict(options))
-
-            def run(*arguments: Any) -> Any:
-                with turn.taken():
-                    return compiled(*arguments)
-
-            return run
-
+    with taking_turns(lock, device) as turn:
         with turn.taken():
             short = _one_layer_of_each_kind(graph)
             cache = PagedCache(short, batch * -(-context // _PAGE_TOKENS), _PAGE_TOKENS, device)
             model = TorchStep(random_weights(short, device), random_workload(short, cache, batch, context, context))
-        with _sharing_while_triton_compiles(turn) if device.type == "cuda" else nullcontext():
-            model.bind(backend=backend)()
+        model.bind(backend=turn.backend(options))()
+
+
+@contextmanager
+def taking_turns(lock: Path, device: torch.device) -> Iterator["Turn"]:
+    with lock.open("a") as file, ExitStack() as stack:
+        turn = Turn(file, device)
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(_sharing_while_triton_compiles(turn))
+        yield turn
 
 
 class Turn:
@@ -54,6 +50,23 @@ class Turn:
 
     def __init__(self, file: IO[str], device: torch.device) -> None:
         self._file, self._device, self._held = file, device, False
+
+    def backend(self, options: Mapping[str, Any]) -> Callable[..., Any]:
+        """For `torch.compile`: its own, but compiled code takes the card for its first run, in which it is tuned."""
+        from torch import _inductor
+
+        def compile_module(module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+            compiled, tuned = _inductor.compile(module, inputs, dict(options)), False
+
+            def run(*arguments: Any) -> Any:
+                nonlocal tuned
+                with nullcontext() if tuned else self.taken():
+                    tuned = True
+                    return compiled(*arguments)
+
+            return run
+
+        return compile_module
 
     @contextmanager
     def taken(self) -> Iterator[None]:
@@ -94,8 +107,19 @@ def _sharing_while_triton_compiles(turn: Turn) -> AbstractContextManager[object]
 
 
 def _one_layer_of_each_kind(graph: Graph) -> Graph:
-    """Layers with the same window compile to the same code."""
+    """Layers with the same window and formats compile to the same code."""
     attention = graph.attention
-    windows = tuple(dict.fromkeys(attention.attrs["windows"]))
-    body = tuple(replace(op, attrs={**op.attrs, "windows": windows}) if op is attention else op for op in graph.body)
-    return replace(graph, layers=len(windows), body=body)
+    windows = attention.attrs["windows"]
+    kinds = {
+        (windows[layer], *(weight.format_in(layer) for op in graph.body for weight in op.weights)): layer
+        for layer in range(graph.layers)
+    }
+
+    def cut_weight(weight: Weight) -> Weight:
+        return replace(weight, formats=tuple(map(weight.format_in, kinds.values()))) if weight.formats[1:] else weight
+
+    def cut(op: Op) -> Op:
+        attrs = {**op.attrs, "windows": tuple(kind[0] for kind in kinds)} if op is attention else op.attrs
+        return replace(op, attrs=attrs, weights=tuple(map(cut_weight, op.weights)))
+
+    return replace(graph, layers=len(kinds), body=tuple(map(cut, graph.body)))

@@ -7,12 +7,12 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from adamk.cli.bench_parts import named_artifact, print_line, print_table
+from adamk.cli.bench_paper import add_paper_options, execute_paper
+from adamk.cli.bench_parts import named_artifact, print_line, print_table, raise_findings
 from adamk.cli.bench_registry import add_registry_bench_options, execute_registry_bench, wants_registry_bench
 from adamk.cli.bench_served import add_served_options, execute_served, wants_served
 from adamk.cli.options import add_engine_options
 from adamk.cli.output import print_json, print_note, printable, stdout
-from adamk.errors import CheckError
 
 if TYPE_CHECKING:
     from adamk.bench.row import Row
@@ -35,18 +35,21 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=lambda text: text.split(","),
         default=[],
         metavar="NAME,...",
-        help="with --suite: only these rows, such as llama7b,qwen3-8b-batch8",
+        help="with --suite: only these rows, such as llama7b,qwen3-8b-batch8 or '*w4a16*'",
     )
     parser.add_argument(
         "--ablation", action="store_true", help="compare the searched schedule with a fixed one, and with parts off"
     )
     parser.add_argument("--no-baseline", action="store_true", help="skip PyTorch, which takes minutes to compile")
+    add_paper_options(parser)
     add_served_options(parser)
     add_registry_bench_options(parser)
     add_engine_options(parser)
 
 
 def execute(args: Namespace) -> None:
+    if args.paper:
+        return execute_paper(args)
     if wants_registry_bench(args):
         return execute_registry_bench(args)
     if wants_served(args):
@@ -88,8 +91,10 @@ def execute(args: Namespace) -> None:
             print_json({"gpu": gpu, "megakernel": on_gpu, "rows": [row.to_json() for row in rows]})
         elif rows:
             _print_table(gpu, rows, args.ablation)
-    if faults := [fault for row in rows for fault in row.faults]:
-        raise CheckError("\n".join(faults))
+    raise_findings(
+        [fault for row in rows for fault in row.faults],
+        [f"{row.name or row.model}: {failure}" for row in rows for failure in row.baseline_failures],
+    )
 
 
 def _cells(row: Row) -> dict[str, str]:
@@ -122,7 +127,9 @@ def _print_table(gpu: str, rows: Sequence[Row], ablation: bool = False) -> None:
     print_table(f"Measured on {gpu}", lines, ("row", "model", "format", "path"))
     if any(row.must is not None for row in rows):
         stdout.print(
-            "`must` and `aim` are for an H100. A row must also beat PyTorch: by 1.1 times at batch 1.", style="dim"
+            "`must` and `aim` are for an H100. A row must also beat PyTorch: at batch 1 by 1.1 times in 16 bits, and "
+            "by 1.5 times in W4A16 up to 7B.",
+            style="dim",
         )
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from rich.table import Table
 
 from adamk.cli.output import stderr, stdout
-from adamk.errors import InputError
+from adamk.errors import CheckError, InputError, UnavailableError
 
 if TYPE_CHECKING:
     from adamk.artifact.artifact import Artifact
@@ -25,14 +25,14 @@ def named_artifact(args: Namespace) -> Artifact | None:
     from adamk.artifact.store import open_artifact
 
     _check_arguments(args)
-    return None if all(map(_is_override, args.words)) else open_artifact(args.words[0])
+    return None if all(map(is_override, args.words)) else open_artifact(args.words[0])
 
 
 def _check_arguments(args: Namespace) -> None:
     if args.rows and not args.suite:
         raise InputError("--rows picks rows of the suite. Add --suite, or leave it out.")
     if args.ablation:
-        if args.suite or not args.words or not all(map(_is_override, args.words)):
+        if args.suite or not args.words or not all(map(is_override, args.words)):
             raise InputError("--ablation builds its own artifacts. Give it only overrides, such as +model=llama7b.")
         if args.device == "cpu":
             raise InputError("--ablation compares megakernels, which need a GPU. Leave out --device cpu.")
@@ -43,13 +43,21 @@ def _check_arguments(args: Namespace) -> None:
             raise InputError("--suite measures the megakernel, which needs a GPU. Leave out --device cpu.")
     elif not args.words:
         raise InputError("Give an artifact, overrides such as +model=llama7b, or --suite. See `adamk bench --help`.")
-    elif len(args.words) > 1 and (odd := [word for word in args.words if not _is_override(word)]):
+    elif len(args.words) > 1 and (odd := [word for word in args.words if not is_override(word)]):
         raise InputError(f"{odd[0]!r} is not an override (KEY=VALUE). Give either one artifact, or only overrides.")
 
 
-def _is_override(word: str) -> bool:
+def is_override(word: str) -> bool:
     """A path may hold `=` too, but a key holds no `/`."""
     return bool(re.match(r"[^/=]*=|[+~][\w.]+$", word)) and not os.path.isdir(word)
+
+
+def raise_findings(faults: Sequence[str], baseline_failures: Sequence[str]) -> None:
+    """For after the table, so that neither costs a figure."""
+    if faults:
+        raise CheckError("\n".join(faults))
+    if baseline_failures:
+        raise UnavailableError("\n".join([*baseline_failures, "--no-baseline skips PyTorch."]))
 
 
 def print_line(cells: Cells) -> None:

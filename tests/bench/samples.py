@@ -25,7 +25,8 @@ def write_artifact(parent, graph=None, config=CONFIG, sizes=(1,), max_context=96
     deployment = replace(record.deployment, batch=BatchSpec(sizes, max_context), slo=SloSpec(**slo))
     kernels = tuple(replace(record.kernels[0], batch=size, max_context=max_context) for size in sizes)
     index = WeightIndex({}, graph.tensors())
-    layers = {GRAPH: encode(graph), MODEL_CONFIG: encode(config), WEIGHT_INDEX: encode(index), CUBIN: b"machine code"}
+    texts = {GRAPH: graph.to_json(), MODEL_CONFIG: config, WEIGHT_INDEX: index}
+    layers = {path: encode(text) for path, text in texts.items()} | {CUBIN: b"machine code"}
     bundle = Bundle(replace(record, deployment=deployment, kernels=kernels), {**layers, **sample_plan().files()})
     return write_sample(parent, bundle)
 

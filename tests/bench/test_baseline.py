@@ -84,8 +84,8 @@ def test_the_error_shows_a_page_out_of_place():
     graph = decoder()
     weights, workload = random_weights(graph, "cpu"), workload_of(graph)
     expected = float32_logits(weights, workload)
-    (right,) = time_baselines(weights, workload, expected)
-    (wrong,) = time_baselines(weights, replace(workload, tables=workload.tables.roll(1, 1)), expected)
+    (right,) = time_baselines(weights, workload, expected).times
+    (wrong,) = time_baselines(weights, replace(workload, tables=workload.tables.roll(1, 1)), expected).times
     assert right.error < 0.01
     assert wrong.error > 0.04
 

@@ -11,11 +11,11 @@ from adamk.bench import measure, prepare, run, steps
 from adamk.bench.ablation import ARMS
 from adamk.bench.build import build_in_cache, local_deployment
 from adamk.bench.prediction import predicted_ms
-from adamk.bench.row import BaselineTime, Row
+from adamk.bench.row import Baselines, BaselineTime, Row
 from adamk.bench.steps import InterpretedStep, KernelStep
 from adamk.bench.suite import SUITE, Case, select
 from adamk.cli.bench import _print_table
-from adamk.cli.bench_parts import _is_override
+from adamk.cli.bench_parts import is_override
 from adamk.cli.main import main
 from adamk.compiler import Progress, plan_deployment
 from adamk.errors import CheckError, DoesNotFitError
@@ -74,7 +74,7 @@ def test_a_deep_tied_model_counts_with_random_weights(tmp_path, capsys, known_ra
 
 def test_real_weights_are_measured_over_their_own_keys_and_values(tmp_path, capsys, monkeypatch, known_rate):
     seen = []
-    monkeypatch.setattr(measure, "time_baselines", lambda weights, workload, _: seen.append(workload) or ())
+    monkeypatch.setattr(measure, "time_baselines", lambda _, workload, *__, **___: seen.append(workload) or Baselines())
     checkpoint = save_tiny(tmp_path / "checkpoint", CONFIG, dtype=torch.bfloat16)
     for context in (1, 40):
         code, result, _ = bench(
@@ -128,6 +128,11 @@ def test_a_suite_builds_in_other_processes(tmp_path, known_rate):
         ({"baselines": (BaselineTime("near", 4.9, 0.01),)}, False),
         ({"baselines": (BaselineTime("near", 4.9, 0.01),), "batch": 8}, True),
         ({"baselines": (BaselineTime("level", 4.5, 0.01),), "batch": 8}, False),
+        ({"baselines": (BaselineTime("slow", 6, 0.01),), "lead": 1.5}, False),
+        ({"baselines": (BaselineTime("slower", 6.75, 0.01),), "lead": 1.5}, True),
+        ({"baselines": (BaselineTime("near", 4.6, 0.01),), "lead": 1}, True),
+        ({"baselines": (BaselineTime("level", 4.5, 0.01),), "lead": 1}, False),
+        ({"baselines": (BaselineTime("slow", 6, 0.01),), "baseline_failures": ("the fast one broke",)}, False),
         ({"must": None}, None),
     ],
 )
@@ -150,6 +155,7 @@ def test_an_ablations_table_sets_each_arm_against_the_searched_one(capsys):
 def test_rows_of_the_suite_are_picked_by_name():
     assert select([]) == SUITE
     assert [case.name for case in select(["qwen3-8b-batch16", "llama7b"])] == ["llama7b", "qwen3-8b-batch16"]
+    assert [case.must for case in select(["*w4a16*"])] == [0.78, 0.85, 0.60, 0.56, 0.50]
     assert len({case.name for case in SUITE}) == len(SUITE)
     for case in SUITE:
         assert local_deployment(case.overrides, case.context, CPU).batch.max_context == case.context
@@ -218,8 +224,8 @@ def test_bad_input(tmp_path, capsys, arguments, message):
 def test_a_path_with_an_equals_sign_is_not_an_override(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "step=100").mkdir()
-    assert not any(map(_is_override, ["step=100", "runs/step=5", "~/artifact", "sha256:ab12cd"]))
-    assert all(map(_is_override, ["+model=llama7b", "model.source=/c/step=100", "~slo.tpot_ms"]))
+    assert not any(map(is_override, ["step=100", "runs/step=5", "~/artifact", "sha256:ab12cd"]))
+    assert all(map(is_override, ["+model=llama7b", "model.source=/c/step=100", "~slo.tpot_ms"]))
 
 
 class FakeKernel:

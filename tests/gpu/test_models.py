@@ -63,7 +63,7 @@ def cache_distances(engine):
     """Of the keys and of the values that the decode steps wrote: ours, then transformers' own, from float32."""
     prompt, forced = check_tokens(engine)
     decoded = slice(len(prompt), len(prompt) + len(forced))
-    model = Upstream(engine.artifact.model_config, engine.weights)
+    model = Upstream.of(engine)
     exact, rounded = (model.forward(prompt + forced, 1, float32) for float32 in (True, False))
     distances = {}
     for kind in ("keys", "values"):

@@ -62,7 +62,9 @@ def time_alone(
         return Alone(*steps, None)
     workload = workload_of(PAPER)
     baselines = time_baselines(tensors, workload, float32_logits(tensors, workload))
-    return Alone(*steps, min(each.step_ms for each in baselines))
+    if baselines.failures:
+        raise UnavailableError("\n".join([*baselines.failures, "--no-baseline skips PyTorch."]))
+    return Alone(*steps, min(each.step_ms for each in baselines.times))
 
 
 def _write_checkpoint(folder: Path, artifact: Artifact, tensors: Mapping[str, Tensor]) -> None:

@@ -1,0 +1,52 @@
+"""Turns an engine's weights into a baseline's: those of siblings joined, and packed ones in PyTorch's own form."""
+
+from collections.abc import MutableMapping, Sequence
+
+import torch
+from torch import Tensor
+
+from adamk.artifact.graph import Graph, Op
+from adamk.bench.merge import Call
+from adamk.bench.products import Matrix, has_int4, joined
+
+
+class Joiner:
+    """Joined weights are copies, and the model should not be held twice.
+
+    So `weights` is pointed at the rows of a joined 16-bit matrix. With `consume`, a packed one is taken out of it.
+    """
+
+    def __init__(self, graph: Graph, weights: MutableMapping[str, Tensor], tokens: int, consume: bool = False) -> None:
+        self._weights, self._tokens, self._consume = weights, tokens, consume
+        # Casting an fp16 model's values around each int4 product would cost the baseline a launch.
+        self.dtype = torch.bfloat16 if has_int4(graph) else weights[graph.prologue[0].weights[0].name].dtype
+
+    def operands(self, call: Call, layer: int) -> Sequence[Matrix]:
+        ops = call.ops
+
+        def stored(op: Op, index: int = 0) -> Tensor:
+            tensor = self._weights[op.weights[index].in_layer(layer)]
+            return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+        if ops[0].kind == "linear":
+            matrix = self._matrix(ops, layer)
+            biases = {op.output: stored(op, 1) for op in ops if len(op.weights) > 1}
+            if not biases:
+                return [matrix]
+            sample = next(iter(biases.values()))
+            return [matrix, torch.cat([biases.get(op.output, sample.new_zeros(op.width)) for op in ops])]
+        if ops[0].kind == "rms_norm" and len(ops) > 1:
+            return [torch.cat([stored(op).expand(op.width // op.weights[0].shape[0], -1) for op in ops])]
+        return [stored(ops[0], index) for index in range(len(ops[0].weights))]
+
+    def _matrix(self, ops: Sequence[Op], layer: int) -> Matrix:
+        names, weights = [op.weights[0].in_layer(layer) for op in ops], self._weights
+        if form := ops[0].weights[0].format_in(layer):
+            take = weights.pop if self._consume else weights.__getitem__
+            parts = [(take(name), op.weights[0].shape) for name, op in zip(names, ops, strict=True)]
+            return joined(parts, form, self._tokens, self.dtype)
+        if len(ops) == 1:
+            return weights[names[0]].to(self.dtype)
+        matrix = torch.cat([weights[name] for name in names])
+        weights.update(zip(names, torch.split(matrix, [op.width for op in ops]), strict=True))
+        return matrix.to(self.dtype)
