@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -88,6 +89,16 @@ def test_no_path_or_framework_version_is_in_the_artifact(plain, work):
     for name, data in read_tree(plain.path).items():
         for text in (str(work), str(REPOSITORY), torch.__version__, f'"{transformers.__version__}"'):
             assert text.encode() not in data, name
+
+
+def test_deploy_prints_the_commands_of_both_engines(plain, work, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["deploy", f"model.source={work / 'tiny'}", *TARGET, "--out", "my builds"]) == 0
+    lines = [shlex.split(line) for line in capsys.readouterr().out.splitlines() if "my builds" in line]
+    (trtllm,), (vllm,) = ([line for line in lines if program in line] for program in ("trtllm-serve", "vllm"))
+    assert Path(trtllm[trtllm.index("--custom_module_dirs") + 1], "__init__.py").is_file()
+    assert "max_seq_len: 255\n" in Path(trtllm[trtllm.index("--config") + 1]).read_text()
+    assert vllm[:4] == [f"ADAMK_ARTIFACT=my builds/{plain.path.name}", "vllm", "serve", str(work / "tiny")]
 
 
 def test_dump_has_a_folder_of_files_for_every_pass(plain, work):

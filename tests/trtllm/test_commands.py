@@ -72,18 +72,6 @@ def test_the_printed_command_loads_the_plugin_through_the_shim(trtllm, built, ca
     assert (takeover.artifact.digest, takeover.report()["batch_sizes"]) == (model.artifact.digest, [1, 4])
 
 
-def test_deploy_prints_both_commands_for_a_real_build(built, tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    words = ["deploy", f"model.source={built().checkpoint}", "gpu=l4", "batch.max_context=32", "--out", "my builds"]
-    assert main(words) == 0
-    lines = [shlex.split(line) for line in capsys.readouterr().out.splitlines() if "my builds" in line]
-    (trtllm,), (vllm,) = ([line for line in lines if program in line] for program in ("trtllm-serve", "vllm"))
-    (folder,) = Path("my builds").iterdir()
-    assert Path(trtllm[trtllm.index("--custom_module_dirs") + 1], "__init__.py") == folder / SHIM
-    assert "max_seq_len: 31\n" in Path(trtllm[trtllm.index("--config") + 1]).read_text()
-    assert vllm[:4] == [f"{settings.ARTIFACT}={folder}", "vllm", "serve", str(built().checkpoint)]
-
-
 def test_a_changed_file_stops_the_shim(trtllm, built, tmp_path):
     folder = shutil.copytree(built().artifact.path, tmp_path / "copy")
     with (folder / SHIM).open("a") as shim:
