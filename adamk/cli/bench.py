@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from adamk.cli.bench_paper import add_paper_options, execute_paper
 from adamk.cli.bench_parts import named_artifact, print_line, print_table, raise_findings
+from adamk.cli.bench_plugins import add_plugin_options, execute_plugins
 from adamk.cli.bench_registry import add_registry_bench_options, execute_registry_bench, wants_registry_bench
 from adamk.cli.bench_served import add_served_options, execute_served, wants_served
 from adamk.cli.options import add_engine_options
@@ -42,12 +43,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--no-baseline", action="store_true", help="skip PyTorch, which takes minutes to compile")
     add_paper_options(parser)
+    add_plugin_options(parser)
     add_served_options(parser)
     add_registry_bench_options(parser)
     add_engine_options(parser)
 
 
 def execute(args: Namespace) -> None:
+    if args.plugins:
+        return execute_plugins(args)
     if args.paper:
         return execute_paper(args)
     if wants_registry_bench(args):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from adamk.cli.options import add_artifact_argument, add_engine_options, add_source_options, open_named
 from adamk.cli.output import print_json, print_note
+from adamk.cli.verify_engine import add_engine_check_option, verify_engine
 from adamk.errors import CheckError, DoesNotFitError
 
 if TYPE_CHECKING:
@@ -25,11 +27,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_artifact_argument(parser)
     add_source_options(parser)
     add_engine_options(parser)
+    add_engine_check_option(parser)
 
 
 def execute(args: Namespace) -> None:
     artifact = open_named(args.artifact, args)
     _report(args, "digests", f"every file matches {artifact.digest}", {"digest": artifact.digest})
+    if args.engine:
+        return verify_engine(args, artifact, partial(_report, args))
 
     import torch
 

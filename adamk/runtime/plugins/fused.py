@@ -10,12 +10,14 @@ from adamk.errors import InputError
 _STACKS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
-def weight_views(graph: Graph, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Views by the checkpoint's names. Nothing is copied."""
+def weight_views(graph: Graph, parameters: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Views by the checkpoint's names. Nothing is copied. What is in `own` is not looked for."""
     shapes = graph.tensors()
     by_token = {op.weights[0].name for op in (graph.prologue[0], graph.epilogue[-1]) if op.weights}
-    views = {}
+    views = dict(own)
     for name, shape in shapes.items():
+        if name in own:
+            continue
         view = parameters[name].detach() if name in parameters else _part(name, shapes, parameters)
         if name in by_token:
             view = view[: shape[0]]

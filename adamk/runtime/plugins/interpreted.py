@@ -39,22 +39,26 @@ class InterpretedKernel:
         if self.fault:
             self.next_tokens.fill_(NOT_FINITE)
             return
-        self.logits.zero_()
-        self._decode(Step(tokens, lengths, tables, tables if value_tables is None else value_tables))
+        step = Step(tokens, lengths, tables, tables if value_tables is None else value_tables)
+        self.logits[: step.rows] = interpret(self._graph, self._weights, self._pool, step)
         self.next_tokens.copy_(torch.tensor(greedy(self.logits)))
 
     def explain(self, word: int) -> str:
         return f"The kernel refused its input: a {'length' if word == BAD_LENGTH else 'token'} is out of range."
 
-    def _decode(self, step: Step) -> None:
-        if not (live := live_rows(self._pool, step)):
-            return
-        *firsts, pages = accumulate((row.count for row in live), initial=0)
-        cache = PagedCache(self._graph, pages, self._pool.page_tokens, "cpu", self._pool.dtype)
-        rows = []
-        for row, first in zip(live, firsts, strict=True):
-            row.copy_to(cache, first)
-            rows.append(Row([int(step.tokens[row.row])], row.length - 1, range(first, first + row.count)))
-        self.logits[[row.row for row in live]] = Interpreter(self._graph, self._weights, cache).forward(rows)
-        for row, first in zip(live, firsts, strict=True):
-            row.take_new_token(cache, first)
+
+def interpret(graph: Graph, weights: Mapping[str, Tensor], pool: Pool, step: Step) -> Tensor:
+    """Runs the step with PyTorch, and writes its keys and values to the pool. An idle row's logits are zeros."""
+    logits = torch.zeros((step.rows, graph.vocabulary), dtype=torch.float32, device=pool.device)
+    if not (live := live_rows(pool, step)):
+        return logits
+    *firsts, pages = accumulate((row.count for row in live), initial=0)
+    cache = PagedCache(graph, pages, pool.page_tokens, pool.device, pool.dtype)
+    rows = []
+    for row, first in zip(live, firsts, strict=True):
+        row.copy_to(cache, first)
+        rows.append(Row([int(step.tokens[row.row])], row.length - 1, range(first, first + row.count)))
+    logits[[row.row for row in live]] = Interpreter(graph, weights, cache).forward(rows)
+    for row, first in zip(live, firsts, strict=True):
+        row.take_new_token(cache, first)
+    return logits

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from adamk.runtime.plugins.pool import borrow
 
-_KERNEL_STEPS, _ENGINE_STEPS, _FAULT, _LOWEST_TOKEN = range(4)
+_KERNEL_STEPS, _ENGINE_STEPS, _FAULT, _LOWEST_TOKEN, _LOWEST_BY_ROW = range(5)
 _STOPPED = "adamk stopped the engine, because a megakernel step failed or its logits are not finite."
 
 
@@ -30,26 +30,40 @@ class Ledger:
     context.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, rows: int) -> None:
         self._on_gpu = device.type == "cuda"
         with torch.inference_mode(False):
             counts = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=self._on_gpu)
-            status = torch.zeros(2, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu)
-        words = [*counts, *status]
+            status = torch.zeros(2 + rows, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu)
+        words = [*counts, status[0], status[1], status[2:]]
         self._host = [word.numpy() for word in words]
         # With unified addressing, the device reaches pinned memory at the host's address.
-        self._device = [borrow(word.data_ptr(), (), (), word.dtype, device) for word in words]
+        self._device = [borrow(word.data_ptr(), word.shape, word.stride(), word.dtype, device) for word in words]
 
     def count_engine_step(self) -> None:
         self._device[_ENGINE_STEPS].add_(1)
 
-    def count_kernel_step(self, fault: Tensor, next_tokens: Tensor) -> None:
-        """The kernel marks a failed row with the token -1. On a GPU, nothing queued behind such a step runs."""
+    def count_kernel_step(self, fault: Tensor, next_tokens: Tensor, finite: bool) -> None:
+        """On a GPU, nothing runs that is queued behind a fault, or behind logits that should be `finite` and are not.
+
+        The kernel gives the token -1 for either.
+        """
         self._device[_KERNEL_STEPS].add_(1)
         torch.add(fault, 0, out=self._device[_FAULT])  # A kernel, which a graph starts sooner than a copy.
-        torch.amin(next_tokens, 0, out=self._device[_LOWEST_TOKEN])
+        if finite:
+            sound = torch.amin(next_tokens, 0, out=self._device[_LOWEST_TOKEN]) >= 0
+        else:
+            lowest = self._device[_LOWEST_BY_ROW][: len(next_tokens)]
+            torch.minimum(lowest, next_tokens, out=lowest)
+            sound = fault == 0
         if self._on_gpu:
-            torch._assert_async(self._device[_LOWEST_TOKEN] >= 0, _STOPPED)
+            torch._assert_async(sound, _STOPPED)
+
+    def take_not_finite(self) -> bool:
+        """Whether a step has let such logits pass since the last call."""
+        if seen := bool(self._host[_LOWEST_BY_ROW].any()):
+            self._host[_LOWEST_BY_ROW].fill(0)
+        return seen
 
     @property
     def share(self) -> Share:
@@ -61,4 +75,4 @@ class Ledger:
 
     @property
     def failed(self) -> bool:
-        return int(self._host[_LOWEST_TOKEN]) < 0
+        return self.fault != 0 or int(self._host[_LOWEST_TOKEN]) < 0

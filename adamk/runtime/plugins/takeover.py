@@ -72,9 +72,10 @@ class Takeover:
     What is asked during a CUDA graph's capture holds for its replays. After `decline`, nothing is accepted.
     """
 
-    def __init__(self, engine: str, settings: Settings) -> None:
+    def __init__(self, engine: str, settings: Settings, quiet: bool = False) -> None:
         """Raises if the artifact cannot be opened: that is the operator's mistake, not a limit of the plugin."""
-        show_log()
+        if not quiet:
+            show_log()
         self.engine = engine
         self.settings = settings
         self.artifact = open_artifact(settings.artifact)
@@ -90,6 +91,7 @@ class Takeover:
         self._said: set[str] = set()
         self._lock = threading.Lock()
         self._logged = self._reported = (time.monotonic(), Share(0, 0))
+        self._quiet_until = 0.0
 
     @classmethod
     def from_environment(cls, engine: str) -> "Takeover | None":
@@ -97,17 +99,21 @@ class Takeover:
         settings = Settings.from_environment()
         return cls(engine, settings) if settings else None
 
-    def start(self, host: Host, parameters: Mapping[str, Tensor]) -> None:
-        """Checks the engine against the artifact, and takes views of its parameters. Call again if they move."""
+    def start(self, host: Host, parameters: Mapping[str, Tensor], own: Mapping[str, Tensor] | None = None) -> None:
+        """Checks the engine against the artifact, and takes views of its parameters. Call again if they move.
+
+        `own` are tensors to use in place of the engine's.
+        """
         if self.declined:
             return
         self._pool = None
         with self.declining():
             check_host(self.artifact, host)
-            self._weights = weight_views(self.artifact.graph, parameters)
+            self._weights = weight_views(self.artifact.graph, parameters, own or {})
             if self._ledger is None:
-                self._ledger = Ledger(host.device)
+                self._ledger = Ledger(host.device, max(self._infos))
                 watch(self._attend)
+            self._write_report()
 
     def decline(self, reason: str) -> None:
         """Leaves every later step to the engine, but for the graphs captured so far, whose sizes matched it."""
@@ -152,12 +158,12 @@ class Takeover:
                 self._announce()
         return self.declined is None and rows in self._proven
 
-    def decode(self, step: Step, engine: Callable[[], Tensor] | None = None, real: Tensor | None = None) -> Tensor:
+    def decode(self, step: Step, engine: Callable[[], Tensor] | None = None, finite: bool = True) -> Tensor:
         """Queues an accepted step. Gives float32 `[rows, vocabulary]` logits, which the size's next step overwrites.
 
         A failed step, or logits that are not finite, stop the engine before it samples: on a GPU by an assertion on
-        the device. Where padding rows are not idle and may read anything, `real` is False for them. `engine` is as in
-        a `Trial`, and runs only if the settings ask to compare every step.
+        the device. For an engine that decodes over pages that it never wrote, `finite` is False, and such logits get
+        only a warning. `engine` is as in a `Trial`, and runs only if the settings ask to compare every step.
         """
         assert self._ledger is not None
         self.check()
@@ -167,10 +173,13 @@ class Takeover:
                 with self.declining():
                     self._compare(Trial(step, engine), seeded=False)
             kernel.step(step.tokens, step.lengths, step.key_tables, value_tables=step.value_tables)
-            chosen = kernel.next_tokens if real is None else kernel.next_tokens * (real | (kernel.fault != 0))
-            self._ledger.count_kernel_step(kernel.fault, chosen)
+            self._ledger.count_kernel_step(kernel.fault, kernel.next_tokens, finite)
         self.check()
         return kernel.logits
+
+    def kernel(self, rows: int) -> Kernel:
+        """The one that `decode` launches."""
+        return self._kernels[rows]
 
     def count_engine_step(self) -> None:
         if self._ledger is not None:
@@ -179,6 +188,7 @@ class Takeover:
     def check(self) -> None:
         """Raises if a step is known to have failed. It does not wait for the device."""
         if failure := self._failure():
+            self._tell_failure(failure)
             raise CheckError(failure)
 
     @property
@@ -204,9 +214,10 @@ class Takeover:
         self._pool, self._proven = None, set()
         check_pool(self.artifact, pool, self._weights)
         self._retired += self._kernels.values()
-        self._kernels = {
-            batch: bind_kernel(self.artifact, info, self._weights, pool) for batch, info in self._infos.items()
-        }
+        with torch.inference_mode(False):  # The logits go to callers in either mode.
+            self._kernels = {
+                batch: bind_kernel(self.artifact, info, self._weights, pool) for batch, info in self._infos.items()
+            }
         self._pool = pool
 
     def _compare(self, trial: Trial, seeded: bool) -> bool:
@@ -260,13 +271,20 @@ class Takeover:
     def _attend(self, last: bool) -> None:
         """Runs on another thread."""
         now, share = time.monotonic(), self.share
-        if (failure := self._failure()) and self._say_once(log.error, f"The engine must stop. {failure}"):
-            self._write_report()
+        if failure := self._failure():
+            self._tell_failure(failure)
+        elif self._ledger and now >= self._quiet_until and self._ledger.take_not_finite():
+            self._quiet_until = now + _LOG_EVERY_S
+            log.warning("A step's logits were not finite. That is expected only while %s warms up.", self.engine)
         if share != self._logged[1] and (last or now - self._logged[0] >= _LOG_EVERY_S):
             self._logged = now, share
             log.info("adamk has run %s.", share)
         if share != self._reported[1] and (last or now - self._reported[0] >= _REPORT_EVERY_S):
             self._reported = now, share
+            self._write_report()
+
+    def _tell_failure(self, failure: str) -> None:
+        if self._say_once(log.error, f"The engine must stop. {failure}"):
             self._write_report()
 
     def _say_once(self, say: Callable[[str], None], message: str) -> bool:

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from adamk.errors import InputError
@@ -50,7 +49,7 @@ class Adapter:
                 step = self._offer(model, metadata, tokens, inputs)
         if step and self._pool and self.takeover.accepts(step.rows, self._pool, lambda: Trial(step, engine)):
             # The engine replays each new graph over pages that were never written, so NaN cannot count as a failure.
-            logits = self.takeover.decode(step, engine, real=self._no_rows[: step.rows])
+            logits = self.takeover.decode(step, engine, finite=False)
             # Only from a graph does the engine expect a buffer that the next step overwrites.
             return logits if metadata.is_cuda_graph else logits.clone()
         self.takeover.count_engine_step()
@@ -88,9 +87,6 @@ class Adapter:
         if not takeover.settings.weights and os.path.isdir(folder := model.config._name_or_path):
             takeover.settings = replace(takeover.settings, weights=folder)
         table = model.model.embed_tokens.weight
-        self._no_rows = torch.zeros(
-            max(k.batch for k in takeover.artifact.kernels), dtype=torch.bool, device=table.device
-        )
         longest = model.model_config.max_seq_len or 0  # If it is unset, the cache manager will tell.
         takeover.start(Host(table.device, table.dtype, longest, config=model.config.to_dict()), parameters)
 

@@ -1,4 +1,4 @@
-"""The step on which vLLM and the kernel are compared at start-up. vLLM's own warm-up rows hold too little to show much."""
+"""The step on which vLLM and the kernel are compared at start-up, as the rows of a warm-up hold too little."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

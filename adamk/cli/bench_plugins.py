@@ -1,0 +1,92 @@
+"""`adamk bench --plugins`: a step over other engines' KV layouts, beside the built-in engine's."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from adamk.cli.bench_parts import named_artifact, print_line, print_table
+from adamk.cli.output import print_json, print_note, printable, stdout
+from adamk.errors import AdamkError, CheckError, InputError
+
+if TYPE_CHECKING:
+    import torch
+
+    from adamk.artifact.artifact import Artifact
+    from adamk.bench.plugins import PluginRow
+
+
+def add_plugin_options(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--plugins", action="store_true", help="time a step over TensorRT-LLM's and vLLM's KV layouts, without them"
+    )
+
+
+def execute_plugins(args: Namespace) -> None:
+    if other := next((flag for flag in ("ablation", "serve", "paper") if getattr(args, flag, False)), None):
+        raise InputError(f"--plugins and --{other} are different benchmarks. Give one of them.")
+    named = named_artifact(args)
+
+    from adamk.bench.plugins import MAX_OVERHEAD, plugin_rows
+    from adamk.runtime.host import describe, select_device
+
+    device = select_device(args.device)
+    on_gpu = device.type == "cuda"
+    if not on_gpu:
+        print_note("The megakernel is not in use: on the CPU, these are the times of PyTorch running the graph.")
+    gpu = describe(device).product if on_gpu else "cpu"
+    weights = args.weights if named or args.weights is not None else "random"
+    rows: list[PluginRow] = []
+    try:
+        for artifact, context in _jobs(args, named, device):
+            for row in plugin_rows(artifact, weights, context, device):
+                rows.append(row)
+                print_line(_cells(row, on_gpu))
+    finally:
+        if args.json:
+            print_json({"gpu": gpu, "megakernel": on_gpu, "plugins": [row.to_json() for row in rows]})
+        elif rows:
+            print_table(f"Measured on {gpu}", [_cells(row, on_gpu) for row in rows], ("model", "layout"))
+            if on_gpu:
+                stdout.print(f"A plugin's step must be within {MAX_OVERHEAD:.0%} of the built-in one.", style="dim")
+    if wrong := [f"{row.model}, {row.layout}: the logits are {row.error:.3g} off." for row in rows if not row.right]:
+        raise CheckError("\n".join(wrong))
+
+
+def _jobs(args: Namespace, named: Artifact | None, device: torch.device) -> Iterator[tuple[Artifact, int]]:
+    from adamk.bench.build import build_in_cache, local_deployment
+    from adamk.bench.prepare import prepare
+    from adamk.bench.run import DEFAULT_CONTEXT
+    from adamk.bench.suite import select
+    from adamk.cli.progress import ProgressDisplay
+
+    if not args.suite:
+        if named is None:
+            deployment = local_deployment(args.words, args.context or DEFAULT_CONTEXT, device, exact=bool(args.context))
+            with ProgressDisplay() as progress:
+                named = build_in_cache(deployment, progress)
+        yield named, args.context or min(DEFAULT_CONTEXT, named.max_context)
+        return
+    cases = select(args.rows)
+    with ProgressDisplay() as progress:
+        built = prepare([local_deployment(c.overrides, c.context, device) for c in cases], device, False, progress)
+    for case, artifact in zip(cases, built, strict=True):
+        if isinstance(artifact, AdamkError):
+            raise artifact
+        yield artifact, case.context
+
+
+def _cells(row: PluginRow, on_gpu: bool) -> dict[str, str]:
+    return {
+        "model": printable(row.model),
+        "layout": row.layout,
+        "batch": str(row.batch),
+        "context": str(row.context),
+        "built-in ms": f"{row.builtin_ms:.3f}",
+        "kernel ms": f"{row.kernel_ms:.3f}",
+        "step ms": f"{row.step_ms:.3f}",
+        "slower by": f"{row.overhead:+.1%}",
+        "error": f"{row.error:.4f}",
+        "met": ("yes" if row.met else "NO") if on_gpu else "",
+    }

@@ -1,0 +1,205 @@
+"""The kernel under both adapters' code, in CUDA graphs, over each engine's layout. `-rP` shows the distances.
+
+The engines are stand-ins. The `cpu` cases run the same steps with the kernel on the emulator, and with no graphs.
+"""
+
+import gc
+import json
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from random import Random
+
+import pytest
+import torch
+
+import adamk
+from adamk import vllm_plugin
+from adamk.artifact.artifact import Artifact
+from adamk.artifact.store import open_artifact
+from adamk.bench.precision import distance
+from adamk.bench.upstream import Upstream
+from adamk.bench.verify import MAX_RATIO
+from adamk.passes.codegen.build import describe
+from adamk.passes.codegen.program import generate
+from adamk.runtime.plugins import takeover, trtllm
+from adamk.runtime.weights import random_weights
+from adamk.spec import Target
+from tests import trtllm_stand_in, vllm_stand_in
+from tests.emulator import EmulatedKernel, compile_for_host
+from tests.kernels.rig import card, schedules_of
+from tests.models import FAMILIES
+from tests.trtllm import samples
+
+SIZES = (1, 4)
+CONFIG = FAMILIES["qwen3"] | {
+    "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 3, "num_attention_heads": 16,
+    "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 32003, "max_position_embeddings": 2048,
+    "tie_word_embeddings": False,
+}  # fmt: skip
+ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+ENGINES = ("trtllm-v1", "trtllm-v2", "vllm-LBNHC", "vllm-LBHNC", "vllm-BHLNC")
+
+
+@dataclass(frozen=True)
+class Built:
+    artifact: Artifact
+    folder: Path
+    """It has config.json."""
+    device: str
+    edges: tuple[int, int]
+    """Lengths for rows to grow past: on a GPU, the first is the end of a range of contexts."""
+
+    @property
+    def weights(self):
+        return random_weights(self.artifact.graph, self.device)
+
+
+def build_for(gpu, folder):
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    overrides = (f"model.source={folder}", f"batch.sizes={list(SIZES)}", "batch.max_context=2048")
+    artifact = adamk.build(*overrides, *gpu, out=folder / "out").artifact
+    ends = sorted({variant.context for variant in artifact.plan.variants})
+    assert len(ends) >= 2, "The kernels must have ranges of contexts to choose among."
+    return Built(artifact, folder, "cuda", (ends[0], max(ends[-2], 2 * ends[0])))
+
+
+@pytest.fixture(scope="module")
+def built(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plugins")
+    if request.param == "cuda":
+        yield build_for([f"gpu.{name}={value}" for name, value in asdict(card("cuda")).items()], folder)
+        return
+    sample = samples.build(folder, "qwen3", SIZES, max_context=48)
+    graph = sample.artifact.graph
+
+    @cache
+    def compiled(batch):
+        target = Target(card("cpu"), graph.dtype, (batch,), 48, sample.artifact.page_tokens)
+        schedules = schedules_of(graph, target)
+        program = generate(graph, schedules, target, False)
+        return describe(schedules, program, target, registers=0), compile_for_host(program)
+
+    def emulated(artifact, info, weights, pool):
+        return EmulatedKernel(*compiled(info.batch), graph, weights, *pool.views())
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(takeover, "bind_kernel", emulated)
+        yield Built(sample.artifact, sample.checkpoint, "cpu", (16, 32))
+
+
+@contextmanager
+def running(name, built, weights):
+    """An engine with `step` and `finish`, which has captured its graphs and then replaced its cache; and its plugin."""
+    kind, layout = name.split("-")
+    artifact = built.artifact
+    gc.collect()  # An earlier engine's kernels must not be unloaded during a capture.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ADAMK_STRICT", "1")
+        if kind == "trtllm":
+            with trtllm_stand_in.stand_in() as engine:
+                options = trtllm.install(artifact)
+                options.setdefault("kv_cache_config", {})["use_kv_cache_manager_v2"] = layout == "v2"
+                options["model_kwargs"] = {"dtype": "bfloat16"}
+                llm = engine.LLM(built.folder, device=built.device, weights=weights, **options)
+                yield llm.engine, llm.model.adamk.takeover
+            return
+        patch.setenv("ADAMK_ARTIFACT", str(artifact.path))
+        with vllm_stand_in.stand_in():
+            vllm_plugin.register()
+            config = vllm_stand_in.engine_config(built.folder, torch.bfloat16, artifact.max_context)
+            # Batches of 2 have a graph of the engine's own.
+            runner = vllm_stand_in.Runner(config, weights, built.device, (*SIZES, 2), artifact.page_tokens, layout)
+            runner.replace_cache(runner.pool.shape[1] + 5)
+            yield runner, runner.model.adamk.takeover
+
+
+def settled(plugin, device):
+    torch.get_device_module(device).synchronize()
+    return plugin.share
+
+
+@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("built", ["cpu", ON_GPU], indirect=True)
+def test_replayed_steps_match_transformers(built, name):
+    weights, (short, long) = built.weights, built.edges
+    steps = 6 if built.device == "cuda" else 2
+    random = Random(0)
+    texts, found, path = {}, {}, {"kernel": 0, "engine": 0}
+
+    def tokens(count):
+        return random.choices(range(built.artifact.graph.vocabulary), k=count)
+
+    with running(name, built, weights) as (engine, plugin):
+        before = settled(plugin, built.device)
+
+        def step(decoding, **prompts):
+            batch = {request: tokens(1) for request in decoding} | {key: tokens(n) for key, n in prompts.items()}
+            own = not prompts and not (name.startswith("vllm") and len(batch) == 2)
+            path["kernel" if own else "engine"] += 1
+            for (request, new), logits in zip(batch.items(), engine.step(batch), strict=True):
+                texts[request] = texts.get(request, []) + new
+                found.setdefault((request, own), {})[len(texts[request]) - 1] = logits
+
+        def decode(requests):
+            for _ in range(steps):
+                step(requests)
+
+        step("", a=short - steps // 2)
+        decode("a")
+        step("a", b=long - steps // 2, c=2)
+        decode("cab")  # three rows and one of padding
+        engine.finish("b")
+        decode("ac")
+        step("ca", d=short // 2, e=3)  # on the pages that b had
+        decode("deca")
+        engine.finish("a")
+        decode("ecd")  # the same graph, back in the shortest range
+        for request in "de":
+            engine.finish(request)
+        decode("c")
+        after = settled(plugin, built.device)
+
+    assert plugin.declined is None and {check.batch for check in plugin.comparisons} == set(SIZES)
+    assert after.kernel_steps - before.kernel_steps == path["kernel"]
+    assert after.engine_steps - before.engine_steps == path["engine"]
+    model = Upstream(built.artifact.model_config, weights)
+    for own in (True, False):  # The engine's steps read what the kernel wrote, and the other way round.
+        parts = [(texts[request], logits) for (request, by_kernel), logits in found.items() if by_kernel == own]
+        got = torch.stack([row for _, logits in parts for row in logits.values()])
+        exact, rounded = (
+            torch.cat([model.logits_at(text, list(logits), float32) for text, logits in parts])
+            for float32 in (True, False)
+        )
+        ours, theirs = distance(got, exact), distance(rounded, exact)
+        print(f"{name}, {'kernel' if own else 'engine'}: {ours:.4f} from float32; transformers {theirs:.4f}")
+        assert ours <= MAX_RATIO * theirs
+
+
+def fail_a_replay(path, folder, device, fault):
+    """In a process of its own, since it ends the CUDA context."""
+    built = Built(open_artifact(path), Path(folder), device, (0, 0))
+    with running("vllm-LBNHC", built, built.weights) as (engine, _):
+        engine.step({"a": [5, 6, 7]})
+        print("sampled", engine.step({"a": [8]}).argmax().item(), flush=True)
+        if fault == "nan":
+            with torch.inference_mode():
+                engine.pool[:, engine.blocks["a"]] = torch.nan
+        print("sampled", engine.step({"a": [9 if fault == "nan" else 2**30]}).argmax().item(), flush=True)
+
+
+@pytest.mark.parametrize("built", [ON_GPU], indirect=True)
+def test_a_failed_replay_stops_the_engine_and_says_why(built):
+    code = "import sys; from tests.gpu.test_plugins import fail_a_replay; fail_a_replay(*sys.argv[1:])"
+    command = [sys.executable, "-c", code, built.artifact.path, built.folder, built.device]
+    options = {"cwd": Path(__file__).parents[2], "text": True}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    causes = {"nan": "logits are not finite. If", "token": "The kernel refused its input"}
+    children = {fault: subprocess.Popen([*command, fault], **options, **pipes) for fault in causes}
+    for fault, child in children.items():
+        output, log = child.communicate(timeout=120)
+        assert child.returncode != 0 and output.count("sampled") == 1, log
+        assert "The engine must stop." in log and causes[fault] in log, log
