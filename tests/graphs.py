@@ -53,7 +53,7 @@ def decoder(
 
 
 def packed(graph, usual, ordered=False, **others):
-    """Packs the body's matrices. `others` go by the end of an op's name; a list has a format, or None, for each layer."""
+    """Packs the body's matrices. `others` go by the end of an op's name; a list has an entry for each layer."""
 
     def pack(op, usual):
         texts = others.get(op.output.rpartition(".")[2], usual)

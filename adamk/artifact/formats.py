@@ -25,8 +25,8 @@ SLAB_ROWS = 8
 RECORD_COLUMNS = 128
 WHOLE_ROW = 0
 """As a group size."""
-CODE_ORDER = {4: (0, 2, 4, 6, 1, 3, 5, 7), 8: (0, 2, 1, 3, 4, 6, 5, 7)}
-"""From the lowest bits up. One mask then takes two neighbouring columns from the two halves of a word."""
+CODE_ORDER = {4: (0, 4, 2, 6, 1, 5, 3, 7), 8: (0, 2, 1, 3, 4, 6, 5, 7)}
+"""From the lowest bits up. One mask then takes two neighbouring columns as 16-bit numbers, or four as bytes."""
 _ZERO_BYTES = 2
 _SPELLING = re.compile(r"(int4|int8|fp8)/(row|g\d+)/(sym|asym)/(fp16|bf16|fp32)")
 

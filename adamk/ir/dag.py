@@ -34,6 +34,8 @@ class Node(NamedTuple):
     """In a load of one chunk among several, its rows or slabs."""
     codes: int = 0
     """The weights that a product unpacks."""
+    digits: bool = False
+    """Whether a gather gives digits, or a product takes them. Such a product repeats for each two batch rows."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ GROUP_ROWS = 8
 """Weight rows in one tensor-core instruction."""
 QUAD_ROWS = 4
 """Batch rows in one tensor-core instruction."""
+DIGITS = 3
+"""The bytes of an activation that is multiplied as a whole number."""
 TILE_TOKENS = 16
 
 
@@ -28,6 +30,10 @@ def round_up(a: int, multiple: int) -> int:
 
 def tile_bytes(form: WeightFormat | None, rows: int, columns: int) -> int:
     return form.packed_bytes(rows, columns) if form else rows * columns * ELEMENT_BYTES
+
+
+def takes_digits(form: WeightFormat | None) -> bool:
+    return form is not None and form.codes != "fp8"
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,8 @@ class ProjectionTiling:
     """SMs get their outputs in multiples of this."""
     chunk_buffers: int
     """0 gathers tagged words. More waits for a counter, and keeps this many packed chunks in flight or in use."""
+    digits: int
+    """1 if integer weights are multiplied as integers, by activations in digits. It needs tagged words."""
     gather_rows: int
     """Batch rows whose tagged words are in flight together."""
     activation_row_bytes: int

@@ -11,7 +11,15 @@ from adamk.ir.stages import Attention, Embedding, Link, Projection, Reorder, Sec
 
 PREFETCH_SHARE = 0.9
 """The prefetcher's pace, as a share of the datasheet's bandwidth: a little under what a card really reads."""
-TILING_CHOICES = ("tile_rows", "tile_columns", "chunk_columns", "block_outputs", "row_granule", "chunk_buffers")
+TILING_CHOICES = (
+    "tile_rows",
+    "tile_columns",
+    "chunk_columns",
+    "block_outputs",
+    "row_granule",
+    "chunk_buffers",
+    "digits",
+)
 """The fields that tell a projection's tilings apart."""
 
 

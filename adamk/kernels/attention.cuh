@@ -28,6 +28,11 @@ template <class S, class K> struct AttentionUnit {
   DEV int first_head() const { return kv_head * GROUP + team * S::UNIT_HEADS; }
   DEV int heads() const { return GROUP % S::UNIT_HEADS ? least(S::UNIT_HEADS, GROUP - team * S::UNIT_HEADS) : S::UNIT_HEADS; }
 
+  // Whether each key is followed by its value. The two are then copied together, and a tile in two halves.
+  template <class Role> static DEV bool paired(Role& role) {
+    return role.args.key_tables == role.args.value_tables && S::values(role) == S::keys(role) + D * 2;
+  }
+
   // Engines differ in how they lay out pages, so all strides are arguments, in bytes.
   template <class Role> DEV u64 address(Role& role, bool value, int token) const {
     const Args& args = role.args;
@@ -42,6 +47,7 @@ template <class S, class K> DEV void load_cache(Loader<K>& loader, Span units) {
   using Unit = AttentionUnit<S, K>;
   constexpr int PIECES = 2 * S::PAGE_TILES, ROW_BYTES = Unit::D * 2;
   int lane = lane_index();
+  bool paired = Unit::paired(loader);
   S::warm(loader);
   loader.enter(units, S::LOAD_SITE);
 #pragma unroll 1
@@ -49,12 +55,14 @@ template <class S, class K> DEV void load_cache(Loader<K>& loader, Span units) {
     Unit unit(index, S::window(loader.layer()));
 #pragma unroll 1
     for (int first = unit.tiles.begin; first < unit.tiles.end; first += S::PAGE_TILES) {
-      int tile = first + lane / 2, token = tile * TILE_TOKENS;
+      int tile = first + lane / 2, token = tile * TILE_TOKENS + (paired ? lane % 2 * TILE_TOKENS / 2 : 0);
       Piece piece{0, lane * Unit::RUN_BYTES, 0};
-      if (lane < PIECES && tile < unit.tiles.end && token < unit.seen.end)
-        piece.from = unit.address(loader, lane % 2, token), piece.bytes = least(TILE_TOKENS, unit.seen.end - token) * ROW_BYTES;
-      if (loader.args.token_stride == ROW_BYTES) loader.ring.template fill<PIECES, Unit::RUN_BYTES>(S::LOAD_SITE, piece);
-      else loader.ring.template fill_strided<PIECES, ROW_BYTES>(S::LOAD_SITE, piece, loader.args.token_stride);
+      if (lane < PIECES && tile < unit.tiles.end && token < unit.seen.end) {
+        piece.from = unit.address(loader, lane % 2 && !paired, token);
+        piece.bytes = least(TILE_TOKENS, (unit.seen.end - token) << paired) * ROW_BYTES;
+      }
+      if (loader.args.token_stride == ROW_BYTES << paired) loader.ring.template fill<PIECES, Unit::RUN_BYTES>(S::LOAD_SITE, piece);
+      else loader.ring.template fill_strided<PIECES, ROW_BYTES>(S::LOAD_SITE, piece, paired, loader.args.token_stride);
     }
   }
 }
@@ -92,6 +100,7 @@ template <class S, class K> struct Attention {
   DEV void scan() {
     RunningSoftmax<D, Type> softmax(c.lane, QUERIES, unit.heads());
     int count = unit.tiles.size(), released = 0;
+    bool paired = Unit::paired(c);
     auto pass_pages_before = [&](int page) {
 #pragma unroll 1
       for (; released < page; released++) c.take_page(S::PAGE_SITE), c.ring.release();
@@ -103,9 +112,9 @@ template <class S, class K> struct Attention {
       // A place outside the view may hold anything, so the nearest token in view is read instead, and not counted.
       auto token_at = [&](int place) {
         int first = (unit.tiles.begin + i) * TILE_TOKENS, token = least(greatest(first + place, unit.seen.begin), unit.seen.end);
-        int key = keys + (token - first) * D * 2;
+        int key = keys + ((token - first) * D * 2 << paired), value = key + (paired ? D * 2 : Unit::RUN_BYTES);
         bool fresh = token == unit.seen.end;
-        return TokenRows{fresh ? NEW_KEY : key, fresh ? NEW_VALUE : key + Unit::RUN_BYTES, token == first + place};
+        return TokenRows{fresh ? NEW_KEY : key, fresh ? NEW_VALUE : value, token == first + place};
       };
       softmax.add(token_at(c.lane / 4), token_at(c.lane / 4 + 8), S::SCALE * LOG2_E);
     }

@@ -6,7 +6,7 @@
 template <class S, class K> struct Norm {
   static constexpr int WARPS = K::CONSUMER_WARPS;
   // Unnormed values times a gain could leave fp16's range, so each warp first divides its own by their RMS.
-  static constexpr bool RESCALED = S::NORMED && K::Type::NARROW_RANGE;
+  static constexpr bool RESCALED = S::NORMED && K::Type::NARROW_RANGE && !S::Tiles::IN_DIGITS;
 
   // Records one warp's sum of squares over COLUMNS of a row, and returns the factor for those columns.
   template <int COLUMNS> static DEV float note(int warp, int row, float total, bool first_chunk, bool writes) {
@@ -18,8 +18,11 @@ template <class S, class K> struct Norm {
     return factor;
   }
 
-  // Undoes `note`'s factor, in the sums of the chunk last noted.
-  static DEV float chunk_scale(int warp, int row) { return RESCALED ? divisor(warp, row) : 1.f; }
+  // Digits are scaled too, with or without a norm.
+  static DEV void note_step(int warp, int row, float step) { divisor(warp, row) = step; }
+
+  // Undoes either factor, in the sums of the chunk last noted.
+  static DEV float chunk_scale(int warp, int row) { return RESCALED || S::Tiles::IN_DIGITS ? divisor(warp, row) : 1.f; }
 
   // Call after a barrier that follows the last chunk.
   static DEV float output_scale(int row) {

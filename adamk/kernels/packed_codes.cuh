@@ -30,7 +30,7 @@ template <class F, class Type> struct Codes {
     if constexpr (F::FLOATING) return {fp8<0>(words[0]), fp8<8>(words[0]), fp8<0>(words[1]), fp8<8>(words[1])};
     else if constexpr (F::BITS == 8) return {integer<0>(words[0], offset), integer<0>(words[0] >> 8, offset),
                                              integer<0>(words[1], offset), integer<0>(words[1] >> 8, offset)};
-    else return {integer<0>(words[0], offset), integer<4>(words[0], offset), integer<0>(words[0] >> 8, offset), integer<4>(words[0] >> 8, offset)};
+    else return {integer<0>(words[0], offset), integer<0>(words[0] >> 8, offset), integer<4>(words[0], offset), integer<4>(words[0] >> 8, offset)};
   }
 
  private:

@@ -132,7 +132,7 @@ template <class S, class K> struct Projection {
       if (!CHUNKED || strip * S::TILE_ROWS < rows) {
 #pragma unroll 1
         for (int left = 0; left < columns; left += S::TILE_COLUMNS) {
-          sums.add(c.take_page(S::PAGE_SITE), activations + left * 2, least(S::TILE_COLUMNS, columns - left), c.warp, c.lane);
+          sums.add(c.take_page(S::PAGE_SITE), activations + (u32)left / UNIT_COLUMNS * S::Tiles::INPUT_BYTES, least(S::TILE_COLUMNS, columns - left), c.warp, c.lane);
           c.ring.release();
         }
       }

@@ -39,6 +39,28 @@ DEV float power_of_two(float x) {
   return x;
 }
 
+// NaN if either is.
+DEV float larger_magnitude(float a, float b) {
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(fabsf(a)), "f"(fabsf(b)));
+  return a;
+}
+
+// Each hex digit of `choice` names a byte: 0 to 3 of a, 4 to 7 of b.
+DEV u32 chosen_bytes(u32 a, u32 b, u32 choice) { return __byte_perm(a, b, choice); }
+
+// (x ^ flip) & mask in one instruction, which the compiler does not find for two constants.
+DEV u32 flip_and_mask(u32 x, u32 flip, u32 mask) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x28;" : "+r"(x) : "r"(flip), "r"(mask));
+  return x;
+}
+
+// Every word holds four signed bytes.
+DEV void integer_mma(int (&c)[4], uint4 a, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
 DEV float inverse_root(float x) {
   asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

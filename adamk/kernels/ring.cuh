@@ -58,19 +58,20 @@ template <class K> struct RingWriter {
     commit();
   }
 
-  // The same for pieces that are rows of ROW_BYTES, `stride` bytes apart in global memory; at most 32 rows each.
-  template <int PIECES, int ROW_BYTES> DEV void fill_strided(int site, Piece piece, u64 stride) {
+  // The same for pieces that are rows of ROW_BYTES, or twice that if `paired`, `stride` bytes apart in global memory.
+  template <int PIECES, int ROW_BYTES> DEV void fill_strided(int site, Piece piece, bool paired, u64 stride) {
     if (prefetches()) return (void)++pages;
     if (!claim(site)) return;
     if constexpr (K::BULK) expect(piece);
 #pragma unroll 1
     for (int i = warp; i < PIECES; i += K::LOADER_WARPS) {
       Piece p = piece.held_by(i);
-      constexpr int STEP = K::BULK ? ROW_BYTES : 16;
+      int row_bytes = ROW_BYTES << paired, step = K::BULK ? row_bytes : 16;
 #pragma unroll 1
-      for (int byte = lane_index() * STEP; byte < p.bytes; byte += LANES * STEP) {
-        u64 from = p.from + byte / ROW_BYTES * stride + byte % ROW_BYTES;
-        if constexpr (K::BULK) bulk_copy(at.page() + p.offset + byte, from, ROW_BYTES, at.full(), policy);
+      for (int byte = lane_index() * step; byte < p.bytes; byte += LANES * step) {
+        int row = (u32)byte / ROW_BYTES >> paired;
+        u64 from = p.from + row * stride + (byte - row * row_bytes);
+        if constexpr (K::BULK) bulk_copy(at.page() + p.offset + byte, from, row_bytes, at.full(), policy);
         else async_copy(at.page() + p.offset + byte, from);
       }
     }

@@ -2,6 +2,7 @@
 //
 // A warp gathers just the columns that it will multiply, so no barrier stands between the two.
 #pragma once
+#include "digits.cuh"
 #include "handover.cuh"
 #include "norm.cuh"
 #include "tile_product.cuh"
@@ -23,7 +24,7 @@ template <class S, class K> struct TaggedGather {
     auto input = S::input(c);
     int valid = S::COLUMNS % S::CHUNK_COLUMNS ? least(S::CHUNK_COLUMNS, S::COLUMNS - chunk) : S::CHUNK_COLUMNS;
     int mine = opaque((c.lane / 16 * WARPS + c.warp) * UNIT_COLUMNS + c.lane % 16 * 4);
-    auto inside = [&](int load, int end) { return (load + 1) * LOAD_COLUMNS <= end || load * LOAD_COLUMNS + mine < end; };
+    auto inside = [&](int load, int end) { return reaches(mine, load, end); };
     // A lane past the end reads the chunk's last words, and drops them.
     auto at = [&](u64 start, int load, int bytes) {
       return inside(load, valid) ? start + mine * bytes + load * LOAD_COLUMNS * bytes : start + (valid - 4) * bytes;
@@ -50,9 +51,8 @@ template <class S, class K> struct TaggedGather {
           x[load][0] = untagged(v.x), x[load][1] = untagged(v.y), x[load][2] = untagged(v.z), x[load][3] = untagged(v.w);
         }
         if constexpr (S::NORMED) apply_gain(c, x, gains, first_row + i, chunk == 0);
-#pragma unroll
-        for (int load = 0; load < LOADS; load++)
-          if (inside(load, S::ACTIVATION_ROW_BYTES / UNIT_BYTES * UNIT_COLUMNS)) stage(first_row + i, mine, load, x[load]);
+        if constexpr (S::Tiles::IN_DIGITS) stage_digits(c, first_row + i, mine, x);
+        else stage(first_row + i, mine, x);
       }
     }
     sync_warp();
@@ -60,6 +60,10 @@ template <class S, class K> struct TaggedGather {
   }
 
  private:
+  static constexpr int STAGED_COLUMNS = ceil_div(S::CHUNK_COLUMNS, UNIT_COLUMNS) * UNIT_COLUMNS;
+
+  static DEV bool reaches(int column, int load, int end) { return (load + 1) * LOAD_COLUMNS <= end || load * LOAD_COLUMNS + column < end; }
+
   static DEV void apply_gain(Consumer<K>& c, float (&x)[LOADS][4], const uint2 (&gains)[LOADS], int row, bool first_chunk) {
     float total = sum_over_lanes(sum_of<4 * LOADS>([&](int i) { return x[i / 4][i % 4] * x[i / 4][i % 4]; }));
     float factor = Norm<S, K>::template note<LOADS * 2 * UNIT_COLUMNS>(c.warp, row, total, first_chunk, c.lane == 0);
@@ -70,9 +74,27 @@ template <class S, class K> struct TaggedGather {
     }
   }
 
-  static DEV void stage(int row, u32 column, int load, const float (&x)[4]) {
-    int first = opaque(packed_offset(column));
-    u32* words = shared<u32>(S::ACTIVATIONS + row * S::ACTIVATION_ROW_BYTES + first) + load * LOAD_COLUMNS / 2;
-    words[0] = Type::pack(x[0], x[1]), words[packed_offset(2) / 4] = Type::pack(x[2], x[3]);
+  static DEV void stage(int row, u32 column, const float (&x)[LOADS][4]) {
+#pragma unroll
+    for (int load = 0; load < LOADS; load++) {
+      if (!reaches(column, load, STAGED_COLUMNS)) continue;
+      int first = opaque(packed_offset(column));
+      u32* words = shared<u32>(S::ACTIVATIONS + row * S::ACTIVATION_ROW_BYTES + first) + load * LOAD_COLUMNS / 2;
+      words[0] = Type::pack(x[load][0], x[load][1]), words[packed_offset(2) / 4] = Type::pack(x[load][2], x[load][3]);
+    }
+  }
+
+  static DEV void stage_digits(Consumer<K>& c, int row, u32 column, const float (&x)[LOADS][4]) {
+    float largest[4] = {};
+#pragma unroll
+    for (int i = 0; i < 4 * LOADS; i++) largest[i % 4] = i < 4 ? x[0][i % 4] : larger_magnitude(largest[i % 4], x[i / 4][i % 4]);
+    DigitWriter digits(larger_magnitude(larger_magnitude(largest[0], largest[1]), larger_magnitude(largest[2], largest[3])));
+    if (c.lane == 0) Norm<S, K>::note_step(c.warp, row, digits.step);
+    int first = opaque(column / UNIT_COLUMNS * S::Tiles::INPUT_BYTES + DigitWriter::offset(column));
+#pragma unroll
+    for (int load = 0; load < LOADS; load++) {
+      int later = load * LOAD_COLUMNS / UNIT_COLUMNS * S::Tiles::INPUT_BYTES;
+      if (reaches(column, load, STAGED_COLUMNS)) digits.write(shared<u32>(S::ACTIVATIONS + row * S::ACTIVATION_ROW_BYTES + first) + later / 4, x[load]);
+    }
   }
 };

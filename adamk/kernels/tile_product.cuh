@@ -73,6 +73,8 @@ template <class S, class K> struct TileSums {
 struct DenseTiles {
   static constexpr int PIECE_ROWS = 1;  // rows that lie together, and are copied as one
   static constexpr bool LANES_SHARE_INPUTS = false;  // whether a lane multiplies activations that another gathered
+  static constexpr bool IN_DIGITS = false;  // or else activations are 16-bit numbers
+  static constexpr int INPUT_BYTES = UNIT_BYTES;  // of a unit of activations
   static DEV constexpr u32 bytes(u32 columns) { return columns * 2; }  // of a piece
   template <class S, class K> using Sums = TileSums<S, K>;
 };

@@ -69,7 +69,7 @@ def unpack_codes(packed: Tensor, form: WeightFormat) -> Quantised:
     if form.bits == 4:
         codes = torch.stack((codes & 15, codes >> 4), dim=-1).flatten(-2)
     # Strided views, not an index: no tensor is made on the host, so a CUDA graph can capture this.
-    codes = codes.unflatten(-1, (-1, 2, 16 // form.bits)).transpose(-1, -2)
+    codes = codes.unflatten(-1, (2, 2, 2)).transpose(-1, -3 if form.bits == 4 else -2)
 
     def by_row(part: Tensor, dtype: torch.dtype) -> Tensor:
         values = part.contiguous().view(dtype).view(slabs, -1, SLAB_ROWS)

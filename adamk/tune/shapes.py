@@ -1,7 +1,8 @@
 """The decoders that calibration measures. None has a preset's shape, so the presets test the fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from adamk.artifact.formats import WeightFormat
 from adamk.artifact.graph import CARRIED, LAYER, Graph, Op, Weight
 from adamk.spec import DType
 
@@ -17,6 +18,8 @@ class Shape:
     vocabulary: int
     dtype: DType = "fp16"
     head_norm: bool = False
+    packing: str | None = None
+    """The weight format of the layers' matrices."""
 
     def graph(self) -> Graph:
         hidden, inner = self.hidden, self.inner
@@ -44,7 +47,12 @@ class Shape:
             _norm("last_norm", CARRIED, hidden, hidden, stem=""),
             _linear("logits", "last_norm", self.vocabulary, hidden, stem=""),
         )
-        return Graph(self.dtype, self.layers, prologue, body, epilogue)
+        return Graph(self.dtype, self.layers, prologue, tuple(map(self._packed, body)), epilogue)
+
+    def _packed(self, op: Op) -> Op:
+        if op.kind != "linear" or not self.packing:
+            return op
+        return replace(op, weights=(replace(op.weights[0], formats=(WeightFormat.parse(self.packing),)),))
 
     def _head(self, letter: str, count: int) -> list[Op]:
         size, width = self.head_dim, count * self.head_dim
@@ -82,12 +90,18 @@ class Probe:
         return (self.context, self.context // 8) if self.context >= 1024 else (self.context,)
 
 
+_INT4 = "int4/g128/sym/fp16"
+
 # A step reads at least 512 MiB, four times the largest L2, so narrow models are deeper. Those run in fp16, whose
 # rounding stays far from the check's bound at any depth. The slowest to search come first.
 PROBES = (
     Probe(Shape(4608, 11776, 36, 9, 128, 4, 40000, "bf16"), 16, 768),
     Probe(Shape(3584, 13312, 28, 7, 128, 6, 64000, "bf16", head_norm=True), 8, 1024),
     Probe(Shape(3840, 10496, 30, 30, 128, 5, 24000), 8, 384, older_path=True),
+    Probe(Shape(2560, 7168, 20, 5, 128, 18, 24000, packing=_INT4), 16, 192),
+    Probe(Shape(3328, 9216, 26, 13, 128, 10, 24000, packing="fp8/g128/sym/fp32"), 6, 256),
+    Probe(Shape(5376, 14336, 42, 6, 128, 6, 24000, packing=_INT4), 1, 384),
+    Probe(Shape(1920, 6400, 15, 5, 128, 24, 24000, packing=_INT4), 1, 640),
     Probe(Shape(5120, 12800, 40, 40, 128, 4, 24000), 1, 448),
     Probe(Shape(4352, 12032, 34, 17, 128, 4, 24000), 1, 1536, older_path=True),
     Probe(Shape(3072, 10240, 24, 3, 128, 8, 48000, "bf16"), 1, 8192),

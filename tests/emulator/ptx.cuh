@@ -50,19 +50,37 @@ DEV float exact_product(float a, float b) { return a * b; }
 DEV void sine_cosine(float radians, float& sine, float& cosine) { sine = sinf(radians), cosine = cosf(radians); }
 DEV float power_of_two(float x) { return exp2f(x); }
 DEV float inverse_root(float x) { return 1 / sqrtf(x); }
+DEV float larger_magnitude(float a, float b) { return a != a || b != b ? as_float(0x7fffffff) : fmaxf(fabsf(a), fabsf(b)); }
+DEV u32 flip_and_mask(u32 x, u32 flip, u32 mask) { return (x ^ flip) & mask; }
 
-template <class Type> void multiply(float (&c)[4], uint4 a, u32 b0, u32 b1) {
+DEV u32 chosen_bytes(u32 a, u32 b, u32 choice) {
+  u32 chosen = 0;
+  for (int i = 0; i < 4; i++) chosen |= ((a | (u64)b << 32) >> 8 * (choice >> 4 * i & 7) & 0xff) << 8 * i;
+  return chosen;
+}
+
+// Both instructions deal their words to the lanes alike. `dot` multiplies two words.
+template <class Sum, class Dot> void multiply_words(Sum (&c)[4], uint4 a, u32 b0, u32 b1, Dot dot) {
   struct Fragments { u32 a[4], b[2]; };
   Mail<Fragments> lanes({{a.x, a.y, a.z, a.w}, {b0, b1}});
   int lane = thread_index() % 32;
   for (int t = 0; t < 4; t++) {
     Fragments left = lanes[lane / 4 * 4 + t], right[2] = {lanes[lane % 4 * 8 + t], lanes[lane % 4 * 8 + 4 + t]};
     for (int i = 0; i < 4; i++)
-      for (int k = 0; k < 2; k++) {
-        u32 x = left.a[2 * k + i / 2], y = right[i % 2].b[k];
-        c[i] += Type::low(x) * Type::low(y) + Type::high(x) * Type::high(y);
-      }
+      for (int k = 0; k < 2; k++) c[i] += dot(left.a[2 * k + i / 2], right[i % 2].b[k]);
   }
+}
+
+template <class Type> void multiply(float (&c)[4], uint4 a, u32 b0, u32 b1) {
+  multiply_words(c, a, b0, b1, [](u32 x, u32 y) { return Type::low(x) * Type::low(y) + Type::high(x) * Type::high(y); });
+}
+
+DEV void integer_mma(int (&c)[4], uint4 a, u32 b0, u32 b1) {
+  multiply_words(c, a, b0, b1, [](u32 x, u32 y) {
+    int sum = 0;
+    for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(x >> shift) * (signed char)(y >> shift);
+    return sum;
+  });
 }
 
 template <class Type> u32 pair_fma(u32 a, u32 b, u32 c) {

@@ -18,8 +18,8 @@ CASES = {
         [[70]],
     ),
     "windows, strided pool, heads in two teams": (
-        decoder(heads=11, kv_heads=1, head_dim=16, windows=[4, 37]),
-        {"interleaved": True, "attention_splits": 2, "loader_warps": 1, "in_flight": 2, "pages": 2},
+        decoder(heads=22, kv_heads=2, head_dim=16, windows=[4, 37]),
+        {"interleaved": "apart", "attention_splits": 2, "loader_warps": 1, "in_flight": 2, "pages": 2},
         [[4], [5], [37], [38], [121]],
     ),
     "three rows, one idle; widest heads; strided cp.async": (
@@ -50,13 +50,18 @@ CASES = {
     ),
     "int4 in several tiles, an 8-bit head with a last slab of 3 rows": (
         packed(decoder(hidden=1216, inner=264, layers=1, bias=True), INT4, logits="int8/g128/sym/bf16"),
-        {"page_bytes": 9216, "tile_rows": 32},
-        [[1], [40]],
+        {"page_bytes": 9216, "tile_rows": 32, "counted": 0, "digits": 1, "interleaved": "heads first"},
+        [[1], [9], [10], [40], [49]],
     ),
     "int4 with zero points in activation order, fp16, cp.async, three rows": (
         packed(decoder(hidden=200, inner=616, dtype="fp16"), "int4/g32/asym/fp16", ordered=True),
-        {"batch": 3, "code_path": "cp.async", "page_bytes": 5120, "consumer_warps": 4, "prefetch_pages": 4},
+        {"batch": 3, "code_path": "cp.async", "page_bytes": 5120, "consumer_warps": 4, "counted": 0, "digits": 1},
         [[40, 0, 3], [1, 66]],
+    ),
+    "int8 with zero points in digits, two rows in chunks, strided pool": (
+        packed(decoder(hidden=328, inner=584, layers=1), "int8/g64/asym/fp32", down_proj="int4/row/asym/bf16"),
+        {"batch": 2, "counted": 0, "digits": 1, "chunk_columns": 256, "page_bytes": 5120, "consumer_warps": 4, "interleaved": True},
+        [[27, 3]],
     ),
     "a format for each module, thirteen rows behind counters": (
         packed(
@@ -67,7 +72,9 @@ CASES = {
         [[(23 * row) % 61 for row in range(13)]],
     ),
     "a format for each layer, fp16, five rows in chunks": (
-        packed(decoder(inner=1160, layers=3, dtype="fp16"), [INT4, "fp8/row/sym/fp16", INT4], down_proj=[None, INT4, INT4]),
+        packed(
+            decoder(inner=1160, layers=3, dtype="fp16"), [INT4, "fp8/row/sym/fp16", INT4], down_proj=[None, INT4, INT4]
+        ),
         {"batch": 5, "counted": 0, "chunk_columns": 1024, "page_bytes": 9216, "consumer_warps": 4},
         [[9, 1, 0, 33, 20]],
     ),

@@ -65,10 +65,12 @@ class Rig:
         order = torch.randperm(pages, generator=torch.Generator().manual_seed(0))
         self.tables = order[: batch * width].view(batch, width).int().to(device)
         self.cache = PagedCache(graph, pages, page_tokens, device)
-        if interleaved:  # tokens outside heads, and each key beside its value
+        if interleaved:  # unless "heads first", tokens lie outside heads; unless "apart", a key's value follows it
             _, heads, _, size = self.cache.keys[0].shape
             pool = self.cache.keys[0].new_empty(graph.layers, pages, page_tokens, heads, 2, size).transpose(2, 3)
-            self.cache.keys, self.cache.values = pool[..., 0, :].unbind(), pool[..., 1, :].unbind()
+            pool = pool.contiguous() if interleaved == "heads first" else pool
+            halves = pool[..., 0, :].unbind(), pool[..., 1, :].unbind()
+            self.cache.keys, self.cache.values = halves[::-1] if interleaved == "apart" else halves
         self.exact = PagedCache(graph, pages, page_tokens, device, torch.float32)
         if device == "cpu":
             kind, image = EmulatedKernel, compile_for_host(program)

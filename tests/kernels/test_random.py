@@ -75,7 +75,7 @@ def draw_options(random, context, sm_counts):
     return {
         "batch": random.choice((1, 1, 2, 3, 4, 5, random.randint(6, 16))), "max_context": context,
         "sms": random.choice(sm_counts), "page_tokens": random.choice((16, 32, 64, 256)),
-        "interleaved": random.random() < 0.3, **draw_pins(random),
+        "interleaved": random.choice((False, False, True, "heads first", "apart")), **draw_pins(random),
         "shorter": [(random.randint(1, context - 1), draw_pins(random))] if random.random() < 0.2 else [],
     }  # fmt: skip
 

@@ -9,7 +9,17 @@ from itertools import combinations
 from adamk.artifact.cost import ELEMENT_BYTES
 from adamk.artifact.formats import SLAB_ROWS
 from adamk.artifact.graph import Graph
-from adamk.ir.layout import GROUP_ROWS, LANES, TILE_TOKENS, UNIT_COLUMNS, Region, round_up, tile_bytes
+from adamk.ir.layout import (
+    DIGITS,
+    GROUP_ROWS,
+    LANES,
+    QUAD_ROWS,
+    TILE_TOKENS,
+    UNIT_COLUMNS,
+    Region,
+    round_up,
+    tile_bytes,
+)
 from adamk.ir.pointers import PointerTable
 from adamk.ir.schedule import AttendStep, ProjectStep, Schedule, step_name
 from adamk.passes.check.flaw import require
@@ -51,14 +61,15 @@ def _check_projection(step: ProjectStep, schedule: Schedule) -> None:
     _check_tiles(step, schedule)
     rows = round_up(stage.parts * tiling.block_outputs, tiling.tile_rows)
     require(tiling.partial_stride >= rows, f"the warps' partial sums overlap in {name}")
-    row_bytes = round_up(tiling.chunk_columns, UNIT_COLUMNS) * ELEMENT_BYTES
+    row_bytes = round_up(tiling.chunk_columns, UNIT_COLUMNS) * (DIGITS if tiling.digits else ELEMENT_BYTES)
+    require(not (tiling.digits and (tiling.counted or batch > QUAD_ROWS)), f"{name} cannot gather digits")
     require(tiling.activation_row_bytes >= row_bytes, f"the batch rows' activations overlap in {name}")
     # Only a chunked product keeps its sums in registers to the end.
     live = one_chunk and tiling.partials_reuse_activations
     require(not live, f"in {name} partial sums overwrite activations that are still live")
     activation_rows = tiling.chunk_buffers * (batch + bool(stage.norm)) if tiling.counted else batch
     needs = {
-        "norm_sums": 2 * batch * warps * 4 if stage.norm else 0,
+        "norm_sums": 2 * batch * warps * 4 if stage.norm or tiling.digits else 0,
         "activations": activation_rows * tiling.activation_row_bytes,
         "partials": warps * batch * tiling.partial_stride * 4,
     }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from adamk.artifact.cost import ELEMENT_BYTES
 from adamk.artifact.formats import WeightFormat
 from adamk.artifact.graph import Op
-from adamk.ir.layout import Tiling
+from adamk.ir.layout import Tiling, takes_digits
 from adamk.ir.schedule import AttendStep, EmbedStep, JoinStep, ProjectStep, ReorderStep, Step
 from adamk.ir.stages import Epilogue, HeadInput, Projection, Segment
 from adamk.passes.codegen.formats import format_name, format_struct
@@ -108,7 +108,7 @@ def _project(step: ProjectStep, symbols: Symbols, workspace: int) -> StepCode:
             PARTIAL_STRIDE=tiling.partial_stride,
             PARTIALS_REUSE_ACTIVATIONS=tiling.partials_reuse_activations,
         ),
-        *_tiles(stage.formats[0], tiling.tile_columns, symbols),
+        *_tiles(stage.formats[0], tiling.tile_columns, tiling.digits, symbols),
         *_paging(stage.name, "weights", tiling, symbols, workspace),
         f"using Fetched = Operands<PARTS, {stage.side_inputs}>;",
         f"template <class S> using Gather = {kind.capitalize()}Gather<S, K>;",
@@ -123,18 +123,21 @@ def _project(step: ProjectStep, symbols: Symbols, workspace: int) -> StepCode:
         ),
         *block(f"static DEV void finish({_CONSUMER}, {finish_parameters})", _by_segment(stage, finish)),
     ]
-    rarer = tuple(_tiles(*each, symbols) for each in zip(stage.formats[1:], tiling.rarer_tile_columns, strict=True))
+    rarer = tuple(
+        _tiles(*each, tiling.digits, symbols) for each in zip(stage.formats[1:], tiling.rarer_tile_columns, strict=True)
+    )
     places = (str(stage.formats.index(form)) for form in stage.layer_formats)
     selector = symbols.table("TABLE int", "FORMATS", places) + "[c.layer()]" if rarer else ""
     return StepCode(members, "project", "load_weights", rarer, selector)
 
 
-def _tiles(form: WeightFormat | None, columns: int, symbols: Symbols) -> list[str]:
+def _tiles(form: WeightFormat | None, columns: int, digits: int, symbols: Symbols) -> list[str]:
+    kind = "digit" if digits and takes_digits(form) else "packed"
     if form:
-        symbols.headers.add("packed_product.cuh")
+        symbols.headers.add(f"{kind}_product.cuh")
         if format_struct(form) not in symbols.declarations:
             symbols.declarations.append(format_struct(form))
-    tiles = f"PackedTiles<{format_name(form)}>" if form else "DenseTiles"
+    tiles = f"{kind.capitalize()}Tiles<{format_name(form)}>" if form else "DenseTiles"
     return [f"using Tiles = {tiles};", constants(TILE_COLUMNS=columns)]
 
 

@@ -48,10 +48,15 @@ class Timings:
     drain_kib: float = 10
     drain_quad_kib: float = 3.2
     drain_input_kib: float = 4.9
-    unpack_kib: float = 6
+    unpack_kib: float = 10
     unpack_codes: float = 5
-    unpack_octet_codes: float = 2
+    unpack_octet_codes: float = 3
     """These two are for 1,024 packed weights; the second for each 8 batch rows."""
+    digit_kib: float = 6
+    digit_duo_codes: float = 3
+    """Likewise for a product in digits, the second for each 2 batch rows."""
+    to_digits: float = 50
+    to_digits_kib: float = 9
     handover: float = 240
     round_trip: float = 220
     queue_share: float = 0.3
@@ -147,7 +152,9 @@ class Costs:
         trip = t.round_trip + delay
         match node.kind:
             case "product":
-                if node.codes:
+                if node.digits:
+                    work = kib * t.digit_kib + node.codes / KIB * node.repeats * t.digit_duo_codes
+                elif node.codes:
                     octets = ceil_div(node.repeats, 2)
                     work = kib * t.unpack_kib + node.codes / KIB * (t.unpack_codes + octets * t.unpack_octet_codes)
                 else:
@@ -157,7 +164,7 @@ class Costs:
             case "scan":
                 return node.pages * t.scan_page + node.repeats * t.scan_round + kib * t.scan_kib
             case "gather" | "lookup":
-                return node.repeats * trip + kib * t.gather_kib
+                return node.repeats * trip + kib * t.gather_kib + node.digits * (t.to_digits + kib * t.to_digits_kib)
             case "join":
                 return node.repeats * trip + kib * t.join_kib + node.other_bytes / WORD_BYTES * t.join_split
             case "count":

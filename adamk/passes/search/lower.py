@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from adamk.artifact.cost import ELEMENT_BYTES
 from adamk.artifact.formats import SLAB_ROWS
 from adamk.ir.dag import RING, Node
-from adamk.ir.layout import LANES, QUAD_ROWS, TILE_TOKENS, ceil_div, round_up, tile_bytes
+from adamk.ir.layout import DIGITS, LANES, QUAD_ROWS, TILE_TOKENS, ceil_div, round_up, takes_digits, tile_bytes
 from adamk.ir.schedule import AttendStep, EmbedStep, JoinStep, ProjectStep, ReorderStep, Step, largest_share, written
 
 WORD_BYTES, SECTOR_BYTES = 4, 32
@@ -56,7 +56,10 @@ class Lowering:
 
     def _block(self, step: ProjectStep, share: int, outputs: int, gathers: bool) -> list[Node]:
         stage, tiling, sms = step.stage, step.tiling, len(step.bounds) - 1
-        rows, quads = stage.parts * outputs, ceil_div(self.batch, QUAD_ROWS)
+        rows, digits = stage.parts * outputs, _in_digits(step)
+        repeats, input_bytes = (
+            (ceil_div(self.batch, 2), DIGITS) if digits else (ceil_div(self.batch, QUAD_ROWS), ELEMENT_BYTES)
+        )
         strips, widths = ceil_div(rows, tiling.tile_rows), _chunk_widths(stage.columns, tiling.chunk_columns)
         buffers = tiling.chunk_buffers or 1
         # The layer that is played stands for all: it has the commonest format's tiles, and the mean of the bytes.
@@ -73,11 +76,11 @@ class Lowering:
             loads[columns] = Node("load", (), (RING,), pages, size, mean, copies, pieces * (columns < stage.columns))
             weights = tile_bytes(form, strips * tiling.tile_rows, columns)
             inputs, codes = (
-                strips * columns * ELEMENT_BYTES * self.batch,
+                strips * columns * input_bytes * self.batch,
                 strips * tiling.tile_rows * columns * bool(form),
             )
             products[columns] = [
-                Node("product", (RING, _activations(buffer)), _SUMS, pages, weights, inputs, quads, 0, codes)
+                Node("product", (RING, _activations(buffer)), _SUMS, pages, weights, inputs, repeats, 0, codes, digits)
                 for buffer in range(min(buffers, len(widths)))
             ]
         nodes = []
@@ -94,7 +97,7 @@ class Lowering:
         tiling, source = step.tiling, (step.stage.input.buffer,)
         if not tiling.counted:
             size, trips = self.batch * columns * WORD_BYTES, ceil_div(self.batch, tiling.gather_rows)
-            yield Node("gather", source, (_activations(0),), size_bytes=size, repeats=trips)
+            yield Node("gather", source, (_activations(0),), size_bytes=size, repeats=trips, digits=_in_digits(step))
             return
         buffers, chunks = tiling.chunk_buffers, ceil_div(step.stage.columns, tiling.chunk_columns)
         for ahead in range(chunk + buffers - 1 if chunk else 0, min(chunk + buffers, chunks)):
@@ -121,6 +124,10 @@ class Lowering:
             Node("merge", _SUMS, _STORES, repeats=turns),
         ]
         return unit * share
+
+
+def _in_digits(step: ProjectStep) -> bool:
+    return bool(step.tiling.digits) and takes_digits(step.stage.formats[0])
 
 
 def _chunk_widths(columns: int, chunk_columns: int) -> list[int]:

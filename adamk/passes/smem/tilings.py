@@ -1,6 +1,6 @@
 """Every way to cut one stage to a page size that the registers allow, with the workspace that each needs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -8,6 +8,7 @@ from adamk.artifact.cost import ELEMENT_BYTES
 from adamk.artifact.formats import SLAB_ROWS, WeightFormat
 from adamk.ir.choices import Pins
 from adamk.ir.layout import (
+    DIGITS,
     GROUP_ROWS,
     LANES,
     QUAD_ROWS,
@@ -19,6 +20,7 @@ from adamk.ir.layout import (
     Tiling,
     ceil_div,
     round_up,
+    takes_digits,
     tile_bytes,
 )
 from adamk.ir.stages import Attention, Projection, Stage
@@ -78,8 +80,14 @@ def _projection_tilings(stage: Projection, frame: Frame) -> Iterator[ProjectionT
             for buffers in dict.fromkeys(min(depth, ceil_div(stage.columns, chunk)) for depth in depths):
                 for whole_tiles in frame.pins.values("whole_tiles"):
                     granule = _whole_tile(stage, rows) if whole_tiles else _fewest_outputs(stage)
-                    for outputs in _block_sizes(stage, frame, rows, chunk, buffers, granule):
-                        yield _tiling(stage, frame, rows, columns, chunk, outputs, granule, buffers)
+                    sizes = _block_sizes(stage, frame, rows, chunk, buffers, granule)
+                    for outputs, digits in product(sizes, _digit_options(stage, frame, counted)):
+                        yield _tiling(stage, frame, rows, columns, chunk, outputs, granule, buffers, digits)
+
+
+def _digit_options(stage: Projection, frame: Frame, counted: int) -> Sequence[int]:
+    possible = not counted and frame.batch <= QUAD_ROWS and any(map(takes_digits, stage.formats))
+    return frame.pins.values("digits") if possible else (0,)
 
 
 def _widest_tile(form: WeightFormat | None, rows: int, columns: int, frame: Frame) -> int:
@@ -140,15 +148,16 @@ def _block_sizes(stage: Projection, frame: Frame, rows: int, chunk: int, buffers
 
 
 def _tiling(
-    stage: Projection, frame: Frame, rows: int, columns: int, chunk: int, outputs: int, granule: int, buffers: int
-) -> ProjectionTiling:
-    row_bytes = round_up(chunk, UNIT_COLUMNS) * ELEMENT_BYTES
+    stage: Projection, frame: Frame, rows: int, columns: int, chunk: int, outputs: int, granule: int, buffers: int,
+    digits: int,
+) -> ProjectionTiling:  # fmt: skip
+    row_bytes = round_up(chunk, UNIT_COLUMNS) * (DIGITS if digits else ELEMENT_BYTES)
     if any(stage.formats) and frame.batch > QUAD_ROWS:
         row_bytes += BANK_SHIFT_BYTES
     activation_rows = buffers * (frame.batch + bool(stage.norm)) if buffers else frame.batch
     stride = round_up(stage.parts * outputs, rows) | GROUP_ROWS  # an odd multiple of 8 spreads a store over the banks
     sums, activations, partials = pack(
-        norm_sums=2 * frame.batch * frame.warps * 4 if stage.norm else 0,
+        norm_sums=2 * frame.batch * frame.warps * 4 if stage.norm or digits else 0,
         activations=activation_rows * row_bytes,
         partials=frame.warps * frame.batch * stride * 4,
     )
@@ -157,7 +166,7 @@ def _tiling(
     if reuse:
         partials = Region(partials.name, activations.offset, partials.size)
     regions = (sums, activations, partials)
-    choices = (rows, columns, chunk, outputs, granule, buffers)
+    choices = (rows, columns, chunk, outputs, granule, buffers, digits)
     rarer = tuple(_rarer_tiles(stage, frame, rows, chunk))
     return ProjectionTiling(*choices, _gather_rows(frame, chunk), row_bytes, stride, reuse, regions, rarer)
 
