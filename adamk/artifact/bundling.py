@@ -4,15 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from adamk.artifact.content import Blob, Content, OnDisk
-from adamk.artifact.encoding import encode
 from adamk.artifact.manifest import WEIGHTS, is_plain_path, size_limit
 from adamk.checkpoint import Checkpoint, WeightFile
-from adamk.checkpoint.accounting import refuse_packed
 from adamk.checkpoint.checkpoint import end_tokens_in
 from adamk.checkpoint.compare import require_same_model
-from adamk.checkpoint.config import canonical_config
+from adamk.checkpoint.config import canonical_config, config_file
 from adamk.checkpoint.files import Files, choose_weight_files, stored_tensors
 from adamk.checkpoint.folder import Folder
+from adamk.checkpoint.quantisation.settings import settings_in
 from adamk.checkpoint.tokenizer import TOKENIZER_FILES
 from adamk.errors import InputError
 
@@ -51,7 +50,7 @@ def bundled_files(checkpoint: Checkpoint) -> dict[str, Content]:
         if file.size > size_limit(f"{WEIGHTS}/{name}"):
             raise InputError(f"Cannot bundle {name}: it has {file.size:,} bytes, which no host would accept.")
     folder = _on_disk(checkpoint.source, hashes)
-    files: dict[str, Content] = {f"{WEIGHTS}/config.json": encode(checkpoint.config)}
+    files: dict[str, Content] = {f"{WEIGHTS}/config.json": config_file(checkpoint.config)}
     for name, file in hashes.items():
         with folder.open(name):  # Explains Git LFS pointers and broken links.
             files[f"{WEIGHTS}/{name}"] = OnDisk(folder.path / name, Blob(f"sha256:{file.sha256}", file.size))
@@ -73,9 +72,8 @@ def _from_preset(preset: Checkpoint) -> Checkpoint:
         where = f"{files.label}/config.json"
         require_same_model(preset.config, canonical_config(files.json("config.json"), where), where)
     tensors = stored_tensors(files, choose_weight_files(files)[0])
-    refuse_packed(tensors, files.label)
     ends = tuple(sorted({*preset.end_tokens, *end_tokens_in(files)}))
-    return replace(preset, source=files, tensors=tensors, end_tokens=ends)
+    return replace(preset, source=files, tensors=tensors, end_tokens=ends).with_settings(*settings_in(files))
 
 
 def _on_disk(files: Files | None, names: Mapping[str, WeightFile]) -> Folder:

@@ -27,7 +27,9 @@ def decode(kind: type[T], data: Any, where: str = "") -> T:
     return cast(T, _decode(kind, data, where))
 
 
-def _plain(value: Any) -> dict[str, Any]:
+def _plain(value: Any) -> dict[str, Any] | str:
+    if hasattr(value, "parse"):
+        return str(value)
     if is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, Mapping):
@@ -50,8 +52,8 @@ def _decode(kind: Any, data: Any, where: str) -> Any:
         return tuple(_decode(arguments[0], item, f"{where}[{index}]") for index, item in enumerate(data))
     if origin is Mapping and isinstance(data, dict):
         return {key: _decode(arguments[1], item, f"{where}.{key}") for key, item in data.items()}
-    if isinstance(data, str) and hasattr(kind, "parse"):  # A value that is written as text, such as a weight format.
-        return kind.parse(data)
+    if hasattr(kind, "parse"):  # A value that is written as text, such as a weight format.
+        return kind.parse(_decode(str, data, where))
     if is_dataclass(kind) and isinstance(data, dict):
         return _decode_fields(kind, data, where)
     raise ValueError(f"{where.lstrip('.') or 'the top level'} cannot be {data!r:.60}")

@@ -87,6 +87,19 @@ def orderings(graph: Graph) -> dict[str, Ordering]:
     return found
 
 
+def own_copies(graph: Graph) -> list[str]:
+    """The tensors that another engine holds in a layout of its own, or not at all, so that a plugin must load them.
+
+    They are the packed matrices with their biases, the orders, and what the orders permute.
+    """
+    formats = graph.formats()
+    names = {name for order, it in orderings(graph).items() for name in (order, *it.gains, *it.matrices)}
+    for op, layer in graph.unrolled():
+        if op.kind == "linear" and op.weights[0].in_layer(layer) in formats:
+            names.update(weight.in_layer(layer) for weight in op.weights)
+    return [name for name in graph.tensors() if name in names]
+
+
 def _checkpoint_name(weight: Weight, layer: int, table: str) -> str:
     return HEAD if weight.name.removesuffix(PACKED_COPY) == table else weight.in_layer(layer)
 

@@ -2,61 +2,120 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
-from adamk.artifact.graph import Graph
+from adamk.artifact.formats import WeightFormat
+from adamk.artifact.graph import PACKED_COPY, Graph
+from adamk.artifact.quantised import HEAD
 from adamk.checkpoint.files import Files, choose_weight_files, some, stored_tensors
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.headers import FLOATS, StoredTensor
+from adamk.checkpoint.quantisation.matrices import FOR_ACTIVATIONS, StoredMatrix, take_matrices
+from adamk.checkpoint.quantisation.methods import scheme_of
+from adamk.checkpoint.quantisation.scheme import Scheme
+from adamk.checkpoint.quantisation.settings import KEY, settings_in
 from adamk.errors import InputError
+from adamk.spec import DType
 
-_HEAD = "lm_head.weight"
 _BASE = "model."
 
 # Tables that older versions of transformers saved, and that every version works out from config.json.
 _HARMLESS = re.compile(r".*\brotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)")
 _COMPARED_BYTES = 1 << 22
 
+Stored = StoredTensor | StoredMatrix
+_OWN_BUILD = "Build an artifact for these weights, with model.source set to their folder."
+
 
 def refuse_packed(tensors: Mapping[str, StoredTensor], label: str) -> None:
-    """Some tools quantise a model without saying so in config.json."""
+    """For tensors that no quantisation settings account for."""
     for name, tensor in tensors.items():
         if tensor.dtype not in FLOATS and not _HARMLESS.fullmatch(name):
             raise InputError(
-                f"{label}/{tensor.file} stores '{name}' as {tensor.dtype}. adamk does not support quantised "
-                "checkpoints yet: use the model's fp16 or bf16 checkpoint."
+                f"{label}/{tensor.file} stores '{name}' as {tensor.dtype}, so it is quantised, but no settings say "
+                "how. Restore the 'quantization_config' in config.json or the quantize_config.json that came with the "
+                "weights, or use the model's 16-bit checkpoint."
             )
 
 
-def find_tensors(graph: Graph, files: Files) -> dict[str, StoredTensor]:
-    """As `match_tensors`, for a checkpoint that must have weights."""
+def scheme_in(files: Files, dtype: DType, built: Mapping[str, Any] | None = None) -> Scheme | None:
+    """`built` is an artifact's config, which stands in where the files have no settings."""
+    settings, where = settings_in(files)
+    if not settings and built and "config.json" not in files.names:
+        settings = built.get(KEY, {})
+    return scheme_of(settings, dtype, where) if settings else None
+
+
+def find_tensors(graph: Graph, files: Files, built: Mapping[str, Any] | None = None) -> dict[str, Stored]:
+    """As `match_tensors`, for a checkpoint that must have weights. `built` is as in `scheme_in`."""
+    scheme = scheme_in(files, graph.dtype, built)
     names, _ = choose_weight_files(files)
     if not names:
         raise InputError(f"{files.label} holds no weights. Give a folder with the model's safetensors files.")
-    tensors = stored_tensors(files, names)
-    refuse_packed(tensors, files.label)
-    return match_tensors(graph, tensors, files)
+    return match_tensors(graph, stored_tensors(files, names), files, scheme)
 
 
-def match_tensors(graph: Graph, tensors: Mapping[str, StoredTensor], files: Files) -> dict[str, StoredTensor]:
-    """Where each of the graph's weights is stored."""
-    needed = graph.tensors()
-    stored = {name: tensor for name, tensor in tensors.items() if not _HARMLESS.fullmatch(name)}
+def match_tensors(
+    graph: Graph, tensors: Mapping[str, StoredTensor], files: Files, scheme: Scheme | None
+) -> dict[str, Stored]:
+    """Where each of the graph's weights is stored. Orders are not: they follow from the matrices."""
+    orders, formats = graph.orders(), graph.formats()
+    shapes = {name: shape for name, shape in graph.tensors().items() if name not in orders}
+    plain = {name: tensor for name, tensor in tensors.items() if not _HARMLESS.fullmatch(name)}
+    found: dict[str, Stored] = {}
+    if scheme:
+        for name, matrix in take_matrices(graph, scheme, plain, files.label).items():
+            _require_format(matrix, formats.get(name), files.label)
+            found[name] = matrix
+            # AutoGPTQ gives every module a bias, of zeros where the model has none.
+            bias = f"{matrix.module}.bias"
+            if bias in plain and bias not in shapes and _is_zero(plain[bias], files):
+                del plain[bias]
+        plain = {name: tensor for name, tensor in plain.items() if not FOR_ACTIVATIONS.fullmatch(name)}
+    else:
+        refuse_packed(plain, files.label)
+    sources = {name: name.removesuffix(PACKED_COPY) for name in shapes if name not in found}
+    matched = _match_plain(graph, {source: shapes[name] for name, source in sources.items()}, plain, files)
+    return {name: found.get(name) or matched[sources[name]] for name in shapes}
+
+
+def _require_format(matrix: StoredMatrix, wanted: WeightFormat | None, label: str) -> None:
+    """`wanted` must hold the stored codes as they are. Whether it holds the scales shows once they are read."""
+    form = matrix.form
+    # A group that is stored whole may be split, each part with its scale.
+    splits = wanted and (not form.group or (wanted.group and form.group % wanted.group == 0))
+    if wanted and splits and wanted.codes == form.codes and (form.symmetric or not wanted.symmetric):
+        return
+    raise InputError(
+        f"{label} has '{matrix.module}' quantised as {form}, but the artifact's kernel reads it as "
+        f"{wanted or '16-bit numbers'}. {_OWN_BUILD}"
+    )
+
+
+def _match_plain(
+    graph: Graph, needed: Mapping[str, tuple[int, ...]], stored: dict[str, StoredTensor], files: Files
+) -> dict[str, StoredTensor]:
     if not any(name.startswith(_BASE) for name in stored):  # Saved from the base model, which has no head around it.
         stored = {_BASE + name if _BASE + name in needed else name: tensor for name, tensor in stored.items()}
 
     table = graph.prologue[0].weights[0].name
-    if _HEAD in stored and _HEAD not in needed:
+    if HEAD in stored and HEAD not in needed:
         # A tied pair may be stored under either name, or under both.
-        head = stored.pop(_HEAD)
+        head = stored.pop(HEAD)
         if not _same_values(stored.setdefault(table, head), head, files):
             raise InputError(
-                f"{files.label} stores '{_HEAD}' with other values than '{table}', but the model ties the two. "
+                f"{files.label} stores '{HEAD}' with other values than '{table}', but the model ties the two. "
                 "To use the stored head, set 'tie_word_embeddings' to false in config.json and build from that folder."
             )
 
     if missing := [name for name in needed if name not in stored]:
         raise InputError(f"{files.label} lacks the tensor {some(missing)}. {_advice(missing, stored, needed)}")
     for name, shape in needed.items():
+        if stored[name].dtype not in FLOATS:
+            raise InputError(
+                f"{files.label}/{stored[name].file} stores '{name}' as {stored[name].dtype}, and adamk reads only the "
+                "matrices of linear modules quantised. Use a checkpoint that keeps the rest in 16 bits."
+            )
         if stored[name].shape != shape:
             raise InputError(
                 f"{files.label}/{stored[name].file} has '{name}' in the shape {list(stored[name].shape)}, but the "
@@ -75,7 +134,7 @@ def _advice(missing: list[str], stored: Mapping[str, object], needed: Mapping[st
         return "It holds LoRA tensors: merge them with peft's merge_and_unload(), and save the model again."
     if extra := sorted(stored.keys() - needed.keys()):
         return f"It holds {some(extra)} instead. Use a checkpoint of this causal language model, saved by transformers."
-    if missing == [_HEAD]:
+    if missing == [HEAD]:
         return "If the head shares the embedding's weights, set 'tie_word_embeddings' to true in config.json and build."
     return "Use the weights and the config.json of one and the same model."
 
@@ -90,3 +149,11 @@ def _same_values(first: StoredTensor, second: StoredTensor, files: Files) -> boo
         other.seek(second.offset)
         sizes = (min(_COMPARED_BYTES, first.size - done) for done in range(0, first.size, _COMPARED_BYTES))
         return all(one.read(size) == other.read(size) for size in sizes)
+
+
+def _is_zero(tensor: StoredTensor, files: Files) -> bool:
+    if not isinstance(files, Folder):  # Weights on the hub are checked when they load.
+        return True
+    with files.open(tensor.file) as stream:
+        stream.seek(tensor.offset)
+        return stream.read(tensor.size).count(0) == tensor.size

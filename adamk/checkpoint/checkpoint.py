@@ -10,13 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from adamk.artifact.graph import Graph
-from adamk.artifact.quantised import with_formats
+from adamk.artifact.quantised import HEAD, linears, with_formats
 from adamk.checkpoint.accounting import match_tensors, refuse_packed
 from adamk.checkpoint.config import canonical_config, declared_dtype, end_tokens
 from adamk.checkpoint.files import Files, choose_weight_files, refuse_other_formats, some, stored_tensors
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.hashes import WeightFile
 from adamk.checkpoint.headers import FLOATS, StoredTensor
+from adamk.checkpoint.quantisation.matrices import SCALE, take_matrices
+from adamk.checkpoint.quantisation.methods import scheme_of
+from adamk.checkpoint.quantisation.scheme import Scheme, Storage
+from adamk.checkpoint.quantisation.settings import KEY, settings_in, settings_in_config
 from adamk.checkpoint.requested import requested_formats
 from adamk.errors import InputError
 from adamk.spec import DType, ModelSpec
@@ -28,7 +32,7 @@ _TORCH_NAMES: Mapping[DType, str] = {"fp16": "float16", "bf16": "bfloat16"}
 @dataclass(frozen=True)
 class Checkpoint:
     config: Mapping[str, Any]
-    """config.json in canonical form. Its `dtype` is the one to run in."""
+    """config.json in canonical form. Its `dtype` is the one to run in. It has all the settings for quantisation."""
     dtype: DType
     end_tokens: tuple[int, ...] = ()
     """From config.json and generation_config.json, ascending."""
@@ -43,6 +47,13 @@ class Checkpoint:
     """None for a preset."""
     asked: ModelSpec = field(default=ModelSpec("model"), repr=False)
     """What the operator wrote."""
+    scheme: Scheme | None = field(default=None, repr=False, compare=False)
+    """None unless the checkpoint is quantised."""
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        """The config of the 16-bit model."""
+        return {key: value for key, value in self.config.items() if key != KEY}
 
     @property
     def max_positions(self) -> int:
@@ -66,12 +77,28 @@ class Checkpoint:
 
     def quantised(self, graph: Graph) -> Graph:
         """The captured graph with the formats that the checkpoint has, and those that the operator asks for."""
-        return with_formats(graph, requested_formats(graph, self.asked, {}))
+        stored = self._storages(graph, self.scheme) if self.scheme else {}
+        formats = requested_formats(graph, self.asked, {name: storage.form for name, storage in stored.items()})
+        return with_formats(graph, formats, [name for name in stored if stored[name].ordered], untie=HEAD in stored)
+
+    def with_settings(self, settings: Mapping[str, Any], where: str) -> "Checkpoint":
+        """With a checkpoint's settings for quantisation, if it has any."""
+        if not settings:
+            return self
+        scheme, config = scheme_of(settings, self.dtype, where), dict(sorted({**self.config, KEY: settings}.items()))
+        return replace(self, config=config, scheme=scheme, notes=self.notes + scheme.notes)
 
     def account_for(self, graph: Graph) -> None:
         """Raises InputError if a tensor is missing, left over or misshapen. Without weights, there is none to check."""
         if self.source and self.tensors:
-            match_tensors(graph, self.tensors, self.source)
+            match_tensors(graph, self.tensors, self.source, self.scheme)
+
+    def _storages(self, graph: Graph, scheme: Scheme) -> dict[str, Storage]:
+        """Of the packed matrices. Without weights, the settings alone say which those are."""
+        if self.source and self.tensors:
+            matrices = take_matrices(graph, scheme, dict(self.tensors), self.source.label)
+            return {name: replace(matrix.storage, form=matrix.form) for name, matrix in matrices.items()}
+        return {name: it for name, _, _ in linears(graph) if (it := scheme.storage_of(name.removesuffix(".weight")))}
 
 
 def open_checkpoint(model: ModelSpec) -> Checkpoint:
@@ -81,7 +108,9 @@ def open_checkpoint(model: ModelSpec) -> Checkpoint:
 
 def _open(model: ModelSpec) -> Checkpoint:
     if model.architecture is not None:
-        preset = _describe(model.architecture, f"The preset {model.name}", {}, model.dtype)
+        where = f"The preset {model.name}"
+        preset = _describe(model.architecture, where, {}, model.dtype)
+        preset = preset.with_settings(settings_in_config(model.architecture), where)
         # The config makes a folder's path absolute, so what lies in the working folder cannot reach the digest.
         if not model.source or _HUB_ID.fullmatch(model.source):
             return replace(preset, hub_id=model.source, revision=model.revision)
@@ -120,11 +149,13 @@ def _read(files: Files, wanted: DType | None) -> Checkpoint:
         raise InputError(f"{files.label} has no config.json. {advice}")
 
     raw, where = files.json("config.json"), f"{files.label}/config.json"
-    canonical_config(raw, where)  # First, so that a quantised model is refused by its method's name.
+    settings = settings_in(files)
+    _describe(raw, where, {}, wanted).with_settings(*settings)  # First, so that a method is refused by its name.
     names, notes = choose_weight_files(files)
     tensors = stored_tensors(files, names)
-    refuse_packed(tensors, files.label)
-    described = _describe(raw, where, tensors, wanted)
+    described = _describe(raw, where, tensors, wanted).with_settings(*settings)
+    if not described.scheme:
+        refuse_packed(tensors, files.label)
     ends = tuple(sorted(end_tokens_in(files)))
     return replace(described, end_tokens=ends, notes=described.notes + notes, source=files)
 
@@ -148,8 +179,8 @@ def _choose_dtype(
 ) -> tuple[DType, list[str]]:
     # By count of values, since trainers often keep the norms' gains in float32 beside 16-bit matrices.
     sizes: Counter[str] = Counter()
-    for tensor in tensors.values():
-        if tensor.dtype in FLOATS:
+    for name, tensor in tensors.items():
+        if tensor.dtype in FLOATS and not SCALE.fullmatch(name):
             sizes[FLOATS[tensor.dtype][0]] += tensor.size // FLOATS[tensor.dtype][1]
     stored = max(sorted(sizes), key=sizes.__getitem__, default=declared)
     dtype: DType = wanted or ("fp16" if stored == "float16" else "bf16")

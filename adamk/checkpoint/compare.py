@@ -9,8 +9,8 @@ from adamk.errors import InputError
 # These leave a decode step's result alone, or show in the tensors or in other settings.
 _IMMATERIAL = frozenset({
     "architectures", "attention_dropout", "bos_token_id", "dtype", "eos_token_id", "initializer_range",
-    "max_position_embeddings", "max_window_layers", "pad_token_id", "pretraining_tp", "tie_word_embeddings",
-    "use_sliding_window",
+    "max_position_embeddings", "max_window_layers", "pad_token_id", "pretraining_tp", "quantization_config",
+    "tie_word_embeddings", "use_sliding_window",
 })  # fmt: skip
 
 

@@ -1,23 +1,24 @@
 """config.json, checked and put into one spelling, so that equal models build equal artifacts."""
 
 import json
-import math
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from adamk.checkpoint.quantisation.settings import CONFIG_KEYS
 from adamk.errors import InputError
 
 # These say how the file was made or how to load it, never what the model computes. Some hold a path, and some make
 # transformers fetch and run code. Keys that start with an underscore go too.
 _DROPPED = frozenset({
     "attn_implementation", "auto_map", "custom_pipelines", "dtype", "experts_implementation", "gradient_checkpointing",
-    "name_or_path", "output_attentions", "output_hidden_states", "quantization_config", "return_dict", "torch_dtype",
-    "transformers.js_config", "transformers_version", "unsloth_fixed", "unsloth_version", "use_cache",
+    "name_or_path", "output_attentions", "output_hidden_states", "return_dict", "torch_dtype",
+    "transformers.js_config", "transformers_version", "unsloth_fixed", "unsloth_version", "use_cache", *CONFIG_KEYS,
 })  # fmt: skip
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) is int or (type(value) is float and math.isfinite(value))
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
 
 
 def _is_whole(value: Any) -> bool:
@@ -59,7 +60,6 @@ _SIZED_ALIKE = frozenset({"llama", "mistral", "qwen2", "qwen3"})
 
 def canonical_config(raw: Mapping[str, Any], where: str) -> dict[str, Any]:
     """The architecture alone, with sorted keys and the rotary settings under `rope_parameters`."""
-    _refuse_quantised(raw, where)
     if "model_type" not in raw:
         raise InputError(f"{where} has no 'model_type'. Use the config.json that transformers saves with the model.")
     config = _typed({key: value for key, value in raw.items() if key not in _DROPPED and key[:1] != "_"}, where)
@@ -72,6 +72,12 @@ def canonical_config(raw: Mapping[str, Any], where: str) -> dict[str, Any]:
     if rope := _take_rope(config, where):
         config["rope_parameters"] = rope
     return dict(sorted(config.items()))
+
+
+def config_file(config: Mapping[str, Any]) -> bytes:
+    """A checkpoint's config as an artifact holds it. The order of quantisation's patterns counts, so it is kept."""
+    in_order = {key: config[key] for key in CONFIG_KEYS if key in config}
+    return (json.dumps(json.loads(json.dumps(dict(config), sort_keys=True)) | in_order, indent=2) + "\n").encode()
 
 
 def declared_dtype(raw: Mapping[str, Any], where: str) -> str | None:
@@ -91,16 +97,6 @@ def end_tokens(settings: Mapping[str, Any], where: str) -> set[int]:
     if not all(map(_is_whole, ids)):
         raise InputError(f"{where}: 'eos_token_id' is {json.dumps(given)}. It must be a token id or a list of them.")
     return {int(token) for token in ids if token >= 0}  # Some trainers write -1 for "none".
-
-
-def _refuse_quantised(raw: Mapping[str, Any], where: str) -> None:
-    for key in ("quantization_config", "compression_config", "quantization"):
-        if settings := raw.get(key):
-            method = settings.get("quant_method") if isinstance(settings, Mapping) else settings
-            raise InputError(
-                f"{where}: '{key}' says that the weights are quantised ({method or 'method not named'}), "
-                "which adamk does not support yet. Use the model's fp16 or bf16 checkpoint."
-            )
 
 
 def _typed(settings: Mapping[str, Any], where: str, prefix: str = "") -> dict[str, Any]:

@@ -14,6 +14,8 @@ from adamk.errors import InputError
 
 FLOATS = {"F16": ("float16", 2), "BF16": ("bfloat16", 2), "F32": ("float32", 4), "F64": ("float64", 8)}
 """The stored types that load, each with torch's name for it and its bytes."""
+TYPES = FLOATS | {"F8_E4M3": ("float8_e4m3fn", 1), "I8": ("int8", 1), "I32": ("int32", 4), "I64": ("int64", 8)}
+"""With those that quantised matrices use."""
 
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -80,5 +82,5 @@ def _well_formed(entry: Any) -> bool:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(first), int(last)]}:
             if not all(isinstance(extent, int) and extent >= 0 for extent in shape):
                 return False
-            return last - first == prod(shape) * FLOATS[dtype][1] if dtype in FLOATS else last >= first
+            return last - first == prod(shape) * TYPES[dtype][1] if dtype in TYPES else last >= first
     return False

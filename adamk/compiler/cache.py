@@ -13,6 +13,7 @@ from adamk.artifact.store import open_stored
 from adamk.artifact.writing import write_file
 from adamk.cache import cache_folder
 from adamk.checkpoint import Checkpoint
+from adamk.checkpoint.config import config_file
 from adamk.compiler.fingerprint import toolchain_fingerprint
 from adamk.errors import AdamkError
 from adamk.passes.outside import outside_entries
@@ -70,7 +71,8 @@ class BuildCache:
             self._toolchain,
             replace(deployment, model=replace(deployment.model, source=checkpoint.hub_id)),
             repr(deployment.pipeline),  # `encode` sorts keys, but a pass sees its options in the order written
-            [checkpoint.config, checkpoint.dtype, checkpoint.max_positions, checkpoint.end_tokens, checkpoint.revision],
+            config_file(checkpoint.config).decode(),
+            [checkpoint.dtype, checkpoint.max_positions, checkpoint.end_tokens, checkpoint.revision],
             {name: (tensor.dtype, tensor.shape) for name, tensor in checkpoint.tensors.items()},
             checkpoint.weight_files() if reads_weights else None,
             bundled_hashes(checkpoint) if deployment.bundle_weights and kind == "artifact" else None,

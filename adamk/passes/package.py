@@ -11,6 +11,7 @@ from adamk.artifact.plan import Plan
 from adamk.artifact.record import MODEL_CONFIG, WEIGHT_INDEX, HostNeeds, Record, Tools, origin_of
 from adamk.artifact.weights import WeightIndex
 from adamk.checkpoint import Checkpoint
+from adamk.checkpoint.config import config_file
 from adamk.ir.kernels import Kernels
 from adamk.ir.opgraph import OpGraph
 from adamk.ir.schedule import Proven
@@ -51,7 +52,7 @@ class Package:
         )
         index = WeightIndex(checkpoint.weight_files(), graph.graph.tensors())
         bundled = bundled_files(checkpoint) if deployment.bundle_weights else {}
-        bundle = Bundle(record, {MODEL_CONFIG: encode(checkpoint.config), WEIGHT_INDEX: encode(index)}, bundled)
+        bundle = Bundle(record, {MODEL_CONFIG: config_file(checkpoint.config), WEIGHT_INDEX: encode(index)}, bundled)
         for value in (graph, plan, kernels):
             bundle = bundle.with_files(value.files())
         return bundle.with_files({f"schedule/{name}": data for name, data in schedule.files().items()})

@@ -10,16 +10,18 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
+from adamk.artifact.quantised import own_copies
 from adamk.artifact.store import open_artifact
-from adamk.checkpoint.headers import FLOATS
+from adamk.checkpoint.headers import FLOATS, StoredTensor
 from adamk.errors import DoesNotFitError
 from adamk.runtime.cache import PagedCache
 from adamk.runtime.decoders import Decoder, InterpretedDecoder, KernelDecoder
-from adamk.runtime.dtypes import torch_dtype
+from adamk.runtime.dtypes import tensor_types, torch_dtype
 from adamk.runtime.engine import Engine
 from adamk.runtime.interpreter import Interpreter
 from adamk.runtime.sources import FoundWeights, TokenizerSource, find_weights
-from adamk.runtime.weights import adopt_weights, random_weights, stream_weights, usable
+from adamk.runtime.streaming import stream_weights
+from adamk.runtime.weights import adopt_weights, random_weights, usable
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,8 @@ def usable_device(artifact: Artifact, name: str, given: Mapping[str, Tensor]) ->
     from adamk.runtime import host  # CUDA's bindings are imported only for a GPU.
 
     device = host.select_device(name)
-    used = (given[tensor] for tensor in artifact.graph.tensors() if tensor in given)
-    resident = (t for t in used if isinstance(t, Tensor) and usable(t, device, torch_dtype(artifact.graph.dtype)))
+    used = ((given.get(name), dtype) for name, (dtype, _) in tensor_types(artifact.graph).items())
+    resident = (tensor for tensor, dtype in used if isinstance(tensor, Tensor) and usable(tensor, device, dtype))
     host.check_host(artifact, device, resident_bytes=sum(tensor.nbytes for tensor in resident))
     return device
 
@@ -98,12 +100,22 @@ def load_model(artifact: Artifact, given: str | Path | Mapping[str, Tensor] | No
         notes.append("The weights are random, so the output means nothing.")
     else:
         found = find_weights(artifact, given)
-        weights = stream_weights(found.folder, found.tensors, device, torch_dtype(graph.dtype))
+        weights = stream_weights(found.folder, found.tensors, graph, device, torch_dtype(graph.dtype))
         notes += [*found.notes, *_conversion_notes(found, artifact)]
     if device.type == "cpu":
         notes.append("The megakernel is not in use: on the CPU, PyTorch runs the artifact's graph.")
     end_tokens = frozenset({*artifact.end_tokens, *(found.end_tokens if found else ())})
     return Model(artifact, weights, TokenizerSource(artifact, found), end_tokens, tuple(notes))
+
+
+def load_own_copies(artifact: Artifact, given: str | Path | None, device: torch.device) -> dict[str, Tensor]:
+    """Only the tensors that a plugin cannot borrow from its engine. `given` is a folder, found as for `load`."""
+    graph = artifact.graph
+    if not (names := own_copies(graph)):
+        return {}
+    found = find_weights(artifact, given)
+    with loading(device):
+        return stream_weights(found.folder, found.tensors, graph, device, torch_dtype(graph.dtype), set(names))
 
 
 def _assemble(artifact: Artifact, given: str | Path | Mapping[str, Tensor] | None, device: torch.device) -> Engine:
@@ -129,7 +141,13 @@ def _kernel_decoder(artifact: Artifact, weights: Mapping[str, Tensor], cache: Pa
 
 
 def _conversion_notes(found: FoundWeights, artifact: Artifact) -> list[str]:
-    stored, _ = FLOATS[max(found.tensors.values(), key=lambda tensor: tensor.size).dtype]
-    if getattr(torch, stored) == torch_dtype(artifact.graph.dtype):
-        return []
-    return [f"The weights are stored in {stored} and run in {artifact.graph.dtype}, as the artifact was built."]
+    graph, notes = artifact.graph, []
+    plain = {name: tensor for name, tensor in found.tensors.items() if isinstance(tensor, StoredTensor)}
+    stored, _ = FLOATS[max(plain.values(), key=lambda tensor: tensor.size).dtype]
+    if getattr(torch, stored) != torch_dtype(graph.dtype):
+        notes.append(f"The weights are stored in {stored} and run in {graph.dtype}, as the artifact was built.")
+    if labels := sorted({form.label for name, form in graph.formats().items() if name in plain}):
+        notes.append(
+            f"Weights were rounded to {' and '.join(labels)} as they loaded. `adamk verify` shows what that costs."
+        )
+    return notes

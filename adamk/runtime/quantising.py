@@ -18,7 +18,7 @@ def quantise(matrix: Tensor, form: WeightFormat) -> Quantised:
     low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
     top = (1 << form.bits) - 1
     reach = 2 * torch.maximum(-low, high) if form.symmetric else high - low
-    scales = (reach / (2 * _FP8_MOST if form.codes == "fp8" else top)).to(SCALE_TYPES[form.scale_type])
+    scales = _rounded_up(reach / (2 * _FP8_MOST if form.codes == "fp8" else top), SCALE_TYPES[form.scale_type])
     steps = scales.float().masked_fill(scales == 0, 1)
     zeros = None if form.symmetric else (-low / steps).round_().clamp_(0, top)
     if form.codes == "fp8":
@@ -34,3 +34,10 @@ def quantise_packed(matrix: Tensor, form: WeightFormat, device: torch.device | s
     for rows, slabs in row_pieces(matrix.shape, packed.device):
         packed[slabs] = pack(quantise(matrix[rows].to(packed.device), form), form)
     return packed
+
+
+def _rounded_up(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """A scale that was rounded down would clip its group's largest weight."""
+    nearest = scales.to(dtype)
+    bits = nearest.view(torch.int32 if dtype == torch.float32 else torch.int16)
+    return (bits + (nearest.float() < scales)).view(dtype)

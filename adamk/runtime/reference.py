@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from adamk.artifact.graph import PACKED_COPY, Graph
-from adamk.artifact.quantised import HEAD, orderings, unquantised
+from adamk.artifact.graph import Graph
+from adamk.artifact.quantised import linears, orderings, unquantised
 from adamk.runtime.packing import unpack
 
 
@@ -22,7 +22,7 @@ class Dequantised(Mapping[str, Tensor]):
         self._dtype = dtype
         self._shapes = self.graph.tensors()
         self._formats = graph.formats()
-        self._names = {HEAD: name for name in self._formats if name.endswith(PACKED_COPY)}
+        self._names = {name: weight.name for name, weight, layer in linears(graph) if layer is None}
         self._orders = {name: order for order, it in orderings(graph).items() for name in (*it.gains, *it.matrices)}
 
     def __getitem__(self, name: str) -> Tensor:

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from adamk.artifact.artifact import Artifact
-from adamk.checkpoint.accounting import find_tensors
+from adamk.checkpoint.accounting import Stored, find_tensors, scheme_in
 from adamk.checkpoint.checkpoint import end_tokens_in
 from adamk.checkpoint.compare import require_same_model
 from adamk.checkpoint.config import canonical_config
 from adamk.checkpoint.files import Files, choose_weight_files, some
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.generation import generation_notes
-from adamk.checkpoint.headers import StoredTensor
 from adamk.checkpoint.hub import open_repository
+from adamk.checkpoint.quantisation.settings import SETTINGS_FILES
 from adamk.checkpoint.tokenizer import TOKENIZER_FILES, VOCABULARIES, Tokenizer
 from adamk.errors import CheckError, InputError, UnavailableError
 
@@ -28,7 +28,7 @@ class FoundWeights:
     """A folder that has been checked against the artifact."""
 
     folder: Folder
-    tensors: Mapping[str, StoredTensor]
+    tensors: Mapping[str, Stored]
     end_tokens: frozenset[int]
     """The folder's own. A preset does not know which fine-tuned weights it will be given."""
     notes: tuple[str, ...]
@@ -50,6 +50,8 @@ def find_weights(artifact: Artifact, given: str | Path | None) -> FoundWeights:
         raise UnavailableError(f"The artifact holds no weights, and this machine knows of none for it. {_OTHER_WAYS}")
     tensors = _check(artifact, folder)
     notes = (*choose_weight_files(folder)[1], *_config_notes(artifact, folder), *generation_notes(folder))
+    if scheme := scheme_in(folder, artifact.graph.dtype, artifact.model_config):
+        notes += scheme.notes
     return FoundWeights(folder, tensors, frozenset(end_tokens_in(folder)), notes, hub_id)
 
 
@@ -104,8 +106,8 @@ def _download(artifact: Artifact, hub_id: str) -> Folder:
     try:
         repository = open_repository(hub_id, artifact.revision)
         _check(artifact, repository)  # From metadata, before gigabytes move.
-        small = {"generation_config.json", "model.safetensors.index.json", *TOKENIZER_FILES} & repository.names
-        return repository.download([*sorted(small), *choose_weight_files(repository)[0]])
+        small = {"generation_config.json", "model.safetensors.index.json", *SETTINGS_FILES, *TOKENIZER_FILES}
+        return repository.download([*sorted(small & repository.names), *choose_weight_files(repository)[0]])
     except UnavailableError as error:
         raise UnavailableError(f"The weights are out of reach. {error} {_OTHER_WAYS}") from None
 
@@ -116,9 +118,9 @@ def _config(files: Files) -> dict[str, object] | None:
     return canonical_config(files.json("config.json"), f"{files.label}/config.json")
 
 
-def _check(artifact: Artifact, files: Files) -> dict[str, StoredTensor]:
+def _check(artifact: Artifact, files: Files) -> dict[str, Stored]:
     config = _config(files)
-    tensors = find_tensors(artifact.graph, files)
+    tensors = find_tensors(artifact.graph, files, artifact.model_config)
     if isinstance(files, Folder) and files.path == artifact.own_weights():
         return tensors  # Opening the artifact checked them.
     if artifact.weight_files:

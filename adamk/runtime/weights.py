@@ -1,12 +1,8 @@
 """A graph's weights on a device: from a checkpoint, from the caller's tensors, or made up."""
 
-import os
 import zlib
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
-from queue import SimpleQueue
 
 import torch
 from torch import Tensor
@@ -15,15 +11,12 @@ from adamk.artifact.graph import PACKED_COPY, Graph
 from adamk.checkpoint.accounting import find_tensors
 from adamk.checkpoint.files import some
 from adamk.checkpoint.folder import Folder
-from adamk.checkpoint.headers import FLOATS, StoredTensor
 from adamk.errors import InputError
 from adamk.runtime.binding import COPY_ALIGNMENT
-from adamk.runtime.dtypes import torch_dtype
+from adamk.runtime.dtypes import tensor_types, torch_dtype
 from adamk.runtime.quantising import quantise_packed
+from adamk.runtime.streaming import stream_weights
 
-# Each reader has one buffer, and together they are all the host memory that loading to a GPU takes.
-_BUFFER_BYTES = 8 << 20
-_MAX_READERS = 8
 _DENSE = torch.contiguous_format
 
 
@@ -64,58 +57,60 @@ def load_weights(
 ) -> dict[str, Tensor]:
     """Checks a checkpoint folder against the graph, and reads it. `dtype` defaults to the graph's."""
     files = Folder(Path(folder))
-    return stream_weights(files, find_tensors(graph, files), torch.device(device), dtype or torch_dtype(graph.dtype))
-
-
-def stream_weights(
-    folder: Folder, stored: Mapping[str, StoredTensor], device: torch.device, dtype: torch.dtype
-) -> dict[str, Tensor]:
-    """Reads the tensors piece by piece. While one reader's piece crosses to the device, the others read theirs."""
-    readers = min(_MAX_READERS, os.cpu_count() or 1)
-    buffers: SimpleQueue[Tensor] = SimpleQueue()
-    with torch.inference_mode(False):  # The caller's mode does not reach the readers, who could not write otherwise.
-        weights = {name: torch.empty(tensor.shape, dtype=dtype, device=device) for name, tensor in stored.items()}
-        for _ in range(readers):
-            buffers.put(torch.empty(_BUFFER_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda"))
-
-    def read(job: tuple[StoredTensor, Tensor]) -> None:
-        buffer = buffers.get()
-        try:
-            _read_piece(folder, *job, buffer)
-        finally:
-            buffers.put(buffer)
-
-    jobs = [job for name, tensor in stored.items() for job in _pieces(tensor, weights[name])]
-    jobs.sort(key=lambda job: (job[0].file, job[0].offset))
-    with ThreadPoolExecutor(readers) as pool:
-        list(pool.map(read, jobs))
-    return weights
+    stored = find_tensors(graph, files)
+    return stream_weights(files, stored, graph, torch.device(device), dtype or torch_dtype(graph.dtype))
 
 
 def adopt_weights(given: Mapping[str, Tensor], graph: Graph, device: torch.device) -> dict[str, Tensor]:
-    """The caller's tensors, copied only where device, type or layout demand it. On a CPU, float32 stays float32."""
-    needed = graph.tensors()
+    """The caller's tensors, copied only where device, type or layout demand it. On a CPU, float32 stays float32.
+
+    They are a 16-bit model's, which are quantised as the graph says, or the `weights` of an engine with this graph.
+    """
     if others := [name for name, tensor in given.items() if not isinstance(tensor, Tensor) or tensor.is_meta]:
         raise InputError(f"The given weights must be torch tensors that hold values, and {some(others)} is not one.")
+    shapes, formats, orders = graph.tensors(), graph.formats(), graph.orders()
+    given = {name: given[source] for name in shapes if (source := name.removesuffix(PACKED_COPY)) in given} | {**given}
+    if all(tensor.is_floating_point() for tensor in given.values()):  # The columns are in the model's own order.
+        given |= {name: torch.arange(shapes[name][0], dtype=torch.int32) for name in orders}
+    _check_given(given, graph)
+
+    exact = device.type == "cpu" and all(
+        it.dtype == torch.float32 for it in map(given.__getitem__, shapes) if it.is_floating_point()
+    )
+    types = tensor_types(graph, torch.float32 if exact else None)
+
+    def adopted(name: str) -> Tensor:
+        tensor, (dtype, _) = given[name].detach(), types[name]
+        if name in formats and tensor.is_floating_point():
+            return quantise_packed(tensor, formats[name], device)
+        return tensor.to(device, dtype, copy=not usable(tensor, device, dtype), memory_format=_DENSE)
+
+    return {name: adopted(name) for name in shapes}
+
+
+def _check_given(given: Mapping[str, Tensor], graph: Graph) -> None:
+    needed, orders = graph.tensors(), graph.orders()
     if missing := [name for name in needed if name not in given]:
-        raise InputError(f"The given weights lack the tensor {some(missing)}.")
-    for name, shape in needed.items():
-        if tuple(given[name].shape) != shape or not given[name].is_floating_point():
+        foreign = any(name.endswith((".qweight", ".weight_packed")) for name in given)
+        advice = " For a quantised checkpoint, give its folder." * foreign
+        raise InputError(f"The given weights lack the tensor {some(missing)}.{advice}")
+    for name, (dtype, shape) in tensor_types(graph).items():
+        tensor = given[name]
+        # FP8 counts as floating point, but means nothing without its scales.
+        numbers = name not in orders and tensor.is_floating_point() and tensor.element_size() > 1
+        if (tensor.dtype, tuple(tensor.shape)) != (dtype, shape) and not (numbers and tensor.shape == needed[name]):
+            wanted = [f"floating-point numbers in the shape {list(needed[name])}"] * (name not in orders)
+            wanted += [f"{dtype} {list(shape)}"] * (not dtype.is_floating_point)
             raise InputError(
-                f"The given tensor '{name}' is {given[name].dtype} {list(given[name].shape)}, "
-                f"but the model needs floating-point numbers in the shape {list(shape)}."
+                f"The given tensor '{name}' is {tensor.dtype} {list(tensor.shape)}, "
+                f"but the model needs {', or '.join(wanted)}."
             )
+        if name in orders and not torch.equal(tensor.sort().values.cpu(), torch.arange(len(tensor), dtype=dtype)):
+            raise InputError(f"The given tensor '{name}' must hold each column's number once.")
     table = given[graph.prologue[0].weights[0].name]
     # A tied model's state_dict lists the table a second time, as the head.
     if extra := sorted(name for name in given.keys() - needed.keys() if not _same(given[name], table)):
         raise InputError(f"The given weights hold the tensor {some(extra)}, which the model does not use.")
-
-    exact = device.type == "cpu" and all(given[name].dtype == torch.float32 for name in needed)
-    dtype = torch.float32 if exact else torch_dtype(graph.dtype)
-    return {
-        name: given[name].detach().to(device, dtype, copy=not usable(given[name], device, dtype), memory_format=_DENSE)
-        for name in needed
-    }
 
 
 def usable(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> bool:
@@ -126,21 +121,3 @@ def usable(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> bool:
 
 def _same(one: Tensor, other: Tensor) -> bool:
     return (one.device, one.dtype) == (other.device, other.dtype) and torch.equal(one, other)
-
-
-def _pieces(stored: StoredTensor, target: Tensor) -> Iterator[tuple[StoredTensor, Tensor]]:
-    _, value_bytes = FLOATS[stored.dtype]
-    for number, part in enumerate(torch.split(target.view(-1), _BUFFER_BYTES // value_bytes)):
-        offset = stored.offset + number * _BUFFER_BYTES
-        yield replace(stored, shape=(len(part),), offset=offset, size=len(part) * value_bytes), part
-
-
-def _read_piece(folder: Folder, piece: StoredTensor, target: Tensor, buffer: Tensor) -> None:
-    content = buffer[: piece.size]
-    with folder.open(piece.file) as stream:
-        stream.seek(piece.offset)
-        if stream.readinto(content.numpy().data) != piece.size:
-            raise InputError(f"{folder.path / piece.file} was cut short while it was read. Try again once it is whole.")
-    values = content.view(getattr(torch, FLOATS[piece.dtype][0]))
-    # Another type is converted on the device. Either copy returns only when the buffer is free again.
-    target.copy_(values if values.dtype == target.dtype else values.to(target.device))

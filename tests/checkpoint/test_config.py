@@ -75,7 +75,7 @@ def test_every_spelling_of_rope_gives_one_config_that_transformers_reads(spellin
         ({"num_key_value_heads": 3}, r"\(4\) must be a multiple of 'num_key_value_heads' \(3\)"),
         ({"eos_token_id": "</s>"}, "'eos_token_id' is \"</s>\""),
         ({"torch_dtype": "int8"}, "'torch_dtype' is \"int8\""),
-        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, r"quantised \(gptq\)"),
+        ({"quantization_config": {"quant_method": "hqq", "bits": 4}}, r"quantised \(hqq\)"),
     ],
 )
 def test_a_bad_setting_is_named_with_its_file(tmp_path, changes, message):
@@ -181,13 +181,9 @@ def test_transformers_reads_public_configs_as_it_reads_their_canonical_form():
 
     compared = 0
     for path in REAL.glob("*/config.json"):
-        if "quantization_config" in path.read_text():
-            with pytest.raises(InputError, match=r"quantised \((awq|gptq|fp8)\)"):
-                read(path.parent)
-            continue
         theirs = AutoConfig.from_pretrained(path.parent, trust_remote_code=False).to_dict()
         ours = AutoConfig.for_model(**read(path.parent).config).to_dict()
-        for key in ours.keys() - {"_name_or_path", "dtype", "use_cache"}:
+        for key in ours.keys() - {"_name_or_path", "dtype", "use_cache", "quantization_config"}:
             assert ours[key] == theirs[key], (path, key)
         compared += 1
     assert compared

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from adamk.errors import InputError
-from adamk.runtime import weights as weights_module
+from adamk.runtime import reading
 from adamk.runtime.batch import Row
 from adamk.runtime.cache import PagedCache
 from adamk.runtime.interpreter import Interpreter
@@ -37,7 +37,7 @@ def test_random_weights_give_logits_of_order_one_that_do_not_echo_the_input(tied
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_tensors_larger_than_the_buffer_arrive_whole(tmp_path, monkeypatch, device, dtype):
-    monkeypatch.setattr(weights_module, "_BUFFER_BYTES", 5000)
+    monkeypatch.setattr(reading, "_BUFFER_BYTES", 5000)
     types = [torch.bfloat16, torch.float16, torch.float32]
     stored = {name: (tensor.float() / 3).to(types[i % 3]) for i, (name, tensor) in enumerate(tensors().items())}
     with torch.inference_mode():
@@ -59,7 +59,7 @@ def test_loading_keeps_no_second_copy(tmp_path):
     if "VmHWM" not in Path("/proc/self/status").read_text():
         pytest.skip("this kernel does not report a process's peak memory")
     grown = int(subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=Path(__file__).parents[2]))
-    buffers = weights_module._BUFFER_BYTES * weights_module._MAX_READERS
+    buffers = reading._BUFFER_BYTES * reading._MAX_READERS
     assert graph.parameters < grown < 2 * graph.parameters + buffers + (24 << 20)  # One table takes 98 MiB.
 
 

@@ -1,0 +1,130 @@
+"""Gathers the tensors that make up each quantised matrix, and checks their types and shapes against the settings."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from adamk.artifact.formats import ScaleType, WeightFormat
+from adamk.artifact.graph import Graph
+from adamk.artifact.quantised import linears
+from adamk.checkpoint.headers import FLOATS, StoredTensor
+from adamk.checkpoint.quantisation.scheme import Scheme, Storage
+from adamk.errors import InputError
+
+Shape = tuple[int, ...]
+
+SCALE = re.compile(r".*[._](scales|scale|scale_inv)")
+FOR_ACTIVATIONS = re.compile(r".*\.(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)")
+"""Tensors that only an engine which quantises activations or the KV cache reads."""
+_SCALE_TYPES: Mapping[str, ScaleType] = {"F16": "fp16", "BF16": "bf16", "F32": "fp32"}
+_WORD_BITS = 32
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    module: str
+    shape: tuple[int, ...]
+    storage: Storage
+    codes: StoredTensor
+    scales: StoredTensor
+    zeros: StoredTensor | None
+    groups: StoredTensor | None
+    """`g_idx`: each column's group."""
+
+    @property
+    def form(self) -> WeightFormat:
+        """The settings' format, unless the scales are of a type that its own could not hold."""
+        form = self.storage.form
+        return form if form.scale_type == "fp32" else replace(form, scale_type=_SCALE_TYPES[self.scales.dtype])
+
+
+def take_matrices(
+    graph: Graph, scheme: Scheme, tensors: dict[str, StoredTensor], label: str
+) -> dict[str, StoredMatrix]:
+    """The graph's matrices that are stored packed, by a checkpoint's names. Their tensors are removed from `tensors`.
+
+    One that is stored in 16 bits is left there, whatever the settings say: tools skip modules without recording it.
+    """
+    modules = {name: (name.removesuffix(".weight"), weight.shape) for name, weight, _ in linears(graph)}
+    return {
+        name: _take_matrix(module, shape, scheme, tensors, label)
+        for name, (module, shape) in modules.items()
+        if _is_packed(module, tensors)
+    }
+
+
+def _is_packed(module: str, tensors: Mapping[str, StoredTensor]) -> bool:
+    if f"{module}.qweight" in tensors or f"{module}.weight_packed" in tensors:
+        return True
+    return f"{module}.weight" in tensors and tensors[f"{module}.weight"].dtype not in FLOATS
+
+
+def _take_matrix(
+    module: str, shape: Shape, scheme: Scheme, tensors: dict[str, StoredTensor], label: str
+) -> StoredMatrix:
+    """Removes the module's packed tensors from `tensors`."""
+    storage = scheme.storage_of(module) or scheme.default
+    if storage is None:
+        raise InputError(
+            f"{label} stores '{module}' quantised, but its settings give no format for that module. "
+            "Use the weights and the config.json of one and the same checkpoint."
+        )
+
+    def take(spellings: Mapping[str, Mapping[str, Collection[Shape]]], needed: bool) -> StoredTensor | None:
+        name = next((name for name in spellings if f"{module}.{name}" in tensors), None)
+        if name is None:
+            if needed:
+                raise InputError(
+                    f"{label} lacks the tensor {module}.{next(iter(spellings))}, which its settings call for "
+                    f"({_described(storage)}). Use the weights and the settings of one and the same checkpoint."
+                )
+            return None
+        tensor, allowed = tensors.pop(f"{module}.{name}"), spellings[name]
+        if tensor.shape not in allowed.get(tensor.dtype, ()):
+            dtype = tensor.dtype if tensor.dtype in allowed else next(iter(allowed))
+            raise InputError(
+                f"{label}/{tensor.file} has '{module}.{name}' as {tensor.dtype} {list(tensor.shape)}, but a matrix of "
+                f"{list(shape)} in {_described(storage)} needs {dtype} {list(next(iter(allowed[dtype])))}. "
+                "Use the weights and the settings of one and the same checkpoint."
+            )
+        return tensor
+
+    needs = (True, True, storage.layout in ("gptq", "gptq_v2") or not storage.form.symmetric, storage.ordered)
+    codes, scales, zeros, groups = map(take, _parts(storage, *shape), needs)
+    assert codes and scales
+    tensors.pop(f"{module}.weight_shape", None)
+    return StoredMatrix(module, shape, storage, codes, scales, zeros, groups)
+
+
+def _described(storage: Storage) -> str:
+    form = storage.form
+    group = f"groups of {form.group}" if form.group else "whole rows"
+    return f"{storage.layout}, {form.codes}, {group}{', activation order' * storage.ordered}"
+
+
+def _parts(storage: Storage, rows: int, columns: int) -> Iterator[Mapping[str, Mapping[str, Collection[Shape]]]]:
+    """For the codes, scales, zero points and groups in turn: the shapes that each name may have in each type."""
+    form = storage.form
+    groups = form.groups(columns)
+    row_words, column_words = (-(-count * form.bits // _WORD_BITS) for count in (rows, columns))
+    indices = dict.fromkeys(("I32", "I64"), ((columns,),))
+    if storage.layout in ("gptq", "gptq_v2", "awq"):
+        yield {"qweight": {"I32": [(columns, row_words) if storage.layout == "awq" else (column_words, rows)]}}
+        yield {"scales": dict.fromkeys(_SCALE_TYPES, ((groups, rows),))}
+        yield {"qzeros": {"I32": [(groups, row_words)]}}
+        yield {"g_idx": indices}
+        return
+
+    grid: list[Shape] = [(-(-rows // storage.block_rows), groups)]
+    if not form.group:  # One scale for each row, or for the whole matrix.
+        grid += [(rows,), (), (1,), (1, 1)]
+    if form.codes == "fp8":
+        yield {"weight": {"F8_E4M3": [(rows, columns)]}}
+    else:
+        yield {"weight_packed": {"I32": [(rows, column_words)]}, "weight": {"I8": [(rows, columns)]}}
+    names = ("weight_scale_inv", "weight_scale") if storage.layout == "fp8" else ("weight_scale",)
+    yield dict.fromkeys(names, dict.fromkeys(_SCALE_TYPES, grid))
+    yield {
+        "weight_zero_point": {"F8_E4M3": grid} if form.codes == "fp8" else {"I32": [(row_words, groups)], "I8": grid}
+    }
+    yield {"weight_g_idx": indices}

@@ -1,0 +1,108 @@
+"""The scheme of each `quant_method`."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from adamk.artifact.formats import WHOLE_ROW, WeightFormat
+from adamk.checkpoint.quantisation.compressed import compressed_scheme
+from adamk.checkpoint.quantisation.scheme import OTHER_CHECKPOINT, Layout, Scheme, Settings, Storage
+from adamk.errors import InputError
+from adamk.spec import DType
+
+_HEAD = "lm_head"
+
+
+def scheme_of(values: Mapping[str, Any], dtype: DType, where: str) -> Scheme:
+    """For settings in canonical form. Raises InputError for any that adamk cannot follow."""
+    settings = Settings(values, where)
+    match method := values.get("quant_method"):
+        case "gptq":
+            return _gptq(settings)
+        case "awq":
+            return _awq(settings)
+        case "fp8":
+            return _fp8(settings)
+        case "compressed-tensors":
+            return compressed_scheme(settings, dtype)
+    raise InputError(
+        f"{where} says that the weights are quantised ({method or 'method not named'}). adamk reads gptq, awq, "
+        f"compressed-tensors and fp8. {OTHER_CHECKPOINT}"
+    )
+
+
+def _gptq(settings: Settings) -> Scheme:
+    layouts: tuple[Layout, ...] = ("gptq", "gptq_v2")
+    layout = settings.choice("checkpoint_format", layouts, "gptq")
+    settings.choice("is_marlin_format", (False,), False)
+    return _grouped(settings, layout)
+
+
+def _awq(settings: Settings) -> Scheme:
+    settings.choice("version", ("gemm",), "gemm")
+    if settings.values.get("backend") == "llm-awq":
+        raise settings.error("backend", f"adamk reads only AutoAWQ's GEMM layout. {OTHER_CHECKPOINT}")
+    return _grouped(settings, "awq")
+
+
+def _grouped(settings: Settings, layout: Layout) -> Scheme:
+    """GPTQ and AWQ, which GPTQModel describes with the same keys."""
+    for key in ("rotation", "adapter"):
+        if settings.values.get(key):
+            raise settings.error(key, f"adamk does not apply that. {OTHER_CHECKPOINT}")
+    default = _grouped_storage(settings, layout)
+    dynamic = settings.inner("dynamic")
+    rules: list[tuple[re.Pattern[str], Storage | None]] = []
+    for key in sorted(dynamic.values, key=lambda key: not key.startswith("-:")):  # Exclusions first, as in GPTQModel.
+        pattern = settings.pattern("dynamic", re.sub("^[-+]:", "", key))
+        if key.startswith("-:"):
+            rules.append((pattern, None))
+        else:
+            own = dynamic.inner(key)
+            rules.append((pattern, _grouped_storage(replace(own, values={**settings.values, **own.values}), layout)))
+    with_head = settings.get("lm_head", bool, False)
+    skipped, listed = settings.names("modules_to_not_convert"), settings.names("modules_in_block_to_quantize")
+
+    def storage_of(module: str) -> Storage | None:
+        wanted = with_head if module == _HEAD else not listed or any(f".{module}".endswith(f".{it}") for it in listed)
+        if not wanted or any(_names(module, it) for it in skipped):
+            return None
+        return next((storage for pattern, storage in rules if pattern.match(module)), default)
+
+    return Scheme(storage_of, default)
+
+
+def _grouped_storage(settings: Settings, layout: Layout) -> Storage:
+    settings.choice("pack_dtype", ("int32", "torch.int32"), "int32")
+    bits = settings.choice("bits", (4,), 4) if layout == "awq" else settings.choice("bits", (4, 8))
+    size = settings.get("group_size", int, 128)
+    group = WHOLE_ROW if size == -1 else size or -1
+    symmetric = layout != "awq" and settings.get("sym", bool, True)
+    form = settings.form("group_size", "int4" if bits == 4 else "int8", group, symmetric, "fp16")
+    # With static groups, the order of quantising changes and the groups stay where they were.
+    scattered = settings.get("desc_act", bool, False) and not settings.get("static_groups", bool, False)
+    return Storage(layout, form, ordered=scattered and layout != "awq" and group != WHOLE_ROW)
+
+
+def _fp8(settings: Settings) -> Scheme:
+    for key in ("fmt", "format"):
+        settings.choice(key, ("e4m3", "float8_e4m3fn"), "e4m3")
+    if settings.values.get("weight_scale_semantics"):  # GPTQModel's files divide by a tensor that others multiply by.
+        raise settings.error("weight_scale_semantics", f"adamk does not read GPTQModel's FP8. {OTHER_CHECKPOINT}")
+    default = Storage("fp8", WeightFormat("fp8", WHOLE_ROW, True, "fp32"))
+    if settings.values.get("weight_block_size") is not None:
+        rows, columns = settings.block("weight_block_size")
+        default = Storage("fp8", settings.form("weight_block_size", "fp8", columns, True, "fp32"), block_rows=rows)
+    skipped = [_HEAD, *settings.names("modules_to_not_convert"), *settings.names("ignored_layers")]
+    unapplied = ("activations", *["the KV cache"] * bool(settings.values.get("kv_cache_scheme")))
+    return Scheme(lambda module: None if any(_names(module, it) for it in skipped) else default, default, unapplied)
+
+
+def _names(module: str, entry: str) -> bool:
+    """An entry is a run of whole parts of the name, or, as transformers allows, a pattern for its start."""
+    with suppress(re.error):
+        if re.match(rf"(?:{entry})(?:\.|$)", module):
+            return True
+    return f".{entry.strip('.')}." in f".{module}."

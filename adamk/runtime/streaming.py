@@ -1,0 +1,142 @@
+"""Loads a checkpoint's tensors as a graph wants them: converted, quantised, repacked and reordered on the device."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from adamk.artifact.formats import WeightFormat
+from adamk.artifact.graph import Graph
+from adamk.artifact.quantised import orderings
+from adamk.checkpoint.accounting import Stored
+from adamk.checkpoint.folder import Folder
+from adamk.checkpoint.headers import StoredTensor
+from adamk.checkpoint.quantisation.matrices import StoredMatrix
+from adamk.errors import InputError
+from adamk.runtime.packing import pack, row_pieces
+from adamk.runtime.quantising import quantise
+from adamk.runtime.reading import Reader
+from adamk.runtime.repacking import repack
+
+# Stored bytes that wait on the device to be packed, or one matrix if that is more. A GPU's keep all readers busy.
+_WAITING_BYTES = {"cuda": 128 << 20, "cpu": 8 << 20}
+
+
+@dataclass(frozen=True)
+class _Job:
+    parts: Mapping[str, StoredTensor]
+    finish: Callable[[Mapping[str, Tensor]], None]
+
+
+def stream_weights(
+    folder: Folder,
+    stored: Mapping[str, Stored],
+    graph: Graph,
+    device: torch.device,
+    dtype: torch.dtype,
+    names: Collection[str] | None = None,
+) -> dict[str, Tensor]:
+    """`stored` is from `find_tensors`. It gives all the graph's tensors, or those in `names`."""
+    reader, formats = Reader(folder, device), graph.formats()
+    wanted = [name for name in graph.tensors() if names is None or name in names]
+    weights, columns = _orders(reader, stored, graph)
+
+    plain = {name: it for name in wanted if name not in formats and isinstance(it := stored.get(name), StoredTensor)}
+    weights |= zip(plain, reader.read(list(plain.values()), dtype), strict=True)
+    for name in plain.keys() & columns.keys():
+        weights[name] = weights[name].index_select(-1, columns[name])
+
+    def keep(name: str, matrix: StoredMatrix, parts: Mapping[str, Tensor]) -> None:
+        weights[name] = repack(matrix, parts, formats[name], columns.get(name), folder.label)
+
+    jobs = []
+    for name in filter(formats.__contains__, wanted):
+        if isinstance(it := stored[name], StoredMatrix):
+            parts = {"codes": it.codes, "scales": it.scales, **({"zeros": it.zeros} if it.zeros else {})}
+            jobs.append(_Job(parts, partial(keep, name, it)))
+        else:
+            weights[name] = torch.empty(formats[name].packed_shape(*it.shape), dtype=torch.uint8, device=device)
+            jobs += _quantising_jobs(it, formats[name], columns.get(name), weights[name])
+    for batch in _batches(jobs, _WAITING_BYTES.get(device.type, 0)):
+        _run(reader, batch)
+    return {name: weights[name] for name in wanted}
+
+
+def _quantising_jobs(source: StoredTensor, form: WeightFormat, order: Tensor | None, packed: Tensor) -> Iterator[_Job]:
+    def finish(slabs: slice, parts: Mapping[str, Tensor]) -> None:
+        values = parts["rows"] if order is None else parts["rows"].index_select(1, order)
+        packed[slabs] = pack(quantise(values, form), form)
+
+    row_bytes = source.size // source.shape[0]
+    for rows, slabs in row_pieces(source.shape, packed.device):
+        count, offset = rows.stop - rows.start, source.offset + rows.start * row_bytes
+        piece = replace(source, shape=(count, source.shape[1]), offset=offset, size=count * row_bytes)
+        yield _Job({"rows": piece}, partial(finish, slabs))
+
+
+def _batches(jobs: Sequence[_Job], most_bytes: int) -> Iterator[list[_Job]]:
+    batch: list[_Job] = []
+    total = 0
+    for job in jobs:
+        size = sum(part.size for part in job.parts.values())
+        if batch and total + size > most_bytes:
+            yield batch
+            batch, total = [], 0
+        batch.append(job)
+        total += size
+    if batch:
+        yield batch
+
+
+def _run(reader: Reader, jobs: Sequence[_Job]) -> None:
+    tensors = iter(reader.read([part for job in jobs for part in job.parts.values()]))
+    for job in jobs:
+        job.finish({key: next(tensors) for key in job.parts})
+
+
+def _orders(reader: Reader, stored: Mapping[str, Stored], graph: Graph) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Each `reorder` op's order by its own name, and by the names of the tensors whose columns follow it."""
+    matrices = {name: it for name, it in stored.items() if isinstance(it, StoredMatrix)}
+    listed = {name: it.groups for name, it in matrices.items() if it.groups}
+    groups = dict(zip(listed, reader.read(list(listed.values()), torch.int32), strict=True))
+
+    def in_turn(name: str) -> Tensor:
+        width, size = matrices[name].shape[1], matrices[name].storage.form.group
+        return torch.arange(width, dtype=torch.int32, device=reader.device) // (size or width)
+
+    def groups_of(name: str) -> Tensor:
+        unset = name not in groups or (groups[name] == -1).all()  # compressed-tensors fills an unused one with -1.
+        return in_turn(name) if unset else groups[name]
+
+    label, shapes = reader.folder.label, graph.tensors()
+    for name in groups:
+        if not torch.equal(groups_of(name).sort().values, in_turn(name)):
+            raise InputError(
+                f"{label}: the g_idx of '{matrices[name].module}' does not give each group the number of columns that "
+                "the settings' group size does. Use the weights and the settings of one and the same checkpoint."
+            )
+
+    orders, columns = {}, {}
+    for order_name, ordering in orderings(graph).items():
+        order = torch.arange(shapes[order_name][0], dtype=torch.int32, device=reader.device)
+        sharing = [name for name in ordering.matrices if name in matrices]
+        for name in sharing:  # Stable sorts, one after another, find an order that suits all of them if there is one.
+            order = order[groups_of(name)[order].argsort(stable=True)]
+        if not all(torch.equal(groups_of(name)[order], in_turn(name)) for name in sharing):
+            raise InputError(
+                f"{label}: {', '.join(matrices[name].module for name in sharing)} read the same input, but their "
+                "g_idx order its columns differently. adamk needs one activation order for them all."
+            )
+        orders[order_name] = order
+        columns |= dict.fromkeys((*ordering.gains, *ordering.matrices), order)
+
+    for name in groups:
+        if name not in columns and not torch.equal(groups_of(name), in_turn(name)):
+            raise InputError(
+                f"{label}: the g_idx of '{matrices[name].module}' is in activation order, and the artifact was built "
+                "without one. Build from this folder, with 'desc_act' true and 'static_groups' false in its settings "
+                "(for compressed-tensors, 'actorder' as \"group\")."
+            )
+    return orders, columns
