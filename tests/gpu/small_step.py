@@ -2,13 +2,13 @@
 
 import sys
 
-from tests.graphs import decoder
+from tests.graphs import decoder, packed
 from tests.kernels.rig import Rig
 
 if __name__ == "__main__":
     graph = decoder(584, 1096, 9, 3, 48, vocabulary=1001, bias=True, head_norm=True)
     rig = Rig(
-        graph,
+        packed(graph, None, ordered=True, down_proj=[None, "int4/g32/asym/fp16"], logits="fp8/row/sym/fp32"),
         "cuda",
         batch=2,
         code_path=sys.argv[1],

@@ -9,9 +9,9 @@ from random import Random
 import pytest
 import torch
 
-from tests.graphs import decoder
+from tests.graphs import decoder, packed
 from tests.kernels import contract
-from tests.kernels.cases import CASES
+from tests.kernels.cases import CASES, INT4
 from tests.kernels.rig import Rig
 
 pytestmark = pytest.mark.gpu
@@ -27,9 +27,9 @@ def test_logits_tokens_and_cache_match_float32(case, sms):
         rig.assert_matches(lengths, seed)
 
 
-@pytest.fixture(scope="module")
-def rig():
-    return Rig(contract.GRAPH, "cuda", **contract.OPTIONS)
+@pytest.fixture(scope="module", params=contract.GRAPHS)
+def rig(request):
+    return Rig(contract.GRAPHS[request.param], "cuda", **contract.OPTIONS)
 
 
 @pytest.mark.parametrize("check", contract.CHECKS)
@@ -43,11 +43,13 @@ def test_a_stall_ends_in_an_error_that_names_the_wait(flaw, code_path):
     contract.assert_stall_is_named(flaw, "cuda", code_path, timeout_us=50_000)
 
 
+@pytest.mark.parametrize("form", [None, INT4])
 @pytest.mark.parametrize("batch", [1, 8])
 @pytest.mark.parametrize("code_path", PATHS)
-def test_thousands_of_replayed_steps_repeat_bit_for_bit(code_path, batch):
+def test_thousands_of_replayed_steps_repeat_bit_for_bit(code_path, batch, form):
     """A stale read hides inside any tolerance; only exact comparison finds it. Tags wrap many times here."""
     graph = decoder(1024, 3072, 16, 8, 128, layers=4, vocabulary=32001, head_norm=True)
+    graph = packed(graph, form, ordered=form is not None and code_path == "bulk")
     rig = Rig(graph, "cuda", batch, max_context=2100, code_path=code_path)
     start = [1 + 7 * row for row in range(batch)]
     rig.assert_matches([2100 - 263 * row for row in range(batch)])

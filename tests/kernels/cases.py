@@ -60,7 +60,10 @@ CASES = {
     ),
     "int8 with zero points in digits, two rows in chunks, strided pool": (
         packed(decoder(hidden=328, inner=584, layers=1), "int8/g64/asym/fp32", down_proj="int4/row/asym/bf16"),
-        {"batch": 2, "counted": 0, "digits": 1, "chunk_columns": 256, "page_bytes": 5120, "consumer_warps": 4, "interleaved": True},
+        {
+            "batch": 2, "counted": 0, "digits": 1, "chunk_columns": 256, "page_bytes": 5120, "consumer_warps": 4,
+            "interleaved": True,
+        },
         [[27, 3]],
     ),
     "a format for each module, thirteen rows behind counters": (

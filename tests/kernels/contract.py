@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from adamk.errors import CheckError
-from tests.graphs import decoder
+from adamk.runtime.packing import unpack
+from adamk.runtime.quantising import quantise_packed
+from tests.graphs import decoder, packed
 from tests.kernels.rig import TOLERANCES, Rig, distance
 
-GRAPH = decoder(dtype="fp16")
-OPTIONS = {"batch": 2, "max_context": 64, "attention_splits": 2, "counted": 0}
+GRAPHS = {"16-bit": decoder(dtype="fp16"), "digits": packed(decoder(dtype="fp16", layers=1), "int4/g128/sym/fp16")}
+OPTIONS = {"batch": 2, "max_context": 64, "attention_splits": 2, "counted": 0, "digits": 1}
 
 
 @contextmanager
@@ -72,6 +74,21 @@ def large_activations_survive_the_norm_in_fp16(rig):
         assert distance(rig.step([4], [20]), rig.reference([4], [20])) < TOLERANCES["fp16"]
 
 
+def small_activations_survive_beside_an_outlier(rig):
+    """The outlier's weights round to 0, so the result rests on values a thousandth its size."""
+    gain = rig.weights["model.layers.0.post_attention_layernorm.weight"]
+    readers = {name: rig.weights[name] for name in rig.weights if "layers.0.mlp" in name and "down" not in name}
+    with changed(gain, *readers.values()):
+        gain[5] = 1000
+        for name, tensor in readers.items():
+            form = rig.graph.formats().get(name)
+            matrix = unpack(tensor, form, rig.graph.tensors()[name], torch.float32) if form else tensor.clone()
+            matrix[:, 5] = 0
+            tensor.copy_(quantise_packed(matrix, form) if form else matrix)
+        rig.fill([20])
+        assert distance(rig.step([4], [20]), rig.reference([4], [20])) < TOLERANCES["fp16"]
+
+
 def bad_inputs_are_refused_until_a_reset(rig):
     rig.fill([8])
     good = rig.step([1], [8])
@@ -90,6 +107,7 @@ CHECKS = (
     the_first_of_tied_negative_logits_wins,
     a_row_that_is_not_finite_fails_alone,
     large_activations_survive_the_norm_in_fp16,
+    small_activations_survive_beside_an_outlier,
     bad_inputs_are_refused_until_a_reset,
 )
 

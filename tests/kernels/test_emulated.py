@@ -19,9 +19,9 @@ def test_logits_tokens_and_cache_match_float32(case):
         rig.assert_matches(lengths, seed)
 
 
-@pytest.fixture(scope="module")
-def rig():
-    return Rig(contract.GRAPH, **contract.OPTIONS)
+@pytest.fixture(scope="module", params=contract.GRAPHS)
+def rig(request):
+    return Rig(contract.GRAPHS[request.param], **contract.OPTIONS)
 
 
 @pytest.mark.parametrize("check", contract.CHECKS)

@@ -7,7 +7,7 @@ import pytest
 from adamk.artifact.graph import CARRIED, Op, Weight
 from adamk.errors import CheckError
 from adamk.passes.check import Check, prove
-from tests.graphs import decoder
+from tests.graphs import decoder, packed
 from tests.passes.shapes import best, search, target
 
 GRAPH = decoder(hidden=1024, inner=2048, heads=8, kv_heads=2, head_dim=64, layers=3)
@@ -95,6 +95,49 @@ def test_an_overwrite_that_no_hand_over_orders_is_rejected():
     skip = Op("linear", (CARRIED,), "skip", 1024, (Weight("model.layers.{layer}.skip.weight", (1024, 1024)),))
     graph = replace(GRAPH, body=(*GRAPH.body, skip, Op("add", ("out", "skip"), "last", 1024)))
     with pytest.raises(CheckError, match=r"skip of layer 0 on SM \d+ may overwrite `hidden` while skip of layer 0"):
+        prove(best(graph, TARGET), graph, TARGET.gpu)
+
+
+PACKED = packed(GRAPH, "int4/g128/sym/fp16", ordered=True, down_proj=["int8/row/sym/fp16", None, None])
+PACKED_TARGET = replace(TARGET, pin=PIN | {"page_bytes": 17408, "tile_rows": 16, "digits": 1})
+PACKED_QKV, PACKED_DOWN = 2, 10
+PACKED_FLAWS = {
+    "a reordering before its input": (swapped(3, 5), "deadlock"),
+    "a column not reordered": (step(1, bounds=lambda b: (1, *b[1:])), r"2 words of `\S+ordered` are never written"),
+    "a share inside a slab": (step(PACKED_QKV, bounds=lambda b: (0, b[1] + 1, *b[2:])), "starts inside a slab"),
+    "one slab to a tile": (tiling(PACKED_QKV, tile_rows=8), "uneven height"),
+    "a rarer format's tile too large": (tiling(PACKED_DOWN, rarer_tile_columns=(2048,)), "overruns its page"),
+    "a format without a tile": (tiling(PACKED_DOWN, rarer_tile_columns=()), "lacks a tile"),
+    "digits in the room of 16 bits": (tiling(PACKED_QKV, activation_row_bytes=2048), "activations overlap"),
+    "digits behind a counter": (tiling(PACKED_QKV, chunk_buffers=2), "cannot gather digits"),
+}
+
+
+@pytest.fixture(scope="module")
+def packed_schedule():
+    return best(PACKED, PACKED_TARGET)
+
+
+@pytest.mark.parametrize("flaw", PACKED_FLAWS)
+def test_a_broken_schedule_for_packed_weights_is_rejected(packed_schedule, flaw):
+    alter, message = PACKED_FLAWS[flaw]
+    assert prove(packed_schedule, PACKED, TARGET.gpu) > 100
+    with pytest.raises(CheckError, match=message):
+        prove(alter(packed_schedule), PACKED, TARGET.gpu)
+
+
+def test_an_sm_that_only_reorders_is_proved_safe():
+    """It gathers nothing, so all that it knows comes from the few words that it reorders."""
+    graph = packed(decoder(), "int4/g128/sym/fp16", ordered=True)
+    wanted = target(graph, context=64, pin={"page_bytes": 17408, "consumer_warps": 8})
+    assert prove(best(graph, wanted), graph, wanted.gpu) > 1000
+
+
+def test_an_overwrite_of_what_is_being_reordered_is_rejected():
+    """A reordering of the layer's input that nothing waits for may still be reading when the layer ends."""
+    stray = Op("reorder", (CARRIED,), "stray", 1024, (Weight("model.layers.{layer}.stray.order", (1024,)),))
+    graph = replace(GRAPH, body=(*GRAPH.body[:-2], stray, *GRAPH.body[-2:]))
+    with pytest.raises(CheckError, match=r"may overwrite `hidden` while stray of layer 0"):
         prove(best(graph, TARGET), graph, TARGET.gpu)
 
 

@@ -5,11 +5,20 @@ import pytest
 from adamk.artifact.graph import CARRIED, Op, Weight
 from adamk.errors import InputError
 from adamk.passes.fuse import fuse
-from tests.graphs import decoder
+from tests.graphs import decoder, packed
 
 
 def names(stages):
     return [stage.name for stage in stages]
+
+
+def test_matrices_share_a_stage_only_in_one_format():
+    stages = fuse(packed(decoder(), "int4/g128/sym/fp16", k_proj=None, up_proj=["fp8/row/sym/fp32", None])).stages
+    assert names(stages)[1:-1] == [
+        "self_attn.q_proj+v_proj", "self_attn.k_proj", "mixed", "self_attn.o_proj", "mlp.gate_proj", "mlp.up_proj",
+        "mlp.down_proj",
+    ]  # fmt: skip
+    assert [link.value for link in stages[6].segments[0].epilogue.inputs] == ["gate"]
 
 
 def test_a_llama_layer_has_five_stages():

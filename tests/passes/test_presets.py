@@ -19,11 +19,26 @@ if os.environ.get("ADAMK_TEST_ALL_PRESETS"):
     CASES = [(*pair, batch) for pair in product(model_presets(), ARCHITECTURES) for batch in (1, 16)]
 else:
     CASES = list(zip(model_presets(), cycle(ARCHITECTURES), cycle((1, 1, 1, 8, 16))))
+PACKED = [
+    ("llama7b", "w4a16", "l20", 1), ("qwen3-1.7b", "w4a16", "a100", 16), ("qwen2.5-1.5b", "fp8", "h100", 4),
+]  # fmt: skip
+if os.environ.get("ADAMK_TEST_ALL_PRESETS"):
+    models = cycle(
+        (
+            ("llama7b", "w4a16"),
+            ("qwen3-1.7b", "w4a16"),
+            ("qwen3-8b", "w8a16"),
+            ("llama70b", "w4a16"),
+            ("smollm2", "fp8"),
+        )
+    )
+    PACKED += [(*next(models), card, batch) for card in ARCHITECTURES for batch in (1, 4, 16)]
 
 
 @cache
-def graph_of(preset):
-    return Capture().run(*open_target(load_deployment([f"+model={preset}", "+gpu=h100"]), Progress())).graph
+def graph_of(preset, *overrides):
+    deployment = load_deployment([f"+model={preset}", "+gpu=h100", *overrides])
+    return Capture().run(*open_target(deployment, Progress())).graph
 
 
 def test_these_cards_stand_for_every_architecture():
@@ -32,7 +47,17 @@ def test_these_cards_stand_for_every_architecture():
 
 @pytest.mark.parametrize(("preset", "card", "batch"), CASES)
 def test_a_preset_compiles_without_spills(preset, card, batch):
-    graph = graph_of(preset)
+    assert_no_spills(graph_of(preset), card, batch)
+
+
+@pytest.mark.parametrize(("preset", "form", "card", "batch"), PACKED)
+def test_a_packed_preset_compiles_without_spills(preset, form, card, batch):
+    graph = graph_of(preset, f"model.quantization={form}")
+    assert graph.formats()
+    assert_no_spills(graph, card, batch)
+
+
+def assert_no_spills(graph, card, batch):
     wanted = target(graph, card, batch, context=2048)
     schedule = best(graph, wanted)
     prove(schedule, graph, wanted.gpu)
