@@ -1,7 +1,7 @@
 """What a deployment needs and how fast it should be. Every figure is a limit or a prediction, never a measurement."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from json import dumps, loads
 from typing import Any, Literal
 
@@ -15,6 +15,8 @@ class ModelSize:
     name: str
     parameters: int
     dtype: str
+    formats: Mapping[str, int] = field(default_factory=dict)
+    """How many matrices are packed in each format, such as `int4/g128/sym/fp16`."""
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,11 @@ class Memory:
     cache_bytes: int
     """KV pages for the largest batch at `max_context`."""
     working_bytes: int
-    """The CUDA context, prefill's activations and the kernel's scratch."""
+    """The CUDA context, the kernel's scratch, and prefill's activations and one unpacked matrix."""
     needed_bytes: int
     available_bytes: int
+    plugin_bytes: int = 0
+    """The packed copy that a plugin keeps beside its engine's own weights. It is not part of `needed_bytes`."""
 
     @property
     def fits(self) -> bool:

@@ -71,12 +71,17 @@ def print_plan(plan: Plan, explain: bool = True) -> None:
     """`explain` adds the reasons and the advice, which a refusal carries in its own message."""
     model, memory = plan.model, plan.memory
     field("model", f"{model.name}: {count(model.parameters)} parameters in {model.dtype}")
+    packed = (f"{number} {'matrix' if number == 1 else 'matrices'} in {form}" for form, number in model.formats.items())
+    if model.formats:
+        field("packed", ", ".join(packed))
     field(
         "memory",
         f"needs {size(memory.needed_bytes)} of {size(memory.available_bytes)}",
         f"weights {size(memory.weight_bytes)}, KV cache {size(memory.cache_bytes)}, "
         f"working {size(memory.working_bytes)}",
     )
+    if memory.plugin_bytes:
+        field("", f"in vLLM or TensorRT-LLM, a packed copy of {size(memory.plugin_bytes)} joins the engine's weights")
     stdout.print()
     _print_variants(plan)
     if plan.latency:
