@@ -10,16 +10,21 @@ from adamk.bench.workload import Workload
 from adamk.runtime.batch import Row
 from adamk.runtime.interpreter import Interpreter
 
+_DEEP_LAYERS, _DEEP_DEVIATION = 40, 4
+
 
 def scale_embedding(graph: Graph, random_weights: Mapping[str, Tensor]) -> None:
     """Gives the table a deviation of 1, in place.
 
     A tied one is drawn as small as a head. The first layers then drown it, and any bf16 result is 5% from float32.
+    The same happens over 80 layers, so a deep model's table is larger still. One wrong matrix shows all the same.
     """
     name = graph.prologue[0].weights[0].name
     table = random_weights[name]
     if any(weight.name.removesuffix(PACKED_COPY) == name for op in graph.epilogue for weight in op.weights):
         table *= table.shape[1] ** 0.5
+    if graph.layers > _DEEP_LAYERS:
+        table *= _DEEP_DEVIATION
 
 
 def prefill(weights: Mapping[str, Tensor], workload: Workload) -> None:

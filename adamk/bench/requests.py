@@ -10,7 +10,9 @@ from adamk.errors import CheckError, InputError
 from adamk.runtime import Engine
 from adamk.runtime.batch import Row
 from adamk.runtime.decoders import NOT_FINITE, Decoder, greedy
-from adamk.runtime.interpreter import Interpreter
+from adamk.runtime.serving.api import Options
+from adamk.runtime.serving.helpers import load_helpers
+from adamk.runtime.serving.prefill import open_prefill
 
 _SECONDS = 20
 """No request starts after this, once there are the fewest."""
@@ -35,7 +37,7 @@ class RequestTime:
 
 
 def time_requests(engine: Engine, decoder: Decoder) -> RequestTime:
-    """The batch's other rows end at `max_context`. Overwrites the engine's cache."""
+    """Prefill is the serving engine's. The batch's other rows end at `max_context`. Overwrites the engine's cache."""
     artifact, slo = engine.artifact, engine.artifact.slo
     steps = 0 if slo.request_ms is None else slo.output_tokens - 1
     if slo.prompt_tokens + steps > artifact.max_context:
@@ -49,11 +51,13 @@ def time_requests(engine: Engine, decoder: Decoder) -> RequestTime:
     tokens, tables = workload.tokens.tolist(), workload.tables.tolist()
     others = [Row([tokens[row]], artifact.max_context - steps, tables[row]) for row in range(1, batch)]
     prompt = Row(Random(0).choices(range(engine.graph.vocabulary), k=slo.prompt_tokens), 0, tables[0])
-    prefill = Interpreter(engine.graph, engine.weights, engine.cache)
+    size = min(Options().chunk_tokens, prompt.end)
+    chunks = [Row(prompt.tokens[at : at + size], at, prompt.pages) for at in range(0, prompt.end, size)]
+    prefill = open_prefill(artifact, engine.weights, engine.cache, load_helpers(artifact, workload.device), size, 1)
 
     def request() -> tuple[float, float]:
         start = perf_counter()
-        first = _finite(greedy(prefill.forward([prompt])))
+        first = _finite(greedy([prefill([chunk]) for chunk in chunks][-1]))
         first_ms = (perf_counter() - start) * 1e3
         for chosen in decoder.run([Row(first, prompt.end, prompt.pages), *others], steps) if steps else ():
             _finite(chosen)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from adamk.cli.options import add_artifact_argument, add_engine_options, add_source_options, open_named
 from adamk.cli.output import print_json, print_note
 from adamk.cli.verify_engine import add_engine_check_option, verify_engine
+from adamk.cli.verify_quality import add_quality_options, check_quality_options, verify_quality
 from adamk.errors import CheckError, DoesNotFitError
 
 if TYPE_CHECKING:
@@ -27,12 +28,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_artifact_argument(parser)
     add_source_options(parser)
     add_engine_options(parser)
+    add_quality_options(parser)
     add_engine_check_option(parser)
 
 
 def execute(args: Namespace) -> None:
     artifact = open_named(args.artifact, args)
     _report(args, "digests", f"every file matches {artifact.digest}", {"digest": artifact.digest})
+    check_quality_options(args, artifact)
     if args.engine:
         return verify_engine(args, artifact, partial(_report, args))
 
@@ -54,6 +57,8 @@ def execute(args: Namespace) -> None:
         _verify_logits(args, engine)
         if device.type == "cuda":  # the CPU runs one graph for them all
             _verify_variants(args, engine)
+        if engine.graph.formats():
+            verify_quality(args, engine, partial(_report, args))
         _verify_time(args, engine)
     except torch.OutOfMemoryError:
         raise DoesNotFitError(
@@ -65,9 +70,9 @@ def execute(args: Namespace) -> None:
 def _verify_logits(args: Namespace, engine: Engine) -> None:
     from adamk.bench.verify import check_logits
 
-    check = check_logits(engine)
+    check, weights = check_logits(engine), " on the dequantised weights" * bool(engine.graph.formats())
     text = (
-        f"{check.distance:.3g} from float32 transformers over {check.steps} steps; transformers in "
+        f"{check.distance:.3g} from float32 transformers{weights} over {check.steps} steps; transformers in "
         f"{engine.graph.dtype} is {check.transformers_distance:.3g} from it, which allows {check.allowed:.3g}; "
         f"a repeat {'is bit-identical' if check.repeatable else 'differs'}"
     )
@@ -144,8 +149,8 @@ def _time_requests(args: Namespace, engine: Engine) -> list[Goal]:
         return []
     time = time_requests(engine, decoder_of(engine))
     for label, key, allowed, latency, tokens in (
-        ("first token", "ttft_ms", slo.ttft_ms, time.first_token, ""),
-        ("a request", "request_ms", slo.request_ms, time.whole, f" and {time.output_tokens} new ones"),
+        ("prefill", "ttft_ms", slo.ttft_ms, time.first_token, ""),
+        ("request", "request_ms", slo.request_ms, time.whole, f" and {time.output_tokens} new ones"),
     ):
         if latency is None:
             continue

@@ -17,6 +17,7 @@ from adamk.bench.merge import merge_siblings
 from adamk.bench.precision import distance
 from adamk.bench.products import joined, times
 from adamk.bench.reference import float32_logits
+from adamk.bench.row import MAX_ERROR
 from adamk.bench.steps import InterpretedStep
 from adamk.bench.warm import _one_layer_of_each_kind
 from adamk.runtime.packing import dequantise
@@ -106,6 +107,16 @@ def test_a_tied_table_is_scaled_when_the_head_is_a_packed_copy():
     weights = random_weights(graph, "cpu")
     scale_embedding(graph, weights)
     assert weights["model.embed_tokens.weight"].float().std() == pytest.approx(1, abs=0.05)
+
+
+def test_eighty_layers_count_in_bf16_and_not_with_one_wrong_matrix():
+    graph = packed(decoder(heads=1, kv_heads=1, head_dim=128, layers=80, dtype="fp16"), W4)
+    weights, workload = random_weights(graph, "cpu"), workload_of(graph)
+    scale_embedding(graph, weights)
+    expected, name = float32_logits(weights, workload), "model.layers.{}.mlp.down_proj.weight"
+    assert distance(TorchStep(weights, workload).bind()()[0], expected) < MAX_ERROR
+    weights[name.format(79)] = weights[name.format(0)]
+    assert distance(float32_logits(weights, workload), expected) > 2 * MAX_ERROR
 
 
 def test_rows_name_their_formats_and_count_packed_bytes(tmp_path, capsys):

@@ -16,8 +16,8 @@ from tests.graphs import decoder
 from tests.models import FAMILIES, tiny_model
 
 
-def verify(capsys, folder, *arguments):
-    code = main(["verify", str(folder), "--weights", "random", "--device", "cpu", "--json", *arguments])
+def verify(capsys, folder, *arguments, weights="random"):
+    code = main(["verify", str(folder), "--weights", str(weights), "--device", "cpu", "--json", *arguments])
     captured = capsys.readouterr()
     return code, json.loads(captured.out, parse_constant=pytest.fail), captured.err
 

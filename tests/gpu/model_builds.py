@@ -3,8 +3,10 @@
 import json
 import os
 import traceback
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -12,12 +14,15 @@ import pytest
 import torch
 import transformers
 from filelock import FileLock
+from safetensors.torch import save_file
 
 import adamk
 from adamk.errors import UnavailableError
-from tests.gpu.cut_smollm2 import HUB_ID
+from tests.gpu.cut_smollm2 import HUB_ID, cut
 from tests.models import FAMILIES, save_tiny
+from tests.quantised import write_awq, write_gptq
 
+VALUES = "values.safetensors"
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -28,6 +33,10 @@ class Recipe:
     """A tiny checkpoint to write and build from."""
     dtype: str = "bf16"
     weights: str | None = "random"
+    cut: bool = False
+    """Builds from SmolLM2's first layers."""
+    convert: Callable | None = None
+    """Writes a quantised checkpoint from those first. The values that it stands for go beside it, as VALUES."""
 
 
 @dataclass(frozen=True)
@@ -42,12 +51,26 @@ def _smollm2():
     return Recipe((f"model.source={source}",), weights=source if folder else None)
 
 
+_L20_PATH = ("gpu.code_path=cp.async", "gpu.smem_bytes=101376")
 FULL_SIZE = {
     **{name: Recipe((f"+model={name}",)) for name in ("llama7b", "llama3.2-1b", "qwen2.5-1.5b", "qwen3-0.6b")},
-    "llama7b-cp.async": Recipe(("+model=llama7b", "gpu.code_path=cp.async", "gpu.smem_bytes=101376")),
+    "llama7b-cp.async": Recipe(("+model=llama7b", *_L20_PATH)),
 }
 TINY = {f"{family}-{dtype}": Recipe(family=family, dtype=dtype) for family in FAMILIES for dtype in DTYPES}
+_SHORT = "batch.max_context=512"
+_W4A16 = ("model.quantization=w4a16", _SHORT)
+PACKED = {
+    "packed-qwen3-1.7b": Recipe(("+model=qwen3-1.7b", *_W4A16)),
+    "packed-qwen3-1.7b-cp.async": Recipe(("+model=qwen3-1.7b", *_W4A16, *_L20_PATH)),
+    "packed-smollm2-w4a16-8-bit-head": Recipe((*_W4A16, "model.head_quantization=w8a16"), cut=True),
+    "packed-smollm2-w8a16": Recipe(("model.quantization=w8a16", _SHORT), cut=True),
+    "packed-smollm2-fp8": Recipe(("model.quantization=fp8", _SHORT), cut=True),
+    "packed-smollm2-gptq": Recipe((_SHORT,), cut=True, convert=partial(write_gptq, ordered=True)),
+    "packed-smollm2-awq": Recipe((_SHORT,), cut=True, convert=partial(write_awq, group=64)),
+}
 RECIPES = {
+    "packed-qwen2.5-1.5b-batch16": Recipe(("+model=qwen2.5-1.5b", *_W4A16, "batch=16", "slo.ttft_ms=100")),
+    **PACKED,
     **FULL_SIZE,
     "real-smollm2": _smollm2(),
     **TINY,
@@ -88,6 +111,15 @@ def _build(recipe, gpu, folder: Path):
         if recipe.family:
             weights = str(save_tiny(folder / "checkpoint", FAMILIES[recipe.family], dtype=DTYPES[recipe.dtype]))
             overrides += (f"model.source={weights}", f"model.dtype={recipe.dtype}")
+        if recipe.cut:
+            try:
+                weights = os.path.abspath(os.environ.get("ADAMK_TEST_SMOLLM2") or cut(folder / "cut"))
+            except OSError as error:
+                return {"unavailable": f"SmolLM2 cannot be downloaded ({type(error).__name__})."}
+            if recipe.convert:
+                save_file(recipe.convert(weights, folder / "checkpoint"), folder / VALUES)
+                weights = str(folder / "checkpoint")
+            overrides += (f"model.source={weights}",)
         return asdict(Built(str(adamk.build(*overrides, out=folder, allow_miss=True).path), weights))
     except Exception as error:
         if isinstance(error, UnavailableError) and f"model.source={HUB_ID}" in overrides:

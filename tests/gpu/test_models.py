@@ -4,10 +4,11 @@ import gc
 import json
 import os
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import adamk
 from adamk.artifact.cost import weight_bytes
@@ -18,9 +19,10 @@ from adamk.bench.upstream import Upstream
 from adamk.bench.verify import MAX_RATIO, check_logits, check_tokens
 from adamk.cli.main import main
 from adamk.runtime.host import describe, select_device
+from adamk.runtime.reference import Dequantised
 from adamk.runtime.weights import random_weights
 from tests.gpu.host_memory import peak_growth_bytes
-from tests.gpu.model_builds import FULL_SIZE, TINY, build_all, unpack
+from tests.gpu.model_builds import FULL_SIZE, PACKED, TINY, VALUES, build_all, unpack
 
 pytestmark = pytest.mark.gpu
 
@@ -77,7 +79,7 @@ def cache_distances(engine):
     return distances
 
 
-@using(*FULL_SIZE, "real-smollm2", *TINY)
+@using(*FULL_SIZE, "real-smollm2", *TINY, *PACKED)
 def test_logits_and_cache_match_transformers(built, request):
     engine = adamk.load(built.path, built.weights, DEVICE)
     for pages in (*engine.cache.keys, *engine.cache.values):
@@ -93,6 +95,31 @@ def test_logits_and_cache_match_transformers(built, request):
     assert not check.faults
     for kind, (ours, theirs) in distances.items():
         assert ours <= MAX_RATIO * theirs, kind
+
+
+@using("packed-smollm2-gptq", "packed-smollm2-awq")
+def test_repacking_on_the_card_keeps_every_value(built):
+    engine = adamk.load(built.path, built.weights, DEVICE)
+    loaded = Dequantised(engine.graph, engine.weights)
+    assert bool(engine.graph.orders()) == ("gptq" in built.path)
+    for name, values in load_file(Path(built.weights).parent / VALUES).items():
+        assert torch.equal(loaded[name].cpu(), values.to(torch.float32)), name
+
+
+@using("packed-smollm2-w8a16")
+def test_verify_finds_that_8_bits_cost_little(built, capsys):
+    code, result = command(capsys, "verify", built)
+    print(result["quantization"])
+    assert code == 0, result
+    assert 0 < result["quantization"]["kl_divergence"] < 0.01
+
+
+@using("packed-qwen2.5-1.5b-batch16")
+def test_verify_passes_a_full_batch_and_times_its_prefill(built, capsys):
+    code, result = command(capsys, "verify", built)
+    print(result.get("variants"), result.get("requests"))
+    assert code == 0, result
+    assert {variant["batch"] for variant in result["variants"]} == {16}
 
 
 @using("llama7b-cp.async")

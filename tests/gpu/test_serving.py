@@ -11,12 +11,12 @@ from adamk.runtime.megakernel import Megakernel
 from adamk.runtime.serving import opening
 from adamk.runtime.serving.api import Sampling
 from adamk.runtime.weights import random_weights
-from tests.graphs import decoder
+from tests.graphs import decoder, packed
 from tests.models import FAMILIES
 from tests.serving import contract
 from tests.serving import helper_cases as cases
 from tests.serving.clients import serving
-from tests.serving.helper_rig import PrefillRig, helpers_for
+from tests.serving.helper_rig import PrefillRig, assert_unpacks_exactly, helpers_for
 
 pytestmark = pytest.mark.gpu
 
@@ -24,6 +24,12 @@ REAL_SHAPES = {
     "llama7b": decoder(4096, 11008, 32, 32, 128, layers=1, vocabulary=32000, dtype="fp16"),
     "qwen3-1.7b": decoder(2048, 6144, 16, 8, 128, layers=1, vocabulary=151936, head_norm=True, tied=True),
 }
+PACKED_SHAPES = {
+    # The head is larger than the buffer that it is unpacked into.
+    "packed-llama7b": packed(REAL_SHAPES["llama7b"], "int4/g128/sym/fp16", ordered=True, logits="int8/g128/sym/fp16"),
+    "packed-qwen3-1.7b": packed(REAL_SHAPES["qwen3-1.7b"], "int4/g128/asym/fp16", down_proj="fp8/g128/sym/fp32"),
+}
+SHAPES = REAL_SHAPES | PACKED_SHAPES
 
 
 def build_tiny(folder, device):
@@ -60,7 +66,7 @@ def reference(artifact, weights):
 
 @cache
 def real_helpers(name):
-    return helpers_for(REAL_SHAPES[name], "cuda", 32)
+    return helpers_for(SHAPES[name], "cuda", 32)
 
 
 @pytest.mark.parametrize("check", contract.CHECKS)
@@ -107,9 +113,14 @@ def test_prefill_matches_float32(case):
         rig.assert_matches(counts)
 
 
-@pytest.mark.parametrize("name", REAL_SHAPES)
+@pytest.mark.parametrize("case", cases.PACKED)
+def test_unpacking_gives_the_bits_of_its_twin(case):
+    assert_unpacks_exactly(cases.PACKED[case], "cuda", helpers_for(cases.PACKED[case], "cuda"))
+
+
+@pytest.mark.parametrize("name", SHAPES)
 def test_graphed_prefill_of_a_real_layer_matches_float32_and_the_plain_one(name):
-    plain, graphed = (PrefillRig(REAL_SHAPES[name], "cuda", real_helpers(name), 1024, 32, on) for on in (False, True))
+    plain, graphed = (PrefillRig(SHAPES[name], "cuda", real_helpers(name), 1024, 32, on) for on in (False, True))
     for counts in ([64], [0, 1024], [300, 0, 7], [1, 0, 1], [600, 0, 129]):
         assert torch.equal(plain.assert_matches(counts), graphed.assert_matches(counts))
 

@@ -42,10 +42,8 @@ EVERY_FORMAT = (
     "fp8/g128/sym/fp32", "fp8/row/sym/bf16",
 )  # fmt: skip
 PACKED = {
-    "every format, fp16": packed_in_turn(
-        decoder(hidden=72, inner=300, bias=True, tied=True, dtype="fp16"), *EVERY_FORMAT
-    ),
-    "every format, reordered": packed_in_turn(decoder(inner=260, head_norm=True), *EVERY_FORMAT[::-1], ordered=True),
+    "packed, fp16": packed_in_turn(decoder(hidden=72, inner=300, bias=True, tied=True, dtype="fp16"), *EVERY_FORMAT),
+    "packed, reordered": packed_in_turn(decoder(inner=260, head_norm=True), *EVERY_FORMAT[::-1], ordered=True),
 }
 
 PREFILLS = {

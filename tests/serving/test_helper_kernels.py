@@ -29,11 +29,11 @@ def test_unpacking_gives_the_bits_of_its_twin(case):
 
 
 def test_a_matrix_larger_than_the_buffer_goes_in_pieces(monkeypatch):
-    graph = cases.PACKED["every format, fp16"]
+    graph = cases.PACKED["packed, fp16"]
     monkeypatch.setattr(helpers, "_PIECE_BYTES", 1)
     monkeypatch.setattr(helpers, "_PIECE_STEP", 56)
     assert helpers.unpack_scratch_bytes(graph) == 56 * 384 * 2
-    PrefillRig(graph, "cpu", helpers_of("every format, fp16"), 80).assert_matches([5, 2])
+    PrefillRig(graph, "cpu", helpers_of("packed, fp16"), 80).assert_matches([5, 2])
 
 
 @pytest.mark.parametrize("check", cases.SAMPLER_CHECKS)

@@ -25,7 +25,7 @@ def built(graph, card, folder):
 
 
 @pytest.mark.parametrize(
-    ("graph", "card"), [(LLAMA_7B, "a100"), (QWEN3_SMALL, "h100"), (PACKED["every format, reordered"], "a100")]
+    ("graph", "card"), [(LLAMA_7B, "a100"), (QWEN3_SMALL, "h100"), (PACKED["packed, reordered"], "a100")]
 )
 def test_an_artifact_gets_the_cubin_its_source_and_its_description(graph, card, tmp_path):
     artifact = built(graph, card, tmp_path)

@@ -23,7 +23,7 @@ from adamk.runtime.serving.executor import Executor
 from adamk.runtime.serving.helpers import load_helpers
 from adamk.runtime.serving.interpreted import InterpretedKernel
 from adamk.runtime.serving.pages import PagePool
-from adamk.runtime.serving.prefill import FusedPrefill
+from adamk.runtime.serving.prefill import open_prefill
 from adamk.runtime.serving.sampler import Sampler
 from adamk.runtime.serving.scheduler import Scheduler
 from adamk.runtime.serving.service import Parts, ThreadedService
@@ -116,15 +116,11 @@ def _executor(
         if info.batch >= rows:
             break
 
-    helpers, prefill, notes = load_helpers(artifact, device), interpreter.forward, []
-    if helpers and helpers.info.prefill:
-        fused = FusedPrefill(graph, model.weights, cache, helpers, chunk_tokens, rows, artifact.max_context)
-        if graphs:
-            fused.capture()
-        prefill = fused.forward
-    elif helpers:
+    helpers, notes = load_helpers(artifact, device), []
+    prefill = open_prefill(artifact, model.weights, cache, helpers, chunk_tokens, rows, graphs)
+    if helpers and not helpers.info.prefill:
         notes.append("No helper kernels cover this model's graph, so prefill runs op by op, which is slower.")
-    elif device.type == "cuda":
+    elif not helpers and device.type == "cuda":
         notes.append(
             "The artifact has no helper kernels, so prefill and sampling run op by op, which is slower. "
             "The pass adamk.passes.helpers.Helpers adds them."

@@ -5,7 +5,7 @@ device, from one buffer. So a single CUDA graph for each bucket serves every mix
 """
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 
@@ -13,10 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from adamk.artifact.artifact import Artifact
 from adamk.artifact.graph import CARRIED, LAYER, Graph
 from adamk.artifact.helpers import TILE_TOKENS, Step, Tile
 from adamk.runtime.batch import Row
 from adamk.runtime.cache import PagedCache
+from adamk.runtime.interpreter import Interpreter
 from adamk.runtime.serving.capture import Run, captured
 from adamk.runtime.serving.helpers import Helpers
 from adamk.runtime.serving.products import Products
@@ -31,6 +33,24 @@ def buckets_up_to(tokens: int) -> list[int]:
     while (last := buckets[-1]) < tokens:
         buckets.append(last + (last if last < 64 else 64 if last < 256 else max(128, 1 << last.bit_length() - 3)))
     return [*buckets[:-1], tokens]
+
+
+def open_prefill(
+    artifact: Artifact,
+    weights: Mapping[str, Tensor],
+    cache: PagedCache,
+    helpers: Helpers | None,
+    most_tokens: int,
+    most_rows: int,
+    graphs: bool = True,
+) -> Callable[[Sequence[Row]], Tensor]:
+    """`FusedPrefill.forward` where the helpers cover the graph, else the interpreter's."""
+    if not (helpers and helpers.info.prefill):
+        return Interpreter(artifact.graph, weights, cache).forward
+    fused = FusedPrefill(artifact.graph, weights, cache, helpers, most_tokens, most_rows, artifact.max_context)
+    if graphs:
+        fused.capture()
+    return fused.forward
 
 
 class FusedPrefill:
