@@ -1,4 +1,4 @@
-"""The part of `adamk verify` that reports what quantisation costs. It fails nothing: how much is too much is a choice."""
+"""The part of `adamk verify` that reports what quantisation costs. No figure fails it: the operator judges them."""
 
 from __future__ import annotations
 
