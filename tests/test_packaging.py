@@ -83,5 +83,7 @@ def test_every_imported_package_is_a_declared_dependency():
                 imported.add(node.module.partition(".")[0])
     providers = packages_distributions()
     # triton comes with each CUDA build of torch, at the version that torch needs.
-    outside = imported - sys.stdlib_module_names - {"adamk", "triton"}
+    # An engine's plugin imports that engine, which has an extra of its name.
+    engines = {"tensorrt_llm", "vllm"} & project["optional-dependencies"].keys()
+    outside = imported - sys.stdlib_module_names - {"adamk", "triton"} - engines
     assert {name for name in outside if declared.isdisjoint(map(canonical, providers.get(name, [])))} == set()

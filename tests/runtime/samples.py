@@ -18,16 +18,18 @@ def preset(hub_id=None, **config):
     return open_checkpoint(ModelSpec("tiny", hub_id, architecture=CONFIG | config))
 
 
-def write_artifact(parent, checkpoint=None, graph=GRAPH, batch_sizes=(1,), max_context=40, plan=None):
+def write_artifact(parent, checkpoint=None, graph=GRAPH, batch_sizes=(1,), max_context=40, plan=None, page_tokens=16):
     """What a build of this checkpoint leaves, the remembered folder included, but for the kernels' code."""
     checkpoint, sample = checkpoint or preset(), sample_bundle(plan=plan)
     deployment = replace(
         sample.record.deployment,
         model=ModelSpec("tiny", checkpoint.hub_id, checkpoint.revision, graph.dtype),
-        batch=BatchSpec(batch_sizes, max_context, page_tokens=16),
+        batch=BatchSpec(batch_sizes, max_context, page_tokens=page_tokens),
     )
     (kernel,) = sample.record.kernels
-    kernels = tuple(replace(kernel, batch=size, max_context=max_context, page_tokens=16) for size in batch_sizes)
+    kernels = tuple(
+        replace(kernel, batch=size, max_context=max_context, page_tokens=page_tokens) for size in batch_sizes
+    )
     record = replace(sample.record, deployment=deployment, kernels=kernels, end_tokens=checkpoint.end_tokens)
     index = WeightIndex(checkpoint.weight_files(), graph.tensors())
     layers = {GRAPH_FILE: encode(graph), MODEL_CONFIG: encode(checkpoint.config), WEIGHT_INDEX: encode(index)}

@@ -81,7 +81,7 @@ class Takeover:
         self.artifact = open_artifact(settings.artifact)
         self.declined: str | None = None
         self.comparisons: list[Comparison] = []
-        self._weights: Mapping[str, Tensor] = {}
+        self.weights: Mapping[str, Tensor] = {}
         self._infos = {info.batch: info for info in sorted(self.artifact.kernels, key=lambda info: info.max_context)}
         self._ledger: Ledger | None = None
         self._pool: Pool | None = None
@@ -109,7 +109,7 @@ class Takeover:
         self._pool = None
         with self.declining():
             check_host(self.artifact, host)
-            self._weights = weight_views(self.artifact.graph, parameters, own or {})
+            self.weights = weight_views(self.artifact.graph, parameters, own or {})
             if self._ledger is None:
                 self._ledger = Ledger(host.device, max(self._infos))
                 watch(self._attend)
@@ -212,11 +212,11 @@ class Takeover:
 
     def _bind(self, pool: Pool) -> None:
         self._pool, self._proven = None, set()
-        check_pool(self.artifact, pool, self._weights)
+        check_pool(self.artifact, pool, self.weights)
         self._retired += self._kernels.values()
         with torch.inference_mode(False):  # The logits go to callers in either mode.
             self._kernels = {
-                batch: bind_kernel(self.artifact, info, self._weights, pool) for batch, info in self._infos.items()
+                batch: bind_kernel(self.artifact, info, self.weights, pool) for batch, info in self._infos.items()
             }
         self._pool = pool
 
@@ -236,7 +236,7 @@ class Takeover:
                 raise CheckError(kernel.explain(word))
             return kernel.logits
 
-        with seeded_history(self.artifact.graph, self._weights, self._pool, live) if seeded else nullcontext():
+        with seeded_history(self.artifact.graph, self.weights, self._pool, live) if seeded else nullcontext():
             comparison = compare(trial, through_kernel, live, own)
         self.comparisons.append(comparison)
         self._write_report()

@@ -1,0 +1,70 @@
+"""Runs in vLLM's environment: `python -m tests.vllm_engine.driver JOBS.json RESULTS.json`, an engine for each job."""
+
+import gc
+import json
+import os
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+from adamk.artifact.store import open_artifact
+from adamk.artifact.vllm import engine_options
+from adamk.runtime.plugins.takeover import Takeover
+from adamk.runtime.plugins.vllm import adapter
+from tests.vllm_engine import shim
+
+
+def swapped(caches, pool_of=adapter.pool_of):
+    pool = pool_of(caches)
+    return replace(pool, keys=pool.values, values=pool.keys)
+
+
+def run(job):
+    import vllm
+
+    vllm.plugins.plugins_loaded = False  # Each job loads the entry points, as a new process would.
+    with ExitStack() as stack:
+        if job.get("asked", True):
+            stack.enter_context(patch.dict(os.environ, ADAMK_ARTIFACT=job["artifact"]))
+        if job.get("swap_keys_and_values"):
+            stack.enter_context(patch.object(adapter, "pool_of", swapped))
+        if job.get("skip_comparison"):
+            stack.enter_context(patch.object(Takeover, "_compare", lambda *_, **__: True))
+        options = engine_options(open_artifact(job["artifact"])) | job["options"]
+        engine = vllm.LLM(job["model"], skip_tokenizer_init=True, **options)
+        stack.callback(engine.llm_engine.engine_core.shutdown)
+        stack.callback(vllm.model_executor.model_loader.utils._MODEL_ARCH_BY_HASH.clear)
+        greedy = {"temperature": 0, "ignore_eos": True, "prompt_logprobs": 0, "logprobs": 0, "detokenize": False}
+        settings = [vllm.SamplingParams(max_tokens=count, **greedy) for count in job["tokens"]]
+        results = engine.generate([{"prompt_token_ids": ids} for ids in job["prompts"]], settings, use_tqdm=False)
+        (model,) = engine.apply_model(lambda model: model)
+        return describe(model) | {
+            "tokens": [list(result.outputs[0].token_ids) for result in results],
+            "logprobs": [logprobs_of(result) for result in results],
+        }
+
+
+def logprobs_of(result):
+    """Of each token but the prompt's first."""
+    places = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
+    return [entry.logprob for place in places for entry in place.values()]
+
+
+def describe(model):
+    if not hasattr(model, "adamk"):
+        return {"report": None}
+    plugin = model.adamk.takeover
+    engines = {tensor.untyped_storage().data_ptr() for tensor in model.parameters()}
+    copied = [name for name, view in plugin.weights.items() if view.untyped_storage().data_ptr() not in engines]
+    return {"report": plugin.report(), "copied": copied, "model_class": type(model).__name__}
+
+
+if __name__ == "__main__":
+    shim.install()
+    results = {}
+    for name, job in json.loads(Path(sys.argv[1]).read_text()).items():
+        results[name] = run(job)
+        gc.collect()
+    Path(sys.argv[2]).write_text(json.dumps(results))

@@ -1,0 +1,133 @@
+"""Lets vLLM's CUDA wheel run on a CPU, by supplying in PyTorch what its CPU build has in C++.
+
+The scheduler, the block manager, the loader, the models and the model runner stay vLLM's. Attention is this file's,
+over pages laid out as vLLM's FLASH_ATTN backend documents them.
+"""
+
+import sys
+
+import torch
+from torch.nn.functional import linear
+
+
+def spans(requests, starts):
+    """For each row of a batch: its number, its request's number, and where its tokens start and end."""
+    bounds = starts.tolist()
+    return [(row, request, bounds[row], bounds[row + 1]) for row, request in enumerate(requests.tolist())]
+
+
+def gather_block_table_cpu(table, output, requests, counts, padded):
+    for row, request in enumerate(requests.tolist()):
+        output[row, : counts[request]] = table[request, : counts[request]]
+
+
+def compute_slot_mapping_cpu(table, slots, requests, starts, positions, block_size, enabled, no_slot):
+    slots.fill_(no_slot)
+    for _, request, start, end in spans(requests, starts) if enabled else ():
+        at = positions[start:end]
+        slots[start:end] = table[request, at // block_size] * block_size + at % block_size
+
+
+def prepare_prefill_inputs_cpu(ids, upcoming, requests, starts, all_ids, prompt_lengths, computed):
+    for _, request, start, end in spans(requests, starts):
+        if (done := int(computed[request])) < prompt_lengths[request]:
+            ids[start:end] = all_ids[request, done : done + end - start]
+
+
+def prepare_pos_seq_lens_cpu(requests, starts, computed, positions, lengths):
+    lengths.zero_()
+    for row, request, start, end in spans(requests, starts):
+        positions[start:end] = computed[request] + torch.arange(end - start)
+        lengths[row] = computed[request] + end - start
+
+
+def combine_sampled_and_draft_tokens_cpu(ids, requests, last_sampled, starts, lengths, prompt_lengths, *drafts):
+    for row, request, _, end in spans(requests, starts):
+        if lengths[row] > prompt_lengths[request]:
+            ids[end - 1] = last_sampled[request].item()
+    return starts[1 : len(requests) + 1].long() - 1
+
+
+def post_update_cpu(requests, computed, last_sampled, bins, sampled, counts, rejected, starts, all_ids, lengths):
+    for row, request, start, end in spans(requests, starts):
+        if counts[row]:
+            last_sampled[request] = all_ids[request, lengths[request]] = sampled[row, 0].item()
+            lengths[request] += 1
+        computed[request] += end - start - rejected[row]
+
+
+def gumbel_sample_cpu(logits, *settings):
+    return logits.argmax(-1)
+
+
+def get_prompt_logprobs_token_ids_cpu(count, starts, requests, computed, all_ids):
+    following = torch.zeros(count, dtype=torch.int64)
+    for _, request, start, end in spans(requests, starts):
+        following[start:end] = all_ids[request, computed[request] + 1 :][: end - start]
+    return following
+
+
+def write_cache(self, layer, keys, values, cache, slots):
+    (real,) = torch.where(slots >= 0)
+    block_size = cache.shape[2]
+    cache[slots[real] // block_size, :, slots[real] % block_size] = torch.cat((keys[real], values[real]), -1)
+
+
+def attend(self, layer, queries, keys, values, cache, metadata, output, *scales, **more):
+    if metadata is None:
+        return output.zero_()
+    starts, block_size = metadata.query_start_loc.tolist(), cache.shape[2]
+    for row, length in enumerate(metadata.seq_lens.tolist()):
+        own, at = slice(starts[row], starts[row + 1]), torch.arange(length)
+        seen = cache[metadata.block_table[row, at // block_size].long(), :, at % block_size].float()
+        k, v = seen.repeat_interleave(queries.shape[1] // seen.shape[1], 1).chunk(2, -1)
+        behind = at[length - len(queries[own]) :, None] - at
+        hidden = (behind < 0) | (behind >= (layer.sliding_window or length))
+        scores = torch.einsum("qhd,khd->hqk", queries[own].float(), k) * self.scale
+        output[own] = torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v)
+    return output
+
+
+def install():
+    from vllm import _cpu_ops
+    from vllm.model_executor.layers import utils
+    from vllm.platforms import CpuArchEnum
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.v1.attention.backends import cpu_attn
+
+    for name, function in globals().items():
+        if name.endswith("_cpu"):
+            assert hasattr(_cpu_ops, name), name
+            setattr(_cpu_ops, name, function)
+    torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    # Only x86 needs Triton: any other CPU gets vLLM's plain PyTorch model runner.
+    CpuPlatform.get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
+    utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: setattr(layer, "cpu_linear", linear)
+    cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda **shapes: None
+    cpu_attn.CPUAttentionBackendImpl.forward = attend
+    cpu_attn.CPUAttentionBackendImpl.do_kv_cache_update = write_cache
+    _adapt_options()
+
+
+def _adapt_options():
+    """The options that adamk gives vLLM are for a GPU."""
+    import vllm
+
+    from adamk.runtime.plugins.vllm import support
+
+    stock = vllm.LLM
+
+    def on_the_cpu(model, attention_backend, compilation_config, **options):
+        assert attention_backend in support.BACKENDS
+        options |= {"enforce_eager": True, "distributed_executor_backend": "uni", "kv_cache_memory_bytes": 64 << 20}
+        return stock(model, compilation_config=compilation_config | {"custom_ops": ["none"]}, **options)
+
+    vllm.LLM = on_the_cpu
+    support.BACKENDS.add("CPU_ATTN")  # It has FLASH_ATTN's layout now.
+
+
+if __name__ == "__main__":  # in the place of `python -m adamk.bench.engine_run`
+    from adamk.bench import engine_run
+
+    install()
+    engine_run.main(*sys.argv[1:])
