@@ -158,7 +158,8 @@ def stand_in(version="0.35.0"):
 
 def engine_config(folder, dtype, max_model_len, backend="FLASH_ATTN"):
     model = Bag(hf_config=AutoConfig.from_pretrained(folder), dtype=dtype, max_model_len=max_model_len)
-    model.runner_type, model.enable_prompt_embeds = "generate", False
+    model.model, model.runner_type = str(folder), "generate"
+    model.enable_prompt_embeds = model.enable_sleep_mode = False
     kinds = ("tensor", "pipeline", "data", "prefill_context", "decode_context")
     return Bag(
         model_config=model,
@@ -166,7 +167,7 @@ def engine_config(folder, dtype, max_model_len, backend="FLASH_ATTN"):
         offload_config=Bag(uva=Bag(cpu_offload_gb=0), prefetch=Bag(offload_group_size=0)),
         cache_config=Bag(cache_dtype="auto"),
         compilation_config=Bag(cudagraph_mode=Mode.FULL_AND_PIECEWISE),
-        **dict.fromkeys(("speculative_config", "lora_config", "kv_transfer_config")),
+        **dict.fromkeys(("speculative_config", "lora_config", "kv_transfer_config", "weight_transfer_config")),
         backend=backend,
     )
 

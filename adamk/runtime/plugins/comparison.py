@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from random import Random
 
 import torch
@@ -42,6 +42,9 @@ class Comparison:
     values: float
     strays: bool
     """Whether the paths left different bits in a last page's other slots."""
+
+    def or_worse(self, other: "Comparison") -> "Comparison":
+        return Comparison(*map(max, astuple(self), astuple(other)))
 
     @property
     def faults(self) -> list[str]:

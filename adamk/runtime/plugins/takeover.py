@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
+from functools import partial
 from math import isfinite
 from typing import Any, Protocol
 
@@ -12,9 +13,11 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
+from adamk.artifact.graph import Graph
 from adamk.artifact.kernel import KernelInfo
 from adamk.artifact.store import open_artifact
 from adamk.errors import AdamkError, CheckError, InputError
+from adamk.runtime.loader import load_own_copies
 from adamk.runtime.plugins.comparison import (
     MAX_DISTANCE,
     Comparison,
@@ -24,8 +27,8 @@ from adamk.runtime.plugins.comparison import (
     seeded_history,
 )
 from adamk.runtime.plugins.fit import Host, check_host, check_pool
-from adamk.runtime.plugins.fused import weight_views
-from adamk.runtime.plugins.interpreted import InterpretedKernel
+from adamk.runtime.plugins.fused import as_the_engine_has_it, weight_views
+from adamk.runtime.plugins.interpreted import InterpretedKernel, interpret
 from adamk.runtime.plugins.ledger import Ledger, Share
 from adamk.runtime.plugins.pool import Pool, Step
 from adamk.runtime.plugins.reporting import log, show_log, watch, write_report
@@ -82,6 +85,9 @@ class Takeover:
         self.declined: str | None = None
         self.comparisons: list[Comparison] = []
         self.weights: Mapping[str, Tensor] = {}
+        self.own: Mapping[str, Tensor] = {}
+        """Those of the weights that are not the engine's."""
+        self._unpacked: tuple[Graph, Mapping[str, Tensor]] | None = None
         self._infos = {info.batch: info for info in sorted(self.artifact.kernels, key=lambda info: info.max_context)}
         self._ledger: Ledger | None = None
         self._pool: Pool | None = None
@@ -102,14 +108,22 @@ class Takeover:
     def start(self, host: Host, parameters: Mapping[str, Tensor], own: Mapping[str, Tensor] | None = None) -> None:
         """Checks the engine against the artifact, and takes views of its parameters. Call again if they move.
 
-        `own` are tensors to use in place of the engine's.
+        `own` are tensors to use in place of the engine's. Without them, a quantised model's packed copy is loaded from
+        its checkpoint, once.
         """
         if self.declined:
             return
         self._pool = None
         with self.declining():
             check_host(self.artifact, host)
-            self.weights = weight_views(self.artifact.graph, parameters, own or {})
+            if own is not None:
+                self.own = own
+            elif not self.own:
+                copies = load_own_copies(self.artifact, self.settings.weights, host.device)
+                # Only on a CPU can the engine's type differ from the artifact's.
+                self.own = {name: it.to(host.dtype) if it.is_floating_point() else it for name, it in copies.items()}
+            self.weights = weight_views(self.artifact.graph, parameters, self.own)
+            self._unpacked = as_the_engine_has_it(self.artifact.graph, self.weights, parameters)
             if self._ledger is None:
                 self._ledger = Ledger(host.device, max(self._infos))
                 watch(self._attend)
@@ -119,6 +133,8 @@ class Takeover:
         """Leaves every later step to the engine, but for the graphs captured so far, whose sizes matched it."""
         if self.declined is None:
             self.declined = reason
+            if not self._kernels:  # The engine has yet to size its pool, and can use the memory.
+                self.weights, self.own, self._unpacked = {}, {}, None
             log.warning("The megakernel is not in use, and %s runs its own steps. %s", self.engine, reason)
             self._write_report()
         if self.settings.strict:
@@ -237,7 +253,12 @@ class Takeover:
             return kernel.logits
 
         with seeded_history(self.artifact.graph, self.weights, self._pool, live) if seeded else nullcontext():
-            comparison = compare(trial, through_kernel, live, own)
+            if self._unpacked is None:
+                comparison = compare(trial, through_kernel, live, own)
+            else:  # The two paths rightly differ by adamk's rounding, so each is held to the graph on its own weights.
+                packed = Trial(step, partial(interpret, self.artifact.graph, self.weights, self._pool, step))
+                comparison = compare(trial, partial(interpret, *self._unpacked, self._pool, step), live, own)
+                comparison = comparison.or_worse(compare(packed, through_kernel, live, own))
         self.comparisons.append(comparison)
         self._write_report()
         if faults := comparison.faults:
@@ -252,11 +273,13 @@ class Takeover:
         assert self._pool is not None
         on_gpu = self._pool.device.type == "cuda"
         what = "The megakernel" if on_gpu else "On the CPU the megakernel is not in use: in its place, the graph"
+        mebibytes = sum(tensor.nbytes for tensor in self.own.values()) / 2**20
+        copy = f", with a packed copy of its own of {mebibytes:,.0f} MiB" if self.own else ""
         self._say_once(
             log.info,
             f"{what} of {self.artifact.name} ({self.artifact.digest[:19]}) takes over {self.engine}'s decode-only "
             f"batches of {', '.join(map(str, sorted(self._infos)))}, with up to {self.artifact.max_context:,} tokens "
-            "a row, on the engine's weights and KV pages.",
+            f"a row, on the engine's weights and KV pages{copy}.",
         )
         self._write_report()
 

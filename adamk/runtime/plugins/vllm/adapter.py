@@ -4,13 +4,15 @@ A model's `forward` gives hidden states, of which vLLM passes some rows to `comp
 already. So its steps give states that hold their own row's number, and `logits_of` looks the rows up.
 """
 
+import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from adamk.errors import InputError
+from adamk.errors import CheckError, InputError
 from adamk.runtime.plugins.fit import Host
 from adamk.runtime.plugins.pool import Pool, Step
 from adamk.runtime.plugins.takeover import Takeover
@@ -31,8 +33,14 @@ class Adapter:
     def start(self, model: torch.nn.Module) -> None:
         self._layers = [module for module in model.modules() if hasattr(module, "get_attn_backend")]
         parameters, settings = dict(model.named_parameters(remove_duplicate=False)), self._config.model_config
+        if self.takeover.own and not self.takeover.declined:  # Declining is too late: the graphs keep the kernel.
+            raise CheckError(
+                "vLLM has reloaded its weights, and the megakernel's packed copy cannot follow. Restart it."
+            )
+        if not self.takeover.settings.weights and os.path.isdir(settings.model):
+            self.takeover.settings = replace(self.takeover.settings, weights=settings.model)
         with self.takeover.declining():
-            check_config(self._config)
+            check_config(self._config, quantised=bool(self.takeover.artifact.graph.formats()))
             check_layers(self._layers)
         device = next(iter(parameters.values())).device
         self.takeover.start(Host(device, settings.dtype, settings.max_model_len, config=self._model_config), parameters)

@@ -12,7 +12,7 @@ BACKENDS = {"FLASH_ATTN"}
 _PARALLELISM = ("tensor", "pipeline", "data", "prefill_context", "decode_context")
 
 
-def check_config(config: Any) -> None:
+def check_config(config: Any, quantised: bool) -> None:
     model, offload = config.model_config, config.offload_config
     for kind in _PARALLELISM:
         if (size := getattr(config.parallel_config, f"{kind}_parallel_size")) > 1:
@@ -25,6 +25,8 @@ def check_config(config: Any) -> None:
         "a KV connector": config.kv_transfer_config is not None,
         "weights offloaded to the host": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
         "a quantised KV cache": config.cache_config.cache_dtype not in ("auto", "float16", "bfloat16"),
+        "a quantised model in sleep mode": quantised and model.enable_sleep_mode,
+        "weight transfers to a quantised model": quantised and config.weight_transfer_config is not None,
         "batch invariance": os.environ.get("VLLM_BATCH_INVARIANT", "0") not in ("", "0"),
     }
     if found := [name for name, used in unsupported.items() if used]:

@@ -1,0 +1,90 @@
+"""`adamk verify --engine`, against the TensorRT-LLM stand-in, and `adamk bench --plugins`."""
+
+import json
+import os
+import subprocess
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+
+from adamk.bench import engine_check, engine_pools, engine_run
+from adamk.cli.main import main
+from adamk.runtime.plugins.trtllm import adapter
+from tests.trtllm import samples
+from tests.trtllm_stand_in import stand_in
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    return samples.build(tmp_path_factory.mktemp("built"), "qwen3", (1, 2), max_context=32)
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """The engine's runs, without the seconds that new processes take."""
+
+    def run(command, env, **streams):
+        with mock.patch.dict(os.environ, env, clear=True), stand_in():
+            engine_run.main(*command[-2:])
+
+    monkeypatch.setattr(engine_check, "subprocess", mock.Mock(subprocess, run=run))
+    monkeypatch.setattr("adamk.cli.verify_engine.find_spec", lambda name: True)
+
+
+def command(capsys, *words):
+    code = main([*map(str, words), "--device", "cpu", "--json"])
+    output = capsys.readouterr()
+    return code, json.loads(output.out), " ".join(output.err.split())
+
+
+def test_verify_compares_every_size_and_times_both_paths(built, in_this_process, capsys):
+    code, result, log = command(capsys, "verify", built.artifact.path, "--engine", "trtllm")
+    assert code == 0, log
+    assert [path["batch"] for path in result["paths"]] == [time["batch"] for time in result["times"]] == [1, 2]
+    assert all(path["steps"] > 8 and path["longest"] >= 30 and 0 < path["logits"] < 0.04 for path in result["paths"])
+    assert result["share"]["kernel_steps"] > result["share"]["engine_steps"] > 0
+
+
+def test_verify_fails_on_a_mismatch(built, in_this_process, monkeypatch, capsys):
+    def swapped(metadata, tokens, right=adapter.step_of):
+        step = right(metadata, tokens)
+        return replace(step, key_tables=step.value_tables, value_tables=step.key_tables)
+
+    monkeypatch.setattr(adapter, "step_of", swapped)
+    code, result, log = command(capsys, "verify", built.artifact.path, "--engine", "trtllm")
+    assert code == 4 and "does not match the engine's own" in log and "times" not in result
+
+
+def test_verify_shows_the_log_of_an_engine_that_stops(built, monkeypatch, capsys):
+    monkeypatch.setattr("adamk.cli.verify_engine.find_spec", lambda name: True)
+    monkeypatch.setattr(engine_check, "COMMAND", ("sh", "-c", "echo out of memory >&2"))
+    code, _, log = command(capsys, "verify", built.artifact.path, "--engine", "vllm")
+    assert code == 4 and "Its log ends: out of memory" in log
+
+
+@pytest.mark.parametrize(("words", "code", "cause"), [((), 5, "not installed"), (("--weights", "random"), 2, "DIR")])
+def test_verify_needs_the_engine_and_a_checkpoint(built, monkeypatch, capsys, words, code, cause):
+    monkeypatch.setattr("adamk.cli.verify_engine.find_spec", lambda name: None)
+    found, _, log = command(capsys, "verify", built.artifact.path, "--engine", "vllm", *words)
+    assert found == code and cause in log
+
+
+def test_bench_has_a_row_for_each_layout_and_size(built, capsys):
+    code, result, log = command(capsys, "bench", built.artifact.path, "--plugins", "--context", 17)
+    assert code == 0, log
+    rows = result["plugins"]
+    assert [(row["batch"], row["layout"]) for row in rows] == [
+        (b, name) for b in (1, 2) for name in engine_pools.LAYOUTS
+    ]
+    assert all(row["error"] < 0.04 and row["overhead"] == row["step_ms"] / row["builtin_ms"] - 1 for row in rows)
+
+
+def test_bench_fails_on_a_pool_that_was_laid_out_wrongly(built, monkeypatch, capsys):
+    def swapped(workload):
+        laid = engine_pools.vllm_pool(workload, tokens_outside=True)
+        return replace(laid, pool=replace(laid.pool, keys=laid.pool.values, values=laid.pool.keys))
+
+    monkeypatch.setattr("adamk.bench.plugins.LAYOUTS", {"swapped": swapped})
+    code, result, _ = command(capsys, "bench", built.artifact.path, "--plugins", "--context", 17)
+    assert code == 4 and not any(row["met"] for row in result["plugins"])
