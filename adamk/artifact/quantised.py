@@ -30,7 +30,7 @@ def linears(graph: Graph) -> Iterator[tuple[str, Weight, int | None]]:
 def with_formats(
     graph: Graph, formats: Mapping[str, WeightFormat], ordered: Collection[str] = (), untie: bool = False
 ) -> Graph:
-    """A 16-bit graph with the matrices in `formats` packed, and a `reorder` ahead of those in `ordered`.
+    """The graph with the 16-bit matrices in `formats` packed, and a `reorder` ahead of those in `ordered`.
 
     A packed tied head is a copy of the embedding's table, or with `untie` a tensor of its own in the checkpoint.
     """

@@ -61,7 +61,7 @@ class Diff:
     @property
     def memory(self) -> list[Figure]:
         old, new = asdict(self.old.plan.memory), asdict(self.new.plan.memory)
-        return [Figure(name, old[name], new[name]) for name in new]
+        return [Figure(name, old[name], new[name]) for name in new if old[name] or new[name]]
 
     @property
     def latency(self) -> list[Figure]:

@@ -15,6 +15,7 @@ _MEMORY = {
     "working_bytes": "working",
     "needed_bytes": "needed",
     "available_bytes": "on the card",
+    "plugin_bytes": "a plugin's own copy",
 }
 _ABSENT = "-"
 STALE_LOCK = "The new side's lock is stale. Deploy its file, and commit the lock with the change."

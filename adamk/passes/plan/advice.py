@@ -5,21 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import ceil
 
-from adamk.artifact.cost import ELEMENT_BYTES
-from adamk.artifact.graph import Graph
 from adamk.artifact.plan import Latency, Memory
+from adamk.checkpoint import Checkpoint
 from adamk.config import gpu_presets
-from adamk.passes.plan.latency import latency_of, layer_matrix_elements
-from adamk.passes.plan.memory import GIB
+from adamk.passes.plan.narrower import narrower_weights
 from adamk.passes.plan.trial import Trial
 from adamk.spec import SloSpec, Target
 
 SHORTEST_CONTEXT = 128
-FOUR_BIT_BYTES = (4 + (16 + 4) / 128) / 8
-"""For a weight, with a 16-bit scale and a 4-bit zero point for each group of 128."""
 
 
-def advise(trial: Trial, target: Target, memory: Memory, latency: Latency) -> tuple[str, ...]:
+def advise(trial: Trial, checkpoint: Checkpoint, target: Target, memory: Memory, latency: Latency) -> tuple[str, ...]:
     # A record holds for one card and one workload.
     untuned, drop = replace(target, tuning=None), " search.record=null" * (target.tuning is not None)
     advice = [f"{sentence}{drop}" for sentence in _smaller_workloads(trial, untuned)]
@@ -32,7 +28,7 @@ def advise(trial: Trial, target: Target, memory: Memory, latency: Latency) -> tu
     if memory.fits:
         needed = (f"slo.{key}={_rounded_up(latency.needed_ms(latency.times[key]))}" for key in latency.missed)
         advice.append(f"A looser SLO would pass: {' '.join(needed)}")
-    return (*advice, _four_bits(trial.stages.graph, target, trial.slo, memory))
+    return (*advice, *narrower_weights(trial, checkpoint, untuned, drop))
 
 
 def _smaller_workloads(trial: Trial, target: Target) -> Iterator[str]:
@@ -76,16 +72,3 @@ def _other_cards(trial: Trial, target: Target) -> list[str]:
 def _rounded_up(milliseconds: float) -> str:
     digits = 0 if milliseconds >= 100 else 1 if milliseconds >= 10 else 2 if milliseconds >= 1 else 3
     return f"{ceil(milliseconds * 10**digits + 1e-6) / 10**digits:.{digits}f}"
-
-
-def _four_bits(graph: Graph, target: Target, slo: SloSpec, memory: Memory) -> str:
-    """The embedding and the head stay in 16 bits, as they do in quantised checkpoints."""
-    saved = int(layer_matrix_elements(graph) * (ELEMENT_BYTES - FOUR_BIT_BYTES))
-    latency = latency_of(graph, target, slo, 0, False, saved)
-    needed = memory.needed_bytes - saved
-    obstacles = ["memory"] * (needed > memory.available_bytes) + [f"slo.{key}" for key in latency.ruled_out]
-    outcome = f"but {' and '.join(obstacles)} would still rule it out" if obstacles else "which does not rule it out"
-    return (
-        f"4-bit weights would need {needed / GIB:.1f} GiB and have a limit of {latency.tpot.limit_ms:.3g} ms a token, "
-        f"{outcome}. adamk does not load them yet."
-    )

@@ -1,10 +1,12 @@
 """The pass that gives the plan."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import ClassVar
 
 from adamk.artifact.graph import Graph
 from adamk.artifact.plan import ModelSize, Plan, Variant
+from adamk.checkpoint import Checkpoint
 from adamk.ir.opgraph import OpGraph
 from adamk.ir.schedule import Proven, Winner
 from adamk.passes.plan.advice import advise
@@ -21,24 +23,27 @@ class Judge:
     """It never raises on a bad verdict: the driver decides what that means."""
 
     name: ClassVar[str] = "plan"
-    needs: ClassVar[tuple[type, ...]] = (OpGraph, Proven, Deployment, Target)
+    needs: ClassVar[tuple[type, ...]] = (OpGraph, Proven, Deployment, Checkpoint, Target)
     gives: ClassVar[type] = Plan
 
-    def run(self, captured: OpGraph, proven: Proven, deployment: Deployment, target: Target) -> Plan:
+    def run(
+        self, captured: OpGraph, proven: Proven, deployment: Deployment, checkpoint: Checkpoint, target: Target
+    ) -> Plan:
         graph, schedules, slo = captured.graph, proven.schedules, deployment.slo
         variants = tuple(_variant(graph, target.gpu, winner) for winner in schedules.winners)
         memory = memory_of(graph, target)
         latency = latency_of(graph, target, slo, variants[-1].predicted_ms, schedules.calibrated)
         refused = not memory.fits or latency.missed
+        formats = Counter(map(str, graph.formats().values()))
         return Plan(
-            model=ModelSize(deployment.model.name, graph.parameters, graph.dtype),
+            model=ModelSize(deployment.model.name, graph.parameters, graph.dtype, dict(sorted(formats.items()))),
             gpu=target.gpu.name,
             memory=memory,
             variants=variants,
             calibrated=schedules.calibrated,
             verdict=verdict_of(memory, latency),
             reasons=tuple(reasons_for(memory, latency, target, schedules.calibrated)),
-            advice=advise(Trial(schedules.stages, slo), target, memory, latency) if refused else (),
+            advice=advise(Trial(schedules.stages, slo), checkpoint, target, memory, latency) if refused else (),
             latency=latency,
         )
 

@@ -13,28 +13,26 @@ PREFILL_STREAM_SHARE, PREFILL_TENSOR_SHARE, PREFILL_OP_MS = 0.8, 0.5, 0.03
 """Assumed, not measured: the shares of the datasheet that PyTorch's prefill reaches, and its launches for an op."""
 
 
-def limit_ms(graph: Graph, gpu: GpuSpec, batch: int, context: int, saved_bytes: int = 0) -> float:
-    return round((cost.step_bytes(graph, batch, context) - saved_bytes) / gpu.bandwidth_gb_s / 1e6, 6)
+def limit_ms(graph: Graph, gpu: GpuSpec, batch: int, context: int) -> float:
+    return round(cost.step_bytes(graph, batch, context) / gpu.bandwidth_gb_s / 1e6, 6)
 
 
 def layer_matrix_elements(graph: Graph) -> int:
     return graph.layers * sum(prod(op.weights[0].shape) for op in graph.body if op.kind == "linear")
 
 
-def latency_of(
-    graph: Graph, target: Target, slo: SloSpec, step_ms: float, calibrated: bool, saved_bytes: int = 0
-) -> Latency:
-    """One prompt is prefilled alone, and then decodes in a full batch, at `step_ms` a token.
-
-    `saved_bytes` are taken off the weights, for the limits of a smaller format.
-    """
+def latency_of(graph: Graph, target: Target, slo: SloSpec, step_ms: float, calibrated: bool) -> Latency:
+    """One prompt is prefilled alone, and then decodes in a full batch, at `step_ms` a token."""
     gpu, batch, context = target.gpu, target.batch_sizes[-1], target.max_context
-    step_limit = limit_ms(graph, gpu, batch, context, saved_bytes)
-    reading = limit_ms(graph, gpu, 1, 0, saved_bytes)
+    step_limit = limit_ms(graph, gpu, batch, context)
+    reading = limit_ms(graph, gpu, 1, 0)
     computing = _prefill_flops(graph, slo.prompt_tokens) / gpu.tensor_tflops / 1e9
     launching = PREFILL_OP_MS * graph.layers * len(graph.body)
     first_limit = max(reading, computing)
-    first = max(reading / PREFILL_STREAM_SHARE, computing / PREFILL_TENSOR_SHARE, launching)
+    # Prefill reads a packed matrix and writes it in 16 bits, and then its product reads that.
+    packed, unpacked = (size / gpu.bandwidth_gb_s / 1e6 for size in _packed_matrix_bytes(graph))
+    products = max((reading - packed + unpacked) / PREFILL_STREAM_SHARE, computing / PREFILL_TENSOR_SHARE)
+    first = max((packed + unpacked) / PREFILL_STREAM_SHARE + products, launching)
     steps = slo.output_tokens - 1
     return Latency(
         batch=batch,
@@ -46,6 +44,13 @@ def latency_of(
         ttft=Time(round(first_limit, 6), round(first, 6), slo.ttft_ms),
         request=Time(round(first_limit + steps * step_limit, 6), round(first + steps * step_ms, 6), slo.request_ms),
     )
+
+
+def _packed_matrix_bytes(graph: Graph) -> tuple[int, int]:
+    """As they are, and in 16 bits."""
+    shapes, formats = graph.tensors(), graph.formats()
+    packed = sum(form.packed_bytes(*shapes[name]) for name, form in formats.items())
+    return packed, sum(prod(shapes[name]) for name in formats) * cost.ELEMENT_BYTES
 
 
 def _prefill_flops(graph: Graph, tokens: int) -> int:

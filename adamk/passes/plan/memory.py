@@ -2,7 +2,9 @@
 
 from adamk.artifact import cost
 from adamk.artifact.graph import Graph
+from adamk.artifact.helpers import unpack_scratch_bytes
 from adamk.artifact.plan import Memory
+from adamk.artifact.quantised import own_copies
 from adamk.spec import Target
 
 GIB = 2**30
@@ -15,7 +17,9 @@ def memory_of(graph: Graph, target: Target) -> Memory:
     weights, cache = cost.weight_bytes(graph), cost.cache_bytes(graph, batch, context, target.page_tokens)
     # Prefill of one full row keeps up to four of the widest values alive.
     working = CONTEXT_BYTES + 4 * context * max(op.width for op in graph.body) * cost.ELEMENT_BYTES
-    return Memory(weights, cache, working, weights + cache + working, target.gpu.memory_bytes)
+    working += unpack_scratch_bytes(graph)
+    copy = sum(map(cost.tensor_bytes(graph).__getitem__, own_copies(graph)))
+    return Memory(weights, cache, working, weights + cache + working, target.gpu.memory_bytes, copy)
 
 
 def explain_misfit(memory: Memory, target: Target) -> str:

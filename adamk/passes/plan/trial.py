@@ -11,9 +11,13 @@ from adamk.ir.stages import Stages
 from adamk.passes.plan.latency import latency_of, limit_ms
 from adamk.passes.plan.memory import memory_of
 from adamk.passes.search.costs import costs_for, shipped_timings
+from adamk.passes.search.searcher import Searcher
 from adamk.passes.search.space import Space
 from adamk.passes.smem import solve
 from adamk.spec import SloSpec, Target
+
+_NEAR = 0.8
+"""The share of a seed's time that a search is hoped to reach at best."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,18 @@ class Trial:
         """True is certain. False may be wrong for a target that a whole search would only just bring within the SLO."""
         step_ms = self._slowest_ms(target) if self.could_pass(target) else None
         return step_ms is not None and not self._latency(target, step_ms).missed
+
+    def passes_when_searched(self, target: Target) -> bool:
+        """As `passes`, but a near miss gets the whole search."""
+        seed_ms = self._slowest_ms(target) if self.could_pass(target) else None
+        if seed_ms is None or self._latency(target, seed_ms * _NEAR).missed:
+            return False
+        if not self._latency(target, seed_ms).missed:
+            return True
+        largest = replace(target, batch_sizes=target.batch_sizes[-1:])
+        searcher = Searcher(solve(self.stages, largest), largest, costs_for(target.gpu))
+        best = searcher.ranked(target.batch_sizes[-1], target.max_context)[0]
+        return not self._latency(target, best.predicted_ms).missed
 
     def _slowest_ms(self, target: Target) -> float | None:
         """The best of some of the search's seeds. The search scores them all, so its winner is no slower."""

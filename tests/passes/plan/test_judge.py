@@ -2,13 +2,13 @@
 
 import re
 from dataclasses import replace
-from functools import cache
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adamk.artifact.plan import Plan
+from adamk.checkpoint import open_checkpoint
 from adamk.compiler import RefusedError
 from adamk.compiler.verdict import enforce
 from adamk.config import gpu_presets, load_deployment
@@ -25,25 +25,22 @@ from tests.graphs import decoder
 GRAPHS = {
     "llama7b": decoder(4096, 11008, 32, 32, 128, layers=32, vocabulary=32000, dtype="fp16"),
     "small": decoder(512, 1024, 8, 8, 64, layers=12, vocabulary=2000),
+    "wordy": decoder(2048, 4096, 16, 4, 128, layers=16, vocabulary=64000, tied=True),
 }
 CARDS = gpu_presets()
 QUICK = ("search.pin.page_bytes=16384", "search.pin.consumer_warps=8")
 """The pins only shorten the search."""
 
 
-@cache
-def captured(model):
-    return OpGraph.from_graph(GRAPHS[model])
-
-
 def plan_of(model, *overrides, tuning=None):
     """A later override of a key replaces an earlier one, as when an operator edits a command."""
     words = {word.partition("=")[0]: word for word in ("model=llama7b", "batch.max_context=2048", *overrides)}
-    deployment, graph = load_deployment(list(words.values())), GRAPHS[model]
-    batch = deployment.batch
+    deployment = load_deployment(list(words.values()))
+    checkpoint, batch = open_checkpoint(deployment.model), deployment.batch
+    graph = checkpoint.quantised(GRAPHS[model])
     target = Target(deployment.gpu, graph.dtype, batch.sizes, batch.max_context, 32, deployment.search.pin, tuning)
     schedules = Search().run(solve(fuse(graph), target), target)
-    return Judge().run(captured(model), Proven(schedules, 0), deployment, target)
+    return Judge().run(OpGraph.from_graph(graph), Proven(schedules, 0), deployment, checkpoint, target)
 
 
 def remedies(plan):
@@ -68,12 +65,64 @@ def test_llama_7b_on_an_l20_cannot_do_eight_rows_in_20_ms():
     assert "limit of 25.2 ms" in plan.reasons[0]
     cards = {words[0] for words in remedies(plan) if words[0].startswith("gpu=")}
     assert {"gpu=h100", "gpu=a100"} <= cards and not cards & {"gpu=l40s", "gpu=l4", "gpu=rtx4090"}
-    # 6.48 billion weights of 4.16 bits, a 16-bit head of 0.26 GB, and 8.59 GB of keys and values.
-    assert re.fullmatch(r"4-bit .* limit of 14.1 ms a token, which does not .* not load them yet.", plan.advice[-1])
+    # 6.48 billion weights of 4.125 bits, an 8-bit head of 0.13 GB, and 8.59 GB of keys and values.
+    assert re.fullmatch(r"4-bit .* limit of 14 ms a token, but that was not found to pass.", plan.advice[-1])
     with pytest.raises(RefusedError) as refusal:
         enforce(plan)
     assert refusal.value.exit_code == 3 and "gpu=h100" in str(refusal.value)
     enforce(plan, allow_miss=True)
+
+
+def test_llama_7b_in_4_bits_has_a_limit_of_4_2_ms_on_an_l20():
+    words = ("gpu=l20", "batch.max_context=64", *QUICK)
+    wide, narrow = (plan_of("llama7b", *words, f"model.quantization={it}") for it in ("none", "w4a16"))
+    assert round(narrow.latency.tpot.limit_ms, 1) == 4.2
+    packed = 32 * (4 * 4096 * 4096 + 3 * 4096 * 11008) * (128 * 4 + 16) // (128 * 8)
+    assert narrow.memory.weight_bytes == packed + (2 * 32000 + 65) * 4096 * 2
+    assert narrow.memory.working_bytes - wide.memory.working_bytes == 4096 * 11008 * 2
+    assert (narrow.memory.plugin_bytes, wide.memory.plugin_bytes) == (packed, 0)
+    assert (narrow.model.formats, narrow.model.parameters) == ({"int4/g128/sym/fp16": 224}, 6_738_415_616)
+    assert narrow.latency.ttft.predicted_ms > wide.latency.ttft.predicted_ms  # Prefill unpacks first.
+    assert Plan.from_json(narrow.to_json()) == narrow
+
+
+@pytest.fixture
+def one_card(monkeypatch):
+    """Trying the others takes most of the time."""
+    monkeypatch.setattr("adamk.passes.plan.advice.gpu_presets", dict)
+
+
+EIGHT_BIT = "model.architecture.quantization_config={quant_method: gptq, bits: 8}"
+HEAD = "model.head_quantization=w8a16"
+
+
+@pytest.mark.parametrize(
+    ("written", "offered"),
+    [
+        ([], ["model.quantization=w4a16"]),
+        ([], ["model.quantization=w4a16", HEAD]),
+        (["model.quantization=w4a16"], [HEAD]),
+        ([EIGHT_BIT], [HEAD]),
+        (
+            ["model.quantization_rules=[{quantization: fp8}]"],
+            ["model.quantization=w4a16", "model.quantization_rules=null"],
+        ),
+    ],
+    ids=str,
+)
+def test_advice_offers_the_least_narrowing_that_passes(one_card, written, offered):
+    words = ("gpu=l4", "batch.max_context=128", *QUICK, *written)
+    step_ms = plan_of("wordy", *words, *offered).latency.tpot.predicted_ms
+    words += (f"slo.tpot_ms={step_ms * 1.251}",)
+    assert remedies(plan_of("wordy", *words))[-1] == offered
+    assert plan_of("wordy", *words, *offered).verdict == "meets"
+
+
+def test_a_quantised_checkpoint_is_not_told_to_quantise_again(one_card):
+    words = ("gpu=l4", "batch.max_context=128", *QUICK)
+    step_ms = plan_of("wordy", *words, "model.quantization=w4a16").latency.tpot.predicted_ms
+    plan = plan_of("wordy", *words, EIGHT_BIT, f"slo.tpot_ms={step_ms * 1.251}")
+    assert plan.advice[-1] == "A checkpoint with 4-bit weights would pass."
 
 
 def test_all_three_times_are_given_without_an_slo():
