@@ -16,7 +16,7 @@ from adamk.passes.trtllm import TrtLlm
 from adamk.spec import ModelSpec, Target
 from tests.artifact.samples import write_sample
 from tests.models import FAMILIES, save_tiny, tiny_model
-from tests.passes.capture.harness import capture_config
+from tests.passes.capture.harness import capture_config, run_pass
 from tests.runtime.samples import write_artifact
 
 FLOAT32 = {"model_kwargs": {"dtype": "float32"}}
@@ -40,11 +40,13 @@ class Built:
         return tokens[len(prompt) :]
 
 
-def build(folder, family, batch_sizes=(1, 4), max_context=48):
-    config = FAMILIES[family]
+def build(folder, family, batch_sizes=(1, 4), max_context=48, quantization=None):
+    config = FAMILIES[family] | ({"hidden_size": 128, "intermediate_size": 128} if quantization else {})
     checkpoint = save_tiny(folder / "checkpoint", config, dtype=torch.float32)
     opened = open_checkpoint(ModelSpec("tiny", source=str(checkpoint)))
-    plain = write_artifact(folder / "plain", opened, capture_config(config).graph, batch_sizes, max_context)
+    packed = ModelSpec("tiny", str(checkpoint), quantization=quantization)
+    graph = (run_pass(packed) if quantization else capture_config(config)).graph
+    plain = write_artifact(folder / "plain", opened, graph, batch_sizes, max_context)
     layers = {name: plain.read(name) for name in plain.folder.blobs if name not in (RECORD, MODELPACK)}
     target = Target(plain.gpu, plain.graph.dtype, batch_sizes, max_context, plain.page_tokens)
     artifact = open_artifact(write_sample(folder, TrtLlm().run(Bundle(plain.record, layers), target)))

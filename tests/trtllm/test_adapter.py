@@ -105,6 +105,25 @@ def test_weights_reloaded_in_place_keep_the_kernels_that_graphs_hold(trtllm, bui
     assert path_of(takeover, lambda: llm.engine.step({0: [3]})) == "kernel"
 
 
+def test_a_packed_copy_is_loaded_once_before_any_cache_and_never_left_stale(trtllm, built, monkeypatch):
+    from tensorrt_llm._torch.kv_cache import KVCacheManager
+
+    model, events, load = built(quantization="w8a16"), [], binding.load_own_copies
+
+    def manager(*arguments):
+        events.append("cache")
+        return KVCacheManager(*arguments)
+
+    monkeypatch.setattr(binding, "load_own_copies", lambda *given: events.append(given[1]) or load(*given))
+    llm, takeover = start(trtllm, model, manager=manager)
+    assert events == [str(model.checkpoint), "cache", "cache"] and takeover.declined is None
+    llm.engine.step({0: PROMPTS[1]})
+    logits, exact = llm.engine.step({0: [3]})[0], model.logits([*PROMPTS[1], 3])
+    assert 1e-3 < (logits - exact).norm() / exact.norm() < 0.04  # 8-bit weights, and not the engine's
+    with pytest.raises(CheckError, match="stale"):
+        llm.model.post_load_weights()
+
+
 def test_batches_that_the_kernel_cannot_serve_go_to_the_engine(trtllm, built):
     llm, takeover = start(trtllm, built(), cuda_graph_config=None)
     engine = llm.engine

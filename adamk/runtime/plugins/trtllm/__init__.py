@@ -1,6 +1,6 @@
 """The TensorRT-LLM plugin. docs/trtllm.md lists what it assumes of the engine.
 
-llm = tensorrt_llm.LLM(checkpoint, **install(artifact))
+From Python: `tensorrt_llm.LLM(checkpoint, **install(artifact))`.
 """
 
 from pathlib import Path

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from adamk.errors import InputError
+from adamk.errors import CheckError, InputError
 from adamk.runtime.plugins.comparison import Trial
 from adamk.runtime.plugins.fit import Host
 from adamk.runtime.plugins.pool import Pool, Step
@@ -35,6 +35,8 @@ class Adapter:
 
     def loaded(self, model: Any) -> None:
         """Before the engine sizes its cache, so that a quantised model's packed copy is there to be measured."""
+        if self.takeover.own and self._offered:
+            raise CheckError("TensorRT-LLM reloaded its weights, and the kernel's packed copy is stale. Restart it.")
         self._manager = lambda: None
         if not next(model.parameters()).is_meta:
             with self._declining():
