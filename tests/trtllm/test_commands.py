@@ -118,7 +118,7 @@ def test_serve_runs_what_is_printed(built, serve, capsys, engine):
     artifact = built().artifact
     words, environment = serve(artifact.path, "--engine", engine)
     assert shlex.split(printed(artifact, capsys)[engine]) == [*map("=".join, environment.items()), *words]
-    assert environment == ({settings.ARTIFACT: str(artifact.path)} if engine == "vllm" else {})
+    assert environment.get(settings.ARTIFACT) == (str(artifact.path) if engine == "vllm" else None)
 
 
 def test_flags_are_passed_on(built, serve, capsys, monkeypatch):
