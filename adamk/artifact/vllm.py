@@ -4,6 +4,9 @@ from typing import Any
 
 from adamk.artifact.artifact import Artifact
 
+ENVIRONMENT = {"VLLM_KV_CACHE_LAYOUT": "LBHNC"}
+"""A head's tokens then lie side by side in a block, and the kernel copies them in one piece."""
+
 
 def engine_options(artifact: Artifact) -> dict[str, Any]:
     """Keywords for `vllm.LLM`."""

@@ -16,8 +16,7 @@ from adamk.runtime.plugins.vllm.adapter import pool_of, step_of
 @dataclass(frozen=True)
 class EnginePool:
     pool: Pool
-    step: Callable[[], Step]
-    """Queues whatever the adapter works out on the device for each step."""
+    step: Step
     finite: bool
     """As the adapter passes it to `Takeover.decode`."""
     looks_up: bool
@@ -36,7 +35,7 @@ def trtllm_pool(workload: Workload) -> EnginePool:
     views = [pages[2 * layer :][: len(pages) - 2 * (layers - 1)] for layer in range(layers)]
     offsets = torch.stack([workload.tables * 2 * layers + half for half in (0, 1)], dim=1)
     step = Step(workload.tokens, workload.lengths, offsets[:, 0], offsets[:, 1])
-    return EnginePool(Pool.of(views, views), lambda: step, finite=False, looks_up=False, memory=memory)
+    return EnginePool(Pool.of(views, views), step, finite=False, looks_up=False, memory=memory)
 
 
 def vllm_pool(workload: Workload, tokens_outside: bool) -> EnginePool:
@@ -49,15 +48,15 @@ def vllm_pool(workload: Workload, tokens_outside: bool) -> EnginePool:
     caches = (memory.transpose(2, 3) if tokens_outside else memory).unbind()
     for own, keys, values in zip(caches, cache.keys, cache.values, strict=True):
         own[..., :size], own[..., size:] = keys, values
-    page, place = divmod(workload.context - 1, tokens)
-    slots = workload.tables[:, page].long() * tokens + place
-    metadata = SimpleNamespace(seq_lens=workload.lengths, block_table=workload.tables, slot_mapping=slots)
-    step = partial(step_of, workload.tokens, metadata)
+    metadata = SimpleNamespace(seq_lens=workload.lengths, block_table=workload.tables)
+    step = step_of(workload.tokens, metadata)
     return EnginePool(pool_of(caches), step, finite=True, looks_up=True, memory=memory)
 
 
 LAYOUTS: Mapping[str, Callable[[Workload], EnginePool]] = {
     "trtllm": trtllm_pool,
-    "vllm-LBNHC": partial(vllm_pool, tokens_outside=True),  # vLLM's default
     "vllm-LBHNC": partial(vllm_pool, tokens_outside=False),
+    "vllm-LBNHC": partial(vllm_pool, tokens_outside=True),
 }
+SERVED = ("trtllm", "vllm-LBHNC")
+"""The layouts of the commands that adamk prints. The other is vLLM's default."""

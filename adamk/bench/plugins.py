@@ -1,7 +1,8 @@
 """A step through the plugins' binding layer, over each engine's layout, beside the built-in one. No engine runs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
+from statistics import median
 from typing import Any
 
 import torch
@@ -10,13 +11,13 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.kernel import KernelInfo
 from adamk.bench.conditioning import prefill, scale_embedding
-from adamk.bench.engine_pools import LAYOUTS, EnginePool
+from adamk.bench.engine_pools import LAYOUTS, SERVED, EnginePool
 from adamk.bench.measure import check_context, release_memory
 from adamk.bench.precision import distance
 from adamk.bench.reference import float32_logits
 from adamk.bench.row import MAX_ERROR, json_number
-from adamk.bench.steps import bind_step
-from adamk.bench.timing import median_ms
+from adamk.bench.steps import Step, bind_step
+from adamk.bench.timing import brief_ms
 from adamk.bench.workload import Workload, random_workload
 from adamk.runtime import load
 from adamk.runtime.plugins.comparison import Trial
@@ -24,9 +25,12 @@ from adamk.runtime.plugins.fit import Host
 from adamk.runtime.plugins.interpreted import interpret
 from adamk.runtime.plugins.settings import Settings
 from adamk.runtime.plugins.takeover import Takeover
+from adamk.runtime.plugins.vllm.adapter import look_up, numbered
 from adamk.runtime.serving.capture import captured
 
 MAX_OVERHEAD = 0.03
+
+_ROUNDS, _TURN_MS = 7, 50
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,11 @@ class PluginRow:
     batch: int
     context: int
     builtin_ms: float
+    """Launched directly or replayed, whichever is faster."""
     step_ms: float
     """A replayed CUDA graph of all that the plugin queues for a step."""
     kernel_ms: float
-    """The kernel alone over the same pool, launched as the built-in engine does."""
+    """A replayed graph of the kernel alone, over the same pool."""
     error: float
     """Relative L2 distance of the logits from float32."""
 
@@ -52,8 +57,9 @@ class PluginRow:
         return self.error < MAX_ERROR
 
     @property
-    def met(self) -> bool:
-        return self.right and self.overhead <= MAX_OVERHEAD
+    def met(self) -> bool | None:
+        """None for a right result in a layout that has no target."""
+        return self.right and (self.overhead <= MAX_OVERHEAD if self.layout in SERVED else None)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"error": json_number(self.error), "overhead": self.overhead, "met": self.met}
@@ -72,33 +78,42 @@ def plugin_rows(artifact: Artifact, weights: str | None, context: int, device: t
         expected = float32_logits(engine.weights, workload)
         builtin = bind_step(artifact, info, engine.weights, workload)
         for layout, lay_out in LAYOUTS.items():
-            builtin_ms = median_ms(builtin.launch, device)  # Anew for each, as the card's clock drifts.
-            builtin.logits()
-            step_ms, kernel_ms, logits = _time_plugin(artifact, info, engine.weights, workload, lay_out(workload))
+            *times, logits = _time(artifact, info, engine.weights, workload, builtin, lay_out(workload))
+            builtin_ms, step_ms, kernel_ms = times
             error = distance(logits, expected)
             yield PluginRow(artifact.model_name, layout, info.batch, context, builtin_ms, step_ms, kernel_ms, error)
 
 
-def _time_plugin(
-    artifact: Artifact, info: KernelInfo, weights: Mapping[str, Tensor], workload: Workload, laid: EnginePool
-) -> tuple[float, float, Tensor]:
-    pool, device, step = laid.pool, workload.device, laid.step()
+def _time(
+    artifact: Artifact, info: KernelInfo, weights: Mapping[str, Tensor], load: Workload, builtin: Step, laid: EnginePool
+) -> tuple[float, float, float, Tensor]:
+    """The built-in step, the plugin's, its kernel's; and the plugin's logits."""
+    graph, pool, step, device = artifact.graph, laid.pool, laid.step, load.device
     takeover = Takeover("the benchmark", Settings(str(artifact.path), strict=True), quiet=True)
     takeover.start(Host(device, pool.dtype, artifact.max_context), {}, own=weights)
-    takeover.accepts(info.batch, pool, lambda: Trial(step, lambda: interpret(artifact.graph, weights, pool, step)))
-    numbers = torch.arange(info.batch, device=device).to(pool.dtype)
+    takeover.accepts(info.batch, pool, lambda: Trial(step, lambda: interpret(graph, weights, pool, step)))
+    kernel, hidden = takeover.kernel(info.batch), numbered(info.batch, graph.prologue[-1].width, pool)
     sampled: list[Tensor] = []
 
-    def run() -> None:
-        logits = takeover.decode(laid.step(), finite=laid.finite)
-        sampled[:] = [logits[numbers.long()] if laid.looks_up else logits]
+    def whole() -> None:
+        logits = takeover.decode(step, finite=laid.finite)
+        sampled[:] = [look_up(logits, hidden) if laid.looks_up else logits]
 
-    (replay,) = captured([run], device) if device.type == "cuda" else (run,)
-    kernel = takeover.kernel(info.batch)
-    kernel_ms = median_ms(
-        lambda: kernel.step(step.tokens, step.lengths, step.key_tables, value_tables=step.value_tables), device
-    )
-    kernel.logits.fill_(torch.nan)  # The result must be a replay's.
-    step_ms = median_ms(replay, device)
+    def alone() -> None:
+        kernel.step(step.tokens, step.lengths, step.key_tables, value_tables=step.value_tables)
+
+    def launched() -> None:
+        builtin.launch()
+
+    arms: list[Callable[[], None]] = [launched, whole, alone]
+    if device.type == "cuda":
+        arms = [*captured(arms, device), launched]
+    # In turns, so that a drifting clock favours none.
+    rounds = [[brief_ms(arm, device, _TURN_MS) for arm in arms] for _ in range(_ROUNDS if device.type == "cuda" else 1)]
+    builtin_ms, step_ms, kernel_ms, *direct_ms = map(median, zip(*rounds, strict=True))
+    builtin.logits()  # A step that gave up is quick, and must not pass for a fast one.
+    kernel.logits.fill_(torch.nan)
+    arms[1]()
+    logits = sampled[0].cpu()
     takeover.check()
-    return step_ms, kernel_ms, sampled[0].clone()
+    return min([builtin_ms, *direct_ms]), step_ms, kernel_ms, logits.to(device)

@@ -49,7 +49,7 @@ def execute_plugins(args: Namespace) -> None:
         elif rows:
             print_table(f"Measured on {gpu}", [_cells(row, on_gpu) for row in rows], ("model", "layout"))
             if on_gpu:
-                stdout.print(f"A plugin's step must be within {MAX_OVERHEAD:.0%} of the built-in one.", style="dim")
+                stdout.print(f"In a layout that adamk serves, a step must be within {MAX_OVERHEAD:.0%}.", style="dim")
     if wrong := [f"{row.model}, {row.layout}: the logits are {row.error:.3g} off." for row in rows if not row.right]:
         raise CheckError("\n".join(wrong))
 
@@ -88,5 +88,5 @@ def _cells(row: PluginRow, on_gpu: bool) -> dict[str, str]:
         "step ms": f"{row.step_ms:.3f}",
         "slower by": f"{row.overhead:+.1%}",
         "error": f"{row.error:.4f}",
-        "met": ("yes" if row.met else "NO") if on_gpu else "",
+        "met": {None: "", True: "yes", False: "NO"}[row.met] if on_gpu else "",
     }

@@ -31,7 +31,8 @@ from adamk.spec import Target
 from tests import trtllm_stand_in, vllm_stand_in
 from tests.emulator import EmulatedKernel, compile_for_host
 from tests.kernels.rig import card, schedules_of
-from tests.models import FAMILIES
+from tests.models import FAMILIES, save_tiny
+from tests.quantised import write_gptq
 from tests.trtllm import samples
 
 SIZES = (1, 4)
@@ -41,7 +42,7 @@ CONFIG = FAMILIES["qwen3"] | {
     "tie_word_embeddings": False,
 }  # fmt: skip
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
-ENGINES = ("trtllm-v1", "trtllm-v2", "vllm-LBNHC", "vllm-LBHNC", "vllm-BHLNC")
+ENGINES = ("trtllm-v1", "vllm-LBHNC", "trtllm-v2", "vllm-LBNHC")
 
 
 @dataclass(frozen=True)
@@ -53,25 +54,36 @@ class Built:
     edges: tuple[int, int]
     """Lengths for rows to grow past: on a GPU, the first is the end of a range of contexts."""
 
+    values: dict | None = None
+    """What a quantised checkpoint stands for."""
+
     @property
     def weights(self):
-        return random_weights(self.artifact.graph, self.device)
+        """The engine's."""
+        if self.values is None:
+            return random_weights(self.artifact.graph, self.device)
+        return {name: tensor.to(self.device, torch.bfloat16) for name, tensor in self.values.items()}
 
 
-def build_for(gpu, folder):
-    (folder / "config.json").write_text(json.dumps(CONFIG))
+def build_for(gpu, folder, quantised=False):
+    values = None
+    if quantised:
+        values = write_gptq(save_tiny(folder / "plain", CONFIG), folder := folder / "gptq")
+    else:
+        (folder / "config.json").write_text(json.dumps(CONFIG))
     overrides = (f"model.source={folder}", f"batch.sizes={list(SIZES)}", "batch.max_context=2048")
     artifact = adamk.build(*overrides, *gpu, out=folder / "out").artifact
     ends = sorted({variant.context for variant in artifact.plan.variants})
     assert len(ends) >= 2, "The kernels must have ranges of contexts to choose among."
-    return Built(artifact, folder, "cuda", (ends[0], max(ends[-2], 2 * ends[0])))
+    return Built(artifact, folder, "cuda", (ends[0], max(ends[-2], 2 * ends[0])), values)
 
 
 @pytest.fixture(scope="module")
 def built(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("plugins")
-    if request.param == "cuda":
-        yield build_for([f"gpu.{name}={value}" for name, value in asdict(card("cuda")).items()], folder)
+    if request.param != "cpu":
+        gpu = [f"gpu.{name}={value}" for name, value in asdict(card("cuda")).items()]
+        yield build_for(gpu, folder, quantised=request.param == "cuda-gptq")
         return
     sample = samples.build(folder, "qwen3", SIZES, max_context=48)
     graph = sample.artifact.graph
@@ -122,8 +134,16 @@ def settled(plugin, device):
     return plugin.share
 
 
-@pytest.mark.parametrize("name", ENGINES)
-@pytest.mark.parametrize("built", ["cpu", ON_GPU], indirect=True)
+@pytest.mark.parametrize(
+    ("built", "name"),
+    [
+        *(("cpu", name) for name in ENGINES[:2]),
+        *(pytest.param("cuda-gptq", name, marks=pytest.mark.gpu) for name in ENGINES[:2]),
+        *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in ENGINES),
+    ],
+    indirect=["built"],
+    scope="module",
+)
 def test_replayed_steps_match_transformers(built, name):
     weights, (short, long) = built.weights, built.edges
     steps = 6 if built.device == "cuda" else 2

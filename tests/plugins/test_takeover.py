@@ -127,6 +127,12 @@ def test_a_wrong_layout_is_refused(sample, monkeypatch, wrong):
     assert "does not match the engine's own" in plugin_of(runner).declined
 
 
+@pytest.mark.parametrize(("order", "hints"), [("LBNHC", 1), ("LBHNC", 0)])
+def test_a_slow_layout_gets_a_hint(sample, caplog, order, hints):
+    with engine(sample, order=order):
+        assert sum("VLLM_KV_CACHE_LAYOUT=LBHNC is faster" in message for message in caplog.messages) == hints
+
+
 def test_another_version_is_left_alone(sample, caplog):
     with engine(sample, version="0.351.0") as runner:
         assert not hasattr(runner.model, "adamk")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from adamk.runtime.plugins.pool import borrow
 
-_KERNEL_STEPS, _ENGINE_STEPS, _FAULT, _LOWEST_TOKEN, _LOWEST_BY_ROW = range(5)
+_KERNEL_STEPS, _ENGINE_STEPS, _FAULT, _SOUND, _LOWEST_BY_ROW = range(5)
 _STOPPED = "adamk stopped the engine, because a megakernel step failed or its logits are not finite."
 
 
@@ -35,6 +35,7 @@ class Ledger:
         with torch.inference_mode(False):
             counts = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=self._on_gpu)
             status = torch.zeros(2 + rows, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu)
+        status[1] = 1
         words = [*counts, status[0], status[1], status[2:]]
         self._host = [word.numpy() for word in words]
         # With unified addressing, the device reaches pinned memory at the host's address.
@@ -51,7 +52,8 @@ class Ledger:
         self._device[_KERNEL_STEPS].add_(1)
         torch.add(fault, 0, out=self._device[_FAULT])  # A kernel, which a graph starts sooner than a copy.
         if finite:
-            sound = torch.amin(next_tokens, 0, out=self._device[_LOWEST_TOKEN]) >= 0
+            lowest = next_tokens[0] if len(next_tokens) == 1 else next_tokens.amin()
+            sound = torch.bitwise_not(lowest, out=self._device[_SOUND])  # Only -1 gives 0.
         else:
             lowest = self._device[_LOWEST_BY_ROW][: len(next_tokens)]
             torch.minimum(lowest, next_tokens, out=lowest)
@@ -75,4 +77,4 @@ class Ledger:
 
     @property
     def failed(self) -> bool:
-        return self.fault != 0 or int(self._host[_LOWEST_TOKEN]) < 0
+        return self.fault != 0 or not self._host[_SOUND]

@@ -15,6 +15,7 @@ from torch import Tensor
 from adamk.errors import CheckError, InputError
 from adamk.runtime.plugins.fit import Host
 from adamk.runtime.plugins.pool import Pool, Step
+from adamk.runtime.plugins.reporting import log
 from adamk.runtime.plugins.takeover import Takeover
 from adamk.runtime.plugins.vllm.probe import probe
 from adamk.runtime.plugins.vllm.support import check_config, check_layers
@@ -75,7 +76,7 @@ class Adapter:
     def logits_of(self, hidden: Tensor) -> Tensor | None:
         """A copy, which the sampler may edit; or None if the step was the engine's."""
         self.takeover.check()
-        return None if self._logits is None else self._logits[hidden[:, 0].long()]
+        return None if self._logits is None else look_up(self._logits, hidden)
 
     def _through_kernel(
         self, context: Any, tokens: Tensor, positions: Tensor, engine: Callable[[Tensor, Tensor], Tensor]
@@ -96,9 +97,13 @@ class Adapter:
         ):
             return None
         if rows not in self._numbered:  # A size is first accepted outside a capture.
-            width = self.takeover.artifact.graph.prologue[-1].width
-            self._numbered[rows] = torch.arange(rows, device=pool.device).to(pool.dtype)[:, None].repeat(1, width)
-        return self.takeover.decode(step, lambda: engine(tokens, positions))
+            if not self._numbered and pool.shape[1] > 1 and pool.strides[2] != 2 * pool.shape[3]:
+                log.info("The kernel reads this KV layout token by token. VLLM_KV_CACHE_LAYOUT=LBHNC is faster.")
+            self._numbered[rows] = numbered(rows, self.takeover.artifact.graph.prologue[-1].width, pool)
+        # vLLM writes nothing for the rows of a warm-up, so there is nothing to compare with.
+        eager = context.cudagraph_runtime_mode.name == "NONE"
+        comparable = self.takeover.settings.compare and eager and bool((metadata.slot_mapping >= 0).all())
+        return self.takeover.decode(step, (lambda: engine(tokens, positions)) if comparable else None)
 
 
 def pool_of(caches: Sequence[Tensor]) -> Pool:
@@ -110,6 +115,16 @@ def pool_of(caches: Sequence[Tensor]) -> Pool:
 
 
 def step_of(tokens: Tensor, metadata: Any) -> Step:
-    """Rows that pad a graph or warm it up have the slot -1, and go idle."""
-    lengths = metadata.seq_lens * (metadata.slot_mapping[: len(tokens)] >= 0)
-    return Step(tokens.int(), lengths, metadata.block_table, metadata.block_table)
+    """Rows that pad a graph have the length 0. Those of a warm-up write to the null block, which no request reads."""
+    return Step(tokens.int(), metadata.seq_lens, metadata.block_table, metadata.block_table)
+
+
+def numbered(rows: int, width: int, pool: Pool) -> Tensor:
+    """Hidden states whose first eight bytes are the row's number. vLLM only copies them."""
+    hidden = torch.zeros((rows, width), dtype=pool.dtype, device=pool.device)
+    hidden.view(torch.int64)[:, 0] = torch.arange(rows)
+    return hidden
+
+
+def look_up(logits: Tensor, hidden: Tensor) -> Tensor:
+    return logits.index_select(0, hidden.view(torch.int64)[:, 0])

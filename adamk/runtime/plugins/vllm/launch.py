@@ -1,11 +1,12 @@
 """Starts vLLM's offline engine as an artifact needs it."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.vllm import engine_options
+from adamk.artifact.vllm import ENVIRONMENT, engine_options
 from adamk.errors import UnavailableError
 
 
@@ -14,6 +15,7 @@ def launch(artifact: Artifact, model: str, graphs: bool) -> Iterator[Callable[[l
     """Gives a function from prompts and a count to that many greedy tokens for each."""
     if find_spec("vllm") is None:
         raise UnavailableError("vLLM is not installed beside adamk. Install adamk with its vllm extra.")
+    os.environ.update(ENVIRONMENT)
     from vllm import LLM, SamplingParams
 
     engine = LLM(

@@ -21,7 +21,7 @@ def probe(
     """A step as large as `step`. `engine` takes tokens and positions, and gives logits.
 
     Most of the pool has no memory behind it during start-up. So a row gets only the null block, which always has, and
-    the block that its row of `step` writes to. Without any such row, the last one has the null block alone.
+    the block that its row of `step` writes to. Without any such block, the last one has the null block alone.
     """
     tables = torch.full_like(step.key_tables, _NULL_BLOCK)
     lengths, slots = [0] * step.rows, [_NO_SLOT] * step.rows
