@@ -44,7 +44,7 @@ def requested_formats(graph: Graph, model: ModelSpec, stored: Mapping[str, Weigh
                 f"{key} asks for {asked}, but the checkpoint has '{name}' in {stored[name].label} already. "
                 "Leave it out, or give the model's 16-bit checkpoint."
             )
-        if name not in stored and asked in FORMATS:
+        if name not in stored and asked and asked in FORMATS:
             formats[name] = FORMATS[asked]
     return formats
 

@@ -12,6 +12,7 @@ from pydantic import StringConstraints
 
 from adamk.artifact.encoding import digest_of, encode
 from adamk.artifact.writing import write_file
+from adamk.checkpoint.config import config_file
 from adamk.config.emit import to_yaml
 from adamk.config.nodes import Origin
 from adamk.config.schema import Flag, Label, Section
@@ -130,7 +131,7 @@ def _sections(inputs: Inputs) -> dict[str, Any]:
     """A model's config.json and a pass's options are free text, and may hold a path of the machine that built."""
     checkpoint, config = inputs.checkpoint(), inputs.config()
     return {
-        "checkpoint": checkpoint | {"config": digest_of(encode(checkpoint["config"]))},
+        "checkpoint": checkpoint | {"config": digest_of(config_file(checkpoint["config"]))},
         "config": config | {"pipeline": _without_paths(config["pipeline"])},
     }
 

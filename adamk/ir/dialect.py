@@ -99,7 +99,7 @@ class WeightOp(IRDLOperation):
 
     @property
     def is_order(self) -> bool:
-        return self.result.type.element_type == i32
+        return bool(self.result.type.element_type == i32)
 
     def verify_(self) -> None:
         name = self.tensor.data

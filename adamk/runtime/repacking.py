@@ -41,7 +41,7 @@ def _fields(words: Tensor, bits: int) -> Tensor:
 
 def _awq_fields(words: Tensor) -> Tensor:
     """AWQ fills a word with the numbers 0, 2, 4, 6, 1, 3, 5, 7."""
-    return _fields(words, 4).unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1)
+    return _fields(words, 4).view(len(words), -1, 2, 4).transpose(2, 3).flatten(1)
 
 
 def _codes(matrix: StoredMatrix, stored: Tensor, rows: slice) -> Tensor:

@@ -118,7 +118,8 @@ def _orders(reader: Reader, stored: Mapping[str, Stored], graph: Graph) -> tuple
                 "the settings' group size does. Use the weights and the settings of one and the same checkpoint."
             )
 
-    orders, columns = {}, {}
+    orders: dict[str, Tensor] = {}
+    columns: dict[str, Tensor] = {}
     for order_name, ordering in orderings(graph).items():
         order = torch.arange(shapes[order_name][0], dtype=torch.int32, device=reader.device)
         sharing = [name for name in ordering.matrices if name in matrices]

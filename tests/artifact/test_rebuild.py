@@ -7,7 +7,6 @@ from adamk.artifact.rebuild import rebuild_command
 from adamk.artifact.record import origin_of
 from adamk.checkpoint import open_checkpoint
 from adamk.config import load_deployment, model_presets
-from adamk.spec import ModelSpec
 from tests.artifact.samples import sample_bundle
 from tests.checkpoint.samples import CONFIG, write_json
 
@@ -16,7 +15,7 @@ def built(*overrides):
     """What an artifact would record of its model, and the command that it would give."""
     deployment = load_deployment(overrides)
     checkpoint = open_checkpoint(deployment.model)
-    model = ModelSpec(deployment.model.name, checkpoint.hub_id, checkpoint.revision, checkpoint.dtype)
+    model = checkpoint.settled()
     record = replace(
         sample_bundle().record,
         deployment=replace(deployment, model=model),
@@ -38,6 +37,9 @@ def test_a_preset_as_shipped_goes_by_its_name(name):
         ["model=mistral7b", "model.architecture.sliding_window=null"],
         ["model=smollm2", "model.name=llama7b"],
         ["model=smollm2", "model.name=mine", "model.revision=0123456", "model.dtype=fp16"],
+        ["model=smollm2", "model.quantization=fp8", "model.head_quantization=w8a16"],
+        ["model=smollm2", "model.quantization_rules=[{layers: [0, -1], quantization: w4a16}]"],
+        ["model=smollm2", "model.architecture.quantization_config={quant_method: gptq, bits: 4, desc_act: true}"],
         ["model=own.yaml"],
         ["model=with-folder.yaml"],
         ["model.source=step=100 模型"],

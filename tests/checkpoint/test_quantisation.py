@@ -269,7 +269,8 @@ def asked(*overrides, **config):
 
 
 def test_rules_give_layers_and_modules_other_widths_and_the_last_one_wins():
-    rules = "[{modules: [mlp], quantization: w8a16}, {layers: -1, modules: 'up_proj, self_attn.o_proj', quantization: none}]"
+    last = "{layers: -1, modules: 'up_proj, self_attn.o_proj', quantization: none}"
+    rules = f"[{{modules: [mlp], quantization: w8a16}}, {last}]"
     others = both("gate_proj", W8) | both("down_proj", W8) | {"0.up_proj": W8, "1.up_proj": "None", "1.o_proj": "None"}
     assert formats(asked("model.quantization=W4A16", f"model.quantization_rules={rules}")) == (W4, others)
 

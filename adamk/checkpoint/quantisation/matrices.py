@@ -124,7 +124,6 @@ def _parts(storage: Storage, rows: int, columns: int) -> Iterator[Mapping[str, M
         yield {"weight_packed": {"I32": [(rows, column_words)]}, "weight": {"I8": [(rows, columns)]}}
     names = ("weight_scale_inv", "weight_scale") if storage.layout == "fp8" else ("weight_scale",)
     yield dict.fromkeys(names, dict.fromkeys(_SCALE_TYPES, grid))
-    yield {
-        "weight_zero_point": {"F8_E4M3": grid} if form.codes == "fp8" else {"I32": [(row_words, groups)], "I8": grid}
-    }
+    integers: dict[str, list[Shape]] = {"I32": [(row_words, groups)], "I8": grid}
+    yield {"weight_zero_point": {"F8_E4M3": grid} if form.codes == "fp8" else integers}
     yield {"weight_g_idx": indices}

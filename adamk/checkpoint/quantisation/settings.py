@@ -67,6 +67,8 @@ def _unnamed_method(key: str, given: Mapping[str, Any]) -> str | None:
 def _canonical(given: Mapping[str, Any], method: str | None) -> dict[str, Any]:
     """In a form that transformers reads too. Nested objects keep their order, which decides between patterns."""
     settings = {key: value for key, value in given.items() if key not in _DROPPED and value is not None}
+    if isinstance(meta := given.get("meta"), Mapping) and meta.get("static_groups"):  # Where GPTQModel puts it.
+        settings.setdefault("static_groups", True)
     for old, new in _RENAMED.items():
         if old in settings:
             settings.setdefault(new, settings.pop(old))
