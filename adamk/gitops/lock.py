@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import StringConstraints
 
-from adamk.artifact.encoding import digest_of, encode
+from adamk.artifact.encoding import digest_of
 from adamk.artifact.writing import write_file
 from adamk.checkpoint.config import config_file
 from adamk.config.emit import to_yaml

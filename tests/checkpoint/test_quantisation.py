@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -16,6 +17,7 @@ from adamk.ir.opgraph import OpGraph
 from adamk.spec import ModelSpec
 from tests.checkpoint.samples import CONFIG, GRAPH, TIED, read, tensors, write_checkpoint, write_json
 from tests.checkpoint.test_config import REAL
+from tests.graphs import decoder
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "desc_act": False, "sym": True}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM", "zero_point": True}
@@ -302,3 +304,12 @@ def test_the_head_of_a_tied_model_is_packed_as_a_copy_even_beside_stored_formats
 def test_a_request_that_cannot_be_met_names_its_key(override, config, message):
     with pytest.raises(InputError, match=message):
         asked(override, **config).quantised(GRAPH)
+
+
+def test_the_manuals_example_gives_the_formats_that_it_describes(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "quantization.md").read_text()
+    (tmp_path / "it.yaml").write_text(manual.split("```yaml")[1].split("```")[0])
+    graph = open_checkpoint(load_deployment(file=tmp_path / "it.yaml").model).quantised(decoder(layers=3, tied=True))
+    inner = {name.split(".")[-2]: str(form) for name, form in graph.formats().items() if ".1." in name}
+    assert len(graph.formats()) == 8 and graph.epilogue[-1].weights[0].format_in(0).label == "w8a16"
+    assert inner == dict.fromkeys(inner, W4) | {"down_proj": W8} and len(inner) == 7

@@ -7,7 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from adamk.artifact.formats import WeightFormat
 from adamk.artifact.graph import CARRIED, Graph, Op, Weight
+from adamk.artifact.quantised import HEAD, with_formats
 from adamk.errors import InputError
 from adamk.ir.dialect import LinearOp, ScaleOp, SiluOp
 from adamk.ir.opgraph import OpGraph
@@ -111,7 +113,13 @@ def with_attrs(name, **attrs):
 
 
 TABLE = decoder().prologue[0].weights
+INT4 = WeightFormat.parse("int4/g64/asym/fp32")
+UP = "model.layers.1.mlp.up_proj.weight"
 BROKEN = {
+    "one format, or one for each layer": altered("mlp.up_proj", weights=(Weight("w", (256, 128), (INT4,) * 3),)),
+    "only a linear op's matrix": altered("input_layernorm", weights=(Weight("g", (128,), (INT4,)),)),
+    "has two formats": altered("mlp.up_proj", weights=(Weight("w", (256, 128), (INT4, None)),)),
+    r"order must be \[256\]": altered("gate", kind="reorder", weights=(Weight("o", (128,)),)),
     "unknown kind gelu": altered("gate", kind="gelu"),
     "reads nowhere": altered("gate", inputs=("nowhere",)),
     "reads embedded": altered("middle", inputs=("embedded", "self_attn.o_proj")),
@@ -138,6 +146,16 @@ BROKEN = {
     "dtype is fp32": replace(decoder(), dtype="fp32"),
     "each need an op": replace(decoder(), epilogue=()),
 }
+
+
+def test_formats_and_orders_are_in_the_text():
+    graph = with_formats(decoder(tied=True), {UP: INT4, HEAD: INT4}, ordered=[UP])
+    text = OpGraph.from_graph(graph).mlir
+    assert 'formats = ["none", "int4/g64/asym/fp32"]' in text and "tensor<128xi32>" in text
+    assert OpGraph(text).graph == graph == Graph.from_json(json.loads(OpGraph(text).files()["graph.json"]))
+    for old, new, message in (("int4/", "int3/", "not a weight format"), ("xi32>", "xbf16>", "must be i32")):
+        with pytest.raises(InputError, match=message):
+            OpGraph(text.replace(old, new)).files()
 
 
 @pytest.mark.parametrize("message", BROKEN)

@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from adamk.artifact import cost
+from adamk.artifact.quantised import with_formats
+from adamk.checkpoint.requested import FORMATS
 from adamk.errors import InputError
 from adamk.runtime import reading
 from adamk.runtime.batch import Row
@@ -46,21 +49,28 @@ def test_tensors_larger_than_the_buffer_arrive_whole(tmp_path, monkeypatch, devi
     torch.testing.assert_close(loaded, expected, rtol=0, atol=0)
 
 
-def test_loading_keeps_no_second_copy(tmp_path):
-    graph = decoder(vocabulary=400_000)
+LARGE = decoder(vocabulary=400_000)
+PACKED_HEAD = with_formats(LARGE, {HEAD: FORMATS["w4a16"]})
+
+
+@pytest.mark.parametrize("name", ["LARGE", "PACKED_HEAD"])
+def test_loading_keeps_no_second_copy(tmp_path, name):
+    graph = globals()[name]
     write_checkpoint(
         tmp_path, {name: torch.zeros(shape, dtype=torch.bfloat16) for name, shape in graph.tensors().items()}
     )
     code = (
-        "import re, sys; from adamk.runtime.weights import load_weights; from tests.graphs import decoder;"
+        "import re, sys; from adamk.runtime.weights import load_weights; "
+        f"from tests.runtime.test_weights import {name} as graph;"
         "peak = lambda: int(re.search(r'VmHWM:\\s+(\\d+)', open('/proc/self/status').read())[1]) * 1024;"
-        "before = peak(); load_weights(sys.argv[1], decoder(vocabulary=400_000), 'cpu'); print(peak() - before)"
+        "before = peak(); load_weights(sys.argv[1], graph, 'cpu'); print(peak() - before)"
     )
     if "VmHWM" not in Path("/proc/self/status").read_text():
         pytest.skip("this kernel does not report a process's peak memory")
     grown = int(subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=Path(__file__).parents[2]))
     buffers = reading._BUFFER_BYTES * reading._MAX_READERS
-    assert graph.parameters < grown < 2 * graph.parameters + buffers + (24 << 20)  # One table takes 98 MiB.
+    resident = cost.weight_bytes(graph)
+    assert resident // 2 < grown < resident + buffers + (24 << 20)  # One table takes 98 MiB.
 
 
 def test_given_tensors_are_used_in_place_and_float32_stays():
