@@ -44,19 +44,20 @@ class Timings:
     product: float = 200
     few_warps_share: float = 0.091
     """Of the time that halving the consumer warps would add if they were always busy."""
+    few_warps_unpacking_share: float = 0.65
     drain_page: float = 27
     drain_kib: float = 10
     drain_quad_kib: float = 3.2
     drain_input_kib: float = 4.9
-    unpack_kib: float = 10
-    unpack_codes: float = 5
-    unpack_octet_codes: float = 3
+    unpack_kib: float = 18
+    unpack_codes: float = 1.5
+    unpack_octet_codes: float = 5.4
     """These two are for 1,024 packed weights; the second for each 8 batch rows."""
     digit_kib: float = 6
-    digit_duo_codes: float = 3
+    digit_duo_codes: float = 2.3
     """Likewise for a product in digits, the second for each 2 batch rows."""
-    to_digits: float = 50
-    to_digits_kib: float = 9
+    to_digits: float = 60
+    to_digits_kib: float = 20
     handover: float = 240
     round_trip: float = 220
     queue_share: float = 0.3
@@ -78,6 +79,9 @@ class Timings:
     deep_queue_share: float = 0.015
     """The stream lost to unfairness between SMs, for each microsecond of loads in flight."""
     gather_kib: float = 38
+    gather_row_kib: float = 13
+    later_trip_share: float = 0.25
+    """The first row's words are often read twice. Later rows' have arrived by the time that they are asked for."""
     count: float = 120
     announce: float = 1100
     """What the fence before a counter costs the SM that adds to it."""
@@ -147,7 +151,9 @@ class Costs:
     def busy_ns(self, node: Node, ring: Ring, queue_ns: float) -> float:
         """The time that a node takes once its inputs and pages are there."""
         t, kib = self.timings, node.size_bytes / KIB
-        effort = 1 + t.few_warps_share * (_WARPS / ring.consumer_warps - 1)
+        effort = 1 + (t.few_warps_unpacking_share if node.codes else t.few_warps_share) * (
+            _WARPS / ring.consumer_warps - 1
+        )
         delay = queue_ns + bool(ring.prefetch_pages) * t.prefetcher_delay + ring.loader_warps * t.loader_delay
         trip = t.round_trip + delay
         match node.kind:
@@ -164,7 +170,10 @@ class Costs:
             case "scan":
                 return node.pages * t.scan_page + node.repeats * t.scan_round + kib * t.scan_kib
             case "gather" | "lookup":
-                return node.repeats * trip + kib * t.gather_kib + node.digits * (t.to_digits + kib * t.to_digits_kib)
+                later = node.other_bytes / KIB
+                moving = trip + (kib - later) * t.gather_kib + later * t.gather_row_kib
+                moving += (node.repeats - 1) * trip * t.later_trip_share
+                return moving + node.digits * (t.to_digits + kib * t.to_digits_kib)
             case "join":
                 return node.repeats * trip + kib * t.join_kib + node.other_bytes / WORD_BYTES * t.join_split
             case "count":

@@ -97,7 +97,8 @@ class Lowering:
         tiling, source = step.tiling, (step.stage.input.buffer,)
         if not tiling.counted:
             size, trips = self.batch * columns * WORD_BYTES, ceil_div(self.batch, tiling.gather_rows)
-            yield Node("gather", source, (_activations(0),), size_bytes=size, repeats=trips, digits=_in_digits(step))
+            later = size - size // self.batch
+            yield Node("gather", source, (_activations(0),), 0, size, later, trips, digits=_in_digits(step))
             return
         buffers, chunks = tiling.chunk_buffers, ceil_div(step.stage.columns, tiling.chunk_columns)
         for ahead in range(chunk + buffers - 1 if chunk else 0, min(chunk + buffers, chunks)):

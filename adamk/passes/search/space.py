@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields, replace
+from itertools import product
 from typing import NamedTuple
 
 from adamk.errors import InputError
@@ -20,6 +21,7 @@ from adamk.spec import Target
 SHORTLIST = 4
 """A projection's tilings that are simulated in full. A cheap estimate picks them."""
 _USUAL_QUEUE_BYTES = 48 * 1024
+_LONGEST_LEAD_BYTES = 144 * 1024
 
 QUEUE, ROLES, ARRANGEMENT = "queue", "roles", "arrangement"
 """Decisions. Every other one is a stage's tiling, and goes by the stage's name in brackets."""
@@ -71,12 +73,10 @@ class Space:
             rings += [replace(ring, pause_cycles=cycles) for cycles in pins.values("pause_cycles")]
             yield from (point._replace(ring=other) for other in rings)
         elif decision == ROLES:
-            # With several rows, the bulk prefetcher has lost wherever it was measured, and the simulator misses that.
-            leads = (ring.prefetch_pages,) if self._bulk and self._batch > 1 else pins.values("prefetch_pages")
-            for loaders in pins.values("loader_warps"):
-                for pages in leads:
-                    if loaders + bool(pages) <= MOST_FEEDER_WARPS:
-                        yield point._replace(ring=replace(ring, loader_warps=loaders, prefetch_pages=pages))
+            for loaders, pages in product(pins.values("loader_warps"), pins.values("prefetch_pages")):
+                other = replace(ring, loader_warps=loaders, prefetch_pages=pages)
+                if loaders + bool(pages) <= MOST_FEEDER_WARPS and not self._misjudged(other):
+                    yield point._replace(ring=other)
         elif decision == ARRANGEMENT:
             for arrangement in range(len(self._arrangements)) if pins.get("arrangement") is None else ():
                 yield from self._arranged(point, arrangement)
@@ -109,6 +109,15 @@ class Space:
         raise InputError(
             f"No schedule for batch {self._batch} on {self._target.gpu.name} has the choices {dict(choices)}."
         )
+
+    def _misjudged(self, ring: Ring) -> bool:
+        """Whether a bulk prefetcher was measured to lose here, in ways that the simulator misses. Pins overrule it."""
+        if not (self._bulk and ring.prefetch_pages):
+            return False
+        if ring.loader_warps < MOST_FEEDER_WARPS - 1 and not self._pins.get("loader_warps"):
+            return True
+        unsuited = self._batch > 1 or ring.prefetch_pages * ring.page_bytes > _LONGEST_LEAD_BYTES
+        return unsuited and not self._pins.get("prefetch_pages")
 
     def _find(self, choices: Mapping[str, int]) -> Point:
         ring = Ring(**{field.name: choices[field.name] for field in fields(Ring)})
