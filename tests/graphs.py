@@ -74,3 +74,72 @@ def packed(graph, usual, ordered=False, **others):
 
 
 _FIRST_READERS = ("input_layernorm", "o_proj", "post_attention_layernorm", "down_proj")
+
+
+def fused(graph):
+    """As Phi-3: one matrix for q, k and v, and one for gate and up."""
+    graph = _joined(graph, "self_attn.qkv_proj", ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"])
+    return _joined(graph, "mlp.gate_up_proj", ["mlp.gate_proj", "mlp.up_proj"])
+
+
+def parallel(graph, norms=1):
+    """As Falcon: LayerNorms, an ungated MLP beside attention, and q, k and v interleaved by KV head."""
+    kv_heads, hidden = graph.attention.attrs["kv_heads"], graph.body[-1].width
+    graph = _joined(graph, "self_attn.qkv", ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"], kv_heads)
+    ops = {op.output: op for op in graph.body}
+
+    def layer_norm(op):
+        bias = Weight(op.weights[0].name.replace(".weight", ".bias"), (hidden,))
+        return replace(op, kind="layer_norm", inputs=(CARRIED,), weights=(*op.weights, bias))
+
+    first, second = layer_norm(ops["input_layernorm"]), layer_norm(ops["post_attention_layernorm"])
+    body = (
+        first,
+        *[second] * (norms == 2),
+        replace(ops["mlp.up_proj"], inputs=((second if norms == 2 else first).output,)),
+        Op("gelu", ("mlp.up_proj",), "gated", ops["gated"].width),
+        ops["mlp.down_proj"],
+        *graph.body[1 : list(ops).index("middle")],
+        Op("add", ("mlp.down_proj", "self_attn.o_proj"), "both", hidden),
+        Op("add", (CARRIED, "both"), "out", hidden),
+    )
+    return replace(graph, body=body, epilogue=(layer_norm(graph.epilogue[0]), *graph.epilogue[1:]))
+
+
+def sandwiched(graph, tables=None):
+    """As Gemma: gains of 1 + weight, norms before the residuals, soft caps, and two ropes if `tables` picks them."""
+
+    def changed(op):
+        if op.kind == "rms_norm":
+            return [replace(op, attrs={**op.attrs, "offset": 1.0})]
+        if op.kind == "add":
+            gain = Weight(f"model.layers.{{layer}}.{op.output}_norm.weight", (op.width,))
+            norm = Op("rms_norm", op.inputs[1:], f"{op.output}_norm", op.width, (gain,), {"eps": 1e-5, "offset": 1.0})
+            return [norm, replace(op, inputs=(op.inputs[0], norm.output))]
+        if op.kind == "rope" and tables:
+            both = (*op.attrs["frequencies"], *(it / 8 for it in op.attrs["frequencies"]))
+            return [replace(op, attrs={**op.attrs, "frequencies": both, "tables": tuple(tables)})]
+        if op.kind == "attention":
+            return [replace(op, attrs={**op.attrs, "cap": 2.0})]
+        return [replace(op, kind="gelu_tanh") if op.kind == "silu" else op]
+
+    capped = (
+        Op("scale", ("logits",), "shrunk", graph.vocabulary, attrs={"factor": 1 / 3}),
+        Op("tanh", ("shrunk",), "bent", graph.vocabulary),
+        Op("scale", ("bent",), "capped", graph.vocabulary, attrs={"factor": 3.0}),
+    )
+    body, epilogue = (tuple(each for op in ops for each in changed(op)) for ops in (graph.body, graph.epilogue))
+    return replace(graph, body=body, epilogue=(*epilogue, *capped))
+
+
+def _joined(graph, name, parts, groups=1):
+    """One linear op in place of several, whose rows take turns in `groups` runs each."""
+    ops = [op for op in graph.body if op.output in parts]
+    width = sum(op.width for op in ops)
+    weights = (Weight(it.name.replace(ops[0].output, name), (width, *it.shape[1:])) for it in ops[0].weights)
+    made, start = {}, 0
+    for op in ops:
+        attrs = {"start": start, "run": op.width // groups, "stride": width // groups}
+        made[op.output], start = [Op("slice", (name,), op.output, op.width, attrs=attrs)], start + attrs["run"]
+    made[ops[0].output].insert(0, Op("linear", ops[0].inputs, name, width, tuple(weights)))
+    return replace(graph, body=tuple(each for op in graph.body for each in made.get(op.output, [op])))

@@ -47,6 +47,46 @@ FAMILIES = {
     },
 }  # fmt: skip
 
+_FALCON = {
+    "model_type": "falcon", "architectures": ["FalconForCausalLM"], "hidden_size": 80, "num_attention_heads": 5,
+    "num_hidden_layers": 2, "vocab_size": 203, "layer_norm_epsilon": 1e-5, "alibi": False, "bias": False,
+    "parallel_attn": True, "bos_token_id": 1, "eos_token_id": 2, "torch_dtype": "bfloat16",
+}  # fmt: skip
+_GEMMA = {key: value for key, value in _SHAPE.items() if key not in ("hidden_act", "tie_word_embeddings")} | {
+    "head_dim": 32, "hidden_activation": "gelu_pytorch_tanh", "query_pre_attn_scalar": 24, "sliding_window": 8,
+    "num_hidden_layers": 3, "pad_token_id": 0,
+}  # fmt: skip
+
+OTHER_FAMILIES = {
+    "granite": _LLAMA | {
+        "model_type": "granite", "architectures": ["GraniteForCausalLM"], "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.22, "attention_multiplier": 0.5, "logits_scaling": 8.0,
+    },
+    "phi3": _SHAPE | {
+        "model_type": "phi3", "architectures": ["Phi3ForCausalLM"], "pad_token_id": 0, "sliding_window": 11,
+        "max_position_embeddings": 16384, "original_max_position_embeddings": 4096,
+        "rope_scaling": {
+            "type": "longrope", "short_factor": [1 + pair / 4 for pair in range(8)],
+            "long_factor": [2.0 + pair for pair in range(8)],
+        },
+    },
+    "falcon7b": _FALCON | {"multi_query": True, "new_decoder_architecture": False},
+    "falcon40b": _FALCON | {
+        "new_decoder_architecture": True, "hidden_size": 96, "num_attention_heads": 6, "num_kv_heads": 2,
+    },
+    # The caps are low, so that they matter.
+    "gemma2": _GEMMA | {
+        "model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"], "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "gemma3": _GEMMA | {
+        "model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"], "num_key_value_heads": 1,
+        "sliding_window_pattern": 2, "rope_theta": 200000, "rope_local_base_freq": 500,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+}  # fmt: skip
+"""Not built like a Llama. The GPU tests build each of these in one dtype only."""
+
 
 def tiny_model(config, seed=0):
     """The float32 transformers model of a config.json, with seeded random weights.
@@ -59,12 +99,12 @@ def tiny_model(config, seed=0):
     with torch.random.fork_rng(devices=[]):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config)), dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
-    for name, parameter in sorted(model.named_parameters()):
+    for _, parameter in sorted(model.named_parameters()):
         noise = torch.randn(parameter.shape, generator=generator)
         if parameter.ndim > 1:
             parameter.data = noise * parameter.shape[-1] ** -0.5
         else:
-            parameter.data = 0.3 * noise + (0 if name.endswith("bias") else 1)
+            parameter.data = 0.3 * noise + parameter.data  # 1 for a gain, or 0 if the model adds the 1
     return model.eval()
 
 

@@ -2,22 +2,28 @@
 
 A value is a row of `width` numbers for each token. The ops are:
 
-| kind      | inputs  | weights                   | attrs                                        |
-|-----------|---------|---------------------------|----------------------------------------------|
-| embedding |         | table [vocabulary, width] |                                              |
-| rms_norm  | x       | gain [n]                  | eps; each run of n columns is normed apart   |
-| linear    | x       | weight [out, in], bias?   |                                              |
-| rope      | x       |                           | head_dim, frequencies, scale                 |
-| attention | q, k, v |                           | heads, kv_heads, head_dim, scale, windows    |
-| silu      | x       |                           |                                              |
-| add, mul  | a, b    |                           |                                              |
-| scale     | x       |                           | factor                                       |
-| reorder   | x       | order [width], int32      |                                              |
+| kind            | inputs  | weights                   | attrs                                           |
+|-----------------|---------|---------------------------|-------------------------------------------------|
+| embedding       |         | table [vocabulary, width] |                                                 |
+| rms_norm        | x       | gain [n]                  | eps, offset?; each run of n columns is apart    |
+| layer_norm      | x       | gain [width], bias?       | eps                                             |
+| linear          | x       | weight [out, in], bias?   |                                                 |
+| slice           | x       |                           | start, run, stride                              |
+| rope            | x       |                           | head_dim, frequencies, scale, tables?           |
+| attention       | q, k, v |                           | heads, kv_heads, head_dim, scale, windows, cap? |
+| silu, tanh      | x       |                           |                                                 |
+| gelu, gelu_tanh | x       |                           |                                                 |
+| add, mul        | a, b    |                           |                                                 |
+| scale           | x       |                           | factor                                          |
+| reorder         | x       | order [width], int32      |                                                 |
 
+`rms_norm` adds `offset` to its gain. Column i of `slice` is column start + i // run * stride + i % run of x.
 `rope` turns columns i and i + head_dim / 2 of each head by position * frequencies[i] (a float32 product, in
-radians) and multiplies by `scale`. `attention` first appends k and v to its layer's cache. `windows` has an entry
-for each layer: the positions that a token sees, its own included, or 0 for all of them. Column i of
-`reorder` is column order[i] of x; it brings together the columns that share a scale in an activation-ordered weight.
+radians) and multiplies by `scale`. Where layers differ, `frequencies` has several tables end to end, and `tables` has
+each layer's number among them. `attention` first appends k and v to its layer's cache. `windows` has an entry
+for each layer: the positions that a token sees, its own included, or 0 for all of them. With `cap`, a scaled score s
+becomes cap * tanh(s / cap). Column i of `reorder` is column order[i] of x; it brings together the columns that share
+a scale in an activation-ordered weight.
 """
 
 from collections.abc import Iterator, Mapping
@@ -118,6 +124,13 @@ class Graph:
     def from_json(cls, data: Mapping[str, Any]) -> "Graph":
         runs = (tuple(map(_op_from_json, data[name])) for name in ("prologue", "body", "epilogue"))
         return cls(data["dtype"], data["layers"], *runs)
+
+
+def frequencies_in(rope: Mapping[str, Any], layer: int) -> tuple[float, ...]:
+    """One layer's table, from a rope op's attrs."""
+    size = rope["head_dim"] // 2
+    first = rope["tables"][layer] * size if "tables" in rope else 0
+    return tuple(rope["frequencies"][first : first + size])
 
 
 def _op_to_json(op: Op) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class TorchStep:
 
         def own(call: Call, layer: int) -> Sequence[Matrix]:
             if call.ops[0].kind == "rope":
-                return rotation(call.ops[0], workload.context - 1, workload.device)
+                return rotation(call.ops[0], workload.context - 1, workload.device, layer)
             if call.ops[0].kind == "attention":
                 return [tensor.to(joiner.dtype) for tensor in workload.in_view(layer)]
             return joiner.operands(call, layer)

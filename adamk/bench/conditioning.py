@@ -1,6 +1,7 @@
 """Keeps a measured step from magnifying rounding, so that its error speaks of the code and not of its input."""
 
 from collections.abc import Mapping
+from math import prod
 from random import Random
 
 from torch import Tensor
@@ -14,7 +15,7 @@ _DEEP_LAYERS, _DEEP_DEVIATION = 40, 4
 
 
 def scale_embedding(graph: Graph, random_weights: Mapping[str, Tensor]) -> None:
-    """Gives the table a deviation of 1, in place.
+    """Gives the embedding a deviation of 1, in place.
 
     A tied one is drawn as small as a head. The first layers then drown it, and any bf16 result is 5% from float32.
     The same happens over 80 layers, so a deep model's table is larger still. One wrong matrix shows all the same.
@@ -22,7 +23,7 @@ def scale_embedding(graph: Graph, random_weights: Mapping[str, Tensor]) -> None:
     name = graph.prologue[0].weights[0].name
     table = random_weights[name]
     if any(weight.name.removesuffix(PACKED_COPY) == name for op in graph.epilogue for weight in op.weights):
-        table *= table.shape[1] ** 0.5
+        table *= table.shape[1] ** 0.5 / prod(op.attrs["factor"] for op in graph.prologue if op.kind == "scale")
     if graph.layers > _DEEP_LAYERS:
         table *= _DEEP_DEVIATION
 

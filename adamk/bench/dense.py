@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from adamk.artifact.graph import Op
+from adamk.artifact.graph import Op, frequencies_in
 from adamk.bench.products import times
 from adamk.errors import InputError
 
@@ -28,15 +28,24 @@ def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
         product = times(x, operands[0])
         return product + operands[1] if len(operands) > 1 else product
     if op.kind == "rms_norm":
-        return _rms_norm(x, operands[0], op.attrs["eps"])
+        return _rms_norm(x, operands[0], op.attrs["eps"], op.attrs.get("offset"))
+    if op.kind == "layer_norm":
+        return F.layer_norm(x, (op.width,), operands[0], operands[1] if operands[1:] else None, op.attrs["eps"])
+    if op.kind == "slice":
+        start, run, stride = (op.attrs[name] for name in ("start", "run", "stride"))
+        return torch.cat([x[:, start + i * stride : start + i * stride + run] for i in range(op.width // run)], 1)
     if op.kind == "rope":
         return _rope(x, *operands)
     if op.kind == "attention":
-        return _attend(inputs[0], inputs[1], inputs[2], operands[0], operands[1], op.attrs["scale"])
+        return _attend(inputs[0], inputs[1], inputs[2], operands[0], operands[1], op)
     if op.kind == "reorder":
         return x.index_select(1, operands[0])
     if op.kind == "silu":
         return F.silu(x)
+    if op.kind in ("gelu", "gelu_tanh"):
+        return F.gelu(x, approximate="none" if op.kind == "gelu" else "tanh")
+    if op.kind == "tanh":
+        return x.tanh()
     if op.kind == "add":
         return x + inputs[1]
     if op.kind == "mul":
@@ -46,16 +55,17 @@ def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
     raise InputError(f"This version of adamk has no PyTorch reference for the op `{op.kind}`: upgrade adamk.")
 
 
-def rotation(op: Op, position: int | Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+def rotation(op: Op, position: int | Tensor, device: torch.device, layer: int) -> tuple[Tensor, Tensor]:
     """The cosines and sines of a rope op: at one position, or at a [batch, 1, 1] tensor of them."""
-    angles = torch.tensor(op.attrs["frequencies"], dtype=torch.float32, device=device) * position
+    angles = torch.tensor(frequencies_in(op.attrs, layer), dtype=torch.float32, device=device) * position
     return angles.cos() * op.attrs["scale"], angles.sin() * op.attrs["scale"]
 
 
-def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+def _rms_norm(x: Tensor, gain: Tensor, eps: float, offset: float | None) -> Tensor:
     """`gain` is [n], or [runs, n] for a gain of its own in each run."""
     wide = x.view(x.shape[0], -1, gain.shape[-1]).float()
-    return ((wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * gain).flatten(1)
+    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    return ((normed * (gain.float() + offset)).to(x.dtype) if offset else normed.to(x.dtype) * gain).flatten(1)
 
 
 def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -63,10 +73,14 @@ def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype).flatten(1)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, op: Op) -> Tensor:
     """`keys` and `values` are [batch, kv_heads, tokens in view, head_dim]; the new token takes the last slot."""
-    batch, _, _, head_dim = keys.shape
+    (batch, kv_heads, _, head_dim), scale = keys.shape, op.attrs["scale"]
     keys[:, :, -1] = k.view(batch, -1, head_dim)
     values[:, :, -1] = v.view(batch, -1, head_dim)
+    if cap := op.attrs.get("cap"):
+        scores = (q.view(batch, kv_heads, -1, head_dim) @ keys.mT).float()
+        shares: Tensor = (torch.tanh(scores * (scale / cap)) * cap).softmax(-1)
+        return (shares.to(q.dtype) @ values).reshape(batch, -1)
     mixed = F.scaled_dot_product_attention(q.view(batch, -1, 1, head_dim), keys, values, scale=scale, enable_gqa=True)
     return mixed.reshape(batch, -1)

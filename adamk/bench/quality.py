@@ -56,7 +56,7 @@ def original_model(
     def read(name: str, dtype: torch.dtype) -> Tensor:
         return reader.read([plain[name]], torch_dtype(graph.dtype))[0].to(dtype)
 
-    return Upstream.streamed(artifact.model_config, graph, device, read)
+    return Upstream.streamed(artifact.model_config, graph, device, read, artifact.max_context)
 
 
 def measure_quality(original: Upstream, quantised: Upstream, sample: Sample) -> Quality:

@@ -18,7 +18,7 @@ def float32_logits(weights: Mapping[str, Tensor], workload: Workload) -> Tensor:
 
     def operands(op: Op, layer: int) -> Sequence[Tensor]:
         if op.kind == "rope":
-            return rotation(op, workload.context - 1, workload.device)
+            return rotation(op, workload.context - 1, workload.device, layer)
         if op.kind == "attention":
             return [tensor.float() for tensor in workload.in_view(layer)]
         if op.kind in ("embedding", "reorder"):

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from inspect import signature
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 from adamk.artifact.graph import PACKED_COPY, Graph
 from adamk.artifact.quantised import HEAD
 from adamk.bench.precision import without_tf32
+from adamk.checkpoint.longrope import settle_longrope
 from adamk.errors import CheckError
 from adamk.runtime import Engine
 from adamk.runtime.dtypes import torch_dtype
@@ -36,18 +38,30 @@ class Forward:
 class Upstream:
     """Holds no copy of the weights, in either precision. With `read`, `weights` give only their shapes and type."""
 
-    def __init__(self, config: Mapping[str, Any], weights: Mapping[str, Tensor], read: Read | None = None) -> None:
+    def __init__(
+        self, config: Mapping[str, Any], weights: Mapping[str, Tensor], read: Read | None = None, max_context: int = 1
+    ) -> None:
+        """`max_context` is the artifact's, which matters only to longrope."""
         sample = next(iter(weights.values()))
         self._device, self._dtype = sample.device, sample.dtype
         self._read = read or (lambda name, dtype: weights[name].to(dtype))
         settings = AutoConfig.for_model(
             **copy.deepcopy({key: config[key] for key in config if key != "quantization_config"})
         )
+        settle_longrope(settings, max_context)
+        # Of transformers' backends, only the eager one has a soft cap in every version.
+        options = {"attn_implementation": "eager"} if getattr(settings, "attn_logit_softcapping", None) else {}
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(settings, dtype=sample.dtype, trust_remote_code=False)  # type: ignore[no-untyped-call]
+            model = AutoModelForCausalLM.from_config(settings, dtype=sample.dtype, trust_remote_code=False, **options)  # type: ignore[no-untyped-call]
         self._model = model.eval()
+        self._cache_keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+        # A table's multiplier is in no checkpoint. It is worked out before there are weights to overwrite.
+        table = model.get_input_embeddings()
+        for name, buffer in list(table.named_buffers()):
+            setattr(table, name, torch.empty_like(buffer, dtype=torch.float32, device=self._device))
+            model._init_weights(table)
         self._names = _adopt(model, weights)
-        # Rotary tables are in no checkpoint: their modules work them out when built off the meta device.
+        # Nor are rotary tables: their modules work them out when built off the meta device.
         for name, module in list(model.named_modules()):
             if any(buffer.is_meta for buffer in module.buffers(recurse=False)):
                 model.set_submodule(name, type(module)(config=module.config).to(self._device))
@@ -55,9 +69,9 @@ class Upstream:
     @classmethod
     def of(cls, engine: Engine) -> "Upstream":
         """On the engine's weights. Packed ones are dequantised for as long as their module runs."""
-        graph, config = engine.graph, engine.artifact.model_config
+        graph, config, max_context = engine.graph, engine.artifact.model_config, engine.artifact.max_context
         if not graph.formats():
-            return cls(config, engine.weights)
+            return cls(config, engine.weights, max_context=max_context)
         plain = Dequantised(graph, engine.weights).graph
         views = {
             dtype: Dequantised(graph, engine.weights, dtype) for dtype in (torch.float32, torch_dtype(graph.dtype))
@@ -65,13 +79,15 @@ class Upstream:
         # Packing parts a tied head from the embedding.
         if any(name == HEAD or name.endswith(PACKED_COPY) for name in graph.formats()):
             config = {**config, "tie_word_embeddings": False}
-        return cls.streamed(config, plain, engine.cache.device, lambda name, dtype: views[dtype][name])
+        return cls.streamed(config, plain, engine.cache.device, lambda name, dtype: views[dtype][name], max_context)
 
     @classmethod
-    def streamed(cls, config: Mapping[str, Any], graph: Graph, device: torch.device, read: Read) -> "Upstream":
+    def streamed(
+        cls, config: Mapping[str, Any], graph: Graph, device: torch.device, read: Read, max_context: int
+    ) -> "Upstream":
         """For a 16-bit graph whose weights need never be on the device together."""
         nothing = torch.full((), torch.nan, dtype=torch_dtype(graph.dtype), device=device)
-        return cls(config, {name: nothing.expand(shape) for name, shape in graph.tensors().items()}, read)
+        return cls(config, {name: nothing.expand(shape) for name, shape in graph.tensors().items()}, read, max_context)
 
     def all_logits(self, windows: Sequence[Sequence[int]]) -> Tensor:
         """In float32, [windows, tokens, vocabulary]. Each weight is read once."""
@@ -84,8 +100,7 @@ class Upstream:
         ids = torch.tensor([token_ids], device=self._device)
         cache = DynamicCache()  # without a config, it keeps what has left a window too
         with self._running(float32):
-            # The cache goes by position, since its keyword differs between versions of transformers.
-            logits = self._model(ids, None, None, cache, use_cache=True, logits_to_keep=last).logits
+            logits = self._logits(ids, cache, last)
         layers: list[Any] = cache.layers
         keys, values = tuple(layer.keys[0] for layer in layers), tuple(layer.values[0] for layer in layers)
         return Forward(logits[0].float(), keys, values)
@@ -98,9 +113,13 @@ class Upstream:
                 ids = torch.tensor([token_ids[first : first + _PIECE_TOKENS]], device=self._device)
                 kept = [position - first for position in positions if 0 <= position - first < _PIECE_TOKENS]
                 keep = torch.tensor(kept or [0], device=self._device)
-                logits = self._model(ids, None, None, cache, use_cache=True, logits_to_keep=keep).logits
+                logits = self._logits(ids, cache, keep)
                 found.append(logits[0, : len(kept)].float())
         return torch.cat(found)
+
+    def _logits(self, ids: Tensor, cache: DynamicCache, keep: int | Tensor) -> Tensor:
+        logits: Tensor = self._model(ids, use_cache=True, logits_to_keep=keep, **{self._cache_keyword: cache}).logits
+        return logits
 
     @contextmanager
     def _running(self, float32: bool) -> Iterator[None]:

@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 import torch
 
-from adamk.artifact.graph import Graph, Op, Weight
+from adamk.artifact.graph import Graph, Op, Weight, frequencies_in
 from adamk.bench.baseline import TorchStep
 from adamk.bench.workload import random_workload
 from adamk.runtime.cache import PagedCache
@@ -120,6 +120,8 @@ def _one_layer_of_each_kind(graph: Graph) -> Graph:
 
     def cut(op: Op) -> Op:
         attrs = {**op.attrs, "windows": tuple(kind[0] for kind in kinds)} if op is attention else op.attrs
+        if "tables" in attrs:  # Cosines and sines are operands, so one table stands for all.
+            attrs = {"head_dim": attrs["head_dim"], "frequencies": frequencies_in(attrs, 0), "scale": attrs["scale"]}
         return replace(op, attrs=attrs, weights=tuple(map(cut_weight, op.weights)))
 
     return replace(graph, layers=len(kinds), body=tuple(map(cut, graph.body)))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from adamk.checkpoint.quantisation.settings import CONFIG_KEYS
+from adamk.checkpoint.spellings import respelled, rope_by_layer_type
 from adamk.errors import InputError
 
 # These say how the file was made or how to load it, never what the model computes. Some hold a path, and some make
@@ -28,14 +29,16 @@ def _is_whole(value: Any) -> bool:
 # What a value must be, the test of it, its canonical type, and the keys.
 _RULES: tuple[tuple[str, Callable[[Any], bool], type, tuple[str, ...]], ...] = (
     ("a whole number above 0", lambda value: _is_whole(value) and value > 0, int, (
-        "head_dim", "hidden_size", "intermediate_size", "max_position_embeddings", "num_attention_heads",
-        "num_hidden_layers", "num_key_value_heads", "original_max_position_embeddings", "vocab_size",
+        "ffn_hidden_size", "head_dim", "hidden_size", "intermediate_size", "max_position_embeddings",
+        "num_attention_heads", "num_hidden_layers", "num_key_value_heads", "num_kv_heads",
+        "original_max_position_embeddings", "vocab_size",
     )),
     ("a whole number, 0 or more", lambda value: _is_whole(value) and value >= 0, int, (
         "max_window_layers", "sliding_window",
     )),
     ("a number above 0", lambda value: _is_number(value) and value > 0, float, (
-        "factor", "high_freq_factor", "low_freq_factor", "partial_rotary_factor", "rms_norm_eps", "rope_theta",
+        "factor", "high_freq_factor", "layer_norm_epsilon", "low_freq_factor", "partial_rotary_factor", "rms_norm_eps",
+        "rope_local_base_freq", "rope_theta",
     )),
     ("true or false", lambda value: type(value) is bool, bool, (
         "attention_bias", "mlp_bias", "tie_word_embeddings", "use_sliding_window",
@@ -49,20 +52,21 @@ _RULES: tuple[tuple[str, Callable[[Any], bool], type, tuple[str, ...]], ...] = (
 
 # Where null means "none" or "work it out".
 _NULLABLE = frozenset({
-    "architectures", "factor", "head_dim", "layer_types", "num_key_value_heads", "original_max_position_embeddings",
-    "partial_rotary_factor", "rope_parameters", "rope_scaling", "sliding_window",
+    "architectures", "factor", "ffn_hidden_size", "head_dim", "layer_types", "num_key_value_heads", "num_kv_heads",
+    "original_max_position_embeddings", "partial_rotary_factor", "rope_parameters", "rope_scaling", "sliding_window",
 })  # fmt: skip
 
 # For a size that is missing, transformers would silently take that of a 7B model. Other families name theirs otherwise.
 _SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size")
-_SIZED_ALIKE = frozenset({"llama", "mistral", "qwen2", "qwen3"})
+_SIZED_ALIKE = frozenset({"gemma2", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3"})
 
 
 def canonical_config(raw: Mapping[str, Any], where: str) -> dict[str, Any]:
     """The architecture alone, with sorted keys and the rotary settings under `rope_parameters`."""
     if "model_type" not in raw:
         raise InputError(f"{where} has no 'model_type'. Use the config.json that transformers saves with the model.")
-    config = _typed({key: value for key, value in raw.items() if key not in _DROPPED and key[:1] != "_"}, where)
+    kept = {key: value for key, value in raw.items() if key not in _DROPPED and key[:1] != "_"}
+    config = _typed(respelled(kept), where)
     _check_sizes(config, where)
     for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
         if _is_whole(config.get(key)):
@@ -71,6 +75,7 @@ def canonical_config(raw: Mapping[str, Any], where: str) -> dict[str, Any]:
             config[key] = [int(token) if _is_whole(token) else token for token in config[key]]
     if rope := _take_rope(config, where):
         config["rope_parameters"] = rope
+    rope_by_layer_type(config)
     return dict(sorted(config.items()))
 
 
@@ -114,11 +119,10 @@ def _typed(settings: Mapping[str, Any], where: str, prefix: str = "") -> dict[st
 def _check_sizes(config: Mapping[str, Any], where: str) -> None:
     if config["model_type"] in _SIZED_ALIKE and (missing := [key for key in _SIZES if key not in config]):
         raise InputError(f"{where} has no '{missing[0]}'. Add it, or use the config.json that came with the model.")
-    heads, kv_heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
-    if heads and kv_heads and heads % kv_heads:
-        raise InputError(
-            f"{where}: 'num_attention_heads' ({heads}) must be a multiple of 'num_key_value_heads' ({kv_heads})."
-        )
+    for key in ("num_key_value_heads", "num_kv_heads"):
+        heads, kv_heads = config.get("num_attention_heads"), config.get(key)
+        if heads and kv_heads and heads % kv_heads:
+            raise InputError(f"{where}: 'num_attention_heads' ({heads}) must be a multiple of '{key}' ({kv_heads}).")
 
 
 def _take_rope(config: dict[str, Any], where: str) -> dict[str, Any]:

@@ -126,6 +126,7 @@ class RowOp(IRDLOperation):
     ATTRS: ClassVar[dict[str, type]] = {}
     """The type of each number in `Op.attrs`. Those in `LISTS` are tuples of it."""
     LISTS: ClassVar[tuple[str, ...]] = ()
+    OPTIONAL: ClassVar[tuple[str, ...]] = ()
 
     label = opt_prop_def(StringAttr)
     """The result's name in the graph. SSA names would not survive other MLIR tools."""
@@ -140,8 +141,11 @@ class RowOp(IRDLOperation):
         assert isinstance(first, TensorType)
         result = first if width is None else TensorType(first.element_type, [DYNAMIC_INDEX, width])
         properties: dict[str, Attribute] = {} if label is None else {"label": StringAttr(label)}
-        require(attrs.keys() == cls.ATTRS.keys(), f"{cls.name} takes {list(cls.ATTRS)}, not {list(attrs)}")
+        complete = {*attrs, *cls.OPTIONAL} == cls.ATTRS.keys()
+        require(complete, f"{cls.name} takes {list(cls.ATTRS)}, not {list(attrs)}")
         for key, number in cls.ATTRS.items():
+            if key not in attrs:
+                continue
             value = attrs[key]
             if key in cls.LISTS:
                 array = DenseArrayBase.from_list
@@ -156,7 +160,7 @@ class RowOp(IRDLOperation):
 
     @property
     def attrs(self) -> dict[str, Any]:
-        values = {key: getattr(self, key) for key in self.ATTRS}
+        values = {key: it for key in self.ATTRS if (it := getattr(self, key)) is not None}
         return {key: tuple(it.get_values()) if key in self.LISTS else it.value.data for key, it in values.items()}
 
     def verify_(self) -> None:
@@ -184,16 +188,49 @@ class EmbeddingOp(RowOp):
 @irdl_op_definition
 class RmsNormOp(RowOp):
     name = "adamk.rms_norm"
-    ATTRS: ClassVar[dict[str, type]] = {"eps": float}
+    ATTRS: ClassVar[dict[str, type]] = {"eps": float, "offset": float}
+    OPTIONAL: ClassVar[tuple[str, ...]] = ("offset",)
     x = operand_def(TensorType)
     gain = operand_def(TensorType)
     eps = prop_def(FloatAttr[Float64Type])
+    offset = opt_prop_def(FloatAttr[Float64Type])
 
     def verify_shapes(self, width: int, *inputs: int) -> None:
         super().verify_shapes(width, *inputs)
         gain = shape_of(self.gain)
         require(len(gain) == 1 and width % gain[0] == 0, f"a gain of shape {list(gain)} does not divide width {width}")
         require(self.eps.value.data >= 0, "eps must not be negative")
+
+
+@irdl_op_definition
+class LayerNormOp(RowOp):
+    name = "adamk.layer_norm"
+    ATTRS: ClassVar[dict[str, type]] = {"eps": float}
+    x = operand_def(TensorType)
+    gain = operand_def(TensorType)
+    bias = opt_operand_def(TensorType)
+    eps = prop_def(FloatAttr[Float64Type])
+
+    def verify_shapes(self, width: int, *inputs: int) -> None:
+        super().verify_shapes(width, *inputs)
+        require(all(shape_of(it) == (width,) for it in self.operands[1:]), f"the gain and the bias must be [{width}]")
+        require(self.eps.value.data >= 0, "eps must not be negative")
+
+
+@irdl_op_definition
+class SliceOp(RowOp):
+    name = "adamk.slice"
+    ATTRS: ClassVar[dict[str, type]] = {"start": int, "run": int, "stride": int}
+    x = operand_def(TensorType)
+    start = prop_def(IntegerAttr[I64])
+    run = prop_def(IntegerAttr[I64])
+    stride = prop_def(IntegerAttr[I64])
+
+    def verify_shapes(self, width: int, *inputs: int) -> None:
+        start, run, stride = (it.value.data for it in (self.start, self.run, self.stride))
+        require(0 < run <= stride and width % run == 0, f"runs of {run}, {stride} apart, cannot give width {width}")
+        inside = 0 <= start <= inputs[0] - run - (width // run - 1) * stride
+        require(inside, f"the slice reaches outside its input of width {inputs[0]}")
 
 
 @irdl_op_definition
@@ -211,25 +248,35 @@ class LinearOp(RowOp):
 @irdl_op_definition
 class RopeOp(RowOp):
     name = "adamk.rope"
-    ATTRS: ClassVar[dict[str, type]] = {"head_dim": int, "frequencies": float, "scale": float}
-    LISTS: ClassVar[tuple[str, ...]] = ("frequencies",)
+    ATTRS: ClassVar[dict[str, type]] = {"head_dim": int, "frequencies": float, "scale": float, "tables": int}
+    LISTS: ClassVar[tuple[str, ...]] = ("frequencies", "tables")
+    OPTIONAL: ClassVar[tuple[str, ...]] = ("tables",)
     x = operand_def(TensorType)
     head_dim = prop_def(IntegerAttr[I64])
     frequencies = prop_def(DenseArrayBase[Float64Type])
     scale = prop_def(FloatAttr[Float64Type])
+    tables = opt_prop_def(DenseArrayBase[I64])
 
     def verify_shapes(self, width: int, *inputs: int) -> None:
         super().verify_shapes(width, *inputs)
         head_dim = self.head_dim.value.data
         require(head_dim > 0 and width % head_dim == 0, f"head_dim {head_dim} does not divide width {width}")
-        require(2 * len(self.frequencies) == head_dim, "there must be one frequency for each two columns of a head")
+        tables = (0,) if self.tables is None else self.tables.get_values()
+        if self.tables is not None:
+            layers = loop.layers.value.data if isinstance(loop := self.parent_op(), LoopOp) else None
+            require(len(tables) == layers and min(tables) >= 0, "tables must have a number from 0 for each layer")
+        complete = 2 * len(self.frequencies) == head_dim * (max(tables) + 1)
+        require(complete, "there must be one frequency for each two columns of a head")
 
 
 @irdl_op_definition
 class AttentionOp(RowOp):
     name = "adamk.attention"
     INPUTS: ClassVar[int] = 3
-    ATTRS: ClassVar[dict[str, type]] = {"heads": int, "kv_heads": int, "head_dim": int, "scale": float, "windows": int}
+    ATTRS: ClassVar[dict[str, type]] = {
+        "heads": int, "kv_heads": int, "head_dim": int, "scale": float, "windows": int, "cap": float,
+    }  # fmt: skip
+    OPTIONAL: ClassVar[tuple[str, ...]] = ("cap",)
     LISTS: ClassVar[tuple[str, ...]] = ("windows",)
     q = operand_def(TensorType)
     k = operand_def(TensorType)
@@ -239,6 +286,7 @@ class AttentionOp(RowOp):
     head_dim = prop_def(IntegerAttr[I64])
     scale = prop_def(FloatAttr[Float64Type])
     windows = prop_def(DenseArrayBase[I64])
+    cap = opt_prop_def(FloatAttr[Float64Type])
 
     def verify_shapes(self, width: int, *inputs: int) -> None:
         heads, kv_heads, head_dim = (it.value.data for it in (self.heads, self.kv_heads, self.head_dim))
@@ -252,11 +300,30 @@ class AttentionOp(RowOp):
             raise VerifyException("attention must be inside the loop, as the cache has one part for each layer")
         require(len(windows) == loop.layers.value.data, "windows must have an entry for each layer")
         require(all(window >= 0 for window in windows), "a window must not be negative")
+        require(self.cap is None or self.cap.value.data > 0, "cap must be positive")
 
 
 @irdl_op_definition
 class SiluOp(RowOp):
     name = "adamk.silu"
+    x = operand_def(TensorType)
+
+
+@irdl_op_definition
+class GeluOp(RowOp):
+    name = "adamk.gelu"
+    x = operand_def(TensorType)
+
+
+@irdl_op_definition
+class GeluTanhOp(RowOp):
+    name = "adamk.gelu_tanh"
+    x = operand_def(TensorType)
+
+
+@irdl_op_definition
+class TanhOp(RowOp):
+    name = "adamk.tanh"
     x = operand_def(TensorType)
 
 
@@ -330,8 +397,11 @@ class LoopOp(IRDLOperation):
 
 ROW_OPS: dict[str, type[RowOp]] = {
     op.name.removeprefix("adamk."): op
-    for op in (EmbeddingOp, RmsNormOp, LinearOp, RopeOp, AttentionOp, SiluOp, AddOp, MulOp, ScaleOp, ReorderOp)
-}
+    for op in (
+        EmbeddingOp, RmsNormOp, LayerNormOp, LinearOp, SliceOp, RopeOp, AttentionOp, SiluOp, GeluOp, GeluTanhOp, TanhOp,
+        AddOp, MulOp, ScaleOp, ReorderOp,
+    )
+}  # fmt: skip
 """By `Op.kind`."""
 
 ADAMK = Dialect("adamk", [*ROW_OPS.values(), WeightOp, LoopOp, YieldOp])

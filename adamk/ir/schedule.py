@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from adamk.artifact.plan import Candidate
 from adamk.ir.dag import Event
 from adamk.ir.layout import AttentionTiling, ProjectionTiling, Region, ceil_div, extent
-from adamk.ir.stages import Attention, Embedding, Link, Projection, Reorder, Section, Stages
+from adamk.ir.stages import Attention, Embedding, Link, Normalise, Projection, Reorder, Section, Stages
 
 PREFETCH_SHARE = 0.9
 """The prefetcher's pace, as a share of the datasheet's bandwidth: a little under what a card really reads."""
@@ -37,6 +37,14 @@ class ReorderStep:
     """An item is a column of the result, in every batch row."""
 
     stage: Reorder
+    bounds: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class NormaliseStep:
+    """An item is one column in one batch row. An SM reads the whole of each row that it has items of."""
+
+    stage: Normalise
     bounds: tuple[int, ...]
 
 
@@ -84,7 +92,7 @@ class JoinStep:
         return 1 << (self.splits - 1).bit_length()
 
 
-Step = EmbedStep | ReorderStep | ProjectStep | AttendStep | JoinStep
+Step = EmbedStep | ReorderStep | NormaliseStep | ProjectStep | AttendStep | JoinStep
 
 
 def split_records(stage: Attention, splits: int) -> Link:
@@ -103,7 +111,7 @@ def largest_share(step: Step) -> int:
 
 def written(step: Step) -> tuple[Link, ...]:
     match step:
-        case EmbedStep():
+        case EmbedStep() | NormaliseStep():
             return step.stage.epilogue.outputs
         case ProjectStep():
             return tuple(link for segment in step.stage.segments for link in segment.epilogue.outputs)
@@ -117,6 +125,8 @@ def read_as_words(step: Step) -> tuple[Link, ...]:
     match step:
         case EmbedStep():
             return step.stage.epilogue.inputs
+        case NormaliseStep():
+            return (step.stage.input, *step.stage.epilogue.inputs)
         case ReorderStep():
             return (step.stage.input,)
         case ProjectStep():

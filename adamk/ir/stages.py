@@ -57,6 +57,21 @@ class Reorder:
     output: Link
 
 
+@dataclass(frozen=True)
+class Normalise:
+    """Norms of one value that no projection can take into its gather, with the elementwise ops after them."""
+
+    name: str
+    section: Section
+    input: Link
+    norms: tuple[Op, ...]
+    epilogue: Epilogue
+
+    @property
+    def width(self) -> int:
+        return self.input.width
+
+
 def layer_formats(linear: Op) -> tuple[WeightFormat | None, ...]:
     """One for each layer, or just one if they are all the same."""
     formats = linear.weights[0].formats or (None,)
@@ -65,7 +80,10 @@ def layer_formats(linear: Op) -> tuple[WeightFormat | None, ...]:
 
 @dataclass(frozen=True)
 class Segment:
-    """Linear ops of one width whose results meet in one epilogue."""
+    """Linear ops of one width whose results meet in one epilogue.
+
+    One with the attrs of a `slice` has only those rows of its matrix.
+    """
 
     parts: tuple[Op, ...]
     epilogue: Epilogue
@@ -139,6 +157,7 @@ class Attention:
     head_dim: int
     scale: float
     windows: tuple[int, ...]
+    cap: float | None = None
 
     @property
     def group(self) -> int:
@@ -146,7 +165,31 @@ class Attention:
         return self.heads // self.kv_heads
 
 
-Stage = Embedding | Reorder | Projection | Attention
+Stage = Embedding | Reorder | Normalise | Projection | Attention
+
+
+def values_read(stage: Stage) -> set[str]:
+    match stage:
+        case Embedding():
+            return {link.value for link in stage.epilogue.inputs}
+        case Reorder():
+            return {stage.input.value}
+        case Normalise():
+            return {link.value for link in (stage.input, *stage.epilogue.inputs)}
+        case Projection():
+            return {stage.input.value, *(link.value for s in stage.segments for link in s.epilogue.inputs)}
+        case Attention():
+            return {head.input.value for head in (stage.query, stage.key, stage.value)}
+
+
+def values_written(stage: Stage) -> set[str]:
+    match stage:
+        case Embedding() | Normalise():
+            return {link.value for link in stage.epilogue.outputs}
+        case Projection():
+            return {link.value for segment in stage.segments for link in segment.epilogue.outputs}
+        case Reorder() | Attention():
+            return {stage.output.value}
 
 
 @dataclass(frozen=True)
@@ -178,6 +221,8 @@ def _describe(stage: Stage) -> str:
             return kinds(stage.op, *stage.epilogue.ops)
         case Reorder():
             return f"{stage.input.value} [{stage.input.width}] reorder"
+        case Normalise():
+            return f"{stage.input.value} [{stage.width}] {kinds(*stage.norms, *stage.epilogue.ops)}"
         case Projection():
             segments = (f"{kinds(*s.parts, *s.epilogue.ops)} [{s.width}]" for s in stage.segments)
             packed = "".join(f", {form}" for form in stage.formats if form)

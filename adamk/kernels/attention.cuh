@@ -116,7 +116,8 @@ template <class S, class K> struct Attention {
         bool fresh = token == unit.seen.end;
         return TokenRows{fresh ? NEW_KEY : key, fresh ? NEW_VALUE : value, token == first + place};
       };
-      softmax.add(token_at(c.lane / 4), token_at(c.lane / 4 + 8), S::SCALE * LOG2_E);
+      if constexpr (requires { S::CAP; }) softmax.template add<true>(token_at(c.lane / 4), token_at(c.lane / 4 + 8), S::SCALE / S::CAP, S::CAP * LOG2_E);
+      else softmax.add(token_at(c.lane / 4), token_at(c.lane / 4 + 8), S::SCALE * LOG2_E);
     }
     if (c.warp < count) softmax.store(record(c.warp, 0), S::RECORD_STRIDE, unit.heads());
     pass_pages_before(ceil_div(count, S::PAGE_TILES));

@@ -3,7 +3,7 @@
 // Tokens, and then a value's columns, are the mma's 16 rows; heads are its 8 columns. Lane i holds heads
 // 2 * (i % 4) and the next. Scores are in units of log 2.
 #pragma once
-#include "basics.cuh"
+#include "elementwise.cuh"
 
 constexpr int TILE_TOKENS = 16;
 constexpr float NO_SCORE = -1e30f;  // finite, so that differences of it are too
@@ -41,7 +41,8 @@ template <int D, class Type> struct RunningSoftmax {
   DEV RunningSoftmax(int lane, int first_query, int heads) : lane(lane) { read_row(first_query + least(lane / 4, heads - 1) * ROW_BYTES, queries); }
 
   // Lane i brings the tile's tokens i / 4 and i / 4 + 8. At least one of the 16 must count.
-  DEV void add(TokenRows upper, TokenRows lower, float scale) {
+  // A score is its product times `scale`, or if CAPPED, `cap` times the tanh of that.
+  template <bool CAPPED = false> DEV void add(TokenRows upper, TokenRows lower, float scale, float cap = 0) {
     float products[2][4] = {};
     uint4 a[RUNS], b[RUNS];
     read_row(upper.key, a), read_row(lower.key, b);
@@ -57,6 +58,7 @@ template <int D, class Type> struct RunningSoftmax {
     for (int head = 0; head < 2; head++) {
       float first = upper.counts ? (products[0][head] + products[1][head]) * scale : NO_SCORE;
       float second = lower.counts ? (products[0][2 + head] + products[1][2 + head]) * scale : NO_SCORE;
+      if constexpr (CAPPED) first = upper.counts ? cap * op_tanh(first) : NO_SCORE, second = lower.counts ? cap * op_tanh(second) : NO_SCORE;
       float best = fmaxf(top[head], fmaxf(first, second));
 #pragma unroll
       for (int distance = 4; distance < LANES; distance *= 2) best = fmaxf(best, from_partner(best, distance));

@@ -80,7 +80,7 @@ template <class S, class K> struct CountedGather {
       }));
       float factor = Norm<S, K>::template note<UNITS * UNIT_COLUMNS>(c.warp, row, total, chunk == 0, has_row(c, quad) && c.lane % 8 == 0);
       auto gained = [&](u32 pair, u32 gain) {
-        return Type::pack(Type::low(pair) * factor * Type::low(gain), Type::high(pair) * factor * Type::high(gain));
+        return Type::pack(Type::low(pair) * factor * Norm<S, K>::gain(Type::low(gain)), Type::high(pair) * factor * Norm<S, K>::gain(Type::high(gain)));
       };
 #pragma unroll
       for (int i = 0; i < UNITS; i++)

@@ -8,6 +8,12 @@ template <class S, class K> struct Norm {
   // Unnormed values times a gain could leave fp16's range, so each warp first divides its own by their RMS.
   static constexpr bool RESCALED = S::NORMED && K::Type::NARROW_RANGE && !S::Tiles::IN_DIGITS;
 
+  // Some models store a gain less a constant.
+  static DEV float gain(float stored) {
+    if constexpr (requires { S::GAIN_OFFSET; }) return stored + S::GAIN_OFFSET;
+    else return stored;
+  }
+
   // Records one warp's sum of squares over COLUMNS of a row, and returns the factor for those columns.
   template <int COLUMNS> static DEV float note(int warp, int row, float total, bool first_chunk, bool writes) {
     float mean = total * (1.f / COLUMNS) + 1e-20f, factor = RESCALED ? inverse_root(mean) : 1.f;

@@ -22,6 +22,12 @@ template <class S> struct PrefillAttention {
   float tops[2] = {-1e30f, -1e30f}, totals[2] = {};
   float sums[D / 8][4] = {};
 
+  // In units of log 2.
+  static DEV float score(float product) {
+    if constexpr (requires { S::CAP; }) return op_tanh(product * (S::SCALE / S::CAP)) * (S::CAP * LOG2_E);
+    else return product * (S::SCALE * LOG2_E);
+  }
+
   // `keys` and `values` point at position `first`. Slots past `last` may hold NaN, so `last` is read in their place.
   DEV void add(u64 keys, u64 values, int first, int last, int window) {
     auto offset = [&](int key) { return least(key, last - first) * D * 2; };
@@ -47,7 +53,7 @@ template <class S> struct PrefillAttention {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         u32 distance = positions[row] - (first + 2 * member + i % 2 + i / 2 * 8);  // huge for a later key
-        mine[i] = distance < (u32)window ? scores[i / 2][2 * row + i % 2] * (S::SCALE * LOG2_E) : as_float(0xff800000u);
+        mine[i] = distance < (u32)window ? score(scores[i / 2][2 * row + i % 2]) : as_float(0xff800000u);
         top = fmaxf(top, mine[i]);
       }
       top = fmaxf(top, from_partner(top, 1)), top = fmaxf(top, from_partner(top, 2));

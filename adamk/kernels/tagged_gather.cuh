@@ -69,8 +69,8 @@ template <class S, class K> struct TaggedGather {
     float factor = Norm<S, K>::template note<LOADS * 2 * UNIT_COLUMNS>(c.warp, row, total, first_chunk, c.lane == 0);
 #pragma unroll
     for (int load = 0; load < LOADS; load++) {
-      x[load][0] *= factor * Type::low(gains[load].x), x[load][1] *= factor * Type::high(gains[load].x);
-      x[load][2] *= factor * Type::low(gains[load].y), x[load][3] *= factor * Type::high(gains[load].y);
+      x[load][0] *= factor * Norm<S, K>::gain(Type::low(gains[load].x)), x[load][1] *= factor * Norm<S, K>::gain(Type::high(gains[load].x));
+      x[load][2] *= factor * Norm<S, K>::gain(Type::low(gains[load].y)), x[load][3] *= factor * Norm<S, K>::gain(Type::high(gains[load].y));
     }
   }
 

@@ -33,12 +33,12 @@ template <class Type, int D> struct TokenHead {
     for (int i = 0; i < TURNS * 4; i++) x[i] = rounded<Type>(x[i] * factor);
   }
 
-  DEV void rms_norm(u64 gains, float epsilon) {
+  DEV void rms_norm(u64 gains, float epsilon, float offset = 0) {
     TokenHead gain(gains);
     float squares = sum_over_lanes(sum_of<TURNS * 4>([&](int i) { return x[i] * x[i]; }));
     float factor = inverse_root(squares * (1.f / D) + epsilon);
 #pragma unroll
-    for (int i = 0; i < TURNS * 4; i++) x[i] = rounded<Type>(gain.x[i] * rounded<Type>(x[i] * factor));
+    for (int i = 0; i < TURNS * 4; i++) x[i] = rounded<Type>(offset ? (offset + gain.x[i]) * (x[i] * factor) : gain.x[i] * rounded<Type>(x[i] * factor));
   }
 
   DEV void rope(const float* frequencies, float factor, int position) {

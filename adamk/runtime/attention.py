@@ -8,9 +8,12 @@ from adamk.runtime.batch import Batch
 
 # Queries that need a mask go this many at a time, so that no mask grows with the square of the prompt.
 _MASKED_QUERIES = 1024
+_CAPPED_QUERIES = 128  # Under a soft cap, the scores of every head are held too.
 
 
-def attend(batch: Batch, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Tensor:
+def attend(
+    batch: Batch, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, cap: float | None
+) -> Tensor:
     """Appends k and v to the cache, then lets each token see `window` positions, or with 0 all that it follows."""
     keys, values = batch.cache.keys[layer], batch.cache.values[layer]
     pages, slots = batch.new_places
@@ -25,7 +28,7 @@ def attend(batch: Batch, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: flo
             # Slot by slot, never whole pages: a mask cannot hide a NaN.
             pages, slots = places[:, _first_seen(row.start, window) :]
             seen_keys, seen_values = keys[pages, :, slots], values[pages, :, slots]
-        mixed.append(_attend_row(queries, seen_keys, seen_values, scale, window))
+        mixed.append(_attend_row(queries, seen_keys, seen_values, scale, window, cap))
     return torch.cat(mixed)
 
 
@@ -33,23 +36,32 @@ def _first_seen(position: int, window: int) -> int:
     return max(0, position - window + 1) if window else 0
 
 
-def _attend_row(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Tensor:
+def _attend_row(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, cap: float | None) -> Tensor:
     """The queries belong to the last of the keys' positions."""
     past = len(k) - len(q)
-    if len(q) == 1 or (past == 0 and _first_seen(len(q) - 1, window) == 0):
+    if not cap and (len(q) == 1 or (past == 0 and _first_seen(len(q) - 1, window) == 0)):
         return _product(q, k, v, scale, None)
 
     # The fused kernels take a mask or grouped heads, but not both.
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     positions = torch.arange(len(k), device=q.device)
     parts = []
-    for start in range(past, len(k), _MASKED_QUERIES):
-        end = start + _MASKED_QUERIES
+    step = _CAPPED_QUERIES if cap else _MASKED_QUERIES
+    for start in range(past, len(k), step):
+        end = start + step
         seen = slice(_first_seen(start, window), end)
         distance = positions[start:end, None] - positions[seen]
         mask = (distance >= 0) & (distance < (window or len(k)))
-        parts.append(_product(q[start - past : end - past], k[seen], v[seen], scale, mask))
+        operands = q[start - past : end - past], k[seen], v[seen], scale, mask
+        parts.append(_capped_product(*operands, cap) if cap else _product(*operands))
     return torch.cat(parts)
+
+
+def _capped_product(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor, cap: float) -> Tensor:
+    """No fused kernel of PyTorch's has a soft cap."""
+    scores = torch.tanh(q.transpose(0, 1) @ k.permute(1, 2, 0) * scale / cap) * cap
+    shares = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(q.dtype)
+    return (shares @ v.transpose(0, 1)).transpose(0, 1)
 
 
 def _product(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None) -> Tensor:

@@ -51,7 +51,7 @@ class Interpreter:
             for weight in op.weights:
                 tensor, form = self._weights[weight.in_layer(layer)], weight.format_in(layer)
                 operands.append(unpack(tensor, form, weight.shape, operands[0].dtype) if form else tensor)
-            values[op.output] = TWINS[op.kind](Site(batch, layer, op.attrs), *operands)
+            values[op.output] = TWINS[op.kind](Site(batch, layer, op.attrs, op.width), *operands)
             for name in op.inputs:
                 if last_reader[name] is op:  # A long prompt's values are large.
                     values.pop(name, None)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from adamk.artifact.graph import frequencies_in
 from adamk.runtime.attention import attend
 from adamk.runtime.batch import Batch
 
@@ -22,6 +23,8 @@ class Site:
     batch: Batch
     layer: int
     attrs: Mapping[str, Any]
+    width: int
+    """Of the op's result."""
 
 
 def _runs(x: Tensor, size: int) -> Tensor:
@@ -35,7 +38,18 @@ def _embedding(site: Site, table: Tensor) -> Tensor:
 def _rms_norm(site: Site, x: Tensor, gain: Tensor) -> Tensor:
     runs = _runs(x, len(gain)).float()
     normed = runs * torch.rsqrt(runs.pow(2).mean(-1, keepdim=True) + site.attrs["eps"])
+    if "offset" in site.attrs:  # In 16 bits the sum would lose most of a small gain.
+        return (normed * (site.attrs["offset"] + gain.float())).to(x.dtype).flatten(1)
     return (gain * normed.to(x.dtype)).flatten(1)
+
+
+def _layer_norm(site: Site, x: Tensor, gain: Tensor, bias: Tensor | None = None) -> Tensor:
+    return functional.layer_norm(x, gain.shape, gain, bias, site.attrs["eps"])
+
+
+def _slice(site: Site, x: Tensor) -> Tensor:
+    start, run, stride = (site.attrs[name] for name in ("start", "run", "stride"))
+    return x[:, start:].unfold(1, run, stride)[:, : site.width // run].flatten(1)
 
 
 def _linear(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -43,7 +57,7 @@ def _linear(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None = None) -
 
 
 def _rope(site: Site, x: Tensor) -> Tensor:
-    cos, sin = site.batch.rotation(site.attrs["frequencies"], site.attrs["scale"], x.dtype)
+    cos, sin = site.batch.rotation(frequencies_in(site.attrs, site.layer), site.attrs["scale"], x.dtype)
     heads = _runs(x, site.attrs["head_dim"])
     low, high = heads.chunk(2, dim=-1)
     return (heads * cos + torch.cat((-high, low), dim=-1) * sin).flatten(1)
@@ -51,11 +65,24 @@ def _rope(site: Site, x: Tensor) -> Tensor:
 
 def _attention(site: Site, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     q, k, v = (_runs(x, site.attrs["head_dim"]) for x in (q, k, v))
-    return attend(site.batch, site.layer, q, k, v, site.attrs["scale"], site.attrs["windows"][site.layer]).flatten(1)
+    scale, window, cap = site.attrs["scale"], site.attrs["windows"][site.layer], site.attrs.get("cap")
+    return attend(site.batch, site.layer, q, k, v, scale, window, cap).flatten(1)
 
 
 def _silu(site: Site, x: Tensor) -> Tensor:
     return functional.silu(x)
+
+
+def _gelu(site: Site, x: Tensor) -> Tensor:
+    return functional.gelu(x)
+
+
+def _gelu_tanh(site: Site, x: Tensor) -> Tensor:
+    return functional.gelu(x, approximate="tanh")
+
+
+def _tanh(site: Site, x: Tensor) -> Tensor:
+    return torch.tanh(x)
 
 
 def _add(site: Site, a: Tensor, b: Tensor) -> Tensor:
@@ -77,10 +104,15 @@ def _reorder(site: Site, x: Tensor, order: Tensor) -> Tensor:
 TWINS: Mapping[str, Callable[..., Tensor]] = {
     "embedding": _embedding,
     "rms_norm": _rms_norm,
+    "layer_norm": _layer_norm,
     "linear": _linear,
+    "slice": _slice,
     "rope": _rope,
     "attention": _attention,
     "silu": _silu,
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "tanh": _tanh,
     "add": _add,
     "mul": _mul,
     "scale": _scale,

@@ -28,8 +28,8 @@ def random_weights(graph: Graph, device: torch.device | str, seed: int = 0) -> d
     spreads = {}  # The mean and the standard deviation.
     for op, layer in graph.unrolled():
         for weight in op.weights:
-            if op.kind == "rms_norm":
-                spread = 1.0, 0.1
+            if op.kind in ("rms_norm", "layer_norm") and weight is op.weights[0]:
+                spread = 1.0 - op.attrs.get("offset", 0.0), 0.1
             elif op.kind == "embedding":
                 spread = 0.0, 1.0
             else:

@@ -20,6 +20,10 @@ MODELS = {
     "qwen3-1.7b": ("qwen3-1.7b", 1_720_574_976),
     "qwen3-8b": ("qwen3-8b", 8_190_735_360),
     "smollm2": ("smollm2-135m-instruct", 134_515_008),
+    "phi3-mini": ("phi-3-mini-4k-instruct", 3_821_079_552),
+    "falcon7b": ("falcon-7b-instruct", 6_921_720_704),
+    "falcon40b": ("falcon-40b", 41_303_293_952),
+    "gemma2-2b": ("gemma-2-2b-it", 2_614_341_888),
 }
 # Keys that a decode step does not depend on.
 UNUSED = {"_name_or_path", "initializer_range", "transformers_version", "pad_token_id", "max_window_layers"}

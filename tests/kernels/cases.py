@@ -1,6 +1,6 @@
 """Kernels that both the emulator and a real GPU must get right. Each is (graph, rig options, lengths of each step)."""
 
-from tests.graphs import decoder, packed
+from tests.graphs import decoder, fused, packed, parallel, sandwiched
 
 INT4 = "int4/g128/sym/fp16"
 EDGES = [[n] for n in (1, 2, 16, 17, 32, 33, 34, 160)]
@@ -80,5 +80,23 @@ CASES = {
         ),
         {"batch": 5, "counted": 0, "chunk_columns": 1024, "page_bytes": 9216, "consumer_warps": 4},
         [[9, 1, 0, 33, 20]],
+    ),
+    "fused matrices with biases, one of them packed": (
+        packed(fused(decoder(bias=True, head_dim=96, heads=2, inner=136)), None, gate_up_proj=INT4), {}, [[1], [40]]
+    ),
+    "LayerNorm, parallel branches, 71 heads on one, rows in several trips": (
+        parallel(decoder(hidden=4168, inner=24, heads=71, kv_heads=1, head_dim=16, layers=1, vocabulary=40)),
+        {"consumer_warps": 4},
+        [[37]],
+    ),
+    "two LayerNorms, interleaved q, k and v, five rows behind counters, fp16": (
+        parallel(decoder(hidden=200, heads=6, head_dim=16, bias=True, dtype="fp16"), norms=2),
+        {"batch": 5, "counted": 1, "attention_splits": 2},
+        [[9, 1, 0, 33, 20], [2]],
+    ),
+    "norms before residuals, soft caps, two ropes, two rows": (
+        sandwiched(decoder(hidden=136, head_norm=True, windows=[4, 0]), tables=[1, 0]),
+        {"batch": 2, "counted": 0, "shorter": [(16, {"counted": 1})]},
+        [[50, 3], [16, 1]],
     ),
 }  # fmt: skip

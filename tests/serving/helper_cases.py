@@ -11,7 +11,7 @@ from adamk.artifact.graph import CARRIED, Op
 from adamk.artifact.quantised import linears, with_formats
 from adamk.runtime.serving.api import Sampling
 from adamk.runtime.serving.tree import PrefixTree
-from tests.graphs import decoder
+from tests.graphs import decoder, fused, parallel, sandwiched
 from tests.serving.helper_rig import SamplerRig
 
 
@@ -57,6 +57,11 @@ PREFILLS = {
     ),
     "widest heads": (decoder(heads=1, kv_heads=1, head_dim=256, layers=1, vocabulary=9001), 64, [[66], [3, 4]]),
     "rearranged": (rearranged(), 16, [[17, 3]]),
+    "fused matrices": (fused(decoder(hidden=72, inner=40, bias=True, layers=1)), 16, [[17, 3]]),
+    "LayerNorms, parallel branches": (parallel(decoder(hidden=72, head_dim=16), norms=2), 16, [[17, 3]]),
+    "soft caps, two ropes": (
+        sandwiched(decoder(hidden=72, head_norm=True, windows=[4, 0]), tables=[1, 0]), 16, [[20, 3], [2, 17]],
+    ),
     **{name: (graph, 16, [[17, 3]]) for name, graph in PACKED.items()},
 }  # fmt: skip
 """Each is a graph, its page's tokens, and for each pass the tokens that it adds to each sequence."""

@@ -33,6 +33,8 @@ class TorchRequest:
         (batch, length), device, self._attrs = prompts.shape, prompts.device, graph.attention.attrs
         if any(0 < window < length + output_tokens for window in self._attrs["windows"]):
             raise InputError(f"The baseline needs attention windows of at least {length + output_tokens} tokens.")
+        if any(op.attrs.keys() & {"cap", "tables"} for op in graph.body):
+            raise InputError("The baseline has neither soft caps on attention nor a rope for each kind of layer.")
         joiner = Joiner(graph, weights, prompts.numel(), consume=True)
         self._prompts = prompts
         self._prologue, self._body, self._epilogue = map(merge_siblings, (graph.prologue, graph.body, graph.epilogue))
@@ -48,7 +50,7 @@ class TorchRequest:
         for end in range(length, length + output_tokens):
             positions = torch.arange(0 if end == length else end - 1, end, device=device)
             turns = {
-                index: rotation(call.ops[0], positions.repeat(batch).view(-1, 1, 1), device)
+                index: rotation(call.ops[0], positions.repeat(batch).view(-1, 1, 1), device, 0)
                 for index, call in enumerate(self._body.calls)
                 if call.ops[0].kind == "rope"
             }

@@ -20,6 +20,6 @@ class Capture:
         # torch and transformers take seconds to import, and a build with nothing to do never gets here.
         from adamk.passes.capture.steps import capture
 
-        graph = checkpoint.quantised(capture(checkpoint.architecture, target.dtype))
+        graph = checkpoint.quantised(capture(checkpoint.architecture, target.dtype, target.max_context))
         checkpoint.account_for(graph)
         return OpGraph.from_graph(graph)

@@ -1,4 +1,4 @@
-"""The pattern of attention: softmax(q @ cached(k).T * scale + mask) @ cached(v)."""
+"""The pattern of attention: softmax(q @ cached(k).T * scale + mask) @ cached(v), with or without a soft cap."""
 
 from typing import Any
 
@@ -24,10 +24,12 @@ def attention(step: Step, node: Node) -> Match | NearMiss | None:
 
 
 def _attention(step: Step, node: Node, scores: Any, mask: Node, values: Node) -> Match | NearMiss | None:
-    scale = 1.0
-    while scaled := patterns.scale(step, scores):
-        scale *= scaled.attrs["factor"]
-        scores = bare(scaled.inputs[0])
+    scores, scale = _unscaled(step, scores)
+    capped = {}
+    match call(scores):
+        case ("tanh", shrunk) if scale > 0:
+            scores, factor = _unscaled(step, shrunk)
+            capped, scale = {"cap": scale}, scale * factor
     match call(scores):
         case ("matmul", q, keys) if step.is_activation(q) and len(shape_of(q)) == 4:
             _, heads, _, head_dim = shape_of(q)
@@ -40,8 +42,17 @@ def _attention(step: Step, node: Node, scores: Any, mask: Node, values: Node) ->
             if window is None:
                 return NearMiss("attention with a mask that is neither causal nor a sliding window", (q, k, v))
             shape = {"heads": heads, "kv_heads": shape_of(k)[1], "head_dim": head_dim}
-            return Match("attention", (q, k, v), attrs={**shape, "scale": scale, "windows": (window,)})
+            return Match("attention", (q, k, v), attrs={**shape, "scale": scale, "windows": (window,), **capped})
     return None
+
+
+def _unscaled(step: Step, scores: Any) -> tuple[Any, float]:
+    """What a chain of constant factors starts from, and their product."""
+    scale = 1.0
+    while scaled := patterns.scale(step, scores):
+        scale *= scaled.attrs["factor"]
+        scores = bare(scaled.inputs[0])
+    return scores, scale
 
 
 def _appended(step: Step, node: Node, entries: Node, heads: int, transposed: bool = False) -> Node | None:

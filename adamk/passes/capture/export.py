@@ -8,6 +8,7 @@ from torch.export.graph_signature import InputKind
 
 from adamk.passes.capture.decode import DecodeStep
 from adamk.passes.capture.frequencies import Rope
+from adamk.passes.capture.in_place import respell_private_writes
 from adamk.passes.capture.layers import StandIns, layer_input
 from adamk.passes.capture.model import Model, blaming
 from adamk.passes.capture.step import Step
@@ -21,6 +22,7 @@ def export(model: Model, module: DecodeStep, stand_ins: StandIns, ropes: tuple[R
     with blaming("a decode step cannot be exported"), torch.no_grad():
         program = torch.export.export(module, module.arguments(), strict=False)
 
+    respell_private_writes(program.graph)
     nodes = {node.name: node for node in program.graph.nodes}
     weights, constants, arguments = {}, {}, []
     for spec in program.graph_signature.input_specs:

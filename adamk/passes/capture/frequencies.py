@@ -38,7 +38,11 @@ class Rope:
 def ropes_of(config: Any) -> tuple[Rope, ...]:
     """The ropes that a transformers config describes: none, one, or one for each type of layer."""
     parameters = getattr(config, "rope_parameters", None) or {}
-    sets = [parameters] if "rope_type" in parameters else [it for it in parameters.values() if isinstance(it, dict)]
+    sets = [it for it in parameters.values() if isinstance(it, dict)]
+    if "rope_type" in parameters:
+        if sets:  # transformers has added its defaults for each type of layer, and would ignore what was given.
+            raise Unsupported("it has a rope for each type of layer: give rope_parameters an entry for each")
+        sets = [parameters]
     for each in sets:
         if each.get("rope_type") not in _KINDS:
             raise Unsupported(f"rope_type {each.get('rope_type')!r} is not one of {', '.join(_KINDS)}")
@@ -102,9 +106,22 @@ def _yarn(rope: Rope, powers: Frequencies) -> tuple[Frequencies, float]:
     return tuple(frequencies), scale
 
 
+def _longrope(rope: Rope, powers: Frequencies) -> tuple[Frequencies, float]:
+    """A factor for each pair. `settle_longrope` has made the short and the long ones the same."""
+    given = rope.parameters
+    context = given["original_max_position_embeddings"]
+    factor = given.get("factor") or rope.max_positions / context
+    scale = given.get("attention_factor")
+    if scale is None:
+        scale = 1.0 if factor <= 1 else math.sqrt(1 + math.log(factor) / math.log(context))
+    pairs = zip(given["short_factor"], powers, strict=True)
+    return tuple(float32(1 / float32(float32(slowing) * power)) for slowing, power in pairs), scale
+
+
 _KINDS: dict[str, Callable[[Rope, Frequencies], tuple[Frequencies, float]]] = {
     "default": _default,
     "linear": _linear,
     "llama3": _llama3,
+    "longrope": _longrope,
     "yarn": _yarn,
 }

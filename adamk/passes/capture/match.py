@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import cast
 
 from torch.fx import Node
 
@@ -19,9 +20,10 @@ PATTERNS: tuple[Pattern, ...] = (
     attention,
     rope,
     patterns.rms_norm,
+    patterns.layer_norm,
     patterns.embedding,
     patterns.linear,
-    patterns.silu,
+    patterns.activation,
     patterns.scale,
     patterns.elementwise,
 )
@@ -37,9 +39,12 @@ def match_all(step: Step) -> dict[Node, Match]:
 
     def want(node: Node) -> Node:
         view = view_of(node)
-        if view.moves and not view.whole:
-            missing.update({move: name_of(move) for move in view.moves})
         wanted.add(view.root)
+        if view.moves and not view.whole:
+            if part := view.as_slice():
+                matches[bare(node)] = Match("slice", (view.root,), attrs=part)
+                return cast(Node, bare(node))
+            missing.update({move: name_of(move) for move in view.moves})
         return view.root
 
     want(step.logits)
@@ -59,7 +64,7 @@ def match_all(step: Step) -> dict[Node, Match]:
     if missing:
         ordered = ((node, missing[node]) for node in step.graph.nodes if node in missing)
         raise Unsupported("no op matches these parts of its decode step:" + _listing(step, ordered))
-    return dict(reversed(matches.items()))
+    return {node: matches[node] for node in step.graph.nodes if node in matches}
 
 
 def _hides_a_graph(node: Node) -> bool:

@@ -83,7 +83,12 @@ def build_model(parsed: Any) -> Model:
                 experts_implementation="batched_mm",
                 trust_remote_code=False,
             )
-        return Model.of(module)
+        model = Model.of(module)
+    for part in module.modules():
+        # Its two sets of factors are the same by now, and the change between them cannot be traced.
+        if getattr(part, "rope_type", None) == "longrope":
+            part.rope_type = "default"
+    return model
 
 
 def parse_config(config: Mapping[str, Any]) -> Any:

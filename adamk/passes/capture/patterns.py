@@ -1,10 +1,12 @@
 """The patterns of the simple ops. A pattern looks back from the node that would give the op's result."""
 
-from math import isfinite
+from dataclasses import replace
+from math import isfinite, prod
 from typing import Any
 
 from torch.fx import Node
 
+from adamk.artifact.graph import Weight
 from adamk.passes.capture.nodes import call, either_way, shape_of
 from adamk.passes.capture.step import Match, Step
 from adamk.passes.capture.view import view_of
@@ -19,27 +21,58 @@ def embedding(step: Step, node: Node) -> Match | None:
 
 
 def linear(step: Step, node: Node) -> Match | None:
+    """x @ matrix.T + bias, written out or as torch's own op."""
+    for product, bias in either_way(node, "add"):
+        if (weight := step.weight(bias)) and weight.shape == shape_of(node)[-1:]:
+            found = linear(step, product)
+            if found and found.weights[0].shape[:1] == weight.shape and not found.weights[1:]:
+                return replace(found, weights=(*found.weights, weight))
     match call(node):
-        case ("linear", x, matrix, bias) if step.is_activation(x) and set(shape_of(x)[:-1]) <= {1}:
-            weights = [step.weight(it) for it in (matrix, bias) if it is not None]
-            if all(weights):
-                return Match("linear", (x,), tuple(filter(None, weights)))
+        case ("linear", x, matrix, bias):
+            return _linear(step, x, matrix, bias)
+        case ("matmul", x, transposed):
+            match call(transposed):
+                case ("numpy_T" | "t", matrix) | ("permute", matrix, [1, 0]) if len(shape_of(matrix)) == 2:
+                    return _linear(step, x, matrix, None)
+    return None
+
+
+def _linear(step: Step, x: Node, matrix: Node, bias: Node | None) -> Match | None:
+    weights = [step.weight(it) for it in (matrix, bias) if it is not None]
+    if step.is_activation(x) and set(shape_of(x)[:-1]) <= {1} and all(weights):
+        return Match("linear", (x,), tuple(filter(None, weights)))
+    return None
+
+
+def layer_norm(step: Step, node: Node) -> Match | None:
+    match call(node):
+        case ("layer_norm", x, [width], gain, bias, float() as eps, _) if prod(shape_of(x)) == width:
+            weights = [step.weight(gain), *([] if bias is None else [step.weight(bias)])]
+            if step.is_activation(x) and all(weights):
+                return Match("layer_norm", (x,), tuple(filter(None, weights)), {"eps": eps})
     return None
 
 
 def rms_norm(step: Step, node: Node) -> Match | None:
-    """gain * (x * rsqrt(mean(x ** 2) + eps)), written out or as torch's own op."""
+    """gain * (x * rsqrt(mean(x ** 2) + eps)), written out or as torch's own op. The gain may be a weight + offset."""
     match call(node):
         case ("rms_norm", x, _, gain, float() as given) if weight := step.weight(gain):
             return Match("rms_norm", (x,), (weight,), {"eps": given}) if weight.shape == shape_of(x)[-1:] else None
     for gain, normed in either_way(node, "mul"):
         for x, factor in either_way(normed, "mul"):
-            weight = step.weight(gain)
+            weight, offset = _gain(step, gain)
             if weight and step.is_activation(x) and weight.shape == shape_of(x)[-1:]:
                 eps = _rms_eps(step, x, factor)
                 if eps is not None:
-                    return Match("rms_norm", (x,), (weight,), {"eps": eps})
+                    return Match("rms_norm", (x,), (weight,), {"eps": eps} | ({"offset": offset} if offset else {}))
     return None
+
+
+def _gain(step: Step, gain: Any) -> tuple[Weight | None, float]:
+    for stored, constant in either_way(gain, "add"):
+        if (weight := step.weight(stored)) and (offset := step.number(constant)) is not None:
+            return weight, offset
+    return step.weight(gain), 0.0
 
 
 def _rms_eps(step: Step, x: Node, factor: Any) -> float | None:
@@ -53,10 +86,12 @@ def _rms_eps(step: Step, x: Node, factor: Any) -> float | None:
     return None
 
 
-def silu(step: Step, node: Node) -> Match | None:
+def activation(step: Step, node: Node) -> Match | None:
     match call(node):
-        case ("silu", x):
-            return Match("silu", (x,))
+        case ("silu" | "tanh" as kind, x) | ("gelu" as kind, x, "none"):
+            return Match(kind, (x,))
+        case ("gelu", x, "tanh"):
+            return Match("gelu_tanh", (x,))
     return None
 
 

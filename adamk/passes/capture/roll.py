@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import count, zip_longest
+from itertools import chain, count, zip_longest
 from math import prod
 
 from torch.fx import Node
@@ -38,6 +38,7 @@ def roll(step: Step, matches: Mapping[Node, Match], stand_ins: Sequence[int], dt
         bodies[layer] = tuple(
             replace(op, attrs={**op.attrs, "windows": windows}) if op.kind == "attention" else op for op in body
         )
+    _share_rope_tables(bodies, stand_ins)
     for layer in sorted(bodies):
         _require_same(step, bodies[0], bodies[layer], layer)
     epilogue = (*epilogue[:-1], replace(epilogue[-1], output="logits"))
@@ -93,16 +94,30 @@ class _Run:
         return name
 
 
+def _share_rope_tables(bodies: dict[int, tuple[Op, ...]], stand_ins: Sequence[int]) -> None:
+    """Where a rope's frequencies differ between layers, gives it all the tables, and each layer's number among them."""
+    for place, ops in enumerate(zip(*(bodies[layer] for layer in stand_ins), strict=False)):
+        if any(op.kind != "rope" for op in ops):
+            continue
+        tables = list(dict.fromkeys(op.attrs["frequencies"] for op in ops))
+        if len(tables) > 1:
+            numbers = tuple(tables.index(op.attrs["frequencies"]) for op in ops)
+            shared = {"frequencies": tuple(chain(*tables)), "tables": numbers}
+            for layer, body in bodies.items():
+                op = replace(body[place], attrs={**body[place].attrs, **shared})
+                bodies[layer] = (*body[:place], op, *body[place + 1 :])
+
+
 def _require_same(step: Step, first: Sequence[Op], other: Sequence[Op], layer: int) -> None:
     for a, b in zip_longest(first, other):
         if a != b:
             found = [f"{op.kind} {op.output}" if op else "nothing" for op in (a, b)]
             if found[0] == found[1]:
-                keys = [key for key in a.attrs if a.attrs[key] != b.attrs[key]]
+                keys = [key for key in {**a.attrs, **b.attrs} if a.attrs.get(key) != b.attrs.get(key)]
                 found[1] = f"one that differs in {', '.join(keys) or 'its inputs or weights'}"
             raise Unsupported(
-                f"its layers may differ only in their windows, but where {step.layers_path}.0 has {found[0]}, "
-                f"{step.layers_path}.{layer} has {found[1]}"
+                f"its layers may differ only in their windows and rope frequencies, but where {step.layers_path}.0 "
+                f"has {found[0]}, {step.layers_path}.{layer} has {found[1]}"
             )
 
 

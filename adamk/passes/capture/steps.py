@@ -9,6 +9,7 @@ from typing import Any
 from transformers.utils import logging
 
 from adamk.artifact.graph import Graph
+from adamk.checkpoint.longrope import settle_longrope
 from adamk.errors import InputError
 from adamk.passes.capture.decode import DecodeStep
 from adamk.passes.capture.export import export
@@ -21,16 +22,18 @@ from adamk.passes.capture.window import check_against_cache
 from adamk.spec import DType
 
 
-def capture(config: Mapping[str, Any], dtype: DType) -> Graph:
+def capture(config: Mapping[str, Any], dtype: DType, max_context: int = 1) -> Graph:
+    """`max_context` matters only to longrope."""
     try:
         with _quiet():
             parsed = parse_config(config)
+            settle_longrope(parsed.get_text_config(), max_context)
             ropes = ropes_of(parsed.get_text_config())
             return capture_model(build_model(parsed), ropes, dtype)
     except Unsupported as error:
         raise InputError(
             f"config.json: model_type {config.get('model_type')!r} cannot be compiled: {error}\n"
-            "adamk compiles decoders built like Llama, Mistral, Qwen2.5, Qwen3 and SmolLM2; "
+            "adamk compiles decoders built like Llama, Mistral, Qwen, Granite, Phi-3, Falcon and Gemma; "
             "docs/models.md lists what it supports and how to add an op."
         ) from error
 

@@ -17,7 +17,7 @@ from adamk.passes.capture.nodes import bare, name_of, shape_of
 _RESHAPES = {"view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
 _MOVES = {
     "cat", "chunk", "expand", "narrow", "neg", "permute", "repeat", "repeat_interleave", "select", "slice",
-    "split", "split_with_sizes", "stack", "transpose",
+    "split", "split_with_sizes", "stack", "transpose", "unbind",
 }  # fmt: skip
 _MAX_ELEMENTS = 2**22
 """Well above any vocabulary. Numbering a gathered set of experts would take gigabytes."""
@@ -37,6 +37,17 @@ class View:
         """Whether, flattened, this is the root."""
         return self.numbers.flatten().equal(numbered(self.root).flatten())
 
+    def as_slice(self) -> dict[str, int] | None:
+        """The attrs of the `slice` op that gives this from the root, if there is one."""
+        places = self.numbers.flatten() - 1
+        if not len(places) or places[0] < 0:
+            return None
+        jumps = (places.diff() != 1).nonzero().flatten().tolist()
+        start, run = int(places[0]), jumps[0] + 1 if jumps else len(places)
+        stride, index = int(places[run]) - start if jumps else run, torch.arange(len(places))
+        regular = stride >= run and len(places) % run == 0 and places.equal(start + index // run * stride + index % run)
+        return {"start": start, "run": run, "stride": stride} if regular else None
+
 
 def numbered(node: Node) -> Tensor:
     shape = shape_of(node)
@@ -48,8 +59,9 @@ def view_of(node: Node) -> View:
     if not _is_view(node):
         return View(node, numbered(node) if is_plain(node) else torch.empty(0))
     views = {it: view_of(it) for it in node.all_input_nodes}
-    first = next(iter(views.values()))
-    if any(view.root is not first.root for view in views.values()):
+    # An empty part of a join has no say, wherever it was cut from.
+    first, *others = [view for it, view in views.items() if not is_plain(it) or prod(shape_of(it))] or views.values()
+    if any(view.root is not first.root for view in others):
         return View(node, numbered(node))
     if name_of(node) in _RESHAPES:
         return View(first.root, first.numbers.reshape(shape_of(node)), first.moves)
@@ -67,7 +79,7 @@ def _is_view(node: Node) -> bool:
         return _is_view(inputs[0])
     if name not in _RESHAPES | _MOVES or node.target is torch.ops.aten.view.dtype:
         return False
-    splits = name in ("chunk", "split", "split_with_sizes")
+    splits = name in ("chunk", "split", "split_with_sizes", "unbind")
     return all(map(is_plain, inputs)) and (splits or is_plain(node)) and (len(inputs) == 1 or name in ("cat", "stack"))
 
 

@@ -124,6 +124,9 @@ class _Knowledge:
                 if task.scattered:
                     scatterers[task.writes[0].version] += 1
                     _add(task.scattered if scatterers[task.writes[0].version] == task.peers else (), self._written)
+            else:
+                for write, read in task.paired:
+                    self._written[read.version] |= self._written[write.version] & write.words
 
     def unfinished(self, version: Version, users: Sequence[Task]) -> list[Task]:
         """The users of a version that may still read or write it."""

@@ -21,7 +21,7 @@ from adamk.ir.layout import (
     tile_bytes,
 )
 from adamk.ir.pointers import PointerTable
-from adamk.ir.schedule import AttendStep, ProjectStep, Schedule, step_name
+from adamk.ir.schedule import AttendStep, NormaliseStep, ProjectStep, Schedule, step_name
 from adamk.passes.check.flaw import require
 from adamk.spec import GpuSpec
 
@@ -53,6 +53,11 @@ def check_memory(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> None:
             _check_projection(step, schedule)
         elif isinstance(step, AttendStep):
             _check_attention(step, schedule)
+        elif isinstance(step, NormaliseStep):
+            room = schedule.smem_bytes - schedule.workspace
+            require(
+                room >= 2 * ring.consumer_warps * 4, f"the workspace is too small for the sums of {step.stage.name}"
+            )
 
 
 def _check_projection(step: ProjectStep, schedule: Schedule) -> None:

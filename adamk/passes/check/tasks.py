@@ -2,9 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 
-from adamk.ir.schedule import AttendStep, EmbedStep, JoinStep, ProjectStep, ReorderStep, Schedule, Step, step_name
+from adamk.ir.schedule import (
+    AttendStep,
+    EmbedStep,
+    JoinStep,
+    NormaliseStep,
+    ProjectStep,
+    ReorderStep,
+    Schedule,
+    Step,
+    step_name,
+)
 from adamk.ir.stages import Epilogue, Link
 
 Version = tuple[str, int]
@@ -33,6 +43,8 @@ class Task:
     """Each write follows a read of one of these words. Which one is data; the step's tasks together read them all."""
     peers: int = 0
     """How many tasks those are."""
+    paired: tuple[tuple[Access, Access], ...] = ()
+    """A write and a streamed read, where each word is written after the one in its place is read."""
 
     @property
     def reads(self) -> tuple[Access, ...]:
@@ -51,6 +63,8 @@ def tasks_of(schedule: Schedule, step: Step, layer: int, layers: int) -> Iterato
                 yield Task(name, sm, (), *words.of_epilogue(step.stage.epilogue, step.stage.op.width, begin, end))
             case ReorderStep():
                 yield _reordering(name, sm, step, words, begin, end)
+            case NormaliseStep():
+                yield from _norms(name, sm, step, words, begin, end)
             case ProjectStep():
                 yield _projection(name, sm, step, words, begin, end)
             case AttendStep():
@@ -93,10 +107,21 @@ def _reordering(name: str, sm: int, step: ReorderStep, words: _Words, begin: int
     return Task(name, sm, (), (), writes, scattered=(whole,), peers=sum(a < b for a, b in pairwise(step.bounds)))
 
 
+def _norms(name: str, sm: int, step: NormaliseStep, words: _Words, begin: int, end: int) -> Iterator[Task]:
+    """A task for each row that the SM has columns of. Each of its outputs reads its own column anew."""
+    stage, width = step.stage, step.stage.width
+    for row in range(begin // width, (end - 1) // width + 1):
+        columns = run_of(max(begin - row * width, 0), min(end - row * width, width))
+        reads = tuple(words.in_row(link, row, columns) for link in (stage.input, *stage.epilogue.inputs))
+        writes = tuple(words.in_row(link, row, columns) for link in stage.epilogue.outputs)
+        yield Task(name, sm, (words.in_row(stage.input, row, run_of(0, width)),), reads, writes)
+
+
 def _projection(name: str, sm: int, step: ProjectStep, words: _Words, begin: int, end: int) -> Task:
     stage = step.stage
     streamed: list[Access] = []
     writes: list[Access] = []
+    paired: list[tuple[Access, Access]] = []
     start = 0
     for segment in stage.segments:
         # The last segment takes whatever lies past it, as the generated code does.
@@ -106,12 +131,13 @@ def _projection(name: str, sm: int, step: ProjectStep, words: _Words, begin: int
             reads, results = words.of_epilogue(segment.epilogue, segment.width, first, last)
             streamed += reads
             writes += results
+            paired += product(results, reads)
         start += segment.width
     whole = Access(words.version(stage.input), run_of(0, words.batch * stage.columns))
     # With several blocks and chunks, the input is gathered again after the first block's outputs are out.
     if end - begin > step.tiling.block_outputs and step.tiling.chunk_columns < stage.columns:
         streamed.append(whole)
-    return Task(name, sm, (whole,), tuple(streamed), tuple(writes), gathers=True)
+    return Task(name, sm, (whole,), tuple(streamed), tuple(writes), gathers=True, paired=tuple(paired))
 
 
 def _unit(name: str, sm: int, step: AttendStep, words: _Words, unit: int) -> Task:

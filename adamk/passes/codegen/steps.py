@@ -7,10 +7,10 @@ from adamk.artifact.cost import ELEMENT_BYTES
 from adamk.artifact.formats import WeightFormat
 from adamk.artifact.graph import Op
 from adamk.ir.layout import Tiling, takes_digits
-from adamk.ir.schedule import AttendStep, EmbedStep, JoinStep, ProjectStep, ReorderStep, Step
+from adamk.ir.schedule import AttendStep, EmbedStep, JoinStep, NormaliseStep, ProjectStep, ReorderStep, Step
 from adamk.ir.stages import Epilogue, HeadInput, Projection, Segment
 from adamk.passes.codegen.formats import format_name, format_struct
-from adamk.passes.codegen.symbols import Symbols, block, constants, real, region_constants
+from adamk.passes.codegen.symbols import Symbols, block, constants, optional_real, real, region_constants
 
 _CONSUMER = "Consumer<K>& c"
 _EITHER_ROLE = "template <class Role> static DEV u64"
@@ -35,6 +35,8 @@ def step_code(step: Step, symbols: Symbols, workspace: int) -> StepCode:
             return _embed(step, symbols)
         case ReorderStep():
             return _reorder(step, symbols)
+        case NormaliseStep():
+            return _normalise(step, symbols, workspace)
         case ProjectStep():
             return _project(step, symbols, workspace)
         case AttendStep():
@@ -66,19 +68,49 @@ def _reorder(step: ReorderStep, symbols: Symbols) -> StepCode:
     return StepCode(members, "reorder")
 
 
+def _normalise(step: NormaliseStep, symbols: Symbols, workspace: int) -> StepCode:
+    symbols.headers.add("normalise.cuh")
+    stage, inputs = step.stage, step.stage.epilogue.inputs
+    weights = [weight for op in stage.norms for weight in op.weights]
+
+    def normed(op: Op) -> str:
+        gain, *bias = (f"widen<K::Type>(operands.weights[{weights.index(weight)}])" for weight in op.weights)
+        gain = f"({real(op.attrs['offset'])} + {gain})" if "offset" in op.attrs else gain
+        return " + ".join([f"moments.{op.kind}(x, {real(op.attrs['eps'])}) * {gain}", *bias])
+
+    fetch = [
+        f"operands.weights[{i}] = read_only<u16>({symbols.weight(weight)} + column * {ELEMENT_BYTES});"
+        for i, weight in enumerate(weights)
+    ]
+    fetch += [f"operands.inputs[{i}] = {symbols.channel(link)}.peek(row, column);" for i, link in enumerate(inputs)]
+    known = {op.output: normed(op) for op in stage.norms}
+    finish = _epilogue(stage.epilogue, known, symbols, lambda i: f"operands.inputs[{i}]")
+    finish_parameters = "int row, int column, bool mine, float x, Moments moments, const Fetched& operands"
+    members = [
+        constants(WIDTH=stage.width, SUMS=workspace),
+        f"struct Fetched {{ u16 weights[{len(weights)}]; u32 inputs[{max(len(inputs), 1)}]; }};",
+        f"static DEV auto input({_CONSUMER}) {{ return {symbols.channel(stage.input)}; }}",
+        *block(f"static DEV void fetch({_CONSUMER}, int row, int column, Fetched& operands)", fetch),
+        *block(f"static DEV void finish({_CONSUMER}, {finish_parameters})", finish),
+    ]
+    return StepCode(members, "normalise")
+
+
 def _project(step: ProjectStep, symbols: Symbols, workspace: int) -> StepCode:
     stage, tiling = step.stage, step.tiling
     kind = "counted" if tiling.counted else "tagged"
     symbols.headers |= {"projection.cuh", f"{kind}_gather.cuh"}
 
     def weight_row(segment: Segment) -> list[str]:
-        *earlier, last = (symbols.weight(op.weights[0]) for op in segment.parts)
-        matrix = "".join(f"part == {i} ? {pointer} : " for i, pointer in enumerate(earlier)) + last
-        return [f"return ({matrix}) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(COLUMNS);"]
+        matrix = _by_part([symbols.weight(op.weights[0]) for op in segment.parts])
+        rows = [_matrix_row(op) for op in segment.parts]
+        row = rows[0] if len(set(rows)) == 1 else f"({_by_part(rows)})"
+        return [f"return ({matrix}) + (u64)({row} / Tiles::PIECE_ROWS) * Tiles::bytes(COLUMNS);"]
 
     def fetch(segment: Segment) -> list[str]:
         lines = [
-            f"operands.biases[{i}] = read_only<u16>({symbols.weight(op.weights[1])} + column * {ELEMENT_BYTES});"
+            f"operands.biases[{i}] = "
+            f"read_only<u16>({symbols.weight(op.weights[1])} + {_matrix_row(op)} * {ELEMENT_BYTES});"
             for i, op in enumerate(segment.parts)
             if op.weights[1:]
         ]
@@ -131,6 +163,18 @@ def _project(step: ProjectStep, symbols: Symbols, workspace: int) -> StepCode:
     return StepCode(members, "project", "load_weights", rarer, selector)
 
 
+def _by_part(expressions: Sequence[str]) -> str:
+    return "".join(f"part == {i} ? {each} : " for i, each in enumerate(expressions[:-1])) + expressions[-1]
+
+
+def _matrix_row(linear: Op) -> str:
+    """The row that gives `column`. It is another where the op has only a slice of its matrix."""
+    if not linear.attrs:
+        return "column"
+    start, run, stride = (linear.attrs[name] for name in ("start", "run", "stride"))
+    return f"({start} + column)" if run == stride else f"({start} + column / {run} * {stride} + column % {run})"
+
+
 def _tiles(form: WeightFormat | None, columns: int, digits: int, symbols: Symbols) -> list[str]:
     kind = "digit" if digits and takes_digits(form) else "packed"
     if form:
@@ -146,6 +190,7 @@ def _norm(norm: Op | None, symbols: Symbols) -> list[str]:
         return []
     return [
         f"static constexpr float EPSILON = {real(norm.attrs['eps'])};",
+        *optional_real("GAIN_OFFSET", norm.attrs.get("offset")),
         f"{_EITHER_ROLE} gain(Role& c) {{ return {symbols.weight(norm.weights[0])}; }}",
     ]
 
@@ -206,6 +251,7 @@ def _attend(step: AttendStep, symbols: Symbols, workspace: int) -> StepCode:
         ),
         *_paging(stage.name, "cached tokens", tiling, symbols, workspace),
         f"static constexpr float SCALE = {real(stage.scale)};",
+        *optional_real("CAP", stage.cap),
         f"static DEV int window(int layer) {{ return {window}; }}",
         f"{_EITHER_ROLE} keys(Role& c) {{ return {symbols.cache(values=False)}; }}",
         f"{_EITHER_ROLE} values(Role& c) {{ return {symbols.cache(values=True)}; }}",
@@ -233,11 +279,16 @@ def _head_op(op: Op, symbols: Symbols) -> str:
     match op.kind:
         case "rms_norm":
             symbols.headers.add("head_norm.cuh")
-            return f"HeadNorm<HEAD_DIM, K::Type>(head, {symbols.weight(op.weights[0])}, {real(op.attrs['eps'])})"
+            numbers = ", ".join(real(op.attrs[name]) for name in ("eps", "offset") if name in op.attrs)
+            kind = "OffsetHeadNorm" if "offset" in op.attrs else "HeadNorm"
+            return f"{kind}<HEAD_DIM, K::Type>(head, {symbols.weight(op.weights[0])}, {numbers})"
         case "rope":
             symbols.headers.add("rope.cuh")
             frequencies: Sequence[float] = op.attrs["frequencies"]
             table = symbols.table("GLOBAL_TABLE float", "FREQUENCIES", map(real, frequencies))
+            if "tables" in op.attrs:
+                numbers = symbols.table("TABLE int", "ROPES", map(str, op.attrs["tables"]))
+                table += f" + {numbers}[c.layer()] * (HEAD_DIM / 2)"
             return f"Rope<HEAD_DIM>(head, {table}, {real(op.attrs['scale'])}, position)"
         case "scale":
             return f"HeadScale<HEAD_DIM>{{{real(op.attrs['factor'])}}}"

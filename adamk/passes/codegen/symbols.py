@@ -107,6 +107,11 @@ def real(value: float) -> str:
     return f"{rounded:.8e}f"
 
 
+def optional_real(name: str, value: float | None) -> list[str]:
+    """Device code asks whether its struct has such a constant."""
+    return [] if value is None else [f"static constexpr float {name} = {real(value)};"]
+
+
 def block(opening: str, lines: Iterable[str], closing: str = "}") -> list[str]:
     return [f"{opening} {{".lstrip(), *(f"  {line}" if line else "" for line in lines), closing]
 

@@ -1,9 +1,9 @@
 """Other fusions and orders. A projection cut in two gathers twice, but one half's work can hide a hand-over."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from adamk.ir.stages import Attention, Embedding, Projection, Reorder, Stage, projection_name
+from adamk.ir.stages import Attention, Projection, Stage, projection_name, values_read, values_written
 
 
 def arrangements(stages: tuple[Stage, ...]) -> Iterator[tuple[Stage, ...]]:
@@ -18,20 +18,24 @@ def arrangements(stages: tuple[Stage, ...]) -> Iterator[tuple[Stage, ...]]:
                 for segments in (stage.segments[:cut], stage.segments[cut:])
             ]
             for first, second in (halves, halves[::-1]):
-                made = {link.value for segment in second.segments for link in segment.epilogue.outputs}
+                made = values_written(second)
                 for place in range(index + 1, len(stages)):
                     yield (*stages[:index], first, *stages[index + 1 : place], second, *stages[place:])
-                    if made & _reads(stages[place]) or stages[place].section != stage.section:
+                    if made & values_read(stages[place]) or stages[place].section != stage.section:
                         break
 
 
-def _reads(stage: Stage) -> set[str]:
-    match stage:
-        case Embedding():
-            return {link.value for link in stage.epilogue.inputs}
-        case Reorder():
-            return {stage.input.value}
-        case Projection():
-            return {stage.input.value, *(link.value for s in stage.segments for link in s.epilogue.inputs)}
-        case Attention():
-            return {head.input.value for head in (stage.query, stage.key, stage.value)}
+def interleaved(stages: Sequence[Stage]) -> list[Stage]:
+    """One section's stages by their depth, so that where two branches run side by side, each hides the other's waits.
+
+    At one depth, attention's branch goes first: it is the longer.
+    """
+    depths: dict[str, int] = {}
+    for stage in stages:
+        depth = 1 + max((depths.get(value, 0) for value in values_read(stage)), default=0)
+        depths |= dict.fromkeys((*values_written(stage), f"[{stage.name}]"), depth)
+    urgent: set[str] = set()
+    for stage in reversed(stages):
+        if isinstance(stage, Attention) or values_written(stage) & urgent:
+            urgent |= {*values_read(stage), f"[{stage.name}]"}
+    return sorted(stages, key=lambda stage: (depths[f"[{stage.name}]"], f"[{stage.name}]" not in urgent))

@@ -2,7 +2,8 @@
 
 A hand-over costs about a microsecond, so only the ops that need every SM's results start a stage: linear ops,
 attention and reordering. A norm joins the linear ops that read it, elementwise ops join what they follow, and ops on
-heads join attention.
+heads join attention. A projection applies its norm's scale last, to its sums. That cannot be done for a LayerNorm, with
+its mean and bias, or for a norm that is added to the residual, so those start a stage too.
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from adamk.ir.stages import (
     Epilogue,
     HeadInput,
     Link,
+    Normalise,
     Projection,
     Reorder,
     Section,
@@ -25,8 +27,10 @@ from adamk.ir.stages import (
     layer_formats,
     projection_name,
 )
+from adamk.passes.fuse.arrange import interleaved
+from adamk.passes.fuse.slices import without_slices
 
-ELEMENTWISE = frozenset({"add", "mul", "scale", "silu"})
+ELEMENTWISE = frozenset({"add", "gelu", "gelu_tanh", "mul", "scale", "silu", "tanh"})
 ON_HEADS = frozenset({"rms_norm", "rope", "scale"})
 COPY_COLUMNS = 8
 """Copies move multiples of 16 bytes."""
@@ -34,7 +38,7 @@ LARGEST_HEAD = 256
 
 
 def fused_stages(graph: Graph) -> tuple[Stage, ...]:
-    stages = tuple(stage for section in SECTIONS for stage in _Fusion(graph, section).run())
+    stages = tuple(stage for section in SECTIONS for stage in interleaved(_Fusion(graph, section).run()))
     for stage in stages:
         if isinstance(stage, Embedding) and stage.op.weights[0].shape[0] != graph.vocabulary:
             raise InputError(f"{stage.op.weights[0].name} and the head disagree on the size of the vocabulary.")
@@ -46,7 +50,7 @@ class _Fusion:
 
     def __init__(self, graph: Graph, section: Section) -> None:
         self.section = section
-        self.ops: tuple[Op, ...] = getattr(graph, section)
+        self.ops = without_slices(getattr(graph, section))
         self.producers = {op.output: op for op in self.ops}
         self.fused: set[str] = set()
         self.links: dict[str, Link] = {}
@@ -70,12 +74,29 @@ class _Fusion:
                 stages.append(Reorder(op.output, self.section, op, self._read(op.inputs[0]), self._publish(op)))
             elif op.kind == "attention":
                 stages.append(self._attention(op))
+            elif self._stands_alone(op):
+                stages.append(self._normalise(op))
         for op in self.ops:
             if op.output not in self.fused:
                 raise _refusal(op)
         if self.section == "epilogue" and not isinstance(stages[-1], Projection):
             raise _refusal(self.ops[-1])
         return stages
+
+    def _stands_alone(self, op: Op) -> bool:
+        if op.kind == "rms_norm" and op.weights[0].shape == (op.width,):
+            return any(op.output in other.inputs for other in self.ops if other.kind in ELEMENTWISE - ON_HEADS)
+        return op.kind == "layer_norm"
+
+    def _normalise(self, first: Op) -> Normalise:
+        link = self._read(first.inputs[0])
+        if link.width % COPY_COLUMNS:
+            raise InputError(
+                f"{first.weights[0].name} has {link.width} columns; the kernel needs a multiple of {COPY_COLUMNS}."
+            )
+        norms = [op for op in self.ops if op.inputs == first.inputs and self._stands_alone(op)]
+        name = "+".join(op.output for op in norms)
+        return Normalise(name, self.section, link, tuple(norms), self._epilogue(norms, self._follow(norms)))
 
     def _projections(self, first: Op) -> list[Projection]:
         (source,) = first.inputs
@@ -134,7 +155,9 @@ class _Fusion:
         query, key, value = (self._head_input(name, size) for name in op.inputs)
         self.fused.add(op.output)
         shape = {name: op.attrs[name] for name in ("heads", "kv_heads", "head_dim", "scale", "windows")}
-        return Attention(op.output, self.section, query, key, value, self._publish(op), **shape)
+        return Attention(
+            op.output, self.section, query, key, value, self._publish(op), **shape, cap=op.attrs.get("cap")
+        )
 
     def _head_input(self, name: str, size: int) -> HeadInput:
         ops: list[Op] = []
@@ -173,6 +196,7 @@ def _connected(linears: Sequence[Op], followers: Sequence[Op]) -> list[tuple[lis
 
 def _refusal(op: Op) -> InputError:
     return InputError(
-        f"The kernel has no place for the {op.kind} op that gives `{op.output}`. A norm must feed linear ops or "
-        "attention heads, rope must feed attention, and an elementwise op must follow a linear op or the embedding."
+        f"The kernel has no place for the {op.kind} op that gives `{op.output}`. An RMS norm must feed linear ops, "
+        "elementwise ops or attention heads, rope must feed attention, a slice must follow a linear op, and an "
+        "elementwise op must follow a linear op, a norm or the embedding."
     )

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from adamk.artifact.graph import Op
 
-_ELEMENTWISE = ("embedding", "add", "mul", "silu", "scale")
+_ELEMENTWISE = ("embedding", "add", "mul", "silu", "gelu", "gelu_tanh", "tanh", "scale")
+FROM_MEMORY = ("reorder", "slice")
+"""These read their columns from memory, as other threads made them."""
 
 
 class UncoveredError(Exception):
@@ -64,10 +66,10 @@ def groups_of(ops: Sequence[Op]) -> list[Group]:
             groups.append(attentions[op.output])
         elif op.output in chained:
             continue
-        elif op.kind == "reorder":
-            flush(op.inputs)  # it reads its columns from memory, as other threads made them
+        elif op.kind in FROM_MEMORY:
+            flush(op.inputs)
             pending.append(op)
-        elif op.kind in _ELEMENTWISE or _is_norm(op, op.width):
+        elif op.kind in (*_ELEMENTWISE, "layer_norm") or _is_norm(op, op.width):
             pending.append(op)
         else:
             raise UncoveredError(op.output)

@@ -1,13 +1,13 @@
 """A graph's prefill: its steps, and a kernel's source for each that is not a matrix product."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 
-from adamk.artifact.graph import Graph, Op
+from adamk.artifact.graph import CARRIED, Graph, Op
 from adamk.artifact.helpers import Prefill, Step
 from adamk.ir.layout import LANES
-from adamk.passes.codegen.symbols import block, constants, real
-from adamk.passes.helpers.groups import Attention, Chain, Rows, groups_of
+from adamk.passes.codegen.symbols import block, constants, optional_real, real
+from adamk.passes.helpers.groups import FROM_MEMORY, Attention, Chain, Rows, groups_of
 from adamk.passes.helpers.source import REDUCTION_BYTES, Source, kernel
 from adamk.passes.helpers.unpack import generate_unpackers
 
@@ -25,9 +25,10 @@ def generate_prefill(graph: Graph, page_tokens: int) -> tuple[Prefill, list[Sour
     numbers, kind = count(), graph.dtype.capitalize()
 
     def generated(ops: Sequence[Op]) -> Iterator[Generated]:
+        widths = {op.output: op.width for op in ops} | {CARRIED: graph.prologue[-1].width}
         for group in groups_of(ops):
             if isinstance(group, Rows):
-                yield _rows(group, f"rows_{next(numbers)}", kind)
+                yield _rows(group, f"rows_{next(numbers)}", kind, widths)
             elif isinstance(group, Attention):
                 yield _heads(group, kind, page_tokens)
                 yield _attention(group.op, kind, page_tokens)
@@ -41,11 +42,11 @@ def generate_prefill(graph: Graph, page_tokens: int) -> tuple[Prefill, list[Sour
     return Prefill(prologue, body, epilogue, unpackers), sources
 
 
-def _rows(group: Rows, entry: str, kind: str) -> Generated:
+def _rows(group: Rows, entry: str, kind: str, widths: Mapping[str, int]) -> Generated:
     ops, width = group.ops, group.ops[0].width
     made = {op.output for op in ops}
     inputs = tuple(dict.fromkeys(name for op in ops for name in op.inputs if name not in made))
-    normed = any(op.kind == "rms_norm" for op in ops)
+    normed = any(op.kind in ("rms_norm", "layer_norm") for op in ops)
     threads = min(_NORM_THREADS if normed else _ROW_THREADS, -(-width // (_RUN * LANES)) * LANES)
     blocks = 1 if normed else -(-width // (_RUN * threads))
     context = ("tokens",) * any(op.kind == "embedding" for op in ops)
@@ -53,11 +54,14 @@ def _rows(group: Rows, entry: str, kind: str) -> Generated:
 
     local = {name: f"v{index}" for index, name in enumerate([*inputs, *(op.output for op in ops)])}
     stored = {name: f"args.input{index}" for index, name in enumerate(inputs)}
-    in_order = {name for op in ops if op.kind != "reorder" for name in op.inputs}
+    in_order = {name for op in ops if op.kind not in FROM_MEMORY for name in op.inputs}
     body = [f"Row {local[name]} = Row::load({stored[name]});" for name in inputs if name in in_order]
     for op in ops:
-        operands = [*((stored if op.kind == "reorder" else local)[name] for name in op.inputs), *_parameters(op, step)]
-        body.append(f"Row {local[op.output]} = Row::{op.kind}({', '.join(operands)});")
+        values = stored if op.kind in FROM_MEMORY else local
+        operands, function = [*(values[name] for name in op.inputs), *_parameters(op, step)], op.kind
+        if op.kind == "slice":
+            function += "<{}, {start}, {run}, {stride}>".format(widths[op.inputs[0]], **op.attrs)
+        body.append(f"Row {local[op.output]} = Row::{function}({', '.join(operands)});")
     body += [f"{local[name]}.save(args.output{index});" for index, name in enumerate(step.outputs)]
     row = f"using Row = TokenRow<{kind}, {width}, {threads}, {blocks}>;"
     return step, kernel(entry, threads, "token_row.cuh", _arguments(step), [row], body)
@@ -66,13 +70,14 @@ def _rows(group: Rows, entry: str, kind: str) -> Generated:
 def _heads(group: Attention, kind: str, page_tokens: int) -> Generated:
     """A warp for each head of q, k and v. The queries are its output; keys and values go into the cache."""
     heads, kv_heads, size = (group.op.attrs[name] for name in ("heads", "kv_heads", "head_dim"))
+    ropes = [op.attrs["tables"] for chain in group.chains for op in chain.ops if "tables" in op.attrs]
     step = Step(
         kind="heads",
         inputs=tuple(chain.source for chain in group.chains),
         weights=_weights([op for chain in group.chains for op in chain.ops]),
         outputs=(_queries(group.op),),
         width=heads * size,
-        context=("positions", "places", "keys", "values"),
+        context=("positions", "places", "keys", "values", *["layer"] * bool(ropes)),
         entry="heads",
         threads=_WARPS * LANES,
         blocks=-(-(heads + 2 * kv_heads) // _WARPS),
@@ -89,6 +94,8 @@ def _heads(group: Attention, kind: str, page_tokens: int) -> Generated:
             parameters = _parameters(op, step)
             if op.kind == "rope":
                 table = tables.setdefault(tuple(op.attrs["frequencies"]), f"FREQUENCIES_{len(tables)}")
+                if "tables" in op.attrs:
+                    table += f" + ROPES_{ropes.index(op.attrs['tables'])}[args.layer] * {size // 2}"
                 parameters = [table, real(op.attrs["scale"]), "position"]
             lines.append(f"x.{op.kind}({', '.join(parameters)});")
         return block(f"{'else ' * bool(index)}if (unit < {first + count})", [*lines, ending])
@@ -106,6 +113,7 @@ def _heads(group: Attention, kind: str, page_tokens: int) -> Generated:
     declarations = [
         f"using Head = TokenHead<{kind}, {size}>;",
         *(f"GLOBAL_TABLE float {name}[] = {{{', '.join(map(real, values))}}};" for values, name in tables.items()),
+        *(f"TABLE int ROPES_{ropes.index(it)}[] = {{{', '.join(map(str, it))}}};" for it in dict.fromkeys(ropes)),
     ]
     return step, kernel(step.entry, step.threads, "token_head.cuh", _arguments(step), declarations, body)
 
@@ -118,6 +126,7 @@ def _attention(op: Op, kind: str, page_tokens: int) -> Generated:
         f"using Type = {kind};",
         constants(HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=size, PAGE_TOKENS=page_tokens, WARPS=_WARPS),
         f"static constexpr float SCALE = {real(op.attrs['scale'])};",
+        *optional_real("CAP", op.attrs.get("cap")),
     ]
     arguments = _arguments(step)
     call = f"attend_tiles<S>({', '.join(f'args.{name}' for name in arguments)});"
@@ -136,7 +145,7 @@ def _weights(ops: Sequence[Op]) -> tuple[str, ...]:
 def _parameters(op: Op, step: Step) -> list[str]:
     """What an op's device function takes after its inputs."""
     weights = [f"args.weight{step.weights.index(weight.name)}" for weight in op.weights]
-    numbers = [real(op.attrs[name]) for name in ("eps", "factor") if name in op.attrs]
+    numbers = [real(op.attrs[name]) for name in ("eps", "offset", "factor") if name in op.attrs]
     return [*weights, *numbers, *["args.tokens"] * (op.kind == "embedding")]
 
 

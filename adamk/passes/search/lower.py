@@ -7,7 +7,17 @@ from adamk.artifact.cost import ELEMENT_BYTES
 from adamk.artifact.formats import SLAB_ROWS
 from adamk.ir.dag import RING, Node
 from adamk.ir.layout import DIGITS, LANES, QUAD_ROWS, TILE_TOKENS, ceil_div, round_up, takes_digits, tile_bytes
-from adamk.ir.schedule import AttendStep, EmbedStep, JoinStep, ProjectStep, ReorderStep, Step, largest_share, written
+from adamk.ir.schedule import (
+    AttendStep,
+    EmbedStep,
+    JoinStep,
+    NormaliseStep,
+    ProjectStep,
+    ReorderStep,
+    Step,
+    largest_share,
+    written,
+)
 
 WORD_BYTES, SECTOR_BYTES = 4, 32
 _SUMS, _STORES = ("sums",), ("stores",)
@@ -35,11 +45,23 @@ class Lowering:
                 nodes = self._project(step)
             case AttendStep():
                 nodes = self._attend(step)
+            case NormaliseStep():
+                nodes = self._normalise(step)
             case JoinStep():
                 rounds = ceil_div(largest_share(step) * step.team_lanes, self.warps * LANES)
                 size = largest_share(step) * step.splits * WORD_BYTES
                 nodes = [Node("join", (step.input.buffer,), _STORES, 0, size, step.splits * WORD_BYTES, rounds)]
         return (*nodes, Node("handover", _STORES, tuple(link.buffer for link in written(step)) or ("tokens",)))
+
+    def _normalise(self, step: NormaliseStep) -> list[Node]:
+        stage, share = step.stage, largest_share(step)
+        side_inputs = (link.buffer for link in stage.epilogue.inputs)
+        turns = ceil_div(min(share, stage.width), self.warps * LANES)
+        row = [
+            Node("gather", (stage.input.buffer,), _SUMS, size_bytes=stage.width * WORD_BYTES),
+            Node("reduce", (*_SUMS, *side_inputs), _STORES, repeats=turns),
+        ]
+        return row * ceil_div(share, stage.width)
 
     def _project(self, step: ProjectStep) -> list[Node]:
         share, size = largest_share(step), step.tiling.block_outputs

@@ -3,8 +3,8 @@
 from functools import cache
 
 from adamk.ir.layout import AttentionTiling, ProjectionTiling, Tiling, ceil_div
-from adamk.ir.schedule import AttendStep, EmbedStep, JoinStep, ProjectStep, ReorderStep, Step
-from adamk.ir.stages import Attention, Embedding, Projection, Reorder, Stage
+from adamk.ir.schedule import AttendStep, EmbedStep, JoinStep, NormaliseStep, ProjectStep, ReorderStep, Step
+from adamk.ir.stages import Attention, Embedding, Normalise, Projection, Reorder, Stage
 
 
 def steps_of(stage: Stage, tiling: Tiling | None, batch: int, sms: int) -> tuple[Step, ...]:
@@ -22,7 +22,17 @@ def steps_of(stage: Stage, tiling: Tiling | None, batch: int, sms: int) -> tuple
         # Only SMs that attend join. An idle one would poll all through attention, and slow the rest.
         outputs = batch * stage.output.width
         return attend, JoinStep(stage, tuple(outputs * bound // units for bound in attend.bounds), tiling.splits)
+    if isinstance(stage, Normalise):
+        return (NormaliseStep(stage, _within_rows(stage.width, batch, sms)),)
     raise TypeError(f"{type(tiling).__name__} does not tile {stage.name}")
+
+
+def _within_rows(width: int, batch: int, sms: int) -> tuple[int, ...]:
+    """Each SM has a part of one row, or where there are too few, whole rows."""
+    if sms < batch:
+        return _spread(batch * width, sms, width)
+    starts = [row * width + start for row in range(batch) for start in _spread(width, sms // batch)[:-1]]
+    return (*starts, *[batch * width] * (sms + 1 - len(starts)))
 
 
 @cache

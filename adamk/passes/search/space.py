@@ -11,7 +11,7 @@ from adamk.ir.choices import MOST_FEEDER_WARPS, Pins
 from adamk.ir.dag import Node
 from adamk.ir.layout import AttentionTiling, Layouts, ProjectionTiling, Tiling, ceil_div
 from adamk.ir.schedule import TILING_CHOICES, AttendStep, ProjectStep, Ring, Schedule, Step
-from adamk.ir.stages import Attention, Embedding, Reorder, Stage
+from adamk.ir.stages import Attention, Embedding, Normalise, Reorder, Stage
 from adamk.passes.search.costs import Costs
 from adamk.passes.search.lower import Lowering
 from adamk.passes.search.placement import steps_of
@@ -156,7 +156,7 @@ class Space:
         yield point._replace(arrangement=arrangement, tilings=tuple(tilings))
 
     def _shortlist(self, stage: Stage, point: Point) -> list[Tiling | None]:
-        if isinstance(stage, Embedding | Reorder):
+        if isinstance(stage, Embedding | Reorder | Normalise):
             return [None]
         options = self._layouts[point.layout].tilings.get(stage.name, ())
         ranked = sorted(options, key=lambda tiling: self._estimate_ns(stage, tiling, point.ring))

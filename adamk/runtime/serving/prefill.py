@@ -139,6 +139,7 @@ class FusedPrefill:
         context = self._addresses | {
             "keys": keys.data_ptr(),
             "values": self._cache.values[layer].data_ptr(),
+            "layer": layer,
             "window": self._graph.attention.attrs["windows"][layer],
         }
         last_reader = {name: step for step in steps for name in step.inputs}
