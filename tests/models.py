@@ -97,7 +97,9 @@ def tiny_model(config, seed=0):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     with torch.random.fork_rng(devices=[]):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config)), dtype=torch.float32)
+        settings = AutoConfig.for_model(**copy.deepcopy(config))
+        eager = {"attn_implementation": "eager"} if config.get("attn_logit_softcapping") else {}  # Others may drop it.
+        model = AutoModelForCausalLM.from_config(settings, dtype=torch.float32, **eager)
     generator = torch.Generator().manual_seed(seed)
     for _, parameter in sorted(model.named_parameters()):
         noise = torch.randn(parameter.shape, generator=generator)

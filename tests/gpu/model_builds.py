@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 import adamk
 from adamk.errors import UnavailableError
 from tests.gpu.cut_smollm2 import HUB_ID, cut
-from tests.models import FAMILIES, save_tiny
+from tests.models import FAMILIES, OTHER_FAMILIES, save_tiny
 from tests.quantised import write_awq, write_gptq
 
 VALUES = "values.safetensors"
@@ -57,6 +57,7 @@ FULL_SIZE = {
     "llama7b-cp.async": Recipe(("+model=llama7b", *_L20_PATH)),
 }
 TINY = {f"{family}-{dtype}": Recipe(family=family, dtype=dtype) for family in FAMILIES for dtype in DTYPES}
+TINY |= {f"{family}-bf16": Recipe(family=family) for family in OTHER_FAMILIES}
 _SHORT = "batch.max_context=512"
 _W4A16 = ("model.quantization=w4a16", _SHORT)
 PACKED = {
@@ -109,7 +110,8 @@ def _build(recipe, gpu, folder: Path):
         overrides = tuple({word.partition("=")[0]: word for word in (*gpu, *overrides)}.values())
     try:
         if recipe.family:
-            weights = str(save_tiny(folder / "checkpoint", FAMILIES[recipe.family], dtype=DTYPES[recipe.dtype]))
+            config = (FAMILIES | OTHER_FAMILIES)[recipe.family]
+            weights = str(save_tiny(folder / "checkpoint", config, dtype=DTYPES[recipe.dtype]))
             overrides += (f"model.source={weights}", f"model.dtype={recipe.dtype}")
         if recipe.cut:
             try:

@@ -72,7 +72,8 @@ def cache_distances(engine):
         # A lone sequence takes the first pages, in order.
         ours = [pages.transpose(0, 1).flatten(1, 2) for pages in getattr(engine.cache, kind)]
         truth, *results = (
-            torch.stack([layer[:, decoded] for layer in layers])
+            # Some versions of transformers cache a copy of a KV head for each of its query heads.
+            torch.stack([layer[:: len(layer) // len(ours[0]), decoded] for layer in layers])
             for layers in (getattr(exact, kind), ours, getattr(rounded, kind))
         )
         distances[kind] = tuple(distance(result, truth) for result in results)

@@ -62,7 +62,9 @@ def _appended(step: Step, node: Node, entries: Node, heads: int, transposed: boo
         case ("cached", Node() as new, layer) if layer == step.layer(node):
             match shape_of(view.root):
                 case (1, kv_heads, slots, _) if slots == SLOTS and shape_of(new)[2] == 1 and heads % kv_heads == 0:
-                    wanted = numbered(view.root).repeat_interleave(heads // kv_heads, dim=1)
+                    # The product itself repeats a lone head.
+                    repeats = 1 if kv_heads == 1 and shape_of(entries)[:2] == (1, 1) else heads // kv_heads
+                    wanted = numbered(view.root).repeat_interleave(repeats, dim=1)
                     if view.numbers.equal(wanted.mT if transposed else wanted):
                         return new
     return None

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import Cache
 
 SLOTS = 5
@@ -42,6 +43,17 @@ class _MarkingCache(Cache):
         return SLOTS, self.first
 
 
+class _ListsAsSlices(TorchFunctionMode):
+    """Runs `x[..., [i], :]` as a slice. The list would become a tensor on the meta device, and i would be lost."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__ and isinstance(args[1], tuple):
+            match [it for it in args[1] if it is not ... and not isinstance(it, slice)]:
+                case [[int() as place] as only] if type(place) is int:
+                    args = args[0], tuple(slice(place, place + 1 or None) if it is only else it for it in args[1])
+        return func(*args, **(kwargs or {}))
+
+
 class DecodeStep(nn.Module):
     """The logits after `token` at `position`, with the cache's slots holding the positions from `first` on."""
 
@@ -58,7 +70,8 @@ class DecodeStep(nn.Module):
             state = {"use_cache": True, self.cache_argument: _MarkingCache(position, first)}
         else:  # Without a mask, transformers would look for padding in data that the meta device does not have.
             state = {"use_cache": False, "attention_mask": torch.ones(1, 1, dtype=torch.long, device=token.device)}
-        return self.model(input_ids=token, position_ids=position.view(1, 1), return_dict=True, **state).logits
+        with _ListsAsSlices():
+            return self.model(input_ids=token, position_ids=position.view(1, 1), return_dict=True, **state).logits
 
     @staticmethod
     def arguments() -> tuple[Tensor, ...]:

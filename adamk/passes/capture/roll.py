@@ -10,6 +10,7 @@ from torch.fx import Node
 from adamk.artifact.graph import CARRIED, LAYER, Graph, Op
 from adamk.passes.capture.model import Unsupported
 from adamk.passes.capture.nodes import shape_of
+from adamk.passes.capture.repeats import without_repeats
 from adamk.passes.capture.step import Match, Step
 from adamk.passes.capture.view import view_of
 from adamk.spec import DType
@@ -62,7 +63,7 @@ class _Run:
         self._name(result)
         if len(self.outside) > 1:
             raise Unsupported(f"more than one value passes into {where}")
-        return tuple(self.ops), next(iter(self.outside), None)
+        return without_repeats(tuple(self.ops)), next(iter(self.outside), None)
 
     def _name(self, node: Node) -> str:
         if self.step.layer(node) != self.layer:

@@ -16,8 +16,8 @@ from adamk.passes.capture.nodes import bare, name_of, shape_of
 
 _RESHAPES = {"view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
 _MOVES = {
-    "cat", "chunk", "expand", "narrow", "neg", "permute", "repeat", "repeat_interleave", "select", "slice",
-    "split", "split_with_sizes", "stack", "transpose", "unbind",
+    "broadcast_to", "cat", "chunk", "expand", "narrow", "neg", "permute", "repeat", "repeat_interleave", "select",
+    "slice", "split", "split_with_sizes", "stack", "transpose", "unbind",
 }  # fmt: skip
 _MAX_ELEMENTS = 2**22
 """Well above any vocabulary. Numbering a gathered set of experts would take gigabytes."""
@@ -38,15 +38,22 @@ class View:
         return self.numbers.flatten().equal(numbered(self.root).flatten())
 
     def as_slice(self) -> dict[str, int] | None:
-        """The attrs of the `slice` op that gives this from the root, if there is one."""
-        places = self.numbers.flatten() - 1
-        if not len(places) or places[0] < 0:
+        """The attrs of the `slice` op that gives this from the root, if there is one.
+
+        Where each head comes several times over, they are for one of each, and `repeats` says how many.
+        """
+        if not self.numbers.numel() or self.numbers.min() < 1:
             return None
+        heads, counts = torch.atleast_2d(self.numbers).flatten(0, -2).unique_consecutive(dim=0, return_counts=True)
+        places, repeats = heads.flatten() - 1, int(counts[0])
+        repeated = {"repeats": repeats} if repeats > 1 else {}
         jumps = (places.diff() != 1).nonzero().flatten().tolist()
         start, run = int(places[0]), jumps[0] + 1 if jumps else len(places)
         stride, index = int(places[run]) - start if jumps else run, torch.arange(len(places))
         regular = stride >= run and len(places) % run == 0 and places.equal(start + index // run * stride + index % run)
-        return {"start": start, "run": run, "stride": stride} if regular else None
+        return (
+            {"start": start, "run": run, "stride": stride, **repeated} if regular and counts.eq(repeats).all() else None
+        )
 
 
 def numbered(node: Node) -> Tensor:

@@ -11,27 +11,26 @@ from transformers import AutoModelForCausalLM
 
 from adamk.artifact.graph import CARRIED
 from adamk.errors import InputError
+from adamk.passes.capture.steps import capture
 from adamk.spec import ModelSpec
 from tests.graphs import decoder
-from tests.models import FAMILIES, save_tiny, tiny_model
+from tests.models import FAMILIES, OTHER_FAMILIES, save_tiny, tiny_model
 from tests.passes.capture.harness import capture_config, capture_folder, distance, published, run_pass
 
 GOLDEN = Path(__file__).with_name("qwen3.mlir")
 FLOAT32_NOISE = 1e-5
 
-GRANITE = FAMILIES["llama2"] | {
-    "model_type": "granite", "embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": 0.5,
-    "logits_scaling": 8.0,
-}  # fmt: skip
+GRANITE, PHI3, FALCON = (OTHER_FAMILIES[name] for name in ("granite", "phi3", "falcon7b"))
 VARIANTS = {
-    "granite": GRANITE,
+    "falcon-in-turn": FALCON | {"parallel_attn": False, "multi_query": False, "bias": True},
+    "falcon-one-norm": OTHER_FAMILIES["falcon40b"] | {"num_ln_in_parallel_attn": 1},
     "one-layer": FAMILIES["mistral"] | {"num_hidden_layers": 1, "num_key_value_heads": 1, "sliding_window": 1},
     "layer-types": FAMILIES["qwen3"] | {
         "num_hidden_layers": 5, "use_sliding_window": True, "sliding_window": 6,
         "layer_types": [f"{kind}_attention" for kind in ("full", "full", "sliding", "full", "full")],
     },
 }  # fmt: skip
-MODELS = FAMILIES | VARIANTS
+MODELS = FAMILIES | OTHER_FAMILIES | VARIANTS
 
 
 def ops_of(graph, kind):
@@ -109,6 +108,43 @@ def test_every_spelling_of_rope_gives_one_graph():
     assert ops_of(unscaled.graph, "rope")[0].attrs["frequencies"][4] == pytest.approx(500000**-0.5)
 
 
+@pytest.mark.parametrize(
+    ("name", "early"),
+    [
+        ("falcon7b", {"model_type": "RefinedWebModel", "n_head": 5, "multi_query": True}),
+        ("falcon40b", {"model_type": "RefinedWeb", "n_head": 6, "n_head_kv": 2}),
+        ("falcon40b", {"model_type": "falcon", "n_head": 6, "n_head_kv": 2, "new_decoder_architecture": True}),
+    ],
+)
+def test_falcons_early_spellings_give_the_same_graph(name, early):
+    config = MODELS[name]
+    kept = {key: config[key] for key in ("vocab_size", "alibi", "bias", "parallel_attn", "layer_norm_epsilon")}
+    assert capture_config(kept | early | {"n_layer": 2, "n_embed": config["hidden_size"]}) == capture_config(config)
+
+
+def test_a_rope_for_each_kind_of_layer_in_either_spelling():
+    old = MODELS["gemma3"]
+    ropes = {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 200000},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500},
+    }
+    new = {key: value for key, value in old.items() if not key.startswith("rope")} | {"rope_parameters": ropes}
+    assert capture_config(new) == capture_config(old)
+    assert [op.attrs["tables"] for op in ops_of(capture_config(old).graph, "rope")] == [(0, 1, 0)] * 2
+
+
+@pytest.mark.parametrize("length", [12, 13])
+def test_longrope_has_the_factors_of_a_sequence_that_fills_the_context(length):
+    config = PHI3 | {"original_max_position_embeddings": 12}
+    fitting, other = (capture(config, "bf16", max_context) for max_context in (length, 25 - length))
+    assert distance(fitting, tiny_model(config), length) < FLOAT32_NOISE
+    assert distance(other, tiny_model(config), length) > 1000 * FLOAT32_NOISE
+
+
+def test_longrope_was_first_called_su():
+    assert capture_config(PHI3 | {"rope_scaling": PHI3["rope_scaling"] | {"type": "su"}}) == capture_config(PHI3)
+
+
 def test_an_explicit_head_dim_wins():
     graph = capture_config(FAMILIES["qwen3"]).graph
     assert graph.attention.attrs["head_dim"] == 32
@@ -157,12 +193,25 @@ def test_a_checkpoint_must_hold_the_graphs_tensors_and_no_others(tmp_path, name,
         ("qwen3-8b", 8_190_735_360, 0),
         ("smollm2-135m-instruct", 134_515_008, 0),
         ("tinyllama-1.1b-chat-resaved", 1_100_048_384, 0),
+        ("phi-3-mini-4k-instruct", 3_821_079_552, 2047),
+        ("falcon-7b-instruct", 6_921_720_704, 0),
+        ("falcon-40b", 41_303_293_952, 0),
+        ("mistral-7b-gptq-actorder", 7_241_732_096, 4096),
+        ("llama-2-7b-awq-transformers5", 6_738_415_616, 0),
+        ("qwen3-32b-fp8", 32_762_123_264, 0),
     ],
 )
 def test_published_models(name, parameters, window):
     graph = capture_config(published(name)).graph
     assert graph.parameters == parameters
     assert graph.attention.attrs["windows"] == (window,) * graph.layers
+
+
+def test_the_published_gemma():
+    graph = capture_config(published("gemma-2-2b-it")).graph
+    assert graph.parameters == 2_614_341_888
+    assert graph.attention.attrs["windows"] == (4096, 0) * 13
+    assert graph.attention.attrs["cap"] == 50
 
 
 def test_importing_the_pass_loads_nothing_slow():

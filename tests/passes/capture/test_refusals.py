@@ -10,7 +10,7 @@ from adamk.errors import InputError
 from adamk.passes.capture.frequencies import ropes_of
 from adamk.passes.capture.model import Model, Unsupported, build_model, parse_config
 from adamk.passes.capture.steps import capture_model
-from tests.models import FAMILIES
+from tests.models import FAMILIES, OTHER_FAMILIES
 from tests.passes.capture.harness import capture_config, capture_folder, published
 
 LLAMA = FAMILIES["llama2"] | {"num_key_value_heads": 2, "pad_token_id": 0}
@@ -19,9 +19,7 @@ LLAMA = FAMILIES["llama2"] | {"num_key_value_heads": 2, "pad_token_id": 0}
 @pytest.mark.parametrize(
     ("name", "lines"),
     [
-        ("gemma-2-2b-it", [r"self_attn \(Gemma2Attention\): .*tanh", r"mlp.act_fn .*: gelu", r"Gemma2RMSNorm"]),
-        ("falcon-7b-instruct", [r"transformer.h.\*.input_layernorm \(LayerNorm\): layer_norm", r"mlp.act .*: gelu"]),
-        ("phi-3-mini-4k-instruct", [r"self_attn \(Phi3Attention\): slice", r"mlp \(Phi3MLP\): chunk"]),
+        ("qwen3-30b-a3b-2507", [r"mlp.gate .*: .*topk", r"mlp.experts \(Qwen3MoeExperts\)"]),
         ("mixtral-8x7b", [r"mlp.gate .*: .*topk", r"mlp.experts \(MixtralExperts\)"]),
         ("mamba-2.8b", [r"\(MambaMixer\): .*conv1d", "softplus"]),
     ],
@@ -33,10 +31,10 @@ def test_published_models_get_a_list_of_their_missing_ops(name, lines):
         refusal.match(line)
 
 
-LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "factor": 2.0}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 7, "long_factor": [2.0] * 8, "factor": 2.0}
 CONFIGS = {
     "rope_type 'dynamic'": {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
-    "rope_type 'longrope'": {"rope_scaling": LONGROPE},
+    "give no frequencies|cannot be traced": {"rope_scaling": LONGROPE},
     "rope_type 'newest'": {"rope_scaling": {"rope_type": "newest"}},
     "low_freq_factor": {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}},
     "partial_rotary_factor is 0.5": {"partial_rotary_factor": 0.5},
@@ -49,7 +47,8 @@ CONFIGS = {
     "rope self_attn.q_proj.rope, model.layers.2 has linear": {
         "model_type": "smollm3", "num_hidden_layers": 4, "no_rope_layers": [1, 1, 0, 1],
     },
-    r"\(LayerNorm\): layer_norm": {"model_type": "gpt2"},
+    r"\(Conv1D\): addmm": {"model_type": "gpt2"},
+    "a rope for each type of layer": {"model_type": "olmo3", "rope_theta": 300.0},
     "does not know this type": {"model_type": "homemade"},
     "no causal language model": {"model_type": "vit"},
     "transformers rejects this config": {"model_type": "musicgen"},
@@ -63,6 +62,11 @@ CONFIGS = {
 def test_a_config_that_changes_the_maths(message):
     with pytest.raises(InputError, match=message):
         capture_config(LLAMA | CONFIGS[message])
+
+
+def test_alibi():
+    with pytest.raises(InputError, match="cannot be compiled"):
+        capture_config(OTHER_FAMILIES["falcon7b"] | {"alibi": True})
 
 
 def test_code_in_a_checkpoint_is_not_run(tmp_path):
@@ -80,6 +84,15 @@ def test_code_in_a_checkpoint_is_not_run(tmp_path):
 def write_through_a_view(model, patch):
     def hook(module, args, result):
         result[..., :3].zero_()
+
+    model.layers[2].mlp.register_forward_hook(hook)
+
+
+def add_in_place_under_a_view(model, patch):
+    def hook(module, args, result):
+        view = result.view(1, 1, -1)
+        result += args[0]
+        return view
 
     model.layers[2].mlp.register_forward_hook(hook)
 
@@ -156,6 +169,7 @@ def weigh_the_residual(model, patch):
     ("change", "message"),
     [
         (write_through_a_view, r"mlp \(LlamaMLP\): zero_"),
+        (add_in_place_under_a_view, r"mlp \(LlamaMLP\): add_"),
         (rescale_one_layer, "model.layers.2 has one that differs in scale"),
         (share_a_weight, "model.layers.2 has"),
         (read_another_layers_cache, r"\(LlamaAttention\): matmul"),

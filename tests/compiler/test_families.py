@@ -1,0 +1,117 @@
+"""The families that are not built like a Llama, from a checkpoint through the compiler to transformers' logits."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+
+import adamk
+from adamk.bench.baseline import TorchStep
+from adamk.bench.reference import float32_logits
+from adamk.bench.upstream import Upstream
+from adamk.bench.verify import MAX_RATIO, check_logits
+from adamk.bench.workload import random_workload
+from adamk.errors import InputError
+from adamk.passes.check import prove
+from adamk.passes.fuse import fuse
+from adamk.runtime import load
+from adamk.runtime.batch import Row
+from adamk.runtime.cache import PagedCache
+from adamk.runtime.interpreter import Interpreter
+from adamk.runtime.plugins.fit import Host, check_host
+from tests.checkpoint.samples import read
+from tests.graphs import decoder, fused, packed, parallel
+from tests.kernels import rig as kernels
+from tests.kernels.rig import Rig, distance
+from tests.models import OTHER_FAMILIES, save_tiny, tiny_model
+from tests.passes.capture.harness import capture_config
+from tests.passes.shapes import best, target
+from tests.runtime.samples import write_artifact
+
+STEPS = 64
+
+
+def weights_of(family, dtype):
+    return {name: each.detach().to(dtype) for name, each in tiny_model(OTHER_FAMILIES[family]).named_parameters()}
+
+
+@pytest.fixture(scope="module")
+def artifact_of(tmp_path_factory):
+    @cache
+    def made(family):
+        folder = tmp_path_factory.mktemp(family)
+        checkpoint = read(save_tiny(folder / "model", OTHER_FAMILIES[family]))
+        return write_artifact(folder, checkpoint, capture_config(OTHER_FAMILIES[family]).graph, max_context=96)
+
+    return made
+
+
+@pytest.mark.parametrize("family", OTHER_FAMILIES)
+def test_the_cpu_engine_is_as_near_to_float32_as_transformers(artifact_of, family):
+    check = check_logits(load(artifact_of(family), device="cpu"))
+    assert check.steps >= STEPS
+    assert check.repeatable
+    assert check.distance <= MAX_RATIO * check.transformers_distance < 0.1
+
+
+@pytest.mark.parametrize("family", ["phi3", "falcon40b", "gemma2", "gemma3"])
+def test_the_kernel_is_as_near_to_float32_as_transformers(monkeypatch, family):
+    weights = weights_of(family, torch.bfloat16)
+    monkeypatch.setattr(kernels, "random_weights", lambda *_: weights)
+    rig = Rig(capture_config(OTHER_FAMILIES[family]).graph, max_context=STEPS)
+    tokens = [(29 * place + 3) % rig.graph.vocabulary for place in range(STEPS)]
+    ours = torch.cat([rig.step([token], [length]) for length, token in enumerate(tokens, 1)])
+    upstream = Upstream(OTHER_FAMILIES[family], weights)
+    exact, rounded = (upstream.forward(tokens, STEPS, float32).logits for float32 in (True, False))
+    assert distance(ours, exact) <= MAX_RATIO * distance(rounded, exact) < 0.1
+
+
+@pytest.mark.parametrize("family", OTHER_FAMILIES)
+def test_the_reference_and_the_baseline_agree_with_the_interpreter(family):
+    graph, weights = capture_config(OTHER_FAMILIES[family]).graph, weights_of(family, torch.float32)
+    pool = PagedCache(graph, 2, 16, "cpu", torch.float32)
+    workload = random_workload(graph, pool, 1, 20, 32)
+    reference, baseline = float32_logits(weights, workload), TorchStep(dict(weights), workload).bind()()[0]
+    wanted = Interpreter(graph, weights, pool).forward([Row(workload.tokens.tolist(), 19, workload.tables[0].tolist())])
+    assert max(distance(reference, wanted), distance(baseline, wanted)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "feature"),
+    [("phi3", "fused matrices.* and longrope"), ("falcon7b", "LayerNorm"), ("gemma2", "soft cap"), ("gemma3", "rope")],
+)
+def test_the_engine_plugins_decline_by_name(artifact_of, family, feature):
+    with pytest.raises(InputError, match=f"{feature}.*do not serve"):
+        check_host(artifact_of(family), Host(torch.device("cpu"), torch.bfloat16, 96))
+
+
+def test_a_quantised_falcon_builds_and_verifies(tmp_path):
+    folder = save_tiny(tmp_path / "model", OTHER_FAMILIES["falcon40b"])
+    words = (f"model.source={folder}", "+gpu=l20", "model.quantization=w4a16", "batch.max_context=96")
+    engine = load(adamk.build(*words, out=tmp_path), folder, "cpu")
+    assert len(engine.graph.formats()) == 8
+    check = check_logits(engine)
+    assert check.distance <= MAX_RATIO * check.transformers_distance < 0.1
+
+
+def test_a_packed_matrix_is_sliced_only_between_slabs():
+    with pytest.raises(InputError, match=r"gate_up_proj.weight is packed, so its parts need multiples of 8 rows"):
+        fuse(packed(fused(decoder(inner=100)), "int4/g128/sym/fp16"))
+
+
+def test_parallel_branches_take_turns():
+    stages = fuse(parallel(decoder(), norms=2)).stages
+    assert [stage.name for stage in stages if stage.section == "body"] == [
+        "input_layernorm+post_attention_layernorm", "self_attn.q_proj+k_proj+v_proj", "mlp.up_proj", "mixed",
+        "mlp.down_proj", "self_attn.o_proj",
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_every_arrangement_of_parallel_branches_is_free_of_hazards(batch):
+    graph = parallel(decoder())
+    wanted = target(graph, "l4", batch, context=64)
+    for arrangement in range(len(fuse(graph).arrangements)):
+        pins = {"arrangement": arrangement, "page_bytes": 8192, "pages": 4, "consumer_warps": 4}
+        prove(best(graph, replace(wanted, pin=pins)), graph, wanted.gpu)
