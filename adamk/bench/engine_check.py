@@ -96,7 +96,7 @@ class EngineCheck:
         names = (settings.ARTIFACT, settings.WEIGHTS, settings.STRICT, settings.REPORT, settings.COMPARE)
         environment = {name: value for name, value in os.environ.items() if name not in names}
         if self._device.type == "cpu":
-            environment["CUDA_VISIBLE_DEVICES"] = ""
+            environment["CUDA_VISIBLE_DEVICES"] = "-1"  # vLLM takes an empty list for a GPU that is yet to be assigned.
         else:
             visible = environment.get("CUDA_VISIBLE_DEVICES")
             index = self._device.index
