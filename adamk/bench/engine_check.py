@@ -34,6 +34,7 @@ class Agreement:
     logits: float
     keys: float
     values: float
+    allowed: float
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class EngineCheck:
             steps = [step for step in report["comparisons"] if step["batch"] == batch]
             if len(steps) < 2:  # The first is the one at start-up.
                 raise CheckError(f"{report['engine']} never gave the plugin a decode-only batch of {batch}.")
-            worst = (max(step[key] for step in steps) for key in ("longest", "logits", "keys", "values"))
+            worst = (max(step[key] for step in steps) for key in ("longest", "logits", "keys", "values", "allowed"))
             found.append(Agreement(batch, len(steps), *worst))
         return found
 

@@ -32,7 +32,6 @@ def verify_engine(args: Namespace, artifact: Artifact, report: Callable[[str, st
     from adamk.bench.engine_check import EngineCheck
     from adamk.bench.engine_run import timed_shape
     from adamk.runtime.host import check_card, describe, select_device
-    from adamk.runtime.plugins.comparison import MAX_DISTANCE
     from adamk.runtime.plugins.ledger import Share
     from adamk.runtime.sources import find_weights
 
@@ -50,7 +49,7 @@ def verify_engine(args: Namespace, artifact: Artifact, report: Callable[[str, st
     for each in agreements:
         text = (
             f"batch {each.batch}: logits {each.logits:.3g}, keys {each.keys:.3g} and values {each.values:.3g} from the "
-            f"engine's, of the {MAX_DISTANCE} allowed, over {each.steps} steps with up to {each.longest} tokens"
+            f"engine's, of the {each.allowed:.2g} allowed, over {each.steps} steps with up to {each.longest} tokens"
         )
         report("paths", text, {"engine": args.engine, "paths": [asdict(agreement) for agreement in agreements]})
 

@@ -2,12 +2,14 @@
 
 import gc
 import json
+import re
 import subprocess
 import sys
 import time
 import tomllib
 import weakref
 from dataclasses import replace
+from math import inf
 from operator import attrgetter
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adamk.errors import CheckError, InputError
+from adamk.runtime.plugins.comparison import Comparison
 from adamk.runtime.plugins.settings import Settings
 from adamk.runtime.plugins.vllm import adapter
 from tests import vllm_stand_in
@@ -125,6 +128,21 @@ def test_a_wrong_layout_is_refused(sample, monkeypatch, wrong):
     with engine(sample) as runner:
         assert_decodes(sample, runner)
     assert "does not match the engine's own" in plugin_of(runner).declined
+
+
+@pytest.mark.parametrize(
+    ("distance", "rounding", "passes"),
+    [(0.1, 0.04, True), (0.1, 0.03, False), (0.3, 0.5, False), (0.1, inf, False), (0.07, 0, True)],
+)
+def test_only_a_step_that_magnifies_rounding_may_differ_more(distance, rounding, passes):
+    assert (not Comparison(1, 9, distance, 0, 0, False).given_rounding(rounding).faults) == passes
+
+
+def test_a_small_error_that_rounding_does_not_explain_is_refused(sample, monkeypatch):
+    right = vllm_stand_in.Qwen3ForCausalLM.compute_logits
+    monkeypatch.setattr(vllm_stand_in.Qwen3ForCausalLM, "compute_logits", lambda *both: right(*both) / 1.1)
+    with engine(sample, lambda config: setattr(config.model_config, "dtype", torch.bfloat16)) as runner:
+        assert re.search(r"logits differ by 0\.(1|09)\d*\. Up to 0\.08 is", plugin_of(runner).declined)
 
 
 @pytest.mark.parametrize(("order", "hints"), [("LBNHC", 1), ("LBHNC", 0)])

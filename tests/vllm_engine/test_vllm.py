@@ -12,9 +12,11 @@ from random import Random
 import pytest
 import torch
 
+from adamk.artifact.quantised import with_formats
 from adamk.artifact.store import open_artifact
 from adamk.bench import engine_check
 from adamk.checkpoint import open_checkpoint
+from adamk.checkpoint.requested import FORMATS
 from adamk.cli import verify_engine
 from adamk.cli.engines import serve_command
 from adamk.cli.main import main
@@ -60,12 +62,14 @@ def config_of(family):
 def models(tmp_path_factory):
     """By family, an artifact's folder and its checkpoint's."""
     found = {}
-    for family in SERVED:
-        folder = tmp_path_factory.mktemp(family)
+    for name, family in {family: family for family in SERVED}.items() | {("packed", "qwen3")}:
+        folder = tmp_path_factory.mktemp(name)
         checkpoint = save_tiny(folder / "checkpoint", config_of(family), dtype=torch.float32)
         opened, graph = open_checkpoint(ModelSpec("tiny", str(checkpoint))), capture_config(config_of(family)).graph
+        if name == "packed":
+            graph = with_formats(graph, {name: FORMATS["w8a16"] for name in graph.tensors() if "o_proj" in name})
         artifact = write_artifact(folder, opened, graph, SIZES, CONTEXT, page_tokens=PAGE_TOKENS)
-        found[family] = {"artifact": str(artifact.path), "model": str(checkpoint)}
+        found[name] = {"artifact": str(artifact.path), "model": str(checkpoint)}
     return found
 
 
@@ -78,6 +82,7 @@ def results(environment, models, tmp_path_factory):
     jobs = {
         "unasked": job("llama3", asked=False),  # First, since the plugin's classes stay registered.
         **{family: job(family) for family in SERVED},
+        "packed": job("packed"),
         "chunked": job("llama3", {"max_num_batched_tokens": 4, "max_num_seqs": 2}),
         "swapped": job("llama3", swap_keys_and_values=True),
         "swapped, unchecked": job("llama3", swap_keys_and_values=True, skip_comparison=True),
@@ -120,6 +125,15 @@ def test_a_prompt_in_chunks_keeps_its_log_probabilities(results):
     """A chunk of one token is a decode step, and its logits are asked for twice."""
     assert_as_transformers(results["chunked"], "llama3")
     assert results["chunked"]["report"]["kernel_steps"] > 0
+
+
+def test_only_packed_matrices_are_copied(results):
+    result = results["packed"]
+    assert result["copied"] == [f"model.layers.{layer}.self_attn.o_proj.weight" for layer in range(2)]
+    assert result["report"]["declined"] is None and result["report"]["kernel_steps"] >= 15
+    # Its second token is the first that the packed copy gives.
+    ours, theirs = (torch.tensor(each["logprobs"][0][: len(PROMPTS[0]) + 1]) for each in (result, results["qwen3"]))
+    assert torch.equal(ours[:-1], theirs[:-1]) and 0 < abs(ours[-1] - theirs[-1]) < 0.05
 
 
 def test_the_plugin_does_nothing_until_asked(results):

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
+from math import isfinite
 from random import Random
 
 import torch
@@ -19,6 +20,7 @@ from adamk.runtime.plugins.pool import Pool, Step
 MAX_DISTANCE = 0.08
 """Relative L2 between the two paths, each of which may be 0.04 from float32."""
 
+_ROUNDING_TIMES, _CEILING = 3, 0.25
 _HISTORY_TOKENS = 256
 
 
@@ -42,6 +44,22 @@ class Comparison:
     values: float
     strays: bool
     """Whether the paths left different bits in a last page's other slots."""
+    allowed: float = MAX_DISTANCE
+
+    def given_rounding(self, rounding: float) -> "Comparison":
+        """For a step whose logits PyTorch itself, in 16 bits, gets only this near to float32.
+
+        A few steps of a trained model magnify rounding. As in `adamk verify`, each path may then be 1.5 times as far
+        from float32 as PyTorch is. A wrong layout lies far above the ceiling.
+        """
+        if not isfinite(rounding):
+            return self
+        return replace(self, allowed=min(max(_ROUNDING_TIMES * rounding, MAX_DISTANCE), _CEILING))
+
+    @property
+    def doubtful(self) -> bool:
+        """Whether rounding could account for its faults."""
+        return bool(self.faults) and not replace(self, allowed=_CEILING).faults
 
     def or_worse(self, other: "Comparison") -> "Comparison":
         return Comparison(*map(max, astuple(self), astuple(other)))
@@ -49,7 +67,7 @@ class Comparison:
     @property
     def faults(self) -> list[str]:
         distances = {"logits": self.logits, "written keys": self.keys, "written values": self.values}
-        faults = [f"the {name} differ by {far:.3g}" for name, far in distances.items() if far > MAX_DISTANCE]
+        faults = [f"the {name} differ by {far:.3g}" for name, far in distances.items() if far > self.allowed]
         return faults + (["they wrote to different slots"] if self.strays else [])
 
 

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from functools import partial
 from math import isfinite
@@ -16,10 +16,9 @@ from adamk.artifact.artifact import Artifact
 from adamk.artifact.graph import Graph
 from adamk.artifact.kernel import KernelInfo
 from adamk.artifact.store import open_artifact
-from adamk.errors import AdamkError, CheckError, InputError
+from adamk.errors import AdamkError, CheckError, DoesNotFitError, InputError
 from adamk.runtime.loader import load_own_copies
 from adamk.runtime.plugins.comparison import (
-    MAX_DISTANCE,
     Comparison,
     Trial,
     compare,
@@ -252,19 +251,23 @@ class Takeover:
                 raise CheckError(kernel.explain(word))
             return kernel.logits
 
+        through_graph = partial(interpret, self.artifact.graph, self.weights, self._pool, step)
         with seeded_history(self.artifact.graph, self.weights, self._pool, live) if seeded else nullcontext():
             if self._unpacked is None:
                 comparison = compare(trial, through_kernel, live, own)
             else:  # The two paths rightly differ by adamk's rounding, so each is held to the graph on its own weights.
-                packed = Trial(step, partial(interpret, self.artifact.graph, self.weights, self._pool, step))
                 comparison = compare(trial, partial(interpret, *self._unpacked, self._pool, step), live, own)
-                comparison = comparison.or_worse(compare(packed, through_kernel, live, own))
+                comparison = comparison.or_worse(compare(Trial(step, through_graph), through_kernel, live, own))
+            if comparison.doubtful:
+                with suppress(torch.OutOfMemoryError, DoesNotFitError):
+                    exact = Trial(step, partial(through_graph, float32=True))
+                    comparison = comparison.given_rounding(compare(exact, through_graph, live, own).logits)
         self.comparisons.append(comparison)
         self._write_report()
         if faults := comparison.faults:
             raise CheckError(
                 f"A step of batch {step.rows} does not match the engine's own: {', '.join(faults)}. Up to "
-                f"{MAX_DISTANCE} is allowed. Was the artifact built for this model, and is this version of "
+                f"{comparison.allowed:.2g} is allowed. Was the artifact built for this model, and is this version of "
                 f"{self.engine} supported?"
             )
         return True
