@@ -35,9 +35,8 @@ def requested_formats(graph: Graph, model: ModelSpec, stored: Mapping[str, Weigh
             key, wanted = "model.quantization", None if stored else model.quantization
         asked: str | None = wanted
         for number, rule in enumerate(rules):
-            if layer in _layers(graph, rule) and (
-                not rule.modules or any(_is_in(weight.name, it) for it in rule.modules)
-            ):
+            named = not rule.modules or any(_is_in(weight.name, module) for module in rule.modules)
+            if named and layer in _layers(graph, rule):
                 key, asked = f"model.quantization_rules.{number}", rule.quantization
         if name in stored and asked not in (None, stored[name].label):
             raise InputError(

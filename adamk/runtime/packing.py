@@ -64,7 +64,7 @@ def unpack_codes(packed: Tensor, form: WeightFormat) -> Quantised:
     """With the padded rows and columns, and a scale for each `form.scale_columns` columns."""
     slabs = len(packed)
     sizes = (form.code_bytes, form.scale_bytes, form.zero_bytes)
-    codes, scales, zeros = packed.view(slabs, -1, form.record_bytes).split_with_sizes(sizes, dim=2)
+    codes, scales, zeros = packed.view(slabs, -1, form.record_bytes).split(sizes, dim=2)  # type: ignore[no-untyped-call]
     codes = codes.unflatten(2, (2, SLAB_ROWS, 4, 2, -1)).permute(0, 3, 1, 2, 5, 4, 6)
     if form.bits == 4:
         codes = torch.stack((codes & 15, codes >> 4), dim=-1).flatten(-2)

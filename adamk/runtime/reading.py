@@ -26,9 +26,7 @@ class Reader:
         self.device = device
         self._threads = min(_MAX_READERS, os.cpu_count() or 1)
         self._buffers: SimpleQueue[Tensor] = SimpleQueue()
-        with torch.inference_mode(
-            False
-        ):  # The caller's mode does not reach the threads, who could not write otherwise.
+        with torch.inference_mode(False):  # The caller's mode does not reach the threads, which must write here.
             for _ in range(self._threads):
                 self._buffers.put(torch.empty(_BUFFER_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda"))
 
@@ -38,13 +36,16 @@ class Reader:
             tensors = [torch.empty(it.shape, dtype=dtype or _stored_type(it), device=self.device) for it in stored]
         jobs = [job for pair in zip(stored, tensors, strict=True) for job in _pieces(*pair)]
         jobs.sort(key=lambda job: (job[0].file, job[0].offset))
-        if (
-            self.device.type == "cuda"
-        ):  # The threads write on the default stream, to memory that the caller's has freed.
-            torch.cuda.current_stream(self.device).synchronize()
+        self._wait()
         with ThreadPoolExecutor(self._threads) as pool:
             list(pool.map(lambda job: self._read_piece(*job), jobs))
+        self._wait()
         return tensors
+
+    def _wait(self) -> None:
+        """The threads write on the default stream, and the caller may work on another."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
 
     def _read_piece(self, piece: StoredTensor, target: Tensor) -> None:
         buffer = self._buffers.get()

@@ -65,8 +65,10 @@ def test_llama_7b_on_an_l20_cannot_do_eight_rows_in_20_ms():
     assert "limit of 25.2 ms" in plan.reasons[0]
     cards = {words[0] for words in remedies(plan) if words[0].startswith("gpu=")}
     assert {"gpu=h100", "gpu=a100"} <= cards and not cards & {"gpu=l40s", "gpu=l4", "gpu=rtx4090"}
-    # 6.48 billion weights of 4.125 bits, an 8-bit head of 0.13 GB, and 8.59 GB of keys and values.
-    assert re.fullmatch(r"4-bit .* limit of 14 ms a token, but that was not found to pass.", plan.advice[-1])
+    # 6.48 billion weights of 4.125 bits, a 16-bit head of 0.26 GB, and 8.59 GB of keys and values.
+    narrow = plan_of("llama7b", "gpu=l20", "batch.sizes=[8]", "slo.tpot_ms=20", "model.quantization=w4a16", *QUICK)
+    assert round(narrow.latency.tpot.limit_ms, 1) == 14.1
+    assert (["model.quantization=w4a16"] in remedies(plan)) == (narrow.verdict == "meets")
     with pytest.raises(RefusedError) as refusal:
         enforce(plan)
     assert refusal.value.exit_code == 3 and "gpu=h100" in str(refusal.value)
@@ -202,7 +204,9 @@ def test_where_nothing_would_pass_the_advice_says_so():
     plan = plan_of("small", "gpu=h100", "slo.tpot_ms=0.001", *QUICK)
     assert [remedy[0].partition("=")[0] for remedy in remedies(plan)] == ["slo.tpot_ms"]
     assert "No smaller batch" in plan.advice[0] and "None of the other" in plan.advice[1]
-    assert "slo.tpot_ms would still rule it out" in plan.advice[-1]
+    assert re.fullmatch(
+        r"4-bit .* GiB and have a limit of .*, but slo.tpot_ms would still rule it out.", plan.advice[-1]
+    )
 
 
 def test_a_request_longer_than_the_context_is_pointed_out():
