@@ -23,7 +23,7 @@ template <class B, class K> struct Channel {
   u32 tag;
 
   DEV Channel(const Consumer<K>& c, int version)
-      : scratch(c.args.scratch), version(version), tag((c.first_tag + version) & TAG_BITS) {}
+      : scratch(c.args.scratch), version(version), tag((c.first_tag() + version) & TAG_BITS) {}
 
   DEV void publish(int row, int column, float value) const {
     if constexpr (B::PACKED > 0) store(packed(row) + packed_offset(column), narrow<typename K::Type>(value));

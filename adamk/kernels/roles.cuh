@@ -84,11 +84,14 @@ template <class K> struct Consumer : Launch<K> {
   RingReader<K> ring;
   int tid = thread_index(), lane = lane_index(), warp = thread_index() / LANES;
   bool idle = false, was_idle = false;  // in this step, and in the one before
-  u32 first_tag = Launch<K>::number() * K::TAGS_PER_LAUNCH + 1;
+  u32 held_tag = launch_tag();
   int marks = 0;
 
   DEV explicit Consumer(const Args& args) : args(args), dog{args} {}
   DEV int& layer() { return dog.layer; }
+  static DEV u32 launch_tag() { return Launch<K>::number() * K::TAGS_PER_LAUNCH + 1; }
+  // Given the tag in a register, the compiler keeps several values made from it for the whole launch.
+  DEV u32 first_tag() const { return LEAN ? launch_tag() : held_tag; }
   DEV int take_page(int site) { return ring.take(dog, site); }
   static DEV void sync() { sync_first<THREADS>(); }
 

@@ -33,7 +33,7 @@ CASES = {
         [[5, 1, 0, 33, 9, 2, 17], [3]],
     ),
     "counted hand-overs, one row, fp16": (
-        decoder(hidden=200, dtype="fp16"), {"counted": 1, "attention_splits": 2}, [[9], [40]]
+        decoder(hidden=200, dtype="fp16"), {"counted": 1, "attention_splits": 2, "lean": True}, [[9], [40]]
     ),
     "three ranges with different warps and hand-overs": (
         decoder(layers=1),

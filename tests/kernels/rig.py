@@ -50,7 +50,7 @@ def distance(got, expected):
 class Rig:
     def __init__(
         self, graph, device="cpu", batch=1, max_context=160, code_path="bulk", sms=None, page_tokens=32,
-        interleaved=False, alter=lambda schedule: schedule, shorter=(), trace=False, **pin,
+        interleaved=False, alter=lambda schedule: schedule, shorter=(), trace=False, lean=False, **pin,
     ):  # fmt: skip
         """`shorter` adds ranges of contexts, each as its upper end and its pins."""
         self.graph, self.device, self.batch = graph, device, batch
@@ -58,7 +58,7 @@ class Rig:
         self.schedules = [alter(schedule) for schedule in schedules_of(graph, target)]
         for context, pins in reversed(shorter):
             self.schedules.insert(0, schedules_of(graph, replace(target, max_context=context, pin=pins))[-1])
-        program = generate(graph, self.schedules, target, trace)
+        program = generate(graph, self.schedules, target, trace, lean)
         self.weights = random_weights(graph, device)
         width = -(-max_context // page_tokens)
         pages = batch * width + 3

@@ -50,11 +50,15 @@ class Built:
 
 def compile_kernel(graph: Graph, schedules: Sequence[Schedule], target: Target, trace: bool = False) -> Built:
     """`schedules` are one batch size's, in order of context."""
-    program = generate(graph, schedules, target, trace)
-    compiled = compile_cubin(program.source, program.headers, target.gpu.arch)
-    return Built(
-        describe(schedules, program, target, compiled.registers), compiled.cubin, program, compiled.local_bytes
-    )
+
+    def build(lean: bool) -> Built:
+        program = generate(graph, schedules, target, trace, lean)
+        compiled = compile_cubin(program.source, program.headers, target.gpu.arch)
+        info = describe(schedules, program, target, compiled.registers)
+        return Built(info, compiled.cubin, program, compiled.local_bytes)
+
+    usual = build(lean=False)
+    return min(usual, build(lean=True), key=lambda built: built.local_bytes) if usual.local_bytes else usual
 
 
 def describe(schedules: Sequence[Schedule], program: Program, target: Target, registers: int) -> KernelInfo:

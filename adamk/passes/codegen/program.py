@@ -40,8 +40,10 @@ class Program:
     trace_marks: int
 
 
-def generate(graph: Graph, schedules: Sequence[Schedule], target: Target, trace: bool = False) -> Program:
-    """`schedules` are in order of context."""
+def generate(
+    graph: Graph, schedules: Sequence[Schedule], target: Target, trace: bool = False, lean: bool = False
+) -> Program:
+    """`schedules` are in order of context. A `lean` kernel trades a few reads of shared memory for registers."""
     resources = Resources(graph)
     resources.headers.add("argmax.cuh")
     namespaces = [f"up_to_{schedule.context}" for schedule in schedules]
@@ -59,6 +61,7 @@ def generate(graph: Graph, schedules: Sequence[Schedule], target: Target, trace:
         *block("struct Args", [f"unsigned long long {field.name};" for field in fields(kernel.Arguments)], "};"),
         constants(**{name: getattr(kernel, name) for name in shared}),
         constants(**SCRATCH_HEADER, TRACE_OFFSET=resources.scratch_bytes, TRACE_MARKS=marks, THREADS_IN_BLOCK=threads),
+        constants(LEAN=lean),
         "",
         *(f'#include "{header}"' for header in sorted(resources.headers)),
     ]

@@ -80,7 +80,7 @@ def _projection_tilings(stage: Projection, frame: Frame) -> Iterator[ProjectionT
             for buffers in dict.fromkeys(min(depth, ceil_div(stage.columns, chunk)) for depth in depths):
                 for whole_tiles in frame.pins.values("whole_tiles"):
                     granule = _whole_tile(stage, rows) if whole_tiles else _fewest_outputs(stage)
-                    sizes = _block_sizes(stage, frame, rows, chunk, buffers, granule)
+                    sizes = dict.fromkeys(_block_sizes(stage, frame, rows, chunk, buffers, granule))
                     for outputs, digits in product(sizes, _digit_options(stage, frame, counted)):
                         yield _tiling(stage, frame, rows, columns, chunk, outputs, granule, buffers, digits)
 

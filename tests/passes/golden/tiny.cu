@@ -19,6 +19,7 @@ struct Args {
 };
 static constexpr int FAULT_OFFSET = 0, FAULT_SITE_SHIFT = 22, FAULT_LAYER_SHIFT = 10, BAD_LENGTH = 1, BAD_TOKEN = 2;
 static constexpr int ARRIVALS_OFFSET = 4, BEST_OFFSET = 128, TRACE_OFFSET = 4224, TRACE_MARKS = 0, THREADS_IN_BLOCK = 288;
+static constexpr int LEAN = 0;
 
 #include "argmax.cuh"
 #include "attention.cuh"
