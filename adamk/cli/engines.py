@@ -9,6 +9,7 @@ from pathlib import Path
 
 from adamk.artifact import trtllm, vllm
 from adamk.artifact.artifact import Artifact
+from adamk.artifact.servable import unserved_features
 from adamk.errors import InputError
 
 Spell = Callable[[Path], str]
@@ -56,7 +57,9 @@ def serve_command(
 
 
 def serve_commands(artifact: Artifact, spell: Spell = os.path.abspath) -> dict[str, str]:
-    """By engine, for each that the artifact has the files for."""
+    """By engine, for each that the artifact has the files for. None if the plugins do not serve its model."""
+    if unserved_features(artifact):
+        return {}
     engines = [engine for engine in ENGINES if engine != "trtllm" or trtllm.has_plugin(artifact)]
     return {engine: str(serve_command(engine, artifact, spell=spell)) for engine in engines}
 

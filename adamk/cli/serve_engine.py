@@ -14,6 +14,7 @@ from typing import NoReturn
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.locks import lock
 from adamk.artifact.places import place
+from adamk.artifact.servable import require_servable
 from adamk.artifact.trtllm import check_plugin
 from adamk.cli.engines import ENGINES, Command, Listening, serve_command
 from adamk.cli.options import opened_artifact
@@ -38,6 +39,7 @@ def serve_with_engine(args: Namespace, api_key: str | None) -> NoReturn:
     with opened_artifact(args) as artifact:
         from adamk.runtime.sources import find_weights
 
+        require_servable(artifact)
         if args.engine == "trtllm":
             check_plugin(artifact)
         weights = find_weights(artifact, args.weights)

@@ -3,7 +3,7 @@
 // Tokens, and then a value's columns, are the mma's 16 rows; heads are its 8 columns. Lane i holds heads
 // 2 * (i % 4) and the next. Scores are in units of log 2.
 #pragma once
-#include "elementwise.cuh"
+#include "basics.cuh"
 
 constexpr int TILE_TOKENS = 16;
 constexpr float NO_SCORE = -1e30f;  // finite, so that differences of it are too
@@ -58,7 +58,7 @@ template <int D, class Type> struct RunningSoftmax {
     for (int head = 0; head < 2; head++) {
       float first = upper.counts ? (products[0][head] + products[1][head]) * scale : NO_SCORE;
       float second = lower.counts ? (products[0][2 + head] + products[1][2 + head]) * scale : NO_SCORE;
-      if constexpr (CAPPED) first = upper.counts ? cap * op_tanh(first) : NO_SCORE, second = lower.counts ? cap * op_tanh(second) : NO_SCORE;
+      if constexpr (CAPPED) first = upper.counts ? cap * tanhf(first) : NO_SCORE, second = lower.counts ? cap * tanhf(second) : NO_SCORE;
       float best = fmaxf(top[head], fmaxf(first, second));
 #pragma unroll
       for (int distance = 4; distance < LANES; distance *= 2) best = fmaxf(best, from_partner(best, distance));

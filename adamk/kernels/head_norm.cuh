@@ -12,30 +12,12 @@ template <int D, class Type> struct HeadNorm {
     for (int i = 0; i < 2 * Head::PAIRS; i++) gains[i / 2][i % 2] = read_only<u16>(gain + head.column(i / 2, i % 2) * 2);
   }
 
-  DEV float scale_of(const Head& head) const {
+  DEV void operator()(Head& head) const {
     float total = 0;
 #pragma unroll
     for (auto& pair : head.x) total += pair[0] * pair[0] + pair[1] * pair[1];
-    return inverse_root(sum_over_lanes(total) * (1.f / D) + epsilon);
-  }
-
-  DEV void operator()(Head& head) const {
-    float scale = scale_of(head);
+    float scale = inverse_root(sum_over_lanes(total) * (1.f / D) + epsilon);
 #pragma unroll
     for (int i = 0; i < 2 * Head::PAIRS; i++) head.x[i / 2][i % 2] *= scale * widen<Type>(gains[i / 2][i % 2]);
-  }
-};
-
-// The same with a constant added to the gain.
-template <int D, class Type> struct OffsetHeadNorm : HeadNorm<D, Type> {
-  using Head = HeadVector<D>;
-  float offset;
-
-  DEV OffsetHeadNorm(const Head& head, u64 gain, float epsilon, float offset) : HeadNorm<D, Type>(head, gain, epsilon), offset(offset) {}
-
-  DEV void operator()(Head& head) const {
-    float scale = this->scale_of(head);
-#pragma unroll
-    for (int i = 0; i < 2 * Head::PAIRS; i++) head.x[i / 2][i % 2] *= scale * (offset + widen<Type>(this->gains[i / 2][i % 2]));
   }
 };

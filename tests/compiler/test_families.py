@@ -12,6 +12,7 @@ from adamk.bench.reference import float32_logits
 from adamk.bench.upstream import Upstream
 from adamk.bench.verify import MAX_RATIO, check_logits
 from adamk.bench.workload import random_workload
+from adamk.cli.engines import serve_commands
 from adamk.errors import InputError
 from adamk.passes.check import prove
 from adamk.passes.fuse import fuse
@@ -84,6 +85,7 @@ def test_the_reference_and_the_baseline_agree_with_the_interpreter(family):
 def test_the_engine_plugins_decline_by_name(artifact_of, family, feature):
     with pytest.raises(InputError, match=f"{feature}.*do not serve"):
         check_host(artifact_of(family), Host(torch.device("cpu"), torch.bfloat16, 96))
+    assert not serve_commands(artifact_of(family))
 
 
 def test_a_quantised_falcon_builds_and_verifies(tmp_path):

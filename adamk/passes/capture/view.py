@@ -51,9 +51,8 @@ class View:
         start, run = int(places[0]), jumps[0] + 1 if jumps else len(places)
         stride, index = int(places[run]) - start if jumps else run, torch.arange(len(places))
         regular = stride >= run and len(places) % run == 0 and places.equal(start + index // run * stride + index % run)
-        return (
-            {"start": start, "run": run, "stride": stride, **repeated} if regular and counts.eq(repeats).all() else None
-        )
+        attrs = {"start": start, "run": run, "stride": stride, **repeated}
+        return attrs if regular and counts.eq(repeats).all() else None
 
 
 def numbered(node: Node) -> Tensor:

@@ -277,11 +277,13 @@ def _head_input(head: HeadInput, symbols: Symbols) -> list[str]:
 
 def _head_op(op: Op, symbols: Symbols) -> str:
     match op.kind:
+        case "rms_norm" if "offset" in op.attrs:
+            symbols.headers.add("offset_head_norm.cuh")
+            numbers = f"{real(op.attrs['eps'])}, {real(op.attrs['offset'])}"
+            return f"OffsetHeadNorm<HEAD_DIM, K::Type>(head, {symbols.weight(op.weights[0])}, {numbers})"
         case "rms_norm":
             symbols.headers.add("head_norm.cuh")
-            numbers = ", ".join(real(op.attrs[name]) for name in ("eps", "offset") if name in op.attrs)
-            kind = "OffsetHeadNorm" if "offset" in op.attrs else "HeadNorm"
-            return f"{kind}<HEAD_DIM, K::Type>(head, {symbols.weight(op.weights[0])}, {numbers})"
+            return f"HeadNorm<HEAD_DIM, K::Type>(head, {symbols.weight(op.weights[0])}, {real(op.attrs['eps'])})"
         case "rope":
             symbols.headers.add("rope.cuh")
             frequencies: Sequence[float] = op.attrs["frequencies"]

@@ -8,21 +8,12 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
+from adamk.artifact.servable import require_servable
 from adamk.checkpoint.compare import require_same_model
 from adamk.checkpoint.config import canonical_config
 from adamk.errors import InputError
 from adamk.runtime.dtypes import torch_dtype
 from adamk.runtime.plugins.pool import Pool
-
-_UNSERVED = {
-    "slice": "fused matrices in its checkpoint",
-    "layer_norm": "LayerNorm",
-    "offset": "norms with a gain of 1 + weight",
-    "cap": "a soft cap on attention",
-    "tables": "a rope for each kind of layer",
-    "longrope": "longrope",
-}
-"""By an op's kind, one of its attrs, or the rope's type."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +31,7 @@ class Host:
 
 
 def check_host(artifact: Artifact, host: Host) -> None:
-    if features := _unserved(artifact):
-        raise InputError(
-            f"The model has {' and '.join(features)}, which the engine plugins do not serve. Use `adamk serve`."
-        )
+    require_servable(artifact)
     if host.device.type == "cuda":
         from adamk.runtime.host import check_card, describe  # CUDA's bindings are imported only for a GPU.
 
@@ -63,13 +51,6 @@ def check_host(artifact: Artifact, host: Host) -> None:
         )
     if host.page_tokens is not None:
         _check_page_tokens(artifact, host.page_tokens)
-
-
-def _unserved(artifact: Artifact) -> list[str]:
-    """Engines rearrange such weights when they load them, or have maths or caches of their own for these."""
-    marks = {mark for op in artifact.graph.body for mark in (op.kind, *op.attrs)}
-    rope_type = artifact.model_config.get("rope_parameters", {}).get("rope_type")
-    return [name for mark, name in _UNSERVED.items() if mark in marks or mark == rope_type]
 
 
 def check_pool(artifact: Artifact, pool: Pool, weights: Mapping[str, Tensor]) -> None:
