@@ -32,6 +32,8 @@ MOST_UNROLLED_STRIPS, MOST_EPILOGUE_TURNS = 16, 8
 """These loops are unrolled, so they bound the code's size."""
 MOST_BLOCK_ROWS = 256
 UNPACKING_REGISTERS = 16
+WIDE_HEAD = 128
+"""Past this size, a head can need more registers than eight consumer warps leave each thread."""
 BANK_SHIFT_BYTES = 16
 """Beside packed weights, batch rows a quad apart are read together. This much after each row parts their banks."""
 
@@ -175,6 +177,10 @@ def _attention_tilings(stage: Attention, frame: Frame) -> Iterator[AttentionTili
     head_bytes = stage.head_dim * ELEMENT_BYTES
     page_tiles = min(frame.page_bytes // (2 * TILE_TOKENS * head_bytes), LANES // 2)
     if not page_tiles:
+        return
+    # A thread holds an eighth of a head's columns for its query and each of two tokens, and twice that in sums.
+    spills = stage.head_dim > WIDE_HEAD and FIXED_REGISTERS + 5 * stage.head_dim // 8 > frame.registers
+    if spills and not frame.pins.get("consumer_warps"):
         return
     stride = stage.head_dim + 3  # the sums, the top score and the total, padded to spread heads over the banks
     for most in frame.pins.values("attention_heads"):
