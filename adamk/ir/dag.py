@@ -27,7 +27,7 @@ class Node(NamedTuple):
     other_bytes: int = 0
     """For a load, the mean over all SMs of what they take from memory. For a product, the activations that it reads.
     For a scan, the mean of what is read again by another team of heads. For a join, what one output reads.
-    For a gather, the batch rows after the first."""
+    For a gather beside packed weights, the batch rows after the first."""
     repeats: int = 1
     """Serial parts: a load's copies, a gather's or a join's round trips, a product's quads of batch rows, a scan's
     tiles for one warp, a reduction's or a merge's turns."""

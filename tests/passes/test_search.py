@@ -16,7 +16,7 @@ from adamk.passes.search.costs import costs_for
 from adamk.passes.search.searcher import Searcher
 from adamk.passes.search.simulate import Simulation
 from adamk.passes.smem import solve
-from tests.graphs import decoder
+from tests.graphs import decoder, packed
 from tests.passes.shapes import CARDS, LLAMA_7B, QWEN3_SMALL, best, search, target
 
 
@@ -95,6 +95,14 @@ def test_the_prefetcher_is_used_only_where_it_was_measured_to_gain():
     assert leads["h100"] > leads["h200"] == 0
     assert best(LLAMA_7B, target(LLAMA_7B, batch=8)).ring.prefetch_pages == 0
     assert best(LLAMA_7B, target(LLAMA_7B, batch=8, pin={"prefetch_pages": 4})).ring.prefetch_pages == 4
+    assert best(LLAMA_7B, target(LLAMA_7B)).ring.loader_warps == 3
+
+
+def test_packed_weights_take_digits_at_batch_1_and_no_prefetcher():
+    graph = packed(LLAMA_7B, "int4/g128/sym/fp16")
+    schedule = best(graph, target(graph, pin={"page_bytes": 17408}))
+    assert schedule.choices["mlp.gate_proj+up_proj.digits"] == 1
+    assert (schedule.ring.prefetch_pages, schedule.ring.loader_warps >= 3) == (0, True)
 
 
 def test_the_choice_follows_the_workload():

@@ -171,8 +171,8 @@ class Costs:
                 return node.pages * t.scan_page + node.repeats * t.scan_round + kib * t.scan_kib
             case "gather" | "lookup":
                 later = node.other_bytes / KIB
-                moving = trip + (kib - later) * t.gather_kib + later * t.gather_row_kib
-                moving += (node.repeats - 1) * trip * t.later_trip_share
+                trips = 1 + (node.repeats - 1) * t.later_trip_share if later else node.repeats
+                moving = trips * trip + (kib - later) * t.gather_kib + later * t.gather_row_kib
                 return moving + node.digits * (t.to_digits + kib * t.to_digits_kib)
             case "join":
                 return node.repeats * trip + kib * t.join_kib + node.other_bytes / WORD_BYTES * t.join_split

@@ -97,7 +97,8 @@ class Lowering:
         tiling, source = step.tiling, (step.stage.input.buffer,)
         if not tiling.counted:
             size, trips = self.batch * columns * WORD_BYTES, ceil_div(self.batch, tiling.gather_rows)
-            later = size - size // self.batch
+            # Costed as cheaply beside 16-bit weights, later rows led to schedules that measured up to 3% slower.
+            later = size - size // self.batch if any(step.stage.formats) else 0
             yield Node("gather", source, (_activations(0),), 0, size, later, trips, digits=_in_digits(step))
             return
         buffers, chunks = tiling.chunk_buffers, ceil_div(step.stage.columns, tiling.chunk_columns)

@@ -43,6 +43,7 @@ class Space:
         self._layers, self._target, self._costs = layouts.stages.graph.layers, target, costs
         self._batch, self._context, self._pins = batch, context, Pins(target.pin)
         self._bulk = target.gpu.code_path == "bulk"
+        self._packed = any(any(weight.formats) for op in layouts.stages.graph.body for weight in op.weights)
         self._steps: dict[tuple[str, Tiling | None], tuple[Step, ...]] = {}
         self._nodes: dict[tuple[int, int], tuple[Node, ...]] = {}
         self._estimates: dict[tuple[str, int, int], float] = {}
@@ -111,13 +112,13 @@ class Space:
         )
 
     def _misjudged(self, ring: Ring) -> bool:
-        """Whether a bulk prefetcher was measured to lose here, in ways that the simulator misses. Pins overrule it."""
-        if not (self._bulk and ring.prefetch_pages):
+        """Whether such roles were measured to lose with bulk copies, where the simulator sees a gain. Pins overrule."""
+        if not self._bulk:
             return False
-        if ring.loader_warps < MOST_FEEDER_WARPS - 1 and not self._pins.get("loader_warps"):
-            return True
-        unsuited = self._batch > 1 or ring.prefetch_pages * ring.page_bytes > _LONGEST_LEAD_BYTES
-        return unsuited and not self._pins.get("prefetch_pages")
+        few_loaders = ring.loader_warps < MOST_FEEDER_WARPS - 1 and not self._pins.get("loader_warps")
+        prefetches = ring.prefetch_pages > 0 and not self._pins.get("prefetch_pages")
+        unsuited = self._batch > 1 or self._packed or ring.prefetch_pages * ring.page_bytes > _LONGEST_LEAD_BYTES
+        return (few_loaders and (self._packed or ring.prefetch_pages > 0)) or (prefetches and unsuited)
 
     def _find(self, choices: Mapping[str, int]) -> Point:
         ring = Ring(**{field.name: choices[field.name] for field in fields(Ring)})
