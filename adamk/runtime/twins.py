@@ -39,7 +39,7 @@ def _rms_norm(site: Site, x: Tensor, gain: Tensor) -> Tensor:
     runs = _runs(x, len(gain)).float()
     normed = runs * torch.rsqrt(runs.pow(2).mean(-1, keepdim=True) + site.attrs["eps"])
     if "offset" in site.attrs:  # In 16 bits the sum would lose most of a small gain.
-        return (normed * (site.attrs["offset"] + gain.float())).to(x.dtype).flatten(1)
+        return (normed * gain.float().add(site.attrs["offset"])).to(x.dtype).flatten(1)
     return (gain * normed.to(x.dtype)).flatten(1)
 
 

@@ -100,8 +100,8 @@ def test_the_reference_leaves_the_cache_alone():
 
 def test_an_unknown_op_is_refused_by_name():
     graph = decoder()
-    graph = replace(graph, body=tuple(replace(op, kind="gelu") if op.kind == "silu" else op for op in graph.body))
-    with pytest.raises(InputError, match="gelu"):
+    graph = replace(graph, body=tuple(replace(op, kind="relu") if op.kind == "silu" else op for op in graph.body))
+    with pytest.raises(InputError, match="relu"):
         float32_logits(random_weights(graph, "cpu"), workload_of(graph))
 
 

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from adamk.checkpoint.compare import require_same_model
+from adamk.checkpoint.config import canonical_config
 from adamk.config import gpu_presets, load_deployment, model_presets
 
 PUBLISHED = Path(__file__).resolve().parents[3] / "shared" / "configs"
@@ -62,6 +64,8 @@ def test_a_preset_means_what_the_published_config_means(name):
     theirs = transformers_config(json.loads(path.read_text())).to_dict()
     keys = ours.keys() - UNUSED
     assert {key: ours[key] for key in keys} == {key: theirs[key] for key in keys}
+    configs = (canonical_config(it, name) for it in (architecture(name), json.loads(path.read_text())))
+    require_same_model(*configs, str(path))
 
 
 @pytest.mark.parametrize(

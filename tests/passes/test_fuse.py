@@ -54,12 +54,12 @@ def test_sizes_that_the_kernel_cannot_move_are_refused(shape, message):
         fuse(decoder(**shape))
 
 
-def test_a_norm_after_a_branch_is_refused_by_name():
+def test_a_norm_after_a_branch_is_a_stage_with_the_residual():
     graph = decoder()
     norm = Op("rms_norm", ("mlp.down_proj",), "late_norm", 128, (Weight("late.weight", (128,)),), {"eps": 1e-5})
     body = (*graph.body[:-1], norm, Op("add", ("middle", "late_norm"), "out", 128))
-    with pytest.raises(InputError, match="no place for the rms_norm op that gives `late_norm`"):
-        fuse(replace(graph, body=body))
+    *_, down, late = (stage for stage in fuse(replace(graph, body=body)).stages if stage.section == "body")
+    assert (down.name, late.norms, late.epilogue.ops) == ("mlp.down_proj", (norm,), body[-1:])
 
 
 def test_a_norm_across_all_heads_is_refused_by_name():

@@ -44,7 +44,7 @@ class View:
         """
         if not self.numbers.numel() or self.numbers.min() < 1:
             return None
-        heads, counts = torch.atleast_2d(self.numbers).flatten(0, -2).unique_consecutive(dim=0, return_counts=True)
+        heads, counts = self.numbers[None, None].flatten(0, -2).unique_consecutive(dim=0, return_counts=True)
         places, repeats = heads.flatten() - 1, int(counts[0])
         repeated = {"repeats": repeats} if repeats > 1 else {}
         jumps = (places.diff() != 1).nonzero().flatten().tolist()
@@ -66,7 +66,7 @@ def view_of(node: Node) -> View:
         return View(node, numbered(node) if is_plain(node) else torch.empty(0))
     views = {it: view_of(it) for it in node.all_input_nodes}
     # An empty part of a join has no say, wherever it was cut from.
-    first, *others = [view for it, view in views.items() if not is_plain(it) or prod(shape_of(it))] or views.values()
+    first, *others = [view for it, view in views.items() if not is_plain(it) or 0 not in shape_of(it)] or views.values()
     if any(view.root is not first.root for view in others):
         return View(node, numbered(node))
     if name_of(node) in _RESHAPES:

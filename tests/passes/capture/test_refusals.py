@@ -34,7 +34,7 @@ def test_published_models_get_a_list_of_their_missing_ops(name, lines):
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 7, "long_factor": [2.0] * 8, "factor": 2.0}
 CONFIGS = {
     "rope_type 'dynamic'": {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
-    "give no frequencies|cannot be traced": {"rope_scaling": LONGROPE},
+    "cannot build it from this config in LlamaRotaryEmbedding": {"rope_scaling": LONGROPE},
     "rope_type 'newest'": {"rope_scaling": {"rope_type": "newest"}},
     "low_freq_factor": {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}},
     "partial_rotary_factor is 0.5": {"partial_rotary_factor": 0.5},
