@@ -73,5 +73,5 @@ def test_scale_multiplies():
 
 def test_an_op_from_a_later_version_is_named():
     graph = decoder()
-    with pytest.raises(InputError, match="does not know: tanh"):
-        poisoned(replace(graph, epilogue=(*graph.epilogue, Op("tanh", ("logits",), "capped", 203))))
+    with pytest.raises(InputError, match="does not know: softplus"):
+        poisoned(replace(graph, epilogue=(*graph.epilogue, Op("softplus", ("logits",), "capped", 203))))
