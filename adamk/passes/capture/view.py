@@ -44,7 +44,7 @@ class View:
         """
         if not self.numbers.numel() or self.numbers.min() < 1:
             return None
-        heads, counts = self.numbers[None, None].flatten(0, -2).unique_consecutive(dim=0, return_counts=True)
+        heads, counts = torch.unique_consecutive(self.numbers[None, None].flatten(0, -2), dim=0, return_counts=True)
         places, repeats = heads.flatten() - 1, int(counts[0])
         repeated = {"repeats": repeats} if repeats > 1 else {}
         jumps = (places.diff() != 1).nonzero().flatten().tolist()
