@@ -16,6 +16,9 @@ _FALCON_KEYS = {
 
 def respelled(config: dict[str, Any]) -> dict[str, Any]:
     kind = config["model_type"]
+    rope = config.get("rope_scaling")
+    if kind == "phi3" and isinstance(rope, Mapping) and rope.get("type") in ("su", "yarn"):  # Longrope's first names.
+        return config | {"rope_scaling": {**rope, "type": "longrope"}}
     if kind not in ("falcon", *_EARLY_FALCONS):
         return config
     if kind != "falcon":
