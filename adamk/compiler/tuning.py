@@ -9,6 +9,8 @@ from adamk.artifact.graph import Graph
 from adamk.errors import InputError
 from adamk.spec import Target, Tuning
 
+_MAY_BE_ZERO = frozenset({"prefetch_waste_share"})
+"""As it is in the H100's shipped calibration, which `adamk tune --no-calibrate` copies."""
 _REMEDY = "run `adamk tune` for this deployment, or build without the record: search.record=null."
 
 # A driver and a datasheet differ by less than this; two cards with one chip, by more.
@@ -57,7 +59,7 @@ def check_timings(record: Tuning) -> None:
     if odd := sorted(defaults.keys() ^ record.timings.keys()):
         fault = f"has an unknown key, timings.{odd[0]}" if odd[0] in record.timings else f"lacks timings.{odd[0]}"
         raise InputError(f"search.record {fault}. Use the version of adamk that wrote it, or {_REMEDY}")
-    if zeros := [name for name, value in record.timings.items() if not value and defaults[name]]:
+    if zeros := [name for name, value in record.timings.items() if not value and name not in _MAY_BE_ZERO]:
         raise InputError(f"search.record has timings.{zeros[0]}=0, which no fit gives. Restore the file, or {_REMEDY}")
 
 

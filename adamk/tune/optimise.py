@@ -67,7 +67,8 @@ def _parts_of_the_leader(
     """Where several changes together beat the pick, one may be the cause and the rest a cost: these try each alone."""
     times = {index: ms for index, ms in tried.items() if ms is not None}
     leader = min(times, key=times.__getitem__, default=0)
-    if 0 not in times or times[leader] > (1 - _MARGIN) * times[0]:
+    # A leader that only ties is a surprise too, if it was predicted to lose.
+    if 0 not in times or times[leader] > (1 - _MARGIN) * times[0] * np.exp(max(prior[leader] - prior[0], 0)):
         return []
     changes = [{item for item in each.items() if item not in choices[0].items()} for each in choices]
     nearest_first = sorted(range(len(choices)), key=lambda index: (len(changes[index]), prior[index]))

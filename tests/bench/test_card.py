@@ -6,7 +6,7 @@ import torch
 from adamk.bench.build import local_deployment
 from adamk.bench.card import spec_of
 from adamk.bench.limit import compile_reader
-from adamk.bench.suite import SUITE
+from adamk.bench.suite import select
 from adamk.config import gpu_presets, load_deployment
 
 CPU = torch.device("cpu")
@@ -32,7 +32,8 @@ def test_an_unknown_card_is_built_for_as_it_is(kin, sms, code_path):
 
 
 def test_the_suite_puts_the_l20s_path_on_the_card_at_hand():
-    first, *_, last = (local_deployment(case.overrides, case.context, CPU) for case in SUITE)
+    cases = select(["llama7b", "llama7b-l20-batch8"])
+    first, last = (local_deployment(case.overrides, case.context, CPU) for case in cases)
     assert (last.gpu.code_path, last.gpu.smem_bytes, last.gpu.sms) == ("cp.async", 101376, first.gpu.sms)
     assert (first.gpu.code_path, first.batch.max_context, first.model) == ("bulk", 512, last.model)
 

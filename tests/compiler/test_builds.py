@@ -98,7 +98,8 @@ def test_deploy_prints_the_commands_of_both_engines(plain, work, tmp_path, capsy
     (trtllm,), (vllm,) = ([line for line in lines if program in line] for program in ("trtllm-serve", "vllm"))
     assert Path(trtllm[trtllm.index("--custom_module_dirs") + 1], "__init__.py").is_file()
     assert "max_seq_len: 255\n" in Path(trtllm[trtllm.index("--config") + 1]).read_text()
-    assert vllm[:4] == [f"ADAMK_ARTIFACT=my builds/{plain.path.name}", "vllm", "serve", str(work / "tiny")]
+    assert vllm[:2] == [f"ADAMK_ARTIFACT=my builds/{plain.path.name}", "VLLM_KV_CACHE_LAYOUT=LBHNC"]
+    assert vllm[2:5] == ["vllm", "serve", str(work / "tiny")]
 
 
 def test_dump_has_a_folder_of_files_for_every_pass(plain, work):

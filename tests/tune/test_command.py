@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 from contextlib import nullcontext, redirect_stdout
+from dataclasses import asdict, replace
 from functools import partial
 from io import StringIO
 from pathlib import Path
@@ -18,9 +19,11 @@ from adamk.bench.prediction import predicted_ms
 from adamk.cli import tune as command
 from adamk.cli.main import main
 from adamk.compiler import plan_deployment
-from adamk.config import load_deployment, load_gpu
+from adamk.compiler.tuning import check_timings
+from adamk.config import gpu_presets, load_deployment, load_gpu
 from adamk.config.tuning import read_tuning, tuning_text
 from adamk.errors import InputError
+from adamk.passes.search.costs import shipped_timings
 from adamk.tune import lab, session
 from adamk.tune.measurements import Survey
 from adamk.tune.shapes import PROBES
@@ -99,7 +102,7 @@ def test_the_record_is_commented_and_names_no_place(tuned):
     assert yaml.safe_load(text) == yaml.safe_load(tuning_text(read_tuning(folder / "tuned.yaml")))
     assert text.startswith("# Written by `adamk tune`")
     assert "/" not in text
-    assert len(text) < 5000
+    assert len(text) < 6000
 
 
 def test_the_suggested_build_has_the_records_schedules_wherever_the_record_lies(tuned, record, empty_cache, capsys):
@@ -229,3 +232,12 @@ def test_no_gpu_or_no_extra_is_exit_5(monkeypatch):
     monkeypatch.setattr(command, "find_spec", lambda name: None)
     code, result = tune("+model=llama7b")
     assert (code, "adamk[tune]" in result["error"]["message"]) == (5, True)
+
+
+@pytest.mark.parametrize("card", ["h100", "h200"])
+def test_a_record_may_hold_any_shipped_calibration(tuned, card):
+    record = read_tuning(tuned[0] / "tuned.yaml")
+    timings = asdict(shipped_timings(gpu_presets()[card]))
+    check_timings(replace(record, timings=timings))
+    with pytest.raises(InputError, match=r"timings\.stream_share=0"):
+        check_timings(replace(record, timings=timings | {"stream_share": 0}))

@@ -68,10 +68,12 @@ class Searcher:
         return self._winner(space, {point: self._score(space, point)})
 
     def neighbours(self, schedule: Schedule) -> list[Schedule]:
-        """The schedules that differ in one decision."""
+        """The schedules that differ in one decision, for measuring."""
         space = self._space(schedule.batch, schedule.context)
         point = space.point(schedule.choices)
-        others = (other for decision in space.decisions(point) for other in space.neighbours(point, decision))
+        others = (
+            other for decision in space.decisions(point) for other in space.neighbours(point, decision, measured=True)
+        )
         return [space.schedule(other) for other in dict.fromkeys(others) if other != point]
 
     def _space(self, batch: int, context: int) -> Space:

@@ -65,8 +65,8 @@ class Space:
             ring = Ring(*sizes, prefetch, pins.values("pause_cycles")[0], pins.values("run_ahead")[0])
             yield from self._arranged(Point(index, ring, arrangement, ()), arrangement)
 
-    def neighbours(self, point: Point, decision: str) -> Iterator[Point]:
-        """The other answers to one decision."""
+    def neighbours(self, point: Point, decision: str, measured: bool = False) -> Iterator[Point]:
+        """The other answers to one decision. If they will be `measured`, also those that the simulator misjudges."""
         pins, ring = self._pins, point.ring
         if decision == QUEUE:
             rings = [replace(ring, in_flight=count) for count in pins.values("in_flight") if count <= ring.pages]
@@ -76,7 +76,7 @@ class Space:
         elif decision == ROLES:
             for loaders, pages in product(pins.values("loader_warps"), pins.values("prefetch_pages")):
                 other = replace(ring, loader_warps=loaders, prefetch_pages=pages)
-                if loaders + bool(pages) <= MOST_FEEDER_WARPS and not self._misjudged(other):
+                if loaders + bool(pages) <= MOST_FEEDER_WARPS and (measured or not self._misjudged(other)):
                     yield point._replace(ring=other)
         elif decision == ARRANGEMENT:
             for arrangement in range(len(self._arrangements)) if pins.get("arrangement") is None else ():
