@@ -1,5 +1,6 @@
 import pytest
 
+from adamk.artifact.weights import remember_folder
 from tests.trtllm.samples import build
 from tests.trtllm_stand_in import stand_in
 
@@ -18,6 +19,8 @@ def built(tmp_path_factory):
     def make(family="llama3", **options):
         if (key := (family, *options.items())) not in made:
             made[key] = build(tmp_path_factory.mktemp(family), family, **options)
+        # Other tests share the cache, and may have changed what it remembers.
+        remember_folder(made[key].artifact.digest, made[key].checkpoint)
         return made[key]
 
     return make

@@ -31,7 +31,8 @@ def calibrated():
 
 def test_the_decoders_span_the_range_and_leave_the_presets_out():
     configs = [load_deployment([f"model={name}", "gpu=h100"]).model.architecture for name in model_presets()]
-    presets = {(config["hidden_size"], config["intermediate_size"]) for config in configs}
+    # Falcon's MLP is four times as wide as the model, and no key says so.
+    presets = {(each["hidden_size"], each.get("intermediate_size", 4 * each["hidden_size"])) for each in configs}
     assert not presets & {(probe.shape.hidden, probe.shape.inner) for probe in PROBES}
     assert {768, 5120} <= {probe.shape.hidden for probe in PROBES}
     assert {probe.batch for probe in PROBES} == {1, 2, 4, 6, 8, 16}
