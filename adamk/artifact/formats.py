@@ -63,13 +63,17 @@ class WeightFormat:
         return min(self.group or RECORD_COLUMNS, RECORD_COLUMNS)
 
     @property
+    def bytes_per_scale(self) -> int:
+        return 4 if self.scale_type == "fp32" else 2
+
+    @property
     def code_bytes(self) -> int:
         """In a record, as are the next two."""
         return SLAB_ROWS * RECORD_COLUMNS * self.bits // 8
 
     @property
     def scale_bytes(self) -> int:
-        return RECORD_COLUMNS // self.scale_columns * SLAB_ROWS * (4 if self.scale_type == "fp32" else 2)
+        return RECORD_COLUMNS // self.scale_columns * SLAB_ROWS * self.bytes_per_scale
 
     @property
     def zero_bytes(self) -> int:

@@ -88,7 +88,7 @@ def _vllm(artifact: Artifact, model: str, folder: Path | None, listening: Listen
         "port": listening.port,
     }
     environment = {"ADAMK_ARTIFACT": spell(artifact.path), **vllm.ENVIRONMENT}
-    if folder and any(weight.formats for op, _ in artifact.graph.unrolled() for weight in op.weights):
+    if folder and artifact.graph.formats():
         environment["ADAMK_WEIGHTS"] = model
     return Command(["vllm", "serve", model, *_words(flags)], environment)
 

@@ -14,7 +14,7 @@ from adamk.runtime.packing import unpack
 from adamk.runtime.twins import TWINS, Site
 
 # All but cuDNN's, which compiles a plan for every new prompt length.
-_ATTENTION_KERNELS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
+ATTENTION_KERNELS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
 
 
 class Interpreter:
@@ -30,7 +30,7 @@ class Interpreter:
     def forward(self, rows: Sequence[Row]) -> Tensor:
         """One pass over all the rows' tokens, which join the cache. Gives float32 logits for each row's last token."""
         try:
-            with torch.no_grad(), sdpa_kernel(list(_ATTENTION_KERNELS)):
+            with torch.no_grad(), sdpa_kernel(list(ATTENTION_KERNELS)):
                 return self._logits(Batch(rows, self._cache))
         except torch.OutOfMemoryError:
             raise DoesNotFitError(

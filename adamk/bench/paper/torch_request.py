@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from adamk.artifact.graph import CARRIED, Graph
 from adamk.bench.baseline import Operands, run_block, run_calls
@@ -18,11 +18,10 @@ from adamk.bench.dense import rotation
 from adamk.bench.joiner import Joiner
 from adamk.bench.merge import Block, merge_siblings
 from adamk.errors import InputError
+from adamk.runtime.interpreter import ATTENTION_KERNELS
 
 Request = Callable[[], tuple[Tensor, Tensor]]
 
-# All but cuDNN's, which compiles a plan for every length.
-_ATTENTION_KERNELS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
 _DENSE = torch.contiguous_format
 
 
@@ -93,7 +92,7 @@ class TorchRequest:
         @torch.no_grad()
         def request() -> tuple[Tensor, Tensor]:
             tokens, replies = self._prompts.flatten(), []
-            with sdpa_kernel(list(_ATTENTION_KERNELS)):
+            with sdpa_kernel(list(ATTENTION_KERNELS)):
                 for positions, end, layers in self._passes:
                     hidden = run_block(self._prologue, tokens, self._first)
                     for operands, cache in zip(layers, self._caches, strict=True):

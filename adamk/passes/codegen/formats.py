@@ -14,7 +14,7 @@ def format_struct(form: WeightFormat) -> str:
         BITS=form.bits,
         FLOATING=form.codes == "fp8",
         SCALE_COLUMNS=form.scale_columns,
-        SCALE_BYTES=4 if form.scale_type == "fp32" else 2,
+        SCALE_BYTES=form.bytes_per_scale,
         SCALES=form.code_bytes,
         ZEROS=form.zero_bytes and form.code_bytes + form.scale_bytes,
         RECORD_BYTES=form.record_bytes,

@@ -151,9 +151,8 @@ class Costs:
     def busy_ns(self, node: Node, ring: Ring, queue_ns: float) -> float:
         """The time that a node takes once its inputs and pages are there."""
         t, kib = self.timings, node.size_bytes / KIB
-        effort = 1 + (t.few_warps_unpacking_share if node.codes else t.few_warps_share) * (
-            _WARPS / ring.consumer_warps - 1
-        )
+        busy_share = t.few_warps_unpacking_share if node.codes else t.few_warps_share
+        effort = 1 + busy_share * (_WARPS / ring.consumer_warps - 1)
         delay = queue_ns + bool(ring.prefetch_pages) * t.prefetcher_delay + ring.loader_warps * t.loader_delay
         trip = t.round_trip + delay
         match node.kind:

@@ -36,10 +36,8 @@ class Lowering:
             case EmbedStep():
                 nodes = [Node("lookup", writes=_STORES)]
             case ReorderStep():
-                size, rounds = (
-                    largest_share(step) * self.batch * SECTOR_BYTES,
-                    ceil_div(largest_share(step), self.warps * LANES),
-                )
+                size = largest_share(step) * self.batch * SECTOR_BYTES
+                rounds = ceil_div(largest_share(step), self.warps * LANES)
                 nodes = [Node("gather", (step.stage.input.buffer,), _STORES, size_bytes=size, repeats=rounds)]
             case ProjectStep():
                 nodes = self._project(step)
@@ -79,9 +77,7 @@ class Lowering:
     def _block(self, step: ProjectStep, share: int, outputs: int, gathers: bool) -> list[Node]:
         stage, tiling, sms = step.stage, step.tiling, len(step.bounds) - 1
         rows, digits = stage.parts * outputs, _in_digits(step)
-        repeats, input_bytes = (
-            (ceil_div(self.batch, 2), DIGITS) if digits else (ceil_div(self.batch, QUAD_ROWS), ELEMENT_BYTES)
-        )
+        repeats = ceil_div(self.batch, 2 if digits else QUAD_ROWS)
         strips, widths = ceil_div(rows, tiling.tile_rows), _chunk_widths(stage.columns, tiling.chunk_columns)
         buffers = tiling.chunk_buffers or 1
         # The layer that is played stands for all: it has the commonest format's tiles, and the mean of the bytes.
@@ -97,10 +93,8 @@ class Lowering:
             mean = size * stage.outputs // (share * sms)
             loads[columns] = Node("load", (), (RING,), pages, size, mean, copies, pieces * (columns < stage.columns))
             weights = tile_bytes(form, strips * tiling.tile_rows, columns)
-            inputs, codes = (
-                strips * columns * input_bytes * self.batch,
-                strips * tiling.tile_rows * columns * bool(form),
-            )
+            inputs = strips * columns * self.batch * (DIGITS if digits else ELEMENT_BYTES)
+            codes = strips * tiling.tile_rows * columns if form else 0
             products[columns] = [
                 Node("product", (RING, _activations(buffer)), _SUMS, pages, weights, inputs, repeats, 0, codes, digits)
                 for buffer in range(min(buffers, len(widths)))
