@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from adamk.artifact.formats import WeightFormat
-from adamk.artifact.graph import CARRIED, Graph, Op, Weight
+from adamk.artifact.graph import CARRIED, MATRIX_KINDS, Graph, Op, Weight
 
 
 def decoder(
@@ -57,7 +57,7 @@ def packed(graph, usual, ordered=False, **others):
 
     def pack(op, usual):
         texts = others.get(op.output.rpartition(".")[2], usual)
-        if op.kind != "linear" or texts is None:
+        if op.kind not in MATRIX_KINDS or texts is None:
             return op
         formats = tuple(text and WeightFormat.parse(text) for text in ([texts] if isinstance(texts, str) else texts))
         return replace(op, weights=(replace(op.weights[0], formats=formats), *op.weights[1:]))
@@ -130,6 +130,24 @@ def sandwiched(graph, tables=None):
     )
     body, epilogue = (tuple(each for op in ops for each in changed(op)) for ops in (graph.body, graph.epilogue))
     return replace(graph, body=body, epilogue=(*epilogue, *capped))
+
+
+def mixture(graph, experts=8, top=2, normalise=1):
+    """As Mixtral: each of the MLP's matrices becomes a stack of experts."""
+    hidden, norm = graph.body[-1].width, "post_attention_layernorm"
+    router = Weight("model.layers.{layer}.mlp.router.weight", (experts, hidden))
+
+    def changed(op):
+        if op.output == norm:
+            route = Op("route", ("mlp.router",), "route", 2 * top, attrs={"top": top, "normalise": normalise})
+            return [op, Op("linear", (norm,), "mlp.router", experts, (router,)), route]
+        if op.output.startswith("mlp."):
+            stack = replace(op.weights[0], shape=(experts, *op.weights[0].shape))
+            kind, width = ("expert_sum", hidden) if op.output == "mlp.down_proj" else ("expert_linear", top * op.width)
+            return [Op(kind, (*op.inputs, "route"), op.output, width, (stack,))]
+        return [replace(op, width=top * op.width) if op.output in ("gate", "gated") else op]
+
+    return replace(graph, body=tuple(each for op in graph.body for each in changed(op)))
 
 
 def _joined(graph, name, parts, groups=1):

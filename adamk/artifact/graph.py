@@ -16,6 +16,11 @@ A value is a row of `width` numbers for each token. The ops are:
 | add, mul        | a, b    |                           |                                                 |
 | scale           | x       |                           | factor                                          |
 | reorder         | x       | order [width], int32      |                                                 |
+| route           | scores  |                           | top, normalise                                  |
+| expert_linear   | x, r    | stack [experts, out, in]  |                                                 |
+| expert_sum      | x, r    | stack [experts, out, in]  |                                                 |
+| all_reduce      | x       |                           | ranks                                           |
+| all_gather      | x       |                           | ranks                                           |
 
 `rms_norm` adds `offset` to its gain. Column i of `slice` is column start + i // run * stride + i % run of x.
 `rope` turns columns i and i + head_dim / 2 of each head by position * frequencies[i] (a float32 product, in
@@ -24,6 +29,14 @@ each layer's number among them. `attention` first appends k and v to its layer's
 for each layer: the positions that a token sees, its own included, or 0 for all of them. With `cap`, a scaled score s
 becomes cap * tanh(s / cap). Column i of `reorder` is column order[i] of x; it brings together the columns that share
 a scale in an activation-ordered weight.
+
+`route` has a score for each expert. It gives the numbers of the `top` highest, the highest first and the lower number
+in a tie, and then their weights: the softmax over all scores, or if `normalise` is 1, over the chosen ones. With
+such a value r, `expert_linear` gives each chosen expert's product with x, end to end. `expert_sum` takes that many
+parts, multiplies each by its expert's matrix, and adds them up by the weights.
+
+Every rank of a sharded graph runs the same ops, on its own part of the weights. `all_reduce` adds up the ranks' x,
+and `all_gather` lays them end to end, both in the order of the ranks.
 """
 
 from collections.abc import Iterator, Mapping
@@ -42,6 +55,10 @@ LAYER = "{layer}"
 
 PACKED_COPY = ".packed"
 """Ends the name of a tied head that is packed, and so a copy of the embedding's table."""
+
+EXPERT_KINDS = frozenset({"expert_linear", "expert_sum"})
+MATRIX_KINDS = EXPERT_KINDS | {"linear"}
+"""The ops whose first weight may be packed. A stack of experts is packed as one matrix of all their rows."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +109,16 @@ class Graph:
         return op
 
     @property
+    def route(self) -> Op | None:
+        """The body's one route op, if it is a mixture of experts."""
+        return next((op for op in self.body if op.kind == "route"), None)
+
+    @property
+    def ranks(self) -> int:
+        """The cards that share the step."""
+        return max(int(op.attrs.get("ranks", 1)) for op in (*self.prologue, *self.body, *self.epilogue))
+
+    @property
     def parameters(self) -> int:
         orders = self.orders()
         own = (item for item in self.tensors().items() if item[0] not in orders and not item[0].endswith(PACKED_COPY))
@@ -109,7 +136,7 @@ class Graph:
 
     def formats(self) -> dict[str, WeightFormat]:
         """Those of `tensors` that are packed."""
-        matrices = ((op.weights[0], layer) for op, layer in self.unrolled() if op.kind == "linear")
+        matrices = ((op.weights[0], layer) for op, layer in self.unrolled() if op.kind in MATRIX_KINDS)
         return {weight.in_layer(layer): form for weight, layer in matrices if (form := weight.format_in(layer))}
 
     def orders(self) -> frozenset[str]:

@@ -113,7 +113,7 @@ class WeightOp(IRDLOperation):
         layers = loop.layers.value.data if isinstance(loop := self.parent_op(), LoopOp) else 1
         require(len(formats) in (0, 1, layers), f"weight {name} needs one format, or one for each layer")
         for use in self.result.uses:
-            is_matrix = isinstance(use.operation, LinearOp) and use.index == 1
+            is_matrix = isinstance(use.operation, LinearOp | ExpertOp) and use.index == use.operation.INPUTS
             require(is_matrix or not formats, f"weight {name} has a format, and only a linear op's matrix may")
             require(self.is_order == isinstance(use.operation, ReorderOp), "orders, and no other weights, must be i32")
 
@@ -363,6 +363,83 @@ class ReorderOp(RowOp):
 
 
 @irdl_op_definition
+class RouteOp(RowOp):
+    name = "adamk.route"
+    ATTRS: ClassVar[dict[str, type]] = {"top": int, "normalise": int}
+    scores = operand_def(TensorType)
+    top = prop_def(IntegerAttr[I64])
+    normalise = prop_def(IntegerAttr[I64])
+
+    def verify_shapes(self, width: int, *inputs: int) -> None:
+        top, loop = self.top.value.data, self.parent_op()
+        require(0 < top <= inputs[0], f"{top} of {inputs[0]} experts cannot be chosen")
+        require(width == 2 * top, f"the result must have width {2 * top}: each expert's number, and its weight")
+        require(self.normalise.value.data in (0, 1), "normalise must be 0 or 1")
+        alone = isinstance(loop, LoopOp) and sum(isinstance(op, RouteOp) for op in loop.body.block.ops) == 1
+        require(alone, "a route must be inside the loop, and the layer's only one")
+        for use in self.result.uses:
+            require(isinstance(use.operation, ExpertOp) and use.index == 1, "only experts may read a route")
+
+
+class ExpertOp(RowOp):
+    INPUTS: ClassVar[int] = 2
+    x = operand_def(TensorType)
+    route = operand_def(TensorType)
+    stack = operand_def(TensorType)
+
+    def sizes(self) -> tuple[int, int, int]:
+        """The experts that are chosen, and the rows and columns of each one's matrix."""
+        if not isinstance(route := self.route.owner, RouteOp):
+            raise VerifyException("the second input must be the result of adamk.route")
+        experts, shape = width_of(route.scores), shape_of(self.stack)
+        require(len(shape) == 3 and shape[0] == experts, f"the stack must be [{experts}, out, in]")
+        return route.top.value.data, shape[1], shape[2]
+
+
+@irdl_op_definition
+class ExpertLinearOp(ExpertOp):
+    name = "adamk.expert_linear"
+
+    def verify_shapes(self, width: int, *inputs: int) -> None:
+        top, rows, columns = self.sizes()
+        require((inputs[0], width) == (columns, top * rows), f"x and the result need widths {[columns, top * rows]}")
+
+
+@irdl_op_definition
+class ExpertSumOp(ExpertOp):
+    name = "adamk.expert_sum"
+
+    def verify_shapes(self, width: int, *inputs: int) -> None:
+        top, rows, columns = self.sizes()
+        require((inputs[0], width) == (top * columns, rows), f"x and the result need widths {[top * columns, rows]}")
+
+
+@irdl_op_definition
+class AllReduceOp(RowOp):
+    name = "adamk.all_reduce"
+    ATTRS: ClassVar[dict[str, type]] = {"ranks": int}
+    x = operand_def(TensorType)
+    ranks = prop_def(IntegerAttr[I64])
+
+    def verify_shapes(self, width: int, *inputs: int) -> None:
+        super().verify_shapes(width, *inputs)
+        require(self.ranks.value.data > 1, "there must be two ranks or more")
+
+
+@irdl_op_definition
+class AllGatherOp(RowOp):
+    name = "adamk.all_gather"
+    ATTRS: ClassVar[dict[str, type]] = {"ranks": int}
+    x = operand_def(TensorType)
+    ranks = prop_def(IntegerAttr[I64])
+
+    def verify_shapes(self, width: int, *inputs: int) -> None:
+        ranks = self.ranks.value.data
+        require(ranks > 1, "there must be two ranks or more")
+        require(width == ranks * inputs[0], f"{ranks} inputs of width {inputs[0]} cannot give width {width}")
+
+
+@irdl_op_definition
 class YieldOp(IRDLOperation):
     """Ends the loop's body with the next layer's input, and the module with the logits."""
 
@@ -399,7 +476,7 @@ ROW_OPS: dict[str, type[RowOp]] = {
     op.name.removeprefix("adamk."): op
     for op in (
         EmbeddingOp, RmsNormOp, LayerNormOp, LinearOp, SliceOp, RopeOp, AttentionOp, SiluOp, GeluOp, GeluTanhOp, TanhOp,
-        AddOp, MulOp, ScaleOp, ReorderOp,
+        AddOp, MulOp, ScaleOp, ReorderOp, RouteOp, ExpertLinearOp, ExpertSumOp, AllReduceOp, AllGatherOp,
     )
 }  # fmt: skip
 """By `Op.kind`."""

@@ -101,6 +101,26 @@ def _reorder(site: Site, x: Tensor, order: Tensor) -> Tensor:
     return x.index_select(1, order)
 
 
+def _route(site: Site, scores: Tensor) -> Tensor:
+    """In float32, which holds any expert's number."""
+    chosen = scores.sort(dim=-1, descending=True, stable=True).indices[:, : site.attrs["top"]]
+    weights = scores.float().softmax(-1).gather(1, chosen)
+    if site.attrs["normalise"]:
+        weights = weights / weights.sum(-1, keepdim=True)
+    return torch.cat((chosen.float(), weights), dim=1)
+
+
+def _expert_linear(site: Site, x: Tensor, route: Tensor, stack: Tensor) -> Tensor:
+    chosen = route.chunk(2, dim=1)[0].long()
+    return torch.einsum("tjoi,ti->tjo", stack[chosen], x).flatten(1)
+
+
+def _expert_sum(site: Site, x: Tensor, route: Tensor, stack: Tensor) -> Tensor:
+    chosen, weights = route.chunk(2, dim=1)
+    parts = torch.einsum("tjoi,tji->tjo", stack[chosen.long()], _runs(x, stack.shape[2]))
+    return (parts * weights[..., None].to(x.dtype)).sum(1)
+
+
 TWINS: Mapping[str, Callable[..., Tensor]] = {
     "embedding": _embedding,
     "rms_norm": _rms_norm,
@@ -117,5 +137,8 @@ TWINS: Mapping[str, Callable[..., Tensor]] = {
     "mul": _mul,
     "scale": _scale,
     "reorder": _reorder,
+    "route": _route,
+    "expert_linear": _expert_linear,
+    "expert_sum": _expert_sum,
 }
 """By an op's kind. A twin takes the site, then the op's inputs, then its weights, unpacked."""

@@ -33,7 +33,7 @@ def random_weights(graph: Graph, device: torch.device | str, seed: int = 0) -> d
             elif op.kind == "embedding":
                 spread = 0.0, 1.0
             else:
-                spread = 0.0, weight.shape[1] ** -0.5 if len(weight.shape) == 2 else 0.1
+                spread = 0.0, weight.shape[-1] ** -0.5 if len(weight.shape) > 1 else 0.1
             # A tied table ends up with the head's scale. At 1, its logit for the input token would dwarf all others.
             spreads[weight.in_layer(layer).removesuffix(PACKED_COPY)] = spread
 
