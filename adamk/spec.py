@@ -8,6 +8,8 @@ DType = Literal["fp16", "bf16"]
 CodePath = Literal["bulk", "cp.async"]
 Quantization = Literal["w4a16", "w8a16", "fp8"]
 
+GPU_COUNTS = (1, 2, 4, 8)
+
 
 @dataclass(frozen=True)
 class GpuSpec:
@@ -31,6 +33,10 @@ class GpuSpec:
     tensor_tflops: float
     """Dense 16-bit, from the datasheet."""
     code_path: CodePath
+    count: int = 1
+    """The cards of one host that share each step, by tensor parallelism. One of GPU_COUNTS."""
+    link_gb_s: float = 32.0
+    """In one direction between two cards, from the datasheet. The default is PCIe 4.0 x16."""
 
     @property
     def arch(self) -> str:

@@ -192,4 +192,6 @@ def _gpu(gpu: schema.Gpu, node: Node) -> GpuSpec:
         bandwidth_gb_s=gpu.bandwidth_gb_s,
         tensor_tflops=gpu.tensor_tflops,
         code_path=gpu.code_path or cards.best_code_path(capability),
+        count=gpu.count,
+        link_gb_s=gpu.link_gb_s,
     )

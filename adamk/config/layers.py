@@ -39,7 +39,7 @@ def _superseded(group: str, chosen: Node | None, written: Sequence[Node]) -> set
         whole = any(v.get("model", "source") or v.get("model", "architecture", "model_type") for v in written)
         return keys - {"dtype", "quantization", "head_quantization"} if whole else set()
     if group == "gpu":
-        return keys - {"code_path"} if any(map(describes_card, written)) else set()
+        return keys - {"code_path", "count"} if any(map(describes_card, written)) else set()
     return set(_section(chosen, group))
 
 

@@ -6,6 +6,7 @@ import unicodedata
 from decimal import Decimal
 
 from adamk.config.cards import SMEM_BYTES
+from adamk.spec import GPU_COUNTS
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?"
 MILLISECONDS = {"": "1", "ms": "1", "s": "1000", "sec": "1000", "us": "0.001", "\u03bcs": "0.001"}
@@ -108,6 +109,12 @@ def label(value: str) -> str:
 def power_of_two(value: int) -> int:
     if value < 16 or value & (value - 1):
         raise ValueError("expected a power of two, 16 or more")
+    return value
+
+
+def gpu_count(value: int) -> int:
+    if value not in GPU_COUNTS:
+        raise ValueError("expected 1, 2, 4 or 8")
     return value
 
 

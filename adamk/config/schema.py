@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from adamk.config import cards, patterns, scalars
 from adamk.config.nodes import Key
-from adamk.spec import BatchSpec, CodePath, DType, Quantization, SloSpec
+from adamk.spec import GPU_COUNTS, BatchSpec, CodePath, DType, GpuSpec, Quantization, SloSpec
 
 MAX_BATCH = 16
 PAGE_TOKENS = [2**power for power in range(4, 31)]
@@ -62,6 +62,11 @@ PageTokens = Annotated[
     Count,
     AfterValidator(scalars.power_of_two),
     Spelt(patterns.among(PAGE_TOKENS), "a power of two, 16 or more", {"numbers": PAGE_TOKENS}),
+]
+GpuCount = Annotated[
+    int,
+    AfterValidator(scalars.gpu_count),
+    Spelt(patterns.among(GPU_COUNTS), "1, 2, 4 or 8", {"numbers": list(GPU_COUNTS)}),
 ]
 Percentile = Annotated[
     float,
@@ -143,6 +148,8 @@ class Gpu(Section):
     bandwidth_gb_s: Rate = _key("Memory bandwidth, from the datasheet.", ...)
     tensor_tflops: Rate = _key("The dense 16-bit rate, from the datasheet.", ...)
     code_path: SpeltCodePath | None = _key("How weights reach shared memory: bulk, from 9.0 on, or cp.async.")
+    count: GpuCount = _key("The cards of one host that share the model: 1, 2, 4 or 8.", GpuSpec.count)
+    link_gb_s: Rate = _key("Between two cards, in one direction. By default PCIe 4.0's.", GpuSpec.link_gb_s)
 
 
 class Batch(Section):

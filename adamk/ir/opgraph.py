@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from adamk.artifact.graph import Graph
+from adamk.artifact.sharding import SHARDING, Sharding
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -16,19 +17,25 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class OpGraph:
-    """The text is the only state, so what later passes read is always what the MLIR says.
+    """The text is the graph's only state, so what later passes read is always what the MLIR says.
 
     To rewrite it, change `module()` and return `from_module`, or change `graph` and return `from_graph`.
     An invalid graph raises InputError.
     """
 
     mlir: str
+    sharding: Sharding | None = None
+    """Where the text is one rank's graph: the whole model's, and how its weights are cut."""
 
     @cached_property
     def graph(self) -> Graph:
         from adamk.ir.opconvert import to_graph
 
         return to_graph(self.module())
+
+    @property
+    def whole(self) -> Graph:
+        return self.sharding.whole if self.sharding else self.graph
 
     def module(self) -> "ModuleOp":
         """A fresh copy, in the dialect of `adamk.ir.dialect`."""
@@ -57,8 +64,10 @@ class OpGraph:
 
     def summary(self) -> str:
         graph = self.graph
-        return f"{graph.layers} layers of {len(graph.body)} ops, {graph.parameters:,} parameters in {graph.dtype}"
+        each = f" on each of {graph.ranks} cards" * (graph.ranks > 1)
+        return f"{graph.layers} layers of {len(graph.body)} ops, {graph.parameters:,} parameters in {graph.dtype}{each}"
 
     def files(self) -> Mapping[str, bytes]:
-        data = json.dumps(self.graph.to_json(), indent=1) + "\n"
-        return {"graph.mlir": self.mlir.encode(), "graph.json": data.encode()}
+        values = {"graph.json": self.graph.to_json()} | ({SHARDING: self.sharding.to_json()} if self.sharding else {})
+        texts = {name: json.dumps(value, indent=1) + "\n" for name, value in values.items()}
+        return {name: text.encode() for name, text in {"graph.mlir": self.mlir, **texts}.items()}

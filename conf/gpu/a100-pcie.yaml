@@ -4,3 +4,4 @@ sms: 108
 memory_bytes: 81157MiB # not confirmed: the SXM card's
 bandwidth_gb_s: 1935
 tensor_tflops: 312
+link_gb_s: 32 # PCIe 4.0 x16, with no NVLink bridge

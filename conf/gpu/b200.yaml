@@ -4,3 +4,4 @@ sms: 148
 memory_bytes: 182631MiB
 bandwidth_gb_s: 7672
 tensor_tflops: 2250
+link_gb_s: 900 # NVLink 5

@@ -4,3 +4,4 @@ sms: 132
 memory_bytes: 143156MiB
 bandwidth_gb_s: 4800
 tensor_tflops: 989
+link_gb_s: 450 # NVLink 4

@@ -4,3 +4,4 @@ sms: 58
 memory_bytes: 23034MiB # nvidia-smi's total; CUDA reports a few hundred MiB less
 bandwidth_gb_s: 300
 tensor_tflops: 120
+link_gb_s: 32 # PCIe 4.0 x16

@@ -1,6 +1,7 @@
 # The passes, in order. Keys beside `_target_` are that class's keyword arguments.
 passes:
   - _target_: adamk.passes.capture.Capture
+  - _target_: adamk.passes.shard.Shard
   - _target_: adamk.passes.fuse.Fuse
   - _target_: adamk.passes.smem.Smem
   - _target_: adamk.passes.search.Search

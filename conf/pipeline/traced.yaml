@@ -1,6 +1,7 @@
 # The default passes, with a kernel that notes the time at each step. `adamk trace` reads those notes.
 passes:
   - _target_: adamk.passes.capture.Capture
+  - _target_: adamk.passes.shard.Shard
   - _target_: adamk.passes.fuse.Fuse
   - _target_: adamk.passes.smem.Smem
   - _target_: adamk.passes.search.Search

@@ -1,0 +1,153 @@
+"""Narrows a graph to one rank's part, and puts in the sums over the ranks.
+
+A matrix that gives a divided value is cut by rows. One that takes such a value is cut by columns, and gives a partial
+sum. Partial sums that are added to each other, as in a parallel layer, cross between the cards together.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from math import gcd
+
+from adamk.artifact.formats import RECORD_COLUMNS, WeightFormat
+from adamk.artifact.graph import EXPERT_KINDS, MATRIX_KINDS, Graph, Op, Weight
+from adamk.artifact.sharding import HEAD_PART, Cut, Sharding, Span
+from adamk.passes.shard.regions import ELEMENTWISE, Share, Uncuttable, shares_in
+
+_COLUMNS, _EXPERT_COLUMNS = 8, 64
+"""What the kernel needs a matrix's columns to be a multiple of. Packed experts need whole records."""
+
+
+def rewritten(graph: Graph, ranks: int) -> Sharding:
+    if ranks == 1:
+        return Sharding(graph, graph, {})
+    cuts: dict[str, Cut] = {}
+    shares = shares_in(graph.body, ranks)
+    partial = {op.output for op in graph.body if op.kind in MATRIX_KINDS and op.inputs[0] in shares}
+    body = _with_sums(list(_Narrowing(graph.body, shares, cuts).ops()), partial, ranks)
+    return Sharding(graph, replace(graph, body=body, epilogue=_with_cut_head(graph, ranks, cuts)), cuts)
+
+
+class _Narrowing:
+    """Adds to `cuts` as it goes."""
+
+    def __init__(self, ops: Sequence[Op], shares: Mapping[str, Share], cuts: dict[str, Cut]) -> None:
+        self._ops = ops
+        self._shares = shares
+        self._cuts = cuts
+        self._reorders = {op.output: op for op in ops if op.kind == "reorder" and op.output in shares}
+
+    def ops(self) -> Iterator[Op]:
+        for op in self._ops:
+            if op.output in self._reorders:
+                continue
+            if op.kind in MATRIX_KINDS and op.inputs[0] in self._shares:
+                yield self._by_columns(op)
+            elif op.kind in MATRIX_KINDS and (op.output in self._shares or self._slices(op.output)):
+                yield self._by_rows(op)
+            elif op.output in self._shares:
+                yield self._narrowed(op)
+            else:
+                yield op
+
+    def _slices(self, source: str) -> list[Op]:
+        return [op for op in self._ops if op.kind == "slice" and op.inputs == (source,) and op.output in self._shares]
+
+    def _width(self, op: Op) -> int:
+        return op.width // self._shares[op.output].parts
+
+    def _narrowed(self, op: Op) -> Op:
+        if not self._reorders.keys().isdisjoint(op.inputs):
+            raise Uncuttable(f"the {op.kind} op `{op.output}` reads a value in activation order")
+        width, attrs = self._width(op), dict(op.attrs)
+        if op.kind == "attention":
+            for key, name in zip(("heads", "kv_heads"), op.inputs, strict=False):
+                attrs[key] //= self._shares[name].parts
+        elif op.kind == "slice":
+            slices = self._slices(op.inputs[0])
+            attrs = {"start": sum(map(self._width, slices[: slices.index(op)])), "run": width, "stride": width}
+        return replace(op, width=width, attrs=attrs)
+
+    def _by_rows(self, op: Op) -> Op:
+        matrix, *bias = op.weights
+        *experts, rows, columns = matrix.shape
+        if slices := self._slices(op.output):
+            spans = tuple(self._span(it, it.width, **it.attrs) for it in slices)
+        else:
+            spans = (self._span(op, rows, 0, rows, rows),)
+        kept = sum(span.size // span.parts for span in spans)
+        self._cuts |= {weight.name: Cut(weight.name, "rows", spans) for weight in op.weights}
+        weights = replace(matrix, shape=(*experts, kept, columns)), *(replace(it, shape=(kept,)) for it in bias)
+        return replace(op, width=op.width // rows * kept, weights=weights)
+
+    def _span(self, op: Op, size: int, start: int, run: int, stride: int) -> Span:
+        share = self._shares[op.output]
+        if size % share.parts:
+            raise Uncuttable(f"the {size} columns of `{op.output}` do not divide among {share.parts} cards")
+        return Span(size, share.parts, start, run, stride, share.order)
+
+    def _by_columns(self, op: Op) -> Op:
+        (matrix, *bias), source, undone = op.weights, op.inputs[0], None
+        ranks = self._shares[source].parts
+        if reorder := self._reorders.get(source):
+            (source,) = reorder.inputs
+            if not self._shares[source].order:
+                # A rank's heads hold any number of each group's columns, which no packed format can describe.
+                matrix, undone = replace(matrix, formats=()), reorder.weights[0].name
+        *rows, columns = matrix.shape
+        unit = _COLUMNS if op.kind not in EXPERT_KINDS else RECORD_COLUMNS if matrix.formats else _EXPERT_COLUMNS
+        if columns % (ranks * unit):
+            raise Uncuttable(
+                f"the {columns} columns of {matrix.name} do not divide into {ranks} multiples of {unit}, "
+                "as the kernel needs"
+            )
+        formats = tuple(form and _regrouped(form, matrix, columns // ranks) for form in matrix.formats)
+        self._cuts[matrix.name] = Cut(matrix.name, "columns", order=undone)
+        self._cuts |= {weight.name: Cut(weight.name, "once") for weight in bias}
+        weights = Weight(matrix.name, (*rows, columns // ranks), formats), *bias
+        return replace(op, inputs=(source, *op.inputs[1:]), weights=weights)
+
+
+def _regrouped(form: WeightFormat, matrix: Weight, kept: int) -> WeightFormat:
+    """A group that two ranks share becomes smaller ones with the same scale, so that no weight changes its value."""
+    if form.groups(matrix.shape[-1]) == 1 or form.group % kept == 0:
+        return form
+    common = gcd(form.group, kept)
+    group = common if common % RECORD_COLUMNS == 0 else gcd(common, RECORD_COLUMNS)
+    if group < 32:
+        raise Uncuttable(
+            f"{matrix.name} is packed in groups of {form.group}, and a card's {kept} columns are no multiple of 32"
+        )
+    return replace(form, group=group)
+
+
+def _with_sums(ops: Sequence[Op], partial: set[str], ranks: int) -> tuple[Op, ...]:
+    readers = {op.output: [other for other in ops if op.output in other.inputs] for op in ops}
+    for op in ops:
+        if op.kind == "add" and all(name in partial and readers[name] == [op] for name in op.inputs):
+            partial = partial - set(op.inputs) | {op.output}
+    summed = {name: f"{name}.all_reduce" for name in partial}
+    result = []
+    for op in ops:
+        result.append(replace(op, inputs=tuple(summed.get(name, name) for name in op.inputs)))
+        if op.output in partial:
+            result.append(Op("all_reduce", (op.output,), summed[op.output], op.width, attrs={"ranks": ranks}))
+    return tuple(result)
+
+
+def _with_cut_head(graph: Graph, ranks: int, cuts: dict[str, Cut]) -> tuple[Op, ...]:
+    """The head stays whole where the vocabulary does not divide."""
+    ops, logits = graph.epilogue, graph.epilogue[-1]
+    at = max((index for index, op in enumerate(ops) if op.kind == "linear"), default=None)
+    if at is None or logits.width % ranks:
+        return ops
+    head, *after = ops[at:]
+    shares = {op.output: Share(ranks) for op in ops[at:]}
+    if not all(op.kind in ELEMENTWISE and shares.keys() >= set(op.inputs) for op in after):
+        return ops
+    head, *after = _Narrowing(ops[at:], shares, cuts).ops()
+    matrix, *bias = head.weights
+    if any(matrix.name == weight.name for op in graph.prologue for weight in op.weights):
+        cuts[matrix.name + HEAD_PART] = cuts.pop(matrix.name)
+        head = replace(head, weights=(replace(matrix, name=matrix.name + HEAD_PART), *bias))
+    gather = Op("all_gather", (logits.output,), f"{logits.output}.all_gather", logits.width, attrs={"ranks": ranks})
+    return (*ops[:at], head, *after, gather)
