@@ -14,6 +14,7 @@ So any run of records is one copy, and each lane of a warp finds its tensor-core
 
 import re
 from dataclasses import dataclass
+from math import prod
 from typing import Literal, cast
 
 from adamk.errors import InputError
@@ -87,12 +88,12 @@ class WeightFormat:
         """A row's scales before packing."""
         return -(-columns // (self.group or columns))
 
-    def packed_shape(self, rows: int, columns: int) -> tuple[int, int]:
-        """Slabs, and the bytes of one."""
-        return -(-rows // SLAB_ROWS), -(-columns // RECORD_COLUMNS) * self.record_bytes
+    def packed_shape(self, *shape: int) -> tuple[int, int]:
+        """Slabs, and the bytes of one. A stack of matrices is packed as one matrix of all their rows."""
+        return -(-prod(shape[:-1]) // SLAB_ROWS), -(-shape[-1] // RECORD_COLUMNS) * self.record_bytes
 
-    def packed_bytes(self, rows: int, columns: int) -> int:
-        slabs, size = self.packed_shape(rows, columns)
+    def packed_bytes(self, *shape: int) -> int:
+        slabs, size = self.packed_shape(*shape)
         return slabs * size
 
     def __str__(self) -> str:

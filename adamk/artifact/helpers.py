@@ -32,7 +32,7 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """A part of prefill: a `linear`, which is PyTorch's, or a kernel. Values are contiguous `[tokens, width]`.
+    """A part of prefill: a product or a `route`, which are PyTorch's, or a kernel. Values are `[tokens, width]`.
 
     A kernel takes the addresses of its inputs, weights and outputs, then what `context` names:
 
@@ -45,7 +45,7 @@ class Step:
     | window            | the layer's, as a number                                                  |
     """
 
-    kind: Literal["linear", "rows", "heads", "attention"]
+    kind: Literal["linear", "route", "expert_linear", "expert_sum", "rows", "heads", "attention"]
     inputs: tuple[str, ...]
     weights: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -149,11 +149,20 @@ class HelperInfo:
 def unpack_scratch_bytes(graph: Graph) -> int:
     """The one buffer that prefill unpacks matrices into. One that is larger goes through it in pieces of rows."""
     shapes = graph.tensors()
-    sizes = (
-        min(-(-rows // SLAB_ROWS) * SLAB_ROWS, unpacked_rows(columns)) * padded_columns(columns)
-        for rows, columns in map(shapes.__getitem__, graph.formats())
-    )
+
+    def rows(shape: tuple[int, ...]) -> int:
+        if len(shape) > 2:
+            return unpacked_experts(shape) * shape[1]
+        return min(-(-shape[0] // SLAB_ROWS) * SLAB_ROWS, unpacked_rows(shape[1]))
+
+    sizes = (rows(shape) * padded_columns(shape[-1]) for shape in map(shapes.__getitem__, graph.formats()))
     return max(sizes, default=0) * ELEMENT_BYTES
+
+
+def unpacked_experts(stack: tuple[int, ...]) -> int:
+    """The most in a piece of a stack."""
+    experts, rows, columns = stack
+    return min(max(unpacked_rows(columns) // rows, 1), experts)
 
 
 def unpacked_rows(columns: int) -> int:

@@ -13,6 +13,8 @@ _UNSERVED = {
     "cap": "a soft cap on attention",
     "tables": "a rope for each kind of layer",
     "longrope": "longrope",
+    "route": "a mixture of experts",
+    "all_reduce": "its weights sharded over several GPUs",
 }
 """By an op's kind, one of its attrs, or the rope's type."""
 

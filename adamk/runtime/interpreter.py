@@ -1,16 +1,19 @@
 """Runs an artifact's graph with PyTorch: all of prefill, and the decode steps on a CPU."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from adamk.artifact.graph import CARRIED, Graph, Op
+from adamk.artifact.graph import CARRIED, EXPERT_KINDS, Graph, Op, Weight
 from adamk.errors import DoesNotFitError, InputError
 from adamk.runtime.batch import Batch, Row
 from adamk.runtime.cache import PagedCache
+from adamk.runtime.experts import PackedStack
 from adamk.runtime.packing import unpack
+from adamk.runtime.routing import followed, route_to
 from adamk.runtime.twins import TWINS, Site
 
 # All but cuDNN's, which compiles a plan for every new prompt length.
@@ -26,33 +29,61 @@ class Interpreter:
         self._graph = graph
         self._weights = weights
         self._cache = cache
+        self._route = graph.route
+        self._chosen: dict[int, Tensor] = {}
 
-    def forward(self, rows: Sequence[Row]) -> Tensor:
-        """One pass over all the rows' tokens, which join the cache. Gives float32 logits for each row's last token."""
+    def forward(self, rows: Sequence[Row], choices: Tensor | None = None) -> Tensor:
+        """One pass over all the rows' tokens, which join the cache. Gives float32 logits for each row's last token.
+
+        `choices` are experts to use in place of its own, `[layers, tokens, top]`. They must nearly tie with those.
+        """
+        if choices is not None:
+            top = self._route.attrs["top"] if self._route else 0
+            if choices.shape != (shape := (self._graph.layers, sum(len(row.tokens) for row in rows), top)):
+                raise ValueError(f"the choices of experts must be {list(shape)}, not {list(choices.shape)}")
         try:
             with torch.no_grad(), sdpa_kernel(list(ATTENTION_KERNELS)):
-                return self._logits(Batch(rows, self._cache))
+                return self._logits(Batch(rows, self._cache), choices)
         except torch.OutOfMemoryError:
             raise DoesNotFitError(
                 f"{self._cache.device} ran out of memory on {sum(len(row.tokens) for row in rows):,} prompt tokens. "
                 "Free some of its memory, or shorten the prompt."
             ) from None
 
-    def _logits(self, batch: Batch) -> Tensor:
+    def expert_choices(self) -> Tensor:
+        """The last pass's, as int32 `[layers, tokens, top]`."""
+        return torch.stack([route.chunk(2, dim=1)[0] for route in self._chosen.values()]).int()
+
+    def _logits(self, batch: Batch, choices: Tensor | None) -> Tensor:
         hidden = self._run(self._graph.prologue, {}, batch)
         for layer in range(self._graph.layers):
-            hidden = self._run(self._graph.body, {CARRIED: hidden}, batch, layer)
+            given = None if choices is None else choices[layer]
+            hidden = self._run(self._graph.body, {CARRIED: hidden}, batch, layer, given)
         return self._run(self._graph.epilogue, {CARRIED: hidden[batch.last]}, batch).float()
 
-    def _run(self, ops: Sequence[Op], values: dict[str, Tensor], batch: Batch, layer: int = 0) -> Tensor:
+    def _run(
+        self, ops: Sequence[Op], values: dict[str, Tensor], batch: Batch, layer: int = 0, given: Tensor | None = None
+    ) -> Tensor:
         last_reader = {name: op for op in ops for name in op.inputs}
         for op in ops:
-            operands = [values[name] for name in op.inputs]
-            for weight in op.weights:
-                tensor, form = self._weights[weight.in_layer(layer)], weight.format_in(layer)
-                operands.append(unpack(tensor, form, weight.shape, operands[0].dtype) if form else tensor)
-            values[op.output] = TWINS[op.kind](Site(batch, layer, op.attrs, op.width), *operands)
+            operands: list[Any] = [values[name] for name in op.inputs]
+            operands += [self._operand(op, weight, layer, operands) for weight in op.weights]
+            if given is not None and op.kind == "route":
+                values[op.output] = route_to(given, operands[0], op.attrs["normalise"])
+            else:
+                values[op.output] = TWINS[op.kind](Site(batch, layer, op.attrs, op.width), *operands)
+            if op.kind == "route":
+                self._chosen[layer] = values[op.output]
+            elif given is not None and self._route and op.output in self._route.inputs:
+                given = followed(given, operands[0], operands[1], values[op.output], layer)
             for name in op.inputs:
                 if last_reader[name] is op:  # A long prompt's values are large.
                     values.pop(name, None)
         return values[ops[-1].output]
+
+    def _operand(self, op: Op, weight: Weight, layer: int, inputs: Sequence[Tensor]) -> Tensor | PackedStack:
+        tensor, form = self._weights[weight.in_layer(layer)], weight.format_in(layer)
+        if not form:
+            return tensor
+        unpacked = PackedStack.of if op.kind in EXPERT_KINDS else unpack
+        return unpacked(tensor, form, weight.shape, inputs[0].dtype)

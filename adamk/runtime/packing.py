@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from math import prod
 
 import torch
 from torch import Tensor
@@ -24,9 +25,13 @@ class Quantised:
     """Integers from 0 to 256, `[rows, groups]`. None in a symmetric format."""
 
 
+def piece_weights(device: torch.device) -> int:
+    return _PIECE_WEIGHTS.get(device.type, _PIECE_WEIGHTS["cuda"])
+
+
 def row_pieces(shape: Sequence[int], device: torch.device) -> Iterator[tuple[slice, slice]]:
     """Cuts a matrix into runs of whole slabs. Gives each one's rows and slabs."""
-    step = max(_PIECE_WEIGHTS.get(device.type, _PIECE_WEIGHTS["cuda"]) // (shape[1] * SLAB_ROWS), 1)
+    step = max(piece_weights(device) // (shape[1] * SLAB_ROWS), 1)
     for first in range(0, -(-shape[0] // SLAB_ROWS), step):
         yield slice(first * SLAB_ROWS, min((first + step) * SLAB_ROWS, shape[0])), slice(first, first + step)
 
@@ -91,12 +96,12 @@ def dequantise(packed: Tensor, form: WeightFormat, shape: tuple[int, ...], dtype
     else:
         values = codes.float().sub_(1 << form.bits - 1 if matrix.zeros is None else matrix.zeros[..., None].float())
     values = values.mul_(matrix.scales[..., None].float()).flatten(1)
-    return values[: shape[0], : shape[1]].to(dtype).contiguous()
+    return values[: prod(shape[:-1]), : shape[-1]].to(dtype).contiguous().view(shape)
 
 
 def unpack(packed: Tensor, form: WeightFormat, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """As `dequantise`, some rows at a time, so that it takes little more memory than its result."""
-    values = torch.empty(shape, dtype=dtype, device=packed.device)
-    for rows, slabs in row_pieces(shape, packed.device):
-        values[rows] = dequantise(packed[slabs], form, (rows.stop - rows.start, shape[1]), dtype)
-    return values
+    values = torch.empty((prod(shape[:-1]), shape[-1]), dtype=dtype, device=packed.device)
+    for rows, slabs in row_pieces(values.shape, packed.device):
+        values[rows] = dequantise(packed[slabs], form, (rows.stop - rows.start, shape[-1]), dtype)
+    return values.view(shape)

@@ -14,6 +14,8 @@ from torch.nn import functional
 from adamk.artifact.graph import frequencies_in
 from adamk.runtime.attention import attend
 from adamk.runtime.batch import Batch
+from adamk.runtime.experts import Stack, expert_linear, expert_sum
+from adamk.runtime.routing import highest, route_to
 
 
 @dataclass(frozen=True)
@@ -102,23 +104,15 @@ def _reorder(site: Site, x: Tensor, order: Tensor) -> Tensor:
 
 
 def _route(site: Site, scores: Tensor) -> Tensor:
-    """In float32, which holds any expert's number."""
-    chosen = scores.sort(dim=-1, descending=True, stable=True).indices[:, : site.attrs["top"]]
-    weights = scores.float().softmax(-1).gather(1, chosen)
-    if site.attrs["normalise"]:
-        weights = weights / weights.sum(-1, keepdim=True)
-    return torch.cat((chosen.float(), weights), dim=1)
+    return route_to(highest(scores, site.attrs["top"]), scores, site.attrs["normalise"])
 
 
-def _expert_linear(site: Site, x: Tensor, route: Tensor, stack: Tensor) -> Tensor:
-    chosen = route.chunk(2, dim=1)[0].long()
-    return torch.einsum("tjoi,ti->tjo", stack[chosen], x).flatten(1)
+def _expert_linear(site: Site, x: Tensor, route: Tensor, stack: Stack) -> Tensor:
+    return expert_linear(x, route, stack)
 
 
-def _expert_sum(site: Site, x: Tensor, route: Tensor, stack: Tensor) -> Tensor:
-    chosen, weights = route.chunk(2, dim=1)
-    parts = torch.einsum("tjoi,tji->tjo", stack[chosen.long()], _runs(x, stack.shape[2]))
-    return (parts * weights[..., None].to(x.dtype)).sum(1)
+def _expert_sum(site: Site, x: Tensor, route: Tensor, stack: Stack) -> Tensor:
+    return expert_sum(x, route, stack)
 
 
 TWINS: Mapping[str, Callable[..., Tensor]] = {
@@ -141,4 +135,4 @@ TWINS: Mapping[str, Callable[..., Tensor]] = {
     "expert_linear": _expert_linear,
     "expert_sum": _expert_sum,
 }
-"""By an op's kind. A twin takes the site, then the op's inputs, then its weights, unpacked."""
+"""By an op's kind. A twin takes the site, then the op's inputs, then its weights: unpacked, but for a stack."""

@@ -1,0 +1,81 @@
+"""Products with a stack of experts. The tokens are sorted by expert, so each matrix is read once and none is copied."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from adamk.artifact.formats import SLAB_ROWS, WeightFormat
+from adamk.runtime.packing import piece_weights, unpack
+
+_ALIGNMENT = 16
+"""Bytes. `grouped_mm` needs it of every address and stride."""
+
+
+@dataclass(frozen=True)
+class PackedStack:
+    packed: Tensor
+    shape: tuple[int, ...]
+    unpack: Callable[[Tensor, tuple[int, int]], Tensor]
+    """From some slabs to a matrix of this shape, which need last only until the next call."""
+    at_once: int
+    """The most experts to unpack."""
+
+    @classmethod
+    def of(cls, packed: Tensor, form: WeightFormat, shape: tuple[int, ...], dtype: torch.dtype) -> "PackedStack":
+        at_once = max(piece_weights(packed.device) // prod(shape[1:]), 1)
+        return cls(packed, shape, lambda slabs, size: unpack(slabs, form, size, dtype), at_once)
+
+    def experts(self, first: int, stop: int) -> Tensor:
+        _, rows, columns = self.shape
+        slabs = self.packed[first * rows // SLAB_ROWS : stop * rows // SLAB_ROWS]
+        return self.unpack(slabs, ((stop - first) * rows, columns)).view(-1, rows, columns)
+
+
+Stack = Tensor | PackedStack
+
+
+def expert_linear(x: Tensor, route: Tensor, stack: Stack) -> Tensor:
+    top = route.shape[1] // 2
+    return _products(x, top, route[:, :top], stack).view(len(x), -1)
+
+
+def expert_sum(x: Tensor, route: Tensor, stack: Stack) -> Tensor:
+    chosen, weights = route.chunk(2, dim=1)
+    parts = _products(x.reshape(chosen.numel(), -1), 1, chosen, stack).view(*chosen.shape, -1)
+    return (parts * weights[..., None]).sum(1).to(x.dtype)
+
+
+def _products(x: Tensor, uses: int, chosen: Tensor, stack: Stack) -> Tensor:
+    """A row for each choice. Each row of x serves `uses` choices in turn."""
+    experts, order = chosen.flatten().int().sort(stable=True)
+    numbers = torch.arange(stack.shape[0], dtype=torch.int32, device=x.device)
+    ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
+    rows = x.index_select(0, order // uses)
+    products = _grouped(rows, stack, ends) if isinstance(stack, Tensor) else _in_pieces(rows, stack, ends)
+    return torch.empty_like(products).index_copy_(0, order, products)
+
+
+def _in_pieces(rows: Tensor, stack: PackedStack, ends: Tensor) -> Tensor:
+    bounds, pieces = [0, *ends.tolist()], []
+    waiting = [expert for expert in range(len(ends)) if bounds[expert] < bounds[expert + 1]]
+    while waiting:
+        first = waiting[0]
+        stop = max(expert for expert in waiting if expert < first + stack.at_once) + 1
+        own = rows[bounds[first] : bounds[stop]]
+        pieces.append(_grouped(own, stack.experts(first, stop), ends[first:stop] - bounds[first]))
+        waiting = [expert for expert in waiting if expert >= stop]
+    return torch.cat(pieces)
+
+
+def _grouped(rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
+    """Each expert's matrix takes the rows from the previous one's end to its own."""
+    strides = (*stack.stride()[:2], *stack.shape[1:])
+    sizes = (rows.data_ptr(), stack.data_ptr(), *(stride * stack.element_size() for stride in strides))
+    if len(stack) > 1 and not any(size % _ALIGNMENT for size in sizes):
+        return functional.grouped_mm(rows, stack.mT, offs=ends)
+    parts = rows.tensor_split(ends[:-1].tolist())
+    return torch.cat([functional.linear(part, matrix) for part, matrix in zip(parts, stack, strict=True)])
