@@ -15,8 +15,8 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.graph import Graph
 from adamk.artifact.kernel import KernelInfo
-from adamk.artifact.store import open_artifact
 from adamk.errors import AdamkError, CheckError, DoesNotFitError, InputError
+from adamk.registry import obtain
 from adamk.runtime.loader import load_own_copies
 from adamk.runtime.plugins.comparison import (
     Comparison,
@@ -80,7 +80,7 @@ class Takeover:
             show_log()
         self.engine = engine
         self.settings = settings
-        self.artifact = open_artifact(settings.artifact)
+        self.artifact = obtain(settings.artifact)
         self.declined: str | None = None
         self.comparisons: list[Comparison] = []
         self.weights: Mapping[str, Tensor] = {}

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.store import open_artifact
 from adamk.artifact.trtllm import folder_of_shim, read_options
+from adamk.registry import obtain
 from adamk.runtime.plugins.trtllm.environment import send_to_workers
 from adamk.runtime.plugins.trtllm.models import take_over
 
@@ -16,7 +16,7 @@ from adamk.runtime.plugins.trtllm.models import take_over
 def install(artifact: str | Path | Artifact) -> dict[str, Any]:
     """Makes the next `LLM` of the artifact's architecture decode with it. Gives the options to pass to that `LLM`."""
     if not isinstance(artifact, Artifact):
-        artifact = open_artifact(artifact)
+        artifact = obtain(artifact)
     options = read_options(artifact)
     take_over(_architecture(artifact))
     send_to_workers(artifact.path)
