@@ -87,6 +87,20 @@ OTHER_FAMILIES = {
 }  # fmt: skip
 """Not built like a Llama. The GPU tests build each of these in one dtype only."""
 
+MIXTURES = {
+    "mixtral": _SHAPE | {
+        "model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "intermediate_size": 128,
+        "num_local_experts": 4, "num_experts_per_tok": 2, "rope_theta": 1e6, "sliding_window": None,
+        "output_router_logits": False, "router_aux_loss_coef": 0.02,
+    },
+    "qwen3-moe": _QWEN3 | {
+        "model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "head_dim": 32, "hidden_size": 128,
+        "moe_intermediate_size": 128, "num_experts": 12, "num_experts_per_tok": 3, "norm_topk_prob": True,
+        "decoder_sparse_step": 1, "mlp_only_layers": [],
+    },
+}  # fmt: skip
+"""Their transformers models hold gate and up in one tensor, so their weights must go through `adopt_weights`."""
+
 
 def tiny_model(config, seed=0):
     """The float32 transformers model of a config.json, with seeded random weights.

@@ -17,6 +17,10 @@ TILE_TOKENS = 16
 """The queries that one warp attends for."""
 _PIECE_BYTES, _PIECE_STEP = 128 << 20, 256
 
+StepKind = Literal[
+    "linear", "route", "expert_linear", "expert_sum", "all_reduce", "all_gather", "rows", "heads", "attention"
+]
+
 
 class Tile(NamedTuple):
     """Consecutive tokens of one row of a prefill pass."""
@@ -32,9 +36,9 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """A part of prefill: a product or a `route`, which are PyTorch's, or a kernel. Values are `[tokens, width]`.
+    """A part of prefill: one of the graph's ops, which PyTorch runs, or a kernel. Values are `[tokens, width]`.
 
-    A kernel takes the addresses of its inputs, weights and outputs, then what `context` names:
+    A kernel takes the addresses of its inputs, weights and outputs, all contiguous, then what `context` names:
 
     | name              | what                                                                      |
     |-------------------|---------------------------------------------------------------------------|
@@ -45,7 +49,7 @@ class Step:
     | window            | the layer's, as a number                                                  |
     """
 
-    kind: Literal["linear", "route", "expert_linear", "expert_sum", "rows", "heads", "attention"]
+    kind: StepKind
     inputs: tuple[str, ...]
     weights: tuple[str, ...]
     outputs: tuple[str, ...]

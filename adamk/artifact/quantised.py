@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from adamk.artifact.formats import WeightFormat
-from adamk.artifact.graph import PACKED_COPY, Graph, Op, Weight
+from adamk.artifact.graph import MATRIX_KINDS, PACKED_COPY, Graph, Op, Weight
 
 HEAD = "lm_head.weight"
 """The head's matrix in a checkpoint. `with_formats` calls a tied head so too."""
@@ -18,12 +18,18 @@ class Ordering:
     matrices: tuple[str, ...]
 
 
+def router(graph: Graph) -> Weight | None:
+    """The matrix that scores the experts. It is never packed: it is small, and its errors change the choice."""
+    scores = graph.route.inputs if graph.route else ()
+    return next((op.weights[0] for op in graph.body if op.output in scores and op.kind == "linear"), None)
+
+
 def linears(graph: Graph) -> Iterator[tuple[str, Weight, int | None]]:
-    """Each linear op's matrix as it runs: its name in a checkpoint, the weight, and its layer (None for the head)."""
-    table = graph.prologue[0].weights[0].name
+    """Each matrix or stack that may be packed, as it runs: its name, the weight, and its layer (None for the head)."""
+    table, kept = graph.prologue[0].weights[0].name, router(graph)
     runs = [(graph.prologue, None), *((graph.body, layer) for layer in range(graph.layers)), (graph.epilogue, None)]
     for ops, layer in runs:
-        for weight in (op.weights[0] for op in ops if op.kind == "linear"):
+        for weight in (op.weights[0] for op in ops if op.kind in MATRIX_KINDS and op.weights[0] != kept):
             yield _checkpoint_name(weight, layer or 0, table), weight, layer
 
 
@@ -39,7 +45,7 @@ def with_formats(
     def rewrite(ops: Sequence[Op], layers: int) -> tuple[Op, ...]:
         packed, sources = [], set()
         for op in ops:
-            if op.kind == "linear":
+            if op.kind in MATRIX_KINDS:
                 weight, *bias = op.weights
                 names = [_checkpoint_name(weight, layer, table) for layer in range(layers)]
                 if any(each := tuple(map(formats.get, names))):

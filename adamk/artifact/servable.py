@@ -14,7 +14,7 @@ _UNSERVED = {
     "tables": "a rope for each kind of layer",
     "longrope": "longrope",
     "route": "a mixture of experts",
-    "all_reduce": "its weights sharded over several GPUs",
+    "all_reduce": "its weights divided among several GPUs (gpu.count)",
 }
 """By an op's kind, one of its attrs, or the rope's type."""
 

@@ -2,15 +2,22 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from adamk.artifact.formats import WeightFormat
 from adamk.artifact.graph import PACKED_COPY, Graph
 from adamk.artifact.quantised import HEAD
+from adamk.checkpoint.experts import cut_stored, stacks_of, stored_names, unfused
 from adamk.checkpoint.files import Files, choose_weight_files, some, stored_tensors
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.headers import FLOATS, StoredTensor
-from adamk.checkpoint.quantisation.matrices import FOR_ACTIVATIONS, StoredMatrix, take_matrices
+from adamk.checkpoint.quantisation.matrices import (
+    FOR_ACTIVATIONS,
+    StoredMatrix,
+    StoredStack,
+    one_storage,
+    take_matrices,
+)
 from adamk.checkpoint.quantisation.methods import scheme_of
 from adamk.checkpoint.quantisation.scheme import Scheme
 from adamk.checkpoint.quantisation.settings import KEY, settings_in
@@ -23,7 +30,7 @@ _BASE = "model."
 _HARMLESS = re.compile(r".*\brotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)")
 _COMPARED_BYTES = 1 << 22
 
-Stored = StoredTensor | StoredMatrix
+Stored = StoredTensor | StoredMatrix | StoredStack
 _OWN_BUILD = "Build an artifact for these weights, with model.source set to their folder."
 
 
@@ -59,10 +66,34 @@ def match_tensors(
     graph: Graph, tensors: Mapping[str, StoredTensor], files: Files, scheme: Scheme | None
 ) -> dict[str, Stored]:
     """Where each of the graph's weights is stored. Orders are not: they follow from the matrices."""
-    orders, formats = graph.orders(), graph.formats()
-    shapes = {name: shape for name, shape in graph.tensors().items() if name not in orders}
+    tensors = unfused(graph, tensors, files.label, cut_stored)
+    orders, stacks, names = graph.orders(), stacks_of(graph), stored_names(graph, tensors)
+    wanted = {name: names.get(name, (name,)) for name in graph.tensors() if name not in orders}
+    shapes = {it: shape[name in stacks :] for name, shape in graph.tensors().items() for it in wanted.get(name, ())}
+    formats = {it: form for name, form in graph.formats().items() for it in wanted[name]}
+    found = _match_matrices(graph, shapes, formats, tensors, files, scheme)
+    return {
+        name: _stack({it: found[it] for it in parts}, files.label) if name in stacks else found[parts[0]]
+        for name, parts in wanted.items()
+    }
+
+
+def _stack(experts: Mapping[str, StoredTensor | StoredMatrix], label: str) -> StoredStack:
+    one_storage({name: it.storage if isinstance(it, StoredMatrix) else None for name, it in experts.items()}, label)
+    return StoredStack(cast(tuple[StoredTensor, ...] | tuple[StoredMatrix, ...], tuple(experts.values())))
+
+
+def _match_matrices(
+    graph: Graph,
+    shapes: Mapping[str, tuple[int, ...]],
+    formats: Mapping[str, WeightFormat],
+    tensors: Mapping[str, StoredTensor],
+    files: Files,
+    scheme: Scheme | None,
+) -> dict[str, StoredTensor | StoredMatrix]:
+    """By the checkpoint's names, with each expert's matrix apart."""
     plain = {name: tensor for name, tensor in tensors.items() if not _HARMLESS.fullmatch(name)}
-    found: dict[str, Stored] = {}
+    found: dict[str, StoredMatrix] = {}
     if scheme:
         for name, matrix in take_matrices(graph, scheme, plain, files.label).items():
             _require_format(matrix, formats.get(name), files.label)

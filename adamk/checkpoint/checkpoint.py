@@ -1,5 +1,6 @@
 """What a build knows about its model: a preset's architecture, a folder, or a repository on the hub."""
 
+import json
 import os
 import re
 from collections import Counter
@@ -13,11 +14,12 @@ from adamk.artifact.graph import Graph
 from adamk.artifact.quantised import HEAD, linears, with_formats
 from adamk.checkpoint.accounting import match_tensors, refuse_packed
 from adamk.checkpoint.config import canonical_config, declared_dtype, end_tokens
+from adamk.checkpoint.experts import cut_stored, stored_names, unfused
 from adamk.checkpoint.files import Files, choose_weight_files, refuse_other_formats, some, stored_tensors
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.hashes import WeightFile
 from adamk.checkpoint.headers import FLOATS, StoredTensor
-from adamk.checkpoint.quantisation.matrices import SCALE, take_matrices
+from adamk.checkpoint.quantisation.matrices import SCALE, one_storage, take_matrices
 from adamk.checkpoint.quantisation.methods import scheme_of
 from adamk.checkpoint.quantisation.scheme import Scheme, Storage
 from adamk.checkpoint.quantisation.settings import KEY, settings_in, settings_in_config
@@ -96,9 +98,23 @@ class Checkpoint:
     def _storages(self, graph: Graph, scheme: Scheme) -> dict[str, Storage]:
         """Of the packed matrices. Without weights, the settings alone say which those are."""
         if self.source and self.tensors:
-            matrices = take_matrices(graph, scheme, dict(self.tensors), self.source.label)
-            return {name: replace(matrix.storage, form=matrix.form) for name, matrix in matrices.items()}
-        return {name: it for name, _, _ in linears(graph) if (it := scheme.storage_of(name.removesuffix(".weight")))}
+            label = self.source.label
+            tensors = unfused(graph, self.tensors, label, cut_stored)
+            names = stored_names(graph, tensors)
+            matrices = take_matrices(graph, scheme, tensors, label)
+            stored = {name: replace(matrix.storage, form=matrix.form) for name, matrix in matrices.items()}
+        else:
+            label, names = "config.json", stored_names(graph, [json.dumps(self.config[KEY])])
+            stored = None
+
+        def storage_of(name: str) -> Storage | None:
+            return scheme.storage_of(name.removesuffix(".weight")) if stored is None else stored.get(name)
+
+        found = {
+            name: one_storage({it: storage_of(it) for it in names[name]}, label) if name in names else storage_of(name)
+            for name, _, _ in linears(graph)
+        }
+        return {name: storage for name, storage in found.items() if storage}
 
 
 def open_checkpoint(model: ModelSpec) -> Checkpoint:

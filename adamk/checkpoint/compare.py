@@ -10,7 +10,7 @@ from adamk.errors import InputError
 _IMMATERIAL = frozenset({
     "architectures", "attention_dropout", "bos_token_id", "dtype", "eos_token_id", "initializer_range",
     "max_position_embeddings", "max_window_layers", "pad_token_id", "pretraining_tp", "quantization_config",
-    "tie_word_embeddings", "use_sliding_window",
+    "router_aux_loss_coef", "router_jitter_noise", "tie_word_embeddings", "use_sliding_window",
 })  # fmt: skip
 
 

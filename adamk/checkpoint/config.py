@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from adamk.checkpoint.quantisation.settings import CONFIG_KEYS
-from adamk.checkpoint.spellings import respelled, rope_by_layer_type
+from adamk.checkpoint.spellings import respelled, rope_by_layer_type, with_expert_count
 from adamk.errors import InputError
 
 # These say how the file was made or how to load it, never what the model computes. Some hold a path, and some make
 # transformers fetch and run code. Keys that start with an underscore go too.
 _DROPPED = frozenset({
     "attn_implementation", "auto_map", "custom_pipelines", "dtype", "experts_implementation", "gradient_checkpointing",
-    "name_or_path", "output_attentions", "output_hidden_states", "return_dict", "torch_dtype",
+    "name_or_path", "output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "torch_dtype",
     "transformers.js_config", "transformers_version", "unsloth_fixed", "unsloth_version", "use_cache", *CONFIG_KEYS,
 })  # fmt: skip
 
@@ -30,18 +30,18 @@ def _is_whole(value: Any) -> bool:
 _RULES: tuple[tuple[str, Callable[[Any], bool], type, tuple[str, ...]], ...] = (
     ("a whole number above 0", lambda value: _is_whole(value) and value > 0, int, (
         "ffn_hidden_size", "head_dim", "hidden_size", "intermediate_size", "max_position_embeddings",
-        "num_attention_heads", "num_hidden_layers", "num_key_value_heads", "num_kv_heads",
-        "original_max_position_embeddings", "vocab_size",
+        "moe_intermediate_size", "num_attention_heads", "num_experts_per_tok", "num_hidden_layers",
+        "num_key_value_heads", "num_kv_heads", "original_max_position_embeddings", "vocab_size",
     )),
     ("a whole number, 0 or more", lambda value: _is_whole(value) and value >= 0, int, (
-        "max_window_layers", "sliding_window",
+        "decoder_sparse_step", "max_window_layers", "num_local_experts", "sliding_window",
     )),
     ("a number above 0", lambda value: _is_number(value) and value > 0, float, (
         "factor", "high_freq_factor", "layer_norm_epsilon", "low_freq_factor", "partial_rotary_factor", "rms_norm_eps",
         "rope_local_base_freq", "rope_theta",
     )),
     ("true or false", lambda value: type(value) is bool, bool, (
-        "attention_bias", "mlp_bias", "tie_word_embeddings", "use_sliding_window",
+        "attention_bias", "mlp_bias", "norm_topk_prob", "tie_word_embeddings", "use_sliding_window",
     )),
     ("text", lambda value: type(value) is str and value != "", str, ("hidden_act", "model_type", "rope_type", "type")),
     ("a list of names", lambda value: type(value) in (list, tuple) and all(type(name) is str for name in value), list, (
@@ -52,13 +52,19 @@ _RULES: tuple[tuple[str, Callable[[Any], bool], type, tuple[str, ...]], ...] = (
 
 # Where null means "none" or "work it out".
 _NULLABLE = frozenset({
-    "architectures", "factor", "ffn_hidden_size", "head_dim", "layer_types", "num_key_value_heads", "num_kv_heads",
+    "architectures", "factor", "ffn_hidden_size", "head_dim", "layer_types", "moe_intermediate_size",
+    "num_experts_per_tok", "num_key_value_heads", "num_kv_heads", "num_local_experts",
     "original_max_position_embeddings", "partial_rotary_factor", "rope_parameters", "rope_scaling", "sliding_window",
 })  # fmt: skip
 
 # For a size that is missing, transformers would silently take that of a 7B model. Other families name theirs otherwise.
 _SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size")
-_SIZED_ALIKE = frozenset({"gemma2", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3"})
+_EXPERT_SIZES = (*_SIZES, "num_local_experts", "num_experts_per_tok")
+_NEEDED_SIZES: Mapping[str, tuple[str, ...]] = {
+    **dict.fromkeys(("gemma2", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3"), _SIZES),
+    "mixtral": _EXPERT_SIZES,
+    "qwen3_moe": tuple(key.replace("intermediate", "moe_intermediate") for key in _EXPERT_SIZES),
+}
 
 
 def canonical_config(raw: Mapping[str, Any], where: str) -> dict[str, Any]:
@@ -66,7 +72,7 @@ def canonical_config(raw: Mapping[str, Any], where: str) -> dict[str, Any]:
     if "model_type" not in raw:
         raise InputError(f"{where} has no 'model_type'. Use the config.json that transformers saves with the model.")
     kept = {key: value for key, value in raw.items() if key not in _DROPPED and key[:1] != "_"}
-    config = _typed(respelled(kept), where)
+    config = _typed(with_expert_count(respelled(kept), where), where)
     _check_sizes(config, where)
     for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
         if _is_whole(config.get(key)):
@@ -117,8 +123,11 @@ def _typed(settings: Mapping[str, Any], where: str, prefix: str = "") -> dict[st
 
 
 def _check_sizes(config: Mapping[str, Any], where: str) -> None:
-    if config["model_type"] in _SIZED_ALIKE and (missing := [key for key in _SIZES if key not in config]):
+    if missing := [key for key in _NEEDED_SIZES.get(config["model_type"], ()) if config.get(key) is None]:
         raise InputError(f"{where} has no '{missing[0]}'. Add it, or use the config.json that came with the model.")
+    experts, top = config.get("num_local_experts"), config.get("num_experts_per_tok")
+    if experts and top and top > experts:
+        raise InputError(f"{where}: 'num_experts_per_tok' is {top}, but there are only {experts} experts.")
     for key in ("num_key_value_heads", "num_kv_heads"):
         heads, kv_heads = config.get("num_attention_heads"), config.get(key)
         if heads and kv_heads and heads % kv_heads:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from adamk.errors import InputError
+
 # Falcon was first published with code of its own, under two types. These are that code's defaults and fixed choices.
 _EARLY_FALCONS: Mapping[str, Mapping[str, bool]] = {
     "RefinedWebModel": {"new_decoder_architecture": False, "multi_query": False, "parallel_attn": False},
@@ -25,6 +27,19 @@ def respelled(config: dict[str, Any]) -> dict[str, Any]:
         config = {**_EARLY_FALCONS[kind], **config, "model_type": "falcon", "architectures": ["FalconForCausalLM"]}
     renamed = {new: config[old] for old, new in _FALCON_KEYS.items() if config.get(old) is not None}
     return {key: value for key, value in config.items() if key not in _FALCON_KEYS} | renamed
+
+
+def with_expert_count(config: dict[str, Any], where: str) -> dict[str, Any]:
+    """Qwen publishes `num_experts`, and transformers 5 saves it as `num_local_experts`."""
+    if config["model_type"] not in ("mixtral", "qwen3_moe") or "num_experts" not in config:
+        return config
+    count = config["num_experts"]
+    if config.get("num_local_experts", count) != count:
+        raise InputError(
+            f"{where}: 'num_experts' is {count} but 'num_local_experts' is {config['num_local_experts']}. "
+            "They are the same setting: keep the one that the model was trained with."
+        )
+    return {key: value for key, value in config.items() if key != "num_experts"} | {"num_local_experts": count}
 
 
 def rope_by_layer_type(config: dict[str, Any]) -> None:

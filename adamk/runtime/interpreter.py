@@ -1,6 +1,6 @@
 """Runs an artifact's graph with PyTorch: all of prefill, and the decode steps on a CPU."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,12 +19,18 @@ from adamk.runtime.twins import TWINS, Site
 # All but cuDNN's, which compiles a plan for every new prompt length.
 ATTENTION_KERNELS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
 
+Collectives = Mapping[str, Callable[[Tensor], Tensor]]
+"""By an op's kind: what a rank of a sharded graph exchanges with the others."""
+
 
 class Interpreter:
     """Computes in the weights' type, which the cache must share. A packed matrix is unpacked for each use."""
 
-    def __init__(self, graph: Graph, weights: Mapping[str, Tensor], cache: PagedCache) -> None:
-        if unknown := sorted({op.kind for op, _ in graph.unrolled()} - TWINS.keys()):
+    def __init__(
+        self, graph: Graph, weights: Mapping[str, Tensor], cache: PagedCache, collectives: Collectives | None = None
+    ) -> None:
+        self._collectives = collectives or {}
+        if unknown := sorted({op.kind for op, _ in graph.unrolled()} - {*TWINS, *self._collectives}):
             raise InputError(f"The graph has ops that this adamk does not know: {', '.join(unknown)}. Upgrade adamk.")
         self._graph = graph
         self._weights = weights
@@ -70,6 +76,8 @@ class Interpreter:
             operands += [self._operand(op, weight, layer, operands) for weight in op.weights]
             if given is not None and op.kind == "route":
                 values[op.output] = route_to(given, operands[0], op.attrs["normalise"])
+            elif op.kind in self._collectives:
+                values[op.output] = self._collectives[op.kind](*operands)
             else:
                 values[op.output] = TWINS[op.kind](Site(batch, layer, op.attrs, op.width), *operands)
             if op.kind == "route":

@@ -34,13 +34,24 @@ class Reader:
         """Without `dtype`, each in the type that it is stored in."""
         with torch.inference_mode(False):
             tensors = [torch.empty(it.shape, dtype=dtype or _stored_type(it), device=self.device) for it in stored]
+        self._fill(stored, tensors)
+        return tensors
+
+    def read_stacks(self, stacks: Sequence[Sequence[StoredTensor]], dtype: torch.dtype) -> list[Tensor]:
+        """Each expert's matrix goes straight to its place."""
+        with torch.inference_mode(False):
+            tensors = [torch.empty((len(it), *it[0].shape), dtype=dtype, device=self.device) for it in stacks]
+            places = [place for tensor in tensors for place in tensor]
+        self._fill([matrix for stack in stacks for matrix in stack], places)
+        return tensors
+
+    def _fill(self, stored: Sequence[StoredTensor], tensors: Sequence[Tensor]) -> None:
         jobs = [job for pair in zip(stored, tensors, strict=True) for job in _pieces(*pair)]
         jobs.sort(key=lambda job: (job[0].file, job[0].offset))
         self._wait()
         with ThreadPoolExecutor(self._threads) as pool:
             list(pool.map(lambda job: self._read_piece(*job), jobs))
         self._wait()
-        return tensors
 
     def _wait(self) -> None:
         """The threads write on the default stream, and the caller may work on another."""

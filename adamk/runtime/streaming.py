@@ -13,7 +13,7 @@ from adamk.artifact.quantised import orderings
 from adamk.checkpoint.accounting import Stored
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.headers import StoredTensor
-from adamk.checkpoint.quantisation.matrices import StoredMatrix
+from adamk.checkpoint.quantisation.matrices import StoredMatrix, StoredStack
 from adamk.errors import InputError
 from adamk.runtime.packing import pack, row_pieces
 from adamk.runtime.quantising import quantise
@@ -48,20 +48,39 @@ def stream_weights(
     for name in plain.keys() & columns.keys():
         weights[name] = weights[name].index_select(-1, columns[name])
 
+    if stacks := {name: it for name in wanted if name not in formats and (it := _plain_experts(stored.get(name)))}:
+        weights |= zip(stacks, reader.read_stacks(list(stacks.values()), dtype), strict=True)
+
     def keep(name: str, matrix: StoredMatrix, parts: Mapping[str, Tensor]) -> None:
         weights[name] = repack(matrix, parts, formats[name], columns.get(name), folder.label)
 
-    jobs = []
+    def fill(place: Tensor, form: WeightFormat, matrix: StoredMatrix, parts: Mapping[str, Tensor]) -> None:
+        place.copy_(repack(matrix, parts, form, None, folder.label))
+
+    jobs, shapes = [], graph.tensors()
     for name in filter(formats.__contains__, wanted):
         if isinstance(it := stored[name], StoredMatrix):
-            parts = {"codes": it.codes, "scales": it.scales, **({"zeros": it.zeros} if it.zeros else {})}
-            jobs.append(_Job(parts, partial(keep, name, it)))
-        else:
-            weights[name] = torch.empty(formats[name].packed_shape(*it.shape), dtype=torch.uint8, device=device)
-            jobs += _quantising_jobs(it, formats[name], columns.get(name), weights[name])
+            jobs.append(_Job(_parts(it), partial(keep, name, it)))
+            continue
+        form = formats[name]
+        weights[name] = torch.empty(form.packed_shape(*shapes[name]), dtype=torch.uint8, device=device)
+        sources = it.experts if isinstance(it, StoredStack) else (it,)
+        for source, place in zip(sources, weights[name].chunk(len(sources)), strict=True):
+            if isinstance(source, StoredMatrix):
+                jobs.append(_Job(_parts(source), partial(fill, place, form, source)))
+            else:
+                jobs += _quantising_jobs(source, form, columns.get(name), place)
     for batch in _batches(jobs, _WAITING_BYTES.get(device.type, 0)):
         _run(reader, batch)
     return {name: weights[name] for name in wanted}
+
+
+def _plain_experts(stored: Stored | None) -> list[StoredTensor]:
+    return [it for it in stored.experts if isinstance(it, StoredTensor)] if isinstance(stored, StoredStack) else []
+
+
+def _parts(matrix: StoredMatrix) -> dict[str, StoredTensor]:
+    return {"codes": matrix.codes, "scales": matrix.scales, **({"zeros": matrix.zeros} if matrix.zeros else {})}
 
 
 def _quantising_jobs(source: StoredTensor, form: WeightFormat, order: Tensor | None, packed: Tensor) -> Iterator[_Job]:
@@ -99,6 +118,8 @@ def _run(reader: Reader, jobs: Sequence[_Job]) -> None:
 def _orders(reader: Reader, stored: Mapping[str, Stored], graph: Graph) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Each `reorder` op's order by its own name, and by the names of the tensors whose columns follow it."""
     matrices = {name: it for name, it in stored.items() if isinstance(it, StoredMatrix)}
+    experts = (it for stack in stored.values() if isinstance(stack, StoredStack) for it in stack.experts)
+    matrices |= {it.module: it for it in experts if isinstance(it, StoredMatrix)}
     listed = {name: it.groups for name, it in matrices.items() if it.groups}
     groups = dict(zip(listed, reader.read(list(listed.values()), torch.int32), strict=True))
 

@@ -1,7 +1,7 @@
 """A graph's weights on a device: from a checkpoint, from the caller's tensors, or made up."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import torch
@@ -15,15 +15,18 @@ from adamk.errors import InputError
 from adamk.runtime.binding import COPY_ALIGNMENT
 from adamk.runtime.dtypes import tensor_types, torch_dtype
 from adamk.runtime.quantising import quantise_packed
+from adamk.runtime.stacking import stacked, take_experts
 from adamk.runtime.streaming import stream_weights
 
 _DENSE = torch.contiguous_format
 
 
-def random_weights(graph: Graph, device: torch.device | str, seed: int = 0) -> dict[str, Tensor]:
+def random_weights(
+    graph: Graph, device: torch.device | str, seed: int = 0, names: Collection[str] | None = None
+) -> dict[str, Tensor]:
     """Weights that keep activations and logits of order 1. They repeat for a seed on one kind of device.
 
-    A packed matrix is the 16-bit one of the same seed, quantised.
+    A packed matrix is the 16-bit one of the same seed, quantised. `names` picks some of the graph's tensors.
     """
     spreads = {}  # The mean and the standard deviation.
     for op, layer in graph.unrolled():
@@ -49,7 +52,7 @@ def random_weights(graph: Graph, device: torch.device | str, seed: int = 0) -> d
         tensor.normal_(*spreads[source], generator=generator)
         return quantise_packed(tensor, formats[name]) if name in formats else tensor
 
-    return {name: draw(name, shape) for name, shape in graph.tensors().items()}
+    return {name: draw(name, shape) for name, shape in graph.tensors().items() if names is None or name in names}
 
 
 def load_weights(
@@ -69,6 +72,7 @@ def adopt_weights(given: Mapping[str, Tensor], graph: Graph, device: torch.devic
     if others := [name for name, tensor in given.items() if not isinstance(tensor, Tensor) or tensor.is_meta]:
         raise InputError(f"The given weights must be torch tensors that hold values, and {some(others)} is not one.")
     shapes, formats, orders = graph.tensors(), graph.formats(), graph.orders()
+    given, experts = take_experts(given, graph)
     given = {name: given[source] for name in shapes if (source := name.removesuffix(PACKED_COPY)) in given} | {**given}
     if all(tensor.is_floating_point() for tensor in given.values()):  # The columns are in the model's own order.
         given |= {name: torch.arange(shapes[name][0], dtype=torch.int32) for name in orders}
@@ -81,6 +85,8 @@ def adopt_weights(given: Mapping[str, Tensor], graph: Graph, device: torch.devic
 
     def adopted(name: str) -> Tensor:
         tensor, (dtype, _) = given[name].detach(), types[name]
+        if name in experts:
+            return stacked(experts[name], formats.get(name), device, dtype)
         if name in formats and tensor.is_floating_point():
             return quantise_packed(tensor, formats[name], device)
         return tensor.to(device, dtype, copy=not usable(tensor, device, dtype), memory_format=_DENSE)

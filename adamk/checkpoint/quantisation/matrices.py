@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from adamk.artifact.formats import ScaleType, WeightFormat
 from adamk.artifact.graph import Graph
 from adamk.artifact.quantised import linears
+from adamk.checkpoint.experts import routers_of, stored_names
 from adamk.checkpoint.headers import FLOATS, StoredTensor
-from adamk.checkpoint.quantisation.scheme import Scheme, Storage
+from adamk.checkpoint.quantisation.scheme import OTHER_CHECKPOINT, Scheme, Storage
 from adamk.errors import InputError
 
 Shape = tuple[int, ...]
@@ -38,19 +39,53 @@ class StoredMatrix:
         return form if form.scale_type == "fp32" else replace(form, scale_type=_SCALE_TYPES[self.scales.dtype])
 
 
+@dataclass(frozen=True)
+class StoredStack:
+    experts: tuple[StoredTensor, ...] | tuple[StoredMatrix, ...]
+
+
 def take_matrices(
     graph: Graph, scheme: Scheme, tensors: dict[str, StoredTensor], label: str
 ) -> dict[str, StoredMatrix]:
     """The graph's matrices that are stored packed, by a checkpoint's names. Their tensors are removed from `tensors`.
 
     One that is stored in 16 bits is left there, whatever the settings say: tools skip modules without recording it.
+    A stack has a matrix for each expert, so `tensors` must be unfused.
     """
-    modules = {name: (name.removesuffix(".weight"), weight.shape) for name, weight, _ in linears(graph)}
+    names = stored_names(graph, tensors)
+    for name in routers_of(graph):
+        if _is_packed(module := names[name][0].removesuffix(".weight"), tensors):
+            raise InputError(
+                f"{label} stores the router '{module}' quantised, and adamk reads it in 16 bits. {OTHER_CHECKPOINT}"
+            )
+    modules = {
+        source: (source.removesuffix(".weight"), weight.shape[-2:])
+        for name, weight, _ in linears(graph)
+        for source in names.get(name, [name])
+    }
     return {
         name: _take_matrix(module, shape, scheme, tensors, label)
         for name, (module, shape) in modules.items()
         if _is_packed(module, tensors)
     }
+
+
+def one_storage(experts: Mapping[str, Storage | None], label: str) -> Storage | None:
+    """What the matrices of a stack share. They are given by name, and None is 16 bits."""
+    (first, storage), *others = experts.items()
+    for name, other in others:
+        if (other and other.form) != (storage and storage.form):
+            forms = [it.form if it else "16 bits" for it in (storage, other)]
+            raise InputError(
+                f"{label} has '{first}' in {forms[0]} and '{name}' in {forms[1]}, but a layer's experts must share "
+                f"one format. {OTHER_CHECKPOINT}"
+            )
+    if ordered := [name for name, it in experts.items() if it and it.ordered]:
+        raise InputError(
+            f"{label} has '{ordered[0]}' in activation order ('desc_act' or 'actorder'), which adamk does not "
+            f"support in experts. {OTHER_CHECKPOINT}"
+        )
+    return storage
 
 
 def _is_packed(module: str, tensors: Mapping[str, StoredTensor]) -> bool:

@@ -7,6 +7,7 @@ from torch import nn
 from torch.export.graph_signature import InputKind
 
 from adamk.passes.capture.decode import DecodeStep
+from adamk.passes.capture.experts import mark_experts
 from adamk.passes.capture.frequencies import Rope
 from adamk.passes.capture.in_place import respell_private_writes
 from adamk.passes.capture.layers import StandIns, layer_input
@@ -34,7 +35,9 @@ def export(model: Model, module: DecodeStep, stand_ins: StandIns, ropes: tuple[R
         elif path in model.buffers:
             constants[node] = model.buffers[path]
     token, position, first = arguments
-    return Step(program.graph, token, position, first, weights, constants, ropes, model.layers_path)
+    step = Step(program.graph, token, position, first, weights, constants, ropes, model.layers_path)
+    mark_experts(step)
+    return step
 
 
 def _empty(layer: nn.Module, tuples: int | None) -> None:

@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from adamk.passes.capture import patterns
 from adamk.passes.capture.attention import attention
+from adamk.passes.capture.experts import marked
 from adamk.passes.capture.model import Unsupported
 from adamk.passes.capture.nodes import bare, mutates, name_of
 from adamk.passes.capture.rope import rope
@@ -17,6 +18,7 @@ from adamk.passes.capture.view import is_plain, view_of
 Pattern = Callable[[Step, Node], Match | NearMiss | None]
 
 PATTERNS: tuple[Pattern, ...] = (
+    marked,
     attention,
     rope,
     patterns.rms_norm,

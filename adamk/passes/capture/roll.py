@@ -110,6 +110,10 @@ def _share_rope_tables(bodies: dict[int, tuple[Op, ...]], stand_ins: Sequence[in
 
 
 def _require_same(step: Step, first: Sequence[Op], other: Sequence[Op], layer: int) -> None:
+    routed = [any(op.kind == "route" for op in body) for body in (first, other)]
+    if routed[0] != routed[1]:
+        sparse, dense = (f"{step.layers_path}.{it}" for it in ((0, layer) if routed[0] else (layer, 0)))
+        raise Unsupported(f"it mixes dense and sparse layers: {sparse} has experts, and {dense} has none")
     for a, b in zip_longest(first, other):
         if a != b:
             found = [f"{op.kind} {op.output}" if op else "nothing" for op in (a, b)]

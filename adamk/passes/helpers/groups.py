@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from adamk.artifact.graph import Op
+from adamk.artifact.graph import MATRIX_KINDS, Op
 
+_BY_TORCH = MATRIX_KINDS | {"route", "all_reduce", "all_gather"}
 _ELEMENTWISE = ("embedding", "add", "mul", "silu", "gelu", "gelu_tanh", "tanh", "scale")
 FROM_MEMORY = ("reorder", "slice")
 """These read their columns from memory, as other threads made them."""
@@ -40,7 +41,7 @@ class Attention:
 
 
 Group = Op | Rows | Attention
-"""A bare op is a `linear`."""
+"""A bare op is left to PyTorch."""
 
 
 def groups_of(ops: Sequence[Op]) -> list[Group]:
@@ -58,7 +59,7 @@ def groups_of(ops: Sequence[Op]) -> list[Group]:
             groups.append(Rows(tuple(fused), tuple(op.output for op in fused if op.output in read)))
 
     for op in ops:
-        if op.kind == "linear":
+        if op.kind in _BY_TORCH:
             flush(op.inputs)
             groups.append(op)
         elif op.kind == "attention":

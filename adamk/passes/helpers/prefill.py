@@ -1,10 +1,11 @@
-"""A graph's prefill: its steps, and a kernel's source for each that is not a matrix product."""
+"""A graph's prefill: its steps, and a kernel's source for each that PyTorch does not run."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
+from typing import cast
 
 from adamk.artifact.graph import CARRIED, Graph, Op
-from adamk.artifact.helpers import Prefill, Step
+from adamk.artifact.helpers import Prefill, Step, StepKind
 from adamk.ir.layout import LANES
 from adamk.passes.codegen.symbols import block, constants, optional_real, real
 from adamk.passes.helpers.groups import FROM_MEMORY, Attention, Chain, Rows, groups_of
@@ -33,7 +34,8 @@ def generate_prefill(graph: Graph, page_tokens: int) -> tuple[Prefill, list[Sour
                 yield _heads(group, kind, page_tokens)
                 yield _attention(group.op, kind, page_tokens)
             else:
-                yield Step("linear", group.inputs, _weights([group]), (group.output,), group.width), None
+                own = cast(StepKind, group.kind)
+                yield Step(own, group.inputs, _weights([group]), (group.output,), group.width), None
 
     runs = [list(generated(ops)) for ops in (graph.prologue, graph.body, graph.epilogue)]
     prologue, body, epilogue = (tuple(step for step, _ in run) for run in runs)

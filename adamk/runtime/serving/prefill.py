@@ -18,7 +18,9 @@ from adamk.artifact.graph import CARRIED, LAYER, Graph
 from adamk.artifact.helpers import TILE_TOKENS, Step, Tile
 from adamk.runtime.batch import Row
 from adamk.runtime.cache import PagedCache
-from adamk.runtime.interpreter import Interpreter
+from adamk.runtime.experts import expert_linear, expert_sum
+from adamk.runtime.interpreter import Collectives, Interpreter
+from adamk.runtime.routing import highest, route_to
 from adamk.runtime.serving.capture import Run, captured
 from adamk.runtime.serving.helpers import Helpers
 from adamk.runtime.serving.products import Products
@@ -43,12 +45,15 @@ def open_prefill(
     most_tokens: int,
     most_rows: int,
     graphs: bool = True,
+    collectives: Collectives | None = None,
 ) -> Callable[[Sequence[Row]], Tensor]:
     """`FusedPrefill.forward` where the helpers cover the graph, else the interpreter's."""
+    graph = artifact.graph
     if not (helpers and helpers.info.prefill):
-        return Interpreter(artifact.graph, weights, cache).forward
-    fused = FusedPrefill(artifact.graph, weights, cache, helpers, most_tokens, most_rows, artifact.max_context)
-    if graphs:
+        return Interpreter(graph, weights, cache, collectives).forward
+    fused = FusedPrefill(graph, weights, cache, helpers, most_tokens, most_rows, artifact.max_context, collectives)
+    # On most cards, and for packed stacks on all, the experts' products wait for the host to read their token counts.
+    if graphs and not graph.route:
         fused.capture()
     return fused.forward
 
@@ -63,11 +68,13 @@ class FusedPrefill:
         most_tokens: int,
         most_rows: int,
         max_context: int,
+        collectives: Collectives | None = None,
     ) -> None:
         assert helpers.info.prefill
         self._graph = graph
         self._weights = weights
         self._cache = cache
+        self._collectives = collectives or {}
         self._steps = steps = helpers.info.prefill
         kernels = (step for step in (*steps.prologue, *steps.body, *steps.epilogue) if step.entry)
         self._kernels = {step.entry: helpers.load(step.entry, step.smem_bytes) for step in kernels}
@@ -148,6 +155,10 @@ class FusedPrefill:
             operands = [*(values[name] for name in step.inputs), *(self._weights[name] for name in names)]
             if step.kind == "linear":
                 outputs = [self._products.linear(names[0], *operands)]
+            elif step.kind in self._collectives:
+                outputs = [self._collectives[step.kind](*operands)]
+            elif not step.entry:
+                outputs = [self._mixture(step, names, operands)]
             else:
                 outputs = [keys.new_empty((tokens, step.width)) for _ in step.outputs]
                 blocks = step.blocks * (self._tile_groups(tokens) if step.kind == "attention" else tokens)
@@ -160,3 +171,11 @@ class FusedPrefill:
                 if last_reader[name] is step:
                     values.pop(name, None)
         return values[steps[-1].outputs[-1]]
+
+    def _mixture(self, step: Step, names: Sequence[str], operands: Sequence[Tensor]) -> Tensor:
+        route = self._graph.route
+        assert route
+        if step.kind == "route":
+            return route_to(highest(operands[0], route.attrs["top"]), operands[0], route.attrs["normalise"])
+        product = {"expert_linear": expert_linear, "expert_sum": expert_sum}[step.kind]
+        return product(operands[0], operands[1], self._products.stack(names[0], operands[2]))

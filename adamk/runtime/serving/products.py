@@ -6,8 +6,15 @@ from torch.nn import functional
 
 from adamk.artifact.formats import SLAB_ROWS, WeightFormat
 from adamk.artifact.graph import Graph
-from adamk.artifact.helpers import UnpackArguments, padded_columns, unpack_scratch_bytes, unpacked_rows
+from adamk.artifact.helpers import (
+    UnpackArguments,
+    padded_columns,
+    unpack_scratch_bytes,
+    unpacked_experts,
+    unpacked_rows,
+)
 from adamk.runtime.dtypes import torch_dtype
+from adamk.runtime.experts import PackedStack, Stack
 from adamk.runtime.serving.helpers import Helpers
 
 _LANES = 32
@@ -37,6 +44,12 @@ class Products:
             piece = self.unpack(matrix[first // SLAB_ROWS : -(-last // SLAB_ROWS)], form, (last - first, columns))
             pieces.append(functional.linear(x, piece, None if bias is None else bias[first:last]))
         return torch.cat(pieces, dim=1) if pieces[1:] else pieces[0]
+
+    def stack(self, name: str, stack: Tensor) -> Stack:
+        if (form := self._formats.get(name)) is None:
+            return stack
+        shape = self._shapes[name]
+        return PackedStack(stack, shape, lambda slabs, size: self.unpack(slabs, form, size), unpacked_experts(shape))
 
     def unpack(self, slabs: Tensor, form: WeightFormat, shape: tuple[int, int]) -> Tensor:
         """A view of the buffer, which the next call overwrites."""

@@ -1,0 +1,156 @@
+"""A mixture of experts, as transformers' `batched_mm` backend states it: gather the chosen matrices, then multiply.
+
+Its ops do not end at nodes of their own: a route is two tensors, and gate and up are halves of one product. So each
+mixture that is recognised gets a node for every op, with the op attached, before the other patterns run.
+"""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from adamk.artifact.graph import Weight
+from adamk.passes.capture.nodes import call, either_way, name_of, shape_of
+from adamk.passes.capture.step import Match, NearMiss, Step
+from adamk.passes.capture.view import is_plain, numbered, view_of
+
+_FOUND = "adamk_match"
+_FUSED, _HALVES = "gate_up_proj", ("gate_proj", "up_proj")
+
+
+def marked(step: Step, node: Node) -> Match | NearMiss | None:
+    """The pattern for what `mark_experts` found."""
+    found: Match | NearMiss | None = node.meta.get(_FOUND)
+    return found
+
+
+def mark_experts(step: Step) -> None:
+    """Changes the step's graph. What it does not recognise stays as it is, and matching refuses it."""
+    for node in list(step.graph.nodes):
+        if found := _weighted_sum(node):
+            _mark(step, node, *found)
+
+
+def _mark(step: Step, total: Node, parts: Node, weights: Node) -> None:
+    if not (down := _product(step, parts)):
+        return
+    down_stack, chosen, gated = down
+    ups = [
+        (node, found)
+        for node in step.graph.nodes
+        if (found := _product(step, node)) and found[1] is chosen and found[0].name.endswith(f".{_FUSED}")
+    ]
+    if len(ups) != 1 or not view_of(gated).whole:
+        return
+    ((up, (up_stack, _, repeated)),) = ups
+    top, source = prod(shape_of(chosen)), view_of(repeated)
+    if not source.numbers.flatten().equal(numbered(source.root).flatten().repeat(top)) or not (halves := _halves(up)):
+        return
+
+    other = NearMiss("a router other than the top-k of a softmax", (weights, chosen))
+    route = _insert(step, up, (1, 2 * top), _route(weights, chosen) or other)
+    experts, rows, columns = up_stack.shape
+    stem, made = up_stack.name.removesuffix(_FUSED), []
+    for half in _HALVES:
+        stack = Weight(f"{stem}{half}.weight", (experts, rows // 2, columns))
+        made.append(_insert(step, up, (top, rows // 2), Match("expert_linear", (source.root, route), (stack,))))
+    for reader, value, half_number in halves:
+        reader.replace_input_with(value, made[half_number])
+
+    stack = Weight(f"{down_stack.name}.weight", down_stack.shape)
+    found: Match | NearMiss = Match("expert_sum", (gated, route), (stack,))
+    if _has_shared_experts(step, total, source.root):
+        found = NearMiss("shared experts beside the routed ones", found.inputs)
+    total.replace_all_uses_with(_insert(step, total, shape_of(total), found))
+
+
+def _insert(step: Step, before: Node, shape: tuple[int, ...], found: Match | NearMiss) -> Node:
+    with step.graph.inserting_before(before):
+        node = step.graph.call_function(_op, found.inputs)
+    value = torch.empty(shape, device="meta")
+    node.meta = {"val": value, "nn_module_stack": before.meta["nn_module_stack"], _FOUND: found}
+    return node
+
+
+def _op(*inputs: Any) -> None:
+    """The target of a marked node, which never runs."""
+
+
+def _weighted_sum(node: Node) -> tuple[Node, Node] | None:
+    """The sum of `top` rows, each times a number. Gives the rows and the numbers."""
+    match call(node):
+        case ("sum", terms, [int() as axis], *_) if is_plain(terms) and axis in (-2, len(shape_of(terms)) - 2):
+            product, top = view_of(terms), shape_of(terms)[-2]
+            for parts, weights in either_way(product.root, "mul") if product.whole else ():
+                if isinstance(parts, Node) and isinstance(weights, Node) and shape_of(weights)[-2:] == (top, 1):
+                    rows, numbers = view_of(parts), view_of(weights)
+                    if rows.whole and numbers.whole and prod(shape_of(weights)) == top:
+                        return rows.root, numbers.root
+    return None
+
+
+def _product(step: Step, node: Node) -> tuple[Weight, Node, Node] | None:
+    """stack[chosen] @ x, with a column of x for each chosen expert."""
+    match call(node):
+        case ("bmm", gathered, x) if shape_of(x)[-1] == 1:
+            match call(gathered):
+                case ("index", matrices, [Node() as index]) if stack := step.weight(matrices):
+                    match call(index):
+                        case ("clamp", inner, 0, last) if last == stack.shape[0] - 1:
+                            index = inner
+                    return (stack, view.root, x) if (view := view_of(index)).whole else None
+    return None
+
+
+def _halves(product: Node) -> list[tuple[Node, Node, int]]:
+    """Each reader of the product, the view that it reads, and which half that is. Empty if one reads anything else."""
+    halves = numbered(product).squeeze(-1).chunk(2, dim=-1)
+    found, views = [], [product]
+    for value in views:
+        for reader in value.users:
+            if view_of(reader).root is product:
+                views.append(reader)
+            elif reader.users:
+                numbers = view_of(value).numbers
+                if not (same := [number for number, half in enumerate(halves) if half.equal(numbers)]):
+                    return []
+                found.append((reader, value, same[0]))
+    return found
+
+
+def _route(weights: Node, chosen: Node) -> Match | None:
+    """The top of a softmax, perhaps divided by its own sum."""
+    values = _normalised(weights) or weights
+    match call(values), call(chosen):
+        case ("getitem", picked, 0), ("getitem", same, 1) if picked is same:
+            match call(picked):
+                case ("topk", shares, int() as top, -1 | 1, True, _) if len(shape_of(shares)) == 2:
+                    match call(shares):
+                        case ("softmax", scores, -1 | 1, _):
+                            return Match("route", (scores,), attrs={"top": top, "normalise": int(values != weights)})
+    return None
+
+
+def _normalised(node: Node) -> Node | None:
+    """The values that the node divides by their sum. It may do so in place, if nothing else reads them."""
+    match call(node):
+        case ("div" | "div_", Node() as values, total) if {it for it in values.users if it.users} == {node, total}:
+            match call(total):
+                case ("sum", same, [-1 | 1], True, _) if same is values:
+                    node.target = torch.ops.aten.div.Tensor
+                    return values
+    return None
+
+
+def _has_shared_experts(step: Step, total: Node, x: Node) -> bool:
+    """Whether the block that holds the experts has a matrix for x besides the router."""
+    block = step.owner(total)[0].rpartition(".")[0]
+    readers = [
+        node
+        for node in step.graph.nodes
+        if name_of(node) == "linear"
+        and f"{step.owner(node)[0]}.".startswith(f"{block}.")
+        and view_of(node.all_input_nodes[0]).root is x
+    ]
+    return len(readers) > 1
