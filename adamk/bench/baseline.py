@@ -11,12 +11,12 @@ from adamk.bench.dense import apply, rotation
 from adamk.bench.joiner import Joiner
 from adamk.bench.merge import Block, Call, merge_siblings
 from adamk.bench.precision import distance
-from adamk.bench.products import Matrix, product_names
+from adamk.bench.products import Operand, product_names
 from adamk.bench.row import Baselines, BaselineTime
 from adamk.bench.timing import median_ms
 from adamk.bench.workload import Workload
 
-Operands = Sequence[Sequence[Matrix]]
+Operands = Sequence[Sequence[Operand]]
 """For each call of a block, the operands of `dense.apply`."""
 
 COMPILER_OPTIONS: Mapping[str, Mapping[str, Any]] = {
@@ -36,11 +36,15 @@ class TorchStep:
         self._tokens = workload.tokens
         self._prologue, self._body, self._epilogue = map(merge_siblings, (graph.prologue, graph.body, graph.epilogue))
 
-        def own(call: Call, layer: int) -> Sequence[Matrix]:
+        def own(call: Call, layer: int) -> Sequence[Operand]:
             if call.ops[0].kind == "rope":
                 return rotation(call.ops[0], workload.context - 1, workload.device, layer)
             if call.ops[0].kind == "attention":
                 return [tensor.to(joiner.dtype) for tensor in workload.in_view(layer)]
+            if call.ops[0].kind == "route":
+                # It still works out its own choices, which the compiler cannot know to be unused.
+                given = torch.full((workload.batch, call.ops[0].attrs["top"]), -1, device=workload.device)
+                return [given if workload.choices is None else given.copy_(workload.choices[layer])]
             return joiner.operands(call, layer)
 
         def operands(block: Block, layer: int = 0) -> Operands:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from adamk.artifact.artifact import Artifact
+from adamk.artifact.sharding import require_one_card
 from adamk.bench.card import spec_of
 from adamk.cache import cache_folder
 from adamk.checkpoint import open_checkpoint
@@ -23,6 +24,7 @@ def local_deployment(overrides: Sequence[str], context: int, device: torch.devic
     # The CPU runs only the graph, which is the same for every card.
     gpu = spec_of(describe(device)) if device.type == "cuda" else gpu_presets()["h200"]
     deployment = load_deployment(overrides, default_gpu=gpu)
+    require_one_card(deployment.gpu, "adamk bench")
     if deployment.batch.max_context is not None:
         return deployment
     if deployment.search.record:

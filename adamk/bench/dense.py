@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from adamk.artifact.graph import Op, frequencies_in
+from adamk.artifact.graph import EXPERT_KINDS, Op, frequencies_in
 from adamk.bench.products import times
 from adamk.errors import InputError
 
@@ -18,7 +18,8 @@ from adamk.errors import InputError
 def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
     """Inputs are [batch, width]. Operands are the op's weights, rope's `rotation`, or attention's keys and values.
 
-    A linear op's first may be any `Matrix`.
+    A linear op's first may be any `Matrix`, and a stack is one of `stacks`. A route may have experts to use in place
+    of its own, with -1 for none.
     """
     x = inputs[0]
     if op.kind == "embedding":
@@ -40,6 +41,10 @@ def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
         return _attend(inputs[0], inputs[1], inputs[2], operands[0], operands[1], op)
     if op.kind == "reorder":
         return x.index_select(1, operands[0])
+    if op.kind == "route":
+        return _route(x, op, *operands)
+    if op.kind in EXPERT_KINDS:
+        return _experts(x, inputs[1], operands[0], summed=op.kind == "expert_sum")
     if op.kind == "silu":
         return F.silu(x)
     if op.kind in ("gelu", "gelu_tanh"):
@@ -66,6 +71,21 @@ def _rms_norm(x: Tensor, gain: Tensor, eps: float, offset: float | None) -> Tens
     wide = x.view(x.shape[0], -1, gain.shape[-1]).float()
     normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
     return ((normed * (gain.float() + offset)).to(x.dtype) if offset else normed.to(x.dtype) * gain).flatten(1)
+
+
+def _route(scores: Tensor, op: Op, given: Tensor | None = None) -> Tensor:
+    chosen = scores.topk(op.attrs["top"]).indices
+    if given is not None:
+        chosen = torch.where(given < 0, chosen, given)
+    wide = scores.float()
+    weights = wide.gather(1, chosen).softmax(-1) if op.attrs["normalise"] else wide.softmax(-1).gather(1, chosen)
+    return torch.cat([chosen.float(), weights], 1)
+
+
+def _experts(x: Tensor, route: Tensor, stack: Any, summed: bool) -> Tensor:
+    chosen, weights = route.chunk(2, 1)
+    parts: Tensor = stack.times(x.view(len(x), chosen.shape[1] if summed else 1, -1), chosen.long())
+    return (parts * weights[..., None]).sum(1).to(x.dtype) if summed else parts.flatten(1)
 
 
 def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

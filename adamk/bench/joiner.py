@@ -5,9 +5,10 @@ from collections.abc import MutableMapping, Sequence
 import torch
 from torch import Tensor
 
-from adamk.artifact.graph import Graph, Op
+from adamk.artifact.graph import EXPERT_KINDS, Graph, Op
 from adamk.bench.merge import Call
-from adamk.bench.products import Matrix, has_int4, joined
+from adamk.bench.products import Matrix, Operand, has_int4, joined
+from adamk.bench.stacks import CodeStack, DenseStack
 
 
 class Joiner:
@@ -21,7 +22,7 @@ class Joiner:
         # Casting an fp16 model's values around each int4 product would cost the baseline a launch.
         self.dtype = torch.bfloat16 if has_int4(graph) else weights[graph.prologue[0].weights[0].name].dtype
 
-    def operands(self, call: Call, layer: int) -> Sequence[Matrix]:
+    def operands(self, call: Call, layer: int) -> Sequence[Operand]:
         ops = call.ops
 
         def stored(op: Op, index: int = 0) -> Tensor:
@@ -35,6 +36,12 @@ class Joiner:
                 return [matrix]
             sample = next(iter(biases.values()))
             return [matrix, torch.cat([biases.get(op.output, sample.new_zeros(op.width)) for op in ops])]
+        if ops[0].kind in EXPERT_KINDS:  # Gate and up stay apart: there may be no room for a copy of either.
+            stack = ops[0].weights[0]
+            if not (form := stack.format_in(layer)):
+                return [DenseStack(stored(ops[0]))]
+            take = self._weights.pop if self._consume else self._weights.__getitem__
+            return [CodeStack.of(take(stack.in_layer(layer)), form, stack.shape)]
         if ops[0].kind == "rms_norm" and len(ops) > 1:
             return [torch.cat([stored(op).expand(op.width // op.weights[0].shape[0], -1) for op in ops])]
         return [stored(ops[0], index) for index in range(len(ops[0].weights))]

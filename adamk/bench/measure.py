@@ -59,6 +59,8 @@ class Bench:
                 self._progress.begin("step")
                 if weights != "random":
                     prefill(tensors, workload)
+                if artifact.graph.route:
+                    workload = with_choices(artifact, info, tensors, workload)
                 expected = float32_logits(tensors, workload)
                 row = self._time_step(artifact, info, tensors, workload, expected)
                 self._progress.end(f"batch {row.batch}: {row.step_ms:.3f} ms, {row.share:.1%} of the limit")
@@ -78,6 +80,7 @@ class Bench:
         step = bind_step(artifact, info, weights, workload)
         first = step.logits()
         step_ms = median_ms(step.launch, self._device)
+        read_bytes = step_bytes(artifact.graph, info.batch, workload.context, workload.experts)
         return Row(
             model=artifact.model_name,
             format=format_name(artifact.graph),
@@ -86,7 +89,7 @@ class Bench:
             code_path=info.code_path,
             smem_bytes=info.smem_bytes,
             step_ms=step_ms,
-            limit_ms=step_bytes(artifact.graph, info.batch, workload.context) / self.read_bytes_per_ms,
+            limit_ms=read_bytes / self.read_bytes_per_ms,
             error=distance(first, expected),
             repeatable=same_bits(first, step.logits()),
             # The cost model is the megakernel's, and says nothing of PyTorch on a CPU.
@@ -106,6 +109,12 @@ class Bench:
             for failure in found.failures:
                 self._progress.note(failure)
         return self._baselines[shape]
+
+
+def with_choices(artifact: Artifact, info: KernelInfo, weights: dict[str, Tensor], workload: Workload) -> Workload:
+    step = bind_step(artifact, info, weights, workload)
+    step.logits()
+    return replace(workload, choices=step.expert_choices())
 
 
 def format_name(graph: Graph) -> str:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from adamk.artifact.formats import WeightFormat
 from adamk.artifact.graph import Graph
+from adamk.bench.stacks import CodeStack, DenseStack
 from adamk.runtime.packing import unpack, unpack_codes
 
 _INNER_TILES = 8
@@ -56,6 +57,7 @@ class ByteMatrix:
 
 
 Matrix = Tensor | Int4Matrix | ByteMatrix
+Operand = Matrix | DenseStack | CodeStack
 
 
 def times(x: Tensor, matrix: Matrix) -> Tensor:

@@ -12,7 +12,7 @@ from adamk.artifact.graph import PACKED_COPY
 from adamk.artifact.quantised import unquantised
 from adamk.bench.text import Sample
 from adamk.bench.upstream import Upstream
-from adamk.checkpoint.accounting import Stored, find_tensors, scheme_in
+from adamk.checkpoint.accounting import Stored, find_tensors, plain_experts, scheme_in
 from adamk.checkpoint.compare import require_same_model
 from adamk.checkpoint.config import canonical_config
 from adamk.checkpoint.folder import Folder
@@ -50,10 +50,13 @@ def original_model(
     """The model before quantisation, which is read from the folder as it runs. None if the folder's is quantised."""
     plain = {name.removesuffix(PACKED_COPY): each for name, each in stored.items() if isinstance(each, StoredTensor)}
     graph, reader = unquantised(artifact.graph), Reader(folder, device)
-    if graph.tensors().keys() - plain.keys():
+    stacks = {name: experts for name, each in stored.items() if (experts := plain_experts(each))}
+    if graph.tensors().keys() - {*plain, *stacks}:
         return None
 
     def read(name: str, dtype: torch.dtype) -> Tensor:
+        if name in stacks:
+            return reader.read_stacks([stacks[name]], torch_dtype(graph.dtype))[0].to(dtype)
         return reader.read([plain[name]], torch_dtype(graph.dtype))[0].to(dtype)
 
     return Upstream.streamed(artifact.model_config, graph, device, read, artifact.max_context)

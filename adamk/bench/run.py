@@ -13,7 +13,7 @@ from adamk.bench.prepare import prepare
 from adamk.bench.row import Row
 from adamk.bench.suite import Case
 from adamk.compiler import Progress
-from adamk.errors import AdamkError
+from adamk.errors import AdamkError, DoesNotFitError
 from adamk.runtime.host import check_host
 from adamk.spec import Deployment
 
@@ -28,6 +28,7 @@ class _Job:
     must: float | None = None
     aim: float | None = None
     lead: float | None = None
+    large: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Run:
     def suite(self, cases: Sequence[Case]) -> None:
         deployments = [local_deployment(case.overrides, case.context, self.device) for case in cases]
         jobs = [
-            _Job(case.name, deployment, case.context, case.must, case.aim, case.lead)
+            _Job(case.name, deployment, case.context, case.must, case.aim, case.lead, case.large)
             for case, deployment in zip(cases, deployments, strict=True)
         ]
         self._side_by_side(jobs, "random", self.baselines)
@@ -70,6 +71,9 @@ class Run:
         bench = Bench(self.device, baselines, self.progress)
         failures = []
         for job, artifact in zip(jobs, built, strict=True):
+            if job.large and isinstance(artifact, DoesNotFitError):
+                self.progress.note(f"{job.name} is skipped, as this card cannot hold it: {artifact}")
+                continue
             try:
                 if isinstance(artifact, AdamkError):
                     raise artifact

@@ -1,13 +1,14 @@
 """A workload's step as the product runs it: by the megakernel on a GPU, by the interpreter on a CPU."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.kernel import KernelInfo
+from adamk.bench.routed import Routed
 from adamk.bench.workload import Workload
 from adamk.errors import CheckError
 from adamk.runtime.batch import Row
@@ -23,6 +24,9 @@ class Step(Protocol):
 
     def logits(self) -> Tensor:
         """Runs a step to its end, and raises CheckError if it or an earlier one went wrong."""
+
+    def expert_choices(self) -> Tensor:
+        """Those of a mixture's last step, [layers, batch, top]."""
 
 
 def bind_step(artifact: Artifact, info: KernelInfo, weights: Mapping[str, Tensor], workload: Workload) -> Step:
@@ -52,6 +56,9 @@ class KernelStep:
             raise CheckError(f"The megakernel chose the tokens {chosen}, but its own logits favour {best}.")
         return kernel.logits.clone()
 
+    def expert_choices(self) -> Tensor:
+        return cast(Routed, self._kernel).expert_choices().clone()
+
 
 class InterpretedStep:
     def __init__(self, weights: Mapping[str, Tensor], workload: Workload) -> None:
@@ -64,3 +71,6 @@ class InterpretedStep:
 
     def logits(self) -> Tensor:
         return self.launch()
+
+    def expert_choices(self) -> Tensor:
+        return self._interpreter.expert_choices()

@@ -19,6 +19,8 @@ class Case:
     aim: float | None = None
     lead: float | None = None
     """As in `Row`."""
+    large: bool = False
+    """Its targets are for an H200. A card that cannot hold it skips it."""
 
 
 _L20_PATH = ("gpu.code_path=cp.async", "gpu.smem_bytes=101376")
@@ -40,6 +42,9 @@ SUITE = (
     Case("qwen3-1.7b-w4a16", ("+model=qwen3-1.7b", _W4A16), 512, 0.60, 0.78, lead=1.5),
     Case("qwen2.5-1.5b-w4a16", ("+model=qwen2.5-1.5b", _W4A16), 512, 0.56, 0.75, lead=1.5),
     Case("qwen3-1.7b-w4a16-batch16", ("+model=qwen3-1.7b", _W4A16, "batch=16"), 512, 0.50, 0.70),
+    Case("falcon7b", ("+model=falcon7b",), 512, 0.90, 0.96, lead=1),
+    Case("falcon40b", ("+model=falcon40b",), 512, 0.88, 0.96, lead=1, large=True),
+    Case("gemma2-2b", ("+model=gemma2-2b",), 512, 0.85, 0.93, lead=1),
 )
 
 

@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from inspect import signature
 from typing import Any
 
@@ -13,7 +14,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from adamk.artifact.graph import PACKED_COPY, Graph
 from adamk.artifact.quantised import HEAD
+from adamk.bench.following import Following
 from adamk.bench.precision import without_tf32
+from adamk.checkpoint.experts import FUSED
 from adamk.checkpoint.longrope import settle_longrope
 from adamk.errors import CheckError
 from adamk.runtime import Engine
@@ -44,13 +47,17 @@ class Upstream:
         """`max_context` is the artifact's, which matters only to longrope."""
         sample = next(iter(weights.values()))
         self._device, self._dtype = sample.device, sample.dtype
-        self._read = read or (lambda name, dtype: weights[name].to(dtype))
+        self._read = read or partial(_converted, weights)
+        self._parts = _fused_experts(weights)
+        if self._parts:
+            weights = _with_fused(weights, self._parts)
         settings = AutoConfig.for_model(
             **copy.deepcopy({key: config[key] for key in config if key != "quantization_config"})
         )
         settle_longrope(settings, max_context)
         # Of transformers' backends, only the eager one has a soft cap in every version.
         options = {"attn_implementation": "eager"} if getattr(settings, "attn_logit_softcapping", None) else {}
+        options |= {"experts_implementation": "eager"} if self._parts else {}  # It copies no weights, in any type.
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(settings, dtype=sample.dtype, trust_remote_code=False, **options)  # type: ignore[no-untyped-call]
         self._model = model.eval()
@@ -95,17 +102,21 @@ class Upstream:
             logits: Tensor = self._model(torch.tensor(windows, device=self._device), use_cache=False).logits
         return logits
 
-    def forward(self, token_ids: Sequence[int], last: int, float32: bool) -> Forward:
+    def forward(
+        self, token_ids: Sequence[int], last: int, float32: bool, following: Following | None = None
+    ) -> Forward:
         """One pass over all the tokens, with the logits that follow each of the `last` ones."""
         ids = torch.tensor([token_ids], device=self._device)
         cache = DynamicCache()  # without a config, it keeps what has left a window too
-        with self._running(float32):
+        with self._running(float32), following.at(0) if following else nullcontext():
             logits = self._logits(ids, cache, last)
         layers: list[Any] = cache.layers
         keys, values = tuple(layer.keys[0] for layer in layers), tuple(layer.values[0] for layer in layers)
         return Forward(logits[0].float(), keys, values)
 
-    def logits_at(self, token_ids: Sequence[int], positions: Sequence[int], float32: bool) -> Tensor:
+    def logits_at(
+        self, token_ids: Sequence[int], positions: Sequence[int], float32: bool, following: Following | None = None
+    ) -> Tensor:
         """What follows each of the ascending `positions`. It goes in pieces, so a long text takes little memory."""
         cache, found = DynamicCache(), []
         with self._running(float32):
@@ -113,7 +124,8 @@ class Upstream:
                 ids = torch.tensor([token_ids[first : first + _PIECE_TOKENS]], device=self._device)
                 kept = [position - first for position in positions if 0 <= position - first < _PIECE_TOKENS]
                 keep = torch.tensor(kept or [0], device=self._device)
-                logits = self._logits(ids, cache, keep)
+                with following.at(first) if following else nullcontext():
+                    logits = self._logits(ids, cache, keep)
                 found.append(logits[0, : len(kept)].float())
         return torch.cat(found)
 
@@ -130,7 +142,9 @@ class Upstream:
         def lend(module: nn.Module, *_: object) -> None:
             for parameter in module.parameters(recurse=False):
                 resting[parameter] = parameter.data
-                parameter.data = self._read(self._names[parameter], dtype)
+                name = self._names[parameter]
+                parts = [self._read(part, dtype) for part in self._parts.get(name, [name])]
+                parameter.data = torch.cat(parts, dim=1) if parts[1:] else parts[0]
 
         def restore(module: nn.Module, *_: object) -> None:
             for parameter in module.parameters(recurse=False):
@@ -141,6 +155,27 @@ class Upstream:
                 hooks.enter_context(module.register_forward_pre_hook(lend))
                 hooks.enter_context(module.register_forward_hook(restore, always_call=True))
             yield
+
+
+def _converted(weights: Mapping[str, Tensor], name: str, dtype: torch.dtype) -> Tensor:
+    return weights[name].to(dtype)
+
+
+def _fused_experts(weights: Mapping[str, Tensor]) -> dict[str, list[str]]:
+    """The stacks that make up each of transformers' tensors of experts."""
+    stems = {name.rsplit(".", 2)[0] for name, tensor in weights.items() if tensor.ndim == 3}
+    return {
+        f"{stem}.{name}": [f"{stem}.{it}.weight" for it in parts] for stem in stems for name, parts in FUSED.items()
+    }
+
+
+def _with_fused(weights: Mapping[str, Tensor], fused: Mapping[str, Sequence[str]]) -> dict[str, Tensor]:
+    """In place of the stacks, tensors that have only the shape and the type."""
+    found = dict(weights)
+    for name, parts in fused.items():
+        first, *_ = (found.pop(part) for part in parts)
+        found[name] = first.new_empty(()).expand(len(first), len(parts) * first.shape[1], first.shape[2])
+    return found
 
 
 def _adopt(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[Tensor, str]:

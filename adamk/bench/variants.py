@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 from random import Random
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
+from adamk.bench.following import Following
 from adamk.bench.precision import distance, same_bits
+from adamk.bench.routed import Routed
 from adamk.bench.upstream import Upstream
 from adamk.bench.verify import LogitsCheck
 from adamk.runtime import Engine
@@ -63,23 +66,42 @@ def check_variants(engine: Engine, decoder: Decoder) -> list[tuple[Case, LogitsC
     text = Random(1).choices(range(engine.graph.vocabulary), k=max(case.longest for case in cases))
     positions = sorted({position for case in cases for position in case.positions})
     model = Upstream.of(engine)
+    if engine.graph.route:
+        return [(case, _check_mixture(engine, decoder, model, case, text)) for case in cases]
     exact, rounded = (model.logits_at(text, positions, float32) for float32 in (True, False))
     checks = []
     for case in cases:
-        logits, again = (_decode(engine, decoder, case, text) for _ in range(2))
+        logits, again = (_decode(engine, decoder, case, text)[0] for _ in range(2))
         own = [positions.index(position) for position in case.positions]
         distances = distance(logits, exact[own]), distance(rounded[own], exact[own])
         checks.append((case, LogitsCheck(case.starts[-1], case.steps, *distances, same_bits(logits, again))))
     return checks
 
 
-def _decode(engine: Engine, decoder: Decoder, case: Case, text: Sequence[int]) -> Tensor:
-    """Logits in the order of `case.positions`."""
-    cache = engine.cache
+def _check_mixture(engine: Engine, decoder: Decoder, model: Upstream, case: Case, text: Sequence[int]) -> LogitsCheck:
+    """A token may go to other experts in each row, so here every row has a pass of the reference to itself."""
+    (logits, choices), (again, _) = (_decode(engine, decoder, case, text) for _ in range(2))
+    prompt, decoded = choices[: -case.steps], choices[-case.steps :]
+    rows = []
+    for row, start in enumerate(case.starts):
+        own = torch.cat([*(it[:, :start] for it in prompt), *(it[:, row, None] for it in decoded)], dim=1)
+        positions, following = range(start, start + case.steps), Following(own)
+        rows.append([model.logits_at(text[: positions.stop], positions, wide, following) for wide in (False, True)])
+    rounded, exact = (torch.stack(each, dim=1).flatten(0, 1) for each in zip(*rows, strict=True))
+    distances = distance(logits, exact), distance(rounded, exact)
+    return LogitsCheck(case.starts[-1], case.steps, *distances, same_bits(logits, again))
+
+
+def _decode(engine: Engine, decoder: Decoder, case: Case, text: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
+    """Logits in the order of `case.positions`. For a mixture, also the experts of the prompt and of each step."""
+    cache, choices = engine.cache, []
     width = -(-engine.artifact.max_context // cache.page_tokens)
     tables = [range(row * width, (row + 1) * width) for row in range(case.batch)]
     if prompt := text[: case.starts[-1]]:
-        Interpreter(engine.graph, engine.weights, cache).forward([Row(prompt, 0, tables[-1])])
+        prefill = Interpreter(engine.graph, engine.weights, cache)
+        prefill.forward([Row(prompt, 0, tables[-1])])
+        if engine.graph.route:
+            choices.append(prefill.expert_choices())
     slots = torch.arange(width * cache.page_tokens, device=cache.device).view(width, 1, cache.page_tokens, 1)
     # Every row takes its prompt from the longest. What lies beyond is NaN, so that a stray read or a lost write shows.
     unwritten = slots >= torch.tensor(case.starts, device=cache.device).view(-1, 1, 1, 1, 1)
@@ -90,4 +112,9 @@ def _decode(engine: Engine, decoder: Decoder, case: Case, text: Sequence[int]) -
         [Row([text[start + step]], start + step, pages) for start, pages in zip(case.starts, tables, strict=True)]
         for step in range(case.steps)
     )
-    return torch.cat([decoder.step(rows) for rows in steps])
+    logits = []
+    for step in steps:
+        logits.append(decoder.step(step))
+        if engine.graph.route:
+            choices.append(cast(Routed, decoder).expert_choices())
+    return torch.cat(logits), choices

@@ -4,18 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 from random import Random
-from typing import Literal
+from typing import Literal, cast
 
 import torch
+from torch import Tensor
 
+from adamk.bench.following import Following
 from adamk.bench.precision import distance, same_bits
+from adamk.bench.routed import Routed, RoutedInterpreter, RoutedKernels
 from adamk.bench.steps import bind_step
 from adamk.bench.timing import each_ms
 from adamk.bench.upstream import Upstream
 from adamk.bench.workload import random_workload
 from adamk.errors import InputError
 from adamk.runtime import Engine
-from adamk.runtime.decoders import Decoder, InterpretedDecoder, KernelDecoder
+from adamk.runtime.batch import Row
+from adamk.runtime.decoders import Decoder
 from adamk.runtime.interpreter import Interpreter
 from adamk.runtime.megakernel import Megakernel
 
@@ -87,8 +91,8 @@ def decoder_of(engine: Engine) -> Decoder:
     """Like the engine's own, for steps that no call of `generate` would make."""
     artifact, weights, cache = engine.artifact, engine.weights, engine.cache
     if cache.device.type != "cuda":
-        return InterpretedDecoder(Interpreter(engine.graph, weights, cache))
-    return KernelDecoder(
+        return RoutedInterpreter(Interpreter(engine.graph, weights, cache))
+    return RoutedKernels(
         artifact.kernels,
         lambda info: Megakernel(info, artifact.read(info.cubin), engine.graph, weights, cache.keys, cache.values),
         cache.device,
@@ -107,13 +111,27 @@ def check_tokens(engine: Engine) -> tuple[list[int], list[int]]:
     return tokens[:prompt], tokens[prompt:]
 
 
+def teacher_forced(engine: Engine, prompt: list[int], forced: list[int]) -> tuple[Tensor, Following | None]:
+    """As the engine's `teacher_force`. For a mixture, also the experts that each token went to."""
+    if not engine.graph.route:
+        return engine.teacher_force(prompt, forced), None
+    prefill, decoder = Interpreter(engine.graph, engine.weights, engine.cache), decoder_of(engine)
+    pages = range(-(-engine.artifact.max_context // engine.cache.page_tokens))
+    prefill.forward([Row(prompt, 0, pages)])
+    logits, choices = [], [prefill.expert_choices()]
+    for position, token in enumerate(forced, len(prompt)):
+        logits.append(decoder.step([Row([token], position, pages)]))
+        choices.append(cast(Routed, decoder).expert_choices())
+    return torch.cat(logits), Following(torch.cat(choices, dim=1))
+
+
 def check_logits(engine: Engine) -> LogitsCheck:
     """Decodes forced tokens, and compares with the transformers model on the engine's own weights."""
     prompt, forced = check_tokens(engine)
-    logits = engine.teacher_force(prompt, forced)
+    logits, following = teacher_forced(engine, prompt, forced)
     repeatable = same_bits(logits, engine.teacher_force(prompt, forced))
     model = Upstream.of(engine)
-    exact, rounded = (model.forward(prompt + forced, len(forced), float32).logits for float32 in (True, False))
+    rounded, exact = (model.forward(prompt + forced, len(forced), wide, following).logits for wide in (False, True))
     return LogitsCheck(len(prompt), len(forced), distance(logits, exact), distance(rounded, exact), repeatable)
 
 

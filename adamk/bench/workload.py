@@ -1,6 +1,7 @@
 """The input of a measured step: full rows of random keys and values, in shuffled pages."""
 
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -21,6 +22,8 @@ class Workload:
     tokens: Tensor
     lengths: Tensor
     tables: Tensor
+    choices: Tensor | None = None
+    """The experts that the measured step chose, [layers, batch, top]. The reference and the baselines use the same."""
 
     @property
     def batch(self) -> int:
@@ -29,6 +32,11 @@ class Workload:
     @property
     def device(self) -> torch.device:
         return self.tokens.device
+
+    @property
+    def experts(self) -> float | None:
+        """How many different ones a layer reads, on average."""
+        return None if self.choices is None else fmean(len(set(it)) for it in self.choices.flatten(1).tolist())
 
     def in_view(self, layer: int) -> tuple[Tensor, Tensor]:
         """Contiguous copies of the keys and values that a layer sees: [batch, kv_heads, tokens, head_dim]."""
@@ -54,4 +62,5 @@ def random_workload(graph: Graph, cache: PagedCache, batch: int, context: int, m
     tables = torch.randperm(pages, generator=shuffle)[: batch * row_pages].view(batch, row_pages)
     tokens = torch.randint(graph.vocabulary, (batch,), generator=shuffle)
     lengths = torch.full((batch,), context)
-    return Workload(graph, cache, context, *(tensor.to(device, torch.int32) for tensor in (tokens, lengths, tables)))
+    tokens, lengths, tables = (tensor.to(device, torch.int32) for tensor in (tokens, lengths, tables))
+    return Workload(graph, cache, context, tokens, lengths, tables)

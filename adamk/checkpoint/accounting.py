@@ -78,6 +78,11 @@ def match_tensors(
     }
 
 
+def plain_experts(stored: Stored | None) -> list[StoredTensor]:
+    """The matrices of a stack that is not stored quantised."""
+    return [it for it in stored.experts if isinstance(it, StoredTensor)] if isinstance(stored, StoredStack) else []
+
+
 def _stack(experts: Mapping[str, StoredTensor | StoredMatrix], label: str) -> StoredStack:
     one_storage({name: it.storage if isinstance(it, StoredMatrix) else None for name, it in experts.items()}, label)
     return StoredStack(cast(tuple[StoredTensor, ...] | tuple[StoredMatrix, ...], tuple(experts.values())))

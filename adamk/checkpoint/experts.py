@@ -13,8 +13,9 @@ from adamk.errors import InputError
 # Mixtral was published under other names than transformers has for it now.
 _OLD_BLOCK = "block_sparse_moe"
 _OLD_MATRICES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
-_FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(|_scale_inv)")
-_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_FUSED_NAME = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(|_scale_inv)")
+FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+"""The matrices whose rows follow one another in each expert of a fused tensor."""
 
 
 class _Shaped(Protocol):
@@ -62,10 +63,10 @@ def unfused(graph: Graph, tensors: Mapping[str, T], label: str, cut: Callable[[T
     """With each fused tensor in its experts' matrices. `cut` takes a tensor, an expert, a part and their count."""
     found, shapes = dict(tensors), stacks_of(graph)
     for name, tensor in tensors.items() if shapes else ():
-        if not (fused := _FUSED.fullmatch(name)):
+        if not (fused := _FUSED_NAME.fullmatch(name)):
             continue
         stem, matrix, suffix = fused.groups()
-        parts = _PARTS[matrix]
+        parts = FUSED[matrix]
         experts, rows, columns = next(shape for it, shape in shapes.items() if it.endswith(f".{parts[0]}.weight"))
         shape, needed = list(tensor.shape), [experts, len(parts) * rows, columns]
         # Scales are checked against the settings once they are apart.

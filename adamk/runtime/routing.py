@@ -28,8 +28,13 @@ def route_to(chosen: Tensor, scores: Tensor, normalise: bool) -> Tensor:
     return torch.cat((chosen.float(), weights), dim=1)
 
 
-def followed(given: Tensor, x: Tensor, router: Tensor, scores: Tensor, layer: int) -> Tensor:
-    """`given` is `[tokens, top]`, and `scores` are x times the router. Raises CheckError unless it is a near-tie."""
+def followed(
+    given: Tensor, x: Tensor, router: Tensor, scores: Tensor, layer: int, noise: Tensor | None = None
+) -> Tensor:
+    """`given` is `[tokens, top]`, and `scores` are x times the router. Raises CheckError unless it is a near-tie.
+
+    `noise` is a gap that rounding is known to explain, for each token.
+    """
     chosen, scores = given.to(scores.device, torch.long), scores.float()
     ascending = chosen.sort(-1).values
     valid = (ascending[:, 0] >= 0) & (ascending[:, -1] < len(router)) & (ascending.diff() > 0).all(-1)
@@ -43,12 +48,13 @@ def followed(given: Tensor, x: Tensor, router: Tensor, scores: Tensor, layer: in
     unrelated = x.float().norm(dim=-1) * router.float().square().mean().sqrt()
     spread = torch.maximum(scores.std(-1, correction=0), unrelated)
     lowest, passed_over = scores.gather(1, chosen).amin(-1), scores.scatter(1, chosen, -torch.inf).amax(-1)
-    gaps = (passed_over - lowest - _TWO_ROUNDINGS * lowest.abs()) / spread
-    if (wrong := gaps > NEAR_TIE).any():
+    allowed = NEAR_TIE * spread + _TWO_ROUNDINGS * lowest.abs()
+    gaps, allowed = passed_over - lowest, allowed if noise is None else torch.maximum(allowed, noise)
+    if (wrong := gaps > allowed).any():
         token = int(wrong.int().argmax())
         raise CheckError(
             f"In layer {layer}, token {token} went to the experts {chosen[token].tolist()}, but the reference chooses "
             f"{highest(scores, chosen.shape[1])[token].tolist()}. That is no near-tie: the scores are "
-            f"{gaps[token]:.2f} standard deviations apart, and rounding explains {NEAR_TIE}."
+            f"{gaps[token]:.3g} apart, and rounding explains {allowed[token]:.3g}."
         )
     return chosen

@@ -10,7 +10,7 @@ from torch import Tensor
 from adamk.artifact.formats import WeightFormat
 from adamk.artifact.graph import Graph
 from adamk.artifact.quantised import orderings
-from adamk.checkpoint.accounting import Stored
+from adamk.checkpoint.accounting import Stored, plain_experts
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.headers import StoredTensor
 from adamk.checkpoint.quantisation.matrices import StoredMatrix, StoredStack
@@ -48,7 +48,7 @@ def stream_weights(
     for name in plain.keys() & columns.keys():
         weights[name] = weights[name].index_select(-1, columns[name])
 
-    if stacks := {name: it for name in wanted if name not in formats and (it := _plain_experts(stored.get(name)))}:
+    if stacks := {name: it for name in wanted if name not in formats and (it := plain_experts(stored.get(name)))}:
         weights |= zip(stacks, reader.read_stacks(list(stacks.values()), dtype), strict=True)
 
     def keep(name: str, matrix: StoredMatrix, parts: Mapping[str, Tensor]) -> None:
@@ -73,10 +73,6 @@ def stream_weights(
     for batch in _batches(jobs, _WAITING_BYTES.get(device.type, 0)):
         _run(reader, batch)
     return {name: weights[name] for name in wanted}
-
-
-def _plain_experts(stored: Stored | None) -> list[StoredTensor]:
-    return [it for it in stored.experts if isinstance(it, StoredTensor)] if isinstance(stored, StoredStack) else []
 
 
 def _parts(matrix: StoredMatrix) -> dict[str, StoredTensor]:

@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 import adamk
 from adamk.errors import UnavailableError
 from tests.gpu.cut_smollm2 import HUB_ID, cut
-from tests.models import FAMILIES, OTHER_FAMILIES, save_tiny
+from tests.models import FAMILIES, MIXTURES, OTHER_FAMILIES, save_tiny
 from tests.quantised import write_awq, write_gptq
 
 VALUES = "values.safetensors"
@@ -58,6 +58,7 @@ FULL_SIZE = {
 }
 TINY = {f"{family}-{dtype}": Recipe(family=family, dtype=dtype) for family in FAMILIES for dtype in DTYPES}
 TINY |= {f"{family}-bf16": Recipe(family=family) for family in OTHER_FAMILIES}
+TINY |= {f"{family}-{dtype}": Recipe(family=family, dtype=dtype) for family in MIXTURES for dtype in DTYPES}
 _SHORT = "batch.max_context=512"
 _W4A16 = ("model.quantization=w4a16", _SHORT)
 PACKED = {
@@ -69,7 +70,15 @@ PACKED = {
     "packed-smollm2-gptq": Recipe((_SHORT,), cut=True, convert=partial(write_gptq, ordered=True)),
     "packed-smollm2-awq": Recipe((_SHORT,), cut=True, convert=partial(write_awq, group=64)),
 }
+_FOUR_LAYERS = "model.architecture.num_hidden_layers=4"
+EXPERTS = {
+    "qwen3-30b-a3b-4-layers": Recipe(("+model=qwen3-30b-a3b", _FOUR_LAYERS, _SHORT)),
+    "mixtral-4-layers": Recipe(("+model=mixtral", _FOUR_LAYERS, _SHORT)),
+    "packed-qwen3-30b-a3b-4-layers": Recipe(("+model=qwen3-30b-a3b", _FOUR_LAYERS, *_W4A16)),
+}
 RECIPES = {
+    **EXPERTS,
+    "qwen3-moe-batches": Recipe(("batch.sizes=[2,8]", "slo.ttft_ms=1000", "slo.prompt_tokens=100"), "qwen3-moe"),
     "packed-qwen2.5-1.5b-batch16": Recipe(("+model=qwen2.5-1.5b", *_W4A16, "batch=16", "slo.ttft_ms=100")),
     **PACKED,
     **FULL_SIZE,
@@ -110,7 +119,7 @@ def _build(recipe, gpu, folder: Path):
         overrides = tuple({word.partition("=")[0]: word for word in (*gpu, *overrides)}.values())
     try:
         if recipe.family:
-            config = (FAMILIES | OTHER_FAMILIES)[recipe.family]
+            config = (FAMILIES | OTHER_FAMILIES | MIXTURES)[recipe.family]
             weights = str(save_tiny(folder / "checkpoint", config, dtype=DTYPES[recipe.dtype]))
             overrides += (f"model.source={weights}", f"model.dtype={recipe.dtype}")
         if recipe.cut:

@@ -16,13 +16,13 @@ from adamk.artifact.store import open_artifact
 from adamk.bench.card import spec_of
 from adamk.bench.precision import distance
 from adamk.bench.upstream import Upstream
-from adamk.bench.verify import MAX_RATIO, check_logits, check_tokens
+from adamk.bench.verify import MAX_RATIO, check_logits, check_tokens, teacher_forced
 from adamk.cli.main import main
 from adamk.runtime.host import describe, select_device
 from adamk.runtime.reference import Dequantised
 from adamk.runtime.weights import random_weights
 from tests.gpu.host_memory import peak_growth_bytes
-from tests.gpu.model_builds import FULL_SIZE, PACKED, TINY, VALUES, build_all, unpack
+from tests.gpu.model_builds import EXPERTS, FULL_SIZE, PACKED, TINY, VALUES, build_all, unpack
 
 pytestmark = pytest.mark.gpu
 
@@ -66,7 +66,8 @@ def cache_distances(engine):
     prompt, forced = check_tokens(engine)
     decoded = slice(len(prompt), len(prompt) + len(forced))
     model = Upstream.of(engine)
-    exact, rounded = (model.forward(prompt + forced, 1, float32) for float32 in (True, False))
+    _, following = teacher_forced(engine, prompt, forced)
+    rounded, exact = (model.forward(prompt + forced, 1, float32, following) for float32 in (False, True))
     distances = {}
     for kind in ("keys", "values"):
         # A lone sequence takes the first pages, in order.
@@ -80,7 +81,7 @@ def cache_distances(engine):
     return distances
 
 
-@using(*FULL_SIZE, "real-smollm2", *TINY, *PACKED)
+@using(*FULL_SIZE, "real-smollm2", *TINY, *PACKED, *EXPERTS)
 def test_logits_and_cache_match_transformers(built, request):
     engine = adamk.load(built.path, built.weights, DEVICE)
     for pages in (*engine.cache.keys, *engine.cache.values):
@@ -123,6 +124,13 @@ def test_verify_passes_a_full_batch_and_times_its_prefill(built, capsys):
     assert {variant["batch"] for variant in result["variants"]} == {16}
 
 
+@using("qwen3-moe-batches")
+def test_verify_passes_a_mixtures_batches_and_times_its_prefill(built, capsys):
+    code, result = command(capsys, "verify", built)
+    assert code == 0, result
+    assert {variant["batch"] for variant in result["variants"]} == {2, 8}
+
+
 @using("llama7b-cp.async")
 def test_the_l20s_path_keeps_to_its_budget(built):
     (kernel,) = open_artifact(built.path).kernels
@@ -146,7 +154,7 @@ def test_run_picks_the_tokens_that_teacher_forcing_does(built, capsys):
     assert logits.max() - logits[tokens[0]] <= 0.1 * logits.std()
 
 
-@using("qwen3-bf16")
+@using("qwen3-bf16", "qwen3-moe-bf16", "mixtral-bf16")
 def test_bench_gives_a_row_that_counts(built, capsys):
     code, result = command(capsys, "bench", built, "--context", "100", "--no-baseline")
     assert code == 0, result

@@ -5,7 +5,7 @@ mixture that is recognised gets a node for every op, with the op attached, befor
 """
 
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
@@ -59,10 +59,10 @@ def _mark(step: Step, total: Node, parts: Node, weights: Node) -> None:
         reader.replace_input_with(value, made[half_number])
 
     stack = Weight(f"{down_stack.name}.weight", down_stack.shape)
-    found: Match | NearMiss = Match("expert_sum", (gated, route), (stack,))
+    summed: Match | NearMiss = Match("expert_sum", (gated, route), (stack,))
     if _has_shared_experts(step, total, source.root):
-        found = NearMiss("shared experts beside the routed ones", found.inputs)
-    total.replace_all_uses_with(_insert(step, total, shape_of(total), found))
+        summed = NearMiss("shared experts beside the routed ones", summed.inputs)
+    total.replace_all_uses_with(_insert(step, total, shape_of(total), summed))
 
 
 def _insert(step: Step, before: Node, shape: tuple[int, ...], found: Match | NearMiss) -> Node:
@@ -139,7 +139,7 @@ def _normalised(node: Node) -> Node | None:
             match call(total):
                 case ("sum", same, [-1 | 1], True, _) if same is values:
                     node.target = torch.ops.aten.div.Tensor
-                    return values
+                    return cast(Node, values)
     return None
 
 

@@ -1,0 +1,124 @@
+"""Benchmarks and `verify` for the models that are not built like a Llama."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import adamk
+from adamk.artifact.cost import step_bytes
+from adamk.artifact.store import open_artifact
+from adamk.bench import measure, run
+from adamk.bench.baseline import TorchStep
+from adamk.bench.precision import distance
+from adamk.bench.quality import open_original, original_model
+from adamk.bench.reference import float32_logits
+from adamk.bench.steps import InterpretedStep
+from adamk.bench.suite import Case
+from adamk.bench.variants import check_variants
+from adamk.bench.verify import check_logits, decoder_of
+from adamk.checkpoint.config import canonical_config
+from adamk.compiler import Progress
+from adamk.errors import CheckError, DoesNotFitError, InputError
+from adamk.runtime import twins
+from adamk.runtime.plugins.fit import Host, check_host
+from adamk.runtime.weights import random_weights
+from tests.bench.samples import workload_of, write_artifact
+from tests.graphs import decoder, mixture, packed
+from tests.mixtures import published_tensors, write_checkpoint
+from tests.models import MIXTURES, OTHER_FAMILIES, tiny_model
+from tests.passes.capture.harness import capture_config
+
+CPU = torch.device("cpu")
+CONFIGS = OTHER_FAMILIES | MIXTURES
+
+
+def artifact_of(family, folder, form=None, **options):
+    graph = capture_config(CONFIGS[family]).graph
+    graph = packed(graph, form, gate=None) if form else graph
+    return open_artifact(write_artifact(folder, graph, canonical_config(CONFIGS[family], family), **options))
+
+
+@pytest.fixture
+def known_rate(monkeypatch):
+    monkeypatch.setattr(measure, "read_bytes_per_ms", lambda device: 1e6)
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_each_family_gives_rows_that_count(family, tmp_path, known_rate):
+    artifact = artifact_of(family, tmp_path, sizes=(1, 8))
+    one, eight = measure.Bench(CPU, True, Progress()).rows(artifact, "random", 40)
+    for row in (one, eight):
+        assert row.baselines and not row.baseline_failures and not row.faults
+    assert one.limit_ms == step_bytes(artifact.graph, 1, 40) / 1e6
+    # A benchmark knows which experts its rows chose.
+    assert (eight.limit_ms > step_bytes(artifact.graph, 8, 40) / 1e6) == (family in MIXTURES)
+
+
+@pytest.mark.parametrize("batch", [1, 5])
+@pytest.mark.parametrize("form", [None, "int4/g32/asym/fp16", "int8/g128/sym/fp16", "fp8/row/sym/fp32"])
+def test_the_baseline_of_a_mixture_is_right_and_compiles_whole(form, batch):
+    graph = mixture(decoder(hidden=72, inner=128), normalise=int(batch == 1))
+    graph = packed(graph, None, gate_proj=form, up_proj=form, down_proj=form)
+    weights = {name: it.float() if it.is_floating_point() else it for name, it in random_weights(graph, "cpu").items()}
+    workload = workload_of(graph, batch, dtype=torch.float32)
+    expected = float32_logits(weights, workload)
+    step, rounds = InterpretedStep(weights, workload), "int4" in str(form)
+    assert distance(step.logits(), expected) < 1e-5
+    if rounds:  # With 4 bits a baseline is bf16, and may settle a near-tie otherwise.
+        workload = replace(workload, choices=step.expert_choices())
+    compiler = {"backend": "eager"} if batch == 1 and "int8" not in str(form) else {}
+    logits, _ = TorchStep(weights, workload).bind(**compiler)()
+    assert distance(logits, expected) < (0.02 if rounds else 1e-5)
+
+
+def test_the_reference_rejects_choices_that_are_no_near_tie():
+    graph = mixture(decoder())
+    weights, workload = random_weights(graph, "cpu"), workload_of(graph)
+    step = InterpretedStep(weights, workload)
+    step.logits()
+    with pytest.raises(CheckError, match="no near-tie"):
+        float32_logits(weights, replace(workload, choices=(step.expert_choices() + 1) % 8))
+
+
+@pytest.mark.parametrize(("family", "form"), [("mixtral", None), ("qwen3-moe", None), ("mixtral", "int4/g32/sym/fp16")])
+def test_verify_passes_a_sound_mixture(family, form, tmp_path):
+    artifact = artifact_of(family, tmp_path, form, sizes=(4,), max_context=80)
+    engine = adamk.load(artifact, published_tensors(CONFIGS[family]), "cpu")
+    ((_, variant),) = check_variants(engine, decoder_of(engine))
+    for check in (check_logits(engine), variant):
+        assert not check.faults
+        assert 0 < check.transformers_distance < 0.03  # One that routed by itself would be further, and allow more.
+
+
+def test_verify_finds_wrong_choices_and_wrong_weights(tmp_path, monkeypatch):
+    engine = adamk.load(artifact_of("qwen3-moe", tmp_path, max_context=20), "random", "cpu")
+    with monkeypatch.context() as patch, pytest.raises(CheckError, match="no near-tie"):
+        patch.setattr(twins, "highest", lambda scores, top: scores.topk(top + 1).indices[:, 1:])
+        check_logits(engine)
+    route_to = twins.route_to
+    monkeypatch.setattr(twins, "route_to", lambda *given: route_to(*given) * torch.tensor([1, 1, 1, 1.1, 1.1, 1.1]))
+    assert check_logits(engine).faults
+
+
+def test_the_original_of_a_packed_mixture_is_read_from_its_folder(tmp_path):
+    config, artifact = CONFIGS["mixtral"], artifact_of("mixtral", tmp_path, "int4/g32/sym/fp16")
+    folder = write_checkpoint(tmp_path / "original", config, published_tensors(config))
+    original = original_model(artifact, *open_original(artifact, folder), CPU)
+    model = tiny_model(config)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    assert distance(original.all_logits([[5, 6, 7]]), model(torch.tensor([[5, 6, 7]])).logits.detach()) < 1e-5
+
+
+def test_the_plugins_decline_a_mixture(tmp_path):
+    with pytest.raises(InputError, match="a mixture of experts, which the engine plugins do not serve"):
+        check_host(artifact_of("mixtral", tmp_path), Host(CPU, torch.bfloat16, 64))
+
+
+def test_a_suite_says_when_it_skips_a_model_that_the_card_cannot_hold(monkeypatch, known_rate):
+    monkeypatch.setattr(run, "prepare", lambda *_: [DoesNotFitError("It needs 79 GiB.")])
+    progress, notes = Progress(), []
+    monkeypatch.setattr(type(progress), "note", lambda _, text: notes.append(text))
+    run.Run(CPU, False, progress, notes.append).suite([Case("huge", ("+model=smollm2",), 40, 0.5, large=True)])
+    assert notes == ["huge is skipped, as this card cannot hold it: It needs 79 GiB."]

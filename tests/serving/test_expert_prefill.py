@@ -1,0 +1,19 @@
+"""A mixture's prefill between the helper kernels, on the emulator."""
+
+import pytest
+
+from adamk.artifact import helpers
+from tests.graphs import decoder, mixture, packed
+from tests.serving.helper_rig import PrefillRig, helpers_for
+
+# Every expert is chosen, so no near-tie can part the results.
+GRAPH = mixture(decoder(hidden=72, inner=128, head_dim=16, layers=1), experts=3, top=3, normalise=0)
+
+
+@pytest.mark.parametrize("graph", [GRAPH, packed(GRAPH, "int4/g32/asym/fp16", router=None)], ids=["bf16", "packed"])
+def test_prefill_matches_float32(graph, monkeypatch):
+    monkeypatch.setattr(helpers, "_PIECE_BYTES", 1)
+    assert helpers.unpacked_experts((3, 128, 72)) == 2
+    kernels = helpers_for(graph, "cpu")
+    assert {"route", "expert_linear", "expert_sum"} <= {step.kind for step in kernels.info.prefill.body}
+    PrefillRig(graph, "cpu", kernels, 80).assert_matches([17, 3])
