@@ -15,6 +15,7 @@ from adamk.artifact.kernel import KernelInfo
 from adamk.artifact.manifest import MANIFEST, WEIGHTS, is_bundled
 from adamk.artifact.plan import Plan
 from adamk.artifact.record import GRAPH, MODEL_CONFIG, PLAN, RECORD, SHORT_DIGEST, WEIGHT_INDEX, Record
+from adamk.artifact.sharding import SHARDING, Cut, Sharding
 from adamk.artifact.weights import WeightIndex, remembered_folder
 from adamk.checkpoint import WeightFile
 from adamk.spec import GpuSpec, SloSpec
@@ -29,11 +30,14 @@ class Artifact:
     folder: Folder
     record: Record
     graph: Graph
+    """What each card runs."""
     plan: Plan
     model_config: Mapping[str, Any]
     """The model's config.json."""
     weight_files: Mapping[str, WeightFile]
     """The checkpoint's files at the build, by name. Empty when it was built without weights."""
+    sharding: Sharding | None = None
+    """None on one card."""
 
     @classmethod
     def from_folder(cls, path: Path, whole: bool = True) -> "Artifact":
@@ -48,13 +52,15 @@ class Artifact:
         for kernel in record.kernels:
             if kernel.cubin not in folder.blobs:
                 raise damaged(path, kernel.cubin, "is not listed in the manifest")
+        graph = _parse(folder, GRAPH, _graph)
         return cls(
             folder,
             record,
-            _parse(folder, GRAPH, _graph),
+            graph,
             _parse(folder, PLAN, partial(decode, Plan)),
             _parse(folder, MODEL_CONFIG, partial(decode, dict)),
             _parse(folder, WEIGHT_INDEX, partial(decode, WeightIndex)).files,
+            _parse(folder, SHARDING, partial(_sharding, graph)) if record.host.gpus > 1 else None,
         )
 
     def __repr__(self) -> str:
@@ -75,6 +81,11 @@ class Artifact:
     @property
     def name(self) -> str:
         return self.record.deployment.name
+
+    @property
+    def whole_graph(self) -> Graph:
+        """The model's, which a checkpoint is matched to."""
+        return self.sharding.whole if self.sharding else self.graph
 
     @property
     def kernels(self) -> tuple[KernelInfo, ...]:
@@ -141,6 +152,12 @@ class Artifact:
         return rebuild_command(self.record, self.model_config, self.remembered_checkpoint(), gpu_name)
 
 
+@dataclass(frozen=True)
+class _StoredSharding:
+    whole: Graph
+    cuts: Mapping[str, Cut]
+
+
 def _parse(folder: Folder, name: str, build: Callable[[Any], T]) -> T:
     try:
         return build(json.loads(folder.read(name)))
@@ -153,6 +170,11 @@ def _record(data: Any) -> Record:
     if record.deployment.batch.max_context is None or not record.kernels:
         raise ValueError("it needs deployment.batch.max_context and a kernel")
     return record
+
+
+def _sharding(graph: Graph, data: Any) -> Sharding:
+    stored = decode(_StoredSharding, data)
+    return Sharding(_graph(data["whole"]), graph, stored.cuts)
 
 
 def _graph(data: Any) -> Graph:

@@ -17,10 +17,14 @@ class ModelSize:
     dtype: str
     formats: Mapping[str, int] = field(default_factory=dict)
     """How many matrices are packed in each format, such as `int4/g128/sym/fp16`."""
+    active_parameters: int | None = None
+    """In a mixture of experts, all but the experts that a token passes over."""
 
 
 @dataclass(frozen=True)
 class Memory:
+    """On each card."""
+
     weight_bytes: int
     cache_bytes: int
     """KV pages for the largest batch at `max_context`."""
@@ -30,6 +34,8 @@ class Memory:
     available_bytes: int
     plugin_bytes: int = 0
     """The packed copy that a plugin keeps beside its engine's own weights. It is not part of `needed_bytes`."""
+    active_bytes: int | None = None
+    """In a mixture of experts, those of the resident `weight_bytes` that one token reads."""
 
     @property
     def fits(self) -> bool:
@@ -66,7 +72,7 @@ class Variant:
     context: int
     """The upper end of the range of lengths that the variant serves."""
     limit_ms: float
-    """The step's bytes over the card's datasheet bandwidth."""
+    """One card's bytes in a step over its datasheet bandwidth."""
     predicted_ms: float
     smem_bytes: int
     smem_peaks: SmemPeaks
@@ -133,9 +139,12 @@ class Plan:
     """Sentences that say what would pass. Empty when the deployment does."""
     latency: Latency | None = None
     """None only where a pass from another package made the plan without it."""
+    gpus: int = 1
+    """The cards that share each step."""
 
     def summary(self) -> str:
-        return f"needs {self.memory.needed_bytes / 2**30:.1f} GiB; verdict: {self.verdict}"
+        each = f" on each of {self.gpus} cards" * (self.gpus > 1)
+        return f"needs {self.memory.needed_bytes / 2**30:.1f} GiB{each}; verdict: {self.verdict}"
 
     def files(self) -> Mapping[str, bytes]:
         return {"plan.json": (dumps(self.to_json(), indent=2) + "\n").encode()}

@@ -27,6 +27,7 @@ def rebuild_command(record: Record, config: Mapping[str, Any], folder: Path | No
         ("model.quantization", model.quantization, None),
         ("model.head_quantization", model.head_quantization, None),
         ("model.quantization_rules", json.dumps(list(map(asdict, model.quantization_rules or ()))), "[]"),
+        ("gpu.count", deployment.gpu.count, 1),
         ("batch.sizes", f"[{','.join(map(str, batch.sizes))}]", "[1]"),
         ("batch.max_context", batch.max_context, None),
         ("batch.page_tokens", batch.page_tokens, BatchSpec.page_tokens),

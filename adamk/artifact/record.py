@@ -38,6 +38,8 @@ class HostNeeds:
     """The major version of CUDA that the driver must support."""
     driver: int | None
     """The first NVIDIA driver branch that does, where adamk knows it."""
+    gpus: int = 1
+    """Such cards, each with peer access to the others. `memory_bytes` is for each."""
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from json import dumps, loads
 from typing import Any, Literal
 
-from adamk.artifact.encoding import decode
 from adamk.artifact.graph import Graph
 from adamk.errors import InputError
 from adamk.spec import GpuSpec
@@ -30,6 +28,9 @@ class Span:
     stride: int
     order: str | None = None
     """Names an activation order. The rows are put in that order before they are divided."""
+
+    def part_of(self, rank: int, ranks: int) -> int:
+        return rank * self.parts // ranks
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,6 @@ class Sharding:
     def to_json(self) -> dict[str, Any]:
         """Without `graph`, which has a file of its own."""
         return {"whole": self.whole.to_json(), "cuts": {name: asdict(cut) for name, cut in self.cuts.items()}}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any], graph: Graph) -> "Sharding":
-        cuts = {name: decode(Cut, loads(dumps(cut)), name) for name, cut in data["cuts"].items()}
-        return cls(Graph.from_json(data["whole"]), graph, cuts)
 
 
 def require_one_card(gpu: GpuSpec, subject: str) -> None:

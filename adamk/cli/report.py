@@ -70,14 +70,17 @@ def print_identity(artifact: Artifact) -> None:
 def print_plan(plan: Plan, explain: bool = True) -> None:
     """`explain` adds the reasons and the advice, which a refusal carries in its own message."""
     model, memory = plan.model, plan.memory
-    field("model", f"{model.name}: {count(model.parameters)} parameters in {model.dtype}")
+    active = f", {count(model.active_parameters)} of them active" if model.active_parameters else ""
+    field("model", f"{model.name}: {count(model.parameters)} parameters in {model.dtype}{active}")
     packed = (f"{number} {'matrix' if number == 1 else 'matrices'} in {form}" for form, number in model.formats.items())
     if model.formats:
         field("packed", ", ".join(packed))
+    resident = f" resident ({size(memory.active_bytes)} active for a token)" if memory.active_bytes else ""
     field(
         "memory",
-        f"needs {size(memory.needed_bytes)} of {size(memory.available_bytes)}",
-        f"weights {size(memory.weight_bytes)}, KV cache {size(memory.cache_bytes)}, "
+        f"needs {size(memory.needed_bytes)} of {size(memory.available_bytes)}"
+        + f" on each of {plan.gpus} cards" * (plan.gpus > 1),
+        f"weights {size(memory.weight_bytes)}{resident}, KV cache {size(memory.cache_bytes)}, "
         f"working {size(memory.working_bytes)}",
     )
     if memory.plugin_bytes:
@@ -88,10 +91,12 @@ def print_plan(plan: Plan, explain: bool = True) -> None:
         stdout.print()
         _print_latency(plan.latency)
     stdout.print()
-    basis = f"Predictions are {'calibrated' if plan.calibrated else 'not calibrated'} on this card"
+    cards = "this card" if plan.gpus == 1 else "several cards"
+    basis = f"Predictions are {'calibrated' if plan.calibrated else 'not calibrated'} on {cards}"
     if plan.latency:
         basis += f", and must meet an SLO with {plan.latency.margin:.0%} to spare. {wording.PREFILL_NOTE}"
-    field("basis", f"Limits come from the datasheet. {basis.removesuffix('.')}.")
+    alike = ", for rows that all choose the same experts" * bool(memory.active_bytes and plan.variants[-1].batch > 1)
+    field("basis", f"Limits come from the datasheet{alike}. {basis.removesuffix('.')}.")
     field("verdict", wording.VERDICTS[plan.verdict], style="green" if plan.verdict in ("no-slo", "meets") else "red")
     if explain:
         field("", *plan.reasons, *plan.advice)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from adamk.cli.options import add_artifact_argument, add_engine_options, add_source_options, open_named
+from adamk.cli.options import add_artifact_argument, add_engine_options, add_source_options, open_named, whole_number
 from adamk.cli.output import print_json, print_note
 from adamk.errors import InputError
 
@@ -20,7 +20,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", type=_text, metavar="TEXT", help="the text to continue")
     prompt.add_argument("--token-ids", type=_token_ids, metavar="1,2,3", help="the prompt as ids; needs no tokenizer")
-    parser.add_argument("--max-tokens", type=_count, default=128, metavar="N", help="new tokens at most (default: 128)")
+    parser.add_argument(
+        "--max-tokens", type=whole_number(1), default=128, metavar="N", help="new tokens at most (default: 128)"
+    )
     parser.add_argument("--ignore-eos", action="store_true", help="go on past end tokens")
     parser.add_argument(
         "--chat", action="store_true", help="put the prompt into the chat template, as a user's message"
@@ -29,7 +31,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-
     if args.chat and args.token_ids:
         raise InputError("--chat needs --prompt: a chat template applies to text, not to --token-ids.")
     artifact = open_named(args.artifact, args)
@@ -86,9 +87,3 @@ def _token_ids(text: str) -> list[int]:
         if not re.fullmatch(r"-?[0-9]{1,18}", word):
             raise ArgumentTypeError(f"{word!r} is not a token id; give whole numbers such as 1,2,3")
     return [int(word) for word in words]
-
-
-def _count(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,18}", text) or int(text) == 0:
-        raise ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
-    return int(text)

@@ -10,12 +10,18 @@ import signal
 import sys
 import traceback
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from adamk.cli.options import add_artifact_argument, add_engine_options, add_source_options, opened_artifact, path
+from adamk.cli.options import (
+    add_artifact_argument,
+    add_engine_options,
+    add_source_options,
+    opened_artifact,
+    path,
+    whole_number,
+)
 from adamk.cli.output import print_error, print_note
 from adamk.errors import AdamkError, InputError
 
@@ -225,15 +231,6 @@ def _api_key(args: Namespace) -> str | None:
     if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
         raise InputError(f"{where} must be visible ASCII without spaces, and not empty. For no key, leave it unset.")
     return key
-
-
-def whole_number(least: int, most: int = 10**12) -> Callable[[str], int]:
-    def convert(text: str) -> int:
-        if not re.fullmatch(r"[0-9]{1,13}", text) or not least <= int(text) <= most:
-            raise ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
-        return int(text)
-
-    return convert
 
 
 def seconds(text: str) -> float:

@@ -50,14 +50,15 @@ def execute(args: Namespace) -> None:
     device = engine.cache.device
     if device.type == "cuda":
         gpu = describe(device).product
-        _report(args, "host", f"{gpu} suits the artifact", {"gpu": gpu, "megakernel": True})
+        cards = f"{artifact.gpu.count} x {gpu}, with peer access, suit" if engine.team else f"{gpu} suits"
+        _report(args, "host", f"{cards} the artifact", {"gpu": gpu, "megakernel": True})
     else:
         _report(args, "host", "not checked on the CPU", {"gpu": "cpu", "megakernel": False})
     try:
         _verify_logits(args, engine)
         if device.type == "cuda":  # the CPU runs one graph for them all
             _verify_variants(args, engine)
-        if engine.graph.formats():
+        if artifact.whole_graph.formats():
             verify_quality(args, engine, partial(_report, args))
         _verify_time(args, engine)
     except torch.OutOfMemoryError:

@@ -40,7 +40,7 @@ class Package:
         kernels: Kernels,
     ) -> Bundle:
         # A pass may have rewritten the graph since capture matched it to the checkpoint.
-        checkpoint.account_for(graph.graph)
+        checkpoint.account_for(graph.whole)
         record = Record(
             deployment=_resolved(deployment, checkpoint, target),
             model_origin=origin_of(deployment.model, checkpoint.hub_id),
@@ -50,7 +50,7 @@ class Package:
             kernels=kernels.infos,
             kernel_digest=digest_of(encode([(info, digest_of(kernels.cubins[info.cubin])) for info in kernels.infos])),
         )
-        index = WeightIndex(checkpoint.weight_files(), graph.graph.tensors())
+        index = WeightIndex(checkpoint.weight_files(), graph.whole.tensors())
         bundled = bundled_files(checkpoint) if deployment.bundle_weights else {}
         bundle = Bundle(record, {MODEL_CONFIG: config_file(checkpoint.config), WEIGHT_INDEX: encode(index)}, bundled)
         for value in (graph, plan, kernels):
@@ -72,4 +72,5 @@ def _host_needs(target: Target, plan: Plan, kernels: Kernels) -> HostNeeds:
         memory_bytes=plan.memory.needed_bytes,
         cuda=cuda,
         driver=_FIRST_DRIVER.get(cuda),
+        gpus=target.gpu.count,
     )

@@ -1,5 +1,8 @@
 """The paged KV cache that prefill and the megakernel share."""
 
+import os
+from collections.abc import Sequence
+
 import torch
 
 from adamk.artifact.graph import Graph
@@ -27,3 +30,24 @@ class PagedCache:
     @property
     def device(self) -> torch.device:
         return self.keys[0].device
+
+    def fork(self, lengths: Sequence[int], row_pages: int) -> None:
+        """For rows of `row_pages` pages, end to end from page 0: each takes that many of the last row's positions.
+
+        What lies beyond is NaN, so that a stray read or a lost write shows.
+        """
+        slots = torch.arange(row_pages * self.page_tokens, device=self.device).view(row_pages, 1, self.page_tokens, 1)
+        unwritten = slots >= torch.tensor(lengths, device=self.device).view(-1, 1, 1, 1, 1)
+        for pool in (*self.keys, *self.values):
+            rows = pool[: len(lengths) * row_pages].view(len(lengths), row_pages, *pool.shape[1:])
+            rows.copy_(torch.where(unwritten, torch.nan, rows[-1]))
+
+
+def room_for_cache(device: torch.device) -> tuple[int, int]:
+    """The most bytes that a cache can have, and those that nothing else wants. They differ only on a CPU."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(device)[0]
+        return free, free
+    page_bytes = os.sysconf("SC_PAGE_SIZE")
+    return os.sysconf("SC_PHYS_PAGES") * page_bytes, os.sysconf("SC_AVPHYS_PAGES") * page_bytes

@@ -9,10 +9,17 @@ from torch import Tensor
 from adamk.artifact.kernel import KernelInfo
 from adamk.errors import CheckError
 from adamk.runtime.batch import Row
-from adamk.runtime.interpreter import Interpreter
 
 NOT_FINITE = -1
 """Stands in for the token where a logit is NaN or infinite."""
+
+
+class Prefill(Protocol):
+    """An `Interpreter`, or a team of ranks that each have one."""
+
+    def forward(self, rows: Sequence[Row]) -> Tensor: ...
+
+    def expert_choices(self) -> Tensor: ...
 
 
 class Decoder(Protocol):
@@ -46,7 +53,7 @@ def greedy(logits: Tensor) -> list[int]:
 
 
 class InterpretedDecoder:
-    def __init__(self, interpreter: Interpreter) -> None:
+    def __init__(self, interpreter: Prefill) -> None:
         self._interpreter = interpreter
 
     def step(self, rows: Sequence[Row]) -> Tensor:

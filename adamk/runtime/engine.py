@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor
@@ -12,11 +13,14 @@ from adamk.checkpoint.tokenizer import TextStream
 from adamk.errors import InputError
 from adamk.runtime.batch import Row
 from adamk.runtime.cache import PagedCache
-from adamk.runtime.decoders import Decoder
+from adamk.runtime.decoders import Decoder, Prefill
 from adamk.runtime.generation import FinishReason, Request, Token, generate_tokens
 from adamk.runtime.interpreter import Interpreter
 from adamk.runtime.prompts import Prompt, checked_tokens, new_token_limit, prompt_tokens
 from adamk.runtime.sources import TokenizerSource
+
+if TYPE_CHECKING:
+    from adamk.runtime.ranks.team import Team
 
 _MAX_TOKENS = 128
 
@@ -54,20 +58,34 @@ class Engine:
         tokenizers: TokenizerSource,
         end_tokens: Collection[int],
         notes: Sequence[str],
+        team: "Team | None" = None,
     ) -> None:
+        """With a `team` of ranks, the graph, the weights and the cache are the first one's."""
         self.artifact = artifact
         self.graph = artifact.graph
         self.weights = weights
         self.cache = cache
         self.notes = tuple(notes)
         """What a user should know about this run, such as that the megakernel is not in use."""
-        self._prefill = Interpreter(self.graph, weights, cache)
+        self.team = team
         self._decoder = decoder
+        self.prefill: Prefill = team or Interpreter(self.graph, weights, cache)
         self._tokenizers = tokenizers
         self._end_tokens = frozenset(end_tokens)
         self._row_pages = -(-artifact.max_context // cache.page_tokens)
         self._lock = threading.Lock()
         self._turn = 0  # Counts calls. The cache's pages belong to the latest.
+
+    def close(self) -> None:
+        """Ends the processes of the other GPUs, if there are any. So do dropping the engine and leaving Python."""
+        if self.team:
+            self.team.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def generate(
         self, prompt: Prompt, max_tokens: int = _MAX_TOKENS, *, ignore_eos: bool = False, chat: bool = False
@@ -87,7 +105,7 @@ class Engine:
             self._turn += 1
             outputs: list[list[Token]] = [[] for _ in requests]
             for first in range(0, len(requests), size):
-                for token in generate_tokens(requests[first : first + size], self._prefill, self._decoder):
+                for token in generate_tokens(requests[first : first + size], self.prefill, self._decoder):
                     outputs[first + token.request].append(token)
             return [self._completion(tokens) for tokens in outputs]
 
@@ -111,7 +129,7 @@ class Engine:
                     f"{self.artifact.max_context:,}."
                 )
             self._turn += 1
-            self._prefill.forward([row])
+            self.prefill.forward([row])
             logits = torch.empty((len(forced), self.graph.vocabulary), dtype=torch.float32, device=self.cache.device)
             for step, token in enumerate(forced):
                 logits[step] = self._decoder.step([Row([token], row.end + step, row.pages)])[0]
@@ -130,7 +148,7 @@ class Engine:
         return Completion(ids, tokenizer.decode(ids) if tokenizer else None, reason)
 
     def _pieces(self, request: Request, text: TextStream | None) -> Iterator[Piece]:
-        tokens = generate_tokens([request], self._prefill, self._decoder)
+        tokens = generate_tokens([request], self.prefill, self._decoder)
         with self._lock:
             self._turn = turn = self._turn + 1
         last = False

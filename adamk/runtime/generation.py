@@ -6,8 +6,7 @@ from typing import Literal
 
 from adamk.errors import CheckError
 from adamk.runtime.batch import Row
-from adamk.runtime.decoders import NOT_FINITE, Decoder, greedy
-from adamk.runtime.interpreter import Interpreter
+from adamk.runtime.decoders import NOT_FINITE, Decoder, Prefill, greedy
 
 FinishReason = Literal["stop", "length"]
 
@@ -28,7 +27,7 @@ class Token:
     finish_reason: FinishReason | None
 
 
-def generate_tokens(requests: Sequence[Request], prefill: Interpreter, decoder: Decoder) -> Iterator[Token]:
+def generate_tokens(requests: Sequence[Request], prefill: Prefill, decoder: Decoder) -> Iterator[Token]:
     live = dict(enumerate(requests))
     count = 0  # The tokens that each live request has been given.
     steps: Iterable[list[int]] = [greedy(prefill.forward([request.prompt for request in requests]))]

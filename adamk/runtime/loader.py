@@ -11,9 +11,9 @@ from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.quantised import own_copies
-from adamk.artifact.store import open_artifact
 from adamk.checkpoint.headers import FLOATS, StoredTensor
 from adamk.errors import DoesNotFitError
+from adamk.registry import obtain
 from adamk.runtime.cache import PagedCache
 from adamk.runtime.decoders import Decoder, InterpretedDecoder, KernelDecoder
 from adamk.runtime.dtypes import tensor_types, torch_dtype
@@ -48,10 +48,15 @@ def load(
 
     `weights` is a checkpoint folder, "random", or tensors by name. Without it they come from the folder that the
     artifact was built from, else from the model hub. `device` is "cuda", "cuda:N", or "cpu", which runs the artifact's
-    graph with PyTorch and leaves the megakernel out.
+    graph with PyTorch and leaves the megakernel out. An artifact for several GPUs takes that card and the next ones,
+    and starts a process for each of the others.
     """
     if not isinstance(artifact, Artifact):
-        artifact = open_artifact(artifact)
+        artifact = obtain(artifact)
+    if artifact.sharding:
+        from adamk.runtime.ranks.opening import open_engine
+
+        return open_engine(artifact, weights, str(device))
     target = usable_device(artifact, str(device), weights if isinstance(weights, Mapping) else {})
     with loading(target):
         return _assemble(artifact, weights, target)
@@ -80,7 +85,7 @@ def usable_device(artifact: Artifact, name: str, given: Mapping[str, Tensor]) ->
 
 def _check_host_memory(artifact: Artifact) -> None:
     """The system would let the allocations through, and kill the process once they fill."""
-    needed = artifact.plan.memory.weight_bytes + artifact.plan.memory.cache_bytes
+    needed = (artifact.plan.memory.weight_bytes + artifact.plan.memory.cache_bytes) * artifact.gpu.count
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > installed:
         raise DoesNotFitError(
@@ -92,17 +97,22 @@ def _check_host_memory(artifact: Artifact) -> None:
 def load_model(artifact: Artifact, given: str | Path | Mapping[str, Tensor] | None, device: torch.device) -> Model:
     graph = artifact.graph
     found = None
-    notes = []
     if isinstance(given, Mapping):
         weights = adopt_weights(given, graph, device)
     elif given == "random":
         weights = random_weights(graph, device)
-        notes.append("The weights are random, so the output means nothing.")
     else:
         found = find_weights(artifact, given)
         weights = stream_weights(found.folder, found.tensors, graph, device, torch_dtype(graph.dtype))
+    return model_of(artifact, weights, found, is_random=not (found or isinstance(given, Mapping)))
+
+
+def model_of(artifact: Artifact, weights: Mapping[str, Tensor], found: FoundWeights | None, is_random: bool) -> Model:
+    """`found` is where the weights came from, if that is a checkpoint."""
+    notes = ["The weights are random, so the output means nothing."] * is_random
+    if found:
         notes += [*found.notes, *_conversion_notes(found, artifact)]
-    if device.type == "cpu":
+    if next(iter(weights.values())).device.type == "cpu":
         notes.append("The megakernel is not in use: on the CPU, PyTorch runs the artifact's graph.")
     end_tokens = frozenset({*artifact.end_tokens, *(found.end_tokens if found else ())})
     return Model(artifact, weights, TokenizerSource(artifact, found), end_tokens, tuple(notes))
@@ -141,7 +151,7 @@ def _kernel_decoder(artifact: Artifact, weights: Mapping[str, Tensor], cache: Pa
 
 
 def _conversion_notes(found: FoundWeights, artifact: Artifact) -> list[str]:
-    graph, notes = artifact.graph, []
+    graph, notes = artifact.whole_graph, []
     plain = {name: tensor for name, tensor in found.tensors.items() if isinstance(tensor, StoredTensor)}
     stored, _ = FLOATS[max(plain.values(), key=lambda tensor: tensor.size).dtype]
     if getattr(torch, stored) != torch_dtype(graph.dtype):

@@ -120,7 +120,7 @@ def _config(files: Files) -> dict[str, object] | None:
 
 def _check(artifact: Artifact, files: Files) -> dict[str, Stored]:
     config = _config(files)
-    tensors = find_tensors(artifact.graph, files, artifact.model_config)
+    tensors = find_tensors(artifact.whole_graph, files, artifact.model_config)
     if isinstance(files, Folder) and files.path == artifact.own_weights():
         return tensors  # Opening the artifact checked them.
     if artifact.weight_files:

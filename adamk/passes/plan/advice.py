@@ -5,22 +5,28 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import ceil
 
+from adamk.artifact.graph import Graph
 from adamk.artifact.plan import Latency, Memory
 from adamk.checkpoint import Checkpoint
 from adamk.config import gpu_presets
 from adamk.passes.plan.narrower import narrower_weights
 from adamk.passes.plan.trial import Trial
+from adamk.passes.plan.wider import more_cards
 from adamk.spec import SloSpec, Target
 
 SHORTEST_CONTEXT = 128
 
 
-def advise(trial: Trial, checkpoint: Checkpoint, target: Target, memory: Memory, latency: Latency) -> tuple[str, ...]:
+def advise(
+    trial: Trial, whole: Graph, checkpoint: Checkpoint, target: Target, memory: Memory, latency: Latency
+) -> tuple[str, ...]:
+    """`whole` is the model's graph, where the trial's may be one rank's."""
     # A record holds for one card and one workload.
     untuned, drop = replace(target, tuning=None), " search.record=null" * (target.tuning is not None)
     advice = [f"{sentence}{drop}" for sentence in _smaller_workloads(trial, untuned)]
     if not advice:
         advice.append("No smaller batch or context was found to pass on this card.")
+    advice += more_cards(whole, trial.slo, untuned, memory.fits, drop)
     if cards := _other_cards(trial, untuned):
         advice.append(f"Another card would pass: {' or '.join(f'gpu={name}{drop}' for name in cards)}")
     else:
@@ -28,7 +34,7 @@ def advise(trial: Trial, checkpoint: Checkpoint, target: Target, memory: Memory,
     if memory.fits:
         needed = (f"slo.{key}={_rounded_up(latency.needed_ms(latency.times[key]))}" for key in latency.missed)
         advice.append(f"A looser SLO would pass: {' '.join(needed)}")
-    return (*advice, *narrower_weights(trial, checkpoint, untuned, drop))
+    return (*advice, *narrower_weights(whole, trial.slo, checkpoint, untuned, drop))
 
 
 def _smaller_workloads(trial: Trial, target: Target) -> Iterator[str]:
@@ -64,8 +70,9 @@ def _first_to_pass(trial: Trial, targets: Sequence[Target]) -> Target | None:
 
 
 def _other_cards(trial: Trial, target: Target) -> list[str]:
-    """From the least bandwidth up."""
-    cards = sorted(gpu_presets().values(), key=lambda gpu: gpu.bandwidth_gb_s)
+    """From the least bandwidth up, and as many of them as the target has."""
+    presets = (replace(gpu, count=target.gpu.count) for gpu in gpu_presets().values())
+    cards = sorted(presets, key=lambda gpu: gpu.bandwidth_gb_s)
     return [gpu.name for gpu in cards if gpu.name != target.gpu.name and trial.passes(replace(target, gpu=gpu))]
 
 

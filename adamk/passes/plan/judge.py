@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import ClassVar
 
+from adamk.artifact import cost
 from adamk.artifact.graph import Graph
 from adamk.artifact.plan import ModelSize, Plan, Variant
 from adamk.checkpoint import Checkpoint
@@ -14,6 +15,7 @@ from adamk.passes.plan.latency import latency_of, limit_ms
 from adamk.passes.plan.memory import memory_of
 from adamk.passes.plan.trial import Trial
 from adamk.passes.plan.verdict import reasons_for, verdict_of
+from adamk.passes.shard import require_sharded
 from adamk.passes.smem.peaks import smem_peaks
 from adamk.spec import Deployment, GpuSpec, Target
 
@@ -29,22 +31,28 @@ class Judge:
     def run(
         self, captured: OpGraph, proven: Proven, deployment: Deployment, checkpoint: Checkpoint, target: Target
     ) -> Plan:
-        graph, schedules, slo = captured.graph, proven.schedules, deployment.slo
+        require_sharded(captured, target.gpu)
+        graph, whole, schedules, slo = captured.graph, captured.whole, proven.schedules, deployment.slo
         variants = tuple(_variant(graph, target.gpu, winner) for winner in schedules.winners)
         memory = memory_of(graph, target)
         latency = latency_of(graph, target, slo, variants[-1].predicted_ms, schedules.calibrated)
         refused = not memory.fits or latency.missed
         formats = Counter(map(str, graph.formats().values()))
+        active = cost.active_parameters(whole) if whole.route else None
+        trial = Trial(schedules.stages, slo)
         return Plan(
-            model=ModelSize(deployment.model.name, graph.parameters, graph.dtype, dict(sorted(formats.items()))),
+            model=ModelSize(
+                deployment.model.name, whole.parameters, graph.dtype, dict(sorted(formats.items())), active
+            ),
             gpu=target.gpu.name,
             memory=memory,
             variants=variants,
             calibrated=schedules.calibrated,
             verdict=verdict_of(memory, latency),
             reasons=tuple(reasons_for(memory, latency, target, schedules.calibrated)),
-            advice=advise(Trial(schedules.stages, slo), checkpoint, target, memory, latency) if refused else (),
+            advice=advise(trial, whole, checkpoint, target, memory, latency) if refused else (),
             latency=latency,
+            gpus=graph.ranks,
         )
 
 

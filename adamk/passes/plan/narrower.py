@@ -11,27 +11,33 @@ from adamk.passes.fuse import fuse
 from adamk.passes.plan.latency import latency_of
 from adamk.passes.plan.memory import GIB, memory_of
 from adamk.passes.plan.trial import Trial
-from adamk.spec import Target
+from adamk.passes.shard import shardings
+from adamk.spec import SloSpec, Target
 
 _COST = "Rounding costs accuracy, which `adamk verify` measures."
 
 
-def narrower_weights(trial: Trial, checkpoint: Checkpoint, target: Target, ending: str) -> list[str]:
+def narrower_weights(whole: Graph, slo: SloSpec, checkpoint: Checkpoint, target: Target, ending: str) -> list[str]:
     """One sentence, or none where nothing is left to narrow. `ending` follows any overrides."""
-    options = list(_options(trial.stages.graph, checkpoint))
+    options = [
+        (subject, overrides, sharding.graph)
+        for subject, overrides, graph in _options(whole, checkpoint)
+        if (sharding := shardings(graph).get(target.gpu.count))
+    ]
     for subject, overrides, graph in options:
-        if Trial(fuse(graph), trial.slo).passes_when_searched(target):
+        if Trial(fuse(graph), slo).passes_when_searched(target):
             if not overrides:
                 return [f"{subject} would pass."]
             return [f"{_COST} {subject} would pass: {overrides}{ending}"]
     if not options:
         return []
     subject, _, graph = min(options, key=lambda option: step_bytes(option[2], 1, 0))
-    memory, latency = memory_of(graph, target), latency_of(graph, target, trial.slo, 0, False)
+    memory, latency = memory_of(graph, target), latency_of(graph, target, slo, 0, False)
     obstacles = ["memory"] * (not memory.fits) + [f"slo.{key}" for key in latency.ruled_out]
     outcome = f"{' and '.join(obstacles)} would still rule it out" if obstacles else "that was not found to pass"
+    each = " on each card" * (target.gpu.count > 1)
     return [
-        f"{subject} would need {memory.needed_bytes / GIB:.1f} GiB and have a limit of "
+        f"{subject} would need {memory.needed_bytes / GIB:.1f} GiB{each} and have a limit of "
         f"{latency.tpot.limit_ms:.3g} ms a token, but {outcome}."
     ]
 

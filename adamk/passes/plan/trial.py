@@ -63,4 +63,5 @@ class Trial:
         return None
 
     def _latency(self, target: Target, step_ms: float) -> Latency:
-        return latency_of(self.stages.graph, target, self.slo, step_ms, shipped_timings(target.gpu) is not None)
+        calibrated = target.gpu.count == 1 and shipped_timings(target.gpu) is not None
+        return latency_of(self.stages.graph, target, self.slo, step_ms, calibrated)

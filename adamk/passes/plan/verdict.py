@@ -31,7 +31,8 @@ def reasons_for(memory: Memory, latency: Latency, target: Target, calibrated: bo
             yield f"{subjects[key]} has a limit of {_ms(time.limit_ms, time.slo_ms)}, so no kernel can meet {goal}."
             continue
         basis = "" if key == "tpot_ms" else " from assumed figures for prefill"
-        card = "" if calibrated else " for an uncalibrated card"
+        uncalibrated = "an uncalibrated card" if target.gpu.count == 1 else "several cards, which are not calibrated,"
+        card = "" if calibrated else f" for {uncalibrated}"
         yield (
             f"{subjects[key]} is predicted{basis} to take {_ms(time.predicted_ms, time.slo_ms)}. With the margin of "
             f"{latency.margin:.0%}{card} that is {_ms(latency.needed_ms(time), time.slo_ms)}, "

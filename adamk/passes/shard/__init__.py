@@ -10,7 +10,7 @@ from adamk.errors import InputError
 from adamk.ir.opgraph import OpGraph
 from adamk.passes.shard.regions import Uncuttable
 from adamk.passes.shard.rewrite import rewritten
-from adamk.spec import GPU_COUNTS, Target
+from adamk.spec import GPU_COUNTS, GpuSpec, Target
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,19 @@ class Shard:
             return captured
         sharding = sharding_of(captured.graph, target.gpu.count)
         return replace(OpGraph.from_graph(sharding.graph), sharding=sharding)
+
+
+def require_sharded(graph: OpGraph, gpu: GpuSpec) -> None:
+    """Refuses a pipeline whose last graph is not this pass's, on several cards."""
+    if graph.graph.ranks != gpu.count:
+        raise InputError(
+            f"pipeline: gpu.count is {gpu.count}, but no pass divides the graph among that many cards. "
+            "Add adamk.passes.shard.Shard ahead of fuse."
+        )
+    if gpu.count > 1 and graph.sharding is None:
+        raise InputError(
+            "pipeline: a pass rewrote the graph after shard had divided it. Move that pass ahead of shard."
+        )
 
 
 def shard(graph: Graph, ranks: int) -> Graph:

@@ -13,7 +13,7 @@ ELEMENTWISE = frozenset({"add", "gelu", "gelu_tanh", "mul", "scale", "silu", "ta
 _DIVISIBLE = ELEMENTWISE | MATRIX_KINDS | {"attention", "reorder", "rms_norm", "rope", "slice"}
 
 
-class Uncuttable(Exception):  # noqa: N818
+class Uncuttable(Exception):
     """Its message is a clause that gives the cause."""
 
 

@@ -15,7 +15,8 @@ from adamk.runtime.packing import Quantised, pack, row_pieces, unpack, unpack_co
 
 def cut_weights(sharding: Sharding, weights: Mapping[str, Tensor], rank: int) -> dict[str, Tensor]:
     """`weights` are those of `sharding.whole`. The tensors that stay whole are not copied."""
-    return {name: part.take(weights, rank) for name, part in parts_of(sharding).items()}
+    dtype = weights[sharding.whole.prologue[0].weights[0].name].dtype
+    return {name: part.take(weights, rank, dtype) for name, part in parts_of(sharding).items()}
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,15 @@ class Part:
     whole_shape: tuple[int, ...]
     whole_form: WeightFormat | None
     form: WeightFormat | None
-    table: str
-    """Names a tensor in the type that the model computes in."""
 
     @property
-    def orders(self) -> set[str]:
-        """The tensors that `take` reads beside `source`, and `table` if there are any."""
-        return {it.order for it in (self.cut, *self.cut.spans) if it.order} if self.cut else set()
+    def needs(self) -> set[str]:
+        """The whole tensors that `take` reads."""
+        orders = (self.cut.order, *(span.order for span in self.cut.spans)) if self.cut else ()
+        return {self.source, *filter(None, orders)}
 
-    def take(self, weights: Mapping[str, Tensor], rank: int) -> Tensor:
+    def take(self, weights: Mapping[str, Tensor], rank: int, dtype: torch.dtype) -> Tensor:
+        """`dtype` is for a matrix that cannot stay packed."""
         tensor, cut = weights[self.source], self.cut
         if cut is None:
             return tensor
@@ -55,14 +56,14 @@ class Part:
         if self.form:
             return self._repacked(tensor, torch.arange(prod(self.whole_shape[:-1]), device=tensor.device), columns)
         if self.whole_form:
-            tensor = unpack(tensor, self.whole_form, self.whole_shape, weights[self.table].dtype)
+            tensor = unpack(tensor, self.whole_form, self.whole_shape, dtype)
         if cut.order:
             return tensor.index_select(-1, weights[cut.order].argsort()[columns.start : columns.stop])
         return tensor[..., columns.start : columns.stop].clone(memory_format=torch.contiguous_format)
 
     def _rows(self, span: Span, weights: Mapping[str, Tensor], rank: int, device: torch.device) -> Tensor:
         numbers = weights[span.order].long() if span.order else torch.arange(span.size, device=device)
-        own = numbers.view(span.parts, -1)[rank * span.parts // self.ranks]
+        own = numbers.view(span.parts, -1)[span.part_of(rank, self.ranks)]
         return span.start + own // span.run * span.stride + own % span.run
 
     def _repacked(self, packed: Tensor, rows: Tensor, columns: range) -> Tensor:
@@ -82,7 +83,7 @@ class Part:
 def parts_of(sharding: Sharding) -> dict[str, Part]:
     """In the order of `sharding.graph.tensors()`."""
     graph, whole = sharding.graph, sharding.whole
-    shapes, formats, table = whole.tensors(), whole.formats(), whole.prologue[0].weights[0].name
+    shapes, formats = whole.tensors(), whole.formats()
     parts = {}
     for op, layer in graph.unrolled():
         for weight in op.weights:
@@ -90,7 +91,7 @@ def parts_of(sharding: Sharding) -> dict[str, Part]:
             cut = _in_layer(sharding.cuts[weight.name], layer) if weight.name in sharding.cuts else None
             source = cut.source if cut else name
             form = weight.format_in(layer)
-            parts[name] = Part(source, cut, graph.ranks, shapes[source], formats.get(source), form, table)
+            parts[name] = Part(source, cut, graph.ranks, shapes[source], formats.get(source), form)
     return parts
 
 

@@ -1,18 +1,18 @@
 """Puts a service together from an artifact, weights and a device."""
 
-import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from adamk.artifact import cost
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.store import open_artifact
 from adamk.errors import DoesNotFitError, InputError
-from adamk.runtime.cache import PagedCache
+from adamk.registry import obtain
+from adamk.runtime.cache import PagedCache, room_for_cache
 from adamk.runtime.decoders import Kernel
 from adamk.runtime.interpreter import Interpreter
 from adamk.runtime.loader import Model, load_model, loading, usable_device
@@ -20,7 +20,7 @@ from adamk.runtime.megakernel import Megakernel
 from adamk.runtime.serving import admission
 from adamk.runtime.serving.api import Options, Service
 from adamk.runtime.serving.executor import Executor
-from adamk.runtime.serving.helpers import load_helpers
+from adamk.runtime.serving.helpers import Helpers, load_helpers
 from adamk.runtime.serving.interpreted import InterpretedKernel
 from adamk.runtime.serving.pages import PagePool
 from adamk.runtime.serving.prefill import open_prefill
@@ -28,6 +28,9 @@ from adamk.runtime.serving.sampler import Sampler
 from adamk.runtime.serving.scheduler import Scheduler
 from adamk.runtime.serving.service import Parts, ThreadedService
 from adamk.runtime.serving.warmup import warm_up
+
+if TYPE_CHECKING:
+    from adamk.runtime.ranks.team import Team
 
 _PREFIX_ROOM = {"cuda": 3, "cpu": 1}
 """The most pages that are added for prefixes, as a multiple of what the batch needs."""
@@ -41,20 +44,25 @@ def open_service(
 ) -> Service:
     """Loads the weights. The first three arguments are those of `adamk.load`."""
     if not isinstance(artifact, Artifact):
-        artifact = open_artifact(artifact)
+        artifact = obtain(artifact)
     options = options or Options()
     if options.cache_tokens is not None and options.cache_tokens < artifact.max_context:
         raise InputError(
             f"A KV cache of {options.cache_tokens:,} tokens cannot hold one request at the artifact's context of "
             f"{artifact.max_context:,}."
         )
+    if artifact.sharding:
+        from adamk.runtime.ranks.opening import open_team
+
+        team, model = open_team(artifact, weights, str(device))
+        return ThreadedService(model, options, partial(_prepare, model, options, team.leader.device, team), team)
     target = usable_device(artifact, str(device), weights if isinstance(weights, Mapping) else {})
     with loading(target):
         model = load_model(artifact, weights, target)
     return ThreadedService(model, options, partial(_prepare, model, options, target))
 
 
-def _prepare(model: Model, options: Options, device: torch.device) -> Parts:
+def _prepare(model: Model, options: Options, device: torch.device, team: "Team | None" = None) -> Parts:
     """Runs on the engine's thread: the current device and cuBLAS's handle are a thread's own."""
     artifact, on_gpu = model.artifact, device.type == "cuda"
     if on_gpu:
@@ -64,8 +72,11 @@ def _prepare(model: Model, options: Options, device: torch.device) -> Parts:
     chunk_tokens = min(options.chunk_tokens, rows * artifact.max_context)
     depth = 2 if on_gpu else 1
     with loading(device):
-        cache = model.cache(_pool_pages(model, options, rows, device))
-        executor, notes = _executor(model, cache, rows, chunk_tokens, options.cuda_graphs)
+        pages = _pool_pages(model, options, rows, device, team.room() if team else room_for_cache(device))
+        if team:
+            executor, notes = _team_executor(artifact, team, pages, rows, chunk_tokens)
+        else:
+            executor, notes = _executor(model, model.cache(pages), rows, chunk_tokens, options.cuda_graphs)
         warm_up(artifact, executor, rows, chunk_tokens, depth)
 
     budget_ms = admission.step_budget_ms(artifact)
@@ -73,19 +84,15 @@ def _prepare(model: Model, options: Options, device: torch.device) -> Parts:
     limit = admission.batch_limit(list(executor.kernels), rows, artifact.max_context, budget_ms, step_ms)
     if budget_ms is not None:
         notes += admission.describe(limit, rows, artifact.max_context, budget_ms)
-    scheduler = Scheduler(PagePool(cache.pages), cache.page_tokens, limit, chunk_tokens, options.prefix_reuse)
+    scheduler = Scheduler(PagePool(pages), artifact.page_tokens, limit, chunk_tokens, options.prefix_reuse)
     return Parts(scheduler, executor, depth, notes)
 
 
-def _pool_pages(model: Model, options: Options, rows: int, device: torch.device) -> int:
+def _pool_pages(model: Model, options: Options, rows: int, device: torch.device, room: tuple[int, int]) -> int:
     artifact, page_tokens = model.artifact, model.artifact.page_tokens
     weight = next(iter(model.weights.values()))
     page_bytes = cost.cache_bytes(artifact.graph, 1, 1, page_tokens) * weight.element_size() // cost.ELEMENT_BYTES
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        free = spare = torch.cuda.mem_get_info(device)[0]
-    else:
-        free, spare = (os.sysconf(name) * os.sysconf("SC_PAGE_SIZE") for name in ("SC_PHYS_PAGES", "SC_AVPHYS_PAGES"))
+    free, spare = room
     if options.cache_tokens is not None:
         pages = -(-options.cache_tokens // page_tokens)
         if pages * page_bytes > free:
@@ -116,14 +123,29 @@ def _executor(
         if info.batch >= rows:
             break
 
-    helpers, notes = load_helpers(artifact, device), []
+    helpers = load_helpers(artifact, device)
     prefill = open_prefill(artifact, model.weights, cache, helpers, chunk_tokens, rows, graphs)
+    sampler = Sampler(rows, graph.vocabulary, device, helpers)
+    return Executor(cache, kernels, prefill, sampler, rows, artifact.max_context), _helper_notes(helpers, device)
+
+
+def _team_executor(
+    artifact: Artifact, team: "Team", pages: int, rows: int, chunk_tokens: int
+) -> tuple[Executor, list[str]]:
+    team.prepare(pages, rows, chunk_tokens)
+    device = team.leader.device
+    helpers = load_helpers(artifact, device)
+    sampler = Sampler(rows, artifact.graph.vocabulary, device, helpers)
+    executor = Executor(team.leader.cache, team.kernels, team.queue_prefill, sampler, rows, artifact.max_context)
+    return executor, _helper_notes(helpers, device)
+
+
+def _helper_notes(helpers: Helpers | None, device: torch.device) -> list[str]:
     if helpers and not helpers.info.prefill:
-        notes.append("No helper kernels cover this model's graph, so prefill runs op by op, which is slower.")
-    elif not helpers and device.type == "cuda":
-        notes.append(
+        return ["No helper kernels cover this model's graph, so prefill runs op by op, which is slower."]
+    if not helpers and device.type == "cuda":
+        return [
             "The artifact has no helper kernels, so prefill and sampling run op by op, which is slower. "
             "The pass adamk.passes.helpers.Helpers adds them."
-        )
-    sampler = Sampler(rows, graph.vocabulary, device, helpers)
-    return Executor(cache, kernels, prefill, sampler, rows, artifact.max_context), notes
+        ]
+    return []

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
 from adamk.artifact.artifact import Artifact
 from adamk.errors import AdamkError, CheckError
@@ -27,6 +28,9 @@ from adamk.runtime.serving.pipeline import Pipeline
 from adamk.runtime.serving.scheduler import Scheduler
 from adamk.runtime.sources import TokenizerSource
 
+if TYPE_CHECKING:
+    from adamk.runtime.ranks.team import Team
+
 _SWITCH_INTERVAL_S = 1e-4
 """A launch gives the GIL up a few times. At Python's 5 ms, a busy thread would keep it for several steps each time."""
 
@@ -44,7 +48,10 @@ class Parts:
 class ThreadedService:
     """An `api.Service`."""
 
-    def __init__(self, model: Model, options: Options, prepare: Callable[[], Parts]) -> None:
+    def __init__(
+        self, model: Model, options: Options, prepare: Callable[[], Parts], team: "Team | None" = None
+    ) -> None:
+        self.team = team
         self.artifact: Artifact = model.artifact
         self.tokenizers: TokenizerSource = model.tokenizers
         self.end_tokens = model.end_tokens
@@ -79,6 +86,8 @@ class ThreadedService:
             self._thread = threading.Thread(target=self._run, args=(ready,), name="adamk-engine", daemon=True)
             self._thread.start()
         ready.result()
+        if self.team:
+            self.team.followers.watch(self._on_ranks_stopped)
         threading.Thread(target=self._watch, name="adamk-watchdog", daemon=True).start()
         atexit.register(self.close)  # A daemon that is inside PyTorch when the interpreter ends aborts the process.
 
@@ -130,6 +139,9 @@ class ThreadedService:
         if self._thread and self._thread is not threading.current_thread():
             self._stopped.wait()
             self._thread.join(1 if self.failure else None)
+        self._stopped.set()
+        if self.team:
+            self.team.close()
 
     def _run(self, ready: Future[None]) -> None:
         interval = sys.getswitchinterval()
@@ -150,6 +162,7 @@ class ThreadedService:
                 self._fail(failure)
             else:
                 self.failure = failure
+                self._stop_ranks(failure)
                 ready.set_exception(failure)
         finally:
             sys.setswitchinterval(interval)
@@ -211,6 +224,15 @@ class ThreadedService:
                 if self._on_failure:
                     self._on_failure(error)
                 self._stopped.set()
+        self._stop_ranks(error)
+
+    def _on_ranks_stopped(self, error: Exception) -> None:
+        if not self._stopped.is_set():
+            self._fail(error)
+
+    def _stop_ranks(self, error: Exception) -> None:
+        if self.team:
+            self.team.followers.stop(CheckError(f"The engine has failed. {error}"))
 
 
 def _explained(error: Exception) -> Exception:

@@ -1,0 +1,161 @@
+"""What one rank holds and does. The team calls the same methods on all its ranks, in the same order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from adamk.artifact.artifact import Artifact
+from adamk.errors import CheckError
+from adamk.runtime.batch import Row
+from adamk.runtime.cache import PagedCache, room_for_cache
+from adamk.runtime.decoders import Kernel
+from adamk.runtime.dtypes import torch_dtype
+from adamk.runtime.interpreter import Interpreter
+from adamk.runtime.loader import loading, usable_device
+from adamk.runtime.megakernel import Megakernel
+from adamk.runtime.ranks.collectives import Collectives, join_store
+from adamk.runtime.ranks.cutting import Part
+from adamk.runtime.ranks.parts import load_parts
+from adamk.runtime.serving.helpers import load_helpers
+from adamk.runtime.serving.interpreted import InterpretedKernel
+from adamk.runtime.serving.prefill import open_prefill
+from adamk.runtime.sources import FoundWeights
+
+if TYPE_CHECKING:
+    from adamk.runtime.ranks.peers import Exported, PeerMemory
+
+
+class Rank:
+    """The methods are in the order of a rank's life."""
+
+    cache: PagedCache
+    interpreter: Interpreter
+    _prefill: Callable[[Sequence[Row]], Tensor]
+
+    def __init__(self, artifact: Artifact, number: int, device: str) -> None:
+        self.device = usable_device(artifact, device, {})
+        self.weights: dict[str, Tensor] = {}
+        self.kernels: dict[int, Kernel] = {}
+        """By batch size."""
+        self._artifact = artifact
+        self._number = number
+        self._collectives: Collectives | None = None
+        self._megakernels: list[Megakernel] = []
+        self._peers: PeerMemory | None = None
+
+    def load(self, found: FoundWeights | None) -> None:
+        assert self._artifact.sharding
+        with loading(self.device):
+            self.weights = load_parts(self._artifact.sharding, found, self.device, self._number)
+
+    def adopt(self, name: str, part: Part, whole: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+        """In place of `load`, for each of the caller's tensors. Only a CPU keeps a `dtype` that is not the graph's."""
+        dtype = dtype if self.device.type == "cpu" else torch_dtype(self._artifact.graph.dtype)
+        tensor = part.take(whole, self._number, dtype)
+        with loading(self.device):
+            self.weights[name] = tensor.to(self.device, dtype if tensor.is_floating_point() else None)
+
+    def join(self, port: int) -> None:
+        self._collectives = Collectives(join_store(port), self._number, self._artifact.graph.ranks, self.device)
+
+    def room(self) -> tuple[int, int]:
+        """As `room_for_cache`. Ranks on a CPU share its memory."""
+        sharing = self._artifact.graph.ranks if self.device.type == "cpu" else 1
+        most, spare = room_for_cache(self.device)
+        return most // sharing, spare // sharing
+
+    def prepare(self, pages: int, rows: int, chunk_tokens: int | None) -> list[list[Exported]]:
+        """Gives what each kernel exposes. With `chunk_tokens`, prefill is the server's, for passes of that many."""
+        assert self._collectives
+        artifact, collectives = self._artifact, self._collectives.by_kind
+        dtype = next(iter(self.weights.values())).dtype
+        with loading(self.device):
+            self.cache = cache = PagedCache(artifact.graph, pages, artifact.page_tokens, self.device, dtype)
+            self.interpreter = Interpreter(artifact.graph, self.weights, cache, collectives)
+            self._prefill = self.interpreter.forward
+            if chunk_tokens:
+                helpers = load_helpers(artifact, self.device)
+                self._prefill = open_prefill(
+                    artifact, self.weights, cache, helpers, chunk_tokens, rows, graphs=False, collectives=collectives
+                )
+            self._bind(rows)
+        if self.device.type == "cpu":
+            return []
+        from adamk.runtime.ranks.peers import export  # CUDA's bindings are imported only for a GPU.
+
+        return [list(map(export, kernel.exposed)) for kernel in self._megakernels]
+
+    def connect(self, exposed: Sequence[Sequence[Sequence[Exported]]]) -> None:
+        """`exposed` has what `prepare` gave on each rank."""
+        if self.device.type == "cpu":
+            return
+        from adamk.runtime.ranks.peers import PeerMemory
+
+        self._peers = peers = PeerMemory(self.device)
+        for index, kernel in enumerate(self._megakernels):
+            own = [tensor.data_ptr() for tensor in kernel.exposed]
+            each = (own if rank == self._number else map(peers.address, it[index]) for rank, it in enumerate(exposed))
+            kernel.connect(self._number, [(scratch, logits) for scratch, logits in each])
+        self.settle()
+
+    def prefill(self, rows: Sequence[Row]) -> Tensor:
+        return self._prefill(rows)
+
+    def fork(self, lengths: Sequence[int], row_pages: int) -> None:
+        self.cache.fork(lengths, row_pages)
+
+    def step(
+        self, batch: int, shape: tuple[int, int], advance: bool, inputs: tuple[Tensor, Tensor, Tensor] | None = None
+    ) -> None:
+        """Only the first rank has the tokens, lengths and tables, whose `shape` is given. So only it samples."""
+        assert self._collectives
+        rows, width = shape
+        if inputs:
+            message = torch.cat([tensor.flatten() for tensor in inputs])
+        else:
+            message = torch.empty(rows * (2 + width), dtype=torch.int32, device=self.device)
+        self._collectives.broadcast(message)
+        tokens, lengths, tables = inputs or (message[:rows], message[rows : 2 * rows], message[2 * rows :].view(shape))
+        self.kernels[batch].step(tokens, lengths, tables, advance)
+
+    def fault(self, batch: int) -> str | None:
+        try:
+            self.kernels[batch].check()
+        except CheckError as error:
+            return str(error)
+        return None
+
+    def settle(self) -> None:
+        """Waits for the work that is queued on the device."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def reset(self, batch: int) -> None:
+        self.kernels[batch].reset()
+        self.settle()
+
+    def unmap(self) -> None:
+        if self._peers:
+            self._peers.close()
+
+    def abort(self, _: Exception) -> None:
+        if self._collectives:
+            self._collectives.abort()
+
+    def _bind(self, rows: int) -> None:
+        artifact, cache = self._artifact, self.cache
+        for info in sorted(artifact.kernels, key=lambda info: info.batch):
+            if self.device.type == "cuda":
+                cubin = artifact.read(info.cubin)
+                self._megakernels.append(
+                    Megakernel(info, cubin, artifact.graph, self.weights, cache.keys, cache.values)
+                )
+                self.kernels[info.batch] = self._megakernels[-1]
+            else:
+                self.kernels[info.batch] = InterpretedKernel(self.interpreter, info.batch, artifact.graph.vocabulary)
+            if info.batch >= rows:
+                break

@@ -1,0 +1,129 @@
+"""All the ranks, as one prefill and one set of kernels. The leader alone schedules and samples."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from adamk.artifact.artifact import Artifact
+from adamk.errors import AdamkError, CheckError, InputError
+from adamk.runtime.batch import Row
+from adamk.runtime.decoders import Kernel
+from adamk.runtime.megakernel import Megakernel
+from adamk.runtime.ranks.collectives import LinkError, host_store
+from adamk.runtime.ranks.processes import CAUSE_S, Followers
+from adamk.runtime.ranks.rank import Rank
+
+
+class Team:
+    """For one thread at a time. Ranks that a failure has put out of step stay so: the artifact must be loaded again."""
+
+    def __init__(self, artifact: Artifact, devices: Sequence[torch.device], whole: Mapping[str, Tensor]) -> None:
+        self.whole_weights = whole
+        """Those of the artifact's `whole_graph`, for a reference to compute with. Each is read when it is asked for."""
+        self.names = [f"Rank {number} ({device})" for number, device in enumerate(devices)]
+        self.leader = Rank(artifact, 0, str(devices[0]))
+        self.followers = Followers(self.names[1:])
+        self.followers.watch(self.leader.abort)
+        self.close: Callable[[], object] = weakref.finalize(self, _disband, self.leader, self.followers)
+        """Also called when the team is collected, and when the interpreter ends."""
+        with self._in_step():
+            for number, device in enumerate(devices[1:], 1):
+                self.followers.send((artifact, number, str(device), torch.get_num_threads()), number - 1)
+            self.followers.answers()
+
+    def call(self, method: Callable[..., Any], *arguments: object) -> list[Any]:
+        """Runs a method of `Rank` on every rank, and gives their results. So it is also a barrier."""
+        with self._in_step():
+            self.followers.send((method.__name__, arguments, True))
+            return [method(self.leader, *arguments), *self.followers.answers()]
+
+    def queue(self, method: Callable[..., Any], *arguments: object, **for_leader: object) -> Any:
+        """As `call`, without waiting for the followers. Gives the leader's result."""
+        with self._in_step():
+            self.followers.send((method.__name__, arguments, False))
+            return method(self.leader, *arguments, **for_leader)
+
+    def join(self) -> None:
+        self._store = host_store()
+        self.call(Rank.join, self._store.port)
+
+    def room(self) -> tuple[int, int]:
+        """As `room_for_cache`, on the rank that has the least."""
+        most, spare = map(min, zip(*self.call(Rank.room), strict=True))
+        return most, spare
+
+    def prepare(self, pages: int, rows: int, chunk_tokens: int | None = None) -> None:
+        """As `Rank.prepare`."""
+        self.call(Rank.connect, self.call(Rank.prepare, pages, rows, chunk_tokens))
+
+    @property
+    def kernels(self) -> Mapping[int, Kernel]:
+        """By batch size."""
+        return {batch: _SharedKernel(self, batch) for batch in self.leader.kernels}
+
+    def queue_prefill(self, rows: Sequence[Row]) -> Tensor:
+        """An aborted collective leaves any numbers behind, so the caller must watch `followers`."""
+        logits: Tensor = self.queue(Rank.prefill, rows)
+        return logits
+
+    def forward(self, rows: Sequence[Row]) -> Tensor:
+        """As `Interpreter.forward`."""
+        logits = self.queue_prefill(rows)
+        self.call(Rank.settle)
+        return logits
+
+    def expert_choices(self) -> Tensor:
+        """As `Interpreter.expert_choices`. All ranks choose alike."""
+        return self.leader.interpreter.expert_choices()
+
+    @contextmanager
+    def _in_step(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, LinkError):
+                self.followers.failed.wait(CAUSE_S)
+            cause, reason = self.followers.failure, str(error) or type(error).__name__
+            self.followers.stop(CheckError(f"The ranks have stopped, so load the artifact again. The cause: {reason}"))
+            self.followers.wait()
+            if cause and isinstance(error, Exception):
+                raise type(cause)(*cause.args) from None
+            raise
+
+
+class _SharedKernel:
+    """A `Kernel` that runs on every rank. The leader's results are everyone's."""
+
+    def __init__(self, team: Team, batch: int) -> None:
+        self._team = team
+        self._batch = batch
+        self.logits = team.leader.kernels[batch].logits
+        self.next_tokens = team.leader.kernels[batch].next_tokens
+
+    def step(self, tokens: Tensor, lengths: Tensor, tables: Tensor, advance: bool = False) -> None:
+        self._team.queue(Rank.step, self._batch, tuple(tables.shape), advance, inputs=(tokens, lengths, tables))
+
+    def expert_choices(self) -> Tensor:
+        return cast(Megakernel, self._team.leader.kernels[self._batch]).expert_choices()
+
+    def check(self) -> None:
+        faults = zip(self._team.names, self._team.call(Rank.fault, self._batch), strict=True)
+        if lines := [f"{name}: {fault}" for name, fault in faults if fault]:
+            raise CheckError("\n".join(lines))
+
+    def reset(self) -> None:
+        self._team.call(Rank.settle)  # A rank that still ran would write into what another has cleared.
+        self._team.call(Rank.reset, self._batch)
+
+
+def _disband(leader: Rank, followers: Followers) -> None:
+    # Memory must be unmapped before its owner frees it. A device that has failed cannot, and need not.
+    with suppress(AdamkError, RuntimeError):
+        if not followers.failure:
+            leader.unmap()
+    followers.stop(InputError("The engine is closed. Load the artifact again."))
+    followers.wait()

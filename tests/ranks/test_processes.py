@@ -1,0 +1,133 @@
+"""Sharded artifacts on the CPU, with a real process for each rank. Each process takes seconds to start."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import adamk
+from adamk.bench.precision import distance
+from adamk.cli.main import main
+from adamk.errors import CheckError, InputError
+from adamk.runtime.ranks.rank import Rank
+from adamk.runtime.serving.api import NotServingError, Sampling
+from tests.checkpoint.samples import read, tensors, write_checkpoint, write_tokenizer
+from tests.ranks.samples import divided, is_running
+from tests.runtime.samples import write_artifact
+from tests.server.harness import eventually, running
+from tests.serving.clients import serving
+
+PROMPTS = [[5, 6, 7, 8, 9], [200], list(range(20, 45))]
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    checkpoint = read(write_tokenizer(write_checkpoint(folder / "checkpoint")))
+    return write_artifact(folder, checkpoint, batch_sizes=(1, 2), max_context=250)
+
+
+@pytest.fixture(scope="module")
+def halved(whole):
+    return divided(whole, 2)
+
+
+@pytest.fixture(scope="module")
+def exact():
+    """In float32, the ranks choose the very tokens that one card does."""
+    return {name: tensor.float() for name, tensor in tensors().items()}
+
+
+def followers_of(owner):
+    return [process.pid for process in owner.team.followers.processes]
+
+
+def test_four_ranks_generate_what_one_card_does_until_one_is_killed(whole, exact):
+    alone, engine = (adamk.load(artifact, exact, "cpu") for artifact in (whole, divided(whole, 4)))
+    assert engine.generate_batch(PROMPTS, 6) == alone.generate_batch(PROMPTS, 6)
+    assert distance(*(it.teacher_force(PROMPTS[2], PROMPTS[0]) for it in (engine, alone))) < 1e-5
+    with pytest.raises(InputError, match="vocabulary"):
+        engine.generate([9999])
+    engine.team.kernels[1].reset()
+
+    stream, pids = engine.stream(PROMPTS[0], 200, ignore_eos=True), followers_of(engine)
+    assert next(stream).token_id == alone.generate(PROMPTS[0], 1).token_ids[0]
+    os.kill(pids[1], signal.SIGKILL)
+    for call in (lambda: list(stream), lambda: engine.generate([1])):
+        with pytest.raises(CheckError, match=r"process of rank 2 \(cpu\) was ended by signal 9"):
+            call()
+    assert len(pids) == 3 and not any(map(is_running, pids))
+
+
+def test_the_service_samples_as_one_card_does_and_fails_its_requests_with_a_rank(whole, halved, exact):
+    samplings = [Sampling(), Sampling(temperature=1.5, seed=7, top_k=50, repetition_penalty=1.3)]
+
+    def answers(client):
+        return [client.generate(PROMPTS, 8, sampling=sampling) for sampling in samplings]
+
+    with serving(whole, exact, chunk_tokens=16) as client:
+        wanted = answers(client)
+    with serving(halved, exact, chunk_tokens=16) as client:
+        assert answers(client) == wanted and wanted[0] != wanted[1]
+        (pid,), request = followers_of(client.service), client.request([1], 200)
+        os.kill(pid, signal.SIGSTOP)
+        client.service.submit([request])
+        os.kill(pid, signal.SIGKILL)
+        assert "rank 1 (cpu) was ended by signal 9" in client.finish(request)[0][-1].error
+        client.wait_for(lambda: client.failures)
+        with pytest.raises(NotServingError):
+            client.service.submit([client.request([1], 1)])
+    assert [type(failure) for failure in client.failures] == [CheckError] and not is_running(pid)
+
+
+def test_the_server_answers_as_run_does_and_outlives_a_signal_to_its_ranks(halved, capsys):
+    assert main(["run", str(halved.path), "--prompt", "hello", "--max-tokens", "5", "--device", "cpu", "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    with running(halved) as served:
+        service = served.server._service
+        (pid,) = followers_of(service)
+        os.kill(pid, signal.SIGTERM)
+        answer = served.answer(prompt="hello", max_tokens=5, temperature=0)
+        assert (answer["choices"][0]["text"], answer["usage"]["completion_tokens"]) == (printed["text"], 5)
+    assert service.failure is None and not is_running(pid)
+
+
+def test_a_follower_s_error_reaches_the_caller(halved):
+    engine = adamk.load(halved, "random", "cpu")
+    engine.team.followers.send((Rank.reset.__name__, (99,), False))
+    with pytest.raises(RuntimeError, match=r"(?s)Rank 1 \(cpu\) has failed.*KeyError: 99"):
+        engine.generate([1])
+    assert not any(map(is_running, followers_of(engine)))
+
+
+SCRIPT = """
+import os, sys, adamk
+engine = adamk.load(sys.argv[1], device="cpu")
+print(len(engine.generate([1, 2], 3, ignore_eos=True).token_ids), engine.team.followers.processes[0].pid, flush=True)
+engine.team.followers.send(("step", (1, (1, 1), False), False))  # It now waits inside a collective.
+os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_script_needs_no_main_guard_and_leaves_no_rank_behind_even_if_killed(halved, tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    command = [sys.executable, tmp_path / "script.py", halved.path]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    count, pid = map(int, done.stdout.split())
+    assert count == 3
+    eventually(lambda: not is_running(pid))
+
+
+def test_bad_weights_are_refused_before_any_process_starts(halved, tmp_path, monkeypatch):
+    monkeypatch.setattr(subprocess, "Popen", None)
+    with pytest.raises(CheckError, match="other weights"):
+        adamk.load(halved, write_checkpoint(tmp_path, tensors(seed=1)), "cpu")
+    with pytest.raises(InputError, match="lack the tensor"):
+        adamk.load(halved, {"model.norm.weight": torch.ones(128)}, "cpu")
