@@ -1,6 +1,21 @@
 """What holds for every test: a private cache, and no silent pass of a GPU test without a GPU."""
 
+import gc
+import os
+
 import pytest
+
+# Workers fill the cores between them, and idle threads of OpenMP and BLAS would spin on each other's.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(50_000)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """Imports leave a million objects that never die. Walking them takes each full collection about a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
