@@ -62,7 +62,7 @@ _SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden
 _EXPERT_SIZES = (*_SIZES, "num_local_experts", "num_experts_per_tok")
 _NEEDED_SIZES: Mapping[str, tuple[str, ...]] = {
     **dict.fromkeys(("gemma2", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3"), _SIZES),
-    "mixtral": _EXPERT_SIZES,
+    **dict.fromkeys(("granitemoe", "mixtral"), _EXPERT_SIZES),
     "qwen3_moe": tuple(key.replace("intermediate", "moe_intermediate") for key in _EXPERT_SIZES),
 }
 

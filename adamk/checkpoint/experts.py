@@ -10,9 +10,11 @@ from adamk.artifact.quantised import router
 from adamk.checkpoint.headers import StoredTensor
 from adamk.errors import InputError
 
-# Mixtral was published under other names than transformers has for it now.
+# Mixtral and Granite were published under other names than transformers has for them now.
 _OLD_BLOCK = "block_sparse_moe"
 _OLD_MATRICES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+_OLD_FUSED = {".input_linear.weight": ".experts.gate_up_proj", ".output_linear.weight": ".experts.down_proj"}
+_OLD_ROUTER = ".router.layer."
 _FUSED_NAME = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(|_scale_inv)")
 FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 """The matrices whose rows follow one another in each expert of a fused tensor."""
@@ -46,9 +48,10 @@ def stored_names(graph: Graph, mentioned: Iterable[str]) -> dict[str, tuple[str,
     if not graph.route:
         return {}
     text = "\n".join(mentioned)
-    old_block, old_matrices = _OLD_BLOCK in text, re.search(r"\bw[123]\b", text)
+    old_block, old_router, old_matrices = _OLD_BLOCK in text, _OLD_ROUTER in text, re.search(r"\bw[123]\b", text)
 
     def spelled(name: str) -> str:
+        name = name.replace(".router.", _OLD_ROUTER) if old_router else name
         return name.replace(".mlp.", f".{_OLD_BLOCK}.") if old_block else name
 
     names: dict[str, tuple[str, ...]] = {name: (spelled(name),) for name in routers_of(graph)}
@@ -63,7 +66,8 @@ def unfused(graph: Graph, tensors: Mapping[str, T], label: str, cut: Callable[[T
     """With each fused tensor in its experts' matrices. `cut` takes a tensor, an expert, a part and their count."""
     found, shapes = dict(tensors), stacks_of(graph)
     for name, tensor in tensors.items() if shapes else ():
-        if not (fused := _FUSED_NAME.fullmatch(name)):
+        spelled = next((name.replace(old, new) for old, new in _OLD_FUSED.items() if old in name), name)
+        if not (fused := _FUSED_NAME.fullmatch(spelled)):
             continue
         stem, matrix, suffix = fused.groups()
         parts = FUSED[matrix]

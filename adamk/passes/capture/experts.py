@@ -48,7 +48,7 @@ def _mark(step: Step, total: Node, parts: Node, weights: Node) -> None:
     if not source.numbers.flatten().equal(numbered(source.root).flatten().repeat(top)) or not (halves := _halves(up)):
         return
 
-    other = NearMiss("a router other than the top-k of a softmax", (weights, chosen))
+    other = NearMiss("a router that is more than a softmax and a top-k", (weights, chosen))
     route = _insert(step, up, (1, 2 * top), _route(weights, chosen) or other)
     experts, rows, columns = up_stack.shape
     stem, made = up_stack.name.removesuffix(_FUSED), []
@@ -120,15 +120,30 @@ def _halves(product: Node) -> list[tuple[Node, Node, int]]:
 
 
 def _route(weights: Node, chosen: Node) -> Match | None:
-    """The top of a softmax, perhaps divided by its own sum."""
-    values = _normalised(weights) or weights
+    """The top of a softmax, perhaps divided by its own sum. That is also the softmax of the top."""
+    if (values := _softmaxed(weights)) and (scores := _top_of(values, chosen)):
+        normalised = True
+    else:
+        values = _normalised(weights) or weights
+        scores, normalised = _softmaxed(_top_of(values, chosen)), values is not weights
+    attrs = {"top": shape_of(chosen)[-1], "normalise": int(normalised)}
+    return Match("route", (scores,), attrs=attrs) if scores else None
+
+
+def _softmaxed(node: Node | None) -> Node | None:
+    match call(node):
+        case ("softmax", x, -1 | 1, _) if len(shape_of(x)) == 2:
+            return cast(Node, x)
+    return None
+
+
+def _top_of(values: Node, chosen: Node) -> Node | None:
+    """What these are the highest values of, and their places in."""
     match call(values), call(chosen):
         case ("getitem", picked, 0), ("getitem", same, 1) if picked is same:
             match call(picked):
-                case ("topk", shares, int() as top, -1 | 1, True, _) if len(shape_of(shares)) == 2:
-                    match call(shares):
-                        case ("softmax", scores, -1 | 1, _):
-                            return Match("route", (scores,), attrs={"top": top, "normalise": int(values != weights)})
+                case ("topk", x, _, -1 | 1, True, _):
+                    return cast(Node, x)
     return None
 
 

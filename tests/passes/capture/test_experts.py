@@ -12,12 +12,19 @@ from adamk.passes.capture.steps import capture
 from adamk.runtime.batch import Row
 from adamk.runtime.cache import PagedCache
 from adamk.runtime.interpreter import Interpreter
-from adamk.runtime.weights import adopt_weights
-from tests.models import MIXTURES, tiny_model
+from adamk.runtime.weights import adopt_weights, load_weights
+from tests.models import MIXTURES, OTHER_FAMILIES, save_tiny, tiny_model
 from tests.passes.capture.harness import capture_config
 
 MIXTRAL, QWEN = MIXTURES["mixtral"], MIXTURES["qwen3-moe"]
-CONFIGS = MIXTURES | {"weights that do not add up to 1": QWEN | {"norm_topk_prob": False, "num_experts_per_tok": 1}}
+GRANITE = OTHER_FAMILIES["granite"] | {
+    "model_type": "granitemoe", "architectures": ["GraniteMoeForCausalLM"], "num_local_experts": 6,
+    "num_experts_per_tok": 2,
+}  # fmt: skip
+CONFIGS = MIXTURES | {
+    "the softmax of the top": GRANITE,
+    "weights that do not add up to 1": QWEN | {"norm_topk_prob": False, "num_experts_per_tok": 1},
+}
 
 
 def without(config, key):
@@ -36,6 +43,14 @@ def test_prefill_and_decoding_give_transformers_logits(config):
     rows = [Row(tokens[:20].tolist(), 0, [1, 0]), *(Row([int(tokens[at])], at, [1, 0]) for at in range(20, 30))]
     found = torch.cat([interpreter.forward([row]) for row in rows])
     assert ((found - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < 1e-5
+
+
+def test_granites_names_load(tmp_path):
+    graph, model = capture_config(GRANITE).graph, tiny_model(GRANITE)
+    loaded = load_weights(save_tiny(tmp_path, GRANITE, dtype=torch.float32), graph, "cpu", torch.float32)
+    assert b"block_sparse_moe.input_linear.weight" in (tmp_path / "model.safetensors").read_bytes()
+    for name, tensor in adopt_weights(model.state_dict(), graph, torch.device("cpu")).items():
+        assert torch.equal(loaded[name], tensor), name
 
 
 def test_active_weights_are_counted_apart():
@@ -76,7 +91,7 @@ REFUSED = {
     "has no 'moe_intermediate_size'": without(QWEN, "moe_intermediate_size"),
     "mixes dense and sparse layers: model.layers.1 has experts": QWEN | {"decoder_sparse_step": 2},
     "shared experts beside the routed ones": QWEN | {"model_type": "qwen2_moe"},
-    "a router other than the top-k of a softmax": MIXTRAL | {"model_type": "phimoe"},
+    "a router that is more than a softmax and a top-k": MIXTRAL | {"model_type": "phimoe"},
 }
 
 
