@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import MISSING, fields, is_dataclass
+from collections.abc import Container, Mapping
+from dataclasses import MISSING, Field, fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
@@ -17,6 +17,27 @@ def digest_of(data: bytes) -> str:
 def encode(value: Any) -> bytes:
     """Equal values give equal bytes, whatever the order of their keys. Dataclasses become objects."""
     return (json.dumps(value, indent=2, sort_keys=True, default=_plain) + "\n").encode()
+
+
+def lasting_digest(value: Any, always: Container[str] = ()) -> str:
+    """For a file that later releases compare with: a field at its default is left out, so a new one changes nothing.
+
+    The fields that `always` names count even then.
+    """
+
+    def plain(item: Any) -> dict[str, Any] | str:
+        whole = _plain(item)
+        if isinstance(whole, str) or not is_dataclass(item):
+            return whole
+        kept = (f.name for f in fields(item) if f.name in always or whole[f.name] != default_of(f))
+        return {name: whole[name] for name in kept}
+
+    return digest_of(encode(json.loads(json.dumps(value, default=plain))))
+
+
+def default_of(field: Field[Any]) -> Any:
+    """MISSING if it has none."""
+    return field.default if field.default_factory is MISSING else field.default_factory()
 
 
 def decode(kind: type[T], data: Any, where: str = "") -> T:
@@ -65,6 +86,6 @@ def _decode_fields(kind: Any, data: Mapping[str, Any], where: str) -> Any:
         key = f"{where}.{field.name}"
         if field.name in data:
             values[field.name] = _decode(hints[field.name], data[field.name], key)
-        elif field.default is MISSING and field.default_factory is MISSING:
+        elif default_of(field) is MISSING:
             raise ValueError(f"{key.lstrip('.')} is missing")
     return kind(**values)

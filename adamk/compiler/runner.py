@@ -29,7 +29,8 @@ class Runner:
         self._done = 0
         progress.begin("load")
         if target.tuning:
-            check_timings(target.tuning)
+            for note in check_timings(target.tuning):
+                progress.note(note)
         self._passes = load_passes(deployment.pipeline, given=self._values, wanted=(Plan, Bundle))
         progress.end(f"{len(self._passes)} passes")
 

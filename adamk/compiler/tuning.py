@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from math import isclose
 
-from adamk.artifact.encoding import digest_of, encode
+from adamk.artifact.encoding import lasting_digest
 from adamk.artifact.graph import Graph
+from adamk.artifact.sharding import require_one_card
 from adamk.errors import InputError
 from adamk.spec import Target, Tuning
 
@@ -18,10 +19,15 @@ _BANDWIDTH_TOLERANCE = 0.03
 
 
 def graph_digest(graph: Graph) -> str:
-    return digest_of(encode(graph))
+    return lasting_digest(graph, always=("weights", "attrs", "formats"))
+
+
+def record_digest(record: Tuning) -> str:
+    return lasting_digest(record, always=("pin",))
 
 
 def check_target(record: Tuning, target: Target) -> None:
+    require_one_card(target.gpu, "A tuning record (search.record)")
     if differences := list(_card_differences(record, target)):
         raise InputError(
             f"search.record was tuned for another card, {record.gpu} with {'; '.join(differences)}. "
@@ -52,15 +58,18 @@ def check_graph(record: Tuning, graph: Graph, model: str) -> None:
         )
 
 
-def check_timings(record: Tuning) -> None:
+def check_timings(record: Tuning) -> list[str]:
+    """Gives notes. A record from an earlier release lacks the timings that came later."""
     from adamk.passes.search.costs import Timings  # a build with nothing to do imports no pass
 
     defaults = asdict(Timings())
-    if odd := sorted(defaults.keys() ^ record.timings.keys()):
-        fault = f"has an unknown key, timings.{odd[0]}" if odd[0] in record.timings else f"lacks timings.{odd[0]}"
-        raise InputError(f"search.record {fault}. Use the version of adamk that wrote it, or {_REMEDY}")
+    if unknown := sorted(record.timings.keys() - defaults.keys()):
+        raise InputError(f"search.record has an unknown key, timings.{unknown[0]}. Upgrade adamk, or {_REMEDY}")
     if zeros := [name for name, value in record.timings.items() if not value and name not in _MAY_BE_ZERO]:
         raise InputError(f"search.record has timings.{zeros[0]}=0, which no fit gives. Restore the file, or {_REMEDY}")
+    if record.timings and (later := ", ".join(f"timings.{name}" for name in defaults if name not in record.timings)):
+        return [f"search.record lacks {later}, so predictions use the default. `adamk tune` fits every timing."]
+    return []
 
 
 def explain_refusal(record: Tuning, target: Target, error: InputError) -> InputError:

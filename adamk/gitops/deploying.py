@@ -16,6 +16,8 @@ from adamk.gitops.inputs import Change, Inputs, changes
 from adamk.gitops.lock import Lock, lock_of, lock_path, lock_text, read_lock, require_ours, write_lock
 from adamk.spec import Deployment
 
+_REMEDY = "Run `adamk deploy` on the deployment file, and commit the lock."
+
 
 class StaleError(CheckError):
     """The lock file does not describe what its deployment builds now."""
@@ -26,8 +28,9 @@ class StaleError(CheckError):
 
     def __str__(self) -> str:
         lines = ["{}: locked {}, now {}".format(change.key, *change.texts()) for change in self.stale]
-        remedy = "Run `adamk deploy` on the deployment file, and commit the lock."
-        return "\n  ".join([f"{self.path} is stale.", *lines, remedy])
+        lines.append(_REMEDY)
+        lines += [f"Or build with adamk {change.old}." for change in self.stale if change.key == "tools.adamk"]
+        return "\n  ".join([f"{self.path} is stale.", *lines])
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ class Source:
         if self.path is None:
             raise InputError("A lock lies beside a deployment file. Give one with -f FILE.")
         if self.lock is None:
-            raise CheckError(f"{self.path} is missing. Run `adamk deploy` on the deployment file, and commit the lock.")
+            raise CheckError(f"{self.path} is missing. {_REMEDY}")
         stale = self.lock.stale(inputs)
         if not stale and self.lock.follows != self.written.model.revision:
             stale = [Change("model.revision", self.lock.follows, self.written.model.revision)]

@@ -6,11 +6,11 @@ from typing import Any
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.bundling import bundled_hashes
-from adamk.artifact.encoding import digest_of, encode
 from adamk.artifact.manifest import WEIGHTS, is_bundled
 from adamk.artifact.record import Tools, origin_of
 from adamk.checkpoint import Checkpoint, WeightFile
 from adamk.compiler.target import resolve_target
+from adamk.compiler.tuning import record_digest
 from adamk.config.resolved import settings
 from adamk.passes.outside import outside_versions
 from adamk.spec import Deployment
@@ -53,7 +53,7 @@ class Inputs:
         values = settings(self.deployment)
         del values["model"]["architecture"]
         if record := self.deployment.search.record:
-            values["search"]["record"] = digest_of(encode(record))
+            values["search"]["record"] = record_digest(record)
         return values
 
     def checkpoint(self) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from adamk.config.validate import validate
 from adamk.config.yaml_text import parse, read_file
 from adamk.errors import InputError
 from adamk.gitops.inputs import Change, Inputs, changes
+from adamk.gitops.upgrading import gained_passes, with_later_keys
 from adamk.spec import Deployment
 from adamk.version import __version__
 
@@ -58,7 +59,11 @@ class Lock(Section):
 
     def stale(self, inputs: Inputs) -> list[Change]:
         now = _as_text(_sections(inputs))
-        return changes(self.config | {"checkpoint": self.checkpoint}, now["config"] | {"checkpoint": now["checkpoint"]})
+        config = _as_text(with_later_keys(self.config, inputs.deployment))
+        earlier = config != self.config or self.tools.get("adamk") != __version__
+        if earlier and gained_passes(config.get("pipeline"), now["config"]["pipeline"]):
+            config["pipeline"] = now["config"]["pipeline"]
+        return changes(config | {"checkpoint": self.checkpoint}, now["config"] | {"checkpoint": now["checkpoint"]})
 
 
 def lock_path(file: Path | None) -> Path | None:

@@ -11,6 +11,7 @@ from adamk.view.units import milliseconds, size
 
 _MEMORY = {
     "weight_bytes": "weights",
+    "active_bytes": "of them read for a token",
     "cache_bytes": "KV cache",
     "working_bytes": "working",
     "needed_bytes": "needed",
@@ -54,7 +55,7 @@ def rebuild(diff: Diff) -> str:
 def tables(diff: Diff) -> list[Table]:
     """Those that show a change."""
     config = [(change.key, *map(_shortened, change.texts())) for change in diff.config]
-    memory = [(_MEMORY[figure.name], figure.old, figure.new) for figure in diff.memory]
+    memory = [(_MEMORY.get(figure.name, figure.name), figure.old, figure.new) for figure in diff.memory]
     times = [(_time_name(diff, figure.name), figure.old, figure.new) for figure in diff.latency]
     steps = [(f"batch {batch}, context up to {context}", old, new) for batch, context, old, new in diff.steps]
     found = [

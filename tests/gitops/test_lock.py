@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from dataclasses import replace
+from functools import reduce
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,7 +16,9 @@ from hypothesis import strategies as st
 
 from adamk.config import load_deployment
 from adamk.errors import CheckError
-from adamk.gitops.lock import lock_text, read_lock, write_lock
+from adamk.gitops.inputs import Change
+from adamk.gitops.lock import lock_of, lock_text, read_lock, write_lock
+from adamk.version import __version__
 from tests.artifact.samples import read_tree
 from tests.checkpoint.mock_hub import HUB_ID, serving
 from tests.compiler.toy import CONFIG
@@ -196,6 +199,62 @@ def test_format_1_stays_readable():
     assert (
         lock.pin(load_deployment(["model.source=org/tiny", "model.revision=v1", "gpu=l4"])).model.revision == "e" * 40
     )
+
+
+def earlier(inputs, change):
+    """The lock of a release that differs from this one by `change`."""
+    digest = "sha256:" + "0" * 64
+    text = lock_text(inputs, {"digest": digest, "kernel_digest": digest, "tools": {"adamk": __version__}})
+    change(values := yaml.safe_load(text))
+    return lock_of(yaml.safe_dump(values))
+
+
+def loaded(inputs, *overrides):
+    return replace(inputs, deployment=load_deployment(["model=smollm2", "gpu=h100", *overrides]))
+
+
+def without(*keys):
+    def change(values):
+        for key in keys:
+            *path, name = key.split(".")
+            section = reduce(lambda tree, part: tree[int(part) if part.isdigit() else part], path, values["config"])
+            del section[int(name) if name.isdigit() else name]
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("later", "override", "stale"),
+    [
+        ("batch.page_tokens", "batch.page_tokens=64", ("batch.page_tokens", "32", "64")),
+        ("bundle_weights", "bundle_weights=true", ("bundle_weights", "false", "true")),
+        ("slo", "slo.output_tokens=1", ("slo.output_tokens", "64", "1")),
+        ("gpu.count", "gpu.count=2", ("gpu.count", "1", "2")),
+        ("gpu.link_gb_s", "gpu.link_gb_s=7", ("gpu.link_gb_s", "32.0", "7.0")),
+        ("model.quantization", "model.quantization=fp8", ("model.quantization", None, "fp8")),
+    ],
+)
+def test_a_later_key_makes_a_lock_stale_only_if_the_operator_sets_it(inputs, later, override, stale):
+    lock = earlier(loaded(inputs), without(later))
+    assert lock.stale(loaded(inputs)) == []
+    assert lock.stale(loaded(inputs, override)) == [Change(*stale)]
+
+
+def test_a_later_pass_of_a_shipped_pipeline_leaves_an_earlier_releases_lock_current(inputs):
+    def older(values):
+        without("pipeline.passes.1")(values)
+        values["tools"]["adamk"] = "0.0.1"
+
+    now = loaded(inputs)
+    assert earlier(now, older).stale(now) == []
+    assert earlier(now, without("pipeline.passes.1", "gpu.count")).stale(now) == []
+    own = replace(now, deployment=replace(now.deployment, pipeline=(*now.deployment.pipeline, {"_target_": "a.B"})))
+    for lock, changed in (
+        (earlier(now, without("pipeline.passes.1")), now),  # This release wrote it, so the operator added the pass.
+        (earlier(now, older), loaded(inputs, "pipeline=traced")),
+        (earlier(now, older), own),
+    ):
+        assert [change.key for change in lock.stale(changed)] == ["pipeline.passes"]
 
 
 def test_another_tools_lock_is_never_replaced(toy, adamk):
