@@ -1,4 +1,4 @@
-"""Finds an artifact by folder, digest or reference. The local store keeps each that was built or pulled here."""
+"""Finds an artifact by folder or digest. The local store keeps each that was built or pulled here."""
 
 import os
 import re
@@ -22,15 +22,13 @@ _DIGEST = re.compile(r"sha256:([0-9a-f]{1,64})|([0-9a-f]{6,64})")
 
 
 def open_artifact(ref: str | Path) -> Artifact:
-    """`ref` is a folder, a digest in the local store or a unique start of one, a reference, or an exported file.
+    """`ref` is a folder, or a digest in the local store or a unique start of one. Every file is checked.
 
-    Every file is checked.
+    `adamk.registry.obtain` also takes references and exported files.
     """
     if artifact := open_local(ref):
         return artifact
-    from adamk.registry import obtain  # Here, so that a local artifact needs no HTTP client.
-
-    return obtain(ref)
+    raise no_artifact(ref)
 
 
 def open_local(ref: str | Path) -> Artifact | None:
@@ -77,8 +75,12 @@ def _whole_digest(prefix: str) -> str:
     return f"sha256:{names[0]}"
 
 
-def why_not(path: Path) -> str:
-    """Why `path` is no artifact, and what may have been meant."""
+def no_artifact(ref: str | Path) -> InputError:
+    """Says why `ref` is none, and what may have been meant."""
+    return InputError(_why_not(Path(os.path.expanduser(ref))))
+
+
+def _why_not(path: Path) -> str:
     if os.path.isdir(path):
         if not os.access(path, os.R_OK | os.X_OK):
             return f"Cannot read {path}: permission denied."
@@ -90,6 +92,8 @@ def why_not(path: Path) -> str:
     if os.path.exists(path):
         if path.suffix in (".yaml", ".yml"):
             return f"{path} is a deployment file, not an artifact. Build one: adamk deploy -f {path}"
+        if path.suffix == ".lock":
+            return f"{path} is a lock file, not an artifact. Give its digest, or HOST/REPOSITORY@DIGEST."
         folder = f"its folder, {path.parent}" if os.path.exists(path.parent / MANIFEST) else "the artifact's folder"
         return f"{path} is a file. Give {folder}."
     nearby = _artifacts_in(path.parent) or _artifacts_in(Path("artifacts"))

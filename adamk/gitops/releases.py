@@ -24,7 +24,7 @@ def find_release(
         inputs = Inputs.of_deployment(source.deployment, source.checkpoint())
         deployment, digest = inputs.deployment, source.require_current(inputs).digest
     else:
-        artifact = described(word, overrides, access)
+        artifact = described(word, overrides, access, place)
         deployment, digest = artifact.record.deployment, artifact.digest
     if place.digest not in (None, digest):
         raise InputError(f"--repository names {place.digest}, but {word} is {digest}. Give only HOST/PATH.")

@@ -10,14 +10,14 @@ from adamk.artifact.artifact import Artifact
 from adamk.artifact.manifest import MANIFEST
 from adamk.artifact.places import place
 from adamk.artifact.plan import Plan
-from adamk.artifact.store import open_artifact, open_stored
+from adamk.artifact.store import open_stored
 from adamk.compiler import Progress, plan_deployment
 from adamk.config.presets import is_file_name
 from adamk.errors import InputError
 from adamk.gitops.deploying import Source
 from adamk.gitops.inputs import Inputs, installed_tools
 from adamk.gitops.lock import SUFFIX, read_lock
-from adamk.registry import Access, fetch_description, is_reference
+from adamk.registry import Access, Reference, fetch_description, is_reference, obtain
 from adamk.registry.layout import find_layout
 
 
@@ -44,25 +44,29 @@ def is_deployment_file(word: str) -> bool:
     return os.path.exists(path) and not os.path.exists(path.with_name(MANIFEST)) and find_layout(word) is None
 
 
-def described(word: str, overrides: Sequence[str], access: Access | None) -> Artifact:
-    """Of an artifact in a registry, all but the weights."""
+def described(
+    word: str, overrides: Sequence[str], access: Access | None, repository: Reference | None = None
+) -> Artifact:
+    """Of an artifact in a registry, all but the weights. A lock's is sought in the store, and then in `repository`."""
     if overrides:
         raise InputError(f"Overrides apply to a deployment file, and {word} is not one. Leave out {overrides[0]}.")
     if is_reference(word):
         return fetch_description(word, access)
-    return _locked(word) if word.endswith(SUFFIX) and not os.path.isdir(word) else open_artifact(word)
+    return _locked(word, access, repository) if word.endswith(SUFFIX) and not os.path.isdir(word) else obtain(word)
 
 
-def _locked(word: str) -> Artifact:
+def _locked(word: str, access: Access | None, repository: Reference | None) -> Artifact:
     lock = read_lock(Path(os.path.expanduser(word)))
     if lock is None:
         raise InputError(f"There is no lock file {word}. `adamk deploy -f FILE` writes one beside FILE.")
-    if not os.path.isdir(place("artifacts", lock.digest)):
-        raise InputError(
-            f"The artifact that {word} records is not in the local store. Give the deployment file, or the artifact "
-            f"in its registry: HOST/REPOSITORY@{lock.digest}"
-        )
-    return open_stored(lock.digest, whole=False)
+    if os.path.isdir(place("artifacts", lock.digest)):
+        return open_stored(lock.digest, whole=False)
+    if repository:
+        return fetch_description(repository.pinned(lock.digest), access)
+    raise InputError(
+        f"The artifact that {word} records is not in the local store. Give the deployment file, or the artifact "
+        f"in its registry: HOST/REPOSITORY@{lock.digest}"
+    )
 
 
 def open_side(word: str, overrides: Sequence[str], access: Access | None, progress: Progress) -> Side:

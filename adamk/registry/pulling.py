@@ -12,10 +12,10 @@ from adamk.artifact.encoding import digest_of
 from adamk.artifact.folder import DamagedError
 from adamk.artifact.manifest import MANIFEST, is_bundled, is_digest
 from adamk.artifact.places import place, store_folder
-from adamk.artifact.store import keep, open_local, open_stored, why_not
+from adamk.artifact.store import keep, no_artifact, open_local, open_stored
 from adamk.artifact.usage import adding, mark
 from adamk.artifact.writing import cannot_write, discard, write_file, write_folder, write_into
-from adamk.errors import AdamkError, CheckError, InputError, UnavailableError
+from adamk.errors import AdamkError, CheckError, UnavailableError
 from adamk.registry.access import Access
 from adamk.registry.downloads import checked_listing, download
 from adamk.registry.layout import find_layout
@@ -52,7 +52,7 @@ def obtain(
         if found := find_layout(str(name)):
             return pull.run(*found, new_signatures=True)
         if not isinstance(name, str) or not is_reference(name):
-            raise InputError(why_not(Path(os.path.expanduser(name))))
+            raise no_artifact(name)
         name = Reference.parse(name)
     with closing(Repository(name, access or Access())) as repository:
         if name.digest:

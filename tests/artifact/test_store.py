@@ -172,6 +172,7 @@ def test_the_weights_folder_is_remembered_while_it_exists(empty_cache, folder, t
         ("x" * 300, "There is no artifact"),
         ("checkpoint", "is a checkpoint.*adamk deploy model.source=checkpoint"),
         ("prod.yaml", "adamk deploy -f prod.yaml"),
+        ("prod.lock", "is a lock file.*its digest"),
         ("site", "another tool wrote its manifest.json"),
         ("site/manifest.json", "is a file. Give its folder, site"),
         (".", "has no manifest.json"),
@@ -181,7 +182,7 @@ def test_the_weights_folder_is_remembered_while_it_exists(empty_cache, folder, t
 def test_a_wrong_path_says_what_was_meant(tmp_path, monkeypatch, ref, message):
     monkeypatch.chdir(tmp_path)
     write_sample(tmp_path / "artifacts")
-    for name in ("checkpoint/config.json", "site/manifest.json", "prod.yaml"):
+    for name in ("checkpoint/config.json", "site/manifest.json", "prod.yaml", "prod.lock"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("{}")
     with pytest.raises(InputError, match=message):

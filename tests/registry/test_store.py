@@ -14,8 +14,7 @@ import pytest
 from adamk.artifact import blobs, writing
 from adamk.artifact.content import blob_of
 from adamk.artifact.places import place, store_folder, visible_names
-from adamk.artifact.store import open_artifact
-from adamk.registry import exporting
+from adamk.registry import exporting, obtain
 from tests.artifact.samples import CUBIN, read_tree, sample_bundle
 from tests.registry.mock import Reply, times
 from tests.registry.samples import MIB, TENSORS, WEIGHTS, WEIGHTS_DIGEST, bundled, holds_exactly, start_adamk
@@ -58,7 +57,7 @@ def test_concurrent_pulls_all_succeed_and_download_the_weights_once(mock, bundle
 
 def test_a_pull_does_not_take_another_pulls_files_for_the_operators(mock, bundle, monkeypatch):
     """The other starts to fill the folder just after this one has found it empty."""
-    artifact, held_files = open_artifact(mock.hold(bundle)), exporting._held_files
+    artifact, held_files = obtain(mock.hold(bundle)), exporting._held_files
     other = threading.Thread(target=writing.write_into, args=(Path("out"), bundle.contents()))
 
     def overtaken(*arguments):
@@ -137,7 +136,7 @@ def test_a_cached_digest_needs_no_registry_but_a_tag_does(adamk, mock, bundle):
     adamk("pull", mock.hold(bundle))
     mock.hooks, mock.requests = [lambda _: Reply(None)], []
     assert holds_exactly(adamk("pull", pinned, "--out", "out")["path"], bundle)
-    assert open_artifact(pinned).digest == bundle.digest
+    assert obtain(pinned).digest == bundle.digest
     assert not mock.requests
     assert pinned in adamk("pull", mock.reference(), exits=5)
 
