@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from adamk.cli.bench_paper import add_paper_options, execute_paper
-from adamk.cli.bench_parts import named_artifact, print_line, print_table, raise_findings
+from adamk.cli.bench_parts import named_artifact, open_device, print_line, print_table, raise_findings
 from adamk.cli.bench_plugins import add_plugin_options, execute_plugins
 from adamk.cli.bench_registry import add_registry_bench_options, execute_registry_bench, wants_registry_bench
 from adamk.cli.bench_served import add_served_options, execute_served, wants_served
-from adamk.cli.options import add_engine_options
-from adamk.cli.output import print_json, print_note, printable, stdout
+from adamk.cli.options import add_engine_options, whole_number
+from adamk.cli.output import print_json, printable, stdout
 
 if TYPE_CHECKING:
     from adamk.bench.row import Row
@@ -27,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="a folder or a digest; or overrides such as +model=llama7b, built for this card with random weights",
     )
     parser.add_argument(
-        "--context", type=_count, metavar="N", help="tokens in view, the decoded one included (default: 512)"
+        "--context", type=whole_number(1), metavar="N", help="tokens in view, the decoded one included (default: 512)"
     )
     parser.add_argument("--suite", action="store_true", help="measure the published table")
     parser.add_argument(
@@ -66,13 +65,9 @@ def execute(args: Namespace) -> None:
 
     from adamk.bench.run import Run
     from adamk.cli.progress import ProgressDisplay
-    from adamk.runtime.host import describe, select_device
 
-    device = select_device(args.device)
+    device, gpu = open_device(args.device)
     on_gpu = device.type == "cuda"
-    if not on_gpu:
-        print_note("The megakernel is not in use: on the CPU, these are the times of PyTorch running the graph.")
-    gpu = describe(device).product if on_gpu else "cpu"
     rows: list[Row] = []
 
     def finished(row: Row) -> None:
@@ -135,9 +130,3 @@ def _print_table(gpu: str, rows: Sequence[Row], ablation: bool = False) -> None:
             "by 1.5 times in W4A16 up to 7B.",
             style="dim",
         )
-
-
-def _count(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) == 0:
-        raise ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
-    return int(text)

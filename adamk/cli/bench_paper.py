@@ -5,8 +5,8 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from adamk.cli.bench_parts import is_override, print_line, print_table, raise_findings
-from adamk.cli.output import print_json, print_note, printable
+from adamk.cli.bench_parts import is_override, open_device, print_line, print_table, raise_findings
+from adamk.cli.output import print_json, printable
 from adamk.errors import InputError
 
 if TYPE_CHECKING:
@@ -30,13 +30,9 @@ def execute_paper(args: Namespace) -> None:
     from adamk.bench.paper.load import OUTPUT_TOKENS, PROMPT_TOKENS
     from adamk.bench.paper.run import run_paper
     from adamk.cli.progress import ProgressDisplay
-    from adamk.runtime.host import describe, select_device
 
-    device = select_device(args.device)
+    device, gpu = open_device(args.device)
     on_gpu = device.type == "cuda"
-    if not on_gpu:
-        print_note("The megakernel is not in use: on the CPU, these are the times of PyTorch running the graph.")
-    gpu = describe(device).product if on_gpu else "cpu"
     results: list[Result] = []
 
     def finished(result: Result) -> None:

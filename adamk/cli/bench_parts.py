@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING
 
 from rich.table import Table
 
-from adamk.cli.output import stderr, stdout
+from adamk.cli.output import print_note, stderr, stdout
 from adamk.errors import CheckError, InputError, UnavailableError
 
 if TYPE_CHECKING:
+    import torch
+
     from adamk.artifact.artifact import Artifact
 
 Cells = Mapping[str, str]
@@ -22,10 +24,26 @@ Cells = Mapping[str, str]
 
 def named_artifact(args: Namespace) -> Artifact | None:
     """None if the arguments are overrides, or ask for the suite."""
-    from adamk.artifact.store import open_artifact
+    from adamk.artifact.sharding import require_one_card
+    from adamk.registry import obtain
 
     _check_arguments(args)
-    return None if all(map(is_override, args.words)) else open_artifact(args.words[0])
+    if all(map(is_override, args.words)):
+        return None
+    artifact = obtain(args.words[0])
+    require_one_card(artifact.gpu, "adamk bench")
+    return artifact
+
+
+def open_device(name: str, figures: str = "these are the times") -> tuple[torch.device, str]:
+    """With the name that results give it."""
+    from adamk.runtime.host import describe, select_device
+
+    device = select_device(name)
+    if device.type == "cuda":
+        return device, describe(device).product
+    print_note(f"The megakernel is not in use: on the CPU, {figures} of PyTorch running the graph.")
+    return device, "cpu"
 
 
 def _check_arguments(args: Namespace) -> None:

@@ -6,8 +6,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from adamk.cli.bench_parts import named_artifact, print_line, print_table
-from adamk.cli.output import print_json, print_note, printable, stdout
+from adamk.cli.bench_parts import named_artifact, open_device, print_line, print_table
+from adamk.cli.output import print_json, printable, stdout
 from adamk.errors import AdamkError, CheckError, InputError
 
 if TYPE_CHECKING:
@@ -29,13 +29,9 @@ def execute_plugins(args: Namespace) -> None:
     named = named_artifact(args)
 
     from adamk.bench.plugins import MAX_OVERHEAD, plugin_rows
-    from adamk.runtime.host import describe, select_device
 
-    device = select_device(args.device)
+    device, gpu = open_device(args.device)
     on_gpu = device.type == "cuda"
-    if not on_gpu:
-        print_note("The megakernel is not in use: on the CPU, these are the times of PyTorch running the graph.")
-    gpu = describe(device).product if on_gpu else "cpu"
     weights = args.weights if named or args.weights is not None else "random"
     rows: list[PluginRow] = []
     try:

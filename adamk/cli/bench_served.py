@@ -6,9 +6,10 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from adamk.cli.bench_parts import named_artifact, print_line, print_table
-from adamk.cli.output import print_json, print_note, printable, stdout
-from adamk.cli.serve import seconds, whole_number
+from adamk.cli.bench_parts import named_artifact, open_device, print_line, print_table
+from adamk.cli.options import whole_number
+from adamk.cli.output import print_json, printable, stdout
+from adamk.cli.serve import seconds
 from adamk.errors import InputError
 
 if TYPE_CHECKING:
@@ -54,14 +55,10 @@ def execute_served(args: Namespace) -> None:
     from adamk.bench.served import ServedRun
     from adamk.bench.served.cases import select
     from adamk.cli.progress import ProgressDisplay
-    from adamk.runtime.host import describe, select_device
 
     cases = select(args.rows)
-    device = select_device(args.device)
+    device, gpu = open_device(args.device, "`kernel` is the time")
     on_gpu = device.type == "cuda"
-    if not on_gpu:
-        print_note("The megakernel is not in use: on the CPU, `kernel` is the time of PyTorch running the graph.")
-    gpu = describe(device).product if on_gpu else "cpu"
     figures: list[Figure] = []
 
     def finished(figure: Figure) -> None:

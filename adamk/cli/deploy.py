@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from adamk.cli.options import add_deployment_options, path
 from adamk.cli.output import print_json, stdout
-from adamk.cli.push import add_registry_options, push_artifact
+from adamk.cli.push import add_registry_options, print_next_steps, push_artifact
 from adamk.errors import AdamkError, InputError
 
 if TYPE_CHECKING:
+    from adamk.artifact.artifact import Artifact
     from adamk.compiler import BuildResult
     from adamk.gitops.deploying import Deployed
 
@@ -72,7 +73,7 @@ def execute(args: Namespace) -> None:
     if args.json:
         print_json({"reference": pushed})
     else:
-        _print_summary(deployed, pushed)
+        _print_summary(deployed, pushed, args)
 
 
 def _check_push(args: Namespace) -> None:
@@ -87,25 +88,27 @@ def _check_push(args: Namespace) -> None:
 
 def _push(result: BuildResult, args: Namespace) -> str:
     from adamk.cli.report import short_path
+    from adamk.cli.transfer import TransferDisplay
 
     try:
-        return push_artifact(result.artifact, args.push, args)
+        with TransferDisplay() as progress:
+            return str(push_artifact(result.artifact, args.push, args, progress).pinned(result.digest))
     except AdamkError as error:
         command = f"adamk push {short_path(result.path)} {shlex.quote(args.push)}"
-        error.add_note(f"The artifact is built, so a push alone will do: {command}")
+        error.add_note(f"The artifact is built. Unless the deployment changes, a push alone will do: {command}")
         raise
 
 
-def _print_summary(deployed: Deployed, pushed: str | None) -> None:
+def _print_summary(deployed: Deployed, pushed: str | None, args: Namespace) -> None:
     from adamk.cli import report
+    from adamk.cli.titles import title
     from adamk.view.units import size
 
     result = deployed.result
     artifact = result.artifact
-    title = f"{artifact.name} version {artifact.record.deployment.version} for {artifact.gpu.product}"
     if not result.cached:
         stdout.print()
-    report.heading(f"Unchanged: {title}" if result.cached else f"Built {title}")
+    report.heading(f"{'Unchanged:' if result.cached else 'Built'} {title(artifact.record.deployment)}")
     report.print_identity(artifact)
     if deployed.lock:
         state = "written; commit it" if deployed.lock_written else "up to date"
@@ -119,19 +122,28 @@ def _print_summary(deployed: Deployed, pushed: str | None) -> None:
             f"{artifact.gpu.arch}, {kernel.code_path}{', traced' if kernel.trace_marks else ''}",
         )
     report.print_plan(artifact.plan)
+    stdout.print()
+    report.heading("Next")
+    if pushed:
+        print_next_steps(pushed, artifact, args)
+    else:
+        _print_local_steps(artifact)
+
+
+def _print_local_steps(artifact: Artifact) -> None:
+    from adamk.cli import report
 
     folder = report.short_path(artifact.path)
     weights = "" if artifact.bundles_weights or artifact.hub_id or artifact.remembered_weights() else " --weights DIR"
-    stdout.print()
-    report.heading("Next")
     traced = any(kernel.trace_marks for kernel in artifact.kernels)
     for purpose, command in (
         ("see what is inside, and why; add --html FILE for a page of figures", f"inspect {folder}"),
         *[("on the GPU: record a step's timeline", f"trace {folder} --out trace.json")] * traced,
         ("on the GPU: check the host and the logits", f"verify {folder}{weights}"),
-        ("on the GPU: measure a step", f"bench {folder}"),
+        *[("on the GPU: measure a step", f"bench {folder}")] * (artifact.gpu.count == 1),
         ("generate text; add --device cpu to try it without the GPU", f'run {folder}{weights} --prompt "Hello"'),
         ("serve the OpenAI API", f"serve {folder}{weights}"),
+        ("upload it, for hosts to pull", f"push {folder} HOST/REPOSITORY"),
     ):
         report.command(purpose, f"adamk {command}")
     report.print_engine_commands(artifact)

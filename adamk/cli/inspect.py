@@ -13,6 +13,7 @@ from adamk.cli.destination import Destination
 from adamk.cli.engines import serve_commands
 from adamk.cli.options import add_artifact_argument, add_source_options, open_named, path
 from adamk.cli.output import print_json, printable, stderr, stdout
+from adamk.cli.titles import title
 from adamk.errors import InputError
 from adamk.view import wording
 from adamk.view.units import size
@@ -56,7 +57,7 @@ def _write_page(artifact: Artifact, file: Path, traces: list[Path]) -> None:
 
 
 def _print_text(artifact: Artifact) -> None:
-    report.heading(f"{artifact.name} version {artifact.record.deployment.version} for {artifact.gpu.product}")
+    report.heading(title(artifact.record.deployment))
     report.print_identity(artifact)
     report.print_plan(artifact.plan)
     _print_contents(artifact)
@@ -83,9 +84,9 @@ def _describe(artifact: Artifact) -> dict[str, Any]:
     }
 
 
-def _section(title: str) -> None:
+def _section(text: str) -> None:
     stdout.print()
-    report.heading(title)
+    report.heading(text)
 
 
 def _print_contents(artifact: Artifact) -> None:
@@ -115,7 +116,7 @@ def _weights(artifact: Artifact) -> list[str]:
     files = artifact.weight_files.values()
     total = size(sum(file.size for file in files))
     hashed = f"{total} in {len(files)} file{'s' * (len(files) > 1)}, known by hash" if files else "no hashes recorded"
-    lines = [f"not included; {hashed}"]
+    lines = [f"{'bundled' if artifact.bundles_weights else 'not included'}; {hashed}"]
     if folder := artifact.remembered_weights():
         lines.append(f"on this machine at {folder}")
     if artifact.hub_id:
@@ -126,8 +127,9 @@ def _weights(artifact: Artifact) -> list[str]:
 def _print_host(artifact: Artifact) -> None:
     _section("A host needs")
     host = artifact.record.host
-    report.field("GPU", f"{host.arch} with {host.sms} SMs and {size(host.smem_bytes)} of shared memory a block")
-    report.field("memory", f"{size(host.memory_bytes)} on the GPU")
+    card = f"{host.arch} with {host.sms} SMs and {size(host.smem_bytes)} of shared memory a block"
+    report.field("GPU", card if host.gpus == 1 else f"{host.gpus} x {card}, and peer access between them")
+    report.field("memory", f"{size(host.memory_bytes)} on {'the' if host.gpus == 1 else 'each'} GPU")
     report.field("driver", f"for CUDA {host.cuda}" + (f": {host.driver} or later" if host.driver else ""))
 
 

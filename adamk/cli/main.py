@@ -109,13 +109,17 @@ def _dispatch(words: list[str]) -> None:
         close = get_close_matches(name, COMMANDS, 1)
         hint = f"Did you mean {close[0]}?" if close else f"The commands are {', '.join(COMMANDS)}."
         raise InputError(f"There is no command {name!r}. {hint}")
-    command = import_module(f"adamk.cli.{name}")
+    position = words.index(name)
+    args = command_parser(name).parse_intermixed_args(words[:position] + words[position + 1 :])
+    import_module(f"adamk.cli.{name}").execute(args)
+
+
+def command_parser(name: str) -> ArgumentParser:
     parser = _Parser(prog=f"adamk {name}", description=COMMANDS[name], allow_abbrev=False)
-    command.add_arguments(parser)
+    import_module(f"adamk.cli.{name}").add_arguments(parser)
     if name != "serve":
         parser.add_argument("--json", action="store_true", help="print one JSON object on standard output")
-    position = words.index(name)
-    command.execute(parser.parse_intermixed_args(words[:position] + words[position + 1 :]))
+    return parser
 
 
 def _top_parser() -> ArgumentParser:

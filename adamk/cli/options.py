@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,7 +48,7 @@ def registry_access(args: Namespace) -> Access:
 
 
 def open_named(name: str, args: Namespace, new_signatures: bool = False) -> Artifact:
-    """`open_artifact` with the options of `add_source_options`, and with a pull's progress shown."""
+    """`obtain` with the options of `add_source_options`, and with a pull's progress shown."""
     from adamk.artifact.store import open_local
 
     if args.key is None and (artifact := open_local(name)):
@@ -101,6 +102,16 @@ def path(text: str) -> Path:
         return Path(text).expanduser()
     except RuntimeError:
         return Path(text)
+
+
+def whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not re.fullmatch("[0-9]{1,13}", text) or int(text) < least or (most is not None and int(text) > most):
+            span = f", {least} or more" if most is None else f" from {least} to {most}"
+            raise ArgumentTypeError(f"{text!r} is not a whole number{span}")
+        return int(text)
+
+    return convert
 
 
 class Once(Action):

@@ -13,6 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(args: Namespace) -> None:
     from adamk.cli import report
     from adamk.cli.progress import ProgressDisplay
+    from adamk.cli.titles import title
     from adamk.compiler.verdict import enforce, passes
     from adamk.gitops.deploying import Source
     from adamk.view.wording import kernel_choices
@@ -24,7 +25,7 @@ def execute(args: Namespace) -> None:
     if args.json:
         print_json(plan.to_json())
     else:
-        report.heading(f"Plan for {deployment.name} version {deployment.version} on {deployment.gpu.product}")
+        report.heading(f"Plan for {title(deployment, 'on')}")
         report.print_plan(plan, explain=passes(plan))
         for index, variant in enumerate(plan.variants):
             report.field("" if index else "choices", f"{report.variant_name(plan, variant)}:", style="bold")

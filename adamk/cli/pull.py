@@ -1,6 +1,7 @@
 """`adamk pull`."""
 
 import os
+import shlex
 from argparse import ArgumentParser, Namespace
 
 from adamk.cli.options import add_source_options, path, registry_access
@@ -19,6 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(args: Namespace) -> None:
     from adamk.cli import report
+    from adamk.cli.titles import title
     from adamk.cli.transfer import TransferDisplay
     from adamk.registry import Reference, is_reference, obtain
     from adamk.registry.exporting import copy_to
@@ -35,7 +37,9 @@ def execute(args: Namespace) -> None:
         facts = {"signature_checked": args.key is not None, "transferred_bytes": progress.moved_bytes}
         print_json({"digest": artifact.digest, "path": str(folder), **facts})
         return
-    report.heading(f"Pulled {artifact.name} version {artifact.record.deployment.version} for {artifact.gpu.product}")
+    report.heading(f"Pulled {title(artifact.record.deployment)}")
     report.verbatim("folder", [report.short_path(folder)])
     report.verbatim("digest", [artifact.digest])
     report.verbatim("signed", [f"by {args.key}" if args.key else "not checked; --key FILE checks it"])
+    key = ["--key", str(args.key)] if args.key else []
+    report.command("serve it, with no need of the registry", shlex.join(["adamk", "serve", artifact.digest, *key]))

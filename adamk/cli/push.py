@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -41,7 +42,7 @@ def execute(args: Namespace) -> None:
     reference = Reference.parse(args.reference)
     artifact = open_named(args.artifact, args, new_signatures=True)
     with TransferDisplay() as progress:
-        pushed = _push(artifact, reference, args, progress)
+        pushed = push_artifact(artifact, reference, args, progress)
     pinned = str(pushed.pinned(artifact.digest))
     if args.json:
         sizes = {"total_bytes": progress.total_bytes, "transferred_bytes": progress.moved_bytes}
@@ -50,17 +51,24 @@ def execute(args: Namespace) -> None:
     report.heading(f"Pushed {replace(pushed, digest=None) if pushed.tag else pushed}")
     report.verbatim("digest", [artifact.digest])
     report.verbatim("pinned", [pinned])
+    print_next_steps(pinned, artifact, args)
 
 
-def push_artifact(artifact: Artifact, reference: str, args: Namespace) -> str:
-    """Gives the reference pinned by digest. `args` has the options of `add_registry_options`."""
-    from adamk.cli.transfer import TransferDisplay
+def print_next_steps(pinned: str, artifact: Artifact, args: Namespace) -> None:
+    from adamk.cli import report
 
-    with TransferDisplay() as progress:
-        return str(_push(artifact, reference, args, progress).pinned(artifact.digest))
+    access = [*["--ca-file", str(args.ca_file)] * bool(args.ca_file), *["--plain-http"] * args.plain_http]
+    has_weights = artifact.bundles_weights or artifact.hub_id
+    for purpose, command, rest, for_weights in (
+        ("serve it on a host; --key cosign.pub insists on a signature", "serve", [], ["--weights", "DIR"]),
+        ("write Kubernetes manifests for it", "render", ["--image", "IMAGE"], ["--weights-claim", "CLAIM"]),
+    ):
+        words = ["adamk", command, pinned, *rest, *access, *([] if has_weights else for_weights)]
+        report.command(purpose, shlex.join(words))
 
 
-def _push(artifact: Artifact, reference: Reference | str, args: Namespace, progress: Progress) -> Reference:
+def push_artifact(artifact: Artifact, reference: Reference | str, args: Namespace, progress: Progress) -> Reference:
+    """`args` has the options of `add_registry_options`."""
     from adamk.registry import push
 
     access = registry_access(args)

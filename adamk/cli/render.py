@@ -7,7 +7,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from adamk.cli.options import Once, add_access_options, path, registry_access
+from adamk.cli.options import Once, add_access_options, path, registry_access, whole_number
 from adamk.cli.output import print_json, print_note
 from adamk.errors import InputError
 
@@ -24,15 +24,7 @@ def _matching(pattern: str, expected: str) -> Callable[[str], str]:
     return check
 
 
-def _at_least(least: int) -> Callable[[str], int]:
-    def check(text: str) -> int:
-        if not re.fullmatch("[0-9]{1,6}", text) or int(text) < least:
-            raise ArgumentTypeError(f"{text!r} is not a whole number from {least} to 999999")
-        return int(text)
-
-    return check
-
-
+_COUNT, _POSITIVE = whole_number(0, 999_999), whole_number(1, 999_999)
 _WORD = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 _DOTTED = rf"(?![^/]{{254}}){_WORD}(\.{_WORD})*"
 _RULE = "lower-case letters, digits and inner hyphens, 63 at most"
@@ -58,7 +50,7 @@ _SET_BY_RENDER = {
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("overrides", nargs="*", metavar="SOURCE", help="a reference, an artifact or a locked deployment file")
+    add("overrides", nargs="*", metavar="SOURCE", help="a reference, an artifact, a lock, or a locked deployment file")
     add("-f", "--file", type=path, action=Once, help="a deployment file, as SOURCE; overrides may follow either")
     add("--repository", metavar="HOST/PATH", help="where the artifact is pushed, unless SOURCE is a reference")
     add("--image", type=_IMAGE, required=True, help="an image built from adamk's Dockerfile")
@@ -69,12 +61,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="of the Kubernetes objects (default: from the deployment's name)",
     )
     add("--namespace", type=_matching(_WORD, f"a namespace: {_RULE}"), help="default: left to Argo CD, Flux or kubectl")
-    add("--replicas", type=_at_least(0), default=1, metavar="N", help="pods, each with one GPU (default: 1)")
+    add("--replicas", type=_COUNT, default=1, metavar="N", help="pods, each with gpu.count GPUs (default: 1)")
     add("--no-surge", action="store_true", help="stop an old pod before starting a new one, if no GPU is spare")
-    add("--drain-seconds", type=_at_least(0), default=60, metavar="N", help="for open requests to end (default: 60)")
-    add("--startup-seconds", type=_at_least(1), default=1800, metavar="N", help="for weights to load (default: 1800)")
-    add("--cpu", type=_QUANTITY, default="2", help="each pod's request (default: 2)")
-    add("--memory", type=_QUANTITY, default="8Gi", help="each pod's request for host memory (default: 8Gi)")
+    add("--drain-seconds", type=_COUNT, default=60, metavar="N", help="for open requests to end (default: 60)")
+    add("--startup-seconds", type=_POSITIVE, default=1800, metavar="N", help="for weights to load (default: 1800)")
+    add("--cpu", type=_QUANTITY, help="each pod's request (default: 2 for each GPU)")
+    add("--memory", type=_QUANTITY, help="each pod's request for host memory (default: 8Gi for each GPU)")
     add("--gpu-product", action="append", default=[], metavar="NAME", help="a node's nvidia.com/gpu.product; repeats")
     add("--runtime-class", type=_OBJECT, metavar="NAME", help="such as nvidia, where that is not the default runtime")
     add("--pod-monitor", action="store_true", help="a PodMonitor in place of the prometheus.io annotations")

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 import shlex
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from adamk.cli.options import add_artifact_argument, add_source_options, open_named, path
+from adamk.cli.options import add_artifact_argument, add_source_options, open_named, path, whole_number
 from adamk.cli.output import print_json, print_note, printable, stdout
 from adamk.errors import InputError
 
@@ -25,8 +24,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_artifact_argument(parser)
     add_source_options(parser)
     parser.add_argument("--out", type=path, required=True, metavar="FILE", help="the trace, as JSON for Perfetto")
-    parser.add_argument("--batch", type=_count, metavar="N", help="rows (default: the largest batch size)")
-    parser.add_argument("--context", type=_count, metavar="N", help="tokens in each row (default: the most)")
+    parser.add_argument("--batch", type=whole_number(1), metavar="N", help="rows (default: the largest batch size)")
+    parser.add_argument("--context", type=whole_number(1), metavar="N", help="tokens in each row (default: the most)")
     parser.add_argument(
         "--weights", default="random", metavar="DIR|random", help="a checkpoint folder (default: seeded random weights)"
     )
@@ -34,11 +33,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
+    from adamk.artifact.sharding import require_one_card
     from adamk.cli.destination import Destination
     from adamk.view.perfetto import encode_trace
     from adamk.view.spread import step_times
 
     artifact = open_named(args.artifact, args)
+    require_one_card(artifact.gpu, "adamk trace")
     rows = args.batch or max(kernel.batch for kernel in artifact.kernels)
     context = args.context or artifact.max_context
     digest, schedule = _schedule_that_runs(artifact, rows, context)
@@ -116,9 +117,3 @@ def _print_summary(
     stdout.print(f"# open {printable(file)} in Perfetto, or see it beside the prediction", style="dim", soft_wrap=True)
     command = f"adamk inspect {report.short_path(artifact.path)} --html page.html --trace {file}"
     stdout.print(printable(command), soft_wrap=True)
-
-
-def _count(text: str) -> int:
-    if not re.fullmatch("[0-9]{1,10}", text) or not int(text):
-        raise ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)

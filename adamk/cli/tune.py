@@ -6,7 +6,7 @@ import errno
 import os
 import re
 import shlex
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 from rich.table import Table
 
-from adamk.cli.options import path
+from adamk.cli.destination import Destination
+from adamk.cli.options import Once, path, whole_number
 from adamk.cli.output import print_json, print_note, printable, stdout
 from adamk.errors import InputError, UnavailableError
 
@@ -33,10 +34,10 @@ DEFAULT_BUDGET, LARGEST_BUDGET = 20, 500
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="as for deploy; the GPU defaults to this one")
-    parser.add_argument("-f", "--file", type=path, action="append", help="a deployment file; overrides apply on top")
+    parser.add_argument("-f", "--file", type=path, action=Once, help="a deployment file; overrides apply on top")
     parser.add_argument(
         "--budget",
-        type=_budget,
+        type=whole_number(1, LARGEST_BUDGET),
         metavar="N",
         help=f"candidates to measure for each variant (default: {DEFAULT_BUDGET})",
     )
@@ -50,18 +51,19 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(args: Namespace) -> None:
     _check_arguments(args)
+    from adamk.artifact.sharding import require_one_card
     from adamk.cli.progress import ProgressDisplay
     from adamk.tune.lab import Lab, workers
 
-    file = args.file[0] if args.file else None
-    gpu, card = _open_card(args.device, args.overrides, file)
+    gpu, card = _open_card(args.device, args.overrides, args.file)
+    require_one_card(gpu, "adamk tune")
     with workers() as pool, ProgressDisplay() as progress:
         lab = Lab(card, pool)
         try:
             if args.calibrate_only:
                 _write_calibration(args, lab, gpu, progress)
             else:
-                _write_record(args, file, lab, gpu, progress)
+                _write_record(args, args.file, lab, gpu, progress)
         finally:
             for discard in lab.discards:
                 choices = " ".join(f"{name}={value}" for name, value in discard.choices.items())
@@ -71,8 +73,6 @@ def execute(args: Namespace) -> None:
 
 
 def _check_arguments(args: Namespace) -> None:
-    if args.file and len(args.file) > 1:
-        raise InputError("-f can be given only once. See `adamk tune --help`.")
     if args.device == "cpu":
         raise InputError("Tuning measures the megakernel, which needs a GPU. Leave out --device cpu.")
     if args.no_calibrate and args.measurements:
@@ -104,7 +104,7 @@ def _open_card(name: str, overrides: Sequence[str], file: Path | None) -> tuple[
 def _write_calibration(args: Namespace, lab: Lab, gpu: GpuSpec, progress: Progress) -> None:
     out = args.out or Path(f"{_file_safe(gpu.name)}.calibration.yaml")
     _check_outputs(out, "median_error", args.measurements)
-    _write(out, "--out", _calibrate(args, lab, gpu, progress).text().encode())
+    Destination(out, "--out").write(_calibrate(args, lab, gpu, progress).text().encode())
     if args.json:
         print_json({"path": str(out)})
     else:
@@ -122,7 +122,7 @@ def _write_record(args: Namespace, file: Path | None, lab: Lab, gpu: GpuSpec, pr
     subject = open_subject(deployment, progress)
     timings = None if args.no_calibrate else _calibrate(args, lab, gpu, progress).timings
     record, outcomes = tune(lab, subject, timings, args.budget or DEFAULT_BUDGET, progress)
-    _write(out, "--out", tuning_text(record).encode())
+    Destination(out, "--out").write(tuning_text(record).encode())
 
     words = ["-f", str(file)] if file else []
     words += [word for word in args.overrides if not re.match(r"[+~]*search\.record(=|$)", word)]
@@ -144,7 +144,7 @@ def _calibrate(args: Namespace, lab: Lab, gpu: GpuSpec, progress: Progress) -> C
 
     def keep(survey: Survey) -> None:
         if args.measurements:
-            _write(args.measurements, "--measurements", survey.to_bytes())
+            Destination(args.measurements, "--measurements").write(survey.to_bytes())
 
     calibration = calibrate(lab, gpu, progress, keep)
     if args.json:
@@ -216,20 +216,5 @@ def _holds(file: Path, mark: str) -> bool:
         return mark.encode() in b"\n" + stream.read(4096)
 
 
-def _write(file: Path, option: str, data: bytes) -> None:
-    from adamk.artifact.writing import cannot_write, write_file
-
-    try:
-        write_file(file.resolve(), data)
-    except OSError as error:
-        raise cannot_write(file.parent, option, error) from error
-
-
 def _file_safe(name: str) -> str:
     return re.sub(r"[^\w.-]+", "_", name)[:48].strip("._-") or "_"
-
-
-def _budget(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text) or not 1 <= int(text) <= LARGEST_BUDGET:
-        raise ArgumentTypeError(f"{text!r} is not a whole number from 1 to {LARGEST_BUDGET}")
-    return int(text)

@@ -1,4 +1,4 @@
-"""The pod that serves an artifact: one container pulls and checks it, and the next runs the server on one GPU."""
+"""The pod that serves an artifact: one container pulls and checks it, and the next runs the server."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +15,8 @@ USER = 10001
 """As in the Dockerfile."""
 _TRUST, _CREDENTIALS, _WEIGHTS = "/etc/adamk/trust", "/etc/adamk/registry", "/weights"
 _PRODUCT = "nvidia.com/gpu.product"
+_CORES, _MEMORY_GIB = 2, 8
+"""For each GPU, since each has a process."""
 _PROBE_SECONDS = 5
 _UNLIST_SECONDS = 5
 """A terminating pod still gets requests until every proxy has heard of it, so SIGTERM waits this long."""
@@ -55,12 +57,13 @@ class _Container:
 
 def pod_spec(release: Release, rollout: Rollout, trust: str | None) -> Json:
     """`trust` names the ConfigMap with the public key and the certificates."""
-    requests = {"cpu": rollout.cpu, "memory": rollout.memory}
+    gpus = release.deployment.gpu.count
+    requests = {"cpu": rollout.cpu or str(_CORES * gpus), "memory": rollout.memory or f"{_MEMORY_GIB * gpus}Gi"}
     health = {"httpGet": {"path": "/health", "port": "http"}, "periodSeconds": _PROBE_SECONDS, "timeoutSeconds": 4}
     pull = _pull(release, rollout).to_json(rollout.image) | {"resources": {"requests": requests}}
     serve = _serve(release, rollout).to_json(rollout.image) | {
         "ports": [{"name": "http", "containerPort": PORT}],
-        "resources": {"requests": requests, "limits": {"nvidia.com/gpu": "1"}},
+        "resources": {"requests": requests, "limits": {"nvidia.com/gpu": str(gpus)}},
         "startupProbe": health | {"failureThreshold": -(-rollout.startup_seconds // _PROBE_SECONDS)},
         "readinessProbe": health | {"failureThreshold": 2},
         "livenessProbe": health | {"failureThreshold": 6},
@@ -83,7 +86,7 @@ def pod_spec(release: Release, rollout: Rollout, trust: str | None) -> Json:
         },
         "initContainers": [pull],
         "containers": [serve],
-        "volumes": _volumes(rollout, trust),
+        "volumes": _volumes(rollout, trust, gpus),
     }
     return {key: value for key, value in spec.items() if value is not None}
 
@@ -134,6 +137,9 @@ def _serve(release: Release, rollout: Rollout) -> _Container:
             "A pod would find no weights: the artifact holds none, and names no hub id. Build it with "
             "bundle_weights: true, or give the volume that holds the checkpoint with --weights-claim."
         )
+    if deployment.gpu.count > 1:
+        # NCCL needs more than the 64 MiB that a container gets.
+        container.mounts.append({"name": "shm", "mountPath": "/dev/shm"})
     container.env.append(_variable("HF_HOME", "/data/hub"))
     for name, secret, key in (
         ("ADAMK_API_KEY", rollout.api_key_secret, "api-key"),
@@ -144,7 +150,7 @@ def _serve(release: Release, rollout: Rollout) -> _Container:
     return container
 
 
-def _volumes(rollout: Rollout, trust: str | None) -> list[Json]:
+def _volumes(rollout: Rollout, trust: str | None, gpus: int) -> list[Json]:
     store: Json = {"emptyDir": {}}
     if rollout.store_claim:
         store = {"persistentVolumeClaim": {"claimName": rollout.store_claim}}
@@ -152,6 +158,8 @@ def _volumes(rollout: Rollout, trust: str | None) -> list[Json]:
         # A folder that the kubelet made would belong to root, so it must be there already.
         store = {"hostPath": {"path": rollout.store_host_path, "type": "Directory"}}
     volumes: list[Json] = [{"name": "data", **store}, {"name": "tmp", "emptyDir": {}}]
+    if gpus > 1:
+        volumes.append({"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "1Gi"}})
     if trust:
         volumes.append({"name": "trust", "configMap": {"name": trust}})
     if rollout.pull_secret:

@@ -29,8 +29,9 @@ class Rollout:
     surge: bool
     drain_seconds: int
     startup_seconds: int
-    cpu: str
-    memory: str
+    cpu: str | None
+    memory: str | None
+    """None for either goes by the number of GPUs."""
     gpu_products: tuple[str, ...]
     runtime_class: str | None
     pod_monitor: bool

@@ -1,6 +1,7 @@
 """A small, complete artifact that no compiler made: its cubin is a few bytes of text."""
 
 import json
+from dataclasses import replace
 from importlib import metadata
 
 from adamk.artifact.bundle import Bundle
@@ -9,6 +10,7 @@ from adamk.artifact.kernel import KernelInfo
 from adamk.artifact.manifest import MANIFEST
 from adamk.artifact.plan import Candidate, Memory, ModelSize, Plan, SmemPeaks, Variant
 from adamk.artifact.record import GRAPH, MODEL_CONFIG, WEIGHT_INDEX, HostNeeds, Record, Tools
+from adamk.artifact.sharding import SHARDING
 from adamk.artifact.weights import WeightIndex
 from adamk.artifact.writing import write_folder
 from adamk.checkpoint import WeightFile
@@ -52,6 +54,14 @@ def sample_bundle(name="tiny", version="0", plan=None, cubin=b"machine code"):
     index = WeightIndex({"model.safetensors": WeightFile("ab" * 32, 695_040)}, graph.tensors())
     layers = {GRAPH: encode(graph), MODEL_CONFIG: encode({"model_type": "llama"}), WEIGHT_INDEX: encode(index)}
     return Bundle(record, {**layers, **(plan or sample_plan()).files(), CUBIN: cubin})
+
+
+def on_several_cards(count):
+    bundle = sample_bundle()
+    record = bundle.record
+    deployment = replace(record.deployment, gpu=replace(GPU, count=count))
+    record = replace(record, deployment=deployment, host=replace(record.host, gpus=count))
+    return replace(bundle, record=record).with_files({SHARDING: encode({"whole": decoder(), "cuts": {}})})
 
 
 def write_sample(parent, bundle=None):

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from adamk.cli.main import main
-from tests.artifact.samples import CUBIN, sample_bundle, write_sample
+from tests.artifact.samples import CUBIN, on_several_cards, sample_bundle, write_sample
 
 
 @pytest.fixture
@@ -26,6 +26,15 @@ def test_deploy_tells_a_person_what_was_built_and_what_to_do_next(toy, adamk):
     inspect = next(line for line in text.out.splitlines() if "adamk inspect" in line)
     assert "A host needs" in adamk(*shlex.split(inspect)[1:]).out
     assert "Unchanged" in adamk("deploy", "-f", "toy.yaml").out
+
+
+def test_several_cards_are_named_and_what_needs_one_says_so(tmp_path, adamk, capsys):
+    folder = str(write_sample(tmp_path, on_several_cards(2)))
+    text = adamk("inspect", folder).out
+    assert "tiny version 0 for 2 x NVIDIA L20" in text and "2 x sm_89" in text and "on each GPU" in text
+    for words in (["bench", folder], ["trace", folder, "--out", "trace.json"]):
+        assert main(words) == 2
+        assert f"adamk {words[0]} works on one GPU only" in capsys.readouterr().err
 
 
 def test_deploy_plan_and_inspect_agree_in_json(toy, adamk):

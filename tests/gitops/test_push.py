@@ -1,5 +1,9 @@
 """`adamk deploy --push`."""
 
+import re
+import shlex
+import shutil
+
 import pytest
 
 from adamk.artifact.encoding import digest_of
@@ -39,6 +43,25 @@ def test_a_mistake_costs_no_build(toy, adamk, registry):
     assert "lower-case" in adamk(*DEPLOY, "--push", f"{registry.host}/Tiny", code=2).err
     assert "--move-tag is for a push" in adamk(*DEPLOY, "--move-tag", code=2).err
     assert toy.passes_run() == []
+
+
+def test_a_lock_alone_is_rendered_from_the_registry(toy, adamk, registry):
+    reference = adamk(*DEPLOY, "--push", registry.reference(), "--json")["reference"]
+    for folder in ("cache", "tiny", "artifacts"):
+        shutil.rmtree(toy.folder / folder)
+    places = ("--repository", registry.reference(""), "--image", "adamk:1")
+    assert adamk("render", "toy.lock", *places, "--json")["reference"] == reference
+
+
+def test_a_push_and_a_pull_each_give_the_next_command(toy, adamk, registry):
+    def suggested(command, printed):
+        return shlex.split(re.search(f"(?m)^adamk ({command} .*)", printed.out)[1])
+
+    pushed, digest = adamk(*DEPLOY, "--push", registry.reference(), "--plain-http"), toy.build().digest
+    pinned = registry.reference(f"@{digest}")
+    assert suggested("serve", pushed) == ["serve", pinned, "--plain-http"]
+    assert pinned in adamk(*(word.lower() for word in suggested("render", pushed))).out
+    assert suggested("serve", adamk("pull", pinned)) == ["serve", digest]
 
 
 def test_from_python(toy, registry):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from adamk.artifact.store import open_artifact
 from adamk.config import gpu_presets
 from adamk.gitops import names
-from tests.artifact.samples import sample_bundle, write_sample
+from tests.artifact.samples import on_several_cards, sample_bundle, write_sample
 from tests.config.test_properties import examples
 from tests.gitops.pods import container_words, kinds, pod_of, probed_paths
 from tests.server.harness import listening
@@ -137,6 +137,16 @@ def test_the_operators_text_stays_text(tmp_path, adamk, name, version):
 def test_any_text_gives_a_name(text):
     assert re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", names.object_name(text))
     assert names.object_name(text + "模") != names.object_name(text + "型")
+
+
+def test_a_pod_gets_every_gpu_of_a_sharded_deployment(tmp_path, adamk):
+    render = ("render", write_sample(tmp_path, on_several_cards(4)), *PLACES, "--json")
+    check(items := adamk(*render)["items"])
+    (serve,) = pod_of(items)["containers"]
+    assert serve["resources"] == {"requests": {"cpu": "8", "memory": "32Gi"}, "limits": {"nvidia.com/gpu": "4"}}
+    assert {"name": "shm", "mountPath": "/dev/shm"} in serve["volumeMounts"]
+    (serve,) = pod_of(adamk(*render, "--cpu=3", "--memory=5Gi")["items"])["containers"]
+    assert serve["resources"]["requests"] == {"cpu": "3", "memory": "5Gi"}
 
 
 def test_cards_go_by_the_drivers_names():

@@ -1,5 +1,6 @@
 """`bundle_weights`, from a checkpoint to a host that has nothing but the registry."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 from adamk.artifact.manifest import is_bundled
 from adamk.artifact.store import open_artifact
+from adamk.cli.main import main
 from tests.checkpoint.mock_hub import HUB_ID, serving
 from tests.checkpoint.samples import INDEX, shard_name, write_checkpoint, write_json, write_tokenizer
 from tests.compiler.toy import toy_in
@@ -33,7 +35,9 @@ def checkpoint(tmp_path):
     return folder
 
 
-def test_a_host_with_no_checkpoint_and_no_hub_runs_what_was_deployed(adamk, checkpoint, mock, new_host, tmp_path):
+def test_a_host_with_no_checkpoint_and_no_hub_runs_what_was_deployed(
+    adamk, checkpoint, mock, new_host, tmp_path, capsys
+):
     with serving(tmp_path / "downloads") as hub:
         hub.publish(checkpoint)
         built = adamk("deploy", f"model.source={HUB_ID}", *SETTINGS, "--push", mock.reference())
@@ -47,6 +51,8 @@ def test_a_host_with_no_checkpoint_and_no_hub_runs_what_was_deployed(adamk, chec
 
     names = {Path(name).name for name in open_artifact(built["digest"]).folder.blobs if is_bundled(name)}
     assert names == {"config.json", INDEX, *SHARDS, "tokenizer.json", "tokenizer_config.json"}
+    assert main(["inspect", built["digest"]]) == 0
+    assert re.search("weights +bundled; ", capsys.readouterr().out)
 
 
 def test_a_new_chat_template_is_a_new_digest_and_the_checkpoint_is_copied(tmp_path):

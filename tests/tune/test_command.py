@@ -23,7 +23,7 @@ from adamk.compiler.tuning import check_timings
 from adamk.config import gpu_presets, load_deployment, load_gpu
 from adamk.config.tuning import read_tuning, tuning_text
 from adamk.errors import InputError
-from adamk.passes.search.costs import shipped_timings
+from adamk.passes.search.costs import Timings, shipped_timings
 from adamk.tune import lab, session
 from adamk.tune.measurements import Survey
 from adamk.tune.shapes import PROBES
@@ -167,7 +167,6 @@ def test_a_record_for_another_model_is_refused(record):
         ("budget:", "host: a\nbudget:", r"tuned.yaml:\d+: unknown key 'host'"),
         ("  measured_ms:", "  note: a\n  measured_ms:", "unknown key 'variants.0.note'"),
         ("  launch:", "  lunch: 1\n  launch:", "unknown key, timings.lunch"),
-        ("  launch: .*\n", "", "lacks timings.launch"),
         ("  launch: .*", "  launch: -1", "timings.launch is '-1'"),
         ("  stream_share: .*", "  stream_share: 0", "timings.stream_share=0"),
         ("    pages:", "    leaves: 1\n    pages:", "a variant that cannot be built"),
@@ -180,6 +179,15 @@ def test_a_damaged_record_is_refused(record, old, new, message):
     record.write_text(re.sub(old, new, record.read_text(), count=1))
     with pytest.raises(InputError, match=message):
         plan()
+
+
+def test_a_timing_that_a_record_lacks_takes_its_default(record, caplog):
+    whole = record.read_text()
+    record.write_text(re.sub("  launch: .*", f"  launch: {Timings().launch}", whole))
+    with_default = plan().variants
+    assert "lacks" not in caplog.text
+    record.write_text(re.sub("  launch: .*\n", "", whole))
+    assert plan().variants == with_default and "search.record lacks timings.launch," in caplog.text
 
 
 def test_the_summary_and_the_default_name(card, capsys):
@@ -212,6 +220,7 @@ def test_a_calibration_needs_no_model(card):
         ("-f tiny.yaml --measurements tiny/config.json", 2, "not an earlier result"),
         ("-f tiny.yaml --out a --measurements ./a", 2, "a file of its own"),
         ("-f tiny.yaml --no-calibrate --measurements a", 2, "Drop one"),
+        ("-f tiny.yaml gpu.count=2", 2, "one GPU only"),
         ("-f tiny.yaml search.pin.pags=3", 2, "Did you mean pages"),
         ("-f tiny.yaml gpu.memory_bytes=100KiB", 3, "would fit"),
         ("--calibrate-only --no-calibrate", 2, "not allowed with"),
