@@ -2,37 +2,20 @@
 
 import ast
 import json
-import os
 import re
-import site
-import subprocess
 import sys
-import sysconfig
 import tomllib
-import venv
 import zipfile
-from importlib.metadata import distribution, packages_distributions
-from pathlib import Path
+from importlib.metadata import packages_distributions
 
 import pytest
 
-ROOT = Path(__file__).resolve().parent.parent
-
-
-def run(command, cwd):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+from tests.installs import ROOT, build_wheel, install, run
 
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    pytest.importorskip("hatchling", reason="building the wheel needs the dev extra")
-    folder = tmp_path_factory.mktemp("dist")
-    run([sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", folder], ROOT)
-    (path,) = folder.glob("*.whl")
-    return path
+    return build_wheel(tmp_path_factory.mktemp("dist"))
 
 
 def test_the_wheel_holds_the_source_the_kernels_and_conf_and_nothing_else(wheel):
@@ -47,19 +30,8 @@ def test_the_wheel_holds_the_source_the_kernels_and_conf_and_nothing_else(wheel)
 
 
 def test_the_installed_wheel_does_the_main_job(wheel, tmp_path, empty_cache):
-    home = tmp_path / "venv"
-    venv.create(home, symlinks=True)
-    python = home / "bin" / "python"
-    run([sys.executable, "-m", "pip", "--python", python, "install", "--no-index", "--no-deps", wheel], tmp_path)
-    # Python reads no .pth files in folders that one adds, so the checkout's editable install stays out of sight.
-    packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
-    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
-    # NVRTC is looked for in the environment's own folder only.
-    (packages / "nvidia").symlink_to(distribution("nvidia-cuda-nvrtc").locate_file("nvidia"))
-    where = run([python, "-c", "from adamk.presets import CONF; print(CONF)"], tmp_path)
-    assert Path(where.strip()) == packages.resolve() / "adamk" / "conf"
-
-    built = json.loads(run([home / "bin" / "adamk", "deploy", "+model=llama7b", "+gpu=l20", "--json"], tmp_path))
+    adamk = install(wheel, tmp_path / "venv") / "adamk"
+    built = json.loads(run([adamk, "deploy", "+model=llama7b", "+gpu=l20", "--json"], tmp_path))
     artifact = (tmp_path / built["path"]).resolve()
     assert artifact.parent == tmp_path.resolve() / "artifacts"
     assert re.fullmatch("sha256:[0-9a-f]{64}", built["digest"])
