@@ -1,8 +1,6 @@
 """How a compiled kernel is launched: all that the runtime knows about a cubin."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from adamk.spec import CodePath
 
@@ -34,14 +32,8 @@ class KernelInfo:
     """What each wait in the kernel waits for, by the number that a timeout reports."""
     trace_marks: int = 0
     """In a traced kernel, scratch ends with this many int32 times, in nanoseconds, for each block."""
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "KernelInfo":
-        fields: dict[str, Any] = {key: tuple(item) if isinstance(item, list) else item for key, item in data.items()}
-        return cls(**fields)
+    choices_offset: int = 0
+    """In a mixture of experts, where scratch holds the last step's choices: int32 [layers, batch, top]."""
 
 
 def cache_pointer_names(layer: int) -> tuple[str, str]:
@@ -80,10 +72,18 @@ class Arguments:
     """Whether to overwrite `tokens` with the chosen ones and add 1 to `lengths`."""
     timeout_us: int
     """For any one wait."""
+    rank: int = 0
+    peers: int = 0
+    """For each rank, this one included, the addresses of its scratch and its logits."""
 
+
+RANK_ARGUMENTS = ("rank", "peers")
+"""Only the kernel of a sharded graph takes these."""
 
 FAULT_OFFSET = 0
 """Where scratch holds the first fault: 0, or a word with the wait's number, the layer and the SM."""
 FAULT_SITE_SHIFT, FAULT_LAYER_SHIFT = 22, 10
 BAD_LENGTH, BAD_TOKEN = 1, 2
 """Numbers in `KernelInfo.waits` that stand for a refused input."""
+FAILED_RANK = "a rank that has failed"
+"""The entry in `KernelInfo.waits` that a rank reports when the fault is another's."""

@@ -1,7 +1,8 @@
 """A schedule as a DAG of page loads, tile products, reductions and hand-overs, seen from the busiest SM.
 
 A 7B model's step has 800,000 page loads, so a node stands for a run of pages. Edges come only from what nodes read
-and write. A load reads nothing that the step computes, so nothing but the reuse of pages holds it back.
+and write. A load reads nothing that the step computes, unless it is a choice of experts, so only that and the reuse of
+pages hold it back.
 """
 
 from collections.abc import Sequence
@@ -9,8 +10,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 Kind = Literal[
-    "load", "lookup", "gather", "count", "copy", "norm", "product", "reduce", "scan", "merge", "join", "handover"
-]
+    "load", "lookup", "gather", "count", "copy", "norm", "product", "reduce", "scan", "merge", "join", "handover",
+    "route", "exchange",
+]  # fmt: skip
 
 RING = "ring"
 """What loads write. It is a queue, so a write does not wait for the last read."""
@@ -23,14 +25,14 @@ class Node(NamedTuple):
     pages: int = 0
     """Filled by a load; drained by a product or a scan."""
     size_bytes: int = 0
-    """What this SM loads, multiplies or gathers."""
+    """What this SM loads, multiplies, gathers or sends to other ranks."""
     other_bytes: int = 0
     """For a load, the mean over all SMs of what they take from memory. For a product, the activations that it reads.
     For a scan, the mean of what is read again by another team of heads. For a join, what one output reads.
     For a gather beside packed weights, the batch rows after the first."""
     repeats: int = 1
     """Serial parts: a load's copies, a gather's or a join's round trips, a product's quads of batch rows, a scan's
-    tiles for one warp, a reduction's or a merge's turns."""
+    tiles for one warp, a reduction's or a merge's turns, a route's choices."""
     broken_rows: int = 0
     """In a load of one chunk among several, its rows or slabs."""
     codes: int = 0

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from adamk.artifact.plan import Candidate
 from adamk.ir.dag import Event
 from adamk.ir.layout import AttentionTiling, ProjectionTiling, Region, ceil_div, extent
-from adamk.ir.stages import Attention, Embedding, Link, Normalise, Projection, Reorder, Section, Stages
+from adamk.ir.stages import Attention, Embedding, Link, Normalise, Projection, Reorder, Route, Section, Stages
 
 PREFETCH_SHARE = 0.9
 """The prefetcher's pace, as a share of the datasheet's bandwidth: a little under what a card really reads."""
@@ -45,6 +45,14 @@ class NormaliseStep:
     """An item is one column in one batch row. An SM reads the whole of each row that it has items of."""
 
     stage: Normalise
+    bounds: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class RouteStep:
+    """An item is the choice of all rows' experts. Each SM that has work in the experts has one."""
+
+    stage: Route
     bounds: tuple[int, ...]
 
 
@@ -92,7 +100,7 @@ class JoinStep:
         return 1 << (self.splits - 1).bit_length()
 
 
-Step = EmbedStep | ReorderStep | NormaliseStep | ProjectStep | AttendStep | JoinStep
+Step = EmbedStep | ReorderStep | NormaliseStep | RouteStep | ProjectStep | AttendStep | JoinStep
 
 
 def split_records(stage: Attention, splits: int) -> Link:
@@ -119,6 +127,8 @@ def written(step: Step) -> tuple[Link, ...]:
             return (step.output,)
         case JoinStep() | ReorderStep():
             return (step.stage.output,)
+        case RouteStep():
+            return ()
 
 
 def read_as_words(step: Step) -> tuple[Link, ...]:
@@ -127,7 +137,7 @@ def read_as_words(step: Step) -> tuple[Link, ...]:
             return step.stage.epilogue.inputs
         case NormaliseStep():
             return (step.stage.input, *step.stage.epilogue.inputs)
-        case ReorderStep():
+        case ReorderStep() | RouteStep():
             return (step.stage.input,)
         case ProjectStep():
             side_inputs = (link for segment in step.stage.segments for link in segment.epilogue.inputs)

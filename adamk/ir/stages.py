@@ -29,7 +29,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Elementwise ops on the values that a thread has just worked out."""
+    """Elementwise ops on the values that a thread has just worked out. Collectives count as such."""
 
     ops: tuple[Op, ...]
     inputs: tuple[Link, ...]
@@ -37,6 +37,9 @@ class Epilogue:
     outputs: tuple[Link, ...]
     logits: str | None = None
     """The value that is the step's result, if it is one of these."""
+
+    def op(self, kind: str) -> Op | None:
+        return next((op for op in self.ops if op.kind == kind), None)
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,39 @@ class Normalise:
         return self.input.width
 
 
+@dataclass(frozen=True)
+class Route:
+    """Its result stays in the shared memory of each SM that needs it."""
+
+    name: str
+    section: Section
+    op: Op
+    input: Link
+
+    @property
+    def top(self) -> int:
+        return int(self.op.attrs["top"])
+
+
+@dataclass(frozen=True)
+class Experts:
+    """How a projection's stacks of experts act as one matrix each.
+
+    Those of `expert_linear` ops lie end to end, and their results are weighed. Those of `expert_sum` lie side by side.
+    """
+
+    route: str
+    side_by_side: bool
+    size: int
+    """The rows, or if side by side the columns, of one expert."""
+    chosen_only: bool
+    """Whether batch rows take turns, each with the experts that it chose. Otherwise all rows meet all experts."""
+
+
+WEIGH = "weigh"
+"""The kind of an op that fusion adds to an epilogue: an expert's result times the weight that the route gave it."""
+
+
 def layer_formats(linear: Op) -> tuple[WeightFormat | None, ...]:
     """One for each layer, or just one if they are all the same."""
     formats = linear.weights[0].formats or (None,)
@@ -102,10 +138,24 @@ class Projection:
     input: Link
     norm: Op | None
     segments: tuple[Segment, ...]
+    experts: Experts | None = None
 
     @property
     def columns(self) -> int:
         return self.input.width
+
+    @property
+    def matrix_columns(self) -> int:
+        """A run of columns that lie together in memory. No tile crosses its end."""
+        return self.experts.size if self.experts and self.experts.side_by_side else self.columns
+
+    @property
+    def row_by_row(self) -> bool:
+        return self.experts is not None and self.experts.chosen_only
+
+    def sharing(self, batch: int) -> int:
+        """The batch rows that share a pass over the weights."""
+        return 1 if self.row_by_row else batch
 
     @property
     def outputs(self) -> int:
@@ -165,19 +215,20 @@ class Attention:
         return self.heads // self.kv_heads
 
 
-Stage = Embedding | Reorder | Normalise | Projection | Attention
+Stage = Embedding | Reorder | Normalise | Route | Projection | Attention
 
 
 def values_read(stage: Stage) -> set[str]:
     match stage:
         case Embedding():
             return {link.value for link in stage.epilogue.inputs}
-        case Reorder():
+        case Reorder() | Route():
             return {stage.input.value}
         case Normalise():
             return {link.value for link in (stage.input, *stage.epilogue.inputs)}
         case Projection():
-            return {stage.input.value, *(link.value for s in stage.segments for link in s.epilogue.inputs)}
+            side_inputs = (link.value for segment in stage.segments for link in segment.epilogue.inputs)
+            return {stage.input.value, *side_inputs, *([stage.experts.route] if stage.experts else [])}
         case Attention():
             return {head.input.value for head in (stage.query, stage.key, stage.value)}
 
@@ -190,6 +241,8 @@ def values_written(stage: Stage) -> set[str]:
             return {link.value for segment in stage.segments for link in segment.epilogue.outputs}
         case Reorder() | Attention():
             return {stage.output.value}
+        case Route():
+            return {stage.op.output}
 
 
 @dataclass(frozen=True)
@@ -219,8 +272,8 @@ def _describe(stage: Stage) -> str:
     match stage:
         case Embedding():
             return kinds(stage.op, *stage.epilogue.ops)
-        case Reorder():
-            return f"{stage.input.value} [{stage.input.width}] reorder"
+        case Reorder() | Route():
+            return f"{stage.input.value} [{stage.input.width}] {stage.op.kind}"
         case Normalise():
             return f"{stage.input.value} [{stage.width}] {kinds(*stage.norms, *stage.epilogue.ops)}"
         case Projection():

@@ -24,6 +24,13 @@ template <class K> DEV void offer_logit(Consumer<K>& c, int row, int token, bool
   if (u64& best = best_key<K>(c.warp, row); c.lane == 0 && key > best) best = key;
 }
 
+template <class K> constexpr bool SHARDED = requires { K::RANKS; };
+
+template <class K> DEV void fence_results() {
+  if constexpr (SHARDED<K>) fence_for_peers();
+  else fence();
+}
+
 // The last SM to get here does the rest, so nobody waits, and every SM has read the inputs that `advance` overwrites.
 template <class K> DEV void choose_tokens(Consumer<K>& c) {
   const Args& args = c.args;
@@ -38,12 +45,13 @@ template <class K> DEV void choose_tokens(Consumer<K>& c) {
     for (int warp = 0; warp < c.WARPS; warp++) key = key < best_key<K>(warp, row) ? best_key<K>(warp, row) : key;
     atomic_maximum(slot, key);
   }
-  fence();
+  fence_results<K>();
   sync_warp();
   u32 earlier = from_lane(c.lane ? 0u : atomic_add(args.scratch + ARRIVALS_OFFSET, 1), 0);
   if (earlier < K::SMS - 1 || row >= K::BATCH) return;
-  fence();
+  fence_results<K>();
   u64 key = atomic_take(slot);
+  if constexpr (SHARDED<K>) key = best_of_ranks(c, row, key);
   int token = has_fault(args) || key >> 32 == NOT_FINITE ? -1 : (int)~(u32)key;
   reinterpret_cast<int*>(args.next_tokens)[row] = token;
   if (args.advance && c.length(row)) {  // a row that failed goes idle

@@ -10,8 +10,8 @@
 template <class S, class K> struct CountedGather {
   using Type = typename K::Type;
   static constexpr int ROUND_COLUMNS = K::CONSUMER_WARPS * UNIT_COLUMNS, UNITS = ceil_div(S::CHUNK_COLUMNS, ROUND_COLUMNS);
-  static constexpr int QUADS = ceil_div(K::BATCH, QUAD_ROWS), ROW_BYTES = S::ACTIVATION_ROW_BYTES;
-  static constexpr int BUFFERS = S::CHUNK_BUFFERS, BUFFER_BYTES = (K::BATCH + S::NORMED) * ROW_BYTES;  // gains come last
+  static constexpr int QUADS = ceil_div(S::BATCH, QUAD_ROWS), ROW_BYTES = S::ACTIVATION_ROW_BYTES;
+  static constexpr int BUFFERS = S::CHUNK_BUFFERS, BUFFER_BYTES = (S::BATCH + S::NORMED) * ROW_BYTES;  // gains come last
 
   static DEV void begin(Consumer<K>& c) { S::input(c).await_count(c); }
 
@@ -28,7 +28,7 @@ template <class S, class K> struct CountedGather {
 
  private:
   static DEV int buffer(u32 chunk) { return S::ACTIVATIONS + chunk / S::CHUNK_COLUMNS % BUFFERS * BUFFER_BYTES; }
-  static DEV bool has_row(Consumer<K>& c, int quad) { return quad * QUAD_ROWS + c.lane / 8 < K::BATCH; }
+  static DEV bool has_row(Consumer<K>& c, int quad) { return quad * QUAD_ROWS + c.lane / 8 < S::BATCH; }
 
   static DEV bool has_unit(Consumer<K>& c, int chunk, int unit) {
     return S::COLUMNS % S::CHUNK_COLUMNS == 0 && (unit + 1) * ROUND_COLUMNS <= S::CHUNK_COLUMNS ||
@@ -49,7 +49,7 @@ template <class S, class K> struct CountedGather {
           if (has_row(c, quad)) async_copy(to + quad * QUAD_ROWS * ROW_BYTES + left, from + quad * QUAD_ROWS * input.PACKED_ROW_BYTES + left);
         if constexpr (S::NORMED)
           if (c.lane < 8 && chunk * 2 + left + byte < S::COLUMNS * 2)
-            async_copy(to + K::BATCH * ROW_BYTES + left, S::gain(c) + (chunk * 2 + byte) + left);
+            async_copy(to + S::BATCH * ROW_BYTES + left, S::gain(c) + (chunk * 2 + byte) + left);
       }
     }
     commit_copies();
@@ -65,7 +65,7 @@ template <class S, class K> struct CountedGather {
       int unit = i / 4, byte = i % 4 / 2 * 64 + c.lane % 4 * 16 + i % 2 * 8 + c.lane % 8 / 4 * 4;
       bool valid = chunk + unit * ROUND_COLUMNS + c.warp * UNIT_COLUMNS + byte / 2 < S::COLUMNS;
       if (S::COLUMNS % S::CHUNK_COLUMNS == 0 && S::CHUNK_COLUMNS % ROUND_COLUMNS == 0) valid = true;
-      gains[unit][i % 4] = valid ? *shared<u32>(start + K::BATCH * ROW_BYTES + unit * ROUND_COLUMNS * 2 + byte) : 0;
+      gains[unit][i % 4] = valid ? *shared<u32>(start + S::BATCH * ROW_BYTES + unit * ROUND_COLUMNS * 2 + byte) : 0;
     }
 #pragma unroll(UNITS > 2 ? 1 : QUADS)
     for (int quad = 0; quad < QUADS; quad++) {

@@ -10,22 +10,22 @@
 // Sums of a tile's rows over one warp's columns, held as TileSums holds them, in units of the digits' step.
 template <class F, class S, class K> struct DigitSums {
   using Tile = PackedTile<F, S, K>;
-  static constexpr int GROUPS = Tile::GROUPS, QUADS = 1, DUOS = ceil_div(K::BATCH, 2), INPUT_BYTES = DIGITS * DIGIT_BYTES;
+  static constexpr int GROUPS = Tile::GROUPS, QUADS = 1, DUOS = ceil_div(S::BATCH, 2), INPUT_BYTES = DIGITS * DIGIT_BYTES;
   static constexpr int MIDDLE = 1 << (F::BITS - 1), ONE = 1 << (8 - F::BITS);  // a code sits at the top of its byte
-  static_assert(K::BATCH <= QUAD_ROWS && !F::FLOATING);
+  static_assert(S::BATCH <= QUAD_ROWS && !F::FLOATING);
 
   float c[GROUPS][DUOS] = {};
 
   DEV void add(int page, int activations, int columns, int warp, int lane) {
     int row = lane / 8 % 2, digit = lane / 16 * 2 + lane / 4 % 2;
-    int first = least(row, K::BATCH - 1) * S::ACTIVATION_ROW_BYTES + warp * INPUT_BYTES + least(digit, DIGITS - 1) * DIGIT_BYTES;
+    int first = least(row, S::BATCH - 1) * S::ACTIVATION_ROW_BYTES + warp * INPUT_BYTES + least(digit, DIGITS - 1) * DIGIT_BYTES;
     const char* inputs = shared<char>(activations + opaque(first + lane % 4 * 16));
     Tile tile(page, warp, lane);
     tile.for_each_unit(columns, [&](int unit) {
       uint4 x[DUOS] = {};
 #pragma unroll
       for (int duo = 0; duo < DUOS; duo++)
-        if (digit < DIGITS && 2 * duo + row < K::BATCH)
+        if (digit < DIGITS && 2 * duo + row < S::BATCH)
           x[duo] = *reinterpret_cast<const uint4*>(inputs + 2 * duo * S::ACTIVATION_ROW_BYTES + unit * K::CONSUMER_WARPS * INPUT_BYTES);
       add_unit(tile, unit, x);
     });

@@ -42,5 +42,5 @@ template <class S, class K> struct Norm {
 
  private:
   static DEV float& squares(int warp, int row) { return shared<float>(S::NORM_SUMS)[row * WARPS + warp]; }
-  static DEV float& divisor(int warp, int row) { return shared<float>(S::NORM_SUMS)[(K::BATCH + row) * WARPS + warp]; }
+  static DEV float& divisor(int warp, int row) { return shared<float>(S::NORM_SUMS)[(S::BATCH + row) * WARPS + warp]; }
 };

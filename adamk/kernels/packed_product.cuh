@@ -9,20 +9,20 @@
 template <class F, class S, class K> struct PackedSums {
   using Tile = PackedTile<F, S, K>;
   using Unpack = Codes<F, typename K::Type>;
-  static constexpr int GROUPS = Tile::GROUPS, QUADS = ceil_div(K::BATCH, QUAD_ROWS), OCTETS = ceil_div(QUADS, 2);
+  static constexpr int GROUPS = Tile::GROUPS, QUADS = ceil_div(S::BATCH, QUAD_ROWS), OCTETS = ceil_div(QUADS, 2);
 
   float c[GROUPS][QUADS] = {};
 
   DEV void add(int page, int activations, int columns, int warp, int lane) {
     int row = lane / 4 % 2 * QUAD_ROWS + lane / 8;
-    const char* inputs = shared<char>(activations + opaque(least(row, K::BATCH - 1) * S::ACTIVATION_ROW_BYTES + warp * UNIT_BYTES + lane % 4 * 16));
+    const char* inputs = shared<char>(activations + opaque(least(row, S::BATCH - 1) * S::ACTIVATION_ROW_BYTES + warp * UNIT_BYTES + lane % 4 * 16));
     Tile tile(page, warp, lane);
     tile.for_each_unit(columns, [&](int unit) {
       uint4 even[OCTETS] = {}, odd[OCTETS] = {};  // pairs of columns: x and y are in the first run, z and w in the second
 #pragma unroll
       for (int octet = 0; octet < OCTETS; octet++) {
         auto mine = reinterpret_cast<const uint4*>(inputs + octet * 2 * QUAD_ROWS * S::ACTIVATION_ROW_BYTES + unit * Tile::ROUND_COLUMNS * 2);
-        if (octet * 2 * QUAD_ROWS + row < K::BATCH) even[octet] = mine[0], odd[octet] = mine[4];
+        if (octet * 2 * QUAD_ROWS + row < S::BATCH) even[octet] = mine[0], odd[octet] = mine[4];
       }
 #pragma unroll
       for (int top = 0; top < GROUPS; top += 2) add_slabs(tile, top, unit, even, odd);

@@ -6,22 +6,32 @@
 //
 //   for each block, for each chunk, for each TILE_ROWS rows, for each TILE_COLUMNS columns: one page
 //
-// S::Tiles knows the weights' format: how their rows lie in memory, and how a page of them is multiplied.
+// S::Tiles knows the weights' format: how their rows lie in memory, and how a page of them is multiplied. S::BATCH is the
+// rows that share the pages. Where the input's columns belong to several experts, each has S::MATRIX_COLUMNS of them, a
+// whole number of tiles.
 #pragma once
 #include "handover.cuh"
 #include "norm.cuh"
 #include "tile_product.cuh"
 
-template <class S, class K> DEV void load_weights(Loader<K>& loader, Span outputs) {
+// A step may run its projection in several rounds. An empty one takes no pages, and its sums are 0.
+struct Round {
+  bool first = true, last = true, empty = false;
+};
+
+template <class S, class K> DEV void load_weights(Loader<K>& loader, Span outputs, Round round = {}) {
   using Tiles = typename S::Tiles;
   constexpr int PIECE_ROWS = Tiles::PIECE_ROWS, PIECE_BYTES = Tiles::bytes(S::TILE_COLUMNS);
   // Without bulk copies a warp copies a piece, so a slab is cut to give every loader warp its share.
   constexpr int CUTS = K::BULK || PIECE_ROWS == 1 ? 1 : K::LOADER_WARPS;
   constexpr int CUT_BYTES = CUTS == 1 ? PIECE_BYTES : ceil_div(PIECE_BYTES, CUTS * 128) * 128;
-  constexpr bool WHOLE_ROWS = S::TILE_COLUMNS == S::COLUMNS;
+  constexpr bool WHOLE_ROWS = S::TILE_COLUMNS == S::MATRIX_COLUMNS;
   int piece = lane_index() / CUTS, cut = lane_index() % CUTS * CUT_BYTES;
-  if constexpr (S::NORMED) loader.warm(S::gain(loader), S::COLUMNS * 2);
-  loader.enter(outputs, S::LOAD_SITE);
+  if (round.first) {
+    if constexpr (S::NORMED) loader.warm(S::gain(loader), S::COLUMNS * 2);
+    loader.enter(outputs, S::LOAD_SITE);
+  }
+  if (round.empty) return;
 #pragma unroll 1
   for (int first = outputs.begin; first < outputs.end; first += S::BLOCK_OUTPUTS) {
     int count = least(S::BLOCK_OUTPUTS, outputs.end - first), rows = S::PARTS * count;
@@ -45,6 +55,8 @@ template <class S, class K> DEV void load_weights(Loader<K>& loader, Span output
           if constexpr (CUTS > 1) bytes = least(greatest(bytes - cut, 0), CUT_BYTES);
           if (one_run) bytes = piece ? 0 : pieces * PIECE_BYTES;
           Piece mine = {from + Tiles::bytes(left), piece * PIECE_BYTES + cut, bytes};
+          if constexpr (S::MATRIX_COLUMNS < S::COLUMNS)
+            mine.from = from + S::template matrix_offset<Tiles>(loader, (u32)left / S::MATRIX_COLUMNS) + Tiles::bytes((u32)left % S::MATRIX_COLUMNS);
           loader.ring.template fill<S::TILE_ROWS / PIECE_ROWS * CUTS, CUT_BYTES>(S::LOAD_SITE, mine);
         }
       }
@@ -65,16 +77,18 @@ template <class S, class K> struct Projection {
   static constexpr int STRIPS = ceil_div(S::PARTS * S::BLOCK_OUTPUTS, S::TILE_ROWS);
   // Between chunks the sums wait in registers, which takes an unrolled loop.
   static constexpr bool CHUNKED = S::CHUNK_COLUMNS < S::COLUMNS;
+  // A warp gathers the columns that it multiplies, unless tiles start where another warp than the first has a unit.
+  static constexpr bool WARPS_SHARE_INPUTS = S::TILE_COLUMNS < S::COLUMNS && S::TILE_COLUMNS % (WARPS * UNIT_COLUMNS) != 0;
   // In the epilogue a warp takes 32 outputs of one batch row at a time.
-  static constexpr int ROW_WARPS = ceil_div(S::BLOCK_OUTPUTS, LANES), TURNS = ceil_div(ROW_WARPS * K::BATCH, WARPS);
+  static constexpr int ROW_WARPS = ceil_div(S::BLOCK_OUTPUTS, LANES), TURNS = ceil_div(ROW_WARPS * S::BATCH, WARPS);
 
   Consumer<K>& c;
   struct Held {
     float sums[CHUNKED ? STRIPS : 1][GROUPS][QUADS] = {};
   };
 
-  DEV void run(Span outputs) {
-    if (!c.enter(outputs)) return;
+  DEV void run(Span outputs, Round round = {}) {
+    if (round.first && !c.enter(outputs)) return;
     int activations = S::ACTIVATIONS;
 #pragma unroll 1
     for (int first = outputs.begin; first < outputs.end; first += S::BLOCK_OUTPUTS) {
@@ -82,49 +96,58 @@ template <class S, class K> struct Projection {
       typename S::Fetched operands[TURNS] = {};
       Held held;
       for_my_outputs(count, [&](int turn, int row, int index, bool) { S::fetch(c, row, first + index, operands[turn]); });
-      if (first == outputs.begin) Gather::begin(c);
+      if (first == outputs.begin && round.first) Gather::begin(c);
 #pragma unroll 1
       for (int chunk = 0; chunk < S::COLUMNS; chunk += S::CHUNK_COLUMNS) {
         if constexpr (CHUNKED) c.renumber(chunk);
+        if constexpr (WARPS_SHARE_INPUTS && CHUNKED) c.sync();
         if (CHUNKED || first == outputs.begin) activations = Gather::run(c, chunk);
-        if (chunk == 0 && first == outputs.begin) c.has_input();
-        multiply(held, activations, chunk, S::PARTS * count);
+        if constexpr (WARPS_SHARE_INPUTS) c.sync();
+        if (chunk == 0 && first == outputs.begin && round.first) c.has_input();
+        if (!round.empty) multiply(held, activations, chunk, S::PARTS * count);
       }
       if constexpr (CHUNKED) c.renumber(first), spill(held);
       c.sync();
-      if (first + count == outputs.end) c.mark();
-      for_my_outputs(count, [&](int turn, int row, int index, bool mine) {
-        float sums[S::PARTS], scale = Norm<S, K>::output_scale(row);
-#pragma unroll
-        for (int part = 0; part < S::PARTS; part++)
-          sums[part] = scale * sum_of<WARPS>([&](int warp) { return partials(warp, row)[part * count + index]; });
-        S::finish(c, row, first + index, mine, sums, operands[turn]);
-      });
+      if (first + count == outputs.end && round.last) c.mark();
+      // All of an all-reduce's terms leave before the wait for the first.
+      if constexpr (requires { S::SENDS; }) end_block<true>(first, count, operands, round.empty);
+      end_block<false>(first, count, operands, round.empty);
       c.sync();
     }
   }
 
  private:
-  static DEV float* partials(int warp, int row) { return shared<float>(S::PARTIALS) + (warp * K::BATCH + row) * S::PARTIAL_STRIDE; }
+  static DEV float* partials(int warp, int row) { return shared<float>(S::PARTIALS) + (warp * S::BATCH + row) * S::PARTIAL_STRIDE; }
+
+  template <bool SENDING> DEV void end_block(const int& first, const int& count, const typename S::Fetched (&operands)[TURNS], bool empty) {
+    for_my_outputs(count, [&](int turn, int row, int index, bool mine) {
+      float sums[S::PARTS], scale = Norm<S, K>::output_scale(row);
+#pragma unroll
+      for (int part = 0; part < S::PARTS; part++)
+        sums[part] = empty ? 0.f : scale * sum_of<WARPS>([&](int warp) { return partials(warp, row)[part * count + index]; });
+      if constexpr (SENDING) S::send(c, row, first + index, mine, sums, operands[turn]);
+      else S::finish(c, row, first + index, mine, sums, operands[turn]);
+    });
+  }
 
   // Whole warps take part. Their spare lanes repeat the last output, as one that is not theirs.
   template <class Visit> DEV void for_my_outputs(int count, Visit visit) {
 #pragma unroll
     for (int turn = 0; turn < TURNS; turn++) {
       int row = (u32)(turn * WARPS + c.warp) / ROW_WARPS, first = (u32)(turn * WARPS + c.warp) % ROW_WARPS * LANES;
-      if (row < K::BATCH && first < count) visit(turn, row, least(first + c.lane, count - 1), first + c.lane < count);
+      if (row < S::BATCH && first < count) visit(turn, row, least(first + c.lane, count - 1), first + c.lane < count);
     }
   }
 
   DEV void store_partial(int strip, int group, int quad, float sum) {
-    float* mine = partials(0, 0) + opaque((c.warp * K::BATCH + c.lane % 4) * S::PARTIAL_STRIDE + c.lane / 4);
-    if (quad * QUAD_ROWS + c.lane % 4 < K::BATCH) mine[quad * QUAD_ROWS * S::PARTIAL_STRIDE + strip * S::TILE_ROWS + group * GROUP_ROWS] = sum;
+    float* mine = partials(0, 0) + opaque((c.warp * S::BATCH + c.lane % 4) * S::PARTIAL_STRIDE + c.lane / 4);
+    if (quad * QUAD_ROWS + c.lane % 4 < S::BATCH) mine[quad * QUAD_ROWS * S::PARTIAL_STRIDE + strip * S::TILE_ROWS + group * GROUP_ROWS] = sum;
   }
 
   DEV void multiply(Held& held, int activations, int chunk, int rows) {
     float scales[QUADS];
 #pragma unroll
-    for (int quad = 0; quad < QUADS; quad++) scales[quad] = Norm<S, K>::chunk_scale(c.warp, least(quad * QUAD_ROWS + c.lane % 4, K::BATCH - 1));
+    for (int quad = 0; quad < QUADS; quad++) scales[quad] = Norm<S, K>::chunk_scale(c.warp, least(quad * QUAD_ROWS + c.lane % 4, S::BATCH - 1));
     int columns = S::COLUMNS % S::CHUNK_COLUMNS ? least(S::CHUNK_COLUMNS, S::COLUMNS - chunk) : S::CHUNK_COLUMNS;
 #pragma unroll(CHUNKED ? STRIPS : 1)
     for (int strip = 0; strip < (CHUNKED ? STRIPS : ceil_div(rows, S::TILE_ROWS)); strip++) {

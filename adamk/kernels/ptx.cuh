@@ -242,6 +242,30 @@ DEV void atomic_set_if_zero(u64 address, u32 word) { atomicCAS(reinterpret_cast<
 DEV void atomic_maximum(u64 address, u64 key) { atomicMax(reinterpret_cast<u64*>(address), key); }
 DEV u64 atomic_take(u64 address) { return atomicExch(reinterpret_cast<u64*>(address), 0ull); }
 
+// ---- between cards: stores go to a peer's memory, and loads read what a peer has stored in ours ----
+
+DEV void store_to_peer(u64 address, u32 word) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
+}
+
+DEV u32 load_from_peer(u64 address) {
+  u32 word;
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(word) : "l"(address) : "memory");
+  return word;
+}
+
+DEV void store_key_to_peer(u64 address, u64 key) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(key) : "memory");
+}
+
+DEV u64 load_key_from_peer(u64 address) {
+  u64 key;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(key) : "l"(address) : "memory");
+  return key;
+}
+
+DEV void fence_for_peers() { __threadfence_system(); }
+
 // ---- time ----
 
 DEV void sleep_ns(u32 ns) { __nanosleep(ns); }

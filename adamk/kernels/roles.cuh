@@ -52,6 +52,7 @@ template <class K> struct Loader : Launch<K> {
   const Args& args;
   RingWriter<K> ring;
   int steps = 0;
+  int row = 0;  // where rows take turns
 
   DEV explicit Loader(const Args& args) : args(args), ring{{args}} {}
   DEV int& layer() { return ring.dog.layer; }
@@ -86,6 +87,7 @@ template <class K> struct Consumer : Launch<K> {
   bool idle = false, was_idle = false;  // in this step, and in the one before
   u32 held_tag = launch_tag();
   int marks = 0;
+  int row = 0;  // where rows take turns
 
   DEV explicit Consumer(const Args& args) : args(args), dog{args} {}
   DEV int& layer() { return dog.layer; }

@@ -36,14 +36,14 @@ template <class S, class K> struct TaggedGather {
     }
     sync_warp();  // other lanes may still be reading the previous chunk
 #pragma unroll 1
-    for (int first_row = 0; first_row < K::BATCH; first_row += ROWS) {
+    for (int first_row = 0; first_row < S::BATCH; first_row += ROWS) {
       uint4 words[ROWS * LOADS];
       input.await(c, words, [&](int i) {
-        return at(input.address(least(first_row + i / LOADS, K::BATCH - 1), chunk), i % LOADS, 4);
+        return at(input.address(least(first_row + i / LOADS, S::BATCH - 1), chunk), i % LOADS, 4);
       });
 #pragma unroll
       for (int i = 0; i < ROWS; i++) {
-        if (K::BATCH % ROWS && first_row + i >= K::BATCH) break;
+        if (S::BATCH % ROWS && first_row + i >= S::BATCH) break;
         float x[LOADS][4];
 #pragma unroll
         for (int load = 0; load < LOADS; load++) {

@@ -18,7 +18,7 @@ DEV constexpr u32 packed_offset(u32 column) {
 // Sums of a tile's rows over one warp's columns. Lane i holds weight row i / 4 of each group, for batch row
 // i % 4 of each quad.
 template <class S, class K> struct TileSums {
-  static constexpr int GROUPS = S::TILE_ROWS / GROUP_ROWS, QUADS = ceil_div(K::BATCH, QUAD_ROWS);
+  static constexpr int GROUPS = S::TILE_ROWS / GROUP_ROWS, QUADS = ceil_div(S::BATCH, QUAD_ROWS);
   static constexpr int ROUND_COLUMNS = K::CONSUMER_WARPS * UNIT_COLUMNS;
   static constexpr int UNITS = ceil_div(S::TILE_COLUMNS, ROUND_COLUMNS), ROW_BYTES = S::TILE_COLUMNS * 2;
   static constexpr int CHAINS = GROUPS * QUADS >= 4 ? 1 : 2;  // independent accumulators hide the mma's latency
@@ -34,7 +34,7 @@ template <class S, class K> struct TileSums {
     int first = warp * UNIT_COLUMNS, mine = first + lane % 4 * 8;
     const char* early_half = shared<char>(page + opaque(row * ROW_BYTES + (mine + odd * 32) * 2));
     const char* late_half = shared<char>(page + opaque(row * ROW_BYTES + (mine + !odd * 32) * 2));
-    const char* inputs = shared<char>(activations + opaque(least(lane / 8, K::BATCH - 1) * S::ACTIVATION_ROW_BYTES + first * 2 + lane % 8 * 16));
+    const char* inputs = shared<char>(activations + opaque(least(lane / 8, S::BATCH - 1) * S::ACTIVATION_ROW_BYTES + first * 2 + lane % 8 * 16));
 #pragma unroll
     for (int unit = 0; unit < UNITS; unit++) {
       int left = unit * ROUND_COLUMNS;
@@ -42,7 +42,7 @@ template <class S, class K> struct TileSums {
       uint4 x[QUADS] = {};
 #pragma unroll
       for (int quad = 0; quad < QUADS; quad++)
-        if (quad * QUAD_ROWS + lane / 8 < K::BATCH) x[quad] = at(inputs, quad * QUAD_ROWS * S::ACTIVATION_ROW_BYTES + left * 2);
+        if (quad * QUAD_ROWS + lane / 8 < S::BATCH) x[quad] = at(inputs, quad * QUAD_ROWS * S::ACTIVATION_ROW_BYTES + left * 2);
 #pragma unroll
       for (int group = 0; group < GROUPS; group++) {
         auto half = [&](const char* start, bool second) {

@@ -1,6 +1,7 @@
 """A compiled kernel bound to weights and a KV pool, whoever owns them."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Protocol
 
 import torch
@@ -47,6 +48,28 @@ class Megakernel:
         self.logits = torch.zeros((info.batch, graph.vocabulary), dtype=torch.float32, device=device)
         self.next_tokens = torch.zeros(info.batch, dtype=torch.int32, device=device)
         """The greedy token of each row, or -1 where a logit is not finite or the launch failed."""
+        self._graph, self._ranks = graph, graph.ranks
+        self._rank = 0
+        self._peers: Tensor | None = None
+
+    @property
+    def exposed(self) -> tuple[Tensor, Tensor]:
+        """The scratch and the logits, which the other ranks of a sharded graph write into."""
+        return self._scratch, self.logits
+
+    def connect(self, rank: int, peers: Sequence[tuple[int, int]]) -> None:
+        """`peers` has the addresses of every rank's `exposed`, as this process sees them.
+
+        All ranks must have connected before any steps, and must then take the same steps. After a fault, all must stop
+        before any resets, and all must reset before any steps again.
+        """
+        own = tuple(tensor.data_ptr() for tensor in self.exposed)
+        if len(peers) != self._ranks or not 0 <= rank < self._ranks or tuple(peers[rank]) != own:
+            raise InputError(
+                f"The kernel needs the addresses of {self._ranks} ranks, its own among them. It was given "
+                f"{len(peers)}, as rank {rank}."
+            )
+        self._rank, self._peers = rank, torch.tensor(peers, dtype=torch.int64, device=self._device)
 
     def step(
         self, tokens: Tensor, lengths: Tensor, tables: Tensor, advance: bool = False, value_tables: Tensor | None = None
@@ -58,6 +81,8 @@ class Megakernel:
         values too, unless they have `value_tables` of their own.
         """
         check_inputs(self.info, self._device, tokens, lengths, tables)
+        if self._ranks > 1 and self._peers is None:
+            raise InputError(f"The kernel is one of {self._ranks} ranks, and is not connected to the others.")
         if value_tables is None:
             value_tables = tables
         elif _layout(value_tables) != _layout(tables):
@@ -80,6 +105,8 @@ class Megakernel:
             next_tokens=self.next_tokens.data_ptr(),
             advance=int(advance),
             timeout_us=self.timeout_us,
+            rank=self._rank,
+            peers=0 if self._peers is None else self._peers.data_ptr(),
         )
         packed = [getattr(arguments, name) for name in self.info.arguments]
         self._launcher.launch(self.info.blocks, self.info.threads, packed, cooperative=True)
@@ -99,10 +126,19 @@ class Megakernel:
         layer, sm = divmod(rest, 1 << kernel.FAULT_LAYER_SHIFT)
         if site in (kernel.BAD_LENGTH, kernel.BAD_TOKEN):
             return f"The kernel refused its input: {self.info.waits[site]}."
+        if self.info.waits[site] == kernel.FAILED_RANK:
+            return "The kernel failed on another rank."
         return (
             f"The kernel gave up after {self.timeout_us / 1e6:g} s: in layer {layer}, SM {sm} was waiting for "
             f"{self.info.waits[site]}. Is something else holding part of the GPU?"
         )
+
+    def expert_choices(self) -> Tensor:
+        """The experts that the last step chose, int32 `[layers, batch, top]`."""
+        if not (route := self._graph.route):
+            raise InputError("The model has no experts.")
+        shape = (self._graph.layers, self.info.batch, route.attrs["top"])
+        return self._scratch[self.info.choices_offset // 4 :][: prod(shape)].view(shape).clone()
 
     def marks(self) -> Tensor:
         """A traced kernel's times in the last step, `[blocks, trace_marks]`."""

@@ -25,8 +25,8 @@ CAUSES = (
     Cause("loads", "page", ("load",)),
     Cause("products", "work", ("product", "scan")),
     Cause("inputs", "input", ("gather", "count", "copy", "norm", "lookup")),
-    Cause("reductions", "finish", ("reduce", "merge", "join")),
-    Cause("hand-overs", "wait", ("handover",)),
+    Cause("reductions", "finish", ("reduce", "merge", "join", "route")),
+    Cause("hand-overs", "wait", ("handover", "exchange")),
     Cause("launch", "table", ()),
 )
 

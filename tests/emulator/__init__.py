@@ -4,7 +4,7 @@ import ctypes
 import shutil
 import subprocess
 import tempfile
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 import pytest
@@ -32,13 +32,18 @@ def compile_for_host(program):
 class EmulatedLauncher:
     def __init__(self, library, smem_bytes):
         self._library, self._smem_bytes, self._seeds = library, smem_bytes, count()
+        self._queued, self.ranks = [], 1
 
     def resident_blocks(self, threads):
         return 1024
 
     def launch(self, blocks, threads, arguments, cooperative=False):
-        struct = (ctypes.c_uint64 * len(arguments))(*arguments)
-        self._library.launch(struct, blocks, threads, self._smem_bytes, next(self._seeds))
+        """Waits, as a card's queue does, until every rank's launch is there."""
+        self._queued.append(arguments)
+        if len(self._queued) == self.ranks:
+            structs = (ctypes.c_uint64 * (self.ranks * len(arguments)))(*chain(*self._queued))
+            self._queued.clear()
+            self._library.launch(structs, blocks, threads, self._smem_bytes, next(self._seeds), self.ranks)
 
 
 class EmulatedKernel(Megakernel):
@@ -46,3 +51,11 @@ class EmulatedKernel(Megakernel):
 
     def _load(self, cubin):
         return EmulatedLauncher(cubin, self.info.smem_bytes)
+
+
+def run_together(kernels):
+    """The kernels' launches then run as the ranks of one."""
+    launcher = kernels[0]._launcher
+    launcher.ranks = len(kernels)
+    for kernel in kernels:
+        kernel._launcher = launcher

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <random>
@@ -42,8 +43,21 @@ struct Copy {
   Barrier* barrier;  // gets the bytes, or if there are none, an arrival
 };
 
+// A rank's stores on their way to its peers. Only a fence orders them.
+using Link = std::vector<std::function<void()>>;
+
+inline void deliver(Link& link) {
+  for (auto& store : link) store();
+  link.clear();
+}
+
+inline void deliver_some(Link& link, std::mt19937& random) {
+  std::erase_if(link, [&](auto& store) { return random() % 16 == 0 && (store(), true); });
+}
+
 struct Block {
   int threads;
+  Link* link;
   std::vector<char> shared;
   std::map<int, Barrier> barriers;
   std::deque<Copy> copies;
@@ -64,7 +78,7 @@ struct Fiber {
   bool started = false, ended = false, polling = false;
   Barrier groups{1, 1};  // a phase for each group of copies that has landed
   unsigned committed = 0;
-  int thread, sm;
+  int thread, sm, rank;
   Block* block;
   Warp* warp;
 };
@@ -141,23 +155,34 @@ inline int run_warp(Fiber* lanes, int sweeps) {
   return ended;
 }
 
-inline void run(int sms, int threads, int smem_bytes, unsigned seed) {
+inline void run(int ranks, int sms_of_one, int threads, int smem_bytes, unsigned seed) {
+  int sms = ranks * sms_of_one;
   std::mt19937 random(seed);
+  std::vector<Link> links(ranks);
   std::vector<Block> blocks(sms);
   std::vector<Warp> warps(sms * threads / 32);
   std::vector<Fiber> fibers(sms * threads);
   std::vector<unsigned> eagerness;  // some warps lag throughout, which opens the races that fair turns would hide
   for (Block& block : blocks) block.threads = threads, block.shared.assign(smem_bytes, '\xff');  // NaN in every float type
   for (size_t i = 0; i < warps.size(); i++) eagerness.push_back(random() % 8 ? 6 : 1);
-  for (int i = 0; i < sms * threads; i++)
-    fibers[i].thread = i % threads, fibers[i].sm = i / threads, fibers[i].block = &blocks[i / threads], fibers[i].warp = &warps[i / 32];
+  for (int i = 0; i < sms; i++) blocks[i].link = &links[i / sms_of_one];
+  for (int i = 0; i < sms * threads; i++) {
+    fibers[i].thread = i % threads, fibers[i].sm = i / threads % sms_of_one, fibers[i].rank = i / threads / sms_of_one;
+    fibers[i].block = &blocks[i / threads], fibers[i].warp = &warps[i / 32];
+  }
+  std::vector<unsigned> stopped_until(ranks);  // now and then a whole rank stands still, and the others get as far as they can
   rounds = 0;
   for (int alive = sms * threads; alive; rounds++) {
     require(rounds < 200000, "the kernel hangs");
     for (Block& block : blocks) land(block, random);
+    for (int rank = 0; ranks > 1 && rank < ranks; rank++) {
+      deliver_some(links[rank], random);
+      if (stopped_until[rank] <= rounds && random() % 400 == 0) stopped_until[rank] = rounds + random() % 600;
+    }
     for (size_t i = 0; i < warps.size(); i++)
-      if (random() % 8 < eagerness[i]) alive -= run_warp(&fibers[i * 32], 1 + random() % 64);
+      if (stopped_until[fibers[i * 32].rank] <= rounds && random() % 8 < eagerness[i]) alive -= run_warp(&fibers[i * 32], 1 + random() % 64);
   }
+  for (Link& link : links) deliver(link);
 }
 
 }  // namespace machine

@@ -9,14 +9,15 @@
 #define DEV inline
 #define TABLE const
 #define GLOBAL_TABLE const
-#define KERNEL(name, threads)                                                                  \
-  static void name(const Args& args);                                                          \
-  extern "C" void launch(const Args* args, int sms, int count, int smem_bytes, unsigned seed) { \
-    static const Args* shared_args;                                                            \
-    shared_args = args, machine::body = [] { name(*shared_args); };                            \
-    machine::require(count == threads, "the block has the wrong size");                        \
-    machine::run(sms, count, smem_bytes, seed);                                                \
-  }                                                                                            \
+// A launch has one struct for each rank, and runs them all together.
+#define KERNEL(name, threads)                                                                              \
+  static void name(const Args& args);                                                                      \
+  extern "C" void launch(const Args* args, int sms, int count, int smem_bytes, unsigned seed, int ranks) { \
+    static const Args* shared_args;                                                                        \
+    shared_args = args, machine::body = [] { name(shared_args[machine::current->rank]); };                 \
+    machine::require(count == threads, "the block has the wrong size");                                    \
+    machine::run(ranks, sms, count, smem_bytes, seed);                                                     \
+  }                                                                                                        \
   static void name(const Args& args)
 
 using u16 = unsigned short;
@@ -188,6 +189,16 @@ DEV u64 atomic_take(u64 address) {
   u64 key = global<u64>(address);
   return global<u64>(address) = 0, key;
 }
+
+template <class T> DEV void send(u64 address, T value) {
+  current->block->link->push_back([&to = global<T>(address), value] { to = value; });
+}
+
+DEV void store_to_peer(u64 address, u32 word) { send(address, word); }
+DEV u32 load_from_peer(u64 address) { return load_relaxed(address); }
+DEV void store_key_to_peer(u64 address, u64 key) { send(address, key); }
+DEV u64 load_key_from_peer(u64 address) { return machine::poll(), global<u64>(address); }
+DEV void fence_for_peers() { machine::deliver(*current->block->link); }
 
 DEV void sleep_ns(u32) { machine::poll(); }
 DEV u32 cycles() { return machine::poll(), machine::rounds * 500; }

@@ -22,7 +22,7 @@ PATHS = ("bulk", "cp.async")
 @pytest.mark.parametrize("case", CASES)
 def test_logits_tokens_and_cache_match_float32(case, sms):
     graph, options, steps = CASES[case]
-    rig = Rig(graph, "cuda", sms=sms, **options)
+    rig = Rig(graph, "cuda", **{**options, "sms": sms and options.get("sms", sms)})
     for seed, lengths in enumerate(steps):
         rig.assert_matches(lengths, seed)
 

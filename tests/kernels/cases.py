@@ -1,8 +1,10 @@
 """Kernels that both the emulator and a real GPU must get right. Each is (graph, rig options, lengths of each step)."""
 
-from tests.graphs import decoder, fused, packed, parallel, sandwiched
+from tests.graphs import decoder, fused, mixture, packed, parallel, sandwiched
 
 INT4 = "int4/g128/sym/fp16"
+ALL_EXPERTS = 5
+"""The arrangement of a `mixture` in which every row meets every expert."""
 EDGES = [[n] for n in (1, 2, 16, 17, 32, 33, 34, 160)]
 
 CASES = {
@@ -98,5 +100,40 @@ CASES = {
         sandwiched(decoder(hidden=136, head_norm=True, windows=[4, 0]), tables=[1, 0]),
         {"batch": 2, "counted": 0, "shorter": [(16, {"counted": 1})]},
         [[50, 3], [16, 1]],
+    ),
+    "three of 37 experts, in tiles that warps share": (
+        mixture(decoder(inner=192, layers=3), experts=37, top=3), {"counted": 0, "page_bytes": 4096}, [[1], [40]]
+    ),
+    "experts for three rows, one idle; counted chunks, cp.async, weights not normalised": (
+        mixture(decoder(inner=384, dtype="fp16"), experts=5, top=4, normalise=0),
+        {
+            "batch": 3, "code_path": "cp.async", "arrangement": 0, "counted": 1, "chunk_columns": 256,
+            "consumer_warps": 4, "page_bytes": 8192, "tile_rows": 8, "prefetch_pages": 4,
+        },
+        [[40, 0, 3], [1, 66]],
+    ),
+    "all experts for nine rows, packed": (
+        packed(mixture(decoder(layers=1), experts=4), INT4, router=None),
+        {"batch": 9, "arrangement": ALL_EXPERTS},
+        [[(23 * row) % 61 for row in range(9)]],
+    ),
+    "one of 256 experts in digits, on SMs of which some have no work in them": (
+        packed(mixture(decoder(inner=128, layers=1), experts=256, top=1), INT4, router=None),
+        {"batch": 2, "arrangement": 0, "counted": 0, "digits": 1, "sms": 11, "tile_rows": 32, "whole_tiles": 1},
+        [[5, 9]],
+    ),
+    "two ranks, biases, a head that stays whole": (decoder(bias=True, layers=3), {"ranks": 2}, [[1], [40], [17]]),
+    "four ranks on two KV heads, a tied head in parts, five rows, two ranges, cp.async": (
+        decoder(vocabulary=204, tied=True, dtype="fp16"),
+        {"ranks": 4, "sms": 2, "batch": 5, "code_path": "cp.async", "shorter": [(16, {"counted": 1})]},
+        [[9, 1, 0, 33, 20], [2], [16, 3], [40]],
+    ),
+    "two ranks with one all-reduce a layer": (
+        parallel(decoder(layers=3, vocabulary=200), norms=2), {"ranks": 2, "sms": 2}, [[9], [10]]
+    ),
+    "two ranks of packed experts with norms before residuals, two rows": (
+        packed(sandwiched(mixture(decoder(vocabulary=200, head_dim=64))), INT4, router=None),
+        {"ranks": 2, "sms": 2, "batch": 2, "arrangement": 0},
+        [[9, 20], [0, 3]],
     ),
 }  # fmt: skip

@@ -10,6 +10,7 @@ from adamk.passes.codegen.nvrtc import compile_cubin, compile_ptx
 from adamk.passes.codegen.program import generate
 from adamk.passes.fuse import fuse
 from adamk.passes.search import Search
+from adamk.passes.shard import sharding_of
 from adamk.passes.smem import solve
 from adamk.runtime.batch import Row
 from adamk.runtime.cache import PagedCache
@@ -18,6 +19,7 @@ from adamk.runtime.megakernel import Megakernel
 from adamk.runtime.weights import random_weights
 from adamk.spec import GpuSpec, Target
 from tests.emulator import EmulatedKernel, compile_for_host
+from tests.kernels.ranks import Ranks
 
 SMALL_CARD = GpuSpec("small", "Three SMs", "9.0", 3, 101376, 65536, 2**34, 75.0, 20.0, "bulk")
 TOLERANCES = {"bf16": 0.015, "fp16": 0.002}
@@ -50,28 +52,32 @@ def distance(got, expected):
 class Rig:
     def __init__(
         self, graph, device="cpu", batch=1, max_context=160, code_path="bulk", sms=None, page_tokens=32,
-        interleaved=False, alter=lambda schedule: schedule, shorter=(), trace=False, lean=False, **pin,
+        interleaved=False, alter=lambda schedule: schedule, shorter=(), trace=False, lean=False, ranks=1, **pin,
     ):  # fmt: skip
-        """`shorter` adds ranges of contexts, each as its upper end and its pins."""
+        """`shorter` adds ranges of contexts, each as its upper end and its pins. `ranks` share the card's SMs."""
         self.graph, self.device, self.batch = graph, device, batch
-        target = Target(card(device, code_path, sms), graph.dtype, (batch,), max_context, page_tokens, pin)
+        self.weights = random_weights(graph, device)
+        gpu = card(device, code_path, sms)
+        if ranks > 1:
+            sharding = sharding_of(graph, ranks)
+            graph, gpu = sharding.graph, gpu if device == "cpu" or sms else replace(gpu, sms=gpu.sms // ranks)
+        target = Target(gpu, graph.dtype, (batch,), max_context, page_tokens, pin)
         self.schedules = [alter(schedule) for schedule in schedules_of(graph, target)]
         for context, pins in reversed(shorter):
             self.schedules.insert(0, schedules_of(graph, replace(target, max_context=context, pin=pins))[-1])
         program = generate(graph, self.schedules, target, trace, lean)
-        self.weights = random_weights(graph, device)
         width = -(-max_context // page_tokens)
         pages = batch * width + 3
         order = torch.randperm(pages, generator=torch.Generator().manual_seed(0))
         self.tables = order[: batch * width].view(batch, width).int().to(device)
-        self.cache = PagedCache(graph, pages, page_tokens, device)
+        self.cache = PagedCache(self.graph, pages, page_tokens, device)
         if interleaved:  # unless "heads first", tokens lie outside heads; unless "apart", a key's value follows it
             _, heads, _, size = self.cache.keys[0].shape
             pool = self.cache.keys[0].new_empty(graph.layers, pages, page_tokens, heads, 2, size).transpose(2, 3)
             pool = pool.contiguous() if interleaved == "heads first" else pool
             halves = pool[..., 0, :].unbind(), pool[..., 1, :].unbind()
             self.cache.keys, self.cache.values = halves[::-1] if interleaved == "apart" else halves
-        self.exact = PagedCache(graph, pages, page_tokens, device, torch.float32)
+        self.exact = PagedCache(self.graph, pages, page_tokens, device, torch.float32)
         if device == "cpu":
             kind, image = EmulatedKernel, compile_for_host(program)
         elif target.gpu.code_path == "cp.async":
@@ -79,7 +85,10 @@ class Rig:
         else:
             kind, image = Megakernel, compile_cubin(program.source, program.headers, target.gpu.arch).cubin
         info = describe(self.schedules, program, target, registers=0)
-        self.kernel = kind(info, image, graph, self.weights, self.cache.keys, self.cache.values)
+        if ranks > 1:
+            self.kernel = Ranks(info, image, sharding, self.weights, self.cache)
+        else:
+            self.kernel = kind(info, image, graph, self.weights, self.cache.keys, self.cache.values)
 
     def pools(self, cache):
         return (*cache.keys, *cache.values)
@@ -107,10 +116,11 @@ class Rig:
         return self.kernel.logits[: len(tokens)].clone()
 
     def reference(self, tokens, lengths):
-        """Logits of the rows that are not idle."""
+        """Logits of the rows that are not idle. Where experts nearly tie, it follows the kernel's last step."""
         rows = [Row([tokens[i]], n - 1, self.tables[i].tolist()) for i, n in enumerate(lengths) if n]
         weights = {name: each.float() if each.is_floating_point() else each for name, each in self.weights.items()}
-        return Interpreter(self.graph, weights, self.exact).forward(rows)
+        choices = self.kernel.expert_choices()[:, [i for i, n in enumerate(lengths) if n]] if self.graph.route else None
+        return Interpreter(self.graph, weights, self.exact).forward(rows, choices)
 
     def assert_matches(self, lengths, seed=0):
         """Logits, the chosen tokens, the entries written, and that nothing else in the pool changed."""

@@ -11,7 +11,8 @@ import torch
 
 from adamk.errors import DoesNotFitError, InputError
 from adamk.ir.choices import CHOICES
-from tests.graphs import decoder, packed
+from tests.graphs import decoder, mixture, packed, parallel
+from tests.kernels.cases import ALL_EXPERTS
 from tests.kernels.rig import Rig
 
 DRAWS = 40
@@ -106,9 +107,37 @@ def draw_rig(random, device, code_path, sm_counts, scale, packs):
     pytest.fail(f"the passes refused {DRAWS} draws in a row")
 
 
-def assert_random_kernel_matches(seed, device, sm_counts, scale):
+def draw_experts_or_ranks(random, device, code_path, sm_counts, scale, packs):
+    ranks = random.choice((1, 1, 2, 4))
+    routed = ranks == 1 or random.random() < 0.5
+    for _ in range(DRAWS):
+        context = random.randint(20, 100 * scale)
+        shape, options = draw_shape(random, context, scale), draw_options(random, context, sm_counts)
+        shape |= {"inner": ranks * (128 if packs else 64) * random.randint(1, 5 * scale // ranks + 1), "tied": False}
+        shape |= {"heads": ranks * random.randint(1, 2), "kv_heads": random.choice((1, ranks))}
+        shape["hidden"] = NARROWEST + shape["hidden"] % (512 * scale)
+        shape["vocabulary"] -= shape["vocabulary"] % random.choice((1, 4))
+        options |= {"arrangement": random.choice((0, 0, 2, ALL_EXPERTS * routed)), "ranks": ranks}
+        if ranks > 1:
+            options |= {"sms": options["sms"] and -(-options["sms"] // ranks), "interleaved": False}
+        experts = random.choice((2, 5, 33) if options["arrangement"] == ALL_EXPERTS else (3, 8, 64, 130))
+        mixing = {"experts": experts, "top": random.randint(1, min(experts, 4)), "normalise": random.randint(0, 1)}
+        packing = {**draw_packing(random, shape["layers"]), "ordered": False} if packs else {"usual": None}
+        graph = mixture(decoder(**shape), **mixing) if routed else decoder(**shape)
+        if not routed and not packs and random.random() < 0.5:
+            graph, options["arrangement"] = parallel(graph), 0
+        try:
+            rig = Rig(packed(graph, **packing, router=None), device, code_path=code_path, **options)
+        except (InputError, DoesNotFitError):
+            continue
+        print(shape, routed and mixing, packing, code_path, options)
+        return rig
+    pytest.fail(f"the passes refused {DRAWS} draws in a row")
+
+
+def assert_random_kernel_matches(seed, device, sm_counts, scale, draw=draw_rig):
     random = Random(seed)
-    rig = draw_rig(random, device, ("bulk", "cp.async")[seed % 2], sm_counts, scale, packs=seed // 2 % 2)
+    rig = draw(random, device, ("bulk", "cp.async")[seed % 2], sm_counts, scale, packs=seed // 2 % 2)
     for step, lengths in enumerate(draw_steps(random, rig)):
         logits = rig.assert_matches(lengths, step)
     # A stale or early read hides inside any tolerance, but changes with the interleaving.
@@ -124,3 +153,14 @@ def test_a_random_kernel_matches_float32_on_the_emulator(seed):
 @pytest.mark.parametrize("seed", seeds(16))
 def test_a_random_kernel_matches_float32_on_a_gpu(seed):
     assert_random_kernel_matches(seed, "cuda", sm_counts=(None, None, None, 2, 7, 19), scale=4)
+
+
+@pytest.mark.parametrize("seed", seeds(3))
+def test_random_experts_and_ranks_match_float32_on_the_emulator(seed):
+    assert_random_kernel_matches(seed, "cpu", (1, 2, 3, 5, 7), scale=1, draw=draw_experts_or_ranks)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", seeds(12))
+def test_random_experts_and_ranks_match_float32_on_a_gpu(seed):
+    assert_random_kernel_matches(seed, "cuda", (None, None, None, 7, 19), scale=2, draw=draw_experts_or_ranks)

@@ -7,7 +7,7 @@ import pytest
 from adamk.artifact.graph import CARRIED, Op, Weight
 from adamk.errors import CheckError
 from adamk.passes.check import Check, prove
-from tests.graphs import decoder, packed
+from tests.graphs import decoder, mixture, packed
 from tests.passes.shapes import best, search, target
 
 GRAPH = decoder(hidden=1024, inner=2048, heads=8, kv_heads=2, head_dim=64, layers=3)
@@ -124,6 +124,44 @@ def test_a_broken_schedule_for_packed_weights_is_rejected(packed_schedule, flaw)
     assert prove(packed_schedule, PACKED, TARGET.gpu) > 100
     with pytest.raises(CheckError, match=message):
         prove(alter(packed_schedule), PACKED, TARGET.gpu)
+
+
+MIXTURE = mixture(decoder(hidden=1024, inner=768, heads=8, kv_heads=2, head_dim=64, layers=3))
+ROUTER, ROUTE, EXPERTS_UP, EXPERTS_DOWN = range(5, 9)
+MIXTURE_FLAWS = {
+    "a route before its scores": (swapped(ROUTER, ROUTE), "deadlock"),
+    "an SM that does not route": (step(ROUTE, bounds=lambda b: (0, *b[:-1])), "has not chosen its experts"),
+    "a score left out": (step(ROUTER, bounds=lambda b: (*b[:-1], b[-1] - 1)), r"`mlp\.router` are never written"),
+    "a tile across two experts": (tiling(EXPERTS_DOWN, tile_columns=512), "straddles two experts"),
+    "a chunk that ends inside a round": (tiling(EXPERTS_DOWN, chunk_columns=768), "shares of a chunk overrun it"),
+    "no room for the routes": (
+        lambda s: replace(s, regions=(*s.regions[:-1], replace(s.regions[-1], size=16))),
+        "bytes for routes",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def mixture_schedule():
+    return best(MIXTURE, TARGET)
+
+
+@pytest.mark.parametrize("flaw", MIXTURE_FLAWS)
+def test_a_broken_schedule_for_experts_is_rejected(mixture_schedule, flaw):
+    alter, message = MIXTURE_FLAWS[flaw]
+    assert prove(mixture_schedule, MIXTURE, TARGET.gpu) > 100
+    with pytest.raises(CheckError, match=message):
+        prove(alter(mixture_schedule), MIXTURE, TARGET.gpu)
+
+
+def test_a_route_on_an_sm_that_nothing_waits_for_is_rejected(mixture_schedule):
+    """It could still be reading one layer's scores when the next layer's arrive."""
+    last_left_idle = [step(i, bounds=lambda b: (*b[:-2], b[-1], b[-1])) for i in range(len(mixture_schedule.steps))]
+    schedule = mixture_schedule
+    for index, alter in enumerate(last_left_idle):
+        schedule = schedule if index == ROUTE else alter(schedule)
+    with pytest.raises(CheckError, match=r"may overwrite `mlp\.router` while route of layer 0 on SM 11"):
+        prove(schedule, MIXTURE, TARGET.gpu)
 
 
 def test_an_sm_that_only_reorders_is_proved_safe():

@@ -113,9 +113,13 @@ class _Knowledge:
         self._unfinished: dict[Version, list[Task]] = {}
         _add(received, self._written)
         scatterers: Counter[Version] = Counter()
+        moved_on: set[int] = set()
         for task in reversed(order):  # a task's readers come before it
-            if not any(self._written[write.version] & write.words for write in task.writes):
+            seen = any(self._written[write.version] & write.words for write in task.writes)
+            # A task that writes nothing ends in a barrier, so its SM's later writes show that it is over.
+            if not seen and (task.writes or task.sm not in moved_on):
                 continue
+            moved_on.add(task.sm)
             self._started.add(task)
             _add(task.gated, self._written)
             if not _missing(task.writes, self._written):

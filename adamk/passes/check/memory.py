@@ -4,10 +4,10 @@ Sizes are worked out again here, from what the device code touches, rather than 
 """
 
 from collections.abc import Mapping
-from itertools import combinations
+from itertools import combinations, pairwise
 
 from adamk.artifact.cost import ELEMENT_BYTES
-from adamk.artifact.formats import SLAB_ROWS
+from adamk.artifact.formats import RECORD_COLUMNS, SLAB_ROWS
 from adamk.artifact.graph import Graph
 from adamk.ir.layout import (
     DIGITS,
@@ -21,7 +21,7 @@ from adamk.ir.layout import (
     tile_bytes,
 )
 from adamk.ir.pointers import PointerTable
-from adamk.ir.schedule import AttendStep, NormaliseStep, ProjectStep, Schedule, step_name
+from adamk.ir.schedule import AttendStep, NormaliseStep, ProjectStep, RouteStep, Schedule, step_name
 from adamk.passes.check.flaw import require
 from adamk.spec import GpuSpec
 
@@ -46,7 +46,9 @@ def check_memory(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> None:
         "progress": 8,
         "inputs": (2 * schedule.batch + 2) * 4,
         "best_keys": schedule.batch * ring.consumer_warps * 8,
+        "routes": schedule.batch * graph.route.width * 4 if graph.route else 0,
     }
+    _check_routes(schedule)
     _check_regions("the block", schedule.regions, tables)
     for step in schedule.steps:
         if isinstance(step, ProjectStep):
@@ -60,8 +62,20 @@ def check_memory(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> None:
             )
 
 
+def _check_routes(schedule: Schedule) -> None:
+    """A route's result stays in its SM."""
+    routed: set[int] = set()
+    for step in schedule.steps:
+        busy = {sm for sm, (begin, end) in enumerate(pairwise(step.bounds)) if begin < end}
+        if isinstance(step, RouteStep):
+            routed = busy
+        elif isinstance(step, ProjectStep) and step.stage.experts:
+            require(busy <= routed, f"deadlock: {step.stage.name} runs on an SM that has not chosen its experts")
+
+
 def _check_projection(step: ProjectStep, schedule: Schedule) -> None:
-    stage, tiling, warps, batch = step.stage, step.tiling, schedule.ring.consumer_warps, schedule.batch
+    stage, tiling, warps = step.stage, step.tiling, schedule.ring.consumer_warps
+    batch = stage.sharing(schedule.batch)
     name, one_chunk = stage.name, tiling.chunk_columns >= stage.columns
     _check_tiles(step, schedule)
     rows = round_up(stage.parts * tiling.block_outputs, tiling.tile_rows)
@@ -90,11 +104,17 @@ def _check_tiles(step: ProjectStep, schedule: Schedule) -> None:
         require(tile_bytes(form, tiling.tile_rows, columns) <= ring.page_bytes, f"a tile of {name} overruns its page")
         even = tiling.tile_rows % (2 * SLAB_ROWS if form else GROUP_ROWS) == 0 and tiling.tile_rows <= LANES
         require(even, f"{name} has a tile of uneven height")
-        # No barrier follows a gather, so a warp may multiply only the columns that it gathered itself.
+        # A warp multiplies the columns that it gathered, unless experts' ends forbid it and no gather scales them.
         aligned = columns == stage.columns or columns % (ring.consumer_warps * UNIT_COLUMNS) == 0
-        require(aligned, f"in {name} a warp would read columns that another is still gathering")
+        plain = not (stage.norm or tiling.digits or columns % (RECORD_COLUMNS if form else UNIT_COLUMNS))
+        shared = plain and stage.matrix_columns < stage.columns
+        require(aligned or shared, f"in {name} a warp would read columns that another is still gathering")
+        inside = stage.matrix_columns == stage.columns or stage.matrix_columns % columns == 0
+        require(inside, f"a tile of {name} straddles two experts")
         whole = tiling.chunk_columns >= stage.columns or tiling.chunk_columns % columns == 0
         require(whole, f"a tile of {name} straddles two chunks")
+    even = tiling.chunk_columns >= stage.columns or tiling.chunk_columns % (ring.consumer_warps * UNIT_COLUMNS) == 0
+    require(even, f"the warps' shares of a chunk overrun it in {name}")
     if any(stage.formats):
         starts = (tiling.block_outputs, *(bound for bound in step.bounds if bound < stage.outputs))
         require(not any(start % SLAB_ROWS for start in starts), f"a block of {name} starts inside a slab")

@@ -1,7 +1,7 @@
 """What each SM reads and writes in a step, word by word. A set of words is an integer with a bit for each."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise, product
 
 from adamk.ir.schedule import (
@@ -11,6 +11,7 @@ from adamk.ir.schedule import (
     NormaliseStep,
     ProjectStep,
     ReorderStep,
+    RouteStep,
     Schedule,
     Step,
     step_name,
@@ -53,7 +54,7 @@ class Task:
 
 def tasks_of(schedule: Schedule, step: Step, layer: int, layers: int) -> Iterator[Task]:
     """In each SM's own order, in a model cut to `layers` layers."""
-    words = _Words(schedule.batch, layer, layers)
+    words = _Words(range(schedule.batch), layer, layers)
     for sm, (begin, end) in enumerate(pairwise(step.bounds)):
         name = f"{step_name(step)} of layer {layer} on SM {sm}"
         if begin >= end:
@@ -65,6 +66,11 @@ def tasks_of(schedule: Schedule, step: Step, layer: int, layers: int) -> Iterato
                 yield _reordering(name, sm, step, words, begin, end)
             case NormaliseStep():
                 yield from _norms(name, sm, step, words, begin, end)
+            case RouteStep():
+                yield Task(name, sm, (words.whole(step.stage.input),), (), (), gathers=True)
+            case ProjectStep() if step.stage.row_by_row:
+                for row in words.rows:
+                    yield _projection(name, sm, step, replace(words, rows=range(row, row + 1)), begin, end)
             case ProjectStep():
                 yield _projection(name, sm, step, words, begin, end)
             case AttendStep():
@@ -79,7 +85,7 @@ def run_of(begin: int, end: int) -> int:
 
 @dataclass(frozen=True)
 class _Words:
-    batch: int
+    rows: range
     layer: int
     layers: int
 
@@ -90,7 +96,10 @@ class _Words:
         return Access(self.version(link), words << row * link.width)
 
     def in_all_rows(self, version: Version, width: int, begin: int, end: int) -> Access:
-        return Access(version, sum(run_of(begin, end) << row * width for row in range(self.batch)))
+        return Access(version, sum(run_of(begin, end) << row * width for row in self.rows))
+
+    def whole(self, link: Link) -> Access:
+        return Access(self.version(link), run_of(self.rows.start * link.width, self.rows.stop * link.width))
 
     def of_epilogue(
         self, epilogue: Epilogue, width: int, begin: int, end: int
@@ -102,7 +111,7 @@ class _Words:
 
 def _reordering(name: str, sm: int, step: ReorderStep, words: _Words, begin: int, end: int) -> Task:
     source, result = step.stage.input, step.stage.output
-    whole = Access(words.version(source), run_of(0, words.batch * source.width))
+    whole = words.whole(source)
     writes = (words.in_all_rows(words.version(result), result.width, begin, end),)
     return Task(name, sm, (), (), writes, scattered=(whole,), peers=sum(a < b for a, b in pairwise(step.bounds)))
 
@@ -133,7 +142,7 @@ def _projection(name: str, sm: int, step: ProjectStep, words: _Words, begin: int
             writes += results
             paired += product(results, reads)
         start += segment.width
-    whole = Access(words.version(stage.input), run_of(0, words.batch * stage.columns))
+    whole = words.whole(stage.input)
     # With several blocks and chunks, the input is gathered again after the first block's outputs are out.
     if end - begin > step.tiling.block_outputs and step.tiling.chunk_columns < stage.columns:
         streamed.append(whole)

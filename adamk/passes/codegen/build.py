@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import ClassVar
 
 from adamk.artifact.graph import Graph
-from adamk.artifact.kernel import Arguments, KernelInfo
+from adamk.artifact.kernel import KernelInfo
 from adamk.ir.kernels import Kernels
 from adamk.ir.schedule import Proven, Schedule
 from adamk.passes.codegen.nvrtc import compile_cubin, nvrtc_version
@@ -15,6 +15,8 @@ from adamk.spec import Target
 
 MOST_COMPILERS = 4
 """At once. Each takes a few hundred megabytes."""
+_ATTEMPTS = ((False, False), (True, False), (True, True), (False, True))
+"""Lean source, and a thrifty assembler. The solver only estimates registers, so a kernel that spills tries the next."""
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,15 @@ class Built:
 
 def compile_kernel(graph: Graph, schedules: Sequence[Schedule], target: Target, trace: bool = False) -> Built:
     """`schedules` are one batch size's, in order of context."""
-
-    def build(lean: bool) -> Built:
+    attempts = []
+    for lean, thrifty in _ATTEMPTS:
         program = generate(graph, schedules, target, trace, lean)
-        compiled = compile_cubin(program.source, program.headers, target.gpu.arch)
+        compiled = compile_cubin(program.source, program.headers, target.gpu.arch, thrifty)
         info = describe(schedules, program, target, compiled.registers)
-        return Built(info, compiled.cubin, program, compiled.local_bytes)
-
-    usual = build(lean=False)
-    return min(usual, build(lean=True), key=lambda built: built.local_bytes) if usual.local_bytes else usual
+        attempts.append(Built(info, compiled.cubin, program, compiled.local_bytes))
+        if not compiled.local_bytes:
+            break
+    return min(attempts, key=lambda built: built.local_bytes)
 
 
 def describe(schedules: Sequence[Schedule], program: Program, target: Target, registers: int) -> KernelInfo:
@@ -75,8 +77,9 @@ def describe(schedules: Sequence[Schedule], program: Program, target: Target, re
         smem_bytes=max(schedule.smem_bytes for schedule in schedules),
         registers=registers,
         scratch_bytes=program.scratch_bytes,
-        arguments=tuple(field.name for field in fields(Arguments)),
+        arguments=program.arguments,
         pointers=program.pointers,
         waits=program.waits,
         trace_marks=program.trace_marks,
+        choices_offset=program.choices_offset,
     )

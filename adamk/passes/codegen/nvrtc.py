@@ -40,9 +40,10 @@ def _release() -> str:
     return f"{major}.{minor}"
 
 
-def compile_cubin(source: str, headers: Mapping[str, str], arch: str) -> Compiled:
-    """`arch` is a real architecture, such as `sm_89`."""
-    cubin, log = _compile(source, headers, arch, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+def compile_cubin(source: str, headers: Mapping[str, str], arch: str, thrifty: bool = False) -> Compiled:
+    """`arch` is a real architecture, such as `sm_89`. `thrifty` leaves out optimisations that cost registers."""
+    options = ["--ptxas-options=--register-usage-level=0"] * thrifty
+    cubin, log = _compile(source, headers, arch, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, *options)
     registers, local_bytes = (
         max(map(int, re.findall(pattern, log))) for pattern in (r"Used (\d+) registers", r"(\d+) bytes stack frame")
     )
@@ -55,7 +56,9 @@ def compile_ptx(source: str, headers: Mapping[str, str], arch: str) -> bytes:
     return _compile(source, headers, virtual, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)[0]
 
 
-def _compile(source: str, headers: Mapping[str, str], arch: str, get_size: Any, get: Any) -> tuple[bytes, str]:
+def _compile(
+    source: str, headers: Mapping[str, str], arch: str, get_size: Any, get: Any, *extra: str
+) -> tuple[bytes, str]:
     version = _release()
     if int(arch.split("_")[1]) not in _call(nvrtc.nvrtcGetSupportedArchs)[0]:
         raise InputError(f"NVRTC {version} cannot compile for {arch}: check gpu.compute_capability, or upgrade NVRTC.")
@@ -64,7 +67,7 @@ def _compile(source: str, headers: Mapping[str, str], arch: str, get_size: Any, 
     try:
         # Where a driver is installed, a hit in its compile cache would skip ptxas and leave the log empty.
         uncached = ("--no-cache",) if tuple(map(int, version.split("."))) >= (12, 9) else ()
-        options = [option.encode() for option in (f"--gpu-architecture={arch}", *_OPTIONS, *uncached)]
+        options = [option.encode() for option in (f"--gpu-architecture={arch}", *_OPTIONS, *extra, *uncached)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:

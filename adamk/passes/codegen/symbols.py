@@ -4,12 +4,12 @@ import re
 import struct
 from collections.abc import Iterable, Mapping
 
-from adamk.artifact.graph import Graph, Weight
+from adamk.artifact.graph import Graph, Op, Weight
 from adamk.artifact.kernel import BAD_LENGTH, BAD_TOKEN
 from adamk.ir.layout import UNIT_COLUMNS, round_up
 from adamk.ir.pointers import PointerTable
 from adamk.ir.schedule import Schedule, read_as_words, written
-from adamk.ir.stages import Link
+from adamk.ir.stages import Link, Section
 
 SCRATCH_HEADER = {"ARRIVALS_OFFSET": 4, "BEST_OFFSET": 128}
 """Scratch starts with the fault word, a count of finished SMs and a best key for each row. The buffers follow."""
@@ -20,13 +20,14 @@ _LINE_BYTES = 128
 class Resources:
     """What the schedules in one kernel share."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, batch: int) -> None:
         self.pointers = PointerTable(graph)
         self.waits = ["nothing"] * 3
         self.waits[BAD_LENGTH] = "a length is negative, or more than the tables or max_context allow"
         self.waits[BAD_TOKEN] = "a token id is outside the vocabulary"
         self.headers: set[str] = set()
         self.scratch_bytes = _HEADER_BYTES
+        self.choices_offset = self.allocate(graph.layers * batch * graph.route.attrs["top"] * 4) if graph.route else 0
 
     def site(self, waits_for: str) -> int:
         if waits_for not in self.waits:
@@ -46,8 +47,10 @@ class Symbols:
     def __init__(self, resources: Resources, schedule: Schedule) -> None:
         self.pointers, self.headers = resources.pointers, resources.headers
         self.site, self.allocate = resources.site, resources.allocate
+        self.choices_offset, self.batch = resources.choices_offset, schedule.batch
         self.declarations: list[str] = []
         """Buffers and tables, which come before the steps."""
+        self._schedule = schedule
         self._buffers: dict[str, str] = {}
         self._tables: dict[tuple[str, str], str] = {}
         for link in (link for step in schedule.steps for link in written(step)):
@@ -57,6 +60,20 @@ class Symbols:
     def channel(self, link: Link) -> str:
         version = " + ".join(["c.layer()"] * link.per_layer + [str(link.offset)] * bool(link.offset)) or "0"
         return f"Channel<{self._buffers[link.buffer]}, K>(c, {version})"
+
+    def exchange(self, all_reduce: Op, section: Section) -> str:
+        value, schedule = all_reduce.output, self._schedule
+        if value + " terms" not in self._buffers:
+            name = self._buffers[value + " terms"] = type_name(value, f"Terms{len(self._buffers)}")
+            stride = round_up(all_reduce.width, UNIT_COLUMNS)
+            fields = constants(
+                STRIDE=stride,
+                WORDS=self.allocate(2 * all_reduce.attrs["ranks"] * schedule.batch * stride * 4),
+                TURNS=schedule.layers if section == "body" else 1,
+                SITE=self.site(f"the other ranks' terms of `{value}`"),
+            )
+            self.declarations.append(f"struct {name} {{ {fields} }};")
+        return f"Exchange<{self._buffers[value + ' terms']}, K>(c)"
 
     def weight(self, weight: Weight) -> str:
         return _pointer(*self.pointers.weight(weight))

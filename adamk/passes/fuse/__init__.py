@@ -21,4 +21,5 @@ class Fuse:
 
 
 def fuse(graph: Graph) -> Stages:
-    return Stages(graph, tuple(arrangements(fused_stages(graph))))
+    with_all_experts = [fused_stages(graph, chosen_only=False)] if graph.route else []
+    return Stages(graph, (*arrangements(fused_stages(graph)), *with_all_experts))

@@ -10,7 +10,7 @@ def arrangements(stages: tuple[Stage, ...]) -> Iterator[tuple[Stage, ...]]:
     """`stages`, then each cut of one projection, with either half put off to any place before its first reader."""
     yield stages
     for index, stage in enumerate(stages):
-        if not isinstance(stage, Projection):
+        if not isinstance(stage, Projection) or stage.experts:
             continue
         for cut in range(1, len(stage.segments)):
             halves = [

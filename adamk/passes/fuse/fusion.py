@@ -3,16 +3,17 @@
 A hand-over costs about a microsecond, so only the ops that need every SM's results start a stage: linear ops,
 attention and reordering. A norm joins the linear ops that read it, elementwise ops join what they follow, and ops on
 heads join attention. A projection applies its norm's scale last, to its sums. That cannot be done for a LayerNorm, with
-its mean and bias, or for a norm that is added to the residual, so those start a stage too.
+its mean and bias, or for a norm that is added to the residual, so those start a stage too. So does a route.
 """
 
 from collections.abc import Sequence
 
 from adamk.artifact.formats import SLAB_ROWS
-from adamk.artifact.graph import CARRIED, Graph, Op
+from adamk.artifact.graph import CARRIED, EXPERT_KINDS, MATRIX_KINDS, Graph, Op
 from adamk.errors import InputError
 from adamk.ir.stages import (
     SECTIONS,
+    WEIGH,
     Attention,
     Embedding,
     Epilogue,
@@ -21,6 +22,7 @@ from adamk.ir.stages import (
     Normalise,
     Projection,
     Reorder,
+    Route,
     Section,
     Segment,
     Stage,
@@ -28,6 +30,8 @@ from adamk.ir.stages import (
     projection_name,
 )
 from adamk.passes.fuse.arrange import interleaved
+from adamk.passes.fuse.collectives import COLLECTIVES, check_collectives
+from adamk.passes.fuse.experts import experts_of, weighed
 from adamk.passes.fuse.slices import without_slices
 
 ELEMENTWISE = frozenset({"add", "gelu", "gelu_tanh", "mul", "scale", "silu", "tanh"})
@@ -37,8 +41,10 @@ COPY_COLUMNS = 8
 LARGEST_HEAD = 256
 
 
-def fused_stages(graph: Graph) -> tuple[Stage, ...]:
-    stages = tuple(stage for section in SECTIONS for stage in interleaved(_Fusion(graph, section).run()))
+def fused_stages(graph: Graph, chosen_only: bool = True) -> tuple[Stage, ...]:
+    """`chosen_only` is as in `Experts`."""
+    stages = tuple(stage for section in SECTIONS for stage in interleaved(_Fusion(graph, section, chosen_only).run()))
+    check_collectives(graph, stages)
     for stage in stages:
         if isinstance(stage, Embedding) and stage.op.weights[0].shape[0] != graph.vocabulary:
             raise InputError(f"{stage.op.weights[0].name} and the head disagree on the size of the vocabulary.")
@@ -48,9 +54,9 @@ def fused_stages(graph: Graph) -> tuple[Stage, ...]:
 class _Fusion:
     """Works through one section's ops in order."""
 
-    def __init__(self, graph: Graph, section: Section) -> None:
-        self.section = section
-        self.ops = without_slices(getattr(graph, section))
+    def __init__(self, graph: Graph, section: Section, chosen_only: bool) -> None:
+        self.section, self.chosen_only = section, chosen_only
+        self.ops = weighed(without_slices(getattr(graph, section)), ELEMENTWISE, chosen_only)
         self.producers = {op.output: op for op in self.ops}
         self.fused: set[str] = set()
         self.links: dict[str, Link] = {}
@@ -67,8 +73,11 @@ class _Fusion:
             if op.kind == "embedding":
                 self.fused.add(op.output)
                 stages.append(Embedding(op.output, self.section, op, self._epilogue([op], self._follow([op]))))
-            elif op.kind == "linear":
+            elif op.kind in MATRIX_KINDS:
                 stages += self._projections(op)
+            elif op.kind == "route":
+                self.fused.add(op.output)
+                stages.append(Route(op.output, self.section, op, self._read(op.inputs[0])))
             elif op.kind == "reorder":
                 self.fused.add(op.output)
                 stages.append(Reorder(op.output, self.section, op, self._read(op.inputs[0]), self._publish(op)))
@@ -99,9 +108,12 @@ class _Fusion:
         return Normalise(name, self.section, link, tuple(norms), self._epilogue(norms, self._follow(norms)))
 
     def _projections(self, first: Op) -> list[Projection]:
-        (source,) = first.inputs
-        siblings = (op for op in self.ops if op.kind == "linear" and op.inputs == first.inputs)
+        source, experts = first.inputs[0], None
+        siblings = (op for op in self.ops if op.kind == first.kind and op.inputs == first.inputs)
         linears = [op for op in siblings if layer_formats(op) == layer_formats(first)]
+        if first.kind in EXPERT_KINDS:
+            experts = experts_of(first, self.producers[first.inputs[1]], self.chosen_only)
+            linears = [op for op in linears if op.width == first.width]
         norm = None if source in self.links else self.producers[source]
         if norm:
             if norm.kind != "rms_norm" or norm.weights[0].shape != (norm.width,):
@@ -119,21 +131,23 @@ class _Fusion:
                     f"{op.weights[0].name} has {op.width} rows; packed, it needs a multiple of {SLAB_ROWS}."
                 )
         self.fused.update(op.output for op in linears)
-        followers = self._follow(linears)
+        followers = self._follow(linears, ELEMENTWISE | COLLECTIVES | {WEIGH})
         segments = [Segment(tuple(parts), self._epilogue(parts, ops)) for parts, ops in _connected(linears, followers)]
         by_parts: dict[int, list[Segment]] = {}
         for segment in segments:
             by_parts.setdefault(len(segment.parts), []).append(segment)
+        suffix = " of all experts" if experts and not experts.chosen_only else ""
         return [
-            Projection(projection_name(alike), self.section, link, norm, tuple(alike)) for alike in by_parts.values()
+            Projection(projection_name(alike) + suffix, self.section, link, norm, tuple(alike), experts)
+            for alike in by_parts.values()
         ]
 
-    def _follow(self, sources: Sequence[Op]) -> list[Op]:
+    def _follow(self, sources: Sequence[Op], kinds: frozenset[str] = ELEMENTWISE) -> list[Op]:
         """Claims the elementwise ops that need only these results and published values."""
         local, claimed = {op.output for op in sources}, []
         for op in self.ops:
             ready = all(name in local or name in self.links for name in op.inputs)
-            if op.kind in ELEMENTWISE and op.output not in self.fused and ready and local & set(op.inputs):
+            if op.kind in kinds and op.output not in self.fused and ready and local & set(op.inputs):
                 local.add(op.output)
                 claimed.append(op)
         self.fused |= local
@@ -197,6 +211,6 @@ def _connected(linears: Sequence[Op], followers: Sequence[Op]) -> list[tuple[lis
 def _refusal(op: Op) -> InputError:
     return InputError(
         f"The kernel has no place for the {op.kind} op that gives `{op.output}`. An RMS norm must feed linear ops, "
-        "elementwise ops or attention heads, rope must feed attention, a slice must follow a linear op, and an "
-        "elementwise op must follow a linear op, a norm or the embedding."
+        "elementwise ops or attention heads, rope must feed attention, a slice or a collective must follow a linear "
+        "op, and an elementwise op must follow a linear op, a norm or the embedding."
     )

@@ -31,4 +31,5 @@ class Search:
         for batch in target.batch_sizes:
             tuned = [variant for variant in (tuning.variants if tuning else ()) if variant.batch == batch]
             winners += [searcher.given(batch, v.context, v.choices) for v in tuned] or searcher.variants(batch)
-        return Schedules(layouts.stages, tuple(winners), calibrated=timings is not None)
+        calibrated = timings is not None and layouts.stages.graph.ranks == 1
+        return Schedules(layouts.stages, tuple(winners), calibrated)

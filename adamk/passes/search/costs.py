@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from functools import cache
 from math import sqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -18,6 +19,8 @@ from adamk.spec import GpuSpec
 KIB = 1024
 _WARPS = 8
 """The consumer warps that the figures for a KiB assume."""
+_CHOICE_NS, _LINK_NS, _LINK_SHARE = 30, 2000, 0.7
+"""Assumed, not measured: choosing one expert; a store's way to another card; and the part of a link's rate in use."""
 
 
 @dataclass(frozen=True)
@@ -185,6 +188,11 @@ class Costs:
                 return t.reduce + node.repeats * t.reduce_turn
             case "merge":
                 return t.merge + node.repeats * t.merge_turn
+            case "route":
+                return node.repeats * _CHOICE_NS
+            case "exchange":
+                sending = node.size_bytes * self.gpu.sms / (self.gpu.link_gb_s * _LINK_SHARE)
+                return _LINK_NS + sending + node.repeats * trip
             case "handover":
                 return t.handover + delay
         raise ValueError(f"a {node.kind} runs on the loader warps")
@@ -204,10 +212,16 @@ def timings_from(values: Mapping[str, float]) -> Timings:
 def shipped_timings(gpu: GpuSpec) -> Timings | None:
     """A calibration holds for the card that it was measured on, whatever the operator calls it."""
     for path in sorted((CONF / "calibration").glob("*.yaml")):
-        calibration = yaml.safe_load(path.read_text(encoding="utf-8"))
+        calibration = _parsed(path.read_text(encoding="utf-8"))
         if all(calibration[key] == getattr(gpu, key) for key in ("compute_capability", "sms", "bandwidth_gb_s")):
             return timings_from(calibration["timings"])
     return None
+
+
+@cache
+def _parsed(text: str) -> Any:
+    """A plan's advice asks for calibrations hundreds of times."""
+    return yaml.safe_load(text)
 
 
 def costs_for(gpu: GpuSpec) -> Costs:

@@ -1,7 +1,7 @@
 """Lowers a step to DAG nodes. The loop nests here mirror those in kernels/."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from adamk.artifact.cost import ELEMENT_BYTES
 from adamk.artifact.formats import SLAB_ROWS
@@ -14,6 +14,7 @@ from adamk.ir.schedule import (
     NormaliseStep,
     ProjectStep,
     ReorderStep,
+    RouteStep,
     Step,
     largest_share,
     written,
@@ -39,8 +40,12 @@ class Lowering:
                 size = largest_share(step) * self.batch * SECTOR_BYTES
                 rounds = ceil_div(largest_share(step), self.warps * LANES)
                 nodes = [Node("gather", (step.stage.input.buffer,), _STORES, size_bytes=size, repeats=rounds)]
+            case RouteStep():
+                return self._route(step)
             case ProjectStep():
-                nodes = self._project(step)
+                sharing = step.stage.sharing(self.batch)
+                nodes = [Node("count", (step.stage.input.buffer,))] * step.tiling.counted
+                nodes += replace(self, batch=sharing)._project(step) * (self.batch // sharing)
             case AttendStep():
                 nodes = self._attend(step)
             case NormaliseStep():
@@ -49,6 +54,9 @@ class Lowering:
                 rounds = ceil_div(largest_share(step) * step.team_lanes, self.warps * LANES)
                 size = largest_share(step) * step.splits * WORD_BYTES
                 nodes = [Node("join", (step.input.buffer,), _STORES, 0, size, step.splits * WORD_BYTES, rounds)]
+        if isinstance(step, ProjectStep) and (gather := step.stage.segments[0].epilogue.op("all_gather")):
+            size = (gather.attrs["ranks"] - 1) * self.batch * largest_share(step) * WORD_BYTES
+            nodes.append(Node("exchange", _STORES, _STORES, size_bytes=size))
         return (*nodes, Node("handover", _STORES, tuple(link.buffer for link in written(step)) or ("tokens",)))
 
     def _normalise(self, step: NormaliseStep) -> list[Node]:
@@ -61,12 +69,18 @@ class Lowering:
         ]
         return row * ceil_div(share, stage.width)
 
+    def _route(self, step: RouteStep) -> tuple[Node, ...]:
+        scores, rows = step.stage.input, ceil_div(self.batch, self.warps)
+        return (
+            Node("gather", (scores.buffer,), _SUMS, size_bytes=self.batch * scores.width * WORD_BYTES, repeats=rows),
+            Node("route", _SUMS, (step.stage.op.output,), repeats=rows * step.stage.top),
+        )
+
     def _project(self, step: ProjectStep) -> list[Node]:
         share, size = largest_share(step), step.tiling.block_outputs
         first = min(size, share)
         whole, rest = divmod(share - first, size)
-        nodes = [Node("count", (step.stage.input.buffer,))] * step.tiling.counted
-        nodes += self._block(step, share, first, gathers=True)
+        nodes = self._block(step, share, first, gathers=True)
         chunked = step.tiling.chunk_columns < step.stage.columns
         if whole:
             nodes += self._block(step, share, size, chunked) * whole
@@ -83,15 +97,17 @@ class Lowering:
         # The layer that is played stands for all: it has the commonest format's tiles, and the mean of the bytes.
         form, layers = stage.formats[0], stage.layer_formats
         pieces = ceil_div(rows, SLAB_ROWS) if form else rows
+        addresses = (stage.experts.route,) if stage.experts and stage.row_by_row else ()
         # The search lowers tens of thousands of steps, so chunks of one width share their nodes.
         loads, products = {}, {}
         for columns in {widths[0], widths[-1]}:
             tiles = ceil_div(columns, tiling.tile_columns)
             pages = strips * tiles
             size = sum(tile_bytes(each, rows, columns) * layers.count(each) for each in stage.formats) // len(layers)
-            copies = strips if self.bulk and tiling.tile_columns == stage.columns else pieces * tiles
+            copies = strips if self.bulk and tiling.tile_columns == stage.matrix_columns else pieces * tiles
             mean = size * stage.outputs // (share * sms)
-            loads[columns] = Node("load", (), (RING,), pages, size, mean, copies, pieces * (columns < stage.columns))
+            broken = pieces * (columns < stage.matrix_columns)
+            loads[columns] = Node("load", addresses, (RING,), pages, size, mean, copies, broken)
             weights = tile_bytes(form, strips * tiling.tile_rows, columns)
             inputs = strips * columns * self.batch * (DIGITS if digits else ELEMENT_BYTES)
             codes = strips * tiling.tile_rows * columns if form else 0
@@ -107,7 +123,11 @@ class Lowering:
             nodes.append(products[columns][chunk % buffers])
         side_inputs = (link.buffer for segment in stage.segments for link in segment.epilogue.inputs)
         turns = ceil_div(ceil_div(outputs, LANES) * self.batch, self.warps)
-        return [*nodes, Node("reduce", (*_SUMS, *side_inputs), _STORES, repeats=turns)]
+        nodes.append(Node("reduce", (*_SUMS, *side_inputs), _STORES, repeats=turns))
+        if collective := stage.segments[0].epilogue.op("all_reduce"):
+            size = (collective.attrs["ranks"] - 1) * self.batch * outputs * WORD_BYTES
+            nodes.append(Node("exchange", _STORES, _STORES, size_bytes=size, repeats=turns))
+        return nodes
 
     def _gather(self, step: ProjectStep, chunk: int, columns: int) -> Iterator[Node]:
         tiling, source = step.tiling, (step.stage.input.buffer,)

@@ -1,10 +1,12 @@
 """Deals a stage's work out to the SMs."""
 
+from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate, pairwise
 
 from adamk.ir.layout import AttentionTiling, ProjectionTiling, Tiling, ceil_div
-from adamk.ir.schedule import AttendStep, EmbedStep, JoinStep, NormaliseStep, ProjectStep, ReorderStep, Step
-from adamk.ir.stages import Attention, Embedding, Normalise, Projection, Reorder, Stage
+from adamk.ir.schedule import AttendStep, EmbedStep, JoinStep, NormaliseStep, ProjectStep, ReorderStep, RouteStep, Step
+from adamk.ir.stages import Attention, Embedding, Normalise, Projection, Reorder, Route, Stage
 
 
 def steps_of(stage: Stage, tiling: Tiling | None, batch: int, sms: int) -> tuple[Step, ...]:
@@ -24,7 +26,21 @@ def steps_of(stage: Stage, tiling: Tiling | None, batch: int, sms: int) -> tuple
         return attend, JoinStep(stage, tuple(outputs * bound // units for bound in attend.bounds), tiling.splits)
     if isinstance(stage, Normalise):
         return (NormaliseStep(stage, _within_rows(stage.width, batch, sms)),)
+    if isinstance(stage, Route):
+        return (RouteStep(stage, _spread(sms, sms)),)
     raise TypeError(f"{type(tiling).__name__} does not tile {stage.name}")
+
+
+def with_routes_placed(steps: Sequence[Step]) -> tuple[Step, ...]:
+    """Only SMs with work in the experts route. Nothing would show when another was done with the scores."""
+    shares = tuple(step.bounds for step in steps if isinstance(step, ProjectStep) and step.stage.experts)
+    return tuple(RouteStep(s.stage, _one_where_busy(shares)) if isinstance(s, RouteStep) else s for s in steps)
+
+
+@cache
+def _one_where_busy(shares: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
+    busy = (any(begin < end for begin, end in spans) for spans in zip(*map(pairwise, shares), strict=True))
+    return tuple(accumulate(busy, initial=0))
 
 
 def _within_rows(width: int, batch: int, sms: int) -> tuple[int, ...]:

@@ -84,6 +84,8 @@ class Player:
             end = start + self.busy_ns(node)
             if node.pages:
                 earliest, held_back = start if held_back else 0.0, False
+                for name in nodes[load].reads:
+                    earliest = max(earliest, self._written[name])
                 times[load], end = self._stream_pages(nodes[load], node, earliest, start)
             elif node.kind in ("gather", "copy"):
                 self._stream += node.size_bytes / KIB * self._costs.timings.crowding_kib

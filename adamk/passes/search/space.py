@@ -10,11 +10,11 @@ from adamk.errors import InputError
 from adamk.ir.choices import MOST_FEEDER_WARPS, Pins
 from adamk.ir.dag import Node
 from adamk.ir.layout import AttentionTiling, Layouts, ProjectionTiling, Tiling, ceil_div
-from adamk.ir.schedule import TILING_CHOICES, AttendStep, ProjectStep, Ring, Schedule, Step
-from adamk.ir.stages import Attention, Embedding, Normalise, Reorder, Stage
+from adamk.ir.schedule import TILING_CHOICES, AttendStep, ProjectStep, Ring, RouteStep, Schedule, Step
+from adamk.ir.stages import Attention, Projection, Stage
 from adamk.passes.search.costs import Costs
 from adamk.passes.search.lower import Lowering
-from adamk.passes.search.placement import steps_of
+from adamk.passes.search.placement import steps_of, with_routes_placed
 from adamk.passes.search.simulate import Simulation
 from adamk.spec import Target
 
@@ -88,7 +88,7 @@ class Space:
 
     def schedule(self, point: Point) -> Schedule:
         stages = zip(self._arrangements[point.arrangement], point.tilings, strict=True)
-        steps = tuple(step for stage, tiling in stages for step in self._steps_of(stage, tiling))
+        steps = with_routes_placed([step for stage, tiling in stages for step in self._steps_of(stage, tiling)])
         loads = tuple(index for index, step in enumerate(steps) if isinstance(step, ProjectStep | AttendStep))
         regions, sms = self._layouts[point.layout].regions, self._target.gpu.sms
         return Schedule(
@@ -100,12 +100,12 @@ class Space:
         return Simulation(self.schedule(point), self._context, self._bulk, lambda step: self._lower(step, warps))
 
     def point(self, choices: Mapping[str, int]) -> Point:
-        """The inverse of `Schedule.choices`."""
+        """The inverse of `Schedule.choices`. A choice that an earlier release lacked takes its field's default."""
         try:
             point = self._find(choices)
-            if self.schedule(point).choices == dict(choices) and self._allows(point.ring):
+            if choices.items() <= self.schedule(point).choices.items() and self._allows(point.ring):
                 return point
-        except (KeyError, IndexError, StopIteration):
+        except (KeyError, IndexError, StopIteration, TypeError):
             pass
         raise InputError(
             f"No schedule for batch {self._batch} on {self._target.gpu.name} has the choices {dict(choices)}."
@@ -121,14 +121,18 @@ class Space:
         return (few_loaders and (self._packed or ring.prefetch_pages > 0)) or (prefetches and unsuited)
 
     def _find(self, choices: Mapping[str, int]) -> Point:
-        ring = Ring(**{field.name: choices[field.name] for field in fields(Ring)})
+        ring = Ring(**{field.name: choices[field.name] for field in fields(Ring) if field.name in choices})
         sizes = [(layout.page_bytes, layout.pages, layout.consumer_warps) for layout in self._layouts]
         index = next(i for i, size in enumerate(sizes) if size == (ring.page_bytes, ring.pages, ring.consumer_warps))
 
         def chosen(name: str, tiling: Tiling) -> bool:
             if isinstance(tiling, AttentionTiling):
                 return (tiling.unit_heads, tiling.splits) == (choices["attention_heads"], choices["attention_splits"])
-            return all(getattr(tiling, key) == choices[f"{name}.{key}"] for key in TILING_CHOICES)
+            defaults = type(tiling)  # a dataclass keeps them on the class
+            return all(
+                getattr(tiling, key) == choices.get(f"{name}.{key}", getattr(defaults, key, None))
+                for key in TILING_CHOICES
+            )
 
         options = self._layouts[index].tilings
         tilings = [
@@ -157,7 +161,7 @@ class Space:
         yield point._replace(arrangement=arrangement, tilings=tuple(tilings))
 
     def _shortlist(self, stage: Stage, point: Point) -> list[Tiling | None]:
-        if isinstance(stage, Embedding | Reorder | Normalise):
+        if not isinstance(stage, Projection | Attention):
             return [None]
         options = self._layouts[point.layout].tilings.get(stage.name, ())
         ranked = sorted(options, key=lambda tiling: self._estimate_ns(stage, tiling, point.ring))
@@ -187,7 +191,7 @@ class Space:
         return self._steps[stage.name, tiling]
 
     def _lower(self, step: Step, warps: int) -> tuple[Node, ...]:
-        key = (id(step), warps)  # `_steps` keeps every step alive
+        key = (id(step.stage if isinstance(step, RouteStep) else step), warps)  # `_steps` keeps these alive
         if key not in self._nodes:
             self._nodes[key] = Lowering(self._batch, self._context, warps, self._bulk).nodes(step)
         return self._nodes[key]

@@ -14,8 +14,9 @@ def smem_peaks(schedule: Schedule) -> SmemPeaks:
             sizes = {region.name: region.size for region in step.tiling.regions}
             split.append(sum(sizes.values()))
             if isinstance(step, ProjectStep):
-                sizes["activations"] = schedule.batch * step.stage.columns * ELEMENT_BYTES
-                widest = max(widest, *(tile_bytes(form, GROUP_ROWS, step.stage.columns) for form in step.stage.formats))
+                stage = step.stage
+                sizes["activations"] = stage.sharing(schedule.batch) * stage.columns * ELEMENT_BYTES
+                widest = max(widest, *(tile_bytes(form, GROUP_ROWS, stage.matrix_columns) for form in stage.formats))
             whole.append(sum(sizes.values()))
     unsplit = schedule.workspace + ring.pages * max(widest - ring.page_bytes, 0)
     return SmemPeaks(

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import ClassVar
 
+from adamk.artifact.graph import Op
 from adamk.errors import DoesNotFitError, InputError
 from adamk.ir.choices import MOST_FEEDER_WARPS, Pins
 from adamk.ir.layout import LANES, Layout, Layouts, Region, Tiling, extent, round_up
@@ -69,7 +70,7 @@ def _outcomes(stages: Stages, target: Target, batch: int, pins: Pins) -> Iterato
         for pages in pins.values("pages"):
             if pages < (pins.get("in_flight") or 0):
                 continue
-            regions = _fixed_regions(frame, pages, pointers)
+            regions = _fixed_regions(frame, pages, pointers, stages.graph.route)
             room = target.gpu.smem_bytes - extent(regions)
             if workspace <= room:
                 fitting = _in_turn(options, room) if reuse else _side_by_side(options, least, room - workspace)
@@ -120,7 +121,7 @@ def _registers(target: Target, consumer_warps: int) -> int:
     return given if target.gpu.compute_capability == "9.0" else given - SPARE_REGISTERS
 
 
-def _fixed_regions(frame: Frame, pages: int, pointers: int) -> tuple[Region, ...]:
+def _fixed_regions(frame: Frame, pages: int, pointers: int, route: Op | None) -> tuple[Region, ...]:
     return pack(
         ring=pages * frame.page_bytes,
         barriers=pages * 16,
@@ -128,6 +129,7 @@ def _fixed_regions(frame: Frame, pages: int, pointers: int) -> tuple[Region, ...
         progress=8,
         inputs=(2 * frame.batch + 2) * 4,
         best_keys=round_up(frame.batch * frame.warps * 8, ALIGNMENT),
+        **({"routes": round_up(frame.batch * route.width * 4, ALIGNMENT)} if route else {}),
     )
 
 

@@ -1,11 +1,12 @@
 """Every way to cut one stage to a page size that the registers allow, with the workspace that each needs."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
+from math import gcd, lcm
 
 from adamk.artifact.cost import ELEMENT_BYTES
-from adamk.artifact.formats import SLAB_ROWS, WeightFormat
+from adamk.artifact.formats import RECORD_COLUMNS, SLAB_ROWS, WeightFormat
 from adamk.ir.choices import Pins
 from adamk.ir.layout import (
     DIGITS,
@@ -63,7 +64,7 @@ def pack(start: int = 0, **sizes: int) -> tuple[Region, ...]:
 def tilings(stage: Stage, frame: Frame) -> tuple[Tiling, ...]:
     match stage:
         case Projection():
-            return tuple(dict.fromkeys(_projection_tilings(stage, frame)))
+            return tuple(dict.fromkeys(_projection_tilings(stage, replace(frame, batch=stage.sharing(frame.batch)))))
         case Attention():
             return tuple(dict.fromkeys(_attention_tilings(stage, frame)))
     return ()
@@ -71,31 +72,39 @@ def tilings(stage: Stage, frame: Frame) -> tuple[Tiling, ...]:
 
 def _projection_tilings(stage: Projection, frame: Frame) -> Iterator[ProjectionTiling]:
     for rows in frame.pins.values("tile_rows"):
-        columns, *others = (_widest_tile(form, rows, stage.columns, frame) for form in stage.formats)
+        columns, *others = (_widest_tile(stage, form, rows, stage.columns, frame) for form in stage.formats)
         if not columns or not all(others):
             continue
-        chunks = [stage.columns, *(columns << i for i in range(4) if columns << i < stage.columns)]
+        least = lcm(columns, frame.warps * UNIT_COLUMNS)  # a chunk starts with a tile, where warp 0 has a unit
+        chunks = [stage.columns, *(least << i for i in range(4) if least << i < stage.columns)]
         if limit := frame.pins.get("chunk_columns"):
-            chunks = [stage.columns if stage.columns <= limit else min(max(limit // columns, 1) * columns, chunks[0])]
+            chunks = [stage.columns if stage.columns <= limit else min(max(limit // least, 1) * least, chunks[0])]
         for chunk, counted in product(chunks, frame.pins.values("counted")):
+            digit_options = _digit_options(stage, frame, counted, (columns, *_rarer_tiles(stage, frame, rows, chunk)))
             depths = frame.pins.values("chunk_buffers") if counted else (0,)
             for buffers in dict.fromkeys(min(depth, ceil_div(stage.columns, chunk)) for depth in depths):
                 for whole_tiles in frame.pins.values("whole_tiles"):
                     granule = _whole_tile(stage, rows) if whole_tiles else _fewest_outputs(stage)
                     sizes = dict.fromkeys(_block_sizes(stage, frame, rows, chunk, buffers, granule))
-                    for outputs, digits in product(sizes, _digit_options(stage, frame, counted)):
+                    for outputs, digits in product(sizes, digit_options):
                         yield _tiling(stage, frame, rows, columns, chunk, outputs, granule, buffers, digits)
 
 
-def _digit_options(stage: Projection, frame: Frame, counted: int) -> Sequence[int]:
-    possible = not counted and frame.batch <= QUAD_ROWS and any(map(takes_digits, stage.formats))
+def _digit_options(stage: Projection, frame: Frame, counted: int, tiles: Sequence[int]) -> Sequence[int]:
+    """Each warp scales its own digits, so it must multiply the columns that it gathered."""
+    own_columns = all(tile == stage.columns or tile % (frame.warps * UNIT_COLUMNS) == 0 for tile in tiles)
+    possible = own_columns and not counted and frame.batch <= QUAD_ROWS and any(map(takes_digits, stage.formats))
     return frame.pins.values("digits") if possible else (0,)
 
 
-def _widest_tile(form: WeightFormat | None, rows: int, columns: int, frame: Frame) -> int:
-    """0 if no tile of this height fits a page."""
+def _widest_tile(stage: Projection, form: WeightFormat | None, rows: int, columns: int, frame: Frame) -> int:
+    """For a chunk of `columns`. 0 if no tile of this height fits a page."""
     if form and rows % (2 * SLAB_ROWS):  # one tensor-core instruction takes two slabs
         return 0
+    if stage.matrix_columns < stage.columns:
+        run, unit = gcd(columns, stage.matrix_columns), RECORD_COLUMNS if any(stage.formats) else UNIT_COLUMNS
+        widest = min(frame.page_bytes // tile_bytes(form, rows, unit) * unit, run)
+        return next((width for width in range(widest, 0, -unit) if run % width == 0), 0)
     if tile_bytes(form, rows, columns) <= frame.page_bytes:
         return columns
     round_columns = frame.warps * UNIT_COLUMNS  # a tile starts where warp 0 has a unit
@@ -105,7 +114,7 @@ def _widest_tile(form: WeightFormat | None, rows: int, columns: int, frame: Fram
 def _rarer_tiles(stage: Projection, frame: Frame, rows: int, chunk: int) -> Iterator[int]:
     """The chunk suits the commonest format. Each of the others takes its widest tile that divides it."""
     for form in stage.formats[1:]:
-        columns = _widest_tile(form, rows, chunk, frame)
+        columns = _widest_tile(stage, form, rows, chunk, frame)
         while chunk < stage.columns and chunk % columns:
             columns -= frame.warps * UNIT_COLUMNS
         yield columns

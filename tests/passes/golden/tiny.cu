@@ -67,7 +67,8 @@ struct Step0Embedded {
 };
 
 struct Step1SelfAttnQProjKProjVProj {
-  static constexpr int COLUMNS = 128, PARTS = 1, NORMED = 1;
+  static constexpr int BATCH = 1, COLUMNS = 128, MATRIX_COLUMNS = 128;
+  static constexpr int PARTS = 1, NORMED = 1;
   static constexpr int TILE_ROWS = 8, CHUNK_COLUMNS = 128, BLOCK_OUTPUTS = 64, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
   static constexpr int ACTIVATION_ROW_BYTES = 256, PARTIAL_STRIDE = 72, PARTIALS_REUSE_ACTIVATIONS = 0;
   using Tiles = DenseTiles;
@@ -82,15 +83,15 @@ struct Step1SelfAttnQProjKProjVProj {
   template <class Tiles> static DEV u64 weight_row(Loader<K>& c, int part, int output) {
     if (output < 64) {
       int column = output - 0;
-      return (c.pointer(4 + 16 * c.layer())) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(COLUMNS);
+      return (c.pointer(4 + 16 * c.layer())) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(MATRIX_COLUMNS);
     }
     else if (output < 96) {
       int column = output - 64;
-      return (c.pointer(7 + 16 * c.layer())) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(COLUMNS);
+      return (c.pointer(7 + 16 * c.layer())) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(MATRIX_COLUMNS);
     }
     else {
       int column = output - 96;
-      return (c.pointer(10 + 16 * c.layer())) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(COLUMNS);
+      return (c.pointer(10 + 16 * c.layer())) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(MATRIX_COLUMNS);
     }
   }
   static DEV void fetch(Consumer<K>& c, int row, int output, Fetched& operands) {
@@ -166,7 +167,8 @@ struct Step3Join {
 };
 
 struct Step4SelfAttnOProj {
-  static constexpr int COLUMNS = 64, PARTS = 1, NORMED = 0;
+  static constexpr int BATCH = 1, COLUMNS = 64, MATRIX_COLUMNS = 64;
+  static constexpr int PARTS = 1, NORMED = 0;
   static constexpr int TILE_ROWS = 8, CHUNK_COLUMNS = 64, BLOCK_OUTPUTS = 64, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
   static constexpr int ACTIVATION_ROW_BYTES = 128, PARTIAL_STRIDE = 72, PARTIALS_REUSE_ACTIVATIONS = 0;
   using Tiles = DenseTiles;
@@ -178,7 +180,7 @@ struct Step4SelfAttnOProj {
   static DEV auto input(Consumer<K>& c) { return Channel<Buffer5Mixed, K>(c, c.layer()); }
   template <class Tiles> static DEV u64 weight_row(Loader<K>& c, int part, int output) {
     int column = output - 0;
-    return (c.pointer(12 + 16 * c.layer())) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(COLUMNS);
+    return (c.pointer(12 + 16 * c.layer())) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(MATRIX_COLUMNS);
   }
   static DEV void fetch(Consumer<K>& c, int row, int output, Fetched& operands) {
     int column = output - 0;
@@ -194,7 +196,8 @@ struct Step4SelfAttnOProj {
 };
 
 struct Step5MlpGateProjUpProj {
-  static constexpr int COLUMNS = 128, PARTS = 2, NORMED = 1;
+  static constexpr int BATCH = 1, COLUMNS = 128, MATRIX_COLUMNS = 128;
+  static constexpr int PARTS = 2, NORMED = 1;
   static constexpr int TILE_ROWS = 8, CHUNK_COLUMNS = 128, BLOCK_OUTPUTS = 128, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
   static constexpr int ACTIVATION_ROW_BYTES = 256, PARTIAL_STRIDE = 264, PARTIALS_REUSE_ACTIVATIONS = 0;
   using Tiles = DenseTiles;
@@ -208,7 +211,7 @@ struct Step5MlpGateProjUpProj {
   template <class Role> static DEV u64 gain(Role& c) { return c.pointer(13 + 16 * c.layer()); }
   template <class Tiles> static DEV u64 weight_row(Loader<K>& c, int part, int output) {
     int column = output - 0;
-    return (part == 0 ? c.pointer(14 + 16 * c.layer()) : c.pointer(15 + 16 * c.layer())) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(COLUMNS);
+    return (part == 0 ? c.pointer(14 + 16 * c.layer()) : c.pointer(15 + 16 * c.layer())) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(MATRIX_COLUMNS);
   }
   static DEV void fetch(Consumer<K>& c, int row, int output, Fetched& operands) {
   }
@@ -223,7 +226,8 @@ struct Step5MlpGateProjUpProj {
 };
 
 struct Step6MlpDownProj {
-  static constexpr int COLUMNS = 256, PARTS = 1, NORMED = 0;
+  static constexpr int BATCH = 1, COLUMNS = 256, MATRIX_COLUMNS = 256;
+  static constexpr int PARTS = 1, NORMED = 0;
   static constexpr int TILE_ROWS = 8, CHUNK_COLUMNS = 256, BLOCK_OUTPUTS = 64, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
   static constexpr int ACTIVATION_ROW_BYTES = 512, PARTIAL_STRIDE = 72, PARTIALS_REUSE_ACTIVATIONS = 0;
   using Tiles = DenseTiles;
@@ -235,7 +239,7 @@ struct Step6MlpDownProj {
   static DEV auto input(Consumer<K>& c) { return Channel<Buffer7Gated, K>(c, c.layer()); }
   template <class Tiles> static DEV u64 weight_row(Loader<K>& c, int part, int output) {
     int column = output - 0;
-    return (c.pointer(16 + 16 * c.layer())) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(COLUMNS);
+    return (c.pointer(16 + 16 * c.layer())) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(MATRIX_COLUMNS);
   }
   static DEV void fetch(Consumer<K>& c, int row, int output, Fetched& operands) {
     int column = output - 0;
@@ -251,7 +255,8 @@ struct Step6MlpDownProj {
 };
 
 struct Step7Logits {
-  static constexpr int COLUMNS = 128, PARTS = 1, NORMED = 1;
+  static constexpr int BATCH = 1, COLUMNS = 128, MATRIX_COLUMNS = 128;
+  static constexpr int PARTS = 1, NORMED = 1;
   static constexpr int TILE_ROWS = 8, CHUNK_COLUMNS = 128, BLOCK_OUTPUTS = 102, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
   static constexpr int ACTIVATION_ROW_BYTES = 256, PARTIAL_STRIDE = 104, PARTIALS_REUSE_ACTIVATIONS = 0;
   using Tiles = DenseTiles;
@@ -265,7 +270,7 @@ struct Step7Logits {
   template <class Role> static DEV u64 gain(Role& c) { return c.pointer(1); }
   template <class Tiles> static DEV u64 weight_row(Loader<K>& c, int part, int output) {
     int column = output - 0;
-    return (c.pointer(2)) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(COLUMNS);
+    return (c.pointer(2)) + (u64)(column / Tiles::PIECE_ROWS) * Tiles::bytes(MATRIX_COLUMNS);
   }
   static DEV void fetch(Consumer<K>& c, int row, int output, Fetched& operands) {
   }

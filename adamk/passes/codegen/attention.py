@@ -1,0 +1,84 @@
+"""The structs for kernels/attention.cuh and kernels/join.cuh."""
+
+from collections.abc import Sequence
+
+from adamk.artifact.cost import ELEMENT_BYTES
+from adamk.artifact.graph import Op
+from adamk.ir.schedule import AttendStep, JoinStep
+from adamk.ir.stages import HeadInput
+from adamk.passes.codegen.step_code import CONSUMER, EITHER_ROLE, StepCode, paging
+from adamk.passes.codegen.symbols import Symbols, block, constants, optional_real, real
+
+
+def attend(step: AttendStep, symbols: Symbols, workspace: int) -> StepCode:
+    symbols.headers.add("attention.cuh")
+    stage, tiling = step.stage, step.tiling
+    window = str(stage.windows[0])
+    if len(set(stage.windows)) > 1:
+        window = symbols.table("TABLE int", "WINDOWS", map(str, stage.windows)) + "[layer]"
+    inputs = {"query": stage.query, "key": stage.key, "value": stage.value}
+    gains = [weight for head in inputs.values() for op in head.ops for weight in op.weights]
+    members = [
+        constants(HEADS=stage.heads, KV_HEADS=stage.kv_heads, HEAD_DIM=stage.head_dim),
+        constants(
+            UNIT_HEADS=tiling.unit_heads,
+            SPLITS=tiling.splits,
+            PAGE_TILES=tiling.page_tiles,
+            RECORD_STRIDE=tiling.record_stride,
+        ),
+        *paging(stage.name, "cached tokens", tiling, symbols, workspace),
+        f"static constexpr float SCALE = {real(stage.scale)};",
+        *optional_real("CAP", stage.cap),
+        f"static DEV int window(int layer) {{ return {window}; }}",
+        f"{EITHER_ROLE} keys(Role& c) {{ return {symbols.cache(values=False)}; }}",
+        f"{EITHER_ROLE} values(Role& c) {{ return {symbols.cache(values=True)}; }}",
+        f"static DEV auto output({CONSUMER}) {{ return {symbols.channel(step.output)}; }}",
+        *block(
+            "static DEV void warm(Loader<K>& c)",
+            [f"c.warm({symbols.weight(gain)}, {gain.shape[0] * ELEMENT_BYTES});" for gain in gains],
+        ),
+    ]
+    for name, head in inputs.items():
+        opening = f"static DEV void {name}({CONSUMER}, HeadVector<HEAD_DIM>& head, int row, int index, int position)"
+        members += block(opening, _head_input(head, symbols))
+    return StepCode(members, "attend", "load_cache")
+
+
+def _head_input(head: HeadInput, symbols: Symbols) -> list[str]:
+    return [
+        *(f"auto op{i} = {_head_op(op, symbols)};" for i, op in enumerate(head.ops)),
+        f"head.receive(c, {symbols.channel(head.input)}, row, index);",
+        *(f"op{i}(head);" for i in range(len(head.ops))),
+    ]
+
+
+def _head_op(op: Op, symbols: Symbols) -> str:
+    match op.kind:
+        case "rms_norm" if "offset" in op.attrs:
+            symbols.headers.add("offset_head_norm.cuh")
+            numbers = f"{real(op.attrs['eps'])}, {real(op.attrs['offset'])}"
+            return f"OffsetHeadNorm<HEAD_DIM, K::Type>(head, {symbols.weight(op.weights[0])}, {numbers})"
+        case "rms_norm":
+            symbols.headers.add("head_norm.cuh")
+            return f"HeadNorm<HEAD_DIM, K::Type>(head, {symbols.weight(op.weights[0])}, {real(op.attrs['eps'])})"
+        case "rope":
+            symbols.headers.add("rope.cuh")
+            frequencies: Sequence[float] = op.attrs["frequencies"]
+            table = symbols.table("GLOBAL_TABLE float", "FREQUENCIES", map(real, frequencies))
+            if "tables" in op.attrs:
+                numbers = symbols.table("TABLE int", "ROPES", map(str, op.attrs["tables"]))
+                table += f" + {numbers}[c.layer()] * (HEAD_DIM / 2)"
+            return f"Rope<HEAD_DIM>(head, {table}, {real(op.attrs['scale'])}, position)"
+        case "scale":
+            return f"HeadScale<HEAD_DIM>{{{real(op.attrs['factor'])}}}"
+    raise ValueError(f"{op.kind} is not an op on heads")
+
+
+def join(step: JoinStep, symbols: Symbols) -> StepCode:
+    symbols.headers.add("join.cuh")
+    members = [
+        constants(HEADS=step.stage.heads, HEAD_DIM=step.stage.head_dim, SPLITS=step.splits, TEAM_LANES=step.team_lanes),
+        f"static DEV auto input({CONSUMER}) {{ return {symbols.channel(step.input)}; }}",
+        f"static DEV auto output({CONSUMER}) {{ return {symbols.channel(step.stage.output)}; }}",
+    ]
+    return StepCode(members, "join_splits")

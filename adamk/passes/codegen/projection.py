@@ -1,0 +1,175 @@
+"""The struct for kernels/projection.cuh."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from adamk.artifact.cost import ELEMENT_BYTES
+from adamk.artifact.formats import WeightFormat
+from adamk.artifact.graph import Op
+from adamk.ir.layout import takes_digits
+from adamk.ir.schedule import ProjectStep
+from adamk.ir.stages import WEIGH, Projection, Segment
+from adamk.passes.codegen.formats import format_name, format_struct
+from adamk.passes.codegen.step_code import CONSUMER, EITHER_ROLE, StepCode, epilogue_lines, paging
+from adamk.passes.codegen.symbols import Symbols, block, constants, optional_real, real
+
+
+def project(step: ProjectStep, symbols: Symbols, workspace: int) -> StepCode:
+    stage, tiling = step.stage, step.tiling
+    kind = "counted" if tiling.counted else "tagged"
+    symbols.headers |= {"experts.cuh" if stage.experts else "projection.cuh", f"{kind}_gather.cuh"}
+    source = f"one_row({symbols.channel(stage.input)}, c.row)" if stage.row_by_row else symbols.channel(stage.input)
+    members = [
+        constants(BATCH=stage.sharing(symbols.batch), COLUMNS=stage.columns, MATRIX_COLUMNS=stage.matrix_columns),
+        constants(PARTS=stage.parts, NORMED=stage.norm is not None),
+        constants(
+            TILE_ROWS=tiling.tile_rows,
+            CHUNK_COLUMNS=tiling.chunk_columns,
+            BLOCK_OUTPUTS=tiling.block_outputs,
+            CHUNK_BUFFERS=tiling.chunk_buffers,
+            GATHER_ROWS=tiling.gather_rows,
+        ),
+        constants(
+            ACTIVATION_ROW_BYTES=tiling.activation_row_bytes,
+            PARTIAL_STRIDE=tiling.partial_stride,
+            PARTIALS_REUSE_ACTIVATIONS=tiling.partials_reuse_activations,
+        ),
+        *_tiles(stage.formats[0], tiling.tile_columns, tiling.digits, symbols),
+        *paging(stage.name, "weights", tiling, symbols, workspace),
+        f"using Fetched = Operands<PARTS, {stage.side_inputs}>;",
+        f"template <class S> using Gather = {kind.capitalize()}Gather<S, K>;",
+        f"static DEV auto input({CONSUMER}) {{ return {source}; }}",
+        *_norm(stage.norm, symbols),
+        *_addresses(stage, symbols),
+        *_epilogues(stage, symbols),
+    ]
+    rarer = tuple(
+        _tiles(*each, tiling.digits, symbols) for each in zip(stage.formats[1:], tiling.rarer_tile_columns, strict=True)
+    )
+    places = (str(stage.formats.index(form)) for form in stage.layer_formats)
+    selector = symbols.table("TABLE int", "FORMATS", places) + "[c.layer()]" if rarer else ""
+    consume, load = ("project_experts", "load_experts") if stage.row_by_row else ("project", "load_weights")
+    return StepCode(members, consume, load, rarer, selector)
+
+
+def _addresses(stage: Projection, symbols: Symbols) -> list[str]:
+    """What the loaders call."""
+    opening, experts = "template <class Tiles> static DEV u64", stage.experts
+
+    def expert(place: str) -> str:
+        return f"Routes<K>::expert(c, {place})" if stage.row_by_row else place
+
+    def weight_row(segment: Segment) -> list[str]:
+        matrix = _by_part([symbols.weight(op.weights[0]) for op in segment.parts])
+        rows = [_matrix_row(op) for op in segment.parts]
+        row = rows[0] if len(set(rows)) == 1 else f"({_by_part(rows)})"
+        if experts and experts.chosen_only and not experts.side_by_side:
+            row = f"({expert(f'(u32)column / {experts.size}')} * {experts.size} + (u32)column % {experts.size})"
+        elif experts and experts.chosen_only and stage.matrix_columns == stage.columns:
+            row = f"({expert('0')} * {segment.width} + column)"
+        return [f"return ({matrix}) + (u64)({row} / Tiles::PIECE_ROWS) * Tiles::bytes(MATRIX_COLUMNS);"]
+
+    lines = block(f"{opening} weight_row(Loader<K>& c, int part, int output)", _by_segment(stage, weight_row))
+    if stage.matrix_columns < stage.columns:
+        pieces = f"ceil_div({stage.segments[0].width}, Tiles::PIECE_ROWS)"
+        offset = f"return (u64){expert('place')} * {pieces} * Tiles::bytes(MATRIX_COLUMNS);"
+        lines += block(f"{opening} matrix_offset(Loader<K>& c, int place)", [offset])
+    return lines
+
+
+def _epilogues(stage: Projection, symbols: Symbols) -> list[str]:
+    """What the consumers call for each output: before the product, then to send an all-reduce's term, and last."""
+
+    def fetch(segment: Segment) -> list[str]:
+        lines = [
+            f"operands.biases[{i}] = "
+            f"read_only<u16>({symbols.weight(op.weights[1])} + {_matrix_row(op)} * {ELEMENT_BYTES});"
+            for i, op in enumerate(segment.parts)
+            if op.weights[1:]
+        ]
+        for i, link in enumerate(segment.epilogue.inputs):
+            lines.append(f"operands.inputs[{i}] = {symbols.channel(link)}.peek(row, column);")
+        return lines
+
+    def lines_of(segment: Segment, sending: bool) -> list[str]:
+        sums = {
+            op.output: f"sums[{i}]" + f" + widen<K::Type>(operands.biases[{i}])" * len(op.weights[1:])
+            for i, op in enumerate(segment.parts)
+        }
+        epilogue = segment.epilogue
+        if sending:
+            if not (last := epilogue.op("all_reduce")):
+                return []
+            epilogue = replace(epilogue, ops=epilogue.ops[: epilogue.ops.index(last) + 1], outputs=(), logits=None)
+        special = partial(_special, stage, symbols, sending)
+        return epilogue_lines(epilogue, sums, symbols, lambda i: f"operands.inputs[{i}]", special)
+
+    def function(name: str, parameters: str, emit: Callable[[Segment], list[str]]) -> list[str]:
+        body = [*["row = c.row;"] * stage.row_by_row, *_by_segment(stage, emit)]
+        return block(f"static DEV void {name}({CONSUMER}, int row, int output, {parameters})", body)
+
+    results = "bool mine, const float (&sums)[PARTS], const Fetched& operands"
+    lines = function("fetch", "Fetched& operands", fetch)
+    if any(segment.epilogue.op("all_reduce") for segment in stage.segments):
+        lines += [constants(SENDS=1), *function("send", results, partial(lines_of, sending=True))]
+    return [*lines, *function("finish", results, partial(lines_of, sending=False))]
+
+
+def _special(stage: Projection, symbols: Symbols, sending: bool, op: Op, operand: str) -> str | None:
+    if op.kind == "all_reduce":
+        exchange = symbols.exchange(op, stage.section)
+        return f"{exchange}.send(c, row, column, mine, {operand})" if sending else f"{exchange}.sum(c, row, column)"
+    if op.kind == WEIGH and stage.experts:
+        place = f"(u32)column / {stage.experts.size}"
+        if stage.experts.chosen_only:
+            return f"Routes<K>::weight(row, {place}) * {operand}"
+        return f"Routes<K>::weighed(row, {place}, {operand})"
+    return operand if op.kind == "all_gather" else None
+
+
+def _by_part(expressions: Sequence[str]) -> str:
+    return "".join(f"part == {i} ? {each} : " for i, each in enumerate(expressions[:-1])) + expressions[-1]
+
+
+def _matrix_row(linear: Op) -> str:
+    """The row that gives `column`. It is another where the op has only a slice of its matrix."""
+    if not linear.attrs:
+        return "column"
+    start, run, stride = (linear.attrs[name] for name in ("start", "run", "stride"))
+    return f"({start} + column)" if run == stride else f"({start} + column / {run} * {stride} + column % {run})"
+
+
+def _tiles(form: WeightFormat | None, columns: int, digits: int, symbols: Symbols) -> list[str]:
+    kind = "digit" if digits and takes_digits(form) else "packed"
+    if form:
+        symbols.headers.add(f"{kind}_product.cuh")
+        if format_struct(form) not in symbols.declarations:
+            symbols.declarations.append(format_struct(form))
+    tiles = f"{kind.capitalize()}Tiles<{format_name(form)}>" if form else "DenseTiles"
+    return [f"using Tiles = {tiles};", constants(TILE_COLUMNS=columns)]
+
+
+def _norm(norm: Op | None, symbols: Symbols) -> list[str]:
+    if norm is None:
+        return []
+    return [
+        f"static constexpr float EPSILON = {real(norm.attrs['eps'])};",
+        *optional_real("GAIN_OFFSET", norm.attrs.get("offset")),
+        f"{EITHER_ROLE} gain(Role& c) {{ return {symbols.weight(norm.weights[0])}; }}",
+    ]
+
+
+def _by_segment(stage: Projection, emit: Callable[[Segment], list[str]]) -> list[str]:
+    """Runs each segment's code on its own outputs, with `column` counted from the segment's start."""
+    lines: list[str] = []
+    start = 0
+    for segment in stage.segments:
+        body = emit(segment)
+        body = [f"int column = output - {start};", *body] if body else []
+        start += segment.width
+        if len(stage.segments) == 1:
+            return body
+        test = "" if segment is stage.segments[-1] else f"if (output < {start})"
+        lines += block(("else " * bool(lines) + test).strip(), body)
+    return lines if any("column" in line for line in lines) else []

@@ -1,0 +1,71 @@
+"""The ranks of a sharded kernel in one process, behind the face of one: on SMs of one GPU, or on the emulator."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+
+from adamk.runtime.megakernel import Megakernel
+from adamk.runtime.ranks.cutting import cut_weights
+from tests.emulator import EmulatedKernel, run_together
+
+
+class OnItsOwnSms(Megakernel):
+    """Takes over half of an SM's shared memory, so that no two blocks share one."""
+
+    def __init__(self, info, *arguments):
+        half = torch.cuda.get_device_properties(0).shared_memory_per_multiprocessor // 2
+        super().__init__(replace(info, smem_bytes=max(info.smem_bytes, half)), *arguments)
+        # Cooperative launches need not run side by side.
+        launch = self._launcher.launch
+        self._launcher.launch = lambda blocks, threads, packed, cooperative: launch(blocks, threads, packed)
+
+
+class Ranks:
+    def __init__(self, info, image, sharding, weights, cache):
+        """Each rank works on its own heads of the whole model's cache."""
+        graph, on_gpu = sharding.graph, cache.device.type == "cuda"
+        own, every = (each.attention.attrs["kv_heads"] for each in (graph, sharding.whole))
+        self.kernels = []
+        for rank in range(graph.ranks):
+            first = rank * every // graph.ranks
+            keys, values = ([pool[:, first : first + own] for pool in pools] for pools in (cache.keys, cache.values))
+            kind = OnItsOwnSms if on_gpu else EmulatedKernel
+            self.kernels.append(kind(info, image, graph, cut_weights(sharding, weights, rank), keys, values))
+        peers = [tuple(tensor.data_ptr() for tensor in kernel.exposed) for kernel in self.kernels]
+        for rank, kernel in enumerate(self.kernels):
+            kernel.connect(rank, peers)
+        self.logits, self.next_tokens = self.kernels[0].logits, self.kernels[0].next_tokens
+        self.expert_choices = self.kernels[0].expert_choices
+        self._streams = [torch.cuda.Stream() for _ in self.kernels] if on_gpu else None
+        if not on_gpu:
+            run_together(self.kernels)
+
+    def step(self, tokens, lengths, tables, advance=False):
+        inputs = [(tokens, lengths), *((tokens.clone(), lengths.clone()) for _ in self.kernels[1:])]
+        self.step_each(inputs, tables, advance)
+        for kernel, (own_tokens, own_lengths) in zip(self.kernels, inputs, strict=True):
+            assert torch.equal(kernel.next_tokens, self.next_tokens)
+            assert torch.equal(own_tokens, tokens)
+            assert torch.equal(own_lengths, lengths)
+            rows = [row for row, length in enumerate(lengths.tolist()) if length and self.next_tokens[row] >= 0]
+            assert torch.equal(kernel.logits[rows], self.logits[rows])
+
+    def step_each(self, inputs, tables, advance=False, steps=1):
+        """Each rank has its own tokens and lengths. Between `steps`, only the kernels keep the ranks in time."""
+        if self._streams:
+            torch.cuda.synchronize()
+        for _ in range(steps):
+            for rank, kernel in enumerate(self.kernels):
+                with torch.cuda.stream(self._streams[rank]) if self._streams else nullcontext():
+                    kernel.step(*inputs[rank], tables, advance)
+        if self._streams:
+            torch.cuda.synchronize()
+
+    def check(self):
+        for kernel in self.kernels:
+            kernel.check()
+
+    def reset(self):
+        for kernel in self.kernels:
+            kernel.reset()
