@@ -37,11 +37,11 @@ class Quality:
 def open_original(artifact: Artifact, path: Path) -> tuple[Folder, dict[str, Stored]]:
     """The 16-bit checkpoint that the artifact's was quantised from."""
     folder, where = Folder(path), f"{path}/config.json"
-    if scheme_in(folder, artifact.graph.dtype):
+    if scheme_in(folder, artifact.whole_graph.dtype):
         raise InputError(f"{path} is quantised too. Give --original the model's 16-bit checkpoint.")
     if "config.json" in folder.names:
         require_same_model(artifact.model_config, canonical_config(folder.json("config.json"), where), where)
-    return folder, find_tensors(unquantised(artifact.graph), folder)
+    return folder, find_tensors(unquantised(artifact.whole_graph), folder)
 
 
 def original_model(
@@ -49,7 +49,7 @@ def original_model(
 ) -> Upstream | None:
     """The model before quantisation, which is read from the folder as it runs. None if the folder's is quantised."""
     plain = {name.removesuffix(PACKED_COPY): each for name, each in stored.items() if isinstance(each, StoredTensor)}
-    graph, reader = unquantised(artifact.graph), Reader(folder, device)
+    graph, reader = unquantised(artifact.whole_graph), Reader(folder, device)
     stacks = {name: experts for name, each in stored.items() if (experts := plain_experts(each))}
     if graph.tensors().keys() - {*plain, *stacks}:
         return None

@@ -53,7 +53,11 @@ def time_requests(engine: Engine, decoder: Decoder) -> RequestTime:
     prompt = Row(Random(0).choices(range(engine.graph.vocabulary), k=slo.prompt_tokens), 0, tables[0])
     size = min(Options().chunk_tokens, prompt.end)
     chunks = [Row(prompt.tokens[at : at + size], at, prompt.pages) for at in range(0, prompt.end, size)]
-    prefill = open_prefill(artifact, engine.weights, engine.cache, load_helpers(artifact, workload.device), size, 1)
+    if engine.team:
+        prefill = engine.team.serve_prefill(size, 1)
+    else:
+        helpers = load_helpers(artifact, workload.device)
+        prefill = open_prefill(artifact, engine.weights, engine.cache, helpers, size, 1)
 
     def request() -> tuple[float, float]:
         start = perf_counter()

@@ -75,14 +75,14 @@ class Upstream:
 
     @classmethod
     def of(cls, engine: Engine) -> "Upstream":
-        """On the engine's weights. Packed ones are dequantised for as long as their module runs."""
-        graph, config, max_context = engine.graph, engine.artifact.model_config, engine.artifact.max_context
-        if not graph.formats():
+        """On the engine's weights. Packed ones are dequantised, and divided ones read whole, as their module runs."""
+        artifact = engine.artifact
+        graph, config, max_context = artifact.whole_graph, artifact.model_config, artifact.max_context
+        if not (graph.formats() or engine.team):
             return cls(config, engine.weights, max_context=max_context)
-        plain = Dequantised(graph, engine.weights).graph
-        views = {
-            dtype: Dequantised(graph, engine.weights, dtype) for dtype in (torch.float32, torch_dtype(graph.dtype))
-        }
+        weights = engine.team.whole_weights if engine.team else engine.weights
+        plain = Dequantised(graph, weights).graph
+        views = {dtype: Dequantised(graph, weights, dtype) for dtype in (torch.float32, torch_dtype(graph.dtype))}
         # Packing parts a tied head from the embedding.
         if any(name == HEAD or name.endswith(PACKED_COPY) for name in graph.formats()):
             config = {**config, "tie_word_embeddings": False}

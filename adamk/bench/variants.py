@@ -21,7 +21,6 @@ from adamk.bench.verify import LogitsCheck
 from adamk.runtime import Engine
 from adamk.runtime.batch import Row
 from adamk.runtime.decoders import Decoder
-from adamk.runtime.interpreter import Interpreter
 
 _TOKENS = 64
 """Decoded for each variant, over all of its rows."""
@@ -98,16 +97,10 @@ def _decode(engine: Engine, decoder: Decoder, case: Case, text: Sequence[int]) -
     width = -(-engine.artifact.max_context // cache.page_tokens)
     tables = [range(row * width, (row + 1) * width) for row in range(case.batch)]
     if prompt := text[: case.starts[-1]]:
-        prefill = Interpreter(engine.graph, engine.weights, cache)
-        prefill.forward([Row(prompt, 0, tables[-1])])
+        engine.prefill.forward([Row(prompt, 0, tables[-1])])
         if engine.graph.route:
-            choices.append(prefill.expert_choices())
-    slots = torch.arange(width * cache.page_tokens, device=cache.device).view(width, 1, cache.page_tokens, 1)
-    # Every row takes its prompt from the longest. What lies beyond is NaN, so that a stray read or a lost write shows.
-    unwritten = slots >= torch.tensor(case.starts, device=cache.device).view(-1, 1, 1, 1, 1)
-    for pool in (*cache.keys, *cache.values):
-        rows = pool[: case.batch * width].view(case.batch, width, *pool.shape[1:])
-        rows.copy_(torch.where(unwritten, torch.nan, rows[-1]))
+            choices.append(engine.prefill.expert_choices())
+    (engine.team or cache).fork(case.starts, width)  # Every row takes its prompt from the longest.
     steps = (
         [Row([text[start + step]], start + step, pages) for start, pages in zip(case.starts, tables, strict=True)]
         for step in range(case.steps)

@@ -12,7 +12,7 @@ from torch import Tensor
 from adamk.bench.following import Following
 from adamk.bench.precision import distance, same_bits
 from adamk.bench.routed import Routed, RoutedInterpreter, RoutedKernels
-from adamk.bench.steps import bind_step
+from adamk.bench.steps import KernelStep, Step, bind_step
 from adamk.bench.timing import each_ms
 from adamk.bench.upstream import Upstream
 from adamk.bench.workload import random_workload
@@ -90,6 +90,8 @@ class Goal:
 def decoder_of(engine: Engine) -> Decoder:
     """Like the engine's own, for steps that no call of `generate` would make."""
     artifact, weights, cache = engine.artifact, engine.weights, engine.cache
+    if team := engine.team:
+        return RoutedKernels(artifact.kernels, lambda info: team.kernels[info.batch], cache.device)
     if cache.device.type != "cuda":
         return RoutedInterpreter(Interpreter(engine.graph, weights, cache))
     return RoutedKernels(
@@ -115,7 +117,7 @@ def teacher_forced(engine: Engine, prompt: list[int], forced: list[int]) -> tupl
     """As the engine's `teacher_force`. For a mixture, also the experts that each token went to."""
     if not engine.graph.route:
         return engine.teacher_force(prompt, forced), None
-    prefill, decoder = Interpreter(engine.graph, engine.weights, engine.cache), decoder_of(engine)
+    prefill, decoder = engine.prefill, decoder_of(engine)
     pages = range(-(-engine.artifact.max_context // engine.cache.page_tokens))
     prefill.forward([Row(prompt, 0, pages)])
     logits, choices = [], [prefill.expert_choices()]
@@ -140,7 +142,11 @@ def time_token(engine: Engine) -> TokenTime:
     artifact = engine.artifact
     info = max(artifact.kernels, key=lambda kernel: (kernel.batch, kernel.max_context))
     workload = random_workload(engine.graph, engine.cache, info.batch, info.max_context, info.max_context)
-    step = bind_step(artifact, info, engine.weights, workload)
+    step: Step
+    if engine.team:
+        step = KernelStep(engine.team.kernels[info.batch], workload)
+    else:
+        step = bind_step(artifact, info, engine.weights, workload)
     percentile = artifact.slo.percentile
     steps = steps_for(percentile) if workload.device.type == "cuda" else _CPU_STEPS
     step.logits()

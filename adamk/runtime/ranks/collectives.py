@@ -77,9 +77,12 @@ class Collectives:
         return self._gathered(x).transpose(0, 1).flatten(1)
 
     def broadcast(self, tensor: Tensor) -> None:
-        """Overwrites a contiguous tensor with the first rank's."""
+        """Gives every rank the first one's integers. The others must pass zeros.
+
+        It is a sum, so that the first rank waits here for a late one, and not in the kernel, which would give up.
+        """
         with _explaining():
-            self._group.broadcast([tensor]).wait()
+            self._group.allreduce([tensor]).wait()
 
     def abort(self) -> None:
         """Ends the work that waits on the device for other ranks. Any thread may call it."""

@@ -68,22 +68,16 @@ class Rank:
         most, spare = room_for_cache(self.device)
         return most // sharing, spare // sharing
 
-    def prepare(self, pages: int, rows: int, chunk_tokens: int | None) -> list[list[Exported]]:
-        """Gives what each kernel exposes. With `chunk_tokens`, prefill is the server's, for passes of that many."""
+    def prepare(self, pages: int, rows: int) -> list[list[Exported]]:
+        """Makes the cache, and the kernels for up to `rows`. Gives what each of them exposes."""
         assert self._collectives
         artifact, collectives = self._artifact, self._collectives.by_kind
         dtype = next(iter(self.weights.values())).dtype
         with loading(self.device):
-            self.cache = cache = PagedCache(artifact.graph, pages, artifact.page_tokens, self.device, dtype)
-            self.interpreter = Interpreter(artifact.graph, self.weights, cache, collectives)
-            self._prefill = self.interpreter.forward
-            if chunk_tokens:
-                helpers = load_helpers(artifact, self.device)
-                self._prefill = open_prefill(
-                    artifact, self.weights, cache, helpers, chunk_tokens, rows, graphs=False, collectives=collectives
-                )
+            self.cache = PagedCache(artifact.graph, pages, artifact.page_tokens, self.device, dtype)
+            self.interpreter = Interpreter(artifact.graph, self.weights, self.cache, collectives)
             self._bind(rows)
-        if self.device.type == "cpu":
+        if not self._megakernels:
             return []
         from adamk.runtime.ranks.peers import export  # CUDA's bindings are imported only for a GPU.
 
@@ -91,7 +85,7 @@ class Rank:
 
     def connect(self, exposed: Sequence[Sequence[Sequence[Exported]]]) -> None:
         """`exposed` has what `prepare` gave on each rank."""
-        if self.device.type == "cpu":
+        if not self._megakernels:
             return
         from adamk.runtime.ranks.peers import PeerMemory
 
@@ -101,6 +95,17 @@ class Rank:
             each = (own if rank == self._number else map(peers.address, it[index]) for rank, it in enumerate(exposed))
             kernel.connect(self._number, [(scratch, logits) for scratch, logits in each])
         self.settle()
+
+    def forward(self, rows: Sequence[Row]) -> Tensor:
+        return self.interpreter.forward(rows)
+
+    def open_prefill(self, most_tokens: int, most_rows: int) -> None:
+        """The server's prefill. Its collectives are not captured in CUDA graphs."""
+        assert self._collectives
+        model, collectives = (self._artifact, self.weights, self.cache), self._collectives.by_kind
+        with loading(self.device):
+            helpers = load_helpers(self._artifact, self.device)
+            self._prefill = open_prefill(*model, helpers, most_tokens, most_rows, graphs=False, collectives=collectives)
 
     def prefill(self, rows: Sequence[Row]) -> Tensor:
         return self._prefill(rows)
@@ -117,7 +122,7 @@ class Rank:
         if inputs:
             message = torch.cat([tensor.flatten() for tensor in inputs])
         else:
-            message = torch.empty(rows * (2 + width), dtype=torch.int32, device=self.device)
+            message = torch.zeros(rows * (2 + width), dtype=torch.int32, device=self.device)
         self._collectives.broadcast(message)
         tokens, lengths, tables = inputs or (message[:rows], message[rows : 2 * rows], message[2 * rows :].view(shape))
         self.kernels[batch].step(tokens, lengths, tables, advance)

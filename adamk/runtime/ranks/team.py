@@ -3,7 +3,8 @@
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,23 +57,27 @@ class Team:
         most, spare = map(min, zip(*self.call(Rank.room), strict=True))
         return most, spare
 
-    def prepare(self, pages: int, rows: int, chunk_tokens: int | None = None) -> None:
+    def prepare(self, pages: int, rows: int) -> None:
         """As `Rank.prepare`."""
-        self.call(Rank.connect, self.call(Rank.prepare, pages, rows, chunk_tokens))
+        self.call(Rank.connect, self.call(Rank.prepare, pages, rows))
 
     @property
     def kernels(self) -> Mapping[int, Kernel]:
         """By batch size."""
         return {batch: _SharedKernel(self, batch) for batch in self.leader.kernels}
 
-    def queue_prefill(self, rows: Sequence[Row]) -> Tensor:
-        """An aborted collective leaves any numbers behind, so the caller must watch `followers`."""
-        logits: Tensor = self.queue(Rank.prefill, rows)
-        return logits
+    def serve_prefill(self, most_tokens: int, most_rows: int) -> Callable[[Sequence[Row]], Tensor]:
+        """As `open_prefill`. An aborted collective leaves any numbers behind, so watch `followers`."""
+        self.call(Rank.open_prefill, most_tokens, most_rows)
+        return partial(self.queue, Rank.prefill)
+
+    def fork(self, lengths: Sequence[int], row_pages: int) -> None:
+        """As `PagedCache.fork`."""
+        self.call(Rank.fork, lengths, row_pages)
 
     def forward(self, rows: Sequence[Row]) -> Tensor:
         """As `Interpreter.forward`."""
-        logits = self.queue_prefill(rows)
+        logits: Tensor = self.queue(Rank.forward, rows)
         self.call(Rank.settle)
         return logits
 
@@ -108,7 +113,9 @@ class _SharedKernel:
         self._team.queue(Rank.step, self._batch, tuple(tables.shape), advance, inputs=(tokens, lengths, tables))
 
     def expert_choices(self) -> Tensor:
-        return cast(Megakernel, self._team.leader.kernels[self._batch]).expert_choices()
+        leader = self._team.leader
+        kernel = leader.kernels[self._batch]
+        return (kernel if isinstance(kernel, Megakernel) else leader.interpreter).expert_choices()
 
     def check(self) -> None:
         faults = zip(self._team.names, self._team.call(Rank.fault, self._batch), strict=True)

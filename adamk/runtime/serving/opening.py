@@ -132,11 +132,11 @@ def _executor(
 def _team_executor(
     artifact: Artifact, team: "Team", pages: int, rows: int, chunk_tokens: int
 ) -> tuple[Executor, list[str]]:
-    team.prepare(pages, rows, chunk_tokens)
-    device = team.leader.device
+    team.prepare(pages, rows)
+    prefill, device = team.serve_prefill(chunk_tokens, rows), team.leader.device
     helpers = load_helpers(artifact, device)
     sampler = Sampler(rows, artifact.graph.vocabulary, device, helpers)
-    executor = Executor(team.leader.cache, team.kernels, team.queue_prefill, sampler, rows, artifact.max_context)
+    executor = Executor(team.leader.cache, team.kernels, prefill, sampler, rows, artifact.max_context)
     return executor, _helper_notes(helpers, device)
 
 
