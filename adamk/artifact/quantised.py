@@ -19,13 +19,13 @@ class Ordering:
 
 
 def router(graph: Graph) -> Weight | None:
-    """The matrix that scores the experts. It is never packed: it is small, and its errors change the choice."""
+    """The matrix that scores the experts. adamk never quantises it: it is small, and its errors change the choice."""
     scores = graph.route.inputs if graph.route else ()
     return next((op.weights[0] for op in graph.body if op.output in scores and op.kind == "linear"), None)
 
 
 def linears(graph: Graph) -> Iterator[tuple[str, Weight, int | None]]:
-    """Each matrix or stack that may be packed, as it runs: its name, the weight, and its layer (None for the head)."""
+    """Each matrix or stack but the router, as it runs: its name, the weight, and its layer (None for the head)."""
     table, kept = graph.prologue[0].weights[0].name, router(graph)
     runs = [(graph.prologue, None), *((graph.body, layer) for layer in range(graph.layers)), (graph.epilogue, None)]
     for ops, layer in runs:

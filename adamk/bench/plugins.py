@@ -10,6 +10,7 @@ from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.kernel import KernelInfo
+from adamk.artifact.servable import require_servable
 from adamk.bench.conditioning import prefill, scale_embedding
 from adamk.bench.engine_pools import LAYOUTS, SERVED, EnginePool
 from adamk.bench.measure import check_context, release_memory
@@ -66,6 +67,7 @@ class PluginRow:
 
 
 def plugin_rows(artifact: Artifact, weights: str | None, context: int, device: torch.device) -> Iterator[PluginRow]:
+    require_servable(artifact)
     check_context(artifact, context)
     release_memory()
     engine = load(artifact, weights, device)

@@ -26,7 +26,7 @@ class Case:
 _L20_PATH = ("gpu.code_path=cp.async", "gpu.smem_bytes=101376")
 _W4A16 = "model.quantization=w4a16"
 
-SUITE = (
+_LLAMA_LIKE = (
     Case("llama7b", ("+model=llama7b",), 512, 0.94, 0.97),
     Case("llama3.2-1b", ("+model=llama3.2-1b",), 512, 0.91, 0.95),
     Case("qwen3-1.7b", ("+model=qwen3-1.7b",), 512, 0.86),
@@ -42,15 +42,21 @@ SUITE = (
     Case("qwen3-1.7b-w4a16", ("+model=qwen3-1.7b", _W4A16), 512, 0.60, 0.78, lead=1.5),
     Case("qwen2.5-1.5b-w4a16", ("+model=qwen2.5-1.5b", _W4A16), 512, 0.56, 0.75, lead=1.5),
     Case("qwen3-1.7b-w4a16-batch16", ("+model=qwen3-1.7b", _W4A16, "batch=16"), 512, 0.50, 0.70),
+)
+SUITE = (
+    *_LLAMA_LIKE,
     Case("falcon7b", ("+model=falcon7b",), 512, 0.90, 0.96, lead=1),
     Case("falcon40b", ("+model=falcon40b",), 512, 0.88, 0.96, lead=1, large=True),
     Case("gemma2-2b", ("+model=gemma2-2b",), 512, 0.85, 0.93, lead=1),
+    Case("qwen3-30b-a3b", ("+model=qwen3-30b-a3b",), 512, 0.60, 0.80, lead=1),
 )
 
 
-def select(names: Sequence[str]) -> tuple[Case, ...]:
+def select(names: Sequence[str], for_plugins: bool = False) -> tuple[Case, ...]:
     """In the table's order. A name may have wildcards, as in `*w4a16*`. No names give every row."""
-    known = [case.name for case in SUITE]
+    cases = _LLAMA_LIKE if for_plugins else SUITE
+    known = [case.name for case in cases]
     if unknown := [name for name in names if not any(fnmatchcase(each, name) for each in known)]:
-        raise InputError(f"The suite has no row {unknown[0]!r}. Its rows are {', '.join(known)}.")
-    return tuple(case for case in SUITE if not names or any(fnmatchcase(case.name, name) for name in names))
+        suite = "The suite of --plugins" if for_plugins else "The suite"
+        raise InputError(f"{suite} has no row {unknown[0]!r}. Its rows are {', '.join(known)}.")
+    return tuple(case for case in cases if not names or any(fnmatchcase(case.name, name) for name in names))

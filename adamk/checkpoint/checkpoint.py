@@ -14,7 +14,7 @@ from adamk.artifact.graph import Graph
 from adamk.artifact.quantised import HEAD, linears, with_formats
 from adamk.checkpoint.accounting import match_tensors, refuse_packed
 from adamk.checkpoint.config import canonical_config, declared_dtype, end_tokens
-from adamk.checkpoint.experts import cut_stored, stored_names, unfused
+from adamk.checkpoint.experts import cut_stored, routers_of, stored_names, unfused
 from adamk.checkpoint.files import Files, choose_weight_files, refuse_other_formats, some, stored_tensors
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.hashes import WeightFile
@@ -97,22 +97,21 @@ class Checkpoint:
 
     def _storages(self, graph: Graph, scheme: Scheme) -> dict[str, Storage]:
         """Of the packed matrices. Without weights, the settings alone say which those are."""
+        own = [name for name, _, _ in linears(graph)]
         if self.source and self.tensors:
             label = self.source.label
             tensors = unfused(graph, self.tensors, label, cut_stored)
             names = stored_names(graph, tensors)
             matrices = take_matrices(graph, scheme, tensors, label)
             stored = {name: replace(matrix.storage, form=matrix.form) for name, matrix in matrices.items()}
+            own += routers_of(graph)  # Only here: most tools leave them in 16 bits, and do not say so.
         else:
             label, names = "config.json", stored_names(graph, [json.dumps(self.config[KEY])])
-            stored = None
-
-        def storage_of(name: str) -> Storage | None:
-            return scheme.storage_of(name.removesuffix(".weight")) if stored is None else stored.get(name)
-
+            sources = (source for name in own for source in names.get(name, [name]))
+            stored = {source: it for source in sources if (it := scheme.storage_of(source.removesuffix(".weight")))}
         found = {
-            name: one_storage({it: storage_of(it) for it in names[name]}, label) if name in names else storage_of(name)
-            for name, _, _ in linears(graph)
+            name: one_storage({it: stored.get(it) for it in names[name]}, label) if name in names else stored.get(name)
+            for name in own
         }
         return {name: storage for name, storage in found.items() if storage}
 

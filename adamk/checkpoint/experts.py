@@ -34,10 +34,10 @@ def stacks_of(graph: Graph) -> dict[str, tuple[int, ...]]:
     return {stack.in_layer(layer): stack.shape for stack, layer in stacks}
 
 
-def routers_of(graph: Graph) -> list[str]:
-    """Each layer's matrix."""
+def routers_of(graph: Graph) -> dict[str, tuple[int, ...]]:
+    """As `stacks_of`."""
     weight = router(graph)
-    return [weight.in_layer(layer) for layer in range(graph.layers)] if weight else []
+    return {weight.in_layer(layer): weight.shape for layer in range(graph.layers)} if weight else {}
 
 
 def stored_names(graph: Graph, mentioned: Iterable[str]) -> dict[str, tuple[str, ...]]:

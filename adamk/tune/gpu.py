@@ -1,7 +1,7 @@
 """The card at hand: it checks a kernel on seeded random weights, and times it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isclose
 from typing import Any
 
@@ -50,7 +50,8 @@ def check_is_target(gpu: GpuSpec, card: host.Card) -> None:
 @dataclass(frozen=True)
 class _Input:
     workload: Workload
-    expected: Tensor
+    expected: Tensor | None
+    """None for a mixture, whose kernels may each settle a near-tie in their own way."""
 
 
 class LocalCard:
@@ -89,7 +90,10 @@ class LocalCard:
         bound = self._kernel_type(info, cubin, trial.graph, self._weights, cache.keys, cache.values)
         step = KernelStep(bound, given.workload)
         first = step.logits()
-        if not (error := distance(first, given.expected)) < MAX_ERROR:
+        expected = given.expected
+        if expected is None:
+            expected = float32_logits(self._weights, replace(given.workload, choices=step.expert_choices()))
+        if not (error := distance(first, expected)) < MAX_ERROR:
             raise CheckError(f"Its logits are {error:.3g} from float32, and must be below {MAX_ERROR}.")
         step_ms = brief_ms(step.launch, self._device, MEASUREMENT_MS)
         if not same_bits(first, step.logits()):
@@ -108,5 +112,5 @@ class LocalCard:
             self._inputs.clear()
             cache = PagedCache(graph, batch * -(-length // page_tokens), page_tokens, self._device)
             workload = random_workload(graph, cache, batch, length, length)
-            self._inputs[key] = _Input(workload, float32_logits(self._weights, workload))
+            self._inputs[key] = _Input(workload, None if graph.route else float32_logits(self._weights, workload))
         return self._inputs[key]

@@ -14,7 +14,7 @@ from adamk.bench.precision import distance
 from adamk.bench.quality import open_original, original_model
 from adamk.bench.reference import float32_logits
 from adamk.bench.steps import InterpretedStep
-from adamk.bench.suite import Case
+from adamk.bench.suite import Case, select
 from adamk.bench.variants import check_variants
 from adamk.bench.verify import check_logits, decoder_of
 from adamk.checkpoint.config import canonical_config
@@ -23,11 +23,18 @@ from adamk.errors import CheckError, DoesNotFitError, InputError
 from adamk.runtime import twins
 from adamk.runtime.plugins.fit import Host, check_host
 from adamk.runtime.weights import random_weights
+from adamk.spec import Target
+from adamk.tune.card import Trial
+from adamk.tune.gpu import LocalCard
 from tests.bench.samples import workload_of, write_artifact
+from tests.emulator import EmulatedKernel
 from tests.graphs import decoder, mixture, packed
+from tests.kernels.rig import SMALL_CARD
 from tests.mixtures import published_tensors, write_checkpoint
 from tests.models import MIXTURES, OTHER_FAMILIES, tiny_model
 from tests.passes.capture.harness import capture_config
+from tests.passes.shapes import best
+from tests.tune.test_gpu_card import compile_emulated
 
 CPU = torch.device("cpu")
 CONFIGS = OTHER_FAMILIES | MIXTURES
@@ -114,6 +121,18 @@ def test_the_original_of_a_packed_mixture_is_read_from_its_folder(tmp_path):
 def test_the_plugins_decline_a_mixture(tmp_path):
     with pytest.raises(InputError, match="a mixture of experts, which the engine plugins do not serve"):
         check_host(artifact_of("mixtral", tmp_path), Host(CPU, torch.bfloat16, 64))
+
+
+def test_the_plugins_suite_leaves_out_what_they_decline():
+    left_out = [case.name for case in select([]) if case not in select([], for_plugins=True)]
+    assert left_out == ["falcon7b", "falcon40b", "gemma2-2b", "qwen3-30b-a3b"]
+
+
+def test_a_mixtures_kernel_is_checked_and_timed_on_the_emulator():
+    graph = mixture(decoder(layers=1, inner=64))
+    wanted = Target(SMALL_CARD, graph.dtype, (2,), 40)
+    trial = Trial(graph, wanted, best(graph, wanted))
+    assert LocalCard(CPU, compile_emulated, EmulatedKernel).measure(trial, compile_emulated(trial), 40) > 0
 
 
 def test_a_suite_says_when_it_skips_a_model_that_the_card_cannot_hold(monkeypatch, known_rate):

@@ -187,8 +187,11 @@ def test_quantised_experts_that_cannot_be_served_are_refused(tmp_path):
     with pytest.raises(InputError, match=r"experts.2.w1.weight' in 16 bits, but a layer's experts must share"):
         graph_of(MIXTRAL, tmp_path)
 
-    write_fp8(
-        write_checkpoint(tmp_path / "source", QWEN, {"model.layers.0.mlp.gate.weight": torch.ones(32, 64)}), tmp_path
-    )
-    with pytest.raises(InputError, match=r"stores the router 'model.layers.0.mlp.gate' quantised"):
-        graph_of(QWEN, tmp_path)
+
+def test_a_router_that_is_stored_quantised_stays_so(tmp_path):
+    config = MIXTRAL | {"num_local_experts": 8}
+    values = WRITERS["gptq"](write_checkpoint(tmp_path / "source", config, published_tensors(config)), tmp_path)
+    graph, name = graph_of(config, tmp_path), "model.layers.1.mlp.gate.weight"
+    assert name in graph.formats()
+    loaded = Dequantised(graph, load_weights(tmp_path, graph, CPU))
+    assert torch.equal(loaded[name], values[published_name(name, config)])

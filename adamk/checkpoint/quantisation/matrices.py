@@ -53,14 +53,10 @@ def take_matrices(
     A stack has a matrix for each expert, so `tensors` must be unfused.
     """
     names = stored_names(graph, tensors)
-    for name in routers_of(graph):
-        if _is_packed(module := names[name][0].removesuffix(".weight"), tensors):
-            raise InputError(
-                f"{label} stores the router '{module}' quantised, and adamk reads it in 16 bits. {OTHER_CHECKPOINT}"
-            )
+    shapes = {name: weight.shape for name, weight, _ in linears(graph)} | routers_of(graph)
     modules = {
-        source: (source.removesuffix(".weight"), weight.shape[-2:])
-        for name, weight, _ in linears(graph)
+        source: (source.removesuffix(".weight"), shape[-2:])
+        for name, shape in shapes.items()
         for source in names.get(name, [name])
     }
     return {

@@ -1,0 +1,64 @@
+"""What PyTorch does for a mixture on a card: prefill's grouped products, and the benchmark's baseline."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from adamk.artifact.formats import WeightFormat
+from adamk.bench import baseline
+from adamk.bench.precision import distance
+from adamk.bench.reference import float32_logits
+from adamk.bench.stacks import ExactStack
+from adamk.bench.steps import InterpretedStep
+from adamk.bench.workload import random_workload
+from adamk.runtime.cache import PagedCache
+from adamk.runtime.experts import PackedStack, expert_linear
+from adamk.runtime.quantising import quantise_packed
+from adamk.runtime.routing import highest, route_to
+from adamk.runtime.weights import random_weights
+from tests.graphs import decoder, mixture, packed
+from tests.serving.helper_rig import PrefillRig, helpers_for
+
+pytestmark = pytest.mark.gpu
+
+DEVICE = "cuda"
+W4 = "int4/g128/sym/fp16"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize("form", [None, WeightFormat.parse(W4)], ids=["plain", "packed"])
+def test_grouped_products_match_float32_and_repeat(dtype, form):
+    generator, shape = torch.Generator(DEVICE).manual_seed(0), (128, 192, 1024)
+    stored = torch.randn(shape, generator=generator, device=DEVICE, dtype=dtype)
+    stored = quantise_packed(stored, form) if form else stored
+    stack = PackedStack.of(stored, form, shape, dtype) if form else stored
+    for tokens in (1, 5, 300):  # With few, most experts get none.
+        x, scores = (torch.randn(tokens, size, generator=generator, device=DEVICE, dtype=dtype) for size in (1024, 128))
+        chosen = highest(scores, 8)
+        found, again = (expert_linear(x, route_to(chosen, scores, True), stack) for _ in range(2))
+        assert distance(found, ExactStack(stored, form, shape).times(x[:, None].float(), chosen).flatten(1)) < 0.004
+        assert torch.equal(found, again)
+
+
+@pytest.mark.parametrize("form", [None, W4])
+def test_fused_prefill_matches_float32(form):
+    # Every expert is chosen, so no near-tie can part the results.
+    graph = packed(mixture(decoder(layers=1), experts=4, top=4), form, router=None)
+    rig = PrefillRig(graph, DEVICE, helpers_for(graph, DEVICE), 80)
+    for counts in ([17, 3], [1, 0, 40]):
+        rig.assert_matches(counts)
+
+
+@pytest.mark.parametrize(("form", "batch"), [(None, 1), (None, 8), (W4, 1)])
+def test_the_baseline_compiles_and_replays(form, batch, monkeypatch):
+    monkeypatch.setattr(baseline, "COMPILER_OPTIONS", {"cuBLAS": {}})  # Tuning takes much longer, on the same code.
+    graph = packed(mixture(decoder()), form, router=None)
+    weights = random_weights(graph, DEVICE)
+    workload = random_workload(graph, PagedCache(graph, 4 * batch, 16, DEVICE), batch, 40, 64)
+    step = InterpretedStep(weights, workload)
+    step.logits()
+    workload = replace(workload, choices=step.expert_choices())
+    found = baseline.time_baselines(weights, workload, float32_logits(weights, workload), consume=True)
+    assert found.failures == ()
+    assert [time.error < 0.02 for time in found.times] == [True]
