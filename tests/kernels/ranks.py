@@ -26,12 +26,13 @@ class Ranks:
         """Each rank works on its own heads of the whole model's cache."""
         graph, on_gpu = sharding.graph, cache.device.type == "cuda"
         own, every = (each.attention.attrs["kv_heads"] for each in (graph, sharding.whole))
+        self.weights = [cut_weights(sharding, weights, rank) for rank in range(graph.ranks)]
         self.kernels = []
-        for rank in range(graph.ranks):
+        for rank, part in enumerate(self.weights):
             first = rank * every // graph.ranks
             keys, values = ([pool[:, first : first + own] for pool in pools] for pools in (cache.keys, cache.values))
             kind = OnItsOwnSms if on_gpu else EmulatedKernel
-            self.kernels.append(kind(info, image, graph, cut_weights(sharding, weights, rank), keys, values))
+            self.kernels.append(kind(info, image, graph, part, keys, values))
         peers = [tuple(tensor.data_ptr() for tensor in kernel.exposed) for kernel in self.kernels]
         for rank, kernel in enumerate(self.kernels):
             kernel.connect(rank, peers)

@@ -6,7 +6,7 @@ import pytest
 
 from adamk.artifact.graph import CARRIED, Op, Weight
 from tests.graphs import decoder
-from tests.kernels import contract
+from tests.kernels import contract, expert_contract, rank_contract
 from tests.kernels.cases import CASES
 from tests.kernels.rig import Rig, distance
 
@@ -27,6 +27,26 @@ def rig(request):
 @pytest.mark.parametrize("check", contract.CHECKS)
 def test_contract(rig, check):
     check(rig)
+
+
+@pytest.fixture(scope="module", params=expert_contract.OPTIONS)
+def experts(request):
+    return Rig(expert_contract.GRAPH, **expert_contract.OPTIONS[request.param])
+
+
+@pytest.mark.parametrize("check", expert_contract.CHECKS)
+def test_contract_of_experts(experts, check):
+    check(experts)
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    return Rig(rank_contract.GRAPH, ranks=2, sms=2, **rank_contract.OPTIONS)
+
+
+@pytest.mark.parametrize("check", rank_contract.CHECKS)
+def test_contract_of_ranks(ranks, check):
+    check(ranks)
 
 
 @pytest.mark.parametrize("flaw", contract.STALLS)
