@@ -1,9 +1,11 @@
 """Runs generated kernels on the CPU: the real source and headers, with a host version of ptx.cuh."""
 
+import atexit
 import ctypes
 import shutil
 import subprocess
 import tempfile
+from functools import cache
 from itertools import chain, count
 from pathlib import Path
 
@@ -12,7 +14,17 @@ import pytest
 from adamk.runtime.megakernel import Megakernel
 
 HERE = Path(__file__).parent
-FLAGS = ["-std=c++20", "-Og", "-shared", "-fPIC", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-fno-gnu-unique", "-w"]
+FLAGS = ["-std=c++20", "-Og", "-fPIC", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-fno-gnu-unique", "-w"]
+
+
+@cache
+def _precompiled():
+    """A folder with machine.h, whose standard headers would take a third of each compile. It goes with the process."""
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    shutil.copy(HERE / "machine.h", folder.name)
+    subprocess.run(["g++", *FLAGS, "-x", "c++-header", "machine.h"], cwd=folder.name, check=True)
+    return folder.name
 
 
 def compile_for_host(program):
@@ -22,10 +34,10 @@ def compile_for_host(program):
         folder = Path(name)
         for header, text in program.headers.items():
             (folder / header).write_text(text)
-        for header in ("ptx.cuh", "machine.h"):
-            shutil.copy(HERE / header, folder)
+        shutil.copy(HERE / "ptx.cuh", folder)
         (folder / "decode.cpp").write_text(program.source)
-        subprocess.run(["g++", *FLAGS, "decode.cpp", "-o", "decode.so"], cwd=folder, check=True)
+        machine = "-I", _precompiled(), "-include", "machine.h"
+        subprocess.run(["g++", *FLAGS, *machine, "-shared", "decode.cpp", "-o", "decode.so"], cwd=folder, check=True)
         return ctypes.CDLL(str(folder / "decode.so"))
 
 
