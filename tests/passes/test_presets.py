@@ -1,6 +1,5 @@
 """Presets compile for every architecture with no spills. ADAMK_TEST_ALL_PRESETS=1 tries every pair, as CI does."""
 
-import os
 from functools import cache
 from itertools import cycle, product
 
@@ -12,27 +11,23 @@ from adamk.config import load_deployment, model_presets
 from adamk.passes.capture import Capture
 from adamk.passes.check import prove
 from adamk.passes.codegen.build import compile_kernel
+from adamk.passes.shard import shard
 from tests.passes.shapes import CARDS, best, target
+from tests.sizes import FULL_SIZE
 
 ARCHITECTURES = ("a100", "a10", "l20", "h100", "b200", "rtx5090")
-if os.environ.get("ADAMK_TEST_ALL_PRESETS"):
+CASES = [("gemma2-2b", "a10", 1), ("falcon7b", "b200", 1), ("qwen3-0.6b", "h100", 8), ("qwen3-30b-a3b", "rtx5090", 1)]
+PACKED = [("llama7b", "w4a16", "l20", 1), ("qwen3-1.7b", "w4a16", "a100", 16)]
+SHARDED = [("llama70b", 4, "h100", 1)]
+if FULL_SIZE:
     CASES = [(*pair, batch) for pair in product(model_presets(), ARCHITECTURES) for batch in (1, 16)]
-else:
-    CASES = list(zip(model_presets(), cycle(ARCHITECTURES), cycle((1, 1, 1, 8, 16))))
-PACKED = [
-    ("llama7b", "w4a16", "l20", 1), ("qwen3-1.7b", "w4a16", "a100", 16), ("qwen2.5-1.5b", "fp8", "h100", 4),
-]  # fmt: skip
-if os.environ.get("ADAMK_TEST_ALL_PRESETS"):
-    models = cycle(
-        (
-            ("llama7b", "w4a16"),
-            ("qwen3-1.7b", "w4a16"),
-            ("qwen3-8b", "w8a16"),
-            ("llama70b", "w4a16"),
-            ("smollm2", "fp8"),
-        )
-    )
-    PACKED += [(*next(models), card, batch) for card in ARCHITECTURES for batch in (1, 4, 16)]
+    formats = cycle((
+        ("llama7b", "w4a16"), ("qwen3-1.7b", "w4a16"), ("qwen3-8b", "w8a16"), ("llama70b", "w4a16"), ("smollm2", "fp8"),
+    ))  # fmt: skip
+    PACKED += [(*next(formats), card, batch) for card in ARCHITECTURES for batch in (1, 4, 16)]
+    PACKED += [("qwen2.5-1.5b", "fp8", "h100", 4), ("qwen3-30b-a3b", "w4a16", "l20", 1), ("mixtral", "fp8", "h100", 8)]
+    counts = cycle((("llama70b", 8), ("mixtral", 2), ("falcon40b", 4)))
+    SHARDED += [(*next(counts), card, batch) for card in ARCHITECTURES for batch in (1, 16)]
 
 
 @cache
@@ -55,6 +50,11 @@ def test_a_packed_preset_compiles_without_spills(preset, form, card, batch):
     graph = graph_of(preset, f"model.quantization={form}")
     assert graph.formats()
     assert_no_spills(graph, card, batch)
+
+
+@pytest.mark.parametrize(("preset", "count", "card", "batch"), SHARDED)
+def test_a_sharded_preset_compiles_without_spills(preset, count, card, batch):
+    assert_no_spills(shard(graph_of(preset), count), card, batch)
 
 
 def assert_no_spills(graph, card, batch):
