@@ -8,11 +8,12 @@ import torch
 import adamk
 from adamk.artifact.cost import step_bytes
 from adamk.artifact.store import open_artifact
-from adamk.bench import measure, run
+from adamk.bench import measure, run, variants
 from adamk.bench.baseline import TorchStep
 from adamk.bench.precision import distance
 from adamk.bench.quality import open_original, original_model
 from adamk.bench.reference import float32_logits
+from adamk.bench.routed import RoutedKernels
 from adamk.bench.steps import InterpretedStep
 from adamk.bench.suite import Case, select
 from adamk.bench.variants import check_variants
@@ -29,8 +30,9 @@ from adamk.tune.gpu import LocalCard
 from tests.bench.samples import workload_of, write_artifact
 from tests.emulator import EmulatedKernel
 from tests.graphs import decoder, mixture, packed
+from tests.kernels import rig as kernels
 from tests.kernels.rig import SMALL_CARD
-from tests.mixtures import published_tensors, write_checkpoint
+from tests.mixtures import fused_tensors, published_tensors, write_checkpoint
 from tests.models import MIXTURES, OTHER_FAMILIES, tiny_model
 from tests.passes.capture.harness import capture_config
 from tests.passes.shapes import best
@@ -96,6 +98,21 @@ def test_verify_passes_a_sound_mixture(family, form, tmp_path):
     for check in (check_logits(engine), variant):
         assert not check.faults
         assert 0 < check.transformers_distance < 0.03  # One that routed by itself would be further, and allow more.
+
+
+def test_a_mixtures_kernel_is_as_near_to_float32_as_transformers(tmp_path, monkeypatch):
+    family = "qwen3-moe"
+    engine = adamk.load(
+        artifact_of(family, tmp_path, sizes=(4,), max_context=32), fused_tensors(CONFIGS[family]), "cpu"
+    )
+    monkeypatch.setattr(kernels, "random_weights", lambda *_: engine.weights)
+    monkeypatch.setattr(variants, "_TOKENS", 16)
+    rig = kernels.Rig(engine.graph, batch=4, max_context=32, page_tokens=engine.cache.page_tokens)
+    monkeypatch.setattr(engine.cache, "keys", rig.cache.keys)
+    monkeypatch.setattr(engine.cache, "values", rig.cache.values)
+    ((_, check),) = check_variants(engine, RoutedKernels([rig.kernel.info], lambda _: rig.kernel, CPU))
+    assert not check.faults
+    assert 0 < check.transformers_distance < 0.03
 
 
 def test_verify_finds_wrong_choices_and_wrong_weights(tmp_path, monkeypatch):
