@@ -26,9 +26,14 @@ MODELS = {
     "falcon7b": ("falcon-7b-instruct", 6_921_720_704),
     "falcon40b": ("falcon-40b", 41_303_293_952),
     "gemma2-2b": ("gemma-2-2b-it", 2_614_341_888),
+    "qwen3-30b-a3b": ("qwen3-30b-a3b-2507", 30_532_122_624),
+    "mixtral": ("mixtral-8x7b", 46_702_792_704),
 }
 # Keys that a decode step does not depend on.
-UNUSED = {"_name_or_path", "initializer_range", "transformers_version", "pad_token_id", "max_window_layers"}
+UNUSED = {
+    "_name_or_path", "initializer_range", "transformers_version", "pad_token_id", "max_window_layers",
+    "router_aux_loss_coef",
+}  # fmt: skip
 
 
 def transformers_config(settings):
