@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import log
+from typing import cast
 
 from adamk.passes.fuse import fuse
 from adamk.passes.search.costs import Costs, Timings
@@ -32,6 +33,30 @@ def lower(measurements: Sequence[Measurement]) -> Replay:
 
 
 def log_predictions(settings: Sequence[Timings], replay: Replay) -> list[list[float]]:
-    """[simulations, settings]"""
-    costs = [Costs(replay.gpu, timings) for timings in settings]
-    return [[log(simulation.predict_ms(each)) for each in costs] for simulation in replay.simulations]
+    """[simulations, settings]. A setting is played only if it differs from the first in a timing that is used."""
+    first, *others = settings
+    costs = [Costs(replay.gpu, timings) for timings in others]
+    changes = [{name for name, value in vars(each).items() if value != getattr(first, name)} for each in others]
+    table = []
+    for simulation in replay.simulations:
+        watched = _Watched(first)
+        usual = simulation.predict_ms(Costs(replay.gpu, cast(Timings, watched)))
+        times = (
+            usual if changed.isdisjoint(watched.used) else simulation.predict_ms(each)
+            for each, changed in zip(costs, changes, strict=True)
+        )
+        table.append([log(ms) for ms in (usual, *times)])
+    return table
+
+
+class _Watched:
+    """Stands for timings, and notes which are read."""
+
+    def __init__(self, timings: Timings) -> None:
+        self._timings = timings
+        self.used: set[str] = set()
+
+    def __getattr__(self, name: str) -> object:
+        self.used.add(name)
+        setattr(self, name, value := getattr(self._timings, name))
+        return value

@@ -1,5 +1,6 @@
 import json
 from dataclasses import asdict, replace
+from math import log
 
 import pytest
 import yaml
@@ -13,12 +14,17 @@ from adamk.passes.search import costs
 from adamk.tune.fit import fit, refit
 from adamk.tune.lab import Lab
 from adamk.tune.measurements import Survey
+from adamk.tune.replay import log_predictions, lower
 from adamk.tune.session import calibrate
 from adamk.tune.shapes import PROBES, Shape
 from adamk.tune.survey import survey
+from tests.sizes import FULL_SIZE
 from tests.tune.synthetic import H100, Inline, SyntheticCard, hidden_timings, space_of
 
-QUICK = tuple(PROBES[index] for index in (1, 3, 4, 6, 7, 8, 11, 12, 14))
+QUICK = tuple(PROBES[index] for index in ((1, 3, 4, 6, 7, 8, 11, 12, 14) if FULL_SIZE else (6, 7, 14, 15)))
+UNSEEN = [(Shape(2048, 8192, 32, 8, 64, 16, 128256), 1)]
+if FULL_SIZE:  # Four decoders are too few to predict this one.
+    UNSEEN += [(Shape(1024, 3072, 16, 8, 128, 28, 99000), 4)]
 
 
 @pytest.fixture(scope="module")
@@ -62,16 +68,23 @@ def test_a_card_without_bulk_copies_keeps_its_own_path_and_every_run_is_the_same
 
 def test_the_fit_recovers_hidden_timings(calibrated):
     card, calibration, taken = calibrated
-    assert calibration.measurements == len(taken.measurements) == 84
+    assert calibration.measurements == len(taken.measurements) == (84 if FULL_SIZE else 35)
     assert calibration.median_error < 0.007
     assert calibration.timings["stream_share"] == pytest.approx(card.timings.stream_share, rel=0.04)
 
     fitted = costs.Timings(**calibration.timings)
-    for shape, batch in ((Shape(2048, 8192, 32, 8, 64, 16, 128256), 1), (Shape(1024, 3072, 16, 8, 128, 28, 99000), 4)):
+    for shape, batch in UNSEEN:
         pick = space_of(shape, batch, 512, fitted).best(batch, 512)[0]
         true_ms = card.true_ms(pick.schedule, H100, 512)
         assert pick.predicted_ms == pytest.approx(true_ms, rel=0.03)
         assert SyntheticCard().true_ms(pick.schedule, H100, 512) != pytest.approx(true_ms, rel=0.03)  # the defaults
+
+
+def test_a_replay_skips_only_the_settings_that_change_nothing(calibrated):
+    replay, usual = lower(calibrated[2].measurements[:3]), costs.Timings()
+    settings = [usual, *(replace(usual, **{name: 1.1 * value}) for name, value in asdict(usual).items())]
+    played = [[log(one.predict_ms(costs.Costs(replay.gpu, each))) for each in settings] for one in replay.simulations]
+    assert log_predictions(settings, replay) == played
 
 
 def test_stray_times_do_not_pull_the_fit(calibrated):
