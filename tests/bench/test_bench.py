@@ -23,10 +23,13 @@ from adamk.runtime.weights import random_weights
 from tests.bench.samples import CONFIG, workload_of, write_artifact
 from tests.graphs import decoder
 from tests.models import save_tiny
+from tests.sizes import FULL_SIZE
 
 CPU = torch.device("cpu")
 READ_BYTES_PER_MS = 1e8
 ROW = Row("llama7b", "fp16", 1, 512, "bulk", 200_000, step_ms=4.5, limit_ms=4.23, error=0.01, repeatable=True)
+QUICK = ("search.pin.page_bytes=16384", "search.pin.consumer_warps=8")
+"""The pins only shorten the search."""
 
 
 @pytest.fixture
@@ -58,7 +61,7 @@ def test_an_artifact_gives_a_row_for_each_batch_size(tmp_path, capsys, known_rat
 def test_overrides_are_built_into_the_cache_with_random_weights(tmp_path, capsys, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"max_position_embeddings": 48}))
     monkeypatch.chdir(tmp_path)
-    code, result, _ = bench(capsys, f"model.source={tmp_path}", "gpu.code_path=cp.async", "--no-baseline")
+    code, result, _ = bench(capsys, f"model.source={tmp_path}", "gpu.code_path=cp.async", *QUICK, "--no-baseline")
     assert code == 0, result
     (row,) = result["rows"]
     assert (row["context"], row["code_path"], row["baseline_ms"]) == (48, "cp.async", None)
@@ -106,11 +109,13 @@ def test_a_suite_shares_baselines_and_outlives_a_failed_case(tmp_path, monkeypat
     assert rows[0].baselines is rows[2].baselines is not rows[1].baselines
 
 
-def test_a_suite_builds_in_other_processes(tmp_path, known_rate):
+def test_a_suite_builds_in_other_processes(tmp_path, monkeypatch, known_rate):
+    if not FULL_SIZE:  # Each process takes seconds to import torch.
+        monkeypatch.setattr(prepare, "processes", lambda _, start=prepare.processes: start(1))
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-    source, rows = f"model.source={tmp_path}", []
+    words, rows = (f"model.source={tmp_path}", *QUICK), []
     with pytest.raises(DoesNotFitError):
-        cases = [Case("small", (source, "gpu.memory_bytes=1MiB"), 20, 0.5), Case("a", (source,), 24, 0.99)]
+        cases = [Case("small", (*words, "gpu.memory_bytes=1MiB"), 20, 0.5), Case("a", words, 24, 0.99)]
         run.Run(CPU, False, Progress(), rows.append).suite(cases)
     assert [(row.context, row.faults, row.met) for row in rows] == [(24, [], False)]
 
@@ -189,7 +194,7 @@ def test_a_prediction_is_for_the_context_that_is_measured(tmp_path):
 
 def test_a_warm_up_gets_the_graph_that_the_build_has(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-    seen, deployment = [], local_deployment([f"model.source={tmp_path}"], 24, CPU)
+    seen, deployment = [], local_deployment([f"model.source={tmp_path}", *QUICK], 24, CPU)
     monkeypatch.setattr(prepare, "warm_up", lambda *arguments: seen.append(arguments))
     prepare._warm(deployment, 1, {}, CPU, tmp_path / "lock")
     assert seen == [(build_in_cache(deployment).graph, 1, 24, {}, CPU, tmp_path / "lock")]

@@ -1,10 +1,12 @@
 """Quantised checkpoints through whole builds, the hub, bundles, locks and diffs."""
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import adamk
@@ -21,6 +23,7 @@ from tests.runtime.gptqmodel.make import HERE
 from tests.runtime.samples import write_artifact
 from tests.runtime.test_against_transformers import SMOLLM2
 from tests.runtime.test_quantised_loading import relabel
+from tests.sizes import FULL_SIZE
 
 PUBLISHED = HERE / "v1-ordered"
 
@@ -84,9 +87,27 @@ def smollm2(tmp_path_factory):
         checkpoint = read(SMOLLM2)
         graph = capture(checkpoint.config, checkpoint.dtype)
         artifact = write_artifact(tmp_path_factory.mktemp("smollm2"), checkpoint, graph)
-        return find_weights(artifact, None).folder.path, graph
+        folder = find_weights(artifact, None).folder.path
     except UnavailableError as error:
         pytest.skip(f"SmolLM2 cannot be had: {error}")
+    if FULL_SIZE:
+        return folder, graph
+    checkpoint = read(short := first_layers(folder, tmp_path_factory.mktemp("short"), 3))
+    return short, capture(checkpoint.config, checkpoint.dtype)
+
+
+def first_layers(source, folder, count):
+    for file in source.glob("*.json"):
+        shutil.copyfile(file, folder / file.name)
+    config = json.loads((source / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": count}))
+    kept = {
+        name: tensor
+        for name, tensor in load_file(source / "model.safetensors").items()
+        if not (layer := re.search(r"\.layers\.(\d+)\.", name)) or int(layer[1]) < count
+    }
+    save_file(kept, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
 
 
 def transformers_on(folder, values, dtype):

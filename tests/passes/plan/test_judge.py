@@ -30,6 +30,14 @@ GRAPHS = {
 CARDS = gpu_presets()
 QUICK = ("search.pin.page_bytes=16384", "search.pin.consumer_warps=8")
 """The pins only shorten the search."""
+_SEARCHED = {}
+
+
+def searched(graph, target):
+    """Many plans differ only in their SLO, which the search never sees."""
+    if (key := repr((graph, target))) not in _SEARCHED:
+        _SEARCHED[key] = Search().run(solve(fuse(graph), target), target)
+    return _SEARCHED[key]
 
 
 def plan_of(model, *overrides, tuning=None):
@@ -39,7 +47,7 @@ def plan_of(model, *overrides, tuning=None):
     checkpoint, batch = open_checkpoint(deployment.model), deployment.batch
     graph = checkpoint.quantised(GRAPHS[model])
     target = Target(deployment.gpu, graph.dtype, batch.sizes, batch.max_context, 32, deployment.search.pin, tuning)
-    schedules = Search().run(solve(fuse(graph), target), target)
+    schedules = searched(graph, target)
     return Judge().run(OpGraph.from_graph(graph), Proven(schedules, 0), deployment, checkpoint, target)
 
 

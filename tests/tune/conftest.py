@@ -1,0 +1,1 @@
+from tests.reuse import reused_steps  # noqa: F401
