@@ -6,9 +6,12 @@ import os
 import pytest
 
 # Workers fill the cores between them, and idle threads of OpenMP and BLAS would spin on each other's.
-if "PYTEST_XDIST_WORKER" in os.environ:
+if _IN_WORKER := "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 gc.set_threshold(50_000)
+
+_QUICK_FOLDERS = ("registry", "plugins", "checkpoint", "config", "artifact", "ir")
+"""No file in these takes long. They run last, so that the workers finish together."""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -36,6 +39,8 @@ def empty_cache(tmp_path_factory, monkeypatch):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
+    if _IN_WORKER:
+        items.sort(key=lambda item: item.path.parent.name in _QUICK_FOLDERS)
     needing = [item for item in items if item.get_closest_marker("gpu")]
     if not needing:
         return
