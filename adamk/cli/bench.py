@@ -126,7 +126,7 @@ def _print_table(gpu: str, rows: Sequence[Row], ablation: bool = False) -> None:
     print_table(f"Measured on {gpu}", lines, ("row", "model", "format", "path"))
     if any(row.must is not None for row in rows):
         stdout.print(
-            "`must` and `aim` are for an H100. A row must also beat PyTorch: at batch 1 by 1.1 times in 16 bits, and "
-            "by 1.5 times in W4A16 up to 7B.",
+            "`must` and `aim` are for an H100, and falcon40b's for an H200. A row must also beat PyTorch: at batch 1 "
+            "by 1.1 times for Llama and dense Qwen in 16 bits, and by 1.5 times in W4A16 up to 7B.",
             style="dim",
         )

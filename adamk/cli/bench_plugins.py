@@ -64,7 +64,7 @@ def _jobs(args: Namespace, named: Artifact | None, device: torch.device) -> Iter
                 named = build_in_cache(deployment, progress)
         yield named, args.context or min(DEFAULT_CONTEXT, named.max_context)
         return
-    cases = select(args.rows)
+    cases = select(args.rows, for_plugins=True)
     with ProgressDisplay() as progress:
         built = prepare([local_deployment(c.overrides, c.context, device) for c in cases], device, False, progress)
     for case, artifact in zip(cases, built, strict=True):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from stat import S_ISREG
 from typing import Any
 
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
@@ -49,26 +50,28 @@ def _roots(package: str) -> tuple[Path, ...]:
 
 def _tree_digest(roots: tuple[Path, ...]) -> str:
     return digest_of(
-        encode([{str(path.relative_to(root)): _identity(path) for path in _files(root)} for root in roots])
+        encode([{path.removeprefix(root): _identity(path) for path in _files(root)} for root in map(str, roots)])
     )
 
 
 _first_tree_digest = cache(_tree_digest)
 
 
-def _files(root: Path) -> Iterator[Path]:
-    if root.is_file():
+def _files(root: str) -> Iterator[str]:
+    """As strings: making a Path takes longer than hashing its file."""
+    if os.path.isfile(root):
         yield root
     for folder, folders, names in os.walk(root, followlinks=True):
         folders[:] = [name for name in folders if name != "__pycache__" and not name.startswith(".")]
-        yield from (Path(folder, name) for name in names if not name.startswith("."))
+        yield from (os.path.join(folder, name) for name in names if not name.startswith("."))
 
 
-def _identity(path: Path) -> str:
+def _identity(path: str | Path) -> str:
     try:
-        status = path.stat()
-        if path.is_file() and status.st_size <= _HASHED_BYTES:
-            return hashlib.sha256(path.read_bytes()).hexdigest()
+        status = os.stat(path)
+        if S_ISREG(status.st_mode) and status.st_size <= _HASHED_BYTES:
+            with open(path, "rb", buffering=0) as file:
+                return hashlib.sha256(file.read()).hexdigest()
     except OSError:
         return "unreadable"
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

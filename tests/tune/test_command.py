@@ -23,6 +23,7 @@ from adamk.compiler.tuning import check_timings
 from adamk.config import gpu_presets, load_deployment, load_gpu
 from adamk.config.tuning import read_tuning, tuning_text
 from adamk.errors import InputError
+from adamk.ir.layout import ProjectionTiling
 from adamk.passes.search.costs import Timings, shipped_timings
 from adamk.tune import lab, session
 from adamk.tune.measurements import Survey
@@ -188,6 +189,15 @@ def test_a_timing_that_a_record_lacks_takes_its_default(record, caplog):
     assert "lacks" not in caplog.text
     record.write_text(re.sub("  launch: .*\n", "", whole))
     assert plan().variants == with_default and "search.record lacks timings.launch," in caplog.text
+
+
+def test_a_choice_that_a_record_lacks_takes_its_default_if_it_has_one(record, monkeypatch):
+    whole = plan().variants
+    record.write_text(re.sub(r".*\.digits: 0\n", "", record.read_text()))
+    with pytest.raises(InputError, match="a variant that cannot be built"):
+        plan()
+    monkeypatch.setattr(ProjectionTiling, "digits", 0, raising=False)
+    assert plan().variants == whole
 
 
 def test_the_summary_and_the_default_name(card, capsys):
