@@ -48,7 +48,7 @@ def stream_weights(
     for name in plain.keys() & columns.keys():
         weights[name] = weights[name].index_select(-1, columns[name])
 
-    if stacks := {name: it for name in wanted if name not in formats and (it := plain_experts(stored.get(name)))}:
+    if stacks := {name: own for name in wanted if name not in formats and (own := plain_experts(stored.get(name)))}:
         weights |= zip(stacks, reader.read_stacks(list(stacks.values()), dtype), strict=True)
 
     def keep(name: str, matrix: StoredMatrix, parts: Mapping[str, Tensor]) -> None:
@@ -64,7 +64,7 @@ def stream_weights(
             continue
         form = formats[name]
         weights[name] = torch.empty(form.packed_shape(*shapes[name]), dtype=torch.uint8, device=device)
-        sources = it.experts if isinstance(it, StoredStack) else (it,)
+        sources: Sequence[StoredTensor | StoredMatrix] = it.experts if isinstance(it, StoredStack) else (it,)
         for source, place in zip(sources, weights[name].chunk(len(sources)), strict=True):
             if isinstance(source, StoredMatrix):
                 jobs.append(_Job(_parts(source), partial(fill, place, form, source)))
