@@ -5,7 +5,8 @@ import pytest
 from adamk.artifact.graph import CARRIED, Op, Weight
 from adamk.errors import InputError
 from adamk.passes.fuse import fuse
-from tests.graphs import decoder, packed
+from adamk.passes.shard import shard
+from tests.graphs import decoder, mixture, packed
 
 
 def names(stages):
@@ -68,3 +69,46 @@ def test_a_norm_across_all_heads_is_refused_by_name():
     body = tuple(replace(op, weights=wide) if op.output == "self_attn.q_norm" else op for op in graph.body)
     with pytest.raises(InputError, match=r"`self_attn\.q_norm`"):
         fuse(replace(graph, body=body))
+
+
+def changed(graph, name, *ops):
+    """With `ops` in place of the body's op of that name."""
+    return replace(graph, body=tuple(new for op in graph.body for new in (ops if op.output == name else [op])))
+
+
+DENSE, MIXTURE = decoder(), mixture(decoder())
+SHARDED = shard(DENSE, 2)
+LAST_SUM = [op for op in SHARDED.body if op.kind == "all_reduce"][-1]
+NO_PLACE = {
+    "more experts than a tag numbers": (mixture(decoder(inner=64), experts=257), "2 of 257 experts; .* 32 of 256"),
+    "more choices than lanes": (mixture(decoder(inner=64), experts=40, top=33), "33 of 40 experts"),
+    "an expert narrower than a unit": (mixture(decoder(inner=96)), "has 96 columns; .* multiple of 64"),
+    "a packed expert inside a record": (packed(mixture(decoder(inner=192)), "int4/g64/sym/fp16"), "multiple of 128"),
+    "a norm across experts": (
+        changed(MIXTURE, "gate", Op("rms_norm", ("mlp.gate_proj",), "gate", 512, (Weight("gain", (512,)),))),
+        "Only elementwise ops on the experts' own results",
+    ),
+    "two sums after one matrix": (
+        changed(
+            SHARDED, LAST_SUM.output, replace(LAST_SUM, output="once"), replace(LAST_SUM, inputs=("once",))
+        ),
+        "room for one all_reduce",
+    ),
+    "sums over different ranks": (
+        changed(SHARDED, LAST_SUM.output, replace(LAST_SUM, attrs={"ranks": 4})), "over 2 ranks, and another op over 4"
+    ),
+    "a gather in a layer": (
+        changed(SHARDED, LAST_SUM.output, replace(LAST_SUM, kind="all_gather")), "gathers only the logits"
+    ),
+    "ranks that meet only at the end": (
+        replace(DENSE, epilogue=(*DENSE.epilogue, Op("all_gather", ("logits",), "all", 406, attrs={"ranks": 2}))),
+        "an all_reduce in each layer",
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", NO_PLACE)
+def test_experts_and_collectives_that_the_kernel_cannot_run_are_refused(case):
+    graph, message = NO_PLACE[case]
+    with pytest.raises(InputError, match=message):
+        fuse(graph)

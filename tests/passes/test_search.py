@@ -15,8 +15,9 @@ from adamk.passes.fuse import fuse
 from adamk.passes.search.costs import costs_for
 from adamk.passes.search.searcher import Searcher
 from adamk.passes.search.simulate import Simulation
+from adamk.passes.shard import shard
 from adamk.passes.smem import solve
-from tests.graphs import decoder, packed
+from tests.graphs import decoder, mixture, packed
 from tests.passes.shapes import CARDS, LLAMA_7B, QWEN3_SMALL, best, search, target
 
 
@@ -53,6 +54,31 @@ def test_the_timeline_keeps_its_edges_and_loads_run_ahead_of_hand_overs():
     assert load.start_ns < gather.start_ns
     assert events[-1].critical
     assert 2 < sum(event.critical for event in events) < len(events)
+
+
+MIXTRAL = mixture(decoder(4096, 14336, 32, 8, 128, 32, 32000), experts=8, top=2)
+
+
+def test_experts_load_only_after_their_route_which_is_then_critical():
+    (winner,) = search(MIXTRAL, target(MIXTRAL, "h200", context=128)).winners
+    events = [event for event in winner.timeline if event.layer == 1]
+    (route,) = (event for event in events if event.kind == "route")
+    loads = [event for event in events if event.kind == "load" and event.step.endswith(("up_proj", "down_proj"))]
+    assert loads[0].start_ns >= route.end_ns and route.critical
+    assert sum(load.size_bytes for load in loads) * 132 == pytest.approx(2 * 3 * 4096 * 14336 * 2, rel=0.03)
+
+
+@pytest.mark.parametrize(("batch", "row_by_row"), [(2, True), (8, False)])
+def test_a_batch_takes_all_experts_once_its_rows_would_take_more(batch, row_by_row):
+    steps = best(MIXTRAL, target(MIXTRAL, "h200", batch, context=128)).steps
+    assert [step.stage.row_by_row for step in steps if getattr(step.stage, "experts", None)] == [row_by_row] * 2
+
+
+def test_a_slower_link_between_ranks_is_predicted_to_cost_and_is_not_calibrated():
+    graph = shard(LLAMA_7B, 4)
+    fast, slow = (search(graph, target(graph, context=128, link_gb_s=rate)) for rate in (450, 8))
+    assert slow.winners[0].predicted_ms > 1.05 * fast.winners[0].predicted_ms
+    assert not fast.calibrated
 
 
 @pytest.mark.parametrize("card", ["l4", "l20", "a100", "h100", "h200"])

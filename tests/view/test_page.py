@@ -44,6 +44,16 @@ class Parsed(HTMLParser):
         self.text += data
 
 
+def test_the_page_names_the_cards_the_active_parameters_and_the_formats(plain):
+    model = replace(plain.plan.model, active_parameters=3_350_000_000, formats={"int4/g128/sym/fp16": 14})
+    deployment = replace(plain.record.deployment, gpu=replace(plain.gpu, count=4))
+
+    other = replace(plain, plan=replace(plain.plan, model=model), record=replace(plain.record, deployment=deployment))
+    for words in ("4 x NVIDIA L20", "3.35 billion parameters active", "14 matrices packed as int4/g128/sym/fp16"):
+        assert words in Parsed(render_page(other)).text
+        assert words not in Parsed(render_page(plain)).text
+
+
 def test_the_page_shows_every_variant(plain):
     page = Parsed(render_page(plain))
     assert [tag for tag, _ in page.tags].count("svg") == 4 * len(plain.plan.variants) >= 8

@@ -16,7 +16,7 @@ from adamk.view.perfetto import encode_trace, read_trace
 from adamk.view.schedules import Ring, Run, Schedule, Step, read_schedules
 from adamk.view.spread import Spread, step_times
 from adamk.view.trace import Subject, from_marks
-from tests.graphs import decoder
+from tests.graphs import decoder, mixture
 from tests.kernels.rig import Rig
 from tests.view.checks import assert_causal, assert_whole
 from tests.view.emulated import emulate
@@ -70,6 +70,17 @@ def test_each_range_of_contexts_leaves_the_marks_of_its_own_steps(monkeypatch):
         workload = random_workload(rig.graph, rig.cache, 1, context, 160)
         trace = record.sample(rig.kernel, workload, SUBJECT, schedule)
         assert_causal(assert_whole(json.loads(encode_trace(trace)), schedule), schedule)
+
+
+def test_rows_that_take_turns_at_experts_leave_one_steps_marks(monkeypatch):
+    monkeypatch.setattr(record, "WARM_STEPS", 0)
+    monkeypatch.setattr(record, "SAMPLES", 1)
+    rig = Rig(mixture(decoder(inner=64)), batch=3, max_context=32, trace=True, arrangement=0)
+    (built,) = rig.schedules
+    steps = tuple(Step(step_name(step), step.stage.section, step.bounds) for step in built.steps)
+    schedule = Schedule(3, built.context, built.layers, built.sms, Ring(0, 0), (), steps, ())
+    trace = record.sample(rig.kernel, random_workload(rig.graph, rig.cache, 2, 20, 32), SUBJECT, schedule)
+    assert_causal(assert_whole(json.loads(encode_trace(trace)), schedule), schedule)
 
 
 def test_the_traced_pipeline_is_the_default_one_but_for_the_flag():

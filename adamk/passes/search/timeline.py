@@ -50,6 +50,9 @@ def _critical_path(
     def cause(index: int) -> int | None:
         start, end = times[index]
         if nodes[index].kind == "load":
+            routes = [i for i in edges[index] if nodes[i].kind == "route"]
+            if routes and all(times[i][1] < times[routes[0]][1] for i in previous(index, ("load",), True)):
+                return routes[0]
             streaming = [i for i in previous(index, ("load",), True) if times[i][1] >= start]
             return streaming[0] if streaming else reuse.get(index)
         for i in edges[index]:
