@@ -43,14 +43,15 @@ def git_url(folder):
 
 
 def install(source, home):
-    """Makes an environment in `home`, and gives its folder of programs. pip must find every dependency there."""
+    """Makes an environment in `home`, and gives its folder of programs."""
     venv.create(home, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": home}))
     for borrowed in Path(sysconfig.get_path("purelib")).iterdir():
         if "adamk" not in borrowed.name:
             (packages / borrowed.name).symlink_to(borrowed)
     python = home / "bin" / "python"
-    run([python, "-m", "pip", "install", "--no-index", "--no-build-isolation", "--no-compile", source], home)
+    # Without --no-deps, pip could replace a borrowed package through its link.
+    run([python, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", source], home)
     where = run([python, "-c", "from adamk.presets import CONF; print(CONF)"], home)
     assert Path(where.strip()) == packages.resolve() / "adamk" / "conf"
     return home / "bin"
