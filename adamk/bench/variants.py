@@ -21,6 +21,7 @@ from adamk.bench.verify import LogitsCheck
 from adamk.runtime import Engine
 from adamk.runtime.batch import Row
 from adamk.runtime.decoders import Decoder
+from adamk.runtime.interpreter import Interpreter
 
 _TOKENS = 64
 """Decoded for each variant, over all of its rows."""
@@ -97,9 +98,10 @@ def _decode(engine: Engine, decoder: Decoder, case: Case, text: Sequence[int]) -
     width = -(-engine.artifact.max_context // cache.page_tokens)
     tables = [range(row * width, (row + 1) * width) for row in range(case.batch)]
     if prompt := text[: case.starts[-1]]:
-        engine.prefill.forward([Row(prompt, 0, tables[-1])])
+        prefill = engine.team or Interpreter(engine.graph, engine.weights, cache)
+        prefill.forward([Row(prompt, 0, tables[-1])])
         if engine.graph.route:
-            choices.append(engine.prefill.expert_choices())
+            choices.append(prefill.expert_choices())
     (engine.team or cache).fork(case.starts, width)  # Every row takes its prompt from the longest.
     steps = (
         [Row([text[start + step]], start + step, pages) for start, pages in zip(case.starts, tables, strict=True)]

@@ -104,8 +104,8 @@ def test_deploy_prints_the_commands_of_both_engines(plain, work, tmp_path, capsy
 
 def test_dump_has_a_folder_of_files_for_every_pass(plain, work):
     folders = sorted((work / "dump").iterdir())
-    assert [folder.name[:2] for folder in folders] == [f"{number:02}" for number in range(1, 11)]
-    assert (folders[0].name, folders[-1].name) == ("01-capture", "10-trtllm")
+    assert [folder.name[:2] for folder in folders] == [f"{number:02}" for number in range(1, 12)]
+    assert (folders[0].name, folders[-1].name) == ("01-capture", "11-trtllm")
     assert all(read_tree(folder) for folder in folders)
 
 

@@ -14,6 +14,7 @@ import adamk
 from adamk.bench.precision import distance
 from adamk.cli.main import main
 from adamk.errors import CheckError, InputError
+from adamk.runtime.ranks import collectives
 from adamk.runtime.ranks.rank import Rank
 from adamk.runtime.serving.api import NotServingError, Sampling
 from tests.checkpoint.samples import read, tensors, write_checkpoint, write_tokenizer
@@ -97,8 +98,12 @@ def test_the_server_answers_as_run_does_and_outlives_a_signal_to_its_ranks(halve
     assert service.failure is None and not is_running(pid)
 
 
-def test_a_follower_s_error_reaches_the_caller(halved):
+def test_a_follower_s_error_reaches_the_caller_and_a_backend_s_greeting_does_not(halved, monkeypatch, capfd):
+    gloo = collectives._gloo
+    monkeypatch.setattr(collectives, "_gloo", lambda *given: os.write(1, b"connected") and gloo(*given))
     engine = adamk.load(halved, "random", "cpu")
+    os.write(1, b"mine")
+    assert capfd.readouterr().out == "mine"
     engine.team.followers.send((Rank.reset.__name__, (99,), False))
     with pytest.raises(RuntimeError, match=r"(?s)Rank 1 \(cpu\) has failed.*KeyError: 99"):
         engine.generate([1])

@@ -1,8 +1,9 @@
 """All the ranks, as one prefill and one set of kernels. The leader alone schedules and samples."""
 
+import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -50,7 +51,8 @@ class Team:
 
     def join(self) -> None:
         self._store = host_store()
-        self.call(Rank.join, self._store.port)
+        with _printing_to_standard_error():
+            self.call(Rank.join, self._store.port)
 
     def room(self) -> tuple[int, int]:
         """As `room_for_cache`, on the rank that has the least."""
@@ -125,6 +127,18 @@ class _SharedKernel:
     def reset(self) -> None:
         self._team.call(Rank.settle)  # A rank that still ran would write into what another has cleared.
         self._team.call(Rank.reset, self._batch)
+
+
+@contextmanager
+def _printing_to_standard_error() -> Iterator[None]:
+    """As they connect, NCCL and some versions of gloo write to the standard output, which is the command's own."""
+    with ExitStack() as restoring:
+        with suppress(OSError):  # A daemon may have closed either.
+            saved = os.dup(1)
+            restoring.callback(os.close, saved)
+            restoring.callback(os.dup2, saved, 1)
+            os.dup2(2, 1)
+        yield
 
 
 def _disband(leader: Rank, followers: Followers) -> None:
