@@ -1,0 +1,152 @@
+"""What each release wrote opens, whole, in this one. Nothing here depends on today's kernels, search or timings.
+
+When one of these fails, mend the code, with a default or a migration. A release's folder is never edited.
+"""
+
+import json
+import re
+from dataclasses import asdict, fields
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+import adamk
+from adamk.artifact.encoding import encode
+from adamk.artifact.helpers import HELPERS
+from adamk.artifact.kernel import Arguments
+from adamk.artifact.sharding import SHARDING
+from adamk.artifact.store import open_artifact
+from adamk.artifact.trtllm import check_plugin
+from adamk.cli.main import main
+from adamk.compiler.runner import Runner
+from adamk.config.tuning import FORMAT_KEY, read_tuning
+from adamk.gitops.deploying import Source
+from adamk.gitops.inputs import Inputs
+from adamk.runtime.binding import bind
+from adamk.runtime.serving.helpers import read_helper_info
+from tests.artifact.samples import read_tree
+from tests.releases.samples import (
+    EXPORT,
+    FILE,
+    FORCED,
+    LOCK,
+    PROMPT,
+    RECORD,
+    RELEASES,
+    SHARDED,
+    device_layouts,
+    run,
+    tensor_digests,
+)
+
+PLACES = ("--repository", "registry.example.com/sample", "--image", "registry.example.com/adamk:1")
+
+
+@pytest.fixture
+def expected(release):
+    return json.loads(Path("expected.json").read_text())
+
+
+@pytest.fixture
+def artifact(release):
+    return open_artifact("artifact")
+
+
+def lost(written, read, where=""):
+    """The keys of `written` whose values are not in `read`, which may have more."""
+    if isinstance(written, dict) and isinstance(read, dict):
+        return [key for name in written for key in lost(written[name], read.get(name, ...), f"{where}.{name}")]
+    if isinstance(written, list) and isinstance(read, list) and len(written) == len(read):
+        return [key for pair in zip(written, read, strict=True) for key in lost(*pair, f"{where}[]")]
+    return [] if written == read else [where]
+
+
+def test_there_are_samples_of_this_release():
+    assert adamk.__version__ in [folder.name for folder in RELEASES], "Run `python -m tests.releases.write`."
+
+
+@pytest.mark.parametrize("folder", ["artifact", "sharded"])
+def test_every_value_of_an_artifact_is_read(release, folder):
+    artifact = open_artifact(folder)
+    for name, value in {
+        "adamk.json": artifact.record,
+        "plan.json": artifact.plan,
+        "graph.json": artifact.graph,
+        "model/config.json": artifact.model_config,
+        HELPERS: read_helper_info(artifact),
+        **({SHARDING: artifact.sharding} if folder == "sharded" else {}),
+    }.items():
+        assert lost(json.loads(artifact.read(name)), json.loads(encode(value))) == [], name
+    for kernel in artifact.kernels:
+        assert set(kernel.arguments) <= {field.name for field in fields(Arguments)}
+    assert Path(run("inspect", folder, "--html", "page.html")["html"]).stat().st_size > 0
+    assert main(["inspect", folder]) == 0
+
+
+def test_tensorrt_llm_may_still_import_its_shim(artifact):
+    check_plugin(artifact)
+
+
+def test_an_export_comes_out_as_it_went_in(release, tmp_path):
+    run("export", "artifact", "--out", tmp_path / EXPORT)
+    run("pull", tmp_path / EXPORT, "--out", tmp_path / "again")
+    assert read_tree(tmp_path / "again") == read_tree(release / "artifact")
+
+
+def test_the_artifact_gives_the_same_logits(artifact, expected):
+    logits = adamk.load(artifact, device="cpu").teacher_force(PROMPT, FORCED)[-1]
+    then = torch.tensor(expected["logits"])
+    assert (logits - then).norm() / then.norm() < 0.04  # CPUs differ in how they round bf16.
+
+
+def test_its_kernels_get_the_layouts_that_they_were_compiled_for(artifact, expected):
+    engine, attention = adamk.load(artifact, device="cpu"), artifact.graph.attention.attrs
+    assert tensor_digests(engine) == expected["tensors"]
+    assert lost(expected["layouts"], device_layouts()) == []
+    shape = (artifact.graph.layers, 2, attention["kv_heads"], artifact.page_tokens, attention["head_dim"])
+    pool = list(torch.zeros(shape, dtype=torch.bfloat16))
+    for kernel in artifact.kernels:
+        assert len(bind(kernel, artifact.graph, engine.weights, pool, pool).pointers) == len(kernel.pointers)
+
+
+def test_the_lock_is_current_and_rolls_out_its_artifact_without_a_build(artifact, expected, monkeypatch):
+    monkeypatch.setattr(Runner, "__init__", lambda *_: pytest.fail("a pass ran"))
+    source = Source.load([], Path(FILE))
+    assert source.lock.stale(Inputs.of_deployment(source.deployment, source.checkpoint())) == []
+    assert lost(yaml.load(Path(LOCK).read_text(), yaml.BaseLoader)["tools"], source.lock.tools) == []
+    for name in (FILE, LOCK):
+        assert run("render", name, *PLACES)["digest"] == expected["digest"]
+    assert not run("diff", LOCK, "artifact")["changed"]
+
+
+@pytest.mark.parametrize("override", ["slo.tpot_ms=30", "gpu.link_gb_s=1", "pipeline=traced"])
+def test_the_lock_still_notices_a_change(release, override):
+    source = Source.load([override], Path(FILE))
+    stale = source.lock.stale(Inputs.of_deployment(source.deployment, source.checkpoint()))
+    assert [change.key.partition(".")[0] for change in stale] == [re.match(r"\w+", override)[0]]
+
+
+def test_every_value_of_the_tuning_record_is_read(artifact):
+    written, record = yaml.safe_load(Path(RECORD).read_text()), read_tuning(Path(RECORD))
+    del written[FORMAT_KEY]
+    assert lost(written, json.loads(json.dumps(asdict(record)))) == []
+    assert artifact.record.deployment.search.record == record
+
+
+@pytest.mark.parametrize("pipeline", ["today's", "its own"])
+def test_the_tuning_record_gives_its_schedules(artifact, pipeline):
+    """An operator's pipeline file is a copy of the release's, and lacks any pass that came later."""
+    passes = json.dumps(artifact.record.deployment.pipeline)
+    plan = run("plan", "-f", FILE, *[f"pipeline.passes={passes}"] * (pipeline == "its own"))
+    tuned = [
+        {"batch": each.batch, "context": each.context, "choices": dict(each.choices)}
+        for each in read_tuning(Path(RECORD)).variants
+    ]
+    assert plan["calibrated"] and lost(tuned, plan["variants"]) == []
+
+
+def test_the_samples_hold_no_path(release):
+    for name in (FILE, LOCK, RECORD, EXPORT, SHARDED, "expected.json"):
+        assert not re.findall(rb"(?<![\w.>/-])/(?:tmp|home|root|work|usr|opt|var)/[!-~]*", Path(name).read_bytes())

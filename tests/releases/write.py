@@ -1,0 +1,88 @@
+"""Writes this release's samples, which every later release must open: `python -m tests.releases.write`.
+
+The tuning record's times come from a simulated card. A folder that has been released is never written again.
+"""
+
+import gzip
+import json
+import os
+import shutil
+import sys
+from contextlib import chdir
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import adamk
+from tests.checkpoint.samples import write_tokenizer
+from tests.models import FAMILIES, save_tiny
+from tests.releases.interface import interface
+from tests.releases.samples import (
+    EXPORT,
+    FILE,
+    FORCED,
+    INTERFACE,
+    LOCK,
+    PROMPT,
+    RECORD,
+    SHARDED,
+    device_layouts,
+    run,
+    tensor_digests,
+    tune,
+)
+from tests.server.harness import TEMPLATE
+
+_CONFIG = FAMILIES["llama3"] | {"intermediate_size": 128, "vocab_size": 272}
+_MIXTURE = _CONFIG | {
+    "model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "num_local_experts": 4, "num_experts_per_tok": 2,
+    "rope_scaling": None,
+}  # fmt: skip
+_ON_TWO_CARDS = ("gpu=l20", "gpu.count=2", "batch.max_context=64")
+# The pins leave the record's schedules far from the limits of shared memory, which move as kernels change.
+_DEPLOYMENT = f"""\
+name: sample
+version: 1.10
+model:
+  source: ./model
+  quantization_rules: [{{modules: [down_proj], quantization: w4a16}}]
+gpu: h100
+batch: {{sizes: [2], max_context: 64}}
+slo: {{tpot_ms: 25}}
+search: {{record: {RECORD}, pin: {{page_bytes: 8192, pages: 4}}}}
+bundle_weights: true
+"""
+
+
+def write_samples(folder):
+    """In the working folder, which is empty."""
+    write_tokenizer(save_tiny(Path("model"), _CONFIG), "bytes", chat_template=TEMPLATE)
+    Path(FILE).write_text(_DEPLOYMENT)
+    tune("-f", FILE, "--out", RECORD)
+    built = run("deploy", "-f", FILE)
+    run("export", built["path"], "--out", EXPORT)
+    run("export", run("deploy", f"model.architecture={json.dumps(_MIXTURE)}", *_ON_TWO_CARDS)["path"], "--out", SHARDED)
+    engine = adamk.load(built["path"], device="cpu")
+    logits = engine.teacher_force(PROMPT, FORCED)[-1]
+    expected = {
+        "digest": built["digest"],
+        "tensors": tensor_digests(engine),
+        "layouts": device_layouts(),
+        "logits": [round(value, 4) for value in logits.tolist()],
+    }
+    folder.mkdir()
+    for name in (FILE, LOCK, RECORD):
+        shutil.copy(name, folder)
+    for name in (EXPORT, SHARDED):
+        (folder / f"{name}.gz").write_bytes(gzip.compress(Path(name).read_bytes(), mtime=0))
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+    lines = sorted(interface(Path(built["path"])))
+    (folder / INTERFACE).write_text("".join(f"{line}\n" for line in lines))
+
+
+if __name__ == "__main__":
+    target = Path(__file__).resolve().with_name(adamk.__version__)
+    if target.exists():
+        sys.exit(f"{target} exists. Raise the version; or delete the folder, if it was never released.")
+    with TemporaryDirectory() as scratch, chdir(scratch):
+        os.environ["ADAMK_CACHE"] = os.path.join(scratch, "cache")
+        write_samples(target)
