@@ -56,6 +56,7 @@ LAYER = "{layer}"
 PACKED_COPY = ".packed"
 """Ends the name of a tied head that is packed, and so a copy of the embedding's table."""
 
+ELEMENTWISE = frozenset({"add", "gelu", "gelu_tanh", "mul", "scale", "silu", "tanh"})
 EXPERT_KINDS = frozenset({"expert_linear", "expert_sum"})
 MATRIX_KINDS = EXPERT_KINDS | {"linear"}
 """The ops whose first weight may be packed. A stack of experts is packed as one matrix of all their rows."""

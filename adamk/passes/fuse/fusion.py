@@ -9,7 +9,7 @@ its mean and bias, or for a norm that is added to the residual, so those start a
 from collections.abc import Sequence
 
 from adamk.artifact.formats import SLAB_ROWS
-from adamk.artifact.graph import CARRIED, EXPERT_KINDS, MATRIX_KINDS, Graph, Op
+from adamk.artifact.graph import CARRIED, ELEMENTWISE, EXPERT_KINDS, MATRIX_KINDS, Graph, Op
 from adamk.errors import InputError
 from adamk.ir.stages import (
     SECTIONS,
@@ -34,7 +34,6 @@ from adamk.passes.fuse.collectives import COLLECTIVES, check_collectives
 from adamk.passes.fuse.experts import experts_of, weighed
 from adamk.passes.fuse.slices import without_slices
 
-ELEMENTWISE = frozenset({"add", "gelu", "gelu_tanh", "mul", "scale", "silu", "tanh"})
 ON_HEADS = frozenset({"rms_norm", "rope", "scale"})
 COPY_COLUMNS = 8
 """Copies move multiples of 16 bytes."""

@@ -7,9 +7,8 @@ matrices take it, as with attention or an MLP. The residual stream and a router'
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from adamk.artifact.graph import CARRIED, MATRIX_KINDS, Op
+from adamk.artifact.graph import CARRIED, ELEMENTWISE, MATRIX_KINDS, Op
 
-ELEMENTWISE = frozenset({"add", "gelu", "gelu_tanh", "mul", "scale", "silu", "tanh"})
 _DIVISIBLE = ELEMENTWISE | MATRIX_KINDS | {"attention", "reorder", "rms_norm", "rope", "slice"}
 
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 from math import gcd
 
 from adamk.artifact.formats import RECORD_COLUMNS, WeightFormat
-from adamk.artifact.graph import EXPERT_KINDS, MATRIX_KINDS, Graph, Op, Weight
+from adamk.artifact.graph import ELEMENTWISE, EXPERT_KINDS, MATRIX_KINDS, Graph, Op, Weight
 from adamk.artifact.sharding import HEAD_PART, Cut, Sharding, Span
-from adamk.passes.shard.regions import ELEMENTWISE, Share, Uncuttable, shares_in
+from adamk.passes.shard.regions import Share, Uncuttable, shares_in
 
 _COLUMNS, _EXPERT_COLUMNS = 8, 64
 """What the kernel needs a matrix's columns to be a multiple of. Packed experts need whole records."""
