@@ -12,7 +12,8 @@ from adamk.artifact.formats import WeightFormat
 from adamk.artifact.quantised import own_copies, unquantised
 from adamk.errors import AdamkError, InputError
 from adamk.runtime import packing, streaming
-from adamk.runtime.loader import load, load_own_copies
+from adamk.runtime.loader import load
+from adamk.runtime.model import load_own_copies
 from adamk.runtime.quantising import quantise_packed
 from adamk.runtime.reference import Dequantised
 from adamk.runtime.weights import adopt_weights, load_weights, random_weights

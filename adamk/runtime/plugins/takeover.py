@@ -17,7 +17,7 @@ from adamk.artifact.graph import Graph
 from adamk.artifact.kernel import KernelInfo
 from adamk.errors import AdamkError, CheckError, DoesNotFitError, InputError
 from adamk.registry import obtain
-from adamk.runtime.loader import load_own_copies
+from adamk.runtime.model import load_own_copies
 from adamk.runtime.plugins.comparison import (
     Comparison,
     Trial,

@@ -10,7 +10,7 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.runtime.decoders import KernelDecoder
 from adamk.runtime.engine import Engine
-from adamk.runtime.loader import Model, model_of
+from adamk.runtime.model import Model, model_of
 from adamk.runtime.ranks.collectives import require_backend
 from adamk.runtime.ranks.cutting import parts_of
 from adamk.runtime.ranks.parts import WholeWeights

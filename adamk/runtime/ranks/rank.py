@@ -15,8 +15,8 @@ from adamk.runtime.cache import PagedCache, room_for_cache
 from adamk.runtime.decoders import Kernel
 from adamk.runtime.dtypes import torch_dtype
 from adamk.runtime.interpreter import Interpreter
-from adamk.runtime.loader import loading, usable_device
 from adamk.runtime.megakernel import Megakernel
+from adamk.runtime.model import loading, usable_device
 from adamk.runtime.ranks.collectives import Collectives, join_store
 from adamk.runtime.ranks.cutting import Part
 from adamk.runtime.ranks.parts import load_parts

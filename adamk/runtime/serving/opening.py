@@ -15,8 +15,8 @@ from adamk.registry import obtain
 from adamk.runtime.cache import PagedCache, room_for_cache
 from adamk.runtime.decoders import Kernel
 from adamk.runtime.interpreter import Interpreter
-from adamk.runtime.loader import Model, load_model, loading, usable_device
 from adamk.runtime.megakernel import Megakernel
+from adamk.runtime.model import Model, load_model, loading, usable_device
 from adamk.runtime.serving import admission
 from adamk.runtime.serving.api import Options, Service
 from adamk.runtime.serving.executor import Executor

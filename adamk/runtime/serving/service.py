@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from adamk.artifact.artifact import Artifact
 from adamk.errors import AdamkError, CheckError
-from adamk.runtime.loader import Model
+from adamk.runtime.model import Model
 from adamk.runtime.serving.api import (
     Event,
     NotServingError,

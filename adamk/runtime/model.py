@@ -1,0 +1,114 @@
+"""An artifact's weights, brought onto a device that has been checked for them."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from adamk.artifact.artifact import Artifact
+from adamk.artifact.quantised import own_copies
+from adamk.checkpoint.headers import FLOATS, StoredTensor
+from adamk.errors import DoesNotFitError
+from adamk.runtime.cache import PagedCache
+from adamk.runtime.dtypes import tensor_types, torch_dtype
+from adamk.runtime.sources import FoundWeights, TokenizerSource, find_weights
+from adamk.runtime.streaming import stream_weights
+from adamk.runtime.weights import adopt_weights, random_weights, usable
+
+
+@dataclass(frozen=True)
+class Model:
+    """An artifact with its weights on a device."""
+
+    artifact: Artifact
+    weights: Mapping[str, Tensor]
+    tokenizers: TokenizerSource
+    end_tokens: frozenset[int]
+    notes: tuple[str, ...]
+
+    def cache(self, pages: int) -> PagedCache:
+        weight = next(iter(self.weights.values()))
+        return PagedCache(self.artifact.graph, pages, self.artifact.page_tokens, weight.device, weight.dtype)
+
+
+@contextmanager
+def loading(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise DoesNotFitError(f"{device} ran out of memory while loading. Free some, and try again. {error}") from None
+
+
+def usable_device(artifact: Artifact, name: str, given: Mapping[str, Tensor]) -> torch.device:
+    if name == "cpu":
+        _check_host_memory(artifact)
+        return torch.device(name)
+    from adamk.runtime import host  # CUDA's bindings are imported only for a GPU.
+
+    device = host.select_device(name)
+    used = ((given.get(name), dtype) for name, (dtype, _) in tensor_types(artifact.graph).items())
+    resident = (tensor for tensor, dtype in used if isinstance(tensor, Tensor) and usable(tensor, device, dtype))
+    host.check_host(artifact, device, resident_bytes=sum(tensor.nbytes for tensor in resident))
+    return device
+
+
+def _check_host_memory(artifact: Artifact) -> None:
+    """The system would let the allocations through, and kill the process once they fill."""
+    needed = (artifact.plan.memory.weight_bytes + artifact.plan.memory.cache_bytes) * artifact.gpu.count
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > installed:
+        raise DoesNotFitError(
+            f"The weights and the KV cache take {needed / 2**30:.1f} GiB, and this machine has "
+            f"{installed / 2**30:.1f} GiB of memory. Use a larger machine, or build a smaller model, batch or context."
+        )
+
+
+def load_model(artifact: Artifact, given: str | Path | Mapping[str, Tensor] | None, device: torch.device) -> Model:
+    graph = artifact.graph
+    found = None
+    if isinstance(given, Mapping):
+        weights = adopt_weights(given, graph, device)
+    elif given == "random":
+        weights = random_weights(graph, device)
+    else:
+        found = find_weights(artifact, given)
+        weights = stream_weights(found.folder, found.tensors, graph, device, torch_dtype(graph.dtype))
+    return model_of(artifact, weights, found, is_random=not (found or isinstance(given, Mapping)))
+
+
+def model_of(artifact: Artifact, weights: Mapping[str, Tensor], found: FoundWeights | None, is_random: bool) -> Model:
+    """`found` is where the weights came from, if that is a checkpoint."""
+    notes = ["The weights are random, so the output means nothing."] * is_random
+    if found:
+        notes += [*found.notes, *_conversion_notes(found, artifact)]
+    if next(iter(weights.values())).device.type == "cpu":
+        notes.append("The megakernel is not in use: on the CPU, PyTorch runs the artifact's graph.")
+    end_tokens = frozenset({*artifact.end_tokens, *(found.end_tokens if found else ())})
+    return Model(artifact, weights, TokenizerSource(artifact, found), end_tokens, tuple(notes))
+
+
+def load_own_copies(artifact: Artifact, given: str | Path | None, device: torch.device) -> dict[str, Tensor]:
+    """Only the tensors that a plugin cannot borrow from its engine. `given` is a folder, found as for `adamk.load`."""
+    graph = artifact.graph
+    if not (names := own_copies(graph)):
+        return {}
+    found = find_weights(artifact, given)
+    with loading(device):
+        return stream_weights(found.folder, found.tensors, graph, device, torch_dtype(graph.dtype), set(names))
+
+
+def _conversion_notes(found: FoundWeights, artifact: Artifact) -> list[str]:
+    graph, notes = artifact.whole_graph, []
+    plain = {name: tensor for name, tensor in found.tensors.items() if isinstance(tensor, StoredTensor)}
+    stored, _ = FLOATS[max(plain.values(), key=lambda tensor: tensor.size).dtype]
+    if getattr(torch, stored) != torch_dtype(graph.dtype):
+        notes.append(f"The weights are stored in {stored} and run in {graph.dtype}, as the artifact was built.")
+    if labels := sorted({form.label for name, form in graph.formats().items() if name in plain}):
+        notes.append(
+            f"Weights were rounded to {' and '.join(labels)} as they loaded. `adamk verify` shows what that costs."
+        )
+    return notes
