@@ -13,7 +13,7 @@ from adamk.bench.prepare import prepare
 from adamk.bench.row import Row
 from adamk.bench.suite import Case
 from adamk.compiler import Progress
-from adamk.errors import AdamkError, DoesNotFitError
+from adamk.errors import AdamkError
 from adamk.runtime.host import check_host
 from adamk.spec import Deployment
 
@@ -28,7 +28,6 @@ class _Job:
     must: float | None = None
     aim: float | None = None
     lead: float | None = None
-    large: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,11 +50,13 @@ class Run:
         self.artifact(build_in_cache(deployment, self.progress), "random" if weights is None else weights, context)
 
     def suite(self, cases: Sequence[Case]) -> None:
-        deployments = [local_deployment(case.overrides, case.context, self.device) for case in cases]
-        jobs = [
-            _Job(case.name, deployment, case.context, case.must, case.aim, case.lead, case.large)
-            for case, deployment in zip(cases, deployments, strict=True)
-        ]
+        jobs = []
+        for case in cases:
+            deployment = local_deployment(case.overrides, case.context, self.device)
+            if deployment.gpu.memory_bytes < case.least_memory_gb * 10**9:
+                self.progress.note(f"{case.name} is skipped, as it needs a card of {case.least_memory_gb} GB or more.")
+            else:
+                jobs.append(_Job(case.name, deployment, case.context, case.must, case.aim, case.lead))
         self._side_by_side(jobs, "random", self.baselines)
 
     def ablation(self, overrides: Sequence[str], weights: str | None, context: int | None) -> None:
@@ -71,9 +72,6 @@ class Run:
         bench = Bench(self.device, baselines, self.progress)
         failures = []
         for job, artifact in zip(jobs, built, strict=True):
-            if job.large and isinstance(artifact, DoesNotFitError):
-                self.progress.note(f"{job.name} is skipped, as this card cannot hold it: {artifact}")
-                continue
             try:
                 if isinstance(artifact, AdamkError):
                     raise artifact

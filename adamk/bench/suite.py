@@ -19,8 +19,8 @@ class Case:
     aim: float | None = None
     lead: float | None = None
     """As in `Row`."""
-    large: bool = False
-    """Its targets are for an H200. A card that cannot hold it skips it."""
+    least_memory_gb: int = 0
+    """A card with less skips the row. Holding the model is not enough: the reference and the baseline need room too."""
 
 
 _L20_PATH = ("gpu.code_path=cp.async", "gpu.smem_bytes=101376")
@@ -46,7 +46,7 @@ _LLAMA_LIKE = (
 SUITE = (
     *_LLAMA_LIKE,
     Case("falcon7b", ("+model=falcon7b",), 512, 0.90, 0.96, lead=1),
-    Case("falcon40b", ("+model=falcon40b",), 512, 0.88, 0.96, lead=1, large=True),
+    Case("falcon40b", ("+model=falcon40b",), 512, 0.88, 0.96, lead=1, least_memory_gb=100),
     Case("gemma2-2b", ("+model=gemma2-2b",), 512, 0.85, 0.93, lead=1),
     Case("qwen3-30b-a3b", ("+model=qwen3-30b-a3b",), 512, 0.60, 0.80, lead=1),
 )

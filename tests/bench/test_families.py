@@ -20,7 +20,8 @@ from adamk.bench.variants import check_variants
 from adamk.bench.verify import check_logits, decoder_of
 from adamk.checkpoint.config import canonical_config
 from adamk.compiler import Progress
-from adamk.errors import CheckError, DoesNotFitError, InputError
+from adamk.config import load_deployment
+from adamk.errors import CheckError, InputError
 from adamk.runtime import twins
 from adamk.runtime.plugins.fit import Host, check_host
 from adamk.runtime.weights import random_weights
@@ -152,9 +153,18 @@ def test_a_mixtures_kernel_is_checked_and_timed_on_the_emulator():
     assert LocalCard(CPU, compile_emulated, EmulatedKernel).measure(trial, compile_emulated(trial), 40) > 0
 
 
-def test_a_suite_says_when_it_skips_a_model_that_the_card_cannot_hold(monkeypatch, known_rate):
-    monkeypatch.setattr(run, "prepare", lambda *_: [DoesNotFitError("It needs 79 GiB.")])
-    progress, notes = Progress(), []
+@pytest.mark.parametrize(("card", "built"), [("h100", []), ("h200", ["falcon40b"])])
+def test_a_suite_skips_falcon40b_with_a_note_where_only_its_weights_would_fit(card, built, monkeypatch, known_rate):
+    progress, notes, asked = Progress(), [], []
+    monkeypatch.setattr(run, "local_deployment", lambda words, *_: load_deployment([*words, f"+gpu={card}"]))
+    monkeypatch.setattr(run.Run, "_side_by_side", lambda _, jobs, *__: asked.extend(job.name for job in jobs))
     monkeypatch.setattr(type(progress), "note", lambda _, text: notes.append(text))
-    run.Run(CPU, False, progress, notes.append).suite([Case("huge", ("+model=smollm2",), 40, 0.5, large=True)])
-    assert notes == ["huge is skipped, as this card cannot hold it: It needs 79 GiB."]
+    run.Run(CPU, False, progress, notes.append).suite(select(["falcon40b"]))
+    assert asked == built
+    assert notes == ["falcon40b is skipped, as it needs a card of 100 GB or more."] * (not built)
+
+
+def test_a_suite_whose_rows_are_all_skipped_ends_quietly(known_rate):
+    rows, case = [], Case("huge", ("+model=smollm2",), 40, 0.5, least_memory_gb=999)
+    run.Run(CPU, False, Progress(), rows.append).suite([case])
+    assert not rows
