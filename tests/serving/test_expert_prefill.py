@@ -1,8 +1,12 @@
 """A mixture's prefill between the helper kernels, on the emulator."""
 
 import pytest
+import torch
 
 from adamk.artifact import helpers
+from adamk.runtime.batch import Row
+from adamk.runtime.routing import route_to
+from adamk.runtime.serving import prefill
 from tests.graphs import decoder, mixture, packed
 from tests.serving.helper_rig import PrefillRig, helpers_for
 
@@ -17,3 +21,15 @@ def test_prefill_matches_float32(graph, monkeypatch):
     kernels = helpers_for(graph, "cpu")
     assert {"route", "expert_linear", "expert_sum"} <= {step.kind for step in kernels.info.prefill.body}
     PrefillRig(graph, "cpu", kernels, 80).assert_matches([17, 3])
+
+
+def test_padding_is_routed_alike_whatever_fresh_memory_holds(monkeypatch):
+    graph = mixture(decoder(hidden=72, inner=64, head_dim=16, layers=1), experts=8, top=2)
+    rig, routes = PrefillRig(graph, "cpu", helpers_for(graph, "cpu"), 80), []
+    monkeypatch.setattr(prefill, "route_to", lambda *given: routes.append(route_to(*given)) or routes[-1])
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda self, shape: torch.randn(shape).to(self))
+    for _ in range(2):
+        rig.fused.forward([Row([5, 6, 7], 0, [0])])
+    first, second = routes
+    assert len(first) > 3
+    assert torch.equal(first, second)

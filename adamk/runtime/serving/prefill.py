@@ -160,7 +160,9 @@ class FusedPrefill:
             elif not step.entry:
                 outputs = [self._mixture(step, names, operands)]
             else:
-                outputs = [keys.new_empty((tokens, step.width)) for _ in step.outputs]
+                # Attention leaves padding unwritten. Routed, stale values would change the experts' rounding.
+                make = keys.new_zeros if step.kind == "attention" and self._graph.route else keys.new_empty
+                outputs = [make((tokens, step.width)) for _ in step.outputs]
                 blocks = step.blocks * (self._tile_groups(tokens) if step.kind == "attention" else tokens)
                 addresses = [tensor.data_ptr() for tensor in (*operands, *outputs)]
                 self._kernels[step.entry].launch(
