@@ -1,10 +1,10 @@
 """Experts as projections: the route's weights move from the sum over experts to the values that go into it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from adamk.artifact.formats import RECORD_COLUMNS
-from adamk.artifact.graph import Op
+from adamk.artifact.graph import ELEMENTWISE, Op
 from adamk.errors import InputError
 from adamk.ir.layout import LANES, UNIT_COLUMNS
 from adamk.ir.stages import WEIGH, Experts, layer_formats
@@ -13,7 +13,7 @@ MOST_EXPERTS = 256
 """An expert's number takes the place of a word's tag."""
 
 
-def weighed(ops: Sequence[Op], elementwise: Collection[str], chosen_only: bool) -> tuple[Op, ...]:
+def weighed(ops: Sequence[Op], chosen_only: bool) -> tuple[Op, ...]:
     """Unless `chosen_only`, the values between the experts' matrices grow to have a part for every expert."""
     widths: dict[str, int] = {}
     changed = []
@@ -24,7 +24,7 @@ def weighed(ops: Sequence[Op], elementwise: Collection[str], chosen_only: bool) 
         elif op.kind == "expert_sum" and (source := op.inputs[0]) in widths:
             changed.append(Op(WEIGH, (source,), f"{op.output}.weighed", widths[source]))
             op = replace(op, inputs=(changed[-1].output, *op.inputs[1:]))
-        elif op.kind in elementwise and widths.keys() >= set(op.inputs):
+        elif op.kind in ELEMENTWISE and widths.keys() >= set(op.inputs):
             widths[op.output] = widths[op.inputs[0]]
         elif op.kind == "expert_sum" or widths.keys() & op.inputs:
             raise InputError(

@@ -55,7 +55,7 @@ class _Fusion:
 
     def __init__(self, graph: Graph, section: Section, chosen_only: bool) -> None:
         self.section, self.chosen_only = section, chosen_only
-        self.ops = weighed(without_slices(getattr(graph, section)), ELEMENTWISE, chosen_only)
+        self.ops = weighed(without_slices(getattr(graph, section)), chosen_only)
         self.producers = {op.output: op for op in self.ops}
         self.fused: set[str] = set()
         self.links: dict[str, Link] = {}
