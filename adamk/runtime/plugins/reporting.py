@@ -10,9 +10,59 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from adamk.runtime.plugins.ledger import Ledger, Share
+
 log = logging.getLogger("adamk.plugin")
 
-_POLL_S = 0.1
+Report = Callable[[], Mapping[str, Any]]
+
+_POLL_S, _LOG_EVERY_S, _REPORT_EVERY_S = 0.1, 60, 1
+
+
+class Reporter:
+    """Says things once, or at a pace that a log can bear. The engine's thread and the watching one both use it."""
+
+    def __init__(self, engine: str, path: Path | None) -> None:
+        self._engine = engine
+        self._path = path
+        self._said: set[str] = set()
+        self._lock = threading.Lock()
+        self._logged = self._written = (time.monotonic(), Share(0, 0))
+        self._quiet_until = 0.0
+
+    def once(self, level: int, message: str) -> bool:
+        """Whether the message is new."""
+        if new := message not in self._said:
+            self._said.add(message)
+            log.log(level, message)
+        return new
+
+    def warn_if_not_finite(self, ledger: Ledger) -> None:
+        if (now := time.monotonic()) >= self._quiet_until and ledger.take_not_finite():
+            self._quiet_until = now + _LOG_EVERY_S
+            log.warning("A step's logits were not finite. That is expected only while %s warms up.", self._engine)
+
+    def follow(self, share: Share, report: Report, last: bool) -> None:
+        """Logs the share of steps and writes the report, each if the share has moved and its time has come."""
+        now = time.monotonic()
+        if share != self._logged[1] and (last or now - self._logged[0] >= _LOG_EVERY_S):
+            self._logged = now, share
+            log.info("adamk has run %s.", share)
+        if share != self._written[1] and (last or now - self._written[0] >= _REPORT_EVERY_S):
+            self._written = now, share
+            self.write(report)
+
+    def write(self, report: Report) -> None:
+        """A reader sees the old file or the new one. Serving goes on where it cannot be written."""
+        if not (path := self._path):
+            return
+        draft = path.with_name(f".{path.name}.{threading.get_native_id()}")
+        with self._lock:  # Taken before the report is, so that an older one never replaces a newer.
+            try:
+                draft.write_text(json.dumps(report(), indent=2) + "\n")
+                draft.replace(path)
+            except OSError as error:
+                log.warning("Cannot write the report %s: %s.", path, error.strerror)
 
 
 def show_log() -> None:
@@ -23,16 +73,6 @@ def show_log() -> None:
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s [adamk] %(message)s", "%m-%d %H:%M:%S"))
         log.addHandler(handler)
-
-
-def write_report(path: Path, report: Mapping[str, Any]) -> None:
-    """A reader sees the old file or the new one. Serving goes on where it cannot be written."""
-    draft = path.with_name(f".{path.name}.{threading.get_native_id()}")
-    try:
-        draft.write_text(json.dumps(report, indent=2) + "\n")
-        draft.replace(path)
-    except OSError as error:
-        log.warning("Cannot write the report %s: %s.", path, error.strerror)
 
 
 def watch(method: Callable[[bool], None]) -> None:

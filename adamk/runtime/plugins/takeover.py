@@ -1,66 +1,27 @@
 """The binding layer: an artifact's kernels on an engine's weights and KV pool, and the choice of path for a step."""
 
-import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from dataclasses import asdict
-from functools import partial
+from logging import ERROR, INFO, WARNING
 from math import isfinite
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from adamk.artifact.artifact import Artifact
-from adamk.artifact.graph import Graph
-from adamk.artifact.kernel import KernelInfo
-from adamk.errors import AdamkError, CheckError, DoesNotFitError, InputError
+from adamk.errors import AdamkError, CheckError, InputError
 from adamk.registry import obtain
 from adamk.runtime.model import load_own_copies
-from adamk.runtime.plugins.comparison import (
-    Comparison,
-    Trial,
-    compare,
-    rows_to_compare,
-    seeded_history,
-)
+from adamk.runtime.plugins.comparison import Comparison, Trial
 from adamk.runtime.plugins.fit import Host, check_host, check_pool
 from adamk.runtime.plugins.fused import as_the_engine_has_it, weight_views
-from adamk.runtime.plugins.interpreted import InterpretedKernel, interpret
+from adamk.runtime.plugins.kernel import Kernel, bind_kernel
 from adamk.runtime.plugins.ledger import Ledger, Share
 from adamk.runtime.plugins.pool import Pool, Step
-from adamk.runtime.plugins.reporting import log, show_log, watch, write_report
+from adamk.runtime.plugins.reporting import Reporter, log, show_log, watch
 from adamk.runtime.plugins.settings import Settings
-
-_LOG_EVERY_S, _REPORT_EVERY_S = 60, 1
-
-
-class Kernel(Protocol):
-    """What a plugin needs of a `Megakernel`."""
-
-    @property
-    def logits(self) -> Tensor: ...
-
-    @property
-    def next_tokens(self) -> Tensor: ...
-
-    @property
-    def fault(self) -> Tensor: ...
-
-    def step(
-        self, tokens: Tensor, lengths: Tensor, tables: Tensor, advance: bool = False, value_tables: Tensor | None = None
-    ) -> None: ...
-
-    def explain(self, word: int) -> str: ...
-
-
-def bind_kernel(artifact: Artifact, info: KernelInfo, weights: Mapping[str, Tensor], pool: Pool) -> Kernel:
-    if pool.device.type == "cpu":
-        return InterpretedKernel(info, artifact.graph, weights, pool)
-    from adamk.runtime.megakernel import Megakernel
-
-    return Megakernel(info, artifact.read(info.cubin), artifact.graph, weights, *pool.views())
+from adamk.runtime.plugins.trial import Network, run_trial
 
 
 class Takeover:
@@ -86,17 +47,14 @@ class Takeover:
         self.weights: Mapping[str, Tensor] = {}
         self.own: Mapping[str, Tensor] = {}
         """Those of the weights that are not the engine's."""
-        self._unpacked: tuple[Graph, Mapping[str, Tensor]] | None = None
+        self._unpacked: Network | None = None
         self._infos = {info.batch: info for info in sorted(self.artifact.kernels, key=lambda info: info.max_context)}
         self._ledger: Ledger | None = None
         self._pool: Pool | None = None
         self._kernels: dict[int, Kernel] = {}
         self._retired: list[Kernel] = []  # A captured graph may still launch them. They hold no pool.
         self._proven: set[int] = set()  # The batch sizes that matched the engine, on this pool.
-        self._said: set[str] = set()
-        self._lock = threading.Lock()
-        self._logged = self._reported = (time.monotonic(), Share(0, 0))
-        self._quiet_until = 0.0
+        self._reporter = Reporter(engine, settings.report)
 
     @classmethod
     def from_environment(cls, engine: str) -> "Takeover | None":
@@ -163,7 +121,7 @@ class Takeover:
         if pool == self._pool and rows in self._proven:
             return True
         if _capturing(pool.device):
-            self._say_once(log.warning, f"{self.engine} keeps batches of {rows}: it captured them with no warm-up.")
+            self._reporter.once(WARNING, f"{self.engine} keeps batches of {rows}: it captured them with no warm-up.")
             return False
         with self.declining(), torch.inference_mode():
             if pool != self._pool:
@@ -238,30 +196,13 @@ class Takeover:
     def _compare(self, trial: Trial, seeded: bool) -> bool:
         """False where the step has no row to compare. Raises on a mismatch."""
         assert self._pool is not None
-        step, kernel = trial.step, self._kernels[trial.step.rows]
+        step = trial.step
         if (longest := int(step.lengths.max())) > self.artifact.max_context:
             raise InputError(f"A row has {longest:,} tokens, and the artifact's context {self.artifact.max_context:,}.")
-        live, own = rows_to_compare(self._pool, step)
-        if not own:
+        ours = self.artifact.graph, self.weights
+        comparison = run_trial(trial, self._kernels[step.rows], self._pool, ours, self._unpacked, seeded)
+        if comparison is None:
             return False
-
-        def through_kernel() -> Tensor:
-            kernel.step(step.tokens, step.lengths, step.key_tables, value_tables=step.value_tables)
-            if word := int(kernel.fault):
-                raise CheckError(kernel.explain(word))
-            return kernel.logits
-
-        through_graph = partial(interpret, self.artifact.graph, self.weights, self._pool, step)
-        with seeded_history(self.artifact.graph, self.weights, self._pool, live) if seeded else nullcontext():
-            if self._unpacked is None:
-                comparison = compare(trial, through_kernel, live, own)
-            else:  # The two paths rightly differ by adamk's rounding, so each is held to the graph on its own weights.
-                comparison = compare(trial, partial(interpret, *self._unpacked, self._pool, step), live, own)
-                comparison = comparison.or_worse(compare(Trial(step, through_graph), through_kernel, live, own))
-            if comparison.doubtful:
-                with suppress(torch.OutOfMemoryError, DoesNotFitError):
-                    exact = Trial(step, partial(through_graph, float32=True))
-                    comparison = comparison.given_rounding(compare(exact, through_graph, live, own).logits)
         self.comparisons.append(comparison)
         self._write_report()
         if faults := comparison.faults:
@@ -278,8 +219,8 @@ class Takeover:
         what = "The megakernel" if on_gpu else "On the CPU the megakernel is not in use: in its place, the graph"
         mebibytes = sum(tensor.nbytes for tensor in self.own.values()) / 2**20
         copy = f", with a packed copy of its own of {mebibytes:,.0f} MiB" if self.own else ""
-        self._say_once(
-            log.info,
+        self._reporter.once(
+            INFO,
             f"{what} of {self.artifact.name} ({self.artifact.digest[:19]}) takes over {self.engine}'s decode-only "
             f"batches of {', '.join(map(str, sorted(self._infos)))}, with up to {self.artifact.max_context:,} tokens "
             f"a row, on the engine's weights and KV pages{copy}.",
@@ -296,33 +237,19 @@ class Takeover:
 
     def _attend(self, last: bool) -> None:
         """Runs on another thread."""
-        now, share = time.monotonic(), self.share
+        assert self._ledger is not None
         if failure := self._failure():
             self._tell_failure(failure)
-        elif self._ledger and now >= self._quiet_until and self._ledger.take_not_finite():
-            self._quiet_until = now + _LOG_EVERY_S
-            log.warning("A step's logits were not finite. That is expected only while %s warms up.", self.engine)
-        if share != self._logged[1] and (last or now - self._logged[0] >= _LOG_EVERY_S):
-            self._logged = now, share
-            log.info("adamk has run %s.", share)
-        if share != self._reported[1] and (last or now - self._reported[0] >= _REPORT_EVERY_S):
-            self._reported = now, share
-            self._write_report()
+        else:
+            self._reporter.warn_if_not_finite(self._ledger)
+        self._reporter.follow(self.share, self.report, last)
 
     def _tell_failure(self, failure: str) -> None:
-        if self._say_once(log.error, f"The engine must stop. {failure}"):
+        if self._reporter.once(ERROR, f"The engine must stop. {failure}"):
             self._write_report()
 
-    def _say_once(self, say: Callable[[str], None], message: str) -> bool:
-        if new := message not in self._said:
-            self._said.add(message)
-            say(message)
-        return new
-
     def _write_report(self) -> None:
-        if self.settings.report:
-            with self._lock:
-                write_report(self.settings.report, self.report())
+        self._reporter.write(self.report)
 
 
 def _capturing(device: torch.device) -> bool:
