@@ -9,6 +9,8 @@ from adamk.artifact.formats import WeightFormat
 from adamk.ir.stages import Stages
 
 LANES = 32
+COPY_COLUMNS = 8
+"""What a matrix's columns must be a multiple of, since copies move multiples of 16 bytes."""
 UNIT_COLUMNS = 64
 """The run of columns that one warp multiplies at a time."""
 GROUP_ROWS = 8

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from adamk.artifact.formats import SLAB_ROWS
 from adamk.artifact.graph import CARRIED, ELEMENTWISE, EXPERT_KINDS, MATRIX_KINDS, Graph, Op
 from adamk.errors import InputError
+from adamk.ir.layout import COPY_COLUMNS
 from adamk.ir.stages import (
     SECTIONS,
     WEIGH,
@@ -35,8 +36,6 @@ from adamk.passes.fuse.experts import experts_of, weighed
 from adamk.passes.fuse.slices import without_slices
 
 ON_HEADS = frozenset({"rms_norm", "rope", "scale"})
-COPY_COLUMNS = 8
-"""Copies move multiples of 16 bytes."""
 LARGEST_HEAD = 256
 
 

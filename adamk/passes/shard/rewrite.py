@@ -11,11 +11,8 @@ from math import gcd
 from adamk.artifact.formats import RECORD_COLUMNS, WeightFormat
 from adamk.artifact.graph import ELEMENTWISE, EXPERT_KINDS, MATRIX_KINDS, Graph, Op, Weight
 from adamk.artifact.sharding import HEAD_PART, Cut, Sharding, Span
-from adamk.ir.layout import UNIT_COLUMNS
+from adamk.ir.layout import COPY_COLUMNS, UNIT_COLUMNS
 from adamk.passes.shard.regions import Share, Uncuttable, shares_in
-
-_COLUMNS = 8
-"""What the kernel needs a matrix's columns to be a multiple of. Experts need whole units, or if packed, records."""
 
 
 def rewritten(graph: Graph, ranks: int) -> Sharding:
@@ -95,7 +92,7 @@ class _Narrowing:
                 # A rank's heads hold any number of each group's columns, which no packed format can describe.
                 matrix, undone = replace(matrix, formats=()), reorder.weights[0].name
         *rows, columns = matrix.shape
-        unit = _COLUMNS if op.kind not in EXPERT_KINDS else RECORD_COLUMNS if matrix.formats else UNIT_COLUMNS
+        unit = COPY_COLUMNS if op.kind not in EXPERT_KINDS else RECORD_COLUMNS if matrix.formats else UNIT_COLUMNS
         if columns % (ranks * unit):
             raise Uncuttable(
                 f"the {columns} columns of {matrix.name} do not divide into {ranks} multiples of {unit}, "
