@@ -1,22 +1,18 @@
-"""A graph's weights on a device: from a checkpoint, from the caller's tensors, or made up."""
+"""A graph's weights on a device, where there is no checkpoint: the caller's tensors, or made-up ones."""
 
 import zlib
 from collections.abc import Collection, Mapping
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from adamk.artifact.graph import PACKED_COPY, Graph
-from adamk.checkpoint.accounting import find_tensors
 from adamk.checkpoint.files import some
-from adamk.checkpoint.folder import Folder
 from adamk.errors import InputError
 from adamk.runtime.binding import COPY_ALIGNMENT
 from adamk.runtime.dtypes import tensor_types, torch_dtype
 from adamk.runtime.quantising import quantise_packed
 from adamk.runtime.stacking import stacked, take_experts
-from adamk.runtime.streaming import stream_weights
 
 _DENSE = torch.contiguous_format
 
@@ -53,15 +49,6 @@ def random_weights(
         return quantise_packed(tensor, formats[name]) if name in formats else tensor
 
     return {name: draw(name, shape) for name, shape in graph.tensors().items() if names is None or name in names}
-
-
-def load_weights(
-    folder: str | Path, graph: Graph, device: torch.device | str, dtype: torch.dtype | None = None
-) -> dict[str, Tensor]:
-    """Checks a checkpoint folder against the graph, and reads it. `dtype` defaults to the graph's."""
-    files = Folder(Path(folder))
-    stored = find_tensors(graph, files)
-    return stream_weights(files, stored, graph, torch.device(device), dtype or torch_dtype(graph.dtype))
 
 
 def adopt_weights(given: Mapping[str, Tensor], graph: Graph, device: torch.device) -> dict[str, Tensor]:

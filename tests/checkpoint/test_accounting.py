@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from adamk.errors import InputError
-from adamk.runtime.weights import load_weights
 from tests.checkpoint.samples import GRAPH, HEAD, TABLE, TIED, read, tensors, write_checkpoint
+from tests.loading import load_weights
 
 UP = "model.layers.1.mlp.up_proj"
 

@@ -14,10 +14,10 @@ from adamk.cli.main import main
 from adamk.errors import CheckError, UnavailableError
 from adamk.passes.capture.steps import capture
 from adamk.runtime.sources import find_weights
-from adamk.runtime.weights import load_weights
 from tests.checkpoint.mock_hub import HUB_ID, serving
 from tests.checkpoint.samples import GRAPH, read, write_checkpoint
 from tests.compiler.test_builds import TARGET
+from tests.loading import load_weights
 from tests.quantised import write_awq, write_gptq
 from tests.runtime.gptqmodel.make import HERE
 from tests.runtime.samples import write_artifact

@@ -8,8 +8,9 @@ from adamk.runtime import reading
 from adamk.runtime.ranks import parts
 from adamk.runtime.ranks.cutting import cut_weights
 from adamk.runtime.sources import find_weights
-from adamk.runtime.weights import load_weights, random_weights
+from adamk.runtime.weights import random_weights
 from tests.checkpoint.samples import GRAPH, TIED, read, tensors, write_checkpoint
+from tests.loading import load_weights
 from tests.quantised import write_awq, write_gptq
 from tests.ranks.samples import CPU
 from tests.runtime.samples import write_artifact

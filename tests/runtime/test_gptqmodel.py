@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from adamk.runtime.reference import Dequantised
-from adamk.runtime.weights import load_weights
 from tests.checkpoint.samples import read
 from tests.graphs import decoder
+from tests.loading import load_weights
 from tests.runtime.gptqmodel.make import HERE, digest
 from tests.runtime.test_weights import DEVICES
 

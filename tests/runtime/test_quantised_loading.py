@@ -16,10 +16,11 @@ from adamk.runtime.loader import load
 from adamk.runtime.model import load_own_copies
 from adamk.runtime.quantising import quantise_packed
 from adamk.runtime.reference import Dequantised
-from adamk.runtime.weights import adopt_weights, load_weights, random_weights
+from adamk.runtime.weights import adopt_weights, random_weights
 from adamk.spec import QuantizationRule
 from tests.checkpoint.samples import GRAPH, HEAD, TABLE, TIED, VOCABULARY, read, tensors, write_checkpoint
 from tests.graphs import decoder
+from tests.loading import load_weights
 from tests.quantised import write_awq, write_gptq
 from tests.runtime.samples import write_artifact
 from tests.runtime.test_weights import DEVICES

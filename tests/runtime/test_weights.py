@@ -13,9 +13,10 @@ from adamk.runtime import reading
 from adamk.runtime.batch import Row
 from adamk.runtime.cache import PagedCache
 from adamk.runtime.interpreter import Interpreter
-from adamk.runtime.weights import adopt_weights, load_weights, random_weights
+from adamk.runtime.weights import adopt_weights, random_weights
 from tests.checkpoint.samples import GRAPH, HEAD, TABLE, TIED, tensors, write_checkpoint
 from tests.graphs import decoder
+from tests.loading import load_weights
 
 CPU = torch.device("cpu")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -60,7 +61,7 @@ def test_loading_keeps_no_second_copy(tmp_path, name):
         tmp_path, {name: torch.zeros(shape, dtype=torch.bfloat16) for name, shape in graph.tensors().items()}
     )
     code = (
-        "import re, sys; from adamk.runtime.weights import load_weights; "
+        "import re, sys; from tests.loading import load_weights; "
         f"from tests.runtime.test_weights import {name} as graph;"
         "peak = lambda: int(re.search(r'VmHWM:\\s+(\\d+)', open('/proc/self/status').read())[1]) * 1024;"
         "before = peak(); load_weights(sys.argv[1], graph, 'cpu'); print(peak() - before)"

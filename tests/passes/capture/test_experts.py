@@ -12,7 +12,8 @@ from adamk.passes.capture.steps import capture
 from adamk.runtime.batch import Row
 from adamk.runtime.cache import PagedCache
 from adamk.runtime.interpreter import Interpreter
-from adamk.runtime.weights import adopt_weights, load_weights
+from adamk.runtime.weights import adopt_weights
+from tests.loading import load_weights
 from tests.models import MIXTURES, OTHER_FAMILIES, save_tiny, tiny_model
 from tests.passes.capture.harness import capture_config
 
