@@ -19,6 +19,7 @@ from adamk.ir.choices import CHOICES
 from adamk.presets import CONF
 from adamk.runtime.server.schema import ChatBody, CompletionBody
 from tests.registry.mock import serving
+from tests.releases import measured
 from tests.releases.samples import FILE, LOCK, run, tune
 from tests.server.harness import running
 
@@ -185,7 +186,7 @@ def _results(artifact):
             "bench": run("bench", artifact, "--context", 16, "--no-baseline", *cpu),
             "tune": tune("-f", FILE, "--out", "again.tuning.yaml"),
         }
-    for command, result in results.items():
+    for command, result in (*results.items(), *measured.results(artifact)):
         yield from _json(f"json {command}", result)
 
 
