@@ -1,4 +1,4 @@
-"""docs/configuration.md against the code."""
+"""docs/configuration.md and docs/presets.md against the code."""
 
 import re
 import shlex
@@ -8,7 +8,8 @@ from adamk.config import gpu_presets, load_deployment, model_presets
 from adamk.config.cards import SMEM_BYTES
 from adamk.config.schema import SECTIONS
 
-PAGE = (Path(__file__).resolve().parents[2] / "docs" / "configuration.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).resolve().parents[2] / "docs"
+PAGE = "".join((DOCS / name).read_text(encoding="utf-8") for name in ("configuration.md", "presets.md"))
 
 
 def test_the_examples_load():

@@ -95,10 +95,10 @@ def test_bypassed_ops_are_dropped_with_their_weights():
 
 
 def test_the_manuals_pass_halves_the_logits():
-    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
     example = {}
     exec(manual.split("```python")[1].split("```")[0], example)
-    last = example["HalveLogits"]().run(OpGraph.from_graph(decoder())).graph.epilogue[-1]
+    last = example["ScaleLogits"](0.5).run(OpGraph.from_graph(decoder())).graph.epilogue[-1]
     assert last == Op("scale", ("logits",), "scale", 203, attrs={"factor": 0.5})
 
 

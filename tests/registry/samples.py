@@ -53,7 +53,7 @@ def need(*programs):
     """ADAMK_TEST_NEED_PROGRAMS=1 makes a missing one a failure, as in CI."""
     if missing := [program for program in programs if not shutil.which(program)]:
         stop = pytest.fail if os.environ.get("ADAMK_TEST_NEED_PROGRAMS") else pytest.skip
-        stop(f"needs {' and '.join(missing)} on the PATH; see docs/registry.md")
+        stop(f"needs {' and '.join(missing)} on the PATH; see docs/testing.md")
 
 
 def run(program, *words, succeeds=True):

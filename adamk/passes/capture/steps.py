@@ -34,7 +34,7 @@ def capture(config: Mapping[str, Any], dtype: DType, max_context: int = 1) -> Gr
         raise InputError(
             f"config.json: model_type {config.get('model_type')!r} cannot be compiled: {error}\n"
             "adamk compiles decoders built like Llama, Mistral, Mixtral, Qwen, Granite, Phi-3, Falcon and Gemma; "
-            "docs/models.md lists what it supports and how to add an op."
+            "docs/models.md lists what it supports, and docs/extending.md shows how to add an op."
         ) from error
 
 
