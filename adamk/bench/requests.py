@@ -10,8 +10,8 @@ from adamk.errors import CheckError, InputError
 from adamk.runtime import Engine
 from adamk.runtime.batch import Row
 from adamk.runtime.decoders import NOT_FINITE, Decoder, greedy
+from adamk.runtime.helpers import load_helpers
 from adamk.runtime.serving.api import Options
-from adamk.runtime.serving.helpers import load_helpers
 from adamk.runtime.serving.prefill import open_prefill
 
 _SECONDS = 20

@@ -25,7 +25,7 @@ from adamk.config.tuning import FORMAT_KEY, read_tuning
 from adamk.gitops.deploying import Source
 from adamk.gitops.inputs import Inputs
 from adamk.runtime.binding import bind
-from adamk.runtime.serving.helpers import read_helper_info
+from adamk.runtime.helpers import read_helper_info
 from tests.artifact.samples import read_tree
 from tests.releases.samples import (
     EXPORT,

@@ -11,9 +11,9 @@ from adamk.passes.helpers.build import generate
 from adamk.runtime.batch import Row
 from adamk.runtime.cache import PagedCache
 from adamk.runtime.dtypes import torch_dtype
+from adamk.runtime.helpers import Helpers
 from adamk.runtime.interpreter import Interpreter
 from adamk.runtime.packing import Quantised, dequantise, pack
-from adamk.runtime.serving.helpers import Helpers
 from adamk.runtime.serving.job import Job, Order
 from adamk.runtime.serving.prefill import FusedPrefill
 from adamk.runtime.serving.products import Products

@@ -11,7 +11,7 @@ from adamk.artifact.helpers import HELPERS_CUBIN, unpack_scratch_bytes
 from adamk.artifact.store import open_artifact
 from adamk.passes.helpers import Helpers
 from adamk.passes.helpers.build import generate
-from adamk.runtime.serving.helpers import read_helper_info
+from adamk.runtime.helpers import read_helper_info
 from adamk.runtime.serving.prefill import buckets_up_to
 from tests.artifact.samples import sample_bundle, write_sample
 from tests.graphs import decoder

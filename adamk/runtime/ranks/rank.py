@@ -14,13 +14,13 @@ from adamk.runtime.batch import Row
 from adamk.runtime.cache import PagedCache, room_for_cache
 from adamk.runtime.decoders import Kernel
 from adamk.runtime.dtypes import torch_dtype
+from adamk.runtime.helpers import load_helpers
 from adamk.runtime.interpreter import Interpreter
 from adamk.runtime.megakernel import Megakernel
 from adamk.runtime.model import loading, usable_device
 from adamk.runtime.ranks.collectives import Collectives, join_store
 from adamk.runtime.ranks.cutting import Part
 from adamk.runtime.ranks.parts import load_parts
-from adamk.runtime.serving.helpers import load_helpers
 from adamk.runtime.serving.interpreted import InterpretedKernel
 from adamk.runtime.serving.prefill import open_prefill
 from adamk.runtime.sources import FoundWeights

@@ -14,13 +14,13 @@ from adamk.errors import DoesNotFitError, InputError
 from adamk.registry import obtain
 from adamk.runtime.cache import PagedCache, room_for_cache
 from adamk.runtime.decoders import Kernel
+from adamk.runtime.helpers import Helpers, load_helpers
 from adamk.runtime.interpreter import Interpreter
 from adamk.runtime.megakernel import Megakernel
 from adamk.runtime.model import Model, load_model, loading, usable_device
 from adamk.runtime.serving import admission
 from adamk.runtime.serving.api import Options, Service
 from adamk.runtime.serving.executor import Executor
-from adamk.runtime.serving.helpers import Helpers, load_helpers
 from adamk.runtime.serving.interpreted import InterpretedKernel
 from adamk.runtime.serving.pages import PagePool
 from adamk.runtime.serving.prefill import open_prefill

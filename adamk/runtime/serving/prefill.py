@@ -19,10 +19,10 @@ from adamk.artifact.helpers import TILE_TOKENS, Step, Tile
 from adamk.runtime.batch import Row
 from adamk.runtime.cache import PagedCache
 from adamk.runtime.experts import expert_linear, expert_sum
+from adamk.runtime.helpers import Helpers
 from adamk.runtime.interpreter import Collectives, Interpreter
 from adamk.runtime.routing import highest, route_to
 from adamk.runtime.serving.capture import Run, captured
-from adamk.runtime.serving.helpers import Helpers
 from adamk.runtime.serving.products import Products
 from adamk.runtime.serving.transfer import upload_into
 

@@ -15,7 +15,7 @@ from adamk.artifact.helpers import (
 )
 from adamk.runtime.dtypes import torch_dtype
 from adamk.runtime.experts import PackedStack, Stack
-from adamk.runtime.serving.helpers import Helpers
+from adamk.runtime.helpers import Helpers
 
 _LANES = 32
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from adamk.artifact.helpers import SamplerArguments, Settings
 from adamk.runtime.decoders import NOT_FINITE
+from adamk.runtime.helpers import Helpers
 from adamk.runtime.serving import draw
 from adamk.runtime.serving.api import Sampling
-from adamk.runtime.serving.helpers import Helpers
 from adamk.runtime.serving.job import Job, Order
 from adamk.runtime.serving.transfer import upload
 from adamk.runtime.serving.tree import PrefixTree
