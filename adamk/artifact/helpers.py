@@ -15,6 +15,8 @@ HELPERS_CUBIN = "helpers/helpers.cubin"
 
 TILE_TOKENS = 16
 """The queries that one warp attends for."""
+LEDGER_THREADS = 32
+STOPPED = "adamk stopped the engine, because a megakernel step failed or its logits are not finite."
 _PIECE_BYTES, _PIECE_STEP = 128 << 20, 256
 
 StepKind = Literal[
@@ -143,11 +145,34 @@ class SamplerInfo:
     smem_bytes: int
 
 
+class LedgerArguments(NamedTuple):
+    """One warp tells the host of a plugin's step. After a failed one it ends the CUDA context, saying `STOPPED`."""
+
+    fault: int
+    next_tokens: int
+    """The megakernel's."""
+    rows: int
+    finite: int
+    """Whether logits that are not finite fail the step."""
+    steps: int
+    """An int64 count on the device."""
+    host_steps: int
+    """Its copy. This word and the int32 ones below are in pinned memory."""
+    host_fault: int
+    """Gets a fault."""
+    host_sound: int
+    """Gets 0 if the logits fail a step that has no fault."""
+    host_lowest: int
+    """Without `finite`, each row's word gets -1 if its token is."""
+
+
 @dataclass(frozen=True)
 class HelperInfo:
     sampler: SamplerInfo
     prefill: Prefill | None
     """None where the graph has an op that no helper covers."""
+    ledger: str | None = None
+    """The entry that takes `LedgerArguments`."""
 
 
 def unpack_scratch_bytes(graph: Graph) -> int:

@@ -266,6 +266,11 @@ DEV u64 load_key_from_peer(u64 address) {
 
 DEV void fence_for_peers() { __threadfence_system(); }
 
+// ---- failure ----
+
+// A failed assertion: the message is printed, and nothing that is queued behind this kernel runs.
+DEV void end_context(const char* message) { __assertfail(message, "adamk", 0, "", 1); }
+
 // ---- time ----
 
 DEV void sleep_ns(u32 ns) { __nanosleep(ns); }

@@ -200,6 +200,8 @@ DEV void store_key_to_peer(u64 address, u64 key) { send(address, key); }
 DEV u64 load_key_from_peer(u64 address) { return machine::poll(), global<u64>(address); }
 DEV void fence_for_peers() { machine::deliver(*current->block->link); }
 
+DEV void end_context(const char* message) { std::fprintf(stderr, "%s\n", message); }
+
 DEV void sleep_ns(u32) { machine::poll(); }
 DEV u32 cycles() { return machine::poll(), machine::rounds * 500; }
 DEV u32 nanoseconds() { return machine::rounds * 100; }

@@ -33,6 +33,7 @@ from tests.emulator import EmulatedKernel, compile_for_host
 from tests.kernels.rig import card, schedules_of
 from tests.models import FAMILIES, save_tiny
 from tests.quantised import write_gptq
+from tests.serving.helper_rig import helpers_for
 from tests.trtllm import samples
 
 SIZES = (1, 4)
@@ -87,6 +88,7 @@ def built(request, tmp_path_factory):
         return
     sample = samples.build(folder, "qwen3", SIZES, max_context=48)
     graph = sample.artifact.graph
+    helpers = helpers_for(graph, "cpu")
 
     @cache
     def compiled(batch):
@@ -100,6 +102,7 @@ def built(request, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(takeover, "bind_kernel", emulated)
+        patch.setattr(takeover, "load_helpers", lambda *_: helpers)
         yield Built(sample.artifact, sample.checkpoint, "cpu", (16, 32))
 
 

@@ -1,4 +1,4 @@
-"""The small kernels that serving runs around the megakernel: the fused parts of prefill, and the sampler."""
+"""The small kernels that run around the megakernel: the fused parts of prefill, the sampler, the plugins' ledger."""
 
 from adamk.passes.helpers.build import Helpers
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from adamk.artifact.helpers import LEDGER_THREADS, STOPPED, LedgerArguments
+from adamk.runtime.helpers import Helpers
 from adamk.runtime.plugins.pool import borrow
 
 _KERNEL_STEPS, _ENGINE_STEPS, _FAULT, _SOUND, _LOWEST_BY_ROW = range(5)
-_STOPPED = "adamk stopped the engine, because a megakernel step failed or its logits are not finite."
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,14 @@ class Ledger:
     """Words in pinned host memory, which the device writes as part of each step, and so of each CUDA graph.
 
     Reading them calls no CUDA: it is safe during a capture, and still works once a failed assertion has ended the
-    context.
+    context. A helper kernel writes a megakernel step's words in one launch; without `helpers`, PyTorch takes four.
     """
 
-    def __init__(self, device: torch.device, rows: int) -> None:
+    def __init__(self, device: torch.device, rows: int, helpers: Helpers | None = None) -> None:
         self._on_gpu = device.type == "cuda"
+        self._helper = helpers.load(helpers.info.ledger, 0) if helpers and helpers.info.ledger else None
         with torch.inference_mode(False):
+            self._steps = torch.zeros((), dtype=torch.int64, device=device)
             counts = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=self._on_gpu)
             status = torch.zeros(2 + rows, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu)
         status[1] = 1
@@ -49,6 +52,20 @@ class Ledger:
 
         The kernel gives the token -1 for either.
         """
+        if self._helper:
+            arguments = LedgerArguments(
+                fault=fault.data_ptr(),
+                next_tokens=next_tokens.data_ptr(),
+                rows=len(next_tokens),
+                finite=finite,
+                steps=self._steps.data_ptr(),
+                host_steps=self._device[_KERNEL_STEPS].data_ptr(),
+                host_fault=self._device[_FAULT].data_ptr(),
+                host_sound=self._device[_SOUND].data_ptr(),
+                host_lowest=self._device[_LOWEST_BY_ROW].data_ptr(),
+            )
+            self._helper.launch(1, LEDGER_THREADS, arguments)
+            return
         self._device[_KERNEL_STEPS].add_(1)
         torch.add(fault, 0, out=self._device[_FAULT])  # A kernel, which a graph starts sooner than a copy.
         if finite:
@@ -59,7 +76,7 @@ class Ledger:
             torch.minimum(lowest, next_tokens, out=lowest)
             sound = fault == 0
         if self._on_gpu:
-            torch._assert_async(sound, _STOPPED)
+            torch._assert_async(sound, STOPPED)
 
     def take_not_finite(self) -> bool:
         """Whether a step has let such logits pass since the last call."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from adamk.errors import AdamkError, CheckError, InputError
 from adamk.registry import obtain
+from adamk.runtime.helpers import load_helpers
 from adamk.runtime.model import load_own_copies
 from adamk.runtime.plugins.comparison import Comparison, Trial
 from adamk.runtime.plugins.fit import Host, check_host, check_pool
@@ -82,7 +83,7 @@ class Takeover:
             self.weights = weight_views(self.artifact.graph, parameters, self.own)
             self._unpacked = as_the_engine_has_it(self.artifact.graph, self.weights, parameters)
             if self._ledger is None:
-                self._ledger = Ledger(host.device, max(self._infos))
+                self._ledger = Ledger(host.device, max(self._infos), load_helpers(self.artifact, host.device))
                 watch(self._attend)
             self._write_report()
 

@@ -1,0 +1,59 @@
+"""The ledger's helper kernel, on the emulator and on a GPU, beside its PyTorch twin."""
+
+from functools import cache
+from random import Random
+
+import pytest
+import torch
+
+from adamk.artifact.helpers import STOPPED
+from adamk.runtime.plugins.ledger import Ledger, Share
+from tests.graphs import decoder
+from tests.serving.helper_rig import helpers_for
+
+ROWS = 16
+
+
+@cache
+def helpers(device):
+    return helpers_for(decoder(layers=1), device)
+
+
+def ledger_on(device, fused):
+    return Ledger(torch.device(device), ROWS, helpers(device) if fused else None)
+
+
+def count(ledger, tokens, fault=0, finite=True, device="cpu"):
+    """A -1 lies just past the rows."""
+    words = torch.tensor([fault, *tokens, -1], dtype=torch.int32, device=device)
+    ledger.count_kernel_step(words[0], words[1:-1], finite)
+    torch.get_device_module(device).synchronize()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_steps_are_counted_and_logits_that_may_pass_are_noticed(device, fused, capfd):
+    ledger, random, engine_steps = ledger_on(device, fused), Random(0), 0
+    for step in range(1, 41):
+        finite = random.random() < 0.5
+        tokens = random.choices([0, 7, 2**31 - 1] if finite else [-1, *range(15)], k=random.randint(1, ROWS))
+        count(ledger, tokens, finite=finite, device=device)
+        assert ledger.share == Share(step, engine_steps) and not ledger.failed
+        assert ledger.take_not_finite() == (-1 in tokens)
+        if step % 3 == 0:
+            ledger.count_engine_step()
+            engine_steps += 1
+    assert STOPPED not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "fault", "finite"),
+    [([-1], 0, True), ([*range(15), -1], 0, True), ([-1, -1], 5 << 22, True), ([-1], -(2**31) + 3, False)],
+)
+def test_a_failed_step_is_told_and_ends_the_context(tokens, fault, finite, fused, capfd):
+    """On a GPU that takes a process of its own, in tests/gpu/test_plugins.py."""
+    ledger = ledger_on("cpu", fused)
+    count(ledger, tokens, fault, finite)
+    assert ledger.failed and ledger.fault == fault and ledger.share == Share(1, 0)
+    assert (STOPPED in capfd.readouterr().err) == fused
