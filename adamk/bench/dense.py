@@ -34,7 +34,8 @@ def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
         return F.layer_norm(x, (op.width,), operands[0], operands[1] if operands[1:] else None, op.attrs["eps"])
     if op.kind == "slice":
         start, run, stride = (op.attrs[name] for name in ("start", "run", "stride"))
-        return torch.cat([x[:, start + i * stride : start + i * stride + run] for i in range(op.width // run)], 1)
+        # Of a `cat` of the runs, the compiler may make a launch for each.
+        return x[:, start:].unfold(1, run, stride)[:, : op.width // run].flatten(1)
     if op.kind == "rope":
         return _rope(x, *operands)
     if op.kind == "attention":
