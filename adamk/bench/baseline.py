@@ -99,12 +99,12 @@ def time_baselines(
         name = " + ".join([*products, kind])
         try:
             times.append(BaselineTime(name, *_time(model, options, device, expected)))
-        except RuntimeError as error:  # the base of PyTorch's own errors, its compiler's and a full card's among them
+        except Exception as error:  # Triton's errors, and some of the compiler's, are no RuntimeError
             failures.append(failure(f"the {name}", error))
     return Baselines(tuple(times), tuple(failures))
 
 
-def failure(who: str, error: RuntimeError) -> str:
+def failure(who: str, error: Exception) -> str:
     cause = "\n".join(str(error).strip().splitlines()[:_ERROR_LINES])
     return f"{who} baseline could not run on this host. {type(error).__name__}: {cause}"
 

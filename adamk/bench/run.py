@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from traceback import format_exc
 
 import torch
 
@@ -77,8 +78,10 @@ class Run:
                     raise artifact
                 for row in bench.rows(artifact, weights, job.context):
                     self.on_row(replace(row, name=job.name, must=job.must, aim=job.aim, lead=job.lead))
-            except AdamkError as error:
-                self.progress.note(f"{job.name} failed: {error}")
+            except BrokenPipeError:
+                raise
+            except Exception as error:
+                self.progress.note(f"{job.name} failed: {error if isinstance(error, AdamkError) else format_exc()}")
                 # Its traceback would keep the job's weights on the card.
                 error.__context__ = error.__cause__ = None
                 failures.append(error.with_traceback(None))

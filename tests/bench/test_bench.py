@@ -1,4 +1,5 @@
 import json
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from adamk.artifact.cost import step_bytes
 from adamk.artifact.store import open_artifact
 from adamk.bench import measure, prepare, run, steps
 from adamk.bench.ablation import ARMS
+from adamk.bench.baseline import TorchStep
 from adamk.bench.build import build_in_cache, local_deployment
 from adamk.bench.prediction import predicted_ms
 from adamk.bench.row import Baselines, BaselineTime, Row
@@ -107,6 +109,34 @@ def test_a_suite_shares_baselines_and_outlives_a_failed_case(tmp_path, monkeypat
         )
     assert [row.must for row in rows] == [0, 0.2, 0.3]
     assert rows[0].baselines is rows[2].baselines is not rows[1].baselines
+
+
+def test_a_suite_outlives_a_bug_and_frees_that_rows_weights(tmp_path, monkeypatch, known_rate):
+    artifact, progress, notes, rows, tables = open_artifact(write_artifact(tmp_path)), Progress(), [], [], []
+
+    def reference(weights, workload, real=measure.float32_logits):
+        assert not any(table() is not None for table in tables)
+        tables.append(weakref.ref(next(iter(weights.values()))))
+        if len(tables) == 1:
+            raise KeyError("a bug")
+        return real(weights, workload)
+
+    monkeypatch.setattr(run, "prepare", lambda *_: [artifact] * 3)
+    monkeypatch.setattr(measure, "float32_logits", reference)
+    monkeypatch.setattr(type(progress), "note", lambda _, text: notes.append(text))
+    with pytest.raises(KeyError, match="a bug"):
+        run.Run(CPU, True, progress, rows.append).suite([Case(name, ("+model=smollm2",), 40, 0.5) for name in "abc"])
+    assert [row.name for row in rows] == ["b", "c"]
+    assert notes[0].startswith("a failed: Traceback") and "in reference" in notes[0]
+
+
+def test_a_row_outlives_any_error_of_its_baseline(tmp_path, monkeypatch, known_rate):
+    def bind(*_):
+        raise AssertionError("in the compiler")
+
+    monkeypatch.setattr(TorchStep, "bind", bind)
+    (row,) = measure.Bench(CPU, True, Progress()).rows(open_artifact(write_artifact(tmp_path)), "random", 40)
+    assert row.step_ms > 0 and "AssertionError: in the compiler" in row.baseline_failures[0]
 
 
 def test_a_suite_builds_in_other_processes(tmp_path, monkeypatch, known_rate):
