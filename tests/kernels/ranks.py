@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
 
@@ -16,9 +17,10 @@ class OnItsOwnSms(Megakernel):
     def __init__(self, info, *arguments):
         half = torch.cuda.get_device_properties(0).shared_memory_per_multiprocessor // 2
         super().__init__(replace(info, smem_bytes=max(info.smem_bytes, half)), *arguments)
-        # Cooperative launches need not run side by side.
+        # Cooperative launches need not run side by side. The function must not end up in a cycle: a collection could
+        # then unload it between two ranks' launches, and wait for the first rank while that waits for the second.
         launch = self._launcher.launch
-        self._launcher.launch = lambda blocks, threads, packed, cooperative: launch(blocks, threads, packed)
+        self._launcher = SimpleNamespace(launch=lambda *launched, cooperative: launch(*launched))
 
 
 class Ranks:
