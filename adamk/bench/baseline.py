@@ -92,7 +92,7 @@ def time_baselines(
     device, products = workload.device, product_names(workload.graph, workload.batch)
     try:
         model = TorchStep(weights, workload, consume)
-    except RuntimeError as error:
+    except Exception as error:
         return Baselines(failures=(failure("the PyTorch", error),))
     times, failures = [], []
     for kind, options in COMPILER_OPTIONS.items() if device.type == "cuda" else [("eager", None)]:

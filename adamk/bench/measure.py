@@ -57,11 +57,7 @@ class Bench:
             workload = random_workload(artifact.graph, cache, info.batch, context, info.max_context)
             try:
                 self._progress.begin("step")
-                if weights != "random":
-                    prefill(tensors, workload)
-                if artifact.graph.route:
-                    workload = with_choices(artifact, info, tensors, workload)
-                expected = float32_logits(tensors, workload)
+                workload, expected = with_reference(artifact, info, tensors, workload, real=weights != "random")
                 row = self._time_step(artifact, info, tensors, workload, expected)
                 self._progress.end(f"batch {row.batch}: {row.step_ms:.3f} ms, {row.share:.1%} of the limit")
                 if self._wants_baselines:
@@ -109,6 +105,17 @@ class Bench:
             for failure in found.failures:
                 self._progress.note(failure)
         return self._baselines[shape]
+
+
+def with_reference(
+    artifact: Artifact, info: KernelInfo, weights: dict[str, Tensor], workload: Workload, real: bool
+) -> tuple[Workload, Tensor]:
+    """A workload whose logits can be compared, and those logits in float32. `real` weights get a real cache."""
+    if real:
+        prefill(weights, workload)
+    if artifact.graph.route:
+        workload = with_choices(artifact, info, weights, workload)
+    return workload, float32_logits(weights, workload)
 
 
 def with_choices(artifact: Artifact, info: KernelInfo, weights: dict[str, Tensor], workload: Workload) -> Workload:

@@ -21,14 +21,13 @@ from adamk.bench.warm import warm_up
 from adamk.compiler import Progress
 from adamk.compiler.driver import open_target
 from adamk.compiler.runner import Runner
-from adamk.errors import AdamkError
 from adamk.ir.opgraph import OpGraph
 from adamk.spec import Deployment
 
 
 def prepare(
     deployments: Sequence[Deployment], device: torch.device, baselines: bool, progress: Progress
-) -> list[Artifact | AdamkError]:
+) -> list[Artifact | Exception]:
     """Each deployment's artifact, or why it has none. Baselines are compiled for its `max_context`."""
     # More than the cores: a warm-up often waits for the card, and a short second wave would leave most of them idle.
     pool = processes(len(os.sched_getaffinity(0)) * 2)
@@ -71,10 +70,10 @@ def _shape_key(deployment: Deployment, batch: int) -> bytes:
     return encode([deployment.model, deployment.pipeline, batch, deployment.batch.max_context])
 
 
-def _outcome(build: Future[Path]) -> Artifact | AdamkError:
+def _outcome(build: Future[Path]) -> Artifact | Exception:
     try:
         return open_artifact(build.result())
-    except AdamkError as error:
+    except Exception as error:
         return error
 
 

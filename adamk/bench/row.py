@@ -1,5 +1,6 @@
 """One line of a benchmark."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -64,12 +65,7 @@ class Row:
     @property
     def faults(self) -> list[str]:
         """Why the row does not count. A baseline that computes something else spoils it too."""
-        errors = [("the step", self.error), *((f"the {each.name} baseline", each.error) for each in self.baselines)]
-        faults = [
-            f"the logits of {who} are {error:.3g} from float32, and a row counts only below {MAX_ERROR}"
-            for who, error in errors
-            if not error < MAX_ERROR
-        ]
+        faults = logit_faults(self.baselines, step=self.error)
         if not self.repeatable:
             faults.append("the same input gave different logits")
         return [f"{self.name or self.model}, batch {self.batch}, {self.code_path}: {fault}." for fault in faults]
@@ -91,6 +87,15 @@ class Row:
             "share_of_limit": self.share,
             "met": self.met,
         }
+
+
+def logit_faults(baselines: Sequence[BaselineTime], step: float = 0) -> list[str]:
+    errors = [("the step", step), *((f"the {each.name} baseline", each.error) for each in baselines)]
+    return [
+        f"the logits of {who} are {error:.3g} from float32, and a row counts only below {MAX_ERROR}"
+        for who, error in errors
+        if not error < MAX_ERROR
+    ]
 
 
 def json_number(number: float) -> float | None:

@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from traceback import format_exc
 
 import torch
 
 from adamk.artifact.artifact import Artifact
 from adamk.bench.ablation import arms_of
 from adamk.bench.build import build_in_cache, local_deployment
+from adamk.bench.failures import Failures
 from adamk.bench.measure import Bench, check_context
 from adamk.bench.prepare import prepare
 from adamk.bench.row import Row
 from adamk.bench.suite import Case
 from adamk.compiler import Progress
-from adamk.errors import AdamkError
 from adamk.runtime.host import check_host
 from adamk.spec import Deployment
 
@@ -71,19 +70,11 @@ class Run:
         on_gpu = self.device.type == "cuda"
         built = prepare([job.deployment for job in jobs], self.device, baselines and on_gpu, self.progress)
         bench = Bench(self.device, baselines, self.progress)
-        failures = []
+        failures = Failures(self.progress.note)
         for job, artifact in zip(jobs, built, strict=True):
-            try:
-                if isinstance(artifact, AdamkError):
+            with failures.of(job.name):
+                if not isinstance(artifact, Artifact):
                     raise artifact
                 for row in bench.rows(artifact, weights, job.context):
                     self.on_row(replace(row, name=job.name, must=job.must, aim=job.aim, lead=job.lead))
-            except BrokenPipeError:
-                raise
-            except Exception as error:
-                self.progress.note(f"{job.name} failed: {error if isinstance(error, AdamkError) else format_exc()}")
-                # Its traceback would keep the job's weights on the card.
-                error.__context__ = error.__cause__ = None
-                failures.append(error.with_traceback(None))
-        if failures:
-            raise failures[0]
+        failures.raise_first()

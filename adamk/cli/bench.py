@@ -6,8 +6,9 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from adamk.bench.failures import raise_findings
 from adamk.cli.bench_paper import add_paper_options, execute_paper
-from adamk.cli.bench_parts import named_artifact, open_device, print_line, print_table, raise_findings
+from adamk.cli.bench_parts import named_artifact, open_device, print_line, print_table
 from adamk.cli.bench_plugins import add_plugin_options, execute_plugins
 from adamk.cli.bench_registry import add_registry_bench_options, execute_registry_bench, wants_registry_bench
 from adamk.cli.bench_served import add_served_options, execute_served, wants_served

@@ -5,7 +5,8 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from adamk.cli.bench_parts import is_override, open_device, print_line, print_table, raise_findings
+from adamk.bench.failures import raise_findings
+from adamk.cli.bench_parts import is_override, open_device, print_line, print_table
 from adamk.cli.output import print_json, printable
 from adamk.errors import InputError
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from rich.table import Table
 
 from adamk.cli.output import print_note, stderr, stdout
-from adamk.errors import CheckError, InputError, UnavailableError
+from adamk.errors import InputError
 
 if TYPE_CHECKING:
     import torch
@@ -68,14 +68,6 @@ def _check_arguments(args: Namespace) -> None:
 def is_override(word: str) -> bool:
     """A path may hold `=` too, but a key holds no `/`."""
     return bool(re.match(r"[^/=]*=|[+~][\w.]+$", word)) and not os.path.isdir(word)
-
-
-def raise_findings(faults: Sequence[str], baseline_failures: Sequence[str]) -> None:
-    """For after the table, so that neither costs a figure."""
-    if faults:
-        raise CheckError("\n".join(faults))
-    if baseline_failures:
-        raise UnavailableError("\n".join([*baseline_failures, "--no-baseline skips PyTorch."]))
 
 
 def print_line(cells: Cells) -> None:

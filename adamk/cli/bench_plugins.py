@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
+from adamk.bench.failures import Failures
 from adamk.cli.bench_parts import named_artifact, open_device, print_line, print_table
-from adamk.cli.output import print_json, printable, stdout
-from adamk.errors import AdamkError, CheckError, InputError
+from adamk.cli.output import print_json, print_note, printable, stdout
+from adamk.errors import CheckError, InputError
 
 if TYPE_CHECKING:
     import torch
@@ -34,11 +36,16 @@ def execute_plugins(args: Namespace) -> None:
     on_gpu = device.type == "cuda"
     weights = args.weights if named or args.weights is not None else "random"
     rows: list[PluginRow] = []
+    failures = Failures(print_note)
     try:
-        for artifact, context in _jobs(args, named, device):
-            for row in plugin_rows(artifact, weights, context, device):
-                rows.append(row)
-                print_line(_cells(row, on_gpu))
+        for name, artifact, context in _jobs(args, named, device):
+            with failures.of(name) if args.suite else nullcontext():
+                if isinstance(artifact, Exception):
+                    raise artifact
+                for row in plugin_rows(artifact, weights, context, device):
+                    rows.append(row)
+                    print_line(_cells(row, on_gpu))
+        failures.raise_first()
     finally:
         if args.json:
             print_json({"gpu": gpu, "megakernel": on_gpu, "plugins": [row.to_json() for row in rows]})
@@ -50,7 +57,9 @@ def execute_plugins(args: Namespace) -> None:
         raise CheckError("\n".join(wrong))
 
 
-def _jobs(args: Namespace, named: Artifact | None, device: torch.device) -> Iterator[tuple[Artifact, int]]:
+def _jobs(
+    args: Namespace, named: Artifact | None, device: torch.device
+) -> Iterator[tuple[str, Artifact | Exception, int]]:
     from adamk.bench.build import build_in_cache, local_deployment
     from adamk.bench.prepare import prepare
     from adamk.bench.run import DEFAULT_CONTEXT
@@ -62,15 +71,13 @@ def _jobs(args: Namespace, named: Artifact | None, device: torch.device) -> Iter
             deployment = local_deployment(args.words, args.context or DEFAULT_CONTEXT, device, exact=bool(args.context))
             with ProgressDisplay() as progress:
                 named = build_in_cache(deployment, progress)
-        yield named, args.context or min(DEFAULT_CONTEXT, named.max_context)
+        yield named.name, named, args.context or min(DEFAULT_CONTEXT, named.max_context)
         return
     cases = select(args.rows, for_plugins=True)
     with ProgressDisplay() as progress:
         built = prepare([local_deployment(c.overrides, c.context, device) for c in cases], device, False, progress)
     for case, artifact in zip(cases, built, strict=True):
-        if isinstance(artifact, AdamkError):
-            raise artifact
-        yield artifact, case.context
+        yield case.name, artifact, case.context
 
 
 def _cells(row: PluginRow, on_gpu: bool) -> dict[str, str]:

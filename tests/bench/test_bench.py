@@ -1,5 +1,6 @@
 import json
 import weakref
+from concurrent.futures import Future
 from dataclasses import replace
 
 import pytest
@@ -130,13 +131,20 @@ def test_a_suite_outlives_a_bug_and_frees_that_rows_weights(tmp_path, monkeypatc
     assert notes[0].startswith("a failed: Traceback") and "in reference" in notes[0]
 
 
-def test_a_row_outlives_any_error_of_its_baseline(tmp_path, monkeypatch, known_rate):
-    def bind(*_):
+@pytest.mark.parametrize("method", ["__init__", "bind"])
+def test_a_row_outlives_any_error_of_its_baseline(tmp_path, monkeypatch, known_rate, method):
+    def fail(*_):
         raise AssertionError("in the compiler")
 
-    monkeypatch.setattr(TorchStep, "bind", bind)
+    monkeypatch.setattr(TorchStep, method, fail)
     (row,) = measure.Bench(CPU, True, Progress()).rows(open_artifact(write_artifact(tmp_path)), "random", 40)
     assert row.step_ms > 0 and "AssertionError: in the compiler" in row.baseline_failures[0]
+
+
+def test_a_bug_in_one_build_is_that_rows_outcome():
+    build, error = Future(), KeyError("a bug")
+    build.set_exception(error)
+    assert prepare._outcome(build) is error
 
 
 def test_a_suite_builds_in_other_processes(tmp_path, monkeypatch, known_rate):

@@ -85,10 +85,11 @@ def test_wrong_logits_do_not_count(tiny, capsys, monkeypatch):
     assert all(each["error"] > MAX_ERROR for line in result["paper"] for each in (line, *line["baselines"]))
 
 
-def test_a_failed_baseline_or_build_costs_no_other_figure(tiny, capsys, monkeypatch):
+@pytest.mark.parametrize("kind", [RuntimeError, AssertionError])
+def test_a_failed_baseline_or_build_costs_no_other_figure(tiny, capsys, monkeypatch, kind):
     def without_int4(graph, *rest):
         if graph.formats():
-            raise RuntimeError("not available for build")
+            raise kind("not available for build")
         return TorchRequest(graph, *rest)
 
     monkeypatch.setattr(rivals, "TorchRequest", without_int4)

@@ -7,9 +7,12 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
+import torch
 
 from adamk.bench import engine_check, engine_pools, engine_run
+from adamk.bench.suite import Case
 from adamk.cli.main import main
+from adamk.errors import DoesNotFitError
 from adamk.runtime.plugins.trtllm import adapter
 from tests.trtllm import samples
 from tests.trtllm_stand_in import stand_in
@@ -78,6 +81,17 @@ def test_bench_has_a_row_for_each_layout_and_size(built, capsys):
         (b, name) for b in (1, 2) for name in engine_pools.LAYOUTS
     ]
     assert all(row["error"] < 0.04 and row["overhead"] == row["step_ms"] / row["builtin_ms"] - 1 for row in rows)
+
+
+def test_the_suite_goes_on_past_a_model_that_does_not_build(built, monkeypatch, capsys):
+    cases = [Case(name, ("+model=smollm2",), 17, 0.5) for name in ("first", "second")]
+    monkeypatch.setattr("adamk.cli.bench_plugins.open_device", lambda _: (torch.device("cpu"), "cpu"))
+    monkeypatch.setattr("adamk.bench.suite.select", lambda *_, **__: cases)
+    monkeypatch.setattr("adamk.bench.prepare.prepare", lambda *_: [DoesNotFitError("too large"), built.artifact])
+    assert main(["bench", "--plugins", "--suite", "--json"]) == 3
+    output = capsys.readouterr()
+    assert "first failed: too large" in output.err
+    assert len(json.loads(output.out)["plugins"]) == 2 * len(engine_pools.LAYOUTS)
 
 
 def test_bench_fails_on_a_pool_that_was_laid_out_wrongly(built, monkeypatch, capsys):

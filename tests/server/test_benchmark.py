@@ -1,12 +1,15 @@
 """`adamk bench --serve`, and the arithmetic under it."""
 
 import json
+from contextlib import contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from adamk.artifact.store import open_artifact
+from adamk.bench.baseline import TorchStep
 from adamk.bench.served import ServedRun
 from adamk.bench.served.alone import Alone
 from adamk.bench.served.cases import PAPER, SUITE, Case, case_for
@@ -17,7 +20,7 @@ from adamk.bench.served.process import serving
 from adamk.bench.served.run import figures_of
 from adamk.cli.main import main
 from adamk.compiler import Progress
-from adamk.errors import CheckError, InputError
+from adamk.errors import CheckError, InputError, UnavailableError
 from adamk.runtime.server.stand_in import StandInTokenizer
 from tests.bench.samples import write_artifact
 from tests.graphs import decoder
@@ -117,13 +120,36 @@ def test_every_request_of_a_case_fits_its_artifact(tmp_path, device, limit):
         assert case.single.context == case.many.context == 512
 
 
-def test_the_suite_goes_on_past_a_row_that_fails(sample, monkeypatch):
+@pytest.mark.parametrize("kind", [InputError, KeyError])
+def test_the_suite_goes_on_past_a_row_that_fails(sample, monkeypatch, kind):
     measured = []
-    monkeypatch.setattr("adamk.bench.served.run.prepare", lambda *_: [InputError("Too large."), *[sample] * 3])
+    monkeypatch.setattr("adamk.bench.served.run.prepare", lambda *_: [kind("Too large."), *[sample] * 3])
     monkeypatch.setattr(ServedRun, "case", lambda self, artifact, weights, case: measured.append(case))
-    with pytest.raises(InputError, match="Too large"):
+    with pytest.raises(kind, match="Too large"):
         ServedRun(torch.device("cpu"), False, Progress(), print).suite(SUITE)
     assert measured == list(SUITE.values())[1:]
+
+
+@pytest.mark.parametrize(
+    ("step", "kind", "message"),
+    [
+        (lambda: 1 / 0, UnavailableError, "could not run on this host. ZeroDivisionError"),
+        (lambda: (torch.zeros(1), None), CheckError, "baseline are 1 from float32"),
+    ],
+)
+def test_a_failed_or_wrong_baseline_costs_only_its_own_figure(sample, monkeypatch, step, kind, message):
+    @contextmanager
+    def in_this_process(_):
+        service = Scripted(sample, range(100, 112))
+        with running(sample, service=service, tokenizer=StandInTokenizer(sample.graph.vocabulary)) as served:
+            yield SimpleNamespace(url=served.url, start_s=1)
+
+    monkeypatch.setattr("adamk.bench.served.run.serving", in_this_process)
+    monkeypatch.setattr(TorchStep, "bind", lambda _: step)
+    figures = []
+    with pytest.raises(kind, match=message):
+        ServedRun(torch.device("cpu"), True, Progress(), figures.append, 0).case(sample, "random", Case(paper=True))
+    assert (figures[-1].measure, figures[-1].baseline) == ("request", None) and figures[-1].median > 0
 
 
 def test_a_server_that_cannot_start_says_why():

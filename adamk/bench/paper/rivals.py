@@ -36,7 +36,7 @@ def time_rivals(deployment: Deployment, device: torch.device, locks: Path) -> Ri
             for graph in (packed, unquantised(packed)) if packed.formats() else (packed,):
                 try:
                     ready.append((format_name(graph), *_prepare(graph, batch, device, turn)))
-                except RuntimeError as error:
+                except Exception as error:
                     failures.append(failure(f"the {format_name(graph)}", error))
         fcntl.flock(work, fcntl.LOCK_UN)
         fcntl.flock(work, fcntl.LOCK_EX)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import BrokenExecutor, Future
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.bench.build import local_deployment
+from adamk.bench.failures import Failures
 from adamk.bench.measure import release_memory
 from adamk.bench.paper.load import BATCHES, CONTEXT, MODELS, weights_of
 from adamk.bench.paper.result import Result
@@ -19,7 +20,6 @@ from adamk.bench.paper.rivals import Rivals, time_rivals
 from adamk.bench.paper.served import time_served
 from adamk.bench.prepare import prepare, processes
 from adamk.compiler import Progress
-from adamk.errors import AdamkError
 from adamk.spec import Deployment
 
 _RIVAL_BYTES = 7 << 30
@@ -53,10 +53,10 @@ def run_paper(
         built = prepare(lines, device, False, progress)
         rivals = [_awaited(job, line, progress) for job, line in zip(jobs, lines, strict=False)]
 
-    failures, graph = [], None
+    failures, graph = Failures(progress.note), None
     weights: dict[str, Tensor] = {}
     for line, artifact, (times, failed) in zip(lines, built, rivals or [((), ())] * len(lines), strict=True):
-        try:
+        with failures.of(_name(line)):
             if not isinstance(artifact, Artifact):
                 raise artifact
             if artifact.graph != graph:
@@ -65,11 +65,7 @@ def run_paper(
                 graph, weights = artifact.graph, weights_of(artifact.graph, device)
             result = time_served(artifact, weights, line.batch.sizes[0], device)
             on_result(replace(result, baselines=times, baseline_failures=failed))
-        except AdamkError as error:
-            progress.note(f"{_name(line)} failed: {error}")
-            failures.append(type(error)(str(error)))  # The traceback would keep the line's engine on the card.
-    if failures:
-        raise failures[0]
+    failures.raise_first()
 
 
 def _rivals_at_once(lines: Sequence[Deployment], device: torch.device) -> int:
@@ -83,7 +79,7 @@ def _awaited(job: Future[Rivals], line: Deployment, progress: Progress) -> Rival
     progress.begin("baselines")
     try:
         times, failures = job.result()
-    except (AdamkError, BrokenExecutor, RuntimeError) as error:
+    except Exception as error:
         times, failures = (), (f"the baselines could not run. {error}",)
     found = ", ".join(f"{each.format} {each.request_ms:.2f} ms" for each in times)
     progress.end(f"{_name(line)}: {found or 'none ran'}")

@@ -11,8 +11,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
+from adamk.artifact.kernel import KernelInfo
 from adamk.bench.baseline import time_baselines
-from adamk.bench.reference import float32_logits
+from adamk.bench.conditioning import scale_embedding
+from adamk.bench.measure import with_reference
+from adamk.bench.row import logit_faults
 from adamk.bench.served.cases import PAPER, Case
 from adamk.bench.served.load import Shape
 from adamk.bench.steps import bind_step
@@ -33,6 +36,9 @@ class Alone:
     many: float | None
     paper: float | None
     paper_baseline: float | None
+    """None unless every baseline ran, and gave the right logits."""
+    faults: tuple[str, ...] = ()
+    baseline_failures: tuple[str, ...] = ()
 
 
 def time_alone(
@@ -48,11 +54,13 @@ def time_alone(
     def workload_of(shape: Shape) -> Workload:
         return random_workload(artifact.graph, cache, shape.streams, shape.context, artifact.max_context)
 
+    def kernel_of(shape: Shape) -> KernelInfo:
+        return min((info for info in artifact.kernels if info.batch >= shape.streams), key=lambda info: info.batch)
+
     def step_ms(shape: Shape | None) -> float | None:
         if shape is None:
             return None
-        info = min((info for info in artifact.kernels if info.batch >= shape.streams), key=lambda info: info.batch)
-        step = bind_step(artifact, info, tensors, workload_of(shape))
+        step = bind_step(artifact, kernel_of(shape), tensors, workload_of(shape))
         time_ms = median_ms(step.launch, device)
         step.logits()  # A kernel that has given up is quick.
         return time_ms
@@ -60,11 +68,13 @@ def time_alone(
     steps = step_ms(case.single), step_ms(case.many), step_ms(PAPER if case.paper else None)
     if not (baseline and case.paper):
         return Alone(*steps, None)
-    workload = workload_of(PAPER)
-    baselines = time_baselines(tensors, workload, float32_logits(tensors, workload))
-    if baselines.failures:
-        raise UnavailableError("\n".join([*baselines.failures, "--no-baseline skips PyTorch."]))
-    return Alone(*steps, min(each.step_ms for each in baselines.times))
+    if weights == "random":
+        scale_embedding(artifact.graph, tensors)
+    workload, expected = with_reference(artifact, kernel_of(PAPER), tensors, workload_of(PAPER), weights != "random")
+    found = time_baselines(tensors, workload, expected)
+    faults = tuple(f"{artifact.model_name}: {fault}." for fault in logit_faults(found.times))
+    fastest = None if faults or found.failures else min(each.step_ms for each in found.times)
+    return Alone(*steps, fastest, faults, found.failures)
 
 
 def _write_checkpoint(folder: Path, artifact: Artifact, tensors: Mapping[str, Tensor]) -> None:

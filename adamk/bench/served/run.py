@@ -12,6 +12,7 @@ import torch
 
 from adamk.artifact.artifact import Artifact
 from adamk.bench.build import build_in_cache, local_deployment
+from adamk.bench.failures import Failures, raise_findings
 from adamk.bench.measure import check_context
 from adamk.bench.prepare import prepare
 from adamk.bench.served.alone import Alone, time_alone
@@ -20,7 +21,6 @@ from adamk.bench.served.figure import Figure, Measure, spread
 from adamk.bench.served.load import Load, Pace, Shape, Timing
 from adamk.bench.served.process import serving
 from adamk.compiler import Progress
-from adamk.errors import AdamkError
 
 _MAX_CONTEXT = 2048
 """A deployment's default."""
@@ -50,19 +50,15 @@ class ServedRun:
     def suite(self, cases: Mapping[str, Case]) -> None:
         """A row that fails is raised once the others have been measured."""
         deployments = [local_deployment(case.overrides, _MAX_CONTEXT, self.device) for case in cases.values()]
-        failures = []
+        failures = Failures(self.progress.note)
         for (name, case), built in zip(
             cases.items(), prepare(deployments, self.device, False, self.progress), strict=True
         ):
-            try:
-                if isinstance(built, AdamkError):
+            with failures.of(name):
+                if not isinstance(built, Artifact):
                     raise built
                 self.case(built, "random", case)
-            except AdamkError as error:
-                self.progress.note("\n".join((f"{name} failed: {error}", *getattr(error, "__notes__", ()))))
-                failures.append(type(error)(str(error)))  # The traceback would keep the row's weights on the card.
-        if failures:
-            raise failures[0]
+        failures.raise_first()
 
     def case(self, artifact: Artifact, weights: str | None, case: Case) -> None:
         with TemporaryDirectory(prefix="adamk-") as folder:
@@ -88,6 +84,7 @@ class ServedRun:
                 self.on_figure(replace(start, must=case.musts.get("start")))
                 for figure in figures_of(artifact.model_name, load, case, alone):
                     self.on_figure(replace(figure, must=case.musts.get(figure.measure)))
+        raise_findings(alone.faults, alone.baseline_failures)
 
 
 def figures_of(model: str, load: Load, case: Case, alone: Alone) -> Iterator[Figure]:
