@@ -65,6 +65,7 @@ def borrow(
 ) -> Tensor:
     """A tensor over memory that it neither owns nor keeps alive."""
     elements = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    storage = torch._C._construct_storage_from_data_pointer(address, device, elements * dtype.itemsize)
     with torch.inference_mode(False):
-        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, tuple(shape), tuple(strides))
+        tensor = torch.empty(0, dtype=dtype, device=device)  # Its device has an index, which the storage needs too.
+        storage = torch._C._construct_storage_from_data_pointer(address, tensor.device, elements * dtype.itemsize)
+        return tensor.set_(storage, 0, tuple(shape), tuple(strides))
