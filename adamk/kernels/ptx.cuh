@@ -179,6 +179,9 @@ DEV void barrier_arrive_expecting(int barrier, u32 bytes) {
                : "memory");
 }
 
+// Bulk copies go their own way into shared memory. Without this, one can overtake reads that a barrier has shown to be over.
+DEV void fence_before_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 DEV void bulk_copy(int to, u64 from, u32 bytes, int barrier, u64 policy) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy) : "memory");

@@ -82,6 +82,7 @@ template <class K> struct RingWriter {
   // Loads in flight delay every SM's hand-overs, so the queue is kept shallower than the ring.
   DEV bool claim(int site) {
     dog.wait(site, [&] { return barrier_passed<K::BULK>(at.empty(), at.parity ^ 1); });
+    if constexpr (K::BULK) fence_before_bulk_copies();
     if constexpr (K::IN_FLIGHT < K::PAGES)
       dog.wait(site, [&] { return barrier_passed<K::BULK>(oldest.full(), oldest.parity); });
     return !any_lane(dog.gave_up);

@@ -24,6 +24,7 @@ struct Barrier {
   int expected, pending;
   long bytes = 0;
   unsigned phase = 0;
+  bool frees = false;  // whether it tells that reads are over, rather than that copies have landed
 
   void settle() {
     if (pending == 0 && bytes == 0) pending = expected, phase++;
@@ -78,6 +79,7 @@ struct Fiber {
   bool started = false, ended = false, polling = false;
   Barrier groups{1, 1};  // a phase for each group of copies that has landed
   unsigned committed = 0;
+  bool needs_fence = false;  // before its next bulk copy
   int thread, sm, rank;
   Block* block;
   Warp* warp;

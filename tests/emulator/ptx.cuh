@@ -140,13 +140,14 @@ template <int THREADS> DEV void sync_first() { machine::meet(current->block->nam
 
 DEV machine::Barrier& barrier_at(int offset) { return current->block->barriers.at(offset); }
 DEV void barrier_init(int barrier, int arrivals) { current->block->barriers[barrier] = {arrivals, arrivals}; }
-DEV void barrier_arrive(int barrier) { barrier_at(barrier).arrive(); }
-DEV void barrier_arrive_expecting(int barrier, u32 bytes) { barrier_at(barrier).bytes += bytes, barrier_arrive(barrier); }
+DEV void barrier_arrive(int barrier) { barrier_at(barrier).frees = true, barrier_at(barrier).arrive(); }
+DEV void barrier_arrive_expecting(int barrier, u32 bytes) { barrier_at(barrier).bytes += bytes, barrier_at(barrier).arrive(); }
 DEV void barrier_arrive_after_copies(int barrier) { current->block->copies.push_back({0, 0, 0, &barrier_at(barrier)}); }
 
 template <bool HOPPER> DEV bool barrier_passed(int barrier, u32 parity) {
-  if (barrier_at(barrier).phase % 2 != parity) return true;
-  return machine::poll(), false;
+  if (barrier_at(barrier).phase % 2 == parity) return machine::poll(), false;
+  current->needs_fence |= barrier_at(barrier).frees;
+  return true;
 }
 
 // The target turns to NaN at once, so a page that is refilled while in use shows.
@@ -158,7 +159,13 @@ DEV void start_copy(int to, u64 from, u32 bytes, machine::Barrier* barrier) {
 }
 
 DEV u64 evict_first_policy() { return 0; }
-DEV void bulk_copy(int to, u64 from, u32 bytes, int barrier, u64) { start_copy(to, from, bytes, &barrier_at(barrier)); }
+DEV void fence_before_bulk_copies() { current->needs_fence = false; }
+
+DEV void bulk_copy(int to, u64 from, u32 bytes, int barrier, u64) {
+  require(!current->needs_fence, "a bulk copy may overtake reads of its target");
+  start_copy(to, from, bytes, &barrier_at(barrier));
+}
+
 DEV void bulk_prefetch(u64, u32, u64) {}
 DEV void async_copy(int to, u64 from) { start_copy(to, from, 16, nullptr); }
 
