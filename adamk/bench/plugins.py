@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
-from statistics import median
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from adamk.bench.precision import distance
 from adamk.bench.reference import float32_logits
 from adamk.bench.row import MAX_ERROR, json_number
 from adamk.bench.steps import Step, bind_step
-from adamk.bench.timing import brief_ms
+from adamk.bench.timing import brief_ms, displace_l2
 from adamk.bench.workload import Workload, random_workload
 from adamk.runtime import load
 from adamk.runtime.plugins.comparison import Trial
@@ -31,7 +31,7 @@ from adamk.runtime.serving.capture import captured
 
 MAX_OVERHEAD = 0.03
 
-_ROUNDS, _TURN_MS = 7, 50
+_ROUNDS, _TURN_MS = 15, 20
 
 
 @dataclass(frozen=True)
@@ -111,11 +111,16 @@ def _time(
     if device.type == "cuda":
         arms = [*captured(arms, device), launched]
     # In turns, so that a drifting clock favours none.
-    rounds = [[brief_ms(arm, device, _TURN_MS) for arm in arms] for _ in range(_ROUNDS if device.type == "cuda" else 1)]
-    builtin_ms, step_ms, kernel_ms, *direct_ms = map(median, zip(*rounds, strict=True))
+    rounds = [[_turn_ms(arm, device) for arm in arms] for _ in range(_ROUNDS if device.type == "cuda" else 1)]
+    builtin_ms, step_ms, kernel_ms, *direct_ms = map(fmean, zip(*rounds, strict=True))
     builtin.logits()  # A step that gave up is quick, and must not pass for a fast one.
     kernel.logits.fill_(torch.nan)
     arms[1]()
     logits = sampled[0].cpu()
     takeover.check()
     return min([builtin_ms, *direct_ms]), step_ms, kernel_ms, logits.to(device)
+
+
+def _turn_ms(arm: Callable[[], None], device: torch.device) -> float:
+    displace_l2(device)
+    return brief_ms(arm, device, _TURN_MS)

@@ -11,6 +11,16 @@ Step = Callable[[], object]
 
 _GPU_SAMPLES, _GPU_STEPS_A_SAMPLE, _GPU_WARM_UP = 7, 20, 20
 _CPU_SAMPLES = 5
+_DISPLACING_BYTES = 256 * 2**20
+
+
+def displace_l2(device: torch.device) -> None:
+    """Fills a card's L2 with other data.
+
+    On an H100 a small model's step settles at one of several times, up to 5% apart, until something does so.
+    """
+    if device.type == "cuda":
+        torch.zeros(_DISPLACING_BYTES // 4, device=device).sum()
 
 
 def median_ms(step: Step, device: torch.device) -> float:
