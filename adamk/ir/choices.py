@@ -29,6 +29,7 @@ CHOICES = {
     "block_rows": Choice(range(8, 257, 8), ()),
     "whole_tiles": Choice((0, 1), (0, 1)),
     "counted": Choice((0, 1), (0, 1)),
+    "direct": Choice((0, 1), (0, 1)),
     "digits": Choice((0, 1), (1, 0)),
     "chunk_buffers": Choice(range(2, 9), (2, 3, 4)),
     "attention_heads": Choice(range(1, 9), range(1, 9)),

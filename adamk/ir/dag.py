@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 Kind = Literal[
     "load", "lookup", "gather", "count", "copy", "norm", "product", "reduce", "scan", "merge", "join", "handover",
-    "route", "exchange",
+    "route", "exchange", "fetch",
 ]  # fmt: skip
 
 RING = "ring"
@@ -29,10 +29,12 @@ class Node(NamedTuple):
     other_bytes: int = 0
     """For a load, the mean over all SMs of what they take from memory. For a product, the activations that it reads.
     For a scan, the mean of what is read again by another team of heads. For a join, what one output reads.
-    For a gather beside packed weights, the batch rows after the first."""
+    For a gather beside packed weights, the batch rows after the first. For a fetch, which gathers straight into
+    registers, what it norms."""
     repeats: int = 1
     """Serial parts: a load's copies, a gather's or a join's round trips, a product's quads of batch rows, a scan's
-    tiles for one warp, a reduction's or a merge's turns, a route's choices."""
+    tiles for one warp, a reduction's or a merge's turns, a route's choices. For a fetch, 0 if it is not
+    the first, since the warps then overlap their trips."""
     broken_rows: int = 0
     """In a load of one chunk among several, its rows or slabs."""
     codes: int = 0

@@ -55,7 +55,7 @@ class ProjectionTiling:
     tile_columns: int
     """A page holds one tile, so rows longer than this are split along K."""
     chunk_columns: int
-    """How much of the input is in shared memory at once."""
+    """How much of the input an SM holds at once."""
     block_outputs: int
     row_granule: int
     """SMs get their outputs in multiples of this."""
@@ -72,10 +72,16 @@ class ProjectionTiling:
     """Offsets are within the workspace."""
     rarer_tile_columns: tuple[int, ...] = ()
     """Where layers differ in format: `tile_columns` for each of the stage's formats after the commonest."""
+    direct: int = 0
+    """1 if a chunk of the input lies in registers, not in shared memory. Its tagged words are then halves."""
 
     @property
     def counted(self) -> bool:
         return self.chunk_buffers > 0
+
+    @property
+    def in_halves(self) -> bool:
+        return bool(self.direct) and not self.counted
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ TILING_CHOICES = (
     "row_granule",
     "chunk_buffers",
     "digits",
+    "direct",
 )
 """The fields that tell a projection's tilings apart."""
 
@@ -141,7 +142,7 @@ def read_as_words(step: Step) -> tuple[Link, ...]:
             return (step.stage.input,)
         case ProjectStep():
             side_inputs = (link for segment in step.stage.segments for link in segment.epilogue.inputs)
-            return (*side_inputs, *(() if step.tiling.counted else (step.stage.input,)))
+            return (*side_inputs, *(() if step.tiling.counted or step.tiling.direct else (step.stage.input,)))
         case AttendStep():
             return tuple(head.input for head in (step.stage.query, step.stage.key, step.stage.value))
         case JoinStep():
@@ -208,6 +209,22 @@ class Schedule:
     def packed_buffers(self) -> frozenset[str]:
         """Those that some step reads behind a counter."""
         return frozenset(s.stage.input.buffer for s in self.steps if isinstance(s, ProjectStep) and s.tiling.counted)
+
+    @property
+    def halved_buffers(self) -> frozenset[str]:
+        """Those that some step reads as tagged halves."""
+        return frozenset(s.stage.input.buffer for s in self.steps if isinstance(s, ProjectStep) and s.tiling.in_halves)
+
+    @property
+    def paired_buffers(self) -> frozenset[str]:
+        """Those whose 16-bit rows lie in pairs, which suits a direct gather for packed weights."""
+        steps = (step for step in self.steps if isinstance(step, ProjectStep) and step.tiling.direct)
+        return frozenset(s.stage.input.buffer for s in steps if s.stage.formats[0] and s.stage.sharing(self.batch) > 1)
+
+    def versions(self, buffer: str) -> int:
+        """How many a launch writes."""
+        links = (link for step in self.steps for link in written(step) if link.buffer == buffer)
+        return 1 + max(link.version(self.layers - 1) for link in links)
 
     def section(self, section: Section) -> list[int]:
         return [index for index, step in enumerate(self.steps) if step.stage.section == section]

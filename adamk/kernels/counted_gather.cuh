@@ -13,17 +13,18 @@ template <class S, class K> struct CountedGather {
   static constexpr int QUADS = ceil_div(S::BATCH, QUAD_ROWS), ROW_BYTES = S::ACTIVATION_ROW_BYTES;
   static constexpr int BUFFERS = S::CHUNK_BUFFERS, BUFFER_BYTES = (S::BATCH + S::NORMED) * ROW_BYTES;  // gains come last
 
+  using Chunk = StagedChunk<S>;
+
   static DEV void begin(Consumer<K>& c) { S::input(c).await_count(c); }
 
-  // Returns where the chunk that starts at this column now lies.
-  static DEV int run(Consumer<K>& c, int chunk) {
+  static DEV void run(Consumer<K>& c, int chunk, Chunk& staged) {
     if constexpr (S::NORMED || S::Tiles::LANES_SHARE_INPUTS) sync_warp();  // lanes share the gains too
 #pragma unroll 1
     for (int ahead = chunk ? BUFFERS - 1 : 0; ahead < BUFFERS; ahead++) request(c, chunk + ahead * S::CHUNK_COLUMNS);
     wait_for_copies<BUFFERS - 1>();
     if constexpr (S::NORMED) apply_gain(c, chunk);
     else if constexpr (S::Tiles::LANES_SHARE_INPUTS) sync_warp();
-    return buffer(chunk);
+    staged.offset = buffer(chunk);
   }
 
  private:
@@ -39,14 +40,14 @@ template <class S, class K> struct CountedGather {
     if (chunk < S::COLUMNS) {
       auto input = S::input(c);
       int byte = c.warp * UNIT_BYTES + c.lane % 8 * 16, to = opaque(buffer(chunk) + c.lane / 8 * ROW_BYTES + byte);
-      u64 from = input.packed(c.lane / 8) + (chunk * 2 + byte);
+      u64 from = input.packed(c.lane / 8, chunk * 2 + byte);
 #pragma unroll
       for (int unit = 0; unit < UNITS; unit++) {
         int left = unit * ROUND_COLUMNS * 2;
         if (!has_unit(c, chunk, unit)) break;
 #pragma unroll
         for (int quad = 0; quad < QUADS; quad++)
-          if (has_row(c, quad)) async_copy(to + quad * QUAD_ROWS * ROW_BYTES + left, from + quad * QUAD_ROWS * input.PACKED_ROW_BYTES + left);
+          if (has_row(c, quad)) async_copy(to + quad * QUAD_ROWS * ROW_BYTES + left, from + input.place(quad * QUAD_ROWS, left));
         if constexpr (S::NORMED)
           if (c.lane < 8 && chunk * 2 + left + byte < S::COLUMNS * 2)
             async_copy(to + S::BATCH * ROW_BYTES + left, S::gain(c) + (chunk * 2 + byte) + left);

@@ -9,7 +9,8 @@ template <class Whole> struct OneRow : Whole {
   int first;
 
   DEV u64 address(int row, int column) const { return Whole::address(first + row, column); }
-  DEV u64 packed(int row) const { return Whole::packed(first + row); }
+  DEV u64 half(int row, u32 byte) const { return Whole::half(first + row, byte); }
+  DEV u64 packed(int row, u32 byte) const { return Whole::packed(first + row, byte); }
 };
 
 template <class Whole> DEV OneRow<Whole> one_row(Whole whole, int row) { return {whole, row}; }

@@ -14,12 +14,26 @@ template <class S, class K> struct Norm {
     else return stored;
   }
 
-  // Records one warp's sum of squares over COLUMNS of a row, and returns the factor for those columns.
-  template <int COLUMNS> static DEV float note(int warp, int row, float total, bool first_chunk, bool writes) {
+  // A pair of values, times an EXACT factor and their gains, rounded once.
+  static DEV u32 gained(u32 pair, u32 gains, float factor) {
+    using Type = typename K::Type;
+    constexpr u32 NEGATIVE_ZEROS = 0x80008000;
+    if constexpr (RESCALED) pair = Type::fma(pair, Type::pack(factor, factor), NEGATIVE_ZEROS);
+    if constexpr (requires { S::GAIN_OFFSET; }) {
+      static_assert(S::GAIN_OFFSET == 1);
+      return Type::fma(pair, gains, pair);
+    }
+    return Type::fma(pair, gains, NEGATIVE_ZEROS);
+  }
+
+  // Records one warp's sum of squares over COLUMNS of a row, and returns the factor for those columns. An EXACT
+  // one is a power of two that fp16 holds.
+  template <int COLUMNS, bool EXACT = false> static DEV float note(int warp, int row, float total, bool first_chunk, bool writes) {
     float mean = total * (1.f / COLUMNS) + 1e-20f, factor = RESCALED ? inverse_root(mean) : 1.f;
+    if constexpr (RESCALED && EXACT) factor = as_float(as_bits(fminf(factor, 0x1p15f)) & 0x7f800000);
     if (writes) {
       squares(warp, row) = first_chunk ? total : squares(warp, row) + total;
-      if constexpr (RESCALED) divisor(warp, row) = mean * factor;
+      if constexpr (RESCALED) divisor(warp, row) = EXACT ? as_float(0x7f000000 - as_bits(factor)) : mean * factor;
     }
     return factor;
   }

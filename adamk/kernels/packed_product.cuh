@@ -13,16 +13,22 @@ template <class F, class S, class K> struct PackedSums {
 
   float c[GROUPS][QUADS] = {};
 
-  DEV void add(int page, int activations, int columns, int warp, int lane) {
-    int row = lane / 4 % 2 * QUAD_ROWS + lane / 8;
-    const char* inputs = shared<char>(activations + opaque(least(row, S::BATCH - 1) * S::ACTIVATION_ROW_BYTES + warp * UNIT_BYTES + lane % 4 * 16));
+  template <class Inputs> DEV void add(int page, Inputs activations, int columns, int warp, int lane) {
+    int row = S::Tiles::input_row(lane);
+    const char* inputs = nullptr;
+    if constexpr (!HELD<Inputs>)
+      inputs = shared<char>(activations + opaque(least(row, S::BATCH - 1) * S::ACTIVATION_ROW_BYTES + warp * UNIT_BYTES + lane % 4 * 16));
     Tile tile(page, warp, lane);
-    tile.for_each_unit(columns, [&](int unit) {
+    tile.template for_each_unit<HELD<Inputs>>(columns, [&](int unit) {
       uint4 even[OCTETS] = {}, odd[OCTETS] = {};  // pairs of columns: x and y are in the first run, z and w in the second
 #pragma unroll
       for (int octet = 0; octet < OCTETS; octet++) {
-        auto mine = reinterpret_cast<const uint4*>(inputs + octet * 2 * QUAD_ROWS * S::ACTIVATION_ROW_BYTES + unit * Tile::ROUND_COLUMNS * 2);
-        if (octet * 2 * QUAD_ROWS + row < S::BATCH) even[octet] = mine[0], odd[octet] = mine[4];
+        if constexpr (HELD<Inputs>) {
+          even[octet] = activations.at(unit, 2 * octet), odd[octet] = activations.at(unit, 2 * octet + 1);
+        } else {
+          auto mine = reinterpret_cast<const uint4*>(inputs + octet * 2 * QUAD_ROWS * S::ACTIVATION_ROW_BYTES + unit * Tile::ROUND_COLUMNS * 2);
+          if (octet * 2 * QUAD_ROWS + row < S::BATCH) even[octet] = mine[0], odd[octet] = mine[4];
+        }
       }
 #pragma unroll
       for (int top = 0; top < GROUPS; top += 2) add_slabs(tile, top, unit, even, odd);
@@ -59,6 +65,7 @@ template <class F, class S, class K> struct PackedSums {
 
 template <class F> struct PackedTiles : PackedRows<F> {
   static constexpr bool IN_DIGITS = false;
-  static constexpr int INPUT_BYTES = UNIT_BYTES;
+  static constexpr int INPUT_BYTES = UNIT_BYTES, ROW_LANES = 4;
+  static DEV int input_row(int lane) { return lane / 4 % 2 * QUAD_ROWS + lane / 8; }
   template <class S, class K> using Sums = PackedSums<F, S, K>;
 };

@@ -6,7 +6,7 @@
 // How the rows of a packed matrix lie in memory; see DenseTiles.
 template <class F> struct PackedRows {
   static constexpr int PIECE_ROWS = SLAB_ROWS;
-  static constexpr bool LANES_SHARE_INPUTS = true;
+  static constexpr bool LANES_SHARE_INPUTS = true, POLLS_FREELY = true;
   static DEV constexpr u32 bytes(u32 columns) { return ceil_div(columns, RECORD_COLUMNS) * F::RECORD_BYTES; }
 };
 
@@ -28,14 +28,18 @@ template <class F, class S, class K> class PackedTile {
     zeros = shared<char>(page + opaque(record + F::ZEROS + group * 2));
   }
 
-  // The warp's units among the tile's first `columns`.
-  template <class Visit> DEV void for_each_unit(int columns, Visit visit) const {
+  // The warp's units among the tile's first `columns`. A visit that picks registers by the unit needs them UNROLLED.
+  template <bool UNROLLED = false, class Visit> DEV void for_each_unit(int columns, Visit visit) const {
     constexpr int UNITS = ceil_div(S::TILE_COLUMNS, ROUND_COLUMNS);
     constexpr bool RAGGED = S::COLUMNS % S::TILE_COLUMNS || S::TILE_COLUMNS % ROUND_COLUMNS;
     // Without branches between them, one unit's loads overlap another's arithmetic.
     if (!RAGGED || (UNITS - 1) * ROUND_COLUMNS + first_column < columns) {
 #pragma unroll
       for (int unit = 0; unit < UNITS; unit++) visit(unit);
+    } else if constexpr (UNROLLED) {
+#pragma unroll
+      for (int unit = 0; unit < UNITS - 1; unit++)
+        if (unit * ROUND_COLUMNS + first_column < columns) visit(unit);
     } else {
 #pragma unroll 1
       for (int unit = 0; unit * ROUND_COLUMNS + first_column < columns; unit++) visit(unit);

@@ -2,7 +2,7 @@
 //
 // An SM owns a span of outputs and works through it in blocks. An output may need several weight rows (S::PARTS:
 // gate and up), so a block of n outputs has PARTS * n rows, part after part. Those are cut into tiles, one to a page.
-// The input is cut into chunks that fit in shared memory. Both roles walk the same nest:
+// The input is cut into chunks that fit in shared memory, or in registers. Both roles walk the same nest:
 //
 //   for each block, for each chunk, for each TILE_ROWS rows, for each TILE_COLUMNS columns: one page
 //
@@ -72,11 +72,13 @@ template <int BIASES, int INPUTS> struct Operands {
 
 template <class S, class K> struct Projection {
   using Gather = typename S::template Gather<S>;
+  using Chunk = typename Gather::Chunk;
   using Sums = typename S::Tiles::template Sums<S, K>;
   static constexpr int WARPS = K::CONSUMER_WARPS, QUADS = Sums::QUADS, GROUPS = Sums::GROUPS;
   static constexpr int STRIPS = ceil_div(S::PARTS * S::BLOCK_OUTPUTS, S::TILE_ROWS);
-  // Between chunks the sums wait in registers, which takes an unrolled loop.
-  static constexpr bool CHUNKED = S::CHUNK_COLUMNS < S::COLUMNS;
+  // Between chunks the sums wait where the input is not: in shared memory, or in registers, which takes an unrolled loop.
+  static constexpr bool CHUNKED = S::CHUNK_COLUMNS < S::COLUMNS, DIRECT = HELD<decltype(Chunk().from(0))>;
+  static constexpr bool HOLDS_SUMS = CHUNKED && !DIRECT;
   // A warp gathers the columns that it multiplies, unless tiles start where another warp than the first has a unit.
   static constexpr bool WARPS_SHARE_INPUTS = S::TILE_COLUMNS < S::COLUMNS && S::TILE_COLUMNS % (WARPS * UNIT_COLUMNS) != 0;
   // In the epilogue a warp takes 32 outputs of one batch row at a time.
@@ -84,12 +86,12 @@ template <class S, class K> struct Projection {
 
   Consumer<K>& c;
   struct Held {
-    float sums[CHUNKED ? STRIPS : 1][GROUPS][QUADS] = {};
+    float sums[HOLDS_SUMS ? STRIPS : 1][GROUPS][QUADS] = {};
   };
 
   DEV void run(Span outputs, Round round = {}) {
     if (round.first && !c.enter(outputs)) return;
-    int activations = S::ACTIVATIONS;
+    Chunk activations;
 #pragma unroll 1
     for (int first = outputs.begin; first < outputs.end; first += S::BLOCK_OUTPUTS) {
       int count = least(S::BLOCK_OUTPUTS, outputs.end - first);
@@ -101,12 +103,13 @@ template <class S, class K> struct Projection {
       for (int chunk = 0; chunk < S::COLUMNS; chunk += S::CHUNK_COLUMNS) {
         if constexpr (CHUNKED) c.renumber(chunk);
         if constexpr (WARPS_SHARE_INPUTS && CHUNKED) c.sync();
-        if (CHUNKED || first == outputs.begin) activations = Gather::run(c, chunk);
+        if (CHUNKED || first == outputs.begin) Gather::run(c, chunk, activations);
         if constexpr (WARPS_SHARE_INPUTS) c.sync();
         if (chunk == 0 && first == outputs.begin && round.first) c.has_input();
         if (!round.empty) multiply(held, activations, chunk, S::PARTS * count);
       }
-      if constexpr (CHUNKED) c.renumber(first), spill(held);
+      if constexpr (CHUNKED) c.renumber(first);
+      if constexpr (HOLDS_SUMS) spill(held);
       c.sync();
       if (first + count == outputs.end && round.last) c.mark();
       // All of an all-reduce's terms leave before the wait for the first.
@@ -139,32 +142,40 @@ template <class S, class K> struct Projection {
     }
   }
 
-  DEV void store_partial(int strip, int group, int quad, float sum) {
+  DEV void store_partial(int strip, int group, int quad, float sum, bool adds = false) {
     float* mine = partials(0, 0) + opaque((c.warp * S::BATCH + c.lane % 4) * S::PARTIAL_STRIDE + c.lane / 4);
-    if (quad * QUAD_ROWS + c.lane % 4 < S::BATCH) mine[quad * QUAD_ROWS * S::PARTIAL_STRIDE + strip * S::TILE_ROWS + group * GROUP_ROWS] = sum;
+    int place = quad * QUAD_ROWS * S::PARTIAL_STRIDE + strip * S::TILE_ROWS + group * GROUP_ROWS;
+    if (quad * QUAD_ROWS + c.lane % 4 < S::BATCH) mine[place] = adds ? mine[place] + sum : sum;
   }
 
-  DEV void multiply(Held& held, int activations, int chunk, int rows) {
+  DEV void multiply(Held& held, const Chunk& activations, int chunk, int rows) {
     float scales[QUADS];
 #pragma unroll
     for (int quad = 0; quad < QUADS; quad++) scales[quad] = Norm<S, K>::chunk_scale(c.warp, least(quad * QUAD_ROWS + c.lane % 4, S::BATCH - 1));
     int columns = S::COLUMNS % S::CHUNK_COLUMNS ? least(S::CHUNK_COLUMNS, S::COLUMNS - chunk) : S::CHUNK_COLUMNS;
-#pragma unroll(CHUNKED ? STRIPS : 1)
-    for (int strip = 0; strip < (CHUNKED ? STRIPS : ceil_div(rows, S::TILE_ROWS)); strip++) {
+#pragma unroll(HOLDS_SUMS ? STRIPS : 1)
+    for (int strip = 0; strip < (HOLDS_SUMS ? STRIPS : ceil_div(rows, S::TILE_ROWS)); strip++) {
       Sums sums;
-      if (!CHUNKED || strip * S::TILE_ROWS < rows) {
-#pragma unroll 1
-        for (int left = 0; left < columns; left += S::TILE_COLUMNS) {
-          sums.add(c.take_page(S::PAGE_SITE), activations + (u32)left / UNIT_COLUMNS * S::Tiles::INPUT_BYTES, least(S::TILE_COLUMNS, columns - left), c.warp, c.lane);
+      if (!HOLDS_SUMS || strip * S::TILE_ROWS < rows) {
+        auto add_tile = [&](int left) {
+          sums.add(c.take_page(S::PAGE_SITE), activations.from(left), least(S::TILE_COLUMNS, columns - left), c.warp, c.lane);
           c.ring.release();
+        };
+        if constexpr (DIRECT) {
+#pragma unroll
+          for (int left = 0; left < S::CHUNK_COLUMNS; left += S::TILE_COLUMNS)
+            if (left < columns) add_tile(left);
+        } else {
+#pragma unroll 1
+          for (int left = 0; left < columns; left += S::TILE_COLUMNS) add_tile(left);
         }
       }
 #pragma unroll
       for (int i = 0; i < GROUPS * QUADS; i++) {
         int group = i / QUADS, quad = i % QUADS;
         float sum = sums.sum(group, quad) * scales[quad];
-        if constexpr (CHUNKED) held.sums[strip][group][quad] += sum;
-        else store_partial(strip, group, quad, sum);
+        if constexpr (HOLDS_SUMS) held.sums[strip][group][quad] += sum;
+        else store_partial(strip, group, quad, sum, CHUNKED && chunk > 0);
       }
     }
   }

@@ -26,6 +26,11 @@ DEV int opaque(int x) {
   return x;
 }
 
+DEV u64 opaque_address(u64 x) {
+  asm("" : "+l"(x));
+  return x;
+}
+
 // ---- numbers ----
 
 DEV u32 as_bits(float x) { return __float_as_uint(x); }
@@ -72,6 +77,11 @@ DEV float inverse_root(float x) {
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                        \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
 
+// The same over 8 columns of A.
+#define SHORT_MMA(type)                                                                                        \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(b))
+
 // Rounds once, and keeps subnormals.
 #define PAIR_FMA(type) \
   asm("fma.rn." type "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); \
@@ -85,6 +95,7 @@ struct Bf16 {
   static DEV float low(u32 pair) { return as_float(pair << 16); }
   static DEV float high(u32 pair) { return as_float(pair & 0xffff0000u); }
   static DEV void mma(float (&c)[4], uint4 a, u32 b0, u32 b1) { MMA("bf16"); }
+  static DEV void short_mma(float (&c)[4], u32 a0, u32 a1, u32 b) { SHORT_MMA("bf16"); }
 
   static DEV u32 pack(float low, float high) {
     u32 pair;
@@ -99,6 +110,7 @@ struct Fp16 {
   static DEV u32 fma(u32 a, u32 b, u32 c) { PAIR_FMA("f16"); }
   static DEV float high(u32 pair) { return low(pair >> 16); }
   static DEV void mma(float (&c)[4], uint4 a, u32 b0, u32 b1) { MMA("f16"); }
+  static DEV void short_mma(float (&c)[4], u32 a0, u32 a1, u32 b) { SHORT_MMA("f16"); }
 
   static DEV float low(u32 pair) {
     float x;
@@ -214,6 +226,10 @@ DEV void prefetch(u64 address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(a
 // Relaxed accesses go to L2, where all SMs agree. Each 32-bit word is read or written whole.
 DEV void store_relaxed(u64 address, u32 word) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
+}
+
+DEV void store_half_relaxed(u64 address, u16 half) {
+  asm volatile("st.relaxed.gpu.global.u16 [%0], %1;" ::"l"(address), "h"(half) : "memory");
 }
 
 DEV u32 load_relaxed(u64 address) {

@@ -13,14 +13,15 @@ template <class S, class K> struct TaggedGather {
   // A load takes four words in each lane, and so two of the warp's units.
   static constexpr int LOAD_COLUMNS = 2 * WARPS * UNIT_COLUMNS, LOADS = ceil_div(S::CHUNK_COLUMNS, LOAD_COLUMNS);
 
+  using Chunk = StagedChunk<S>;
+
   // After a pause, a short input has most likely arrived. A long one, or a long wait, is watched through one word.
   static DEV void begin(Consumer<K>& c) {
     c.pause();
-    if (LOADS > 1 || c.was_idle) S::input(c).watch(c, sm_index() * 67u % S::COLUMNS);
+    if (LOADS > 1 + (S::Tiles::POLLS_FREELY && S::BATCH == 1) || c.was_idle) S::input(c).watch(c, sm_index() * 67u % S::COLUMNS);
   }
 
-  // Returns where the chunk that starts at this column now lies.
-  static DEV int run(Consumer<K>& c, int chunk) {
+  static DEV void run(Consumer<K>& c, int chunk, Chunk&) {
     auto input = S::input(c);
     int valid = S::COLUMNS % S::CHUNK_COLUMNS ? least(S::CHUNK_COLUMNS, S::COLUMNS - chunk) : S::CHUNK_COLUMNS;
     int mine = opaque((c.lane / 16 * WARPS + c.warp) * UNIT_COLUMNS + c.lane % 16 * 4);
@@ -56,7 +57,6 @@ template <class S, class K> struct TaggedGather {
       }
     }
     sync_warp();
-    return S::ACTIVATIONS;
   }
 
  private:

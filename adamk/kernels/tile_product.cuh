@@ -15,6 +15,23 @@ DEV constexpr u32 packed_offset(u32 column) {
   return column / UNIT_COLUMNS * UNIT_BYTES + word * 4 + column % 2 * 2;
 }
 
+// A chunk of the input in shared memory. A product takes the offset of its tile's first column in batch row 0.
+template <class S> struct StagedChunk {
+  int offset = S::ACTIVATIONS;
+
+  DEV int from(u32 column) const { return offset + column / UNIT_COLUMNS * S::Tiles::INPUT_BYTES; }
+};
+
+// Or it takes a lane's operands in registers: VECTORS for each of its warp's units, of which the tile starts at `first`.
+template <int UNITS, int VECTORS> struct HeldInputs {
+  const uint4 (&x)[UNITS * VECTORS];
+  int first;
+
+  DEV uint4 at(int unit, int vector) const { return x[least(first + unit, UNITS - 1) * VECTORS + vector]; }
+};
+
+template <class Inputs> constexpr bool HELD = requires(Inputs inputs) { inputs.first; };
+
 // Sums of a tile's rows over one warp's columns. Lane i holds weight row i / 4 of each group, for batch row
 // i % 4 of each quad.
 template <class S, class K> struct TileSums {
@@ -26,23 +43,27 @@ template <class S, class K> struct TileSums {
 
   float c[GROUPS][QUADS][CHAINS][4] = {};
 
-  // `activations` is the offset of the tile's first column in batch row 0; the tile has `columns` valid columns.
-  DEV void add(int page, int activations, int columns, int warp, int lane) {
+  // The tile has `columns` valid columns.
+  template <class Inputs> DEV void add(int page, Inputs activations, int columns, int warp, int lane) {
     int row = lane / 4;
     // Neighbouring rows share banks, so odd rows fetch the unit's two halves in the other order.
     bool odd = row % 2;
     int first = warp * UNIT_COLUMNS, mine = first + lane % 4 * 8;
     const char* early_half = shared<char>(page + opaque(row * ROW_BYTES + (mine + odd * 32) * 2));
     const char* late_half = shared<char>(page + opaque(row * ROW_BYTES + (mine + !odd * 32) * 2));
-    const char* inputs = shared<char>(activations + opaque(least(lane / 8, S::BATCH - 1) * S::ACTIVATION_ROW_BYTES + first * 2 + lane % 8 * 16));
+    const char* inputs = nullptr;
+    if constexpr (!HELD<Inputs>)
+      inputs = shared<char>(activations + opaque(least(lane / 8, S::BATCH - 1) * S::ACTIVATION_ROW_BYTES + first * 2 + lane % 8 * 16));
 #pragma unroll
     for (int unit = 0; unit < UNITS; unit++) {
       int left = unit * ROUND_COLUMNS;
       if (RAGGED && left + first >= columns) break;
       uint4 x[QUADS] = {};
 #pragma unroll
-      for (int quad = 0; quad < QUADS; quad++)
-        if (quad * QUAD_ROWS + lane / 8 < S::BATCH) x[quad] = at(inputs, quad * QUAD_ROWS * S::ACTIVATION_ROW_BYTES + left * 2);
+      for (int quad = 0; quad < QUADS; quad++) {
+        if constexpr (HELD<Inputs>) x[quad] = activations.at(unit, quad);
+        else if (quad * QUAD_ROWS + lane / 8 < S::BATCH) x[quad] = at(inputs, quad * QUAD_ROWS * S::ACTIVATION_ROW_BYTES + left * 2);
+      }
 #pragma unroll
       for (int group = 0; group < GROUPS; group++) {
         auto half = [&](const char* start, bool second) {
@@ -73,8 +94,11 @@ template <class S, class K> struct TileSums {
 struct DenseTiles {
   static constexpr int PIECE_ROWS = 1;  // rows that lie together, and are copied as one
   static constexpr bool LANES_SHARE_INPUTS = false;  // whether a lane multiplies activations that another gathered
+  static constexpr bool POLLS_FREELY = false;  // whether memory idles enough that polling a long input beats watching a word
   static constexpr bool IN_DIGITS = false;  // or else activations are 16-bit numbers
   static constexpr int INPUT_BYTES = UNIT_BYTES;  // of a unit of activations
+  static constexpr int ROW_LANES = 8;  // that hold one batch row's activations
+  static DEV int input_row(int lane) { return lane / ROW_LANES; }
   static DEV constexpr u32 bytes(u32 columns) { return columns * 2; }  // of a piece
   template <class S, class K> using Sums = TileSums<S, K>;
 };

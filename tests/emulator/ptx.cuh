@@ -44,6 +44,7 @@ template <class T> DEV T& global(u64 address) {
 }
 
 DEV int opaque(int x) { return x; }
+DEV u64 opaque_address(u64 x) { return x; }
 DEV u32 as_bits(float x) { return std::bit_cast<u32>(x); }
 DEV float as_float(u32 bits) { return std::bit_cast<float>(bits); }
 DEV float quotient(float a, float b) { return a / b; }
@@ -96,6 +97,7 @@ struct Bf16 {
   static float high(u32 pair) { return low(pair >> 16); }
   static u32 round(float x) { return x != x ? 0x7fff : (as_bits(x) + 0x7fff + (as_bits(x) >> 16 & 1)) >> 16; }
   static u32 pack(float low, float high) { return round(low) | round(high) << 16; }
+  static void short_mma(float (&c)[4], u32 a0, u32 a1, u32 b) { mma(c, {a0, a1, 0, 0}, b, 0); }
   static void mma(float (&c)[4], uint4 a, u32 b0, u32 b1) { multiply<Bf16>(c, a, b0, b1); }
 };
 
@@ -111,6 +113,7 @@ struct Fp16 {
   static float high(u32 pair) { return low(pair >> 16); }
   static u32 round(float x) { return std::bit_cast<u16>((_Float16)x); }
   static u32 pack(float low, float high) { return round(low) | round(high) << 16; }
+  static void short_mma(float (&c)[4], u32 a0, u32 a1, u32 b) { mma(c, {a0, a1, 0, 0}, b, 0); }
   static void mma(float (&c)[4], uint4 a, u32 b0, u32 b1) { multiply<Fp16>(c, a, b0, b1); }
 };
 
@@ -182,6 +185,7 @@ template <class T> DEV T read_only(u64 address) { return global<T>(address); }
 template <class T> DEV void store(u64 address, T value) { global<T>(address) = value; }
 DEV void prefetch(u64) {}
 DEV void store_relaxed(u64 address, u32 word) { global<u32>(address) = word; }
+DEV void store_half_relaxed(u64 address, u16 half) { global<u16>(address) = half; }
 DEV u32 load_relaxed(u64 address) { return machine::poll(), global<u32>(address); }
 DEV uint4 load_relaxed_4(u64 address) { return machine::poll(), global<uint4>(address); }
 

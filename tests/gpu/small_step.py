@@ -20,4 +20,8 @@ if __name__ == "__main__":
     rig.kernel.timeout_us = 100_000_000
     rig.assert_matches([160, 1])
     rig.assert_matches([33])
+    graph = packed(decoder(576, 1088, 3, 1, 64, layers=1, vocabulary=1001), None, down_proj="int4/g128/sym/fp16")
+    rig = Rig(graph, "cuda", batch=5, code_path=sys.argv[1], counted=0, direct=1)
+    rig.kernel.timeout_us = 100_000_000
+    rig.assert_matches([160, 1, 0, 33, 2])
     print("matched")

@@ -27,9 +27,10 @@ def test_logits_tokens_and_cache_match_float32(case, sms):
         rig.assert_matches(lengths, seed)
 
 
-@pytest.fixture(scope="module", params=contract.GRAPHS)
+@pytest.fixture(scope="module", params=contract.RIGS)
 def rig(request):
-    return Rig(contract.GRAPHS[request.param], "cuda", **contract.OPTIONS)
+    graph, options = contract.RIGS[request.param]
+    return Rig(graph, "cuda", **options)
 
 
 @pytest.mark.parametrize("check", contract.CHECKS)
@@ -75,12 +76,31 @@ def test_thousands_of_replayed_steps_repeat_bit_for_bit(code_path, batch, form):
     assert decode(replay.replay) == launched
 
 
-@pytest.mark.parametrize("counted", [0, 1])
-def test_100_000_steps_with_rows_joining_and_leaving_do_not_drift(counted):
+@pytest.mark.parametrize("direct", [0, 1])
+def test_a_page_is_never_refilled_under_its_readers(direct):
+    """The prefetcher makes refills quick, and gathering 16 long rows makes reads of shared memory slow.
+
+    Without the loaders' fence, about one step in a hundred of such a kernel had other bits on an H100.
+    """
+    graph = packed(decoder(2048, 6144, 16, 8, 128, layers=28, vocabulary=2001, head_norm=True), INT4)
+    rig = Rig(graph, "cuda", 16, max_context=512, direct=direct, prefetch_pages=8)
+    for pool in rig.pools(rig.cache):
+        pool.normal_()
+    inputs, checksums = rig.inputs(list(range(16)), [512] * 16), []
+    for _ in range(2000):
+        rig.kernel.step(*inputs)
+        checksums.append(rig.kernel.logits.view(torch.int32).sum())
+    rig.kernel.check()
+    assert rig.kernel.logits.isfinite().all()
+    assert len(torch.stack(checksums).unique()) == 1
+
+
+@pytest.mark.parametrize(("counted", "direct"), [(0, 0), (1, 0), (0, 1)])
+def test_100_000_steps_with_rows_joining_and_leaving_do_not_drift(counted, direct):
     """A request's logits depend on its first token and its age alone: not on its row, its neighbours or the hour."""
     rows, burst, oldest = 5, 50, 200
     graph = decoder(512, 1024, 8, 2, 64, vocabulary=2001)
-    rig = Rig(graph, "cuda", rows, max_context=oldest + 1, counted=counted, attention_splits=2)
+    rig = Rig(graph, "cuda", rows, max_context=oldest + 1, counted=counted, direct=direct, attention_splits=2)
     rig.fill([0] * rows)
     tokens, lengths, tables = rig.inputs([0] * rows, [0] * rows)
     replay = torch.cuda.CUDAGraph()

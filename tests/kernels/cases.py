@@ -83,6 +83,24 @@ CASES = {
         {"batch": 5, "counted": 0, "chunk_columns": 1024, "page_bytes": 9216, "consumer_warps": 4},
         [[9, 1, 0, 33, 20]],
     ),
+    "halves into registers, sixteen rows in ragged chunks": (
+        decoder(hidden=576, inner=832, heads=2, kv_heads=1, layers=2, vocabulary=300),
+        {"batch": 16, "direct": 1, "counted": 0, "chunk_columns": 512, "page_bytes": 4096, "consumer_warps": 4},
+        [[(23 * row) % 61 for row in range(16)], [7], [2, 0, 9]],
+    ),
+    "halves into registers for packed and plain weights in turn, an odd number of layers, eleven rows": (
+        packed(decoder(hidden=320, inner=1216, layers=3), "int4/g64/asym/bf16", down_proj=[None, INT4, INT4]),
+        {"batch": 11, "direct": 1, "counted": 0, "page_bytes": 9216, "consumer_warps": 4, "code_path": "cp.async"},
+        [[(23 * row) % 61 for row in range(11)], [7], [2, 0, 9]],
+    ),
+    "halves into registers, one row, gains less a constant": (
+        sandwiched(decoder(hidden=192, inner=64), tables=[1, 0]), {"direct": 1, "counted": 0}, [[50], [1], [17]]
+    ),
+    "counted values into registers, fp16, five rows, some weights packed": (
+        packed(decoder(hidden=576, inner=320, dtype="fp16"), None, gate_proj=INT4, up_proj=INT4),
+        {"batch": 5, "direct": 1, "counted": 1, "chunk_columns": 256, "page_bytes": 4096, "consumer_warps": 4},
+        [[9, 1, 0, 33, 20], [2]],
+    ),
     "fused matrices with biases, one of them packed": (
         packed(fused(decoder(bias=True, head_dim=96, heads=2, inner=136)), None, gate_up_proj=INT4), {}, [[1], [40]]
     ),
@@ -121,6 +139,11 @@ CASES = {
         packed(mixture(decoder(inner=128, layers=1), experts=256, top=1), INT4, router=None),
         {"batch": 2, "arrangement": 0, "counted": 0, "digits": 1, "sms": 11, "tile_rows": 32, "whole_tiles": 1},
         [[5, 9]],
+    ),
+    "halves into registers for the experts of three rows": (
+        mixture(decoder(inner=256), experts=5, top=2),
+        {"batch": 3, "arrangement": 0, "direct": 1, "counted": 0, "consumer_warps": 4},
+        [[40, 0, 3], [1, 66]],
     ),
     "two ranks, biases, a head that stays whole": (decoder(bias=True, layers=3), {"ranks": 2}, [[1], [40], [17]]),
     "four ranks on two KV heads, a tied head in parts, five rows, two ranges, cp.async": (

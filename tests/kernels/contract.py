@@ -12,8 +12,13 @@ from adamk.runtime.quantising import quantise_packed
 from tests.graphs import decoder, packed
 from tests.kernels.rig import TOLERANCES, Rig, distance
 
-GRAPHS = {"16-bit": decoder(dtype="fp16"), "digits": packed(decoder(dtype="fp16", layers=1), "int4/g128/sym/fp16")}
 OPTIONS = {"batch": 2, "max_context": 64, "attention_splits": 2, "counted": 0, "digits": 1}
+RIGS = {
+    "16-bit": (decoder(dtype="fp16"), OPTIONS),
+    "digits": (packed(decoder(dtype="fp16", layers=1), "int4/g128/sym/fp16"), OPTIONS),
+    "direct": (decoder(dtype="fp16", layers=1), OPTIONS | {"direct": 1, "counted": 1, "consumer_warps": 4}),
+    "halves": (decoder(layers=1), OPTIONS | {"direct": 1, "consumer_warps": 4}),
+}
 
 
 @contextmanager
@@ -37,7 +42,7 @@ def advancing_feeds_each_token_into_the_next_step(rig):
     for length in (31, 32, 33):
         expected = rig.reference(tokens.tolist(), [length, 0])[0]
         rig.kernel.step(tokens, lengths, tables, advance=True)
-        assert distance(rig.kernel.logits[0], expected) < TOLERANCES["fp16"]
+        assert distance(rig.kernel.logits[0], expected) < TOLERANCES[rig.graph.dtype]
         assert (tokens.tolist(), lengths.tolist()) == ([int(rig.kernel.logits[0].argmax()), 3], [length + 1, 0])
 
 
@@ -66,12 +71,29 @@ def a_row_that_is_not_finite_fails_alone(rig):
     assert lengths.tolist() == [0, 10]
 
 
+def a_value_that_is_not_finite_survives_every_hand_over(rig):
+    for name in ("input_layernorm", "post_attention_layernorm"):
+        with changed(rig.weights[f"model.layers.0.{name}.weight"]) as (gain,):
+            gain[9] = torch.nan
+            rig.fill([9])
+            assert rig.step([4], [9]).isnan().all()
+            assert rig.kernel.next_tokens[0] == -1
+
+
+def zeros_stay_zeros(rig):
+    """Norms would blow the least remainder up, layer by layer."""
+    with changed(rig.weights["model.embed_tokens.weight"]) as (table,):
+        table[4] = 0
+        for _ in range(2):
+            assert not rig.step([4], [1]).any()
+
+
 def large_activations_survive_the_norm_in_fp16(rig):
     gain = rig.weights["model.layers.0.input_layernorm.weight"]
     with changed(rig.weights["model.embed_tokens.weight"], gain) as (table, _):
         table[:, 3], gain[3] = 60000, 1.5  # their product is past fp16's range; the normed value is 17
         rig.fill([20])
-        assert distance(rig.step([4], [20]), rig.reference([4], [20])) < TOLERANCES["fp16"]
+        assert distance(rig.step([4], [20]), rig.reference([4], [20])) < TOLERANCES[rig.graph.dtype]
 
 
 def small_activations_survive_beside_an_outlier(rig):
@@ -86,7 +108,7 @@ def small_activations_survive_beside_an_outlier(rig):
             matrix[:, 5] = 0
             tensor.copy_(quantise_packed(matrix, form) if form else matrix)
         rig.fill([20])
-        assert distance(rig.step([4], [20]), rig.reference([4], [20])) < TOLERANCES["fp16"]
+        assert distance(rig.step([4], [20]), rig.reference([4], [20])) < TOLERANCES[rig.graph.dtype]
 
 
 def bad_inputs_are_refused_until_a_reset(rig):
@@ -106,6 +128,8 @@ CHECKS = (
     advancing_feeds_each_token_into_the_next_step,
     the_first_of_tied_negative_logits_wins,
     a_row_that_is_not_finite_fails_alone,
+    a_value_that_is_not_finite_survives_every_hand_over,
+    zeros_stay_zeros,
     large_activations_survive_the_norm_in_fp16,
     small_activations_survive_beside_an_outlier,
     bad_inputs_are_refused_until_a_reset,

@@ -19,9 +19,10 @@ def test_logits_tokens_and_cache_match_float32(case):
         rig.assert_matches(lengths, seed)
 
 
-@pytest.fixture(scope="module", params=contract.GRAPHS)
+@pytest.fixture(scope="module", params=contract.RIGS)
 def rig(request):
-    return Rig(contract.GRAPHS[request.param], **contract.OPTIONS)
+    graph, options = contract.RIGS[request.param]
+    return Rig(graph, **options)
 
 
 @pytest.mark.parametrize("check", contract.CHECKS)

@@ -95,6 +95,8 @@ def draw_rig(random, device, code_path, sm_counts, scale, packs):
     for _ in range(DRAWS):
         context = random.randint(20, 300 * scale)
         shape, options = draw_shape(random, context, scale), draw_options(random, context, sm_counts)
+        if options.get("direct"):  # It takes whole units of columns.
+            shape |= {name: -(-shape[name] // 64) * 64 for name in ("hidden", "inner")}
         packing = {"usual": None}
         if packs:
             packing, shape["tied"] = draw_packing(random, shape["layers"]), False

@@ -98,6 +98,16 @@ def test_an_overwrite_that_no_hand_over_orders_is_rejected():
         prove(best(graph, TARGET), graph, TARGET.gpu)
 
 
+def test_halves_are_rejected_where_their_one_bit_cannot_tell_versions_apart():
+    schedule = best(GRAPH, replace(TARGET, pin=PIN | {"direct": 1, "counted": 0}))
+    assert "hidden" in schedule.halved_buffers and prove(schedule, GRAPH, TARGET.gpu) > 100
+    with pytest.raises(CheckError, match="fp16 has no bit to spare"):
+        prove(schedule, replace(GRAPH, dtype="fp16"), TARGET.gpu)
+    skipping = step(HEAD, stage=lambda stage: replace(stage, input=replace(stage.input, offset=GRAPH.layers - 1)))
+    with pytest.raises(CheckError, match="may take an old `hidden` for a new one"):
+        prove(skipping(schedule), GRAPH, TARGET.gpu)
+
+
 PACKED = packed(GRAPH, "int4/g128/sym/fp16", ordered=True, down_proj=["int8/row/sym/fp16", None, None])
 PACKED_TARGET = replace(TARGET, pin=PIN | {"page_bytes": 17408, "tile_rows": 16, "digits": 1})
 PACKED_QKV, PACKED_DOWN = 2, 10

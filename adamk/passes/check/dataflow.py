@@ -27,6 +27,7 @@ def check_dataflow(schedule: Schedule) -> int:
         for task in tasks_of(schedule, schedule.steps[index], layer, layers)
     ]
     _check_written_once(schedule, tasks)
+    _check_halves(schedule)
     _check_overwrites(_execute(tasks))
     return len(tasks)
 
@@ -47,6 +48,19 @@ def _check_written_once(schedule: Schedule, tasks: Sequence[Task]) -> None:
         whole = run_of(0, schedule.batch * widths[buffer])
         require(not words & ~whole, f"a write runs past the end of `{buffer}`")
         require(words == whole, f"{(whole & ~words).bit_count()} words of `{buffer}` are never written")
+
+
+def _check_halves(schedule: Schedule) -> None:
+    """A one-bit tag tells a version only from the one before, so its reader must know that the one before that is gone.
+
+    It is if the reader has received the one before, or if that is from an earlier launch.
+    """
+    for step in schedule.steps:
+        if isinstance(step, ProjectStep) and step.tiling.in_halves:
+            link = step.stage.input
+            in_turn = link.per_layer and link.offset == 0
+            alone = not link.per_layer and link.offset in (0, schedule.layers)
+            require(in_turn or alone, f"{step_name(step)} may take an old `{link.buffer}` for a new one")
 
 
 def _execute(tasks: Sequence[Task]) -> list[Task]:

@@ -48,6 +48,7 @@ def check_memory(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> None:
         "best_keys": schedule.batch * ring.consumer_warps * 8,
         "routes": schedule.batch * graph.route.width * 4 if graph.route else 0,
     }
+    require(graph.dtype == "bf16" or not schedule.halved_buffers, f"{graph.dtype} has no bit to spare for a tag")
     _check_routes(schedule)
     _check_regions("the block", schedule.regions, tables)
     for step in schedule.steps:
@@ -83,10 +84,13 @@ def _check_projection(step: ProjectStep, schedule: Schedule) -> None:
     row_bytes = round_up(tiling.chunk_columns, UNIT_COLUMNS) * (DIGITS if tiling.digits else ELEMENT_BYTES)
     require(not (tiling.digits and (tiling.counted or batch > QUAD_ROWS)), f"{name} cannot gather digits")
     require(tiling.activation_row_bytes >= row_bytes, f"the batch rows' activations overlap in {name}")
-    # Only a chunked product keeps its sums in registers to the end.
-    live = one_chunk and tiling.partials_reuse_activations
+    # Only a chunked product of inputs in shared memory keeps its sums in registers to the end.
+    live = (one_chunk or tiling.direct) and tiling.partials_reuse_activations
     require(not live, f"in {name} partial sums overwrite activations that are still live")
     activation_rows = tiling.chunk_buffers * (batch + bool(stage.norm)) if tiling.counted else batch
+    if tiling.direct:
+        require(not tiling.digits and stage.columns % UNIT_COLUMNS == 0, f"{name} cannot gather into registers")
+        activation_rows = bool(stage.norm)  # its gains
     needs = {
         "norm_sums": 2 * batch * warps * 4 if stage.norm or tiling.digits else 0,
         "activations": activation_rows * tiling.activation_row_bytes,
@@ -106,7 +110,8 @@ def _check_tiles(step: ProjectStep, schedule: Schedule) -> None:
         require(even, f"{name} has a tile of uneven height")
         # A warp multiplies the columns that it gathered, unless experts' ends forbid it and no gather scales them.
         aligned = columns == stage.columns or columns % (ring.consumer_warps * UNIT_COLUMNS) == 0
-        plain = not (stage.norm or tiling.digits or columns % (RECORD_COLUMNS if form else UNIT_COLUMNS))
+        own = stage.norm or tiling.digits or tiling.direct
+        plain = not (own or columns % (RECORD_COLUMNS if form else UNIT_COLUMNS))
         shared = plain and stage.matrix_columns < stage.columns
         require(aligned or shared, f"in {name} a warp would read columns that another is still gathering")
         inside = stage.matrix_columns == stage.columns or stage.matrix_columns % columns == 0

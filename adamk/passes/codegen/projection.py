@@ -17,7 +17,7 @@ from adamk.passes.codegen.symbols import Symbols, block, constants, optional_rea
 
 def project(step: ProjectStep, symbols: Symbols, workspace: int) -> StepCode:
     stage, tiling = step.stage, step.tiling
-    kind = "counted" if tiling.counted else "tagged"
+    kind = "direct" if tiling.direct else "counted" if tiling.counted else "tagged"
     symbols.headers |= {"experts.cuh" if stage.experts else "projection.cuh", f"{kind}_gather.cuh"}
     source = f"one_row({symbols.channel(stage.input)}, c.row)" if stage.row_by_row else symbols.channel(stage.input)
     members = [

@@ -94,15 +94,25 @@ class Symbols:
         name = self._buffers[link.buffer] = type_name(link.buffer, f"Buffer{len(self._buffers)}")
         stride = round_up(link.width, UNIT_COLUMNS)
         words = any(read.buffer == link.buffer for step in schedule.steps for read in read_as_words(step))
-        packed = link.buffer in schedule.packed_buffers
+        packed, paired = link.buffer in schedule.packed_buffers, link.buffer in schedule.paired_buffers
+        narrow_bytes = round_up(schedule.batch, 1 + paired) * stride * 2
         fields = constants(
             STRIDE=stride,
             WORDS=words and self.allocate(schedule.batch * stride * 4),
-            PACKED=packed and self.allocate(schedule.batch * stride * 2),
+            PACKED=packed and self.allocate(narrow_bytes),
             COUNTERS=packed and self.allocate((schedule.layers + 1) * 4),
             SITE=self.site(f"`{link.buffer}` from other SMs"),
+            **(self._halves(link.buffer, narrow_bytes) if link.buffer in schedule.halved_buffers else {}),
+            **({"PAIRED": 1} if paired else {}),
         )
         self.declarations.append(f"struct {name} {{ {fields} }};")
+
+    def _halves(self, buffer: str, size_bytes: int) -> dict[str, int]:
+        """A version for each layer, or the only one, takes the first place. One after those has its own."""
+        versions = self._schedule.versions(buffer)
+        in_turn, first = min(versions, self._schedule.layers), self.allocate(size_bytes)
+        last = self.allocate(size_bytes) if versions > in_turn else first
+        return {"HALVES": first, "HALF_VERSIONS": in_turn, "LAST_HALVES": last}
 
 
 def type_name(text: str, prefix: str) -> str:

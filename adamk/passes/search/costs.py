@@ -85,6 +85,11 @@ class Timings:
     gather_row_kib: float = 13
     later_trip_share: float = 0.25
     """The first row's words are often read twice. Later rows' have arrived by the time that they are asked for."""
+    fetch: float = 300
+    fetch_kib: float = 10.5
+    fetch_norm_kib: float = 4.4
+    few_warps_fetching_share: float = 1.7
+    """These four are for a direct gather."""
     count: float = 120
     announce: float = 1100
     """What the fence before a counter costs the SM that adds to it."""
@@ -176,6 +181,12 @@ class Costs:
                 trips = 1 + (node.repeats - 1) * t.later_trip_share if later else node.repeats
                 moving = trips * trip + (kib - later) * t.gather_kib + later * t.gather_row_kib
                 return moving + node.digits * (t.to_digits + kib * t.to_digits_kib)
+            case "fetch":
+                norm = bool(node.other_bytes) * t.norm + node.other_bytes / KIB * t.fetch_norm_kib
+                work = (kib * t.fetch_kib + norm) * (
+                    1 + t.few_warps_fetching_share * (_WARPS / ring.consumer_warps - 1)
+                )
+                return (trip + t.fetch) * max(node.repeats, t.later_trip_share) + work
             case "join":
                 return node.repeats * trip + kib * t.join_kib + node.other_bytes / WORD_BYTES * t.join_split
             case "count":

@@ -109,7 +109,7 @@ class Lowering:
             broken = pieces * (columns < stage.matrix_columns)
             loads[columns] = Node("load", addresses, (RING,), pages, size, mean, copies, broken)
             weights = tile_bytes(form, strips * tiling.tile_rows, columns)
-            inputs = strips * columns * self.batch * (DIGITS if digits else ELEMENT_BYTES)
+            inputs = strips * columns * self.batch * (DIGITS if digits else ELEMENT_BYTES) * (not tiling.direct)
             codes = strips * tiling.tile_rows * columns if form else 0
             products[columns] = [
                 Node("product", (RING, _activations(buffer)), _SUMS, pages, weights, inputs, repeats, 0, codes, digits)
@@ -131,6 +131,11 @@ class Lowering:
 
     def _gather(self, step: ProjectStep, chunk: int, columns: int) -> Iterator[Node]:
         tiling, source = step.tiling, (step.stage.input.buffer,)
+        if tiling.direct:
+            # Lanes past the batch read its last row again.
+            size = round_up(self.batch, QUAD_ROWS * (2 if step.stage.formats[0] else 1)) * columns * ELEMENT_BYTES
+            yield Node("fetch", source, (_activations(0),), 0, size, size * bool(step.stage.norm), int(chunk == 0))
+            return
         if not tiling.counted:
             size, trips = self.batch * columns * WORD_BYTES, ceil_div(self.batch, tiling.gather_rows)
             # Costed as cheaply beside 16-bit weights, later rows led to schedules that measured up to 3% slower.

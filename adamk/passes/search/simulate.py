@@ -87,7 +87,7 @@ class Player:
                 for name in nodes[load].reads:
                     earliest = max(earliest, self._written[name])
                 times[load], end = self._stream_pages(nodes[load], node, earliest, start)
-            elif node.kind in ("gather", "copy"):
+            elif node.kind in ("gather", "copy", "fetch"):
                 self._stream += node.size_bytes / KIB * self._costs.timings.crowding_kib
             if node.kind not in ("copy", "handover"):
                 self._consumers = end

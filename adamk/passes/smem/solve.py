@@ -61,7 +61,8 @@ def _outcomes(stages: Stages, target: Target, batch: int, pins: Pins) -> Iterato
     }
     needed = [stage.name for stage in stages.stages if stage.name in paged]
     for page_bytes, warps in product(_page_sizes(stages, pins), pins.values("consumer_warps")):
-        frame = Frame(page_bytes, warps, _registers(target, warps), target.gpu.sms, batch, pins)
+        bulk = target.gpu.code_path == "bulk"
+        frame = Frame(page_bytes, warps, _registers(target, warps), target.gpu.sms, batch, pins, target.dtype, bulk)
         options = {name: {t: extent(t.regions) for t in tilings(stage, frame)} for name, stage in paged.items()}
         if not all(options.values()):
             continue

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from math import gcd, lcm
+from typing import NamedTuple
 
 from adamk.artifact.cost import ELEMENT_BYTES
 from adamk.artifact.formats import RECORD_COLUMNS, SLAB_ROWS, WeightFormat
@@ -25,6 +26,7 @@ from adamk.ir.layout import (
     tile_bytes,
 )
 from adamk.ir.stages import Attention, Projection, Stage
+from adamk.spec import DType
 
 ALIGNMENT = 128
 FIXED_REGISTERS = 72
@@ -33,6 +35,8 @@ MOST_UNROLLED_STRIPS, MOST_EPILOGUE_TURNS = 16, 8
 """These loops are unrolled, so they bound the code's size."""
 MOST_BLOCK_ROWS = 256
 UNPACKING_REGISTERS = 16
+DIRECT_SAVING = 24
+"""Of `FIXED_REGISTERS`, the addresses and fragments that a product needs only for inputs in shared memory."""
 WIDE_HEAD = 128
 """Past this size, a head can need more registers than eight consumer warps leave each thread."""
 BANK_SHIFT_BYTES = 16
@@ -50,6 +54,16 @@ class Frame:
     sms: int
     batch: int
     pins: Pins
+    dtype: DType = "bf16"
+    bulk: bool = True
+
+
+class _Gather(NamedTuple):
+    """How a projection gets its input. The fields are `ProjectionTiling`'s."""
+
+    chunk_buffers: int
+    digits: int
+    direct: int
 
 
 def pack(start: int = 0, **sizes: int) -> tuple[Region, ...]:
@@ -79,22 +93,41 @@ def _projection_tilings(stage: Projection, frame: Frame) -> Iterator[ProjectionT
         chunks = [stage.columns, *(least << i for i in range(4) if least << i < stage.columns)]
         if limit := frame.pins.get("chunk_columns"):
             chunks = [stage.columns if stage.columns <= limit else min(max(limit // least, 1) * least, chunks[0])]
-        for chunk, counted in product(chunks, frame.pins.values("counted")):
-            digit_options = _digit_options(stage, frame, counted, (columns, *_rarer_tiles(stage, frame, rows, chunk)))
-            depths = frame.pins.values("chunk_buffers") if counted else (0,)
-            for buffers in dict.fromkeys(min(depth, ceil_div(stage.columns, chunk)) for depth in depths):
-                for whole_tiles in frame.pins.values("whole_tiles"):
-                    granule = _whole_tile(stage, rows) if whole_tiles else _fewest_outputs(stage)
-                    sizes = dict.fromkeys(_block_sizes(stage, frame, rows, chunk, buffers, granule))
-                    for outputs, digits in product(sizes, digit_options):
-                        yield _tiling(stage, frame, rows, columns, chunk, outputs, granule, buffers, digits)
+        for chunk in chunks:
+            tiles = (columns, *_rarer_tiles(stage, frame, rows, chunk))
+            for gather, whole_tiles in product(_gathers(stage, frame, chunk, tiles), frame.pins.values("whole_tiles")):
+                granule = _whole_tile(stage, rows) if whole_tiles else _fewest_outputs(stage)
+                for outputs in dict.fromkeys(_block_sizes(stage, frame, rows, chunk, gather, granule)):
+                    yield _tiling(stage, frame, rows, columns, chunk, outputs, granule, gather)
 
 
-def _digit_options(stage: Projection, frame: Frame, counted: int, tiles: Sequence[int]) -> Sequence[int]:
-    """Each warp scales its own digits, so it must multiply the columns that it gathered."""
+def _gathers(stage: Projection, frame: Frame, chunk: int, tiles: Sequence[int]) -> Iterator[_Gather]:
+    """A pin on digits or on a direct gather holds where they are possible."""
+    pins = frame.pins
+    # Digits are scaled by each warp, and registers are its own, so it must multiply the columns that it gathered.
     own_columns = all(tile == stage.columns or tile % (frame.warps * UNIT_COLUMNS) == 0 for tile in tiles)
-    possible = own_columns and not counted and frame.batch <= QUAD_ROWS and any(map(takes_digits, stage.formats))
-    return frame.pins.values("digits") if possible else (0,)
+    offset = stage.norm.attrs.get("offset", 1) if stage.norm else 1
+    holdable = own_columns and stage.columns % UNIT_COLUMNS == 0 and offset == 1
+    halves = holdable and frame.dtype == "bf16" and _sees_every_version(stage)
+    digits = own_columns and frame.batch <= QUAD_ROWS and any(map(takes_digits, stage.formats))
+    # Elsewhere a direct gather was measured to gain nothing or to lose. With fewer rows, most lanes read in vain.
+    pays = frame.batch > QUAD_ROWS and (frame.bulk or any(stage.formats))
+    directs = pins.values("direct") if pays or pins.get("direct") else (0,)
+    for counted in pins.values("counted"):
+        for direct in directs if (holdable if counted else halves) else (0,):
+            if direct:
+                if not (counted and halves and pins.get("counted") is None):  # Halves are quicker.
+                    yield _Gather(counted, 0, 1)
+            elif counted:
+                depths = (min(depth, ceil_div(stage.columns, chunk)) for depth in pins.values("chunk_buffers"))
+                yield from (_Gather(depth, 0, 0) for depth in dict.fromkeys(depths))
+            else:
+                yield from (_Gather(0, each, 0) for each in (pins.values("digits") if digits else (0,)))
+
+
+def _sees_every_version(stage: Projection) -> bool:
+    """Of those that share a place as halves. A stage outside the layers reads one that has a place to itself."""
+    return stage.section != "body" or (stage.input.per_layer and stage.input.offset == 0)
 
 
 def _widest_tile(stage: Projection, form: WeightFormat | None, rows: int, columns: int, frame: Frame) -> int:
@@ -133,20 +166,24 @@ def _gather_rows(frame: Frame, chunk: int) -> int:
     return max(1, min(frame.batch, 8 // ceil_div(chunk, 2 * frame.warps * UNIT_COLUMNS)))
 
 
-def _block_sizes(stage: Projection, frame: Frame, rows: int, chunk: int, buffers: int, granule: int) -> list[int]:
+def _block_sizes(stage: Projection, frame: Frame, rows: int, chunk: int, gather: _Gather, granule: int) -> list[int]:
     """The largest block that the registers allow, and smaller ones that take less workspace."""
     quads, units = ceil_div(frame.batch, QUAD_ROWS), ceil_div(chunk, frame.warps * UNIT_COLUMNS)
-    if buffers:
+    if gather.chunk_buffers:
         gathering = 8 * units if stage.norm else 0
     else:
         gathering = ceil_div(units, 2) * (4 * _gather_rows(frame, chunk) + (6 if stage.norm else 0))
     multiplying = 4 * quads + 4 * max(4, rows // GROUP_ROWS * quads)
     if any(stage.formats):
         multiplying += UNPACKING_REGISTERS
-    spare = frame.registers - FIXED_REGISTERS - max(gathering, multiplying)
+    needed = max(gathering, multiplying)
+    if gather.direct:
+        held = 4 * units * (round_up(quads, 2) if any(stage.formats) else quads)
+        needed = held + max(multiplying - 4 * quads - DIRECT_SAVING, 0)
+    spare = frame.registers - FIXED_REGISTERS - needed
     most = max(MOST_EPILOGUE_TURNS * frame.warps // frame.batch, 1) * LANES
     most = min(most, (frame.pins.get("block_rows") or MOST_BLOCK_ROWS) // stage.parts)
-    if chunk < stage.columns:
+    if chunk < stage.columns and not gather.direct:
         strips = min(MOST_UNROLLED_STRIPS, spare // (rows // GROUP_ROWS * quads))
         most = min(most, strips * rows // stage.parts)
     most -= most % _fewest_outputs(stage)
@@ -159,13 +196,13 @@ def _block_sizes(stage: Projection, frame: Frame, rows: int, chunk: int, buffers
 
 
 def _tiling(
-    stage: Projection, frame: Frame, rows: int, columns: int, chunk: int, outputs: int, granule: int, buffers: int,
-    digits: int,
-) -> ProjectionTiling:  # fmt: skip
+    stage: Projection, frame: Frame, rows: int, columns: int, chunk: int, outputs: int, granule: int, gather: _Gather
+) -> ProjectionTiling:
+    buffers, digits, direct = gather
     row_bytes = round_up(chunk, UNIT_COLUMNS) * (DIGITS if digits else ELEMENT_BYTES)
     if any(stage.formats) and frame.batch > QUAD_ROWS:
         row_bytes += BANK_SHIFT_BYTES
-    activation_rows = buffers * (frame.batch + bool(stage.norm)) if buffers else frame.batch
+    activation_rows = (buffers or 1) * (frame.batch * (not direct) + bool(stage.norm and (buffers or direct)))
     stride = round_up(stage.parts * outputs, rows) | GROUP_ROWS  # an odd multiple of 8 spreads a store over the banks
     sums, activations, partials = pack(
         norm_sums=2 * frame.batch * frame.warps * 4 if stage.norm or digits else 0,
@@ -173,13 +210,13 @@ def _tiling(
         partials=frame.warps * frame.batch * stride * 4,
     )
     # Sums leave their registers after the last chunk's product, when the activations are dead.
-    reuse = chunk < stage.columns and frame.pins.get("page_reuse") != 0
+    reuse = chunk < stage.columns and not direct and frame.pins.get("page_reuse") != 0
     if reuse:
         partials = Region(partials.name, activations.offset, partials.size)
     regions = (sums, activations, partials)
     choices = (rows, columns, chunk, outputs, granule, buffers, digits)
     rarer = tuple(_rarer_tiles(stage, frame, rows, chunk))
-    return ProjectionTiling(*choices, _gather_rows(frame, chunk), row_bytes, stride, reuse, regions, rarer)
+    return ProjectionTiling(*choices, _gather_rows(frame, chunk), row_bytes, stride, reuse, regions, rarer, direct)
 
 
 def _attention_tilings(stage: Attention, frame: Frame) -> Iterator[AttentionTiling]:
