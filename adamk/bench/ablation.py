@@ -20,6 +20,7 @@ ARMS: Mapping[str, Mapping[str, int]] = {
     "no run-ahead": {"run_ahead": 0},
     "no page reuse": {"page_reuse": 0},
     "no fine hand-overs": {"counted": 1},
+    "no direct gathers": {"direct": 0},
 }
 """The pins of each."""
 
