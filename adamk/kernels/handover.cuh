@@ -9,14 +9,14 @@
 // SM adds 1 in every launch, so it is never reset.
 //
 // Halves are bf16 values that lie likewise, and are their own flag too. Each is scaled up so far that the top bit of its
-// exponent is always set, and a one-bit tag takes that bit's place. So a reader must have seen the version before, or
-// else it is from an earlier launch. The check pass proves that; a version after the last layer's lies apart for it.
+// exponent is always set, and a one-bit tag takes that bit's place. One bit tells a version only from the one before, so
+// the check pass proves that a reader has seen that one, or that it is from an earlier launch. For the second to hold of
+// the version that the last layer writes, it has a place of its own.
 #pragma once
 #include "roles.cuh"
 #include "tile_product.cuh"
 
 constexpr u32 TAG_BITS = 0xff;
-
 constexpr u32 HALF_TAG = 0x4000, HALF_TAGS = HALF_TAG * 0x10001;
 
 // Exact for 0, for what is not finite, and from 2^-53 up to 2^64. Less is off by up to 2^-62, and more becomes infinite.

@@ -191,7 +191,7 @@ DEV void barrier_arrive_expecting(int barrier, u32 bytes) {
                : "memory");
 }
 
-// Bulk copies go their own way into shared memory. Without this, one can overtake reads that a barrier has shown to be over.
+// A barrier does not order a bulk copy after earlier reads of its target, unless this stands between the two.
 DEV void fence_before_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEV void bulk_copy(int to, u64 from, u32 bytes, int barrier, u64 policy) {

@@ -9,7 +9,7 @@ from adamk.passes.check import prove
 from adamk.passes.fuse import fuse
 from adamk.passes.smem import solve
 from adamk.passes.smem.peaks import smem_peaks
-from tests.graphs import decoder
+from tests.graphs import decoder, packed
 from tests.passes.shapes import LLAMA_7B, LLAMA_13B, best, target
 
 
@@ -40,6 +40,13 @@ def test_fewer_registers_rule_tilings_out():
 
     pin = {"page_bytes": 16384, "pages": 4, "consumer_warps": 8, "counted": 0}
     assert (longest_chunk(65536), longest_chunk(43008)) == (11008, 8192)
+
+
+def test_direct_gathers_leave_their_shared_memory_to_the_ring():
+    graph = packed(decoder(2048, 6144, 16, 8, 128, layers=28), "int4/g128/sym/fp16")
+    direct, staged = (best(graph, target(graph, "h100", batch=16, pin=pin)) for pin in ({}, {"direct": 0}))
+    assert direct.halved_buffers >= {"hidden", "mixed", "middle", "gated"} and not staged.halved_buffers
+    assert direct.ring.pages * direct.ring.page_bytes > 1.5 * staged.ring.pages * staged.ring.page_bytes
 
 
 def test_llama_13b_at_batch_16_fits_an_l20():

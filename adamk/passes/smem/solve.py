@@ -14,7 +14,8 @@ from adamk.ir.choices import MOST_FEEDER_WARPS, Pins
 from adamk.ir.layout import LANES, Layout, Layouts, Region, Tiling, extent, round_up
 from adamk.ir.pointers import PointerTable
 from adamk.ir.stages import Attention, Projection, Stages
-from adamk.passes.smem.tilings import ALIGNMENT, Frame, pack, tilings
+from adamk.passes.smem.frame import Frame
+from adamk.passes.smem.tilings import ALIGNMENT, pack, tilings
 from adamk.spec import Target
 
 LARGEST_BATCH = 16
@@ -61,8 +62,7 @@ def _outcomes(stages: Stages, target: Target, batch: int, pins: Pins) -> Iterato
     }
     needed = [stage.name for stage in stages.stages if stage.name in paged]
     for page_bytes, warps in product(_page_sizes(stages, pins), pins.values("consumer_warps")):
-        bulk = target.gpu.code_path == "bulk"
-        frame = Frame(page_bytes, warps, _registers(target, warps), target.gpu.sms, batch, pins, target.dtype, bulk)
+        frame = Frame(page_bytes, warps, _registers(target, warps), batch, pins, target)
         options = {name: {t: extent(t.regions) for t in tilings(stage, frame)} for name, stage in paged.items()}
         if not all(options.values()):
             continue

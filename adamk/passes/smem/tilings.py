@@ -1,14 +1,12 @@
 """Every way to cut one stage to a page size that the registers allow, with the workspace that each needs."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 from math import gcd, lcm
-from typing import NamedTuple
 
 from adamk.artifact.cost import ELEMENT_BYTES
 from adamk.artifact.formats import RECORD_COLUMNS, SLAB_ROWS, WeightFormat
-from adamk.ir.choices import Pins
 from adamk.ir.layout import (
     DIGITS,
     GROUP_ROWS,
@@ -22,11 +20,11 @@ from adamk.ir.layout import (
     Tiling,
     ceil_div,
     round_up,
-    takes_digits,
     tile_bytes,
 )
 from adamk.ir.stages import Attention, Projection, Stage
-from adamk.spec import DType
+from adamk.passes.smem.frame import Frame
+from adamk.passes.smem.gathers import Gather, gather_rows, gathers, registers_needed
 
 ALIGNMENT = 128
 FIXED_REGISTERS = 72
@@ -34,36 +32,10 @@ FIXED_REGISTERS = 72
 MOST_UNROLLED_STRIPS, MOST_EPILOGUE_TURNS = 16, 8
 """These loops are unrolled, so they bound the code's size."""
 MOST_BLOCK_ROWS = 256
-UNPACKING_REGISTERS = 16
-DIRECT_SAVING = 24
-"""Of `FIXED_REGISTERS`, the addresses and fragments that a product needs only for inputs in shared memory."""
 WIDE_HEAD = 128
 """Past this size, a head can need more registers than eight consumer warps leave each thread."""
 BANK_SHIFT_BYTES = 16
 """Beside packed weights, batch rows a quad apart are read together. This much after each row parts their banks."""
-
-
-@dataclass(frozen=True)
-class Frame:
-    """What is settled before a stage is tiled."""
-
-    page_bytes: int
-    warps: int
-    registers: int
-    """For each thread."""
-    sms: int
-    batch: int
-    pins: Pins
-    dtype: DType = "bf16"
-    bulk: bool = True
-
-
-class _Gather(NamedTuple):
-    """How a projection gets its input. The fields are `ProjectionTiling`'s."""
-
-    chunk_buffers: int
-    digits: int
-    direct: int
 
 
 def pack(start: int = 0, **sizes: int) -> tuple[Region, ...]:
@@ -95,39 +67,10 @@ def _projection_tilings(stage: Projection, frame: Frame) -> Iterator[ProjectionT
             chunks = [stage.columns if stage.columns <= limit else min(max(limit // least, 1) * least, chunks[0])]
         for chunk in chunks:
             tiles = (columns, *_rarer_tiles(stage, frame, rows, chunk))
-            for gather, whole_tiles in product(_gathers(stage, frame, chunk, tiles), frame.pins.values("whole_tiles")):
+            for gather, whole_tiles in product(gathers(stage, frame, chunk, tiles), frame.pins.values("whole_tiles")):
                 granule = _whole_tile(stage, rows) if whole_tiles else _fewest_outputs(stage)
                 for outputs in dict.fromkeys(_block_sizes(stage, frame, rows, chunk, gather, granule)):
                     yield _tiling(stage, frame, rows, columns, chunk, outputs, granule, gather)
-
-
-def _gathers(stage: Projection, frame: Frame, chunk: int, tiles: Sequence[int]) -> Iterator[_Gather]:
-    """A pin on digits or on a direct gather holds where they are possible."""
-    pins = frame.pins
-    # Digits are scaled by each warp, and registers are its own, so it must multiply the columns that it gathered.
-    own_columns = all(tile == stage.columns or tile % (frame.warps * UNIT_COLUMNS) == 0 for tile in tiles)
-    offset = stage.norm.attrs.get("offset", 1) if stage.norm else 1
-    holdable = own_columns and stage.columns % UNIT_COLUMNS == 0 and offset == 1
-    halves = holdable and frame.dtype == "bf16" and _sees_every_version(stage)
-    digits = own_columns and frame.batch <= QUAD_ROWS and any(map(takes_digits, stage.formats))
-    # Elsewhere a direct gather was measured to gain nothing or to lose. With fewer rows, most lanes read in vain.
-    pays = frame.batch > QUAD_ROWS and (frame.bulk or any(stage.formats))
-    directs = pins.values("direct") if pays or pins.get("direct") else (0,)
-    for counted in pins.values("counted"):
-        for direct in directs if (holdable if counted else halves) else (0,):
-            if direct:
-                if not (counted and halves and pins.get("counted") is None):  # Halves are quicker.
-                    yield _Gather(counted, 0, 1)
-            elif counted:
-                depths = (min(depth, ceil_div(stage.columns, chunk)) for depth in pins.values("chunk_buffers"))
-                yield from (_Gather(depth, 0, 0) for depth in dict.fromkeys(depths))
-            else:
-                yield from (_Gather(0, each, 0) for each in (pins.values("digits") if digits else (0,)))
-
-
-def _sees_every_version(stage: Projection) -> bool:
-    """Of those that share a place as halves. A stage outside the layers reads one that has a place to itself."""
-    return stage.section != "body" or (stage.input.per_layer and stage.input.offset == 0)
 
 
 def _widest_tile(stage: Projection, form: WeightFormat | None, rows: int, columns: int, frame: Frame) -> int:
@@ -162,47 +105,32 @@ def _whole_tile(stage: Projection, rows: int) -> int:
     return round_up(max(rows // stage.parts, 1), _fewest_outputs(stage))
 
 
-def _gather_rows(frame: Frame, chunk: int) -> int:
-    return max(1, min(frame.batch, 8 // ceil_div(chunk, 2 * frame.warps * UNIT_COLUMNS)))
-
-
-def _block_sizes(stage: Projection, frame: Frame, rows: int, chunk: int, gather: _Gather, granule: int) -> list[int]:
+def _block_sizes(stage: Projection, frame: Frame, rows: int, chunk: int, gather: Gather, granule: int) -> list[int]:
     """The largest block that the registers allow, and smaller ones that take less workspace."""
-    quads, units = ceil_div(frame.batch, QUAD_ROWS), ceil_div(chunk, frame.warps * UNIT_COLUMNS)
-    if gather.chunk_buffers:
-        gathering = 8 * units if stage.norm else 0
-    else:
-        gathering = ceil_div(units, 2) * (4 * _gather_rows(frame, chunk) + (6 if stage.norm else 0))
-    multiplying = 4 * quads + 4 * max(4, rows // GROUP_ROWS * quads)
-    if any(stage.formats):
-        multiplying += UNPACKING_REGISTERS
-    needed = max(gathering, multiplying)
-    if gather.direct:
-        held = 4 * units * (round_up(quads, 2) if any(stage.formats) else quads)
-        needed = held + max(multiplying - 4 * quads - DIRECT_SAVING, 0)
-    spare = frame.registers - FIXED_REGISTERS - needed
+    spare = frame.registers - FIXED_REGISTERS - registers_needed(stage, frame, rows, chunk, gather)
     most = max(MOST_EPILOGUE_TURNS * frame.warps // frame.batch, 1) * LANES
     most = min(most, (frame.pins.get("block_rows") or MOST_BLOCK_ROWS) // stage.parts)
     if chunk < stage.columns and not gather.direct:
-        strips = min(MOST_UNROLLED_STRIPS, spare // (rows // GROUP_ROWS * quads))
+        strips = min(MOST_UNROLLED_STRIPS, spare // (rows // GROUP_ROWS * ceil_div(frame.batch, QUAD_ROWS)))
         most = min(most, strips * rows // stage.parts)
     most -= most % _fewest_outputs(stage)
     if spare < 0 or most < 1:
         return []
-    share, whole = round_up(ceil_div(stage.outputs, frame.sms), granule), _whole_tile(stage, rows)
+    share, whole = round_up(ceil_div(stage.outputs, frame.target.gpu.sms), granule), _whole_tile(stage, rows)
     fewest = ceil_div(share, most)
     counts = (fewest, 2 * fewest, 4 * fewest) if frame.batch > 1 else (fewest,)
     return [min(share, most, round_up(ceil_div(share, blocks), whole)) for blocks in counts]
 
 
 def _tiling(
-    stage: Projection, frame: Frame, rows: int, columns: int, chunk: int, outputs: int, granule: int, gather: _Gather
+    stage: Projection, frame: Frame, rows: int, columns: int, chunk: int, outputs: int, granule: int, gather: Gather
 ) -> ProjectionTiling:
     buffers, digits, direct = gather
     row_bytes = round_up(chunk, UNIT_COLUMNS) * (DIGITS if digits else ELEMENT_BYTES)
     if any(stage.formats) and frame.batch > QUAD_ROWS:
         row_bytes += BANK_SHIFT_BYTES
-    activation_rows = (buffers or 1) * (frame.batch * (not direct) + bool(stage.norm and (buffers or direct)))
+    gain_rows = bool(stage.norm)
+    activation_rows = gain_rows if direct else buffers * (frame.batch + gain_rows) if buffers else frame.batch
     stride = round_up(stage.parts * outputs, rows) | GROUP_ROWS  # an odd multiple of 8 spreads a store over the banks
     sums, activations, partials = pack(
         norm_sums=2 * frame.batch * frame.warps * 4 if stage.norm or digits else 0,
@@ -216,7 +144,7 @@ def _tiling(
     regions = (sums, activations, partials)
     choices = (rows, columns, chunk, outputs, granule, buffers, digits)
     rarer = tuple(_rarer_tiles(stage, frame, rows, chunk))
-    return ProjectionTiling(*choices, _gather_rows(frame, chunk), row_bytes, stride, reuse, regions, rarer, direct)
+    return ProjectionTiling(*choices, gather_rows(frame, chunk), row_bytes, stride, reuse, regions, rarer, direct)
 
 
 def _attention_tilings(stage: Attention, frame: Frame) -> Iterator[AttentionTiling]:
@@ -236,6 +164,6 @@ def _attention_tilings(stage: Attention, frame: Frame) -> Iterator[AttentionTili
         for splits in frame.pins.values("attention_splits"):
             # Splitting pays only while it puts idle SMs to work, or evens out a few units on each.
             if splits == 1 or frame.pins.get("attention_splits") or (
-                frame.batch * stage.kv_heads * teams * splits <= 4 * frame.sms
+                frame.batch * stage.kv_heads * teams * splits <= 4 * frame.target.gpu.sms
             ):  # fmt: skip
                 yield AttentionTiling(heads, splits, page_tiles, stride, regions)

@@ -65,6 +65,10 @@ timings:
   gather_kib: 42.88
   gather_row_kib: 13.0
   later_trip_share: 0.25
+  fetch: 300.0
+  fetch_kib: 10.5
+  fetch_norm_kib: 4.4
+  few_warps_fetching_share: 1.7
   count: 117.9
   announce: 752.1
   copy_kib: 26.54
@@ -107,6 +111,7 @@ variants:
     self_attn.q_proj+k_proj+v_proj.row_granule: 8
     self_attn.q_proj+k_proj+v_proj.chunk_buffers: 0
     self_attn.q_proj+k_proj+v_proj.digits: 0
+    self_attn.q_proj+k_proj+v_proj.direct: 0
     self_attn.o_proj.tile_rows: 8
     self_attn.o_proj.tile_columns: 64
     self_attn.o_proj.chunk_columns: 64
@@ -114,6 +119,7 @@ variants:
     self_attn.o_proj.row_granule: 1
     self_attn.o_proj.chunk_buffers: 0
     self_attn.o_proj.digits: 0
+    self_attn.o_proj.direct: 0
     mlp.gate_proj+up_proj.tile_rows: 8
     mlp.gate_proj+up_proj.tile_columns: 64
     mlp.gate_proj+up_proj.chunk_columns: 64
@@ -121,6 +127,7 @@ variants:
     mlp.gate_proj+up_proj.row_granule: 1
     mlp.gate_proj+up_proj.chunk_buffers: 0
     mlp.gate_proj+up_proj.digits: 0
+    mlp.gate_proj+up_proj.direct: 0
     mlp.down_proj.tile_rows: 16
     mlp.down_proj.tile_columns: 128
     mlp.down_proj.chunk_columns: 128
@@ -128,6 +135,7 @@ variants:
     mlp.down_proj.row_granule: 8
     mlp.down_proj.chunk_buffers: 0
     mlp.down_proj.digits: 0
+    mlp.down_proj.direct: 0
     logits.tile_rows: 8
     logits.tile_columns: 64
     logits.chunk_columns: 64
@@ -135,3 +143,4 @@ variants:
     logits.row_granule: 1
     logits.chunk_buffers: 0
     logits.digits: 0
+    logits.direct: 0
