@@ -21,7 +21,7 @@ from adamk.tune.survey import survey
 from tests.sizes import FULL_SIZE
 from tests.tune.synthetic import H100, Inline, SyntheticCard, hidden_timings, space_of
 
-QUICK = tuple(PROBES[index] for index in ((1, 3, 4, 6, 7, 8, 11, 12, 14) if FULL_SIZE else (6, 7, 14, 15)))
+QUICK = tuple(PROBES[index] for index in ((1, 3, 4, 6, 7, 8, 11, 12, 14) if FULL_SIZE else (6, 7, 12, 14, 15)))
 UNSEEN = [(Shape(2048, 8192, 32, 8, 64, 16, 128256), 1)]
 if FULL_SIZE:  # Four decoders are too few to predict this one.
     UNSEEN += [(Shape(1024, 3072, 16, 8, 128, 28, 99000), 4)]
