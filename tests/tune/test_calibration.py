@@ -68,7 +68,7 @@ def test_a_card_without_bulk_copies_keeps_its_own_path_and_every_run_is_the_same
 
 def test_the_fit_recovers_hidden_timings(calibrated):
     card, calibration, taken = calibrated
-    assert calibration.measurements == len(taken.measurements) == (84 if FULL_SIZE else 35)
+    assert calibration.measurements == len(taken.measurements) == (84 if FULL_SIZE else 42)
     assert calibration.median_error < 0.007
     assert calibration.timings["stream_share"] == pytest.approx(card.timings.stream_share, rel=0.04)
 
