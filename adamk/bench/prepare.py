@@ -24,13 +24,19 @@ from adamk.compiler.runner import Runner
 from adamk.ir.opgraph import OpGraph
 from adamk.spec import Deployment
 
+_WARM_UP_BYTES = 3 << 30
+"""An estimate of what a process takes of the card while it compiles a baseline, on average over the suite."""
+
 
 def prepare(
     deployments: Sequence[Deployment], device: torch.device, baselines: bool, progress: Progress
 ) -> list[Artifact | Exception]:
     """Each deployment's artifact, or why it has none. Baselines are compiled for its `max_context`."""
     # More than the cores: a warm-up often waits for the card, and a short second wave would leave most of them idle.
-    pool = processes(len(os.sched_getaffinity(0)) * 2)
+    count = len(os.sched_getaffinity(0)) * 2
+    if baselines and device.type == "cuda":
+        count = max(min(count, torch.cuda.mem_get_info(device)[0] // _WARM_UP_BYTES), 1)
+    pool = processes(count)
     with TemporaryDirectory(prefix="adamk-") as folder, pool:
         progress.begin("build")
         builds = [pool.submit(_build, deployment) for deployment in deployments]
