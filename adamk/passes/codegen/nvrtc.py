@@ -44,6 +44,11 @@ def compile_cubin(source: str, headers: Mapping[str, str], arch: str, thrifty: b
     """`arch` is a real architecture, such as `sm_89`. `thrifty` leaves out optimisations that cost registers."""
     options = ["--ptxas-options=--register-usage-level=0"] * thrifty
     cubin, log = _compile(source, headers, arch, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, *options)
+    if emulated := re.search(rb"__cuda_syscall\w*", cubin):
+        raise RuntimeError(
+            f"For {arch}, NVRTC {nvrtc_version()} turned an instruction into a call of {emulated[0].decode()}. "
+            "The driver would reserve gigabytes of the GPU's memory for that call's stack."
+        )
     registers, local_bytes = (
         max(map(int, re.findall(pattern, log))) for pattern in (r"Used (\d+) registers", r"(\d+) bytes stack frame")
     )
