@@ -2,10 +2,10 @@
 
 import ipaddress
 import ssl
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from adamk.errors import InputError
 from adamk.registry.credentials import docker_folder
@@ -32,18 +32,20 @@ class Access:
                 if file.suffix == ".cert" and file != self.ca_file:
                     context.load_cert_chain(file, file.with_suffix(".key"), password="")
                 else:
-                    context.load_verify_locations(cadata=read_pem(file) or " ")
+                    context.load_verify_locations(file)
             except OSError as error:
-                fault = "it is not in PEM form" if isinstance(error, ssl.SSLError) else error.strerror
+                fault = "it is not in PEM form, saved as UTF-8" if isinstance(error, ssl.SSLError) else error.strerror
                 raise InputError(f"Cannot use the certificate {file}: {fault}.") from None
         return context
 
 
-def read_pem(path: Path) -> str:
-    """Also as PowerShell and Notepad save it. Only comments can lie outside ASCII."""
-    data = path.read_bytes()
-    text = data.decode("utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "ascii", "ignore")
-    return text.encode("ascii", "ignore").decode()
+def origin(url: str) -> tuple[str, str | None, int]:
+    """The scheme, the host's name and the port."""
+    try:
+        parts = urlsplit(url)
+        return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+    except ValueError:
+        return "", None, 0
 
 
 def is_loopback(hostname: str | None) -> bool:

@@ -1,4 +1,4 @@
-"""Checks signatures against a public key, as `cosign verify --key KEY --insecure-ignore-tlog` does."""
+"""Checks cosign's signatures against a public key, with no transparency log."""
 
 import base64
 import json
@@ -13,7 +13,6 @@ from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
 from adamk.errors import CheckError, InputError
-from adamk.registry.access import read_pem
 from adamk.registry.signatures import BUNDLE_TYPE, SIGN_PREDICATE, Signature
 
 _SIGNATURE_KEY = "dev.cosignproject.cosign/signature"
@@ -26,19 +25,21 @@ class PublicKey:
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
-            text = read_pem(path)
+            pem = path.read_bytes()
         except OSError as error:
             hint = " For a key in a KMS, write it out with `cosign public-key`." if ":/" in str(path) else ""
             raise InputError(f"Cannot read the key {path}: {error.strerror}.{hint}") from None
-        if "PRIVATE KEY" in text:
+        if b"PRIVATE KEY" in pem:
             raise InputError(f"{path} is a private key. Give the public one, which cosign calls cosign.pub.")
         try:
-            key = load_pem_public_key(text.encode())
+            key = load_pem_public_key(pem)
         except (ValueError, UnsupportedAlgorithm):
             key = None
         # With an Ed25519 key cosign signs in the prehashed variant, which the cryptography library cannot check.
         if not isinstance(key, ec.EllipticCurvePublicKey | rsa.RSAPublicKey):
-            raise InputError(f"{path} is not an ECDSA or RSA public key in PEM form, such as cosign.pub.")
+            raise InputError(
+                f"{path} is not an ECDSA or RSA public key in PEM form, saved as UTF-8, such as cosign.pub."
+            )
         self._key = key
 
     def signed(self, digest: str, signatures: Sequence[Signature]) -> bool:

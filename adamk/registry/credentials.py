@@ -1,10 +1,11 @@
-"""Logins as Docker keeps them: in config.json, or with the helper program that it names."""
+"""Logins as Docker, podman and Kubernetes keep them: in config.json, or with the helper program that it names."""
 
 import base64
 import json
 import os
 import re
 import subprocess
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ _DOCKER_HUB_KEY = "https://index.docker.io/v1/"
 _CONFIG_NAMES = ("config.json", ".dockerconfigjson")
 """The second is what a Kubernetes pull secret is called when it is mounted."""
 _HELPER_SECONDS = 60
+_KEY = re.compile(r"(?P<scheme>https?://)?(?P<host>[^/]*)/?(?P<path>.*)", re.DOTALL)
+_PORT = re.compile(r":[0-9]+$")
 
 
 @dataclass(frozen=True)
@@ -39,19 +42,15 @@ def docker_folder() -> Path:
     return Path(os.path.expanduser(os.environ.get("DOCKER_CONFIG") or "~/.docker"))
 
 
-def find_credentials(host: str) -> Credentials | None:
+def find_credentials(host: str, repository: str) -> Credentials | None:
+    """It reads the file and asks the helper anew each time, since either may have newer ones by now."""
     path = next((path for name in _CONFIG_NAMES if os.path.isfile(path := docker_folder() / name)), None)
     if path is None:
         return None
     try:
-        config = _object(json.loads(path.read_bytes().strip() or b"{}"), "the top level")
-        key, helper = _entry_for(host, _object(config.get("credHelpers"), "credHelpers"))
-        if helper := helper or config.get("credsStore"):
-            server = key or (_DOCKER_HUB_KEY if host in DOCKER_HUB else host)
-            if found := _ask_helper(decode(str, helper, "a helper's name"), server, path):
-                return found
-        key, entry = _entry_for(host, _object(config.get("auths"), "auths"))
-        return _from_entry(_object(entry, f"the entry for {key}"), str(path))
+        data = path.read_bytes()
+        config = _object(json.loads(data) if data.strip() else None, "the top level")
+        return next(filter(None, _candidates(config, host, repository, path)), None)
     except OSError as error:
         raise InputError(f"Cannot read Docker's credentials in {path}: {error.strerror}.") from None
     except ValueError as error:
@@ -65,12 +64,50 @@ def _object(value: Any, where: str) -> dict[str, Any]:
     return value or {}
 
 
-def _entry_for(host: str, entries: dict[str, Any]) -> tuple[str, Any]:
-    """Older tools write a key as a URL."""
+def _candidates(config: dict[str, Any], host: str, repository: str, path: Path) -> Iterator[Credentials | None]:
+    """The registry's own helper, the entries for a path, the helper for all registries, the entries for the host."""
+    helpers, auths = (_object(config.get(name), name) for name in ("credHelpers", "auths"))
+    server = _DOCKER_HUB_KEY if host in DOCKER_HUB else host
+    own = next((key for key in _keys_for(host, repository, helpers) if helpers[key]), None)
+    if own:
+        yield _ask_helper(helpers[own], server if "*" in own else own, path)
+
+    def entry(key: str) -> Credentials | None:
+        return _from_entry(_object(auths[key], f"the entry for {key}"), f"the entry {key} in {path}")
+
+    keys = _keys_for(host, repository, auths)
+    yield from (entry(key) for key in keys if _split(key)[1])
+    if not own and (store := config.get("credsStore")):
+        yield _ask_helper(store, server, path)
+    yield from (entry(key) for key in keys if not _split(key)[1])
+
+
+def _keys_for(host: str, repository: str, keys: Iterable[str]) -> list[str]:
+    """The longest path comes first, and then the most exact host.
+
+    A path matches by whole parts, as for podman. Kubernetes would also give the login of `team` to `team-b`.
+    """
     hosts = DOCKER_HUB if host in DOCKER_HUB else {host, host.removesuffix(":443")}
-    keys = [key for key in entries if re.sub(r"^https?://", "", key.lower()).partition("/")[0] in hosts]
-    key = host if host in entries else next(iter(keys), "")
-    return key, entries.get(key)
+    parts, ranks = repository.split("/"), {}
+    for key in keys:
+        pattern, path = _split(key)
+        if parts[: len(path)] == path and any(_names_host(pattern, each) for each in hosts):
+            ranks[key] = (-len(path), pattern.count("*"), -len(pattern), key != host)
+    return sorted(ranks, key=ranks.__getitem__)
+
+
+def _split(key: str) -> tuple[str, list[str]]:
+    """A key's host, and the parts of its path. Older tools write a URL, in which /v1/ or /v2/ is the API's."""
+    found = _KEY.fullmatch(key.lower())
+    assert found is not None
+    path = re.sub(r"^v[12](/|$)" if found["scheme"] else r"^v[12]/", "", found["path"])
+    return found["host"], [part for part in path.split("/") if part]
+
+
+def _names_host(pattern: str, host: str) -> bool:
+    """A star stays within one label, and never stands for a port."""
+    same_port = _PORT.findall(pattern) == _PORT.findall(host)
+    return same_port and re.fullmatch(re.escape(pattern).replace(r"\*", "[^.:]*"), host) is not None
 
 
 def _from_entry(entry: dict[str, Any], origin: str) -> Credentials | None:
@@ -86,8 +123,8 @@ def _from_entry(entry: dict[str, Any], origin: str) -> Credentials | None:
     return Credentials(origin, user, password, identity, token) if password or identity or token else None
 
 
-def _ask_helper(name: str, server: str, config: Path) -> Credentials | None:
-    program = f"docker-credential-{name}"
+def _ask_helper(name: object, server: str, config: Path) -> Credentials | None:
+    program = "docker-credential-" + decode(str, name, "a helper's name")
     try:
         done = subprocess.run(
             [program, "get"], input=server, capture_output=True, text=True, errors="replace", timeout=_HELPER_SECONDS

@@ -4,7 +4,6 @@ import json
 import re
 import threading
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from urllib.parse import urlencode
 
 from adamk.errors import UnavailableError
@@ -22,43 +21,51 @@ class RefusedError(UnavailableError):
     """The registry answers, but not to this login."""
 
 
-class Login:
-    """Shared by the threads of one transfer."""
+class ForbiddenError(RefusedError):
+    """HTTP 403 from the registry itself. Artifactory answers so for what does not exist."""
 
-    def __init__(self, host: str, scope: str, send: Send) -> None:
+
+class Login:
+    """For one repository. Shared by the threads of one transfer."""
+
+    def __init__(self, host: str, repository: str, actions: str, send: Send) -> None:
         self.authorization: str | None = None
         self._host = host
-        self._scope = scope
+        self._repository = repository
+        self._actions = actions
         self._send = send
+        self._credentials: Credentials | None = None
+        self._schemes: dict[str, dict[str, str]] = {}
         self._lock = threading.Lock()
 
-    def renew(self, refused: str | None, challenge: str) -> None:
-        """`refused` is the authorization that the challenge answered. Another thread may have replaced it since."""
+    def renew(self, refused: str | None, response: Response) -> bool:
+        """Whether there is now something else to try than `refused`. Another thread may have seen to that.
+
+        ECR refuses expired credentials with 403 and no challenge. The last challenge then serves, for newer ones.
+        """
         with self._lock:
             if self.authorization != refused:
-                return
-            schemes = parse_challenges(challenge)
-            if "realm" in schemes.get("bearer", {}):
-                self.authorization = f"Bearer {self._token(schemes['bearer'])}"
-            elif "basic" in schemes and self._credentials:
+                return True
+            challenge = parse_challenges(response.header("WWW-Authenticate") or "")
+            self._schemes = challenge or self._schemes
+            before, self._credentials = self._credentials, find_credentials(self._host, self._repository)
+            if response.status == 403 and self._credentials == before:
+                return False
+            if "realm" in self._schemes.get("bearer", {}):
+                self.authorization = f"Bearer {self._token(self._schemes['bearer'])}"
+            elif "basic" in self._schemes and self._credentials:
                 self.authorization = self._credentials.basic
+            return self.authorization != refused
 
-    def refusal(self, response: Response) -> RefusedError:
-        _, repository, actions = self._scope.split(":")
-        start = f"{self._host} refused to let you {actions.split(',')[-1]} {repository} ({response.complaint()})."
+    def refusal(self, complaint: str) -> str:
+        start = f"{self._host} refused to let you {self._actions.split(',')[-1]} {self._repository} ({complaint})."
         if self._credentials is None:
-            return RefusedError(
-                f"{start} There are no credentials for it in {docker_folder()}. Check the name, "
+            return (
+                f"{start} There are no credentials for that repository in {docker_folder()}. Check the name, "
                 f"and log in with `docker login {self._host}` or `oras login {self._host}`."
             )
         user = f" of {self._credentials.user}" if self._credentials.user else ""
-        return RefusedError(
-            f"{start} The credentials{user} from {self._credentials.origin} are wrong, expired, or lack that right."
-        )
-
-    @cached_property
-    def _credentials(self) -> Credentials | None:
-        return find_credentials(self._host)
+        return f"{start} The credentials{user} from {self._credentials.origin} are wrong, expired, or lack that right."
 
     def _token(self, challenge: Mapping[str, str]) -> str:
         credentials = self._credentials
@@ -66,7 +73,7 @@ class Login:
         if not token:
             response = self._request_token(challenge, credentials)
             if response.status != 200:
-                raise self.refusal(response)
+                raise RefusedError(self.refusal(response.complaint()))
             try:
                 answer = json.loads(response.read() or b"")
                 token = answer.get("token") or answer.get("access_token")
@@ -78,7 +85,9 @@ class Login:
 
     def _request_token(self, challenge: Mapping[str, str], credentials: Credentials | None) -> Response:
         realm = challenge["realm"]
-        scopes = list(dict.fromkeys([self._scope, *challenge.get("scope", "").split()]))
+        scopes = list(
+            dict.fromkeys([f"repository:{self._repository}:{self._actions}", *challenge.get("scope", "").split()])
+        )
         service = {"service": challenge["service"]} if "service" in challenge else {}
         if credentials and credentials.identity_token:
             form = {"grant_type": "refresh_token", "refresh_token": credentials.identity_token, "client_id": "adamk"}

@@ -45,6 +45,8 @@ def obtain(
     pull = _Pull(_read_key(key) if key else None, progress or Progress())
     if not isinstance(name, Reference):
         if artifact := open_local(name):
+            if artifact.path.resolve() == place("artifacts", artifact.digest).resolve():
+                artifact = open_stored(artifact.digest)  # Named by its folder, it is no less in use.
             if pull.key:
                 advice = "Sign it in its registry, and pull it again with --key: that keeps the signature beside it."
                 pull.key.require(artifact.digest, kept_signatures(artifact.path, artifact.digest), str(name), advice)
@@ -86,7 +88,7 @@ class _Pull:
         assert reference.tag is not None
         note, before = place("tags", digest_of(f"{repository.label}:{reference.tag}".encode())), None
         with suppress(OSError, ValueError):
-            before = text if is_digest(text := note.read_text()) else None
+            before = text if is_digest(text := note.read_text("ascii")) else None
         try:
             manifest = _manifest(repository, reference.tag)
         except UnavailableError as error:

@@ -5,9 +5,9 @@ from contextlib import closing
 from dataclasses import replace
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.content import Content, blob_of
+from adamk.artifact.content import Blob, Content, blob_of
 from adamk.artifact.encoding import digest_of
-from adamk.artifact.manifest import MANIFEST
+from adamk.artifact.manifest import MANIFEST, MODELPACK
 from adamk.errors import CheckError, InputError
 from adamk.registry.access import Access
 from adamk.registry.parallel import in_parallel
@@ -37,15 +37,18 @@ def push(
     files = {name: content for name, content in artifact.folder.contents().items() if name != MANIFEST}
     files |= {name: data for name, data in as_files(signatures).items() if not name.endswith(".json")}
     with closing(Repository(reference, access or Access(), "pull,push")) as repository:
-        _guard_tag(repository, reference, move_tag)
+        _guard_tag(repository, reference, move_tag, None)
         _upload(repository, files, chunk_bytes, progress)
-        # Again: an upload takes minutes, and the protocol has no conditional write.
-        before = _guard_tag(repository, reference, move_tag)
+        present = blob_of(files[MODELPACK])
+        before = _guard_tag(repository, reference, move_tag, present)  # Again: an upload takes minutes.
         if before != artifact.digest:
-            repository.put_manifest(reference.tag or artifact.digest, artifact.folder.manifest)
+            stays = reference.tag not in (None, "latest") and not move_tag
+            repository.put_manifest(reference.tag or artifact.digest, artifact.folder.manifest, only_if_free=stays)
+            if stays:
+                _guard_tag(repository, reference, move_tag, present)
             if before:
                 progress.note(f"The tag {reference.tag} has been moved. It named {before}.")
-        _attach(repository, artifact.digest, signatures)
+        _attach(repository, artifact.digest, signatures, present)
     return reference
 
 
@@ -64,9 +67,9 @@ def _destination(artifact: Artifact, reference: Reference) -> Reference:
     return replace(reference, tag=tag, digest=artifact.digest)
 
 
-def _guard_tag(repository: Repository, reference: Reference, move_tag: bool) -> str | None:
+def _guard_tag(repository: Repository, reference: Reference, move_tag: bool, present: Blob | None) -> str | None:
     """What the tag names now."""
-    manifest = repository.manifest(reference.tag) if reference.tag else None
+    manifest = repository.before_writing(reference.tag, present) if reference.tag else None
     current = None if manifest is None else digest_of(manifest)
     if current not in (None, reference.digest) and not move_tag and reference.tag != "latest":
         raise CheckError(
@@ -95,9 +98,10 @@ def _upload(repository: Repository, files: Mapping[str, Content], chunk_bytes: i
     progress.end()
 
 
-def _attach(repository: Repository, digest: str, signatures: list[Signature]) -> None:
+def _attach(repository: Repository, digest: str, signatures: list[Signature], present: Blob) -> None:
+    tag = signature_tag(digest)
     for signature in reversed(signatures):
         if signature.is_referrer:
-            repository.add_referrer(digest, signature.manifest, signature.entry())
-        elif (merged := signature.merged_into(held := repository.manifest(signature_tag(digest)))) != held:
-            repository.put_manifest(signature_tag(digest), merged)
+            repository.add_referrer(digest, signature.manifest, signature.entry(), present)
+        elif (merged := signature.merged_into(held := repository.before_writing(tag, present))) != held:
+            repository.put_manifest(tag, merged)

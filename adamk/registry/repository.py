@@ -7,25 +7,23 @@ from contextlib import suppress
 from typing import Any
 
 from adamk.artifact.content import Blob
-from adamk.artifact.encoding import digest_of
+from adamk.artifact.encoding import digest_of, encode
 from adamk.artifact.manifest import MANIFEST_TYPE, MAX_MANIFEST_BYTES, is_digest
 from adamk.checkpoint.files import some
 from adamk.errors import AdamkError, CheckError, UnavailableError
 from adamk.registry.access import Access
-from adamk.registry.login import RefusedError
+from adamk.registry.login import ForbiddenError, RefusedError
 from adamk.registry.reference import Reference
 from adamk.registry.retries import Backoff, TransientError, retried
 from adamk.registry.session import Session
 from adamk.registry.signatures import may_be_signature, referrers_tag
-from adamk.registry.source import INDEX_TYPE, MissingBlobError, encode_index, index_entries
+from adamk.registry.source import INDEX_TYPE, MANIFEST_TYPES, MissingBlobError, encode_index, index_entries, media_type
 from adamk.registry.wire import Response
 
 # A registry hides a manifest whose type is not accepted, and a tag that holds an image must not look free.
-_ACCEPT = {
-    "Accept": f"{MANIFEST_TYPE}, {INDEX_TYPE}, application/vnd.docker.distribution.manifest.v2+json, "
-    "application/vnd.docker.distribution.manifest.list.v2+json"
-}
-_MOST_PAGES = 16
+_ACCEPT = {"Accept": ", ".join(MANIFEST_TYPES)}
+_NEXT_PAGE = re.compile(r'<([^>]+)>[^<]*;\s*rel\s*=\s*(?:"[^"]*)?\bnext\b', re.IGNORECASE)
+_MOST_PAGES = 100
 
 
 class Repository:
@@ -45,12 +43,28 @@ class Repository:
         claimed = name if is_digest(name) else response.header("Docker-Content-Digest") or ""
         if is_digest(claimed) and digest_of(data) != claimed:
             raise CheckError(f"The manifest that {self.label} sent does not match its digest, {claimed}.")
+        served = (response.header("Content-Type") or "").partition(";")[0].strip()
+        if served in MANIFEST_TYPES and media_type(data) not in (None, served):
+            raise CheckError(f"{self.label} sent {name} as {served}, but it says that it is {media_type(data)}.")
         return data
+
+    def before_writing(self, tag: str, present: Blob | None) -> bytes | None:
+        """What a tag holds, which a write would replace.
+
+        A tag that is forbidden is free, unless the registry lists it, or the login cannot even see the blob `present`.
+        """
+        try:
+            return self.manifest(tag)
+        except ForbiddenError as error:
+            if tag not in self._tags() and (present is None or self.has(present)):
+                return None
+            error.add_note(f"The tag {tag} must be read before it is written, so that nothing is replaced unseen.")
+            raise
 
     def missing(self, name: str) -> AdamkError:
         tags = []
-        with suppress(AdamkError, ValueError, LookupError, TypeError, RecursionError):
-            tags = [str(tag) for tag in json.loads(self._get("tags/list")[1])["tags"] if tag[:7] != "sha256-"]
+        with suppress(AdamkError):
+            tags = [tag for tag in self._tags() if not tag.startswith("sha256-")]
         hint = f"It has the tags {some(sorted(tags), 8)}." if tags else "Check the name, or push it first."
         return UnavailableError(f"{self.label} has no {'' if is_digest(name) else 'tag '}{name}. {hint}")
 
@@ -70,41 +84,70 @@ class Repository:
                 backoff.wait(error)
 
     def referrers(self, digest: str) -> list[str]:
-        entries, target = [], f"referrers/{digest}"
+        entries = []
         with suppress(RefusedError):  # A gateway may answer a path that it does not know with 401 or 403.
-            for _ in range(_MOST_PAGES):
-                response, data = self._get(target)
-                entries += index_entries(data) if response.status == 200 else []
-                if not (link := re.match(r'\s*<([^>]+)>;\s*rel="?next', response.header("Link") or "")):
-                    break
-                target = response.resolve(link[1])
+            for page in self._pages(f"referrers/{digest}"):
+                entries += index_entries(page)
         # Also where the API exists: the signature may be older than it, or have been copied with its tag.
-        entries += index_entries(self.manifest(referrers_tag(digest)))
+        try:
+            entries += index_entries(self.manifest(referrers_tag(digest)))
+        except ForbiddenError:
+            self.manifest(digest)  # Raises if all is forbidden, which must not pass for an artifact without signatures.
         return list(dict.fromkeys(entry["digest"] for entry in entries if may_be_signature(entry)))
 
     def has(self, blob: Blob) -> bool:
-        return self._get(f"blobs/{blob.digest}", "HEAD")[0].status == 200
+        with suppress(ForbiddenError):
+            return self._get(f"blobs/{blob.digest}", "HEAD")[0].status == 200
+        return False
 
-    def put_manifest(self, name: str, data: bytes, media_type: str = MANIFEST_TYPE) -> Response:
+    def put_manifest(self, name: str, data: bytes, only_if_free: bool = False) -> Response:
+        """Even with `only_if_free`, read the tag afterwards: another may have taken it, and not all registries tell."""
+        headers = {"Content-Type": media_type(data) or MANIFEST_TYPE} | ({"If-None-Match": "*"} if only_if_free else {})
+
         def put() -> Response:
-            response = self.session.request("PUT", f"manifests/{name}", {"Content-Type": media_type}, data)
+            response = self.session.request("PUT", f"manifests/{name}", headers, data)
             if response.status not in (200, 201, 202):
+                if only_if_free and response.status == 412 and self.before_writing(name, None):
+                    response.read()
+                    return response
                 raise self.session.unexpected(response, f"write the manifest {name} to {self.label}")
             response.read()
+            if is_digest(stored := response.header("Docker-Content-Digest") or "") and stored != digest_of(data):
+                raise CheckError(f"{self.label} changed the manifest: it stored {stored}, not {digest_of(data)}.")
             return response
 
-        response = retried(self.session.host, put)
-        if is_digest(stored := response.header("Docker-Content-Digest") or "") and stored != digest_of(data):
-            raise CheckError(f"{self.label} changed the manifest: it stored {stored}, not {digest_of(data)}.")
-        return response
+        return retried(self.session.host, put)
 
-    def add_referrer(self, subject: str, data: bytes, entry: dict[str, Any]) -> None:
+    def add_referrer(self, subject: str, data: bytes, entry: dict[str, Any], present: Blob) -> None:
         """Where the registry has no referrers API, the client keeps the list, under a tag."""
         if self.put_manifest(digest_of(data), data).header("OCI-Subject"):
             return
-        entries = index_entries(self.manifest(referrers_tag(subject)))
-        if all(other["digest"] != entry["digest"] for other in entries):
-            self.put_manifest(referrers_tag(subject), encode_index([*entries, entry]), INDEX_TYPE)
+        held = self.before_writing(tag := referrers_tag(subject), present) or encode_index([])
+        if all(other["digest"] != entry["digest"] for other in index_entries(held)):
+            try:
+                index = {"mediaType": INDEX_TYPE} | json.loads(held)
+                index["manifests"] = [*(index["manifests"] or ()), entry]
+            except (ValueError, LookupError, TypeError, RecursionError):
+                raise CheckError(f"Cannot list a signature: the tag {tag} in {self.label} holds no index.") from None
+            self.put_manifest(tag, encode(index))
+
+    def _tags(self) -> list[str]:
+        """As far as the registry tells."""
+        tags: list[str] = []
+        with suppress(RefusedError, ValueError, LookupError, TypeError, RecursionError):
+            for page in self._pages("tags/list"):
+                tags += map(str, json.loads(page)["tags"])
+        return tags
+
+    def _pages(self, target: str) -> Iterator[bytes]:
+        for _ in range(_MOST_PAGES):
+            response, data = self._get(target)
+            if response.status != 200:
+                return
+            yield data
+            if not (link := _NEXT_PAGE.search(response.header("Link") or "")):
+                return
+            target = response.resolve(link[1])
 
     def _get(self, target: str, method: str = "GET") -> tuple[Response, bytes]:
         """With the body or, unless the status is 200, the complaint."""

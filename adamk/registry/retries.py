@@ -10,13 +10,16 @@ from adamk.errors import UnavailableError
 T = TypeVar("T")
 
 PAUSES_S = (0.25, 0.5, 1.0, 2.0, 4.0)
-_LONGEST_PAUSE_S = 60
+_THROTTLED_FACTOR = 16
+"""The pauses then add up to over a minute, which is what most limits on a rate count in."""
+_LONGEST_PAUSE_S = 300
 
 
 class TransientError(Exception):
-    def __init__(self, reason: str, asked_s: int = 0) -> None:
+    def __init__(self, reason: str, asked_s: float = 0, throttled: bool = False) -> None:
         super().__init__(reason)
         self.asked_s = asked_s
+        self.throttled = throttled
 
 
 class Backoff:
@@ -36,8 +39,9 @@ class Backoff:
                 f"Cannot reach the registry {self._host}: {error}. Gave up after {len(PAUSES_S) + 1} tries; "
                 "repeating the command goes on where it stopped."
             ) from None
+        pause_s = PAUSES_S[self._failures] * (_THROTTLED_FACTOR if error.throttled and not error.asked_s else 1)
         # The jitter keeps the hosts of one rollout from coming back all at once.
-        time.sleep(max(PAUSES_S[self._failures] * random.uniform(0.5, 1), min(error.asked_s, _LONGEST_PAUSE_S)))
+        time.sleep(max(pause_s * random.uniform(0.5, 1), min(error.asked_s, _LONGEST_PAUSE_S)))
         self._failures += 1
 
 

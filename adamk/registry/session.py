@@ -1,18 +1,22 @@
 """Requests to one repository. Credentials go to the registry and its token service, and nowhere else."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from adamk.errors import UnavailableError
-from adamk.registry.access import Access, is_loopback
+from adamk.registry.access import Access, is_loopback, origin
 from adamk.registry.credentials import DOCKER_HUB
-from adamk.registry.login import Login
+from adamk.registry.login import ForbiddenError, Login, RefusedError
 from adamk.registry.reference import Reference
 from adamk.registry.wire import Body, NotTlsError, Response, Wire, host_of
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
+_REFUSALS = (401, 403)
+_IN_REPOSITORY = re.compile(r"/v2/(.+)/(?:manifests|blobs|tags|referrers)/[^/]+")
+"""Not an upload's location, which is opaque, and belongs to the repository that gave it out."""
 
 
 class Session:
@@ -27,8 +31,9 @@ class Session:
             self._repository = self._repository if "/" in self._repository else f"library/{self._repository}"
         self._plain = access.plain_http or reference.plain_http
         self._scheme = "http" if self._plain else "https"
-        self._loopback = is_loopback(_origin(self.url(""))[1])
-        self._login = Login(self.host, f"repository:{self._repository}:{actions}", self._log_in_at)
+        self._loopback = is_loopback(origin(self.url(""))[1])
+        self._actions = actions
+        self._logins: dict[str, Login] = {}
 
     def url(self, path: str) -> str:
         return f"{self._scheme}://{self._address}/v2/{self._repository}/{path}"
@@ -37,23 +42,14 @@ class Session:
         self, method: str, target: str, headers: Mapping[str, str] | None = None, body: Body = None
     ) -> Response:
         """One try, with its login and redirects. `target` is a path within the repository, or a whole URL."""
-        renewed = False
         while True:
-            url, authorization = target if "://" in target else self.url(target), self._login.authorization
+            url = target if "://" in target else self.url(target)
             try:
-                response = self._follow(method, url, headers or {}, body, authorization, self.url(""))
+                return self._follow(url, lambda hop: self._exchange(method, hop, headers or {}, body))
             except NotTlsError:
                 if not self._loopback or url.startswith("http:") or "://" in target:
                     raise
                 self._scheme = "http"
-                continue
-            if response.status not in (401, 403) or _origin(response.url) != _origin(self.url("")):
-                return response
-            if renewed or response.status == 403:
-                raise self._login.refusal(response)
-            response.read()
-            self._login.renew(authorization, response.header("WWW-Authenticate") or "")
-            renewed = True
 
     def unexpected(self, response: Response, doing: str) -> UnavailableError:
         return UnavailableError(f"Cannot {doing}: {host_of(response.url)} answered {response.complaint()}.")
@@ -66,22 +62,40 @@ class Session:
     def _wire(self) -> Wire:
         return Wire(self._access.tls_context(self.host))
 
-    def _log_in_at(
-        self, method: str, url: str, headers: Mapping[str, str], body: Body, authorization: str | None
-    ) -> Response:
-        if body is None:
-            return self._follow(method, url, headers, body, authorization, url)
-        self._require_safe(url)
-        return self._wire.exchange(method, url, headers, body)  # The secret is in the body, so it follows no redirect.
+    def _exchange(self, method: str, url: str, headers: Mapping[str, str], body: Body) -> Response:
+        """With the login of the repository that `url` lies in: a redirect may lead to another team's."""
+        if origin(url) != origin(self.url("")):
+            return self._wire.exchange(method, url, headers, body)
+        inside = _IN_REPOSITORY.fullmatch(unquote(urlsplit(url).path))
+        repository = inside[1] if inside else self._repository
+        login = self._logins.setdefault(repository, Login(self.host, repository, self._actions, self._log_in_at))
+        renewed = method == "DELETE"  # Cancelling an upload is not worth a token with the right to delete.
+        while True:
+            authorization = login.authorization
+            response = self._wire.exchange(method, url, _with(headers, authorization), body)
+            if response.status not in _REFUSALS:
+                return response
+            complaint = response.complaint()
+            if renewed or not login.renew(authorization, response):
+                raise (ForbiddenError if response.status == 403 else RefusedError)(login.refusal(complaint))
+            renewed = True
 
-    def _follow(
-        self, method: str, url: str, headers: Mapping[str, str], body: Body, authorization: str | None, home: str
+    def _log_in_at(
+        self, method: str, realm: str, headers: Mapping[str, str], body: Body, authorization: str | None
     ) -> Response:
-        """`authorization` is sent only to the scheme, host and port of `home`."""
+        def send(url: str) -> Response:
+            secret = authorization if origin(url) == origin(realm) else None
+            return self._wire.exchange(method, url, _with(headers, secret), body)
+
+        if body is None:
+            return self._follow(realm, send)
+        self._require_safe(realm)
+        return send(realm)  # The secret is in the body, so it follows no redirect.
+
+    def _follow(self, url: str, send: Callable[[str], Response]) -> Response:
         for _ in range(_MOST_REDIRECTS):
             self._require_safe(url)
-            secret = {"Authorization": authorization} if authorization and _origin(url) == _origin(home) else {}
-            response = self._wire.exchange(method, url, {**headers, **secret}, body)
+            response = send(url)
             location = response.header("Location")
             if response.status not in _REDIRECTS or not location:
                 return response
@@ -90,7 +104,7 @@ class Session:
         raise UnavailableError(f"The registry {self.host} redirects without end.")
 
     def _require_safe(self, url: str) -> None:
-        scheme, hostname, _ = _origin(url)
+        scheme, hostname, _ = origin(url)
         if scheme not in ("http", "https") or not hostname:
             raise UnavailableError(f"The registry {self.host} pointed to an address that is not HTTP or HTTPS.")
         if scheme == "http" and not self._plain and not (self._loopback and is_loopback(hostname)):
@@ -100,9 +114,5 @@ class Session:
             )
 
 
-def _origin(url: str) -> tuple[str, str | None, int]:
-    try:
-        parts = urlsplit(url)
-        return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
-    except ValueError:
-        return "", None, 0
+def _with(headers: Mapping[str, str], authorization: str | None) -> Mapping[str, str]:
+    return {**headers, "Authorization": authorization} if authorization else headers

@@ -12,7 +12,8 @@ from adamk.artifact.encoding import digest_of, encode
 from adamk.artifact.manifest import MANIFEST_TYPE, described_blob, descriptor
 from adamk.artifact.places import visible_names
 from adamk.errors import CheckError
-from adamk.registry.source import MissingBlobError, Source
+from adamk.registry.login import ForbiddenError
+from adamk.registry.source import MissingBlobError, Source, media_type
 
 BUNDLE_TYPE = "application/vnd.dev.sigstore.bundle.v0.3+json"
 """What cosign 3 writes, as a referrer."""
@@ -26,6 +27,7 @@ FOLDER = ".signatures"
 _EMPTY_TYPE = "application/vnd.oci.empty.v1+json"
 _MAX_BYTES = 1 << 20
 _MOST = 100
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,9 @@ class Signature:
     def entry(self) -> dict[str, Any]:
         """For an image index."""
         shown = {key: self.document[key] for key in ("artifactType", "annotations") if key in self.document}
-        return descriptor(MANIFEST_TYPE, blob_of(self.manifest)) | shown
+        if self.is_referrer and not shown.get("artifactType"):
+            shown["artifactType"] = self.document["config"].get("mediaType", _EMPTY_TYPE)
+        return descriptor(media_type(self.manifest) or MANIFEST_TYPE, blob_of(self.manifest)) | shown
 
 
 def referrers_tag(digest: str) -> str:
@@ -73,7 +77,7 @@ def may_be_signature(entry: Mapping[str, Any]) -> bool:
 def find_signatures(source: Source, digest: str) -> list[Signature]:
     manifests = []
     for name in (signature_tag(digest), *source.referrers(digest)[-_MOST:]):
-        with suppress(CheckError):
+        with suppress(CheckError, ForbiddenError):
             manifests.append(source.manifest(name))
     return _assemble(digest, manifests, lambda blob: read_at_most(source.read(blob, 0), blob.size))
 
@@ -104,7 +108,7 @@ def _assemble(digest: str, manifests: Iterable[bytes | None], read: Callable[[Bl
     """Passes over whatever is not a whole signature of `digest`: one bad entry must not hide the good ones."""
     found = {}
     for manifest in filter(None, manifests):
-        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError, MissingBlobError):
+        with suppress(*_MALFORMED, MissingBlobError, ForbiddenError):
             document = json.loads(manifest)
             layers = document["layers"]
             if not may_be_signature(document) or document.get("subject", {"digest": digest})["digest"] != digest:

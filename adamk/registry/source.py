@@ -6,10 +6,16 @@ from typing import Any, Protocol
 
 from adamk.artifact.content import Blob
 from adamk.artifact.encoding import encode
-from adamk.artifact.manifest import is_digest
+from adamk.artifact.manifest import MANIFEST_TYPE, is_digest
 from adamk.errors import AdamkError, UnavailableError
 
 INDEX_TYPE = "application/vnd.oci.image.index.v1+json"
+MANIFEST_TYPES = (
+    MANIFEST_TYPE,
+    INDEX_TYPE,
+    "application/vnd.docker.distribution.manifest.v2+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+)
 
 
 class MissingBlobError(UnavailableError):
@@ -32,6 +38,14 @@ class Source(Protocol):
 
     def referrers(self, digest: str) -> list[str]:
         """The digests of manifests that may be signatures of this one."""
+
+
+def media_type(manifest: bytes) -> str | None:
+    """What it says that it is, if that is a type of manifest."""
+    try:
+        return str(kind) if (kind := json.loads(manifest)["mediaType"]) in MANIFEST_TYPES else None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
 
 
 def index_entries(data: bytes | None) -> list[dict[str, Any]]:

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from adamk.artifact.content import Content, blob_of, chunks
-from adamk.registry.login import with_query
+from adamk.errors import UnavailableError
+from adamk.registry.login import ForbiddenError, RefusedError, with_query
 from adamk.registry.retries import Backoff, TransientError
 from adamk.registry.session import Session
 from adamk.registry.wire import Response
@@ -26,6 +28,13 @@ class Upload:
 
     def run(self, chunk_bytes: int | None) -> None:
         """With `chunk_bytes`, a cut connection costs one chunk instead of the blob."""
+        try:
+            self._run(chunk_bytes)
+        except Exception:
+            self._cancel()
+            raise
+
+    def _run(self, chunk_bytes: int | None) -> None:
         backoff, furthest = Backoff(self._session.host), 0
         while True:
             try:
@@ -41,8 +50,15 @@ class Upload:
                     backoff.progressed()
                 backoff.wait(error)
 
+    def _cancel(self) -> None:
+        """Lets the registry free what it holds of the upload. If that fails, it times the upload out."""
+        location, self._location, self._confirmed = self._location, None, 0
+        if location and self._blob.digest not in location:  # Never the address of the finished blob.
+            with suppress(UnavailableError, TransientError):
+                self._session.request("DELETE", location, {"Content-Length": "0"}).read()
+
     def _begin(self) -> None:
-        self._location, self._confirmed = None, 0
+        self._cancel()
         response = self._session.request("POST", "blobs/uploads/", {"Content-Length": "0"})
         if not response.header("Location"):
             raise self._session.unexpected(response, f"start the upload of {self._name}")
@@ -73,6 +89,8 @@ class Upload:
             if resumed and response.status in (400, 404, 416):
                 self._location = None
                 raise TransientError(f"it lost the upload ({response.complaint()})")
+            if response.status == 416:  # The next try asks where to go on.
+                raise TransientError(f"it expected another chunk ({response.complaint()})")
             self._advance(response)
             self._confirmed, resumed = end, False
 
@@ -92,9 +110,18 @@ class Upload:
                 yield chunk
 
         url = with_query(self._location, query) if query else self._location
-        return self._session.request(
-            method, url, {"Content-Type": _BYTES, "Content-Length": str(end - start), **headers}, body
-        )
+        try:
+            return self._session.request(
+                method, url, {"Content-Type": _BYTES, "Content-Length": str(end - start), **headers}, body
+            )
+        except RefusedError as error:
+            if isinstance(error, ForbiddenError) or start == end:
+                raise
+            self._begin()  # Raises if the login really is at fault.
+            raise UnavailableError(
+                f"Cannot upload {self._name}: {self._session.host} accepts the login, but its token ran out during a "
+                f"request of {end - start:,} bytes. Try --chunk-size 64MiB, or a smaller one."
+            ) from None
 
     def _advance(self, response: Response) -> None:
         # ECR answers a chunk with 201 where the specification says 202.

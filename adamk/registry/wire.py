@@ -1,20 +1,20 @@
 """Single HTTP exchanges, over TLS or a proxy. It follows no redirect and repeats nothing."""
 
 import json
+import logging
 import re
 import ssl
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import unquote, urljoin, urlsplit
-from urllib.request import getproxies, proxy_bypass
 
 import urllib3
 
 from adamk.artifact.content import read_at_most
 from adamk.errors import InputError, UnavailableError
-from adamk.registry.access import is_loopback
 from adamk.registry.parallel import WORKERS
+from adamk.registry.proxies import proxy_for
 from adamk.registry.retries import TransientError
 from adamk.version import __version__
 
@@ -26,6 +26,8 @@ _UPLOAD_TIMEOUT = urllib3.Timeout(connect=60, read=900)
 """urllib3 sends under the first limit. A registry may copy a whole blob before it answers."""
 _PASSING = (408, 429, 500, 502, 503, 504)
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "UNKNOWN_PROTOCOL", "PACKET_LENGTH_TOO_LONG")
+_WARNING = re.compile(r'299 - "((?:[ !#-\[\]-~]|\\[ -~])+)"')
+"""As the distribution specification has it, in printable characters only."""
 _SMALL_BYTES = 1 << 20
 _READ_BYTES = 1 << 18
 """Larger reads were measured to cost the kernel more time, and smaller ones Python."""
@@ -50,6 +52,12 @@ class Response:
     def number(self, name: str) -> int:
         """0 unless the header holds one."""
         return int(text) if re.fullmatch(r"[0-9]{1,18}", text := self.header(name) or "") else 0
+
+    def retry_after_s(self) -> float:
+        """The header gives seconds or a date."""
+        with suppress(urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+            return urllib3.Retry().parse_retry_after(self.header("Retry-After") or "0")
+        return 0
 
     def resolve(self, link: str) -> str:
         try:
@@ -84,6 +92,7 @@ class Wire:
     def __init__(self, context: ssl.SSLContext) -> None:
         self._context = context
         self._pools: dict[str | None, urllib3.PoolManager] = {}
+        self._warned: set[str] = set()
 
     def exchange(self, method: str, url: str, headers: Mapping[str, str], body: Body = None) -> Response:
         """Raises TransientError where another try may help."""
@@ -102,8 +111,12 @@ class Wire:
         except urllib3.exceptions.HTTPError as error:
             raise _failure(error, host_of(url)) from None
         response = Response(url, raw)
+        for warning in _WARNING.findall(response.header("Warning") or ""):
+            if warning not in self._warned:
+                self._warned.add(warning)
+                logging.getLogger("adamk").warning("%s warns: %s", host_of(url), warning)
         if raw.status in _PASSING:
-            raise TransientError(response.complaint(), response.number("Retry-After"))
+            raise TransientError(response.complaint(), response.retry_after_s(), throttled=raw.status == 429)
         return response
 
     def close(self) -> None:
@@ -111,10 +124,7 @@ class Wire:
             pool.clear()
 
     def _pool(self, url: str) -> urllib3.PoolManager:
-        parts, proxy = urlsplit(url), None
-        if not is_loopback(parts.hostname) and not proxy_bypass(host_of(url)):
-            proxy = getproxies().get(parts.scheme)
-        if proxy not in self._pools:
+        if (proxy := proxy_for(url)) not in self._pools:
             self._pools[proxy] = self._new_pool(proxy)
         return self._pools[proxy]
 

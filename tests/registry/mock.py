@@ -102,7 +102,11 @@ class MockRegistry(ThreadingHTTPServer):
     def _uploads(self, request, name):
         if request.method == "POST":
             self.uploads[name := str(len(self.uploads))] = b""
-        held = self.uploads[name]
+        if request.method == "DELETE":
+            self.uploads[name] = None
+            return Reply(204)
+        if (held := self.uploads[name]) is None:
+            return Reply(404)
         if int(request.headers.get("Content-Range", f"{len(held)}-").partition("-")[0]) != len(held):
             return Reply(416)
         self.uploads[name] = held = held + request.body
@@ -144,7 +148,7 @@ class _Handler(BaseHTTPRequestHandler):
             with suppress(OSError):
                 self.connection.shutdown(socket.SHUT_RDWR)
 
-    do_HEAD = do_POST = do_PUT = do_PATCH = do_GET
+    do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
 
     def log_message(self, *_):
         pass
@@ -152,6 +156,16 @@ class _Handler(BaseHTTPRequestHandler):
 
 def complaint(message):
     return json.dumps({"errors": [{"code": "DENIED", "message": message}]}).encode()
+
+
+def forbid_what_is_absent(registry):
+    """As Artifactory does."""
+
+    def hook(request):
+        if request.method in ("GET", "HEAD") and "/uploads/" not in request.path:
+            return registry.answer(request).status == 404 and Reply(403, complaint("no permission for manifest"))
+
+    registry.hooks.append(hook)
 
 
 def times(count, hook):

@@ -1,5 +1,6 @@
 """Logins, tokens, redirects, proxies and plain HTTP."""
 
+import base64
 import json
 import os
 import shutil
@@ -8,11 +9,15 @@ from pathlib import Path
 from urllib.parse import parse_qs
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
+from adamk.artifact.encoding import digest_of
 from adamk.errors import InputError
-from adamk.registry import session, wire
+from adamk.registry import proxies, session
 from adamk.registry.credentials import find_credentials
 from adamk.registry.login import parse_challenges
+from tests.artifact.samples import read_tree
 from tests.registry.mock import Reply, complaint, serving
 from tests.registry.samples import BASIC, PASSWORD, USER, WEIGHTS, WEIGHTS_DIGEST, holds_exactly, log_in
 
@@ -153,7 +158,7 @@ def test_tls_is_not_left_for_plain_http(adamk, other, certificate, bundle, monke
 
 
 def test_a_proxy_is_used_unless_no_proxy_names_the_host(adamk, mock, other, bundle, monkeypatch):
-    monkeypatch.setattr(wire, "is_loopback", lambda _: False)
+    monkeypatch.setattr(proxies, "is_loopback", lambda _: False)
     monkeypatch.setenv("HTTP_PROXY", f"http://{USER}:open%3Asesame@{other.host}")
     other.hooks.append(mock.answer)
     adamk("pull", mock.hold(bundle), "--plain-http")
@@ -175,11 +180,38 @@ def test_a_client_certificate_from_dockers_folder(adamk, certificate, bundle):
         assert adamk("pull", secure.reference())["digest"] == bundle.digest
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_ca_file_as_windows_saves_it(adamk, certificate, bundle, encoding):
-    Path("ca.pem").write_text(f"# Zürich\n{certificate.file.read_text()}", encoding, newline="\r\n")
+@pytest.mark.parametrize(
+    ("entries", "exempt", "proxied"),
+    [
+        ("a.example", ["a.example", "b.a.example:5000", "A.example."], ["ba.example", "a.example.org"]),
+        (".A.example.", ["a.example", "b.a.example"], ["ba.example"]),
+        ("*.a.example", ["b.a.example", "c.b.a.example"], ["a.example", "ba.example"]),
+        ("a.example:443,b.example:5000", ["a.example", "b.example:5000"], ["a.example:5000", "b.example"]),
+        (" a.example ,, b.example c.example", ["a.example", "b.example", "c.example"], ["d.example"]),
+        ("bücher.example", ["xn--bcher-kva.example"], ["bucher.example"]),
+        ("10.1.2.3", ["10.1.2.3:5000", "[::ffff:10.1.2.3]"], ["10.1.2.30", "110.1.2.3"]),
+        ("10.1.2.3:5000", ["10.1.2.3:5000"], ["10.1.2.3"]),
+        ("10.1.2.3/9", ["10.0.0.0", "10.127.255.255:5000"], ["10.128.0.0", "a.example", "[fd00::1]"]),
+        ("fd00::1,[fd00::2],[fd00::3]:5000", ["[fd00:0::1]", "[fd00::2]:1", "[fd00::3]:5000"], ["[fd00::3]"]),
+        ("FD00::/8", ["[fdff::1]:5000"], ["[fe00::1]", "10.1.2.3"]),
+        ("a.example,*", ["b.example", "10.1.2.3"], []),
+        (".,:443,10.0.0.0/33,a..b,[,2.3,*a.example", ["localhost", "[::1]"], ["a.example", "10.1.2.3"]),
+    ],
+)
+def test_the_forms_of_no_proxy(monkeypatch, entries, exempt, proxied):
+    """Nothing is connected to."""
+    monkeypatch.setenv("NO_PROXY", entries)
+    assert [host for host in (*exempt, *proxied) if proxies.proxy_for(f"https://{host}/v2/")] == proxied
+
+
+def test_a_ca_file_has_one_encoding(adamk, certificate, bundle):
+    text = f"# Zürich\n{certificate.file.read_text()}"
     with serving(certificate) as secure:
-        assert adamk("pull", secure.hold(bundle), "--ca-file", "ca.pem")["digest"] == bundle.digest
+        for saved in (text, certificate.file.read_text()):
+            Path("ca.pem").write_text(saved, "utf-8-sig", newline="\r\n")
+            assert adamk("pull", secure.hold(bundle), "--ca-file", "ca.pem")["digest"] == bundle.digest
+        Path("ca.pem").write_text(text, "utf-16")
+        assert "saved as UTF-8" in adamk("pull", secure.reference(), "--ca-file", "ca.pem", exits=2)
 
 
 @pytest.mark.parametrize(("content", "fault"), [(None, "No such file"), ("text", "not in PEM"), ("", "not in PEM")])
@@ -215,36 +247,177 @@ def test_a_helper_program_that_fails(adamk, mock, monkeypatch, script, fault):
     assert fault in adamk("pull", mock.reference(), exits=5)
 
 
+@pytest.mark.parametrize("status", [401, 403])
+@pytest.mark.parametrize("scheme", ["Basic", "Bearer"])
+def test_a_helper_is_asked_again_when_its_password_runs_out(adamk, mock, other, folder, monkeypatch, scheme, status):
+    def accepted():
+        return f"{scheme} " + base64.b64encode(f"{USER}:{Path('secret').read_text()}".encode()).decode()
+
+    def guard(request):
+        if request.body == WEIGHTS and Path("secret").read_text() == "first":
+            Path("next").write_text("second")
+            Path("next").replace("secret")
+        if not request.headers["Authorization"]:
+            return challenge
+        return request.headers["Authorization"] != accepted() and (challenge if status == 401 else Reply(403))
+
+    challenge = Reply(401, headers={"WWW-Authenticate": f'{scheme} realm="{other.url}/token"'})
+    Path("secret").write_text("first")
+    install_helper(monkeypatch, f"""printf '{{"Username": "{USER}", "Secret": "%s"}}' "$(cat secret)" """)
+    log_in({"credsStore": "vault"})
+    other.hooks.append(lambda request: Reply(200, json.dumps({"token": request.headers["Authorization"][6:]}).encode()))
+    mock.hooks.append(guard)
+    adamk("push", folder, mock.reference())
+    assert Path("secret").read_text() == "second" and mock.blobs[WEIGHTS_DIGEST] == WEIGHTS
+
+
+def test_a_put_that_outlasts_every_token_is_not_blamed_on_the_login(adamk, mock, other, folder):
+    valid = want_tokens(mock, other)
+    mock.hooks.insert(0, lambda request: valid.clear() if request.body == WEIGHTS else None)
+    mock.blobs |= {digest_of(data): data for data in read_tree(folder).values() if data != WEIGHTS}
+    log_in({"auths": {mock.host: {"auth": BASIC}}})
+    message = adamk("push", folder, mock.reference(), exits=5)
+    assert "--chunk-size" in message and "credentials" not in message
+    adamk("push", folder, mock.reference(), "--chunk-size", "1MiB")
+
+
+def test_a_login_that_is_revoked_during_an_upload_is_blamed(adamk, mock, other, folder):
+    def revoke(request):
+        if request.body == WEIGHTS:
+            other.hooks[:] = [lambda _: Reply(401)]
+            valid.clear()
+
+    valid = want_tokens(mock, other)
+    mock.hooks.insert(0, revoke)
+    log_in({"auths": {mock.host: {"auth": BASIC}}})
+    message = adamk("push", folder, mock.reference(), exits=5)
+    assert f"credentials of {USER}" in message and "--chunk-size" not in message
+
+
+def logins(*keys):
+    """Each is named as its key."""
+    return {key: {"username": key.rpartition("/")[2], "password": key} for key in keys}
+
+
+def users_by_team(requests):
+    seen = {}
+    for request in requests:
+        if login := request.headers["Authorization"]:
+            team = request.query["scope"][0].split(":")[1] if "scope" in request.query else request.path[4:]
+            seen.setdefault(team.split("/")[0], set()).add(base64.b64decode(login[6:]).decode().partition(":")[0])
+    return seen
+
+
+def test_a_copy_between_teams_uses_the_login_of_each(adamk, mock, other, bundle):
+    want_tokens(mock, other)
+    mock.hold(bundle)
+    log_in({"auths": logins(mock.host, f"{mock.host}/a", f"{mock.host}/b")})
+    adamk("push", f"{mock.host}/a/tiny:1", f"{mock.host}/b/tiny:2")
+    assert users_by_team(other.requests) == {"a": {"a"}, "b": {"b"}}
+
+
+@pytest.mark.parametrize("teams", ["a", "ab"])
+def test_a_redirect_to_another_repository_takes_no_login_along(adamk, mock, bundle, teams):
+    challenge = Reply(401, headers={"WWW-Authenticate": 'Basic realm="tests"'})
+    mock.hooks += [
+        lambda request: not request.headers["Authorization"] and challenge,
+        lambda request: (
+            request.path.startswith("/v2/a/tiny/blobs/")
+            and Reply(307, headers={"Location": request.path.replace("/a/", "/b/")})
+        ),
+    ]
+    mock.hold(bundle)
+    log_in({"auths": logins(*(f"{mock.host}/{team}" for team in teams))})
+    adamk("pull", f"{mock.host}/a/tiny:1", exits=0 if "b" in teams else 5)
+    assert users_by_team(mock.requests) == {team: {team} for team in teams}
+
+
+def test_a_token_service_that_redirects_passes_no_password_on(adamk, mock, other, bundle):
+    with serving() as third:
+        third.hooks.append(lambda _: Reply(401))
+        other.hooks.append(lambda _: Reply(307, headers={"Location": f"{third.url}/token"}))
+        want_tokens(mock, other)
+        log_in({"auths": {mock.host: {"auth": BASIC}}})
+        adamk("pull", mock.hold(bundle), exits=5)
+    assert [request.headers["Authorization"] for request in third.requests] == [None]
+
+
 @pytest.mark.parametrize(
-    ("key", "host", "found"),
+    ("key", "name", "found"),
     [
-        ("https://Registry.example/v1/", "registry.example", True),
-        ("registry.example", "registry.example:443", True),
-        ("https://index.docker.io/v1/", "docker.io", True),
-        ("registry.example", "registry.example:5000", False),
-        ("registry.example.org", "registry.example", False),
+        ("https://Registry.example/v1/", "registry.example/a", True),
+        ("https://registry.example/v2", "registry.example/a", True),
+        ("registry.example/v2", "registry.example/a", False),
+        ("registry.example", "registry.example:443/a", True),
+        ("https://index.docker.io/v1/", "docker.io/library/a", True),
+        ("docker.io/team", "index.docker.io/team/a", True),
+        ("docker.io/team", "docker.io/library/a", False),
+        ("registry.example", "registry.example:5000/a", False),
+        ("registry.example.org", "registry.example/a", False),
+        ("https://registry.example/v2/team/", "registry.example/team/a", True),
+        ("https://registry.example/team", "registry.example/other/a", False),
+        ("registry.example/team", "registry.example/team-b/a", False),
+        ("registry.example/team/a", "registry.example/team", False),
+        ("*.example", "registry.example/a", True),
+        ("eu-*.*.example:5000/a", "eu-1.registry.example:5000/a", True),
+        ("*.example", "eu.registry.example/a", False),
+        ("*.registry.example", "registry.example/a", False),
+        ("registry.*", "registry.example:5000/a", False),
+        ("registry.example:*", "registry.example:5000/a", False),
+        ("registry.example/*", "registry.example/a", False),
+        ("[fd00::1]:5000", "[fd00::1]:5000/a", True),
+        ("[fd00::1]:5000", "f:5000/a", False),
     ],
 )
-def test_a_login_is_for_its_own_host_alone(key, host, found):
+def test_a_login_is_for_its_own_host_and_path_alone(key, name, found):
     log_in({"auths": {key: {"auth": BASIC}}})
-    credentials = find_credentials(host)
+    credentials = find_credentials(*name.split("/", 1))
     assert (credentials and (credentials.user, credentials.password)) == ((USER, PASSWORD) if found else None)
     assert PASSWORD not in repr(credentials)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+paths = st.lists(st.sampled_from(["/a", "/ab", "/a-b"]), max_size=3).map("".join)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.tuples(st.sampled_from(["r.example", "*.example", "s.example"]), paths)), paths.filter(bool))
+def test_the_longest_path_wins_in_any_order(keys, repository):
+    log_in({"auths": logins(*map("".join, keys))})
+    above = (str(path).rstrip("/") for path in (Path(repository), *Path(repository).parents))
+    expected = (host + path for path in above for host in ("r.example", "*.example") if (host, path) in keys)
+    found = find_credentials("r.example", repository[1:])
+    assert (found and found.password) == next(expected, None)
+
+
+@pytest.mark.parametrize(
+    ("helpers", "repository", "password"),
+    [
+        ({"credHelpers": {"r.example": "vault"}}, "team/a", "helper of r.example"),
+        ({"credHelpers": {"*.example": "vault"}}, "a", "helper of r.example"),
+        ({"credHelpers": {"r.example/other": "vault"}}, "a", "r.example"),
+        ({"credsStore": "vault"}, "team/a", "r.example/team"),
+        ({"credsStore": "vault"}, "a", "helper of r.example"),
+    ],
+)
+def test_helpers_beside_entries(monkeypatch, helpers, repository, password):
+    install_helper(monkeypatch, """printf '{"Username": "u", "Secret": "helper of %s"}' "$(cat)" """)
+    log_in({"auths": logins("r.example", "r.example/team"), **helpers})
+    assert find_credentials("r.example", repository).password == password
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("name", ["config.json", ".dockerconfigjson"])
 def test_logins_as_editors_and_kubernetes_save_them(name, encoding):
     Path("docker").mkdir()
     Path("docker", name).write_text(json.dumps({"auths": {"a.example": {"auth": BASIC}}}) + "\r\n", encoding)
-    assert find_credentials("a.example").password == PASSWORD
+    assert find_credentials("a.example", "a").password == PASSWORD
 
 
 @pytest.mark.parametrize("config", [["secret"], {"auths": "secret"}, {"auths": {"a.example": {"auth": "secret"}}}])
 def test_a_damaged_login_is_named_and_not_quoted(config):
     log_in(config)
     with pytest.raises(InputError, match=r"config\.json are not valid") as raised:
-        find_credentials("a.example")
+        find_credentials("a.example", "a")
     assert "secret" not in str(raised.value).rpartition("config.json")[2]
 
 

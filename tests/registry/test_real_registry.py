@@ -1,7 +1,9 @@
 """Against docker-registry and the oras CLI."""
 
+import gzip
 import json
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -23,6 +25,8 @@ from tests.registry.samples import (
     written,
 )
 
+RELEASES = Path(__file__).parents[1] / "releases"
+
 
 @pytest.mark.parametrize("flags", [(), ("--chunk-size", "1MB")])
 def test_what_is_pushed_is_pulled_under_the_same_digest(adamk, repository, folder, bundle, flags):
@@ -33,6 +37,16 @@ def test_what_is_pushed_is_pulled_under_the_same_digest(adamk, repository, folde
     assert (pulled["digest"], pulled["path"]) == (bundle.digest, str(Path("out").absolute()))
     assert holds_exactly("out", bundle)
     assert adamk("inspect", bundle.digest)["digest"] == bundle.digest
+
+
+@pytest.mark.parametrize("export", sorted(RELEASES.glob("*/*.tar.gz")), ids=lambda path: "-".join(path.parts[-2:]))
+def test_what_a_release_stored_keeps_its_digest(adamk, repository, new_host, export):
+    Path("file.tar").write_bytes(gzip.decompress(export.read_bytes()))
+    with tarfile.open("file.tar") as archive:
+        digest = json.load(archive.extractfile("index.json"))["manifests"][0]["digest"]
+    assert adamk("push", "file.tar", f"{repository}:1")["digest"] == digest
+    new_host()
+    assert adamk("pull", f"{repository}:1")["digest"] == digest
 
 
 def test_a_new_kernel_moves_kilobytes_and_a_repeat_moves_nothing(adamk, repository, folder, tmp_path):

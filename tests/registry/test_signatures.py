@@ -1,6 +1,7 @@
 """Signatures that the real cosign made, in both of its formats."""
 
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -10,12 +11,14 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from adamk.artifact.encoding import digest_of, encode
+from adamk.artifact.manifest import MANIFEST
 from adamk.artifact.places import store_folder
+from adamk.artifact.writing import write_into
 from adamk.cli import serve
 from adamk.cli.main import main
-from adamk.registry.signatures import FOLDER, kept_signatures, referrers_tag, signature_tag
-from adamk.registry.source import encode_index
-from tests.registry.mock import Reply
+from adamk.registry.signatures import FOLDER, Signature, as_files, kept_signatures, referrers_tag, signature_tag
+from adamk.registry.source import MANIFEST_TYPES, encode_index
+from tests.registry.mock import Reply, forbid_what_is_absent
 from tests.registry.samples import TENSORS, WEIGHTS, WEIGHTS_DIGEST, bundled, need, run, written
 
 FORMATS = {"bundle": "--new-bundle-format=true", "simple": "--new-bundle-format=false"}
@@ -231,11 +234,69 @@ def test_other_kinds_of_key(adamk, pinned, kind, form):
     adamk("pull", pinned, "--key", "own.pub")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("signed", ["bundle"], indirect=True)
-def test_a_key_as_windows_saves_it(adamk, signed, keys, encoding):
-    Path("saved.pub").write_text((keys / "release.pub").read_text(), encoding, newline="\r\n")
+def test_a_key_has_one_encoding(adamk, signed, keys):
+    Path("saved.pub").write_text((keys / "release.pub").read_text(), "utf-8-sig", newline="\r\n")
     adamk("pull", signed, "--key", "saved.pub")
+    Path("saved.pub").write_text((keys / "release.pub").read_text(), "utf-16")
+    assert "saved as UTF-8" in adamk("pull", signed, "--key", "saved.pub", exits=2)
+
+
+def test_a_registry_that_forbids_what_is_absent(adamk, signed, mock, bundle, release):
+    forbid_what_is_absent(mock)
+    adamk("push", signed, mock.reference())
+    adamk("pull", mock.reference(), *release)
+    assert "is not signed" in adamk("pull", mock.hold(bundled(version="2"), "2"), *release, exits=4)
+
+
+def test_a_login_that_may_read_nothing_is_not_taken_for_a_missing_signature(adamk, mock, bundle, release):
+    adamk("pull", mock.hold(bundle))
+    mock.hooks.append(lambda _: Reply(403))
+    assert "refused to let you pull" in adamk("pull", mock.reference(f"@{bundle.digest}"), *release, exits=5)
+
+
+@pytest.mark.parametrize("signed", ["bundle"], indirect=True)
+def test_the_list_of_referrers_loses_nothing(adamk, signed, mock, bundle):
+    tag, foreign = referrers_tag(bundle.digest), {"digest": "sha512:" + "0" * 128}
+    mock.hold_manifest(image := bundled(version="2").files()[MANIFEST], tag)
+    assert "holds no index" in adamk("push", signed, mock.reference(), exits=4)
+    assert mock.manifests[tag] == image
+
+    mock.hold_manifest(encode(json.loads(encode_index([foreign])) | {"annotations": {"a": "b"}}), tag)
+    adamk("push", signed, mock.reference())
+    index, (signature,) = json.loads(mock.manifests[tag]), kept_signatures(signed, bundle.digest)
+    assert (index["manifests"], index["annotations"]) == ([foreign, signature.entry()], {"a": "b"})
+
+
+@pytest.mark.parametrize("signed", ["bundle"], indirect=True)
+def test_a_signature_is_pushed_and_listed_as_what_it_says_it_is(adamk, signed, mock, bundle):
+    (signature,) = kept_signatures(signed, bundle.digest)
+    document = {key: value for key, value in signature.document.items() if key != "artifactType"}
+    manifest = encode(document | {"mediaType": (docker := MANIFEST_TYPES[2])})
+    shutil.rmtree(signed / FOLDER)
+    write_into(signed, as_files([Signature(manifest, document, signature.blobs)]))
+    adamk("push", signed, mock.reference())
+    assert [request.headers["Content-Type"] for request in mock.requests if request.body == manifest] == [docker]
+    (entry,) = json.loads(mock.manifests[referrers_tag(bundle.digest)])["manifests"]
+    assert (entry["mediaType"], entry["artifactType"]) == (docker, document["config"]["mediaType"])
+
+
+def test_the_examples_release_signs_what_has_only_an_attestation(adamk, pinned, keys, release, monkeypatch):
+    """The script's `adamk render` and `adamk deploy` are played by a script, since a build takes too long."""
+    need("jq")
+    shutil.copy(Path(__file__).parents[2] / "docs/example/release", "release")
+    shutil.copy(keys / "release.pub", "cosign.pub")
+    Path("adamk").write_text(f"#!/bin/sh\necho '{json.dumps({'reference': pinned})}'\n")
+    Path("adamk").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("COSIGN_KEY", (keys / "release.key").read_text())
+    Path("scan.json").write_text("{}")
+    claim = ("--predicate", "scan.json", "--type", "https://scans.example/v1")
+    run("cosign", "attest", "--key", keys / "release.key", *OFFLINE, *claim, pinned)
+
+    assert "released already" not in run("./release", "prod", "abc")
+    adamk("pull", pinned, *release)
+    assert "released already" in run("./release", "prod", "abc")
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,9 @@
 
 import random
 import threading
+import time
 from dataclasses import replace
+from email.utils import formatdate
 from pathlib import Path
 
 import pytest
@@ -11,12 +13,15 @@ from hypothesis import strategies as st
 
 from adamk.artifact.content import Blob, OnDisk
 from adamk.artifact.encoding import digest_of
+from adamk.artifact.manifest import MANIFEST, MANIFEST_TYPE
 from adamk.artifact.places import store_folder, visible_names
 from adamk.cli import transfer
 from adamk.registry import Access, Reference, fetch_description, retries
 from adamk.registry.repository import Repository
+from adamk.registry.retries import PAUSES_S
+from adamk.registry.source import INDEX_TYPE
 from adamk.registry.uploads import Upload
-from tests.registry.mock import Reply, complaint, times
+from tests.registry.mock import Reply, complaint, forbid_what_is_absent, times
 from tests.registry.samples import MIB, TENSORS, WEIGHTS, WEIGHTS_DIGEST, bundled, holds_exactly, written
 
 CHUNKS = ("--chunk-size", "1MiB")
@@ -183,15 +188,105 @@ def test_passing_failures_are_tried_again(adamk, mock, bundle, status):
     assert adamk("pull", mock.hold(bundle))["digest"] == bundle.digest
 
 
-@pytest.mark.parametrize(("asked", "least"), [("", 0), ("7", 7), ("86400", 60), ("9" * 5000, 0), ("tomorrow", 0)])
+@pytest.mark.parametrize(("asked", "least"), [("", 0), ("7", 7), ("86400", 300), ("9" * 5000, 0), ("tomorrow", 0)])
 def test_pauses_grow_and_honour_retry_after(adamk, mock, monkeypatch, asked, least):
     pauses = []
     monkeypatch.setattr(retries, "PAUSES_S", (1, 2, 4))
     monkeypatch.setattr(retries.time, "sleep", pauses.append)
-    mock.hooks.append(lambda _: Reply(429, complaint("slow down"), {"Retry-After": asked}))
+    mock.hooks.append(lambda _: Reply(503, complaint("slow down"), {"Retry-After": asked}))
     assert "slow down" in adamk("pull", mock.reference(), exits=5)
     for pause, limit in zip(pauses, (1, 2, 4), strict=True):
         assert max(limit / 2, least) <= pause <= max(limit, least)
+
+
+@pytest.mark.parametrize(("ahead_s", "least", "most"), [(100, 90, 100), (-100, 0, 0)])
+def test_retry_after_as_a_date(adamk, mock, bundle, monkeypatch, ahead_s, least, most):
+    pauses, date = [], formatdate(time.time() + ahead_s, usegmt=True)
+    monkeypatch.setattr(retries.time, "sleep", pauses.append)
+    mock.hooks.append(times(1, lambda _: Reply(429, headers={"Retry-After": date})))
+    adamk("pull", mock.hold(bundle))
+    assert least <= pauses[0] <= most
+
+
+def test_a_limit_for_each_minute_is_outlasted(adamk, mock, bundle, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(retries, "PAUSES_S", PAUSES_S)
+    monkeypatch.setattr(retries.random, "uniform", min)
+    monkeypatch.setattr(retries.time, "sleep", pauses.append)
+    mock.hooks.append(lambda _: sum(pauses) < 60 and Reply(429))
+    assert adamk("pull", mock.hold(bundle))["digest"] == bundle.digest
+
+
+def test_a_first_push_to_a_registry_that_forbids_what_is_absent(adamk, mock, folder, bundle):
+    forbid_what_is_absent(mock)
+    adamk("push", folder, mock.reference())
+    pulled = adamk("pull", mock.reference())
+    assert holds_exactly(pulled["path"], bundle) and "Could not look" not in pulled["stderr"]
+
+
+@pytest.mark.parametrize("hidden", ["listed", "listed on a later page", "all is forbidden"])
+def test_a_forbidden_tag_that_may_be_taken_is_not_replaced(adamk, mock, folder, hidden):
+    def hide(request):
+        if hidden == "listed on a later page" and request.gets("tags/list") and not request.query:
+            return Reply(200, b'{"tags": ["0"]}', {"Link": '<a>; rel="prev", <list?last=0>; title="a"; rel="next"'})
+        reads = hidden == "all is forbidden" and request.method in ("GET", "HEAD")
+        return (reads or request.gets("manifests/1")) and Reply(403)
+
+    mock.hold(rival := bundled(cubin=b"released"))
+    mock.hooks.append(hide)
+    assert "must be read before" in adamk("push", folder, mock.reference(), exits=5)
+    assert digest_of(mock.manifests["1"]) == rival.digest
+
+
+@pytest.mark.parametrize("conditional", [True, False])
+def test_the_loser_of_two_simultaneous_pushes_is_told(adamk, mock, folder, conditional):
+    def overtake(request):
+        if request.method == "PUT" and request.path.endswith("manifests/1"):
+            if not conditional:
+                reply = mock.answer(request)
+            mock.hold(rival)
+            return request.headers["If-None-Match"] == "*" and Reply(412) if conditional else reply
+
+    rival = bundled(cubin=b"the other pipeline's")
+    mock.hooks.append(overtake)
+    assert rival.digest in adamk("push", folder, mock.reference(), exits=4)
+    assert digest_of(mock.manifests["1"]) == rival.digest
+
+
+def test_a_412_for_another_reason_is_no_success(adamk, mock, folder):
+    refusal = Reply(412, complaint("over quota"))
+    mock.hooks.append(lambda request: request.method == "PUT" and "manifests" in request.path and refusal)
+    assert "over quota" in adamk("push", folder, mock.reference(), exits=5)
+
+
+def test_a_chunk_out_of_order_goes_on_from_the_registrys_offset(adamk, mock, folder):
+    def keeps_half(request):
+        return request.method == "PATCH" and mock.answer(replace(request, body=request.body[: MIB // 2]))
+
+    mock.hooks.append(times(1, lambda request: not sent(mock, "PATCH")[1:] and keeps_half(request)))
+    adamk("push", folder, mock.reference(), *CHUNKS)
+    assert mock.blobs[WEIGHTS_DIGEST] == WEIGHTS
+
+
+def test_uploads_that_are_given_up_are_cancelled(adamk, mock, folder):
+    mock.hooks.append(lambda request: request.body == WEIGHTS and Reply(503))
+    adamk("push", folder, mock.reference(), exits=5)
+    begun = {request.path for request in mock.requests if request.body == WEIGHTS}
+    assert len(begun) == 6 and begun <= {request.path for request in mock.requests if request.method == "DELETE"}
+
+
+@pytest.mark.parametrize(("served", "code"), [(INDEX_TYPE, 4), (f"{MANIFEST_TYPE}; charset=utf-8", 0), ("text/xml", 0)])
+def test_a_manifest_is_not_taken_as_another_type_of_manifest(adamk, mock, bundle, served, code):
+    typed = Reply(200, bundle.files()[MANIFEST], {"Content-Type": served})
+    mock.hooks.append(lambda request: request.gets("manifests/1") and typed)
+    adamk("pull", mock.hold(bundle), exits=code)
+
+
+def test_a_registrys_warning_is_reported_once(adamk, mock, bundle, caplog):
+    warnings = {"Warning": '299 - "It is deprecated.", 299 - "\x1b[2J", 110 cache "stale"'}
+    mock.hooks.append(lambda request: "/blobs/" not in request.path and replace(mock.answer(request), headers=warnings))
+    adamk("pull", mock.hold(bundle))
+    assert caplog.messages == [f"{mock.host} warns: It is deprecated."]
 
 
 @pytest.mark.parametrize("method", ["GET", "PUT"])
