@@ -9,13 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from adamk.artifact.locks import lock
-from adamk.artifact.manifest import MANIFEST, listed_files
+from adamk.artifact.manifest import MANIFEST, format_version, listed_files
 from adamk.artifact.places import Shelf, place, store_folder, visible_names
 from adamk.artifact.record import RECORD
 from adamk.artifact.usage import last_time, store_lock
+from adamk.artifact.weights import remembered_folder
 from adamk.artifact.writing import discard
+from adamk.errors import InputError
 
 _NOTES: tuple[Shelf, ...] = ("arrived", "served")
+_DAMAGE = (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError, LookupError, TypeError, AttributeError)
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Entry:
     blobs: frozenset[str]
     arrived: int
     served: int
+    unjudged: str = ""
+    """Why it cannot be told whether a host needs it. It then stays."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,7 @@ def prune(keep: int, *, dry_run: bool = False, waiting: Callable[[], None] = lam
             # The lock is kept, so that nothing starts to use the artifact before it is gone.
             if entry.digest not in reasons and not _take(locks, place("leases", entry.digest)):
                 reasons[entry.digest] = "in use"
+        reasons = _holders_of_weights(entries, list(reasons)) | reasons
         kept = [entry for entry in entries if entry.digest in reasons]
         removed = [entry for entry in entries if entry.digest not in reasons]
         doomed = _unneeded(kept, removed)
@@ -68,18 +74,21 @@ def choose(entries: Sequence[Entry], busy: set[str], keep: int) -> dict[str, str
     deployments = defaultdict(list)
     for entry in entries:
         deployments[entry.name, entry.gpu].append(entry)
-    reasons = dict.fromkeys(busy, "in use")
+    reasons = {entry.digest: entry.unjudged for entry in entries if entry.unjudged} | dict.fromkeys(busy, "in use")
     for (name, _), group in deployments.items():
-        current = [entry for entry in group if entry.digest in busy]
-        if not current and keep and (last := max(group, key=lambda entry: entry.served)).served:
-            reasons[last.digest] = "served last"
-            current = [last]
-        for entry in current:
+        # A server may be between two starts while a push or another server keeps a different artifact busy.
+        last = max(group, key=lambda entry: entry.served)
+        if last.served:
+            reasons.setdefault(last.digest, "served last")
+        for entry in (entry for entry in group if entry.digest in busy or (entry is last and last.served)):
             if before := _before(entry, group):
                 reasons.setdefault(before.digest, f"the one before {entry.digest[7:19]}")
         latest = sorted(group, key=lambda entry: -max(entry.arrived, entry.served))
         for entry in latest[: keep if name else 0]:
             reasons.setdefault(entry.digest, "recent")
+        # A pod pulls in one container and serves in the next, which cannot pull again.
+        if name and 0 < last.served < latest[0].arrived:
+            reasons.setdefault(latest[0].digest, "next to be served")
     return reasons
 
 
@@ -91,16 +100,36 @@ def _before(entry: Entry, group: Sequence[Entry]) -> Entry | None:
     return max(earlier, key=lambda other: other.arrived, default=None)
 
 
+def _holders_of_weights(entries: Sequence[Entry], kept: Sequence[str]) -> dict[str, str]:
+    """An artifact that was built from another's bundled weights loads them from there."""
+    folders = {digest: folder.resolve() for digest in kept if (folder := remembered_folder(digest))}
+    return {
+        entry.digest: f"holds the weights of {digest[7:19]}"
+        for digest, folder in folders.items()
+        for entry in entries
+        if folder.is_relative_to(place("artifacts", entry.digest).resolve())
+    }
+
+
 def _entry(digits: str) -> Entry:
     """Read leniently, since another version of adamk may have stored it. A damaged one has no name."""
     digest, folder = f"sha256:{digits}", place("artifacts", digits)
-    name = version = gpu = ""
+    name = version = gpu = unjudged = ""
     blobs: frozenset[str] = frozenset()
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        deployment = json.loads((folder / RECORD).read_bytes())["deployment"]
-        name, version, gpu = str(deployment["name"]), str(deployment["version"]), str(deployment["gpu"]["name"])
-        blobs = frozenset(blob.digest for blob in listed_files(json.loads((folder / MANIFEST).read_bytes())).values())
-    return Entry(digest, name, version, gpu, blobs, last_time("arrived", digest), last_time("served", digest))
+    try:
+        with suppress(*_DAMAGE):
+            manifest = json.loads((folder / MANIFEST).read_bytes())
+            format_version(manifest, digest)
+            blobs = frozenset(blob.digest for blob in listed_files(manifest).values())
+        with suppress(*_DAMAGE):
+            deployment = json.loads((folder / RECORD).read_bytes())["deployment"]
+            name, version, gpu = str(deployment["name"]), str(deployment["version"]), str(deployment["gpu"]["name"])
+    except InputError:
+        unjudged = "stored by a newer adamk"
+    except OSError as error:
+        unjudged = f"cannot be read ({error.strerror})"
+    times = last_time("arrived", digest), last_time("served", digest)
+    return Entry(digest, name, version, gpu, blobs, *times, unjudged)
 
 
 def _take(locks: ExitStack, path: Path, wait: bool = False) -> bool:

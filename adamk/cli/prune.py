@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=_how_many,
         default=2,
         metavar="N",
-        help="latest artifacts to keep of each name and GPU, beside any in use and the one before it (default: 2)",
+        help="latest artifacts to keep of each name and GPU, beside what a restart or a rollback needs (default: 2)",
     )
     parser.add_argument("--dry-run", action="store_true", help="only say what would go")
 
@@ -42,7 +42,13 @@ def _describe(entry: Entry) -> dict[str, str]:
 
 
 def _title(entry: Entry) -> str:
-    what = f"{entry.name} version {entry.version} for {entry.gpu}" if entry.name else "(damaged)"
+    what = (
+        f"{entry.name} version {entry.version} for {entry.gpu}"
+        if entry.name
+        else "(unknown)"
+        if entry.unjudged
+        else "(damaged)"
+    )
     return f"{entry.digest[7:19]}  {what}"
 
 

@@ -1,9 +1,11 @@
 """Pruning keeps what is in use and the one before."""
 
+import errno
 import gc
 from argparse import Namespace
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -11,8 +13,10 @@ from hypothesis import strategies as st
 
 from adamk.artifact.places import place, store_folder, visible_names
 from adamk.artifact.pruning import Entry, choose
+from adamk.artifact.weights import remember_folder
 from adamk.cli.options import opened_artifact
-from tests.artifact.samples import read_tree
+from adamk.registry import obtain
+from tests.artifact.samples import edit_manifest, read_tree
 from tests.registry.samples import WEIGHTS, bundled, holds_exactly
 
 
@@ -60,8 +64,49 @@ def test_what_is_served_stays_with_the_one_served_before_it(prune, versions):
     with serving(versions["3"]):
         assert prune("--keep", "0") == {"3": "in use", "1": f"the one before {versions['3'].digest[7:19]}"}
     assert set(prune()) == {"1", "3"}
+    assert prune("--keep", "0") == {"3": "served last", "1": f"the one before {versions['3'].digest[7:19]}"}
+
+
+def test_what_was_never_served_can_all_go(prune, versions):
     assert prune("--keep", "0") == {}
     assert not visible_names(store_folder() / "blobs")
+
+
+@pytest.mark.parametrize("by_folder", [False, True])
+def test_another_artifact_in_use_does_not_cost_a_stopped_server_its_own(prune, versions, by_folder):
+    for version in "12":
+        with serving(versions[version]):
+            pass
+    opened = obtain(place("artifacts", versions["5"].digest) if by_folder else versions["5"].digest)
+    kept = prune("--keep", "0")
+    assert (kept["5"], kept["2"]) == ("in use", "served last") and "1" in kept and opened.path.exists()
+
+
+def test_what_a_pod_has_just_pulled_stays_until_it_is_served(adamk, prune, mock, versions):
+    with serving(versions["1"]):
+        adamk("pull", mock.reference(":3"))
+        assert prune("--keep", "0")["3"] == "next to be served"
+
+
+def test_the_weights_that_a_kept_artifact_was_built_from_stay(prune, versions):
+    remember_folder(versions["5"].digest, place("artifacts", versions["1"].digest) / "weights")
+    assert prune("--keep", "1") == {"5": "recent", "1": f"holds the weights of {versions['5'].digest[7:19]}"}
+
+
+def test_what_cannot_be_judged_is_not_taken_for_damaged(adamk, versions, monkeypatch):
+    newer, unreadable = (place("artifacts", versions[version].digest) for version in "12")
+    edit_manifest(newer, lambda manifest: manifest["annotations"].update({"adamk.format-version": "99"}))
+    (newer / "adamk.json").write_text("{}")
+
+    def read_bytes(path, read=Path.read_bytes):
+        if path.parent == unreadable:
+            raise OSError(errno.EIO, "Input/output error")
+        return read(path)
+
+    monkeypatch.setattr(Path, "read_bytes", read_bytes)
+    gc.collect()
+    adamk("prune", "--keep", "0")
+    assert set(visible_names(store_folder() / "artifacts")) == {newer.name, unreadable.name}
 
 
 def test_a_rollback_after_pruning_needs_no_registry(adamk, prune, versions, dead_host):
@@ -97,7 +142,7 @@ def test_whatever_the_history_a_host_can_restart_and_roll_back(history, data):
         group = [entry for entry in entries if entry.name == name]
         served = [entry.digest for entry in sorted(group, key=lambda entry: entry.served) if entry.served]
         for position, digest in enumerate(served):
-            if digest in busy:
+            if digest in busy or digest == served[-1]:
                 assert set(served[max(position - 1, 0) : position + 1]) <= set(kept)
         count = sum(entry.digest in kept for entry in group)
-        assert min(keep, len(group)) <= count <= keep + 2 * max(len(busy.intersection(served)), bool(keep))
+        assert min(keep, len(group)) <= count <= keep + 2 * len(busy.intersection(served) | set(served[-1:]))
