@@ -1,5 +1,6 @@
 """An artifact in memory, before it is written."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,8 +9,12 @@ from pathlib import PurePosixPath
 from adamk.artifact.content import Content, blob_of
 from adamk.artifact.encoding import digest_of, encode
 from adamk.artifact.manifest import MANIFEST, MODELPACK, WEIGHTS, encode_manifest, is_plain_path, size_limit
-from adamk.artifact.record import RECORD, Record
+from adamk.artifact.record import MODEL_CONFIG, RECORD, Record
+from adamk.checkpoint.quantisation.settings import settings_in_config
 from adamk.errors import InputError
+
+_PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
+"""As ModelPack spells them."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Bundle:
     def summary(self) -> str:
         summary = f"{len(self._files)} files, {sum(map(len, self._files.values())) // 1024} KiB"
         bundled = sum(blob_of(content).size for content in self.bundled.values())
-        return f"{summary}, and {bundled / 2**20:,.0f} MiB of weights and tokenizer" if self.bundled else summary
+        return f"{summary}, and {bundled / 2**20:,.0f} MiB from the checkpoint" if self.bundled else summary
 
     def files(self) -> Mapping[str, bytes]:
         """All but the weights and the tokenizer."""
@@ -62,11 +67,25 @@ class Bundle:
         config = encode(
             {
                 "descriptor": {"name": deployment.name, "version": deployment.version},
-                "config": {"architecture": "transformer", "format": "adamk", "precision": deployment.model.dtype},
+                "config": self._modelpack_config(),
                 "modelfs": {"type": "layers", "diffIds": [blob.digest for blob in layers.values()]},
             }
         )
         return {**files, MODELPACK: config, MANIFEST: encode_manifest(blob_of(config), layers)}
+
+    def _modelpack_config(self) -> dict[str, str]:
+        """`quantization` is the checkpoint's method, such as awq, and then the formats that the build was asked for."""
+        model = self.record.deployment.model
+        stored = settings_in_config(json.loads(self.layers[MODEL_CONFIG])).get("quant_method")
+        rules = (rule.quantization for rule in model.quantization_rules or ())
+        methods = dict.fromkeys((stored, model.quantization, *rules, model.head_quantization))
+        config = {
+            "architecture": "transformer",
+            "format": "adamk",
+            "precision": _PRECISIONS.get(model.dtype or ""),
+            "quantization": ",".join(method for method in methods if method and method != "none"),
+        }
+        return {key: value for key, value in config.items() if value}
 
 
 def _collide(first: str, second: str) -> bool:

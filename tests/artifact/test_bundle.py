@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adamk.errors import InputError
+from adamk.spec import QuantizationRule
 from tests.artifact.samples import CUBIN, sample_bundle
 
 
@@ -36,9 +37,33 @@ def test_the_manifest_is_a_modelpack_manifest_over_every_file():
     assert layers["model/config.json"]["mediaType"] == "application/vnd.cncf.model.weight.config.v1.raw"
     assert json.loads(config) == {
         "descriptor": {"name": "tiny", "version": "0"},
-        "config": {"architecture": "transformer", "format": "adamk", "precision": "bf16"},
+        "config": {"architecture": "transformer", "format": "adamk", "precision": "bfloat16"},
         "modelfs": {"type": "layers", "diffIds": [layer["digest"] for layer in manifest["layers"]]},
     }
+
+
+@pytest.mark.parametrize(
+    ("asked", "stored", "expected"),
+    [
+        ({"dtype": "fp16"}, None, {"precision": "float16"}),
+        ({}, {"quant_method": "awq"}, {"quantization": "awq"}),
+        ({"quantization": "fp8", "head_quantization": "fp8"}, None, {"quantization": "fp8"}),
+        ({"head_quantization": "w8a16"}, {"quant_method": "gptq"}, {"quantization": "gptq,w8a16"}),
+        ({"quantization_rules": tuple(map(QuantizationRule, ("w4a16", "none")))}, None, {"quantization": "w4a16"}),
+    ],
+)
+def test_precision_and_quantisation_are_in_modelpacks_words(asked, stored, expected):
+    bundle = sample_bundle()
+    deployment = replace(bundle.record.deployment, model=replace(bundle.record.deployment.model, **asked))
+    layers = {**bundle.layers, "model/config.json": json.dumps({"quantization_config": stored}).encode()}
+    files = replace(bundle, record=replace(bundle.record, deployment=deployment), layers=layers).files()
+    plain = {"architecture": "transformer", "format": "adamk", "precision": "bfloat16"}
+    assert json.loads(files["modelpack.json"])["config"] == plain | expected
+
+
+def test_a_summary_claims_no_tokenizer():
+    summary = replace(sample_bundle(), bundled={"weights/model.safetensors": bytes(2 << 20)}).summary()
+    assert "2 MiB" in summary and "tokenizer" not in summary
 
 
 def test_the_digest_follows_content_and_not_the_order_of_files():
