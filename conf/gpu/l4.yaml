@@ -1,7 +1,7 @@
 product: NVIDIA L4
 compute_capability: "8.9"
 sms: 58
-memory_bytes: 23034MiB # nvidia-smi's total; CUDA reports a few hundred MiB less
+memory_bytes: 22565MiB
 bandwidth_gb_s: 300
 tensor_tflops: 120
 link_gb_s: 32 # PCIe 4.0 x16

@@ -76,14 +76,16 @@ def test_a_preset_means_what_the_published_config_means(name):
 @pytest.mark.parametrize(
     ("name", "arch", "sms", "smem_bytes", "memory_mib", "bandwidth", "code_path"),
     [
-        ("l20", "sm_89", 92, 101_376, 46_068, 864, "cp.async"),
-        ("l4", "sm_89", 58, 101_376, 23_034, 300, "cp.async"),
-        ("a10", "sm_86", 72, 101_376, 23_028, 600, "cp.async"),
+        ("l20", "sm_89", 92, 101_376, 45_457, 864, "cp.async"),
+        ("l4", "sm_89", 58, 101_376, 22_565, 300, "cp.async"),
+        ("a10", "sm_86", 72, 101_376, 22_731, 600, "cp.async"),
+        ("rtx4090", "sm_89", 128, 101_376, 24_080, 1008, "cp.async"),
+        ("a100-pcie", "sm_80", 108, 166_912, 81_049, 1935, "cp.async"),
         ("a100", "sm_80", 108, 166_912, 81_157, 2039, "cp.async"),
         ("h100", "sm_90", 132, 232_448, 81_007, 3352, "bulk"),
         ("h200", "sm_90", 132, 232_448, 143_156, 4800, "bulk"),
         ("b200", "sm_100", 148, 232_448, 182_631, 7672, "bulk"),
-        ("rtx5090", "sm_120", 170, 101_376, 32_199, 1792, "bulk"),
+        ("rtx5090", "sm_120", 170, 101_376, 32_109, 1792, "bulk"),
     ],
 )
 def test_a_cards_figures(name, arch, sms, smem_bytes, memory_mib, bandwidth, code_path):
