@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -52,6 +53,49 @@ def test_another_card_is_refused_before_any_weights_load(artifact, monkeypatch, 
     assert "NVIDIA L20 (sm_89, 92 SMs" in cards
     assert f"{card.product} ({card.arch}, {card.sms} SMs" in cards
     assert shlex.split(command)[:4] == ["adamk", "deploy", "model.source=org/tiny", f"+gpu={name}"]
+
+
+@pytest.mark.parametrize(
+    ("card", "cause"),
+    [
+        (replace(L4, product="NVIDIA L20 MIG 2g.24gb"), r"MIG slice.*whole card\. Or rebuild it:\n.*YOUR_GPU_FILE"),
+        (replace(L20, sms=46, mps=True), r"under MPS.*CUDA_MPS_ACTIVE_THREAD_PERCENTAGE.*Or rebuild it"),
+        # Lifting a limit would not help these.
+        (replace(H100, sms=66, mps=True), r"bytes\)\. Rebuild it"),
+        (replace(L40S, mps=True), r"bytes\)\. Rebuild it"),
+        (L4, r"bytes\)\. Rebuild it"),
+    ],
+)
+def test_part_of_a_card_is_named_as_the_cause(artifact, card, cause):
+    with pytest.raises(CheckError, match=cause):
+        host.check_card(artifact, card)
+
+
+@pytest.mark.parametrize(
+    ("card", "cause"),
+    [
+        (replace(L20, mps=True), "MPS.*CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"),
+        (replace(L20, product="NVIDIA L20 MIG 7g.24gb"), "MIG slice"),
+        (L20, r"too much\. Stop"),
+    ],
+)
+def test_part_of_a_cards_memory_is_named_as_the_cause(artifact, monkeypatch, card, cause):
+    install(monkeypatch, card, free=100)
+    with pytest.raises(DoesNotFitError, match=cause):
+        load(artifact)
+
+
+@pytest.mark.parametrize(("version", "enabled", "mps"), [(13000, 1, True), (13000, 0, False), (12020, None, False)])
+def test_only_a_driver_that_can_tell_is_asked_about_mps(monkeypatch, version, enabled, mps):
+    def call(function, *arguments):
+        if function is host.driver.cuDeviceGetAttribute and arguments[0].name.endswith("MPS_ENABLED"):
+            return [int(enabled)]
+        return [version]
+
+    properties = SimpleNamespace(name="NVIDIA L20", major=8, minor=9, multi_processor_count=92, total_memory=45 << 30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    monkeypatch.setattr(host, "call", call)
+    assert host.describe(torch.device("cuda", 0)).mps is mps
 
 
 def test_the_right_card_needs_the_shared_memory_and_the_driver(artifact):
