@@ -1,10 +1,11 @@
 """A checkpoint on the model hub, pinned to one commit. Only `download` fetches more than metadata and small files."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.hf_api import RepoFile
@@ -23,7 +24,7 @@ class Repository:
     snapshot: Path
     """The commit's folder in the hub's cache. It holds what has been downloaded so far."""
     listing: Mapping[str, tuple[int, str | None]]
-    """Each file's size and, for a large file, its SHA-256."""
+    """Each file's size and, for a large file, what the hub gives as its SHA-256."""
 
     @property
     def label(self) -> str:
@@ -51,10 +52,10 @@ class Repository:
         return parse_header(header, name, self.listing[name][0], f"{self.hub_id}/{name}")
 
     def hashes(self, names: Sequence[str]) -> dict[str, WeightFile]:
-        # The hub lists no SHA-256 for a file small enough for plain Git.
+        # The hub lists no SHA-256 for a file small enough for plain Git, and may mask those of a gated model.
         listed = {name: self.listing[name] for name in names}
         return {
-            name: WeightFile(sha256, size) if sha256 else self.download([name]).hashes([name])[name]
+            name: WeightFile(sha256, size) if _is_hash(sha256) else self.download([name]).hashes([name])[name]
             for name, (size, sha256) in listed.items()
         }
 
@@ -76,7 +77,7 @@ def open_repository(hub_id: str, revision: str | None) -> Repository:
         snapshot = Path(hf_hub_download(hub_id, "config.json", revision=revision)).parent
     commit = snapshot.name
     key = ("listing", hub_id, commit)
-    if (listing := recall(*key)) is None:
+    if (listing := recall(*key)) is None or _is_masked(listing):
         try:
             with _reaching(hub_id, commit):
                 _require_answer(hub_id, commit)
@@ -88,8 +89,18 @@ def open_repository(hub_id: str, revision: str | None) -> Repository:
         else:
             files = (entry for entry in entries if isinstance(entry, RepoFile))
             listing = {file.path: (file.size, file.lfs.sha256 if file.lfs else None) for file in files}
-            remember(listing, *key)
+            if not _is_masked(listing):
+                remember(listing, *key)
     return Repository(hub_id, commit, snapshot, {name: (size, sha256) for name, (size, sha256) in listing.items()})
+
+
+def _is_hash(listed: object) -> TypeGuard[str]:
+    return isinstance(listed, str) and re.fullmatch("[0-9a-f]{64}", listed) is not None
+
+
+def _is_masked(listing: Mapping[str, tuple[int, str | None]]) -> bool:
+    """Such a listing depends on who asked, so the next caller must ask again."""
+    return any(sha256 is not None and not _is_hash(sha256) for _, sha256 in listing.values())
 
 
 def _require_answer(hub_id: str, revision: str | None) -> None:

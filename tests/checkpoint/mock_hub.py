@@ -19,6 +19,7 @@ class MockHub(ThreadingHTTPServer):
         self.commits = {}
         self.main = None
         self.refusal = None
+        self.mask = None
         self.hang_ups = 0
         self.requests = []
         self.downloads = []
@@ -45,7 +46,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(404, {"X-Error-Code": "RevisionNotFound"})
         folder = hub.commits[commit]
         if route == "tree":
-            return self._send(200, {}, json.dumps([_entry(path) for path in folder.iterdir()]).encode())
+            return self._send(200, {}, json.dumps([_entry(path, hub.mask) for path in folder.iterdir()]).encode())
         if not (folder / name).exists():
             return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         content = (folder / name).read_bytes()
@@ -70,11 +71,12 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def _entry(path):
+def _entry(path, mask):
     size = path.stat().st_size
     entry = {"type": "file", "path": path.name, "size": size, "oid": "0" * 40}
     if path.suffix == ".safetensors":
-        entry["lfs"] = {"oid": hashlib.sha256(path.read_bytes()).hexdigest(), "size": size, "pointerSize": 134}
+        sha256 = hashlib.sha256(path.read_bytes()).hexdigest() if mask is None else mask
+        entry["lfs"] = {"oid": sha256, "size": size, "pointerSize": 134}
     return entry
 
 

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from adamk.checkpoint.hub import open_repository
+from adamk.checkpoint.memo import recall, remember
 from adamk.errors import InputError, UnavailableError
 from tests.checkpoint.mock_hub import HUB_ID, go_offline
 from tests.checkpoint.samples import CONFIG, GRAPH, INDEX, TIED, read, tensors, write_checkpoint, write_json
@@ -54,6 +55,27 @@ def test_another_tools_download_serves_without_the_hub(tmp_path, hub, monkeypatc
     shutil.rmtree(empty_cache)
     go_offline(monkeypatch)
     assert facts(read(HUB_ID)) == facts(read(folder))
+
+
+@pytest.mark.parametrize("mask", ["*" * 64, "", "a" * 40, "a" * 64 + "\n"])
+def test_a_masked_hash_is_neither_trusted_nor_kept(tmp_path, hub, empty_cache, mask):
+    folder = write_checkpoint(tmp_path / "repository")
+    commit, hub.mask = hub.publish(folder), mask
+    checkpoint = read(HUB_ID)
+    hub.refusal = "GatedRepo"
+    with pytest.raises(UnavailableError, match="is gated"):
+        checkpoint.weight_files()
+    hub.refusal = None
+    assert checkpoint.weight_files() == read(folder).weight_files()
+    assert recall("listing", HUB_ID, commit) is None
+
+
+def test_a_masked_listing_in_the_cache_is_replaced(tmp_path, hub, empty_cache):
+    folder = write_checkpoint(tmp_path / "repository")
+    masked = {path.name: (path.stat().st_size, "*" * 64) for path in folder.iterdir()}
+    remember(masked, "listing", HUB_ID, hub.publish(folder))
+    assert read(HUB_ID).weight_files() == read(folder).weight_files()
+    assert hub.downloads == ["config.json"]
 
 
 def test_a_hub_out_of_reach(hub, monkeypatch):
