@@ -1,5 +1,6 @@
 """torch.export of a decode step, with only the layers that stand for the others."""
 
+import copy
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ def export(model: Model, module: DecodeStep, stand_ins: StandIns, ropes: tuple[R
     for index, layer in enumerate(model.layers):
         if index not in stand_ins.layers:
             _empty(layer, stand_ins.tuples)
+    _unshare(module)
     with blaming("a decode step cannot be exported"), torch.no_grad():
         program = torch.export.export(module, module.arguments(), strict=False)
 
@@ -38,6 +40,19 @@ def export(model: Model, module: DecodeStep, stand_ins: StandIns, ropes: tuple[R
     step = Step(program.graph, token, position, first, weights, constants, ropes, model.layers_path)
     mark_experts(step)
     return step
+
+
+def _unshare(root: nn.Module) -> None:
+    """Gives each owner of a module a copy with the same weights, or torch would not name nodes by their layers' paths.
+
+    Where the `kernels` package is installed, transformers makes the rope function a module that all layers share.
+    """
+    seen = set()
+    for owner in root.modules():
+        for name, child in owner._modules.items():
+            if child in seen:
+                setattr(owner, name, copy.copy(child))
+            seen.add(child)
 
 
 def _empty(layer: nn.Module, tuples: int | None) -> None:
