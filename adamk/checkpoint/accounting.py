@@ -7,6 +7,7 @@ from typing import Any, cast
 from adamk.artifact.formats import WeightFormat
 from adamk.artifact.graph import PACKED_COPY, Graph
 from adamk.artifact.quantised import HEAD
+from adamk.checkpoint.config import NOT_A_DRAFT
 from adamk.checkpoint.experts import cut_stored, stacks_of, stored_names, unfused
 from adamk.checkpoint.files import Files, choose_weight_files, some, stored_tensors
 from adamk.checkpoint.folder import Folder
@@ -19,7 +20,7 @@ from adamk.checkpoint.quantisation.matrices import (
     take_matrices,
 )
 from adamk.checkpoint.quantisation.methods import scheme_of
-from adamk.checkpoint.quantisation.scheme import Scheme
+from adamk.checkpoint.quantisation.scheme import OTHER_CHECKPOINT, Scheme
 from adamk.checkpoint.quantisation.settings import KEY, settings_in
 from adamk.errors import InputError
 from adamk.spec import DType
@@ -28,6 +29,9 @@ _BASE = "model."
 
 # Tables that older versions of transformers saved, and that every version works out from config.json.
 _HARMLESS = re.compile(r".*\brotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)")
+# AutoAWQ divides Falcon's activations by these, and leaves them at one.
+_DIVISORS = re.compile(r".*\.act\.scales")
+_ONE = {"F16": b"\x00\x3c", "BF16": b"\x80\x3f", "F32": b"\x00\x00\x80\x3f"}
 _COMPARED_BYTES = 1 << 22
 
 Stored = StoredTensor | StoredMatrix | StoredStack
@@ -98,6 +102,13 @@ def _match_matrices(
 ) -> dict[str, StoredTensor | StoredMatrix]:
     """By the checkpoint's names, with each expert's matrix apart."""
     plain = {name: tensor for name, tensor in tensors.items() if not _HARMLESS.fullmatch(name)}
+    for name in [*filter(_DIVISORS.fullmatch, plain)]:
+        divisors = plain.pop(name)
+        if divisors.dtype not in _ONE or not _is_filled(divisors, _ONE[divisors.dtype], files):
+            raise InputError(
+                f"{files.label} divides activations by '{name}', which is not all ones. adamk does not support "
+                f"transforms of activations. {OTHER_CHECKPOINT}"
+            )
     found: dict[str, StoredMatrix] = {}
     if scheme:
         for name, matrix in take_matrices(graph, scheme, plain, files.label).items():
@@ -105,7 +116,7 @@ def _match_matrices(
             found[name] = matrix
             # AutoGPTQ gives every module a bias, of zeros where the model has none.
             bias = f"{matrix.module}.bias"
-            if bias in plain and bias not in shapes and _is_zero(plain[bias], files):
+            if bias in plain and bias not in shapes and _is_filled(plain[bias], b"\0", files):
                 del plain[bias]
         plain = {name: tensor for name, tensor in plain.items() if not FOR_ACTIVATIONS.fullmatch(name)}
     else:
@@ -168,6 +179,8 @@ def _match_plain(
 def _advice(missing: list[str], stored: Mapping[str, object], needed: Mapping[str, object]) -> str:
     if any("lora_" in name for name in stored):
         return "It holds LoRA tensors: merge them with peft's merge_and_unload(), and save the model again."
+    if any(name.removeprefix(_BASE) == "fc.weight" for name in stored):  # Its config.json is an ordinary Llama's.
+        return f"It holds 'fc.weight', as EAGLE's drafts do. {NOT_A_DRAFT}"
     if extra := sorted(stored.keys() - needed.keys()):
         return f"It holds {some(extra)} instead. Use a checkpoint of this causal language model, saved by transformers."
     if missing == [HEAD]:
@@ -187,9 +200,9 @@ def _same_values(first: StoredTensor, second: StoredTensor, files: Files) -> boo
         return all(one.read(size) == other.read(size) for size in sizes)
 
 
-def _is_zero(tensor: StoredTensor, files: Files) -> bool:
+def _is_filled(tensor: StoredTensor, value: bytes, files: Files) -> bool:
     if not isinstance(files, Folder):  # Weights on the hub are checked when they load.
         return True
     with files.open(tensor.file) as stream:
         stream.seek(tensor.offset)
-        return stream.read(tensor.size).count(0) == tensor.size
+        return stream.read(tensor.size) == value * (tensor.size // len(value))

@@ -1,6 +1,7 @@
 """config.json, checked and put into one spelling, so that equal models build equal artifacts."""
 
 import json
+import re
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -66,9 +67,18 @@ _NEEDED_SIZES: Mapping[str, tuple[str, ...]] = {
     "qwen3_moe": tuple(key.replace("intermediate", "moe_intermediate") for key in _EXPERT_SIZES),
 }
 
+# Drafts for speculative decoding often give their target's model_type.
+_DRAFT_KEYS = (
+    "dflash_config", "draft_vocab_size", "eagle_aux_hidden_state_layer_ids", "eagle_config", "medusa_num_heads",
+    "speculators_config", "speculators_model_type",
+)  # fmt: skip
+_DRAFT_NAME = re.compile(r"(?i:eagle|dflash|dspark|medusa|speculator)|Draft|MTP|_mtp")
+NOT_A_DRAFT = "A draft only guesses tokens for another model, and cannot run alone. Use the model that it was made for."
+
 
 def canonical_config(raw: Mapping[str, Any], where: str) -> dict[str, Any]:
     """The architecture alone, with sorted keys and the rotary settings under `rope_parameters`."""
+    _refuse_draft(raw, where)
     if "model_type" not in raw:
         raise InputError(f"{where} has no 'model_type'. Use the config.json that transformers saves with the model.")
     kept = {key: value for key, value in raw.items() if key not in _DROPPED and key[:1] != "_"}
@@ -108,6 +118,14 @@ def end_tokens(settings: Mapping[str, Any], where: str) -> set[int]:
     if not all(map(_is_whole, ids)):
         raise InputError(f"{where}: 'eos_token_id' is {json.dumps(given)}. It must be a token id or a list of them.")
     return {int(token) for token in ids if token >= 0}  # Some trainers write -1 for "none".
+
+
+def _refuse_draft(raw: Mapping[str, Any], where: str) -> None:
+    names = {key: raw.get(key) for key in ("architectures", "model_type")}
+    signs = [f"'{key}' is {json.dumps(name)}" for key, name in names.items() if _DRAFT_NAME.search(str(name))]
+    signs += [f"it has '{key}'" for key in _DRAFT_KEYS if raw.get(key)]
+    if signs:
+        raise InputError(f"{where} describes a draft model for speculative decoding: {signs[0]}. {NOT_A_DRAFT}")
 
 
 def _typed(settings: Mapping[str, Any], where: str, prefix: str = "") -> dict[str, Any]:

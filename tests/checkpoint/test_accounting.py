@@ -49,6 +49,7 @@ def last_value_changed(tensor):
         (GRAPH, lambda stored: stored | {HEAD: torch.ones(321, 128)}, rf"{HEAD}.*\[321, 128\].*needs \[320, 128\]"),
         (GRAPH, lambda stored: without(stored, HEAD) | {"score.weight": torch.ones(2)}, "holds score.weight instead"),
         (GRAPH, lambda stored: {f"base_model.{UP}.lora_A.weight": torch.ones(2)}, "merge_and_unload"),
+        (GRAPH, lambda stored: without(stored, HEAD) | {"fc.weight": torch.ones(128, 256)}, "EAGLE's drafts"),
         (TIED, lambda stored: stored | {HEAD: last_value_changed(stored[TABLE])}, "'tie_word_embeddings' to false"),
     ],
 )

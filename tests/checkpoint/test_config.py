@@ -14,6 +14,10 @@ from adamk.spec import ModelSpec
 from tests.checkpoint.samples import CONFIG, read, write_checkpoint, write_json
 
 REAL = Path(__file__).parents[3] / "shared" / "configs"
+REFUSED = {
+    "qwen3-8b-eagle3": "draft model", "qwen3-8b-dflash": "draft model", "gpt-oss-20b": "mxfp4",
+    "llama-3.1-8b-nvfp4": "modelopt",
+}  # fmt: skip
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 
 
@@ -82,6 +86,30 @@ def test_a_bad_setting_is_named_with_its_file(tmp_path, changes, message):
     write_json(tmp_path / "config.json", CONFIG | changes)
     with pytest.raises(InputError, match=f"{tmp_path}/config.json.*{message}"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "sign"),
+    [
+        (CONFIG | {"architectures": ["LlamaForCausalLMEagle3"]}, "LlamaForCausalLMEagle3"),
+        (CONFIG | {"architectures": ["EagleLlamaForCausalLM"]}, "EagleLlamaForCausalLM"),
+        (CONFIG | {"architectures": ["LlamaForCausalLM"], "draft_vocab_size": 32}, "draft_vocab_size"),
+        (CONFIG | {"architectures": ["DFlashDraftModel"], "model_type": "qwen3"}, "DFlashDraftModel"),
+        (CONFIG | {"dflash_config": {"mask_token_id": 5}}, "dflash_config"),
+        ({"model_type": "mlp_speculator"}, "mlp_speculator"),
+        ({"model_type": "qwen3_next_mtp"}, "qwen3_next_mtp"),
+        ({"medusa_num_heads": 2, "medusa_num_layers": 1}, "medusa_num_heads"),
+        ({"speculators_model_type": "eagle3", "transformer_layer_config": CONFIG}, "speculators_model_type"),
+    ],
+)
+def test_a_draft_is_not_a_model(tmp_path, config, sign):
+    write_json(tmp_path / "config.json", config)
+    with pytest.raises(InputError, match=f"config.json describes a draft model.*{sign}.*cannot run alone"):
+        read(tmp_path)
+
+
+def test_a_model_that_only_mentions_drafts_is_no_draft():
+    assert preset(_name_or_path="runs/eagle", mtp_num_hidden_layers=1, eagle_config=None).dtype == "bf16"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -181,8 +209,15 @@ def test_transformers_reads_public_configs_as_it_reads_their_canonical_form():
 
     compared = 0
     for path in REAL.glob("*/config.json"):
+        if path.parent.name in REFUSED:
+            with pytest.raises(InputError, match=REFUSED[path.parent.name]):
+                read(path.parent)
+            continue
         theirs = AutoConfig.from_pretrained(path.parent, trust_remote_code=False).to_dict()
         ours = AutoConfig.for_model(**read(path.parent).config).to_dict()
+        if "rope_theta" in theirs:  # A family without rope leaves the setting as it was spelled.
+            theirs["rope_parameters"] = {"rope_theta": theirs["rope_theta"], "rope_type": "default"}
+        (theirs.get("rope_parameters") or {}).pop("type", None)  # It stays beside its new spelling, `rope_type`.
         for key in ours.keys() - {"_name_or_path", "dtype", "use_cache", "quantization_config"}:
             assert ours[key] == theirs[key], (path, key)
         compared += 1

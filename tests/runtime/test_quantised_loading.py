@@ -162,6 +162,18 @@ def with_value(tensor, value):
     return tensor
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_autoawqs_divisors_of_activations_must_all_be_one(tmp_path, plain, dtype):
+    values, name = write_awq(plain, tmp_path), "model.layers.1.mlp.act.scales"
+    edit(tmp_path, lambda _: {name: torch.ones(256, dtype=dtype)})
+    graph, weights = loaded(tmp_path)
+    assert_stands_for(graph, weights, values)
+    edit(tmp_path, lambda stored: {name: with_value(stored[name], 1 + torch.finfo(dtype).eps)})
+    for action in (lambda: read(tmp_path).account_for(graph), lambda: load_weights(tmp_path, graph, "cpu")):
+        with pytest.raises(InputError, match=f"divides activations by '{name}', which is not all ones"):
+            action()
+
+
 @pytest.mark.parametrize(
     ("change", "settings", "message"),
     [

@@ -84,8 +84,15 @@ def build_model(parsed: Any) -> Model:
                 trust_remote_code=False,
             )
         model = Model.of(module)
+    own, names = type(module).__name__, parsed.architectures
+    # Trainers and older checkpoints spell the start of the name in their own ways.
+    if names and not any(name.endswith((own, "ForCausalLM", "ForConditionalGeneration")) for name in names):
+        raise Unsupported(
+            f"'architectures' names {names[0]}, which is not a causal language model: a classifier, a reward model "
+            f'or an embedding model generates no text. If the weights are those of one, set it to ["{own}"]'
+        )
     for part in module.modules():
-        # Its two sets of factors are the same by now, and the change between them cannot be traced.
+        # Not every version can trace its change to the long factors, so the step is that of a short sequence.
         if getattr(part, "rope_type", None) == "longrope":
             part.rope_type = "default"
     return model

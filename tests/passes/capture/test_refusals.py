@@ -57,6 +57,20 @@ def test_a_config_that_changes_the_maths(message):
         capture_config(LLAMA | CONFIGS[message])
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["LlamaForSequenceClassification", "LlamaForRewardModeling", "LlamaForCausalLMWithValueHead", "LlamaModel"],
+)
+def test_a_model_with_another_head_or_none(name):
+    with pytest.raises(InputError, match=f'names {name}, which is not a causal language model.*"LlamaForCausalLM"'):
+        capture_config(LLAMA | {"architectures": [name]})
+
+
+@pytest.mark.parametrize("names", [["LLaMAForCausalLM"], ["FSDPLlamaForCausalLM"], [], None])
+def test_other_spellings_of_a_causal_model_are_not_refused(names):
+    assert capture_config(LLAMA | {"architectures": names}).graph == capture_config(LLAMA).graph
+
+
 def test_alibi():
     with pytest.raises(InputError, match="cannot be compiled"):
         capture_config(OTHER_FAMILIES["falcon7b"] | {"alibi": True})
