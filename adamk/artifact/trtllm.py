@@ -9,6 +9,11 @@ import yaml
 from adamk.artifact.artifact import Artifact
 from adamk.errors import CheckError, InputError
 
+HOW_TO_INSTALL = (
+    "Install adamk in NVIDIA's container, nvcr.io/nvidia/tensorrt-llm/release. Or, with Python 3.12 and OpenMPI: "
+    "pip install 'tensorrt_llm>=1.3.0rc29,<1.5'"
+)
+
 FOLDER = "trtllm"
 PACKAGE = f"{FOLDER}/adamk_trtllm"
 """What `trtllm-serve --custom_module_dirs` imports, after it has put FOLDER first on the module path."""
@@ -28,7 +33,7 @@ _KNOWN_OPTIONS: dict[str, Any] = {
     "max_num_tokens": {},
     "max_seq_len": {},
     "cuda_graph_config": {"batch_sizes": {}, "enable_padding": {}},
-    "kv_cache_config": {"tokens_per_block": {}},
+    "kv_cache_config": {"tokens_per_block": {}, "enable_block_reuse": {}},
     "model_kwargs": {"dtype": {}},
 }
 

@@ -4,6 +4,8 @@ from typing import Any
 
 from adamk.artifact.artifact import Artifact
 
+HOW_TO_INSTALL = "Install it: pip install 'vllm>=0.35,<0.36'"
+
 ENVIRONMENT = {"VLLM_KV_CACHE_LAYOUT": "LBHNC"}
 """A head's tokens then lie side by side in a block, and the kernel copies them in one piece."""
 

@@ -39,8 +39,13 @@ class Listening:
 class Engine:
     title: str
     package: str
-    """Its import name, and the name of adamk's extra."""
+    """Its import name."""
+    how_to_install: str
     command: Callable[[Artifact, str, Path | None, Listening, Spell], Command]
+
+    @property
+    def missing(self) -> str:
+        return f"{self.title} is not installed beside adamk. {self.how_to_install}"
 
 
 def serve_command(
@@ -83,6 +88,7 @@ def _vllm(artifact: Artifact, model: str, folder: Path | None, listening: Listen
     flags = {
         "revision": None if folder else artifact.revision,
         **{name.replace("_", "-"): value for name, value in vllm.engine_options(artifact).items()},
+        "no-enable-prefix-caching": True,  # vLLM reuses blocks across clients, which tells one what another has sent.
         "served-model-name": list(listening.names or [artifact.name]),
         "host": listening.host,
         "port": listening.port,
@@ -110,4 +116,7 @@ def _words(flags: Mapping[str, object]) -> list[str]:
     return words
 
 
-ENGINES = {"trtllm": Engine("TensorRT-LLM", "tensorrt_llm", _trtllm), "vllm": Engine("vLLM", "vllm", _vllm)}
+ENGINES = {
+    "trtllm": Engine("TensorRT-LLM", "tensorrt_llm", trtllm.HOW_TO_INSTALL, _trtllm),
+    "vllm": Engine("vLLM", "vllm", vllm.HOW_TO_INSTALL, _vllm),
+}

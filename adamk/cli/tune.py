@@ -80,7 +80,7 @@ def _check_arguments(args: Namespace) -> None:
     if args.calibrate_only and args.budget:
         raise InputError("--budget counts a model's candidates, and --calibrate-only measures none. Drop one.")
     if not (find_spec("scipy") and find_spec("sklearn")):
-        raise UnavailableError("Tuning needs SciPy and scikit-learn. Install them: pip install 'adamk[tune]'")
+        raise UnavailableError("Tuning needs SciPy and scikit-learn. Install them: pip install scipy scikit-learn")
 
 
 def _open_card(name: str, overrides: Sequence[str], file: Path | None) -> tuple[GpuSpec, Card]:

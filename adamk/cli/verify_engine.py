@@ -8,26 +8,25 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from adamk.cli.engines import ENGINES
 from adamk.cli.output import print_note
 from adamk.errors import InputError, UnavailableError
 
 if TYPE_CHECKING:
     from adamk.artifact.artifact import Artifact
 
-_PACKAGES = {"trtllm": "tensorrt_llm", "vllm": "vllm"}
-
 
 def add_engine_check_option(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--engine", choices=tuple(_PACKAGES), help="compare logits, written KV and time with this engine's own steps"
+        "--engine", choices=tuple(ENGINES), help="compare logits, written KV and time with this engine's own steps"
     )
 
 
 def verify_engine(args: Namespace, artifact: Artifact, report: Callable[[str, str, dict[str, Any]], None]) -> None:
     if args.weights == "random":
         raise InputError("The engine loads its own weights, so it needs a checkpoint. Give --weights DIR.")
-    if find_spec(package := _PACKAGES[args.engine]) is None:
-        raise UnavailableError(f"{package} is not installed beside adamk. Install adamk with its {package} extra.")
+    if find_spec((engine := ENGINES[args.engine]).package) is None:
+        raise UnavailableError(engine.missing)
 
     from adamk.bench.engine_check import EngineCheck
     from adamk.bench.engine_run import timed_shape

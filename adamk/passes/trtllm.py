@@ -27,13 +27,13 @@ class TrtLlm:
 def engine_options(target: Target) -> dict[str, Any]:
     return {
         "max_batch_size": max(target.batch_sizes),
-        # The overlap scheduler lets a row run one token past this.
-        "max_seq_len": max(target.max_context - 1, 1),
+        "max_seq_len": target.max_context,
         # A prompt must fit in one pass.
         "max_num_tokens": max(_DEFAULT_PASS_TOKENS, target.max_context),
         # With padding, every batch that only decodes replays the graph of a compiled size.
         "cuda_graph_config": {"batch_sizes": list(target.batch_sizes), "enable_padding": True},
-        "kv_cache_config": {"tokens_per_block": target.page_tokens},
+        # The engine reuses blocks across clients, which tells one what another has sent.
+        "kv_cache_config": {"tokens_per_block": target.page_tokens, "enable_block_reuse": False},
         # The engine takes the type of its weights and pages from the model's config.
         "model_kwargs": {"dtype": _DTYPES[target.dtype]},
     }

@@ -202,15 +202,18 @@ def test_replayed_steps_match_transformers(built, name):
         assert ours <= MAX_RATIO * theirs
 
 
-def fail_a_replay(path, folder, device, fault):
+def fail_a_replay(path, folder, device, name, fault):
     """In a process of its own, since it ends the CUDA context."""
     built = Built(open_artifact(path), Path(folder), device, (0, 0))
-    with running("vllm-LBNHC", built, built.weights) as (engine, _):
+    with running(name, built, built.weights) as (engine, _):
         engine.step({"a": [5, 6, 7]})
         print("sampled", engine.step({"a": [8]}).argmax().item(), flush=True)
         if fault == "nan":
             with torch.inference_mode():
-                engine.pool[:, engine.blocks["a"]] = torch.nan
+                if name.startswith("vllm"):
+                    engine.pool[:, engine.blocks["a"]] = torch.nan
+                else:
+                    engine.manager.pool.fill_(torch.nan)
         print("sampled", engine.step({"a": [9 if fault == "nan" else 2**30]}).argmax().item(), flush=True)
 
 
@@ -221,8 +224,9 @@ def test_a_failed_replay_stops_the_engine_and_says_why(built):
     options = {"cwd": Path(__file__).parents[2], "text": True}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     causes = {"nan": "logits are not finite. If", "token": "The kernel refused its input"}
-    children = {fault: subprocess.Popen([*command, fault], **options, **pipes) for fault in causes}
-    for fault, child in children.items():
+    cases = [("vllm-LBNHC", "nan"), ("vllm-LBNHC", "token"), ("trtllm-v2", "nan")]
+    children = {case: subprocess.Popen([*command, *case], **options, **pipes) for case in cases}
+    for (_, fault), child in children.items():
         output, log = child.communicate(timeout=120)
         assert child.returncode != 0 and output.count("sampled") == 1, log
         assert "The engine must stop." in log and causes[fault] in log, log

@@ -20,7 +20,7 @@ def helpers(device):
 
 
 def ledger_on(device, fused):
-    return Ledger(torch.device(device), ROWS, helpers(device) if fused else None)
+    return Ledger(torch.device(device), helpers(device) if fused else None)
 
 
 def count(ledger, tokens, fault=0, finite=True, device="cpu"):
@@ -32,14 +32,14 @@ def count(ledger, tokens, fault=0, finite=True, device="cpu"):
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_steps_are_counted_and_logits_that_may_pass_are_noticed(device, fused, capfd):
+def test_steps_are_counted_and_a_warm_ups_logits_may_pass(device, fused, capfd):
     ledger, random, engine_steps = ledger_on(device, fused), Random(0), 0
     for step in range(1, 41):
-        finite = random.random() < 0.5
-        tokens = random.choices([0, 7, 2**31 - 1] if finite else [-1, *range(15)], k=random.randint(1, ROWS))
+        finite, warm_up = random.random() < 0.5, random.random() < 0.5
+        ledger.set_warm_up(warm_up)
+        tokens = random.choices([-1, 3] if warm_up and not finite else [0, 7, 2**31 - 1], k=random.randint(1, ROWS))
         count(ledger, tokens, finite=finite, device=device)
         assert ledger.share == Share(step, engine_steps) and not ledger.failed
-        assert ledger.take_not_finite() == (-1 in tokens)
         if step % 3 == 0:
             ledger.count_engine_step()
             engine_steps += 1
@@ -48,12 +48,20 @@ def test_steps_are_counted_and_logits_that_may_pass_are_noticed(device, fused, c
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize(
-    ("tokens", "fault", "finite"),
-    [([-1], 0, True), ([*range(15), -1], 0, True), ([-1, -1], 5 << 22, True), ([-1], -(2**31) + 3, False)],
+    ("tokens", "fault", "finite", "warm_up"),
+    [
+        ([-1], 0, True, True),
+        ([*range(15), -1], 0, True, False),
+        ([3, -1], 0, False, False),
+        ([-1, -1], 5 << 22, True, False),
+        ([-1], -(2**31) + 3, False, True),
+    ],
 )
-def test_a_failed_step_is_told_and_ends_the_context(tokens, fault, finite, fused, capfd):
+def test_a_failed_step_is_told_and_ends_the_context(tokens, fault, finite, warm_up, fused, capfd):
     """On a GPU that takes a process of its own, in tests/gpu/test_plugins.py."""
     ledger = ledger_on("cpu", fused)
+    ledger.set_warm_up(True)
+    ledger.set_warm_up(warm_up)
     count(ledger, tokens, fault, finite)
     assert ledger.failed and ledger.fault == fault and ledger.share == Share(1, 0)
     assert (STOPPED in capfd.readouterr().err) == fused

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from adamk.errors import CheckError, InputError, UnavailableError
+from adamk.errors import CheckError, UnavailableError
 from adamk.runtime.plugins import takeover as binding
 from adamk.runtime.plugins.ledger import Share
 from adamk.runtime.plugins.trtllm import install
@@ -53,7 +53,8 @@ def test_logits_match_transformers_as_requests_come_and_go(trtllm, built, family
         batch = {request: choose.choices(range(203), k=1) for request in rows}
         if not rows or (len(rows) < 4 and step < 25 and choose.random() < 0.6):
             batch[step] = choose.choices(range(203), k=choose.choice([1, 14, 16, 30]))
-        taken = len(batch) == len(rows) and (graphs or len(batch) in (1, 4))
+        one_token_each = all(len(tokens) == 1 for tokens in batch.values())
+        taken = one_token_each if graphs else len(batch) == len(rows) and len(batch) in (1, 4)
         expected["kernel" if taken else "engine"] += 1
         for (request, tokens), logits in zip(batch.items(), llm.engine.step(batch), strict=True):
             rows[request] = rows.get(request, []) + tokens
@@ -73,6 +74,29 @@ def test_a_row_decodes_up_to_the_engines_limit(trtllm, built):
     llm.engine.step({0: tokens[:-1]})
     torch.testing.assert_close(llm.engine.step({0: tokens[-1:]})[0], model.logits(tokens), atol=1e-4, rtol=0)
     assert takeover.declined is None
+
+
+def test_a_manager_with_longer_rows_than_the_option_is_declined(trtllm, built):
+    from tensorrt_llm._torch.kv_cache import KVCacheManagerV2
+
+    def manager(*arguments):
+        *first, longest, window = arguments
+        return KVCacheManagerV2(*first, longest + 1, window)
+
+    assert "batch.max_context=49" in start(trtllm, built(), manager=manager)[1].declined
+
+
+def test_a_prompts_last_token_runs_on_the_kernel_over_pages_that_were_never_written(trtllm, built):
+    model = built()
+    llm, takeover = start(trtllm, model)
+    texts = {"a": [5, 6, 7]}
+    llm.engine.step(texts)
+    for batch in ({"b": [9]}, {"a": [8], "c": [4], "b": [3]}, {"c": [2]}):
+        before = takeover.share
+        for (request, tokens), logits in zip(batch.items(), llm.engine.step(batch), strict=True):
+            texts[request] = texts.get(request, []) + tokens
+            torch.testing.assert_close(logits, model.logits(texts[request]), atol=1e-4, rtol=0)
+        assert takeover.share == Share(before.kernel_steps + 1, before.engine_steps)
 
 
 def test_weights_and_pages_are_the_engines_own(trtllm, built, monkeypatch):
@@ -142,6 +166,18 @@ def test_batches_that_the_kernel_cannot_serve_go_to_the_engine(trtllm, built):
     assert takeover.declined is None
 
 
+@pytest.mark.parametrize("graphs", [True, False])
+def test_logits_that_are_not_finite_stop_the_engine_unless_it_is_warming_up(trtllm, built, graphs):
+    llm, takeover = start(trtllm, built(), **{} if graphs else {"cuda_graph_config": None})
+    llm.engine.step({0: [1, 2]})
+    llm.replace_cache(spare_blocks=3)  # Its warm-up decodes over NaN.
+    llm.engine.step({0: [1, 2]})
+    assert path_of(takeover, lambda: llm.engine.step({0: [3]})) == "kernel"
+    llm.engine.manager.pool.fill_(torch.nan)
+    with pytest.raises(CheckError, match="not finite"):
+        llm.engine.step({0: [4]})
+
+
 def test_a_failed_step_stops_the_engine(trtllm, built):
     llm, _ = start(trtllm, built())
     llm.engine.step({0: [1, 2]})
@@ -162,7 +198,7 @@ def test_a_failed_step_stops_the_engine(trtllm, built):
         ({"sparse_attention_config": {}}, "sparse_attention_config"),
         ({"torch_compile_config": {}}, "torch.compile"),
         ({"max_beam_width": 2}, "2 beams"),
-        ({"max_seq_len": 48}, "Set max_seq_len to 47"),
+        ({"max_seq_len": 49}, "sequences of 49 tokens"),
         ({"cache": {"tokens_per_block": 32}}, "hold 32 tokens"),
         ({"cache": {"max_attention_window": [32]}}, "max_attention_window"),
     ],
@@ -276,18 +312,35 @@ def test_several_pools_are_declined(trtllm, built):
     assert "several pools" in takeover.declined
 
 
-def test_an_architecture_that_the_engine_lacks_is_refused(trtllm, built):
-    from tensorrt_llm._torch.models import stock  # noqa: F401
-    from tensorrt_llm._torch.models.modeling_utils import MODEL_CLASS_MAPPING
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [("another model", "does not serve Phi3ForCausalLM"), ("moved", "not built as"), ("replaced", "has replaced")],
+)
+def test_a_class_that_cannot_be_extended_is_declined_before_the_engine_starts(
+    trtllm, built, monkeypatch, tmp_path, case, reason
+):
+    from tensorrt_llm._torch.models.modeling_utils import export_external_model_modules, register_auto_model
 
-    del MODEL_CLASS_MAPPING["LlamaForCausalLM"]
-    with pytest.raises(InputError, match="has no model LlamaForCausalLM"):
-        install(built().artifact)
+    artifact = built().artifact
+    if case == "another model":
+        monkeypatch.setitem(artifact.model_config, "architectures", ["Phi3ForCausalLM"])
+    elif case == "moved":
+        sys.modules["tensorrt_llm._torch.models.modeling_llama"] = None
+    else:
+        register_auto_model("LlamaForCausalLM")(type("Own", (), {}))
+    before = export_external_model_modules()
+    monkeypatch.setenv("ADAMK_REPORT", str(tmp_path / "report"))
+    install(artifact)
+    assert reason in json.loads((tmp_path / "report").read_text())["declined"]
+    assert export_external_model_modules() == before
+    monkeypatch.setenv("ADAMK_STRICT", "1")
+    with pytest.raises(CheckError, match=reason):
+        install(artifact)
 
 
 def test_without_the_engine_the_error_says_how_to_install_it(built, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorrt_llm", None)
-    with pytest.raises(UnavailableError, match=r"adamk\[tensorrt_llm\]"):
+    with pytest.raises(UnavailableError, match="NVIDIA's container"):
         install(built().artifact)
 
 

@@ -2,11 +2,10 @@
 
 import json
 import os
-import pickle
 import shlex
 import shutil
-import subprocess
 import sys
+import tomllib
 from argparse import ArgumentParser
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +13,6 @@ from pathlib import Path
 import pytest
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.locks import lock
-from adamk.artifact.places import place
 from adamk.artifact.trtllm import SHIM
 from adamk.cli import serve_engine
 from adamk.cli.engines import serve_command
@@ -23,10 +20,8 @@ from adamk.cli.main import main
 from adamk.cli.serve import add_arguments
 from adamk.errors import CheckError
 from adamk.runtime.plugins import settings
-from adamk.runtime.plugins.trtllm import install
 from tests.artifact.samples import sample_bundle, write_sample
 from tests.models import FAMILIES, save_tiny
-from tests.trtllm_stand_in import FOLDER
 
 ROOT = Path(__file__).parents[2]
 
@@ -81,38 +76,6 @@ def test_a_changed_file_stops_the_shim(trtllm, built, tmp_path):
         __import__("adamk_trtllm")
 
 
-def test_serve_becomes_the_engine_whose_worker_finds_the_plugin(trtllm, built, tmp_path):
-    """The stand-in's server runs in a process that has only what a worker gets: the pickled classes and TLLM_*."""
-    from tensorrt_llm._torch.models.modeling_utils import MODEL_CLASS_MAPPING
-
-    model, report, script = built(), tmp_path / "report.json", tmp_path / "trtllm-serve"
-    os.environ[settings.REPORT] = str(report)
-    install(model.artifact)
-    del os.environ[settings.REPORT]
-    script.write_text(
-        f"#!{sys.executable}\n"
-        "import pickle, sys\n"
-        "from tensorrt_llm.commands import serve\n"
-        f"pickle.loads({pickle.dumps(MODEL_CLASS_MAPPING)!r})\n"
-        "shim = sys.argv.index('--custom_module_dirs')\n"
-        "llm = serve.main(sys.argv[1:shim] + sys.argv[shim + 2 :], device='cpu')\n"
-        "sys.exit(int(sys.stdin.read()))\n"
-    )
-    script.chmod(0o755)
-    paths = {"PYTHONPATH": f"{FOLDER}:{ROOT}", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    environment = os.environ | paths | {"ADAMK_CACHE": str(tmp_path / "cache")}
-    words = ["serve", model.artifact.path, "--engine=trtllm", "--port=0", "--weights", model.checkpoint]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-m", "adamk", *words], env=environment, text=True, **pipes) as engine:
-        served = json.loads(engine.stdout.readline())
-        os.environ["ADAMK_CACHE"] = environment["ADAMK_CACHE"]
-        assert lock(place("leases", model.artifact.digest), wait=False) is None
-        engine.communicate("7")
-    assert (engine.returncode, served["port"], len(served["token_ids"])) == (7, "0", 6)
-    written = json.loads(report.read_text())
-    assert written["declined"] is None and written["kernel_steps"] > 5
-
-
 @pytest.mark.parametrize("engine", ["trtllm", "vllm"])
 def test_serve_runs_what_is_printed(built, serve, capsys, engine):
     artifact = built().artifact
@@ -127,6 +90,7 @@ def test_flags_are_passed_on(built, serve, capsys, monkeypatch):
     words, environment = serve(built().artifact.path, "--engine=vllm", *flags.split(), "--engine-arg=--seed=1")
     assert " ".join(words).endswith(" --served-model-name a b --host 0.0.0.0 --port 9 --seed=1")
     assert " --dtype bfloat16 --max-model-len 48 --block-size 16 --max-num-seqs 4 " in " ".join(words)
+    assert "--no-enable-prefix-caching" in words
     assert (environment["VLLM_API_KEY"], environment["CUDA_VISIBLE_DEVICES"]) == ("sesame", "6")
     assert "sesame" not in capsys.readouterr().err + " ".join(words)
 
@@ -174,7 +138,8 @@ def test_other_weights_are_refused_before_the_engine_starts(built, serve, capsys
 def test_a_missing_engine_exits_5(monkeypatch, capsys, engine, package):
     monkeypatch.setitem(sys.modules, package, None)
     assert main(["serve", "nowhere", "--engine", engine]) == 5
-    assert f"adamk[{package}]" in capsys.readouterr().err
+    (requirement,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"][package]
+    assert f"pip install '{requirement}'" in " ".join(capsys.readouterr().err.split())
 
 
 def test_a_hub_model_is_pinned_and_a_name_is_never_a_flag(tmp_path):

@@ -34,10 +34,10 @@ def test_it_is_in_both_pipelines(pipeline):
 def test_the_options_follow_the_deployment(tmp_path):
     assert read_options(packaged(tmp_path)) == {
         "max_batch_size": 8,
-        "max_seq_len": 2047,
+        "max_seq_len": 2048,
         "max_num_tokens": 8192,
         "cuda_graph_config": {"batch_sizes": [1, 2, 8], "enable_padding": True},
-        "kv_cache_config": {"tokens_per_block": 64},
+        "kv_cache_config": {"tokens_per_block": 64, "enable_block_reuse": False},
         "model_kwargs": {"dtype": "float16"},
     }
 
@@ -48,7 +48,7 @@ def test_every_batch_that_the_engine_can_schedule_has_a_kernel(sizes, context):
     options = engine_options(Target(GPU, "bf16", tuple(sorted(sizes)), context))
     graphs = options["cuda_graph_config"]["batch_sizes"]
     assert all(min(size for size in graphs if size >= rows + 1) in sizes for rows in range(options["max_batch_size"]))
-    assert options["max_seq_len"] + 1 == context <= options["max_num_tokens"]
+    assert options["max_seq_len"] == context <= options["max_num_tokens"]
 
 
 def test_the_shim_imports_only_adamk_and_is_the_same_for_every_deployment():

@@ -250,7 +250,7 @@ def test_no_gpu_or_no_extra_is_exit_5(monkeypatch):
     assert (code, "on the target card" in result["error"]["message"]) == (5, True)
     monkeypatch.setattr(command, "find_spec", lambda name: None)
     code, result = tune("+model=llama7b")
-    assert (code, "adamk[tune]" in result["error"]["message"]) == (5, True)
+    assert (code, "pip install scipy scikit-learn" in result["error"]["message"]) == (5, True)
 
 
 @pytest.mark.parametrize("card", ["h100", "h200"])

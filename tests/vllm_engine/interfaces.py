@@ -34,7 +34,10 @@ if __name__ == "__main__":
             state.prepare_attn(Bag(num_tokens_after_padding=4), mode, for_capture=False)
     assert announced == [4, None, None]
 
-    args = make_arg_parser(FlexibleArgumentParser()).parse_args(sys.argv[1:])
+    parser = make_arg_parser(FlexibleArgumentParser())
+    args = parser.parse_args(sys.argv[1:])
+    assert args.enable_prefix_caching is False
+    assert parser.parse_args([*sys.argv[1:], "--enable-prefix-caching"]).enable_prefix_caching
     graphs = args.compilation_config.decode_cudagraph_capture_request_sizes
     found = {"context": args.max_model_len, "block_size": args.block_size, "backend": args.attention_backend}
     print(json.dumps(found | {"graphs": graphs}))

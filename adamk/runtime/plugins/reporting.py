@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from adamk.runtime.plugins.ledger import Ledger, Share
+from adamk.runtime.plugins.ledger import Share
 
 log = logging.getLogger("adamk.plugin")
 
@@ -22,13 +22,11 @@ _POLL_S, _LOG_EVERY_S, _REPORT_EVERY_S = 0.1, 60, 1
 class Reporter:
     """Says things once, or at a pace that a log can bear. The engine's thread and the watching one both use it."""
 
-    def __init__(self, engine: str, path: Path | None) -> None:
-        self._engine = engine
+    def __init__(self, path: Path | None) -> None:
         self._path = path
         self._said: set[str] = set()
         self._lock = threading.Lock()
         self._logged = self._written = (time.monotonic(), Share(0, 0))
-        self._quiet_until = 0.0
 
     def once(self, level: int, message: str) -> bool:
         """Whether the message is new."""
@@ -36,11 +34,6 @@ class Reporter:
             self._said.add(message)
             log.log(level, message)
         return new
-
-    def warn_if_not_finite(self, ledger: Ledger) -> None:
-        if (now := time.monotonic()) >= self._quiet_until and ledger.take_not_finite():
-            self._quiet_until = now + _LOG_EVERY_S
-            log.warning("A step's logits were not finite. That is expected only while %s warms up.", self._engine)
 
     def follow(self, share: Share, report: Report, last: bool) -> None:
         """Logs the share of steps and writes the report, each if the share has moved and its time has come."""

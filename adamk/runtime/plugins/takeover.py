@@ -55,7 +55,7 @@ class Takeover:
         self._kernels: dict[int, Kernel] = {}
         self._retired: list[Kernel] = []  # A captured graph may still launch them. They hold no pool.
         self._proven: set[int] = set()  # The batch sizes that matched the engine, on this pool.
-        self._reporter = Reporter(engine, settings.report)
+        self._reporter = Reporter(settings.report)
 
     @classmethod
     def from_environment(cls, engine: str) -> "Takeover | None":
@@ -83,7 +83,7 @@ class Takeover:
             self.weights = weight_views(self.artifact.graph, parameters, self.own)
             self._unpacked = as_the_engine_has_it(self.artifact.graph, self.weights, parameters)
             if self._ledger is None:
-                self._ledger = Ledger(host.device, max(self._infos), load_helpers(self.artifact, host.device))
+                self._ledger = Ledger(host.device, load_helpers(self.artifact, host.device))
                 watch(self._attend)
             self._write_report()
 
@@ -132,12 +132,17 @@ class Takeover:
                 self._announce()
         return self.declined is None and rows in self._proven
 
+    def set_warm_up(self, warm_up: bool) -> None:
+        """Whether the engine is warming up. It holds until the next call, for replayed graphs too."""
+        if self._ledger is not None and not _capturing(self._ledger.device):
+            self._ledger.set_warm_up(warm_up)
+
     def decode(self, step: Step, engine: Callable[[], Tensor] | None = None, finite: bool = True) -> Tensor:
         """Queues an accepted step. Gives float32 `[rows, vocabulary]` logits, which the size's next step overwrites.
 
         A failed step, or logits that are not finite, stop the engine before it samples: on a GPU by an assertion on
-        the device. For an engine that decodes over pages that it never wrote, `finite` is False, and such logits get
-        only a warning. `engine` is as in a `Trial`, and runs only if the settings ask to compare every step.
+        the device. For an engine that warms up over pages that it never wrote, `finite` is False, and such logits pass
+        during a warm-up. `engine` is as in a `Trial`, and runs only if the settings ask to compare every step.
         """
         assert self._ledger is not None
         self.check()
@@ -238,11 +243,8 @@ class Takeover:
 
     def _attend(self, last: bool) -> None:
         """Runs on another thread."""
-        assert self._ledger is not None
         if failure := self._failure():
             self._tell_failure(failure)
-        else:
-            self._reporter.warn_if_not_finite(self._ledger)
         self._reporter.follow(self.share, self.report, last)
 
     def _tell_failure(self, failure: str) -> None:

@@ -1,20 +1,12 @@
-"""`LLM`: loads a model as the engine's worker does, and generates greedily."""
+"""`LLM`: starts a worker, and hands it requests."""
 
-import gc
 import os
-import pickle
-import weakref
 from dataclasses import dataclass
-from pathlib import Path
-from types import SimpleNamespace
 
-import torch
-from safetensors.torch import load_file
-from tensorrt_llm._torch import kv_cache
-from tensorrt_llm._torch.model_engine import ModelEngine
-from tensorrt_llm._torch.models.modeling_utils import MODEL_CLASS_MAPPING, get_registered_model_class
+from tensorrt_llm import worker
+from tensorrt_llm._torch.models.modeling_utils import export_external_model_modules
 from tensorrt_llm.llm_args import LlmArgs
-from transformers import AutoConfig
+from tensorrt_llm.mpi_session import MpiPoolSession
 
 
 @dataclass
@@ -28,92 +20,35 @@ class SamplingParams:
 
 
 class LLM:
-    """The engine has no `device`, `weights` or `manager`.
+    """The engine has no `device`, `weights`, `manager` or `model_class`.
 
     `weights` are a checkpoint's tensors by name, for a folder that holds only config.json. `manager` is a class from
-    kv_cache.py, or a subclass.
+    kv_cache.py, or a subclass. Both need a worker in this process. `_mpi_session` has one that is already running.
     """
 
-    def __init__(self, model, device=None, weights=None, manager=None, **options):
-        self.args = args = LlmArgs(**options)
+    def __init__(self, model, device=None, weights=None, manager=None, _mpi_session=None, **options):
+        args = LlmArgs(**options)
         os.environ.update(args.env_overrides)
-        # Workers get the registry by pickle, so by reference.
-        MODEL_CLASS_MAPPING.update(pickle.loads(pickle.dumps(MODEL_CLASS_MAPPING)))
-        device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        self.model = _load(Path(model), args, device, weights)
-        self.engine = ModelEngine(self.model, args, device)
-
-        version2 = args.kv_cache_config.use_kv_cache_manager_v2
-        self.manager_class = manager or (kv_cache.KVCacheManagerV2 if version2 else kv_cache.KVCacheManager)
-        self.replace_cache(spare_blocks=1)  # This one only serves to measure memory.
-        self.replace_cache(spare_blocks=9)
-
-    def replace_cache(self, spare_blocks):
-        args, config, engine = self.args, self.model.config, self.engine
-        if engine.manager:
-            old = weakref.ref(engine.manager.pool.untyped_storage())
-            engine.release()
-            gc.collect()
-            assert old() is None, "The old pool is still held, so the new one might not fit."
-        longest = args.max_seq_len + (not args.disable_overlap_scheduler)
-        tokens_per_block = args.kv_cache_config.tokens_per_block
-        manager = self.manager_class(
-            config.num_hidden_layers,
-            config.num_key_value_heads,
-            self.model.model.layers[0].self_attn.size,
-            config.dtype,
-            engine.device,
-            args.max_batch_size * -(-longest // tokens_per_block) + spare_blocks,
-            tokens_per_block,
-            longest,
-            args.kv_cache_config.max_attention_window,
-        )
-        engine.use(manager)
+        self._session, self._own_session = _mpi_session, _mpi_session is None
+        if self._own_session and os.environ.get("TLLM_WORKER_USE_SINGLE_PROCESS") == "1":
+            self._worker = worker.Worker(model, args, device, weights, manager)
+            self.model, self.engine = self._worker.model, self._worker.engine
+            self.replace_cache, self.model_class = self._worker.replace_cache, worker.name_of(type(self.model))
+            return
+        assert weights is None and manager is None
+        self._session = _mpi_session or MpiPoolSession()
+        # Only the names of modules go to the worker (executor/proxy.py, since NVIDIA/TensorRT-LLM#18284).
+        self.model_class = self._session.submit_sync(worker.start, model, args, device, export_external_model_modules())
 
     def generate(self, inputs, sampling_params, use_tqdm=True):
-        """One request joins at each step, so prompts and decoding share batches."""
-        sampling = sampling_params if isinstance(sampling_params, list) else [sampling_params] * len(inputs)
-        waiting, batch, outputs = list(enumerate(inputs)), {}, [[] for _ in inputs]
-        while waiting or batch:
-            if waiting and len(batch) < self.args.max_batch_size:
-                batch.update([waiting.pop(0)])
-            for request, token in zip(list(batch), self.engine.step(batch).argmax(-1).tolist(), strict=True):
-                outputs[request].append(token)
-                batch[request] = [token]
-                if len(outputs[request]) == sampling[request].max_tokens:
-                    del batch[request]
-                    self.engine.finish(request)
-        return [SimpleNamespace(outputs=[SimpleNamespace(token_ids=tokens)]) for tokens in outputs]
+        return self._call("generate", inputs, sampling_params)
 
     def shutdown(self):
-        self.engine.release()
+        self._call("shutdown")
+        if self._session and self._own_session:
+            self._session.shutdown()
 
-
-def _load(folder, args, device, weights):
-    config = AutoConfig.from_pretrained(folder)
-    config._name_or_path = str(folder)
-    config.dtype = getattr(torch, args.model_kwargs["dtype"]) if "dtype" in args.model_kwargs else config.dtype
-    sizes = (args.tensor_parallel_size, args.pipeline_parallel_size, args.context_parallel_size)
-    kv_format = {"auto": None, "fp8": "FP8"}[args.kv_cache_config.dtype]
-    model_config = SimpleNamespace(
-        pretrained_config=config,
-        mapping=SimpleNamespace(**dict(zip(("tp_size", "pp_size", "cp_size"), sizes, strict=True))),
-        quant_config=SimpleNamespace(quant_algo=None, kv_cache_quant_algo=kv_format),
-        max_seq_len=args.max_seq_len,
-        attn_backend=args.attn_backend,
-        spec_config=args.speculative_config,
-        lora_config=args.lora_config,
-        sparse_attention_config=args.sparse_attention_config,
-    )
-    with torch.device("meta"):
-        model = get_registered_model_class(config.architectures[0])(model_config)
-    files = folder.glob("*.safetensors")
-    model.load_weights(weights or {name: x for file in files for name, x in load_file(file).items()}, device)
-    model.post_load_weights()
-    # The hooks of a model's modules run after its own, and may replace their weights.
-    linear = model.model.layers[0].mlp.down_proj
-    stale, linear.weight = linear.weight, torch.nn.Parameter(linear.weight.clone(), requires_grad=False)
-    stale.fill_(torch.nan)
-    if args.torch_compile_config is not None:
-        model.model = torch.compile(model.model, backend="eager")
-    return model
+    def _call(self, method, *arguments):
+        if self._session:
+            return self._session.submit_sync(worker.call, method, *arguments)
+        return getattr(self._worker, method)(*arguments)

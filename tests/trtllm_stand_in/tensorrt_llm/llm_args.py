@@ -19,7 +19,7 @@ class KvCacheConfig(Strict):
     dtype: str = "auto"
     enable_block_reuse: bool = True
     max_attention_window: list[int] | None = None
-    use_kv_cache_manager_v2: bool = False
+    use_kv_cache_manager_v2: bool = True  # llmapi/llm_utils.py, _resolve_kv_cache_manager_v2_auto
 
 
 class LlmArgs(Strict):
@@ -32,7 +32,6 @@ class LlmArgs(Strict):
     context_parallel_size: int = 1
     attn_backend: str = "TRTLLM"
     skip_tokenizer_init: bool = False
-    disable_overlap_scheduler: bool = False
     cuda_graph_config: CudaGraphConfig | None = CudaGraphConfig()
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     model_kwargs: dict[str, Any] = {}

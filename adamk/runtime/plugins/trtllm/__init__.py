@@ -3,12 +3,16 @@
 From Python: `tensorrt_llm.LLM(checkpoint, **install(artifact))`.
 """
 
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.trtllm import folder_of_shim, read_options
+from adamk.artifact.trtllm import HOW_TO_INSTALL, folder_of_shim, read_options
+from adamk.errors import InputError, UnavailableError
 from adamk.registry import obtain
+from adamk.runtime.plugins.takeover import Takeover
 from adamk.runtime.plugins.trtllm.environment import send_to_workers
 from adamk.runtime.plugins.trtllm.models import take_over
 
@@ -18,14 +22,25 @@ def install(artifact: str | Path | Artifact) -> dict[str, Any]:
     if not isinstance(artifact, Artifact):
         artifact = obtain(artifact)
     options = read_options(artifact)
-    take_over(_architecture(artifact))
-    send_to_workers(artifact.path)
+    import_engine()
+    settings = send_to_workers(artifact.path)
+    try:
+        take_over(_architecture(artifact))
+    except InputError as error:  # No worker will load the plugin, so none can say why.
+        Takeover("TensorRT-LLM", settings).decline(str(error))
     return options
 
 
 def install_from_shim(file: str) -> None:
     """Artifacts call this, so its name and its argument must stay."""
     install(folder_of_shim(file))
+
+
+def import_engine() -> ModuleType:
+    try:
+        return import_module("tensorrt_llm")
+    except ImportError as error:
+        raise UnavailableError(f"Cannot import tensorrt_llm: {error}. {HOW_TO_INSTALL}") from error
 
 
 def _architecture(artifact: Artifact) -> str:

@@ -1,6 +1,7 @@
 """Offers the engine's weights, pages and decode-only batches to the binding layer."""
 
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -32,6 +33,7 @@ class Adapter:
         self._manager: Callable[[], Any] = lambda: None
         self._pool: Pool | None = None
         self._offered: set[int] = set()
+        self._warm_up_thread: threading.Thread | None = None
 
     def loaded(self, model: Any) -> None:
         """Before the engine sizes its cache, so that a quantised model's packed copy is there to be measured."""
@@ -49,8 +51,11 @@ class Adapter:
         if self.takeover.declined is None:
             with self._declining():
                 step = self._offer(model, metadata, tokens, inputs)
+        # The engine warms up on the thread that builds it, and serves on another.
+        self._warm_up_thread = self._warm_up_thread or threading.current_thread()
+        self.takeover.set_warm_up(threading.current_thread() is self._warm_up_thread)
         if step and self._pool and self.takeover.accepts(step.rows, self._pool, lambda: Trial(step, engine)):
-            # The engine replays each new graph over pages that were never written, so NaN cannot count as a failure.
+            # The engine replays each new graph over pages that were never written.
             logits = self.takeover.decode(step, engine, finite=False)
             # Only from a graph does the engine expect a buffer that the next step overwrites.
             return logits if metadata.is_cuda_graph else logits.clone()

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.trtllm import read_options
 from adamk.runtime.plugins.settings import ARTIFACT
-from adamk.runtime.plugins.trtllm import install
-from adamk.runtime.plugins.trtllm.models import import_engine
+from adamk.runtime.plugins.trtllm import import_engine, install
 
 
 @contextmanager

@@ -55,7 +55,7 @@ def check_cache(artifact: Artifact, manager: Any) -> None:
     if manager.max_seq_len > artifact.max_context:
         raise InputError(
             f"The engine's rows can reach {manager.max_seq_len:,} tokens, and the artifact's {artifact.max_context:,}. "
-            f"Set max_seq_len to {artifact.max_context - 1}, or build with batch.max_context={manager.max_seq_len}."
+            f"Set max_seq_len to {artifact.max_context}, or build with batch.max_context={manager.max_seq_len}."
         )
     if any(window and window < manager.max_seq_len for window in manager.max_attention_window_vec):
         raise InputError("The KV cache keeps only a window of each row. Leave max_attention_window out.")

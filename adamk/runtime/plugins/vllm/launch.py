@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.vllm import ENVIRONMENT, engine_options
+from adamk.artifact.vllm import ENVIRONMENT, HOW_TO_INSTALL, engine_options
 from adamk.errors import UnavailableError
 
 
@@ -14,7 +14,7 @@ from adamk.errors import UnavailableError
 def launch(artifact: Artifact, model: str, graphs: bool) -> Iterator[Callable[[list[list[int]], int], list[list[int]]]]:
     """Gives a function from prompts and a count to that many greedy tokens for each."""
     if find_spec("vllm") is None:
-        raise UnavailableError("vLLM is not installed beside adamk. Install adamk with its vllm extra.")
+        raise UnavailableError(f"vLLM is not installed beside adamk. {HOW_TO_INSTALL}")
     os.environ.update(ENVIRONMENT)
     from vllm import LLM, SamplingParams
 

@@ -19,11 +19,13 @@ def main(words=None, device=None):
     for flag in ("--config", "--host", "--port", "--served_model_name", "--hf_revision"):
         parser.add_argument(flag)
     args = parser.parse_args(words)
+    # The folders are imported before the config, and so its env_overrides, is read (commands/serve.py, 000f4ba3).
     for folder in args.custom_module_dirs:
         sys.path.insert(0, str(folder.resolve(strict=True).parent))
         importlib.import_module(folder.name)
     options = yaml.safe_load(Path(args.config).read_text()) if args.config else {}
     llm = LLM(args.model, device, **options)
     (result,) = llm.generate([PROMPT], SamplingParams(max_tokens=6))
-    print(json.dumps(vars(args) | {"token_ids": result.outputs[0].token_ids}, default=str), flush=True)
+    served = {"token_ids": result.outputs[0].token_ids, "model_class": llm.model_class}
+    print(json.dumps(vars(args) | served, default=str), flush=True)
     return llm

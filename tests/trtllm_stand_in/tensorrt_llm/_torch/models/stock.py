@@ -1,10 +1,9 @@
-"""The engine's own models: its module names, its fused weights, and its way of being called."""
+"""What the engine's own models share: their module names, fused weights, and way of being called."""
 
 import importlib
 
 import torch
 from tensorrt_llm._torch.attention import attend
-from tensorrt_llm._torch.models.modeling_utils import register_auto_model
 from torch import nn
 from torch.nn.functional import silu
 
@@ -127,23 +126,3 @@ class DecoderModelForCausalLM(nn.Module):
         if not return_context_logits:
             hidden = hidden[attn_metadata.seq_lens_cuda[: attn_metadata.num_seqs].cumsum(0) - 1]
         return self.lm_head(hidden).float()
-
-
-@register_auto_model("LlamaForCausalLM")
-class LlamaForCausalLM(DecoderModelForCausalLM):
-    pass
-
-
-@register_auto_model("MistralForCausalLM")
-class MistralForCausalLM(DecoderModelForCausalLM):
-    pass
-
-
-@register_auto_model("Qwen2ForCausalLM")
-class Qwen2ForCausalLM(DecoderModelForCausalLM):
-    pass
-
-
-@register_auto_model("Qwen3ForCausalLM")
-class Qwen3ForCausalLM(DecoderModelForCausalLM):
-    pass
