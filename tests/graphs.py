@@ -132,6 +132,16 @@ def sandwiched(graph, tables=None):
     return replace(graph, body=body, epilogue=(*epilogue, *capped))
 
 
+def longrope(graph, short_context):
+    """As Phi-3 with a long context."""
+
+    def changed(op):
+        long = tuple(it / (2 + pair) for pair, it in enumerate(op.attrs["frequencies"]))
+        return replace(op, attrs={**op.attrs, "long_frequencies": long, "short_context": short_context})
+
+    return replace(graph, body=tuple(changed(op) if op.kind == "rope" else op for op in graph.body))
+
+
 def mixture(graph, experts=8, top=2, normalise=1):
     """As Mixtral: each of the MLP's matrices becomes a stack of experts."""
     hidden, norm = graph.body[-1].width, "post_attention_layernorm"

@@ -18,6 +18,7 @@ from adamk.artifact.record import GRAPH, MODEL_CONFIG, PLAN, RECORD, SHORT_DIGES
 from adamk.artifact.sharding import SHARDING, Cut, Sharding
 from adamk.artifact.weights import WeightIndex, remembered_folder
 from adamk.checkpoint import WeightFile
+from adamk.errors import CheckError
 from adamk.spec import GpuSpec, SloSpec
 
 T = TypeVar("T")
@@ -36,6 +37,8 @@ class Artifact:
     """The model's config.json."""
     weight_files: Mapping[str, WeightFile]
     """The checkpoint's files at the build, by name. Empty when it was built without weights."""
+    text_files: Mapping[str, WeightFile] | None
+    """The same for its tokenizer, chat template and sampling defaults. None if the digest does not cover them."""
     sharding: Sharding | None = None
     """None on one card."""
 
@@ -53,13 +56,15 @@ class Artifact:
             if kernel.cubin not in folder.blobs:
                 raise damaged(path, kernel.cubin, "is not listed in the manifest")
         graph = _parse(folder, GRAPH, _graph)
+        index = _parse(folder, WEIGHT_INDEX, partial(decode, WeightIndex))
         return cls(
             folder,
             record,
             graph,
             _parse(folder, PLAN, partial(decode, Plan)),
             _parse(folder, MODEL_CONFIG, partial(decode, dict)),
-            _parse(folder, WEIGHT_INDEX, partial(decode, WeightIndex)).files,
+            index.files,
+            index.text_files,
             _parse(folder, SHARDING, partial(_sharding, graph)) if record.host.gpus > 1 else None,
         )
 
@@ -144,6 +149,24 @@ class Artifact:
         """That folder, if it holds weights now. It need not have at the build."""
         folder = self.remembered_checkpoint()
         return folder if folder and any(folder.glob("*.safetensors")) else None
+
+    def require_runnable(self) -> None:
+        """Format 1 gave short sequences longrope's long factors, if the artifact's context was long."""
+        config = self.model_config
+        given = config.get("rope_parameters", {})
+        for rope in (given, *given.values()):
+            if not isinstance(rope, dict) or rope.get("rope_type") != "longrope" or self.graph.short_context:
+                continue
+            key = "original_max_position_embeddings"
+            # Without either key, transformers takes Phi-3's default, or else the model's whole context.
+            default = 4096 if config["model_type"] == "phi3" else config.get("max_position_embeddings", 2048)
+            short_context = config.get(key) or rope.get(key) or default
+            if self.max_context > short_context and rope["short_factor"] != rope["long_factor"]:
+                raise CheckError(
+                    f"adamk {self.record.tools.adamk} built this artifact with longrope's long factors alone, so it "
+                    f"gives wrong tokens for sequences of up to {short_context:,}. Rebuild it:\n"
+                    + self.rebuild_command(self.gpu.name)
+                )
 
     def rebuild_command(self, gpu_name: str) -> str:
         """The same deployment for another card. Pinned choices are left out: they belong to this one."""

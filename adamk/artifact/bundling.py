@@ -9,13 +9,11 @@ from adamk.checkpoint import Checkpoint, WeightFile
 from adamk.checkpoint.checkpoint import end_tokens_in
 from adamk.checkpoint.compare import require_same_model
 from adamk.checkpoint.config import canonical_config, config_file
-from adamk.checkpoint.files import Files, choose_weight_files, stored_tensors
+from adamk.checkpoint.files import TEXT_FILES, Files, choose_weight_files, stored_tensors
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.quantisation.settings import settings_in
-from adamk.checkpoint.tokenizer import TOKENIZER_FILES
 from adamk.errors import InputError
 
-_BESIDE_WEIGHTS = TOKENIZER_FILES | {"generation_config.json"}
 _INDEX = "model.safetensors.index.json"
 
 
@@ -36,7 +34,7 @@ def bundled_hashes(checkpoint: Checkpoint) -> Mapping[str, WeightFile]:
     """The files that are bundled as they are, by name. Give it what `with_weights` gave. No weights are downloaded."""
     assert checkpoint.source is not None
     weights = checkpoint.weight_files()
-    beside = _BESIDE_WEIGHTS | ({_INDEX} if "model.safetensors" not in weights else set())
+    beside = TEXT_FILES | ({_INDEX} if "model.safetensors" not in weights else set())
     return {**weights, **checkpoint.source.hashes(sorted(beside.intersection(checkpoint.source.names)))}
 
 

@@ -25,7 +25,8 @@ A value is a row of `width` numbers for each token. The ops are:
 `rms_norm` adds `offset` to its gain. Column i of `slice` is column start + i // run * stride + i % run of x.
 `rope` turns columns i and i + head_dim / 2 of each head by position * frequencies[i] (a float32 product, in
 radians) and multiplies by `scale`. Where layers differ, `frequencies` has several tables end to end, and `tables` has
-each layer's number among them. `attention` first appends k and v to its layer's cache. `windows` has an entry
+each layer's number among them. With `short_context` (longrope), every position of a sequence that is longer than
+that turns by `long_frequencies`, so a sequence that outgrows it must be prefilled again. `attention` first appends k and v to its layer's cache. `windows` has an entry
 for each layer: the positions that a token sees, its own included, or 0 for all of them. With `cap`, a scaled score s
 becomes cap * tanh(s / cap). Column i of `reorder` is column order[i] of x; it brings together the columns that share
 a scale in an activation-ordered weight.
@@ -115,6 +116,11 @@ class Graph:
         return next((op for op in self.body if op.kind == "route"), None)
 
     @property
+    def short_context(self) -> int | None:
+        """The length beyond which a sequence has other rope frequencies, and so other keys and values."""
+        return next((op.attrs["short_context"] for op in self.body if "short_context" in op.attrs), None)
+
+    @property
     def ranks(self) -> int:
         """The cards that share the step."""
         return max(int(op.attrs.get("ranks", 1)) for op in (*self.prologue, *self.body, *self.epilogue))
@@ -154,11 +160,12 @@ class Graph:
         return cls(data["dtype"], data["layers"], *runs)
 
 
-def frequencies_in(rope: Mapping[str, Any], layer: int) -> tuple[float, ...]:
-    """One layer's table, from a rope op's attrs."""
+def frequencies_in(rope: Mapping[str, Any], layer: int, length: int) -> tuple[float, ...]:
+    """From a rope op's attrs, one layer's table for a sequence of `length` tokens."""
     size = rope["head_dim"] // 2
     first = rope["tables"][layer] * size if "tables" in rope else 0
-    return tuple(rope["frequencies"][first : first + size])
+    name = "long_frequencies" if length > rope.get("short_context", length) else "frequencies"
+    return tuple(rope[name][first : first + size])
 
 
 def _op_to_json(op: Op) -> dict[str, Any]:

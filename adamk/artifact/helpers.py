@@ -45,6 +45,7 @@ class Step:
     | name              | what                                                                      |
     |-------------------|---------------------------------------------------------------------------|
     | tokens, positions | one for each token                                                        |
+    | lengths           | for each token, its sequence's length once the whole prompt is in         |
     | places            | each token's page * page_tokens + slot, or -1 for padding                 |
     | tiles, tables     | `Tile`s, and the pages of all rows end to end                             |
     | keys, values      | the layer's cache, contiguous `[pages, kv_heads, page_tokens, head_dim]`  |

@@ -9,7 +9,7 @@ from adamk.artifact.content import Blob
 from adamk.artifact.encoding import decode, encode
 from adamk.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Raised when an older adamk would misread an artifact."""
 
 MANIFEST = "manifest.json"

@@ -31,6 +31,7 @@ def rebuild_command(record: Record, config: Mapping[str, Any], folder: Path | No
         ("batch.sizes", f"[{','.join(map(str, batch.sizes))}]", "[1]"),
         ("batch.max_context", batch.max_context, None),
         ("batch.page_tokens", batch.page_tokens, BatchSpec.page_tokens),
+        ("bundle_weights", str(deployment.bundle_weights).lower(), "false"),
         *((f"slo.{field.name}", getattr(deployment.slo, field.name), field.default) for field in fields(SloSpec)),
     ]
     words = [*_model_words(record, config, folder), f"+gpu={gpu_name}"]

@@ -18,6 +18,8 @@ class WeightIndex:
     """By name. Empty for a build without weights."""
     tensors: Mapping[str, tuple[int, ...]]
     """The shape of every tensor that the graph reads."""
+    text_files: Mapping[str, WeightFile] | None = None
+    """The tokenizer, the chat template and the sampling defaults beside the weights. Format 1 has no record of them."""
 
 
 def remember_folder(digest: str, folder: Path) -> None:

@@ -3,6 +3,7 @@
 The runtime's interpreter is not used here: a reference should not share its faults, nor a baseline its paging.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,8 +63,10 @@ def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
 
 
 def rotation(op: Op, position: int | Tensor, device: torch.device, layer: int) -> tuple[Tensor, Tensor]:
-    """The cosines and sines of a rope op: at one position, or at a [batch, 1, 1] tensor of them."""
-    angles = torch.tensor(frequencies_in(op.attrs, layer), dtype=torch.float32, device=device) * position
+    """The cosines and sines of a rope op: for a sequence's last token, or at a [batch, 1, 1] tensor of those."""
+    short, long = (torch.tensor(frequencies_in(op.attrs, layer, it), device=device) for it in (1, sys.maxsize))
+    is_short = torch.as_tensor(position, device=device) < op.attrs.get("short_context", 0)
+    angles = torch.where(is_short, short, long) * position
     return angles.cos() * op.attrs["scale"], angles.sin() * op.attrs["scale"]
 
 

@@ -25,7 +25,7 @@ class Following(TorchFunctionMode):
         self._choices = choices
         self._layer = self._first = 0
         self._router: tuple[Tensor, ...] = ()
-        self._rounded: dict[tuple[int, int], Tensor] = {}
+        self._rounded: dict[tuple[int, int, int], Tensor] = {}
 
     def at(self, first: int) -> "Following":
         """For a pass that starts with this token."""
@@ -46,7 +46,7 @@ class Following(TorchFunctionMode):
         self._layer += 1
         given = self._choices[layer, self._first : self._first + len(scores)].to(scores.device, torch.long)
         if scores.dtype != torch.float32:
-            self._rounded[layer, self._first] = scores
+            self._rounded[layer, self._first, len(scores)] = scores
             return given.clamp(0, len(router) - 1)
-        moved = (self._rounded.get((layer, self._first), scores) - scores).abs().amax(-1)
+        moved = (self._rounded.get((layer, self._first, len(scores)), scores) - scores).abs().amax(-1)
         return followed(given, x, router, scores, layer, _NOISE_ALLOWED * moved)

@@ -59,7 +59,7 @@ def original_model(
             return reader.read_stacks([stacks[name]], torch_dtype(graph.dtype))[0].to(dtype)
         return reader.read([plain[name]], torch_dtype(graph.dtype))[0].to(dtype)
 
-    return Upstream.streamed(artifact.model_config, graph, device, read, artifact.max_context)
+    return Upstream.streamed(artifact.model_config, graph, device, read)
 
 
 def measure_quality(original: Upstream, quantised: Upstream, sample: Sample) -> Quality:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from inspect import signature
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -17,7 +18,6 @@ from adamk.artifact.quantised import HEAD
 from adamk.bench.following import Following
 from adamk.bench.precision import without_tf32
 from adamk.checkpoint.experts import FUSED
-from adamk.checkpoint.longrope import settle_longrope
 from adamk.errors import CheckError
 from adamk.runtime import Engine
 from adamk.runtime.dtypes import torch_dtype
@@ -41,10 +41,7 @@ class Forward:
 class Upstream:
     """Holds no copy of the weights, in either precision. With `read`, `weights` give only their shapes and type."""
 
-    def __init__(
-        self, config: Mapping[str, Any], weights: Mapping[str, Tensor], read: Read | None = None, max_context: int = 1
-    ) -> None:
-        """`max_context` is the artifact's, which matters only to longrope."""
+    def __init__(self, config: Mapping[str, Any], weights: Mapping[str, Tensor], read: Read | None = None) -> None:
         sample = next(iter(weights.values()))
         self._device, self._dtype = sample.device, sample.dtype
         self._read = read or partial(_converted, weights)
@@ -54,7 +51,8 @@ class Upstream:
         settings = AutoConfig.for_model(
             **copy.deepcopy({key: config[key] for key in config if key != "quantization_config"})
         )
-        settle_longrope(settings, max_context)
+        rope = getattr(settings, "rope_parameters", None) or {}
+        self._short_context = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
         # Of transformers' backends, only the eager one has a soft cap in every version.
         options = {"attn_implementation": "eager"} if getattr(settings, "attn_logit_softcapping", None) else {}
         options |= {"experts_implementation": "eager"} if self._parts else {}  # It copies no weights, in any type.
@@ -77,24 +75,22 @@ class Upstream:
     def of(cls, engine: Engine) -> "Upstream":
         """On the engine's weights. Packed ones are dequantised, and divided ones read whole, as their module runs."""
         artifact = engine.artifact
-        graph, config, max_context = artifact.whole_graph, artifact.model_config, artifact.max_context
+        graph, config = artifact.whole_graph, artifact.model_config
         if not (graph.formats() or engine.team):
-            return cls(config, engine.weights, max_context=max_context)
+            return cls(config, engine.weights)
         weights = engine.team.whole_weights if engine.team else engine.weights
         plain = Dequantised(graph, weights).graph
         views = {dtype: Dequantised(graph, weights, dtype) for dtype in (torch.float32, torch_dtype(graph.dtype))}
         # Packing parts a tied head from the embedding.
         if any(name == HEAD or name.endswith(PACKED_COPY) for name in graph.formats()):
             config = {**config, "tie_word_embeddings": False}
-        return cls.streamed(config, plain, engine.cache.device, lambda name, dtype: views[dtype][name], max_context)
+        return cls.streamed(config, plain, engine.cache.device, lambda name, dtype: views[dtype][name])
 
     @classmethod
-    def streamed(
-        cls, config: Mapping[str, Any], graph: Graph, device: torch.device, read: Read, max_context: int
-    ) -> "Upstream":
+    def streamed(cls, config: Mapping[str, Any], graph: Graph, device: torch.device, read: Read) -> "Upstream":
         """For a 16-bit graph whose weights need never be on the device together."""
         nothing = torch.full((), torch.nan, dtype=torch_dtype(graph.dtype), device=device)
-        return cls(config, {name: nothing.expand(shape) for name, shape in graph.tensors().items()}, read, max_context)
+        return cls(config, {name: nothing.expand(shape) for name, shape in graph.tensors().items()}, read)
 
     def all_logits(self, windows: Sequence[Sequence[int]]) -> Tensor:
         """In float32, [windows, tokens, vocabulary]. Each weight is read once."""
@@ -117,12 +113,22 @@ class Upstream:
     def logits_at(
         self, token_ids: Sequence[int], positions: Sequence[int], float32: bool, following: Following | None = None
     ) -> Tensor:
-        """What follows each of the ascending `positions`. It goes in pieces, so a long text takes little memory."""
+        """What follows each of the ascending `positions`, if the text ended there."""
+        if self._short_context is None:
+            return self._in_pieces(token_ids, positions, float32, following, _PIECE_TOKENS)
+        # Longrope goes by the length of what transformers is given, so short and long texts each get one pass.
+        groups = (list(group) for _, group in groupby(positions, self._short_context.__gt__))
+        return torch.cat([self._in_pieces(token_ids, group, float32, following, group[-1] + 1) for group in groups])
+
+    def _in_pieces(
+        self, token_ids: Sequence[int], positions: Sequence[int], float32: bool, following: Following | None, size: int
+    ) -> Tensor:
+        """So that a long text takes little memory."""
         cache, found = DynamicCache(), []
         with self._running(float32):
-            for first in range(0, positions[-1] + 1, _PIECE_TOKENS):
-                ids = torch.tensor([token_ids[first : first + _PIECE_TOKENS]], device=self._device)
-                kept = [position - first for position in positions if 0 <= position - first < _PIECE_TOKENS]
+            for first in range(0, positions[-1] + 1, size):
+                ids = torch.tensor([token_ids[first : first + size]], device=self._device)
+                kept = [position - first for position in positions if 0 <= position - first < size]
                 keep = torch.tensor(kept or [0], device=self._device)
                 with following.at(first) if following else nullcontext():
                     logits = self._logits(ids, cache, keep)

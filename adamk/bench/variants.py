@@ -97,8 +97,8 @@ def _decode(engine: Engine, decoder: Decoder, case: Case, text: Sequence[int]) -
     cache, choices = engine.cache, []
     width = -(-engine.artifact.max_context // cache.page_tokens)
     tables = [range(row * width, (row + 1) * width) for row in range(case.batch)]
+    prefill, short_context = engine.team or Interpreter(engine.graph, engine.weights, cache), engine.graph.short_context
     if prompt := text[: case.starts[-1]]:
-        prefill = engine.team or Interpreter(engine.graph, engine.weights, cache)
         prefill.forward([Row(prompt, 0, tables[-1])])
         if engine.graph.route:
             choices.append(prefill.expert_choices())
@@ -108,7 +108,10 @@ def _decode(engine: Engine, decoder: Decoder, case: Case, text: Sequence[int]) -
         for step in range(case.steps)
     )
     logits = []
-    for step in steps:
+    for number, step in enumerate(steps):
+        for row in step:  # Under longrope, what the cache holds depends on the row's own length.
+            if short_context and row.start and (row.start == short_context or not number):
+                prefill.forward([Row(text[: row.start], 0, row.pages, following=1)])
         logits.append(decoder.step(step))
         if engine.graph.route:
             choices.append(cast(Routed, decoder).expert_choices())

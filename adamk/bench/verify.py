@@ -122,6 +122,8 @@ def teacher_forced(engine: Engine, prompt: list[int], forced: list[int]) -> tupl
     prefill.forward([Row(prompt, 0, pages)])
     logits, choices = [], [prefill.expert_choices()]
     for position, token in enumerate(forced, len(prompt)):
+        if position == engine.graph.short_context:
+            prefill.forward([Row([*prompt, *forced][:position], 0, pages, following=1)])
         logits.append(decoder.step([Row([token], position, pages)]))
         choices.append(cast(Routed, decoder).expert_choices())
     return torch.cat(logits), Following(torch.cat(choices, dim=1))
@@ -133,7 +135,9 @@ def check_logits(engine: Engine) -> LogitsCheck:
     logits, following = teacher_forced(engine, prompt, forced)
     repeatable = same_bits(logits, engine.teacher_force(prompt, forced))
     model = Upstream.of(engine)
-    rounded, exact = (model.forward(prompt + forced, len(forced), wide, following).logits for wide in (False, True))
+    tokens = prompt + forced
+    positions = range(len(prompt), len(tokens))
+    rounded, exact = (model.logits_at(tokens, positions, wide, following) for wide in (False, True))
     return LogitsCheck(len(prompt), len(forced), distance(logits, exact), distance(rounded, exact), repeatable)
 
 

@@ -121,7 +121,7 @@ def _one_layer_of_each_kind(graph: Graph) -> Graph:
     def cut(op: Op) -> Op:
         attrs = {**op.attrs, "windows": tuple(kind[0] for kind in kinds)} if op is attention else op.attrs
         if "tables" in attrs:  # Cosines and sines are operands, so one table stands for all.
-            attrs = {"head_dim": attrs["head_dim"], "frequencies": frequencies_in(attrs, 0), "scale": attrs["scale"]}
+            attrs = {"head_dim": attrs["head_dim"], "frequencies": frequencies_in(attrs, 0, 1), "scale": attrs["scale"]}
         return replace(op, attrs=attrs, weights=tuple(map(cut_weight, op.weights)))
 
     return replace(graph, layers=len(kinds), body=tuple(map(cut, graph.body)))

@@ -15,7 +15,7 @@ from adamk.artifact.quantised import HEAD, linears, with_formats
 from adamk.checkpoint.accounting import match_tensors, refuse_packed
 from adamk.checkpoint.config import canonical_config, declared_dtype, end_tokens
 from adamk.checkpoint.experts import cut_stored, routers_of, stored_names, unfused
-from adamk.checkpoint.files import Files, choose_weight_files, refuse_other_formats, some, stored_tensors
+from adamk.checkpoint.files import TEXT_FILES, Files, choose_weight_files, refuse_other_formats, some, stored_tensors
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.hashes import WeightFile
 from adamk.checkpoint.headers import FLOATS, StoredTensor
@@ -72,6 +72,14 @@ class Checkpoint:
         """The hashes of the files that hold the tensors. Unchanged files are not read again."""
         names = sorted({tensor.file for tensor in self.tensors.values()})
         return self.source.hashes(names) if self.source else {}
+
+    def text_files(self) -> Mapping[str, WeightFile] | None:
+        """The hashes of the tokenizer's files and the sampling defaults. None where the weights have none either."""
+        return (
+            self.source.hashes(sorted(TEXT_FILES.intersection(self.source.names)))
+            if self.source and self.tensors
+            else None
+        )
 
     def settled(self) -> ModelSpec:
         """As an artifact records it. A folder leaves no path: its config and its weights' hashes stand for it."""

@@ -18,6 +18,15 @@ _PICKLED = re.compile(
 )
 _FOREIGN = re.compile(r".*\.gguf|tf_model.*\.h5|flax_model.*\.msgpack|.*\.distcp")
 
+VOCABULARIES = frozenset({"tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"})
+"""A checkpoint has a tokenizer if it has one of these."""
+TOKENIZER_FILES = VOCABULARIES | {
+    "added_tokens.json", "chat_template.jinja", "chat_template.json", "merges.txt", "special_tokens_map.json",
+    "tokenizer_config.json",
+}  # fmt: skip
+TEXT_FILES = TOKENIZER_FILES | {"generation_config.json"}
+"""With the weights, these decide what a prompt's answer is."""
+
 
 class Files(Protocol):
     """The top level of a checkpoint."""

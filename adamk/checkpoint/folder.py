@@ -40,6 +40,13 @@ class Folder:
         with self.open(name) as stream:
             return parse_object(stream.read(), str(self.path / name))
 
+    def text(self, name: str) -> str:
+        with self.open(name) as stream:
+            try:
+                return stream.read().decode("utf-8-sig")
+            except UnicodeDecodeError:
+                raise InputError(f"{self.path / name} is not UTF-8. Save it as UTF-8, or fetch it again.") from None
+
     def header(self, name: str) -> dict[str, StoredTensor]:
         with self.open(name) as stream:
             return read_header(stream, name, os.fstat(stream.fileno()).st_size, str(self.path / name))

@@ -42,12 +42,21 @@ def sampling_defaults(files: Files) -> dict[str, Any]:
     return defaults
 
 
+def is_greedy_by_default(files: Files) -> bool:
+    """transformers then ignores the file's temperature, which still applies to a request that asks to sample."""
+    if not isinstance(samples := _settings(files).get("do_sample"), bool | None):
+        raise InputError(f"{files.label}/{_FILE}: do_sample must be true or false, not {json.dumps(samples)}.")
+    return samples is False
+
+
 def sampling_notes(files: Files) -> tuple[str, ...]:
     """For a server, in place of `generation_notes`."""
     notes = []
     if defaults := sampling_defaults(files):
         listed = ", ".join(f"{key} {value}" for key, value in defaults.items())
         notes.append(f"Requests take their defaults from {_FILE}: {listed}.")
+    if is_greedy_by_default(files):
+        notes.append(f"{_FILE} has do_sample false, so a request is greedy unless it sets temperature, top_k or top_p.")
     if unapplied := _set_in(files, {key: value for key, value in _SAMPLING_NEUTRAL.items() if key not in _DEFAULTS}):
         notes.append(f"{_FILE} sets {unapplied}, which adamk does not apply, so transformers' text can differ.")
     return tuple(notes)

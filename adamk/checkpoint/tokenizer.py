@@ -1,22 +1,21 @@
-"""The checkpoint's tokenizer, as transformers' AutoTokenizer gives it."""
+"""The checkpoint's tokenizer. Where there is a tokenizer.json, that file decides, and transformers has no say."""
 
-import inspect
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from tokenizers import AddedToken, models
+from tokenizers import Tokenizer as Backend
+
+from adamk.checkpoint.files import TOKENIZER_FILES
 from adamk.checkpoint.folder import Folder
 from adamk.errors import InputError
 
-# Without one of these, AutoTokenizer may make up an empty tokenizer where it should fail.
-VOCABULARIES = frozenset({"tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"})
-TOKENIZER_FILES = VOCABULARIES | {
-    "added_tokens.json", "chat_template.jinja", "merges.txt", "special_tokens_map.json", "tokenizer_config.json",
-}  # fmt: skip
-
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _BATCH = 256
+_FLAGS = ("lstrip", "rstrip", "single_word", "normalized", "special")
 
 _VISIBLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
 _SHIFTED = {byte: 256 + place for place, byte in enumerate(sorted(set(range(256)) - _VISIBLE))}
@@ -25,105 +24,73 @@ BYTE_LETTERS = "".join(chr(_SHIFTED.get(byte, byte)) for byte in range(256))
 
 
 class Tokenizer:
-    """Several threads may use one, once it has encoded something."""
+    """Several threads may use one. It encodes in batches, even of one text, as only those calls let go of the GIL."""
 
-    folder: Folder | None = None
-
-    def __init__(self, folder: Folder, config: Mapping[str, Any], name: str | None = None) -> None:
-        """AutoTokenizer chooses its class by the model's config and, for a few models, by their hub `name`."""
-        from transformers import AutoConfig, AutoTokenizer
-
-        self.folder = folder
-        self._label = name or folder.label
-        for file in sorted(TOKENIZER_FILES & folder.names):
-            with folder.open(file):  # Explains Git LFS pointers and broken links.
-                pass
-        try:
-            settings = AutoConfig.for_model(**{**config, "name_or_path": self._label})
-            self._inner: Any = AutoTokenizer.from_pretrained(
-                folder.path, config=settings, trust_remote_code=False, local_files_only=True
-            )
-        except Exception as error:  # The tokenizers library raises plain Exceptions.
-            reason = " ".join(str(error).split())
-            if "trust_remote_code" in reason:
-                reason = "it needs code from the checkpoint, which adamk never runs"
-            raise InputError(
-                f"Cannot load the tokenizer in {folder.label}: {reason}. Restore its files, or give token ids."
-            ) from None
-
-    @property
-    def end_token(self) -> int | None:
-        token: int | None = self._inner.eos_token_id
-        return token
-
-    @property
-    def chat_template(self) -> str | None:
-        return str(self._inner.chat_template) if self._inner.chat_template else None
-
-    def encode(self, text: str, chat: bool = False, special_tokens: bool = True) -> list[int]:
-        """With `chat`, the text is a user's message, put into the checkpoint's chat template."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"The prompt is not valid UTF-8 at character {error.start + 1}.") from None
-        if chat:
-            text = self.render([{"role": "user", "content": text}])
-        # A template writes its own special tokens. The engine checks the length, against the artifact's limit.
-        return list(self._inner.encode(text, add_special_tokens=special_tokens and not chat, verbose=False))
-
-    def encode_each(self, texts: Sequence[str]) -> list[list[int]]:
-        """Without special tokens. In batches, between which other threads get the GIL."""
-        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        batches = (list(texts[first : first + _BATCH]) for first in range(0, len(texts), _BATCH))
-        return [tokens for batch in batches for tokens in self._inner(batch, **options)["input_ids"]]
-
-    def render(
+    def __init__(
         self,
-        messages: Sequence[Mapping[str, Any]],
-        variables: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-    ) -> str:
-        """The chat template's text, to be encoded without special tokens. `variables` are the template's own."""
-        if not self._inner.chat_template:
-            raise InputError(f"The tokenizer of {self._label} has no chat template. Give the prompt as plain text.")
-        # They share a namespace with transformers' own arguments, of which one replaces the template.
-        if variables and (taken := variables.keys() & inspect.signature(self._inner.apply_chat_template).parameters):
-            raise InputError(f"{min(taken)} is a setting of transformers, not a variable of the chat template.")
-        try:
-            text = self._inner.apply_chat_template(
-                list(messages),
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                **variables or {},
-            )
-        except Exception as error:  # A template can raise anything.
-            raise InputError(f"The chat template of {self._label} failed: {error}") from None
-        return str(text)
+        backend: Backend,
+        names: Mapping[str, str],
+        chat_template: str | None,
+        label: str,
+        folder: Folder | None = None,
+    ) -> None:
+        """`names` has the special tokens by their roles, such as `eos_token`."""
+        backend.no_truncation()  # Trainers leave both in the file.
+        backend.no_padding()
+        self.backend = backend
+        self.names = names
+        self.chat_template = chat_template
+        self.label = label
+        self.folder = folder
+        self.added: Mapping[int, AddedToken] = dict(sorted(backend.get_added_tokens_decoder().items()))
+        self.special = frozenset(token for token, added in self.added.items() if added.special)
+        self.end_token: int | None = backend.token_to_id(names["eos_token"]) if "eos_token" in names else None
+
+    def encode(self, text: str, special_tokens: bool = True) -> list[int]:
+        """A text from its start. With `special_tokens`, the tokenizer adds its own, such as one that opens a text."""
+        require_unicode(text)
+        return list(self.backend.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids)
+
+    def encode_continuations(self, texts: Sequence[str]) -> list[list[int]]:
+        """Texts that follow other text, so none gets the space that SentencePiece puts before a first word."""
+        batches = (texts[first : first + _BATCH] for first in range(0, len(texts), _BATCH))
+        encoded = (self._continuing.encode_batch_fast(batch, add_special_tokens=False) for batch in batches)
+        return [encoding.ids for batch in encoded for encoding in batch]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        # transformers' wrapper takes several times as long as the library under it, and adds only the clean-up.
-        decoder = self._inner if self._cleans_up else self._backend or self._inner
-        return str(decoder.decode(list(tokens), skip_special_tokens=True))
+        """A text from its start, without special tokens."""
+        return str(self.backend.decode(tokens, skip_special_tokens=True))
+
+    def decode_continuations(self, texts: Sequence[Sequence[int]]) -> list[str]:
+        """What each adds to the text before it."""
+        word, skipped = self.word, len(self.decode(self.word))
+        batches = ([[*word, *text] for text in texts[first : first + _BATCH]] for first in range(0, len(texts), _BATCH))
+        return [text[skipped:] for batch in batches for text in self.backend.decode_batch(batch)]
+
+    @cached_property
+    def word(self) -> Sequence[int]:
+        """Stands for the text before some tokens. It ends on a whole character, and not in a run of byte tokens."""
+        return next(([token] for token in range(self.backend.get_vocab_size()) if self._is_word(token)), [])
+
+    @cached_property
+    def hides_first_space(self) -> bool:
+        """Whether a text's first token loses its leading space, as with SentencePiece."""
+        (spaced,) = self.encode_continuations([f" {self.decode(self.word).strip()}"])
+        return self.decode_continuations([spaced]) == [f" {self.decode(spaced)}"]
 
     def is_silent(self, token: int) -> bool:
         """Whether `decode` passes over the token."""
-        return token in self._special or self._piece(token) is None
+        return token in self.special or self._piece(token) is None
 
-    def is_settled(self, tokens: Sequence[int], text: str) -> bool:
-        """Whether further tokens can only add to `text`, which is that of these. None of them may be silent."""
-        if self._cleans_up:
-            text = self._inner.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            if " " in text[-3:]:  # The clean-up takes the space out of such as " n't", up to three characters back.
-                return False
+    def is_settled(self, last: int, text: str) -> bool:
+        """Whether further tokens can only add to a text that ends with the token `last`."""
         # One bad byte spoils a whole run of SentencePiece's byte tokens.
-        return not (text.endswith("\N{REPLACEMENT CHARACTER}") or _BYTE_TOKEN.fullmatch(self._piece(tokens[-1]) or ""))
+        return not (text.endswith("\N{REPLACEMENT CHARACTER}") or _BYTE_TOKEN.fullmatch(self._piece(last) or ""))
 
     def token_bytes(self, token: int) -> bytes:
         """What a token stands for amid others, which may be part of a character. A special one gives its name."""
         piece = self._piece(token) or ""
-        if token in self._added:
+        if token in self.added:
             return piece.encode()
         if self._is_byte_level:
             return bytes(BYTE_LETTERS.index(letter) for letter in piece if letter in BYTE_LETTERS)
@@ -131,62 +98,121 @@ class Tokenizer:
             return bytes.fromhex(piece[3:5])
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
+    def variant(self, added: Iterable[AddedToken], first_space: bool = True) -> Backend:
+        """An encoder with other added tokens, or with no space before a first word. It shares the vocabulary."""
+        shell = Backend(models.BPE())
+        for stage in ("normalizer", "pre_tokenizer"):
+            if (part := getattr(self.backend, stage)) is not None:
+                setattr(shell, stage, part)
+        if not first_space:
+            shell = Backend.from_str(json.dumps(json.loads(shell.to_str(), object_hook=_without_first_space)))
+        shell.model = self.backend.model
+        shell.add_tokens(list(added))
+        return shell
+
     def _piece(self, token: int) -> str | None:
         """None for a row of the model's table that the tokenizer does not have."""
-        piece: str | None = (
-            self._backend.id_to_token(token) if self._backend else self._inner.convert_ids_to_tokens(token)
-        )
+        piece: str | None = self.backend.id_to_token(token)
         return piece
 
-    @cached_property
-    def _backend(self) -> Any:
-        return getattr(self._inner, "backend_tokenizer", None)
+    def _is_word(self, token: int) -> bool:
+        return token not in self.added and (text := self.decode([token])).isalnum() and self.is_settled(token, text)
 
     @cached_property
-    def _added(self) -> Mapping[int, Any]:
-        return dict(getattr(self._inner, "added_tokens_decoder", {}))
-
-    @cached_property
-    def _special(self) -> frozenset[int]:
-        return frozenset(token for token, added in self._added.items() if added.special)
+    def _continuing(self) -> Backend:
+        return self.variant(self.added.values(), first_space=False)
 
     @cached_property
     def _is_byte_level(self) -> bool:
-        return bool(self._inner.convert_tokens_to_string(["a" + BYTE_LETTERS[ord(" ")] + "b"]) == "a b")
-
-    @cached_property
-    def _cleans_up(self) -> bool:
-        """Tried, not read from the settings: some versions of transformers ignore them for some tokenizers."""
-        probe = self.encode("a .", special_tokens=False)
-        return bool(self._inner.decode(probe) != self._inner.decode(probe, clean_up_tokenization_spaces=False))
+        decoder = self.backend.decoder
+        return decoder is not None and decoder.decode([f"a{BYTE_LETTERS[ord(' ')]}b"]) == "a b"
 
 
-class TextStream:
-    """Turns tokens into pieces of text that join to what `decode` gives for all of them at once.
+def require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"The prompt is not valid UTF-8 at character {error.start + 1}.") from None
 
-    With the tokens of a word as `after`, they join to what the tokens add to that word, a leading space included.
-    """
 
-    def __init__(self, tokenizer: Tokenizer, after: Sequence[int] = ()) -> None:
-        self._tokenizer = tokenizer
-        # A word's leading space depends on what precedes it, so the last piece's tokens are decoded again with it.
-        self._tokens = list(after)
-        self._given = len(after)
-        self._given_length = len(tokenizer.decode(after))
-        self.held = ""
-        """The rest of the text, if no token follows."""
+def load_tokenizer(folder: Folder, config: Mapping[str, Any], hub_id: str | None = None) -> Tokenizer:
+    """`config` is the model's."""
+    for file in sorted(TOKENIZER_FILES & folder.names):
+        with folder.open(file):  # Explains Git LFS pointers and broken links.
+            pass
+    settings: dict[str, Any] = {}
+    for file in ("chat_template.json", "special_tokens_map.json", "tokenizer_config.json"):  # A later one wins.
+        settings |= folder.json(file) if file in folder.names else {}
+    if "chat_template.jinja" in folder.names:
+        settings["chat_template"] = folder.text("chat_template.jinja")
+    text = folder.text("tokenizer.json") if "tokenizer.json" in folder.names else None
+    try:
+        backend, names = _converted(folder, config, hub_id) if text is None else (Backend.from_str(text), {})
+        names |= _token_names(backend, settings, config)
+        _add_declared_tokens(backend, settings, names.values())
+        return Tokenizer(backend, names, _default_template(settings), hub_id or folder.label, folder)
+    except Exception as error:  # The tokenizers library raises plain Exceptions.
+        reason = " ".join(str(error).split())
+        if "trust_remote_code" in reason:
+            reason = "it needs code from the checkpoint, which adamk never runs"
+        raise InputError(f"Cannot load the tokenizer in {folder.label}: {reason}. Restore its files.") from None
 
-    def add(self, token: int, last: bool = False) -> str:
-        """The text that has become certain: none in the middle of a character, and all the rest when `last`."""
-        tokenizer = self._tokenizer
-        if tokenizer.is_silent(token):
-            return self.held if last else ""
-        self._tokens.append(token)
-        text = tokenizer.decode(self._tokens)
-        piece = text[self._given_length :]
-        if not (last or tokenizer.is_settled(self._tokens, text)):
-            self.held = piece
-            return ""
-        del self._tokens[: self._given]
-        self._given, self._given_length, self.held = len(self._tokens), len(tokenizer.decode(self._tokens)), ""
-        return piece
+
+def _converted(folder: Folder, config: Mapping[str, Any], hub_id: str | None) -> tuple[Backend, dict[str, str]]:
+    """From an older format. transformers chooses how by the model's config and, for a few models, by their name."""
+    from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
+
+    options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+    if "tekken.json" in folder.names:  # AutoTokenizer would hand it to mistral-common, if that is installed.
+        wrapper = PreTrainedTokenizerFast.from_pretrained(folder.path, **options)
+    else:
+        settings = AutoConfig.for_model(**json.loads(json.dumps({**config, "name_or_path": hub_id or folder.label})))
+        wrapper = AutoTokenizer.from_pretrained(folder.path, config=settings, **options)
+    if not hasattr(wrapper, "backend_tokenizer"):
+        raise ValueError(f"it has no tokenizer.json, and transformers makes none for a {type(wrapper).__name__}")
+    return wrapper.backend_tokenizer, {key: it for key, it in wrapper.special_tokens_map.items() if type(it) is str}
+
+
+def _token_names(backend: Backend, settings: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, str]:
+    names = {}
+    for role in ("bos_token", "eos_token"):  # Settings may leave these to the defaults of a class in transformers.
+        token = config.get(f"{role}_id")
+        if role not in settings and type(token) is int and token in backend.get_added_tokens_decoder():
+            names[role] = str(backend.id_to_token(token))
+    extra = settings.get("extra_special_tokens")
+    for role, given in {**settings, **(extra if isinstance(extra, dict) else {})}.items():
+        name = given.get("content") if isinstance(given, dict) else given
+        if role.endswith("_token") and isinstance(name, str) and name:
+            names[role] = name
+    return names
+
+
+def _add_declared_tokens(backend: Backend, settings: Mapping[str, Any], named: Iterable[str]) -> None:
+    """A chat template may use a token that only the settings declare. No token gets another number by this."""
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    for number, token in sorted((int(key), it) for key, it in (settings.get("added_tokens_decoder") or {}).items()):
+        content, own = token["content"], backend.token_to_id(token["content"])
+        if content not in known and number == (backend.get_vocab_size() if own is None else own):
+            backend.add_tokens([AddedToken(content, **{flag: token[flag] for flag in _FLAGS if flag in token})])
+            known.add(content)
+    backend.add_special_tokens([name for name in named if name not in known and backend.token_to_id(name) is not None])
+
+
+def _default_template(settings: Mapping[str, Any]) -> str | None:
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        template = {each["name"]: each["template"] for each in template}
+    if isinstance(template, dict):
+        template = template.get("default")
+    return str(template) if template else None
+
+
+def _without_first_space(stage: dict[str, Any]) -> dict[str, Any]:
+    match stage.get("type"):
+        case "Prepend":
+            return {"type": "Sequence", "normalizers": []}
+        case "Metaspace":
+            return stage | {"prepend_scheme": "never"}
+        case "ByteLevel" if "add_prefix_space" in stage:
+            return stage | {"add_prefix_space": False}
+    return stage

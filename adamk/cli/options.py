@@ -62,12 +62,11 @@ def open_named(name: str, args: Namespace, new_signatures: bool = False) -> Arti
 
 @contextmanager
 def opened_artifact(args: Namespace) -> Iterator[Artifact]:
-    """For serving: pruning keeps the artifact meanwhile, and the one that was served before it."""
-    from adamk.artifact.usage import in_use, mark
+    """For serving: pruning keeps the artifact meanwhile."""
+    from adamk.artifact.usage import in_use
 
     artifact = open_named(args.artifact, args)
     with in_use(artifact.digest):
-        mark("served", artifact.digest)
         yield artifact
 
 

@@ -32,7 +32,7 @@ _OBJECT = _matching(_DOTTED, f"a Kubernetes name: {_RULE}")
 _QUANTITY = _matching(r"[0-9]+(\.[0-9]+)?(m|k|[MGT]|[KMGT]i)?", "a Kubernetes quantity, such as 2, 500m or 8Gi")
 _IMAGE = _matching(
     r"([\w.-]+(:\d+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?",
-    "an image, such as registry.example.com/adamk:0.1.0",
+    "an image, such as registry.example.com/adamk:0.2.0",
 )
 _CLAIM = _matching(rf"{_DOTTED}(/(?!\.\.(/|$))[^/\x00-\x1f$]+)*/?", "a claim's name, with any folder in it after a /")
 _HOST_PATH = _matching(r"(/(?!\.\.(/|$))[^/\x00-\x1f]+)+/?", "an absolute path, such as /var/lib/adamk")

@@ -33,7 +33,13 @@ if TYPE_CHECKING:
     from adamk.runtime.serving.api import Options, Service
 
 _KEY_VARIABLE = "ADAMK_API_KEY"
-_LIMITS = {"max_queue": 256, "max_body_bytes": 8 * 2**20, "drain_seconds": 25}
+_LIMITS = {
+    "max_queue": 256,
+    "max_body_bytes": 8 * 2**20,
+    "drain_seconds": 25,
+    "upload_seconds": 60,
+    "max_idle_connections": 4096,
+}
 """Defaults. The parser leaves them out, so that --engine can tell which were given."""
 
 
@@ -58,7 +64,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="NAME",
         help="what requests call the model; repeat it for aliases (default: the artifact's name)",
     )
-    add("--api-key", metavar="KEY", help=f"required of every request to /v1 (default: ${_KEY_VARIABLE}, else none)")
+    add(
+        "--api-key",
+        action="append",
+        metavar="KEY",
+        help=f"required of every request to /v1; repeat it for tenants (default: ${_KEY_VARIABLE}, one a line)",
+    )
     add(
         "--max-queue",
         type=whole_number(0),
@@ -70,6 +81,18 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=whole_number(1),
         metavar="N",
         help=f"more get 413 (default: {_LIMITS['max_body_bytes']})",
+    )
+    add(
+        "--upload-seconds",
+        type=seconds,
+        metavar="S",
+        help=f"a body that takes longer gets 408 (default: {_LIMITS['upload_seconds']})",
+    )
+    add(
+        "--max-idle-connections",
+        type=whole_number(1),
+        metavar="N",
+        help=f"beyond this, the longest idle is closed (default: {_LIMITS['max_idle_connections']})",
     )
     add(
         "--drain-seconds",
@@ -102,6 +125,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--chunk-tokens", type=whole_number(1), metavar="N", help="the most prompt tokens in one pass of prefill")
     add("--stall-seconds", type=seconds, metavar="S", help="a step that takes longer fails the server")
+    add(
+        "--share-prefixes",
+        action="store_true",
+        help="for one tenant: all requests with a key reuse each other's prefixes",
+    )
     add("--no-prefix-reuse", action="store_true", help="do not share pages between prompts that start alike")
     add("--no-cuda-graphs", action="store_true", help="prefill without CUDA graphs: a quicker start, a slower prefill")
 
@@ -115,11 +143,13 @@ def execute(args: Namespace) -> None:
     previous = {signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: os._exit(0))}
     previous[signal.SIGINT] = signal.getsignal(signal.SIGINT)
     try:
-        key = _api_key(args)  # Before a pull takes its time.
+        keys = _api_keys(args)  # Before a pull takes its time.
         if args.engine:
             from adamk.cli.serve_engine import serve_with_engine
 
-            serve_with_engine(args, key)
+            if keys[1:]:
+                raise InputError("Another engine shares its prefix cache among all keys. Give --engine one API key.")
+            serve_with_engine(args, keys[0] if keys else None)
         if args.engine_arg:
             raise InputError("--engine-arg is for another engine. Add --engine trtllm or vllm, or leave it out.")
         with opened_artifact(args) as artifact:
@@ -139,8 +169,13 @@ def settings_of(args: Namespace, artifact: Artifact) -> Settings:
             raise InputError(f"--choice-list names {name} twice. Give each list its own name.")
         lists[name] = read_choices(file)
     names = tuple(dict.fromkeys(args.served_model_name or [artifact.name]))
-    queue, body, drain = (_limit(args, name) for name in ("max_queue", "max_body_bytes", "drain_seconds"))
-    return Settings(names, args.host, args.port, _api_key(args), queue, body, drain, lists)
+    if args.upload_seconds == 0:
+        raise InputError("--upload-seconds must be above 0.")
+    if args.share_prefixes and args.no_prefix_reuse:
+        raise InputError("--share-prefixes asks for the reuse that --no-prefix-reuse turns off. Give one of them.")
+    queue, body, drain, upload, idle = (_limit(args, name) for name in _LIMITS)
+    keys = _api_keys(args)
+    return Settings(names, args.host, args.port, keys, queue, body, drain, lists, args.share_prefixes, upload, idle)
 
 
 def options_of(args: Namespace) -> Options:
@@ -169,6 +204,7 @@ def load(server: Server, artifact: Artifact, args: Namespace) -> list[str]:
 
 
 def _serve(artifact: Artifact, args: Namespace) -> None:
+    from adamk.artifact.usage import mark
     from adamk.runtime.server.log import logger, requests_logger
     from adamk.runtime.server.server import Server
 
@@ -187,6 +223,7 @@ def _serve(artifact: Artifact, args: Namespace) -> None:
         gc.freeze()
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: server.stop())
+        mark("served", artifact.digest)  # Only now, or failed starts would push the last good one out of the store.
         server.open()
         logger.info("Ready at %s, as the model %s.", server.url, server.front.settings.names[0])
         failure = server.wait()
@@ -198,18 +235,13 @@ def _serve(artifact: Artifact, args: Namespace) -> None:
 
 
 def _tokenizer(service: Service, random_weights: bool) -> tuple[Tokenizer, list[str]]:
-    from adamk.runtime.server.stand_in import StandInTokenizer
+    from adamk.runtime.server.stand_in import stand_in_tokenizer
 
     if not random_weights:
-        try:
-            return service.tokenizers.require(), []
-        except AdamkError as error:
-            reason = re.sub(r",? (or give|Give) token ids.*", "", str(error)).removesuffix(".")
-            advice = "Serving needs it: give --weights DIR with the model's tokenizer.json in it."
-            raise type(error)(f"{reason}. {advice}") from None
+        return service.tokenizers.require("Serving", other_way=""), []
     if tokenizer := service.tokenizers.at_hand():
         return tokenizer, []
-    return StandInTokenizer(service.artifact.graph.vocabulary), ["No tokenizer is at hand, so a stand-in is used."]
+    return stand_in_tokenizer(service.artifact.graph.vocabulary), ["No tokenizer is at hand, so a stand-in is used."]
 
 
 def _abort(failure: Exception) -> NoReturn:
@@ -225,12 +257,15 @@ def _limit(args: Namespace, name: str) -> Any:
     return _LIMITS[name] if getattr(args, name) is None else getattr(args, name)
 
 
-def _api_key(args: Namespace) -> str | None:
+def _api_keys(args: Namespace) -> tuple[str, ...]:
     """An unset shell variable or an empty secret must not leave the API open."""
-    where, key = (_KEY_VARIABLE, os.getenv(_KEY_VARIABLE)) if args.api_key is None else ("--api-key", args.api_key)
-    if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
+    where, given = "--api-key", args.api_key or []
+    if not given and (lines := os.getenv(_KEY_VARIABLE)) is not None:
+        where, given = _KEY_VARIABLE, [line for line in lines.splitlines() if line.strip()] or [""]
+    keys = tuple(key.strip() for key in given)
+    if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
         raise InputError(f"{where} must be visible ASCII without spaces, and not empty. For no key, leave it unset.")
-    return key
+    return keys
 
 
 def seconds(text: str) -> float:

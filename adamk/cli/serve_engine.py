@@ -16,6 +16,7 @@ from adamk.artifact.locks import lock
 from adamk.artifact.places import place
 from adamk.artifact.servable import require_servable
 from adamk.artifact.trtllm import check_plugin
+from adamk.artifact.usage import mark
 from adamk.cli.engines import ENGINES, Command, Listening, serve_command
 from adamk.cli.options import opened_artifact
 from adamk.cli.output import print_note
@@ -23,7 +24,8 @@ from adamk.errors import InputError, UnavailableError
 
 _BUILT_IN_ONLY = (
     "max_queue", "max_body_bytes", "drain_seconds", "choice_list", "no_request_log", "max_batch", "cache_tokens",
-    "chunk_tokens", "stall_seconds", "no_prefix_reuse", "no_cuda_graphs",
+    "chunk_tokens", "stall_seconds", "no_prefix_reuse", "no_cuda_graphs", "share_prefixes", "upload_seconds",
+    "max_idle_connections",
 )  # fmt: skip
 
 
@@ -33,9 +35,7 @@ def serve_with_engine(args: Namespace, api_key: str | None) -> NoReturn:
     hidden = _device(args.device) | ({"VLLM_API_KEY": api_key} if api_key else {})  # Out of `ps` and the log.
     # An engine from another environment could not import the plugin.
     if find_spec(engine.package) is None:
-        raise UnavailableError(
-            f"{engine.title} is not installed beside adamk. Install it with: pip install 'adamk[{engine.package}]'."
-        )
+        raise UnavailableError(engine.missing)
     with opened_artifact(args) as artifact:
         from adamk.runtime.sources import find_weights
 
@@ -47,6 +47,7 @@ def serve_with_engine(args: Namespace, api_key: str | None) -> NoReturn:
             print_note(note)
         listening = Listening(args.host, args.port, list(dict.fromkeys(args.served_model_name or ())))
         command = serve_command(args.engine, artifact, weights.folder.path, listening)
+        mark("served", artifact.digest)
         _become(Command([*command.words, *(args.engine_arg or ())], command.environment), hidden, artifact)
 
 

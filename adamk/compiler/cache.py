@@ -74,7 +74,7 @@ class BuildCache:
             config_file(checkpoint.config).decode(),
             [checkpoint.dtype, checkpoint.max_positions, checkpoint.end_tokens, checkpoint.revision],
             {name: (tensor.dtype, tensor.shape) for name, tensor in checkpoint.tensors.items()},
-            checkpoint.weight_files() if reads_weights else None,
+            [checkpoint.weight_files(), checkpoint.text_files()] if reads_weights else None,
             bundled_hashes(checkpoint) if deployment.bundle_weights and kind == "artifact" else None,
         ]
         return cache_folder() / "builds" / f"{digest_of(encode(parts)).removeprefix('sha256:')}.{kind}"

@@ -18,11 +18,15 @@ from adamk.artifact.weights import remember_folder
 from adamk.artifact.writing import cannot_write, write_folder
 from adamk.cache import cache_folder
 from adamk.checkpoint import Checkpoint, open_checkpoint
+from adamk.checkpoint.files import VOCABULARIES
+from adamk.checkpoint.folder import Folder
+from adamk.checkpoint.generation import sampling_notes
 from adamk.compiler.cache import BuildCache
 from adamk.compiler.progress import Progress
 from adamk.compiler.runner import Runner
 from adamk.compiler.target import resolve_target
 from adamk.compiler.verdict import enforce, passes
+from adamk.errors import InputError
 from adamk.spec import Deployment, Target
 
 
@@ -106,6 +110,8 @@ def build_deployment(
     _remember(artifact, checkpoint, progress)
     if not found:
         cache.keep_artifact(artifact.digest)
+    if obstacle := _obstacle_to_serving(artifact):
+        progress.note(f"This artifact cannot serve, and takes only token ids. {obstacle}")
     if not passes(artifact.plan):
         progress.note("This deployment misses its SLO. It was built because of --allow-miss.")
     return BuildResult(artifact, cached=found is not None)
@@ -117,6 +123,23 @@ def open_target(deployment: Deployment, progress: Progress) -> tuple[Checkpoint,
     for note in checkpoint.notes:
         progress.note(note)
     return checkpoint, resolve_target(deployment, checkpoint)
+
+
+def _obstacle_to_serving(artifact: Artifact) -> str | None:
+    """Among the files that the digest covers, which no host can put right."""
+    path = artifact.own_weights()
+    names = Folder(path).names if path else artifact.text_files
+    if names is not None and VOCABULARIES.isdisjoint(names):
+        return "The checkpoint has no tokenizer. Put the model's tokenizer.json beside the weights, and deploy again."
+    if path:
+        from adamk.checkpoint.tokenizer import load_tokenizer
+
+        try:
+            load_tokenizer(folder := Folder(path), artifact.model_config, artifact.hub_id)
+            sampling_notes(folder)
+        except InputError as error:
+            return str(error)
+    return None
 
 
 def _check_writable(out: Path) -> None:

@@ -11,7 +11,7 @@ from adamk.artifact.record import Record
 from adamk.checkpoint import Checkpoint, open_checkpoint
 from adamk.compiler import BuildResult, Progress, build_deployment, plan_deployment
 from adamk.config import load_deployment
-from adamk.errors import CheckError, InputError
+from adamk.errors import CheckError, InputError, UnavailableError
 from adamk.gitops.inputs import Change, Inputs, changes
 from adamk.gitops.lock import Lock, lock_of, lock_path, lock_text, read_lock, require_ours, write_lock
 from adamk.spec import Deployment
@@ -164,6 +164,8 @@ def _keep(source: Source, inputs: Inputs, result: BuildResult, overridden: bool,
     try:
         write_lock(path, text)
     except OSError as error:
-        progress.note(f"Cannot write {path}: {error.strerror}. The artifact is complete, but no lock records it.")
-        return Deployed(result, None)
+        raise UnavailableError(
+            f"Cannot write {path}: {error.strerror}. The artifact is complete, in {result.path}, but no lock records "
+            "it. Make the lock writable, and deploy again."
+        ) from error
     return Deployed(result, path, lock_written=True)

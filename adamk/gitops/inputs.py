@@ -28,14 +28,16 @@ class Inputs:
     """Digests by file name. Empty for a build without weights."""
     bundled: Mapping[str, str]
     """The same for what `bundle_weights` takes from the checkpoint as it is: the weights, the tokenizer and more."""
+    text_files: Mapping[str, str]
+    """The same for the tokenizer, the chat template and the sampling defaults, which go with the weights."""
 
     @classmethod
     def of_artifact(cls, artifact: Artifact) -> "Inputs":
         record, blobs = artifact.record, artifact.folder.blobs
         bundled = {path.removeprefix(f"{WEIGHTS}/"): blobs[path].digest for path in blobs if is_bundled(path)}
         bundled.pop("config.json", None)
-        weights = _digests(artifact.weight_files)
-        return cls(record.deployment, record.model_origin, artifact.model_config, record.end_tokens, weights, bundled)
+        files = _digests(artifact.weight_files), bundled, _digests(artifact.text_files or {})
+        return cls(record.deployment, record.model_origin, artifact.model_config, record.end_tokens, *files)
 
     @classmethod
     def of_deployment(cls, deployment: Deployment, checkpoint: Checkpoint) -> "Inputs":
@@ -45,8 +47,8 @@ class Inputs:
         settled = replace(deployment, model=checkpoint.settled(), batch=batch)
         origin = origin_of(deployment.model, checkpoint.hub_id)
         bundled = _digests(bundled_hashes(checkpoint)) if deployment.bundle_weights else {}
-        weights = _digests(checkpoint.weight_files())
-        return cls(settled, origin, checkpoint.config, checkpoint.end_tokens, weights, bundled)
+        files = _digests(checkpoint.weight_files()), bundled, _digests(checkpoint.text_files() or {})
+        return cls(settled, origin, checkpoint.config, checkpoint.end_tokens, *files)
 
     def config(self) -> dict[str, Any]:
         """Under the keys of a deployment file. A tuning record is known by its digest."""
@@ -61,7 +63,7 @@ class Inputs:
             "origin": self.origin,
             "config": {key: value for key, value in self.architecture.items() if key != "dtype"},
             "end_tokens": list(self.end_tokens),
-            "files": dict(sorted({**self.weights, **self.bundled}.items())),
+            "files": dict(sorted({**self.weights, **self.text_files, **self.bundled}.items())),
         }
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import StringConstraints
 
@@ -24,7 +24,7 @@ from adamk.gitops.upgrading import gained_passes, with_later_keys
 from adamk.spec import Deployment
 from adamk.version import __version__
 
-FORMAT_KEY, FORMAT = "adamk_lock", 1
+FORMAT_KEY, FORMAT = "adamk_lock", 2
 SUFFIX = ".lock"
 _MARK = "# Written by `adamk deploy`"
 _HEADER = f"{_MARK}. Commit it, and do not edit it. `adamk deploy --locked` checks it.\n"
@@ -36,6 +36,7 @@ Digest = Annotated[str, StringConstraints(pattern=r"^sha256:[0-9a-f]{64}$")]
 class Lock(Section):
     """Within its sections every value is text, as it stands in the file."""
 
+    adamk_lock: Literal["1", "2"]
     digest: Digest
     kernel_digest: Digest
     follows: Label | None = None
@@ -58,6 +59,9 @@ class Lock(Section):
         return replace(deployment, model=replace(model, revision=commit)) if pinned else deployment
 
     def stale(self, inputs: Inputs) -> list[Change]:
+        if self.adamk_lock == "1":  # It lists a tokenizer's files only where they are bundled.
+            bundled = {name: digest for name, digest in inputs.bundled.items() if name != "chat_template.json"}
+            inputs = replace(inputs, bundled=bundled, text_files={})
         now = _as_text(_sections(inputs))
         config = _as_text(with_later_keys(self.config, inputs.deployment))
         earlier = config != self.config or self.tools.get("adamk") != __version__
@@ -82,12 +86,9 @@ def read_lock(path: Path) -> Lock | None:
     require_ours(path)
     try:
         tree, _ = read_file(path)
-        version = tree.get(FORMAT_KEY)
-        if version is None:
+        if tree.get(FORMAT_KEY) is None:
             raise InputError(f"{path} has no {FORMAT_KEY}.")
-        if version.value != str(FORMAT):
-            raise version.origin.error(f"{FORMAT_KEY} is {version.plain()!r}: expected {FORMAT}.")
-        return validate(Lock, tree.without(FORMAT_KEY))
+        return validate(Lock, tree)
     except InputError as error:
         error.add_note(_REMEDY)
         raise
@@ -114,8 +115,8 @@ def require_ours(path: Path) -> None:
         if int(found[1]) > FORMAT:
             line = text.count("\n", 0, found.start()) + 1
             raise InputError(
-                f"{path}:{line}: a newer adamk wrote this lock, in format {found[1]}. adamk {__version__} reads format "
-                f"{FORMAT}. Upgrade adamk; or, to go back to this version, delete the lock and deploy again."
+                f"{path}:{line}: a newer adamk wrote this lock, in format {found[1]}. adamk {__version__} reads up to "
+                f"format {FORMAT}. Upgrade adamk; or, to go back to this version, delete the lock and deploy again."
             )
 
 
@@ -125,7 +126,7 @@ def lock_text(inputs: Inputs, result: Mapping[str, Any]) -> str:
 
 
 def lock_of(text: str) -> Lock:
-    return validate(Lock, parse(text, lambda _: Origin("the lock", Path())).without(FORMAT_KEY))
+    return validate(Lock, parse(text, lambda _: Origin("the lock", Path())))
 
 
 def write_lock(path: Path, text: str) -> None:

@@ -1,6 +1,5 @@
 """What is to run, and how: the two things that manifests are made from."""
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,7 +56,7 @@ def read_pem(path: Path, kind: str, option: str) -> str:
             data = file.read(1 << 20)
     except OSError as error:
         raise InputError(f"Cannot read {option} {path}: {error.strerror}.") from None
-    text = data.decode(json.detect_encoding(data), errors="replace").replace("\r\n", "\n")
+    text = data.decode("utf-8", errors="replace").replace("\r\n", "\n")
     if blocks := re.findall(rf"-----BEGIN {kind}-----[A-Za-z0-9+/=\s]+-----END {kind}-----", text):
         return "\n".join(blocks) + "\n"
     found = "is a private key, which stays out of manifests" if "PRIVATE KEY" in text else f"holds no {kind.lower()}"

@@ -50,7 +50,7 @@ class Package:
             kernels=kernels.infos,
             kernel_digest=digest_of(encode([(info, digest_of(kernels.cubins[info.cubin])) for info in kernels.infos])),
         )
-        index = WeightIndex(checkpoint.weight_files(), graph.whole.tensors())
+        index = WeightIndex(checkpoint.weight_files(), graph.whole.tensors(), checkpoint.text_files())
         bundled = bundled_files(checkpoint) if deployment.bundle_weights else {}
         bundle = Bundle(record, {MODEL_CONFIG: config_file(checkpoint.config), WEIGHT_INDEX: encode(index)}, bundled)
         for value in (graph, plan, kernels):

@@ -1,11 +1,13 @@
 """The tokens of one pass through the graph, and their places in the cache."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from adamk.artifact.graph import frequencies_in
 from adamk.runtime.cache import PagedCache
 
 
@@ -18,10 +20,17 @@ class Row:
     """The position of the first of them. The cache holds the positions before it."""
     pages: Sequence[int]
     """The sequence's pages in order, enough for every position that it is to reach."""
+    following: int = 0
+    """The prompt's tokens that later passes will bring."""
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def length(self) -> int:
+        """Of the sequence, which decides longrope's frequencies."""
+        return self.end + self.following
 
 
 class Batch:
@@ -38,15 +47,18 @@ class Batch:
         self.places = [self._places(row).to(device) for row in rows]
         """For each row, `[2, row.end]`: the page and the slot of every position so far."""
         self.new_places = torch.cat([at[:, row.start :] for row, at in zip(rows, self.places, strict=True)], dim=1)
-        self._rotations: dict[tuple[tuple[float, ...], float], tuple[Tensor, Tensor]] = {}
+        self._rotations: dict[object, tuple[Tensor, Tensor]] = {}
 
-    def rotation(self, frequencies: tuple[float, ...], scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, `[tokens, 1, head_dim]`, worked out once for all layers."""
-        if (frequencies, scale) not in self._rotations:
-            both_halves = torch.tensor(frequencies * 2, dtype=torch.float32, device=self.positions.device)
-            angles = self.positions[:, None, None].float() * both_halves
-            self._rotations[frequencies, scale] = (angles.cos() * scale).to(dtype), (angles.sin() * scale).to(dtype)
-        return self._rotations[frequencies, scale]
+    def rotation(self, rope: Mapping[str, Any], layer: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Cosines and sines for a rope op, `[tokens, 1, head_dim]`, worked out once for all layers."""
+        tables, scale = tuple(frequencies_in(rope, layer, row.length) for row in self.rows), rope["scale"]
+        if (tables, scale) not in self._rotations:
+            counts = torch.tensor([len(row.tokens) for row in self.rows])
+            both_halves = torch.tensor([table * 2 for table in tables], dtype=torch.float32)
+            frequencies = both_halves.repeat_interleave(counts, dim=0).to(self.positions.device)
+            angles = (self.positions[:, None].float() * frequencies)[:, None]
+            self._rotations[tables, scale] = (angles.cos() * scale).to(dtype), (angles.sin() * scale).to(dtype)
+        return self._rotations[tables, scale]
 
     def _places(self, row: Row) -> Tensor:
         positions = torch.arange(row.end)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
-from adamk.checkpoint.tokenizer import TextStream
 from adamk.errors import InputError
 from adamk.runtime.batch import Row
 from adamk.runtime.cache import PagedCache
 from adamk.runtime.decoders import Decoder, Prefill
+from adamk.runtime.detokenizer import Detokenizer, context_of
 from adamk.runtime.generation import FinishReason, Request, Token, generate_tokens
 from adamk.runtime.interpreter import Interpreter
 from adamk.runtime.prompts import Prompt, checked_tokens, new_token_limit, prompt_tokens
@@ -30,7 +30,8 @@ class Completion:
     token_ids: list[int]
     """The new tokens, with the end token if there was one."""
     text: str | None
-    """Without special tokens. None where token ids were given and no tokenizer is at hand."""
+    """What the tokens add to a prompt of text, without special and end tokens. None where token ids were given and no
+    tokenizer is at hand."""
     finish_reason: FinishReason
     """`stop` at an end token; `length` at `max_tokens` or the end of the context."""
 
@@ -105,9 +106,12 @@ class Engine:
             self._turn += 1
             outputs: list[list[Token]] = [[] for _ in requests]
             for first in range(0, len(requests), size):
-                for token in generate_tokens(requests[first : first + size], self.prefill, self._decoder):
+                for token in self._tokens(requests[first : first + size]):
                     outputs[first + token.request].append(token)
-            return [self._completion(tokens) for tokens in outputs]
+            texts = (
+                self._detokenizer(prompt, request, chat) for prompt, request in zip(prompts, requests, strict=True)
+            )
+            return list(map(_completion, outputs, texts))
 
     def stream(
         self, prompt: Prompt, max_tokens: int = _MAX_TOKENS, *, ignore_eos: bool = False, chat: bool = False
@@ -115,8 +119,7 @@ class Engine:
         """As `generate`, token by token. Bad input raises here, not at the first piece."""
         with self._lock:
             request = self._request(prompt, max_tokens, ignore_eos, chat)
-            tokenizer = self._tokenizers.at_hand()
-        return self._pieces(request, TextStream(tokenizer) if tokenizer else None)
+            return self._pieces(request, self._detokenizer(prompt, request, chat))
 
     def teacher_force(self, prompt_ids: Sequence[int], forced_ids: Sequence[int]) -> Tensor:
         """Prefills the prompt, then decodes each forced token. Gives float32 `[len(forced_ids), vocabulary]` logits."""
@@ -132,6 +135,8 @@ class Engine:
             self.prefill.forward([row])
             logits = torch.empty((len(forced), self.graph.vocabulary), dtype=torch.float32, device=self.cache.device)
             for step, token in enumerate(forced):
+                if row.end + step == self.graph.short_context:
+                    self.prefill.forward([Row([*row.tokens, *forced[:step]], 0, row.pages, following=1)])
                 logits[step] = self._decoder.step([Row([token], row.end + step, row.pages)])[0]
             return logits
 
@@ -139,16 +144,21 @@ class Engine:
         tokens = prompt_tokens(prompt, chat, self.artifact, self._tokenizers)
         limit = new_token_limit(max_tokens, len(tokens), self.artifact.max_context)
         pages = range(row * self._row_pages, (row + 1) * self._row_pages)
-        return Request(Row(tokens, 0, pages), limit, () if ignore_eos else self._end_tokens)
+        return Request(
+            Row(tokens, 0, pages), limit, () if ignore_eos else self._end_tokens | self._tokenizers.end_tokens
+        )
 
-    def _completion(self, tokens: list[Token]) -> Completion:
-        ids, reason = [token.id for token in tokens], tokens[-1].finish_reason
-        assert reason is not None
-        tokenizer = self._tokenizers.at_hand()
-        return Completion(ids, tokenizer.decode(ids) if tokenizer else None, reason)
+    def _tokens(self, requests: Sequence[Request]) -> Iterator[Token]:
+        return generate_tokens(requests, self.prefill, self._decoder, self.graph.short_context)
 
-    def _pieces(self, request: Request, text: TextStream | None) -> Iterator[Piece]:
-        tokens = generate_tokens([request], self.prefill, self._decoder)
+    def _detokenizer(self, prompt: Prompt, request: Request, chat: bool) -> Detokenizer | None:
+        if (tokenizer := self._tokenizers.at_hand()) is None:
+            return None
+        continues = isinstance(prompt, str) and not chat
+        return Detokenizer(tokenizer, context_of(tokenizer, request.prompt.tokens) if continues else ())
+
+    def _pieces(self, request: Request, text: Detokenizer | None) -> Iterator[Piece]:
+        tokens = self._tokens([request])
         with self._lock:
             self._turn = turn = self._turn + 1
         last = False
@@ -158,5 +168,16 @@ class Engine:
                     raise InputError("A later call on the engine ended this stream. Read one stream at a time.")
                 token = next(tokens)
                 last = token.finish_reason is not None
-                piece = Piece(token.id, text.add(token.id, last) if text else None, token.finish_reason)
+                piece = Piece(token.id, _text_of(token, text) if text else None, token.finish_reason)
             yield piece
+
+
+def _text_of(token: Token, text: Detokenizer) -> str:
+    return text.add(token.id, last=token.finish_reason is not None, is_end_token=token.finish_reason == "stop")
+
+
+def _completion(tokens: Sequence[Token], text: Detokenizer | None) -> Completion:
+    reason = tokens[-1].finish_reason
+    assert reason is not None
+    whole = "".join(_text_of(token, text) for token in tokens) if text else None
+    return Completion([token.id for token in tokens], whole, reason)

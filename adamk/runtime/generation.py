@@ -27,8 +27,11 @@ class Token:
     finish_reason: FinishReason | None
 
 
-def generate_tokens(requests: Sequence[Request], prefill: Prefill, decoder: Decoder) -> Iterator[Token]:
+def generate_tokens(
+    requests: Sequence[Request], prefill: Prefill, decoder: Decoder, short_context: int | None = None
+) -> Iterator[Token]:
     live = dict(enumerate(requests))
+    texts = [list(request.prompt.tokens) for request in requests]
     count = 0  # The tokens that each live request has been given.
     steps: Iterable[list[int]] = [greedy(prefill.forward([request.prompt for request in requests]))]
     while True:
@@ -36,6 +39,7 @@ def generate_tokens(requests: Sequence[Request], prefill: Prefill, decoder: Deco
             count += 1
             latest = dict(zip(live, chosen, strict=True))
             for index, token in latest.items():
+                texts[index].append(token)
                 if reason := _finish_reason(live[index], token, count):
                     del live[index]
                 yield Token(index, token, reason)
@@ -44,7 +48,13 @@ def generate_tokens(requests: Sequence[Request], prefill: Prefill, decoder: Deco
         if not live:
             return
         rows = [Row([latest[i]], request.prompt.end + count - 1, request.prompt.pages) for i, request in live.items()]
-        steps = decoder.run(rows, min(request.max_tokens for request in live.values()) - count)
+        most = min(request.max_tokens for request in live.values()) - count
+        for index, row in zip(live, rows, strict=True):
+            if row.start == short_context:
+                prefill.forward([Row(texts[index][:-1], 0, row.pages, following=1)])
+            elif short_context and row.start < short_context:
+                most = min(most, short_context - row.start)
+        steps = decoder.run(rows, most)
 
 
 def _finish_reason(request: Request, token: int, count: int) -> FinishReason | None:

@@ -44,6 +44,7 @@ def loading(device: torch.device) -> Iterator[None]:
 
 
 def usable_device(artifact: Artifact, name: str, given: Mapping[str, Tensor]) -> torch.device:
+    artifact.require_runnable()
     if name == "cpu":
         _check_host_memory(artifact)
         return torch.device(name)
@@ -87,7 +88,8 @@ def model_of(artifact: Artifact, weights: Mapping[str, Tensor], found: FoundWeig
         notes += [*found.notes, *_conversion_notes(found, artifact)]
     if next(iter(weights.values())).device.type == "cpu":
         notes.append("The megakernel is not in use: on the CPU, PyTorch runs the artifact's graph.")
-    end_tokens = frozenset({*artifact.end_tokens, *(found.end_tokens if found else ())})
+    # Where the digest covers the checkpoint, no edit of its config.json may move the end of an answer.
+    end_tokens = frozenset({*artifact.end_tokens, *(found.end_tokens if found and artifact.text_files is None else ())})
     return Model(artifact, weights, TokenizerSource(artifact, found), end_tokens, tuple(notes))
 
 

@@ -4,6 +4,8 @@ import operator
 from collections.abc import Iterable, Sequence
 
 from adamk.artifact.artifact import Artifact
+from adamk.checkpoint.chat import chat_template_of
+from adamk.checkpoint.tokenizer import Tokenizer
 from adamk.errors import InputError
 from adamk.runtime.sources import TokenizerSource
 
@@ -12,7 +14,7 @@ Prompt = str | Sequence[int]
 
 def prompt_tokens(prompt: Prompt, chat: bool, artifact: Artifact, tokenizers: TokenizerSource) -> list[int]:
     if isinstance(prompt, str):
-        tokens = tokenizers.require().encode(prompt, chat) if prompt else []
+        tokens = _encoded(prompt, chat, tokenizers.require()) if prompt else []
     elif chat:
         raise InputError("The chat template needs the prompt as text, not as token ids.")
     elif isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
@@ -20,6 +22,13 @@ def prompt_tokens(prompt: Prompt, chat: bool, artifact: Artifact, tokenizers: To
     else:
         tokens = list(prompt)
     return checked_prompt(tokens, artifact)
+
+
+def _encoded(text: str, chat: bool, tokenizer: Tokenizer) -> list[int]:
+    if not chat:
+        return tokenizer.encode(text)
+    template = chat_template_of(tokenizer)
+    return template.encode(template.render([{"role": "user", "content": text}]))
 
 
 def checked_prompt(tokens: Sequence[int], artifact: Artifact) -> list[int]:

@@ -12,12 +12,12 @@ from adamk.checkpoint.accounting import Stored, find_tensors, scheme_in
 from adamk.checkpoint.checkpoint import end_tokens_in
 from adamk.checkpoint.compare import require_same_model
 from adamk.checkpoint.config import canonical_config
-from adamk.checkpoint.files import Files, choose_weight_files, some
+from adamk.checkpoint.files import TEXT_FILES, VOCABULARIES, Files, choose_weight_files, some
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.generation import generation_notes
 from adamk.checkpoint.hub import open_repository
 from adamk.checkpoint.quantisation.settings import SETTINGS_FILES
-from adamk.checkpoint.tokenizer import TOKENIZER_FILES, VOCABULARIES, Tokenizer
+from adamk.checkpoint.tokenizer import Tokenizer, load_tokenizer
 from adamk.errors import CheckError, InputError, UnavailableError
 
 _OTHER_WAYS = "Give the checkpoint's folder with --weights DIR, or use --weights random."
@@ -72,8 +72,17 @@ class TokenizerSource:
                 self._tokenizer = self._local()
         return self._tokenizer
 
-    def require(self) -> Tokenizer:
-        self._tokenizer = self._tokenizer or self._local() or self._from_hub()
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        """Some chat checkpoints name the token that ends a turn only in the tokenizer's settings."""
+        token = tokenizer.end_token if (tokenizer := self.at_hand()) else None
+        return frozenset(() if token is None or token >= self._artifact.graph.vocabulary else (token,))
+
+    def require(self, purpose: str = "A text prompt", other_way: str = "Or give token ids (--token-ids).") -> Tokenizer:
+        try:
+            self._tokenizer = self._tokenizer or self._local() or self._from_hub()
+        except (InputError, UnavailableError) as error:
+            raise type(error)(f"{purpose} needs the tokenizer. {error} {other_way}".strip()) from None
         return self._tokenizer
 
     def _local(self) -> Tokenizer | None:
@@ -85,28 +94,36 @@ class TokenizerSource:
         return None
 
     def _from_hub(self) -> Tokenizer:
-        advice = "Give token ids (--token-ids), or --weights DIR with the model's tokenizer.json in it."
+        if (built := self._artifact.text_files) is not None and not VOCABULARIES & built.keys():
+            raise InputError(
+                "The artifact was built from a checkpoint that has none. Put the model's tokenizer.json beside the "
+                "weights, and deploy again."
+            )
+        advice = "Give --weights DIR with the model's tokenizer.json in it."
         if hub_id := self._artifact.hub_id:
             try:
                 repository = open_repository(hub_id, self._artifact.revision)
                 if VOCABULARIES & repository.names:
-                    return self._open(repository.download(sorted(TOKENIZER_FILES & repository.names)), hub_id)
+                    return self._open(repository.download(sorted(TEXT_FILES & repository.names)), hub_id)
             except UnavailableError as error:
-                raise UnavailableError(f"A text prompt needs the tokenizer. {error} {advice}") from None
-        where = f"{self._weights.folder.label} has none" if self._weights else "there is none for this artifact"
-        raise InputError(f"A text prompt needs a tokenizer, and {where}. {advice}")
+                raise UnavailableError(f"{error} {advice}") from None
+        where = f"{self._weights.folder.label} has none" if self._weights else "There is none for this artifact"
+        raise InputError(f"{where}. {advice}")
 
     def _open(self, folder: Folder, hub_id: str | None) -> Tokenizer:
         if folder.path == self._artifact.own_weights():
             hub_id = self._artifact.hub_id
-        return Tokenizer(folder, _config(folder) or self._artifact.model_config, hub_id)
+        else:
+            _check_text_files(self._artifact, folder)
+        own = _config(folder) if self._artifact.text_files is None else None
+        return load_tokenizer(folder, own or self._artifact.model_config, hub_id)
 
 
 def _download(artifact: Artifact, hub_id: str) -> Folder:
     try:
         repository = open_repository(hub_id, artifact.revision)
         _check(artifact, repository)  # From metadata, before gigabytes move.
-        small = {"generation_config.json", "model.safetensors.index.json", *SETTINGS_FILES, *TOKENIZER_FILES}
+        small = {"model.safetensors.index.json", *SETTINGS_FILES, *TEXT_FILES}
         return repository.download([*sorted(small & repository.names), *choose_weight_files(repository)[0]])
     except UnavailableError as error:
         raise UnavailableError(f"The weights are out of reach. {error} {_OTHER_WAYS}") from None
@@ -125,6 +142,7 @@ def _check(artifact: Artifact, files: Files) -> dict[str, Stored]:
         return tensors  # Opening the artifact checked them.
     if artifact.weight_files:
         _check_hashes(artifact, files)
+        _check_text_files(artifact, files)
     elif config:
         require_same_model(artifact.model_config, config, f"{files.label}/config.json")
     return tensors
@@ -148,5 +166,24 @@ def _check_hashes(artifact: Artifact, files: Files) -> None:
         raise CheckError(
             f"{files.label} holds other weights than the artifact was built for: the SHA-256 of {some(changed)} "
             "differs. Give the original folder with --weights, or build for these weights, which keeps the kernel: "
+            f"repeat the deploy with {shlex.quote(f'model.source={files.label}')}."
+        )
+
+
+def _check_text_files(artifact: Artifact, files: Files) -> None:
+    """A folder of weights alone may lack them, as the tokenizer can come from elsewhere."""
+    if (built := artifact.text_files) is None:
+        return
+    found = files.hashes(sorted(TEXT_FILES.intersection(files.names)))
+    names = {*found, *built} if VOCABULARIES & found.keys() else found.keys()
+    differences = [
+        f"{name} {'is missing' if name not in found else 'differs' if name in built else 'is new'}"
+        for name in sorted(names)
+        if found.get(name) != built.get(name)
+    ]
+    if differences:
+        raise CheckError(
+            f"{files.label} has another tokenizer, chat template or sampling defaults than the artifact was built "
+            f"for: {some(differences)}. Restore the original files, or build for these, which keeps the kernel: "
             f"repeat the deploy with {shlex.quote(f'model.source={files.label}')}."
         )

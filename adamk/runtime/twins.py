@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from adamk.artifact.graph import frequencies_in
 from adamk.runtime.attention import attend
 from adamk.runtime.batch import Batch
 from adamk.runtime.experts import Stack, expert_linear, expert_sum
@@ -59,7 +58,7 @@ def _linear(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None = None) -
 
 
 def _rope(site: Site, x: Tensor) -> Tensor:
-    cos, sin = site.batch.rotation(frequencies_in(site.attrs, site.layer), site.attrs["scale"], x.dtype)
+    cos, sin = site.batch.rotation(site.attrs, site.layer, x.dtype)
     heads = _runs(x, site.attrs["head_dim"])
     low, high = heads.chunk(2, dim=-1)
     return (heads * cos + torch.cat((-high, low), dim=-1) * sin).flatten(1)

@@ -15,6 +15,7 @@ from adamk.artifact.weights import WeightIndex
 from adamk.artifact.writing import write_folder
 from adamk.checkpoint import WeightFile
 from adamk.spec import BatchSpec, Deployment, GpuSpec, ModelSpec
+from adamk.version import __version__
 from tests.graphs import decoder
 
 GPU = GpuSpec("l20", "NVIDIA L20", "8.9", 92, 101376, 65536, 45 << 30, 864.0, 119.5, "cp.async")
@@ -45,7 +46,7 @@ def sample_bundle(name="tiny", version="0", plan=None, cubin=b"machine code"):
         Deployment(name, version, model, GPU, BatchSpec(max_context=64)),
         "hub",
         (0, 2),
-        Tools("0.1.0", metadata.version("nvidia-cuda-nvrtc"), {}),
+        Tools(__version__, metadata.version("nvidia-cuda-nvrtc"), {}),
         HostNeeds("sm_89", 92, 90112, 1 << 30, 13, 580),
         (kernel,),
         digest_of(cubin),

@@ -86,8 +86,8 @@ def test_links_may_stay_inside_the_folder_but_not_leave_it(folder):
 
 
 def test_a_newer_format_is_refused_before_anything_else_is_read(folder):
-    edit_manifest(folder, lambda manifest: manifest.update(annotations={"adamk.format-version": "2"}, layers="new"))
-    with pytest.raises(InputError, match=r"format 2.*up to format 1. Upgrade adamk"):
+    edit_manifest(folder, lambda manifest: manifest.update(annotations={"adamk.format-version": "3"}, layers="new"))
+    with pytest.raises(InputError, match=r"format 3.*up to format 2. Upgrade adamk"):
         open_artifact(folder)
 
 

@@ -6,11 +6,14 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from adamk.checkpoint import open_checkpoint
+from adamk.checkpoint.folder import Folder
+from adamk.checkpoint.tokenizer import load_tokenizer
 from adamk.runtime.weights import random_weights
 from adamk.spec import ModelSpec
 from tests.graphs import decoder
 
 VOCABULARY = 320
+KINDS = ("sentencepiece", "metaspace", "bytes")
 CONFIG = {
     "model_type": "llama", "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4,
     "num_key_value_heads": 2, "num_hidden_layers": 2, "vocab_size": VOCABULARY, "max_position_embeddings": 256,
@@ -52,8 +55,8 @@ def read(source, **settings):
     return open_checkpoint(ModelSpec("tiny", str(source), **settings))
 
 
-def write_tokenizer(folder, kind="sentencepiece", **settings):
-    """`sentencepiece` is built as Llama 2's, `bytes` as Llama 3's, and `cleaned` strips spaces before punctuation."""
+def write_tokenizer(folder, kind="sentencepiece", added=(), **settings):
+    """`sentencepiece` is built as Llama 2's, `metaspace` as Mistral's, and `bytes` as Llama 3's."""
     special = ["<unk>", "<s>", "</s>"]
     if kind == "bytes":
         pieces = special + sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -65,14 +68,19 @@ def write_tokenizer(folder, kind="sentencepiece", **settings):
         pieces = special + words + [f"<0x{byte:02X}>" for byte in range(256)]
         tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0, byte_fallback=True))
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        if kind == "metaspace":
+            tokenizer.normalizer = None
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
         steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
         tokenizer.decoder = decoders.Sequence(steps)
     tokenizer.add_special_tokens(special)
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    defaults = {
-        "tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>",
-        "clean_up_tokenization_spaces": kind == "cleaned",
-    }  # fmt: skip
+    tokenizer.add_tokens(list(added))
+    defaults = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
     write_json(folder / "tokenizer_config.json", defaults | settings)
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
+
+
+def sample_tokenizer(folder, kind="sentencepiece", **settings):
+    return load_tokenizer(Folder(write_tokenizer(folder, kind, **settings)), CONFIG)

@@ -224,8 +224,13 @@ def test_transformers_reads_public_configs_as_it_reads_their_canonical_form():
     assert compared
 
 
-def test_two_configs_are_the_same_model_when_only_defaults_and_token_ids_differ():
-    found = preset(rope_theta=10000, attention_bias=False, head_dim=32, eos_token_id=5, my_run="7").config
+YARN = {"type": "yarn", "factor": None, "original_max_position_embeddings": 128}
+"""Its factor follows from the model's context."""
+
+
+def test_two_configs_are_the_same_model_when_they_give_the_same_graph():
+    harmless = {"eos_token_id": 5, "my_run": "7", "hidden_act": "swish", "max_position_embeddings": 1024}
+    found = preset(rope_theta=10000, attention_bias=False, head_dim=32, **harmless).config
     require_same_model(preset().config, found, "config.json")
 
 
@@ -234,11 +239,14 @@ def test_two_configs_are_the_same_model_when_only_defaults_and_token_ids_differ(
     [
         ({}, {"rope_theta": 1e6}, "'rope_parameters' is .*1000000"),
         ({}, {"rms_norm_eps": 1e-6}, "'rms_norm_eps' is 1e-06, not 1e-05"),
+        ({}, {"tie_word_embeddings": True}, "'tie_word_embeddings' is true, not false"),
+        ({}, {"hidden_act": "mish"}, "'hidden_act' is \"mish\""),
+        ({"rope_scaling": YARN}, {"rope_scaling": YARN, "max_position_embeddings": 1024}, "'max_position_embeddings'"),
         ({}, {"model_type": "mistral"}, "'model_type' is \"mistral\""),
         (
             {"model_type": "qwen2"},
             {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1},
-            "layer_t",
+            "'use_sliding_window' is true",
         ),
     ],
 )

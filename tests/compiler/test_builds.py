@@ -97,7 +97,7 @@ def test_deploy_prints_the_commands_of_both_engines(plain, work, tmp_path, capsy
     lines = [shlex.split(line) for line in capsys.readouterr().out.splitlines() if "my builds" in line]
     (trtllm,), (vllm,) = ([line for line in lines if program in line] for program in ("trtllm-serve", "vllm"))
     assert Path(trtllm[trtllm.index("--custom_module_dirs") + 1], "__init__.py").is_file()
-    assert "max_seq_len: 255\n" in Path(trtllm[trtllm.index("--config") + 1]).read_text()
+    assert "max_seq_len: 256\n" in Path(trtllm[trtllm.index("--config") + 1]).read_text()
     assert vllm[:2] == [f"ADAMK_ARTIFACT=my builds/{plain.path.name}", "VLLM_KV_CACHE_LAYOUT=LBHNC"]
     assert vllm[2:5] == ["vllm", "serve", str(work / "tiny")]
 

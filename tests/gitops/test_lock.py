@@ -69,8 +69,8 @@ def test_deploy_records_what_it_built_and_no_path(toy, adamk):
     text = (toy.folder / "toy.lock").read_text()
     lock = yaml.safe_load(text)
     assert built["lock"] == str(toy.folder / "toy.lock") and str(toy.folder) not in text and "://" not in text
-    assert (lock["adamk_lock"], lock["digest"], lock["kernel_digest"]) == (1, built["digest"], built["kernel_digest"])
-    assert lock["tools"] == {"adamk": "0.1.0", "nvrtc": version("nvidia-cuda-nvrtc"), "passes": {}}
+    assert (lock["adamk_lock"], lock["digest"], lock["kernel_digest"]) == (2, built["digest"], built["kernel_digest"])
+    assert lock["tools"] == {"adamk": __version__, "nvrtc": version("nvidia-cuda-nvrtc"), "passes": {}}
     assert (lock["config"]["batch"]["max_context"], lock["config"]["model"]["dtype"]) == (256, "fp16")
     weights = hashlib.sha256((toy.checkpoint / "model.safetensors").read_bytes()).hexdigest()
     assert lock["checkpoint"]["files"] == {"model.safetensors": f"sha256:{weights}"}
@@ -92,9 +92,10 @@ def test_the_lock_holds_in_another_checkout(toy, adamk, lock, tmp_path_factory, 
         (lambda toy: toy.write_weights(1), "checkpoint.files.model.safetensors"),
         (lambda toy: toy.write_config(rms_norm_eps=1e-3), "checkpoint.config"),
         (
-            lambda toy: (toy.checkpoint / "generation_config.json").write_text('{"eos_token_id": 7}'),
-            "checkpoint.end_tokens",
+            lambda toy: (toy.checkpoint / "generation_config.json").write_text("{}"),
+            "checkpoint.files.generation_config.json",
         ),
+        (lambda toy: (toy.checkpoint / "chat_template.jinja").write_text("a"), "checkpoint.files.chat_template.jinja"),
         (lambda toy: toy.write_pipeline(judge={"needed_gib": 2}), "pipeline.passes"),
     ],
 )
@@ -156,7 +157,7 @@ def test_how_the_lock_was_saved_does_not_matter(adamk, lock, saved):
     [
         (lambda text: text.replace("\ndigest", "\n<<<<<<< HEAD\ndigest"), r"toy.lock:3: .*merge"),
         (lambda text: text.replace('"sha256:', '"', 1), "toy.lock:3: digest"),
-        (lambda text: text.replace("adamk_lock: 1", "adamk_lock: one"), "toy.lock:2: .*expected 1"),
+        (lambda text: text.replace("adamk_lock: 2", "adamk_lock: one"), "toy.lock:2: adamk_lock"),
         (lambda text: text[: text.index("tools:")], "tools is missing"),
         (lambda text: "", "no adamk_lock"),
     ],
@@ -275,12 +276,12 @@ def test_an_experiment_leaves_the_files_own_lock(adamk, lock):
     assert lock.read_text() == before
 
 
-def test_a_lock_that_cannot_be_written_costs_no_build(toy, adamk, monkeypatch):
+def test_a_lock_that_cannot_be_written_fails_the_command_and_costs_no_build(toy, adamk, monkeypatch):
     def full(*_):
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
     monkeypatch.setattr("adamk.gitops.lock.write_file", full)
-    assert "Cannot write toy.lock: Read-only" in adamk(*DEPLOY).err and any(toy.out.iterdir())
+    assert "Cannot write toy.lock: Read-only" in adamk(*DEPLOY, code=5).err and any(toy.out.iterdir())
 
 
 def test_a_file_from_a_pipe_has_no_lock(toy, adamk):

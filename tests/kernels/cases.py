@@ -1,6 +1,6 @@
 """Kernels that both the emulator and a real GPU must get right. Each is (graph, rig options, lengths of each step)."""
 
-from tests.graphs import decoder, fused, mixture, packed, parallel, sandwiched
+from tests.graphs import decoder, fused, longrope, mixture, packed, parallel, sandwiched
 
 INT4 = "int4/g128/sym/fp16"
 ALL_EXPERTS = 5
@@ -100,6 +100,9 @@ CASES = {
         packed(decoder(hidden=576, inner=320, dtype="fp16"), None, gate_proj=INT4, up_proj=INT4),
         {"batch": 5, "direct": 1, "counted": 1, "chunk_columns": 256, "page_bytes": 4096, "consumer_warps": 4},
         [[9, 1, 0, 33, 20], [2]],
+    ),
+    "longrope, with rows on both sides of its threshold": (
+        longrope(decoder(layers=1), 40), {"batch": 3}, [[40, 41, 7], [90, 39]]
     ),
     "fused matrices with biases, one of them packed": (
         packed(fused(decoder(bias=True, head_dim=96, heads=2, inner=136)), None, gate_up_proj=INT4), {}, [[1], [40]]

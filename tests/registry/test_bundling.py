@@ -79,3 +79,23 @@ def test_there_must_be_weights_to_bundle(adamk, checkpoint):
     for file in checkpoint.glob("model*"):
         file.unlink()
     assert "holds no weights" in adamk("deploy", f"model.source={checkpoint}", *SETTINGS, exits=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("tokenizer.json", None, "has no tokenizer"),
+        ("tokenizer.json", "{", "Cannot load the tokenizer"),
+        ("generation_config.json", '{"do_sample": "no"}', "do_sample must be true or false"),
+    ],
+)
+def test_a_bundle_that_cannot_serve_says_so_at_every_build(tmp_path, capsys, name, content, cause):
+    with toy_in(tmp_path) as toy:
+        (toy.folder / "plugins" / "bundling_pass.py").write_text(BUNDLING_PASS)
+        write_tokenizer(toy.checkpoint)
+        (toy.checkpoint / name).unlink() if content is None else (toy.checkpoint / name).write_text(content)
+        for _ in range(2):
+            words = "bundle_weights=true", "pipeline.passes.1._target_=bundling_pass.Bundling"
+            assert main(["deploy", "-f", str(toy.file), *words]) == 0
+            printed = " ".join(capsys.readouterr().err.split())
+            assert "This artifact cannot serve" in printed and cause in printed and "and tokenizer" not in printed

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from adamk.artifact.places import place, store_folder, visible_names
 from adamk.artifact.pruning import Entry, choose
+from adamk.artifact.usage import mark
 from adamk.artifact.weights import remember_folder
 from adamk.cli.options import opened_artifact
 from adamk.registry import obtain
@@ -41,6 +42,7 @@ def prune(adamk):
 @contextmanager
 def serving(bundle):
     with opened_artifact(Namespace(artifact=bundle.digest, key=None)):
+        mark("served", bundle.digest)
         yield
 
 

@@ -31,7 +31,7 @@ def write_artifact(parent, checkpoint=None, graph=GRAPH, batch_sizes=(1,), max_c
         replace(kernel, batch=size, max_context=max_context, page_tokens=page_tokens) for size in batch_sizes
     )
     record = replace(sample.record, deployment=deployment, kernels=kernels, end_tokens=checkpoint.end_tokens)
-    index = WeightIndex(checkpoint.weight_files(), graph.tensors())
+    index = WeightIndex(checkpoint.weight_files(), graph.tensors(), checkpoint.text_files())
     layers = {GRAPH_FILE: encode(graph), MODEL_CONFIG: encode(checkpoint.config), WEIGHT_INDEX: encode(index)}
     artifact = open_artifact(write_sample(parent, Bundle(record, {**sample.layers, **layers})))
     if checkpoint.folder:

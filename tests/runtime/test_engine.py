@@ -17,7 +17,7 @@ PROMPT = [3, 1, 4, 1, 5]
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
     folder = tmp_path_factory.mktemp("engine")
-    checkpoint = read(write_tokenizer(write_checkpoint(folder / "checkpoint")))
+    checkpoint = read(write_tokenizer(write_checkpoint(folder / "checkpoint"), eos_token=None))
     return load(write_artifact(folder, checkpoint), device="cpu")
 
 

@@ -33,6 +33,26 @@ def test_other_weights_than_the_artifact_lists_are_refused(tmp_path):
         load(artifact, device="cpu")
 
 
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("tokenizer.json", "differs"),
+        ("tokenizer_config.json", "is missing"),
+        ("chat_template.jinja", "is new"),
+        ("generation_config.json", "is new"),
+    ],
+)
+def test_the_digest_covers_the_tokenizer_wherever_it_is_found(tmp_path, name, change):
+    folder = write_tokenizer(write_checkpoint(tmp_path / "built"))
+    artifact, bare = write_artifact(tmp_path, read(folder)), write_checkpoint(tmp_path / "bare")
+    assert load(artifact, bare, "cpu").generate("hello", 2) == load(artifact, device="cpu").generate("hello", 2)
+    (folder / name).unlink() if change == "is missing" else (folder / name).write_text("{}")
+    assert write_artifact(tmp_path, read(folder)).digest != artifact.digest
+    for weights in (None, bare, tensors()):
+        with pytest.raises(CheckError, match=f"another tokenizer.*{name} {change}"):
+            load(artifact, weights, "cpu").generate("hello", 2)
+
+
 def test_a_preset_takes_any_weights_of_its_model_with_their_end_tokens(tmp_path):
     artifact = write_artifact(tmp_path)
     folder = write_checkpoint(tmp_path / "tuned", {name: tensor.float() for name, tensor in tensors(seed=1).items()})
@@ -94,9 +114,8 @@ def test_random_weights_fetch_the_tokenizer_only_for_text(tmp_path, hub):
 
 def test_token_ids_need_no_tokenizer_and_text_says_that_it_does(tmp_path):
     folder = write_checkpoint(tmp_path / "built")
-    artifact = write_artifact(tmp_path, read(folder))
-    for message in ("needs a tokenizer.*--token-ids", "Cannot load the tokenizer"):
-        engine = load(artifact, device="cpu")
+    for message in ("has none.*--token-ids", "Cannot load the tokenizer.*--token-ids"):
+        engine = load(write_artifact(tmp_path, read(folder)), device="cpu")
         assert engine.generate([1], 2).text is None
         with pytest.raises(InputError, match=message):
             engine.generate("hello")

@@ -20,7 +20,7 @@ from adamk.artifact.store import open_artifact
 from adamk.bench.served.figure import spread
 from adamk.bench.served.load import Load, Pace, Shape
 from adamk.runtime.server.log import logger
-from adamk.runtime.server.stand_in import StandInTokenizer
+from adamk.runtime.server.stand_in import stand_in_tokenizer
 from adamk.runtime.serving.service import _SWITCH_INTERVAL_S
 from tests.bench.samples import write_artifact
 from tests.graphs import decoder
@@ -94,7 +94,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as client:
         artifact = open_artifact(write_artifact(Path(folder), decoder(vocabulary=VOCABULARY), max_context=2048))
         service = Stamped(artifact, random.Random(0).choices(range(VOCABULARY), k=128))
-        with running(artifact, service=service, tokenizer=StandInTokenizer(VOCABULARY)) as served:
+        with running(artifact, service=service, tokenizer=stand_in_tokenizer(VOCABULARY)) as served:
             gc.collect()
             gc.freeze()
             for case in CASES:

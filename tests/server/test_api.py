@@ -2,6 +2,7 @@
 
 import json
 import socket
+from dataclasses import astuple
 
 import openai
 import pytest
@@ -11,7 +12,8 @@ from transformers import AutoTokenizer
 import adamk
 from tests.checkpoint.samples import read, write_checkpoint, write_json, write_tokenizer
 from tests.runtime.samples import write_artifact
-from tests.server.harness import running
+from tests.server.harness import TEMPLATE, running
+from tests.serving.clients import serving
 
 GREEDY = {"model": "tiny", "temperature": 0}
 USER = [{"role": "user", "content": "hi"}]
@@ -86,6 +88,34 @@ def test_a_seed_repeats_and_no_two_samples_share_one(served):
     assert len({tuple(tokens) for tokens in (first, second, *others)}) == 6
 
 
+def test_a_seed_of_minus_one_is_no_seed(served):
+    assert len({tuple(tokens) for _ in range(2) for tokens in ids_of(served, seed=-1, n=2)}) == 4
+
+
+def test_do_sample_false_is_greedy_unless_the_request_asks_to_sample(tmp_path, engine):
+    folder = write_tokenizer(write_checkpoint(tmp_path / "model"), "bytes")
+    write_json(folder / "generation_config.json", {"do_sample": False, "temperature": 3.0})
+    greedy = [engine.generate("hello", 16, ignore_eos=True).token_ids]
+    with running(write_artifact(tmp_path, read(folder))) as served:
+        assert ids_of(served) == ids_of(served, seed=1, top_p=1, top_k=-1) == greedy
+        assert greedy not in [ids_of(served, **asked) for asked in ({"temperature": 1}, {"top_p": 0.9}, {"top_k": 50})]
+    assert any("do_sample false" in note for note in served.notes)
+
+
+def test_answers_have_every_field_that_the_specification_requires(served):
+    labels = {"metadata": {"run": "7"}, "safety_identifier": "a", "prompt_cache_key": "b", "stop": "", "top_p": 0}
+    chat = served.answer(messages=USER, max_tokens=2, logprobs=True, top_logprobs=1, **labels)
+    (choice,) = chat["choices"]
+    assert choice["message"]["refusal"] is choice["logprobs"]["refusal"] is None
+    chunks = served.events(messages=USER, max_tokens=2, logprobs=True, stream_options={"include_usage": True})
+    assert chunks[0]["choices"][0]["logprobs"]["refusal"] is None
+    openai.types.chat.ChatCompletion.model_validate(chat, strict=True)
+    openai.types.Completion.model_validate(served.answer(prompt="a", logprobs=1, **labels), strict=True)
+    for chunk in chunks:
+        openai.types.chat.ChatCompletionChunk.model_validate(chunk, strict=True)
+    assert ids_of(served, top_p=0) == ids_of(served, temperature=0)
+
+
 def test_sampling_settings_reach_the_engine(served):
     greedy = ids_of(served, temperature=0, max_tokens=60)
     assert ids_of(served, top_k=1) == [greedy[0][:16]]
@@ -139,7 +169,7 @@ def test_messages_get_the_ids_that_transformers_gives(served, theirs, body, opti
     plain = [
         {"role": "system", "content": "é"},
         {"role": "user", "content": "a\nb", "name": "Al"},
-        {"role": "assistant", "content": "聪</s> so"},
+        {"role": "assistant", "content": "聪 so"},
     ]
     given = [
         {"role": "developer", "content": "é"},
@@ -156,11 +186,6 @@ def test_a_prompt_gets_the_ids_that_transformers_gives(served, theirs, text, spe
     assert answer["choices"][0]["prompt_token_ids"] == theirs(text, add_special_tokens=special).input_ids
 
 
-def test_a_shared_prefix_shows_in_usage(client):
-    usages = [client.completions.create(prompt="p" * 40 + end, max_tokens=1, **GREEDY).usage for end in "ab"]
-    assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 32]
-
-
 def test_the_output_can_be_held_to_a_list(served):
     strings = ["red", "red shoes", " red", "聪明", "blue"]
     for way in ({"guided_choice": strings}, {"structured_outputs": {"choice": strings}}):
@@ -168,6 +193,63 @@ def test_the_output_can_be_held_to_a_list(served):
         assert {(choice["text"], choice["finish_reason"]) for choice in choices} == {(s, "stop") for s in strings}
     events = served.events(messages=USER, guided_choice=["聪明"])
     assert "".join(event["choices"][0]["delta"]["content"] for event in events) == "聪明"
+
+
+def test_nothing_cuts_a_restricted_answer_short(served):
+    strings = ["approve the refund in full", "approve the refund in part"]
+    for more in ({}, {"stop": " "}, {"stop_token_ids": list(range(259))}, {"max_tokens": 26}, {"prompt": [1, 167]}):
+        (choice,) = served.answer(**{"prompt": "a", "guided_choice": strings} | more)["choices"]
+        assert choice["text"] in strings and choice["finish_reason"] == "stop"
+    for parameter, value in (("max_tokens", 25), ("prompt", [5] * 110)):
+        error = served.post(**{"prompt": "a", "guided_choice": strings, parameter: value}).json()["error"]
+        assert (error["param"], "The longest choice has 26 tokens" in error["message"]) == (parameter, True)
+
+
+@pytest.mark.parametrize("kind", ["sentencepiece", "metaspace"])
+def test_text_is_read_and_written_in_its_context_on_every_route(tmp_path, kind):
+    folder = write_tokenizer(write_checkpoint(tmp_path / "model"), kind, chat_template=TEMPLATE)
+    artifact, strings = write_artifact(tmp_path, read(folder)), [" hello", "hello", "  world", "ing"]
+    engine = adamk.load(artifact, device="cpu")
+    with running(artifact) as served:
+        for route in ({"prompt": "do"}, {"prompt": ""}, {"messages": USER}):
+            choices = served.answer(**route, guided_choice=strings, n=50, seed=0, temperature=100)["choices"]
+            assert {it["message"]["content"] if "message" in it else it["text"] for it in choices} == set(strings)
+        (choice,) = served.answer(prompt="do", guided_choice=[" hello"], return_token_ids=True)["choices"]
+        assert choice["token_ids"] == [5]
+        texts = [
+            served.answer(prompt=chr(code), max_tokens=1, temperature=0)["choices"][0]["text"] for code in range(300)
+        ]
+    assert [it.text for it in engine.generate_batch(list(map(chr, range(300))), 1)] == texts
+    assert any(text.startswith(" ") for text in texts)
+
+
+def test_every_route_ends_on_the_token_that_only_the_tokenizer_names(tmp_path, engine):
+    greedy = engine.generate([5, 6], 8, ignore_eos=True).token_ids
+    folder = write_tokenizer(write_checkpoint(tmp_path / "model"), "bytes")
+    names = AutoTokenizer.from_pretrained(folder).convert_ids_to_tokens(greedy)
+    count = next(count for count, name in enumerate(names, 1) if count > 1 and name and name not in names[: count - 1])
+    artifact = write_artifact(tmp_path, read(write_tokenizer(folder, "bytes", eos_token=names[count - 1])))
+    wanted = greedy[:count], engine.generate([5, 6], count - 1).text, "stop"
+    ours = adamk.load(artifact, device="cpu")
+    assert astuple(ours.generate([5, 6], 8)) == wanted
+    assert "".join(piece.text for piece in ours.stream([5, 6], 8)) == wanted[1]
+    with running(artifact) as served:
+        (choice,) = served.answer(prompt=[5, 6], temperature=0, return_token_ids=True)["choices"]
+        assert (choice["token_ids"], choice["text"], choice["finish_reason"]) == wanted
+    with serving(artifact, None) as client:
+        assert client.generate([[5, 6]], 8, ignore_eos=False) == [wanted[0]]
+
+
+def test_documents_reach_the_template_in_both_spellings(tmp_path):
+    template = "{% for it in documents or [] %}{{ it.text }}{% endfor %}" + TEMPLATE
+    folder = write_tokenizer(write_checkpoint(tmp_path / "model"), "bytes", chat_template=template)
+    documents = {"documents": [{"text": "abc"}]}
+    with running(write_artifact(tmp_path, read(folder))) as served:
+        sizes = [
+            served.answer(messages=USER, max_tokens=1, **more)["usage"]["prompt_tokens"]
+            for more in ({}, documents, {"chat_template_kwargs": documents})
+        ]
+    assert sizes[1:] == [sizes[0] + 3] * 2
 
 
 def test_a_list_can_be_given_once_at_the_start(artifact, tmp_path):

@@ -21,7 +21,7 @@ from adamk.bench.served.run import figures_of
 from adamk.cli.main import main
 from adamk.compiler import Progress
 from adamk.errors import CheckError, InputError, UnavailableError
-from adamk.runtime.server.stand_in import StandInTokenizer
+from adamk.runtime.server.stand_in import stand_in_tokenizer
 from tests.bench.samples import write_artifact
 from tests.graphs import decoder
 from tests.server.harness import Scripted, running
@@ -94,7 +94,7 @@ def test_a_token_has_the_time_of_its_events_last_byte():
 def test_prompts_are_new_text_of_the_exact_length_and_a_short_answer_does_not_count(tmp_path):
     artifact = open_artifact(write_artifact(tmp_path, decoder(vocabulary=20_000)))
     service = Scripted(artifact, range(300, 312))
-    with running(artifact, service=service, tokenizer=StandInTokenizer(20_000)) as served:
+    with running(artifact, service=service, tokenizer=stand_in_tokenizer(20_000)) as served:
         load, prompts = Load(served.url, 20_000, TWICE), set()
         for _ in range(2):
             assert [len(timing.tokens_s) for (timing,) in load.rounds(PAPER)] == [12, 12]
@@ -141,7 +141,7 @@ def test_a_failed_or_wrong_baseline_costs_only_its_own_figure(sample, monkeypatc
     @contextmanager
     def in_this_process(_):
         service = Scripted(sample, range(100, 112))
-        with running(sample, service=service, tokenizer=StandInTokenizer(sample.graph.vocabulary)) as served:
+        with running(sample, service=service, tokenizer=stand_in_tokenizer(sample.graph.vocabulary)) as served:
             yield SimpleNamespace(url=served.url, start_s=1)
 
     monkeypatch.setattr("adamk.bench.served.run.serving", in_this_process)

@@ -15,9 +15,10 @@ import openai
 import pytest
 import torch
 
+from adamk.artifact.usage import last_time
 from adamk.cli import serve
 from adamk.errors import CheckError
-from adamk.runtime.server.output import Output
+from adamk.runtime.server import exchange
 from tests.checkpoint.samples import TABLE, read, tensors, write_checkpoint, write_tokenizer
 from tests.runtime.samples import write_artifact
 from tests.server.harness import arguments, eventually, listening, running
@@ -136,8 +137,8 @@ def test_logits_that_are_not_finite_fail_only_their_request(tmp_path):
 
 
 def test_a_bug_in_one_requests_text_spares_the_others(served, gate, pool, monkeypatch):
-    add = Output.add
-    monkeypatch.setattr(Output, "add", lambda self, event: add(self, None if event.logprobs else event))
+    real = exchange.piece_of
+    monkeypatch.setattr(exchange, "piece_of", lambda at, event, text: real(at, None if event.logprobs else event, text))
     gate.shut()
     sound, broken = pool.submit(served.post, **LONG), pool.submit(served.post, **LONG, logprobs=0)
     eventually(lambda: served.server.front.open_requests == 2 or broken.done())
@@ -207,6 +208,7 @@ def test_a_step_that_never_returns_ends_the_process(artifact, tmp_path):
         try:
             url = next(line for line in process.stderr if "Ready at" in line).split()[4].removesuffix(",")
             with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
+                assert last_time("served", artifact.digest)
                 (tmp_path / "stuck").touch()
                 assert http.post("/v1/completions", json=LONG).status_code == 500
                 assert http.get("/health").status_code == 503

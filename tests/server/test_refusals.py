@@ -9,6 +9,7 @@ import socket
 import openai
 import pytest
 
+from adamk.artifact.usage import last_time
 from adamk.cli.main import main
 from adamk.runtime.server.schema import ChatBody, CompletionBody
 from adamk.runtime.server.wire import Wire
@@ -58,12 +59,12 @@ REFUSED = [
     (TEXT | {"max_tokens": "5"}, "max_tokens", 'integer. It is "5"'),
     (TEXT | {"logprobs": True}, "logprobs", "integer"),
     (TEXT | {"temperature": -1}, "temperature", "0 or more"),
-    (TEXT | {"top_p": 0}, "top_p", "above 0"),
+    (TEXT | {"top_p": -0.1}, "top_p", "from 0 to 1"),
     (TEXT | {"top_k": -2}, "top_k", "-1"),
     (TEXT | {"presence_penalty": 3}, "presence_penalty", "from -2 to 2"),
     (TEXT | {"n": 10**12}, "n", "at most 258"),
     (TEXT | {"prompt": ["a"] * 259}, "prompt", "at most 258"),
-    (TEXT | {"stop": ""}, "stop[0]", "at least 1 character"),
+    (TEXT | {"stop": "a" * 257}, "stop[0]", "at most 256 characters"),
     (TEXT | {"stop": ["a"] * 33}, "stop", "at most 32"),
     (TEXT | {"stop_token_ids": [320]}, "stop_token_ids", "outside the vocabulary"),
     (TEXT | {"stream_options": {"include_usage": True}}, "stream_options", "needs stream"),
@@ -214,11 +215,13 @@ def test_a_port_in_use_is_exit_5(artifact, served, capsys):
 
 @pytest.mark.parametrize(
     ("settings", "words"),
-    [(None, "has none. Serving needs it"), ({"top_p": 7}, "top_p must be"), ({"top_k": "5"}, "a whole number")],
+    [(None, "Serving needs the tokenizer"), ({"top_p": 7}, "top_p must be"), ({"top_k": "5"}, "a whole number")],
 )
 def test_a_checkpoint_that_cannot_be_served_is_exit_2(tmp_path, capsys, settings, words):
     folder = write_checkpoint(tmp_path / "model")
     if settings:
         write_json(write_tokenizer(folder) / "generation_config.json", settings)
-    assert main(["serve", str(write_artifact(tmp_path, read(folder)).path), "--device", "cpu", "--port", "0"]) == 2
+    artifact = write_artifact(tmp_path, read(folder))
+    assert main(["serve", str(artifact.path), "--device", "cpu", "--port", "0"]) == 2
+    assert not last_time("served", artifact.digest)
     assert words in capsys.readouterr().err

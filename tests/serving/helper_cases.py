@@ -11,7 +11,7 @@ from adamk.artifact.graph import CARRIED, Op
 from adamk.artifact.quantised import linears, with_formats
 from adamk.runtime.serving.api import Sampling
 from adamk.runtime.serving.tree import PrefixTree
-from tests.graphs import decoder, fused, parallel, sandwiched
+from tests.graphs import decoder, fused, longrope, parallel, sandwiched
 from tests.serving.helper_rig import SamplerRig
 
 
@@ -56,6 +56,7 @@ PREFILLS = {
         [[40, 5], [17, 1, 2]],
     ),
     "widest heads": (decoder(heads=1, kv_heads=1, head_dim=256, layers=1, vocabulary=9001), 64, [[66], [3, 4]]),
+    "longrope": (longrope(decoder(hidden=72, inner=40, layers=1), 20), 16, [[18, 19, 30]]),
     "rearranged": (rearranged(), 16, [[17, 3]]),
     "fused matrices": (fused(decoder(hidden=72, inner=40, bias=True, layers=1)), 16, [[17, 3]]),
     "LayerNorms, parallel branches": (parallel(decoder(hidden=72, head_dim=16), norms=2), 16, [[17, 3]]),

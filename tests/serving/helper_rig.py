@@ -89,13 +89,13 @@ class PrefillRig:
         self.twins = Interpreter(graph, weights, plain), Interpreter(graph, floats, exact)
         self.filled = [0] * self.ROWS
 
-    def assert_matches(self, counts):
+    def assert_matches(self, counts, following=2):
         """One pass, which takes each sequence on by its count: the logits, and exactly which slots were written."""
         rows = []
         for index, count in enumerate(counts):
             start, self.filled[index] = self.filled[index], self.filled[index] + count
             if count:
-                rows.append(Row(self.prompts[index][start : start + count], start, self.tables[index]))
+                rows.append(Row(self.prompts[index][start : start + count], start, self.tables[index], following))
         logits = self.fused.forward(rows).clone()
         for row, results in enumerate(zip(logits, *(twin.forward(rows) for twin in self.twins), strict=True)):
             assert_as_close_as_pytorch(*results, f"row {row} of {counts}")
@@ -113,7 +113,7 @@ class SamplerRig:
         rows = len(samplings)
         self._sampler = Sampler(rows + 1, vocabulary, torch.device(device), helpers)
         self._jobs = [
-            Job(Order(str(row), prompt, 1, sampling, tree=tree), shares_pages=False, slot=rows - row)
+            Job(Order(str(row), prompt, 1, sampling, tree=tree), False, prompt, slot=rows - row)
             for row, sampling in enumerate(samplings)
         ]
         self._slots = torch.tensor([job.slot for job in self._jobs], dtype=torch.int32, device=device)

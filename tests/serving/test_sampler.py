@@ -74,7 +74,7 @@ def test_presence_counts_once_frequency_every_time_and_neither_the_prompt():
     ("name", "value"),
     [
         *(("temperature", value) for value in (-0.1, float("nan"), float("inf"))),
-        *(("top_p", value) for value in (0, 1.01)),
+        *(("top_p", value) for value in (-0.01, 1.01)),
         ("top_k", -1),
         ("presence_penalty", 2.1),
         ("frequency_penalty", float("nan")),

@@ -21,19 +21,26 @@ def next_token(context):
     return NOT_FINITE if POISON in context else hash(tuple(context)) % 13
 
 
-def continuation(order):
+def as_cached(tokens, length, short_context):
+    """A long sequence's pages hold other values."""
+    return [token + 100 * (token != POISON and length > (short_context or length)) for token in tokens]
+
+
+def continuation(order, short_context=None):
     tokens = []
     while len(tokens) < order.max_tokens and not order.end_tokens.intersection(tokens):
-        if (token := next_token([*order.prompt, *tokens])) == NOT_FINITE:
+        text = [*order.prompt, *tokens]
+        if (token := next_token(as_cached(text, len(text), short_context))) == NOT_FINITE:
             break
         tokens.append(token)
     return tokens
 
 
 class Bench:
-    def __init__(self, pages=64, longest=None, chunk=64, depth=2, reuse=True):
+    def __init__(self, pages=64, longest=None, chunk=64, depth=2, reuse=True, short_context=None):
+        self.short_context = short_context
         self.limit, self.chunk = BatchLimit(longest or dict.fromkeys(range(1, 5), 64)), chunk
-        self.scheduler = Scheduler(PagePool(pages), PAGE, self.limit, chunk, reuse)
+        self.scheduler = Scheduler(PagePool(pages), PAGE, self.limit, chunk, reuse, short_context)
         self.pipeline = Pipeline(self.scheduler, self, depth, self.deliver)
         self.events, self.log = defaultdict(list), []
         self.memory, self.newest = {}, {}
@@ -43,8 +50,9 @@ class Bench:
             self.events[event.request].append(event)
             self.log.append(f"event {event.request}")
 
-    def feed(self, tokens, start, pages):
+    def feed(self, tokens, start, pages, following=0):
         """As in a tile of attention, a poisoned token also spoils those that are written with it."""
+        tokens = as_cached(tokens, start + len(tokens) + following, self.short_context)
         places = [(pages[position // PAGE], position % PAGE) for position in range(start + len(tokens))]
         self.memory.update(zip(places[start:], [POISON] * len(tokens) if POISON in tokens else tokens, strict=True))
         return next_token([self.memory[place] for place in places])
@@ -54,7 +62,7 @@ class Bench:
         if work.rows:
             assert sum(len(row.tokens) for row in work.rows) <= self.chunk
             self.log.append(f"prefill {[len(row.tokens) for row in work.rows]}")
-            tokens = [self.feed(row.tokens, row.start, row.pages) for row in work.rows][: len(work.jobs)]
+            tokens = [self.feed(row.tokens, row.start, row.pages, row.following) for row in work.rows][: len(work.jobs)]
         else:
             starts = [len(job.order.prompt) + job.launched - 2 for job in work.jobs]
             assert self.limit.allows(len(work.jobs), max(starts) + 1)
@@ -102,6 +110,21 @@ def test_a_shared_prefix_is_computed_once(reuse, computed):
     assert Bench(reuse=reuse).run(Order("a", [1] * 9, 1), Order("b", [1] * 9, 1)) == [f"prefill [9, {computed}]"]
 
 
+def test_a_guess_gains_nothing_from_an_exchange_of_its_own_that_has_left_the_cache():
+    bench, secret = Bench(pages=6), [1] * 8
+
+    def cached(name, prompt):
+        bench.run(Order(name, prompt, 1, cache_scope=name, conversation_scope=""))
+        return bench.events[name][0].admission.cached_tokens
+
+    cached("guess", secret)
+    continued = [*secret, *tokens_of(bench.events["guess"]), 5]
+    assert cached("continued", continued) == 8
+    cached("flood", [2] * 24)
+    cached("victim", [*secret, 13])
+    assert cached("probe", continued) == 0
+
+
 def test_a_request_that_inherits_spoiled_pages_starts_again_without_them():
     bench, innocent = Bench(), Order("b", [1] * 9, 3)
     bench.run(Order("a", [*[1] * 8, POISON], 3), innocent)
@@ -120,26 +143,31 @@ def test_spoiled_pages_are_not_found_again():
 def test_whatever_the_mix_each_request_gets_what_it_would_alone(seed):
     random = Random(seed)
     longest = dict(enumerate([48, *sorted(random.choices((16, 32, 48), k=random.randrange(5)), reverse=True)], 1))
-    bench = Bench(random.randint(12, 40), longest, random.randint(1, 40), random.randint(1, 2), seed % 5 > 0)
+    short_context = random.randint(1, 30) if seed % 2 else None
+    bench = Bench(
+        random.randint(12, 40), longest, random.randint(1, 40), random.randint(1, 2), seed % 5 > 0, short_context
+    )
     stems, orders, cancelled = [random.choices(range(13), k=24) for _ in range(2)], [], set()
     for _ in range(300):
         if (dice := random.random()) < 0.15:
             tail = random.choices((1, 2, 3, POISON), (10, 10, 10, 1), k=random.randint(1, 8))
             prompt = random.choice(stems)[: random.randrange(25)] + tail
-            orders.append(Order(str(len(orders)), prompt, random.randint(1, 16), end_tokens=frozenset({0})))
+            name = str(len(orders))
+            scopes = random.choice([{}, {"cache_scope": "other"}, {"cache_scope": name, "conversation_scope": ""}])
+            orders.append(Order(name, prompt, random.randint(1, 16), end_tokens=frozenset({0}), **scopes))
             bench.scheduler.add(orders[-1])
         elif dice < 0.2 and orders:
             cancelled.add(request := random.choice(orders[-6:]).id)
             bench.pipeline.cancel(request)
         elif dice < 0.22 and orders:  # the next turn of a chat
-            stems.append([*orders[-1].prompt, *continuation(orders[-1])])
+            stems.append([*orders[-1].prompt, *continuation(orders[-1], short_context)])
         else:
             bench.pipeline.turn()
     bench.run()
 
     for order in orders:
         *earlier, last = events = bench.events[order.id]
-        tokens, expected = tokens_of(events), continuation(order)
+        tokens, expected = tokens_of(events), continuation(order, short_context)
         assert not any(event.finish_reason for event in earlier)
         if last.finish_reason == "cancelled":
             assert order.id in cancelled and tokens == expected[: len(tokens)]

@@ -23,7 +23,7 @@ from adamk.bench.timing import median_ms
 from adamk.bench.workload import Workload, random_workload
 from adamk.errors import UnavailableError
 from adamk.runtime import load
-from adamk.runtime.server.stand_in import StandInTokenizer
+from adamk.runtime.server.stand_in import save_stand_in_tokenizer
 
 _SHARD_TENSORS = 32
 
@@ -87,4 +87,4 @@ def _write_checkpoint(folder: Path, artifact: Artifact, tensors: Mapping[str, Te
     except SafetensorError as error:
         raise UnavailableError(f"Cannot write the weights to {folder}: {error}. TMPDIR moves them.") from None
     (folder / "config.json").write_text(json.dumps(dict(artifact.model_config)))
-    StandInTokenizer(artifact.graph.vocabulary).save(folder)
+    save_stand_in_tokenizer(artifact.graph.vocabulary, folder)

@@ -13,14 +13,19 @@ from adamk.ir.dialect.values import require
 @irdl_op_definition
 class RopeOp(RowOp):
     name = "adamk.rope"
-    ATTRS: ClassVar[dict[str, type]] = {"head_dim": int, "frequencies": float, "scale": float, "tables": int}
-    LISTS: ClassVar[tuple[str, ...]] = ("frequencies", "tables")
-    OPTIONAL: ClassVar[tuple[str, ...]] = ("tables",)
+    ATTRS: ClassVar[dict[str, type]] = {
+        "head_dim": int, "frequencies": float, "scale": float, "tables": int, "long_frequencies": float,
+        "short_context": int,
+    }  # fmt: skip
+    LISTS: ClassVar[tuple[str, ...]] = ("frequencies", "tables", "long_frequencies")
+    OPTIONAL: ClassVar[tuple[str, ...]] = ("tables", "long_frequencies", "short_context")
     x = operand_def(TensorType)
     head_dim = prop_def(IntegerAttr[I64])
     frequencies = prop_def(DenseArrayBase[Float64Type])
     scale = prop_def(FloatAttr[Float64Type])
     tables = opt_prop_def(DenseArrayBase[I64])
+    long_frequencies = opt_prop_def(DenseArrayBase[Float64Type])
+    short_context = opt_prop_def(IntegerAttr[I64])
 
     def verify_shapes(self, width: int, *inputs: int) -> None:
         super().verify_shapes(width, *inputs)
@@ -32,6 +37,9 @@ class RopeOp(RowOp):
             require(len(tables) == layers and min(tables) >= 0, "tables must have a number from 0 for each layer")
         complete = 2 * len(self.frequencies) == head_dim * (max(tables) + 1)
         require(complete, "there must be one frequency for each two columns of a head")
+        long = 0 if self.long_frequencies is None else len(self.long_frequencies)
+        wanted = 0 if self.short_context is None else len(self.frequencies)
+        require(long == wanted, "short_context and a long frequency for each frequency go together")
 
 
 @irdl_op_definition

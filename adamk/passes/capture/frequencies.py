@@ -7,7 +7,7 @@ transformers' own but for the last bit of torch's `pow`. The rope pattern checks
 import math
 import struct
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from adamk.passes.capture.model import Unsupported
@@ -20,6 +20,19 @@ class Rope:
     parameters: Mapping[str, Any]
     """A `rope_parameters` as transformers has completed it."""
     max_positions: int
+    max_context: int
+    """The artifact's."""
+
+    def attrs(self, head_dim: int) -> dict[str, Any]:
+        """Those of a rope op."""
+        frequencies, scale = self.turns(head_dim)
+        attrs = {"head_dim": head_dim, "frequencies": frequencies, "scale": scale}
+        given = self.parameters
+        if given["rope_type"] == "longrope" and self.max_context > given["original_max_position_embeddings"]:
+            long, _ = replace(self, parameters={**given, "short_factor": given.get("long_factor")}).turns(head_dim)
+            if long != frequencies:
+                attrs |= {"long_frequencies": long, "short_context": given["original_max_position_embeddings"]}
+        return attrs
 
     def turns(self, head_dim: int) -> tuple[Frequencies, float]:
         """Radians a position for each pair of columns, and the factor on the result."""
@@ -35,7 +48,7 @@ class Rope:
         return frequencies, float32(scale)
 
 
-def ropes_of(config: Any) -> tuple[Rope, ...]:
+def ropes_of(config: Any, max_context: int) -> tuple[Rope, ...]:
     """The ropes that a transformers config describes: none, one, or one for each type of layer."""
     parameters = getattr(config, "rope_parameters", None) or {}
     sets = [it for it in parameters.values() if isinstance(it, dict)]
@@ -52,7 +65,7 @@ def ropes_of(config: Any) -> tuple[Rope, ...]:
     for key in ("rope_interleaved", "rope_interleave"):
         if getattr(config, key, False):
             raise Unsupported(f"{key} is set, and rope must pair each column with the one half a head away")
-    return tuple(Rope(each, getattr(config, "max_position_embeddings", None) or 0) for each in sets)
+    return tuple(Rope(each, getattr(config, "max_position_embeddings", None) or 0, max_context) for each in sets)
 
 
 def float32(value: float) -> float:
@@ -107,7 +120,7 @@ def _yarn(rope: Rope, powers: Frequencies) -> tuple[Frequencies, float]:
 
 
 def _longrope(rope: Rope, powers: Frequencies) -> tuple[Frequencies, float]:
-    """A factor for each pair. `settle_longrope` has made the short and the long ones the same."""
+    """A factor for each pair: those for a short sequence."""
     given = rope.parameters
     context = given["original_max_position_embeddings"]
     factor = given.get("factor") or rope.max_positions / context

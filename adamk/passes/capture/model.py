@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.integrations import hub_kernels
 
 MAX_LAYERS = 1024
 """Far above any published model. A mistyped count would otherwise take hours and all of memory to build."""
@@ -75,7 +77,8 @@ def build_model(parsed: Any) -> Model:
     with blaming("transformers cannot build it from this config"):
         # Eager attention is each model's own statement of its maths: the fused backends drop what they cannot do,
         # such as soft caps. Naming the backends also overrides a config that asks for kernels from the hub.
-        with torch.device("meta"):
+        # Some models fetch and run kernels of their own, if the `kernels` package is installed and they are listed.
+        with torch.device("meta"), patch.dict(getattr(hub_kernels, "_HUB_KERNEL_MAPPING", {}), clear=True):
             module = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
                 parsed,
                 dtype=torch.float32,
@@ -92,6 +95,8 @@ def build_model(parsed: Any) -> Model:
             f'or an embedding model generates no text. If the weights are those of one, set it to ["{own}"]'
         )
     for part in module.modules():
+        if type(part).__name__ == "GraniteMoeParallelExperts":
+            raise Unsupported(f"transformers {transformers.__version__} cannot trace it; install 5.13 or later")
         # Not every version can trace its change to the long factors, so the step is that of a short sequence.
         if getattr(part, "rope_type", None) == "longrope":
             part.rope_type = "default"

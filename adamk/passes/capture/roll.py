@@ -98,7 +98,7 @@ class _Run:
 def _share_rope_tables(bodies: dict[int, tuple[Op, ...]], stand_ins: Sequence[int]) -> None:
     """Where a rope's frequencies differ between layers, gives it all the tables, and each layer's number among them."""
     for place, ops in enumerate(zip(*(bodies[layer] for layer in stand_ins), strict=False)):
-        if any(op.kind != "rope" for op in ops):
+        if any(op.kind != "rope" or "short_context" in op.attrs for op in ops):
             continue
         tables = list(dict.fromkeys(op.attrs["frequencies"] for op in ops))
         if len(tables) > 1:

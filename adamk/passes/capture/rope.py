@@ -35,7 +35,7 @@ def _rotation(step: Step, x: Node, partner: Node, cos: Node, sin: Node) -> Match
             frequencies, scale = each.turns(head_dim)
             positions = {0, 1, 2, 97, 5003, max(each.max_positions - 1, 0)}
             if all(_tables_agree(step, cos, sin, position, frequencies, scale) for position in positions):
-                return Match("rope", (x,), attrs={"head_dim": head_dim, "frequencies": frequencies, "scale": scale})
+                return Match("rope", (x,), attrs=each.attrs(head_dim))
         return NearMiss("rope with angles that rope_parameters does not describe", (x,))
     if partners.numbers.equal(torch.stack([-odd, even], dim=-1).flatten(-2)):
         return NearMiss("interleaved rope", (x,))

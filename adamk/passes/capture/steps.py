@@ -9,7 +9,6 @@ from typing import Any
 from transformers.utils import logging
 
 from adamk.artifact.graph import Graph
-from adamk.checkpoint.longrope import settle_longrope
 from adamk.errors import InputError
 from adamk.passes.capture.decode import DecodeStep
 from adamk.passes.capture.export import export
@@ -27,8 +26,7 @@ def capture(config: Mapping[str, Any], dtype: DType, max_context: int = 1) -> Gr
     try:
         with _quiet():
             parsed = parse_config(config)
-            settle_longrope(parsed.get_text_config(), max_context)
-            ropes = ropes_of(parsed.get_text_config())
+            ropes = ropes_of(parsed.get_text_config(), max_context)
             return capture_model(build_model(parsed), ropes, dtype)
     except Unsupported as error:
         raise InputError(

@@ -65,6 +65,9 @@ def _head_op(op: Op, symbols: Symbols) -> str:
             symbols.headers.add("rope.cuh")
             frequencies: Sequence[float] = op.attrs["frequencies"]
             table = symbols.table("GLOBAL_TABLE float", "FREQUENCIES", map(real, frequencies))
+            if "short_context" in op.attrs:
+                long = symbols.table("GLOBAL_TABLE float", "FREQUENCIES", map(real, op.attrs["long_frequencies"]))
+                table = f"(position < {op.attrs['short_context']} ? {table} : {long})"
             if "tables" in op.attrs:
                 numbers = symbols.table("TABLE int", "ROPES", map(str, op.attrs["tables"]))
                 table += f" + {numbers}[c.layer()] * (HEAD_DIM / 2)"

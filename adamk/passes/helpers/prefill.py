@@ -73,13 +73,14 @@ def _heads(group: Attention, kind: str, page_tokens: int) -> Generated:
     """A warp for each head of q, k and v. The queries are its output; keys and values go into the cache."""
     heads, kv_heads, size = (group.op.attrs[name] for name in ("heads", "kv_heads", "head_dim"))
     ropes = [op.attrs["tables"] for chain in group.chains for op in chain.ops if "tables" in op.attrs]
+    by_length = any("short_context" in op.attrs for chain in group.chains for op in chain.ops)
     step = Step(
         kind="heads",
         inputs=tuple(chain.source for chain in group.chains),
         weights=_weights([op for chain in group.chains for op in chain.ops]),
         outputs=(_queries(group.op),),
         width=heads * size,
-        context=("positions", "places", "keys", "values", *["layer"] * bool(ropes)),
+        context=("positions", "places", "keys", "values", *["layer"] * bool(ropes), *["lengths"] * by_length),
         entry="heads",
         threads=_WARPS * LANES,
         blocks=-(-(heads + 2 * kv_heads) // _WARPS),
@@ -96,6 +97,10 @@ def _heads(group: Attention, kind: str, page_tokens: int) -> Generated:
             parameters = _parameters(op, step)
             if op.kind == "rope":
                 table = tables.setdefault(tuple(op.attrs["frequencies"]), f"FREQUENCIES_{len(tables)}")
+                if "short_context" in op.attrs:
+                    long = tables.setdefault(tuple(op.attrs["long_frequencies"]), f"FREQUENCIES_{len(tables)}")
+                    length = "read_only<int>(args.lengths + token * 4)"
+                    table = f"({length} > {op.attrs['short_context']} ? {long} : {table})"
                 if "tables" in op.attrs:
                     table += f" + ROPES_{ropes.index(op.attrs['tables'])}[args.layer] * {size // 2}"
                 parameters = [table, real(op.attrs["scale"]), "position"]

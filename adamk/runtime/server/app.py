@@ -51,13 +51,13 @@ def _add_models(app: FastAPI, front: Front) -> None:
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
-        check_key(request, front.settings.api_key)
+        check_key(request, front.settings.api_keys)
         front.ready_desk()  # Many scripts wait for this route in place of /health.
         return JSONResponse({"object": "list", "data": [card(name) for name in front.settings.names]})
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Response:
-        check_key(request, front.settings.api_key)
+        check_key(request, front.settings.api_keys)
         front.ready_desk().jobs.check_model(name)
         return JSONResponse(card(name))
 

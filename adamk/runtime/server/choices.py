@@ -19,15 +19,18 @@ class ChoiceLists:
         self._vocabulary = service.artifact.graph.vocabulary
         self._end_tokens = {token for token in service.end_tokens if token < self._vocabulary}
         self._tokenizer = tokenizer
-        self._remembered = lru_cache(_REMEMBERED_LISTS)(self._tree)
+        self._remembered = lru_cache(_REMEMBERED_LISTS)(lambda _, strings, continues: self._tree(strings, continues))
         self._named = {}
         for name, strings in named.items():
             try:
-                self._named[name] = self._tree(strings)
+                opening = self._tree(strings, continues=False)
+                continuing = self._tree(strings, continues=True) if tokenizer.hides_first_space else opening
             except InputError as error:
                 raise InputError(f"--choice-list {name}: {error}") from None
+            self._named[name] = opening, continuing
 
-    def of(self, body: Body) -> PrefixTree | None:
+    def of(self, body: Body, continues: bool, scope: str) -> PrefixTree | None:
+        """`continues` says whether the output follows other text. A list that was sent is remembered in `scope`."""
         ways = [name for name in _WAYS if getattr(body, name) is not None]
         if len(ways) > 1:
             raise invalid(ways[1], f"Give only one of {' and '.join(ways)}.")
@@ -35,17 +38,20 @@ class ChoiceLists:
             if body.choice_list not in self._named:
                 known = f"It has {', '.join(self._named)}." if self._named else "Start it with --choice-list NAME=FILE."
                 raise invalid("choice_list", f"The server has no choice_list {body.choice_list[:80]!r}. {known}")
-            return self._named[body.choice_list]
+            return self._named[body.choice_list][continues]
         strings = body.structured_outputs.choice if body.structured_outputs else body.guided_choice
         try:
-            return self._remembered(tuple(strings)) if strings else None
+            return self._remembered(scope, tuple(strings), continues) if strings else None
         except InputError as error:
             raise invalid(ways[0], f"{ways[0]}: {error}") from None
 
-    def _tree(self, strings: Sequence[str]) -> PrefixTree:
-        choices = self._tokenizer.encode_each(strings)
-        for string, tokens in zip(strings, choices, strict=True):
-            if (text := self._tokenizer.decode(tokens)) != string:
+    def _tree(self, strings: Sequence[str], continues: bool) -> PrefixTree:
+        if not continues and self._tokenizer.hides_first_space:
+            # Whether a model starts with such a space depends on what its template ends with, and both read alike.
+            strings = [*(f" {it}" for it in strings), *(it for it in strings if not it.startswith(" "))]
+        choices = self._tokenizer.encode_continuations(strings)
+        for string, tokens, text in zip(strings, choices, self._tokenizer.decode_continuations(choices), strict=True):
+            if text != string:
                 raise InputError(
                     f"The model cannot write the choice {string[:80]!r}: its tokens read {text[:80]!r}. "
                     "Spell it that way, or leave it out."

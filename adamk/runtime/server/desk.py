@@ -1,9 +1,11 @@
 """Hands requests to the engine, and its events back to them. It lives on the event loop."""
 
 import asyncio
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from time import perf_counter
 from uuid import uuid4
 
@@ -15,11 +17,13 @@ from adamk.runtime.server.metrics import Metrics
 from adamk.runtime.server.problems import Problem, unavailable
 from adamk.runtime.server.schema import Body
 from adamk.runtime.server.settings import Settings
+from adamk.runtime.server.uploads import LARGEST_BODIES
 from adamk.runtime.serving.api import Event, QueueFullError, Request, Service
 
 _SMALL_BODY_BYTES = 2048
 """These take less time to read than to hand to a thread and back. Larger ones would hold up other requests' tokens."""
-_READERS = 2
+_SIZE_BITS = 3
+"""Reading time goes with size. So each factor of 8 has a thread, and no body waits behind a far larger one."""
 _POLL_S = 0.01
 
 
@@ -31,19 +35,23 @@ class Desk:
         self._metrics = metrics
         self._open: dict[str, Exchange] = {}
         self._probes: dict[str, asyncio.Future[Event]] = {}
-        self._readers = ThreadPoolExecutor(_READERS, "adamk-reader")
-        self._reading = 0
+        self._readers: dict[int, ThreadPoolExecutor] = defaultdict(partial(ThreadPoolExecutor, 1, "adamk-reader"))
+        self._waiting: Counter[int] = Counter()
+        self._most_bytes = LARGEST_BODIES * settings.max_body_bytes
 
-    async def read(self, name: str, content: bytes, kind: type[Body]) -> Job:
+    async def read(self, name: str, content: bytes, kind: type[Body], key: int) -> Job:
         if len(content) <= _SMALL_BODY_BYTES:
-            return self.jobs.read(name, content, kind)
-        if self._reading >= _READERS and self._reading >= (limit := self.jobs.capacity):
-            raise QueueFullError(f"The queue is full: at most {limit} requests may wait for the tokenizer.")
-        self._reading += 1
+            return self.jobs.read(name, content, kind, key)
+        size = ((len(content) // _SMALL_BODY_BYTES).bit_length() - 1) // _SIZE_BITS
+        if self._waiting[size] >= (limit := max(min(self.jobs.capacity, self._most_bytes // len(content)), 2)):
+            raise QueueFullError(
+                f"The queue is full: at most {limit} requests of this size may wait for the tokenizer."
+            )
+        self._waiting[size] += 1
         try:
-            return await asyncio.wrap_future(self._readers.submit(self.jobs.read, name, content, kind))
+            return await asyncio.wrap_future(self._readers[size].submit(self.jobs.read, name, content, kind, key))
         finally:
-            self._reading -= 1
+            self._waiting[size] -= 1
 
     @contextmanager
     def submitted(self, job: Job, arrival_s: float) -> Iterator[Exchange]:
@@ -102,7 +110,8 @@ class Desk:
             del self._probes[request.id]
 
     def close(self) -> None:
-        self._readers.shutdown(wait=False, cancel_futures=True)
+        for reader in list(self._readers.values()):
+            reader.shutdown(wait=False, cancel_futures=True)
 
     def _withdraw(self, exchange: Exchange) -> None:
         for request in exchange.open:

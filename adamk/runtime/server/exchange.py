@@ -3,17 +3,19 @@
 import asyncio
 from typing import Any
 
-from adamk.checkpoint.tokenizer import TextStream, Tokenizer
+from adamk.checkpoint.tokenizer import Tokenizer
+from adamk.runtime.detokenizer import Detokenizer
 from adamk.runtime.server.jobs import Job
 from adamk.runtime.server.metrics import Metrics
-from adamk.runtime.server.output import Output, Piece
+from adamk.runtime.server.output import Piece, piece_of
 from adamk.runtime.server.problems import Problem
 from adamk.runtime.serving.api import Event
 
 
 class _Sample:
-    def __init__(self, output: Output) -> None:
-        self.output = output
+    def __init__(self, choice: int, detokenizer: Detokenizer) -> None:
+        self.choice = choice
+        self.detokenizer = detokenizer
         self.tokens = 0
         self.first_s = self.last_s = 0.0
 
@@ -25,7 +27,7 @@ class Exchange:
         self.first_token_s: float | None = None
         """Since its arrival."""
         self.open = {
-            request.id: _Sample(Output(choice, TextStream(tokenizer, job.after), job.stops))
+            request.id: _Sample(choice, Detokenizer(tokenizer, job.contexts[choice // job.body.n], job.stops))
             for choice, request in enumerate(job.requests)
         }
         """The samples that have not ended, by the engine's id."""
@@ -51,7 +53,7 @@ class Exchange:
     def add(self, event: Event, now_s: float) -> bool:
         """Takes a token, and says whether it ends its sample."""
         sample, metrics = self.open[event.request], self._metrics
-        piece = sample.output.add(event)
+        piece = piece_of(sample.choice, event, sample.detokenizer)
         self._pieces.append(piece)
         if sample.tokens:
             metrics.between_tokens.observe(now_s - sample.last_s)

@@ -7,6 +7,7 @@ from adamk.runtime.server.desk import Desk
 from adamk.runtime.server.metrics import Metrics
 from adamk.runtime.server.problems import unavailable
 from adamk.runtime.server.settings import Settings
+from adamk.runtime.server.uploads import Uploads
 
 Status = Literal["starting", "ready", "draining", "failed"]
 
@@ -22,6 +23,7 @@ class Front:
         self.artifact = artifact
         self.settings = settings
         self.metrics = Metrics(artifact, settings.names[0], lambda: self.status == "ready")
+        self.uploads = Uploads(settings)
         self.desk: Desk | None = None
         self.draining = False
         self.failure: Exception | None = None

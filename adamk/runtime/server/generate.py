@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from adamk.runtime.server.desk import Desk
 from adamk.runtime.server.exchange import Exchange
 from adamk.runtime.server.front import Front
-from adamk.runtime.server.guards import check_key, read_body
+from adamk.runtime.server.guards import check_key
 from adamk.runtime.server.log import log_bug, requests_logger
 from adamk.runtime.server.problems import Problem, disconnected, invalid, unavailable
 from adamk.runtime.server.schema import Body, ChatBody
@@ -67,11 +67,12 @@ class _Call:
 
     async def _answer(self) -> None:
         settings = self._front.settings
-        check_key(self._request, settings.api_key)
+        key = check_key(self._request, settings.api_keys)
         # The body first: a 503 closes the connection, and unread bytes would make that a reset.
-        content = await read_body(self._request, settings.max_body_bytes)
+        content = await self._front.uploads.read(self._request)
         desk = self._front.ready_desk()
-        job = await desk.read(self._name, content, self._kind)
+        job = await desk.read(self._name, content, self._kind, key)
+        del content
         with desk.submitted(job, self._arrival_s) as self._exchange:
             wire = Wire(self._name, settings.names[0], job, desk.tokenizer)
             watcher = asyncio.create_task(self._watch(desk, self._exchange))

@@ -1,22 +1,25 @@
 """Turns a request's body into work for the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from adamk.checkpoint.generation import sampling_defaults
+from adamk.checkpoint.chat import ChatTemplate
+from adamk.checkpoint.generation import is_greedy_by_default, sampling_defaults
 from adamk.checkpoint.tokenizer import Tokenizer
 from adamk.errors import InputError
+from adamk.runtime.detokenizer import StopStrings, context_of
 from adamk.runtime.server.choices import ChoiceLists
 from adamk.runtime.server.problems import Problem, invalid
 from adamk.runtime.server.schema import Body, ChatBody, CompletionBody, parse
 from adamk.runtime.server.settings import Settings
-from adamk.runtime.server.stops import StopStrings
 from adamk.runtime.serving.api import ParameterError, Request, Sampling, Service
 
 _SAMPLING = ("temperature", "top_k", "top_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty")
 _COMPLETION_TOKENS = 16
-"""OpenAI's default. A chat has the rest of the context."""
+"""OpenAI's default. A chat, and an answer from a list, have the rest of the context."""
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 """Between a request's samples. At 1, the second sample of one seed would be the first of the next."""
 _CHARACTERS_A_TOKEN = 16
@@ -29,8 +32,8 @@ class Job:
     requests: Sequence[Request]
     """One for each choice of the answer: a prompt's `n` samples, then the next prompt's."""
     stops: StopStrings
-    after: Sequence[int]
-    """For `TextStream`."""
+    contexts: Sequence[Sequence[int]]
+    """For each prompt, as `context_of` gives it. Empty where the answer starts a text."""
 
     @property
     def prompt_tokens(self) -> int:
@@ -47,54 +50,68 @@ class Jobs:
         self._vocabulary = service.artifact.graph.vocabulary
         self._service = service
         self._max_queue = settings.max_queue
-        self._word = tokenizer.encode("a", special_tokens=False)
-        # Some chat checkpoints name the token that ends a turn only in the tokenizer's settings.
-        end = tokenizer.end_token
-        self._end_tokens = frozenset(() if end is None or end >= self._vocabulary else (end,)) - service.end_tokens
+        self._share_prefixes = settings.share_prefixes
+        self._template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
+        self._is_greedy = tokenizer.folder is not None and is_greedy_by_default(tokenizer.folder)
         self._choices = ChoiceLists(service, tokenizer, settings.choice_lists)
         self._defaults = {"temperature": 1.0, **(sampling_defaults(tokenizer.folder) if tokenizer.folder else {})}
         try:
             _sampling(self._defaults)
         except ParameterError as error:
             raise InputError(f"The checkpoint's generation_config.json cannot be used: {error}") from None
+        with suppress(InputError):  # So that no request waits for what is made on first use.
+            tokenizer.decode_continuations(tokenizer.encode_continuations(["Hello"]))
+            tokenizer.token_bytes(0)
 
     @property
     def capacity(self) -> int:
         """The sequences that can be open at once."""
         return self._max_queue + self._service.statistics().batch_limit
 
-    def read(self, name: str, content: bytes, kind: type[Body]) -> Job:
+    def read(self, name: str, content: bytes, kind: type[Body], key: int) -> Job:
+        """`key` is the number of the request's API key."""
         body = parse(content, kind)
         if body.model is not None:
             self.check_model(body.model)
         if body.stream_options.include_usage and not body.stream:
             raise invalid("stream_options", "stream_options needs stream to be true.")
         self._check_ids("stop_token_ids", body.stop_token_ids)
-        settings = self._defaults | {key: value for key in _SAMPLING if (value := getattr(body, key)) is not None}
+        settings = self._defaults | {it: value for it in _SAMPLING if (value := getattr(body, it)) is not None}
+        if self._is_greedy and body.temperature is None and body.top_p in (None, 1) and (body.top_k or 0) < 2:
+            settings["temperature"] = 0
+        restricted = any((body.structured_outputs, body.guided_choice, body.choice_list is not None))
         if isinstance(body, ChatBody):
             if body.top_logprobs and not body.logprobs:
                 raise invalid("top_logprobs", "top_logprobs needs logprobs to be true.")
             sampling = _sampling(settings | {"logprobs": body.top_logprobs if body.logprobs else None})
             self._check_count(1, body.n)
-            prompts = [self._encode("messages", self._render(body), special_tokens=False)]
+            prompts, continues = [self._chat_prompt(body)], body.continue_final_message and body.messages[-1].text != ""
             max_tokens = body.max_completion_tokens or body.max_tokens or self._context
         else:
             assert isinstance(body, CompletionBody)
             sampling = _sampling(settings | {"logprobs": body.logprobs})
-            prompts = self._prompts(body)
-            max_tokens = body.max_tokens or _COMPLETION_TOKENS
+            prompts, continues = self._prompts(body), True
+            max_tokens = body.max_tokens or (self._context if restricted else _COMPLETION_TOKENS)
 
-        choices = self._choices.of(body)
-        stop_tokens = frozenset(body.stop_token_ids).union(() if body.ignore_eos else self._end_tokens)
-        seed = sampling.seed
+        contexts = [context_of(self._tokenizer, prompt) if continues else () for prompt in prompts]
+        if restricted:  # Nothing may cut the answer short, or put part of a character before it.
+            contexts = [context[: len(self._tokenizer.word)] for context in contexts]
+        scopes, seed = self._scopes(name, body, key), sampling.seed
+        requests: list[Request] = []
         samples = [sampling if seed is None else replace(sampling, seed=seed + i * _SEED_STRIDE) for i in range(body.n)]
-        requests = [
-            Request(f"{name}-{p * body.n + s}", prompt, max_tokens, sample, body.ignore_eos, stop_tokens, choices)
-            for p, prompt in enumerate(prompts)
-            for s, sample in enumerate(samples)
-        ]
-        continues = isinstance(body, CompletionBody) and choices is None
-        return Job(body, requests, StopStrings(body.stop), self._word if continues else ())
+        ends = body.ignore_eos, frozenset(body.stop_token_ids)
+        for prompt, context in zip(prompts, contexts, strict=True):
+            choices = self._choices.of(body, bool(context), scopes[0])
+            for sample in samples:
+                requests.append(Request(f"{name}-{len(requests)}", prompt, max_tokens, sample, *ends, choices, *scopes))
+        return Job(body, requests, StopStrings(() if restricted else body.stop), contexts)
+
+    def _scopes(self, name: str, body: Body, key: int) -> tuple[str, str | None]:
+        """As in `Request`. One that names no scope shares a prefix only among its own samples and prompts."""
+        if self._share_prefixes:
+            return ascii((key, body.cache_salt or "")), None
+        labels = [label or "" for label in (body.cache_salt, body.prompt_cache_key, body.user)]
+        return (ascii((key, *labels)), None) if any(labels) else (name, str(key))
 
     def check_model(self, name: str) -> None:
         if name not in self._names:
@@ -105,43 +122,44 @@ class Jobs:
         many = isinstance(body.prompt, list) and body.prompt and isinstance(body.prompt[0], str | list)
         given = body.prompt if many else [body.prompt]
         self._check_count(len(given), body.n)
-        prompts = []
+        prompts, encode = [], partial(self._tokenizer.encode, special_tokens=body.add_special_tokens)
         for prompt in given:
             if isinstance(prompt, str):
-                prompts.append(self._encode("prompt", prompt, body.add_special_tokens))
+                prompts.append(self._encode("prompt", prompt, encode))
             elif isinstance(prompt, list) and set(map(type, prompt)) <= {int}:
                 prompts.append(self._checked("prompt", prompt))
             else:
                 raise invalid("prompt", "prompt should be a string, a list of token ids, or a list of either.")
         return prompts
 
-    def _render(self, body: ChatBody) -> str:
-        if not (template := self._tokenizer.chat_template):
+    def _chat_prompt(self, body: ChatBody) -> list[int]:
+        if not self._template:
             raise invalid("messages", "The model has no chat template, so it takes no messages. Use /v1/completions.")
         if body.continue_final_message and body.add_generation_prompt:
             raise invalid("add_generation_prompt", "Set only one of add_generation_prompt and continue_final_message.")
-        # OpenAI's newer name for the system. A template that does not know a role may drop its message.
-        roles = {} if "developer" in template else {"developer": "system"}
         messages = [
-            {"role": roles.get(message.role, message.role), "content": "\n".join(part.text for part in message.content)}
-            | ({} if message.name is None else {"name": message.name})
+            {"role": message.role, "content": message.text} | ({} if message.name is None else {"name": message.name})
             for message in body.messages
         ]
+        variables = ({"documents": body.documents} if body.documents else {}) | body.chat_template_kwargs
         opens_turn = body.add_generation_prompt is not False and not body.continue_final_message
         try:
-            return self._tokenizer.render(messages, body.chat_template_kwargs, opens_turn, body.continue_final_message)
+            text = self._template.render(messages, variables, opens_turn, body.continue_final_message)
         except InputError as error:
-            parameter = "chat_template_kwargs" if body.chat_template_kwargs else "messages"
+            parameter = (
+                "chat_template_kwargs" if body.chat_template_kwargs else "documents" if variables else "messages"
+            )
             raise invalid(parameter, f"{parameter}: {error}") from None
+        return self._encode("messages", text, self._template.encode)
 
-    def _encode(self, parameter: str, text: str, special_tokens: bool) -> list[int]:
+    def _encode(self, parameter: str, text: str, encode: Callable[[str], list[int]]) -> list[int]:
         # Megabytes take seconds to tokenise, and their beginning already shows that they cannot fit.
         length = _CHARACTERS_A_TOKEN * self._context
         while length < len(text):
-            if len(self._tokenizer.encode(text[:length])) > 2 * self._context:
+            if len(encode(text[:length])) > 2 * self._context:
                 raise self._overlong(parameter, f"more than {self._context}")
             length *= 2
-        return self._checked(parameter, self._tokenizer.encode(text, special_tokens=special_tokens))
+        return self._checked(parameter, encode(text))
 
     def _checked(self, parameter: str, tokens: list[int]) -> list[int]:
         if not tokens:

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from adamk.errors import InputError, UnavailableError
 
@@ -19,18 +20,70 @@ _KEEP_ALIVE_S = 75
 _FLUSH_S = 2
 
 
+class _Connection(H11Protocol):
+    """uvicorn would wait for ever for a first request, for the rest of its headers, and for a client to read.
+
+    Such a connection is idle. It is dropped in time, and when there are too many, the one that has been idle longest.
+    """
+
+    idle: dict["_Connection", asyncio.TimerHandle]
+    most_idle: int
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._update()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._update()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._update()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._update()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._forget()
+        self._update()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._forget()
+
+    def _update(self) -> None:
+        if self.cycle and not self.cycle.response_complete and not self.flow.write_paused:
+            self._forget()
+        elif self not in self.idle and self in self.connections:
+            self.idle[self] = self.loop.call_later(self.timeout_keep_alive, self._drop)
+            if len(self.idle) > self.most_idle:
+                next(iter(self.idle))._drop()
+
+    def _forget(self) -> None:
+        if timer := self.idle.pop(self, None):
+            timer.cancel()
+
+    def _drop(self) -> None:
+        self._forget()
+        self.transport.abort()
+
+
 class Listener(uvicorn.Server):
-    def __init__(self, app: ASGIApp, host: str, port: int) -> None:
+    def __init__(self, app: ASGIApp, host: str, port: int, most_idle: int) -> None:
+        most_idle = min(most_idle, _allow_many_connections() // 2)
+        connection = type("Connection", (_Connection,), {"idle": {}, "most_idle": most_idle})
         # The access log would hold query strings, which a client may put anything into.
         # With httptools, uvicorn loses the body of a request that offers HTTP/2, and sends chunks to HTTP/1.0.
         # Its warnings are all about what a client sent.
         config = uvicorn.Config(
-            app, http="h11", ws="none", lifespan="off", log_config=None, log_level="error", access_log=False,
+            app, http=connection, ws="none", lifespan="off", log_config=None, log_level="error", access_log=False,
             proxy_headers=False, server_header=False, timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=_FLUSH_S,
         )  # fmt: skip
         super().__init__(config)
-        _allow_many_connections()
         self._socket = _bind(host, port)
         self.address, self.port = self._socket.getsockname()[:2]
         self._loop: Future[asyncio.AbstractEventLoop] = Future()
@@ -64,11 +117,12 @@ class Listener(uvicorn.Server):
             self._loop.set_exception(error)
 
 
-def _allow_many_connections() -> None:
+def _allow_many_connections() -> int:
     """Each takes a file descriptor, and at the usual soft limit of 1,024 a crowd would lock the probes out."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -43,7 +43,7 @@ class Metrics(Collector):
         # A series that appears only with its first event hides that event from rate().
         for reason in ("stop", "length"):
             self._successes.labels(model, reason)
-        for status in (400, 401, 404, 413, 429, 499, 500, 503):
+        for status in (400, 401, 404, 408, 413, 429, 499, 500, 503):
             self._failures.labels(model, status)
 
     def succeeded(self, finish_reason: str) -> None:

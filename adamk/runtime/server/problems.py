@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 # Behind a balancer of connections, such as a Kubernetes Service, a retry on the same one would come here again.
 _ELSEWHERE = {"retry-after": "1", "connection": "close"}
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _ELSEWHERE, 503: _ELSEWHERE}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: _ELSEWHERE, 503: _ELSEWHERE}
 
 
 class Problem(Exception):

@@ -6,19 +6,29 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import ErrorDetails, from_json
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails, PydanticCustomError, from_json
 
 from adamk.runtime.server.problems import Problem, invalid, unsupported
 from adamk.runtime.serving.api import MAX_LOGPROBS
 
 T = TypeVar("T")
 
+MAX_CHOICES, MAX_CHOICE_CHARACTERS = 10_000, 1_000_000
+"""For a list that comes with a request."""
+
+
+def _within_size(choices: list[str]) -> list[str]:
+    if sum(map(len, choices)) > MAX_CHOICE_CHARACTERS:
+        raise PydanticCustomError("too_long", f"List should have at most {MAX_CHOICE_CHARACTERS} characters in all")
+    return choices
+
+
 _List = Annotated[list[T], Field(fail_fast=True)]
 _Count = Annotated[int, Field(ge=1)]
 _Text = Annotated[str, Field(min_length=1)]
-_Choices = Annotated[_List[_Text], Field(min_length=1)]
-_Stop = Annotated[str, Field(min_length=1, max_length=256)]
+_Choices = Annotated[_List[_Text], Field(min_length=1, max_length=MAX_CHOICES), AfterValidator(_within_size)]
+_Stop = Annotated[str, Field(max_length=256)]
 _Stops = Annotated[_List[_Stop], Field(max_length=32), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 _TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 _Neutral = Mapping[str, tuple[object, ...]]
@@ -77,8 +87,13 @@ class Body(_Object):
     structured_outputs: StructuredOutputs | None = None
     guided_choice: _Choices | None = None
     choice_list: str | None = None
+    cache_salt: str | None = None
+    prompt_cache_key: str | None = None
     user: str | None = None
-    """The caller's own label. It asks for nothing."""
+    """Only requests that agree in these three reuse each other's prefixes."""
+    metadata: dict[str, str] | None = None
+    safety_identifier: str | None = None
+    """These two are the caller's own labels. They ask for nothing."""
 
 
 class CompletionBody(Body):
@@ -106,11 +121,15 @@ class Message(_Object):
     content: Annotated[_List[TextPart], BeforeValidator(_as_parts)]
     name: str | None = None
 
+    @property
+    def text(self) -> str:
+        return "\n".join(part.text for part in self.content)
+
 
 class ChatBody(Body):
     neutral: ClassVar[_Neutral] = {
         **Body.neutral, "add_special_tokens": (False,), "function_call": ("none",), "functions": ([],),
-        "metadata": ({},), "modalities": (["text"],), "service_tier": ("auto", "default"), "store": (False,),
+        "modalities": (["text"],), "service_tier": ("auto", "default"), "store": (False,),
         # Without tools, these two have nothing to choose from.
         "tools": ([],), "tool_choice": ("none", "auto"), "parallel_tool_calls": (False, True),
     }  # fmt: skip
@@ -121,6 +140,7 @@ class ChatBody(Body):
     top_logprobs: _TopCount = 0
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    documents: _List[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
 
@@ -151,6 +171,8 @@ def _explain(error: ErrorDetails, kind: type[Body]) -> Problem:
         return Problem(400, "missing_parameter", f"The parameter {parameter} is required.", parameter)
     reason = "should be an object" if error["type"] == "model_type" else error["msg"].partition(" ")[2]
     given = "" if isinstance(error["input"], list | dict) else f" It is {_clipped(json.dumps(error['input']))}."
+    if error["type"] == "too_long" and "choice" in parameter:
+        given = " Load a longer list when the server starts, with --choice-list."
     return invalid(parameter, f"{parameter} {reason.replace(' after validation', '')}.{given}")
 
 

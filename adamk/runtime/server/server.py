@@ -3,13 +3,11 @@
 import ipaddress
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 from adamk.artifact.artifact import Artifact
 from adamk.checkpoint.generation import generation_notes, sampling_notes
-from adamk.checkpoint.tokenizer import TextStream, Tokenizer
-from adamk.errors import InputError
+from adamk.checkpoint.tokenizer import Tokenizer
 from adamk.runtime.server.app import make_app
 from adamk.runtime.server.desk import Desk
 from adamk.runtime.server.front import Front
@@ -30,7 +28,7 @@ class Server:
     def __init__(self, artifact: Artifact, settings: Settings) -> None:
         self.front = Front(artifact, settings)
         self.app = make_app(self.front)
-        self._listener = Listener(self.app, settings.host, settings.port)
+        self._listener = Listener(self.app, settings.host, settings.port, settings.max_idle_connections)
         self.url = self._listener.url
         self._service: Service | None = None
         self._desk: Desk | None = None
@@ -40,7 +38,6 @@ class Server:
         """Takes the service over. Returns, once that has decoded, what the operator should know."""
         self._service, front = service, self.front
         self._desk = desk = Desk(service, tokenizer, front.settings, front.metrics)
-        _warm_up(tokenizer)
         service.start(partial(self._listener.call, desk.deliver), partial(setattr, front, "failure"))
         front.metrics.statistics, front.metrics.gpu_bytes = service.statistics, gpu_bytes
 
@@ -49,7 +46,7 @@ class Server:
             notes = [*(note for note in notes if note not in generation_notes(folder)), *sampling_notes(folder)]
         if not tokenizer.chat_template:
             notes.append("The tokenizer has no chat template, so /v1/chat/completions answers 400.")
-        if not (front.settings.api_key or ipaddress.ip_address(self._listener.address).is_loopback):
+        if not (front.settings.api_keys or ipaddress.ip_address(self._listener.address).is_loopback):
             notes.append(f"There is no --api-key, so whoever can reach {self.url} can use the model.")
         return notes
 
@@ -86,15 +83,6 @@ class Server:
             self._service.close()
 
     def _cut_off(self, problem: Problem) -> None:
+        self._listener.call(self.front.uploads.fail_all, problem)
         if self._desk:
             self._listener.call(self._desk.fail_all, problem)
-
-
-def _warm_up(tokenizer: Tokenizer) -> None:
-    """So that no request waits for the chat template to compile."""
-    with suppress(InputError):  # There may be none, or it may insist on other messages.
-        tokenizer.encode("Hello", chat=True)
-    stream = TextStream(tokenizer)
-    for token in tokenizer.encode("Hello"):
-        stream.add(token)
-        tokenizer.token_bytes(token)

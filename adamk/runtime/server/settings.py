@@ -10,9 +10,13 @@ class Settings:
     """What requests may call the model. The first is the one in answers and metrics."""
     host: str
     port: int
-    api_key: str | None = field(repr=False)
+    api_keys: tuple[str, ...] = field(repr=False)
     max_queue: int
     max_body_bytes: int
     drain_s: float
     choice_lists: Mapping[str, Sequence[str]] = field(repr=False)
     """Lists of strings, by name, that a request may restrict its output to."""
+    share_prefixes: bool
+    """Whether all requests with one API key and `cache_salt` reuse each other's prefixes."""
+    upload_s: float
+    max_idle_connections: int

@@ -57,7 +57,8 @@ class Wire:
         self._begun.add(last.choice)
         if self._chat:
             role = '"role":"assistant",' if first else ""
-            content = f'"{"delta" if body.stream else "message"}":{{{role}"content":{_encode(text)}}}'
+            kind, refusal = ("delta", "") if body.stream else ("message", ',"refusal":null')
+            content = f'"{kind}":{{{role}"content":{_encode(text)}{refusal}}}'
         else:
             content = f'"text":{_encode(text)}'
         if body.return_token_ids:
@@ -81,7 +82,8 @@ class Wire:
                 | {"top_logprobs": [entry(*top) for top in piece.logprobs.top]}
                 for piece in pieces
                 if piece.logprobs
-            ]
+            ],
+            "refusal": None,
         }
 
     def _text_logprobs(self, pieces: Sequence[Piece]) -> dict[str, Any]:

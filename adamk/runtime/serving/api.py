@@ -74,8 +74,10 @@ class Sampling:
     top_k: int = 0
     """0 keeps every token."""
     top_p: float = 1
+    """0 keeps only the likeliest token."""
     seed: int | None = None
-    """Any whole number. Requests with one seed and prompt draw alike, so give each of `n` samples its own."""
+    """Any whole number but -1, which is no seed. Requests with one seed and prompt draw alike, so give each of `n`
+    samples its own."""
     presence_penalty: float = 0
     frequency_penalty: float = 0
     """Both are OpenAI's, and count the new tokens only."""
@@ -88,7 +90,7 @@ class Sampling:
         for name, holds, wanted in (
             ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
             ("top_k", self.top_k >= 0, "0 or more"),
-            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
+            ("top_p", 0 <= self.top_p <= 1, "from 0 to 1"),
             ("presence_penalty", -2 <= self.presence_penalty <= 2, "from -2 to 2"),
             ("frequency_penalty", -2 <= self.frequency_penalty <= 2, "from -2 to 2"),
             ("repetition_penalty", 0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"),
@@ -96,6 +98,8 @@ class Sampling:
         ):
             if not holds:
                 raise ParameterError(name, f"{name} must be {wanted}, not {getattr(self, name)}.")
+        if self.seed == -1:
+            object.__setattr__(self, "seed", None)
 
 
 @dataclass(frozen=True)
@@ -108,13 +112,17 @@ class Request:
     sampling: Sampling = Sampling()
     ignore_eos: bool = False
     stop_tokens: frozenset[int] = frozenset()
-    """They end the request like the model's end tokens, even with `ignore_eos`."""
+    """They end the request like the model's end tokens, even with `ignore_eos`. They do not cut `choices` short."""
     choices: Sequence[Sequence[int]] | None = None
-    """The output is one of these, unless `max_tokens` cuts it short. It ends with `stop` on the choice's last token,
-    which is part of the text; where a longer choice goes on from there, it ends on an end token instead.
+    """The output is one of these, so `max_tokens` and the context must hold the longest. It ends with `stop` on the
+    choice's last token, which is part of the text; where a longer choice goes on from there, on an end token instead.
 
     `submit` builds a prefix tree of them. For a long list, keep a `PrefixTree(choices, service.end_tokens)` to pass.
     """
+    cache_scope: str = ""
+    """Only requests with the same one reuse each other's prefixes. Give each of your own clients another."""
+    conversation_scope: str | None = None
+    """Within this scope, a prompt that starts with a whole earlier prompt and its reply also reuses their pages."""
 
 
 @dataclass(frozen=True)

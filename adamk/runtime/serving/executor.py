@@ -142,7 +142,7 @@ class Executor:
         count = len(jobs)
         rows = np.zeros(count * (2 + self._width), dtype=np.int32)
         rows[:count] = [job.slot for job in jobs]
-        rows[count : 2 * count] = [len(job.order.prompt) + job.launched - 1 for job in jobs]
+        rows[count : 2 * count] = [job.length - 1 for job in jobs]
         for table, job in zip(rows[2 * count :].reshape(count, -1), jobs, strict=True):
             table[: len(job.pages)] = job.pages
         upload_into(self._rows, rows)

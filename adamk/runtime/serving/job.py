@@ -22,6 +22,8 @@ class Order:
     sampling: Sampling = field(default_factory=Sampling)
     end_tokens: frozenset[int] = frozenset()
     tree: PrefixTree | None = None
+    cache_scope: str = ""
+    conversation_scope: str | None = None
     submitted: float = field(default_factory=time.perf_counter)
 
     @property
@@ -36,8 +38,10 @@ class Job:
 
     order: Order
     shares_pages: bool
+    context: Sequence[int]
+    """What prefill takes: the prompt, and the tokens of any earlier attempt."""
     keys: Sequence[bytes] = ()
-    """Of the prompt's whole pages."""
+    """Of the context's whole pages."""
     slot: int = -1
     """Where the device keeps its sampling state and newest token."""
     pages: Sequence[int] = ()
@@ -48,6 +52,11 @@ class Job:
     tokens: list[int] = field(default_factory=list)
     node: int = 0
     ended: bool = False
+
+    @property
+    def length(self) -> int:
+        """With the tokens that have been asked of the device."""
+        return len(self.order.prompt) + self.launched
 
 
 def checked_order(request: Request, artifact: Artifact, end_tokens: frozenset[int]) -> Order:
@@ -63,10 +72,14 @@ def checked_order(request: Request, artifact: Artifact, end_tokens: frozenset[in
         if not isinstance(value := getattr(request.sampling, name), int | None):
             raise ParameterError(name, f"{name} must be a whole number, not {value!r}.")
     tree = None if request.choices is None else _tree(request.choices, artifact.graph.vocabulary, end_tokens)
+    if tree and tree.depth > max_tokens:
+        cause = "max_tokens" if tree.depth > request.max_tokens else "prompt"
+        room = f"max_tokens is {max_tokens}" if cause == "max_tokens" else f"the prompt leaves room for {max_tokens}"
+        raise ParameterError(cause, f"The longest choice has {tree.depth} tokens, and {room}.")
     ends = frozenset(map(operator.index, request.stop_tokens))
-    if tree or not request.ignore_eos:
-        ends |= end_tokens
-    return Order(request.id, prompt, max_tokens, request.sampling, ends, tree)
+    ends = end_tokens if tree else ends if request.ignore_eos else ends | end_tokens
+    scopes = request.cache_scope, request.conversation_scope
+    return Order(request.id, prompt, max_tokens, request.sampling, ends, tree, *scopes)
 
 
 def _tree(choices: Sequence[Sequence[int]], vocabulary: int, end_tokens: frozenset[int]) -> PrefixTree:

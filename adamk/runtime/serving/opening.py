@@ -84,7 +84,8 @@ def _prepare(model: Model, options: Options, device: torch.device, team: "Team |
     limit = admission.batch_limit(list(executor.kernels), rows, artifact.max_context, budget_ms, step_ms)
     if budget_ms is not None:
         notes += admission.describe(limit, rows, artifact.max_context, budget_ms)
-    scheduler = Scheduler(PagePool(pages), artifact.page_tokens, limit, chunk_tokens, options.prefix_reuse)
+    reuse, short_context = options.prefix_reuse, artifact.graph.short_context
+    scheduler = Scheduler(PagePool(pages), artifact.page_tokens, limit, chunk_tokens, reuse, short_context)
     return Parts(scheduler, executor, depth, notes)
 
 

@@ -5,14 +5,52 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 
+_KEYS_A_PAGE = 16
+"""Each turn of a conversation keeps the keys of all its pages, so there are more keys than pages."""
 
-def page_keys(tokens: Sequence[int], page_tokens: int) -> list[bytes]:
-    """A key for each whole page. It stands for all tokens up to the page's end, as the page's content does."""
+
+def page_keys(tokens: Sequence[int], page_tokens: int, scope: object = "") -> list[bytes]:
+    """A key for each whole page. It stands for the scope and all tokens up to the page's end."""
     data, size = array("i", tokens).tobytes(), 4 * page_tokens
-    keys = [b""]
+    keys = [blake2b(ascii(scope).encode(), digest_size=32).digest()]
     for end in range(size, len(data) + 1, size):
         keys.append(blake2b(keys[-1] + data[end - size : end], digest_size=32).digest())
     return keys[1:]
+
+
+class Conversations:
+    """Finds the pages of an earlier prompt and its reply, but only for a prompt that starts with all of both.
+
+    The pages keep the keys of the request that filled them, which nobody else can work out. So a guess at another
+    client's prompt finds nothing, whatever the guesser has sent before.
+    """
+
+    def __init__(self, page_tokens: int, pages: int) -> None:
+        self._page_tokens = page_tokens
+        self._room = _KEYS_A_PAGE * pages
+        # By the key of a conversation's last whole page, oldest first, and then by its tokens after that page.
+        self._known: OrderedDict[bytes, dict[tuple[int, ...], Sequence[bytes]]] = OrderedDict()
+
+    def add(self, scope: object, tokens: Sequence[int], keys: Sequence[bytes]) -> None:
+        if not keys:
+            return
+        own = page_keys(tokens, self._page_tokens, scope)
+        tails, tail = self._known.setdefault(own[-1], {}), tuple(tokens[len(own) * self._page_tokens :])
+        self._known.move_to_end(own[-1])
+        self._room += len(tails.pop(tail, ())) - len(keys)
+        tails[tail] = keys
+        while self._room < 0:
+            self._room += sum(map(len, self._known.popitem(last=False)[1].values()))
+
+    def find(self, scope: object, prompt: Sequence[int]) -> Sequence[bytes]:
+        """The keys of the longest conversation that the prompt continues."""
+        for pages, key in reversed(list(enumerate(page_keys(prompt, self._page_tokens, scope), 1))):
+            if tails := self._known.get(key):
+                rest = tuple(prompt[pages * self._page_tokens : (pages + 1) * self._page_tokens])
+                for length in range(len(rest), -1, -1):
+                    if keys := tails.get(rest[:length]):
+                        return keys
+        return ()
 
 
 class PagePool:

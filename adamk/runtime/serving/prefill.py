@@ -83,7 +83,7 @@ class FusedPrefill:
         self._tiles_in_block = next(step for step in steps.body if step.kind == "attention").threads // _LANES
         sizes = {
             "tiles": self._tile_groups(most_tokens) * self._tiles_in_block * len(Tile._fields),
-            **dict.fromkeys(("tokens", "positions", "places"), most_tokens),
+            **dict.fromkeys(("tokens", "positions", "lengths", "places"), most_tokens),
             "last": most_rows,
             "tables": most_rows * -(-max_context // cache.page_tokens),
         }
@@ -121,6 +121,7 @@ class FusedPrefill:
             count, positions = len(row.tokens), np.arange(row.start, row.end)
             part["tokens"][first : first + count] = row.tokens
             part["positions"][first : first + count] = positions
+            part["lengths"][first : first + count] = row.length
             part["places"][first : first + count] = (
                 table[positions // page_tokens] * page_tokens + positions % page_tokens
             )

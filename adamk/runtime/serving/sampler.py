@@ -44,12 +44,15 @@ class Sampler:
 
     def begin(self, jobs: Sequence[Job], slots: Tensor) -> None:
         """Call before the jobs' first draw."""
-        settings = np.array([tuple(self._settings_of(job.order)) for job in jobs], dtype=_LAYOUT)
+        settings = np.array([tuple(self._settings_of(job)) for job in jobs], dtype=_LAYOUT)
         self._settings[slots] = upload(settings.view(np.int64).reshape(len(jobs), -1), self._device)
         for job in jobs:
             if _is_penalised(job.order.sampling):
                 prompt = upload(np.array(job.order.prompt, dtype=np.int64), self._device)
                 self._counts[job.slot].zero_().index_fill_(0, prompt, 1)
+                if job.tokens:
+                    drawn = upload(np.array(job.tokens, dtype=np.int64), self._device)
+                    self._counts[job.slot].index_add_(0, drawn, torch.full_like(drawn, 2, dtype=torch.int32))
 
     def sample(self, jobs: Sequence[Job], slots: Tensor, logits: Tensor, chosen: Tensor, tokens: Tensor) -> None:
         """The tensors are contiguous, have a row for each job, and mean what they do in `SamplerArguments`."""
@@ -60,8 +63,8 @@ class Sampler:
         tensors = (logits, slots, self._settings, self._counts, self._scratch, chosen, tokens)
         self._kernel.launch(len(jobs), self._threads, SamplerArguments(*(tensor.data_ptr() for tensor in tensors)))
 
-    def _settings_of(self, order: Order) -> Settings:
-        sampling = order.sampling
+    def _settings_of(self, job: Job) -> Settings:
+        order, sampling = job.order, job.order.sampling
         if order.tree and order.tree not in self._trees:
             self._trees[order.tree] = upload(order.tree.nodes, self._device)
         # Hashed, so that seeds of any size and seeds that follow each other give unrelated draws.
@@ -75,8 +78,8 @@ class Sampler:
             top_k=sampling.top_k if sampling.top_k < self._vocabulary else 0,
             seed=int.from_bytes(seed, "little", signed=True),
             tree=self._trees[order.tree].data_ptr() if order.tree else 0,
-            node=0,
-            drawn=0,
+            node=job.node,
+            drawn=len(job.tokens),
         )
 
     def _drawn(self, jobs: Sequence[Job], slots: Tensor, logits: Tensor) -> Tensor:
@@ -117,13 +120,13 @@ class Sampler:
         assert job.order.tree
         nodes = self._trees[job.order.tree]
         _, first, count = nodes.index_select(0, self._settings[job.slot, _NODE, None])[0]
-        numbers = torch.arange(len(nodes), device=self._device)
-        numbers *= (numbers >= first) & (numbers < first + count)
-        return numbers.new_zeros(self._vocabulary).index_add_(0, nodes[:, 0], numbers)
+        offsets = torch.arange(job.order.tree.widest, device=self._device)
+        numbers: Tensor = (first + offsets) * (offsets < count)
+        return numbers.new_zeros(self._vocabulary).index_add_(0, nodes[numbers, 0], numbers)
 
 
 def _is_random(sampling: Sampling) -> bool:
-    return sampling.temperature >= _COLDEST and sampling.top_k != 1
+    return sampling.temperature >= _COLDEST and sampling.top_k != 1 and sampling.top_p > 0
 
 
 def _is_penalised(sampling: Sampling) -> bool:

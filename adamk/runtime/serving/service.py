@@ -54,7 +54,7 @@ class ThreadedService:
         self.team = team
         self.artifact: Artifact = model.artifact
         self.tokenizers: TokenizerSource = model.tokenizers
-        self.end_tokens = model.end_tokens
+        self._end_tokens = model.end_tokens
         self.notes = model.notes
         self.failure: Exception | None = None
         self.parts: Parts | None = None
@@ -74,6 +74,10 @@ class ThreadedService:
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
 
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        return self._end_tokens | self.tokenizers.end_tokens
+
     def start(
         self, on_events: Callable[[Sequence[Event]], None], on_failure: Callable[[Exception], None] | None = None
     ) -> None:
@@ -85,6 +89,7 @@ class ThreadedService:
             # Daemons: a thread that is stuck in the driver must not keep the process alive.
             self._thread = threading.Thread(target=self._run, args=(ready,), name="adamk-engine", daemon=True)
             self._thread.start()
+        self.tokenizers.at_hand()  # It names an end token, for which no request should wait.
         ready.result()
         if self.team:
             self.team.followers.watch(self._on_ranks_stopped)

@@ -133,12 +133,11 @@ def test_a_rope_for_each_kind_of_layer_in_either_spelling():
     assert [op.attrs["tables"] for op in ops_of(capture_config(old).graph, "rope")] == [(0, 1, 0)] * 2
 
 
-@pytest.mark.parametrize("length", [12, 13])
-def test_longrope_has_the_factors_of_a_sequence_that_fills_the_context(length):
+def test_longrope_has_long_factors_only_where_the_context_reaches_them():
     config = PHI3 | {"original_max_position_embeddings": 12}
-    fitting, other = (capture(config, "bf16", max_context) for max_context in (length, 25 - length))
-    assert distance(fitting, tiny_model(config), length) < FLOAT32_NOISE
-    assert distance(other, tiny_model(config), length) > 1000 * FLOAT32_NOISE
+    short, long = (capture(config, "bf16", max_context) for max_context in (12, 13))
+    assert (short.short_context, long.short_context) == (None, 12)
+    assert distance(short, tiny_model(config), 12) == distance(long, tiny_model(config), 12) < FLOAT32_NOISE
 
 
 def test_longrope_was_first_called_su():
