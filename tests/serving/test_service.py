@@ -1,9 +1,12 @@
 """The service's door: what it refuses, how requests end, and what a failure does."""
 
+import gc
 import json
 import subprocess
 import sys
 import threading
+import time
+import weakref
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from adamk.errors import CheckError, DoesNotFitError, InputError
 from adamk.runtime.serving import open_service
 from adamk.runtime.serving.api import NotServingError, ParameterError, QueueFullError, Request, Sampling
 from adamk.runtime.serving.interpreted import InterpretedKernel
+from adamk.runtime.serving.service import ThreadedService
 from adamk.runtime.weights import random_weights
 from tests.graphs import decoder
 from tests.runtime.samples import write_artifact
@@ -107,12 +111,25 @@ def test_draining_finishes_what_is_open_and_refuses_the_rest(open_client, gate):
         assert len(tokens_of(client.events[request.id])) == 5
 
 
-def test_closing_ends_every_request_and_the_engines_thread(open_client):
+def test_closing_ends_every_request_and_every_thread(open_client):
     before = set(threading.enumerate())
     with open_client() as client:
         client.service.submit(requests := [client.request([1], 255) for _ in range(40)])
     assert all(map(client.ended, requests)) and client.events[requests[-1].id][-1].finish_reason == "cancelled"
-    assert "adamk-engine" not in [thread.name for thread in set(threading.enumerate()) - before]
+    assert [thread.name for thread in set(threading.enumerate()) - before] == []
+
+
+def test_a_closed_service_is_freed_by_its_caller(artifact, monkeypatch):
+    """A daemon that frees tensors while the interpreter ends aborts the process."""
+    watch, freed_by = ThreadedService._watch, []
+    monkeypatch.setattr(ThreadedService, "_watch", lambda service: (watch(service), time.sleep(0.2)))
+    service = open_service(artifact, "random", "cpu")
+    service.start(lambda events: None)
+    service.close()
+    weakref.finalize(service, lambda: freed_by.append(threading.current_thread()))
+    del service
+    gc.collect()
+    assert freed_by == [threading.current_thread()]
 
 
 def test_a_process_that_never_closes_a_busy_service_exits_cleanly(artifact):

@@ -78,8 +78,15 @@ def watch(method: Callable[[bool], None]) -> None:
         return alive is not None
 
     def poll() -> None:
-        while call(False):
-            time.sleep(_POLL_S)
+        while call(False) and not ending.wait(_POLL_S):
+            pass
 
-    threading.Thread(target=poll, name="adamk-plugin", daemon=True).start()
-    atexit.register(call, True)
+    def end() -> None:
+        ending.set()
+        thread.join()  # A daemon that is inside PyTorch when the interpreter ends aborts the process.
+        call(True)
+
+    ending = threading.Event()
+    thread = threading.Thread(target=poll, name="adamk-plugin", daemon=True)
+    thread.start()
+    atexit.register(end)

@@ -73,6 +73,7 @@ class ThreadedService:
         self._turn_began: float | None = None
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
+        self._watchdog: threading.Thread | None = None
 
     @property
     def end_tokens(self) -> frozenset[int]:
@@ -93,7 +94,8 @@ class ThreadedService:
         ready.result()
         if self.team:
             self.team.followers.watch(self._on_ranks_stopped)
-        threading.Thread(target=self._watch, name="adamk-watchdog", daemon=True).start()
+        self._watchdog = threading.Thread(target=self._watch, name="adamk-watchdog", daemon=True)
+        self._watchdog.start()
         atexit.register(self.close)  # A daemon that is inside PyTorch when the interpreter ends aborts the process.
 
     def submit(self, requests: Sequence[Request]) -> None:
@@ -145,6 +147,9 @@ class ThreadedService:
             self._stopped.wait()
             self._thread.join(1 if self.failure else None)
         self._stopped.set()
+        # Otherwise it may be the last to hold the service, and be freeing its tensors when the interpreter ends.
+        if self._watchdog and self._watchdog is not threading.current_thread():
+            self._watchdog.join(1 if self.failure else None)
         if self.team:
             self.team.close()
 
