@@ -13,6 +13,7 @@ from adamk.passes.capture.frequencies import Rope
 from adamk.passes.capture.in_place import respell_private_writes
 from adamk.passes.capture.layers import StandIns, layer_input
 from adamk.passes.capture.model import Model, blaming
+from adamk.passes.capture.older import broadcast_masks, respell_experts
 from adamk.passes.capture.step import Step
 
 
@@ -22,10 +23,11 @@ def export(model: Model, module: DecodeStep, stand_ins: StandIns, ropes: tuple[R
         if index not in stand_ins.layers:
             _empty(layer, stand_ins.tuples)
     _unshare(module)
-    with blaming("a decode step cannot be exported"), torch.no_grad():
+    with blaming("a decode step cannot be exported"), torch.no_grad(), broadcast_masks():
         program = torch.export.export(module, module.arguments(), strict=False)
 
     respell_private_writes(program.graph)
+    respell_experts(program.graph)
     nodes = {node.name: node for node in program.graph.nodes}
     weights, constants, arguments = {}, {}, []
     for spec in program.graph_signature.input_specs:
@@ -36,6 +38,8 @@ def export(model: Model, module: DecodeStep, stand_ins: StandIns, ropes: tuple[R
             weights[node] = names[id(model.module.get_parameter(path))]
         elif path in model.buffers:
             constants[node] = model.buffers[path]
+        elif type(literal := program.constants.get(spec.target or "")) is torch.Tensor and not literal.is_meta:
+            constants[node] = literal  # Written out in the model's code, as one is in Falcon's mask.
     token, position, first = arguments
     step = Step(program.graph, token, position, first, weights, constants, ropes, model.layers_path)
     mark_experts(step)

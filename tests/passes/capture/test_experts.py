@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from transformers.models.mixtral import modeling_mixtral
 
 from adamk.artifact import cost
@@ -22,8 +24,10 @@ GRANITE = OTHER_FAMILIES["granite"] | {
     "model_type": "granitemoe", "architectures": ["GraniteMoeForCausalLM"], "num_local_experts": 6,
     "num_experts_per_tok": 2,
 }  # fmt: skip
+OLD_GRANITE = Version(transformers.__version__) < Version("5.13")
+needs_new_granite = pytest.mark.skipif(OLD_GRANITE, reason="this version of transformers cannot trace Granite MoE")
 CONFIGS = MIXTURES | {
-    "the softmax of the top": GRANITE,
+    "the softmax of the top": pytest.param(GRANITE, marks=needs_new_granite),
     "weights that do not add up to 1": QWEN | {"norm_topk_prob": False, "num_experts_per_tok": 1},
 }
 
@@ -46,6 +50,13 @@ def test_prefill_and_decoding_give_transformers_logits(config):
     assert ((found - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < 1e-5
 
 
+@pytest.mark.skipif(not OLD_GRANITE, reason="needs an older transformers, as .ci/lowest has")
+def test_granite_asks_for_a_newer_transformers():
+    with pytest.raises(InputError, match=r"cannot trace it; install 5\.13 or later"):
+        capture_config(GRANITE)
+
+
+@needs_new_granite
 def test_granites_names_load(tmp_path):
     graph, model = capture_config(GRANITE).graph, tiny_model(GRANITE)
     loaded = load_weights(save_tiny(tmp_path, GRANITE, dtype=torch.float32), graph, "cpu", torch.float32)

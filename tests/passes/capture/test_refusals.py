@@ -16,7 +16,7 @@ from tests.passes.capture.harness import capture_config, capture_folder, publish
 LLAMA = FAMILIES["llama2"] | {"num_key_value_heads": 2, "pad_token_id": 0}
 
 
-@pytest.mark.parametrize(("name", "lines"), [("mamba-2.8b", [r"\(MambaMixer\): .*conv1d", "softplus"])])
+@pytest.mark.parametrize(("name", "lines"), [("mamba-2.8b", [r"\(MambaMixer\): .*softplus", "conv1d"])])
 def test_published_models_get_a_list_of_their_missing_ops(name, lines):
     with pytest.raises(InputError) as refusal:
         capture_config(published(name))

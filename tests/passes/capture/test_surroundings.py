@@ -3,9 +3,11 @@
 import pytest
 import torch
 from torch import nn
+from transformers.integrations import hub_kernels
 from transformers.models.llama import modeling_llama
 
 from adamk.bench.upstream import Upstream
+from adamk.passes.capture.model import build_model, parse_config
 from adamk.passes.capture.steps import capture
 from adamk.runtime.weights import random_weights
 from tests.models import FAMILIES
@@ -42,3 +44,18 @@ def test_a_module_that_the_layers_share_changes_nothing(share_rope):
     share_rope()
     shared_graph, shared_logits = results()
     assert shared_graph == graph and torch.equal(shared_logits, logits)
+
+
+def test_a_model_that_asks_for_a_kernel_gets_none(monkeypatch):
+    """As Mamba's layers do in transformers 5.5, when they are made."""
+    initialise, kernels = modeling_llama.LlamaMLP.__init__, []
+
+    def asking(self, config):
+        initialise(self, config)
+        kernels.append(hub_kernels.lazy_load_kernel(name, {}))
+
+    name = next(iter(hub_kernels._HUB_KERNEL_MAPPING))
+    monkeypatch.setattr(hub_kernels, "get_kernel", lambda *_, **__: "code from the hub")
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "__init__", asking)
+    build_model(parse_config(LLAMA))
+    assert set(kernels) == {None}
