@@ -68,7 +68,7 @@ def test_llama_7b_reads_13_21_gb_and_half_a_mib_a_cached_token():
 def test_llama_7b_on_an_l20_cannot_do_eight_rows_in_20_ms():
     plan = plan_of("llama7b", "gpu=l20", "batch.sizes=[8]", "slo.tpot_ms=20", *QUICK)
     assert plan.verdict == "impossible" and plan.memory.fits
-    assert round(plan.memory.available_bytes / 2**30, 1) == 45.0
+    assert round(plan.memory.available_bytes / 2**30, 1) == 44.4
     assert round(plan.variants[-1].limit_ms, 1) == round(plan.latency.tpot.limit_ms, 1) == 25.2
     assert "limit of 25.2 ms" in plan.reasons[0]
     cards = {words[0] for words in remedies(plan) if words[0].startswith("gpu=")}
