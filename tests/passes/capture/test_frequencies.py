@@ -34,7 +34,7 @@ def test_frequencies_are_transformers_own(scaling, theta, sixteenths):
     parameters = scaling | {"rope_theta": theta}
     config = LlamaConfig(head_dim=head_dim, max_position_embeddings=131072, rope_parameters=parameters)
     module = LlamaRotaryEmbedding(config)
-    (rope,) = ropes_of(config)
+    (rope,) = ropes_of(config, 64)
     frequencies, scale = rope.turns(head_dim)
     # Unblended, they differ only by the last bit of pow and the rounding of two divisions.
     tolerance = TOLERANCE if scaling["rope_type"] in ("llama3", "yarn") else 3 * 2**-23

@@ -184,7 +184,7 @@ def weigh_the_residual(model, patch):
         (run_layers_twice, "does not simply take the result of the layer before it"),
         (shift_the_positions, "angles that rope_parameters does not describe"),
         (nudge_the_slowest_frequency, "angles that rope_parameters does not describe"),
-        (turn_the_other_way, r"\(LlamaAttention\): rope with angles"),
+        (turn_the_other_way, r"layers.\*.self_attn.*: rope with angles"),
         (deal_kv_heads_in_turn, r"\(LlamaAttention\): matmul"),
         (mask_by_chunks, "neither causal nor a sliding window"),
         (reorder_columns, r"model.norm \(LlamaRMSNorm\): transpose"),
@@ -196,7 +196,7 @@ def test_code_that_changes_the_maths(monkeypatch, change, message):
     module = build_model(parse_config(LLAMA | {"num_hidden_layers": 4})).module
     change(module.model, monkeypatch)
     with pytest.raises(Unsupported, match=message):
-        capture_model(Model.of(module), ropes_of(module.config), "bf16")
+        capture_model(Model.of(module), ropes_of(module.config, 64), "bf16")
 
 
 def test_other_spellings_of_the_same_maths_give_the_same_graph(monkeypatch):
@@ -210,4 +210,4 @@ def test_other_spellings_of_the_same_maths_give_the_same_graph(monkeypatch):
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: torch.cat((-x.chunk(2, -1)[1], x[..., :8]), -1))
     module = build_model(parse_config(LLAMA)).module
     module.model.norm = torch.nn.RMSNorm(64, eps=1e-5, device="meta")
-    assert capture_model(Model.of(module), ropes_of(module.config), "bf16") == wanted
+    assert capture_model(Model.of(module), ropes_of(module.config, 64), "bf16") == wanted
