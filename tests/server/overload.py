@@ -16,6 +16,8 @@ from tests.server.harness import eventually, metric
 PATH = "/v1/completions"
 OUTCOMES = {"answered", "streamed", "stopped", "chosen", "left", "overlong", "queue full"}
 CHOICES = [" a b", " a b c", " d"]
+CHOICE_TOKENS = max(map(len, CHOICES)) + 1
+"""At most: one for each character, and an end token."""
 _SLACK_BYTES = 20 * 2**20
 """Both allocators keep what their busiest moment needed. This is one segment of PyTorch's."""
 
@@ -118,6 +120,10 @@ class Crowd:
         penalised = {"presence_penalty": 1, "repetition_penalty": 1.2}
         body |= generator.choice([{"temperature": 0}, {"temperature": 0, "logprobs": 3}, {}, sampled, penalised])
         body |= generator.choice([{}, {}, {"stop": [" a", "e"]}, {"guided_choice": CHOICES}])
+        if "guided_choice" in body:  # A choice is never cut, so it needs room.
+            body["max_tokens"] = max(body["max_tokens"], CHOICE_TOKENS)
+            if self.context - CHOICE_TOKENS < length < self.context:
+                del body["guided_choice"]
         return body | generator.choice([{}, {"stream": True, "stream_options": {"include_usage": True}}])
 
     def _check(self, body, reply):
