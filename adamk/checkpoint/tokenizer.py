@@ -165,6 +165,9 @@ def _converted(folder: Folder, config: Mapping[str, Any], hub_id: str | None) ->
     options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
     if "tekken.json" in folder.names:  # AutoTokenizer would hand it to mistral-common, if that is installed.
         wrapper = PreTrainedTokenizerFast.from_pretrained(folder.path, **options)
+        special = folder.json("tekken.json")["config"]["default_num_special_tokens"]
+        if wrapper.backend_tokenizer.token_to_id(BYTE_LETTERS[0]) != special:  # The bytes follow the special tokens.
+            raise ValueError("this version of transformers misnumbers tekken.json, so it needs a tokenizer.json")
     else:
         settings = AutoConfig.for_model(**json.loads(json.dumps({**config, "name_or_path": hub_id or folder.label})))
         wrapper = AutoTokenizer.from_pretrained(folder.path, config=settings, **options)

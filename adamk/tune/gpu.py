@@ -42,8 +42,8 @@ def check_is_target(gpu: GpuSpec, card: host.Card) -> None:
             for each in (gpu, card)
         )
         raise CheckError(
-            f"The deployment is for {wanted}, and this GPU is {found}. Tune on the target card, or leave out `gpu` "
-            "to tune for this one."
+            f"The deployment is for {wanted}, and this GPU is {found}. {host.fewer_sms_cause(card)}"
+            "Tune on the target card, or leave out `gpu` to tune for this one."
         )
 
 

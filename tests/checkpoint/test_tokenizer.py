@@ -3,6 +3,8 @@ import json
 import random
 
 import pytest
+import transformers
+from packaging.version import Version
 from tokenizers import Tokenizer as Backend
 
 from adamk.checkpoint.folder import Folder
@@ -118,4 +120,7 @@ def test_a_folder_with_only_mistrals_own_file(tmp_path):
     ]
     config = {"pattern": r"\s*\S+", "default_vocab_size": 259, "default_num_special_tokens": 3, "version": "v7"}
     (tmp_path / "tekken.json").write_text(json.dumps({"config": config, "vocab": ranks, "special_tokens": special}))
-    assert load(tmp_path, model_type="mistral").encode("hi", special_tokens=False) == [3 + byte for byte in b"hi"]
+    try:
+        assert load(tmp_path, model_type="mistral").encode("hi", special_tokens=False) == [3 + byte for byte in b"hi"]
+    except InputError as error:
+        assert "misnumbers tekken.json" in str(error) and Version(transformers.__version__) < Version("5.17")

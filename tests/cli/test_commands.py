@@ -43,7 +43,7 @@ def test_deploy_plan_and_inspect_agree_in_json(toy, adamk):
     inspected = json.loads(adamk("inspect", deployed["path"], "--json").out)
     for key in ("digest", "path", "kernel_digest", "plan"):
         assert inspected[key] == deployed[key]
-    assert inspected["host"]["arch"] == "sm_89" and inspected["format_version"] == 1 and CUBIN in inspected["files"]
+    assert inspected["host"]["arch"] == "sm_89" and inspected["format_version"] == 2 and CUBIN in inspected["files"]
 
 
 @pytest.mark.parametrize("needed_gib", [1, 100])

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from adamk.artifact.encoding import digest_of, encode
-from adamk.artifact.manifest import MANIFEST
+from adamk.artifact.manifest import FORMAT_VERSION, MANIFEST
 from adamk.cli.main import main
 from adamk.errors import AdamkError, InputError
 from adamk.registry import Reference, is_reference
@@ -68,7 +68,9 @@ def test_the_same_layer_with_nothing_amiss_is_taken(adamk, mock):
 
 
 def test_a_newer_format_asks_for_an_upgrade(adamk, mock):
-    mock.hold_manifest(manifest_with(annotations={"adamk.format-version": "2"}, layers="laid out otherwise"))
+    mock.hold_manifest(
+        manifest_with(annotations={"adamk.format-version": str(FORMAT_VERSION + 1)}, layers="laid out otherwise")
+    )
     assert "Upgrade adamk" in adamk("pull", mock.reference(), exits=2)
 
 
