@@ -39,8 +39,8 @@ def build(
     """
     from pathlib import Path
 
+    from adamk.compiler.deploy import deploy
     from adamk.errors import InputError
-    from adamk.gitops.deploying import deploy
 
     for override in overrides:
         if not isinstance(override, str):

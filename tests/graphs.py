@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from adamk.artifact.formats import WeightFormat
-from adamk.artifact.graph import CARRIED, MATRIX_KINDS, Graph, Op, Weight
+from adamk.graph import CARRIED, MATRIX_KINDS, Graph, Op, Weight
+from adamk.graph.codecs import WeightFormat
 
 
 def decoder(

@@ -6,8 +6,8 @@ import torch
 
 from adamk.checkpoint.accounting import find_tensors
 from adamk.checkpoint.folder import Folder
-from adamk.runtime.dtypes import torch_dtype
-from adamk.runtime.streaming import stream_weights
+from adamk.runtime.weights.dtypes import torch_dtype
+from adamk.runtime.weights.streaming import stream_weights
 
 
 def load_weights(folder, graph, device, dtype=None):

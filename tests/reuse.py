@@ -11,7 +11,7 @@ _GRAPHS, _COMPILED = {}, {}
 @pytest.fixture(scope="module", autouse=True)
 def reused_steps():
     """A capture or a compile with the very inputs of an earlier one in this process gives that one's result."""
-    from adamk.passes.capture import steps
+    from adamk import capture as steps
     from adamk.passes.codegen import nvrtc
 
     def capture(config, *settings, real=steps.capture):

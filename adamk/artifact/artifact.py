@@ -10,15 +10,23 @@ from typing import Any, TypeVar
 
 from adamk.artifact.encoding import decode
 from adamk.artifact.folder import Folder, damaged, open_folder
-from adamk.artifact.graph import Graph
+from adamk.artifact.graph import SHARDING, graph_from_json, sharding_from_json
 from adamk.artifact.kernel import KernelInfo
 from adamk.artifact.manifest import MANIFEST, WEIGHTS, is_bundled
 from adamk.artifact.plan import Plan
-from adamk.artifact.record import GRAPH, MODEL_CONFIG, PLAN, RECORD, SHORT_DIGEST, WEIGHT_INDEX, Record
-from adamk.artifact.sharding import SHARDING, Cut, Sharding
-from adamk.artifact.weights import WeightIndex, remembered_folder
-from adamk.checkpoint import WeightFile
-from adamk.errors import CheckError
+from adamk.artifact.record import (
+    GRAPH,
+    MODEL_CONFIG,
+    PLAN,
+    RECORD,
+    SHORT_DIGEST,
+    WEIGHT_INDEX,
+    Record,
+    WeightFile,
+    WeightIndex,
+)
+from adamk.graph import Graph
+from adamk.graph.sharding import Sharding
 from adamk.spec import GpuSpec, SloSpec
 
 T = TypeVar("T")
@@ -55,7 +63,7 @@ class Artifact:
         for kernel in record.kernels:
             if kernel.cubin not in folder.blobs:
                 raise damaged(path, kernel.cubin, "is not listed in the manifest")
-        graph = _parse(folder, GRAPH, _graph)
+        graph = _parse(folder, GRAPH, graph_from_json)
         index = _parse(folder, WEIGHT_INDEX, partial(decode, WeightIndex))
         return cls(
             folder,
@@ -65,7 +73,7 @@ class Artifact:
             _parse(folder, MODEL_CONFIG, partial(decode, dict)),
             index.files,
             index.text_files,
-            _parse(folder, SHARDING, partial(_sharding, graph)) if record.host.gpus > 1 else None,
+            _parse(folder, SHARDING, partial(sharding_from_json, graph)) if record.host.gpus > 1 else None,
         )
 
     def __repr__(self) -> str:
@@ -141,45 +149,6 @@ class Artifact:
         """The checkpoint folder inside the artifact, whose files were checked when it was opened."""
         return self.path / WEIGHTS if self.bundles_weights and self.folder.whole else None
 
-    def remembered_checkpoint(self) -> Path | None:
-        """The checkpoint folder that this machine built the artifact from, if it is still there."""
-        return remembered_folder(self.digest)
-
-    def remembered_weights(self) -> Path | None:
-        """That folder, if it holds weights now. It need not have at the build."""
-        folder = self.remembered_checkpoint()
-        return folder if folder and any(folder.glob("*.safetensors")) else None
-
-    def require_runnable(self) -> None:
-        """Format 1 gave short sequences longrope's long factors, if the artifact's context was long."""
-        config = self.model_config
-        given = config.get("rope_parameters", {})
-        for rope in (given, *given.values()):
-            if not isinstance(rope, dict) or rope.get("rope_type") != "longrope" or self.graph.short_context:
-                continue
-            key = "original_max_position_embeddings"
-            # Without either key, transformers takes Phi-3's default, or else the model's whole context.
-            default = 4096 if config["model_type"] == "phi3" else config.get("max_position_embeddings", 2048)
-            short_context = config.get(key) or rope.get(key) or default
-            if self.max_context > short_context and rope["short_factor"] != rope["long_factor"]:
-                raise CheckError(
-                    f"adamk {self.record.tools.adamk} built this artifact with longrope's long factors alone, so it "
-                    f"gives wrong tokens for sequences of up to {short_context:,}. Rebuild it:\n"
-                    + self.rebuild_command(self.gpu.name)
-                )
-
-    def rebuild_command(self, gpu_name: str) -> str:
-        """The same deployment for another card. Pinned choices are left out: they belong to this one."""
-        from adamk.artifact.rebuild import rebuild_command  # Here, so that opening an artifact imports no YAML.
-
-        return rebuild_command(self.record, self.model_config, self.remembered_checkpoint(), gpu_name)
-
-
-@dataclass(frozen=True)
-class _StoredSharding:
-    whole: Graph
-    cuts: Mapping[str, Cut]
-
 
 def _parse(folder: Folder, name: str, build: Callable[[Any], T]) -> T:
     try:
@@ -193,16 +162,3 @@ def _record(data: Any) -> Record:
     if record.deployment.batch.max_context is None or not record.kernels:
         raise ValueError("it needs deployment.batch.max_context and a kernel")
     return record
-
-
-def _sharding(graph: Graph, data: Any) -> Sharding:
-    stored = decode(_StoredSharding, data)
-    return Sharding(_graph(data["whole"]), graph, stored.cuts)
-
-
-def _graph(data: Any) -> Graph:
-    decode(Graph, data)
-    try:
-        return Graph.from_json(data)
-    except KeyError as error:
-        raise ValueError(f"an op has no {error}") from error

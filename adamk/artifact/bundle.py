@@ -10,7 +10,6 @@ from adamk.artifact.content import Content, blob_of
 from adamk.artifact.encoding import digest_of, encode
 from adamk.artifact.manifest import MANIFEST, MODELPACK, WEIGHTS, encode_manifest, is_plain_path, size_limit
 from adamk.artifact.record import MODEL_CONFIG, RECORD, Record
-from adamk.checkpoint.quantisation.settings import settings_in_config
 from adamk.errors import InputError
 
 _PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
@@ -76,7 +75,7 @@ class Bundle:
     def _modelpack_config(self) -> dict[str, str]:
         """`quantization` is the checkpoint's method, such as awq, and then the formats that the build was asked for."""
         model = self.record.deployment.model
-        stored = settings_in_config(json.loads(self.layers[MODEL_CONFIG])).get("quant_method")
+        stored = (json.loads(self.layers[MODEL_CONFIG]).get("quantization_config") or {}).get("quant_method")
         rules = (rule.quantization for rule in model.quantization_rules or ())
         methods = dict.fromkeys((stored, model.quantization, *rules, model.head_quantization))
         config = {

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from adamk.artifact.encoding import digest_of
-from adamk.checkpoint.memo import recall, remember
+from adamk.cache import recall, remember
 from adamk.errors import CheckError
 
 CHUNK_BYTES = 1 << 20

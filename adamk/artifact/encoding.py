@@ -8,6 +8,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
+_RENAMED = {"steps": "phases", "step": "phase", "pages": "frames", "page_bytes": "frame_bytes", "ledger": "counters"}
 
 
 def digest_of(data: bytes) -> str:
@@ -46,6 +47,11 @@ def decode(kind: type[T], data: Any, where: str = "") -> T:
     Unknown keys are skipped, so a field can be added without a new format version.
     """
     return cast(T, _decode(kind, data, where))
+
+
+def renamed_since_format_1(entry: dict[str, Any]) -> dict[str, Any]:
+    """A hook for `json.loads`, for the schedules and helpers.json."""
+    return {_RENAMED.get(key, key): value for key, value in entry.items()}
 
 
 def _plain(value: Any) -> dict[str, Any] | str:

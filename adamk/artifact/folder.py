@@ -20,7 +20,6 @@ from adamk.artifact.manifest import (
     is_bundled,
     listed_files,
 )
-from adamk.artifact.places import visible_names
 from adamk.artifact.record import RECORD
 from adamk.errors import CheckError, InputError
 
@@ -134,3 +133,10 @@ def _opened(folder: Path, name: str) -> Iterator[BufferedReader]:
             yield file
     except OSError as error:
         raise CheckError(f"Cannot read {name} in the artifact {folder}: {error.strerror}.") from error
+
+
+def visible_names(folder: Path) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    except OSError:
+        return []

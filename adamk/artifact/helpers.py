@@ -6,20 +6,20 @@ A kernel's one parameter is a struct of 64-bit fields. Indices are int32.
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from adamk.artifact.cost import ELEMENT_BYTES
-from adamk.artifact.formats import RECORD_COLUMNS, SLAB_ROWS
-from adamk.artifact.graph import Graph
+from adamk.graph import Graph
+from adamk.graph.codecs import RECORD_COLUMNS, SLAB_ROWS
+from adamk.graph.cost import ELEMENT_BYTES
 
 HELPERS = "helpers/helpers.json"
 HELPERS_CUBIN = "helpers/helpers.cubin"
 
 TILE_TOKENS = 16
 """The queries that one warp attends for."""
-LEDGER_THREADS = 32
+COUNTER_THREADS = 32
 STOPPED = "adamk stopped the engine, because a megakernel step failed or its logits are not finite."
-_PIECE_BYTES, _PIECE_STEP = 128 << 20, 256
+_PIECE_BYTES, _PIECE_ROWS = 128 << 20, 256
 
-StepKind = Literal[
+LaunchKind = Literal[
     "linear", "route", "expert_linear", "expert_sum", "all_reduce", "all_gather", "rows", "heads", "attention"
 ]
 
@@ -37,7 +37,7 @@ class Tile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class Launch:
     """A part of prefill: one of the graph's ops, which PyTorch runs, or a kernel. Values are `[tokens, width]`.
 
     A kernel takes the addresses of its inputs, weights and outputs, all contiguous, then what `context` names:
@@ -52,7 +52,7 @@ class Step:
     | window            | the layer's, as a number                                                  |
     """
 
-    kind: StepKind
+    kind: LaunchKind
     inputs: tuple[str, ...]
     weights: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -86,11 +86,11 @@ class Unpacker:
 
 @dataclass(frozen=True)
 class Prefill:
-    """The graph's three runs. As there, the last step of each gives its result, here as its last output."""
+    """The graph's three runs. As there, the last launch of each gives its result, here as its last output."""
 
-    prologue: tuple[Step, ...]
-    body: tuple[Step, ...]
-    epilogue: tuple[Step, ...]
+    prologue: tuple[Launch, ...]
+    body: tuple[Launch, ...]
+    epilogue: tuple[Launch, ...]
     unpackers: tuple[Unpacker, ...]
     """One for each of the graph's packed formats."""
 
@@ -146,7 +146,7 @@ class SamplerInfo:
     smem_bytes: int
 
 
-class LedgerArguments(NamedTuple):
+class CounterArguments(NamedTuple):
     """One warp tells the host of a plugin's step. After a failed one it ends the CUDA context, saying `STOPPED`."""
 
     fault: int
@@ -172,8 +172,8 @@ class HelperInfo:
     sampler: SamplerInfo
     prefill: Prefill | None
     """None where the graph has an op that no helper covers."""
-    ledger: str | None = None
-    """The entry that takes `LedgerArguments`."""
+    counters: str | None = None
+    """The entry that takes `CounterArguments`."""
 
 
 def unpack_scratch_bytes(graph: Graph) -> int:
@@ -197,7 +197,7 @@ def unpacked_experts(stack: tuple[int, ...]) -> int:
 
 def unpacked_rows(columns: int) -> int:
     """The most rows in a piece: whole slabs, and whole tiles of the matrix product."""
-    return max(_PIECE_BYTES // (padded_columns(columns) * ELEMENT_BYTES * _PIECE_STEP), 1) * _PIECE_STEP
+    return max(_PIECE_BYTES // (padded_columns(columns) * ELEMENT_BYTES * _PIECE_ROWS), 1) * _PIECE_ROWS
 
 
 def padded_columns(columns: int) -> int:

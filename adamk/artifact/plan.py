@@ -56,7 +56,7 @@ class Candidate:
 class SmemPeaks:
     """Bytes of shared memory for a ring of the same depth.
 
-    Without K-splitting, a page holds 8 whole rows of the widest matrix and a step holds its whole input. Without
+    Without K-splitting, a frame holds 8 whole rows of the widest matrix and a phase holds its whole input. Without
     reuse, every region of every step has memory of its own.
     """
 

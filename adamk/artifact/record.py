@@ -72,3 +72,22 @@ def origin_of(model: ModelSpec, hub_id: str | None) -> Literal["preset", "hub", 
     if model.architecture is not None:
         return "preset"
     return "hub" if hub_id else "folder"
+
+
+@dataclass(frozen=True)
+class WeightFile:
+    sha256: str
+    """64 hexadecimal digits."""
+    size: int
+
+
+@dataclass(frozen=True)
+class WeightIndex:
+    """model/weights.json."""
+
+    files: Mapping[str, WeightFile]
+    """By name. Empty for a build without weights."""
+    tensors: Mapping[str, tuple[int, ...]]
+    """The shape of every tensor that the graph reads."""
+    text_files: Mapping[str, WeightFile] | None = None
+    """The tokenizer, the chat template and the sampling defaults beside the weights. Format 1 has no record of them."""

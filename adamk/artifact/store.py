@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from adamk.artifact import blobs
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.content import Content, blob_of
-from adamk.artifact.folder import damaged
+from adamk.artifact.folder import damaged, visible_names
 from adamk.artifact.manifest import MANIFEST
-from adamk.artifact.places import place, store_folder, visible_names
 from adamk.artifact.record import RECORD
-from adamk.artifact.usage import adding, in_use, mark
-from adamk.artifact.writing import write_folder
 from adamk.errors import InputError
+from adamk.store import blobs
+from adamk.store.leases import adding, in_use, mark
+from adamk.store.places import place, store_folder
+from adamk.store.writing import write_folder
 
 _DIGEST = re.compile(r"sha256:([0-9a-f]{1,64})|([0-9a-f]{6,64})")
 

@@ -2,36 +2,39 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
 from statistics import fmean
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
+from adamk.artifact.engines import require_servable
 from adamk.artifact.kernel import KernelInfo
-from adamk.artifact.servable import require_servable
-from adamk.bench.conditioning import prefill, scale_embedding
-from adamk.bench.engine_pools import LAYOUTS, SERVED, EnginePool
-from adamk.bench.measure import check_context, release_memory
-from adamk.bench.precision import distance
-from adamk.bench.reference import float32_logits
-from adamk.bench.row import MAX_ERROR, json_number
-from adamk.bench.steps import Step, bind_step
-from adamk.bench.timing import brief_ms, displace_l2
-from adamk.bench.workload import Workload, random_workload
+from adamk.bench.kernel import check_context, release_memory
+from adamk.bench.row import json_number
+from adamk.measure.precision import MAX_ERROR, distance
+from adamk.measure.reference import float32_logits
+from adamk.measure.steps import RepeatedStep, bind_step
+from adamk.measure.timing import brief_ms, displace_l2
+from adamk.measure.workload import Workload, prefill, random_workload, scale_embedding
 from adamk.runtime import load
+from adamk.runtime.device.cuda_graphs import captured
 from adamk.runtime.plugins.comparison import Trial
+from adamk.runtime.plugins.delegate import Delegate
 from adamk.runtime.plugins.fit import Host
 from adamk.runtime.plugins.interpreted import interpret
+from adamk.runtime.plugins.pool import Pool, Step
 from adamk.runtime.plugins.settings import Settings
-from adamk.runtime.plugins.takeover import Takeover
-from adamk.runtime.plugins.vllm.adapter import look_up, numbered
-from adamk.runtime.serving.capture import captured
+from adamk.runtime.plugins.vllm.adapter import look_up, numbered, pool_of, step_of
 
 MAX_OVERHEAD = 0.03
 
 _ROUNDS, _TURN_MS = 15, 20
+SERVED = ("trtllm", "vllm-LBHNC")
+"""The layouts of the commands that adamk prints. The other is vLLM's default."""
 
 
 @dataclass(frozen=True)
@@ -86,19 +89,35 @@ def plugin_rows(artifact: Artifact, weights: str | None, context: int, device: t
             yield PluginRow(artifact.model_name, layout, info.batch, context, builtin_ms, step_ms, kernel_ms, error)
 
 
+@dataclass(frozen=True)
+class EnginePool:
+    pool: Pool
+    step: Step
+    finite: bool
+    """As the adapter passes it to `Delegate.decode`."""
+    looks_up: bool
+    """Whether the logits reach the sampler by their rows' numbers."""
+    memory: Tensor
+
+
 def _time(
-    artifact: Artifact, info: KernelInfo, weights: Mapping[str, Tensor], load: Workload, builtin: Step, laid: EnginePool
+    artifact: Artifact,
+    info: KernelInfo,
+    weights: Mapping[str, Tensor],
+    load: Workload,
+    builtin: RepeatedStep,
+    laid: EnginePool,
 ) -> tuple[float, float, float, Tensor]:
     """The built-in step, the plugin's, its kernel's; and the plugin's logits."""
     graph, pool, step, device = artifact.graph, laid.pool, laid.step, load.device
-    takeover = Takeover("the benchmark", Settings(str(artifact.path), strict=True), quiet=True)
-    takeover.start(Host(device, pool.dtype, artifact.max_context), {}, own=weights)
-    takeover.accepts(info.batch, pool, lambda: Trial(step, lambda: interpret(graph, weights, pool, step)))
-    kernel, hidden = takeover.kernel(info.batch), numbered(info.batch, graph.prologue[-1].width, pool)
+    delegate = Delegate("the benchmark", Settings(str(artifact.path), strict=True), quiet=True)
+    delegate.start(Host(device, pool.dtype, artifact.max_context), {}, own=weights)
+    delegate.accepts(info.batch, pool, lambda: Trial(step, lambda: interpret(graph, weights, pool, step)))
+    kernel, hidden = delegate.kernel(info.batch), numbered(info.batch, graph.prologue[-1].width, pool)
     sampled: list[Tensor] = []
 
     def whole() -> None:
-        logits = takeover.decode(step, finite=laid.finite)
+        logits = delegate.decode(step, finite=laid.finite)
         sampled[:] = [look_up(logits, hidden) if laid.looks_up else logits]
 
     def alone() -> None:
@@ -117,10 +136,46 @@ def _time(
     kernel.logits.fill_(torch.nan)
     arms[1]()
     logits = sampled[0].cpu()
-    takeover.check()
+    delegate.check()
     return min([builtin_ms, *direct_ms]), step_ms, kernel_ms, logits.to(device)
 
 
 def _turn_ms(arm: Callable[[], None], device: torch.device) -> float:
     displace_l2(device)
     return brief_ms(arm, device, _TURN_MS)
+
+
+def trtllm_pool(workload: Workload) -> EnginePool:
+    """The first cache manager's: a block has the keys and values of all layers, and tables count pages."""
+    cache, layers = workload.cache, workload.graph.layers
+    blocks, *page = cache.keys[0].shape
+    memory = cache.keys[0].new_empty(blocks, layers, 2, *page)
+    for layer in range(layers):
+        memory[:, layer, 0], memory[:, layer, 1] = cache.keys[layer], cache.values[layer]
+    pages = memory.view(-1, *page)
+    views = [pages[2 * layer :][: len(pages) - 2 * (layers - 1)] for layer in range(layers)]
+    offsets = torch.stack([workload.tables * 2 * layers + half for half in (0, 1)], dim=1)
+    step = Step(workload.tokens, workload.lengths, offsets[:, 0], offsets[:, 1])
+    return EnginePool(Pool.of(views, views), step, finite=False, looks_up=False, memory=memory)
+
+
+def vllm_pool(workload: Workload, tokens_outside: bool) -> EnginePool:
+    """Each key lies beside its value. A block is ordered by token and then head, or the other way round."""
+    cache, layers = workload.cache, workload.graph.layers
+    blocks, heads, tokens, size = cache.keys[0].shape
+    memory = cache.keys[0].new_empty(
+        layers, blocks, *((tokens, heads) if tokens_outside else (heads, tokens)), 2 * size
+    )
+    caches = (memory.transpose(2, 3) if tokens_outside else memory).unbind()
+    for own, keys, values in zip(caches, cache.keys, cache.values, strict=True):
+        own[..., :size], own[..., size:] = keys, values
+    metadata = SimpleNamespace(seq_lens=workload.lengths, block_table=workload.tables)
+    step = step_of(workload.tokens, metadata)
+    return EnginePool(pool_of(caches), step, finite=True, looks_up=True, memory=memory)
+
+
+LAYOUTS: Mapping[str, Callable[[Workload], EnginePool]] = {
+    "trtllm": trtllm_pool,
+    "vllm-LBHNC": partial(vllm_pool, tokens_outside=False),
+    "vllm-LBNHC": partial(vllm_pool, tokens_outside=True),
+}

@@ -13,15 +13,15 @@ import torch
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.encoding import encode
-from adamk.artifact.graph import Graph
 from adamk.artifact.store import open_artifact
-from adamk.bench.baseline import COMPILER_OPTIONS
-from adamk.bench.build import build_in_cache
 from adamk.bench.warm import warm_up
 from adamk.compiler import Progress
 from adamk.compiler.driver import open_target
 from adamk.compiler.runner import Runner
+from adamk.graph import Graph
 from adamk.ir.opgraph import OpGraph
+from adamk.measure.baseline import COMPILER_OPTIONS
+from adamk.measure.local import build_in_cache
 from adamk.spec import Deployment
 
 _WARM_UP_BYTES = 3 << 30

@@ -4,26 +4,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from adamk.measure.precision import MAX_ERROR
+from adamk.measure.timing import BaselineTime
 from adamk.spec import CodePath
 
-MAX_ERROR = 0.04
-"""A time counts only if the logits were nearer than this to float32, by relative L2."""
 SINGLE_ROW_LEAD = 1.1
 """At batch 1, a row of the published table must be this many times as fast as its baseline, unless it has a `lead`."""
-
-
-@dataclass(frozen=True)
-class BaselineTime:
-    name: str
-    step_ms: float
-    error: float
-
-
-@dataclass(frozen=True)
-class Baselines:
-    times: tuple[BaselineTime, ...] = ()
-    failures: tuple[str, ...] = ()
-    """Why the others have no time."""
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from adamk.artifact.artifact import Artifact
-from adamk.bench.ablation import arms_of
-from adamk.bench.build import build_in_cache, local_deployment
 from adamk.bench.failures import Failures
-from adamk.bench.measure import Bench, check_context
+from adamk.bench.kernel import Bench, check_context
 from adamk.bench.prepare import prepare
 from adamk.bench.row import Row
-from adamk.bench.suite import Case
+from adamk.bench.suite import Case, arms_of
 from adamk.compiler import Progress
-from adamk.runtime.host import check_host
+from adamk.measure.local import build_in_cache, local_deployment
+from adamk.runtime.device.host import check_host
 from adamk.spec import Deployment
 
 DEFAULT_CONTEXT = 512

@@ -1,10 +1,31 @@
-"""The published table: what is measured, and what each row must reach on an H100."""
+"""The published table with what each row must reach on an H100, and the ablations."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from adamk.errors import InputError
+from adamk.spec import Deployment, SearchSpec
+
+_L20_PATH = ("gpu.code_path=cp.async", "gpu.smem_bytes=101376")
+_W4A16 = "model.quantization=w4a16"
+ARMS: Mapping[str, Mapping[str, int]] = {
+    "searched": {},
+    "fixed default": {
+        "page_bytes": 16384,
+        "in_flight": 3,
+        "loader_warps": 1,
+        "prefetch_pages": 0,
+        "tile_rows": 8,
+        "attention_splits": 4,
+        "attention_heads": 1,
+    },
+    "no run-ahead": {"run_ahead": 0},
+    "no page reuse": {"page_reuse": 0},
+    "no fine hand-overs": {"counted": 1},
+    "no direct gathers": {"direct": 0},
+}
+"""The pins of each."""
 
 
 @dataclass(frozen=True)
@@ -22,9 +43,6 @@ class Case:
     least_memory_gb: int = 0
     """A card with less skips the row. Holding the model is not enough: the reference and the baseline need room too."""
 
-
-_L20_PATH = ("gpu.code_path=cp.async", "gpu.smem_bytes=101376")
-_W4A16 = "model.quantization=w4a16"
 
 _LLAMA_LIKE = (
     Case("llama7b", ("+model=llama7b",), 512, 0.94, 0.97),
@@ -60,3 +78,12 @@ def select(names: Sequence[str], for_plugins: bool = False) -> tuple[Case, ...]:
         suite = "The suite of --plugins" if for_plugins else "The suite"
         raise InputError(f"{suite} has no row {unknown[0]!r}. Its rows are {', '.join(known)}.")
     return tuple(case for case in cases if not names or any(fnmatchcase(case.name, name) for name in names))
+
+
+def arms_of(deployment: Deployment) -> dict[str, Deployment]:
+    """The operator's own pins hold in every arm, unless the arm has another value for them."""
+    if deployment.search.record:
+        raise InputError("--ablation compares searches, and search.record would replace them all. Leave it out.")
+    return {
+        name: replace(deployment, search=SearchSpec({**deployment.search.pin, **pin})) for name, pin in ARMS.items()
+    }

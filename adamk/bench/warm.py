@@ -15,11 +15,11 @@ from unittest.mock import patch
 
 import torch
 
-from adamk.artifact.graph import Graph, Op, Weight, frequencies_in
-from adamk.bench.baseline import TorchStep
-from adamk.bench.workload import random_workload
-from adamk.runtime.cache import PagedCache
-from adamk.runtime.weights import random_weights
+from adamk.graph import Graph, Op, Weight, frequencies_in
+from adamk.measure.baseline import TorchStep
+from adamk.measure.workload import random_workload
+from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.weights.given import random_weights
 
 _PAGE_TOKENS = 32  # any size will do: the baseline copies its keys and values out of the pages
 

@@ -1,7 +1,6 @@
 """Checkpoints as presets, folders and the model hub give them. Importing this needs neither torch nor transformers."""
 
 from adamk.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from adamk.checkpoint.hashes import WeightFile
 from adamk.checkpoint.headers import StoredTensor
 
-__all__ = ["Checkpoint", "StoredTensor", "WeightFile", "open_checkpoint"]
+__all__ = ["Checkpoint", "StoredTensor", "open_checkpoint"]

@@ -4,9 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any, cast
 
-from adamk.artifact.formats import WeightFormat
-from adamk.artifact.graph import PACKED_COPY, Graph
-from adamk.artifact.quantised import HEAD
 from adamk.checkpoint.config import NOT_A_DRAFT
 from adamk.checkpoint.experts import cut_stored, stacks_of, stored_names, unfused
 from adamk.checkpoint.files import Files, choose_weight_files, some, stored_tensors
@@ -23,6 +20,9 @@ from adamk.checkpoint.quantisation.methods import scheme_of
 from adamk.checkpoint.quantisation.scheme import OTHER_CHECKPOINT, Scheme
 from adamk.checkpoint.quantisation.settings import KEY, settings_in
 from adamk.errors import InputError
+from adamk.graph import PACKED_COPY, Graph
+from adamk.graph.codecs import WeightFormat
+from adamk.graph.quantised import HEAD
 from adamk.spec import DType
 
 _BASE = "model."

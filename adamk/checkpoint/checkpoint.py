@@ -10,14 +10,12 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from adamk.artifact.graph import Graph
-from adamk.artifact.quantised import HEAD, linears, with_formats
+from adamk.artifact.record import WeightFile
 from adamk.checkpoint.accounting import match_tensors, refuse_packed
 from adamk.checkpoint.config import canonical_config, declared_dtype, end_tokens
 from adamk.checkpoint.experts import cut_stored, routers_of, stored_names, unfused
 from adamk.checkpoint.files import TEXT_FILES, Files, choose_weight_files, refuse_other_formats, some, stored_tensors
 from adamk.checkpoint.folder import Folder
-from adamk.checkpoint.hashes import WeightFile
 from adamk.checkpoint.headers import FLOATS, StoredTensor
 from adamk.checkpoint.quantisation.matrices import SCALE, one_storage, take_matrices
 from adamk.checkpoint.quantisation.methods import scheme_of
@@ -25,6 +23,8 @@ from adamk.checkpoint.quantisation.scheme import Scheme, Storage
 from adamk.checkpoint.quantisation.settings import KEY, settings_in, settings_in_config
 from adamk.checkpoint.requested import requested_formats
 from adamk.errors import InputError
+from adamk.graph import Graph
+from adamk.graph.quantised import HEAD, linears, with_formats
 from adamk.spec import DType, ModelSpec
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from typing import Any
 
 from adamk.artifact.encoding import lasting_digest
-from adamk.checkpoint.memo import recall, remember
+from adamk.cache import recall, remember
 from adamk.checkpoint.quantisation.settings import KEY
 from adamk.errors import InputError
 from adamk.version import __version__
@@ -44,7 +44,7 @@ def _graph_digest(config: Mapping[str, Any]) -> str:
     """A capture takes seconds, so its result is kept."""
     key = ("graph", __version__, version("transformers"), json.dumps(config, sort_keys=True))
     if (digest := recall(*key)) is None:
-        from adamk.passes.capture.steps import capture
+        from adamk.capture import capture
 
         # A new thread has none of the modes and default devices under which an engine builds its own model.
         with ThreadPoolExecutor(1) as thread:

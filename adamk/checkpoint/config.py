@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from adamk.checkpoint.quantisation.settings import CONFIG_KEYS
-from adamk.checkpoint.spellings import respelled, rope_by_layer_type, with_expert_count
 from adamk.errors import InputError
 
 # These say how the file was made or how to load it, never what the model computes. Some hold a path, and some make
@@ -17,6 +16,36 @@ _DROPPED = frozenset({
     "name_or_path", "output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "torch_dtype",
     "transformers.js_config", "transformers_version", "unsloth_fixed", "unsloth_version", "use_cache", *CONFIG_KEYS,
 })  # fmt: skip
+# Where null means "none" or "work it out".
+_NULLABLE = frozenset({
+    "architectures", "factor", "ffn_hidden_size", "head_dim", "layer_types", "moe_intermediate_size",
+    "num_experts_per_tok", "num_key_value_heads", "num_kv_heads", "num_local_experts",
+    "original_max_position_embeddings", "partial_rotary_factor", "rope_parameters", "rope_scaling", "sliding_window",
+})  # fmt: skip
+# For a size that is missing, transformers would silently take that of a 7B model. Other families name theirs otherwise.
+_SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size")
+_EXPERT_SIZES = (*_SIZES, "num_local_experts", "num_experts_per_tok")
+_NEEDED_SIZES: Mapping[str, tuple[str, ...]] = {
+    **dict.fromkeys(("gemma2", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3"), _SIZES),
+    **dict.fromkeys(("granitemoe", "mixtral"), _EXPERT_SIZES),
+    "qwen3_moe": tuple(key.replace("intermediate", "moe_intermediate") for key in _EXPERT_SIZES),
+}
+# Drafts for speculative decoding often give their target's model_type.
+_DRAFT_KEYS = (
+    "dflash_config", "draft_vocab_size", "eagle_aux_hidden_state_layer_ids", "eagle_config", "medusa_num_heads",
+    "speculators_config", "speculators_model_type",
+)  # fmt: skip
+_DRAFT_NAME = re.compile(r"(?i:eagle|dflash|dspark|medusa|speculator)|Draft|MTP|_mtp")
+NOT_A_DRAFT = "A draft only guesses tokens for another model, and cannot run alone. Use the model that it was made for."
+# Falcon was first published with code of its own, under two types. These are that code's defaults and fixed choices.
+_EARLY_FALCONS: Mapping[str, Mapping[str, bool]] = {
+    "RefinedWebModel": {"new_decoder_architecture": False, "multi_query": False, "parallel_attn": False},
+    "RefinedWeb": {"new_decoder_architecture": True, "parallel_attn": True},
+}
+_FALCON_KEYS = {
+    "n_embed": "hidden_size", "n_head": "num_attention_heads", "n_head_kv": "num_kv_heads",
+    "n_layer": "num_hidden_layers",
+}  # fmt: skip
 
 
 def _is_number(value: Any) -> bool:
@@ -50,30 +79,6 @@ _RULES: tuple[tuple[str, Callable[[Any], bool], type, tuple[str, ...]], ...] = (
     )),
     ("an object", lambda value: isinstance(value, Mapping), dict, ("rope_parameters", "rope_scaling")),
 )  # fmt: skip
-
-# Where null means "none" or "work it out".
-_NULLABLE = frozenset({
-    "architectures", "factor", "ffn_hidden_size", "head_dim", "layer_types", "moe_intermediate_size",
-    "num_experts_per_tok", "num_key_value_heads", "num_kv_heads", "num_local_experts",
-    "original_max_position_embeddings", "partial_rotary_factor", "rope_parameters", "rope_scaling", "sliding_window",
-})  # fmt: skip
-
-# For a size that is missing, transformers would silently take that of a 7B model. Other families name theirs otherwise.
-_SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size")
-_EXPERT_SIZES = (*_SIZES, "num_local_experts", "num_experts_per_tok")
-_NEEDED_SIZES: Mapping[str, tuple[str, ...]] = {
-    **dict.fromkeys(("gemma2", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3"), _SIZES),
-    **dict.fromkeys(("granitemoe", "mixtral"), _EXPERT_SIZES),
-    "qwen3_moe": tuple(key.replace("intermediate", "moe_intermediate") for key in _EXPERT_SIZES),
-}
-
-# Drafts for speculative decoding often give their target's model_type.
-_DRAFT_KEYS = (
-    "dflash_config", "draft_vocab_size", "eagle_aux_hidden_state_layer_ids", "eagle_config", "medusa_num_heads",
-    "speculators_config", "speculators_model_type",
-)  # fmt: skip
-_DRAFT_NAME = re.compile(r"(?i:eagle|dflash|dspark|medusa|speculator)|Draft|MTP|_mtp")
-NOT_A_DRAFT = "A draft only guesses tokens for another model, and cannot run alone. Use the model that it was made for."
 
 
 def canonical_config(raw: Mapping[str, Any], where: str) -> dict[str, Any]:
@@ -176,3 +181,44 @@ def _take_rope(config: dict[str, Any], where: str) -> dict[str, Any]:
     if rope and not by_layer_type:
         rope.setdefault("rope_type", "default")
     return dict(sorted(rope.items()))
+
+
+def respelled(config: dict[str, Any]) -> dict[str, Any]:
+    kind = config["model_type"]
+    rope = config.get("rope_scaling")
+    if kind == "phi3" and isinstance(rope, Mapping) and rope.get("type") in ("su", "yarn"):  # Longrope's first names.
+        return config | {"rope_scaling": {**rope, "type": "longrope"}}
+    if kind not in ("falcon", *_EARLY_FALCONS):
+        return config
+    if kind != "falcon":
+        config = {**_EARLY_FALCONS[kind], **config, "model_type": "falcon", "architectures": ["FalconForCausalLM"]}
+    renamed = {new: config[old] for old, new in _FALCON_KEYS.items() if config.get(old) is not None}
+    return {key: value for key, value in config.items() if key not in _FALCON_KEYS} | renamed
+
+
+def with_expert_count(config: dict[str, Any], where: str) -> dict[str, Any]:
+    """Qwen publishes `num_experts`, and transformers 5 saves it as `num_local_experts`."""
+    if config["model_type"] not in ("mixtral", "qwen3_moe") or "num_experts" not in config:
+        return config
+    count = config["num_experts"]
+    if config.get("num_local_experts", count) != count:
+        raise InputError(
+            f"{where}: 'num_experts' is {count} but 'num_local_experts' is {config['num_local_experts']}. "
+            "They are the same setting: keep the one that the model was trained with."
+        )
+    return {key: value for key, value in config.items() if key != "num_experts"} | {"num_local_experts": count}
+
+
+def rope_by_layer_type(config: dict[str, Any]) -> None:
+    """Gemma 3's `rope_theta` and `rope_scaling` are for its full layers, and `rope_local_base_freq` for the others."""
+    if config["model_type"] != "gemma3_text":
+        return
+    rope = config.get("rope_parameters", {})
+    ropes = {key: dict(value) for key, value in rope.items() if isinstance(value, Mapping)}
+    full = {key: value for key, value in rope.items() if key not in ropes and value is not None}
+    local = {"rope_theta": config.pop("rope_local_base_freq")} if "rope_local_base_freq" in config else {}
+    for layer_type, given in (("full_attention", full), ("sliding_attention", local)):
+        if given:
+            ropes[layer_type] = dict(sorted({"rope_type": "default", **given, **ropes.get(layer_type, {})}.items()))
+    if ropes:
+        config["rope_parameters"] = dict(sorted(ropes.items()))

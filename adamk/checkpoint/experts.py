@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
-from adamk.artifact.graph import EXPERT_KINDS, Graph
-from adamk.artifact.quantised import router
 from adamk.checkpoint.headers import StoredTensor
 from adamk.errors import InputError
+from adamk.graph import EXPERT_KINDS, Graph
+from adamk.graph.quantised import router
 
 # Mixtral and Granite were published under other names than transformers has for them now.
 _OLD_BLOCK = "block_sparse_moe"

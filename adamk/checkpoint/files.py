@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from pathlib import PurePosixPath
 from typing import Any, Protocol
 
-from adamk.checkpoint.hashes import WeightFile
+from adamk.artifact.record import WeightFile
 from adamk.checkpoint.headers import StoredTensor, plain_name
 from adamk.errors import InputError
 

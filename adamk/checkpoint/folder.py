@@ -1,7 +1,10 @@
-"""A checkpoint in a local folder."""
+"""A checkpoint in a local folder. A file is hashed again only when it has changed."""
 
+import hashlib
 import os
+import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,12 +12,15 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
-from adamk.checkpoint.hashes import WeightFile, hash_files
+from adamk.artifact.record import WeightFile
+from adamk.cache import recall, remember
 from adamk.checkpoint.headers import StoredTensor, read_header
 from adamk.checkpoint.jsonfile import parse_object
 from adamk.errors import InputError
 
 _LFS_POINTER = b"version https://git-lfs"
+# File times tick every few milliseconds, so a file younger than this could change again under the same times.
+_SETTLED_NS = 20_000_000
 
 
 @dataclass(frozen=True)
@@ -75,3 +81,31 @@ class Folder:
                 yield stream
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def hash_files(folder: Path, names: Sequence[str]) -> dict[str, WeightFile]:
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(names, pool.map(_hash_file, (folder / name for name in names)), strict=True))
+
+
+def _hash_file(path: Path) -> WeightFile:
+    try:
+        state = _state(path)
+        size, changed_ns, *_ = state
+        if (sha256 := recall("sha256", *state)) is None:
+            settled = time.time_ns() - changed_ns > _SETTLED_NS
+            with path.open("rb") as stream:
+                sha256 = hashlib.file_digest(stream, "sha256").hexdigest()
+            if _state(path) != state:
+                raise InputError(f"{path} changed while it was read. Wait until it is written, and try again.")
+            if settled:
+                remember(sha256, "sha256", *state)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    return WeightFile(sha256, size)
+
+
+def _state(path: Path) -> tuple[int, ...]:
+    # The time of the last status change catches a rewrite that put the modification time back, as `cp -p` does.
+    status = path.stat()
+    return status.st_size, status.st_ctime_ns, status.st_mtime_ns, status.st_ino, status.st_dev

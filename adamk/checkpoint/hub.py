@@ -10,10 +10,10 @@ from typing import Any, TypeGuard
 from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.hf_api import RepoFile
 
+from adamk.artifact.record import WeightFile
+from adamk.cache import recall, remember
 from adamk.checkpoint.folder import Folder
-from adamk.checkpoint.hashes import WeightFile
 from adamk.checkpoint.headers import StoredTensor, parse_header
-from adamk.checkpoint.memo import recall, remember
 from adamk.errors import InputError, UnavailableError
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
-from adamk.artifact.formats import WeightFormat
-from adamk.artifact.graph import LAYER, Graph
-from adamk.artifact.quantised import linears
 from adamk.errors import InputError
+from adamk.graph import LAYER, Graph
+from adamk.graph.codecs import WeightFormat
+from adamk.graph.quantised import linears
 from adamk.spec import ModelSpec, QuantizationRule
 
 # The scales' types are those of most published checkpoints, which a preset's artifact can then load as they are.

@@ -11,30 +11,32 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from difflib import get_close_matches
 from importlib import import_module
+from types import ModuleType
 from typing import NoReturn
 
 from adamk.errors import AdamkError, InputError, UnavailableError
 from adamk.version import __version__
 
 COMMANDS = {
-    "init": "write a commented deployment file",
-    "config": "print a deployment's resolved config, or the JSON Schema for editors",
-    "deploy": "build an artifact for a model and a GPU",
-    "plan": "show fit, limits and predicted latency; build nothing",
-    "diff": "show what changes between two deployments or artifacts",
-    "inspect": "show what is inside an artifact and why it was chosen",
-    "push": "upload an artifact to an OCI registry",
-    "pull": "download an artifact, and check every byte",
-    "export": "write an artifact to one file, for a site without a network",
-    "prune": "free space in the local store",
-    "render": "write Kubernetes manifests that serve an artifact",
-    "run": "generate text with an artifact",
-    "serve": "serve an artifact over the OpenAI API",
-    "verify": "check an artifact's digests, host fit and logits",
-    "trace": "record a step's real timeline, for Perfetto",
-    "bench": "measure a step beside the memory limit and PyTorch",
-    "tune": "measure candidates on the card, and record the fastest",
+    "init": ("build", "write a commented deployment file"),
+    "config": ("build", "print a deployment's resolved config, or the JSON Schema for editors"),
+    "deploy": ("build", "build an artifact for a model and a GPU"),
+    "plan": ("build", "show fit, limits and predicted latency; build nothing"),
+    "diff": ("build", "show what changes between two deployments or artifacts"),
+    "inspect": ("build", "show what is inside an artifact and why it was chosen"),
+    "push": ("ship", "upload an artifact to an OCI registry"),
+    "pull": ("ship", "download an artifact, and check every byte"),
+    "export": ("ship", "write an artifact to one file, for a site without a network"),
+    "prune": ("ship", "free space in the local store"),
+    "render": ("build", "write Kubernetes manifests that serve an artifact"),
+    "run": ("host", "generate text with an artifact"),
+    "serve": ("host", "serve an artifact over the OpenAI API"),
+    "verify": ("host", "check an artifact's digests, host fit and logits"),
+    "trace": ("host", "record a step's real timeline, for Perfetto"),
+    "bench": ("measure", "measure a step beside the memory limit and PyTorch"),
+    "tune": ("build", "measure candidates on the card, and record the fastest"),
 }
+"""Each command's package in adamk.cli, and its summary."""
 
 # As a shell reports death by SIGINT and SIGPIPE.
 _INTERRUPTED = 130
@@ -64,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(words: list[str]) -> int:
     if "--json" not in words or {"-h", "--help", "--version"} & set(words):
         return _attempt(words)[0]
-    from adamk.cli.output import JsonOutput, print_json
+    from adamk.cli.terminal.output import JsonOutput, print_json
 
     with redirect_stdout(JsonOutput()) as output:
         code, message = _attempt(words)
@@ -79,7 +81,7 @@ def _attempt(words: list[str]) -> tuple[int, str]:
     except _Answered:
         pass
     except AdamkError as error:
-        from adamk.cli.output import print_error  # Here, so that --help need not import rich.
+        from adamk.cli.terminal.output import print_error  # Here, so that --help need not import rich.
 
         message = "\n  ".join((str(error), *getattr(error, "__notes__", ())))
         print_error(message)
@@ -111,19 +113,23 @@ def _dispatch(words: list[str]) -> None:
         raise InputError(f"There is no command {name!r}. {hint}")
     position = words.index(name)
     args = command_parser(name).parse_intermixed_args(words[:position] + words[position + 1 :])
-    import_module(f"adamk.cli.{name}").execute(args)
+    _module(name).execute(args)
 
 
 def command_parser(name: str) -> ArgumentParser:
-    parser = _Parser(prog=f"adamk {name}", description=COMMANDS[name], allow_abbrev=False)
-    import_module(f"adamk.cli.{name}").add_arguments(parser)
+    parser = _Parser(prog=f"adamk {name}", description=COMMANDS[name][1], allow_abbrev=False)
+    _module(name).add_arguments(parser)
     if name != "serve":
         parser.add_argument("--json", action="store_true", help="print one JSON object on standard output")
     return parser
 
 
+def _module(name: str) -> ModuleType:
+    return import_module(f"adamk.cli.{COMMANDS[name][0]}.{name}")
+
+
 def _top_parser() -> ArgumentParser:
-    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
     parser = _Parser(
         prog="adamk",
         usage="adamk COMMAND [ARGUMENT...]",

@@ -53,7 +53,7 @@ def open_named(name: str, args: Namespace, new_signatures: bool = False) -> Arti
 
     if args.key is None and (artifact := open_local(name)):
         return artifact
-    from adamk.cli.transfer import TransferDisplay
+    from adamk.cli.terminal.progress import TransferDisplay
     from adamk.registry import obtain
 
     with TransferDisplay() as progress:
@@ -63,7 +63,7 @@ def open_named(name: str, args: Namespace, new_signatures: bool = False) -> Arti
 @contextmanager
 def opened_artifact(args: Namespace) -> Iterator[Artifact]:
     """For serving: pruning keeps the artifact meanwhile."""
-    from adamk.artifact.usage import in_use
+    from adamk.store.leases import in_use
 
     artifact = open_named(args.artifact, args)
     with in_use(artifact.digest):

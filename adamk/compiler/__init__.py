@@ -1,7 +1,6 @@
 """Runs a deployment's pipeline: as far as the plan, or on to an artifact on disk."""
 
-from adamk.compiler.driver import BuildResult, build_deployment, plan_deployment
+from adamk.compiler.driver import BuildResult, RefusedError, build_deployment, plan_deployment
 from adamk.compiler.progress import Progress
-from adamk.compiler.verdict import RefusedError
 
 __all__ = ["BuildResult", "Progress", "RefusedError", "build_deployment", "plan_deployment"]

@@ -7,17 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.blobs import from_store
-from adamk.artifact.bundling import with_weights
 from adamk.artifact.content import Content
 from adamk.artifact.plan import Plan
 from adamk.artifact.record import Record
 from adamk.artifact.store import keep, open_artifact
-from adamk.artifact.usage import adding
-from adamk.artifact.weights import remember_folder
-from adamk.artifact.writing import cannot_write, write_folder
 from adamk.cache import cache_folder
 from adamk.checkpoint import Checkpoint, open_checkpoint
+from adamk.checkpoint.bundling import with_weights
 from adamk.checkpoint.files import VOCABULARIES
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.generation import sampling_notes
@@ -25,9 +21,12 @@ from adamk.compiler.cache import BuildCache
 from adamk.compiler.progress import Progress
 from adamk.compiler.runner import Runner
 from adamk.compiler.target import resolve_target
-from adamk.compiler.verdict import enforce, passes
-from adamk.errors import InputError
+from adamk.errors import DoesNotFitError, InputError
 from adamk.spec import Deployment, Target
+from adamk.store.blobs import from_store
+from adamk.store.leases import adding
+from adamk.store.places import remember_folder
+from adamk.store.writing import cannot_write, write_folder
 
 
 @dataclass(frozen=True)
@@ -169,3 +168,27 @@ def _remember(artifact: Artifact, checkpoint: Checkpoint, progress: Progress) ->
             f"Cannot write to the cache, {cache_folder()}: {error.strerror}. The artifact is complete, but name it "
             "by its folder and give it --weights. ADAMK_CACHE moves the cache."
         )
+
+
+class RefusedError(DoesNotFitError):
+    """The plan rules the deployment out."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.plan = plan
+
+    def __str__(self) -> str:
+        plan = self.plan
+        fault = "misses its SLO" if plan.memory.fits else "does not fit"
+        lines = [f"{plan.model.name} on {plan.gpu} {fault}.", *plan.reasons, *plan.advice]
+        return "\n  ".join(lines)
+
+
+def passes(plan: Plan) -> bool:
+    return plan.verdict in ("no-slo", "meets")
+
+
+def enforce(plan: Plan, allow_miss: bool = False) -> None:
+    """A slow kernel can still serve; one whose model does not fit cannot, whatever the operator allows."""
+    if not plan.memory.fits or not (passes(plan) or allow_miss):
+        raise RefusedError(plan)

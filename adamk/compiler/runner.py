@@ -5,16 +5,16 @@ from typing import Any, TypeVar
 
 from adamk.artifact.bundle import Bundle
 from adamk.artifact.plan import Plan
-from adamk.artifact.writing import cannot_write
 from adamk.checkpoint import Checkpoint
 from adamk.compiler.progress import Progress
-from adamk.compiler.tuning import check_graph, check_timings, explain_refusal
+from adamk.compiler.target import check_graph, check_timings, explain_refusal
 from adamk.errors import InputError
 from adamk.ir.opgraph import OpGraph
 from adamk.ir.schedule import Schedules
 from adamk.passes.base import Pass, Value
 from adamk.passes.pipeline import load_passes, run_pass
 from adamk.spec import Deployment, Target
+from adamk.store.writing import cannot_write
 
 T = TypeVar("T")
 

@@ -1,11 +1,22 @@
-"""Settles the defaults that depend on the checkpoint."""
+"""Settles the defaults that depend on the checkpoint, and checks that a tuning record holds for them."""
 
+from collections.abc import Iterator
+from dataclasses import asdict
+from math import isclose
+
+from adamk.artifact.encoding import lasting_digest
 from adamk.checkpoint import Checkpoint
-from adamk.compiler.tuning import check_target
 from adamk.errors import InputError
-from adamk.spec import Deployment, Target
+from adamk.graph import Graph
+from adamk.graph.sharding import require_one_card
+from adamk.spec import Deployment, Target, Tuning
 
 _DEFAULT_CONTEXT = 2048
+_MAY_BE_ZERO = frozenset({"prefetch_waste_share"})
+"""As it is in the H100's shipped calibration, which `adamk tune --no-calibrate` copies."""
+_REMEDY = "run `adamk tune` for this deployment, or build without the record: search.record=null."
+# A driver and a datasheet differ by less than this; two cards with one chip, by more.
+_BANDWIDTH_TOLERANCE = 0.03
 
 
 def resolve_target(deployment: Deployment, checkpoint: Checkpoint) -> Target:
@@ -23,3 +34,86 @@ def resolve_target(deployment: Deployment, checkpoint: Checkpoint) -> Target:
     if record:
         check_target(record, target)
     return target
+
+
+def graph_digest(graph: Graph) -> str:
+    return lasting_digest(graph, always=("weights", "attrs", "formats"))
+
+
+def record_digest(record: Tuning) -> str:
+    return lasting_digest(record, always=("pin",))
+
+
+def check_target(record: Tuning, target: Target) -> None:
+    require_one_card(target.gpu, "A tuning record (search.record)")
+    if differences := list(_card_differences(record, target)):
+        raise InputError(
+            f"search.record was tuned for another card, {record.gpu} with {'; '.join(differences)}. "
+            f"Build for that card, or {_REMEDY}"
+        )
+    settings = [
+        ("model.dtype", record.dtype, target.dtype),
+        ("batch.sizes", _list(record.batch_sizes), _list(target.batch_sizes)),
+        ("batch.max_context", record.max_context, target.max_context),
+        ("batch.page_tokens", record.page_tokens, target.page_tokens),
+    ]
+    if differences := [f"{key}={tuned}, not {wanted}" for key, tuned, wanted in settings if tuned != wanted]:
+        raise InputError(
+            f"search.record was tuned for another workload: {'; '.join(differences)}. Set what it has, or {_REMEDY}"
+        )
+    for name, value in target.pin.items():
+        if others := _chosen(record, name) - {value}:
+            raise InputError(
+                f"search.pin.{name} is {value}, but search.record has {min(others)}. Drop the pin, or {_REMEDY}"
+            )
+
+
+def check_graph(record: Tuning, graph: Graph, model: str) -> None:
+    if (digest := graph_digest(graph)) != record.graph:
+        raise InputError(
+            f"search.record was tuned for another model: its graph is {record.graph[:19]}, and that of {model} is "
+            f"{digest[:19]}. Choose the model and the pipeline that it was tuned with, or {_REMEDY}"
+        )
+
+
+def check_timings(record: Tuning) -> list[str]:
+    """Gives notes. A record from an earlier release lacks the timings that came later."""
+    from adamk.passes.search.costs import Timings  # a build with nothing to do imports no pass
+
+    defaults = asdict(Timings())
+    if unknown := sorted(record.timings.keys() - defaults.keys()):
+        raise InputError(f"search.record has an unknown key, timings.{unknown[0]}. Upgrade adamk, or {_REMEDY}")
+    if zeros := [name for name, value in record.timings.items() if not value and name not in _MAY_BE_ZERO]:
+        raise InputError(f"search.record has timings.{zeros[0]}=0, which no fit gives. Restore the file, or {_REMEDY}")
+    if record.timings and (later := ", ".join(f"timings.{name}" for name in defaults if name not in record.timings)):
+        return [f"search.record lacks {later}, so predictions use the default. `adamk tune` fits every timing."]
+    return []
+
+
+def explain_refusal(record: Tuning, target: Target, error: InputError) -> InputError:
+    """For a variant that the search cannot rebuild: a pin that no choice names may rule it out, or it was edited."""
+    if added := [f"search.pin.{name}={value}" for name, value in target.pin.items() if name not in record.pin]:
+        return InputError(f"search.record does not go with {' '.join(added)}. {error} Drop the pin, or {_REMEDY}")
+    return InputError(f"search.record has a variant that cannot be built. {error} Restore the file, or {_REMEDY}")
+
+
+def _card_differences(record: Tuning, target: Target) -> Iterator[str]:
+    """By figures and not by name, which is the operator's to choose."""
+    gpu = target.gpu
+    for name in ("compute_capability", "sms", "smem_bytes", "code_path"):
+        if getattr(record, name) != getattr(gpu, name):
+            yield f"gpu.{name}={getattr(record, name)}, not {getattr(gpu, name)}"
+    if not isclose(record.bandwidth_gb_s, gpu.bandwidth_gb_s, rel_tol=_BANDWIDTH_TOLERANCE):
+        yield f"gpu.bandwidth_gb_s={record.bandwidth_gb_s:g}, not {gpu.bandwidth_gb_s:g}"
+
+
+def _chosen(record: Tuning, pin: str) -> set[int]:
+    """A pin such as `tile_rows` stands for that choice of every stage."""
+    if pin in record.pin:
+        return {record.pin[pin]}
+    choices = (item for variant in record.variants for item in variant.choices.items())
+    return {value for name, value in choices if pin in (name, name.rpartition(".")[2])}
+
+
+def _list(sizes: tuple[int, ...]) -> str:
+    return f"[{','.join(map(str, sizes))}]"

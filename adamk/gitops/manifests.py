@@ -1,17 +1,44 @@
 """Kubernetes objects that serve one artifact. They are built as data, so the operator's text is never parsed."""
 
+import hashlib
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
 from adamk.artifact.encoding import digest_of, encode
 from adamk.config.emit import to_yaml
-from adamk.gitops import names
-from adamk.gitops.pod import CA_FILE, KEY_FILE, PORT, Json, pod_spec
+from adamk.errors import InputError
 from adamk.gitops.rollout import Release, Rollout
+from adamk.spec import GpuSpec
 
 MARK = "# Written by `adamk render`"
 
 
+Json = dict[str, Any]
+PORT = 8000
+KEY_FILE, CA_FILE = "cosign.pub", "ca.pem"
+USER = 10001
+"""As in the Dockerfile."""
+_TRUST, _CREDENTIALS, _WEIGHTS = "/etc/adamk/trust", "/etc/adamk/registry", "/weights"
+_PRODUCT = "nvidia.com/gpu.product"
+_CORES, _MEMORY_GIB = 2, 8
+"""For each GPU, since each has a process."""
+_PROBE_SECONDS = 5
+_UNLIST_SECONDS = 5
+"""A terminating pod still gets requests until every proxy has heard of it, so SIGTERM waits this long."""
+_EXIT_SECONDS = 10
+_MOST = 63
+# What the driver calls the cards whose presets use the datasheet's name.
+_DRIVER_NAMES = {
+    "NVIDIA A100 40GB": ("NVIDIA A100-SXM4-40GB", "NVIDIA A100-PCIE-40GB"),
+    "NVIDIA A100 80GB SXM": ("NVIDIA A100-SXM4-80GB",),
+    "NVIDIA H100 SXM": ("NVIDIA H100 80GB HBM3",),
+}
+
+
 def manifests(release: Release, rollout: Rollout) -> list[Json]:
     deployment = release.deployment
-    name = rollout.name or names.object_name(deployment.name)
+    name = rollout.name or object_name(deployment.name)
     # A Deployment's selector can never change, so nothing of the version or the card is in it.
     selector = {"app.kubernetes.io/name": "adamk", "app.kubernetes.io/instance": name}
 
@@ -29,7 +56,7 @@ def manifests(release: Release, rollout: Rollout) -> list[Json]:
     annotations["adamk/digest"] = str(release.reference.digest)
     scraping = {"prometheus.io/scrape": "true", "prometheus.io/port": str(PORT), "prometheus.io/path": "/metrics"}
     pod = {
-        "labels": selector | {"app.kubernetes.io/version": names.label_value(deployment.version)},
+        "labels": selector | {"app.kubernetes.io/version": label_value(deployment.version)},
         "annotations": annotations | ({} if rollout.pod_monitor else scraping),
     }
     pace = {"maxSurge": int(rollout.surge), "maxUnavailable": int(not rollout.surge)}
@@ -60,3 +87,177 @@ def manifests_text(items: list[Json]) -> str:
     return f"{MARK}. Change its options or patch it with Kustomize; edits here are lost.\n" + "---\n".join(
         map(to_yaml, items)
     )
+
+
+@dataclass
+class _Container:
+    name: str
+    arguments: list[str]
+    env: list[Json] = field(
+        default_factory=lambda: [_variable("ADAMK_CACHE", "/data/cache"), _variable("HOME", "/tmp")]
+    )
+    mounts: list[Json] = field(
+        default_factory=lambda: [{"name": "data", "mountPath": "/data"}, {"name": "tmp", "mountPath": "/tmp"}]
+    )
+
+    def mount(self, volume: str, path: str, **options: str) -> None:
+        self.mounts.append({"name": volume, "mountPath": path, "readOnly": True, **options})
+
+    def to_json(self, image: str) -> Json:
+        return {
+            "name": self.name,
+            "image": image,
+            "command": ["adamk"],
+            # Kubernetes expands $(NAME) in arguments, and reads $$ as one dollar sign.
+            "args": [argument.replace("$", "$$") for argument in (self.name, *self.arguments)],
+            "env": self.env,
+            "volumeMounts": self.mounts,
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "securityContext": {
+                "allowPrivilegeEscalation": False,
+                "readOnlyRootFilesystem": True,
+                "capabilities": {"drop": ["ALL"]},
+            },
+        }
+
+
+def pod_spec(release: Release, rollout: Rollout, trust: str | None) -> Json:
+    """`trust` names the ConfigMap with the public key and the certificates."""
+    gpus = release.deployment.gpu.count
+    requests = {"cpu": rollout.cpu or str(_CORES * gpus), "memory": rollout.memory or f"{_MEMORY_GIB * gpus}Gi"}
+    health = {"httpGet": {"path": "/health", "port": "http"}, "periodSeconds": _PROBE_SECONDS, "timeoutSeconds": 4}
+    pull = _pull(release, rollout).to_json(rollout.image) | {"resources": {"requests": requests}}
+    serve = _serve(release, rollout).to_json(rollout.image) | {
+        "ports": [{"name": "http", "containerPort": PORT}],
+        "resources": {"requests": requests, "limits": {"nvidia.com/gpu": str(gpus)}},
+        "startupProbe": health | {"failureThreshold": -(-rollout.startup_seconds // _PROBE_SECONDS)},
+        "readinessProbe": health | {"failureThreshold": 2},
+        "livenessProbe": health | {"failureThreshold": 6},
+        "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_UNLIST_SECONDS)]}}},
+    }
+    spec = {
+        **_nodes(release, rollout),
+        "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}],
+        "runtimeClassName": rollout.runtime_class,
+        "imagePullSecrets": [{"name": rollout.pull_secret}] if rollout.pull_secret else None,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": _UNLIST_SECONDS + rollout.drain_seconds + _EXIT_SECONDS,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": USER,
+            "runAsGroup": USER,
+            **({"fsGroup": USER, "fsGroupChangePolicy": "OnRootMismatch"} if rollout.store_claim else {}),
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "initContainers": [pull],
+        "containers": [serve],
+        "volumes": _volumes(rollout, trust, gpus),
+    }
+    return {key: value for key, value in spec.items() if value is not None}
+
+
+def _nodes(release: Release, rollout: Rollout) -> Json:
+    labels = [*map(product_label, rollout.gpu_products)] or product_labels(release.deployment.gpu)
+    if not all(labels):
+        raise InputError(
+            "The card's name gives no node label. Give --gpu-product, with the name that nvidia-smi shows."
+        )
+    if len(labels) == 1:
+        return {"nodeSelector": {_PRODUCT: labels[0]}}
+    terms = [{"matchExpressions": [{"key": _PRODUCT, "operator": "In", "values": labels}]}]
+    nodes = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+    return {"affinity": {"nodeAffinity": nodes}}
+
+
+def _pull(release: Release, rollout: Rollout) -> _Container:
+    container = _Container("pull", [str(release.reference)])
+    if rollout.public_key:
+        container.arguments.append(f"--key={_TRUST}/{KEY_FILE}")
+    if rollout.certificates:
+        container.arguments.append(f"--ca-file={_TRUST}/{CA_FILE}")
+    if rollout.public_key or rollout.certificates:
+        container.mount("trust", _TRUST)
+    if rollout.plain_http:
+        container.arguments.append("--plain-http")
+    if rollout.pull_secret:
+        container.env.append(_variable("DOCKER_CONFIG", _CREDENTIALS))
+        container.mount("registry", _CREDENTIALS)
+    return container
+
+
+def _serve(release: Release, rollout: Rollout) -> _Container:
+    deployment = release.deployment
+    # By digest, from the store that the pull has filled: this container gets no registry credentials.
+    arguments = [str(release.reference.digest), "--host=0.0.0.0", f"--port={PORT}"]
+    container = _Container("serve", [*arguments, f"--drain-seconds={rollout.drain_seconds}", *rollout.serve_arguments])
+    if rollout.public_key:
+        container.arguments.append(f"--key={_TRUST}/{KEY_FILE}")
+        container.mount("trust", _TRUST)
+    if rollout.weights_claim:
+        folder = rollout.weights_claim.partition("/")[2]
+        container.arguments.append(f"--weights={_WEIGHTS}")
+        container.mount("weights", _WEIGHTS, **({"subPath": folder} if folder else {}))
+    elif not deployment.bundle_weights and not deployment.model.source:
+        raise InputError(
+            "A pod would find no weights: the artifact holds none, and names no hub id. Build it with "
+            "bundle_weights: true, or give the volume that holds the checkpoint with --weights-claim."
+        )
+    if deployment.gpu.count > 1:
+        # NCCL needs more than the 64 MiB that a container gets.
+        container.mounts.append({"name": "shm", "mountPath": "/dev/shm"})
+    container.env.append(_variable("HF_HOME", "/data/hub"))
+    for name, secret, key in (
+        ("ADAMK_API_KEY", rollout.api_key_secret, "api-key"),
+        ("HF_TOKEN", rollout.hub_token_secret, "token"),
+    ):
+        if secret:
+            container.env.append({"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}})
+    return container
+
+
+def _volumes(rollout: Rollout, trust: str | None, gpus: int) -> list[Json]:
+    store: Json = {"emptyDir": {}}
+    if rollout.store_claim:
+        store = {"persistentVolumeClaim": {"claimName": rollout.store_claim}}
+    elif rollout.store_host_path:
+        # A folder that the kubelet made would belong to root, so it must be there already.
+        store = {"hostPath": {"path": rollout.store_host_path, "type": "Directory"}}
+    volumes: list[Json] = [{"name": "data", **store}, {"name": "tmp", "emptyDir": {}}]
+    if gpus > 1:
+        volumes.append({"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "1Gi"}})
+    if trust:
+        volumes.append({"name": "trust", "configMap": {"name": trust}})
+    if rollout.pull_secret:
+        items = [{"key": ".dockerconfigjson", "path": "config.json"}]
+        volumes.append({"name": "registry", "secret": {"secretName": rollout.pull_secret, "items": items}})
+    if rollout.weights_claim:
+        claim = {"claimName": rollout.weights_claim.partition("/")[0], "readOnly": True}
+        volumes.append({"name": "weights", "persistentVolumeClaim": claim})
+    return volumes
+
+
+def _variable(name: str, value: str) -> Json:
+    return {"name": name, "value": value}
+
+
+def object_name(text: str) -> str:
+    """Fit for a Service, the strictest kind. Where more than case and punctuation is lost, a hash keeps names apart."""
+    name = re.sub(r"[._ ]", "-", text.lower())
+    if re.fullmatch(rf"[a-z]([-a-z0-9]{{0,{_MOST - 2}}}[a-z0-9])?", name):
+        return name
+    stem = re.sub(r"^(?![a-z])", "model-", re.sub(r"[^a-z0-9]+", "-", name).strip("-"))
+    return f"{stem[: _MOST - 9].rstrip('-')}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+def label_value(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._-]+", "_", text)[:_MOST].strip("._-")
+
+
+def product_label(product: str) -> str:
+    """As NVIDIA's GPU Feature Discovery spells `nvidia.com/gpu.product`."""
+    return label_value("-".join(re.sub(r"[^A-Za-z0-9._ -]", "", product).split()))
+
+
+def product_labels(gpu: GpuSpec) -> list[str]:
+    return [product_label(name) for name in _DRIVER_NAMES.get(gpu.product, (gpu.product,))]

@@ -1,11 +1,16 @@
-"""What is to run, and how: the two things that manifests are made from."""
+"""What is to run, and how. A deployment file's digest comes from its lock, so nothing is built."""
 
+import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from adamk.compiler.deploy import Source
+from adamk.compiler.inputs import Inputs
 from adamk.errors import InputError
-from adamk.registry import Reference
+from adamk.gitops.diff import described, is_deployment_file
+from adamk.registry import Access, Reference, is_reference
 from adamk.spec import Deployment
 
 
@@ -61,3 +66,22 @@ def read_pem(path: Path, kind: str, option: str) -> str:
         return "\n".join(blocks) + "\n"
     found = "is a private key, which stays out of manifests" if "PRIVATE KEY" in text else f"holds no {kind.lower()}"
     raise InputError(f"{option} {path} {found}. Give a PEM file with a block that starts -----BEGIN {kind}-----.")
+
+
+def find_release(
+    word: str, overrides: Sequence[str], is_file: bool, repository: str | None, access: Access | None
+) -> Release:
+    is_file = is_file or is_deployment_file(word)
+    if repository is None and (is_file or not is_reference(word)):
+        raise InputError(f"Pods pull from a registry. Say where {word} is pushed: --repository HOST/PATH.")
+    place = Reference.parse(word if repository is None else repository)
+    if is_file:
+        source = Source.load(overrides, Path(os.path.expanduser(word)))
+        inputs = Inputs.of_deployment(source.deployment, source.checkpoint())
+        deployment, digest = inputs.deployment, source.require_current(inputs).digest
+    else:
+        artifact = described(word, overrides, access, place)
+        deployment, digest = artifact.record.deployment, artifact.digest
+    if place.digest not in (None, digest):
+        raise InputError(f"--repository names {place.digest}, but {word} is {digest}. Give only HOST/PATH.")
+    return Release(deployment, place.pinned(digest))

@@ -1,13 +1,15 @@
-"""A diff in words and tables, the same in the terminal and in a pull request."""
+"""A diff in words and tables, for the terminal and as Markdown for a pull request."""
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from textwrap import wrap
 
 from adamk.artifact.manifest import is_digest
 from adamk.artifact.record import SHORT_DIGEST
 from adamk.gitops.diff import Diff
 from adamk.view import wording
-from adamk.view.units import milliseconds, size
+from adamk.view.wording import milliseconds, size
 
 _MEMORY = {
     "weight_bytes": "weights",
@@ -93,3 +95,44 @@ def _figures(title: str, rows: Iterable[tuple[str, float | None, float | None]],
     rows = list(rows)
     changed = any(old != new for _, old, new in rows)
     return Table((title, "old", "new", "change"), [cells(*row) for row in rows] if changed else [])
+
+
+def markdown(diff: Diff) -> str:
+    old, new = diff.old, diff.new
+    blocks = [
+        f"### {_code(old.label)} &rarr; {_code(new.label)}",
+        f"- **Verdict:** {verdict(diff)}\n- **To rebuild:** {rebuild(diff)}",
+    ]
+    if diff.rebuild.certain and diff.rebuild.artifact:
+        blocks[-1] += f"\n- **Digest:** {_code(str(new.digest))} (was {_code(str(old.digest))})"
+    if new.stale_lock:
+        blocks[-1] += f"\n- **Lock:** {STALE_LOCK}"
+    if against := objections(diff):
+        blocks.append(_fenced(line for text in against for line in wrap(text, 100, break_on_hyphens=False)))
+    for table in tables(diff):
+        rows = [[_code(cell) for cell in row] for row in table.rows] if table.verbatim else table.rows
+        rules = ["---", *["---" if table.verbatim else "---:"] * (len(table.columns) - 1)]
+        blocks.append("\n".join(map(_row, (table.columns, rules, *rows))))
+    return "\n\n".join(filter(None, [*blocks, steady(diff)])) + "\n"
+
+
+def _row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _code(text: str) -> str:
+    text = _visible(text)
+    if text and text == text.strip() and not re.search(r"[`|]", text):
+        return f"`{text}`"
+    # Renderers differ on a bar or a backtick in a table's code span, but not on a character reference.
+    return "<code>" + re.sub(r"[^\w /=,-]|_", lambda found: f"&#{ord(found[0])};", text) + "</code>"
+
+
+def _fenced(lines: Iterable[str]) -> str:
+    text = "\n".join(map(_visible, lines))
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}"
+
+
+def _visible(text: str) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -1,8 +1,8 @@
-"""A schedule as a DAG of page loads, tile products, reductions and hand-overs, seen from the busiest SM.
+"""A schedule as a DAG of frame loads, tile products, reductions and hand-overs, seen from the busiest SM.
 
-A 7B model's step has 800,000 page loads, so a node stands for a run of pages. Edges come only from what nodes read
+A 7B model's step has 800,000 frame loads, so a node stands for a run of frames. Edges come only from what nodes read
 and write. A load reads nothing that the step computes, unless it is a choice of experts, so only that and the reuse of
-pages hold it back.
+frames hold it back.
 """
 
 from collections.abc import Sequence
@@ -22,13 +22,13 @@ class Node(NamedTuple):
     kind: Kind
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
-    pages: int = 0
+    frames: int = 0
     """Filled by a load; drained by a product or a scan."""
     size_bytes: int = 0
     """What this SM loads, multiplies, gathers or sends to other ranks."""
     other_bytes: int = 0
     """For a load, the mean over all SMs of what they take from memory. For a product, the activations that it reads.
-    For a scan, the mean of what is read again by another team of heads. For a join, what one output reads.
+    For a scan, the mean of what is read again by another set of heads. For a join, what one output reads.
     For a gather beside packed weights, the batch rows after the first. For a fetch, which gathers straight into
     registers, what it norms."""
     repeats: int = 1
@@ -48,16 +48,16 @@ class Event:
     """A node as the simulator played it."""
 
     kind: Kind
-    step: str
+    phase: str
     layer: int
     start_ns: int
     end_ns: int
-    pages: int
+    frames: int
     size_bytes: int
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     after: tuple[int, ...]
-    """The events that it depends on, through data or the reuse of a page."""
+    """The events that it depends on, through data or the reuse of a frame."""
     critical: bool
 
 
@@ -78,13 +78,13 @@ def dependencies(nodes: Sequence[Node]) -> list[tuple[int, ...]]:
     return edges
 
 
-def page_reuse(nodes: Sequence[Node], ring_pages: int) -> dict[int, int]:
-    """For each load past the ring's first lap, the node that drains the page which it fills first."""
-    drained_by = [index for index, node in enumerate(nodes) if node.kind != "load" for _ in range(node.pages)]
+def frame_reuse(nodes: Sequence[Node], ring_frames: int) -> dict[int, int]:
+    """For each load past the ring's first lap, the node that drains the frame which it fills first."""
+    drained_by = [index for index, node in enumerate(nodes) if node.kind != "load" for _ in range(node.frames)]
     edges, filled = {}, 0
     for index, node in enumerate(nodes):
         if node.kind == "load":
-            if filled >= ring_pages:
-                edges[index] = drained_by[filled - ring_pages]
-            filled += node.pages
+            if filled >= ring_frames:
+                edges[index] = drained_by[filled - ring_frames]
+            filled += node.frames
     return edges

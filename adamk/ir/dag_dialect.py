@@ -25,11 +25,11 @@ class NodeOp(IRDLOperation):
     after = var_operand_def(DoneType)
     done = result_def(DoneType)
     kind = prop_def(StringAttr)
-    step = prop_def(StringAttr)
+    phase = prop_def(StringAttr)
     layer = prop_def(IntegerAttr[I64])
     reads = prop_def(ArrayAttr[StringAttr])
     writes = prop_def(ArrayAttr[StringAttr])
-    pages = prop_def(IntegerAttr[I64])
+    frames = prop_def(IntegerAttr[I64])
     size_bytes = prop_def(IntegerAttr[I64])
     start_ns = prop_def(IntegerAttr[I64])
     end_ns = prop_def(IntegerAttr[I64])
@@ -41,10 +41,10 @@ ADAMK_DAG = Dialect("adamk_dag", [NodeOp], [DoneType])
 def dag_mlir(events: Sequence[Event]) -> str:
     ops: list[NodeOp] = []
     for event in events:
-        numbers = ("layer", "pages", "size_bytes", "start_ns", "end_ns")
+        numbers = ("layer", "frames", "size_bytes", "start_ns", "end_ns")
         properties = {
             "kind": StringAttr(event.kind),
-            "step": StringAttr(event.step),
+            "phase": StringAttr(event.phase),
             "reads": ArrayAttr(map(StringAttr, event.reads)),
             "writes": ArrayAttr(map(StringAttr, event.writes)),
             **{name: IntegerAttr(getattr(event, name), i64) for name in numbers},

@@ -1,11 +1,13 @@
-"""How a block's shared memory is divided: a ring of pages, fixed tables, and a workspace that each stage reuses."""
+"""How a block's shared memory is divided: a ring of frames, fixed tables, and a workspace that each stage reuses."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
-from adamk.artifact.cost import ELEMENT_BYTES
-from adamk.artifact.formats import WeightFormat
+from adamk.artifact.kernel import cache_pointer_names
+from adamk.graph import LAYER, Graph, Weight
+from adamk.graph.codecs import WeightFormat
+from adamk.graph.cost import ELEMENT_BYTES
 from adamk.ir.stages import Stages
 
 LANES = 32
@@ -53,7 +55,7 @@ class Region:
 class ProjectionTiling:
     tile_rows: int
     tile_columns: int
-    """A page holds one tile, so rows longer than this are split along K."""
+    """A frame holds one tile, so rows longer than this are split along K."""
     chunk_columns: int
     """How much of the input an SM holds at once."""
     block_outputs: int
@@ -89,7 +91,7 @@ class AttentionTiling:
     unit_heads: int
     """Query heads that share one pass over the cached tokens."""
     splits: int
-    page_tiles: int
+    frame_tiles: int
     record_stride: int
     regions: tuple[Region, ...]
 
@@ -105,13 +107,13 @@ def extent(regions: tuple[Region, ...]) -> int:
 class Layout:
     """One feasible division, with every tiling of every stage that fits in it."""
 
-    page_bytes: int
-    pages: int
+    frame_bytes: int
+    frames: int
     consumer_warps: int
     regions: tuple[Region, ...]
     """The ring and the tables. The workspace starts where they end."""
     tilings: Mapping[str, tuple[Tiling, ...]]
-    """By the name of each stage that takes pages."""
+    """By the name of each stage that takes frames."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ class Layouts:
     by_batch: Mapping[int, tuple[Layout, ...]]
 
     def summary(self) -> str:
-        return f"page layouts within {self.capacity_bytes // 1024} KiB: {sum(map(len, self.by_batch.values()))}"
+        return f"frame layouts within {self.capacity_bytes // 1024} KiB: {sum(map(len, self.by_batch.values()))}"
 
     def files(self) -> Mapping[str, bytes]:
         """A layout to a line."""
@@ -129,3 +131,27 @@ class Layouts:
             f"layouts-batch{batch}.jsonl": "".join(json.dumps(asdict(layout)) + "\n" for layout in layouts).encode()
             for batch, layouts in self.by_batch.items()
         }
+
+
+class PointerTable:
+    def __init__(self, graph: Graph) -> None:
+        weights = dict.fromkeys(w for op in (*graph.prologue, *graph.body, *graph.epilogue) for w in op.weights)
+        self._once = [weight for weight in weights if LAYER not in weight.name]
+        self._repeated = [weight for weight in weights if LAYER in weight.name]
+        self.names = tuple(weight.name for weight in self._once) + tuple(
+            name
+            for layer in range(graph.layers)
+            for name in (*(weight.in_layer(layer) for weight in self._repeated), *cache_pointer_names(layer))
+        )
+
+    def weight(self, weight: Weight) -> tuple[int, int]:
+        """The index in layer 0, and what each layer adds to it."""
+        if weight in self._once:
+            return self._once.index(weight), 0
+        return self._in_layer(self._repeated.index(weight))
+
+    def cache(self, values: bool) -> tuple[int, int]:
+        return self._in_layer(len(self._repeated) + values)
+
+    def _in_layer(self, place: int) -> tuple[int, int]:
+        return len(self._once) + place, len(self._repeated) + 2

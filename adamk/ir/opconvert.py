@@ -13,8 +13,8 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError, VerifyException
 
-from adamk.artifact.graph import CARRIED, Graph, Op, Weight
 from adamk.errors import InputError
+from adamk.graph import CARRIED, Graph, Op, Weight
 from adamk.ir.dialect import ADAMK, ELEMENT_TYPES, ROW_OPS, LoopOp, RowOp, WeightOp, YieldOp, require, shape_of
 from adamk.spec import DType
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from adamk.artifact.graph import Graph
-from adamk.artifact.sharding import SHARDING, Sharding
+from adamk.artifact.graph import SHARDING, graph_to_json, sharding_to_json
+from adamk.graph import Graph
+from adamk.graph.sharding import Sharding
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -68,6 +69,8 @@ class OpGraph:
         return f"{graph.layers} layers of {len(graph.body)} ops, {graph.parameters:,} parameters in {graph.dtype}{each}"
 
     def files(self) -> Mapping[str, bytes]:
-        values = {"graph.json": self.graph.to_json()} | ({SHARDING: self.sharding.to_json()} if self.sharding else {})
+        values = {"graph.json": graph_to_json(self.graph)} | (
+            {SHARDING: sharding_to_json(self.sharding)} if self.sharding else {}
+        )
         texts = {name: json.dumps(value, indent=1) + "\n" for name, value in values.items()}
         return {name: text.encode() for name, text in {"graph.mlir": self.mlir, **texts}.items()}

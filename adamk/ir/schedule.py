@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 
+from adamk.artifact.kernel import KernelInfo
 from adamk.artifact.plan import Candidate
 from adamk.ir.dag import Event
 from adamk.ir.layout import AttentionTiling, ProjectionTiling, Region, ceil_div, extent
@@ -22,19 +23,21 @@ TILING_CHOICES = (
     "direct",
 )
 """The fields that tell a projection's tilings apart."""
+_PINS = {"frame_bytes": "page_bytes", "frames": "pages", "prefetch_frames": "prefetch_pages"}
+"""Pins and tuning records call a frame a page, as the paper does."""
 
 
 @dataclass(frozen=True)
-class EmbedStep:
+class EmbedPhase:
     """An item is a column."""
 
     stage: Embedding
     bounds: tuple[int, ...]
-    """In every kind of step, SM i has the items from bounds[i] up to bounds[i + 1]."""
+    """In every kind of phase, SM i has the items from bounds[i] up to bounds[i + 1]."""
 
 
 @dataclass(frozen=True)
-class ReorderStep:
+class ReorderPhase:
     """An item is a column of the result, in every batch row."""
 
     stage: Reorder
@@ -42,7 +45,7 @@ class ReorderStep:
 
 
 @dataclass(frozen=True)
-class NormaliseStep:
+class NormalisePhase:
     """An item is one column in one batch row. An SM reads the whole of each row that it has items of."""
 
     stage: Normalise
@@ -50,7 +53,7 @@ class NormaliseStep:
 
 
 @dataclass(frozen=True)
-class RouteStep:
+class RoutePhase:
     """An item is the choice of all rows' experts. Each SM that has work in the experts has one."""
 
     stage: Route
@@ -58,7 +61,7 @@ class RouteStep:
 
 
 @dataclass(frozen=True)
-class ProjectStep:
+class ProjectPhase:
     """An item is an output, in every batch row."""
 
     stage: Projection
@@ -67,15 +70,15 @@ class ProjectStep:
 
 
 @dataclass(frozen=True)
-class AttendStep:
-    """An item is a unit: they are numbered by batch row, then KV head, team of query heads and split."""
+class AttendPhase:
+    """An item is a unit: they are numbered by batch row, then KV head, set of query heads and split."""
 
     stage: Attention
     bounds: tuple[int, ...]
     tiling: AttentionTiling
 
     @property
-    def teams(self) -> int:
+    def head_sets(self) -> int:
         return ceil_div(self.stage.group, self.tiling.unit_heads)
 
     @property
@@ -84,7 +87,7 @@ class AttendStep:
 
 
 @dataclass(frozen=True)
-class JoinStep:
+class JoinPhase:
     """An item is one column of attention's output in one batch row."""
 
     stage: Attention
@@ -96,12 +99,12 @@ class JoinStep:
         return split_records(self.stage, self.splits)
 
     @property
-    def team_lanes(self) -> int:
+    def item_lanes(self) -> int:
         """The lanes that work on one item."""
         return 1 << (self.splits - 1).bit_length()
 
 
-Step = EmbedStep | ReorderStep | NormaliseStep | RouteStep | ProjectStep | AttendStep | JoinStep
+Phase = EmbedPhase | ReorderPhase | NormalisePhase | RoutePhase | ProjectPhase | AttendPhase | JoinPhase
 
 
 def split_records(stage: Attention, splits: int) -> Link:
@@ -110,63 +113,72 @@ def split_records(stage: Attention, splits: int) -> Link:
     return Link(name, name, stage.heads * splits * (stage.head_dim + 2), per_layer=True)
 
 
-def step_name(step: Step) -> str:
-    return "join" if isinstance(step, JoinStep) else step.stage.name
+def phase_name(phase: Phase) -> str:
+    return "join" if isinstance(phase, JoinPhase) else phase.stage.name
 
 
-def largest_share(step: Step) -> int:
-    return max(map(int.__sub__, step.bounds[1:], step.bounds))
+def largest_share(phase: Phase) -> int:
+    return max(map(int.__sub__, phase.bounds[1:], phase.bounds))
 
 
-def written(step: Step) -> tuple[Link, ...]:
-    match step:
-        case EmbedStep() | NormaliseStep():
-            return step.stage.epilogue.outputs
-        case ProjectStep():
-            return tuple(link for segment in step.stage.segments for link in segment.epilogue.outputs)
-        case AttendStep():
-            return (step.output,)
-        case JoinStep() | ReorderStep():
-            return (step.stage.output,)
-        case RouteStep():
+def written(phase: Phase) -> tuple[Link, ...]:
+    match phase:
+        case EmbedPhase() | NormalisePhase():
+            return phase.stage.epilogue.outputs
+        case ProjectPhase():
+            return tuple(link for segment in phase.stage.segments for link in segment.epilogue.outputs)
+        case AttendPhase():
+            return (phase.output,)
+        case JoinPhase() | ReorderPhase():
+            return (phase.stage.output,)
+        case RoutePhase():
             return ()
 
 
-def read_as_words(step: Step) -> tuple[Link, ...]:
-    match step:
-        case EmbedStep():
-            return step.stage.epilogue.inputs
-        case NormaliseStep():
-            return (step.stage.input, *step.stage.epilogue.inputs)
-        case ReorderStep() | RouteStep():
-            return (step.stage.input,)
-        case ProjectStep():
-            side_inputs = (link for segment in step.stage.segments for link in segment.epilogue.inputs)
-            return (*side_inputs, *(() if step.tiling.counted or step.tiling.direct else (step.stage.input,)))
-        case AttendStep():
-            return tuple(head.input for head in (step.stage.query, step.stage.key, step.stage.value))
-        case JoinStep():
-            return (step.input,)
+def read_as_words(phase: Phase) -> tuple[Link, ...]:
+    match phase:
+        case EmbedPhase():
+            return phase.stage.epilogue.inputs
+        case NormalisePhase():
+            return (phase.stage.input, *phase.stage.epilogue.inputs)
+        case ReorderPhase() | RoutePhase():
+            return (phase.stage.input,)
+        case ProjectPhase():
+            side_inputs = (link for segment in phase.stage.segments for link in segment.epilogue.inputs)
+            return (*side_inputs, *(() if phase.tiling.counted or phase.tiling.direct else (phase.stage.input,)))
+        case AttendPhase():
+            return tuple(head.input for head in (phase.stage.query, phase.stage.key, phase.stage.value))
+        case JoinPhase():
+            return (phase.input,)
 
 
 @dataclass(frozen=True)
 class Ring:
-    page_bytes: int
-    pages: int
+    frame_bytes: int
+    frames: int
     in_flight: int
-    """Pages that an SM may be waiting for at once."""
+    """Frames that an SM may be waiting for at once."""
     loader_warps: int
     consumer_warps: int
-    prefetch_pages: int
-    """How far past a full ring a warp of its own brings pages into L2; 0 for no such warp."""
+    prefetch_frames: int
+    """How far past a full ring a warp of its own brings frames into L2; 0 for no such warp."""
     pause_cycles: int
     """How long consumers wait before their first look at tagged words."""
     run_ahead: int
-    """0 holds a step's loads back until its input has arrived."""
+    """0 holds a phase's loads back until its input has arrived."""
+
+    @classmethod
+    def of(cls, choices: Mapping[str, int]) -> "Ring":
+        pins = {field.name: _PINS.get(field.name, field.name) for field in fields(cls)}
+        return cls(**{name: choices[pin] for name, pin in pins.items() if pin in choices})
+
+    @property
+    def choices(self) -> dict[str, int]:
+        return {_PINS.get(name, name): value for name, value in asdict(self).items()}
 
     @property
     def warps(self) -> int:
-        return self.consumer_warps + self.loader_warps + bool(self.prefetch_pages)
+        return self.consumer_warps + self.loader_warps + bool(self.prefetch_frames)
 
 
 @dataclass(frozen=True)
@@ -179,11 +191,11 @@ class Schedule:
     arrangement: int
     ring: Ring
     regions: tuple[Region, ...]
-    """The ring and the tables. Steps lay their own regions out from `workspace`."""
-    steps: tuple[Step, ...]
+    """The ring and the tables. Phases lay their own regions out from `workspace`."""
+    phases: tuple[Phase, ...]
     """What the consumer warps do, in order."""
     loads: tuple[int, ...]
-    """The steps whose pages the loader warps fetch, in order."""
+    """The phases whose frames the loader warps fetch, in order."""
 
     @property
     def workspace(self) -> int:
@@ -191,46 +203,48 @@ class Schedule:
 
     @property
     def smem_bytes(self) -> int:
-        tiled = (step for step in self.steps if isinstance(step, ProjectStep | AttendStep))
-        return self.workspace + max(extent(step.tiling.regions) for step in tiled)
+        tiled = (phase for phase in self.phases if isinstance(phase, ProjectPhase | AttendPhase))
+        return self.workspace + max(extent(phase.tiling.regions) for phase in tiled)
 
     @property
     def choices(self) -> dict[str, int]:
-        choices = asdict(self.ring) | {"arrangement": self.arrangement}
-        for step in self.steps:
-            if isinstance(step, AttendStep):
-                choices |= {"attention_splits": step.tiling.splits, "attention_heads": step.tiling.unit_heads}
-        for step in self.steps:
-            if isinstance(step, ProjectStep):
-                choices |= {f"{step.stage.name}.{name}": getattr(step.tiling, name) for name in TILING_CHOICES}
+        choices = self.ring.choices | {"arrangement": self.arrangement}
+        for phase in self.phases:
+            if isinstance(phase, AttendPhase):
+                choices |= {"attention_splits": phase.tiling.splits, "attention_heads": phase.tiling.unit_heads}
+        for phase in self.phases:
+            if isinstance(phase, ProjectPhase):
+                choices |= {f"{phase.stage.name}.{name}": getattr(phase.tiling, name) for name in TILING_CHOICES}
         return choices
 
     @property
     def packed_buffers(self) -> frozenset[str]:
-        """Those that some step reads behind a counter."""
-        return frozenset(s.stage.input.buffer for s in self.steps if isinstance(s, ProjectStep) and s.tiling.counted)
+        """Those that some phase reads behind a counter."""
+        return frozenset(s.stage.input.buffer for s in self.phases if isinstance(s, ProjectPhase) and s.tiling.counted)
 
     @property
     def halved_buffers(self) -> frozenset[str]:
-        """Those that some step reads as tagged halves."""
-        return frozenset(s.stage.input.buffer for s in self.steps if isinstance(s, ProjectStep) and s.tiling.in_halves)
+        """Those that some phase reads as tagged halves."""
+        return frozenset(
+            s.stage.input.buffer for s in self.phases if isinstance(s, ProjectPhase) and s.tiling.in_halves
+        )
 
     @property
     def paired_buffers(self) -> frozenset[str]:
         """Those whose 16-bit rows lie in pairs, which suits a direct gather for packed weights."""
-        steps = (step for step in self.steps if isinstance(step, ProjectStep) and step.tiling.direct)
-        return frozenset(s.stage.input.buffer for s in steps if s.stage.formats[0] and s.stage.sharing(self.batch) > 1)
+        phases = (phase for phase in self.phases if isinstance(phase, ProjectPhase) and phase.tiling.direct)
+        return frozenset(s.stage.input.buffer for s in phases if s.stage.formats[0] and s.stage.sharing(self.batch) > 1)
 
     def versions(self, buffer: str) -> int:
         """How many a launch writes."""
-        links = (link for step in self.steps for link in written(step) if link.buffer == buffer)
+        links = (link for phase in self.phases for link in written(phase) if link.buffer == buffer)
         return 1 + max(link.version(self.layers - 1) for link in links)
 
     def section(self, section: Section) -> list[int]:
-        return [index for index, step in enumerate(self.steps) if step.stage.section == section]
+        return [index for index, phase in enumerate(self.phases) if phase.stage.section == section]
 
     def unrolled(self, layers: int) -> Iterator[tuple[int, int]]:
-        """Each step's index as it runs, with its layer, in a model cut to `layers` layers."""
+        """Each phase's index as it runs, with its layer, in a model cut to `layers` layers."""
         yield from ((index, 0) for index in self.section("prologue"))
         yield from ((index, layer) for layer in range(layers) for index in self.section("body"))
         yield from ((index, layers) for index in self.section("epilogue"))
@@ -283,10 +297,30 @@ class Proven:
 
 
 def _to_json(schedule: Schedule) -> dict[str, object]:
-    """Steps name their stages: the graph has the rest."""
-    steps = [
-        {"name": step_name(step), "section": step.stage.section}
-        | {k: v for k, v in asdict(step).items() if k != "stage"}
-        for step in schedule.steps
+    """Phases name their stages: the graph has the rest."""
+    phases = [
+        {"name": phase_name(phase), "section": phase.stage.section}
+        | {k: v for k, v in asdict(phase).items() if k != "stage"}
+        for phase in schedule.phases
     ]
-    return asdict(schedule) | {"steps": steps}
+    return asdict(schedule) | {"phases": phases}
+
+
+@dataclass(frozen=True)
+class Kernels:
+    infos: tuple[KernelInfo, ...]
+    """One for each batch size, ascending."""
+    cubins: Mapping[str, bytes]
+    """By `KernelInfo.cubin`."""
+    sources: Mapping[str, str]
+    """The generated CUDA and the headers that it includes, by path inside the artifact."""
+    nvrtc_version: str
+
+    def summary(self) -> str:
+        return "; ".join(
+            f"batch {info.batch}: {len(self.cubins[info.cubin]) // 1024} KiB cubin, {info.registers} registers"
+            for info in self.infos
+        )
+
+    def files(self) -> Mapping[str, bytes]:
+        return {**self.cubins, **{path: text.encode() for path, text in self.sources.items()}}

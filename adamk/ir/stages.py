@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from adamk.artifact.formats import WeightFormat
-from adamk.artifact.graph import Graph, Op
+from adamk.graph import Graph, Op
+from adamk.graph.codecs import WeightFormat
 
 Section = Literal["prologue", "body", "epilogue"]
 SECTIONS: tuple[Section, ...] = ("prologue", "body", "epilogue")
+WEIGH = "weigh"
+"""The kind of an op that fusion adds to an epilogue: an expert's result times the weight that the route gave it."""
 
 
 @dataclass(frozen=True)
@@ -102,10 +104,6 @@ class Experts:
     """The rows, or if side by side the columns, of one expert."""
     chosen_only: bool
     """Whether batch rows take turns, each with the experts that it chose. Otherwise all rows meet all experts."""
-
-
-WEIGH = "weigh"
-"""The kind of an op that fusion adds to an epilogue: an expert's result times the weight that the route gave it."""
 
 
 def layer_formats(linear: Op) -> tuple[WeightFormat | None, ...]:

@@ -5,17 +5,15 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from adamk.artifact.bundle import Bundle
-from adamk.artifact.bundling import bundled_files
 from adamk.artifact.encoding import digest_of, encode
 from adamk.artifact.plan import Plan
-from adamk.artifact.record import MODEL_CONFIG, WEIGHT_INDEX, HostNeeds, Record, Tools, origin_of
-from adamk.artifact.weights import WeightIndex
+from adamk.artifact.record import MODEL_CONFIG, WEIGHT_INDEX, HostNeeds, Record, Tools, WeightIndex, origin_of
 from adamk.checkpoint import Checkpoint
+from adamk.checkpoint.bundling import bundled_files
 from adamk.checkpoint.config import config_file
-from adamk.ir.kernels import Kernels
 from adamk.ir.opgraph import OpGraph
-from adamk.ir.schedule import Proven
-from adamk.passes.outside import outside_versions
+from adamk.ir.schedule import Kernels, Proven
+from adamk.passes.pipeline import outside_versions
 from adamk.spec import Deployment, Target
 from adamk.version import __version__
 

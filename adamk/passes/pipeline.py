@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import Any
 
 from adamk.artifact.encoding import decode
@@ -133,3 +133,25 @@ def _check_flow(passes: Sequence[Pass], given: Iterable[type], wanted: Iterable[
 def _suggestion(word: str, known: Iterable[str]) -> str:
     close = get_close_matches(word, list(known), 1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def package_of(entry: Mapping[str, Any]) -> str:
+    return target_of(entry).partition(".")[0]
+
+
+def outside_entries(pipeline: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    return [entry for entry in pipeline if package_of(entry) != "adamk"]
+
+
+def outside_versions(pipeline: Sequence[Mapping[str, Any]]) -> dict[str, str | None]:
+    """By `_target_`. None for a module that no installed distribution claims."""
+    return {target_of(entry): _version(package_of(entry)) for entry in outside_entries(pipeline)}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        # Slow, as it reads the file list of every distribution; most are named after their package.
+        owners = sorted(set(metadata.packages_distributions().get(package, ())))
+        return ", ".join(metadata.version(owner) for owner in owners) or None

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import yaml
 
 from adamk.artifact.bundle import Bundle
-from adamk.artifact.trtllm import OPTIONS, SHIM, SHIM_TEXT
+from adamk.artifact.engines import OPTIONS, SHIM, SHIM_TEXT
 from adamk.spec import Target
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16"}

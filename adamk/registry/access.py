@@ -1,16 +1,20 @@
-"""Which connections to a registry are trusted."""
+"""Which connections to a registry are trusted, and which proxy they go through."""
 
 import ipaddress
+import re
 import ssl
 from contextlib import suppress
 from dataclasses import dataclass
+from ipaddress import IPv6Address, ip_address, ip_network
 from pathlib import Path
 from urllib.parse import urlsplit
+from urllib.request import getproxies_environment
 
 from adamk.errors import InputError
 from adamk.registry.credentials import docker_folder
 
 _SYSTEM_CERTIFICATES = (Path("/etc/docker/certs.d"), Path("/etc/containers/certs.d"))
+_WITH_PORT = re.compile(r"(?:\[(?P<address>.+)\]|(?P<name>[^:]+))(?::(?P<port>[0-9]+))?")
 
 
 @dataclass(frozen=True)
@@ -53,3 +57,40 @@ def is_loopback(hostname: str | None) -> bool:
         return hostname == "localhost" or ipaddress.ip_address(hostname or "").is_loopback
     except ValueError:
         return False
+
+
+def proxy_for(url: str) -> str | None:
+    scheme, hostname, port = origin(url)
+    proxies = getproxies_environment()
+    entries = proxies.get("no", "").lower().replace(",", " ").split()
+    if is_loopback(hostname) or any(_exempts(entry, hostname or "", port) for entry in entries):
+        return None
+    return proxies.get(scheme)
+
+
+def _exempts(entry: str, hostname: str, port: int) -> bool:
+    if parts := _WITH_PORT.fullmatch(entry):
+        if parts["port"] not in (None, str(port)):
+            return False
+        entry = parts["address"] or parts["name"]
+    if entry == "*":
+        return True
+    try:
+        address = ip_address(hostname)
+    except ValueError:
+        return _is_within(hostname.removesuffix("."), entry.removesuffix("."))
+    with suppress(ValueError):
+        network = ip_network(entry, strict=False)
+        mapped = address.ipv4_mapped if isinstance(address, IPv6Address) else None
+        return address in network or (mapped is not None and mapped in network)
+    return False
+
+
+def _is_within(name: str, domain: str) -> bool:
+    """As for curl, `.example.com` takes in example.com itself. As for Go, `*.example.com` does not."""
+    with suppress(UnicodeError):
+        suffix = "." + domain.removeprefix("*").removeprefix(".").encode("idna").decode()
+        if domain.startswith("*"):
+            return domain.startswith("*.") and name.endswith(suffix)
+        return f".{name}".endswith(suffix)
+    return False

@@ -9,18 +9,18 @@ from pathlib import Path
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.content import Content, blob_of, chunks
 from adamk.artifact.encoding import encode
-from adamk.artifact.folder import strays
+from adamk.artifact.folder import strays, visible_names
 from adamk.artifact.manifest import ARTIFACT_TYPE, MANIFEST, MANIFEST_TYPE, descriptor, is_adamk_manifest, listed_files
-from adamk.artifact.places import store_folder, visible_names
 from adamk.artifact.record import RECORD
-from adamk.artifact.writing import cannot_write, differing, without_writers, write_into
 from adamk.checkpoint.files import some
 from adamk.errors import InputError
 from adamk.registry.layout import INDEX, MARKER, NAME_KEY, blob_path
-from adamk.registry.progress import Progress
 from adamk.registry.pushing import version_tag
 from adamk.registry.signatures import FOLDER, as_files, kept_signatures, signature_tag
 from adamk.registry.source import encode_index
+from adamk.registry.transfers import TransferProgress
+from adamk.store.places import store_folder
+from adamk.store.writing import cannot_write, differing, without_writers, write_into
 
 
 def copy_to(artifact: Artifact, folder: Path) -> None:
@@ -43,7 +43,7 @@ def copy_to(artifact: Artifact, folder: Path) -> None:
         raise cannot_write(folder, "--out", error) from error
 
 
-def archive(artifact: Artifact, progress: Progress) -> Iterator[bytes]:
+def archive(artifact: Artifact, progress: TransferProgress) -> Iterator[bytes]:
     """An OCI image layout as a tar file, piece by piece. The same artifact gives the same bytes."""
     manifest = artifact.folder.manifest
     tag = version_tag(artifact) or "latest"

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from urllib.parse import urlencode
 
 from adamk.errors import UnavailableError
+from adamk.registry.client import Body, Response
 from adamk.registry.credentials import Credentials, docker_folder, find_credentials
-from adamk.registry.wire import Body, Response
 
 Send = Callable[[str, str, Mapping[str, str], Body, str | None], Response]
 """Method, URL, headers, body, and the authorization for that URL's host alone."""

@@ -1,29 +1,32 @@
 """From whatever names an artifact to a checked copy of it on this machine."""
 
+import json
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from adamk.artifact.artifact import Artifact
+from adamk.artifact.content import Blob, Content
 from adamk.artifact.encoding import digest_of
 from adamk.artifact.folder import DamagedError
-from adamk.artifact.manifest import MANIFEST, is_bundled, is_digest
-from adamk.artifact.places import place, store_folder
+from adamk.artifact.manifest import MANIFEST, format_version, is_adamk_manifest, is_bundled, is_digest, listed_files
 from adamk.artifact.store import keep, no_artifact, open_local, open_stored
-from adamk.artifact.usage import adding, mark
-from adamk.artifact.writing import cannot_write, discard, write_file, write_folder, write_into
-from adamk.errors import AdamkError, CheckError, UnavailableError
+from adamk.errors import AdamkError, CheckError, InputError, UnavailableError
 from adamk.registry.access import Access
-from adamk.registry.downloads import checked_listing, download
 from adamk.registry.layout import find_layout
-from adamk.registry.progress import Progress
 from adamk.registry.reference import Reference, is_reference
 from adamk.registry.repository import Repository
 from adamk.registry.signatures import Signature, as_files, find_signatures, kept_signatures
 from adamk.registry.source import Source
+from adamk.registry.transfers import TransferProgress, in_parallel
+from adamk.store import blobs
+from adamk.store.leases import adding, mark
+from adamk.store.places import place, store_folder
+from adamk.store.writing import cannot_write, discard, write_file, write_folder, write_into
 
 if TYPE_CHECKING:
     from adamk.registry.cosign import PublicKey
@@ -35,14 +38,14 @@ def obtain(
     *,
     key: Path | None = None,
     new_signatures: bool = False,
-    progress: Progress | None = None,
+    progress: TransferProgress | None = None,
 ) -> Artifact:
     """`name` is a folder, a digest in the store, an exported file or a registry reference.
 
     With `key`, a cosign public key, the artifact must be signed by it. A digest that the store holds costs no request,
     unless the key needs a signature that the store lacks, or `new_signatures` asks to look for more.
     """
-    pull = _Pull(_read_key(key) if key else None, progress or Progress())
+    pull = _Pull(_read_key(key) if key else None, progress or TransferProgress())
     if not isinstance(name, Reference):
         if artifact := open_local(name):
             if artifact.path.resolve() == place("artifacts", artifact.digest).resolve():
@@ -73,7 +76,7 @@ def fetch_description(reference: Reference | str, access: Access | None = None) 
             name: blob for name, blob in checked_listing(manifest, str(reference)).items() if not is_bundled(name)
         }
         folder = place("descriptions", digest_of(manifest))
-        write_folder(folder, {**download(repository, listed, Progress()), MANIFEST: manifest})
+        write_folder(folder, {**download(repository, listed, TransferProgress()), MANIFEST: manifest})
         with _refusing(folder, str(reference)):
             return Artifact.from_folder(folder, whole=False)
 
@@ -81,7 +84,7 @@ def fetch_description(reference: Reference | str, access: Access | None = None) 
 @dataclass(frozen=True)
 class _Pull:
     key: "PublicKey | None"
-    progress: Progress
+    progress: TransferProgress
 
     def by_tag(self, repository: Repository, reference: Reference) -> Artifact:
         """Only the registry knows what a tag names now, so the store never answers for it."""
@@ -183,3 +186,55 @@ def _writing_store() -> Iterator[None]:
         raise
     except OSError as error:
         raise cannot_write(store_folder(), "ADAMK_CACHE", error) from error
+
+
+def checked_listing(manifest: bytes, label: str) -> dict[str, Blob]:
+    try:
+        document = json.loads(manifest)
+        if not is_adamk_manifest(document):
+            kind = isinstance(document, dict) and (document.get("artifactType") or document.get("mediaType"))
+            raise InputError(f"{label} is not an adamk artifact: another tool made it ({kind or 'no type'!s:.80}).")
+        format_version(document, label)
+        return listed_files(document)
+    except (ValueError, RecursionError) as error:
+        raise CheckError(f"The manifest of {label} is refused: {error}.") from error
+
+
+def download(source: Source, listed: Mapping[str, Blob], progress: TransferProgress) -> dict[str, Content]:
+    names = {blob: name for name, blob in listed.items()}
+    _require_room(sum(blob.size - blobs.bytes_at_hand(blob) for blob in names))
+    arrived = {}
+
+    def fetch(blob: Blob, check: Callable[[], None]) -> None:
+        def read_from(position: int) -> Iterator[bytes]:
+            for chunk in source.read(blob, position):
+                check()
+                progress.reached(blob, position := position + len(chunk), len(chunk))
+                yield chunk
+
+        def waiting() -> None:
+            check()
+            progress.reached(blob, blobs.bytes_at_hand(blob))
+
+        try:
+            arrived[blob] = blobs.stored(blob) or blobs.receive(blob, read_from, waiting)
+        except blobs.WrongContentError:
+            raise CheckError(
+                f"{names[blob]} from {source.label} does not match its digest, {blob.digest}, and was discarded. "
+                "It is damaged there, or on the way."
+            ) from None
+        progress.reached(blob, blob.size)
+
+    progress.begin(f"Pulling from {source.label}", names)
+    in_parallel(fetch, sorted(names, key=lambda blob: -blob.size))
+    progress.end()
+    return {name: arrived[blob] for name, blob in listed.items()}
+
+
+def _require_room(needed: int) -> None:
+    store_folder().mkdir(parents=True, exist_ok=True)
+    if needed > (free := shutil.disk_usage(store_folder()).free):
+        raise UnavailableError(
+            f"The artifact needs {needed / 2**20:,.0f} MiB more in {store_folder()}, and {free / 2**20:,.0f} MiB are "
+            "free. Free some space, with `adamk prune` for one, or change ADAMK_CACHE."
+        )

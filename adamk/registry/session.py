@@ -7,10 +7,10 @@ from urllib.parse import unquote, urlsplit
 
 from adamk.errors import UnavailableError
 from adamk.registry.access import Access, is_loopback, origin
+from adamk.registry.client import Body, HttpClient, NotTlsError, Response, host_of
 from adamk.registry.credentials import DOCKER_HUB
 from adamk.registry.login import ForbiddenError, Login, RefusedError
 from adamk.registry.reference import Reference
-from adamk.registry.wire import Body, NotTlsError, Response, Wire, host_of
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
@@ -55,24 +55,24 @@ class Session:
         return UnavailableError(f"Cannot {doing}: {host_of(response.url)} answered {response.complaint()}.")
 
     def close(self) -> None:
-        if "_wire" in vars(self):
-            self._wire.close()
+        if "_client" in vars(self):
+            self._client.close()
 
     @cached_property
-    def _wire(self) -> Wire:
-        return Wire(self._access.tls_context(self.host))
+    def _client(self) -> HttpClient:
+        return HttpClient(self._access.tls_context(self.host))
 
     def _exchange(self, method: str, url: str, headers: Mapping[str, str], body: Body) -> Response:
         """With the login of the repository that `url` lies in: a redirect may lead to another team's."""
         if origin(url) != origin(self.url("")):
-            return self._wire.exchange(method, url, headers, body)
+            return self._client.exchange(method, url, headers, body)
         inside = _IN_REPOSITORY.fullmatch(unquote(urlsplit(url).path))
         repository = inside[1] if inside else self._repository
         login = self._logins.setdefault(repository, Login(self.host, repository, self._actions, self._log_in_at))
         renewed = method == "DELETE"  # Cancelling an upload is not worth a token with the right to delete.
         while True:
             authorization = login.authorization
-            response = self._wire.exchange(method, url, _with(headers, authorization), body)
+            response = self._client.exchange(method, url, _with(headers, authorization), body)
             if response.status not in _REFUSALS:
                 return response
             complaint = response.complaint()
@@ -85,7 +85,7 @@ class Session:
     ) -> Response:
         def send(url: str) -> Response:
             secret = authorization if origin(url) == origin(realm) else None
-            return self._wire.exchange(method, url, _with(headers, secret), body)
+            return self._client.exchange(method, url, _with(headers, secret), body)
 
         if body is None:
             return self._follow(realm, send)

@@ -9,8 +9,8 @@ from typing import Any
 
 from adamk.artifact.content import Blob, blob_of, read_at_most
 from adamk.artifact.encoding import digest_of, encode
+from adamk.artifact.folder import visible_names
 from adamk.artifact.manifest import MANIFEST_TYPE, described_blob, descriptor
-from adamk.artifact.places import visible_names
 from adamk.errors import CheckError
 from adamk.registry.login import ForbiddenError
 from adamk.registry.source import MissingBlobError, Source, media_type

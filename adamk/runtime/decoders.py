@@ -8,7 +8,7 @@ from torch import Tensor
 
 from adamk.artifact.kernel import KernelInfo
 from adamk.errors import CheckError
-from adamk.runtime.batch import Row
+from adamk.runtime.eager.batch import Row
 
 NOT_FINITE = -1
 """Stands in for the token where a logit is NaN or infinite."""

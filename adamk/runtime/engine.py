@@ -10,17 +10,17 @@ from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.errors import InputError
-from adamk.runtime.batch import Row
-from adamk.runtime.cache import PagedCache
 from adamk.runtime.decoders import Decoder, Prefill
 from adamk.runtime.detokenizer import Detokenizer, context_of
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.generation import FinishReason, Request, Token, generate_tokens
-from adamk.runtime.interpreter import Interpreter
+from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.prompts import Prompt, checked_tokens, new_token_limit, prompt_tokens
-from adamk.runtime.sources import TokenizerSource
+from adamk.runtime.weights.sources import TokenizerSource
 
 if TYPE_CHECKING:
-    from adamk.runtime.ranks.team import Team
+    from adamk.runtime.ranks.group import RankGroup
 
 _MAX_TOKENS = 128
 
@@ -59,18 +59,18 @@ class Engine:
         tokenizers: TokenizerSource,
         end_tokens: Collection[int],
         notes: Sequence[str],
-        team: "Team | None" = None,
+        rank_group: "RankGroup | None" = None,
     ) -> None:
-        """With a `team` of ranks, the graph, the weights and the cache are the first one's."""
+        """With a `rank_group` of ranks, the graph, the weights and the cache are the first one's."""
         self.artifact = artifact
         self.graph = artifact.graph
         self.weights = weights
         self.cache = cache
         self.notes = tuple(notes)
         """What a user should know about this run, such as that the megakernel is not in use."""
-        self.team = team
+        self.rank_group = rank_group
         self._decoder = decoder
-        self.prefill: Prefill = team or Interpreter(self.graph, weights, cache)
+        self.prefill: Prefill = rank_group or Interpreter(self.graph, weights, cache)
         self._tokenizers = tokenizers
         self._end_tokens = frozenset(end_tokens)
         self._row_pages = -(-artifact.max_context // cache.page_tokens)
@@ -79,8 +79,8 @@ class Engine:
 
     def close(self) -> None:
         """Ends the processes of the other GPUs, if there are any. So do dropping the engine and leaving Python."""
-        if self.team:
-            self.team.close()
+        if self.rank_group:
+            self.rank_group.close()
 
     def __enter__(self) -> Self:
         return self

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from adamk.errors import CheckError
-from adamk.runtime.batch import Row
 from adamk.runtime.decoders import NOT_FINITE, Decoder, Prefill, greedy
+from adamk.runtime.eager.batch import Row
 
 FinishReason = Literal["stop", "length"]
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.registry import obtain
-from adamk.runtime.cache import PagedCache
 from adamk.runtime.decoders import Decoder, InterpretedDecoder, KernelDecoder
+from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.engine import Engine
-from adamk.runtime.interpreter import Interpreter
+from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.model import load_model, loading, usable_device
 
 
@@ -51,7 +51,7 @@ def _assemble(artifact: Artifact, given: str | Path | Mapping[str, Tensor] | Non
 
 
 def _kernel_decoder(artifact: Artifact, weights: Mapping[str, Tensor], cache: PagedCache) -> Decoder:
-    from adamk.runtime.megakernel import Megakernel
+    from adamk.runtime.device.megakernel import Megakernel
 
     return KernelDecoder(
         artifact.kernels,

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.quantised import own_copies
 from adamk.checkpoint.headers import FLOATS, StoredTensor
 from adamk.errors import DoesNotFitError
-from adamk.runtime.cache import PagedCache
-from adamk.runtime.dtypes import tensor_types, torch_dtype
-from adamk.runtime.sources import FoundWeights, TokenizerSource, find_weights
-from adamk.runtime.streaming import stream_weights
-from adamk.runtime.weights import adopt_weights, random_weights, usable
+from adamk.graph.quantised import own_copies
+from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.rebuild import require_runnable
+from adamk.runtime.weights.dtypes import tensor_types, torch_dtype
+from adamk.runtime.weights.given import adopt_weights, random_weights, usable
+from adamk.runtime.weights.sources import FoundWeights, TokenizerSource, find_weights
+from adamk.runtime.weights.streaming import stream_weights
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,11 @@ def loading(device: torch.device) -> Iterator[None]:
 
 
 def usable_device(artifact: Artifact, name: str, given: Mapping[str, Tensor]) -> torch.device:
-    artifact.require_runnable()
+    require_runnable(artifact)
     if name == "cpu":
         _check_host_memory(artifact)
         return torch.device(name)
-    from adamk.runtime import host  # CUDA's bindings are imported only for a GPU.
+    from adamk.runtime.device import host
 
     device = host.select_device(name)
     used = ((given.get(name), dtype) for name, (dtype, _) in tensor_types(artifact.graph).items())

@@ -7,7 +7,7 @@ from adamk.artifact.artifact import Artifact
 from adamk.checkpoint.chat import chat_template_of
 from adamk.checkpoint.tokenizer import Tokenizer
 from adamk.errors import InputError
-from adamk.runtime.sources import TokenizerSource
+from adamk.runtime.weights.sources import TokenizerSource
 
 Prompt = str | Sequence[int]
 

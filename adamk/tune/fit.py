@@ -28,7 +28,7 @@ _CONTRAST = 2.0
 _PULL = 0.012
 """Moving a timing by a factor of e costs as much as this error in every measurement, however many there are."""
 _FIRMNESS = {"launch": 3, "stream_share": 30, "scan_page": 3, "queue_share": 3, "free_queue": 5, "longest_queue": 5}
-"""Multiplies the pull. Left loose, these trade against others, and mislead for other depths and larger pages."""
+"""Multiplies the pull. Left loose, these trade against others, and mislead for other depths and larger frames."""
 _REACH = 3.0
 """In log units, how far a timing may move."""
 _NUDGE = 0.02

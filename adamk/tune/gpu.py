@@ -8,22 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adamk.artifact.graph import Graph
-from adamk.bench.conditioning import scale_embedding
-from adamk.bench.limit import read_bytes_per_ms
-from adamk.bench.precision import distance, same_bits
-from adamk.bench.reference import float32_logits
-from adamk.bench.row import MAX_ERROR
-from adamk.bench.steps import KernelStep
-from adamk.bench.timing import brief_ms
-from adamk.bench.workload import Workload, random_workload
 from adamk.errors import CheckError, DoesNotFitError
-from adamk.runtime import host
-from adamk.runtime.cache import PagedCache
-from adamk.runtime.megakernel import Megakernel
-from adamk.runtime.weights import random_weights
+from adamk.graph import Graph
+from adamk.measure.limit import read_bytes_per_ms
+from adamk.measure.precision import MAX_ERROR, distance, same_bits
+from adamk.measure.reference import float32_logits
+from adamk.measure.steps import KernelStep
+from adamk.measure.timing import brief_ms
+from adamk.measure.workload import Workload, random_workload, scale_embedding
+from adamk.runtime.device import host
+from adamk.runtime.device.megakernel import Megakernel
+from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.weights.given import random_weights
 from adamk.spec import GpuSpec
-from adamk.tune.card import Trial, compile_trial
+from adamk.tune.lab import Trial, compile_trial
 
 MEASUREMENT_MS = 50
 

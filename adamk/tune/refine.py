@@ -8,8 +8,7 @@ from statistics import median
 from adamk.compiler import Progress
 from adamk.errors import CheckError
 from adamk.tune.candidates import Candidate, Space
-from adamk.tune.card import Trial
-from adamk.tune.lab import Entry, Lab
+from adamk.tune.lab import Entry, Lab, Trial
 from adamk.tune.optimise import suggest
 
 _SMALLEST_ROUND, _LARGEST_ROUND = 5, 15

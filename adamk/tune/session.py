@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 
-from adamk.artifact.cost import cache_bytes, weight_bytes
-from adamk.artifact.graph import Graph
 from adamk.compiler import Progress
 from adamk.compiler.driver import open_target
 from adamk.compiler.runner import Runner
-from adamk.compiler.tuning import graph_digest
+from adamk.compiler.target import graph_digest
 from adamk.errors import CheckError, DoesNotFitError
+from adamk.graph import Graph
+from adamk.graph.cost import cache_bytes, weight_bytes
 from adamk.ir.layout import Layouts
 from adamk.ir.opgraph import OpGraph
 from adamk.passes.search import Search

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from adamk.artifact.formats import WeightFormat
-from adamk.artifact.graph import CARRIED, LAYER, Graph, Op, Weight
+from adamk.graph import CARRIED, LAYER, Graph, Op, Weight
+from adamk.graph.codecs import WeightFormat
 from adamk.spec import DType
+
+_INT4 = "int4/g128/sym/fp16"
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,6 @@ class Probe:
         """A second length costs no compile, and tells attention's fixed costs from those that grow."""
         return (self.context, self.context // 8) if self.context >= 1024 else (self.context,)
 
-
-_INT4 = "int4/g128/sym/fp16"
 
 # A step reads at least 512 MiB, four times the largest L2, so narrow models are deeper. Those run in fp16, whose
 # rounding stays far from the check's bound at any depth. The slowest to search come first.

@@ -11,8 +11,7 @@ from adamk.passes.search.costs import costs_for
 from adamk.passes.smem import solve
 from adamk.spec import GpuSpec, Target
 from adamk.tune.candidates import Candidate, Space
-from adamk.tune.card import Trial
-from adamk.tune.lab import Lab
+from adamk.tune.lab import Lab, Trial
 from adamk.tune.measurements import Measurement
 from adamk.tune.shapes import Probe
 
@@ -61,7 +60,7 @@ def _explore(probe: Probe, target: Target) -> tuple[Candidate, list[Candidate], 
     by_layout: dict[object, Candidate] = {}
     for candidate in space.best(probe.batch, probe.context):
         ring = candidate.schedule.ring
-        by_layout.setdefault((ring.page_bytes, ring.pages, ring.consumer_warps), candidate)
+        by_layout.setdefault((ring.frame_bytes, ring.frames, ring.consumer_warps), candidate)
     best, *rivals = by_layout.values()
     return best, rivals, space.neighbours(best)
 

@@ -22,7 +22,7 @@ class Cause:
 
 
 CAUSES = (
-    Cause("loads", "page", ("load",)),
+    Cause("loads", "frame", ("load",)),
     Cause("products", "work", ("product", "scan")),
     Cause("inputs", "input", ("gather", "fetch", "count", "copy", "norm", "lookup")),
     Cause("reductions", "finish", ("reduce", "merge", "join", "route")),
@@ -46,7 +46,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Spending:
-    step: str
+    phase: str
     runs: int
     by_cause_ns: tuple[float, ...]
     """Over all its runs, in the order of CAUSES."""
@@ -80,19 +80,19 @@ def _chain(ends: Iterable[tuple[float, int]]) -> list[Link]:
 
 
 def spending(schedule: Schedule, path: list[Link], predicted_ms: float) -> list[Spending]:
-    """By step, and then the rest of the prediction. The timeline's last layer stands for all the later ones."""
+    """By phase, and then the rest of the prediction. The timeline's last layer stands for all the later ones."""
     steady, timeline = schedule.steady_layer, schedule.timeline
     inside = [index for index, node in enumerate(timeline) if schedule.layer_of(node) == steady]
     start_ns, end_ns = timeline[inside[0] - 1].end_ns if inside[0] else 0, timeline[inside[-1]].end_ns
     spent: dict[tuple[str, Cause], float] = defaultdict(float)
     for link in path:
         node = timeline[link.index]
-        spent[node.step, cause_of(node.kind)] += link.end_ns - link.start_ns
-        # Where the epilogue runs ahead into that layer, the next layer's first step does in the others.
-        step = timeline[inside[0]].step if link.index > inside[-1] else node.step
+        spent[node.phase, cause_of(node.kind)] += link.end_ns - link.start_ns
+        # Where the epilogue runs ahead into that layer, the next layer's first phase does in the others.
+        phase = timeline[inside[0]].phase if link.index > inside[-1] else node.phase
         repeated_ns = max(min(link.end_ns, end_ns) - max(link.start_ns, start_ns), 0)
-        spent[step, cause_of(node.kind)] += (schedule.layers - steady - 1) * repeated_ns
-    runs = {step.name: schedule.layers if step.section == "body" else 1 for step in schedule.steps}
+        spent[phase, cause_of(node.kind)] += (schedule.layers - steady - 1) * repeated_ns
+    runs = {phase.name: schedule.layers if phase.section == "body" else 1 for phase in schedule.phases}
     rows = [Spending(name, count, tuple(spent[name, cause] for cause in CAUSES)) for name, count in runs.items()]
     rest = max(predicted_ms * 1e6 - sum(row.total_ns for row in rows), 0)
     return [*rows, Spending("launch", 1, (*[0.0] * (len(CAUSES) - 1), rest))]

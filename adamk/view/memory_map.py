@@ -1,11 +1,10 @@
-"""Draws how a block's shared memory is divided, and how the steps take turns in its workspace."""
+"""Draws how a block's shared memory is divided, and how the phases take turns in its workspace."""
 
 from collections.abc import Sequence
 
 from adamk.view.schedules import Region, Schedule
-from adamk.view.shapes import LEFT, RIGHT, Figure, Label, Scale, Shape, fitting
-from adamk.view.units import size
-from adamk.view.wording import short
+from adamk.view.svg import LEFT, RIGHT, Figure, Label, Scale, Shape, fitting
+from adamk.view.wording import short, size
 
 KIB = 1024
 _ROW = 22
@@ -13,9 +12,9 @@ _STYLES = {"activations": "input", "new_heads": "input", "partials": "sums", "re
 
 
 def memory_map(schedule: Schedule, capacity_bytes: int) -> Figure:
-    figure = Figure("The block's shared memory, and each step's part of the workspace")
+    figure = Figure("The block's shared memory, and each phase's part of the workspace")
     start = max(region.end for region in schedule.regions)
-    workspace = max((region.end for step in schedule.steps for region in step.tiling.regions), default=0)
+    workspace = max((region.end for phase in schedule.phases for region in phase.tiling.regions), default=0)
     whole = Scale(0, capacity_bytes)
     _draw_block(figure, whole, schedule, start, workspace)
 
@@ -23,21 +22,21 @@ def memory_map(schedule: Schedule, capacity_bytes: int) -> Figure:
     left, right = whole.x(start), whole.x(start + workspace)
     figure.shapes.append(Shape(f"M{left:.1f} 52H{right:.1f}L{RIGHT} {y - 4}H{LEFT}z", "zoom"))
     zoom = Scale(0, workspace)
-    for step in schedule.steps:
-        for turn, regions in enumerate(lifetimes(step.tiling.regions)):
+    for phase in schedule.phases:
+        for turn, regions in enumerate(lifetimes(phase.tiling.regions)):
             if turn:
                 figure.labels.append(Label(LEFT - 10, y + _ROW / 2, "then", "muted", "end"))
             else:
-                figure.name(y + _ROW / 2, short(step.name))
-            figure.box(LEFT, RIGHT, y, _ROW, "free", f"{step.name} leaves this free")
+                figure.name(y + _ROW / 2, short(phase.name))
+            figure.box(LEFT, RIGHT, y, _ROW, "free", f"{phase.name} leaves this free")
             for region in regions:
                 text = f"{region.name} {size(region.size)}"
-                tip = f"{step.name}: {region.name}, {region.size:,} bytes from {start + region.offset:,}"
+                tip = f"{phase.name}: {region.name}, {region.size:,} bytes from {start + region.offset:,}"
                 texts = (f"{text}, in reused memory", text) if turn else (text,)
                 style = _STYLES.get(region.name, "table")
                 figure.box(zoom.x(region.offset), zoom.x(region.end), y, _ROW, style, tip, *texts, region.name)
             y += _ROW
-        y += 5 * bool(step.tiling.regions)
+        y += 5 * bool(phase.tiling.regions)
     figure.axis(zoom, y, KIB, "KiB of workspace")
     return figure
 
@@ -45,12 +44,12 @@ def memory_map(schedule: Schedule, capacity_bytes: int) -> Figure:
 def _draw_block(figure: Figure, scale: Scale, schedule: Schedule, start: int, workspace: int) -> None:
     def box(offset: float, length: float, style: str, name: str) -> None:
         tip = f"{name}: {length:,} bytes from {offset:,}"
-        texts = (name, name.removeprefix("page ")) if style == "page" else (f"{name} {size(length)}", name)
+        texts = (name, name.removeprefix("frame ")) if style == "frame" else (f"{name} {size(length)}", name)
         figure.box(scale.x(offset), scale.x(offset + length), 20, 32, style, tip, *texts)
 
     ring = schedule.ring
     figure.name(36, "one block")
-    figure.labels.append(Label(LEFT, 9, f"a ring of {ring.pages} pages of {size(ring.page_bytes)}", "muted"))
+    figure.labels.append(Label(LEFT, 9, f"a ring of {ring.frames} frames of {size(ring.frame_bytes)}", "muted"))
     figure.labels.append(Label(RIGHT, 9, f"limit {size(scale.span)}", "muted", "end"))
     box(start + workspace, scale.span - start - workspace, "free", "free")
     box(start, workspace, "input", "workspace")
@@ -58,8 +57,8 @@ def _draw_block(figure: Figure, scale: Scale, schedule: Schedule, start: int, wo
         if region.name != "ring":
             box(region.offset, region.size, "table", region.name)
             continue
-        for page in range(ring.pages):
-            box(region.offset + page * ring.page_bytes, ring.page_bytes, "page", f"page {page}")
+        for frame in range(ring.frames):
+            box(region.offset + frame * ring.frame_bytes, ring.frame_bytes, "frame", f"frame {frame}")
 
 
 def lifetimes(regions: Sequence[Region]) -> list[list[Region]]:

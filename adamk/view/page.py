@@ -8,15 +8,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.plan import Variant
 from adamk.errors import InputError
-from adamk.view import units, wording
+from adamk.view import wording
+from adamk.view import wording as units
 from adamk.view.critical_path import CAUSES, Spending, consumer_path, critical_path, spending
-from adamk.view.layer import Layer, measured_layer, predicted_layer
 from adamk.view.memory_map import memory_map, peak_bars
 from adamk.view.schedules import Schedule, read_schedules
-from adamk.view.shapes import WIDTH, Figure
-from adamk.view.spread import StepTimes, step_times
-from adamk.view.timeline import node_timeline, sm_timeline
-from adamk.view.trace import Trace
+from adamk.view.svg import WIDTH, Figure
+from adamk.view.timeline import Layer, measured_layer, node_timeline, predicted_layer, sm_timeline
+from adamk.view.trace import PhaseTimes, Trace, phase_times
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class _Measured:
     trace: Trace
     layer: Layer
     sm_timeline: Figure
-    steps: list[StepTimes]
+    phases: list[PhaseTimes]
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ def _view(artifact: Artifact, variant: Variant, schedule: Schedule, trace: Trace
     if trace:
         real = measured_layer(trace)
         span_ns = max(span_ns, real.span_ns)
-        measured = _Measured(trace, real, sm_timeline(real, span_ns, "measured"), step_times(trace, schedule))
+        measured = _Measured(trace, real, sm_timeline(real, span_ns, "measured"), phase_times(trace, schedule))
     return _View(
         anchor=f"batch{variant.batch}-context{variant.context}",
         contexts=wording.contexts(artifact.plan, variant),

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Literal
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.encoding import decode
+from adamk.artifact.encoding import decode, renamed_since_format_1
 from adamk.artifact.folder import damaged
 from adamk.view.wording import short
 
@@ -27,8 +27,8 @@ class Region:
 
 @dataclass(frozen=True)
 class Ring:
-    page_bytes: int
-    pages: int
+    frame_bytes: int
+    frames: int
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class Step:
+class Phase:
     name: str
     section: Literal["prologue", "body", "epilogue"]
     bounds: tuple[int, ...]
@@ -55,11 +55,11 @@ class Node:
     """Of the simulated DAG, on the busiest SM."""
 
     kind: str
-    step: str
+    phase: str
     layer: int
     start_ns: float
     end_ns: float
-    pages: int
+    frames: int
     size_bytes: int
     after: tuple[int, ...]
     critical: bool
@@ -72,14 +72,14 @@ class Node:
 
 @dataclass(frozen=True)
 class Run:
-    """A step as it runs: one in the body does so once a layer."""
+    """A phase as it runs: one in the body does so once a layer."""
 
     index: int
-    step: str
+    phase: str
     layer: int | None
 
-    def label(self, phase: str) -> str:
-        return f"{short(self.step)} {phase}" + ("" if self.layer is None else f", layer {self.layer}")
+    def label(self, part: str) -> str:
+        return f"{short(self.phase)} {part}" + ("" if self.layer is None else f", layer {self.layer}")
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Schedule:
     ring: Ring
     regions: tuple[Region, ...]
     """The ring and the tables. The workspace starts where they end."""
-    steps: tuple[Step, ...]
+    phases: tuple[Phase, ...]
     timeline: tuple[Node, ...]
     """The prologue, the first layers and the epilogue."""
 
@@ -100,14 +100,14 @@ class Schedule:
         """In order, in a model cut to `layers` layers."""
 
         def section(name: str, layer: int | None) -> list[Run]:
-            return [Run(index, step.name, layer) for index, step in enumerate(self.steps) if step.section == name]
+            return [Run(index, phase.name, layer) for index, phase in enumerate(self.phases) if phase.section == name]
 
         body = (run for layer in range(layers) for run in section("body", layer))
         return (*section("prologue", None), *body, *section("epilogue", None))
 
     def layer_of(self, node: Node) -> int | None:
         """None before and after the layers."""
-        return node.layer if any(s.name == node.step and s.section == "body" for s in self.steps) else None
+        return node.layer if any(s.name == node.phase and s.section == "body" for s in self.phases) else None
 
     @property
     def steady_layer(self) -> int:
@@ -125,11 +125,11 @@ def read_schedules(artifact: Artifact) -> dict[str, Schedule]:
 
 def _read(artifact: Artifact, name: str) -> Schedule:
     try:
-        schedule = decode(Schedule, json.loads(artifact.read(name)))
-        if not schedule.timeline or not {node.step for node in schedule.timeline} <= {s.name for s in schedule.steps}:
-            raise ValueError("its timeline is not of its steps")
-        if any(len(step.shares) != schedule.sms or max(step.shares, default=0) < 1 for step in schedule.steps):
-            raise ValueError("a step is not shared among its SMs")
+        schedule = decode(Schedule, json.loads(artifact.read(name), object_hook=renamed_since_format_1))
+        if not schedule.timeline or not {node.phase for node in schedule.timeline} <= {s.name for s in schedule.phases}:
+            raise ValueError("its timeline is not of its phases")
+        if any(len(phase.shares) != schedule.sms or max(phase.shares, default=0) < 1 for phase in schedule.phases):
+            raise ValueError("a phase is not shared among its SMs")
     except (ValueError, OverflowError, RecursionError) as error:
         raise damaged(artifact.path, name, f"is not valid ({error})") from error
     return schedule

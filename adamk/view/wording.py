@@ -1,10 +1,9 @@
-"""A plan's parts in words, the same in the terminal and on the page."""
+"""Figures and a plan's parts in words, the same in the terminal and on the page."""
 
 from collections.abc import Mapping
 
 from adamk.artifact.plan import Candidate, Latency, Plan, Variant
 from adamk.spec import TunedVariant, Tuning
-from adamk.view.units import milliseconds
 
 VERDICTS = {
     "no-slo": "fits; no SLO is set",
@@ -14,8 +13,29 @@ VERDICTS = {
 }
 TIMES = {"tpot_ms": "a token", "ttft_ms": "first token", "request_ms": "a request"}
 PREFILL_NOTE = "The first token and a request are predicted from assumed figures for prefill."
-
 _MOST_STAGE_CHANGES = 2
+
+
+def size(count: float) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count >= 1 << shift:
+            return f"{count / (1 << shift):.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def milliseconds(value: float) -> str:
+    return f"{value:,.2f} ms" if value >= 1 else f"{value:.3f} ms"
+
+
+def microseconds(nanoseconds: float) -> str:
+    return f"{nanoseconds / 1e3:,.{1 if abs(nanoseconds) >= 1e4 else 2}f} µs"
+
+
+def count(number: int) -> str:
+    for unit, scale in (("billion", 1e9), ("million", 1e6)):
+        if number >= scale:
+            return f"{number / scale:.2f} {unit}"
+    return f"{number:,}"
 
 
 def conditions(latency: Latency, key: str) -> str:
@@ -48,9 +68,9 @@ def smem_saving(variant: Variant) -> float:
     return 1 - variant.smem_peaks.with_both / max(variant.smem_peaks.without_either, 1)
 
 
-def short(step: str) -> str:
+def short(phase: str) -> str:
     """`mlp.gate_proj+up_proj` as `gate+up_proj`."""
-    *others, last = step.rpartition(".")[2].split("+")
+    *others, last = phase.rpartition(".")[2].split("+")
     suffix = "".join(last.rpartition("_")[1:]) if "_" in last else ""
     return "+".join((*(other.removesuffix(suffix) for other in others), last))
 

@@ -6,15 +6,13 @@ from importlib import metadata
 
 from adamk.artifact.bundle import Bundle
 from adamk.artifact.encoding import digest_of, encode
+from adamk.artifact.graph import SHARDING
 from adamk.artifact.kernel import KernelInfo
 from adamk.artifact.manifest import MANIFEST
 from adamk.artifact.plan import Candidate, Memory, ModelSize, Plan, SmemPeaks, Variant
-from adamk.artifact.record import GRAPH, MODEL_CONFIG, WEIGHT_INDEX, HostNeeds, Record, Tools
-from adamk.artifact.sharding import SHARDING
-from adamk.artifact.weights import WeightIndex
-from adamk.artifact.writing import write_folder
-from adamk.checkpoint import WeightFile
+from adamk.artifact.record import GRAPH, MODEL_CONFIG, WEIGHT_INDEX, HostNeeds, Record, Tools, WeightFile, WeightIndex
 from adamk.spec import BatchSpec, Deployment, GpuSpec, ModelSpec
+from adamk.store.writing import write_folder
 from adamk.version import __version__
 from tests.graphs import decoder
 

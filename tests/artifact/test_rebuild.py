@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from adamk.artifact.rebuild import rebuild_command
 from adamk.artifact.record import origin_of
 from adamk.checkpoint import open_checkpoint
 from adamk.config import load_deployment, model_presets
+from adamk.runtime.rebuild import deploy_command
 from tests.artifact.samples import sample_bundle
 from tests.checkpoint.samples import CONFIG, write_json
 
@@ -21,7 +21,7 @@ def built(*overrides):
         deployment=replace(deployment, model=model),
         model_origin=origin_of(deployment.model, checkpoint.hub_id),
     )
-    command = rebuild_command(record, checkpoint.config, checkpoint.folder, "h100")
+    command = deploy_command(record, checkpoint.config, checkpoint.folder, "h100")
     return (deployment.name, model, checkpoint.config, checkpoint.folder), shlex.split(command)[2:]
 
 
@@ -58,4 +58,4 @@ def test_the_command_builds_the_same_model(tmp_path, monkeypatch, overrides):
 def test_a_traced_kernel_stays_traced():
     record = sample_bundle().record
     traced = replace(record, kernels=(replace(record.kernels[0], trace_marks=8),))
-    assert ["+pipeline=traced" in rebuild_command(it, {}, None, "h100") for it in (record, traced)] == [False, True]
+    assert ["+pipeline=traced" in deploy_command(it, {}, None, "h100") for it in (record, traced)] == [False, True]

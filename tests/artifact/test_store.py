@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from adamk.artifact.encoding import encode
 from adamk.artifact.store import keep, open_artifact
-from adamk.artifact.weights import remember_folder
 from adamk.config import load_deployment
 from adamk.errors import AdamkError, CheckError, InputError
+from adamk.runtime.rebuild import rebuild_command
 from adamk.spec import BatchSpec, ModelSpec, SloSpec
+from adamk.store.places import remember_folder, remembered_folder, remembered_weights
 from tests.artifact.samples import CUBIN, GPU, edit_manifest, replace_file, sample_bundle, sample_plan, write_sample
 from tests.graphs import decoder
 
@@ -152,14 +153,14 @@ def test_the_store_never_answers_a_digest_with_other_content(empty_cache, tmp_pa
 
 def test_the_weights_folder_is_remembered_while_it_exists(empty_cache, folder, tmp_path):
     artifact, weights = open_artifact(folder), tmp_path / "step=100 模型"
-    assert artifact.remembered_weights() is None
+    assert remembered_weights(artifact.digest) is None
     weights.mkdir()
     remember_folder(artifact.digest, weights)
-    assert (artifact.remembered_checkpoint(), artifact.remembered_weights()) == (weights, None)
+    assert (remembered_folder(artifact.digest), remembered_weights(artifact.digest)) == (weights, None)
     (weights / "model.safetensors").touch()
-    assert artifact.remembered_weights() == weights
+    assert remembered_weights(artifact.digest) == weights
     shutil.rmtree(weights)
-    assert (artifact.remembered_checkpoint(), artifact.remembered_weights()) == (None, None)
+    assert (remembered_folder(artifact.digest), remembered_weights(artifact.digest)) == (None, None)
 
 
 @pytest.mark.parametrize(
@@ -198,7 +199,7 @@ def test_the_rebuild_command_gives_the_same_deployment_on_another_card(tmp_path)
         slo=SloSpec(tpot_ms=2.5, percentile=95),
     )
     folder = write_sample(tmp_path, replace(bundle, record=replace(bundle.record, deployment=deployment)))
-    words = shlex.split(open_artifact(folder).rebuild_command("h100"))
+    words = shlex.split(rebuild_command(open_artifact(folder), "h100"))
     assert words[:2] == ["adamk", "deploy"]
     rebuilt = load_deployment(words[2:])
     assert rebuilt.gpu.name == "h100"

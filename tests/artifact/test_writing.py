@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from adamk.artifact.store import open_artifact
-from adamk.artifact.writing import write_folder
 from adamk.errors import AdamkError
+from adamk.store.writing import write_folder
 from tests.artifact.samples import CUBIN, read_tree, sample_bundle
 
 FILES = sample_bundle().files()
@@ -40,7 +40,7 @@ def test_a_failure_at_any_file_leaves_nothing(tmp_path, monkeypatch, error):
 
 KILLED = """
 import itertools, os, pathlib, signal, sys
-from adamk.artifact.writing import write_folder
+from adamk.store.writing import write_folder
 from tests.artifact.samples import sample_bundle
 calls = itertools.count()
 os.fsync = lambda _: next(calls) == int(sys.argv[2]) and os.kill(os.getpid(), signal.SIGKILL)

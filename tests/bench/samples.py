@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from adamk.artifact.bundle import Bundle
 from adamk.artifact.encoding import encode
-from adamk.artifact.record import GRAPH, MODEL_CONFIG, WEIGHT_INDEX
-from adamk.artifact.weights import WeightIndex
-from adamk.bench.workload import random_workload
-from adamk.runtime.cache import PagedCache
+from adamk.artifact.graph import graph_to_json
+from adamk.artifact.record import GRAPH, MODEL_CONFIG, WEIGHT_INDEX, WeightIndex
+from adamk.measure.workload import random_workload
+from adamk.runtime.kv_cache import PagedCache
 from adamk.spec import BatchSpec, SloSpec
 from tests.artifact.samples import CUBIN, sample_bundle, sample_plan, write_sample
 from tests.graphs import decoder
@@ -25,7 +25,7 @@ def write_artifact(parent, graph=None, config=CONFIG, sizes=(1,), max_context=96
     deployment = replace(record.deployment, batch=BatchSpec(sizes, max_context), slo=SloSpec(**slo))
     kernels = tuple(replace(record.kernels[0], batch=size, max_context=max_context) for size in sizes)
     index = WeightIndex({}, graph.tensors())
-    texts = {GRAPH: graph.to_json(), MODEL_CONFIG: config, WEIGHT_INDEX: index}
+    texts = {GRAPH: graph_to_json(graph), MODEL_CONFIG: config, WEIGHT_INDEX: index}
     layers = {path: encode(text) for path, text in texts.items()} | {CUBIN: b"machine code"}
     bundle = Bundle(replace(record, deployment=deployment, kernels=kernels), {**layers, **sample_plan().files()})
     return write_sample(parent, bundle)

@@ -7,14 +7,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from adamk.artifact.graph import Op
-from adamk.bench.baseline import COMPILER_OPTIONS, TorchStep, time_baselines
-from adamk.bench.merge import merge_siblings
-from adamk.bench.precision import distance
-from adamk.bench.reference import float32_logits
-from adamk.bench.steps import InterpretedStep
 from adamk.errors import InputError
-from adamk.runtime.weights import random_weights
+from adamk.graph import Op
+from adamk.measure.baseline import COMPILER_OPTIONS, TorchStep, time_baselines
+from adamk.measure.joining import merge_siblings
+from adamk.measure.precision import distance
+from adamk.measure.reference import float32_logits
+from adamk.measure.steps import InterpretedStep
+from adamk.runtime.weights.given import random_weights
 from tests.bench.samples import with_attrs, workload_of
 from tests.graphs import decoder
 

@@ -7,22 +7,24 @@ import pytest
 import torch
 
 import adamk
-from adamk.artifact.cost import step_bytes
 from adamk.artifact.store import open_artifact
-from adamk.bench import measure, prepare, run, steps
-from adamk.bench.ablation import ARMS
-from adamk.bench.baseline import TorchStep
-from adamk.bench.build import build_in_cache, local_deployment
-from adamk.bench.prediction import predicted_ms
-from adamk.bench.row import Baselines, BaselineTime, Row
-from adamk.bench.steps import InterpretedStep, KernelStep
-from adamk.bench.suite import SUITE, Case, select
-from adamk.cli.bench import _print_table
-from adamk.cli.bench_parts import is_override
+from adamk.bench import kernel as measure
+from adamk.bench import prepare, run
+from adamk.bench.kernel import predicted_ms
+from adamk.bench.row import Row
+from adamk.bench.suite import ARMS, SUITE, Case, select
 from adamk.cli.main import main
+from adamk.cli.measure.bench import _print_table
+from adamk.cli.measure.tables import is_override
 from adamk.compiler import Progress, plan_deployment
 from adamk.errors import CheckError, DoesNotFitError
-from adamk.runtime.weights import random_weights
+from adamk.graph.cost import step_bytes
+from adamk.measure import steps
+from adamk.measure.baseline import TorchStep
+from adamk.measure.local import build_in_cache, local_deployment
+from adamk.measure.steps import InterpretedStep, KernelStep
+from adamk.measure.timing import Baselines, BaselineTime
+from adamk.runtime.weights.given import random_weights
 from tests.bench.samples import CONFIG, workload_of, write_artifact
 from tests.graphs import decoder
 from tests.models import save_tiny

@@ -3,11 +3,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from adamk.bench.build import local_deployment
-from adamk.bench.card import spec_of
-from adamk.bench.limit import compile_reader
 from adamk.bench.suite import select
 from adamk.config import gpu_presets, load_deployment
+from adamk.measure.limit import compile_reader
+from adamk.measure.local import local_deployment, spec_of
 
 CPU = torch.device("cpu")
 

@@ -6,36 +6,37 @@ import pytest
 import torch
 
 import adamk
-from adamk.artifact.cost import step_bytes
 from adamk.artifact.store import open_artifact
-from adamk.bench import measure, run, variants
-from adamk.bench.baseline import TorchStep
-from adamk.bench.precision import distance
-from adamk.bench.quality import open_original, original_model
-from adamk.bench.reference import float32_logits
-from adamk.bench.routed import RoutedKernels
-from adamk.bench.steps import InterpretedStep
+from adamk.bench import kernel, run
 from adamk.bench.suite import Case, select
-from adamk.bench.variants import check_variants
-from adamk.bench.verify import check_logits, decoder_of
 from adamk.checkpoint.config import canonical_config
 from adamk.compiler import Progress
 from adamk.config import load_deployment
 from adamk.errors import CheckError, InputError
-from adamk.runtime import twins
+from adamk.graph.cost import step_bytes
+from adamk.measure.baseline import TorchStep
+from adamk.measure.precision import distance
+from adamk.measure.reference import float32_logits
+from adamk.measure.routed import RoutedKernels
+from adamk.measure.steps import InterpretedStep
+from adamk.runtime.eager import twins
 from adamk.runtime.plugins.fit import Host, check_host
-from adamk.runtime.weights import random_weights
+from adamk.runtime.weights.given import random_weights
 from adamk.spec import Target
-from adamk.tune.card import Trial
 from adamk.tune.gpu import LocalCard
+from adamk.tune.lab import Trial
+from adamk.verify import variants
+from adamk.verify.logits import check_logits, decoder_of
+from adamk.verify.quality import open_original, original_model
+from adamk.verify.variants import check_variants
 from tests.bench.samples import workload_of, write_artifact
+from tests.capture.harness import capture_config
 from tests.emulator import EmulatedKernel
 from tests.graphs import decoder, mixture, packed
 from tests.kernels import rig as kernels
 from tests.kernels.rig import SMALL_CARD
 from tests.mixtures import fused_tensors, published_tensors, write_checkpoint
 from tests.models import MIXTURES, OTHER_FAMILIES, tiny_model
-from tests.passes.capture.harness import capture_config
 from tests.passes.shapes import best
 from tests.tune.test_gpu_card import compile_emulated
 
@@ -51,13 +52,13 @@ def artifact_of(family, folder, form=None, **options):
 
 @pytest.fixture
 def known_rate(monkeypatch):
-    monkeypatch.setattr(measure, "read_bytes_per_ms", lambda device: 1e6)
+    monkeypatch.setattr(kernel, "read_bytes_per_ms", lambda device: 1e6)
 
 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_each_family_gives_rows_that_count(family, tmp_path, known_rate):
     artifact = artifact_of(family, tmp_path, sizes=(1, 8))
-    one, eight = measure.Bench(CPU, True, Progress()).rows(artifact, "random", 40)
+    one, eight = kernel.Bench(CPU, True, Progress()).rows(artifact, "random", 40)
     for row in (one, eight):
         assert row.baselines and not row.baseline_failures and not row.faults
     assert one.limit_ms == step_bytes(artifact.graph, 1, 40) / 1e6

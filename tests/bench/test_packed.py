@@ -7,23 +7,23 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from adamk.artifact.cost import step_bytes
-from adamk.artifact.formats import WeightFormat
-from adamk.artifact.quantised import HEAD, with_formats
-from adamk.bench import baseline, measure
-from adamk.bench.baseline import TorchStep, time_baselines
-from adamk.bench.conditioning import scale_embedding
-from adamk.bench.merge import merge_siblings
-from adamk.bench.precision import distance
-from adamk.bench.products import joined, times
-from adamk.bench.reference import float32_logits
-from adamk.bench.row import MAX_ERROR
-from adamk.bench.steps import InterpretedStep
+from adamk.bench import kernel
 from adamk.bench.warm import _one_layer_of_each_kind
-from adamk.runtime.packing import dequantise
-from adamk.runtime.quantising import quantise_packed
-from adamk.runtime.reference import Dequantised
-from adamk.runtime.weights import random_weights
+from adamk.graph.codecs import WeightFormat
+from adamk.graph.cost import step_bytes
+from adamk.graph.quantised import HEAD, with_formats
+from adamk.measure import baseline
+from adamk.measure.baseline import TorchStep, time_baselines
+from adamk.measure.joining import merge_siblings
+from adamk.measure.precision import MAX_ERROR, distance
+from adamk.measure.products import joined, times
+from adamk.measure.reference import float32_logits
+from adamk.measure.steps import InterpretedStep
+from adamk.measure.workload import scale_embedding
+from adamk.runtime.weights.given import random_weights
+from adamk.runtime.weights.packing import dequantise
+from adamk.runtime.weights.quantising import quantise_packed
+from adamk.verify.upstream import Dequantised
 from tests.bench.samples import workload_of, write_artifact
 from tests.bench.test_bench import READ_BYTES_PER_MS, bench
 from tests.graphs import decoder, packed
@@ -38,7 +38,7 @@ GRAPHS = {
 
 @pytest.fixture(autouse=True)
 def known_rate(monkeypatch):
-    monkeypatch.setattr(measure, "read_bytes_per_ms", lambda device: READ_BYTES_PER_MS)
+    monkeypatch.setattr(kernel, "read_bytes_per_ms", lambda device: READ_BYTES_PER_MS)
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)

@@ -6,14 +6,13 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 import adamk
-from adamk.artifact.formats import WeightFormat
-from adamk.artifact.quantised import HEAD, linears, with_formats
-from adamk.bench.precision import distance
-from adamk.bench.quality import compare
-from adamk.bench.text import Sample, sample_of
-from adamk.bench.upstream import Upstream
-from adamk.bench.verify import check_logits
 from adamk.errors import InputError
+from adamk.graph.codecs import WeightFormat
+from adamk.graph.quantised import HEAD, linears, with_formats
+from adamk.measure.precision import distance
+from adamk.verify.logits import check_logits
+from adamk.verify.quality import Sample, compare, sample_of
+from adamk.verify.upstream import Upstream
 from tests.bench.samples import CONFIG, write_artifact
 from tests.bench.test_verify import verify
 from tests.graphs import decoder

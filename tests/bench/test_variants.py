@@ -5,11 +5,11 @@ import pytest
 
 import adamk
 from adamk.artifact.store import open_artifact
-from adamk.bench.variants import cases_of, check_variants
-from adamk.bench.verify import decoder_of
-from adamk.cli.verify import _verify_variants
+from adamk.cli.host.verify import _verify_variants
 from adamk.errors import CheckError
 from adamk.runtime.decoders import KernelDecoder
+from adamk.verify.logits import decoder_of
+from adamk.verify.variants import cases_of, check_variants
 from tests.bench.samples import write_artifact
 from tests.graphs import decoder
 from tests.kernels.rig import Rig
@@ -50,7 +50,7 @@ def test_a_fault_in_one_row_of_one_range_is_found(engine, monkeypatch):
             return logits
 
     honest = decoder_of(engine)
-    monkeypatch.setattr("adamk.bench.verify.decoder_of", lambda _: Faulty())
+    monkeypatch.setattr("adamk.verify.logits.decoder_of", lambda _: Faulty())
     with pytest.raises(CheckError, match="At batch 8, context 40: The logits") as caught:
         _verify_variants(Namespace(json=False), engine)
     assert "context 90" not in str(caught.value)

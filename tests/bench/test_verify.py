@@ -4,13 +4,13 @@ import pytest
 import torch
 
 import adamk
-from adamk.bench.precision import distance, without_tf32
-from adamk.bench.requests import time_requests
-from adamk.bench.upstream import Upstream
-from adamk.bench.verify import Goal, LogitsCheck, check_logits, decoder_of, rank, slo_verdict, steps_for
 from adamk.cli.main import main
 from adamk.errors import CheckError
-from adamk.runtime.weights import random_weights
+from adamk.measure.precision import distance, without_tf32
+from adamk.runtime.weights.given import random_weights
+from adamk.verify.latency import time_requests
+from adamk.verify.logits import Goal, LogitsCheck, check_logits, decoder_of, rank, slo_verdict, steps_for
+from adamk.verify.upstream import Upstream
 from tests.bench.samples import CONFIG, with_attrs, write_artifact
 from tests.graphs import decoder
 from tests.models import FAMILIES, tiny_model
@@ -44,7 +44,7 @@ def test_the_reference_is_the_transformers_model(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_reference_is_the_same_in_pieces(family, monkeypatch):
-    monkeypatch.setattr("adamk.bench.upstream._PIECE_TOKENS", 16)
+    monkeypatch.setattr("adamk.verify.upstream._PIECE_TOKENS", 16)
     weights = {name: each.detach().bfloat16() for name, each in tiny_model(FAMILIES[family]).named_parameters()}
     upstream, tokens, positions = Upstream(FAMILIES[family], weights), list(range(3, 93)), [0, 15, 16, 70, 89]
     expected = upstream.forward(tokens, 90, True).logits[positions]
@@ -161,7 +161,7 @@ def test_an_slo_is_met_only_if_each_of_its_times_is():
 
 
 def test_a_missed_request_is_exit_3_and_is_named(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("adamk.bench.verify.slo_verdict", lambda goals, _: slo_verdict(goals, torch.device("cuda")))
+    monkeypatch.setattr("adamk.verify.logits.slo_verdict", lambda goals, _: slo_verdict(goals, torch.device("cuda")))
     slo = {"tpot_ms": 1e6, "ttft_ms": 1e6, "request_ms": 1e-3, "prompt_tokens": 20, "output_tokens": 5}
     code, result, _ = verify(capsys, write_artifact(tmp_path, sizes=(1, 3), max_context=24, **slo))
     time, message = result["requests"], result["error"]["message"]

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from adamk.checkpoint import open_checkpoint
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.tokenizer import load_tokenizer
-from adamk.runtime.weights import random_weights
+from adamk.runtime.weights.given import random_weights
 from adamk.spec import ModelSpec
 from tests.graphs import decoder
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save, save_file
 
-from adamk.checkpoint import WeightFile
+from adamk.artifact.record import WeightFile
 from adamk.errors import InputError
 from tests.checkpoint.samples import CONFIG, GRAPH, INDEX, read, shard_name, tensors, write_checkpoint, write_json
 

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
+from adamk.cache import recall, remember
 from adamk.checkpoint.hub import open_repository
-from adamk.checkpoint.memo import recall, remember
 from adamk.errors import InputError, UnavailableError
 from tests.checkpoint.mock_hub import HUB_ID, go_offline
 from tests.checkpoint.samples import CONFIG, GRAPH, INDEX, TIED, read, tensors, write_checkpoint, write_json

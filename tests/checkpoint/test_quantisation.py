@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from adamk.artifact.quantised import linears, unquantised
 from adamk.checkpoint import open_checkpoint
 from adamk.checkpoint.config import config_file
 from adamk.config import load_deployment
 from adamk.errors import InputError
+from adamk.graph.quantised import linears, unquantised
 from adamk.ir.opgraph import OpGraph
 from adamk.spec import ModelSpec
 from tests.checkpoint.samples import CONFIG, GRAPH, TIED, read, tensors, write_checkpoint, write_json

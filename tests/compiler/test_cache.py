@@ -3,7 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from adamk.compiler import fingerprint
+from adamk.compiler import cache
+from adamk.store.places import remembered_weights
 from tests.artifact.samples import read_tree
 
 ALL = ["judge", "pack"]
@@ -17,7 +18,7 @@ def test_an_unchanged_build_runs_no_pass_wherever_it_goes(toy):
     second = toy.build(f"model.source={moved}", out="other")
     assert toy.passes_run() == []
     assert (first.cached, second.cached, second.digest) == (False, True, first.digest)
-    assert second.artifact.remembered_weights() == moved
+    assert remembered_weights(second.artifact.digest) == moved
 
 
 @pytest.mark.parametrize("override", ["version=2", "gpu.sms=90", "batch.sizes=[2]", "search.pin.pages=4"])
@@ -65,9 +66,9 @@ def test_the_fingerprint_covers_nvrtc_and_adamks_own_device_code(tmp_path, monke
         (tmp_path / name / "kernels/ring.cuh").write_text(header)
         library = tmp_path / "libnvrtc.so"
         library.write_text(nvrtc)
-        monkeypatch.setattr(fingerprint, "_roots", lambda package: (tmp_path / name,))
-        monkeypatch.setattr(fingerprint, "load_nvidia_dynamic_lib", lambda _: SimpleNamespace(abs_path=str(library)))
-        return fingerprint.toolchain_fingerprint(())
+        monkeypatch.setattr(cache, "_roots", lambda package: (tmp_path / name,))
+        monkeypatch.setattr(cache, "load_nvidia_dynamic_lib", lambda _: SimpleNamespace(abs_path=str(library)))
+        return cache.toolchain_fingerprint(())
 
     first = fingerprint_of("a", "x", "13.0.1")
     assert fingerprint_of("b", "x", "13.0.1") == first

@@ -12,6 +12,7 @@ from adamk.compiler import RefusedError, plan_deployment
 from adamk.compiler.target import resolve_target
 from adamk.config import load_deployment
 from adamk.errors import InputError, UnavailableError
+from adamk.store.places import remembered_folder, remembered_weights
 from tests.artifact.samples import CUBIN, read_tree
 
 
@@ -19,13 +20,13 @@ def test_a_build_lands_in_artifacts_and_in_the_store(toy):
     result = toy.build()
     assert list(toy.out.iterdir()) == [result.path]
     assert read_tree(open_artifact(result.digest).path) == read_tree(result.path)
-    assert open_artifact(result.path).remembered_weights() == toy.checkpoint
+    assert remembered_weights(open_artifact(result.path).digest) == toy.checkpoint
 
 
 def test_a_folder_without_weights_is_remembered_too(toy):
     (toy.checkpoint / "model.safetensors").unlink()
     artifact = toy.build().artifact
-    assert (artifact.remembered_checkpoint(), artifact.remembered_weights()) == (toy.checkpoint, None)
+    assert (remembered_folder(artifact.digest), remembered_weights(artifact.digest)) == (toy.checkpoint, None)
 
 
 def test_other_content_overwrites_nothing(toy):

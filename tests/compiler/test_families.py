@@ -7,26 +7,26 @@ import pytest
 import torch
 
 import adamk
-from adamk.bench.baseline import TorchStep
-from adamk.bench.reference import float32_logits
-from adamk.bench.upstream import Upstream
-from adamk.bench.verify import MAX_RATIO, check_logits
-from adamk.bench.workload import random_workload
-from adamk.cli.engines import serve_commands
+from adamk.cli.host.engine_commands import serve_commands
 from adamk.errors import InputError
+from adamk.measure.baseline import TorchStep
+from adamk.measure.reference import float32_logits
+from adamk.measure.workload import random_workload
 from adamk.passes.check import prove
 from adamk.passes.fuse import fuse
 from adamk.runtime import load
-from adamk.runtime.batch import Row
-from adamk.runtime.cache import PagedCache
-from adamk.runtime.interpreter import Interpreter
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.eager.interpreter import Interpreter
+from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.plugins.fit import Host, check_host
+from adamk.verify.logits import MAX_RATIO, check_logits
+from adamk.verify.upstream import Upstream
+from tests.capture.harness import capture_config
 from tests.checkpoint.samples import read
 from tests.graphs import decoder, fused, packed, parallel
 from tests.kernels import rig as kernels
 from tests.kernels.rig import Rig, distance
 from tests.models import OTHER_FAMILIES, save_tiny, tiny_model
-from tests.passes.capture.harness import capture_config
 from tests.passes.shapes import best, target
 from tests.runtime.samples import write_artifact
 

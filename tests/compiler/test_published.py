@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import adamk
-from adamk.artifact import cost
 from adamk.errors import InputError
-from tests.passes.capture.harness import capture_config, published
+from adamk.graph import cost
+from tests.capture.harness import capture_config, published
 
 FOLDER = Path(__file__).parents[3] / "shared" / "configs"
 pytestmark = pytest.mark.skipif(

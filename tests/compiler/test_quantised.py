@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import adamk
+from adamk.capture import capture
 from adamk.cli.main import main
 from adamk.errors import CheckError, UnavailableError
-from adamk.passes.capture.steps import capture
-from adamk.runtime.sources import find_weights
+from adamk.runtime.weights.sources import find_weights
 from tests.checkpoint.mock_hub import HUB_ID, serving
 from tests.checkpoint.samples import GRAPH, read, write_checkpoint
 from tests.compiler.test_builds import TARGET

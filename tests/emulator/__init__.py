@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from adamk.runtime.megakernel import Megakernel
+from adamk.runtime.device.megakernel import Megakernel
 
 HERE = Path(__file__).parent
 FLAGS = ["-std=c++20", "-Og", "-fPIC", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-fno-gnu-unique", "-w"]
@@ -33,10 +33,11 @@ def compile_for_host(program):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for header, text in program.headers.items():
+            (folder / header).parent.mkdir(exist_ok=True)
             (folder / header).write_text(text)
-        shutil.copy(HERE / "ptx.cuh", folder)
+        shutil.copy(HERE / "ptx.cuh", folder / "core")
         (folder / "decode.cpp").write_text(program.source)
-        machine = "-I", _precompiled(), "-include", "machine.h"
+        machine = "-I.", "-I", _precompiled(), "-include", "machine.h"
         subprocess.run(["g++", *FLAGS, *machine, "-shared", "decode.cpp", "-o", "decode.so"], cwd=folder, check=True)
         return ctypes.CDLL(str(folder / "decode.so"))
 

@@ -4,7 +4,7 @@ import pytest
 
 from adamk.artifact.store import open_artifact
 from adamk.cli.main import main
-from adamk.gitops.inputs import Inputs
+from adamk.compiler.inputs import Inputs
 from tests.artifact.samples import write_sample
 from tests.compiler.toy import toy_in
 

@@ -10,9 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from adamk.gitops.diff import Diff
-from adamk.gitops.markdown import markdown
-from adamk.gitops.sides import Side
+from adamk.gitops.diff import Diff, Side
+from adamk.gitops.summary import markdown
 from tests.artifact.samples import sample_bundle, sample_plan, write_sample
 from tests.checkpoint.mock_hub import HUB_ID, serving
 from tests.config.test_properties import examples

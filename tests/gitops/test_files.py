@@ -11,7 +11,7 @@ from jsonschema import validate
 
 from adamk.config import load_deployment
 from adamk.config.json_schema import json_schema
-from adamk.gitops.pod import PORT, USER
+from adamk.gitops.manifests import PORT, USER
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "docs" / "example"

@@ -14,10 +14,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from adamk.compiler.inputs import Change
+from adamk.compiler.lock import lock_of, lock_text, read_lock, write_lock
 from adamk.config import load_deployment
 from adamk.errors import CheckError
-from adamk.gitops.inputs import Change
-from adamk.gitops.lock import lock_of, lock_text, read_lock, write_lock
 from adamk.version import __version__
 from tests.artifact.samples import read_tree
 from tests.checkpoint.mock_hub import HUB_ID, serving
@@ -280,7 +280,7 @@ def test_a_lock_that_cannot_be_written_fails_the_command_and_costs_no_build(toy,
     def full(*_):
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
-    monkeypatch.setattr("adamk.gitops.lock.write_file", full)
+    monkeypatch.setattr("adamk.compiler.lock.write_file", full)
     assert "Cannot write toy.lock: Read-only" in adamk(*DEPLOY, code=5).err and any(toy.out.iterdir())
 
 

@@ -9,12 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from adamk.artifact.store import open_artifact
+from adamk.cli.main import COMMANDS
 from adamk.config import gpu_presets
-from adamk.gitops import names
+from adamk.gitops import manifests
 from tests.artifact.samples import on_several_cards, sample_bundle, write_sample
 from tests.config.test_properties import examples
 from tests.gitops.pods import container_words, kinds, pod_of, probed_paths
-from tests.server.harness import listening
+from tests.http.harness import listening
 
 PLACES = ("--repository", "registry.example.com/models/ranker", "--image", "registry.example.com/adamk:0.1.0")
 PUBLIC = "-----BEGIN PUBLIC KEY-----\nMFkw\n-----END PUBLIC KEY-----\n"
@@ -38,7 +39,7 @@ def sample(tmp_path, monkeypatch):
 def parsed(container):
     command, *words = container_words(container)
     parser = ArgumentParser(allow_abbrev=False)
-    import_module(f"adamk.cli.{command}").add_arguments(parser)
+    import_module(f"adamk.cli.{COMMANDS[command][0]}.{command}").add_arguments(parser)
     return parser.parse_args(words)
 
 
@@ -135,8 +136,8 @@ def test_the_operators_text_stays_text(tmp_path, adamk, name, version):
 @examples(200)
 @given(text=st.text(min_size=1, max_size=80) | st.text("a1-._ ", min_size=1, max_size=80))
 def test_any_text_gives_a_name(text):
-    assert re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", names.object_name(text))
-    assert names.object_name(text + "模") != names.object_name(text + "型")
+    assert re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", manifests.object_name(text))
+    assert manifests.object_name(text + "模") != manifests.object_name(text + "型")
 
 
 def test_a_pod_gets_every_gpu_of_a_sharded_deployment(tmp_path, adamk):
@@ -150,7 +151,7 @@ def test_a_pod_gets_every_gpu_of_a_sharded_deployment(tmp_path, adamk):
 
 
 def test_cards_go_by_the_drivers_names():
-    labels = {name: names.product_labels(gpu) for name, gpu in gpu_presets().items()}
+    labels = {name: manifests.product_labels(gpu) for name, gpu in gpu_presets().items()}
     assert labels["h100"] == ["NVIDIA-H100-80GB-HBM3"] and labels["a100"] == ["NVIDIA-A100-SXM4-80GB"]
     assert labels["a100-40gb"] == ["NVIDIA-A100-SXM4-40GB", "NVIDIA-A100-PCIE-40GB"]
     assert labels["rtx4090"] == ["NVIDIA-GeForce-RTX-4090"] and labels["a100-pcie"] == ["NVIDIA-A100-80GB-PCIe"]

@@ -3,18 +3,18 @@
 import pytest
 import torch
 
-from adamk.artifact.formats import WeightFormat
-from adamk.bench import baseline
 from adamk.bench.paper import rivals
-from adamk.bench.precision import distance
-from adamk.bench.products import joined, times
-from adamk.bench.reference import float32_logits
 from adamk.bench.warm import taking_turns
-from adamk.bench.workload import random_workload
-from adamk.runtime.cache import PagedCache
-from adamk.runtime.packing import dequantise
-from adamk.runtime.quantising import quantise_packed
-from adamk.runtime.weights import random_weights
+from adamk.graph.codecs import WeightFormat
+from adamk.measure import baseline
+from adamk.measure.precision import distance
+from adamk.measure.products import joined, times
+from adamk.measure.reference import float32_logits
+from adamk.measure.workload import random_workload
+from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.weights.given import random_weights
+from adamk.runtime.weights.packing import dequantise
+from adamk.runtime.weights.quantising import quantise_packed
 from tests.graphs import decoder, packed
 
 pytestmark = pytest.mark.gpu

@@ -5,18 +5,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from adamk.artifact.formats import WeightFormat
-from adamk.bench import baseline
-from adamk.bench.precision import distance
-from adamk.bench.reference import float32_logits
-from adamk.bench.stacks import ExactStack
-from adamk.bench.steps import InterpretedStep
-from adamk.bench.workload import random_workload
-from adamk.runtime.cache import PagedCache
-from adamk.runtime.experts import PackedStack, expert_linear
-from adamk.runtime.quantising import quantise_packed
-from adamk.runtime.routing import highest, route_to
-from adamk.runtime.weights import random_weights
+from adamk.graph.codecs import WeightFormat
+from adamk.measure import baseline
+from adamk.measure.precision import distance
+from adamk.measure.products import ExactStack
+from adamk.measure.reference import float32_logits
+from adamk.measure.steps import InterpretedStep
+from adamk.measure.workload import random_workload
+from adamk.runtime.eager.experts import PackedStack, expert_linear, highest, route_to
+from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.weights.given import random_weights
+from adamk.runtime.weights.quantising import quantise_packed
 from tests.graphs import decoder, mixture, packed
 from tests.serving.helper_rig import PrefillRig, helpers_for
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import adamk
-from adamk.bench.build import build_in_cache, local_deployment
 from adamk.cli.main import main
+from adamk.measure.local import build_in_cache, local_deployment
 from tests.models import save_tiny
 from tests.runtime import longrope
 

@@ -11,16 +11,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import adamk
-from adamk.artifact.cost import weight_bytes
 from adamk.artifact.store import open_artifact
-from adamk.bench.card import spec_of
-from adamk.bench.precision import distance
-from adamk.bench.upstream import Upstream
-from adamk.bench.verify import MAX_RATIO, check_logits, check_tokens, teacher_forced
 from adamk.cli.main import main
-from adamk.runtime.host import describe, select_device
-from adamk.runtime.reference import Dequantised
-from adamk.runtime.weights import random_weights
+from adamk.graph.cost import weight_bytes
+from adamk.measure.local import spec_of
+from adamk.measure.precision import distance
+from adamk.runtime.device.host import describe, select_device
+from adamk.runtime.weights.given import random_weights
+from adamk.verify.logits import MAX_RATIO, check_logits, check_tokens, teacher_forced
+from adamk.verify.upstream import Dequantised, Upstream
 from tests.gpu.host_memory import peak_growth_bytes
 from tests.gpu.model_builds import EXPERTS, FULL_SIZE, PACKED, TINY, VALUES, build_all, unpack
 

@@ -20,14 +20,14 @@ import adamk
 from adamk import vllm_plugin
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.store import open_artifact
-from adamk.bench.precision import distance
-from adamk.bench.upstream import Upstream
-from adamk.bench.verify import MAX_RATIO
+from adamk.measure.precision import distance
 from adamk.passes.codegen.build import describe
 from adamk.passes.codegen.program import generate
-from adamk.runtime.plugins import takeover, trtllm
-from adamk.runtime.weights import random_weights
+from adamk.runtime.plugins import delegate, trtllm
+from adamk.runtime.weights.given import random_weights
 from adamk.spec import Target
+from adamk.verify.logits import MAX_RATIO
+from adamk.verify.upstream import Upstream
 from tests import trtllm_stand_in, vllm_stand_in
 from tests.emulator import EmulatedKernel, compile_for_host
 from tests.kernels.rig import card, schedules_of
@@ -101,8 +101,8 @@ def built(request, tmp_path_factory):
         return EmulatedKernel(*compiled(info.batch), graph, weights, *pool.views())
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(takeover, "bind_kernel", emulated)
-        patch.setattr(takeover, "load_helpers", lambda *_: helpers)
+        patch.setattr(delegate, "bind_kernel", emulated)
+        patch.setattr(delegate, "load_helpers", lambda *_: helpers)
         yield Built(sample.artifact, sample.checkpoint, "cpu", (16, 32))
 
 
@@ -120,7 +120,7 @@ def running(name, built, weights):
                 options.setdefault("kv_cache_config", {})["use_kv_cache_manager_v2"] = layout == "v2"
                 options["model_kwargs"] = {"dtype": "bfloat16"}
                 llm = engine.LLM(built.folder, device=built.device, weights=weights, **options)
-                yield llm.engine, llm.model.adamk.takeover
+                yield llm.engine, llm.model.adamk.delegate
             return
         patch.setenv("ADAMK_ARTIFACT", str(artifact.path))
         with vllm_stand_in.stand_in():
@@ -129,7 +129,7 @@ def running(name, built, weights):
             # Batches of 2 have a graph of the engine's own.
             runner = vllm_stand_in.Runner(config, weights, built.device, (*SIZES, 2), artifact.page_tokens, layout)
             runner.replace_cache(runner.pool.shape[1] + 5)
-            yield runner, runner.model.adamk.takeover
+            yield runner, runner.model.adamk.delegate
 
 
 def settled(plugin, device):

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import adamk
-from adamk.bench.card import spec_of
 from adamk.errors import CheckError
-from adamk.runtime.host import describe, select_device
+from adamk.measure.local import spec_of
+from adamk.runtime.device.host import describe, select_device
 from adamk.runtime.ranks.collectives import Collectives, host_store, join_store
 from adamk.runtime.ranks.peers import export
 from tests.ranks import built
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.gpu
 WRITER = """
 import pickle, sys, torch
 from cuda.bindings import driver
-from adamk.runtime.driver import call
+from adamk.runtime.device.driver import call
 from adamk.runtime.ranks.peers import PeerMemory
 
 memory = PeerMemory(torch.device("cuda", 0))
@@ -76,12 +76,12 @@ def test_the_service_repeats_its_samples(artifact):
 
 def test_a_rank_that_stalls_faults_the_step_and_one_that_dies_ends_the_engine(artifact):
     with adamk.load(artifact) as engine:
-        wanted, (follower,) = engine.generate([1, 2, 3], 8, ignore_eos=True), engine.team.followers.processes
+        wanted, (follower,) = engine.generate([1, 2, 3], 8, ignore_eos=True), engine.rank_group.followers.processes
         inputs = [torch.tensor(it, dtype=torch.int32, device="cuda:0") for it in ([1], [1], [[0]])]
-        engine.team.leader.kernels[1].step(*inputs)  # No other rank joins it.
+        engine.rank_group.leader.kernels[1].step(*inputs)  # No other rank joins it.
         with pytest.raises(CheckError, match=r"Rank 0 \(cuda:0\): The kernel gave up"):
-            engine.team.kernels[1].check()
-        engine.team.kernels[1].reset()
+            engine.rank_group.kernels[1].check()
+        engine.rank_group.kernels[1].reset()
         assert engine.generate([1, 2, 3], 8, ignore_eos=True) == wanted
 
         os.kill(follower.pid, signal.SIGKILL)

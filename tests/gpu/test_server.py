@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from adamk.bench.build import build_in_cache, local_deployment
-from adamk.runtime.host import select_device
-from tests.server.overload import OUTCOMES, overload
+from adamk.measure.local import build_in_cache, local_deployment
+from adamk.runtime.device.host import select_device
+from tests.http.overload import OUTCOMES, overload
 
 pytestmark = pytest.mark.gpu
 

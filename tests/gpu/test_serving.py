@@ -6,11 +6,11 @@ from functools import cache
 import pytest
 import torch
 
-from adamk.bench.build import build_in_cache, local_deployment
-from adamk.runtime.megakernel import Megakernel
+from adamk.measure.local import build_in_cache, local_deployment
+from adamk.runtime.device.megakernel import Megakernel
 from adamk.runtime.serving import opening
 from adamk.runtime.serving.api import Sampling
-from adamk.runtime.weights import random_weights
+from adamk.runtime.weights.given import random_weights
 from tests.graphs import decoder, packed
 from tests.models import FAMILIES
 from tests.serving import contract
@@ -114,7 +114,7 @@ def test_prefill_matches_float32(case):
 
 
 @pytest.mark.parametrize("case", cases.PACKED)
-def test_unpacking_gives_the_bits_of_its_twin(case):
+def test_unpacking_gives_the_bits_of_pytorch(case):
     assert_unpacks_exactly(cases.PACKED[case], "cuda", helpers_for(cases.PACKED[case], "cuda"))
 
 

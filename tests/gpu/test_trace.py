@@ -6,8 +6,8 @@ from dataclasses import asdict
 import pytest
 
 import adamk
-from adamk.artifact.cost import step_bytes
 from adamk.cli.main import main
+from adamk.graph.cost import step_bytes
 from adamk.view.schedules import read_schedules
 from tests.kernels.rig import card
 from tests.view.checks import assert_causal, assert_whole
@@ -16,9 +16,9 @@ pytestmark = pytest.mark.gpu
 
 
 def test_a_traced_step_is_whole_causal_and_between_the_limit_and_cudas_time(tmp_path, capsys):
-    from adamk.bench.steps import bind_step
-    from adamk.bench.timing import median_ms
-    from adamk.bench.workload import random_workload
+    from adamk.measure.steps import bind_step
+    from adamk.measure.timing import median_ms
+    from adamk.measure.workload import random_workload
 
     gpu = [f"gpu.{key}={value}" for key, value in asdict(card("cuda")).items()]
     artifact = adamk.build("+model=qwen3-0.6b", *gpu, "+pipeline=traced", out=tmp_path).artifact

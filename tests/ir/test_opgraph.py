@@ -7,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from adamk.artifact.formats import WeightFormat
-from adamk.artifact.graph import CARRIED, Graph, Op, Weight
-from adamk.artifact.quantised import HEAD, with_formats
+from adamk.artifact.graph import graph_from_json
 from adamk.errors import InputError
+from adamk.graph import CARRIED, Graph, Op, Weight
+from adamk.graph.codecs import WeightFormat
+from adamk.graph.quantised import HEAD, with_formats
 from adamk.ir.dialect import LinearOp, ScaleOp, SiluOp
 from adamk.ir.opgraph import OpGraph
 from tests.graphs import decoder
@@ -61,7 +62,7 @@ def test_files_hold_the_text_and_the_same_graph():
     ops = OpGraph.from_graph(decoder())
     files = ops.files()
     assert files["graph.mlir"].decode() == ops.mlir
-    assert Graph.from_json(json.loads(files["graph.json"])) == decoder()
+    assert graph_from_json(json.loads(files["graph.json"])) == decoder()
     assert OpGraph.from_module(ops.module()) == ops
 
 
@@ -155,7 +156,7 @@ def test_formats_and_orders_are_in_the_text():
     graph = with_formats(decoder(tied=True), {UP: INT4, HEAD: INT4}, ordered=[UP])
     text = OpGraph.from_graph(graph).mlir
     assert 'formats = ["none", "int4/g64/asym/fp32"]' in text and "tensor<128xi32>" in text
-    assert OpGraph(text).graph == graph == Graph.from_json(json.loads(OpGraph(text).files()["graph.json"]))
+    assert OpGraph(text).graph == graph == graph_from_json(json.loads(OpGraph(text).files()["graph.json"]))
     for old, new, message in (("int4/", "int3/", "not a weight format"), ("xi32>", "xbf16>", "must be i32")):
         with pytest.raises(InputError, match=message):
             OpGraph(text.replace(old, new)).files()

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from adamk.errors import CheckError
-from adamk.runtime.packing import unpack
-from adamk.runtime.quantising import quantise_packed
+from adamk.runtime.weights.packing import unpack
+from adamk.runtime.weights.quantising import quantise_packed
 from tests.graphs import decoder, packed
 from tests.kernels.rig import TOLERANCES, Rig, distance
 
@@ -137,16 +137,15 @@ CHECKS = (
 
 
 def _skip_an_output(schedule):
-    steps = list(schedule.steps)
-    steps[0] = replace(steps[0], bounds=(*steps[0].bounds[:-1], steps[0].bounds[-1] - 1))
-    return replace(schedule, steps=tuple(steps))
+    first, *others = schedule.phases
+    return replace(schedule, phases=(replace(first, bounds=(*first.bounds[:-1], first.bounds[-1] - 1)), *others))
 
 
 STALLS = {
     "a word is never written": (_skip_an_output, r"in layer 0, SM \d+ was waiting for `.+` from other SMs"),
-    "a page never comes": (
+    "a frame never comes": (
         lambda schedule: replace(schedule, loads=schedule.loads[:-1]),
-        r"in layer 2, SM \d+ was waiting for a page of weights for logits",
+        r"in layer 2, SM \d+ was waiting for a frame of weights for logits",
     ),
 }
 

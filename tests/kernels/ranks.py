@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import torch
 
-from adamk.runtime.megakernel import Megakernel
-from adamk.runtime.ranks.cutting import cut_weights
+from adamk.runtime.device.megakernel import Megakernel
+from adamk.runtime.ranks.parts import cut_weights
 from tests.emulator import EmulatedKernel, run_together
 
 

@@ -12,11 +12,11 @@ from adamk.passes.fuse import fuse
 from adamk.passes.search import Search
 from adamk.passes.shard import sharding_of
 from adamk.passes.smem import solve
-from adamk.runtime.batch import Row
-from adamk.runtime.cache import PagedCache
-from adamk.runtime.interpreter import Interpreter
-from adamk.runtime.megakernel import Megakernel
-from adamk.runtime.weights import random_weights
+from adamk.runtime.device.megakernel import Megakernel
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.eager.interpreter import Interpreter
+from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.weights.given import random_weights
 from adamk.spec import GpuSpec, Target
 from tests.emulator import EmulatedKernel, compile_for_host
 from tests.kernels.ranks import Ranks
@@ -30,8 +30,8 @@ def card(device, code_path="bulk", sms=None):
     """On a GPU, cp.async stands for the L20: its code, as PTX, within its shared memory."""
     if device == "cpu":
         return replace(SMALL_CARD, code_path=code_path, sms=sms or SMALL_CARD.sms)
-    from adamk.bench.card import spec_of
-    from adamk.runtime.host import describe as describe_card
+    from adamk.measure.local import spec_of
+    from adamk.runtime.device.host import describe as describe_card
 
     gpu = spec_of(describe_card(torch.device(device)))
     if code_path == "cp.async" or gpu.code_path == "cp.async":

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from adamk.artifact.graph import CARRIED, Op, Weight
+from adamk.graph import CARRIED, Op, Weight
 from tests.graphs import decoder
 from tests.kernels import contract, expert_contract, rank_contract
 from tests.kernels.cases import CASES

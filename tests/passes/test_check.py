@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from adamk.artifact.graph import CARRIED, Op, Weight
 from adamk.errors import CheckError
+from adamk.graph import CARRIED, Op, Weight
 from adamk.passes.check import Check, prove
 from tests.graphs import decoder, mixture, packed
 from tests.passes.shapes import best, search, target
@@ -21,24 +21,24 @@ def schedule():
     return best(GRAPH, TARGET)
 
 
-def step(index, **changes):
+def phase(index, **changes):
     def alter(schedule):
-        old = schedule.steps[index]
+        old = schedule.phases[index]
         new = replace(old, **{key: change(getattr(old, key)) for key, change in changes.items()})
-        return replace(schedule, steps=(*schedule.steps[:index], new, *schedule.steps[index + 1 :]))
+        return replace(schedule, phases=(*schedule.phases[:index], new, *schedule.phases[index + 1 :]))
 
     return alter
 
 
 def tiling(index, **changes):
-    return step(index, tiling=lambda old: replace(old, **changes))
+    return phase(index, tiling=lambda old: replace(old, **changes))
 
 
 def swapped(first, second):
     def alter(schedule):
-        steps = list(schedule.steps)
-        steps[first], steps[second] = steps[second], steps[first]
-        return replace(schedule, steps=tuple(steps))
+        phases = list(schedule.phases)
+        phases[first], phases[second] = phases[second], phases[first]
+        return replace(schedule, phases=tuple(phases))
 
     return alter
 
@@ -48,26 +48,26 @@ def at_offset_0(old):
 
 
 FLAWS = {
-    "a step before its input": (swapped(GATED, DOWN), "deadlock: mlp.down_proj of layer 0 on SM 0 waits for `gated`"),
-    "an output left out": (step(OUT, bounds=lambda b: (1, *b[1:])), "2 words of `middle` are never written"),
-    "a token left out": (step(HEAD, bounds=lambda b: (*b[:-1], b[-1] - 1)), "of `logits` are never written"),
-    "a unit left out": (step(ATTEND, bounds=lambda b: (*b[:-1], b[-1] - 1)), r"`mixed\.splits` are never written"),
-    "outputs on two SMs": (step(OUT, bounds=lambda b: (*b[:2], 0, *b[3:])), "writes `middle` a second time"),
-    "a join past the end": (step(JOIN, bounds=lambda b: (*b[:-1], b[-1] + 1)), "past the end of `mixed`"),
-    "an SM with no share": (step(QKV, bounds=lambda b: b[:-1]), "is not placed on 12 SMs"),
-    "loads out of order": (lambda s: replace(s, loads=s.loads[::-1]), "deadlock or wrong pages"),
-    "a load missing": (lambda s: replace(s, loads=s.loads[1:]), "deadlock or wrong pages"),
+    "a phase before its input": (swapped(GATED, DOWN), "deadlock: mlp.down_proj of layer 0 on SM 0 waits for `gated`"),
+    "an output left out": (phase(OUT, bounds=lambda b: (1, *b[1:])), "2 words of `middle` are never written"),
+    "a token left out": (phase(HEAD, bounds=lambda b: (*b[:-1], b[-1] - 1)), "of `logits` are never written"),
+    "a unit left out": (phase(ATTEND, bounds=lambda b: (*b[:-1], b[-1] - 1)), r"`mixed\.splits` are never written"),
+    "outputs on two SMs": (phase(OUT, bounds=lambda b: (*b[:2], 0, *b[3:])), "writes `middle` a second time"),
+    "a join past the end": (phase(JOIN, bounds=lambda b: (*b[:-1], b[-1] + 1)), "past the end of `mixed`"),
+    "an SM with no share": (phase(QKV, bounds=lambda b: b[:-1]), "is not placed on 12 SMs"),
+    "loads out of order": (lambda s: replace(s, loads=s.loads[::-1]), "deadlock or wrong frames"),
+    "a load missing": (lambda s: replace(s, loads=s.loads[1:]), "deadlock or wrong frames"),
     "a queue deeper than the ring": (lambda s: replace(s, ring=replace(s.ring, in_flight=99)), "deadlock: 99 loads"),
-    "more pages than the ring holds": (lambda s: replace(s, ring=replace(s.ring, pages=32)), "bytes for ring"),
-    "a tile larger than a page": (tiling(DOWN, tile_columns=1024), "overruns its page"),
+    "more frames than the ring holds": (lambda s: replace(s, ring=replace(s.ring, frames=32)), "bytes for ring"),
+    "a tile larger than a frame": (tiling(DOWN, tile_columns=1024), "overruns its frame"),
     "a tile across warps' columns": (tiling(DOWN, tile_columns=256), "columns that another is still gathering"),
     "sums over live activations": (
         tiling(OUT, chunk_columns=1024, activation_row_bytes=2048, partials_reuse_activations=True),
         "overwrite activations that are still live",
     ),
     "too many sums for their region": (tiling(OUT, block_outputs=256), "partial sums overlap"),
-    "regions on top of each other": (step(ATTEND, tiling=at_offset_0), "new_heads and records overlap"),
-    "too many tokens in a page": (tiling(ATTEND, page_tiles=3), "overrun their page"),
+    "regions on top of each other": (phase(ATTEND, tiling=at_offset_0), "new_heads and records overlap"),
+    "too many tokens in a frame": (tiling(ATTEND, frame_tiles=3), "overrun their frame"),
 }
 
 
@@ -103,7 +103,7 @@ def test_halves_are_rejected_where_their_one_bit_cannot_tell_versions_apart():
     assert "hidden" in schedule.halved_buffers and prove(schedule, GRAPH, TARGET.gpu) > 100
     with pytest.raises(CheckError, match="fp16 has no bit to spare"):
         prove(schedule, replace(GRAPH, dtype="fp16"), TARGET.gpu)
-    skipping = step(HEAD, stage=lambda stage: replace(stage, input=replace(stage.input, offset=GRAPH.layers - 1)))
+    skipping = phase(HEAD, stage=lambda stage: replace(stage, input=replace(stage.input, offset=GRAPH.layers - 1)))
     with pytest.raises(CheckError, match="may take an old `hidden` for a new one"):
         prove(skipping(schedule), GRAPH, TARGET.gpu)
 
@@ -113,10 +113,10 @@ PACKED_TARGET = replace(TARGET, pin=PIN | {"page_bytes": 17408, "tile_rows": 16,
 PACKED_QKV, PACKED_DOWN = 2, 10
 PACKED_FLAWS = {
     "a reordering before its input": (swapped(3, 5), "deadlock"),
-    "a column not reordered": (step(1, bounds=lambda b: (1, *b[1:])), r"2 words of `\S+ordered` are never written"),
-    "a share inside a slab": (step(PACKED_QKV, bounds=lambda b: (0, b[1] + 1, *b[2:])), "starts inside a slab"),
+    "a column not reordered": (phase(1, bounds=lambda b: (1, *b[1:])), r"2 words of `\S+ordered` are never written"),
+    "a share inside a slab": (phase(PACKED_QKV, bounds=lambda b: (0, b[1] + 1, *b[2:])), "starts inside a slab"),
     "one slab to a tile": (tiling(PACKED_QKV, tile_rows=8), "uneven height"),
-    "a rarer format's tile too large": (tiling(PACKED_DOWN, rarer_tile_columns=(2048,)), "overruns its page"),
+    "a rarer format's tile too large": (tiling(PACKED_DOWN, rarer_tile_columns=(2048,)), "overruns its frame"),
     "a format without a tile": (tiling(PACKED_DOWN, rarer_tile_columns=()), "lacks a tile"),
     "digits in the room of 16 bits": (tiling(PACKED_QKV, activation_row_bytes=2048), "activations overlap"),
     "digits behind a counter": (tiling(PACKED_QKV, chunk_buffers=2), "cannot gather digits"),
@@ -140,8 +140,8 @@ MIXTURE = mixture(decoder(hidden=1024, inner=768, heads=8, kv_heads=2, head_dim=
 ROUTER, ROUTE, EXPERTS_UP, EXPERTS_DOWN = range(5, 9)
 MIXTURE_FLAWS = {
     "a route before its scores": (swapped(ROUTER, ROUTE), "deadlock"),
-    "an SM that does not route": (step(ROUTE, bounds=lambda b: (0, *b[:-1])), "has not chosen its experts"),
-    "a score left out": (step(ROUTER, bounds=lambda b: (*b[:-1], b[-1] - 1)), r"`mlp\.router` are never written"),
+    "an SM that does not route": (phase(ROUTE, bounds=lambda b: (0, *b[:-1])), "has not chosen its experts"),
+    "a score left out": (phase(ROUTER, bounds=lambda b: (*b[:-1], b[-1] - 1)), r"`mlp\.router` are never written"),
     "a tile across two experts": (tiling(EXPERTS_DOWN, tile_columns=512), "straddles two experts"),
     "a chunk that ends inside a round": (tiling(EXPERTS_DOWN, chunk_columns=768), "shares of a chunk overrun it"),
     "no room for the routes": (
@@ -166,7 +166,7 @@ def test_a_broken_schedule_for_experts_is_rejected(mixture_schedule, flaw):
 
 def test_a_route_on_an_sm_that_nothing_waits_for_is_rejected(mixture_schedule):
     """It could still be reading one layer's scores when the next layer's arrive."""
-    last_left_idle = [step(i, bounds=lambda b: (*b[:-2], b[-1], b[-1])) for i in range(len(mixture_schedule.steps))]
+    last_left_idle = [phase(i, bounds=lambda b: (*b[:-2], b[-1], b[-1])) for i in range(len(mixture_schedule.phases))]
     schedule = mixture_schedule
     for index, alter in enumerate(last_left_idle):
         schedule = schedule if index == ROUTE else alter(schedule)

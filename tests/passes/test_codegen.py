@@ -65,22 +65,22 @@ def test_no_kernel_calls_into_the_driver_but_to_stop_a_failed_engine(capability)
     arch = "sm_" + capability.replace(".", "")
     megakernel, small = program("h100" if float(capability) >= 9 else "l20"), helpers.generate(GRAPH, 32)
     assert undefined_functions(compile_cubin(megakernel.source, megakernel.headers, arch).cubin) == set()
-    # The plugins' ledger fails an assertion, as PyTorch's own kernels do.
+    # The plugins' step counters fail an assertion, as PyTorch's own kernels do.
     assert undefined_functions(compile_cubin(small.source, small.headers, arch).cubin) == {"__assertfail"}
 
 
 def test_an_instruction_that_the_driver_emulates_fails_the_build():
     generated = program("h100")
-    ptx = generated.headers["ptx.cuh"].replace('BULK_TARGET "shared::cta"', 'BULK_TARGET "shared::cluster"')
+    ptx = generated.headers["core/ptx.cuh"].replace('BULK_TARGET "shared::cta"', 'BULK_TARGET "shared::cluster"')
     with pytest.raises(RuntimeError, match=r"For sm_120, .* __cuda_syscall_cp_async_bulk_unicast"):
-        compile_cubin(generated.source, {**generated.headers, "ptx.cuh": ptx}, "sm_120")
+        compile_cubin(generated.source, {**generated.headers, "core/ptx.cuh": ptx}, "sm_120")
 
 
 def test_only_the_ops_in_the_graph_are_included():
     plain = decoder()
     wanted = target(plain, pin=PIN | {"attention_splits": 1})
     headers = generate(plain, [best(plain, wanted)], wanted).headers.keys()
-    assert program("h100").headers.keys() - headers == {"head_norm.cuh", "join.cuh"}
+    assert program("h100").headers.keys() - headers == {"ops/head_norm.cuh", "ops/join.cuh"}
 
 
 def test_an_architecture_that_nvrtc_lacks_is_named():

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from adamk.artifact.graph import CARRIED, Op, Weight
 from adamk.errors import InputError
+from adamk.graph import CARRIED, Op, Weight
 from adamk.passes.fuse import fuse
 from adamk.passes.shard import shard
 from tests.graphs import decoder, mixture, packed

@@ -5,8 +5,7 @@ from types import ModuleType
 import pytest
 
 from adamk.errors import InputError
-from adamk.passes.outside import outside_versions
-from adamk.passes.pipeline import load_passes, run_pass
+from adamk.passes.pipeline import load_passes, outside_versions, run_pass
 
 
 class Printable:

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from adamk.artifact.cost import step_bytes
 from adamk.errors import DoesNotFitError, InputError
+from adamk.graph.cost import step_bytes
 from adamk.ir.choices import CHOICES
-from adamk.ir.dag import RING, Node, dependencies, page_reuse
-from adamk.ir.schedule import AttendStep, ProjectStep
+from adamk.ir.dag import RING, Node, dependencies, frame_reuse
+from adamk.ir.schedule import AttendPhase, ProjectPhase
 from adamk.passes.check import Check
 from adamk.passes.fuse import fuse
 from adamk.passes.search.costs import costs_for
@@ -31,15 +31,15 @@ def predicted(graph, **pin):
 
 def test_edges_come_from_reads_writes_and_page_reuse():
     nodes = [
-        Node("load", (), (RING,), pages=3),
+        Node("load", (), (RING,), frames=3),
         Node("gather", ("x",), ("activations",)),
-        Node("product", (RING, "activations"), ("sums",), pages=3),
-        Node("load", (), (RING,), pages=2),
+        Node("product", (RING, "activations"), ("sums",), frames=3),
+        Node("load", (), (RING,), frames=2),
         Node("gather", ("x",), ("activations",)),
-        Node("product", (RING, "activations"), ("sums",), pages=2),
+        Node("product", (RING, "activations"), ("sums",), frames=2),
     ]
     assert dependencies(nodes) == [(), (), (0, 1), (), (1, 2), (2, 3, 4)]
-    assert (page_reuse(nodes, 3), page_reuse(nodes, 4)) == ({3: 2}, {})
+    assert (frame_reuse(nodes, 3), frame_reuse(nodes, 4)) == ({3: 2}, {})
 
 
 def test_the_timeline_keeps_its_edges_and_loads_run_ahead_of_hand_overs():
@@ -49,7 +49,7 @@ def test_the_timeline_keeps_its_edges_and_loads_run_ahead_of_hand_overs():
             assert earlier.end_ns <= (event.end_ns if "load" in (earlier.kind, event.kind) else event.start_ns) or (
                 event.kind == "load" and earlier.start_ns <= event.start_ns
             )
-    down = [event for event in events if (event.step, event.layer) == ("mlp.down_proj", 1)]
+    down = [event for event in events if (event.phase, event.layer) == ("mlp.down_proj", 1)]
     load, gather = (next(event for event in down if event.kind in kinds) for kinds in (["load"], ["gather", "count"]))
     assert load.start_ns < gather.start_ns
     assert events[-1].critical
@@ -63,15 +63,15 @@ def test_experts_load_only_after_their_route_which_is_then_critical():
     (winner,) = search(MIXTRAL, target(MIXTRAL, "h200", context=128)).winners
     events = [event for event in winner.timeline if event.layer == 1]
     (route,) = (event for event in events if event.kind == "route")
-    loads = [event for event in events if event.kind == "load" and event.step.endswith(("up_proj", "down_proj"))]
+    loads = [event for event in events if event.kind == "load" and event.phase.endswith(("up_proj", "down_proj"))]
     assert loads[0].start_ns >= route.end_ns and route.critical
     assert sum(load.size_bytes for load in loads) * 132 == pytest.approx(2 * 3 * 4096 * 14336 * 2, rel=0.03)
 
 
 @pytest.mark.parametrize(("batch", "row_by_row"), [(2, True), (8, False)])
 def test_a_batch_takes_all_experts_once_its_rows_would_take_more(batch, row_by_row):
-    steps = best(MIXTRAL, target(MIXTRAL, "h200", batch, context=128)).steps
-    assert [step.stage.row_by_row for step in steps if getattr(step.stage, "experts", None)] == [row_by_row] * 2
+    phases = best(MIXTRAL, target(MIXTRAL, "h200", batch, context=128)).phases
+    assert [phase.stage.row_by_row for phase in phases if getattr(phase.stage, "experts", None)] == [row_by_row] * 2
 
 
 def test_a_slower_link_between_ranks_is_predicted_to_cost_and_is_not_calibrated():
@@ -111,16 +111,16 @@ def test_the_beam_refines_a_layout_of_every_page_size():
     ranked = Searcher(solve(fuse(QWEN3_SMALL), wanted), wanted, costs_for(wanted.gpu), beam_width=1).ranked(1, 512)
     splits = defaultdict(set)
     for scored in ranked:
-        splits[scored.schedule.ring.page_bytes].add(scored.schedule.choices["attention_splits"])
+        splits[scored.schedule.ring.frame_bytes].add(scored.schedule.choices["attention_splits"])
     assert len(splits) > 2
     assert all(len(tried) > 1 for tried in splits.values())
 
 
 def test_the_prefetcher_is_used_only_where_it_was_measured_to_gain():
-    leads = {card: best(LLAMA_7B, target(LLAMA_7B, card)).ring.prefetch_pages for card in ("h100", "h200")}
+    leads = {card: best(LLAMA_7B, target(LLAMA_7B, card)).ring.prefetch_frames for card in ("h100", "h200")}
     assert leads["h100"] > leads["h200"] == 0
-    assert best(LLAMA_7B, target(LLAMA_7B, batch=8)).ring.prefetch_pages == 0
-    assert best(LLAMA_7B, target(LLAMA_7B, batch=8, pin={"prefetch_pages": 4})).ring.prefetch_pages == 4
+    assert best(LLAMA_7B, target(LLAMA_7B, batch=8)).ring.prefetch_frames == 0
+    assert best(LLAMA_7B, target(LLAMA_7B, batch=8, pin={"prefetch_pages": 4})).ring.prefetch_frames == 4
     assert best(LLAMA_7B, target(LLAMA_7B)).ring.loader_warps == 3
 
 
@@ -128,13 +128,13 @@ def test_packed_weights_take_digits_at_batch_1_and_no_prefetcher():
     graph = packed(LLAMA_7B, "int4/g128/sym/fp16")
     schedule = best(graph, target(graph, pin={"page_bytes": 17408}))
     assert schedule.choices["mlp.gate_proj+up_proj.digits"] == 1
-    assert (schedule.ring.prefetch_pages, schedule.ring.loader_warps >= 3) == (0, True)
+    assert (schedule.ring.prefetch_frames, schedule.ring.loader_warps >= 3) == (0, True)
 
 
 def test_the_choice_follows_the_workload():
     def counted(batch):
-        steps = best(LLAMA_7B, target(LLAMA_7B, batch=batch)).steps
-        return [step.tiling.counted for step in steps if isinstance(step, ProjectStep)]
+        phases = best(LLAMA_7B, target(LLAMA_7B, batch=batch)).phases
+        return [phase.tiling.counted for phase in phases if isinstance(phase, ProjectPhase)]
 
     assert not counted(1)[0]
     assert all(counted(16))
@@ -209,7 +209,7 @@ def test_any_shape_on_any_card_is_proven_and_fits_or_is_refused_clearly(deployme
     for winner in schedules.winners:
         schedule = winner.schedule
         assert schedule.smem_bytes <= wanted.gpu.smem_bytes
-        assert any(isinstance(step, AttendStep) for step in schedule.steps)
+        assert any(isinstance(phase, AttendPhase) for phase in schedule.phases)
         assert (
             replace(schedule.ring, **{k: v for k, v in wanted.pin.items() if hasattr(schedule.ring, k)})
             == schedule.ring

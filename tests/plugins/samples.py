@@ -14,8 +14,8 @@ from adamk.artifact.artifact import Artifact
 from adamk.checkpoint import open_checkpoint
 from adamk.spec import ModelSpec
 from tests import vllm_stand_in
+from tests.capture.harness import capture_config
 from tests.models import FAMILIES, save_tiny, tiny_model
-from tests.passes.capture.harness import capture_config
 from tests.runtime.samples import write_artifact
 
 CONFIG = FAMILIES["qwen3"] | {"hidden_size": 128, "intermediate_size": 128}
@@ -60,4 +60,4 @@ def engine(sample, change=lambda config: None, order="LBNHC", version="0.35.0", 
 
 
 def plugin_of(runner):
-    return runner.model.adamk.takeover
+    return runner.model.adamk.delegate

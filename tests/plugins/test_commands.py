@@ -9,11 +9,12 @@ from unittest import mock
 import pytest
 import torch
 
-from adamk.bench import engine_check, engine_pools, engine_run
+from adamk.bench import plugins
 from adamk.bench.suite import Case
 from adamk.cli.main import main
 from adamk.errors import DoesNotFitError
 from adamk.runtime.plugins.trtllm import adapter
+from adamk.verify import engine_check, engine_run
 from tests.trtllm import samples
 from tests.trtllm_stand_in import stand_in
 
@@ -32,7 +33,7 @@ def in_this_process(monkeypatch):
             engine_run.main(*command[-2:])
 
     monkeypatch.setattr(engine_check, "subprocess", mock.Mock(subprocess, run=run))
-    monkeypatch.setattr("adamk.cli.verify_engine.find_spec", lambda name: True)
+    monkeypatch.setattr("adamk.cli.host.verify_engine.find_spec", lambda name: True)
 
 
 def command(capsys, *words):
@@ -60,7 +61,7 @@ def test_verify_fails_on_a_mismatch(built, in_this_process, monkeypatch, capsys)
 
 
 def test_verify_shows_the_log_of_an_engine_that_stops(built, monkeypatch, capsys):
-    monkeypatch.setattr("adamk.cli.verify_engine.find_spec", lambda name: True)
+    monkeypatch.setattr("adamk.cli.host.verify_engine.find_spec", lambda name: True)
     monkeypatch.setattr(engine_check, "COMMAND", ("sh", "-c", "echo out of memory >&2"))
     code, _, log = command(capsys, "verify", built.artifact.path, "--engine", "vllm")
     assert code == 4 and "Its log ends: out of memory" in log
@@ -68,7 +69,7 @@ def test_verify_shows_the_log_of_an_engine_that_stops(built, monkeypatch, capsys
 
 @pytest.mark.parametrize(("words", "code", "cause"), [((), 5, "not installed"), (("--weights", "random"), 2, "DIR")])
 def test_verify_needs_the_engine_and_a_checkpoint(built, monkeypatch, capsys, words, code, cause):
-    monkeypatch.setattr("adamk.cli.verify_engine.find_spec", lambda name: None)
+    monkeypatch.setattr("adamk.cli.host.verify_engine.find_spec", lambda name: None)
     found, _, log = command(capsys, "verify", built.artifact.path, "--engine", "vllm", *words)
     assert found == code and cause in log
 
@@ -77,26 +78,24 @@ def test_bench_has_a_row_for_each_layout_and_size(built, capsys):
     code, result, log = command(capsys, "bench", built.artifact.path, "--plugins", "--context", 17)
     assert code == 0, log
     rows = result["plugins"]
-    assert [(row["batch"], row["layout"]) for row in rows] == [
-        (b, name) for b in (1, 2) for name in engine_pools.LAYOUTS
-    ]
+    assert [(row["batch"], row["layout"]) for row in rows] == [(b, name) for b in (1, 2) for name in plugins.LAYOUTS]
     assert all(row["error"] < 0.04 and row["overhead"] == row["step_ms"] / row["builtin_ms"] - 1 for row in rows)
 
 
 def test_the_suite_goes_on_past_a_model_that_does_not_build(built, monkeypatch, capsys):
     cases = [Case(name, ("+model=smollm2",), 17, 0.5) for name in ("first", "second")]
-    monkeypatch.setattr("adamk.cli.bench_plugins.open_device", lambda _: (torch.device("cpu"), "cpu"))
+    monkeypatch.setattr("adamk.cli.measure.plugins.open_device", lambda _: (torch.device("cpu"), "cpu"))
     monkeypatch.setattr("adamk.bench.suite.select", lambda *_, **__: cases)
     monkeypatch.setattr("adamk.bench.prepare.prepare", lambda *_: [DoesNotFitError("too large"), built.artifact])
     assert main(["bench", "--plugins", "--suite", "--json"]) == 3
     output = capsys.readouterr()
     assert "first failed: too large" in output.err
-    assert len(json.loads(output.out)["plugins"]) == 2 * len(engine_pools.LAYOUTS)
+    assert len(json.loads(output.out)["plugins"]) == 2 * len(plugins.LAYOUTS)
 
 
 def test_bench_fails_on_a_pool_that_was_laid_out_wrongly(built, monkeypatch, capsys):
     def swapped(workload):
-        laid = engine_pools.vllm_pool(workload, tokens_outside=True)
+        laid = plugins.vllm_pool(workload, tokens_outside=True)
         return replace(laid, pool=replace(laid.pool, keys=laid.pool.values, values=laid.pool.keys))
 
     monkeypatch.setattr("adamk.bench.plugins.LAYOUTS", {"swapped": swapped})

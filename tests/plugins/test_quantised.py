@@ -5,16 +5,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from adamk.artifact.quantised import own_copies
 from adamk.errors import CheckError
-from adamk.runtime.batch import Row
-from adamk.runtime.cache import PagedCache
-from adamk.runtime.interpreter import Interpreter
+from adamk.graph.quantised import own_copies
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.eager.interpreter import Interpreter
+from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.plugins.comparison import MAX_DISTANCE
 from adamk.runtime.plugins.vllm import adapter
 from adamk.spec import ModelSpec
 from tests import vllm_stand_in
-from tests.passes.capture.harness import capture_folder, run_pass
+from tests.capture.harness import capture_folder, run_pass
 from tests.plugins.samples import build, engine, plugin_of, write_checkpoint
 from tests.quantised import write_gptq
 

@@ -9,16 +9,16 @@ from torch.distributed import HashStore
 
 from adamk.artifact.bundle import Bundle
 from adamk.artifact.encoding import encode
+from adamk.artifact.graph import SHARDING, graph_to_json, sharding_to_json
 from adamk.artifact.record import GRAPH, RECORD
-from adamk.artifact.sharding import SHARDING
 from adamk.artifact.store import open_artifact
-from adamk.artifact.weights import remember_folder
 from adamk.passes.shard import sharding_of
-from adamk.runtime.batch import Row
-from adamk.runtime.cache import PagedCache
-from adamk.runtime.interpreter import Interpreter
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.eager.interpreter import Interpreter
+from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.ranks.collectives import Collectives
-from adamk.runtime.ranks.cutting import cut_weights
+from adamk.runtime.ranks.parts import cut_weights
+from adamk.store.places import remember_folder, remembered_folder
 from tests.artifact.samples import write_sample
 
 CPU = torch.device("cpu")
@@ -30,9 +30,9 @@ def divided(artifact, ranks):
     deployment = replace(record.deployment, gpu=replace(artifact.gpu, count=ranks))
     record = replace(record, deployment=deployment, host=replace(record.host, gpus=ranks))
     layers = {name: artifact.read(name) for name in artifact.folder.blobs if name not in (RECORD, "modelpack.json")}
-    layers |= {GRAPH: encode(sharding.graph.to_json()), SHARDING: encode(sharding.to_json())}
+    layers |= {GRAPH: encode(graph_to_json(sharding.graph)), SHARDING: encode(sharding_to_json(sharding))}
     result = open_artifact(write_sample(artifact.path.parent, Bundle(record, layers)))
-    if folder := artifact.remembered_checkpoint():
+    if folder := remembered_folder(artifact.digest):
         remember_folder(result.digest, folder)
     return result
 

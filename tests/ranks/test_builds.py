@@ -2,9 +2,10 @@
 
 import pytest
 
-from adamk.artifact.servable import require_servable
+from adamk.artifact.engines import require_servable
 from adamk.cli.main import main
 from adamk.errors import InputError
+from adamk.runtime.rebuild import rebuild_command
 from tests.ranks import built
 
 
@@ -16,7 +17,7 @@ def artifact(tmp_path_factory):
 def test_the_artifact_has_both_graphs_and_says_what_a_host_needs(artifact):
     assert (artifact.record.host.gpus, artifact.graph.ranks, artifact.whole_graph.ranks) == (2, 2, 1)
     assert artifact.plan.model.parameters == artifact.whole_graph.parameters > artifact.graph.parameters
-    assert "gpu.count=2" in artifact.rebuild_command("h200")
+    assert "gpu.count=2" in rebuild_command(artifact, "h200")
 
 
 def test_verify_passes(artifact, capsys):

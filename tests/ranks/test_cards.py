@@ -11,7 +11,7 @@ from cuda.bindings import driver
 
 from adamk.cli.main import main
 from adamk.errors import CheckError
-from adamk.runtime import host
+from adamk.runtime.device import host
 from adamk.runtime.ranks import peers
 from adamk.runtime.ranks.rank import Rank
 from tests.ranks.samples import divided

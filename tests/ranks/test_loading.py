@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from adamk.passes.shard import sharding_of
-from adamk.runtime import reading
 from adamk.runtime.ranks import parts
-from adamk.runtime.ranks.cutting import cut_weights
-from adamk.runtime.sources import find_weights
-from adamk.runtime.weights import random_weights
+from adamk.runtime.ranks.parts import cut_weights
+from adamk.runtime.weights import streaming
+from adamk.runtime.weights.given import random_weights
+from adamk.runtime.weights.sources import find_weights
 from tests.checkpoint.samples import GRAPH, TIED, read, tensors, write_checkpoint
 from tests.loading import load_weights
 from tests.quantised import write_awq, write_gptq
@@ -48,8 +48,8 @@ def test_each_rank_loads_its_part(tmp_path, monkeypatch, graph, convert, setting
 
 def test_a_rank_reads_only_its_own_rows(tmp_path, monkeypatch):
     found, sizes = find_weights(write_artifact(tmp_path, read(write_checkpoint(tmp_path / "plain"))), None), []
-    read_piece = reading.Reader._read_piece
-    monkeypatch.setattr(reading.Reader, "_read_piece", lambda *it: sizes.append(it[1].size) or read_piece(*it))
+    read_piece = streaming.Reader._read_piece
+    monkeypatch.setattr(streaming.Reader, "_read_piece", lambda *it: sizes.append(it[1].size) or read_piece(*it))
     held = parts.load_parts(sharding_of(GRAPH, 2), found, CPU, 1)
     by_columns = [name for name in held if name.endswith(("o_proj.weight", "down_proj.weight"))]
     assert sum(sizes) == sum(it.nbytes for it in held.values()) + sum(held[name].nbytes for name in by_columns)

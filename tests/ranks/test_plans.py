@@ -6,7 +6,7 @@ import pytest
 
 from adamk.artifact.plan import Plan
 from adamk.checkpoint import open_checkpoint
-from adamk.cli import report
+from adamk.cli.terminal import report
 from adamk.config import load_deployment
 from adamk.errors import InputError
 from adamk.ir.opgraph import OpGraph

@@ -11,16 +11,16 @@ import pytest
 import torch
 
 import adamk
-from adamk.bench.precision import distance
 from adamk.cli.main import main
 from adamk.errors import CheckError, InputError
+from adamk.measure.precision import distance
 from adamk.runtime.ranks import collectives
 from adamk.runtime.ranks.rank import Rank
 from adamk.runtime.serving.api import NotServingError, Sampling
 from tests.checkpoint.samples import read, tensors, write_checkpoint, write_tokenizer
+from tests.http.harness import eventually, running
 from tests.ranks.samples import divided, is_running
 from tests.runtime.samples import write_artifact
-from tests.server.harness import eventually, running
 from tests.serving.clients import serving
 
 PROMPTS = [[5, 6, 7, 8, 9], [200], list(range(20, 45))]
@@ -45,7 +45,7 @@ def exact():
 
 
 def followers_of(owner):
-    return [process.pid for process in owner.team.followers.processes]
+    return [process.pid for process in owner.rank_group.followers.processes]
 
 
 def test_four_ranks_generate_what_one_card_does_until_one_is_killed(whole, exact):
@@ -54,7 +54,7 @@ def test_four_ranks_generate_what_one_card_does_until_one_is_killed(whole, exact
     assert distance(*(it.teacher_force(PROMPTS[2], PROMPTS[0]) for it in (engine, alone))) < 1e-5
     with pytest.raises(InputError, match="vocabulary"):
         engine.generate([9999])
-    engine.team.kernels[1].reset()
+    engine.rank_group.kernels[1].reset()
 
     stream, pids = engine.stream(PROMPTS[0], 200, ignore_eos=True), followers_of(engine)
     assert next(stream).token_id == alone.generate(PROMPTS[0], 1).token_ids[0]
@@ -104,7 +104,7 @@ def test_a_follower_s_error_reaches_the_caller_and_a_backend_s_greeting_does_not
     engine = adamk.load(halved, "random", "cpu")
     os.write(1, b"mine")
     assert capfd.readouterr().out == "mine"
-    engine.team.followers.send((Rank.reset.__name__, (99,), False))
+    engine.rank_group.followers.send((Rank.reset.__name__, (99,), False))
     with pytest.raises(RuntimeError, match=r"(?s)Rank 1 \(cpu\) has failed.*KeyError: 99"):
         engine.generate([1])
     assert not any(map(is_running, followers_of(engine)))
@@ -113,8 +113,9 @@ def test_a_follower_s_error_reaches_the_caller_and_a_backend_s_greeting_does_not
 SCRIPT = """
 import os, sys, adamk
 engine = adamk.load(sys.argv[1], device="cpu")
-print(len(engine.generate([1, 2], 3, ignore_eos=True).token_ids), engine.team.followers.processes[0].pid, flush=True)
-engine.team.followers.send(("step", (1, (1, 1), False), False))  # It now waits inside a collective.
+tokens = engine.generate([1, 2], 3, ignore_eos=True).token_ids
+print(len(tokens), engine.rank_group.followers.processes[0].pid, flush=True)
+engine.rank_group.followers.send(("step", (1, (1, 1), False), False))  # It now waits inside a collective.
 os.kill(os.getpid(), 9)
 """
 

@@ -9,19 +9,19 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from adamk.artifact import cost
-from adamk.artifact.graph import Weight
-from adamk.bench.precision import distance
+from adamk.artifact.graph import sharding_to_json
 from adamk.errors import InputError
+from adamk.graph import Weight, cost
 from adamk.ir.opgraph import OpGraph
+from adamk.measure.precision import distance
 from adamk.passes.shard import shard, sharding_of, shardings
-from adamk.runtime.dtypes import tensor_types
-from adamk.runtime.packing import unpack
-from adamk.runtime.ranks.cutting import cut_weights
-from adamk.runtime.weights import adopt_weights, random_weights
+from adamk.runtime.ranks.parts import cut_weights
+from adamk.runtime.weights.dtypes import tensor_types
+from adamk.runtime.weights.given import adopt_weights, random_weights
+from adamk.runtime.weights.packing import unpack
+from tests.capture.harness import capture_config
 from tests.graphs import decoder, fused, mixture, packed, parallel, sandwiched
 from tests.models import FAMILIES, MIXTURES, OTHER_FAMILIES, tiny_model
-from tests.passes.capture.harness import capture_config
 from tests.ranks.samples import CPU, decoded, decoded_by_ranks, on_threads
 
 TOKENS, PROMPT = Random(0).choices(range(200), k=14), 11
@@ -161,7 +161,7 @@ def test_a_sum_is_taken_in_float32_and_in_the_order_of_the_ranks():
 
 
 def test_the_cuts_are_written_as_json():
-    data = json.loads(json.dumps(sharding_of(decoder(vocabulary=204, tied=True), 4).to_json()))
+    data = json.loads(json.dumps(sharding_to_json(sharding_of(decoder(vocabulary=204, tied=True), 4))))
     head, keys = data["cuts"]["model.embed_tokens.weight.part"], "model.layers.{layer}.self_attn.k_proj.weight"
     assert (head["source"], head["kind"]) == ("model.embed_tokens.weight", "rows")
     assert data["cuts"][keys]["spans"][0]["parts"] == 2

@@ -6,7 +6,7 @@ import pytest
 
 from adamk.bench.transfer.loopback import Certificate, running_registry
 from adamk.cli.main import main
-from adamk.registry import retries
+from adamk.registry import client
 from tests.registry.mock import serving
 from tests.registry.samples import USER, bundled, need, written
 
@@ -34,7 +34,7 @@ def _isolated(tmp_path, monkeypatch, empty_cache, dead_host, unrelated_ca):
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path / "docker"))
     monkeypatch.setenv("TUF_ROOT", str(tmp_path / "tuf"))
     monkeypatch.setenv("SSL_CERT_FILE", str(unrelated_ca))
-    monkeypatch.setattr(retries, "PAUSES_S", (0,) * len(retries.PAUSES_S))
+    monkeypatch.setattr(client, "PAUSES_S", (0,) * len(client.PAUSES_S))
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from adamk.artifact.encoding import digest_of
-from adamk.artifact.writing import write_folder
+from adamk.store.writing import write_folder
 from tests.artifact.samples import read_tree, sample_bundle
 
 MIB = 1 << 20

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from adamk.artifact.encoding import digest_of
 from adamk.errors import InputError
-from adamk.registry import proxies, session
+from adamk.registry import access, session
 from adamk.registry.credentials import find_credentials
 from adamk.registry.login import parse_challenges
 from tests.artifact.samples import read_tree
@@ -158,7 +158,7 @@ def test_tls_is_not_left_for_plain_http(adamk, other, certificate, bundle, monke
 
 
 def test_a_proxy_is_used_unless_no_proxy_names_the_host(adamk, mock, other, bundle, monkeypatch):
-    monkeypatch.setattr(proxies, "is_loopback", lambda _: False)
+    monkeypatch.setattr(access, "is_loopback", lambda _: False)
     monkeypatch.setenv("HTTP_PROXY", f"http://{USER}:open%3Asesame@{other.host}")
     other.hooks.append(mock.answer)
     adamk("pull", mock.hold(bundle), "--plain-http")
@@ -201,7 +201,7 @@ def test_a_client_certificate_from_dockers_folder(adamk, certificate, bundle):
 def test_the_forms_of_no_proxy(monkeypatch, entries, exempt, proxied):
     """Nothing is connected to."""
     monkeypatch.setenv("NO_PROXY", entries)
-    assert [host for host in (*exempt, *proxied) if proxies.proxy_for(f"https://{host}/v2/")] == proxied
+    assert [host for host in (*exempt, *proxied) if access.proxy_for(f"https://{host}/v2/")] == proxied
 
 
 def test_a_ca_file_has_one_encoding(adamk, certificate, bundle):
@@ -271,7 +271,8 @@ def test_a_helper_is_asked_again_when_its_password_runs_out(adamk, mock, other, 
     assert Path("secret").read_text() == "second" and mock.blobs[WEIGHTS_DIGEST] == WEIGHTS
 
 
-def test_a_put_that_outlasts_every_token_is_not_blamed_on_the_login(adamk, mock, other, folder):
+def test_a_put_that_outlasts_every_token_is_not_blamed_on_the_login(adamk, mock, other, folder, monkeypatch):
+    monkeypatch.setattr("adamk.registry.transfers.WORKERS", 1)  # The mock would revoke other blobs' new tokens too.
     valid = want_tokens(mock, other)
     mock.hooks.insert(0, lambda request: valid.clear() if request.body == WEIGHTS else None)
     mock.blobs |= {digest_of(data): data for data in read_tree(folder).values() if data != WEIGHTS}

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from adamk.bench.transfer import run
-from adamk.bench.transfer.checkpoint import write_checkpoint
+from adamk.bench.transfer.loopback import write_checkpoint
 from adamk.bench.transfer.run import ORAS_PULL, PULL, PUSH, Result, Run
 from tests.checkpoint.samples import read
 from tests.registry.samples import need, written

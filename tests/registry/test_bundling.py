@@ -19,7 +19,7 @@ PROMPT = ("--prompt", "hello world", "--max-tokens", "4", "--ignore-eos", "--dev
 SHARDS = (shard_name(1, 2), shard_name(2, 2))
 BUNDLING_PASS = """
 from dataclasses import replace
-from adamk.artifact.bundling import bundled_files
+from adamk.checkpoint.bundling import bundled_files
 from toy_passes import Pack
 
 class Bundling(Pack):

@@ -11,12 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from adamk.artifact.places import place, store_folder, visible_names
-from adamk.artifact.pruning import Entry, choose
-from adamk.artifact.usage import mark
-from adamk.artifact.weights import remember_folder
+from adamk.artifact.folder import visible_names
 from adamk.cli.options import opened_artifact
 from adamk.registry import obtain
+from adamk.store.leases import mark
+from adamk.store.places import place, remember_folder, store_folder
+from adamk.store.pruning import Entry, choose
 from tests.artifact.samples import edit_manifest, read_tree
 from tests.registry.samples import WEIGHTS, bundled, holds_exactly
 

@@ -12,12 +12,12 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from adamk.artifact.encoding import digest_of, encode
 from adamk.artifact.manifest import MANIFEST
-from adamk.artifact.places import store_folder
-from adamk.artifact.writing import write_into
-from adamk.cli import serve
+from adamk.cli.host import serve
 from adamk.cli.main import main
 from adamk.registry.signatures import FOLDER, Signature, as_files, kept_signatures, referrers_tag, signature_tag
 from adamk.registry.source import MANIFEST_TYPES, encode_index
+from adamk.store.places import store_folder
+from adamk.store.writing import write_into
 from tests.registry.mock import Reply, forbid_what_is_absent
 from tests.registry.samples import TENSORS, WEIGHTS, WEIGHTS_DIGEST, bundled, need, run, written
 

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from adamk.artifact import blobs, writing
 from adamk.artifact.content import blob_of
-from adamk.artifact.places import place, store_folder, visible_names
+from adamk.artifact.folder import visible_names
 from adamk.registry import exporting, obtain
+from adamk.store import blobs, writing
+from adamk.store.places import place, store_folder
 from tests.artifact.samples import CUBIN, read_tree, sample_bundle
 from tests.registry.mock import Reply, times
 from tests.registry.samples import MIB, TENSORS, WEIGHTS, WEIGHTS_DIGEST, bundled, holds_exactly, start_adamk

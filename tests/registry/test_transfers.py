@@ -13,14 +13,15 @@ from hypothesis import strategies as st
 
 from adamk.artifact.content import Blob, OnDisk
 from adamk.artifact.encoding import digest_of
+from adamk.artifact.folder import visible_names
 from adamk.artifact.manifest import MANIFEST, MANIFEST_TYPE
-from adamk.artifact.places import store_folder, visible_names
-from adamk.cli import transfer
-from adamk.registry import Access, Reference, fetch_description, retries
+from adamk.cli.terminal import progress
+from adamk.registry import Access, Reference, client, fetch_description
+from adamk.registry.client import PAUSES_S
+from adamk.registry.pushing import Upload
 from adamk.registry.repository import Repository
-from adamk.registry.retries import PAUSES_S
 from adamk.registry.source import INDEX_TYPE
-from adamk.registry.uploads import Upload
+from adamk.store.places import store_folder
 from tests.registry.mock import Reply, complaint, forbid_what_is_absent, times
 from tests.registry.samples import MIB, TENSORS, WEIGHTS, WEIGHTS_DIGEST, bundled, holds_exactly, written
 
@@ -191,8 +192,8 @@ def test_passing_failures_are_tried_again(adamk, mock, bundle, status):
 @pytest.mark.parametrize(("asked", "least"), [("", 0), ("7", 7), ("86400", 300), ("9" * 5000, 0), ("tomorrow", 0)])
 def test_pauses_grow_and_honour_retry_after(adamk, mock, monkeypatch, asked, least):
     pauses = []
-    monkeypatch.setattr(retries, "PAUSES_S", (1, 2, 4))
-    monkeypatch.setattr(retries.time, "sleep", pauses.append)
+    monkeypatch.setattr(client, "PAUSES_S", (1, 2, 4))
+    monkeypatch.setattr(client.time, "sleep", pauses.append)
     mock.hooks.append(lambda _: Reply(503, complaint("slow down"), {"Retry-After": asked}))
     assert "slow down" in adamk("pull", mock.reference(), exits=5)
     for pause, limit in zip(pauses, (1, 2, 4), strict=True):
@@ -202,7 +203,7 @@ def test_pauses_grow_and_honour_retry_after(adamk, mock, monkeypatch, asked, lea
 @pytest.mark.parametrize(("ahead_s", "least", "most"), [(100, 90, 100), (-100, 0, 0)])
 def test_retry_after_as_a_date(adamk, mock, bundle, monkeypatch, ahead_s, least, most):
     pauses, date = [], formatdate(time.time() + ahead_s, usegmt=True)
-    monkeypatch.setattr(retries.time, "sleep", pauses.append)
+    monkeypatch.setattr(client.time, "sleep", pauses.append)
     mock.hooks.append(times(1, lambda _: Reply(429, headers={"Retry-After": date})))
     adamk("pull", mock.hold(bundle))
     assert least <= pauses[0] <= most
@@ -210,9 +211,9 @@ def test_retry_after_as_a_date(adamk, mock, bundle, monkeypatch, ahead_s, least,
 
 def test_a_limit_for_each_minute_is_outlasted(adamk, mock, bundle, monkeypatch):
     pauses = []
-    monkeypatch.setattr(retries, "PAUSES_S", PAUSES_S)
-    monkeypatch.setattr(retries.random, "uniform", min)
-    monkeypatch.setattr(retries.time, "sleep", pauses.append)
+    monkeypatch.setattr(client, "PAUSES_S", PAUSES_S)
+    monkeypatch.setattr(client.random, "uniform", min)
+    monkeypatch.setattr(client.time, "sleep", pauses.append)
     mock.hooks.append(lambda _: sum(pauses) < 60 and Reply(429))
     assert adamk("pull", mock.hold(bundle))["digest"] == bundle.digest
 
@@ -305,7 +306,7 @@ def test_blobs_move_side_by_side(adamk, mock, folder, method):
 
 
 def test_progress_goes_to_standard_error(adamk, mock, bundle, monkeypatch):
-    monkeypatch.setattr(transfer, "_LINE_EVERY_S", 0)
+    monkeypatch.setattr(progress, "_LINE_EVERY_S", 0)
     lines = adamk("pull", mock.hold(bundle))["stderr"].splitlines()
     assert any("2.0 MiB of 3.0 MiB" in line for line in lines)
     assert "3.0 MiB in " in lines[-1]

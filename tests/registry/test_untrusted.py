@@ -12,7 +12,7 @@ from adamk.artifact.manifest import FORMAT_VERSION, MANIFEST
 from adamk.cli.main import main
 from adamk.errors import AdamkError, InputError
 from adamk.registry import Reference, is_reference
-from adamk.registry.downloads import checked_listing
+from adamk.registry.pulling import checked_listing
 from tests.registry.samples import WEIGHTS_DIGEST, bundled
 
 PATH, TITLE = "org.cncf.model.filepath", "org.opencontainers.image.title"

@@ -15,7 +15,6 @@ from adamk.config import load_gpu
 from tests.tune.synthetic import H100, Inline, SyntheticCard
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
-INTERFACE = "interface.txt"
 FILE, LOCK, RECORD, EXPORT = "sample.yaml", "sample.lock", "sample.tuning.yaml", "sample.tar"
 SHARDED = "sharded.tar"
 """A second artifact: a mixture of experts on two cards, without weights."""
@@ -34,7 +33,10 @@ def tune(*words):
     def open_card(_, overrides, file):
         return load_gpu(overrides, file, H100), SyntheticCard()
 
-    with patch("adamk.cli.tune._open_card", open_card), patch("adamk.tune.lab.workers", lambda: nullcontext(Inline())):
+    with (
+        patch("adamk.cli.build.tune._open_card", open_card),
+        patch("adamk.tune.lab.workers", lambda: nullcontext(Inline())),
+    ):
         return run("tune", "--no-calibrate", "--budget", 1, *words)
 
 

@@ -13,19 +13,19 @@ import torch
 import yaml
 
 import adamk
-from adamk.artifact.encoding import encode
+from adamk.artifact.encoding import encode, renamed_since_format_1
+from adamk.artifact.engines import check_plugin
+from adamk.artifact.graph import SHARDING
 from adamk.artifact.helpers import HELPERS
 from adamk.artifact.kernel import Arguments
-from adamk.artifact.sharding import SHARDING
 from adamk.artifact.store import open_artifact
-from adamk.artifact.trtllm import check_plugin
 from adamk.cli.main import main
+from adamk.compiler.deploy import Source
+from adamk.compiler.inputs import Inputs
 from adamk.compiler.runner import Runner
 from adamk.config.tuning import FORMAT_KEY, read_tuning
-from adamk.gitops.deploying import Source
-from adamk.gitops.inputs import Inputs
-from adamk.runtime.binding import bind
-from adamk.runtime.helpers import read_helper_info
+from adamk.runtime.device.helper_kernels import read_helper_info
+from adamk.runtime.device.megakernel import bind
 from tests.artifact.samples import read_tree
 from tests.releases.samples import (
     EXPORT,
@@ -78,7 +78,8 @@ def test_every_value_of_an_artifact_is_read(release, folder):
         HELPERS: read_helper_info(artifact),
         **({SHARDING: artifact.sharding} if folder == "sharded" else {}),
     }.items():
-        assert lost(json.loads(artifact.read(name)), json.loads(encode(value))) == [], name
+        written = json.loads(artifact.read(name), object_hook=renamed_since_format_1 if name == HELPERS else None)
+        assert lost(written, json.loads(encode(value))) == [], name
     for kernel in artifact.kernels:
         assert set(kernel.arguments) <= {field.name for field in fields(Arguments)}
     assert Path(run("inspect", folder, "--html", "page.html")["html"]).stat().st_size > 0

@@ -14,13 +14,12 @@ from tempfile import TemporaryDirectory
 
 import adamk
 from tests.checkpoint.samples import write_tokenizer
+from tests.http.harness import TEMPLATE
 from tests.models import FAMILIES, save_tiny
-from tests.releases.interface import interface
 from tests.releases.samples import (
     EXPORT,
     FILE,
     FORCED,
-    INTERFACE,
     LOCK,
     PROMPT,
     RECORD,
@@ -30,7 +29,6 @@ from tests.releases.samples import (
     tensor_digests,
     tune,
 )
-from tests.server.harness import TEMPLATE
 
 _CONFIG = FAMILIES["llama3"] | {"intermediate_size": 128, "vocab_size": 272}
 _MIXTURE = _CONFIG | {
@@ -75,8 +73,6 @@ def write_samples(folder):
     for name in (EXPORT, SHARDED):
         (folder / f"{name}.gz").write_bytes(gzip.compress(Path(name).read_bytes(), mtime=0))
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
-    lines = sorted(interface(Path(built["path"])))
-    (folder / INTERFACE).write_text("".join(f"{line}\n" for line in lines))
 
 
 if __name__ == "__main__":

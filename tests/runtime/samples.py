@@ -5,11 +5,11 @@ from dataclasses import replace
 from adamk.artifact.bundle import Bundle
 from adamk.artifact.encoding import encode
 from adamk.artifact.record import GRAPH as GRAPH_FILE
-from adamk.artifact.record import MODEL_CONFIG, WEIGHT_INDEX
+from adamk.artifact.record import MODEL_CONFIG, WEIGHT_INDEX, WeightIndex
 from adamk.artifact.store import open_artifact
-from adamk.artifact.weights import WeightIndex, remember_folder
 from adamk.checkpoint import open_checkpoint
 from adamk.spec import BatchSpec, ModelSpec
+from adamk.store.places import remember_folder
 from tests.artifact.samples import sample_bundle, write_sample
 from tests.checkpoint.samples import CONFIG, GRAPH
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from adamk.capture import capture
 from adamk.cli.main import main
 from adamk.errors import UnavailableError
-from adamk.passes.capture.steps import capture
 from adamk.runtime import load
-from adamk.runtime.sources import find_weights
+from adamk.runtime.weights.sources import find_weights
 from tests.checkpoint.samples import read
 from tests.models import FAMILIES, save_tiny
 from tests.runtime.samples import write_artifact

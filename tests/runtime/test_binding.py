@@ -8,9 +8,8 @@ import torch
 
 from adamk.artifact.kernel import cache_pointer_names
 from adamk.errors import CheckError, InputError
-from adamk.runtime.binding import bind, check_inputs
-from adamk.runtime.cache import PagedCache
-from adamk.runtime.megakernel import Megakernel
+from adamk.runtime.device.megakernel import Megakernel, bind, check_inputs
+from adamk.runtime.kv_cache import PagedCache
 from tests.artifact.samples import sample_bundle
 from tests.checkpoint.samples import GRAPH, HEAD, TIED, tensors
 

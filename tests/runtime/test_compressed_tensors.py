@@ -6,11 +6,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from adamk.artifact.formats import WeightFormat
 from adamk.errors import InputError
+from adamk.graph.codecs import WeightFormat
 from adamk.runtime.loader import load
-from adamk.runtime.packing import pack, unpack
-from adamk.runtime.quantising import quantise
+from adamk.runtime.weights.packing import pack, unpack
+from adamk.runtime.weights.quantising import quantise
 from tests.checkpoint.samples import CONFIG, GRAPH, read, tensors, write_checkpoint, write_json
 from tests.models import tiny_model
 from tests.quantised import rewrite

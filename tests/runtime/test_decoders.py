@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from adamk.errors import CheckError
-from adamk.runtime.batch import Row
-from adamk.runtime.cache import PagedCache
 from adamk.runtime.decoders import NOT_FINITE, InterpretedDecoder, KernelDecoder, greedy
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.generation import Request, generate_tokens
-from adamk.runtime.interpreter import Interpreter
+from adamk.runtime.kv_cache import PagedCache
 from tests.artifact.samples import sample_bundle
 from tests.checkpoint.samples import GRAPH, VOCABULARY, tensors
 

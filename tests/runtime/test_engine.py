@@ -5,7 +5,7 @@ import torch
 
 from adamk.errors import CheckError, DoesNotFitError, InputError
 from adamk.runtime import load
-from adamk.runtime.interpreter import Interpreter
+from adamk.runtime.eager.interpreter import Interpreter
 from tests.artifact.samples import sample_plan
 from tests.checkpoint.samples import TABLE, VOCABULARY, read, tensors, write_checkpoint, write_tokenizer
 from tests.graphs import decoder

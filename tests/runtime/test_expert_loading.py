@@ -10,13 +10,13 @@ from safetensors.torch import load_file, save_file
 
 from adamk.checkpoint import open_checkpoint
 from adamk.errors import InputError
-from adamk.runtime.reference import Dequantised
-from adamk.runtime.weights import adopt_weights
+from adamk.runtime.weights.given import adopt_weights
 from adamk.spec import ModelSpec, QuantizationRule
+from adamk.verify.upstream import Dequantised
+from tests.capture.harness import capture_config
 from tests.loading import load_weights
 from tests.mixtures import fused_tensors, published_name, published_tensors, stacks_in, write_checkpoint
 from tests.models import MIXTURES, save_tiny
-from tests.passes.capture.harness import capture_config
 from tests.quantised import in_turn, rewrite, rounded, words, write_awq, write_gptq
 
 CPU = torch.device("cpu")

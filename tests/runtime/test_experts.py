@@ -1,20 +1,19 @@
-"""The twins of a mixture's ops, and a reference that follows given choices."""
+"""A mixture's ops in PyTorch, and a reference that follows given choices."""
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from adamk.artifact.formats import WeightFormat
 from adamk.errors import CheckError
-from adamk.runtime.batch import Row
-from adamk.runtime.cache import PagedCache
-from adamk.runtime.experts import PackedStack, expert_linear, expert_sum
-from adamk.runtime.interpreter import Interpreter
-from adamk.runtime.packing import unpack
-from adamk.runtime.quantising import quantise_packed
-from adamk.runtime.routing import followed, highest, route_to
-from adamk.runtime.weights import random_weights
+from adamk.graph.codecs import WeightFormat
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.eager.experts import PackedStack, expert_linear, expert_sum, followed, highest, route_to
+from adamk.runtime.eager.interpreter import Interpreter
+from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.weights.given import random_weights
+from adamk.runtime.weights.packing import unpack
+from adamk.runtime.weights.quantising import quantise_packed
 from tests.graphs import decoder, mixture
 
 FORM = WeightFormat.parse("int4/g32/asym/fp16")

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from adamk.runtime.reference import Dequantised
+from adamk.verify.upstream import Dequantised
 from tests.checkpoint.samples import read
 from tests.graphs import decoder
 from tests.loading import load_weights

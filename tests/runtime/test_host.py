@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from adamk.artifact import cost
 from adamk.cli.main import main
 from adamk.errors import CheckError, DoesNotFitError, InputError, UnavailableError
-from adamk.runtime import host, load, loader
+from adamk.graph import cost
+from adamk.runtime import load, loader
+from adamk.runtime.device import host
 from tests.checkpoint.samples import GRAPH, HEAD, TABLE, tensors
 from tests.runtime.samples import preset, write_artifact
 

@@ -4,13 +4,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from adamk.artifact.graph import Op
 from adamk.errors import InputError
-from adamk.runtime import attention
-from adamk.runtime.batch import Row
-from adamk.runtime.cache import PagedCache
-from adamk.runtime.interpreter import Interpreter
-from adamk.runtime.weights import random_weights
+from adamk.graph import Op
+from adamk.runtime.eager import attention
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.eager.interpreter import Interpreter
+from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.weights.given import random_weights
 from tests.graphs import decoder
 
 TOKENS = [(7 * i * i + 3) % 203 for i in range(50)]

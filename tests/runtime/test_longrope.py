@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 
 import adamk
-from adamk.bench.variants import check_variants
-from adamk.bench.verify import check_logits, decoder_of
+from adamk.capture import capture
 from adamk.cli.main import main
-from adamk.passes.capture.steps import capture
+from adamk.verify.logits import check_logits, decoder_of
+from adamk.verify.variants import check_variants
 from tests.checkpoint.samples import read
 from tests.models import save_tiny, tiny_model
 from tests.runtime import longrope
@@ -52,7 +52,7 @@ def test_verify_passes_it(artifact):
 
 @pytest.mark.parametrize("table", ["frequencies", "long_frequencies"])
 def test_verify_fails_a_graph_with_one_set_of_factors(artifact, checkpoint, tmp_path, monkeypatch, table):
-    monkeypatch.setattr(type(artifact), "require_runnable", lambda _: None)
+    monkeypatch.setattr("adamk.runtime.model.require_runnable", lambda _: None)
     flawed = write_artifact(tmp_path, checkpoint, with_one_table(artifact.graph, table), max_context=CONTEXT)
     assert check_logits(adamk.load(flawed, device="cpu")).faults
 

@@ -3,9 +3,9 @@ import random
 import pytest
 import torch
 
-from adamk.artifact.formats import WeightFormat
 from adamk.errors import InputError
-from adamk.runtime.packing import SCALE_TYPES, Quantised, dequantise, pack
+from adamk.graph.codecs import WeightFormat
+from adamk.runtime.weights.packing import SCALE_TYPES, Quantised, dequantise, pack
 
 
 @pytest.mark.parametrize("seed", range(60))

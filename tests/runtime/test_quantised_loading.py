@@ -7,17 +7,17 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from adamk.artifact import cost
-from adamk.artifact.formats import WeightFormat
-from adamk.artifact.quantised import own_copies, unquantised
 from adamk.errors import AdamkError, InputError
-from adamk.runtime import packing, streaming
+from adamk.graph import cost
+from adamk.graph.codecs import WeightFormat
+from adamk.graph.quantised import own_copies, unquantised
 from adamk.runtime.loader import load
 from adamk.runtime.model import load_own_copies
-from adamk.runtime.quantising import quantise_packed
-from adamk.runtime.reference import Dequantised
-from adamk.runtime.weights import adopt_weights, random_weights
+from adamk.runtime.weights import packing, streaming
+from adamk.runtime.weights.given import adopt_weights, random_weights
+from adamk.runtime.weights.quantising import quantise_packed
 from adamk.spec import QuantizationRule
+from adamk.verify.upstream import Dequantised
 from tests.checkpoint.samples import GRAPH, HEAD, TABLE, TIED, VOCABULARY, read, tensors, write_checkpoint
 from tests.graphs import decoder
 from tests.loading import load_weights

@@ -5,15 +5,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from adamk.artifact import cost
-from adamk.artifact.quantised import with_formats
 from adamk.checkpoint.requested import FORMATS
 from adamk.errors import InputError
-from adamk.runtime import reading
-from adamk.runtime.batch import Row
-from adamk.runtime.cache import PagedCache
-from adamk.runtime.interpreter import Interpreter
-from adamk.runtime.weights import adopt_weights, random_weights
+from adamk.graph import cost
+from adamk.graph.quantised import with_formats
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.eager.interpreter import Interpreter
+from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.weights import streaming
+from adamk.runtime.weights.given import adopt_weights, random_weights
 from tests.checkpoint.samples import GRAPH, HEAD, TABLE, TIED, tensors, write_checkpoint
 from tests.graphs import decoder
 from tests.loading import load_weights
@@ -41,7 +41,7 @@ def test_random_weights_give_logits_of_order_one_that_do_not_echo_the_input(tied
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_tensors_larger_than_the_buffer_arrive_whole(tmp_path, monkeypatch, device, dtype):
-    monkeypatch.setattr(reading, "_BUFFER_BYTES", 5000)
+    monkeypatch.setattr(streaming, "_BUFFER_BYTES", 5000)
     types = [torch.bfloat16, torch.float16, torch.float32]
     stored = {name: (tensor.float() / 3).to(types[i % 3]) for i, (name, tensor) in enumerate(tensors().items())}
     with torch.inference_mode():
@@ -69,7 +69,7 @@ def test_loading_keeps_no_second_copy(tmp_path, name):
     if "VmHWM" not in Path("/proc/self/status").read_text():
         pytest.skip("this kernel does not report a process's peak memory")
     grown = int(subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=Path(__file__).parents[2]))
-    buffers = reading._BUFFER_BYTES * reading._MAX_READERS
+    buffers = streaming._BUFFER_BYTES * streaming._MAX_READERS
     resident = cost.weight_bytes(graph)
     assert resident // 2 < grown < resident + buffers + (24 << 20)  # One table takes 98 MiB.
 

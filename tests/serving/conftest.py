@@ -1,6 +1,6 @@
 import pytest
 
-from adamk.runtime.weights import random_weights
+from adamk.runtime.weights.given import random_weights
 from tests.graphs import decoder
 from tests.runtime.samples import preset, write_artifact
 from tests.serving import contract

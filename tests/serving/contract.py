@@ -9,9 +9,9 @@ from random import Random
 import pytest
 import torch
 
-from adamk.runtime.batch import Row
-from adamk.runtime.cache import PagedCache
-from adamk.runtime.interpreter import Interpreter
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.eager.interpreter import Interpreter
+from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.serving.api import Sampling
 from tests.serving.clients import tokens_of
 from tests.serving.helper_cases import assert_distributed, probabilities

@@ -6,9 +6,9 @@ from itertools import cycle
 
 import torch
 
-from adamk.artifact.formats import WeightFormat
-from adamk.artifact.graph import CARRIED, Op
-from adamk.artifact.quantised import linears, with_formats
+from adamk.graph import CARRIED, Op
+from adamk.graph.codecs import WeightFormat
+from adamk.graph.quantised import linears, with_formats
 from adamk.runtime.serving.api import Sampling
 from adamk.runtime.serving.tree import PrefixTree
 from tests.graphs import decoder, fused, longrope, parallel, sandwiched
@@ -87,18 +87,18 @@ def logits_of(vocabulary, seed=0):
 def draws_match_pytorch(vocabulary, device, helpers):
     logits = logits_of(vocabulary)
     prompt = logits.topk(4).indices[::2].tolist()
-    kernel, twin = SamplerRig(MIXED, vocabulary, device, helpers, prompt), SamplerRig(MIXED, vocabulary, prompt=prompt)
+    kernel, eager = SamplerRig(MIXED, vocabulary, device, helpers, prompt), SamplerRig(MIXED, vocabulary, prompt=prompt)
     for step in range(6):
-        assert kernel.draw(logits - 4 * step) == twin.draw(logits - 4 * step), f"step {step}"
+        assert kernel.draw(logits - 4 * step) == eager.draw(logits - 4 * step), f"step {step}"
 
 
 def draws_follow_the_prefix_tree(vocabulary, device, helpers):
     choices = [(first, second, vocabulary - 1) for first in range(0, 200, 3) for second in (0, first + 1)]
     tree = PrefixTree(choices)
-    kernel, twin = SamplerRig(MIXED, vocabulary, device, helpers, tree=tree), SamplerRig(MIXED, vocabulary, tree=tree)
+    kernel, eager = SamplerRig(MIXED, vocabulary, device, helpers, tree=tree), SamplerRig(MIXED, vocabulary, tree=tree)
     steps = [kernel.draw(logits_of(vocabulary, step)) for step in range(3)]
     assert set(zip(*steps, strict=True)) <= set(choices)
-    assert steps == [twin.draw(logits_of(vocabulary, step)) for step in range(3)]
+    assert steps == [eager.draw(logits_of(vocabulary, step)) for step in range(3)]
     # A request that has ended may be in one more step, whose token is fed to the model.
     assert all(0 <= token < vocabulary for token in kernel.draw(logits_of(vocabulary)))
 

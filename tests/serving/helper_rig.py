@@ -1,4 +1,4 @@
-"""The helper kernels beside their PyTorch twins: on a GPU, or with "cpu" on the emulator."""
+"""The helper kernels beside their PyTorch versions: on a GPU, or with "cpu" on the emulator."""
 
 import re
 from dataclasses import replace
@@ -8,17 +8,16 @@ import torch
 
 from adamk.passes.codegen.nvrtc import compile_cubin
 from adamk.passes.helpers.build import generate
-from adamk.runtime.batch import Row
-from adamk.runtime.cache import PagedCache
-from adamk.runtime.dtypes import torch_dtype
-from adamk.runtime.helpers import Helpers
-from adamk.runtime.interpreter import Interpreter
-from adamk.runtime.packing import Quantised, dequantise, pack
-from adamk.runtime.serving.job import Job, Order
-from adamk.runtime.serving.prefill import FusedPrefill
-from adamk.runtime.serving.products import Products
+from adamk.runtime.device.helper_kernels import Helpers
+from adamk.runtime.device.prefill import FusedPrefill, Products
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.eager.interpreter import Interpreter
+from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.serving.requests import Job, Order
 from adamk.runtime.serving.sampler import Sampler
-from adamk.runtime.weights import random_weights
+from adamk.runtime.weights.dtypes import torch_dtype
+from adamk.runtime.weights.given import random_weights
+from adamk.runtime.weights.packing import Quantised, dequantise, pack
 from tests.emulator import EmulatedLauncher, compile_for_host
 from tests.kernels.rig import distance
 
@@ -34,7 +33,7 @@ def helpers_for(graph, device, page_tokens=16):
             return EmulatedLauncher(SimpleNamespace(launch=getattr(library, f"launch_{entry}")), smem_bytes)
 
         return Helpers(program.info, load)
-    from adamk.runtime.driver import Function
+    from adamk.runtime.device.driver import Function
 
     cubin = compile_cubin(program.source, program.headers, "sm_{}{}".format(*torch.cuda.get_device_capability())).cubin
     return Helpers(program.info, lambda entry, smem_bytes: Function(cubin, entry, torch.device(device), smem_bytes))
@@ -86,7 +85,7 @@ class PrefillRig:
         if graphed:
             self.fused.capture()
         floats = {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in weights.items()}
-        self.twins = Interpreter(graph, weights, plain), Interpreter(graph, floats, exact)
+        self.references = Interpreter(graph, weights, plain), Interpreter(graph, floats, exact)
         self.filled = [0] * self.ROWS
 
     def assert_matches(self, counts, following=2):
@@ -97,7 +96,7 @@ class PrefillRig:
             if count:
                 rows.append(Row(self.prompts[index][start : start + count], start, self.tables[index], following))
         logits = self.fused.forward(rows).clone()
-        for row, results in enumerate(zip(logits, *(twin.forward(rows) for twin in self.twins), strict=True)):
+        for row, results in enumerate(zip(logits, *(eager.forward(rows) for eager in self.references), strict=True)):
             assert_as_close_as_pytorch(*results, f"row {row} of {counts}")
         for index, (pool, plain, exact) in enumerate(zip(*map(pools_of, self.caches), strict=True)):
             written = ~exact.isnan()

@@ -24,14 +24,14 @@ def test_prefill_matches_float32(case):
 
 
 @pytest.mark.parametrize("case", cases.PACKED)
-def test_unpacking_gives_the_bits_of_its_twin(case):
+def test_unpacking_gives_the_bits_of_pytorch(case):
     assert_unpacks_exactly(cases.PACKED[case], "cpu", helpers_of(case))
 
 
 def test_a_matrix_larger_than_the_buffer_goes_in_pieces(monkeypatch):
     graph = cases.PACKED["packed, fp16"]
     monkeypatch.setattr(helpers, "_PIECE_BYTES", 1)
-    monkeypatch.setattr(helpers, "_PIECE_STEP", 56)
+    monkeypatch.setattr(helpers, "_PIECE_ROWS", 56)
     assert helpers.unpack_scratch_bytes(graph) == 56 * 384 * 2
     PrefillRig(graph, "cpu", helpers_of("packed, fp16"), 80).assert_matches([5, 2])
 

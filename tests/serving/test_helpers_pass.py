@@ -6,13 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from adamk.artifact.graph import Op
 from adamk.artifact.helpers import HELPERS_CUBIN, unpack_scratch_bytes
 from adamk.artifact.store import open_artifact
+from adamk.graph import Op
 from adamk.passes.helpers import Helpers
 from adamk.passes.helpers.build import generate
-from adamk.runtime.helpers import read_helper_info
-from adamk.runtime.serving.prefill import buckets_up_to
+from adamk.runtime.device.helper_kernels import read_helper_info
+from adamk.runtime.device.prefill import buckets_up_to
 from tests.artifact.samples import sample_bundle, write_sample
 from tests.graphs import decoder
 from tests.passes.shapes import LLAMA_7B, QWEN3_SMALL, target
@@ -31,7 +31,7 @@ def test_an_artifact_gets_the_cubin_its_source_and_its_description(graph, card, 
     artifact = built(graph, card, tmp_path)
     assert read_helper_info(artifact) == generate(graph, 32).info
     assert artifact.read(HELPERS_CUBIN).startswith(b"\x7fELF")
-    assert {"source/helpers.cu", "source/sampler.cuh"} <= set(artifact.folder.blobs)
+    assert {"source/helpers.cu", "source/ops/sampler.cuh"} <= set(artifact.folder.blobs)
 
 
 def test_a_layer_is_seven_products_and_six_kernels():

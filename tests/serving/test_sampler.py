@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from adamk.runtime.serving import draw
+from adamk.runtime.serving import sampler as draw
 from adamk.runtime.serving.api import ParameterError, Sampling
 from adamk.runtime.serving.tree import PrefixTree
 from tests.serving import helper_cases as cases

@@ -8,9 +8,9 @@ import pytest
 
 from adamk.runtime.decoders import NOT_FINITE
 from adamk.runtime.serving.admission import BatchLimit
-from adamk.runtime.serving.job import Order
 from adamk.runtime.serving.pages import PagePool
 from adamk.runtime.serving.pipeline import Pipeline
+from adamk.runtime.serving.requests import Order
 from adamk.runtime.serving.scheduler import Scheduler
 from tests.serving.clients import tokens_of
 

@@ -17,7 +17,7 @@ from adamk.runtime.serving import open_service
 from adamk.runtime.serving.api import NotServingError, ParameterError, QueueFullError, Request, Sampling
 from adamk.runtime.serving.interpreted import InterpretedKernel
 from adamk.runtime.serving.service import ThreadedService
-from adamk.runtime.weights import random_weights
+from adamk.runtime.weights.given import random_weights
 from tests.graphs import decoder
 from tests.runtime.samples import write_artifact
 from tests.serving.clients import PATIENCE_S, serving, tokens_of

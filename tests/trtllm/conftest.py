@@ -1,6 +1,6 @@
 import pytest
 
-from adamk.artifact.weights import remember_folder
+from adamk.store.places import remember_folder
 from tests.trtllm.samples import build
 from tests.trtllm_stand_in import stand_in
 

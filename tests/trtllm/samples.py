@@ -10,13 +10,13 @@ from adamk.artifact.bundle import Bundle
 from adamk.artifact.manifest import MODELPACK
 from adamk.artifact.record import RECORD
 from adamk.artifact.store import open_artifact
-from adamk.artifact.weights import remember_folder
 from adamk.checkpoint import open_checkpoint
 from adamk.passes.trtllm import TrtLlm
 from adamk.spec import ModelSpec, Target
+from adamk.store.places import remember_folder
 from tests.artifact.samples import write_sample
+from tests.capture.harness import capture_config, run_pass
 from tests.models import FAMILIES, save_tiny, tiny_model
-from tests.passes.capture.harness import capture_config, run_pass
 from tests.runtime.samples import write_artifact
 
 FLOAT32 = {"model_kwargs": {"dtype": "float32"}}

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from adamk.errors import CheckError, UnavailableError
-from adamk.runtime.plugins import takeover as binding
-from adamk.runtime.plugins.ledger import Share
+from adamk.runtime.plugins import delegate as binding
+from adamk.runtime.plugins.counters import Share
 from adamk.runtime.plugins.trtllm import install
 from adamk.runtime.plugins.trtllm.launch import launch
 from tests.trtllm.samples import FLOAT32
@@ -22,20 +22,20 @@ def start(trtllm, model, cache=None, **options):
     installed = install(model.artifact.path) | FLOAT32
     installed["kv_cache_config"] |= cache or {}
     llm = trtllm.LLM(model.checkpoint, device="cpu", **installed | options)
-    return llm, llm.model.adamk.takeover
+    return llm, llm.model.adamk.delegate
 
 
 def generate(trtllm, llm, prompts, count):
     return [result.outputs[0].token_ids for result in llm.generate(prompts, trtllm.SamplingParams(max_tokens=count))]
 
 
-def path_of(takeover, step):
+def path_of(delegate, step):
     """Which path one step takes."""
-    before = takeover.share
+    before = delegate.share
     step()
     kernel, engine = (
-        takeover.share.kernel_steps - before.kernel_steps,
-        takeover.share.engine_steps - before.engine_steps,
+        delegate.share.kernel_steps - before.kernel_steps,
+        delegate.share.engine_steps - before.engine_steps,
     )
     return {(1, 0): "kernel", (0, 1): "engine"}[kernel, engine]
 
@@ -47,8 +47,8 @@ def path_of(takeover, step):
 def test_logits_match_transformers_as_requests_come_and_go(trtllm, built, family, version2, graphs):
     model, choose = built(family), random.Random(0)
     options = {} if graphs else {"cuda_graph_config": None}
-    llm, takeover = start(trtllm, model, {"use_kv_cache_manager_v2": version2}, **options)
-    warm, rows, expected = takeover.share, {}, {"kernel": 0, "engine": 0}
+    llm, delegate = start(trtllm, model, {"use_kv_cache_manager_v2": version2}, **options)
+    warm, rows, expected = delegate.share, {}, {"kernel": 0, "engine": 0}
     for step in range(45):
         batch = {request: choose.choices(range(203), k=1) for request in rows}
         if not rows or (len(rows) < 4 and step < 25 and choose.random() < 0.6):
@@ -62,18 +62,18 @@ def test_logits_match_transformers_as_requests_come_and_go(trtllm, built, family
             if len(rows[request]) == model.artifact.max_context or choose.random() < (0.05 if step < 25 else 0.3):
                 llm.engine.finish(request)
                 del rows[request]
-    assert takeover.share == Share(warm.kernel_steps + expected["kernel"], warm.engine_steps + expected["engine"])
-    assert min(expected.values()) > 5 and takeover.report()["batch_sizes"] == [1, 4]
+    assert delegate.share == Share(warm.kernel_steps + expected["kernel"], warm.engine_steps + expected["engine"])
+    assert min(expected.values()) > 5 and delegate.report()["batch_sizes"] == [1, 4]
 
 
 def test_a_row_decodes_up_to_the_engines_limit(trtllm, built):
     model = built()
-    llm, takeover = start(trtllm, model)
+    llm, delegate = start(trtllm, model)
     tokens = list(range(llm.engine.manager.max_seq_len))
     assert len(tokens) == model.artifact.max_context
     llm.engine.step({0: tokens[:-1]})
     torch.testing.assert_close(llm.engine.step({0: tokens[-1:]})[0], model.logits(tokens), atol=1e-4, rtol=0)
-    assert takeover.declined is None
+    assert delegate.declined is None
 
 
 def test_a_manager_with_longer_rows_than_the_option_is_declined(trtllm, built):
@@ -88,15 +88,15 @@ def test_a_manager_with_longer_rows_than_the_option_is_declined(trtllm, built):
 
 def test_a_prompts_last_token_runs_on_the_kernel_over_pages_that_were_never_written(trtllm, built):
     model = built()
-    llm, takeover = start(trtllm, model)
+    llm, delegate = start(trtllm, model)
     texts = {"a": [5, 6, 7]}
     llm.engine.step(texts)
     for batch in ({"b": [9]}, {"a": [8], "c": [4], "b": [3]}, {"c": [2]}):
-        before = takeover.share
+        before = delegate.share
         for (request, tokens), logits in zip(batch.items(), llm.engine.step(batch), strict=True):
             texts[request] = texts.get(request, []) + tokens
             torch.testing.assert_close(logits, model.logits(texts[request]), atol=1e-4, rtol=0)
-        assert takeover.share == Share(before.kernel_steps + 1, before.engine_steps)
+        assert delegate.share == Share(before.kernel_steps + 1, before.engine_steps)
 
 
 def test_weights_and_pages_are_the_engines_own(trtllm, built, monkeypatch):
@@ -109,24 +109,24 @@ def test_weights_and_pages_are_the_engines_own(trtllm, built, monkeypatch):
     assert pool.keys[0] == llm.engine.manager.pool.data_ptr()
 
 
-def test_a_new_cache_is_bound_and_compared_again_and_the_takeover_is_logged_once(trtllm, built, caplog):
+def test_a_new_cache_is_bound_and_compared_again_and_the_start_is_logged_once(trtllm, built, caplog):
     model = built()
     with caplog.at_level(logging.INFO, "adamk.plugin"):
-        llm, takeover = start(trtllm, model)
-        compared = len(takeover.comparisons)
+        llm, delegate = start(trtllm, model)
+        compared = len(delegate.comparisons)
         llm.replace_cache(spare_blocks=3)  # It fails if the old pool is still held.
-    assert [comparison.batch for comparison in takeover.comparisons[compared:]] == [4, 1]
+    assert [comparison.batch for comparison in delegate.comparisons[compared:]] == [4, 1]
     assert sum("takes over" in message for message in caplog.messages) == 1
     assert generate(trtllm, llm, PROMPTS, 5) == [model.greedy(prompt, 5) for prompt in PROMPTS]
-    assert takeover.declined is None
+    assert delegate.declined is None
 
 
 def test_weights_reloaded_in_place_keep_the_kernels_that_graphs_hold(trtllm, built, monkeypatch):
-    llm, takeover = start(trtllm, built())
+    llm, delegate = start(trtllm, built())
     monkeypatch.setattr(binding, "bind_kernel", None)
     llm.model.post_load_weights()
     llm.engine.step({0: [1, 2]})
-    assert path_of(takeover, lambda: llm.engine.step({0: [3]})) == "kernel"
+    assert path_of(delegate, lambda: llm.engine.step({0: [3]})) == "kernel"
 
 
 def test_a_packed_copy_is_loaded_once_before_any_cache_and_never_left_stale(trtllm, built, monkeypatch):
@@ -139,8 +139,8 @@ def test_a_packed_copy_is_loaded_once_before_any_cache_and_never_left_stale(trtl
         return KVCacheManager(*arguments)
 
     monkeypatch.setattr(binding, "load_own_copies", lambda *given: events.append(given[1]) or load(*given))
-    llm, takeover = start(trtllm, model, manager=manager)
-    assert events == [str(model.checkpoint), "cache", "cache"] and takeover.declined is None
+    llm, delegate = start(trtllm, model, manager=manager)
+    assert events == [str(model.checkpoint), "cache", "cache"] and delegate.declined is None
     llm.engine.step({0: PROMPTS[1]})
     logits, exact = llm.engine.step({0: [3]})[0], model.logits([*PROMPTS[1], 3])
     assert 1e-3 < (logits - exact).norm() / exact.norm() < 0.04  # 8-bit weights, and not the engine's
@@ -149,12 +149,12 @@ def test_a_packed_copy_is_loaded_once_before_any_cache_and_never_left_stale(trtl
 
 
 def test_batches_that_the_kernel_cannot_serve_go_to_the_engine(trtllm, built):
-    llm, takeover = start(trtllm, built(), cuda_graph_config=None)
+    llm, delegate = start(trtllm, built(), cuda_graph_config=None)
     engine = llm.engine
 
     def path(batch, **inputs):
         engine.extra_inputs = inputs
-        return path_of(takeover, lambda: engine.step(batch))
+        return path_of(delegate, lambda: engine.step(batch))
 
     assert path({0: [1]}) == "engine"  # a prompt of one token
     assert path({0: [2]}) == path({0: [2]}, lora_params={}, return_context_logits=True) == "kernel"
@@ -163,16 +163,16 @@ def test_batches_that_the_kernel_cannot_serve_go_to_the_engine(trtllm, built):
     assert path({0: [2], 1: [3]}) == "engine"  # not compiled
     assert path({0: [2]}, inputs_embeds=torch.ones(1, 64)) == "engine"
     assert path({0: [2]}, lora_params={0: {}}) == path({0: [2]}, spec_metadata=object()) == "engine"
-    assert takeover.declined is None
+    assert delegate.declined is None
 
 
 @pytest.mark.parametrize("graphs", [True, False])
 def test_logits_that_are_not_finite_stop_the_engine_unless_it_is_warming_up(trtllm, built, graphs):
-    llm, takeover = start(trtllm, built(), **{} if graphs else {"cuda_graph_config": None})
+    llm, delegate = start(trtllm, built(), **{} if graphs else {"cuda_graph_config": None})
     llm.engine.step({0: [1, 2]})
     llm.replace_cache(spare_blocks=3)  # Its warm-up decodes over NaN.
     llm.engine.step({0: [1, 2]})
-    assert path_of(takeover, lambda: llm.engine.step({0: [3]})) == "kernel"
+    assert path_of(delegate, lambda: llm.engine.step({0: [3]})) == "kernel"
     llm.engine.manager.pool.fill_(torch.nan)
     with pytest.raises(CheckError, match="not finite"):
         llm.engine.step({0: [4]})
@@ -206,10 +206,10 @@ def test_a_failed_step_stops_the_engine(trtllm, built):
 def test_a_set_up_is_declined_at_start_up_and_the_engine_serves_alone(trtllm, built, caplog, options, reason):
     model = built()
     with torch.compiler.set_stance("force_eager"):
-        llm, takeover = start(trtllm, model, **options)
-        assert reason in takeover.declined and sum(reason in message for message in caplog.messages) == 1
+        llm, delegate = start(trtllm, model, **options)
+        assert reason in delegate.declined and sum(reason in message for message in caplog.messages) == 1
         assert generate(trtllm, llm, PROMPTS[:1], 3) == [model.greedy(PROMPTS[0], 3)]
-    assert takeover.share.kernel_steps == 0
+    assert delegate.share.kernel_steps == 0
 
 
 @pytest.mark.parametrize(
@@ -218,8 +218,8 @@ def test_a_set_up_is_declined_at_start_up_and_the_engine_serves_alone(trtllm, bu
 )
 def test_an_unknown_version_is_declined(trtllm, built, version, known):
     trtllm.__version__ = version
-    _, takeover = start(trtllm, built(), cuda_graph_config=None)
-    assert takeover.declined is None if known else f"TensorRT-LLM {version}," in takeover.declined
+    _, delegate = start(trtllm, built(), cuda_graph_config=None)
+    assert delegate.declined is None if known else f"TensorRT-LLM {version}," in delegate.declined
 
 
 def test_a_window_within_the_context_is_declined(trtllm, built):
@@ -231,7 +231,7 @@ def test_another_model_of_the_same_shape_is_declined(trtllm, built, tmp_path):
     config = json.loads((model.checkpoint / "config.json").read_text()) | {"rms_norm_eps": 1e-3}
     (tmp_path / "config.json").write_text(json.dumps(config))
     llm = trtllm.LLM(tmp_path, "cpu", model.reference.state_dict(), **install(model.artifact))
-    assert "rms_norm_eps" in llm.model.adamk.takeover.declined
+    assert "rms_norm_eps" in llm.model.adamk.delegate.declined
 
 
 def test_strict_stops_the_engine_instead(trtllm, built, monkeypatch):
@@ -281,35 +281,35 @@ def wrong_layouts():
 )
 def test_a_wrong_layout_is_caught_before_any_step_is_taken(trtllm, built, layout, reason):
     model = built()
-    llm, takeover = start(trtllm, model, manager=wrong_layouts()[layout])
-    assert reason in takeover.declined and takeover.share.kernel_steps == 0
+    llm, delegate = start(trtllm, model, manager=wrong_layouts()[layout])
+    assert reason in delegate.declined and delegate.share.kernel_steps == 0
     assert generate(trtllm, llm, PROMPTS[:2], 3) == [model.greedy(prompt, 3) for prompt in PROMPTS[:2]]
 
 
 def test_without_the_comparison_a_wrong_layout_gives_wrong_tokens(trtllm, built, monkeypatch):
-    monkeypatch.setattr(binding.Takeover, "_compare", lambda *_, **__: True)
+    monkeypatch.setattr(binding.Delegate, "_compare", lambda *_, **__: True)
     model = built()
-    llm, takeover = start(trtllm, model, manager=wrong_layouts()["InterleavedColumns"])
-    assert takeover.declined is None
+    llm, delegate = start(trtllm, model, manager=wrong_layouts()["InterleavedColumns"])
+    assert delegate.declined is None
     assert generate(trtllm, llm, PROMPTS[1:2], 8) != [model.greedy(PROMPTS[1], 8)]
 
 
 def test_a_warm_up_at_position_0_proves_nothing(trtllm, built):
-    llm, takeover = start(trtllm, built(), cuda_graph_config=None)
-    assert takeover.comparisons == []
+    llm, delegate = start(trtllm, built(), cuda_graph_config=None)
+    assert delegate.comparisons == []
     llm.model.model.frequencies = llm.model.model.frequencies * 2
     llm.engine.step({0: list(range(20))})
-    assert path_of(takeover, lambda: llm.engine.step({0: [3]})) == "engine"
-    assert "written keys differ" in takeover.declined
+    assert path_of(delegate, lambda: llm.engine.step({0: [3]})) == "engine"
+    assert "written keys differ" in delegate.declined
 
 
 def test_several_pools_are_declined(trtllm, built):
-    llm, takeover = start(trtllm, built(), cuda_graph_config=None)
+    llm, delegate = start(trtllm, built(), cuda_graph_config=None)
     llm.engine.manager.kv_cache_pool_mapping[1, 0] = 1
     llm.model.post_load_weights()
     with pytest.raises(IndexError):  # The stand-in's own attention has only one.
         llm.engine.step({0: [1, 2]})
-    assert "several pools" in takeover.declined
+    assert "several pools" in delegate.declined
 
 
 @pytest.mark.parametrize(

@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.trtllm import SHIM
-from adamk.cli import serve_engine
-from adamk.cli.engines import serve_command
+from adamk.artifact.engines import SHIM
+from adamk.cli.host import serve_engine
+from adamk.cli.host.engine_commands import serve_command
+from adamk.cli.host.serve import add_arguments
 from adamk.cli.main import main
-from adamk.cli.serve import add_arguments
 from adamk.errors import CheckError
 from adamk.runtime.plugins import settings
 from tests.artifact.samples import sample_bundle, write_sample
@@ -63,8 +63,8 @@ def test_the_printed_command_loads_the_plugin_through_the_shim(trtllm, built, ca
     assert main(["inspect", model.artifact.path.name]) == 0
     (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("trtllm-serve "))
     assert str(model.checkpoint.parent) not in line
-    takeover = serve.main(shlex.split(line)[1:], device="cpu").model.adamk.takeover
-    assert (takeover.artifact.digest, takeover.report()["batch_sizes"]) == (model.artifact.digest, [1, 4])
+    delegate = serve.main(shlex.split(line)[1:], device="cpu").model.adamk.delegate
+    assert (delegate.artifact.digest, delegate.report()["batch_sizes"]) == (model.artifact.digest, [1, 4])
 
 
 def test_a_changed_file_stops_the_shim(trtllm, built, tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.trtllm import OPTIONS, PACKAGE, SHIM, SHIM_TEXT, check_plugin, read_options
+from adamk.artifact.engines import OPTIONS, PACKAGE, SHIM, SHIM_TEXT, check_plugin, read_options
 from adamk.config import load_deployment
 from adamk.errors import CheckError, InputError
 from adamk.passes.trtllm import TrtLlm, engine_options

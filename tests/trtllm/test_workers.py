@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from adamk.artifact.locks import lock
-from adamk.artifact.places import place
+from adamk.artifact.engines import read_options
 from adamk.artifact.store import open_artifact
-from adamk.artifact.trtllm import read_options
 from adamk.cli.main import main
 from adamk.runtime.plugins.trtllm import install
+from adamk.store.leases import lock
+from adamk.store.places import place
 from tests.trtllm.samples import FLOAT32
 from tests.trtllm_stand_in import FOLDER, stand_in
 

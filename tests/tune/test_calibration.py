@@ -5,10 +5,10 @@ from math import log
 import pytest
 import yaml
 
-from adamk.artifact.cost import step_bytes
 from adamk.compiler import Progress
 from adamk.config import gpu_presets, load_deployment, model_presets
 from adamk.errors import CheckError, InputError
+from adamk.graph.cost import step_bytes
 from adamk.ir.choices import CHOICES
 from adamk.passes.search import costs
 from adamk.tune.fit import fit, refit

@@ -15,11 +15,10 @@ import torch
 import yaml
 
 import adamk
-from adamk.bench.prediction import predicted_ms
-from adamk.cli import tune as command
+from adamk.bench.kernel import predicted_ms
 from adamk.cli.main import main
 from adamk.compiler import plan_deployment
-from adamk.compiler.tuning import check_timings
+from adamk.compiler.target import check_timings
 from adamk.config import gpu_presets, load_deployment, load_gpu
 from adamk.config.tuning import read_tuning, tuning_text
 from adamk.errors import InputError
@@ -44,7 +43,7 @@ def prepare(folder, patch):
     (folder / "tiny.yaml").write_text(DEPLOYMENT)
     card = SyntheticCard(hidden_timings(), quirk=lambda choices: 1 + 0.02 * choices["loader_warps"])
     patch.chdir(folder)
-    patch.setattr(command, "_open_card", lambda _, overrides, file: (load_gpu(overrides, file, H100), card))
+    patch.setattr("adamk.cli.build.tune._open_card", lambda _, overrides, file: (load_gpu(overrides, file, H100), card))
     patch.setattr(lab, "workers", lambda: nullcontext(Inline()))
     patch.setattr(session, "calibrate", partial(session.calibrate, probes=PROBES[-1:]))
     return card
@@ -248,7 +247,7 @@ def test_no_gpu_or_no_extra_is_exit_5(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     code, result = tune("+model=llama7b")
     assert (code, "on the target card" in result["error"]["message"]) == (5, True)
-    monkeypatch.setattr(command, "find_spec", lambda name: None)
+    monkeypatch.setattr("adamk.cli.build.tune.find_spec", lambda name: None)
     code, result = tune("+model=llama7b")
     assert (code, "pip install scipy scikit-learn" in result["error"]["message"]) == (5, True)
 

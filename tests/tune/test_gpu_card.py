@@ -10,9 +10,9 @@ from adamk.config import gpu_presets
 from adamk.errors import CheckError
 from adamk.passes.codegen.build import describe
 from adamk.passes.codegen.program import generate
-from adamk.runtime.host import Card
-from adamk.tune.card import Trial, compile_trial
+from adamk.runtime.device.host import Card
 from adamk.tune.gpu import LocalCard, check_is_target
+from adamk.tune.lab import Trial, compile_trial
 from adamk.tune.shapes import Shape
 from tests.emulator import EmulatedKernel, compile_for_host
 from tests.kernels.rig import SMALL_CARD

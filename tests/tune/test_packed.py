@@ -5,7 +5,7 @@ import shlex
 from contextlib import nullcontext
 
 from adamk.artifact.store import open_artifact
-from adamk.cli import tune
+from adamk.cli.build import tune
 from adamk.cli.main import main
 from adamk.config import load_gpu
 from adamk.tune import lab

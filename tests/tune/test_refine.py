@@ -5,8 +5,7 @@ import pytest
 
 from adamk.compiler import Progress
 from adamk.errors import CheckError
-from adamk.tune.card import Trial
-from adamk.tune.lab import Lab
+from adamk.tune.lab import Lab, Trial
 from adamk.tune.optimise import suggest
 from adamk.tune.refine import refine
 from tests.tune.synthetic import H100, Inline, SyntheticCard, space_of

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 
 def assert_whole(document, schedule):
-    """Gives the start of each phase on each SM, by name."""
+    """Gives the start of each part on each SM, by name."""
     events = document["traceEvents"]
     names = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
     assert [int(name.removeprefix("SM ")) for name in names.values()] == list(range(schedule.sms))
@@ -14,11 +14,11 @@ def assert_whole(document, schedule):
         if event["ph"] == "X":
             tracks[event["tid"]].append(event)
     assert tracks.keys() == names.keys()
-    expected = [run.label(phase) for run in schedule.runs(schedule.layers) for phase in ("wait", "work", "finish")]
+    expected = [run.label(part) for run in schedule.runs(schedule.layers) for part in ("wait", "work", "finish")]
     starts = []
     for track in tracks.values():
         found = {event["name"]: event["ts"] for event in track}
-        # A phase that took no time has no slice.
+        # A part that took no time has no slice.
         assert [event["name"] for event in track] == [name for name in expected if name in found]
         assert len(track) >= len(expected) / 3
         assert all(event["dur"] > 0 and event["ts"] >= 0 for event in track)
@@ -33,7 +33,7 @@ def assert_causal(tracks, schedule, slack_us=0.0):
     *_, last, head = schedule.runs(schedule.layers)
 
     def sums(run):
-        shares = schedule.steps[run.index].shares
+        shares = schedule.phases[run.index].shares
         return [track[run.label("finish")] for track, share in zip(tracks, shares, strict=True) if share]
 
     assert 0 < max(sums(last)) <= min(sums(head)) + slack_us

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
-from adamk.view import record
+from adamk.view import recording
 from tests.emulator import EmulatedKernel, compile_for_host
 
 
@@ -17,8 +17,8 @@ def emulate(monkeypatch, artifact):
         library = compile_for_host(SimpleNamespace(source=files[f"batch{info.batch}.cu"], headers=files))
         return EmulatedKernel(info, library, *tensors)
 
-    monkeypatch.setattr(record, "_gpu", lambda name: torch.device("cpu"))
-    monkeypatch.setattr(record, "describe", lambda device: SimpleNamespace(product="the emulator"))
-    monkeypatch.setattr(record, "Megakernel", kernel)
-    monkeypatch.setattr(record, "SAMPLES", 3)
-    monkeypatch.setattr(record, "WARM_STEPS", 1)
+    monkeypatch.setattr(recording, "_gpu", lambda name: torch.device("cpu"))
+    monkeypatch.setattr(recording, "describe", lambda device: SimpleNamespace(product="the emulator"))
+    monkeypatch.setattr(recording, "Megakernel", kernel)
+    monkeypatch.setattr(recording, "SAMPLES", 3)
+    monkeypatch.setattr(recording, "WARM_STEPS", 1)

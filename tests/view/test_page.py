@@ -13,15 +13,13 @@ import pytest
 from adamk.cli.main import main
 from adamk.spec import SearchSpec, TunedVariant, Tuning
 from adamk.view.critical_path import Link, consumer_path, critical_path, spending
-from adamk.view.layer import predicted_layer
 from adamk.view.memory_map import lifetimes
 from adamk.view.page import render_page
-from adamk.view.perfetto import encode_trace
-from adamk.view.schedules import Node, Region, Ring, Schedule, Step, read_schedules
-from adamk.view.shapes import LETTER, WIDTH, spread_out
-from adamk.view.trace import Subject, from_marks
-from adamk.view.units import size
-from adamk.view.wording import short
+from adamk.view.schedules import Node, Phase, Region, Ring, Schedule, read_schedules
+from adamk.view.svg import LETTER, WIDTH, spread_out
+from adamk.view.timeline import predicted_layer
+from adamk.view.trace import Subject, encode_trace, from_marks
+from adamk.view.wording import short, size
 from tests.artifact.samples import read_tree, replace_file, write_sample
 from tests.mlir import mlir_opt
 
@@ -97,16 +95,16 @@ def test_both_paths_add_up_to_the_prediction(plain):
     for schedule, variant in zip(read_schedules(plain).values(), plain.plan.variants, strict=True):
         for path in (critical_path(schedule), consumer_path(schedule)):
             assert path[-1].end_ns == max(node.end_ns for node in schedule.timeline)
-            *steps, launch = spending(schedule, path, variant.predicted_ms)
-            assert sum(row.total_ns for row in (*steps, launch)) == pytest.approx(variant.predicted_ms * 1e6)
+            *phases, launch = spending(schedule, path, variant.predicted_ms)
+            assert sum(row.total_ns for row in (*phases, launch)) == pytest.approx(variant.predicted_ms * 1e6)
             assert 1000 < launch.total_ns < 10_000  # all else is in the timeline
 
 
 def test_later_layers_repeat_the_last_one_that_was_simulated():
-    steps = (Step("o", "body", (0, 1)), Step("head", "epilogue", (0, 1)))
+    phases = (Phase("o", "body", (0, 1)), Phase("head", "epilogue", (0, 1)))
     spans = [("product", "o", 0, 50), ("product", "o", 1, 80), ("handover", "o", 1, 90), ("load", "head", 2, 200)]
-    nodes = tuple(Node(kind, step, layer, 0, end, 0, 0, (), kind != "handover") for kind, step, layer, end in spans)
-    schedule = Schedule(1, 8, 10, 1, Ring(0, 0), (), steps, nodes)
+    nodes = tuple(Node(kind, phase, layer, 0, end, 0, 0, (), kind != "handover") for kind, phase, layer, end in spans)
+    schedule = Schedule(1, 8, 10, 1, Ring(0, 0), (), phases, nodes)
     rows = spending(schedule, critical_path(schedule), (200 + 8 * 40 + 7) / 1e6)
     assert [row.total_ns for row in rows] == pytest.approx([80 + 8 * 40, 120, 7])
 
@@ -118,7 +116,7 @@ def test_a_copy_counts_only_for_as_long_as_it_holds_the_consumers_up():
     assert consumer_path(schedule) == [Link(1, 0, 10), Link(3, 10, 100), Link(4, 100, 120)]
 
 
-def test_the_names_of_short_steps_do_not_touch():
+def test_the_names_of_short_phases_do_not_touch():
     first, *crowd = spread_out(["name"] * 4, [300, 970, 975, 980])
     assert first == 300 and crowd[-1] + 2 * LETTER <= WIDTH
     assert all(right - left >= 4 * LETTER for left, right in pairwise(crowd))
@@ -129,9 +127,9 @@ def test_an_sm_with_less_to_do_waits_for_longer(plain):
         layer = predicted_layer(schedule)
         assert all(a <= b for times in layer.times_ns for a, b in pairwise(times))
         assert [times[-1] - times[0] for times in layer.times_ns] == pytest.approx([layer.duration_ns] * schedule.sms)
-        for index, step in enumerate(step for step in schedule.steps if step.section == "body"):
+        for index, phase in enumerate(phase for phase in schedule.phases if phase.section == "body"):
             work = [times[3 * index + 2] - times[3 * index + 1] for times in layer.times_ns]
-            assert [time / max(work) for time in work] == pytest.approx([n / max(step.shares) for n in step.shares])
+            assert [time / max(work) for time in work] == pytest.approx([n / max(phase.shares) for n in phase.shares])
 
 
 def test_a_region_that_overlaps_another_comes_after_it():

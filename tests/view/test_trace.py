@@ -6,16 +6,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from adamk.bench.workload import random_workload
 from adamk.cli.main import main
 from adamk.config import load_deployment
 from adamk.errors import CheckError
-from adamk.ir.schedule import step_name
-from adamk.view import record
-from adamk.view.perfetto import encode_trace, read_trace
-from adamk.view.schedules import Ring, Run, Schedule, Step, read_schedules
-from adamk.view.spread import Spread, step_times
-from adamk.view.trace import Subject, from_marks
+from adamk.ir.schedule import phase_name
+from adamk.measure.workload import random_workload
+from adamk.view import recording
+from adamk.view.schedules import Phase, Ring, Run, Schedule, read_schedules
+from adamk.view.trace import Spread, Subject, encode_trace, from_marks, phase_times, read_trace
 from tests.graphs import decoder, mixture
 from tests.kernels.rig import Rig
 from tests.view.checks import assert_causal, assert_whole
@@ -48,38 +46,38 @@ def test_marks_of_another_launch_are_refused(line):
 
 
 def test_spreads_leave_out_idle_sms():
-    steps = (Step("first", "prologue", (0, 1, 2, 2)), Step("second", "body", (0, 1, 2, 3)))
-    schedule = Schedule(1, 8, 1, 3, Ring(8192, 2), (), steps, ())
+    phases = (Phase("first", "prologue", (0, 1, 2, 2)), Phase("second", "body", (0, 1, 2, 3)))
+    schedule = Schedule(1, 8, 1, 3, Ring(8192, 2), (), phases, ())
     marks = [[0, 10, 30, 60, 60, 60, 100], [0, 20, 60, 60, 60, 60, 100], [0, 0, 0, 0, 60, 60, 100]]
     trace = from_marks(SUBJECT, RUNS, marks)
-    first, second = step_times(trace, schedule)
+    first, second = phase_times(trace, schedule)
     assert (first.wait, first.work, first.share) == (Spread(10, 10, 20), Spread(20, 20, 40), 0.4)
     assert (second.wait, second.finish, second.share) == (Spread(0, 0, 60), Spread(40, 40, 40), 0.6)
     assert (trace.duration_ns, trace.tick_ns) == (100, 10)
 
 
-def test_each_range_of_contexts_leaves_the_marks_of_its_own_steps(monkeypatch):
-    monkeypatch.setattr(record, "WARM_STEPS", 0)
+def test_each_range_of_contexts_leaves_the_marks_of_its_own_phases(monkeypatch):
+    monkeypatch.setattr(recording, "WARM_STEPS", 0)
     rig = Rig(decoder(), trace=True, shorter=[(40, {"attention_splits": 1})], attention_splits=2)
     short, long = rig.schedules[0], rig.schedules[-1]
-    assert len(short.steps) < len(long.steps)
+    assert len(short.phases) < len(long.phases)
     # The longer one first, so that its last marks are still there when the shorter has run.
     for built, context in ((long, 41), (short, 40)):
-        steps = tuple(Step(step_name(step), step.stage.section, step.bounds) for step in built.steps)
-        schedule = Schedule(1, built.context, built.layers, built.sms, Ring(0, 0), (), steps, ())
+        phases = tuple(Phase(phase_name(phase), phase.stage.section, phase.bounds) for phase in built.phases)
+        schedule = Schedule(1, built.context, built.layers, built.sms, Ring(0, 0), (), phases, ())
         workload = random_workload(rig.graph, rig.cache, 1, context, 160)
-        trace = record.sample(rig.kernel, workload, SUBJECT, schedule)
+        trace = recording.sample(rig.kernel, workload, SUBJECT, schedule)
         assert_causal(assert_whole(json.loads(encode_trace(trace)), schedule), schedule)
 
 
-def test_rows_that_take_turns_at_experts_leave_one_steps_marks(monkeypatch):
-    monkeypatch.setattr(record, "WARM_STEPS", 0)
-    monkeypatch.setattr(record, "SAMPLES", 1)
+def test_rows_that_take_turns_at_experts_leave_one_phases_marks(monkeypatch):
+    monkeypatch.setattr(recording, "WARM_STEPS", 0)
+    monkeypatch.setattr(recording, "SAMPLES", 1)
     rig = Rig(mixture(decoder(inner=64)), batch=3, max_context=32, trace=True, arrangement=0)
     (built,) = rig.schedules
-    steps = tuple(Step(step_name(step), step.stage.section, step.bounds) for step in built.steps)
-    schedule = Schedule(3, built.context, built.layers, built.sms, Ring(0, 0), (), steps, ())
-    trace = record.sample(rig.kernel, random_workload(rig.graph, rig.cache, 2, 20, 32), SUBJECT, schedule)
+    phases = tuple(Phase(phase_name(phase), phase.stage.section, phase.bounds) for phase in built.phases)
+    schedule = Schedule(3, built.context, built.layers, built.sms, Ring(0, 0), (), phases, ())
+    trace = recording.sample(rig.kernel, random_workload(rig.graph, rig.cache, 2, 20, 32), SUBJECT, schedule)
     assert_causal(assert_whole(json.loads(encode_trace(trace)), schedule), schedule)
 
 
@@ -99,7 +97,7 @@ def test_a_trace_goes_from_the_kernel_to_perfettos_format_and_onto_the_page(
     result = json.loads(capsys.readouterr().out)
     schedule = next(s for s in read_schedules(traced).values() if s.batch == 3 and s.context >= 40)
     assert (result["batch"], result["context"], result["variant"]["batch"]) == (2, 40, 3)
-    assert [row["step"] for row in result["steps"]] == [step.name for step in schedule.steps]
+    assert [row["step"] for row in result["steps"]] == [phase.name for phase in schedule.phases]
     assert sum(row["share"] for row in result["steps"]) == pytest.approx(1)
     file = tmp_path / "new/t.json"
     assert_causal(assert_whole(json.loads(file.read_bytes()), schedule), schedule)
@@ -112,7 +110,7 @@ def test_a_trace_goes_from_the_kernel_to_perfettos_format_and_onto_the_page(
     assert main(["inspect", str(plain.path), "--html", "page.html", *["--trace", str(file)] * 2]) == 2
 
     capsys.readouterr()
-    monkeypatch.setattr(record, "record", lambda *_: [trace])
+    monkeypatch.setattr(recording, "record", lambda *_: [trace])
     assert main(["trace", str(traced.path), "--out", "t.json", "--context", "40"]) == 0
     *table, _, command = capsys.readouterr().out.splitlines()[1:]
     assert "measured, the median of 1" in table[1] and max(map(len, table)) <= 80

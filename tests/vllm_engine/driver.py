@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from adamk.artifact.store import open_artifact
 from adamk.artifact.vllm import engine_options
-from adamk.runtime.plugins.takeover import Takeover
+from adamk.runtime.plugins.delegate import Delegate
 from adamk.runtime.plugins.vllm import adapter
 from tests.vllm_engine import shim
 
@@ -31,7 +31,7 @@ def run(job):
         if job.get("swap_keys_and_values"):
             stack.enter_context(patch.object(adapter, "pool_of", swapped))
         if job.get("skip_comparison"):
-            stack.enter_context(patch.object(Takeover, "_compare", lambda *_, **__: True))
+            stack.enter_context(patch.object(Delegate, "_compare", lambda *_, **__: True))
         options = engine_options(open_artifact(job["artifact"])) | job["options"]
         engine = vllm.LLM(job["model"], skip_tokenizer_init=True, **options)
         stack.callback(engine.llm_engine.engine_core.shutdown)
@@ -55,7 +55,7 @@ def logprobs_of(result):
 def describe(model):
     if not hasattr(model, "adamk"):
         return {"report": None}
-    plugin = model.adamk.takeover
+    plugin = model.adamk.delegate
     engines = {tensor.untyped_storage().data_ptr() for tensor in model.parameters()}
     copied = [name for name, view in plugin.weights.items() if view.untyped_storage().data_ptr() not in engines]
     return {"report": plugin.report(), "copied": copied, "model_class": type(model).__name__}

@@ -113,21 +113,21 @@ def _adapt_options():
     """The options that adamk gives vLLM are for a GPU."""
     import vllm
 
-    from adamk.runtime.plugins.vllm import support
+    from adamk.runtime.plugins.vllm import adapter
 
     stock = vllm.LLM
 
     def on_the_cpu(model, attention_backend, compilation_config, **options):
-        assert attention_backend in support.BACKENDS
+        assert attention_backend in adapter.BACKENDS
         options |= {"enforce_eager": True, "distributed_executor_backend": "uni", "kv_cache_memory_bytes": 64 << 20}
         return stock(model, compilation_config=compilation_config | {"custom_ops": ["none"]}, **options)
 
     vllm.LLM = on_the_cpu
-    support.BACKENDS.add("CPU_ATTN")  # It has FLASH_ATTN's layout now.
+    adapter.BACKENDS.add("CPU_ATTN")  # It has FLASH_ATTN's layout now.
 
 
-if __name__ == "__main__":  # in the place of `python -m adamk.bench.engine_run`
-    from adamk.bench import engine_run
+if __name__ == "__main__":  # in the place of `python -m adamk.verify.engine_run`
+    from adamk.verify import engine_run
 
     install()
     engine_run.main(*sys.argv[1:])

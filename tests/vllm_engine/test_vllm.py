@@ -12,17 +12,17 @@ from random import Random
 import pytest
 import torch
 
-from adamk.artifact.quantised import with_formats
 from adamk.artifact.store import open_artifact
-from adamk.bench import engine_check
 from adamk.checkpoint import open_checkpoint
 from adamk.checkpoint.requested import FORMATS
-from adamk.cli import verify_engine
-from adamk.cli.engines import serve_command
+from adamk.cli.host import verify_engine
+from adamk.cli.host.engine_commands import serve_command
 from adamk.cli.main import main
+from adamk.graph.quantised import with_formats
 from adamk.spec import ModelSpec
+from adamk.verify import engine_check
+from tests.capture.harness import capture_config
 from tests.models import FAMILIES, save_tiny, tiny_model
-from tests.passes.capture.harness import capture_config
 from tests.runtime.samples import write_artifact
 
 PYTHON = os.environ.get("ADAMK_TEST_VLLM")

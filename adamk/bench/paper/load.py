@@ -1,20 +1,23 @@
 """What each side is given, how its time is taken, and the float32 logits that it must end with."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from statistics import median
 from time import perf_counter
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from adamk.artifact.graph import Graph
-from adamk.bench.conditioning import scale_embedding
-from adamk.bench.precision import without_tf32
-from adamk.runtime.batch import Row
-from adamk.runtime.cache import PagedCache
-from adamk.runtime.interpreter import Interpreter
-from adamk.runtime.reference import Dequantised
-from adamk.runtime.weights import random_weights
+from adamk.bench.row import json_number
+from adamk.graph import Graph
+from adamk.measure.precision import MAX_ERROR, without_tf32
+from adamk.measure.workload import scale_embedding
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.eager.interpreter import Interpreter
+from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.weights.given import random_weights
+from adamk.verify.upstream import Dequantised
 
 MODELS = ("qwen3-1.7b", "qwen2.5-1.5b")
 BATCHES = (1, 2, 4, 8, 16)
@@ -53,3 +56,49 @@ def last_logits(
     rows = [Row([*prompt, *replies[index][:-1]], 0, [index]) for index, prompt in enumerate(prompts)]
     with without_tf32():
         return Interpreter(wide.graph, wide, cache).forward(rows)
+
+
+@dataclass(frozen=True)
+class Rival:
+    format: str
+    """As in a step's row. It is `bf16` or `fp16` for the model before it was quantised."""
+    request_ms: float
+    error: float
+
+
+@dataclass(frozen=True)
+class Result:
+    """Times are from the start of a batch of requests until the last of them has its first token, or all its tokens."""
+
+    model: str
+    format: str
+    batch: int
+    first_token_ms: float
+    request_ms: float
+    error: float
+    """Of the last step's logits from float32, by relative L2."""
+    baselines: tuple[Rival, ...] = ()
+    baseline_failures: tuple[str, ...] = ()
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self.batch * OUTPUT_TOKENS / self.request_ms * 1e3
+
+    @property
+    def faults(self) -> list[str]:
+        errors = [("adamk", self.error), *((f"PyTorch in {each.format}", each.error) for each in self.baselines)]
+        return [
+            f"{self.model}, batch {self.batch}: the logits of {who} are {error:.3g} from float32, and a row counts "
+            f"only below {MAX_ERROR}."
+            for who, error in errors
+            if not error < MAX_ERROR
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {
+            "prompt_tokens": PROMPT_TOKENS,
+            "output_tokens": OUTPUT_TOKENS,
+            "tokens_per_s": self.tokens_per_s,
+            "error": json_number(self.error),
+            "baselines": [asdict(each) | {"error": json_number(each.error)} for each in self.baselines],
+        }

@@ -11,15 +11,14 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
-from adamk.bench.build import local_deployment
 from adamk.bench.failures import Failures
-from adamk.bench.measure import release_memory
-from adamk.bench.paper.load import BATCHES, CONTEXT, MODELS, weights_of
-from adamk.bench.paper.result import Result
+from adamk.bench.kernel import release_memory
+from adamk.bench.paper.load import BATCHES, CONTEXT, MODELS, Result, weights_of
 from adamk.bench.paper.rivals import Rivals, time_rivals
 from adamk.bench.paper.served import time_served
 from adamk.bench.prepare import prepare, processes
 from adamk.compiler import Progress
+from adamk.measure.local import local_deployment
 from adamk.spec import Deployment
 
 _RIVAL_BYTES = 7 << 30

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
-from adamk.bench.measure import format_name
-from adamk.bench.paper.load import OUTPUT_TOKENS, PROMPT_TOKENS, last_logits, prompts_of, round_ms
-from adamk.bench.paper.result import Result
+from adamk.bench.kernel import format_name
+from adamk.bench.paper.load import OUTPUT_TOKENS, PROMPT_TOKENS, Result, last_logits, prompts_of, round_ms
 from adamk.errors import CheckError
 from adamk.runtime.serving import open_service
 from adamk.runtime.serving.api import MAX_LOGPROBS, Event, Options, Request, Sampling

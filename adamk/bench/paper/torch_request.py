@@ -12,13 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
-from adamk.artifact.graph import CARRIED, Graph
-from adamk.bench.baseline import Operands, run_block, run_calls
-from adamk.bench.dense import rotation
-from adamk.bench.joiner import Joiner
-from adamk.bench.merge import Block, merge_siblings
 from adamk.errors import InputError
-from adamk.runtime.interpreter import ATTENTION_KERNELS
+from adamk.graph import CARRIED, Graph
+from adamk.measure.baseline import Operands, run_block, run_calls
+from adamk.measure.dense import rotation
+from adamk.measure.joining import Block, Joiner, merge_siblings
+from adamk.runtime.eager.interpreter import ATTENTION_KERNELS
 
 Request = Callable[[], tuple[Tensor, Tensor]]
 

@@ -12,18 +12,17 @@ from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.kernel import KernelInfo
-from adamk.bench.baseline import time_baselines
-from adamk.bench.conditioning import scale_embedding
-from adamk.bench.measure import with_reference
+from adamk.bench.kernel import with_reference
 from adamk.bench.row import logit_faults
 from adamk.bench.served.cases import PAPER, Case
 from adamk.bench.served.load import Shape
-from adamk.bench.steps import bind_step
-from adamk.bench.timing import median_ms
-from adamk.bench.workload import Workload, random_workload
 from adamk.errors import UnavailableError
+from adamk.measure.baseline import time_baselines
+from adamk.measure.steps import bind_step
+from adamk.measure.timing import median_ms
+from adamk.measure.workload import Workload, random_workload, scale_embedding
 from adamk.runtime import load
-from adamk.runtime.server.stand_in import save_stand_in_tokenizer
+from adamk.runtime.http.benchmark_tokenizer import save_stand_in_tokenizer
 
 _SHARD_TENSORS = 32
 

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from adamk.bench.transfer import stopwatch
-from adamk.bench.transfer.checkpoint import write_checkpoint
-from adamk.bench.transfer.loopback import Certificate, running_registry
+from adamk.bench.transfer.loopback import Certificate, running_registry, write_checkpoint
 from adamk.errors import UnavailableError
 
 MOST_MEMORY_BYTES = 200_000_000

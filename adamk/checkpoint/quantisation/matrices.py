@@ -4,13 +4,13 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from adamk.artifact.formats import ScaleType, WeightFormat
-from adamk.artifact.graph import Graph
-from adamk.artifact.quantised import linears
 from adamk.checkpoint.experts import routers_of, stored_names
 from adamk.checkpoint.headers import FLOATS, StoredTensor
 from adamk.checkpoint.quantisation.scheme import OTHER_CHECKPOINT, Scheme, Storage
 from adamk.errors import InputError
+from adamk.graph import Graph
+from adamk.graph.codecs import ScaleType, WeightFormat
+from adamk.graph.quantised import linears
 
 Shape = tuple[int, ...]
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from adamk.artifact.formats import Codes, ScaleType, WeightFormat
 from adamk.errors import InputError
+from adamk.graph.codecs import Codes, ScaleType, WeightFormat
 
 T = TypeVar("T")
 Layout = Literal["gptq", "gptq_v2", "awq", "compressed-tensors", "fp8"]

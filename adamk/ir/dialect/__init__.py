@@ -1,4 +1,4 @@
-"""The `adamk` MLIR dialect: a decode step over rows of tokens. adamk/artifact/graph.py says what each op computes.
+"""The `adamk` MLIR dialect: a decode step over rows of tokens. adamk/graph/blocks.py says what each op computes.
 
 A step is a module of prologue ops, one `adamk.loop`, epilogue ops and an `adamk.yield` of the logits. Values have the
 type `tensor<?xWIDTHxDTYPE>`. Weights are the results of `adamk.weight`, and follow an op's inputs among its operands.

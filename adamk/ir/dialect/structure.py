@@ -31,9 +31,9 @@ from xdsl.irdl import (
 from xdsl.traits import IsolatedFromAbove, IsTerminator, Pure
 from xdsl.utils.exceptions import VerifyException
 
-from adamk.artifact.formats import WeightFormat
-from adamk.artifact.graph import LAYER, MATRIX_KINDS
 from adamk.errors import InputError
+from adamk.graph import LAYER, MATRIX_KINDS
+from adamk.graph.codecs import WeightFormat
 from adamk.ir.dialect.values import ELEMENT_TYPES, require, shape_of, width_of
 from adamk.spec import DType
 

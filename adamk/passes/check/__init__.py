@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from adamk.artifact.graph import Graph
 from adamk.errors import CheckError
+from adamk.graph import Graph
 from adamk.ir.schedule import Proven, Schedule, Schedules
 from adamk.passes.check.dataflow import check_dataflow
-from adamk.passes.check.flaw import FlawError
 from adamk.passes.check.memory import check_memory
+from adamk.passes.check.tasks import FlawError
 from adamk.spec import GpuSpec, Target
 
 

@@ -7,9 +7,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from functools import cache
 
-from adamk.ir.schedule import ProjectStep, Schedule, step_name, written
-from adamk.passes.check.flaw import FlawError, require
-from adamk.passes.check.tasks import LOGITS, Access, Task, Version, run_of, tasks_of
+from adamk.ir.schedule import ProjectPhase, Schedule, phase_name, written
+from adamk.passes.check.tasks import LOGITS, Access, FlawError, Task, Version, require, run_of, tasks_of
 
 CHECKED_LAYERS = 2
 Words = defaultdict[Version, int]
@@ -17,14 +16,14 @@ Words = defaultdict[Version, int]
 
 def check_dataflow(schedule: Schedule) -> int:
     """Returns the number of tasks."""
-    for step in schedule.steps:
-        placed = len(step.bounds) == schedule.sms + 1 and step.bounds[0] >= 0
-        require(placed, f"{step_name(step)} is not placed on {schedule.sms} SMs")
+    for phase in schedule.phases:
+        placed = len(phase.bounds) == schedule.sms + 1 and phase.bounds[0] >= 0
+        require(placed, f"{phase_name(phase)} is not placed on {schedule.sms} SMs")
     layers = min(schedule.layers, CHECKED_LAYERS)
     tasks = [
         task
         for index, layer in schedule.unrolled(layers)
-        for task in tasks_of(schedule, schedule.steps[index], layer, layers)
+        for task in tasks_of(schedule, schedule.phases[index], layer, layers)
     ]
     _check_written_once(schedule, tasks)
     _check_halves(schedule)
@@ -34,10 +33,10 @@ def check_dataflow(schedule: Schedule) -> int:
 
 def _check_written_once(schedule: Schedule, tasks: Sequence[Task]) -> None:
     """Tags are safe to wrap only if every version replaces all of a buffer."""
-    widths = {link.buffer: link.width for step in schedule.steps for link in written(step)}
-    for step in schedule.steps:
-        if isinstance(step, ProjectStep):
-            widths.update((LOGITS[0], segment.width) for segment in step.stage.segments if segment.epilogue.logits)
+    widths = {link.buffer: link.width for phase in schedule.phases for link in written(phase)}
+    for phase in schedule.phases:
+        if isinstance(phase, ProjectPhase):
+            widths.update((LOGITS[0], segment.width) for segment in phase.stage.segments if segment.epilogue.logits)
     done: Words = defaultdict(int)
     for task in tasks:
         for write in task.writes:
@@ -55,12 +54,12 @@ def _check_halves(schedule: Schedule) -> None:
 
     It is if the reader has received the one before, or if that is from an earlier launch.
     """
-    for step in schedule.steps:
-        if isinstance(step, ProjectStep) and step.tiling.in_halves:
-            link = step.stage.input
+    for phase in schedule.phases:
+        if isinstance(phase, ProjectPhase) and phase.tiling.in_halves:
+            link = phase.stage.input
             in_turn = link.per_layer and link.offset == 0
             alone = not link.per_layer and link.offset in (0, schedule.layers)
-            require(in_turn or alone, f"{step_name(step)} may take an old `{link.buffer}` for a new one")
+            require(in_turn or alone, f"{phase_name(phase)} may take an old `{link.buffer}` for a new one")
 
 
 def _execute(tasks: Sequence[Task]) -> list[Task]:

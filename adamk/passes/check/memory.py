@@ -1,4 +1,4 @@
-"""Within one SM: the ring cannot stall, tiles fit their pages, and live regions of shared memory stay apart.
+"""Within one SM: the ring cannot stall, tiles fit their frames, and live regions of shared memory stay apart.
 
 Sizes are worked out again here, from what the device code touches, rather than taken from the solver.
 """
@@ -6,9 +6,9 @@ Sizes are worked out again here, from what the device code touches, rather than 
 from collections.abc import Mapping
 from itertools import combinations, pairwise
 
-from adamk.artifact.cost import ELEMENT_BYTES
-from adamk.artifact.formats import RECORD_COLUMNS, SLAB_ROWS
-from adamk.artifact.graph import Graph
+from adamk.graph import Graph
+from adamk.graph.codecs import RECORD_COLUMNS, SLAB_ROWS
+from adamk.graph.cost import ELEMENT_BYTES
 from adamk.ir.layout import (
     DIGITS,
     GROUP_ROWS,
@@ -16,13 +16,13 @@ from adamk.ir.layout import (
     QUAD_ROWS,
     TILE_TOKENS,
     UNIT_COLUMNS,
+    PointerTable,
     Region,
     round_up,
     tile_bytes,
 )
-from adamk.ir.pointers import PointerTable
-from adamk.ir.schedule import AttendStep, NormaliseStep, ProjectStep, RouteStep, Schedule, step_name
-from adamk.passes.check.flaw import require
+from adamk.ir.schedule import AttendPhase, NormalisePhase, ProjectPhase, RoutePhase, Schedule, phase_name
+from adamk.passes.check.tasks import require
 from adamk.spec import GpuSpec
 
 
@@ -33,15 +33,17 @@ def check_memory(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> None:
         schedule.smem_bytes <= gpu.smem_bytes,
         f"it needs {schedule.smem_bytes:,} bytes of shared memory, and the card has {gpu.smem_bytes:,}",
     )
-    require(1 <= ring.in_flight <= ring.pages, f"deadlock: {ring.in_flight} loads in flight on {ring.pages} pages")
-    # Pages carry no header, and each end waits only for the other: the ring moves if they agree on the order.
-    takers = tuple(index for index, step in enumerate(schedule.steps) if isinstance(step, ProjectStep | AttendStep))
-    loaded, taken = ([step_name(schedule.steps[i]) for i in order] for order in (schedule.loads, takers))
-    require(schedule.loads == takers, f"deadlock or wrong pages: the loader fetches {loaded} for {taken}")
+    require(1 <= ring.in_flight <= ring.frames, f"deadlock: {ring.in_flight} loads in flight on {ring.frames} frames")
+    # Frames carry no header, and each end waits only for the other: the ring moves if they agree on the order.
+    takers = tuple(
+        index for index, phase in enumerate(schedule.phases) if isinstance(phase, ProjectPhase | AttendPhase)
+    )
+    loaded, taken = ([phase_name(schedule.phases[i]) for i in order] for order in (schedule.loads, takers))
+    require(schedule.loads == takers, f"deadlock or wrong frames: the loader fetches {loaded} for {taken}")
     require(schedule.workspace % 16 == 0, "the workspace is not aligned")
     tables = {
-        "ring": ring.pages * ring.page_bytes,
-        "barriers": ring.pages * 16,
+        "ring": ring.frames * ring.frame_bytes,
+        "barriers": ring.frames * 16,
         "pointers": len(PointerTable(graph).names) * 8,
         "progress": 8,
         "inputs": (2 * schedule.batch + 2) * 4,
@@ -51,34 +53,34 @@ def check_memory(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> None:
     require(graph.dtype == "bf16" or not schedule.halved_buffers, f"{graph.dtype} has no bit to spare for a tag")
     _check_routes(schedule)
     _check_regions("the block", schedule.regions, tables)
-    for step in schedule.steps:
-        if isinstance(step, ProjectStep):
-            _check_projection(step, schedule)
-        elif isinstance(step, AttendStep):
-            _check_attention(step, schedule)
-        elif isinstance(step, NormaliseStep):
+    for phase in schedule.phases:
+        if isinstance(phase, ProjectPhase):
+            _check_projection(phase, schedule)
+        elif isinstance(phase, AttendPhase):
+            _check_attention(phase, schedule)
+        elif isinstance(phase, NormalisePhase):
             room = schedule.smem_bytes - schedule.workspace
             require(
-                room >= 2 * ring.consumer_warps * 4, f"the workspace is too small for the sums of {step.stage.name}"
+                room >= 2 * ring.consumer_warps * 4, f"the workspace is too small for the sums of {phase.stage.name}"
             )
 
 
 def _check_routes(schedule: Schedule) -> None:
     """A route's result stays in its SM."""
     routed: set[int] = set()
-    for step in schedule.steps:
-        busy = {sm for sm, (begin, end) in enumerate(pairwise(step.bounds)) if begin < end}
-        if isinstance(step, RouteStep):
+    for phase in schedule.phases:
+        busy = {sm for sm, (begin, end) in enumerate(pairwise(phase.bounds)) if begin < end}
+        if isinstance(phase, RoutePhase):
             routed = busy
-        elif isinstance(step, ProjectStep) and step.stage.experts:
-            require(busy <= routed, f"deadlock: {step.stage.name} runs on an SM that has not chosen its experts")
+        elif isinstance(phase, ProjectPhase) and phase.stage.experts:
+            require(busy <= routed, f"deadlock: {phase.stage.name} runs on an SM that has not chosen its experts")
 
 
-def _check_projection(step: ProjectStep, schedule: Schedule) -> None:
-    stage, tiling, warps = step.stage, step.tiling, schedule.ring.consumer_warps
+def _check_projection(phase: ProjectPhase, schedule: Schedule) -> None:
+    stage, tiling, warps = phase.stage, phase.tiling, schedule.ring.consumer_warps
     batch = stage.sharing(schedule.batch)
     name, one_chunk = stage.name, tiling.chunk_columns >= stage.columns
-    _check_tiles(step, schedule)
+    _check_tiles(phase, schedule)
     rows = round_up(stage.parts * tiling.block_outputs, tiling.tile_rows)
     require(tiling.partial_stride >= rows, f"the warps' partial sums overlap in {name}")
     row_bytes = round_up(tiling.chunk_columns, UNIT_COLUMNS) * (DIGITS if tiling.digits else ELEMENT_BYTES)
@@ -100,12 +102,12 @@ def _check_projection(step: ProjectStep, schedule: Schedule) -> None:
     _check_regions(name, tiling.regions, needs, shared)
 
 
-def _check_tiles(step: ProjectStep, schedule: Schedule) -> None:
-    stage, tiling, ring, name = step.stage, step.tiling, schedule.ring, step.stage.name
+def _check_tiles(phase: ProjectPhase, schedule: Schedule) -> None:
+    stage, tiling, ring, name = phase.stage, phase.tiling, schedule.ring, phase.stage.name
     widths = (tiling.tile_columns, *tiling.rarer_tile_columns)
     require(len(widths) == len(stage.formats), f"{name} lacks a tile for one of its formats")
     for form, columns in zip(stage.formats, widths, strict=True):
-        require(tile_bytes(form, tiling.tile_rows, columns) <= ring.page_bytes, f"a tile of {name} overruns its page")
+        require(tile_bytes(form, tiling.tile_rows, columns) <= ring.frame_bytes, f"a tile of {name} overruns its frame")
         even = tiling.tile_rows % (2 * SLAB_ROWS if form else GROUP_ROWS) == 0 and tiling.tile_rows <= LANES
         require(even, f"{name} has a tile of uneven height")
         # A warp multiplies the columns that it gathered, unless experts' ends forbid it and no gather scales them.
@@ -121,15 +123,15 @@ def _check_tiles(step: ProjectStep, schedule: Schedule) -> None:
     even = tiling.chunk_columns >= stage.columns or tiling.chunk_columns % (ring.consumer_warps * UNIT_COLUMNS) == 0
     require(even, f"the warps' shares of a chunk overrun it in {name}")
     if any(stage.formats):
-        starts = (tiling.block_outputs, *(bound for bound in step.bounds if bound < stage.outputs))
+        starts = (tiling.block_outputs, *(bound for bound in phase.bounds if bound < stage.outputs))
         require(not any(start % SLAB_ROWS for start in starts), f"a block of {name} starts inside a slab")
 
 
-def _check_attention(step: AttendStep, schedule: Schedule) -> None:
-    tiling, size = step.tiling, step.stage.head_dim
-    page_bytes = tiling.page_tiles * 2 * TILE_TOKENS * size * ELEMENT_BYTES
-    require(0 < page_bytes <= schedule.ring.page_bytes, "attention's tiles overrun their page")
-    require(2 * tiling.page_tiles <= LANES, "a page of attention has more pieces than a warp has lanes")
+def _check_attention(phase: AttendPhase, schedule: Schedule) -> None:
+    tiling, size = phase.tiling, phase.stage.head_dim
+    frame_bytes = tiling.frame_tiles * 2 * TILE_TOKENS * size * ELEMENT_BYTES
+    require(0 < frame_bytes <= schedule.ring.frame_bytes, "attention's tiles overrun their frame")
+    require(2 * tiling.frame_tiles <= LANES, "a frame of attention has more pieces than a warp has lanes")
     require(
         tiling.unit_heads <= 8 and tiling.splits <= LANES, "attention has more heads or splits than a warp can hold"
     )

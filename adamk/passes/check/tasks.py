@@ -1,20 +1,20 @@
-"""What each SM reads and writes in a step, word by word. A set of words is an integer with a bit for each."""
+"""What each SM reads and writes in a phase, word by word. A set of words is an integer with a bit for each."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
 
 from adamk.ir.schedule import (
-    AttendStep,
-    EmbedStep,
-    JoinStep,
-    NormaliseStep,
-    ProjectStep,
-    ReorderStep,
-    RouteStep,
+    AttendPhase,
+    EmbedPhase,
+    JoinPhase,
+    NormalisePhase,
+    Phase,
+    ProjectPhase,
+    ReorderPhase,
+    RoutePhase,
     Schedule,
-    Step,
-    step_name,
+    phase_name,
 )
 from adamk.ir.stages import Epilogue, Link
 
@@ -41,7 +41,7 @@ class Task:
     gathers: bool = False
     """Whether the gated reads also end before anything that the SM does later."""
     scattered: tuple[Access, ...] = ()
-    """Each write follows a read of one of these words. Which one is data; the step's tasks together read them all."""
+    """Each write follows a read of one of these words. Which one is data; the phase's tasks together read them all."""
     peers: int = 0
     """How many tasks those are."""
     paired: tuple[tuple[Access, Access], ...] = ()
@@ -52,31 +52,31 @@ class Task:
         return self.gated + self.streamed + self.scattered
 
 
-def tasks_of(schedule: Schedule, step: Step, layer: int, layers: int) -> Iterator[Task]:
+def tasks_of(schedule: Schedule, phase: Phase, layer: int, layers: int) -> Iterator[Task]:
     """In each SM's own order, in a model cut to `layers` layers."""
     words = _Words(range(schedule.batch), layer, layers)
-    for sm, (begin, end) in enumerate(pairwise(step.bounds)):
-        name = f"{step_name(step)} of layer {layer} on SM {sm}"
+    for sm, (begin, end) in enumerate(pairwise(phase.bounds)):
+        name = f"{phase_name(phase)} of layer {layer} on SM {sm}"
         if begin >= end:
             continue
-        match step:
-            case EmbedStep():
-                yield Task(name, sm, (), *words.of_epilogue(step.stage.epilogue, step.stage.op.width, begin, end))
-            case ReorderStep():
-                yield _reordering(name, sm, step, words, begin, end)
-            case NormaliseStep():
-                yield from _norms(name, sm, step, words, begin, end)
-            case RouteStep():
-                yield Task(name, sm, (words.whole(step.stage.input),), (), (), gathers=True)
-            case ProjectStep() if step.stage.row_by_row:
+        match phase:
+            case EmbedPhase():
+                yield Task(name, sm, (), *words.of_epilogue(phase.stage.epilogue, phase.stage.op.width, begin, end))
+            case ReorderPhase():
+                yield _reordering(name, sm, phase, words, begin, end)
+            case NormalisePhase():
+                yield from _norms(name, sm, phase, words, begin, end)
+            case RoutePhase():
+                yield Task(name, sm, (words.whole(phase.stage.input),), (), (), gathers=True)
+            case ProjectPhase() if phase.stage.row_by_row:
                 for row in words.rows:
-                    yield _projection(name, sm, step, replace(words, rows=range(row, row + 1)), begin, end)
-            case ProjectStep():
-                yield _projection(name, sm, step, words, begin, end)
-            case AttendStep():
-                yield from (_unit(name, sm, step, words, unit) for unit in range(begin, end))
-            case JoinStep():
-                yield from _joins(name, sm, step, words, begin, end)
+                    yield _projection(name, sm, phase, replace(words, rows=range(row, row + 1)), begin, end)
+            case ProjectPhase():
+                yield _projection(name, sm, phase, words, begin, end)
+            case AttendPhase():
+                yield from (_unit(name, sm, phase, words, unit) for unit in range(begin, end))
+            case JoinPhase():
+                yield from _joins(name, sm, phase, words, begin, end)
 
 
 def run_of(begin: int, end: int) -> int:
@@ -109,16 +109,16 @@ class _Words:
         return reads, tuple(self.in_all_rows(version, width, begin, end) for version in results)
 
 
-def _reordering(name: str, sm: int, step: ReorderStep, words: _Words, begin: int, end: int) -> Task:
-    source, result = step.stage.input, step.stage.output
+def _reordering(name: str, sm: int, phase: ReorderPhase, words: _Words, begin: int, end: int) -> Task:
+    source, result = phase.stage.input, phase.stage.output
     whole = words.whole(source)
     writes = (words.in_all_rows(words.version(result), result.width, begin, end),)
-    return Task(name, sm, (), (), writes, scattered=(whole,), peers=sum(a < b for a, b in pairwise(step.bounds)))
+    return Task(name, sm, (), (), writes, scattered=(whole,), peers=sum(a < b for a, b in pairwise(phase.bounds)))
 
 
-def _norms(name: str, sm: int, step: NormaliseStep, words: _Words, begin: int, end: int) -> Iterator[Task]:
+def _norms(name: str, sm: int, phase: NormalisePhase, words: _Words, begin: int, end: int) -> Iterator[Task]:
     """A task for each row that the SM has columns of. Each of its outputs reads its own column anew."""
-    stage, width = step.stage, step.stage.width
+    stage, width = phase.stage, phase.stage.width
     for row in range(begin // width, (end - 1) // width + 1):
         columns = run_of(max(begin - row * width, 0), min(end - row * width, width))
         reads = tuple(words.in_row(link, row, columns) for link in (stage.input, *stage.epilogue.inputs))
@@ -126,8 +126,8 @@ def _norms(name: str, sm: int, step: NormaliseStep, words: _Words, begin: int, e
         yield Task(name, sm, (words.in_row(stage.input, row, run_of(0, width)),), reads, writes)
 
 
-def _projection(name: str, sm: int, step: ProjectStep, words: _Words, begin: int, end: int) -> Task:
-    stage = step.stage
+def _projection(name: str, sm: int, phase: ProjectPhase, words: _Words, begin: int, end: int) -> Task:
+    stage = phase.stage
     streamed: list[Access] = []
     writes: list[Access] = []
     paired: list[tuple[Access, Access]] = []
@@ -144,34 +144,43 @@ def _projection(name: str, sm: int, step: ProjectStep, words: _Words, begin: int
         start += segment.width
     whole = words.whole(stage.input)
     # With several blocks and chunks, the input is gathered again after the first block's outputs are out.
-    if end - begin > step.tiling.block_outputs and step.tiling.chunk_columns < stage.columns:
+    if end - begin > phase.tiling.block_outputs and phase.tiling.chunk_columns < stage.columns:
         streamed.append(whole)
     return Task(name, sm, (whole,), tuple(streamed), tuple(writes), gathers=True, paired=tuple(paired))
 
 
-def _unit(name: str, sm: int, step: AttendStep, words: _Words, unit: int) -> Task:
-    stage, splits, size = step.stage, step.tiling.splits, step.stage.head_dim
+def _unit(name: str, sm: int, phase: AttendPhase, words: _Words, unit: int) -> Task:
+    stage, splits, size = phase.stage, phase.tiling.splits, phase.stage.head_dim
     unit, split = divmod(unit, splits)
-    unit, team = divmod(unit, step.teams)
+    unit, head_set = divmod(unit, phase.head_sets)
     row, kv_head = divmod(unit, stage.kv_heads)
-    first = kv_head * stage.group + team * step.tiling.unit_heads
-    last = min(first + step.tiling.unit_heads, (kv_head + 1) * stage.group)
+    first = kv_head * stage.group + head_set * phase.tiling.unit_heads
+    last = min(first + phase.tiling.unit_heads, (kv_head + 1) * stage.group)
     heads = run_of(first * size, last * size)
     reads = [words.in_row(stage.query.input, row, heads)]
     if split == 0:
         new = run_of(kv_head * size, (kv_head + 1) * size)
         reads += [words.in_row(head.input, row, new) for head in (stage.key, stage.value)]
     records = sum(run_of(0, size + 2) << (head * splits + split) * (size + 2) for head in range(first, last))
-    return Task(name, sm, tuple(reads), (), (words.in_row(step.output, row, heads if splits == 1 else records),))
+    return Task(name, sm, tuple(reads), (), (words.in_row(phase.output, row, heads if splits == 1 else records),))
 
 
-def _joins(name: str, sm: int, step: JoinStep, words: _Words, begin: int, end: int) -> Iterator[Task]:
+def _joins(name: str, sm: int, phase: JoinPhase, words: _Words, begin: int, end: int) -> Iterator[Task]:
     """A task for each head that the SM has columns of. Each of its outputs reads the scores anew."""
-    size, width = step.stage.head_dim, step.stage.output.width
+    size, width = phase.stage.head_dim, phase.stage.output.width
     for start in range(begin - begin % size, end, size):
         row, head = start // width, start % width // size
         columns = run_of(max(begin - start, 0), min(end - start, size))
-        in_every_split = sum(1 << (head * step.splits + split) * (size + 2) for split in range(step.splits))
-        scores = words.in_row(step.input, row, run_of(size, size + 2) * in_every_split)
-        everything = words.in_row(step.input, row, (columns | run_of(size, size + 2)) * in_every_split)
-        yield Task(name, sm, (scores,), (everything,), (words.in_row(step.stage.output, row, columns << head * size),))
+        in_every_split = sum(1 << (head * phase.splits + split) * (size + 2) for split in range(phase.splits))
+        scores = words.in_row(phase.input, row, run_of(size, size + 2) * in_every_split)
+        everything = words.in_row(phase.input, row, (columns | run_of(size, size + 2)) * in_every_split)
+        yield Task(name, sm, (scores,), (everything,), (words.in_row(phase.stage.output, row, columns << head * size),))
+
+
+class FlawError(Exception):
+    """The message is a clause that names the flaw."""
+
+
+def require(condition: bool, flaw: str) -> None:
+    if not condition:
+        raise FlawError(flaw)

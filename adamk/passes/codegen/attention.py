@@ -1,18 +1,18 @@
-"""The structs for kernels/attention.cuh and kernels/join.cuh."""
+"""The structs for kernels/ops/attention.cuh and kernels/ops/join.cuh."""
 
 from collections.abc import Sequence
 
-from adamk.artifact.cost import ELEMENT_BYTES
-from adamk.artifact.graph import Op
-from adamk.ir.schedule import AttendStep, JoinStep
+from adamk.graph import Op
+from adamk.graph.cost import ELEMENT_BYTES
+from adamk.ir.schedule import AttendPhase, JoinPhase
 from adamk.ir.stages import HeadInput
-from adamk.passes.codegen.step_code import CONSUMER, EITHER_ROLE, StepCode, paging
+from adamk.passes.codegen.phase import CONSUMER, EITHER_ROLE, PhaseCode, paging
 from adamk.passes.codegen.symbols import Symbols, block, constants, optional_real, real
 
 
-def attend(step: AttendStep, symbols: Symbols, workspace: int) -> StepCode:
-    symbols.headers.add("attention.cuh")
-    stage, tiling = step.stage, step.tiling
+def attend(phase: AttendPhase, symbols: Symbols, workspace: int) -> PhaseCode:
+    symbols.headers.add("ops/attention.cuh")
+    stage, tiling = phase.stage, phase.tiling
     window = str(stage.windows[0])
     if len(set(stage.windows)) > 1:
         window = symbols.table("TABLE int", "WINDOWS", map(str, stage.windows)) + "[layer]"
@@ -23,7 +23,7 @@ def attend(step: AttendStep, symbols: Symbols, workspace: int) -> StepCode:
         constants(
             UNIT_HEADS=tiling.unit_heads,
             SPLITS=tiling.splits,
-            PAGE_TILES=tiling.page_tiles,
+            FRAME_TILES=tiling.frame_tiles,
             RECORD_STRIDE=tiling.record_stride,
         ),
         *paging(stage.name, "cached tokens", tiling, symbols, workspace),
@@ -32,7 +32,7 @@ def attend(step: AttendStep, symbols: Symbols, workspace: int) -> StepCode:
         f"static DEV int window(int layer) {{ return {window}; }}",
         f"{EITHER_ROLE} keys(Role& c) {{ return {symbols.cache(values=False)}; }}",
         f"{EITHER_ROLE} values(Role& c) {{ return {symbols.cache(values=True)}; }}",
-        f"static DEV auto output({CONSUMER}) {{ return {symbols.channel(step.output)}; }}",
+        f"static DEV auto output({CONSUMER}) {{ return {symbols.channel(phase.output)}; }}",
         *block(
             "static DEV void warm(Loader<K>& c)",
             [f"c.warm({symbols.weight(gain)}, {gain.shape[0] * ELEMENT_BYTES});" for gain in gains],
@@ -41,7 +41,7 @@ def attend(step: AttendStep, symbols: Symbols, workspace: int) -> StepCode:
     for name, head in inputs.items():
         opening = f"static DEV void {name}({CONSUMER}, HeadVector<HEAD_DIM>& head, int row, int index, int position)"
         members += block(opening, _head_input(head, symbols))
-    return StepCode(members, "attend", "load_cache")
+    return PhaseCode(members, "attend", "load_cache")
 
 
 def _head_input(head: HeadInput, symbols: Symbols) -> list[str]:
@@ -55,14 +55,14 @@ def _head_input(head: HeadInput, symbols: Symbols) -> list[str]:
 def _head_op(op: Op, symbols: Symbols) -> str:
     match op.kind:
         case "rms_norm" if "offset" in op.attrs:
-            symbols.headers.add("offset_head_norm.cuh")
+            symbols.headers.add("ops/offset_head_norm.cuh")
             numbers = f"{real(op.attrs['eps'])}, {real(op.attrs['offset'])}"
             return f"OffsetHeadNorm<HEAD_DIM, K::Type>(head, {symbols.weight(op.weights[0])}, {numbers})"
         case "rms_norm":
-            symbols.headers.add("head_norm.cuh")
+            symbols.headers.add("ops/head_norm.cuh")
             return f"HeadNorm<HEAD_DIM, K::Type>(head, {symbols.weight(op.weights[0])}, {real(op.attrs['eps'])})"
         case "rope":
-            symbols.headers.add("rope.cuh")
+            symbols.headers.add("ops/rope.cuh")
             frequencies: Sequence[float] = op.attrs["frequencies"]
             table = symbols.table("GLOBAL_TABLE float", "FREQUENCIES", map(real, frequencies))
             if "short_context" in op.attrs:
@@ -77,11 +77,13 @@ def _head_op(op: Op, symbols: Symbols) -> str:
     raise ValueError(f"{op.kind} is not an op on heads")
 
 
-def join(step: JoinStep, symbols: Symbols) -> StepCode:
-    symbols.headers.add("join.cuh")
+def join(phase: JoinPhase, symbols: Symbols) -> PhaseCode:
+    symbols.headers.add("ops/join.cuh")
     members = [
-        constants(HEADS=step.stage.heads, HEAD_DIM=step.stage.head_dim, SPLITS=step.splits, TEAM_LANES=step.team_lanes),
-        f"static DEV auto input({CONSUMER}) {{ return {symbols.channel(step.input)}; }}",
-        f"static DEV auto output({CONSUMER}) {{ return {symbols.channel(step.stage.output)}; }}",
+        constants(
+            HEADS=phase.stage.heads, HEAD_DIM=phase.stage.head_dim, SPLITS=phase.splits, ITEM_LANES=phase.item_lanes
+        ),
+        f"static DEV auto input({CONSUMER}) {{ return {symbols.channel(phase.input)}; }}",
+        f"static DEV auto output({CONSUMER}) {{ return {symbols.channel(phase.stage.output)}; }}",
     ]
-    return StepCode(members, "join_splits")
+    return PhaseCode(members, "join_splits")

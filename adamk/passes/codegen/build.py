@@ -5,10 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import ClassVar
 
-from adamk.artifact.graph import Graph
 from adamk.artifact.kernel import KernelInfo
-from adamk.ir.kernels import Kernels
-from adamk.ir.schedule import Proven, Schedule
+from adamk.graph import Graph
+from adamk.ir.schedule import Kernels, Proven, Schedule
 from adamk.passes.codegen.nvrtc import compile_cubin, nvrtc_version
 from adamk.passes.codegen.program import ENTRY, Program, generate
 from adamk.spec import Target
@@ -26,7 +25,7 @@ class Codegen:
     gives: ClassVar[type] = Kernels
 
     trace: bool = False
-    """Whether the kernel records when each SM reaches each step."""
+    """Whether the kernel records when each SM reaches each phase."""
 
     def run(self, proven: Proven, target: Target) -> Kernels:
         def build(batch: int) -> Built:

@@ -1,4 +1,4 @@
-"""A batch size's schedules as one CUDA source: for each, constants, its steps, and the two roles' calls."""
+"""A batch size's schedules as one CUDA source: for each, constants, its phases, and the two roles' calls."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -6,11 +6,11 @@ from dataclasses import dataclass, fields
 from importlib.resources import files
 
 from adamk.artifact import kernel
-from adamk.artifact.graph import Graph
+from adamk.graph import Graph
 from adamk.ir.layout import LANES
-from adamk.ir.schedule import PREFETCH_SHARE, Schedule, step_name, written
+from adamk.ir.schedule import PREFETCH_SHARE, Schedule, phase_name, written
 from adamk.ir.stages import SECTIONS
-from adamk.passes.codegen.steps import step_code
+from adamk.passes.codegen.phases import phase_code
 from adamk.passes.codegen.symbols import (
     SCRATCH_HEADER,
     Resources,
@@ -24,9 +24,9 @@ from adamk.spec import Target
 
 ENTRY = "decode"
 _SLOWEST_PACE_NS = 65535
-"""Times the bytes of the largest page, this still fits 32 bits."""
-MARKS_PER_STEP = 3
-"""A traced kernel notes when a step is entered, has its input, and has its sums; and at last, when it ends."""
+"""Times the bytes of the largest frame, this still fits 32 bits."""
+MARKS_PER_PHASE = 3
+"""A traced kernel notes when a phase is entered, has its input, and has its sums; and at last, when it ends."""
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,13 @@ def generate(
 ) -> Program:
     """`schedules` are in order of context. A `lean` kernel trades a few reads of shared memory for registers."""
     resources = Resources(graph, schedules[0].batch)
-    resources.headers.add("exchange.cuh" if graph.ranks > 1 else "argmax.cuh")
+    resources.headers.add("sync/all_reduce.cuh" if graph.ranks > 1 else "ops/argmax.cuh")
     names = (field.name for field in fields(kernel.Arguments))
     arguments = tuple(name for name in names if graph.ranks > 1 or name not in kernel.RANK_ARGUMENTS)
     namespaces = [f"up_to_{schedule.context}" for schedule in schedules]
     bodies = [_schedule_source(graph, schedule, target, Symbols(resources, schedule)) for schedule in schedules]
     threads = max(schedule.ring.warps for schedule in schedules) * LANES
-    marks = trace * (MARKS_PER_STEP * max(len(list(s.unrolled(s.layers))) for s in schedules) + 1)
+    marks = trace * (MARKS_PER_PHASE * max(len(list(s.unrolled(s.layers))) for s in schedules) + 1)
     shared = ("FAULT_OFFSET", "FAULT_SITE_SHIFT", "FAULT_LAYER_SHIFT", "BAD_LENGTH", "BAD_TOKEN")
     branch = [
         f"if (longest <= {schedule.context}) return {name}::run(args);"
@@ -78,8 +78,8 @@ def generate(
 
 
 def _schedule_source(graph: Graph, schedule: Schedule, target: Target, symbols: Symbols) -> list[str]:
-    codes = [step_code(step, symbols, schedule.workspace) for step in schedule.steps]
-    names = [type_name(step_name(step), f"Step{i}") for i, step in enumerate(schedule.steps)]
+    codes = [phase_code(phase, symbols, schedule.workspace) for phase in schedule.phases]
+    names = [type_name(phase_name(phase), f"Phase{i}") for i, phase in enumerate(schedule.phases)]
 
     def call(function: str | None, index: int) -> list[str]:
         name, code, arguments = names[index], codes[index], f"(c, share[{index}]);"
@@ -91,7 +91,7 @@ def _schedule_source(graph: Graph, schedule: Schedule, target: Target, symbols: 
         return call(codes[index].load, index)
 
     def consume(index: int) -> list[str]:
-        packed = (link for link in written(schedule.steps[index]) if link.buffer in schedule.packed_buffers)
+        packed = (link for link in written(schedule.phases[index]) if link.buffer in schedule.packed_buffers)
         return [*call(codes[index].consume, index), *(f"{symbols.channel(link)}.announce(c);" for link in packed)]
 
     consumers = ["Consumer<K> c(args);", "clear_best(c);", *_calls(schedule, range(len(codes)), consume)]
@@ -104,7 +104,7 @@ def _schedule_source(graph: Graph, schedule: Schedule, target: Target, symbols: 
         *block(f"else if (thread_index() < {schedule.ring.warps} * LANES)", loaders),
     ]
     shares = (
-        "{" + ", ".join(f"{{{step.bounds[sm]}, {step.bounds[sm + 1]}}}" for step in schedule.steps) + "},"
+        "{" + ", ".join(f"{{{phase.bounds[sm]}, {phase.bounds[sm + 1]}}}" for phase in schedule.phases) + "},"
         for sm in range(schedule.sms)
     )
     lines = [*block("struct K", _constants(graph, schedule, target, symbols), "};"), "", *symbols.declarations]
@@ -112,7 +112,7 @@ def _schedule_source(graph: Graph, schedule: Schedule, target: Target, symbols: 
         lines += ["", *block(f"struct {name}", code.members, "};")]
         for case, members in enumerate(code.rarer, 1):
             lines += block(f"struct {name}Format{case} : {name}", members, "};")
-    lines += ["", "// For each SM, its items in each step."]
+    lines += ["", "// For each SM, its items in each phase."]
     lines += block(f"TABLE Span SHARES[K::SMS][{len(codes)}] =", shares, "};")
     return [*lines, "", *block("DEV void run(const Args& args)", run)]
 
@@ -124,8 +124,8 @@ def _constants(graph: Graph, schedule: Schedule, target: Target, symbols: Symbol
         f"using Type = {graph.dtype.capitalize()};",
         constants(BATCH=schedule.batch, VOCABULARY=graph.vocabulary, PAGE_TOKENS=target.page_tokens),
         constants(SMS=schedule.sms, CONSUMER_WARPS=ring.consumer_warps, LOADER_WARPS=ring.loader_warps),
-        constants(PAGES=ring.pages, PAGE_BYTES=ring.page_bytes, IN_FLIGHT=ring.in_flight, RUN_AHEAD=ring.run_ahead),
-        constants(PREFETCH_PAGES=ring.prefetch_pages, PREFETCH_NS_PER_16_KIB=min(pace_ns, _SLOWEST_PACE_NS)),
+        constants(FRAMES=ring.frames, FRAME_BYTES=ring.frame_bytes, IN_FLIGHT=ring.in_flight, RUN_AHEAD=ring.run_ahead),
+        constants(PREFETCH_FRAMES=ring.prefetch_frames, PREFETCH_NS_PER_16_KIB=min(pace_ns, _SLOWEST_PACE_NS)),
         constants(BULK=target.gpu.code_path == "bulk", POINTER_COUNT=len(symbols.pointers.names)),
         constants(PAUSE_CYCLES=ring.pause_cycles),
         # Odd, so that a buffer which is written once a launch gets a new tag each time.
@@ -153,7 +153,7 @@ def _rank_constants(ranks: int, batch: int, symbols: Symbols) -> list[str]:
 
 def _calls(schedule: Schedule, order: Sequence[int], call: Callable[[int], list[str]]) -> list[str]:
     prologue, body, epilogue = (
-        [line for index in order if schedule.steps[index].stage.section == section for line in call(index)]
+        [line for index in order if schedule.phases[index].stage.section == section for line in call(index)]
         for section in SECTIONS
     )
     loop = block(f"for (; c.layer() < {schedule.layers}; c.layer()++)", body)

@@ -1,24 +1,31 @@
-"""The struct for kernels/projection.cuh."""
+"""The struct for kernels/ops/projection.cuh."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from adamk.artifact.cost import ELEMENT_BYTES
-from adamk.artifact.formats import WeightFormat
-from adamk.artifact.graph import Op
+from adamk.graph import Op
+from adamk.graph.codecs import WeightFormat
+from adamk.graph.cost import ELEMENT_BYTES
 from adamk.ir.layout import takes_digits
-from adamk.ir.schedule import ProjectStep
+from adamk.ir.schedule import ProjectPhase
 from adamk.ir.stages import WEIGH, Projection, Segment
-from adamk.passes.codegen.formats import format_name, format_struct
-from adamk.passes.codegen.step_code import CONSUMER, EITHER_ROLE, StepCode, epilogue_lines, paging
+from adamk.passes.codegen.phase import (
+    CONSUMER,
+    EITHER_ROLE,
+    PhaseCode,
+    epilogue_lines,
+    format_name,
+    format_struct,
+    paging,
+)
 from adamk.passes.codegen.symbols import Symbols, block, constants, optional_real, real
 
 
-def project(step: ProjectStep, symbols: Symbols, workspace: int) -> StepCode:
-    stage, tiling = step.stage, step.tiling
+def project(phase: ProjectPhase, symbols: Symbols, workspace: int) -> PhaseCode:
+    stage, tiling = phase.stage, phase.tiling
     kind = "direct" if tiling.direct else "counted" if tiling.counted else "tagged"
-    symbols.headers |= {"experts.cuh" if stage.experts else "projection.cuh", f"{kind}_gather.cuh"}
+    symbols.headers |= {"ops/experts.cuh" if stage.experts else "ops/projection.cuh", f"product/{kind}_gather.cuh"}
     source = f"one_row({symbols.channel(stage.input)}, c.row)" if stage.row_by_row else symbols.channel(stage.input)
     members = [
         constants(BATCH=stage.sharing(symbols.batch), COLUMNS=stage.columns, MATRIX_COLUMNS=stage.matrix_columns),
@@ -50,7 +57,7 @@ def project(step: ProjectStep, symbols: Symbols, workspace: int) -> StepCode:
     places = (str(stage.formats.index(form)) for form in stage.layer_formats)
     selector = symbols.table("TABLE int", "FORMATS", places) + "[c.layer()]" if rarer else ""
     consume, load = ("project_experts", "load_experts") if stage.row_by_row else ("project", "load_weights")
-    return StepCode(members, consume, load, rarer, selector)
+    return PhaseCode(members, consume, load, rarer, selector)
 
 
 def _addresses(stage: Projection, symbols: Symbols) -> list[str]:
@@ -118,7 +125,7 @@ def _epilogues(stage: Projection, symbols: Symbols) -> list[str]:
 
 def _special(stage: Projection, symbols: Symbols, sending: bool, op: Op, operand: str) -> str | None:
     if op.kind == "all_reduce":
-        exchange = symbols.exchange(op, stage.section)
+        exchange = symbols.all_reduce(op, stage.section)
         return f"{exchange}.send(c, row, column, mine, {operand})" if sending else f"{exchange}.sum(c, row, column)"
     if op.kind == WEIGH and stage.experts:
         place = f"(u32)column / {stage.experts.size}"
@@ -143,7 +150,7 @@ def _matrix_row(linear: Op) -> str:
 def _tiles(form: WeightFormat | None, columns: int, digits: int, symbols: Symbols) -> list[str]:
     kind = "digit" if digits and takes_digits(form) else "packed"
     if form:
-        symbols.headers.add(f"{kind}_product.cuh")
+        symbols.headers.add(f"product/{kind}_product.cuh")
         if format_struct(form) not in symbols.declarations:
             symbols.declarations.append(format_struct(form))
     tiles = f"{kind.capitalize()}Tiles<{format_name(form)}>" if form else "DenseTiles"

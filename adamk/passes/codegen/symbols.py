@@ -4,10 +4,9 @@ import re
 import struct
 from collections.abc import Iterable, Mapping
 
-from adamk.artifact.graph import Graph, Op, Weight
 from adamk.artifact.kernel import BAD_LENGTH, BAD_TOKEN
-from adamk.ir.layout import UNIT_COLUMNS, round_up
-from adamk.ir.pointers import PointerTable
+from adamk.graph import Graph, Op, Weight
+from adamk.ir.layout import UNIT_COLUMNS, PointerTable, round_up
 from adamk.ir.schedule import Schedule, read_as_words, written
 from adamk.ir.stages import Link, Section
 
@@ -49,11 +48,11 @@ class Symbols:
         self.site, self.allocate = resources.site, resources.allocate
         self.choices_offset, self.batch = resources.choices_offset, schedule.batch
         self.declarations: list[str] = []
-        """Buffers and tables, which come before the steps."""
+        """Buffers and tables, which come before the phases."""
         self._schedule = schedule
         self._buffers: dict[str, str] = {}
         self._tables: dict[tuple[str, str], str] = {}
-        for link in (link for step in schedule.steps for link in written(step)):
+        for link in (link for phase in schedule.phases for link in written(phase)):
             if link.buffer not in self._buffers:
                 self._declare_buffer(link, schedule)
 
@@ -61,7 +60,7 @@ class Symbols:
         version = " + ".join(["c.layer()"] * link.per_layer + [str(link.offset)] * bool(link.offset)) or "0"
         return f"Channel<{self._buffers[link.buffer]}, K>(c, {version})"
 
-    def exchange(self, all_reduce: Op, section: Section) -> str:
+    def all_reduce(self, all_reduce: Op, section: Section) -> str:
         value, schedule = all_reduce.output, self._schedule
         if value + " terms" not in self._buffers:
             name = self._buffers[value + " terms"] = type_name(value, f"Terms{len(self._buffers)}")
@@ -73,7 +72,7 @@ class Symbols:
                 SITE=self.site(f"the other ranks' terms of `{value}`"),
             )
             self.declarations.append(f"struct {name} {{ {fields} }};")
-        return f"Exchange<{self._buffers[value + ' terms']}, K>(c)"
+        return f"AllReduce<{self._buffers[value + ' terms']}, K>(c)"
 
     def weight(self, weight: Weight) -> str:
         return _pointer(*self.pointers.weight(weight))
@@ -90,10 +89,10 @@ class Symbols:
         return self._tables[key]
 
     def _declare_buffer(self, link: Link, schedule: Schedule) -> None:
-        """Only the forms that some step reads are written. An offset of 0 stands for none."""
+        """Only the forms that some phase reads are written. An offset of 0 stands for none."""
         name = self._buffers[link.buffer] = type_name(link.buffer, f"Buffer{len(self._buffers)}")
         stride = round_up(link.width, UNIT_COLUMNS)
-        words = any(read.buffer == link.buffer for step in schedule.steps for read in read_as_words(step))
+        words = any(read.buffer == link.buffer for phase in schedule.phases for read in read_as_words(phase))
         packed, paired = link.buffer in schedule.packed_buffers, link.buffer in schedule.paired_buffers
         narrow_bytes = round_up(schedule.batch, 1 + paired) * stride * 2
         fields = constants(

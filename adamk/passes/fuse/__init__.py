@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from adamk.artifact.graph import Graph
+from adamk.graph import Graph
 from adamk.ir.opgraph import OpGraph
 from adamk.ir.stages import Stages
 from adamk.passes.fuse.arrange import arrangements

@@ -8,9 +8,9 @@ its mean and bias, or for a norm that is added to the residual, so those start a
 
 from collections.abc import Sequence
 
-from adamk.artifact.formats import SLAB_ROWS
-from adamk.artifact.graph import CARRIED, ELEMENTWISE, EXPERT_KINDS, MATRIX_KINDS, Graph, Op
 from adamk.errors import InputError
+from adamk.graph import CARRIED, ELEMENTWISE, EXPERT_KINDS, MATRIX_KINDS, Graph, Op
+from adamk.graph.codecs import SLAB_ROWS
 from adamk.ir.layout import COPY_COLUMNS
 from adamk.ir.stages import (
     SECTIONS,
@@ -31,9 +31,7 @@ from adamk.ir.stages import (
     projection_name,
 )
 from adamk.passes.fuse.arrange import interleaved
-from adamk.passes.fuse.collectives import COLLECTIVES, check_collectives
-from adamk.passes.fuse.experts import experts_of, weighed
-from adamk.passes.fuse.slices import without_slices
+from adamk.passes.fuse.rewrites import COLLECTIVES, check_collectives, experts_of, weighed, without_slices
 
 ON_HEADS = frozenset({"rms_norm", "rope", "scale"})
 LARGEST_HEAD = 256

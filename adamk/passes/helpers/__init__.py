@@ -1,4 +1,4 @@
-"""The small kernels that run around the megakernel: the fused parts of prefill, the sampler, the plugins' ledger."""
+"""The small kernels that run around the megakernel: prefill's fused parts, the sampler, the plugins' step counters."""
 
 from adamk.passes.helpers.build import Helpers
 

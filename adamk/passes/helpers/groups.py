@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from adamk.artifact.graph import MATRIX_KINDS, Op
+from adamk.graph import MATRIX_KINDS, Op
 
 _BY_TORCH = MATRIX_KINDS | {"route", "all_reduce", "all_gather"}
 _ELEMENTWISE = ("embedding", "add", "mul", "silu", "gelu", "gelu_tanh", "tanh", "scale")

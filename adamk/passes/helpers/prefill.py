@@ -1,16 +1,15 @@
-"""A graph's prefill: its steps, and a kernel's source for each that PyTorch does not run."""
+"""A graph's prefill: its launches, and a kernel's source for each that PyTorch does not run."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from typing import cast
 
-from adamk.artifact.graph import CARRIED, Graph, Op
-from adamk.artifact.helpers import Prefill, Step, StepKind
+from adamk.artifact.helpers import Launch, LaunchKind, Prefill
+from adamk.graph import CARRIED, Graph, Op
 from adamk.ir.layout import LANES
 from adamk.passes.codegen.symbols import block, constants, optional_real, real
 from adamk.passes.helpers.groups import FROM_MEMORY, Attention, Chain, Rows, groups_of
-from adamk.passes.helpers.source import REDUCTION_BYTES, Source, kernel
-from adamk.passes.helpers.unpack import generate_unpackers
+from adamk.passes.helpers.source import REDUCTION_BYTES, Source, generate_unpackers, kernel
 
 _WARPS = 4
 """In a block that works on heads."""
@@ -18,7 +17,7 @@ _ROW_THREADS, _NORM_THREADS = 256, 512
 _RUN = 8
 """The columns in a thread's widest load."""
 
-Generated = tuple[Step, Source | None]
+Generated = tuple[Launch, Source | None]
 
 
 def generate_prefill(graph: Graph, page_tokens: int) -> tuple[Prefill, list[Source]]:
@@ -34,11 +33,11 @@ def generate_prefill(graph: Graph, page_tokens: int) -> tuple[Prefill, list[Sour
                 yield _heads(group, kind, page_tokens)
                 yield _attention(group.op, kind, page_tokens)
             else:
-                own = cast(StepKind, group.kind)
-                yield Step(own, group.inputs, _weights([group]), (group.output,), group.width), None
+                own = cast(LaunchKind, group.kind)
+                yield Launch(own, group.inputs, _weights([group]), (group.output,), group.width), None
 
     runs = [list(generated(ops)) for ops in (graph.prologue, graph.body, graph.epilogue)]
-    prologue, body, epilogue = (tuple(step for step, _ in run) for run in runs)
+    prologue, body, epilogue = (tuple(launch for launch, _ in run) for run in runs)
     unpackers, sources = generate_unpackers(graph)
     sources += [source for run in runs for _, source in run if source]
     return Prefill(prologue, body, epilogue, unpackers), sources
@@ -52,7 +51,9 @@ def _rows(group: Rows, entry: str, kind: str, widths: Mapping[str, int]) -> Gene
     threads = min(_NORM_THREADS if normed else _ROW_THREADS, -(-width // (_RUN * LANES)) * LANES)
     blocks = 1 if normed else -(-width // (_RUN * threads))
     context = ("tokens",) * any(op.kind == "embedding" for op in ops)
-    step = Step("rows", inputs, _weights(ops), group.outputs, width, context, entry, threads, blocks, REDUCTION_BYTES)
+    launch = Launch(
+        "rows", inputs, _weights(ops), group.outputs, width, context, entry, threads, blocks, REDUCTION_BYTES
+    )
 
     local = {name: f"v{index}" for index, name in enumerate([*inputs, *(op.output for op in ops)])}
     stored = {name: f"args.input{index}" for index, name in enumerate(inputs)}
@@ -60,13 +61,13 @@ def _rows(group: Rows, entry: str, kind: str, widths: Mapping[str, int]) -> Gene
     body = [f"Row {local[name]} = Row::load({stored[name]});" for name in inputs if name in in_order]
     for op in ops:
         values = stored if op.kind in FROM_MEMORY else local
-        operands, function = [*(values[name] for name in op.inputs), *_parameters(op, step)], op.kind
+        operands, function = [*(values[name] for name in op.inputs), *_parameters(op, launch)], op.kind
         if op.kind == "slice":
             function += "<{}, {start}, {run}, {stride}>".format(widths[op.inputs[0]], **op.attrs)
         body.append(f"Row {local[op.output]} = Row::{function}({', '.join(operands)});")
-    body += [f"{local[name]}.save(args.output{index});" for index, name in enumerate(step.outputs)]
+    body += [f"{local[name]}.save(args.output{index});" for index, name in enumerate(launch.outputs)]
     row = f"using Row = TokenRow<{kind}, {width}, {threads}, {blocks}>;"
-    return step, kernel(entry, threads, "token_row.cuh", _arguments(step), [row], body)
+    return launch, kernel(entry, threads, "prefill/token_row.cuh", _arguments(launch), [row], body)
 
 
 def _heads(group: Attention, kind: str, page_tokens: int) -> Generated:
@@ -74,7 +75,7 @@ def _heads(group: Attention, kind: str, page_tokens: int) -> Generated:
     heads, kv_heads, size = (group.op.attrs[name] for name in ("heads", "kv_heads", "head_dim"))
     ropes = [op.attrs["tables"] for chain in group.chains for op in chain.ops if "tables" in op.attrs]
     by_length = any("short_context" in op.attrs for chain in group.chains for op in chain.ops)
-    step = Step(
+    launch = Launch(
         kind="heads",
         inputs=tuple(chain.source for chain in group.chains),
         weights=_weights([op for chain in group.chains for op in chain.ops]),
@@ -94,7 +95,7 @@ def _heads(group: Attention, kind: str, page_tokens: int) -> Generated:
             f"Head x(args.input{index} + offset);",
         ]
         for op in chain.ops:
-            parameters = _parameters(op, step)
+            parameters = _parameters(op, launch)
             if op.kind == "rope":
                 table = tables.setdefault(tuple(op.attrs["frequencies"]), f"FREQUENCIES_{len(tables)}")
                 if "short_context" in op.attrs:
@@ -110,8 +111,8 @@ def _heads(group: Attention, kind: str, page_tokens: int) -> Generated:
     q, k, v = group.chains
     cache = f"x.cache<{kv_heads}, {page_tokens}>(args.{{}}, place, head);"
     body = [
-        f"int token = sm_index() / {step.blocks};",
-        f"int unit = sm_index() % {step.blocks} * {_WARPS} + thread_index() / LANES;",
+        f"int token = sm_index() / {launch.blocks};",
+        f"int unit = sm_index() % {launch.blocks} * {_WARPS} + thread_index() / LANES;",
         "int position = read_only<int>(args.positions + token * 4), place = read_only<int>(args.places + token * 4);",
         *branch(0, q, 0, heads, "x.save(args.output0 + offset);"),
         *branch(1, k, heads, kv_heads, cache.format("keys")),
@@ -122,23 +123,29 @@ def _heads(group: Attention, kind: str, page_tokens: int) -> Generated:
         *(f"GLOBAL_TABLE float {name}[] = {{{', '.join(map(real, values))}}};" for values, name in tables.items()),
         *(f"TABLE int ROPES_{ropes.index(it)}[] = {{{', '.join(map(str, it))}}};" for it in dict.fromkeys(ropes)),
     ]
-    return step, kernel(step.entry, step.threads, "token_head.cuh", _arguments(step), declarations, body)
+    return launch, kernel(
+        launch.entry, launch.threads, "prefill/token_head.cuh", _arguments(launch), declarations, body
+    )
 
 
 def _attention(op: Op, kind: str, page_tokens: int) -> Generated:
     heads, kv_heads, size = (op.attrs[name] for name in ("heads", "kv_heads", "head_dim"))
     context = ("tiles", "tables", "keys", "values", "window")
-    step = Step("attention", (_queries(op),), (), (op.output,), op.width, context, "attention", _WARPS * LANES, heads)
+    launch = Launch(
+        "attention", (_queries(op),), (), (op.output,), op.width, context, "attention", _WARPS * LANES, heads
+    )
     shape = [
         f"using Type = {kind};",
         constants(HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=size, PAGE_TOKENS=page_tokens, WARPS=_WARPS),
         f"static constexpr float SCALE = {real(op.attrs['scale'])};",
         *optional_real("CAP", op.attrs.get("cap")),
     ]
-    arguments = _arguments(step)
+    arguments = _arguments(launch)
     call = f"attend_tiles<S>({', '.join(f'args.{name}' for name in arguments)});"
     declarations = block("struct S", shape, "};")
-    return step, kernel(step.entry, step.threads, "prefill_attention.cuh", arguments, declarations, [call])
+    return launch, kernel(
+        launch.entry, launch.threads, "prefill/prefill_attention.cuh", arguments, declarations, [call]
+    )
 
 
 def _queries(attention: Op) -> str:
@@ -149,13 +156,13 @@ def _weights(ops: Sequence[Op]) -> tuple[str, ...]:
     return tuple(weight.name for op in ops for weight in op.weights)
 
 
-def _parameters(op: Op, step: Step) -> list[str]:
+def _parameters(op: Op, launch: Launch) -> list[str]:
     """What an op's device function takes after its inputs."""
-    weights = [f"args.weight{step.weights.index(weight.name)}" for weight in op.weights]
+    weights = [f"args.weight{launch.weights.index(weight.name)}" for weight in op.weights]
     numbers = [real(op.attrs[name]) for name in ("eps", "offset", "factor") if name in op.attrs]
     return [*weights, *numbers, *["args.tokens"] * (op.kind == "embedding")]
 
 
-def _arguments(step: Step) -> list[str]:
-    kinds = {"input": step.inputs, "weight": step.weights, "output": step.outputs}
-    return [*(f"{kind}{index}" for kind, names in kinds.items() for index in range(len(names))), *step.context]
+def _arguments(launch: Launch) -> list[str]:
+    kinds = {"input": launch.inputs, "weight": launch.weights, "output": launch.outputs}
+    return [*(f"{kind}{index}" for kind, names in kinds.items() for index in range(len(names))), *launch.context]

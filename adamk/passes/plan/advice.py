@@ -2,19 +2,26 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from math import ceil
 
-from adamk.artifact.graph import Graph
 from adamk.artifact.plan import Latency, Memory
 from adamk.checkpoint import Checkpoint
+from adamk.checkpoint.requested import FORMATS
 from adamk.config import gpu_presets
-from adamk.passes.plan.narrower import narrower_weights
+from adamk.errors import InputError
+from adamk.graph import Graph
+from adamk.graph.cost import step_bytes
+from adamk.graph.quantised import HEAD, linears, unquantised, with_formats
+from adamk.passes.fuse import fuse
+from adamk.passes.plan.estimates import GIB, latency_of, memory_of
 from adamk.passes.plan.trial import Trial
-from adamk.passes.plan.wider import more_cards
-from adamk.spec import SloSpec, Target
+from adamk.passes.shard import shardings
+from adamk.spec import GPU_COUNTS, SloSpec, Target
 
 SHORTEST_CONTEXT = 128
+_COST = "Rounding costs accuracy, which `adamk verify` measures."
 
 
 def advise(
@@ -79,3 +86,73 @@ def _other_cards(trial: Trial, target: Target) -> list[str]:
 def _rounded_up(milliseconds: float) -> str:
     digits = 0 if milliseconds >= 100 else 1 if milliseconds >= 10 else 2 if milliseconds >= 1 else 3
     return f"{ceil(milliseconds * 10**digits + 1e-6) / 10**digits:.{digits}f}"
+
+
+def narrower_weights(whole: Graph, slo: SloSpec, checkpoint: Checkpoint, target: Target, ending: str) -> list[str]:
+    """One sentence, or none where nothing is left to narrow. `ending` follows any overrides."""
+    options = [
+        (subject, overrides, sharding.graph)
+        for subject, overrides, graph in _options(whole, checkpoint)
+        if (sharding := shardings(graph).get(target.gpu.count))
+    ]
+    for subject, overrides, graph in options:
+        if Trial(fuse(graph), slo).passes_when_searched(target):
+            if not overrides:
+                return [f"{subject} would pass."]
+            return [f"{_COST} {subject} would pass: {overrides}{ending}"]
+    if not options:
+        return []
+    subject, _, graph = min(options, key=lambda option: step_bytes(option[2], 1, 0))
+    memory, latency = memory_of(graph, target), latency_of(graph, target, slo, 0, False)
+    obstacles = ["memory"] * (not memory.fits) + [f"slo.{key}" for key in latency.ruled_out]
+    outcome = f"{' and '.join(obstacles)} would still rule it out" if obstacles else "that was not found to pass"
+    each = " on each card" * (target.gpu.count > 1)
+    return [
+        f"{subject} would need {memory.needed_bytes / GIB:.1f} GiB{each} and have a limit of "
+        f"{latency.tpot.limit_ms:.3g} ms a token, but {outcome}."
+    ]
+
+
+def _options(graph: Graph, checkpoint: Checkpoint) -> Iterator[tuple[str, str, Graph]]:
+    """What to call each, the overrides that give it, and its graph. The least loss comes first."""
+    formats = {name: form for name, weight, layer in linears(graph) if (form := weight.format_in(layer or 0))}
+    layers = [name for name, _, layer in linears(graph) if layer is not None]
+    narrow = with_formats(unquantised(graph), formats | dict.fromkeys(layers, FORMATS["w4a16"]))
+    stored = checkpoint.scheme and formats  # Such weights are not quantised a second time.
+    head, small_head = "model.head_quantization=w8a16", {HEAD: FORMATS["w8a16"]}
+    if not stored and step_bytes(narrow, 1, 0) < step_bytes(graph, 1, 0):
+        drop = " model.quantization_rules=null" * bool(checkpoint.asked.quantization_rules)
+        overrides = f"model.quantization=w4a16{drop}"
+        yield "4-bit weights", overrides, narrow
+        if HEAD not in formats:
+            yield "4-bit weights with an 8-bit head", f"{overrides} {head}", with_formats(narrow, small_head)
+    elif HEAD not in formats:
+        yield "An 8-bit head", head, with_formats(graph, small_head)
+    if stored and not any(form.bits == 4 for form in formats.values()):
+        yield "A checkpoint with 4-bit weights", "", narrow
+
+
+def more_cards(whole: Graph, slo: SloSpec, target: Target, fits: bool, ending: str) -> list[str]:
+    """`fits` is whether it does on the cards that it has. `ending` follows any overrides."""
+    graphs = {count: it.graph for count, it in shardings(whole).items() if count > target.gpu.count}
+    targets = {count: replace(target, gpu=replace(target.gpu, count=count)) for count in graphs}
+    holding = [count for count, graph in graphs.items() if memory_of(graph, targets[count]).fits]
+    passing = next((count for count in holding if _passes(graphs[count], slo, targets[count])), None)
+    sentences = []
+    if not fits and holding and holding[0] != passing:
+        sentences.append(f"It needs {holding[0]} of these cards to fit, but was not found to pass on them.")
+    elif not fits and not holding:
+        most = max(graphs, default=target.gpu.count)
+        bound = "that adamk uses" if most == GPU_COUNTS[-1] else "that this model can be divided among"
+        cards = "1 card" if most == 1 else f"{most} of these cards"
+        sentences.append(f"It does not fit on {cards}, the most {bound}.")
+    if passing:
+        verb = "It needs" if not fits and passing == holding[0] else "It would pass on"
+        sentences.append(f"{verb} {passing} of these cards: gpu.count={passing}{ending}")
+    return sentences
+
+
+def _passes(graph: Graph, slo: SloSpec, target: Target) -> bool:
+    with suppress(InputError):
+        return Trial(fuse(graph), slo).passes_when_searched(target)
+    return False

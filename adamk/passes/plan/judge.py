@@ -4,19 +4,17 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import ClassVar
 
-from adamk.artifact import cost
-from adamk.artifact.graph import Graph
-from adamk.artifact.plan import ModelSize, Plan, Variant
+from adamk.artifact.plan import ModelSize, Plan, SmemPeaks, Variant
 from adamk.checkpoint import Checkpoint
+from adamk.graph import Graph, cost
+from adamk.graph.cost import ELEMENT_BYTES
+from adamk.ir.layout import GROUP_ROWS, tile_bytes
 from adamk.ir.opgraph import OpGraph
-from adamk.ir.schedule import Proven, Winner
+from adamk.ir.schedule import AttendPhase, ProjectPhase, Proven, Schedule, Winner
 from adamk.passes.plan.advice import advise
-from adamk.passes.plan.latency import latency_of, limit_ms
-from adamk.passes.plan.memory import memory_of
+from adamk.passes.plan.estimates import latency_of, limit_ms, memory_of, reasons_for, verdict_of
 from adamk.passes.plan.trial import Trial
-from adamk.passes.plan.verdict import reasons_for, verdict_of
 from adamk.passes.shard import require_sharded
-from adamk.passes.smem.peaks import smem_peaks
 from adamk.spec import Deployment, GpuSpec, Target
 
 
@@ -68,4 +66,25 @@ def _variant(graph: Graph, gpu: GpuSpec, winner: Winner) -> Variant:
         choices=schedule.choices,
         candidates_scored=winner.candidates_scored,
         runners_up=winner.runners_up,
+    )
+
+
+def smem_peaks(schedule: Schedule) -> SmemPeaks:
+    ring = schedule.ring
+    split, whole, widest = [], [], 0
+    for phase in schedule.phases:
+        if isinstance(phase, ProjectPhase | AttendPhase):
+            sizes = {region.name: region.size for region in phase.tiling.regions}
+            split.append(sum(sizes.values()))
+            if isinstance(phase, ProjectPhase):
+                stage = phase.stage
+                sizes["activations"] = stage.sharing(schedule.batch) * stage.columns * ELEMENT_BYTES
+                widest = max(widest, *(tile_bytes(form, GROUP_ROWS, stage.matrix_columns) for form in stage.formats))
+            whole.append(sum(sizes.values()))
+    unsplit = schedule.workspace + ring.frames * max(widest - ring.frame_bytes, 0)
+    return SmemPeaks(
+        with_both=schedule.smem_bytes,
+        without_reuse=schedule.workspace + sum(split),
+        without_k_split=unsplit + max(whole),
+        without_either=unsplit + sum(whole),
     )

@@ -8,8 +8,7 @@ from adamk.artifact.plan import Latency
 from adamk.errors import DoesNotFitError, InputError
 from adamk.ir.choices import Pins
 from adamk.ir.stages import Stages
-from adamk.passes.plan.latency import latency_of, limit_ms
-from adamk.passes.plan.memory import memory_of
+from adamk.passes.plan.estimates import latency_of, limit_ms, memory_of
 from adamk.passes.search.costs import costs_for, shipped_timings
 from adamk.passes.search.searcher import Searcher
 from adamk.passes.search.space import Space

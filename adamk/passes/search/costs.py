@@ -42,7 +42,7 @@ class Timings:
     prefetch_page: float = 480
     issue_bulk_copy: float = 21
     issue_share: float = 0.83
-    """Of the time to issue a page's copies, the part for which its place in the queue stays empty."""
+    """Of the time to issue a frame's copies, the part for which its place in the queue stays empty."""
     issue_async_kib: float = 34
     product: float = 200
     few_warps_share: float = 0.091
@@ -76,7 +76,7 @@ class Timings:
     leak_share: float = 1.6
     """SMs drift apart, so even a stall that the ring covers on average idles the stream for a part of it."""
     prefetch_cover_share: float = 0.38
-    """What a prefetched page covers of a stall, against a page of the ring."""
+    """What a prefetched frame covers of a stall, against a frame of the ring."""
     prefetch_waste_share: float = 0.04
     """What a bulk prefetcher takes from the stream. An H100 loses none, but an H200 lost 10% and more."""
     deep_queue_share: float = 0.015
@@ -102,7 +102,7 @@ class Timings:
     scan_round: float = 210
     scan_kib: float = 18
     scan_hold: float = 1300
-    """How long a warp keeps a page of cached tokens after its turn has come."""
+    """How long a warp keeps a frame of cached tokens after its turn has come."""
     reread_kib: float = 1.7
     """What each KiB of cached tokens that another SM reads too takes from the memory stream."""
     merge: float = 460
@@ -115,8 +115,8 @@ UNCALIBRATED = Timings(stream_share=0.92)
 """No card with GDDR memory was measured, and those are said to reach less of their datasheet's bandwidth."""
 
 
-class PageCosts(NamedTuple):
-    """For each page of one load, in nanoseconds."""
+class FrameCosts(NamedTuple):
+    """For each frame of one load, in nanoseconds."""
 
     issue: float
     receive: float
@@ -131,25 +131,25 @@ class Costs:
     gpu: GpuSpec
     timings: Timings
 
-    def page_costs(self, load: Node, ring: Ring) -> PageCosts:
-        t, kib = self.timings, load.size_bytes / KIB / load.pages
+    def frame_costs(self, load: Node, ring: Ring) -> FrameCosts:
+        t, kib = self.timings, load.size_bytes / KIB / load.frames
         bulk = self.gpu.code_path == "bulk"
-        copying = load.repeats / load.pages * t.issue_bulk_copy if bulk else kib * t.issue_async_kib
+        copying = load.repeats / load.frames * t.issue_bulk_copy if bulk else kib * t.issue_async_kib
         receive = kib * t.receive_kib
-        ideal = load.other_bytes / load.pages * self.gpu.sms / self.gpu.bandwidth_gb_s
+        ideal = load.other_bytes / load.frames * self.gpu.sms / self.gpu.bandwidth_gb_s
         turnaround = t.memory_latency + receive + t.issue_share * copying / ring.loader_warps
         # Latency varies, so a shallow queue costs bandwidth before it becomes the bound. Squares and roots are exact
         # to the last bit on every machine, which a general power is not.
         crowded = 1 + t.deep_queue_share * ring.in_flight * ideal / 1000
-        crowded += t.prefetch_waste_share * (bulk and ring.prefetch_pages > 0)
-        breaks = (load.repeats * t.stream_copy + load.broken_rows * t.stream_jump) / load.pages
+        crowded += t.prefetch_waste_share * (bulk and ring.prefetch_frames > 0)
+        breaks = (load.repeats * t.stream_copy + load.broken_rows * t.stream_jump) / load.frames
         streamed, waited = (
             _fourth(ideal * crowded / t.stream_share + breaks * load.other_bytes / load.size_bytes),
             _fourth(turnaround / ring.in_flight),
         )
         gap = max(sqrt(sqrt(streamed + waited)), ideal)
         paced_gap = max(ideal / min(PREFETCH_SHARE, t.stream_share), copying + t.prefetch_page)
-        return PageCosts(t.issue_page + copying / ring.loader_warps, receive, gap, paced_gap)
+        return FrameCosts(t.issue_page + copying / ring.loader_warps, receive, gap, paced_gap)
 
     def queue_ns(self, in_flight_bytes: float) -> float:
         """How long a trip to L2 waits behind the loads in flight, given each SM's."""
@@ -157,11 +157,11 @@ class Costs:
         return t.queue_share * max(min(queue, t.longest_queue) - t.free_queue, 0)
 
     def busy_ns(self, node: Node, ring: Ring, queue_ns: float) -> float:
-        """The time that a node takes once its inputs and pages are there."""
+        """The time that a node takes once its inputs and frames are there."""
         t, kib = self.timings, node.size_bytes / KIB
         busy_share = t.few_warps_unpacking_share if node.codes else t.few_warps_share
         effort = 1 + busy_share * (_WARPS / ring.consumer_warps - 1)
-        delay = queue_ns + bool(ring.prefetch_pages) * t.prefetcher_delay + ring.loader_warps * t.loader_delay
+        delay = queue_ns + bool(ring.prefetch_frames) * t.prefetcher_delay + ring.loader_warps * t.loader_delay
         trip = t.round_trip + delay
         match node.kind:
             case "product":
@@ -173,9 +173,9 @@ class Costs:
                 else:
                     work = kib * (t.drain_kib + node.repeats * t.drain_quad_kib)
                 work += node.other_bytes / KIB * t.drain_input_kib
-                return t.product + node.pages * t.drain_page + work * effort
+                return t.product + node.frames * t.drain_page + work * effort
             case "scan":
-                return node.pages * t.scan_page + node.repeats * t.scan_round + kib * t.scan_kib
+                return node.frames * t.scan_page + node.repeats * t.scan_round + kib * t.scan_kib
             case "gather" | "lookup":
                 later = node.other_bytes / KIB
                 trips = 1 + (node.repeats - 1) * t.later_trip_share if later else node.repeats

@@ -5,36 +5,45 @@ from functools import cache
 from itertools import accumulate, pairwise
 
 from adamk.ir.layout import AttentionTiling, ProjectionTiling, Tiling, ceil_div
-from adamk.ir.schedule import AttendStep, EmbedStep, JoinStep, NormaliseStep, ProjectStep, ReorderStep, RouteStep, Step
+from adamk.ir.schedule import (
+    AttendPhase,
+    EmbedPhase,
+    JoinPhase,
+    NormalisePhase,
+    Phase,
+    ProjectPhase,
+    ReorderPhase,
+    RoutePhase,
+)
 from adamk.ir.stages import Attention, Embedding, Normalise, Projection, Reorder, Route, Stage
 
 
-def steps_of(stage: Stage, tiling: Tiling | None, batch: int, sms: int) -> tuple[Step, ...]:
+def phases_of(stage: Stage, tiling: Tiling | None, batch: int, sms: int) -> tuple[Phase, ...]:
     if isinstance(stage, Embedding):
-        return (EmbedStep(stage, _spread(stage.op.width, sms)),)
+        return (EmbedPhase(stage, _spread(stage.op.width, sms)),)
     if isinstance(stage, Reorder):
-        return (ReorderStep(stage, _spread(stage.op.width, sms)),)
+        return (ReorderPhase(stage, _spread(stage.op.width, sms)),)
     if isinstance(stage, Projection) and isinstance(tiling, ProjectionTiling):
-        return (ProjectStep(stage, _spread(stage.outputs, sms, tiling.row_granule), tiling),)
+        return (ProjectPhase(stage, _spread(stage.outputs, sms, tiling.row_granule), tiling),)
     if isinstance(stage, Attention) and isinstance(tiling, AttentionTiling):
         units = batch * stage.kv_heads * ceil_div(stage.group, tiling.unit_heads) * tiling.splits
-        attend = AttendStep(stage, _spread(units, sms), tiling)
+        attend = AttendPhase(stage, _spread(units, sms), tiling)
         if tiling.splits == 1:
             return (attend,)
         # Only SMs that attend join. An idle one would poll all through attention, and slow the rest.
         outputs = batch * stage.output.width
-        return attend, JoinStep(stage, tuple(outputs * bound // units for bound in attend.bounds), tiling.splits)
+        return attend, JoinPhase(stage, tuple(outputs * bound // units for bound in attend.bounds), tiling.splits)
     if isinstance(stage, Normalise):
-        return (NormaliseStep(stage, _within_rows(stage.width, batch, sms)),)
+        return (NormalisePhase(stage, _within_rows(stage.width, batch, sms)),)
     if isinstance(stage, Route):
-        return (RouteStep(stage, _spread(sms, sms)),)
+        return (RoutePhase(stage, _spread(sms, sms)),)
     raise TypeError(f"{type(tiling).__name__} does not tile {stage.name}")
 
 
-def with_routes_placed(steps: Sequence[Step]) -> tuple[Step, ...]:
+def with_routes_placed(phases: Sequence[Phase]) -> tuple[Phase, ...]:
     """Only SMs with work in the experts route. Nothing would show when another was done with the scores."""
-    shares = tuple(step.bounds for step in steps if isinstance(step, ProjectStep) and step.stage.experts)
-    return tuple(RouteStep(s.stage, _one_where_busy(shares)) if isinstance(s, RouteStep) else s for s in steps)
+    shares = tuple(phase.bounds for phase in phases if isinstance(phase, ProjectPhase) and phase.stage.experts)
+    return tuple(RoutePhase(s.stage, _one_where_busy(shares)) if isinstance(s, RoutePhase) else s for s in phases)
 
 
 @cache

@@ -1,6 +1,6 @@
 """Finds the fastest schedules for a deployment, as far as the simulator can tell."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from adamk.artifact.plan import Candidate
@@ -8,11 +8,10 @@ from adamk.errors import InputError
 from adamk.ir.choices import Pins
 from adamk.ir.dag_dialect import dag_mlir
 from adamk.ir.layout import Layouts
-from adamk.ir.schedule import Schedule, Winner, step_name
-from adamk.passes.search.beam import beam_search
+from adamk.ir.schedule import Schedule, Winner, phase_name
 from adamk.passes.search.costs import Costs
-from adamk.passes.search.space import Point, Space
-from adamk.passes.search.timeline import timeline
+from adamk.passes.search.simulate import timeline
+from adamk.passes.search.space import QUEUE, ROLES, Point, Space
 from adamk.spec import Target
 
 BEAM_WIDTH = 4
@@ -112,12 +111,36 @@ class Searcher:
 
     def _lost_on(self, space: Space, loser: Point, best: Point) -> str:
         theirs, ours = (
-            dict(zip(map(step_name, simulation.schedule.steps), simulation.step_ns(self._costs), strict=True))
+            dict(zip(map(phase_name, simulation.schedule.phases), simulation.phase_ns(self._costs), strict=True))
             for simulation in (space.simulation(loser), space.simulation(best))
         )
-        name = max(theirs, key=lambda step: theirs[step] - ours.get(step, 0))
+        name = max(theirs, key=lambda phase: theirs[phase] - ours.get(phase, 0))
         if (extra_us := (theirs[name] - ours.get(name, 0)) / 1e3) < 0.05:
             return "It ties, and was found later."
         if name not in ours:
-            return f"It has a step more, {name}, which takes {extra_us:.1f} µs a token."
+            return f"It has a phase more, {name}, which takes {extra_us:.1f} µs a token."
         return f"It loses most in {name}: {extra_us:.1f} µs a token."
+
+
+def beam_search(
+    space: Space, seeds: Iterable[Point], score: Callable[[Point], float], width: int
+) -> dict[Point, float]:
+    """Every candidate that was scored, best first."""
+    scores: dict[Point, float] = {}
+
+    def best(points: Iterable[Point]) -> list[Point]:
+        """The best of `width` layouts, and of each frame size: those that differ only in depth are near copies."""
+        champions: dict[int, tuple[float, Point]] = {}
+        for point in points:
+            if (value := scores.get(point)) is None:
+                value = scores[point] = score(point)
+            if point.layout not in champions or value < champions[point.layout][0]:
+                champions[point.layout] = value, point
+        ranked = [point for _, point in sorted(champions.values(), key=lambda entry: entry[0])]
+        leaders = {point.ring.frame_bytes: point for point in reversed(ranked)}.values()
+        return [point for place, point in enumerate(ranked) if place < width or point in leaders]
+
+    beam = best(seeds)
+    for decision in (*space.decisions(beam[0]), QUEUE, ROLES) if beam else ():
+        beam = best(other for point in beam for other in (point, *space.neighbours(point, decision)))
+    return dict(sorted(scores.items(), key=lambda entry: entry[1]))

@@ -1,11 +1,11 @@
-"""Plays a schedule page by page: the loaders, the prefetcher, the memory stream, the consumers and their ring."""
+"""Plays a schedule frame by frame: the loaders, the prefetcher, the memory stream, the consumers and their ring."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from adamk.ir.dag import RING, Node
-from adamk.ir.schedule import Schedule, Step
-from adamk.passes.search.costs import KIB, Costs, PageCosts
+from adamk.ir.dag import RING, Event, Node, dependencies, frame_reuse
+from adamk.ir.schedule import Phase, Schedule, phase_name
+from adamk.passes.search.costs import KIB, Costs, FrameCosts
 from adamk.passes.search.lower import Lowering
 
 PLAYED_LAYERS = 2
@@ -14,46 +14,46 @@ PLAYED_LAYERS = 2
 
 @dataclass(frozen=True)
 class Run:
-    """One step as it runs."""
+    """One phase as it runs."""
 
-    step: int
+    phase: int
     layer: int
     nodes: tuple[Node, ...]
 
 
 class Simulation:
     def __init__(
-        self, schedule: Schedule, context: int, bulk: bool, lower: Callable[[Step], tuple[Node, ...]] | None = None
+        self, schedule: Schedule, context: int, bulk: bool, lower: Callable[[Phase], tuple[Node, ...]] | None = None
     ) -> None:
-        """`lower` lets a caller reuse the nodes of steps that it has seen."""
+        """`lower` lets a caller reuse the nodes of phases that it has seen."""
         lower = lower or Lowering(schedule.batch, context, schedule.ring.consumer_warps, bulk).nodes
-        nodes = [lower(step) for step in schedule.steps]
+        nodes = [lower(phase) for phase in schedule.phases]
         self.schedule = schedule
         self._played = min(schedule.layers, PLAYED_LAYERS)
         self.runs = [Run(index, layer, nodes[index]) for index, layer in schedule.unrolled(self._played)]
-        body = [own for own, step in zip(nodes, schedule.steps, strict=True) if step.stage.section == "body"]
+        body = [own for own, phase in zip(nodes, schedule.phases, strict=True) if phase.stage.section == "body"]
         self.in_flight_bytes = _in_flight_bytes(body, schedule.ring.in_flight)
 
     def predict_ms(self, costs: Costs) -> float:
-        return (costs.timings.launch + sum(self.step_ns(costs))) / 1e6
+        return (costs.timings.launch + sum(self.phase_ns(costs))) / 1e6
 
-    def step_ns(self, costs: Costs) -> list[float]:
-        """What each of the schedule's steps adds to a launch, over all layers."""
-        player, totals, before = Player(self, costs), [0.0] * len(self.schedule.steps), 0.0
+    def phase_ns(self, costs: Costs) -> list[float]:
+        """What each of the schedule's phases adds to a launch, over all layers."""
+        player, totals, before = Player(self, costs), [0.0] * len(self.schedule.phases), 0.0
         for run in self.runs:
             end = player.play(run.nodes)[-1][1]
-            steady = self.schedule.steps[run.step].stage.section == "body" and run.layer == self._played - 1
-            totals[run.step] += (end - before) * (1 + steady * (self.schedule.layers - self._played))
+            steady = self.schedule.phases[run.phase].stage.section == "body" and run.layer == self._played - 1
+            totals[run.phase] += (end - before) * (1 + steady * (self.schedule.layers - self._played))
             before = end
         return totals
 
 
 def _in_flight_bytes(layer: Sequence[tuple[Node, ...]], in_flight: int) -> float:
-    """A narrow model leaves large pages half empty, and asks for about two steps' pages at most."""
+    """A narrow model leaves large frames half empty, and asks for about two phases' frames at most."""
     loads = [node for nodes in layer for node in nodes if node.kind == "load"]
-    size, pages = sum(load.size_bytes for load in loads), sum(load.pages for load in loads)
-    loading_steps = sum(any(node.pages for node in nodes) for nodes in layer)
-    return size * min(in_flight / pages, 2 / loading_steps)
+    size, frames = sum(load.size_bytes for load in loads), sum(load.frames for load in loads)
+    loading_phases = sum(any(node.frames for node in nodes) for nodes in layer)
+    return size * min(in_flight / frames, 2 / loading_phases)
 
 
 class Player:
@@ -64,15 +64,15 @@ class Player:
         self._costs, self._packed = costs, simulation.schedule.packed_buffers
         self._written: dict[str, float] = {RING: 0.0}
         self._busy: dict[Node, float] = {}
-        self._page_costs: dict[Node, PageCosts] = {}
+        self._frame_costs: dict[Node, FrameCosts] = {}
         self._consumers = self._stream = 0.0
         self._queue_ns = costs.queue_ns(simulation.in_flight_bytes)
-        self._issues = [0.0] * max(ring.prefetch_pages, 1)
+        self._issues = [0.0] * max(ring.prefetch_frames, 1)
         self._arrivals = [0.0] * ring.in_flight
-        self._releases = [0.0] * ring.pages
+        self._releases = [0.0] * ring.frames
 
     def play(self, nodes: Sequence[Node]) -> list[tuple[float, float]]:
-        """Plays one step, and gives each node's start and end in nanoseconds."""
+        """Plays one phase, and gives each node's start and end in nanoseconds."""
         times, load, held_back = [], 0, not self._ring.run_ahead
         for index, node in enumerate(nodes):
             if node.kind == "load":  # played together with the node that drains it
@@ -82,11 +82,11 @@ class Player:
             # The consumers are the only readers, so waiting for them covers every write after a read.
             start = self._latest(node.reads)
             end = start + self.busy_ns(node)
-            if node.pages:
+            if node.frames:
                 earliest, held_back = start if held_back else 0.0, False
                 for name in nodes[load].reads:
                     earliest = max(earliest, self._written[name])
-                times[load], end = self._stream_pages(nodes[load], node, earliest, start)
+                times[load], end = self._stream_frames(nodes[load], node, earliest, start)
             elif node.kind in ("gather", "copy", "fetch"):
                 self._stream += node.size_bytes / KIB * self._costs.timings.crowding_kib
             if node.kind not in ("copy", "handover"):
@@ -110,28 +110,30 @@ class Player:
                 latest = self._written[name]
         return latest
 
-    def _stream_pages(self, load: Node, reader: Node, earliest: float, now: float) -> tuple[tuple[float, float], float]:
+    def _stream_frames(
+        self, load: Node, reader: Node, earliest: float, now: float
+    ) -> tuple[tuple[float, float], float]:
         """The load's start and end, and when consumers that are ready at `now` have drained it."""
-        if load not in self._page_costs:
-            self._page_costs[load] = self._costs.page_costs(load, self._ring)
+        if load not in self._frame_costs:
+            self._frame_costs[load] = self._costs.frame_costs(load, self._ring)
         timings = self._costs.timings
-        issue, receive, gap, paced_gap = self._page_costs[load]
+        issue, receive, gap, paced_gap = self._frame_costs[load]
         miss, hit = timings.memory_latency + receive, timings.cache_latency + receive
-        drain, hold = self._busy[reader] / load.pages, 0.0
+        drain, hold = self._busy[reader] / load.frames, 0.0
         if reader.kind == "scan":
             hold, reread = timings.scan_hold, reader.other_bytes / KIB * timings.reread_kib
-            gap, paced_gap = gap + reread / load.pages, paced_gap + reread / load.pages
+            gap, paced_gap = gap + reread / load.frames, paced_gap + reread / load.frames
         issues, arrivals, releases = self._issues, self._arrivals, self._releases
-        pages, in_flight, ahead = self._ring.pages, self._ring.in_flight, self._ring.prefetch_pages
+        frames, in_flight, ahead = self._ring.frames, self._ring.in_flight, self._ring.prefetch_frames
         issued, arrival, stream = max(issues[-1], earliest), arrivals[-1], self._stream
         # The time that a store and a load spend behind the queue is not idle time for the stream.
         if (stall := now - releases[-1] - 2 * self._queue_ns) > 0:
-            cover = (pages + ahead * timings.prefetch_cover_share) * gap
+            cover = (frames + ahead * timings.prefetch_cover_share) * gap
             stream += timings.leak_share * stall * stall / (stall + cover)
         # The search spends its time here, and a comparison is several times quicker than a call of max().
-        for _ in range(load.pages):
+        for _ in range(load.frames):
             issued += issue
-            if (free := releases[-pages] + issue) > issued:
+            if (free := releases[-frames] + issue) > issued:
                 issued = free
             asked = issued + miss if issued + miss > stream + gap else stream + gap
             if ahead:
@@ -150,4 +152,66 @@ class Player:
             arrivals.append(arrival)
             releases.append(now + hold)
         self._stream = stream
-        return (issues[-load.pages], arrival), now
+        return (issues[-load.frames], arrival), now
+
+
+def timeline(simulation: Simulation, costs: Costs) -> tuple[Event, ...]:
+    schedule = simulation.schedule
+    player = Player(simulation, costs)
+    owners = [run for run in simulation.runs for _ in run.nodes]
+    nodes = [node for run in simulation.runs for node in run.nodes]
+    times = [span for run in simulation.runs for span in player.play(run.nodes)]
+    edges, reuse = dependencies(nodes), frame_reuse(nodes, schedule.ring.frames)
+    drains = [player.busy_ns(node) / node.frames if node.frames and node.kind != "load" else 0 for node in nodes]
+    critical = _critical_path(nodes, times, edges, reuse, drains)
+    return tuple(
+        Event(
+            kind=node.kind,
+            phase=phase_name(schedule.phases[run.phase]),
+            layer=run.layer,
+            start_ns=round(times[index][0]),
+            end_ns=round(times[index][1]),
+            frames=node.frames,
+            size_bytes=node.size_bytes,
+            reads=node.reads,
+            writes=node.writes,
+            after=(*edges[index], *([reuse[index]] if index in reuse else [])),
+            critical=index in critical,
+        )
+        for index, (run, node) in enumerate(zip(owners, nodes, strict=True))
+    )
+
+
+def _critical_path(
+    nodes: Sequence[Node],
+    times: Sequence[tuple[float, float]],
+    edges: Sequence[tuple[int, ...]],
+    reuse: dict[int, int],
+    drains: Sequence[float],
+) -> set[int]:
+    """From the last node back, each time to what it waited for longest."""
+
+    def previous(index: int, kinds: tuple[str, ...], among: bool) -> list[int]:
+        return next(([i] for i in range(index - 1, -1, -1) if (nodes[i].kind in kinds) == among), [])
+
+    def cause(index: int) -> int | None:
+        start, end = times[index]
+        if nodes[index].kind == "load":
+            routes = [i for i in edges[index] if nodes[i].kind == "route"]
+            if routes and all(times[i][1] < times[routes[0]][1] for i in previous(index, ("load",), True)):
+                return routes[0]
+            streaming = [i for i in previous(index, ("load",), True) if times[i][1] >= start]
+            return streaming[0] if streaming else reuse.get(index)
+        for i in edges[index]:
+            if nodes[i].kind == "load" and end <= times[i][1] + 1.5 * drains[index]:  # it waited for its last frame
+                return i
+        others = [i for i in edges[index] if nodes[i].kind != "load"]
+        others += previous(index, ("load", "copy", "handover"), False)
+        return max(others, key=lambda i: times[i][1], default=None)
+
+    path: set[int] = set()
+    at: int | None = len(nodes) - 1
+    while at is not None:
+        path.add(at)
+        at = cause(at)
+    return path

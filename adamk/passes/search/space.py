@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, fields, replace
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
@@ -10,11 +10,11 @@ from adamk.errors import InputError
 from adamk.ir.choices import MOST_FEEDER_WARPS, Pins
 from adamk.ir.dag import Node
 from adamk.ir.layout import AttentionTiling, Layouts, ProjectionTiling, Tiling, ceil_div
-from adamk.ir.schedule import TILING_CHOICES, AttendStep, ProjectStep, Ring, RouteStep, Schedule, Step
+from adamk.ir.schedule import TILING_CHOICES, AttendPhase, Phase, ProjectPhase, Ring, RoutePhase, Schedule
 from adamk.ir.stages import Attention, Projection, Stage
 from adamk.passes.search.costs import Costs
 from adamk.passes.search.lower import Lowering
-from adamk.passes.search.placement import steps_of, with_routes_placed
+from adamk.passes.search.placement import phases_of, with_routes_placed
 from adamk.passes.search.simulate import Simulation
 from adamk.spec import Target
 
@@ -44,7 +44,7 @@ class Space:
         self._batch, self._context, self._pins = batch, context, Pins(target.pin)
         self._bulk = target.gpu.code_path == "bulk"
         self._packed = any(any(weight.formats) for op in layouts.stages.graph.body for weight in op.weights)
-        self._steps: dict[tuple[str, Tiling | None], tuple[Step, ...]] = {}
+        self._phases: dict[tuple[str, Tiling | None], tuple[Phase, ...]] = {}
         self._nodes: dict[tuple[int, int], tuple[Node, ...]] = {}
         self._estimates: dict[tuple[str, int, int], float] = {}
 
@@ -59,9 +59,9 @@ class Space:
         loaders = pins.get("loader_warps") or MOST_FEEDER_WARPS - 1
         for index, layout in enumerate(self._layouts):
             in_flight = pins.get("in_flight") or min(
-                max(ceil_div(_USUAL_QUEUE_BYTES, layout.page_bytes), 2), layout.pages
+                max(ceil_div(_USUAL_QUEUE_BYTES, layout.frame_bytes), 2), layout.frames
             )
-            sizes = (layout.page_bytes, layout.pages, in_flight, loaders, layout.consumer_warps)
+            sizes = (layout.frame_bytes, layout.frames, in_flight, loaders, layout.consumer_warps)
             ring = Ring(*sizes, prefetch, pins.values("pause_cycles")[0], pins.values("run_ahead")[0])
             yield from self._arranged(Point(index, ring, arrangement, ()), arrangement)
 
@@ -69,14 +69,14 @@ class Space:
         """The other answers to one decision. If they will be `measured`, also those that the simulator misjudges."""
         pins, ring = self._pins, point.ring
         if decision == QUEUE:
-            rings = [replace(ring, in_flight=count) for count in pins.values("in_flight") if count <= ring.pages]
+            rings = [replace(ring, in_flight=count) for count in pins.values("in_flight") if count <= ring.frames]
             # The simulator cannot tell these apart, so the first stays unless `adamk tune` measures a better one.
             rings += [replace(ring, pause_cycles=cycles) for cycles in pins.values("pause_cycles")]
             yield from (point._replace(ring=other) for other in rings)
         elif decision == ROLES:
-            for loaders, pages in product(pins.values("loader_warps"), pins.values("prefetch_pages")):
-                other = replace(ring, loader_warps=loaders, prefetch_pages=pages)
-                if loaders + bool(pages) <= MOST_FEEDER_WARPS and (measured or not self._misjudged(other)):
+            for loaders, frames in product(pins.values("loader_warps"), pins.values("prefetch_pages")):
+                other = replace(ring, loader_warps=loaders, prefetch_frames=frames)
+                if loaders + bool(frames) <= MOST_FEEDER_WARPS and (measured or not self._misjudged(other)):
                     yield point._replace(ring=other)
         elif decision == ARRANGEMENT:
             for arrangement in range(len(self._arrangements)) if pins.get("arrangement") is None else ():
@@ -88,16 +88,16 @@ class Space:
 
     def schedule(self, point: Point) -> Schedule:
         stages = zip(self._arrangements[point.arrangement], point.tilings, strict=True)
-        steps = with_routes_placed([step for stage, tiling in stages for step in self._steps_of(stage, tiling)])
-        loads = tuple(index for index, step in enumerate(steps) if isinstance(step, ProjectStep | AttendStep))
+        phases = with_routes_placed([phase for stage, tiling in stages for phase in self._phases_of(stage, tiling)])
+        loads = tuple(index for index, phase in enumerate(phases) if isinstance(phase, ProjectPhase | AttendPhase))
         regions, sms = self._layouts[point.layout].regions, self._target.gpu.sms
         return Schedule(
-            self._batch, self._context, self._layers, sms, point.arrangement, point.ring, regions, steps, loads
+            self._batch, self._context, self._layers, sms, point.arrangement, point.ring, regions, phases, loads
         )
 
     def simulation(self, point: Point) -> Simulation:
         warps = point.ring.consumer_warps
-        return Simulation(self.schedule(point), self._context, self._bulk, lambda step: self._lower(step, warps))
+        return Simulation(self.schedule(point), self._context, self._bulk, lambda phase: self._lower(phase, warps))
 
     def point(self, choices: Mapping[str, int]) -> Point:
         """The inverse of `Schedule.choices`. A choice that an earlier release lacked takes its field's default."""
@@ -116,14 +116,14 @@ class Space:
         if not self._bulk:
             return False
         few_loaders = ring.loader_warps < MOST_FEEDER_WARPS - 1 and not self._pins.get("loader_warps")
-        prefetches = ring.prefetch_pages > 0 and not self._pins.get("prefetch_pages")
-        unsuited = self._batch > 1 or self._packed or ring.prefetch_pages * ring.page_bytes > _LONGEST_LEAD_BYTES
-        return (few_loaders and (self._packed or ring.prefetch_pages > 0)) or (prefetches and unsuited)
+        prefetches = ring.prefetch_frames > 0 and not self._pins.get("prefetch_pages")
+        unsuited = self._batch > 1 or self._packed or ring.prefetch_frames * ring.frame_bytes > _LONGEST_LEAD_BYTES
+        return (few_loaders and (self._packed or ring.prefetch_frames > 0)) or (prefetches and unsuited)
 
     def _find(self, choices: Mapping[str, int]) -> Point:
-        ring = Ring(**{field.name: choices[field.name] for field in fields(Ring) if field.name in choices})
-        sizes = [(layout.page_bytes, layout.pages, layout.consumer_warps) for layout in self._layouts]
-        index = next(i for i, size in enumerate(sizes) if size == (ring.page_bytes, ring.pages, ring.consumer_warps))
+        ring = Ring.of(choices)
+        sizes = [(layout.frame_bytes, layout.frames, layout.consumer_warps) for layout in self._layouts]
+        index = next(i for i, size in enumerate(sizes) if size == (ring.frame_bytes, ring.frames, ring.consumer_warps))
 
         def chosen(name: str, tiling: Tiling) -> bool:
             if isinstance(tiling, AttentionTiling):
@@ -142,8 +142,8 @@ class Space:
         return Point(index, ring, choices["arrangement"], tuple(tilings))
 
     def _allows(self, ring: Ring) -> bool:
-        Pins(asdict(ring))  # refuses a value that no pin could have
-        return ring.in_flight <= ring.pages
+        Pins(ring.choices)  # refuses a value that no pin could have
+        return ring.in_flight <= ring.frames
 
     def _arranged(self, point: Point, arrangement: int) -> Iterator[Point]:
         """The point in another arrangement, if the layout has room for it. Stages that stay keep their tilings."""
@@ -169,29 +169,29 @@ class Space:
 
     def _estimate_ns(self, stage: Stage, tiling: Tiling, ring: Ring) -> float:
         """The work of the consumers and some of the loaders', as if nothing overlapped and memory were instant."""
-        key = (stage.name, id(tiling), ring.page_bytes)
+        key = (stage.name, id(tiling), ring.frame_bytes)
         if key not in self._estimates:
-            usual = replace(ring, in_flight=ceil_div(_USUAL_QUEUE_BYTES, ring.page_bytes), loader_warps=3)
+            usual = replace(ring, in_flight=ceil_div(_USUAL_QUEUE_BYTES, ring.frame_bytes), loader_warps=3)
             lowering = Lowering(self._batch, self._context, ring.consumer_warps, self._bulk)
-            steps = steps_of(stage, tiling, self._batch, self._target.gpu.sms)
-            total, queue_ns = 0.0, self._costs.queue_ns(usual.in_flight * usual.page_bytes)
-            for node, count in Counter(node for step in steps for node in lowering.nodes(step)).items():
+            phases = phases_of(stage, tiling, self._batch, self._target.gpu.sms)
+            total, queue_ns = 0.0, self._costs.queue_ns(usual.in_flight * usual.frame_bytes)
+            for node, count in Counter(node for phase in phases for node in lowering.nodes(phase)).items():
                 if node.kind == "load":
-                    costs = self._costs.page_costs(node, usual)
-                    total += count * node.pages * (costs.issue + costs.gap) / 2
+                    costs = self._costs.frame_costs(node, usual)
+                    total += count * node.frames * (costs.issue + costs.gap) / 2
                 else:
                     hidden = node.kind == "copy" and isinstance(tiling, ProjectionTiling) and tiling.chunk_buffers
                     total += count * self._costs.busy_ns(node, usual, queue_ns) / (hidden or 1)
             self._estimates[key] = total
         return self._estimates[key]
 
-    def _steps_of(self, stage: Stage, tiling: Tiling | None) -> tuple[Step, ...]:
-        if (stage.name, tiling) not in self._steps:
-            self._steps[stage.name, tiling] = steps_of(stage, tiling, self._batch, self._target.gpu.sms)
-        return self._steps[stage.name, tiling]
+    def _phases_of(self, stage: Stage, tiling: Tiling | None) -> tuple[Phase, ...]:
+        if (stage.name, tiling) not in self._phases:
+            self._phases[stage.name, tiling] = phases_of(stage, tiling, self._batch, self._target.gpu.sms)
+        return self._phases[stage.name, tiling]
 
-    def _lower(self, step: Step, warps: int) -> tuple[Node, ...]:
-        key = (id(step.stage if isinstance(step, RouteStep) else step), warps)  # `_steps` keeps these alive
+    def _lower(self, phase: Phase, warps: int) -> tuple[Node, ...]:
+        key = (id(phase.stage if isinstance(phase, RoutePhase) else phase), warps)  # `_phases` keeps these alive
         if key not in self._nodes:
-            self._nodes[key] = Lowering(self._batch, self._context, warps, self._bulk).nodes(step)
+            self._nodes[key] = Lowering(self._batch, self._context, warps, self._bulk).nodes(phase)
         return self._nodes[key]

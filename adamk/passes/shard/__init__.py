@@ -4,9 +4,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from adamk.artifact.graph import Graph
-from adamk.artifact.sharding import Sharding
 from adamk.errors import InputError
+from adamk.graph import Graph
+from adamk.graph.sharding import Sharding
 from adamk.ir.opgraph import OpGraph
 from adamk.passes.shard.regions import Uncuttable
 from adamk.passes.shard.rewrite import rewritten

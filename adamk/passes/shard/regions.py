@@ -7,7 +7,7 @@ matrices take it, as with attention or an MLP. The residual stream and a router'
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from adamk.artifact.graph import CARRIED, ELEMENTWISE, MATRIX_KINDS, Op
+from adamk.graph import CARRIED, ELEMENTWISE, MATRIX_KINDS, Op
 
 _DIVISIBLE = ELEMENTWISE | MATRIX_KINDS | {"attention", "reorder", "rms_norm", "rope", "slice"}
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import gcd
 
-from adamk.artifact.formats import RECORD_COLUMNS, WeightFormat
-from adamk.artifact.graph import ELEMENTWISE, EXPERT_KINDS, MATRIX_KINDS, Graph, Op, Weight
-from adamk.artifact.sharding import HEAD_PART, Cut, Sharding, Span
+from adamk.graph import ELEMENTWISE, EXPERT_KINDS, MATRIX_KINDS, Graph, Op, Weight
+from adamk.graph.codecs import RECORD_COLUMNS, WeightFormat
+from adamk.graph.sharding import HEAD_PART, Cut, Sharding, Span
 from adamk.ir.layout import COPY_COLUMNS, UNIT_COLUMNS
 from adamk.passes.shard.regions import Share, Uncuttable, shares_in
 

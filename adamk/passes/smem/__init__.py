@@ -1,4 +1,4 @@
-"""Finds every page layout that the card, the model and the workload allow."""
+"""Finds every frame layout that the card, the model and the workload allow."""
 
 from adamk.passes.smem.solve import Smem, solve
 

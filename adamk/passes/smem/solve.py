@@ -8,14 +8,12 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import ClassVar
 
-from adamk.artifact.graph import Op
 from adamk.errors import DoesNotFitError, InputError
+from adamk.graph import Op
 from adamk.ir.choices import MOST_FEEDER_WARPS, Pins
-from adamk.ir.layout import LANES, Layout, Layouts, Region, Tiling, extent, round_up
-from adamk.ir.pointers import PointerTable
+from adamk.ir.layout import LANES, Layout, Layouts, PointerTable, Region, Tiling, extent, round_up
 from adamk.ir.stages import Attention, Projection, Stages
-from adamk.passes.smem.frame import Frame
-from adamk.passes.smem.tilings import ALIGNMENT, pack, tilings
+from adamk.passes.smem.tilings import ALIGNMENT, Budget, pack, tilings
 from adamk.spec import Target
 
 LARGEST_BATCH = 16
@@ -61,30 +59,30 @@ def _outcomes(stages: Stages, target: Target, batch: int, pins: Pins) -> Iterato
         stage.name: stage for order in arrangements for stage in order if isinstance(stage, Projection | Attention)
     }
     needed = [stage.name for stage in stages.stages if stage.name in paged]
-    for page_bytes, warps in product(_page_sizes(stages, pins), pins.values("consumer_warps")):
-        frame = Frame(page_bytes, warps, _registers(target, warps), batch, pins, target)
-        options = {name: {t: extent(t.regions) for t in tilings(stage, frame)} for name, stage in paged.items()}
+    for frame_bytes, warps in product(_frame_sizes(stages, pins), pins.values("consumer_warps")):
+        budget = Budget(frame_bytes, warps, _registers(target, warps), batch, pins, target)
+        options = {name: {t: extent(t.regions) for t in tilings(stage, budget)} for name, stage in paged.items()}
         if not all(options.values()):
             continue
         least = {name: round_up(min(options[name].values()), ALIGNMENT) for name in needed}
         workspace = max(least.values()) if reuse else sum(least.values())
-        for pages in pins.values("pages"):
-            if pages < (pins.get("in_flight") or 0):
+        for frames in pins.values("pages"):
+            if frames < (pins.get("in_flight") or 0):
                 continue
-            regions = _fixed_regions(frame, pages, pointers, stages.graph.route)
+            regions = _fixed_regions(budget, frames, pointers, stages.graph.route)
             room = target.gpu.smem_bytes - extent(regions)
             if workspace <= room:
                 fitting = _in_turn(options, room) if reuse else _side_by_side(options, least, room - workspace)
-                yield Layout(page_bytes, pages, warps, regions, fitting)
+                yield Layout(frame_bytes, frames, warps, regions, fitting)
             else:
-                ring, user = pages * page_bytes, max(least, key=least.__getitem__) if reuse else "the stages"
+                ring, user = frames * frame_bytes, max(least, key=least.__getitem__) if reuse else "the stages"
                 yield _Shortfall(
                     extent(regions) + workspace,
-                    f"{ring:,} for {pages} pages, {workspace:,} for {user}, {extent(regions) - ring:,} for tables",
+                    f"{ring:,} for {frames} frames, {workspace:,} for {user}, {extent(regions) - ring:,} for tables",
                 )
 
 
-def _page_sizes(stages: Stages, pins: Pins) -> Sequence[int]:
+def _frame_sizes(stages: Stages, pins: Pins) -> Sequence[int]:
     """The usual sizes are for codes alone. Packed weights need room for their scales too."""
     formats = [stage.formats[0] for stage in stages.stages if isinstance(stage, Projection)]
     if pins.get("page_bytes") or not any(formats):
@@ -122,22 +120,22 @@ def _registers(target: Target, consumer_warps: int) -> int:
     return given if target.gpu.compute_capability == "9.0" else given - SPARE_REGISTERS
 
 
-def _fixed_regions(frame: Frame, pages: int, pointers: int, route: Op | None) -> tuple[Region, ...]:
+def _fixed_regions(budget: Budget, frames: int, pointers: int, route: Op | None) -> tuple[Region, ...]:
     return pack(
-        ring=pages * frame.page_bytes,
-        barriers=pages * 16,
+        ring=frames * budget.frame_bytes,
+        barriers=frames * 16,
         pointers=pointers * 8,
         progress=8,
-        inputs=(2 * frame.batch + 2) * 4,
-        best_keys=round_up(frame.batch * frame.warps * 8, ALIGNMENT),
-        **({"routes": round_up(frame.batch * route.width * 4, ALIGNMENT)} if route else {}),
+        inputs=(2 * budget.batch + 2) * 4,
+        best_keys=round_up(budget.batch * budget.warps * 8, ALIGNMENT),
+        **({"routes": round_up(budget.batch * route.width * 4, ALIGNMENT)} if route else {}),
     )
 
 
 def _explain(shortfalls: list[_Shortfall], target: Target, batch: int, pins: Pins) -> Exception:
     if not shortfalls and pins:
         return InputError(
-            f"No layout exists with {pins}: a page must hold a tile of weights and 16 cached tokens, a chunk must "
+            f"No layout exists with {pins}: a frame must hold a tile of weights and 16 cached tokens, a chunk must "
             "fit in the registers while it is gathered, and in_flight cannot exceed pages. Change or drop a pin."
         )
     if not shortfalls:

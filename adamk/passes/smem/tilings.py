@@ -1,12 +1,14 @@
-"""Every way to cut one stage to a page size that the registers allow, with the workspace that each needs."""
+"""Every way to cut one stage to a frame size that the registers allow, with the workspace that each needs."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 from math import gcd, lcm
+from typing import NamedTuple
 
-from adamk.artifact.cost import ELEMENT_BYTES
-from adamk.artifact.formats import RECORD_COLUMNS, SLAB_ROWS, WeightFormat
+from adamk.graph.codecs import RECORD_COLUMNS, SLAB_ROWS, WeightFormat
+from adamk.graph.cost import ELEMENT_BYTES
+from adamk.ir.choices import Pins
 from adamk.ir.layout import (
     DIGITS,
     GROUP_ROWS,
@@ -20,11 +22,11 @@ from adamk.ir.layout import (
     Tiling,
     ceil_div,
     round_up,
+    takes_digits,
     tile_bytes,
 )
 from adamk.ir.stages import Attention, Projection, Stage
-from adamk.passes.smem.frame import Frame
-from adamk.passes.smem.gathers import Gather, gather_rows, gathers, registers_needed
+from adamk.spec import Target
 
 ALIGNMENT = 128
 FIXED_REGISTERS = 72
@@ -36,6 +38,20 @@ WIDE_HEAD = 128
 """Past this size, a head can need more registers than eight consumer warps leave each thread."""
 BANK_SHIFT_BYTES = 16
 """Beside packed weights, batch rows a quad apart are read together. This much after each row parts their banks."""
+UNPACKING_REGISTERS = 16
+DIRECT_SAVING = 24
+"""Of the registers that every stage is granted, those that only staged inputs need."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    frame_bytes: int
+    warps: int
+    registers: int
+    """For each thread."""
+    batch: int
+    pins: Pins
+    target: Target
 
 
 def pack(start: int = 0, **sizes: int) -> tuple[Region, ...]:
@@ -47,52 +63,52 @@ def pack(start: int = 0, **sizes: int) -> tuple[Region, ...]:
     return tuple(regions)
 
 
-def tilings(stage: Stage, frame: Frame) -> tuple[Tiling, ...]:
+def tilings(stage: Stage, budget: Budget) -> tuple[Tiling, ...]:
     match stage:
         case Projection():
-            return tuple(dict.fromkeys(_projection_tilings(stage, replace(frame, batch=stage.sharing(frame.batch)))))
+            return tuple(dict.fromkeys(_projection_tilings(stage, replace(budget, batch=stage.sharing(budget.batch)))))
         case Attention():
-            return tuple(dict.fromkeys(_attention_tilings(stage, frame)))
+            return tuple(dict.fromkeys(_attention_tilings(stage, budget)))
     return ()
 
 
-def _projection_tilings(stage: Projection, frame: Frame) -> Iterator[ProjectionTiling]:
-    for rows in frame.pins.values("tile_rows"):
-        columns, *others = (_widest_tile(stage, form, rows, stage.columns, frame) for form in stage.formats)
+def _projection_tilings(stage: Projection, budget: Budget) -> Iterator[ProjectionTiling]:
+    for rows in budget.pins.values("tile_rows"):
+        columns, *others = (_widest_tile(stage, form, rows, stage.columns, budget) for form in stage.formats)
         if not columns or not all(others):
             continue
-        least = lcm(columns, frame.warps * UNIT_COLUMNS)  # a chunk starts with a tile, where warp 0 has a unit
+        least = lcm(columns, budget.warps * UNIT_COLUMNS)  # a chunk starts with a tile, where warp 0 has a unit
         chunks = [stage.columns, *(least << i for i in range(4) if least << i < stage.columns)]
-        if limit := frame.pins.get("chunk_columns"):
+        if limit := budget.pins.get("chunk_columns"):
             chunks = [stage.columns if stage.columns <= limit else min(max(limit // least, 1) * least, chunks[0])]
         for chunk in chunks:
-            tiles = (columns, *_rarer_tiles(stage, frame, rows, chunk))
-            for gather, whole_tiles in product(gathers(stage, frame, chunk, tiles), frame.pins.values("whole_tiles")):
+            tiles = (columns, *_rarer_tiles(stage, budget, rows, chunk))
+            for gather, whole_tiles in product(gathers(stage, budget, chunk, tiles), budget.pins.values("whole_tiles")):
                 granule = _whole_tile(stage, rows) if whole_tiles else _fewest_outputs(stage)
-                for outputs in dict.fromkeys(_block_sizes(stage, frame, rows, chunk, gather, granule)):
-                    yield _tiling(stage, frame, rows, columns, chunk, outputs, granule, gather)
+                for outputs in dict.fromkeys(_block_sizes(stage, budget, rows, chunk, gather, granule)):
+                    yield _tiling(stage, budget, rows, columns, chunk, outputs, granule, gather)
 
 
-def _widest_tile(stage: Projection, form: WeightFormat | None, rows: int, columns: int, frame: Frame) -> int:
-    """For a chunk of `columns`. 0 if no tile of this height fits a page."""
+def _widest_tile(stage: Projection, form: WeightFormat | None, rows: int, columns: int, budget: Budget) -> int:
+    """For a chunk of `columns`. 0 if no tile of this height fits a frame."""
     if form and rows % (2 * SLAB_ROWS):  # one tensor-core instruction takes two slabs
         return 0
     if stage.matrix_columns < stage.columns:
         run, unit = gcd(columns, stage.matrix_columns), RECORD_COLUMNS if any(stage.formats) else UNIT_COLUMNS
-        widest = min(frame.page_bytes // tile_bytes(form, rows, unit) * unit, run)
+        widest = min(budget.frame_bytes // tile_bytes(form, rows, unit) * unit, run)
         return next((width for width in range(widest, 0, -unit) if run % width == 0), 0)
-    if tile_bytes(form, rows, columns) <= frame.page_bytes:
+    if tile_bytes(form, rows, columns) <= budget.frame_bytes:
         return columns
-    round_columns = frame.warps * UNIT_COLUMNS  # a tile starts where warp 0 has a unit
-    return frame.page_bytes // tile_bytes(form, rows, round_columns) * round_columns
+    round_columns = budget.warps * UNIT_COLUMNS  # a tile starts where warp 0 has a unit
+    return budget.frame_bytes // tile_bytes(form, rows, round_columns) * round_columns
 
 
-def _rarer_tiles(stage: Projection, frame: Frame, rows: int, chunk: int) -> Iterator[int]:
+def _rarer_tiles(stage: Projection, budget: Budget, rows: int, chunk: int) -> Iterator[int]:
     """The chunk suits the commonest format. Each of the others takes its widest tile that divides it."""
     for form in stage.formats[1:]:
-        columns = _widest_tile(stage, form, rows, chunk, frame)
+        columns = _widest_tile(stage, form, rows, chunk, budget)
         while chunk < stage.columns and chunk % columns:
-            columns -= frame.warps * UNIT_COLUMNS
+            columns -= budget.warps * UNIT_COLUMNS
         yield columns
 
 
@@ -105,65 +121,127 @@ def _whole_tile(stage: Projection, rows: int) -> int:
     return round_up(max(rows // stage.parts, 1), _fewest_outputs(stage))
 
 
-def _block_sizes(stage: Projection, frame: Frame, rows: int, chunk: int, gather: Gather, granule: int) -> list[int]:
+class Gather(NamedTuple):
+    """How a projection gets its input. The fields are `ProjectionTiling`'s."""
+
+    chunk_buffers: int
+    digits: int
+    direct: int
+
+
+def _block_sizes(stage: Projection, budget: Budget, rows: int, chunk: int, gather: Gather, granule: int) -> list[int]:
     """The largest block that the registers allow, and smaller ones that take less workspace."""
-    spare = frame.registers - FIXED_REGISTERS - registers_needed(stage, frame, rows, chunk, gather)
-    most = max(MOST_EPILOGUE_TURNS * frame.warps // frame.batch, 1) * LANES
-    most = min(most, (frame.pins.get("block_rows") or MOST_BLOCK_ROWS) // stage.parts)
+    spare = budget.registers - FIXED_REGISTERS - registers_needed(stage, budget, rows, chunk, gather)
+    most = max(MOST_EPILOGUE_TURNS * budget.warps // budget.batch, 1) * LANES
+    most = min(most, (budget.pins.get("block_rows") or MOST_BLOCK_ROWS) // stage.parts)
     if chunk < stage.columns and not gather.direct:
-        strips = min(MOST_UNROLLED_STRIPS, spare // (rows // GROUP_ROWS * ceil_div(frame.batch, QUAD_ROWS)))
+        strips = min(MOST_UNROLLED_STRIPS, spare // (rows // GROUP_ROWS * ceil_div(budget.batch, QUAD_ROWS)))
         most = min(most, strips * rows // stage.parts)
     most -= most % _fewest_outputs(stage)
     if spare < 0 or most < 1:
         return []
-    share, whole = round_up(ceil_div(stage.outputs, frame.target.gpu.sms), granule), _whole_tile(stage, rows)
+    share, whole = round_up(ceil_div(stage.outputs, budget.target.gpu.sms), granule), _whole_tile(stage, rows)
     fewest = ceil_div(share, most)
-    counts = (fewest, 2 * fewest, 4 * fewest) if frame.batch > 1 else (fewest,)
+    counts = (fewest, 2 * fewest, 4 * fewest) if budget.batch > 1 else (fewest,)
     return [min(share, most, round_up(ceil_div(share, blocks), whole)) for blocks in counts]
 
 
 def _tiling(
-    stage: Projection, frame: Frame, rows: int, columns: int, chunk: int, outputs: int, granule: int, gather: Gather
+    stage: Projection, budget: Budget, rows: int, columns: int, chunk: int, outputs: int, granule: int, gather: Gather
 ) -> ProjectionTiling:
     buffers, digits, direct = gather
     row_bytes = round_up(chunk, UNIT_COLUMNS) * (DIGITS if digits else ELEMENT_BYTES)
-    if any(stage.formats) and frame.batch > QUAD_ROWS:
+    if any(stage.formats) and budget.batch > QUAD_ROWS:
         row_bytes += BANK_SHIFT_BYTES
     gain_rows = bool(stage.norm)
-    activation_rows = gain_rows if direct else buffers * (frame.batch + gain_rows) if buffers else frame.batch
+    activation_rows = gain_rows if direct else buffers * (budget.batch + gain_rows) if buffers else budget.batch
     stride = round_up(stage.parts * outputs, rows) | GROUP_ROWS  # an odd multiple of 8 spreads a store over the banks
     sums, activations, partials = pack(
-        norm_sums=2 * frame.batch * frame.warps * 4 if stage.norm or digits else 0,
+        norm_sums=2 * budget.batch * budget.warps * 4 if stage.norm or digits else 0,
         activations=activation_rows * row_bytes,
-        partials=frame.warps * frame.batch * stride * 4,
+        partials=budget.warps * budget.batch * stride * 4,
     )
     # Sums leave their registers after the last chunk's product, when the activations are dead.
-    reuse = chunk < stage.columns and not direct and frame.pins.get("page_reuse") != 0
+    reuse = chunk < stage.columns and not direct and budget.pins.get("page_reuse") != 0
     if reuse:
         partials = Region(partials.name, activations.offset, partials.size)
     regions = (sums, activations, partials)
     choices = (rows, columns, chunk, outputs, granule, buffers, digits)
-    rarer = tuple(_rarer_tiles(stage, frame, rows, chunk))
-    return ProjectionTiling(*choices, gather_rows(frame, chunk), row_bytes, stride, reuse, regions, rarer, direct)
+    rarer = tuple(_rarer_tiles(stage, budget, rows, chunk))
+    return ProjectionTiling(*choices, gather_rows(budget, chunk), row_bytes, stride, reuse, regions, rarer, direct)
 
 
-def _attention_tilings(stage: Attention, frame: Frame) -> Iterator[AttentionTiling]:
+def _attention_tilings(stage: Attention, budget: Budget) -> Iterator[AttentionTiling]:
     head_bytes = stage.head_dim * ELEMENT_BYTES
-    page_tiles = min(frame.page_bytes // (2 * TILE_TOKENS * head_bytes), LANES // 2)
-    if not page_tiles:
+    frame_tiles = min(budget.frame_bytes // (2 * TILE_TOKENS * head_bytes), LANES // 2)
+    if not frame_tiles:
         return
     # A thread holds an eighth of a head's columns for its query and each of two tokens, and twice that in sums.
-    spills = stage.head_dim > WIDE_HEAD and FIXED_REGISTERS + 5 * stage.head_dim // 8 > frame.registers
-    if spills and not frame.pins.get("consumer_warps"):
+    spills = stage.head_dim > WIDE_HEAD and FIXED_REGISTERS + 5 * stage.head_dim // 8 > budget.registers
+    if spills and not budget.pins.get("consumer_warps"):
         return
     stride = stage.head_dim + 3  # the sums, the top score and the total, padded to spread heads over the banks
-    for most in frame.pins.values("attention_heads"):
-        teams = ceil_div(stage.group, most)
-        heads = ceil_div(stage.group, teams)
-        regions = pack(new_heads=(2 + heads) * head_bytes, records=frame.warps * heads * stride * 4)
-        for splits in frame.pins.values("attention_splits"):
+    for most in budget.pins.values("attention_heads"):
+        head_sets = ceil_div(stage.group, most)
+        heads = ceil_div(stage.group, head_sets)
+        regions = pack(new_heads=(2 + heads) * head_bytes, records=budget.warps * heads * stride * 4)
+        for splits in budget.pins.values("attention_splits"):
             # Splitting pays only while it puts idle SMs to work, or evens out a few units on each.
-            if splits == 1 or frame.pins.get("attention_splits") or (
-                frame.batch * stage.kv_heads * teams * splits <= 4 * frame.target.gpu.sms
+            if splits == 1 or budget.pins.get("attention_splits") or (
+                budget.batch * stage.kv_heads * head_sets * splits <= 4 * budget.target.gpu.sms
             ):  # fmt: skip
-                yield AttentionTiling(heads, splits, page_tiles, stride, regions)
+                yield AttentionTiling(heads, splits, frame_tiles, stride, regions)
+
+
+def gathers(stage: Projection, budget: Budget, chunk: int, tiles: Sequence[int]) -> Iterator[Gather]:
+    """A pin on digits or on a direct gather holds where they are possible."""
+    pins = budget.pins
+    # Digits are scaled by each warp, and registers are its own, so it must multiply the columns that it gathered.
+    own_columns = all(tile == stage.columns or tile % (budget.warps * UNIT_COLUMNS) == 0 for tile in tiles)
+    offset = stage.norm.attrs.get("offset", 1) if stage.norm else 1
+    holdable = own_columns and stage.columns % UNIT_COLUMNS == 0 and offset == 1
+    if budget.target.gpu.compute_capability == "10.0":  # Its assembler spills beyond this.
+        holdable &= _held_registers(stage, budget, chunk) <= budget.registers // 3
+    halves = holdable and budget.target.dtype == "bf16" and _sees_every_version(stage)
+    digits = own_columns and budget.batch <= QUAD_ROWS and any(map(takes_digits, stage.formats))
+    # Elsewhere a direct gather was measured to gain nothing or to lose. With fewer rows, most lanes read in vain.
+    pays = budget.batch > QUAD_ROWS and (budget.target.gpu.code_path == "bulk" or any(stage.formats))
+    directs = pins.values("direct") if pays or pins.get("direct") else (0,)
+    for counted in pins.values("counted"):
+        for direct in directs if (holdable if counted else halves) else (0,):
+            if direct:
+                if not (counted and halves and pins.get("counted") is None):  # Halves are quicker.
+                    yield Gather(counted, 0, 1)
+            elif counted:
+                depths = (min(depth, ceil_div(stage.columns, chunk)) for depth in pins.values("chunk_buffers"))
+                yield from (Gather(depth, 0, 0) for depth in dict.fromkeys(depths))
+            else:
+                yield from (Gather(0, each, 0) for each in (pins.values("digits") if digits else (0,)))
+
+
+def _sees_every_version(stage: Projection) -> bool:
+    """Of those that share a place as halves. A stage outside the layers reads one that has a place to itself."""
+    return stage.section != "body" or (stage.input.per_layer and stage.input.offset == 0)
+
+
+def gather_rows(budget: Budget, chunk: int) -> int:
+    return max(1, min(budget.batch, 8 // ceil_div(chunk, 2 * budget.warps * UNIT_COLUMNS)))
+
+
+def registers_needed(stage: Projection, budget: Budget, tile_rows: int, chunk: int, gather: Gather) -> int:
+    """For each thread's arrays, while it gathers or multiplies."""
+    quads, units = ceil_div(budget.batch, QUAD_ROWS), ceil_div(chunk, budget.warps * UNIT_COLUMNS)
+    multiplying = 4 * max(4, tile_rows // GROUP_ROWS * quads) + UNPACKING_REGISTERS * any(stage.formats)
+    if gather.direct:
+        return _held_registers(stage, budget, chunk) + max(multiplying - DIRECT_SAVING, 0)
+    if gather.chunk_buffers:
+        gathering = 8 * units if stage.norm else 0
+    else:
+        gathering = ceil_div(units, 2) * (4 * gather_rows(budget, chunk) + (6 if stage.norm else 0))
+    return max(gathering, 4 * quads + multiplying)
+
+
+def _held_registers(stage: Projection, budget: Budget, chunk: int) -> int:
+    """Those that a direct gather fills. A product of packed weights takes batch rows in eights."""
+    rows = round_up(budget.batch, 2 * QUAD_ROWS if any(stage.formats) else QUAD_ROWS)
+    return rows * ceil_div(chunk, budget.warps * UNIT_COLUMNS)

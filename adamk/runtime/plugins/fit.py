@@ -1,19 +1,24 @@
 """Whether an artifact suits an engine as it is set up. Each error's message is a reason to decline."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.servable import require_servable
+from adamk.artifact.engines import require_servable
 from adamk.checkpoint.compare import require_same_model
 from adamk.checkpoint.config import canonical_config
 from adamk.errors import InputError
-from adamk.runtime.dtypes import torch_dtype
+from adamk.graph import PACKED_COPY, Graph, Op
+from adamk.graph.quantised import orderings
 from adamk.runtime.plugins.pool import Pool
+from adamk.runtime.weights.dtypes import torch_dtype
+
+_STACKS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class Host:
 def check_host(artifact: Artifact, host: Host) -> None:
     require_servable(artifact)
     if host.device.type == "cuda":
-        from adamk.runtime.host import check_card, describe  # CUDA's bindings are imported only for a GPU.
+        from adamk.runtime.device.host import check_card, describe  # CUDA's bindings are imported only for a GPU.
 
         check_card(artifact, describe(host.device))
     elif host.device.type != "cpu":
@@ -74,3 +79,61 @@ def _check_page_tokens(artifact: Artifact, page_tokens: int) -> None:
             f"The engine's KV blocks hold {page_tokens} tokens, and the kernel's {artifact.page_tokens}. Set the "
             f"engine's block size to {artifact.page_tokens}, or build with batch.page_tokens={page_tokens}."
         )
+
+
+def weight_views(graph: Graph, parameters: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Views by the checkpoint's names. Nothing is copied. What is in `own` is not looked for."""
+    finder = _Finder(graph, parameters)
+    return {name: own[name] if name in own else finder.view(name) for name in graph.tensors()}
+
+
+def as_the_engine_has_it(
+    graph: Graph, weights: Mapping[str, Tensor], parameters: Mapping[str, Tensor]
+) -> tuple[Graph, dict[str, Tensor]] | None:
+    """The graph and its weights, with the engine's 16-bit matrices wherever only adamk packs one. None if nowhere."""
+    finder, plain = _Finder(graph, parameters), {}
+    for name in graph.formats().keys() - {name for order in orderings(graph).values() for name in order.matrices}:
+        with suppress(InputError):
+            plain[name] = finder.view(name)
+    if not plain:
+        return None
+
+    def unpacked(op: Op, layers: int) -> Op:
+        if op.kind != "linear":
+            return op
+        matrix, *bias = op.weights
+        formats = (None if matrix.in_layer(layer) in plain else matrix.format_in(layer) for layer in range(layers))
+        return replace(op, weights=(replace(matrix, formats=tuple(formats)), *bias))
+
+    body = tuple(unpacked(op, graph.layers) for op in graph.body)
+    return replace(graph, body=body, epilogue=tuple(unpacked(op, 1) for op in graph.epilogue)), {**weights, **plain}
+
+
+class _Finder:
+    def __init__(self, graph: Graph, parameters: Mapping[str, Tensor]) -> None:
+        self._shapes, self._parameters = graph.tensors(), parameters
+        self._table = graph.prologue[0].weights[0].name
+        self._by_token = {self._table, *(weight.name for weight in graph.epilogue[-1].weights)}
+
+    def view(self, name: str) -> Tensor:
+        shape, stored = self._shapes[name], name.removesuffix(PACKED_COPY)
+        view = self._parameters[stored].detach() if stored in self._parameters else self._part(name)
+        if name in self._by_token:
+            view = view[: shape[0]]
+        dtype = self._parameters.get(self._table, view).dtype
+        if (tuple(view.shape), view.dtype) != (shape, dtype):
+            raise InputError(
+                f"The engine's {name} is {view.dtype} {list(view.shape)}, and the artifact needs {dtype} {list(shape)}."
+            )
+        return view
+
+    def _part(self, name: str) -> Tensor:
+        *path, module, kind = name.split(".")
+        for stack, parts in _STACKS.items():
+            if module in parts and (whole := ".".join([*path, stack, kind])) in self._parameters:
+                stacked = self._parameters[whole].detach()
+                rows = [self._shapes[".".join([*path, part, kind])][0] for part in parts]
+                if len(stacked) != sum(rows):
+                    raise InputError(f"The engine's {whole} has {len(stacked)} rows, and the artifact's {sum(rows)}.")
+                return stacked.split_with_sizes(rows)[parts.index(module)]
+        raise InputError(f"The engine's model has no {name}. Is it quantised, and the artifact not?")

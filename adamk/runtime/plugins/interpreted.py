@@ -6,15 +6,14 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from adamk.artifact.graph import Graph
 from adamk.artifact.kernel import BAD_LENGTH, BAD_TOKEN, KernelInfo
-from adamk.runtime.batch import Row
-from adamk.runtime.binding import check_inputs
-from adamk.runtime.cache import PagedCache
+from adamk.graph import Graph
 from adamk.runtime.decoders import NOT_FINITE, greedy
-from adamk.runtime.interpreter import Interpreter
-from adamk.runtime.plugins.pages import live_rows
-from adamk.runtime.plugins.pool import Pool, Step
+from adamk.runtime.device.megakernel import check_inputs
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.eager.interpreter import Interpreter
+from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.plugins.pool import Pool, Step, live_rows
 
 
 class InterpretedKernel:

@@ -33,6 +33,6 @@ class Kernel(Protocol):
 def bind_kernel(artifact: Artifact, info: KernelInfo, weights: Mapping[str, Tensor], pool: Pool) -> Kernel:
     if pool.device.type == "cpu":
         return InterpretedKernel(info, artifact.graph, weights, pool)
-    from adamk.runtime.megakernel import Megakernel
+    from adamk.runtime.device.megakernel import Megakernel
 
     return Megakernel(info, artifact.read(info.cubin), artifact.graph, weights, *pool.views())

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from adamk.runtime.plugins.ledger import Share
+from adamk.runtime.plugins.counters import Share
 
 log = logging.getLogger("adamk.plugin")
 

@@ -1,6 +1,6 @@
 """The ranks' collectives: over NCCL between GPUs, and over gloo between CPUs.
 
-Each team has a store and a group of its own, on the loopback interface, so a caller's torch.distributed is left alone.
+Each set of ranks has its own store and process group, on loopback, which leaves torch.distributed to the caller.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ class Collectives:
 
     @property
     def by_kind(self) -> Mapping[str, Callable[[Tensor], Tensor]]:
-        """The twins of the graph's ops."""
+        """What computes the graph's ops."""
         return {"all_reduce": self.all_reduce, "all_gather": self.all_gather}
 
     def all_reduce(self, x: Tensor) -> Tensor:

@@ -1,21 +1,23 @@
 """Loads one rank's weights. Beside them, it holds no more than a batch of whole tensors that wait to be cut."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from math import prod
 
 import torch
 from torch import Tensor
 
-from adamk.artifact.cost import tensor_bytes
-from adamk.artifact.graph import Graph
-from adamk.artifact.sharding import Sharding
 from adamk.checkpoint.headers import StoredTensor
-from adamk.runtime.dtypes import torch_dtype
-from adamk.runtime.ranks.cutting import Part, parts_of
-from adamk.runtime.sources import FoundWeights
-from adamk.runtime.streaming import stream_weights
-from adamk.runtime.weights import random_weights
+from adamk.graph import LAYER, Graph
+from adamk.graph.codecs import WeightFormat
+from adamk.graph.cost import tensor_bytes
+from adamk.graph.sharding import Cut, Sharding, Span
+from adamk.runtime.weights.dtypes import torch_dtype
+from adamk.runtime.weights.given import random_weights
+from adamk.runtime.weights.packing import Quantised, pack, row_pieces, unpack, unpack_codes
+from adamk.runtime.weights.sources import FoundWeights
+from adamk.runtime.weights.streaming import stream_weights
 
 _BATCH_BYTES = 512 << 20
 
@@ -63,6 +65,67 @@ def _read_whole(
     return stream_weights(found.folder, found.tensors, whole, device, torch_dtype(whole.dtype), names)
 
 
+@dataclass(frozen=True)
+class Part:
+    """One tensor of the ranks' graph."""
+
+    source: str
+    cut: Cut | None
+    """With the layer's number in its names."""
+    ranks: int
+    whole_shape: tuple[int, ...]
+    whole_form: WeightFormat | None
+    form: WeightFormat | None
+
+    @property
+    def needs(self) -> set[str]:
+        """The whole tensors that `take` reads."""
+        orders = (self.cut.order, *(span.order for span in self.cut.spans)) if self.cut else ()
+        return {self.source, *filter(None, orders)}
+
+    def take(self, weights: Mapping[str, Tensor], rank: int, dtype: torch.dtype) -> Tensor:
+        """`dtype` is for a matrix that cannot stay packed."""
+        tensor, cut = weights[self.source], self.cut
+        if cut is None:
+            return tensor
+        if cut.kind == "once":
+            return torch.zeros_like(tensor) if rank else tensor
+        if cut.kind == "rows":
+            rows = torch.cat([self._rows(span, weights, rank, tensor.device) for span in cut.spans])
+            if self.whole_form is None:
+                return tensor.index_select(max(tensor.dim() - 2, 0), rows)
+            starts = torch.arange(0, prod(self.whole_shape[:-1]), self.whole_shape[-2], device=tensor.device)
+            return self._repacked(tensor, (starts[:, None] + rows).flatten(), range(self.whole_shape[-1]))
+
+        kept = self.whole_shape[-1] // self.ranks
+        columns = range(rank * kept, (rank + 1) * kept)
+        if self.form:
+            return self._repacked(tensor, torch.arange(prod(self.whole_shape[:-1]), device=tensor.device), columns)
+        if self.whole_form:
+            tensor = unpack(tensor, self.whole_form, self.whole_shape, dtype)
+        if cut.order:
+            return tensor.index_select(-1, weights[cut.order].argsort()[columns.start : columns.stop])
+        return tensor[..., columns.start : columns.stop].clone(memory_format=torch.contiguous_format)
+
+    def _rows(self, span: Span, weights: Mapping[str, Tensor], rank: int, device: torch.device) -> Tensor:
+        numbers = weights[span.order].long() if span.order else torch.arange(span.size, device=device)
+        own = numbers.view(span.parts, -1)[span.part_of(rank, self.ranks)]
+        return span.start + own // span.run * span.stride + own % span.run
+
+    def _repacked(self, packed: Tensor, rows: Tensor, columns: range) -> Tensor:
+        assert self.whole_form and self.form
+        whole = unpack_codes(packed, self.whole_form)
+        firsts = torch.tensor(columns[:: self.form.group or len(columns)], device=packed.device)
+        groups = firsts // self.whole_form.scale_columns
+        result = packed.new_empty(self.form.packed_shape(len(rows), len(columns)))
+        for some, slabs in row_pieces((len(rows), len(columns)), packed.device):
+            at = rows[some]
+            zeros = None if whole.zeros is None else whole.zeros[at][:, groups]
+            piece = Quantised(whole.codes[at, columns.start : columns.stop], whole.scales[at][:, groups], zeros)
+            result[slabs] = pack(piece, self.form)
+        return result
+
+
 def _own_rows(part: Part, found: FoundWeights, rank: int) -> StoredTensor | None:
     """Where the rank's part is one run of the file, so that no more need be read."""
     stored = found.tensors[part.source]
@@ -87,3 +150,32 @@ def _batches(parts: Mapping[str, Part], whole: Graph) -> Iterator[dict[str, Part
         total += sizes[part.source]
     if batch:
         yield batch
+
+
+def cut_weights(sharding: Sharding, weights: Mapping[str, Tensor], rank: int) -> dict[str, Tensor]:
+    """`weights` are those of `sharding.whole`. The tensors that stay whole are not copied."""
+    dtype = weights[sharding.whole.prologue[0].weights[0].name].dtype
+    return {name: part.take(weights, rank, dtype) for name, part in parts_of(sharding).items()}
+
+
+def parts_of(sharding: Sharding) -> dict[str, Part]:
+    """In the order of `sharding.graph.tensors()`."""
+    graph, whole = sharding.graph, sharding.whole
+    shapes, formats = whole.tensors(), whole.formats()
+    parts = {}
+    for op, layer in graph.unrolled():
+        for weight in op.weights:
+            name = weight.in_layer(layer)
+            cut = _in_layer(sharding.cuts[weight.name], layer) if weight.name in sharding.cuts else None
+            source = cut.source if cut else name
+            form = weight.format_in(layer)
+            parts[name] = Part(source, cut, graph.ranks, shapes[source], formats.get(source), form)
+    return parts
+
+
+def _in_layer(cut: Cut, layer: int) -> Cut:
+    def named(name: str | None) -> str | None:
+        return name and name.replace(LAYER, str(layer))
+
+    spans = tuple(replace(span, order=named(span.order)) for span in cut.spans)
+    return Cut(cut.source.replace(LAYER, str(layer)), cut.kind, spans, named(cut.order))

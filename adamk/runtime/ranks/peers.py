@@ -12,8 +12,8 @@ from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.errors import CheckError, UnavailableError
-from adamk.runtime import host
-from adamk.runtime.driver import call
+from adamk.runtime.device import host
+from adamk.runtime.device.driver import call
 
 _HANDLE_BYTES = 64
 

@@ -39,7 +39,7 @@ class Followers:
         self._connections: list[Connection] = []
         self._answers: list[SimpleQueue[Any]] = [SimpleQueue() for _ in names]
         self._watchers: list[Callable[[Exception], None]] = []
-        self._lock = threading.RLock()  # A collection, at any moment, may close the team.
+        self._lock = threading.RLock()  # A collection, at any moment, may close the group.
         try:
             for name, answers in zip(names, self._answers, strict=True):
                 self._start(name, answers)

@@ -1,4 +1,4 @@
-"""What one rank holds and does. The team calls the same methods on all its ranks, in the same order."""
+"""What one rank holds and does. The group calls the same methods on all its ranks, in the same order."""
 
 from __future__ import annotations
 
@@ -10,20 +10,19 @@ from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.errors import CheckError
-from adamk.runtime.batch import Row
-from adamk.runtime.cache import PagedCache, room_for_cache
 from adamk.runtime.decoders import Kernel
-from adamk.runtime.dtypes import torch_dtype
-from adamk.runtime.helpers import load_helpers
-from adamk.runtime.interpreter import Interpreter
-from adamk.runtime.megakernel import Megakernel
+from adamk.runtime.device.helper_kernels import load_helpers
+from adamk.runtime.device.megakernel import Megakernel
+from adamk.runtime.device.prefill import open_prefill
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.eager.interpreter import Interpreter
+from adamk.runtime.kv_cache import PagedCache, room_for_cache
 from adamk.runtime.model import loading, usable_device
 from adamk.runtime.ranks.collectives import Collectives, join_store
-from adamk.runtime.ranks.cutting import Part
-from adamk.runtime.ranks.parts import load_parts
+from adamk.runtime.ranks.parts import Part, load_parts
 from adamk.runtime.serving.interpreted import InterpretedKernel
-from adamk.runtime.serving.prefill import open_prefill
-from adamk.runtime.sources import FoundWeights
+from adamk.runtime.weights.dtypes import torch_dtype
+from adamk.runtime.weights.sources import FoundWeights
 
 if TYPE_CHECKING:
     from adamk.runtime.ranks.peers import Exported, PeerMemory

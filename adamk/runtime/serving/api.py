@@ -20,7 +20,7 @@ from adamk.errors import InputError, UnavailableError
 
 if TYPE_CHECKING:
     from adamk.artifact.artifact import Artifact
-    from adamk.runtime.sources import TokenizerSource
+    from adamk.runtime.weights.sources import TokenizerSource
 
 MAX_LOGPROBS = 20
 

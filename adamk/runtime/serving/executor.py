@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from adamk.runtime.batch import Row
-from adamk.runtime.cache import PagedCache
 from adamk.runtime.decoders import NOT_FINITE, Kernel
+from adamk.runtime.device.copies import download, upload, upload_into
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.serving.api import Logprobs
-from adamk.runtime.serving.job import Job
+from adamk.runtime.serving.requests import Job
 from adamk.runtime.serving.sampler import Sampler, is_greedy
 from adamk.runtime.serving.scheduler import Work
-from adamk.runtime.serving.transfer import download, upload, upload_into
 
 _TIMED_STEPS, _TIMED_ROUNDS = 3, 2
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from adamk.runtime.batch import Row
 from adamk.runtime.decoders import greedy
-from adamk.runtime.interpreter import Interpreter
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.eager.interpreter import Interpreter
 
 
 class InterpretedKernel:

@@ -8,29 +8,29 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from adamk.artifact import cost
 from adamk.artifact.artifact import Artifact
 from adamk.errors import DoesNotFitError, InputError
+from adamk.graph import cost
 from adamk.registry import obtain
-from adamk.runtime.cache import PagedCache, room_for_cache
 from adamk.runtime.decoders import Kernel
-from adamk.runtime.helpers import Helpers, load_helpers
-from adamk.runtime.interpreter import Interpreter
-from adamk.runtime.megakernel import Megakernel
+from adamk.runtime.device.helper_kernels import Helpers, load_helpers
+from adamk.runtime.device.megakernel import Megakernel
+from adamk.runtime.device.prefill import open_prefill
+from adamk.runtime.eager.interpreter import Interpreter
+from adamk.runtime.kv_cache import PagedCache, room_for_cache
 from adamk.runtime.model import Model, load_model, loading, usable_device
 from adamk.runtime.serving import admission
 from adamk.runtime.serving.api import Options, Service
 from adamk.runtime.serving.executor import Executor
 from adamk.runtime.serving.interpreted import InterpretedKernel
 from adamk.runtime.serving.pages import PagePool
-from adamk.runtime.serving.prefill import open_prefill
 from adamk.runtime.serving.sampler import Sampler
 from adamk.runtime.serving.scheduler import Scheduler
 from adamk.runtime.serving.service import Parts, ThreadedService
 from adamk.runtime.serving.warmup import warm_up
 
 if TYPE_CHECKING:
-    from adamk.runtime.ranks.team import Team
+    from adamk.runtime.ranks.group import RankGroup
 
 _PREFIX_ROOM = {"cuda": 3, "cpu": 1}
 """The most pages that are added for prefixes, as a multiple of what the batch needs."""
@@ -52,17 +52,19 @@ def open_service(
             f"{artifact.max_context:,}."
         )
     if artifact.sharding:
-        from adamk.runtime.ranks.opening import open_team
+        from adamk.runtime.ranks.opening import open_ranks
 
-        team, model = open_team(artifact, weights, str(device))
-        return ThreadedService(model, options, partial(_prepare, model, options, team.leader.device, team), team)
+        rank_group, model = open_ranks(artifact, weights, str(device))
+        return ThreadedService(
+            model, options, partial(_prepare, model, options, rank_group.leader.device, rank_group), rank_group
+        )
     target = usable_device(artifact, str(device), weights if isinstance(weights, Mapping) else {})
     with loading(target):
         model = load_model(artifact, weights, target)
     return ThreadedService(model, options, partial(_prepare, model, options, target))
 
 
-def _prepare(model: Model, options: Options, device: torch.device, team: "Team | None" = None) -> Parts:
+def _prepare(model: Model, options: Options, device: torch.device, rank_group: "RankGroup | None" = None) -> Parts:
     """Runs on the engine's thread: the current device and cuBLAS's handle are a thread's own."""
     artifact, on_gpu = model.artifact, device.type == "cuda"
     if on_gpu:
@@ -72,9 +74,9 @@ def _prepare(model: Model, options: Options, device: torch.device, team: "Team |
     chunk_tokens = min(options.chunk_tokens, rows * artifact.max_context)
     depth = 2 if on_gpu else 1
     with loading(device):
-        pages = _pool_pages(model, options, rows, device, team.room() if team else room_for_cache(device))
-        if team:
-            executor, notes = _team_executor(artifact, team, pages, rows, chunk_tokens)
+        pages = _pool_pages(model, options, rows, device, rank_group.room() if rank_group else room_for_cache(device))
+        if rank_group:
+            executor, notes = _rank_group_executor(artifact, rank_group, pages, rows, chunk_tokens)
         else:
             executor, notes = _executor(model, model.cache(pages), rows, chunk_tokens, options.cuda_graphs)
         warm_up(artifact, executor, rows, chunk_tokens, depth)
@@ -130,14 +132,14 @@ def _executor(
     return Executor(cache, kernels, prefill, sampler, rows, artifact.max_context), _helper_notes(helpers, device)
 
 
-def _team_executor(
-    artifact: Artifact, team: "Team", pages: int, rows: int, chunk_tokens: int
+def _rank_group_executor(
+    artifact: Artifact, rank_group: "RankGroup", pages: int, rows: int, chunk_tokens: int
 ) -> tuple[Executor, list[str]]:
-    team.prepare(pages, rows)
-    prefill, device = team.serve_prefill(chunk_tokens, rows), team.leader.device
+    rank_group.prepare(pages, rows)
+    prefill, device = rank_group.serve_prefill(chunk_tokens, rows), rank_group.leader.device
     helpers = load_helpers(artifact, device)
     sampler = Sampler(rows, artifact.graph.vocabulary, device, helpers)
-    executor = Executor(team.leader.cache, team.kernels, prefill, sampler, rows, artifact.max_context)
+    executor = Executor(rank_group.leader.cache, rank_group.kernels, prefill, sampler, rows, artifact.max_context)
     return executor, _helper_notes(helpers, device)
 
 

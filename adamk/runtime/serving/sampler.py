@@ -1,4 +1,8 @@
-"""Chooses each row's token on the device. All that a later draw needs stays there, so none waits for the host."""
+"""Chooses each row's token on the device. All that a later draw needs stays there, so none waits for the host.
+
+A draw is a race. Each token has an exponential waiting time, from a hash of the seed, the draw's number and the token,
+and the largest probability over waiting time wins. So a row's draws depend on no other row and on no generator's state.
+"""
 
 import secrets
 from collections.abc import Sequence
@@ -11,17 +15,17 @@ from torch import Tensor
 
 from adamk.artifact.helpers import SamplerArguments, Settings
 from adamk.runtime.decoders import NOT_FINITE
-from adamk.runtime.helpers import Helpers
-from adamk.runtime.serving import draw
+from adamk.runtime.device.copies import upload
+from adamk.runtime.device.helper_kernels import Helpers
 from adamk.runtime.serving.api import Sampling
-from adamk.runtime.serving.job import Job, Order
-from adamk.runtime.serving.transfer import upload
+from adamk.runtime.serving.requests import Job, Order
 from adamk.runtime.serving.tree import PrefixTree
 
 _COLDEST, _HOTTEST = 1e-5, 1e30
 """Below the one, a temperature is greedy. Above the other, float32 could not hold its inverse."""
 _LAYOUT = np.dtype([(name, "f8" if kind is float else "i8") for name, kind in Settings.__annotations__.items()])
 _NODE, _DRAWN = map(Settings._fields.index, ("node", "drawn"))
+_WORD = 0xFFFFFFFF
 
 
 def is_greedy(order: Order) -> bool:
@@ -95,7 +99,7 @@ class Sampler:
         scores = torch.where(finite[:, None], logits, 0)
         if counted := any(map(_is_penalised, samplings)):
             penalties = (column[f"{kind}_penalty"] for kind in ("presence", "frequency", "repetition"))
-            scores = draw.penalised(scores, self._counts[slots], *penalties)
+            scores = penalised(scores, self._counts[slots], *penalties)
         branches = {row: self._children(job) for row, job in enumerate(jobs) if job.order.tree}
         for row, children in branches.items():
             scores[row].masked_fill_(children == 0, -torch.inf)
@@ -103,9 +107,9 @@ class Sampler:
         if any(map(_is_random, samplings)):
             coldness = column["coldness"]
             if any(sampling.top_k or sampling.top_p < 1 for sampling in samplings):
-                scores = draw.truncated(scores, coldness, column["top_k"], column["top_p"])
-            times = draw.waiting_times(column["seed"], column["drawn"], self._vocabulary)
-            tokens = torch.where(coldness[:, 0] > 0, (draw.weights_of(scores, coldness) / times).argmax(-1), tokens)
+                scores = truncated(scores, coldness, column["top_k"], column["top_p"])
+            times = waiting_times(column["seed"], column["drawn"], self._vocabulary)
+            tokens = torch.where(coldness[:, 0] > 0, (weights_of(scores, coldness) / times).argmax(-1), tokens)
 
         words[:, _DRAWN] += 1
         for row, children in branches.items():
@@ -131,3 +135,42 @@ def _is_random(sampling: Sampling) -> bool:
 
 def _is_penalised(sampling: Sampling) -> bool:
     return bool(sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1)
+
+
+def penalised(logits: Tensor, counts: Tensor, presence: Tensor, frequency: Tensor, repetition: Tensor) -> Tensor:
+    """`counts` are as in `SamplerArguments`. Here and below, a setting is a column with a value for each row."""
+    logits = torch.where(counts > 0, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
+    drawn = counts >> 1
+    return logits - (frequency * drawn + presence * (drawn > 0))
+
+
+def weights_of(scores: Tensor, coldness: Tensor) -> Tensor:
+    """Probabilities times a factor. A score of minus infinity gives 0."""
+    weights = ((scores - scores.amax(-1, keepdim=True)) * coldness).exp()
+    return torch.where(scores > -torch.inf, weights, 0)
+
+
+def truncated(scores: Tensor, coldness: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """Top-k, then top-p of what is left. A token that ties with one that is kept is kept too."""
+    ordered = scores.sort(descending=True).values
+    last = torch.where(top_k > 0, top_k, scores.shape[-1]) - 1
+    weights = torch.where(ordered >= ordered.gather(-1, last), weights_of(ordered, coldness), 0)
+    reached = weights.double().cumsum(-1)
+    within = (reached < top_p * reached[:, -1:]).sum(-1, keepdim=True)
+    last = torch.where(top_p < 1, torch.minimum(within, last), last)
+    return torch.where(scores >= ordered.gather(-1, last), scores, -torch.inf)
+
+
+def waiting_times(seed: Tensor, drawn: Tensor, vocabulary: int) -> Tensor:
+    first = _mixed(seed & _WORD, drawn & _WORD)
+    second = _mixed(seed >> 32 & _WORD, first)
+    bits = _mixed(torch.arange(vocabulary, device=seed.device) + first & _WORD, second)
+    return -torch.log1p(-((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24))
+
+
+def _mixed(x: Tensor, salt: Tensor) -> Tensor:
+    """A 32-bit hash. Both factors are below 2^31, so no product overflows."""
+    x = (x ^ x >> 16) * 0x21F0AAAD & _WORD ^ salt
+    x = (x ^ x >> 15) * 0x735A2D97 & _WORD
+    x = (x ^ x >> 15) * 0x21F0AAAD & _WORD
+    return x ^ x >> 16

@@ -10,12 +10,12 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from adamk.runtime.batch import Row
 from adamk.runtime.decoders import NOT_FINITE
+from adamk.runtime.eager.batch import Row
 from adamk.runtime.serving.admission import BatchLimit
 from adamk.runtime.serving.api import Admission, Event, FinishReason, Logprobs, Statistics
-from adamk.runtime.serving.job import Job, Order
 from adamk.runtime.serving.pages import Conversations, PagePool, page_keys
+from adamk.runtime.serving.requests import Job, Order
 
 _NOT_FINITE = (
     "The logits for new token {} are not finite. Either the weights hold NaN or infinity, or a value overflowed: "

@@ -23,13 +23,13 @@ from adamk.runtime.serving.api import (
     Statistics,
 )
 from adamk.runtime.serving.executor import Executor
-from adamk.runtime.serving.job import Order, checked_order
 from adamk.runtime.serving.pipeline import Pipeline
+from adamk.runtime.serving.requests import Order, checked_order
 from adamk.runtime.serving.scheduler import Scheduler
-from adamk.runtime.sources import TokenizerSource
+from adamk.runtime.weights.sources import TokenizerSource
 
 if TYPE_CHECKING:
-    from adamk.runtime.ranks.team import Team
+    from adamk.runtime.ranks.group import RankGroup
 
 _SWITCH_INTERVAL_S = 1e-4
 """A launch gives the GIL up a few times. At Python's 5 ms, a busy thread would keep it for several steps each time."""
@@ -49,9 +49,9 @@ class ThreadedService:
     """An `api.Service`."""
 
     def __init__(
-        self, model: Model, options: Options, prepare: Callable[[], Parts], team: "Team | None" = None
+        self, model: Model, options: Options, prepare: Callable[[], Parts], rank_group: "RankGroup | None" = None
     ) -> None:
-        self.team = team
+        self.rank_group = rank_group
         self.artifact: Artifact = model.artifact
         self.tokenizers: TokenizerSource = model.tokenizers
         self._end_tokens = model.end_tokens
@@ -92,8 +92,8 @@ class ThreadedService:
             self._thread.start()
         self.tokenizers.at_hand()  # It names an end token, for which no request should wait.
         ready.result()
-        if self.team:
-            self.team.followers.watch(self._on_ranks_stopped)
+        if self.rank_group:
+            self.rank_group.followers.watch(self._on_ranks_stopped)
         self._watchdog = threading.Thread(target=self._watch, name="adamk-watchdog", daemon=True)
         self._watchdog.start()
         atexit.register(self.close)  # A daemon that is inside PyTorch when the interpreter ends aborts the process.
@@ -150,8 +150,8 @@ class ThreadedService:
         # Otherwise it may be the last to hold the service, and be freeing its tensors when the interpreter ends.
         if self._watchdog and self._watchdog is not threading.current_thread():
             self._watchdog.join(1 if self.failure else None)
-        if self.team:
-            self.team.close()
+        if self.rank_group:
+            self.rank_group.close()
 
     def _run(self, ready: Future[None]) -> None:
         interval = sys.getswitchinterval()
@@ -241,8 +241,8 @@ class ThreadedService:
             self._fail(error)
 
     def _stop_ranks(self, error: Exception) -> None:
-        if self.team:
-            self.team.followers.stop(CheckError(f"The engine has failed. {error}"))
+        if self.rank_group:
+            self.rank_group.followers.stop(CheckError(f"The engine has failed. {error}"))
 
 
 def _explained(error: Exception) -> Exception:

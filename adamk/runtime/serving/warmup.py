@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from adamk.artifact.artifact import Artifact
 from adamk.errors import CheckError
+from adamk.runtime.device.copies import reserve_staging
 from adamk.runtime.serving.admission import BatchLimit
 from adamk.runtime.serving.api import MAX_LOGPROBS, Event, Sampling
 from adamk.runtime.serving.executor import Executor
-from adamk.runtime.serving.job import Order
 from adamk.runtime.serving.pages import PagePool
 from adamk.runtime.serving.pipeline import Pipeline
+from adamk.runtime.serving.requests import Order
 from adamk.runtime.serving.scheduler import Scheduler
-from adamk.runtime.serving.transfer import reserve_staging
 from adamk.runtime.serving.tree import PrefixTree
 
 _EVERYTHING = Sampling(temperature=1, top_k=2, top_p=0.9, presence_penalty=1, logprobs=MAX_LOGPROBS)

@@ -21,15 +21,15 @@ static constexpr int FAULT_OFFSET = 0, FAULT_SITE_SHIFT = 22, FAULT_LAYER_SHIFT 
 static constexpr int ARRIVALS_OFFSET = 4, BEST_OFFSET = 128, TRACE_OFFSET = 4224, TRACE_MARKS = 0, THREADS_IN_BLOCK = 288;
 static constexpr int LEAN = 0;
 
-#include "argmax.cuh"
-#include "attention.cuh"
-#include "elementwise.cuh"
-#include "embedding.cuh"
-#include "head_norm.cuh"
-#include "join.cuh"
-#include "projection.cuh"
-#include "rope.cuh"
-#include "tagged_gather.cuh"
+#include "ops/argmax.cuh"
+#include "ops/attention.cuh"
+#include "ops/elementwise.cuh"
+#include "ops/embedding.cuh"
+#include "ops/head_norm.cuh"
+#include "ops/join.cuh"
+#include "ops/projection.cuh"
+#include "ops/rope.cuh"
+#include "product/tagged_gather.cuh"
 
 namespace up_to_64 {
 
@@ -37,8 +37,8 @@ struct K {
   using Type = Bf16;
   static constexpr int BATCH = 1, VOCABULARY = 203, PAGE_TOKENS = 32;
   static constexpr int SMS = 2, CONSUMER_WARPS = 8, LOADER_WARPS = 1;
-  static constexpr int PAGES = 4, PAGE_BYTES = 8192, IN_FLIGHT = 2, RUN_AHEAD = 1;
-  static constexpr int PREFETCH_PAGES = 0, PREFETCH_NS_PER_16_KIB = 11;
+  static constexpr int FRAMES = 4, FRAME_BYTES = 8192, IN_FLIGHT = 2, RUN_AHEAD = 1;
+  static constexpr int PREFETCH_FRAMES = 0, PREFETCH_NS_PER_16_KIB = 11;
   static constexpr int BULK = 1, POINTER_COUNT = 35;
   static constexpr int PAUSE_CYCLES = 800;
   static constexpr int TAGS_PER_LAUNCH = 3, LAUNCHES = 4096;
@@ -56,7 +56,7 @@ struct Buffer7Gated { static constexpr int STRIDE = 256, WORDS = 3072, PACKED = 
 TABLE int WINDOWS_0[] = {0, 8};
 GLOBAL_TABLE float FREQUENCIES_1[] = {1.00000000e+00f, 3.16227764e-01f, 1.00000001e-01f, 3.16227749e-02f, 9.99999978e-03f, 3.16227763e-03f, 1.00000005e-03f, 3.16227757e-04f};
 
-struct Step0Embedded {
+struct Phase0Embedded {
   static constexpr int WIDTH = 128;
   static DEV u64 table(Consumer<K>& c) { return c.pointer(0); }
   static DEV void finish(Consumer<K>& c, int row, int column, float value) {
@@ -66,7 +66,7 @@ struct Step0Embedded {
   }
 };
 
-struct Step1SelfAttnQProjKProjVProj {
+struct Phase1SelfAttnQProjKProjVProj {
   static constexpr int BATCH = 1, COLUMNS = 128, MATRIX_COLUMNS = 128;
   static constexpr int PARTS = 1, NORMED = 1;
   static constexpr int TILE_ROWS = 8, CHUNK_COLUMNS = 128, BLOCK_OUTPUTS = 64, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
@@ -74,7 +74,7 @@ struct Step1SelfAttnQProjKProjVProj {
   using Tiles = DenseTiles;
   static constexpr int TILE_COLUMNS = 128;
   static constexpr int NORM_SUMS = 33664, ACTIVATIONS = 33792, PARTIALS = 34048;
-  static constexpr int LOAD_SITE = 11, PAGE_SITE = 12;
+  static constexpr int LOAD_SITE = 11, FRAME_SITE = 12;
   using Fetched = Operands<PARTS, 0>;
   template <class S> using Gather = TaggedGather<S, K>;
   static DEV auto input(Consumer<K>& c) { return Channel<Buffer0Hidden, K>(c, c.layer()); }
@@ -127,11 +127,11 @@ struct Step1SelfAttnQProjKProjVProj {
   }
 };
 
-struct Step2Mixed {
+struct Phase2Mixed {
   static constexpr int HEADS = 4, KV_HEADS = 2, HEAD_DIM = 16;
-  static constexpr int UNIT_HEADS = 2, SPLITS = 2, PAGE_TILES = 8, RECORD_STRIDE = 19;
+  static constexpr int UNIT_HEADS = 2, SPLITS = 2, FRAME_TILES = 8, RECORD_STRIDE = 19;
   static constexpr int NEW_HEADS = 33664, RECORDS = 33792;
-  static constexpr int LOAD_SITE = 13, PAGE_SITE = 14;
+  static constexpr int LOAD_SITE = 13, FRAME_SITE = 14;
   static constexpr float SCALE = 2.50000000e-01f;
   static DEV int window(int layer) { return WINDOWS_0[layer]; }
   template <class Role> static DEV u64 keys(Role& c) { return c.pointer(17 + 16 * c.layer()); }
@@ -160,13 +160,13 @@ struct Step2Mixed {
   }
 };
 
-struct Step3Join {
-  static constexpr int HEADS = 4, HEAD_DIM = 16, SPLITS = 2, TEAM_LANES = 2;
+struct Phase3Join {
+  static constexpr int HEADS = 4, HEAD_DIM = 16, SPLITS = 2, ITEM_LANES = 2;
   static DEV auto input(Consumer<K>& c) { return Channel<Buffer4MixedSplits, K>(c, c.layer()); }
   static DEV auto output(Consumer<K>& c) { return Channel<Buffer5Mixed, K>(c, c.layer()); }
 };
 
-struct Step4SelfAttnOProj {
+struct Phase4SelfAttnOProj {
   static constexpr int BATCH = 1, COLUMNS = 64, MATRIX_COLUMNS = 64;
   static constexpr int PARTS = 1, NORMED = 0;
   static constexpr int TILE_ROWS = 8, CHUNK_COLUMNS = 64, BLOCK_OUTPUTS = 64, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
@@ -174,7 +174,7 @@ struct Step4SelfAttnOProj {
   using Tiles = DenseTiles;
   static constexpr int TILE_COLUMNS = 64;
   static constexpr int NORM_SUMS = 33664, ACTIVATIONS = 33664, PARTIALS = 33792;
-  static constexpr int LOAD_SITE = 15, PAGE_SITE = 16;
+  static constexpr int LOAD_SITE = 15, FRAME_SITE = 16;
   using Fetched = Operands<PARTS, 1>;
   template <class S> using Gather = TaggedGather<S, K>;
   static DEV auto input(Consumer<K>& c) { return Channel<Buffer5Mixed, K>(c, c.layer()); }
@@ -195,7 +195,7 @@ struct Step4SelfAttnOProj {
   }
 };
 
-struct Step5MlpGateProjUpProj {
+struct Phase5MlpGateProjUpProj {
   static constexpr int BATCH = 1, COLUMNS = 128, MATRIX_COLUMNS = 128;
   static constexpr int PARTS = 2, NORMED = 1;
   static constexpr int TILE_ROWS = 8, CHUNK_COLUMNS = 128, BLOCK_OUTPUTS = 128, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
@@ -203,7 +203,7 @@ struct Step5MlpGateProjUpProj {
   using Tiles = DenseTiles;
   static constexpr int TILE_COLUMNS = 128;
   static constexpr int NORM_SUMS = 33664, ACTIVATIONS = 33792, PARTIALS = 34048;
-  static constexpr int LOAD_SITE = 17, PAGE_SITE = 18;
+  static constexpr int LOAD_SITE = 17, FRAME_SITE = 18;
   using Fetched = Operands<PARTS, 0>;
   template <class S> using Gather = TaggedGather<S, K>;
   static DEV auto input(Consumer<K>& c) { return Channel<Buffer6Middle, K>(c, c.layer()); }
@@ -225,7 +225,7 @@ struct Step5MlpGateProjUpProj {
   }
 };
 
-struct Step6MlpDownProj {
+struct Phase6MlpDownProj {
   static constexpr int BATCH = 1, COLUMNS = 256, MATRIX_COLUMNS = 256;
   static constexpr int PARTS = 1, NORMED = 0;
   static constexpr int TILE_ROWS = 8, CHUNK_COLUMNS = 256, BLOCK_OUTPUTS = 64, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
@@ -233,7 +233,7 @@ struct Step6MlpDownProj {
   using Tiles = DenseTiles;
   static constexpr int TILE_COLUMNS = 256;
   static constexpr int NORM_SUMS = 33664, ACTIVATIONS = 33664, PARTIALS = 34176;
-  static constexpr int LOAD_SITE = 19, PAGE_SITE = 20;
+  static constexpr int LOAD_SITE = 19, FRAME_SITE = 20;
   using Fetched = Operands<PARTS, 1>;
   template <class S> using Gather = TaggedGather<S, K>;
   static DEV auto input(Consumer<K>& c) { return Channel<Buffer7Gated, K>(c, c.layer()); }
@@ -254,7 +254,7 @@ struct Step6MlpDownProj {
   }
 };
 
-struct Step7Logits {
+struct Phase7Logits {
   static constexpr int BATCH = 1, COLUMNS = 128, MATRIX_COLUMNS = 128;
   static constexpr int PARTS = 1, NORMED = 1;
   static constexpr int TILE_ROWS = 8, CHUNK_COLUMNS = 128, BLOCK_OUTPUTS = 102, CHUNK_BUFFERS = 0, GATHER_ROWS = 1;
@@ -262,7 +262,7 @@ struct Step7Logits {
   using Tiles = DenseTiles;
   static constexpr int TILE_COLUMNS = 128;
   static constexpr int NORM_SUMS = 33664, ACTIVATIONS = 33792, PARTIALS = 34048;
-  static constexpr int LOAD_SITE = 21, PAGE_SITE = 22;
+  static constexpr int LOAD_SITE = 21, FRAME_SITE = 22;
   using Fetched = Operands<PARTS, 0>;
   template <class S> using Gather = TaggedGather<S, K>;
   static DEV auto input(Consumer<K>& c) { return Channel<Buffer0Hidden, K>(c, 2); }
@@ -281,7 +281,7 @@ struct Step7Logits {
   }
 };
 
-// For each SM, its items in each step.
+// For each SM, its items in each phase.
 TABLE Span SHARES[K::SMS][8] = {
   {{0, 64}, {0, 64}, {0, 2}, {0, 32}, {0, 64}, {0, 128}, {0, 64}, {0, 101}},
   {{64, 128}, {64, 128}, {2, 4}, {32, 64}, {64, 128}, {128, 256}, {64, 128}, {101, 203}},
@@ -293,30 +293,30 @@ DEV void run(const Args& args) {
   if (thread_index() < K::CONSUMER_WARPS * LANES) {
     Consumer<K> c(args);
     clear_best(c);
-    embed<Step0Embedded>(c, share[0]);
+    embed<Phase0Embedded>(c, share[0]);
     #pragma unroll 1
     for (; c.layer() < 2; c.layer()++) {
-      project<Step1SelfAttnQProjKProjVProj>(c, share[1]);
-      attend<Step2Mixed>(c, share[2]);
-      join_splits<Step3Join>(c, share[3]);
-      project<Step4SelfAttnOProj>(c, share[4]);
-      project<Step5MlpGateProjUpProj>(c, share[5]);
-      project<Step6MlpDownProj>(c, share[6]);
+      project<Phase1SelfAttnQProjKProjVProj>(c, share[1]);
+      attend<Phase2Mixed>(c, share[2]);
+      join_splits<Phase3Join>(c, share[3]);
+      project<Phase4SelfAttnOProj>(c, share[4]);
+      project<Phase5MlpGateProjUpProj>(c, share[5]);
+      project<Phase6MlpDownProj>(c, share[6]);
     }
-    project<Step7Logits>(c, share[7]);
+    project<Phase7Logits>(c, share[7]);
     choose_tokens(c);
   }
   else if (thread_index() < 9 * LANES) {
     Loader<K> c(args);
     #pragma unroll 1
     for (; c.layer() < 2; c.layer()++) {
-      load_weights<Step1SelfAttnQProjKProjVProj>(c, share[1]);
-      load_cache<Step2Mixed>(c, share[2]);
-      load_weights<Step4SelfAttnOProj>(c, share[4]);
-      load_weights<Step5MlpGateProjUpProj>(c, share[5]);
-      load_weights<Step6MlpDownProj>(c, share[6]);
+      load_weights<Phase1SelfAttnQProjKProjVProj>(c, share[1]);
+      load_cache<Phase2Mixed>(c, share[2]);
+      load_weights<Phase4SelfAttnOProj>(c, share[4]);
+      load_weights<Phase5MlpGateProjUpProj>(c, share[5]);
+      load_weights<Phase6MlpDownProj>(c, share[6]);
     }
-    load_weights<Step7Logits>(c, share[7]);
+    load_weights<Phase7Logits>(c, share[7]);
     c.finish();
   }
 }

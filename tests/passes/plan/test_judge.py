@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from adamk.artifact.plan import Plan
 from adamk.checkpoint import open_checkpoint
 from adamk.compiler import RefusedError
-from adamk.compiler.verdict import enforce
+from adamk.compiler.driver import enforce
 from adamk.config import gpu_presets, load_deployment
 from adamk.ir.opgraph import OpGraph
 from adamk.ir.schedule import Proven
 from adamk.passes.fuse import fuse
 from adamk.passes.plan import Judge
-from adamk.passes.plan.latency import latency_of, limit_ms
+from adamk.passes.plan.estimates import latency_of, limit_ms
 from adamk.passes.search import Search
 from adamk.passes.smem import solve
 from adamk.spec import SloSpec, Target, Tuning

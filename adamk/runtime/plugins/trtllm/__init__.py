@@ -9,10 +9,10 @@ from types import ModuleType
 from typing import Any
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.trtllm import HOW_TO_INSTALL, folder_of_shim, read_options
+from adamk.artifact.engines import HOW_TO_INSTALL, folder_of_shim, read_options
 from adamk.errors import InputError, UnavailableError
 from adamk.registry import obtain
-from adamk.runtime.plugins.takeover import Takeover
+from adamk.runtime.plugins.delegate import Delegate
 from adamk.runtime.plugins.trtllm.environment import send_to_workers
 from adamk.runtime.plugins.trtllm.models import take_over
 
@@ -27,7 +27,7 @@ def install(artifact: str | Path | Artifact) -> dict[str, Any]:
     try:
         take_over(_architecture(artifact))
     except InputError as error:  # No worker will load the plugin, so none can say why.
-        Takeover("TensorRT-LLM", settings).decline(str(error))
+        Delegate("TensorRT-LLM", settings).decline(str(error))
     return options
 
 

@@ -1,6 +1,15 @@
-"""Offers the engine's weights, pages and decode-only batches to the binding layer."""
+"""Offers the engine's weights, pages and decode-only batches to the binding layer.
+
+Token t of row b has its keys (kv = 0) or values (kv = 1) in the page at
+
+    pointers[p, 0] + (2 * j + offsets[p, b, kv, t // tokens_per_block]) * page_bytes
+
+where `mapping[layer]` is (p, j). A page is `[kv_heads, tokens_per_block, head_dim]`.
+"""
 
 import os
+import re
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -10,16 +19,24 @@ from typing import Any
 
 from torch import Tensor
 
+from adamk.artifact.artifact import Artifact
 from adamk.errors import CheckError, InputError
 from adamk.runtime.plugins.comparison import Trial
+from adamk.runtime.plugins.delegate import Delegate
 from adamk.runtime.plugins.fit import Host
 from adamk.runtime.plugins.pool import Pool, Step
 from adamk.runtime.plugins.settings import ARTIFACT
-from adamk.runtime.plugins.takeover import Takeover
-from adamk.runtime.plugins.trtllm import environment, limits
-from adamk.runtime.plugins.trtllm.layout import pool_of, step_of
+from adamk.runtime.plugins.trtllm import environment
 
 _OTHER_INPUTS = ("inputs_embeds", "spec_metadata", "lora_params", "mrope_config")
+VERSIONS = ("1.3", "1.4")
+_PARALLELISM = {"tp_size": "tensor", "pp_size": "pipeline", "cp_size": "context"}
+_FEATURES = {
+    "spec_config": "speculative decoding (speculative_config)",
+    "lora_config": "LoRA (lora_config)",
+    "sparse_attention_config": "sparse attention (sparse_attention_config)",
+    "kv_cache_compression_config": "KV cache compression (kv_cache_compression_config)",
+}
 
 
 class Adapter:
@@ -28,7 +45,7 @@ class Adapter:
     def __init__(self) -> None:
         if not (settings := environment.received()):
             raise InputError(f"TensorRT-LLM's worker was started before the plugin. Set {ARTIFACT} for the worker.")
-        self.takeover = Takeover("TensorRT-LLM", settings)
+        self.delegate = Delegate("TensorRT-LLM", settings)
         self._addresses: list[int] = []
         self._manager: Callable[[], Any] = lambda: None
         self._pool: Pool | None = None
@@ -37,7 +54,7 @@ class Adapter:
 
     def loaded(self, model: Any) -> None:
         """Before the engine sizes its cache, so that a quantised model's packed copy is there to be measured."""
-        if self.takeover.own and self._offered:
+        if self.delegate.own and self._offered:
             raise CheckError("TensorRT-LLM reloaded its weights, and the kernel's packed copy is stale. Restart it.")
         self._manager = lambda: None
         if not next(model.parameters()).is_meta:
@@ -48,18 +65,18 @@ class Adapter:
         self, model: Any, metadata: Any, tokens: Tensor | None, inputs: Mapping[str, Any], engine: Callable[[], Tensor]
     ) -> Tensor:
         step = None
-        if self.takeover.declined is None:
+        if self.delegate.declined is None:
             with self._declining():
                 step = self._offer(model, metadata, tokens, inputs)
         # The engine warms up on the thread that builds it, and serves on another.
         self._warm_up_thread = self._warm_up_thread or threading.current_thread()
-        self.takeover.set_warm_up(threading.current_thread() is self._warm_up_thread)
-        if step and self._pool and self.takeover.accepts(step.rows, self._pool, lambda: Trial(step, engine)):
+        self.delegate.set_warm_up(threading.current_thread() is self._warm_up_thread)
+        if step and self._pool and self.delegate.accepts(step.rows, self._pool, lambda: Trial(step, engine)):
             # The engine replays each new graph over pages that were never written.
-            logits = self.takeover.decode(step, engine, finite=False)
+            logits = self.delegate.decode(step, engine, finite=False)
             # Only from a graph does the engine expect a buffer that the next step overwrites.
             return logits if metadata.is_cuda_graph else logits.clone()
-        self.takeover.count_engine_step()
+        self.delegate.count_engine_step()
         return engine()
 
     def _offer(self, model: Any, metadata: Any, tokens: Tensor | None, inputs: Mapping[str, Any]) -> Step | None:
@@ -67,13 +84,13 @@ class Adapter:
             return None
         if manager is not self._manager():
             self._start(model)  # Modules may have replaced their weights, and the engine compiled, since `loaded`.
-            limits.check_cache(self.takeover.artifact, manager)
+            check_cache(self.delegate.artifact, manager)
             self._pool, self._manager, self._offered = pool_of(metadata), weakref.ref(manager), set()
-        limits.check_beams(metadata)
+        check_beams(metadata)
         if tokens is None or any(_given(inputs.get(name)) for name in _OTHER_INPUTS):
             return None
         # Padding for a piecewise graph makes `tokens` the longer.
-        if metadata.num_contexts or len(tokens) != metadata.num_generations or not self.takeover.compiled(len(tokens)):
+        if metadata.num_contexts or len(tokens) != metadata.num_generations or not self.delegate.compiled(len(tokens)):
             return None
         step = step_of(metadata, tokens)
         # A size is compared on its first batch. Some warm-ups decode position 0 alone, which shows no rope or history.
@@ -83,24 +100,24 @@ class Adapter:
         return step
 
     def _start(self, model: Any) -> None:
-        takeover = self.takeover
-        limits.check_version()
-        limits.check_model(takeover.artifact, model)
+        delegate = self.delegate
+        check_version()
+        check_model(delegate.artifact, model)
         parameters = dict(model.named_parameters(remove_duplicate=False))
         # Weights that were reloaded in place keep their kernels, which the engine's graphs still launch.
         if (addresses := [parameter.data_ptr() for parameter in parameters.values()]) == self._addresses:
             return
         self._addresses = addresses
-        if not takeover.settings.weights and os.path.isdir(folder := model.config._name_or_path):
-            takeover.settings = replace(takeover.settings, weights=folder)
+        if not delegate.settings.weights and os.path.isdir(folder := model.config._name_or_path):
+            delegate.settings = replace(delegate.settings, weights=folder)
         table = model.model.embed_tokens.weight
         longest = model.model_config.max_seq_len or 0  # If it is unset, the cache manager will tell.
-        takeover.start(Host(table.device, table.dtype, longest, config=model.config.to_dict()), parameters)
+        delegate.start(Host(table.device, table.dtype, longest, config=model.config.to_dict()), parameters)
 
     @contextmanager
     def _declining(self) -> Iterator[None]:
         """All that the plugin reads is private to the engine, and may move in any release."""
-        with self.takeover.declining():
+        with self.delegate.declining():
             try:
                 yield
             except (AttributeError, LookupError, TypeError) as error:
@@ -109,3 +126,70 @@ class Adapter:
 
 def _given(value: Any) -> bool:
     return value is not None and not (isinstance(value, dict) and not value)
+
+
+def pool_of(metadata: Any) -> Pool:
+    pointers, mapping = metadata.host_kv_cache_pool_pointers, metadata.host_kv_cache_pool_mapping.tolist()
+    if any(pool for pool, _ in mapping) or pointers.dim() != 2:
+        raise InputError("The KV cache has several pools, and the kernel takes one table of pages for all layers.")
+    # These give the pool's shape and extent, and a second opinion on each address.
+    buffers = [metadata.kv_cache_manager.get_buffers(layer, kv_layout="HND") for layer in range(len(mapping))]
+    first = buffers[0][0, 0]
+    addresses = tuple(int(pointers[0, 0]) + 2 * place * first.nbytes for _, place in mapping)
+    for layer, (buffer, address) in enumerate(zip(buffers, addresses, strict=True)):
+        if buffer.data_ptr() != address or buffer.shape[1:] != (2, *first.shape) or not buffer[0].is_contiguous():
+            raise InputError(f"Layer {layer}'s KV pages are not where the plugin expects them, or not in its layout.")
+    pages = max((len(buffer) - 1) * buffer.stride(0) // first.numel() + 2 for buffer in buffers)
+    return Pool(
+        addresses, addresses, (pages, *first.shape), (first.numel(), *first.stride()), first.dtype, first.device
+    )
+
+
+def step_of(metadata: Any, tokens: Tensor) -> Step:
+    """Views of the buffers that the engine fills before each replay."""
+    rows = len(tokens)
+    tables = metadata.kv_cache_block_offsets[0, :rows]
+    return Step(tokens, metadata.kv_lens_cuda[:rows], tables[:, 0], tables[:, 1])
+
+
+def check_version() -> None:
+    version = sys.modules["tensorrt_llm"].__version__
+    if ".".join(re.findall(r"\d+", version)[:2]) not in VERSIONS:
+        raise InputError(f"This is TensorRT-LLM {version}, and the plugin knows {' and '.join(VERSIONS)}.")
+
+
+def check_model(artifact: Artifact, model: Any) -> None:
+    config = model.model_config
+    for name, kind in _PARALLELISM.items():
+        if (size := getattr(config.mapping, name)) != 1:
+            raise InputError(f"The engine has {kind} parallelism of {size}, and the artifact was built for one GPU.")
+    if config.attn_backend.upper() != "TRTLLM":
+        raise InputError(f"attn_backend is {config.attn_backend}, and the kernel reads only the pages of TRTLLM.")
+    if algorithm := config.quant_config.kv_cache_quant_algo:
+        raise InputError(f"The KV cache is quantised ({algorithm}), and the kernel's is 16-bit.")
+    for name, feature in _FEATURES.items():
+        if getattr(config, name, None) is not None:
+            raise InputError(f"The kernel has no {feature}.")
+    if hasattr(model.model, "_orig_mod"):
+        raise InputError("The model is under torch.compile. Leave torch_compile_config out.")
+    if windows := [window for window in artifact.graph.attention.attrs["windows"] if 0 < window < artifact.max_context]:
+        raise InputError(
+            f"The model attends to a window of {min(windows):,} tokens, beyond which the engine may reuse a row's "
+            f"pages. Build with batch.max_context={min(windows)}."
+        )
+
+
+def check_beams(metadata: Any) -> None:
+    """Only a batch that decodes shows them."""
+    if metadata.beam_width != 1:
+        raise InputError(f"The engine searches {metadata.beam_width} beams, and the kernel follows one for each row.")
+
+
+def check_cache(artifact: Artifact, manager: Any) -> None:
+    if manager.max_seq_len > artifact.max_context:
+        raise InputError(
+            f"The engine's rows can reach {manager.max_seq_len:,} tokens, and the artifact's {artifact.max_context:,}. "
+            f"Set max_seq_len to {artifact.max_context}, or build with batch.max_context={manager.max_seq_len}."
+        )
+    if any(window and window < manager.max_seq_len for window in manager.max_attention_window_vec):
+        raise InputError("The KV cache keeps only a window of each row. Leave max_attention_window out.")

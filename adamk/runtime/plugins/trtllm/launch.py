@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.trtllm import read_options
+from adamk.artifact.engines import read_options
 from adamk.runtime.plugins.settings import ARTIFACT
 from adamk.runtime.plugins.trtllm import import_engine, install
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from adamk.runtime.plugins.takeover import Takeover
+from adamk.runtime.plugins.delegate import Delegate
 from adamk.runtime.plugins.vllm.adapter import Adapter
 
 STOCK = {
@@ -29,9 +29,9 @@ def hosted(stock: Any) -> type:
 
     class Hosted(stock):  # type: ignore[misc]
         def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
-            takeover = Takeover.from_environment("vLLM")
-            assert takeover is not None, "these classes are registered only once an artifact is named"
-            adapter = Adapter(takeover, vllm_config)
+            delegate = Delegate.from_environment("vLLM")
+            assert delegate is not None, "these classes are registered only once an artifact is named"
+            adapter = Adapter(delegate, vllm_config)
             super().__init__(vllm_config=vllm_config, prefix=prefix)
             self.adamk = adapter
 

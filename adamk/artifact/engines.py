@@ -1,0 +1,110 @@
+"""The models that the plugins for other engines serve, and an artifact's files for TensorRT-LLM.
+
+The plugins read an engine's weights and cache in place, and have been written for the layouts of Llama-like models.
+"""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from adamk.artifact.artifact import Artifact
+from adamk.errors import CheckError, InputError
+
+_UNSERVED = {
+    "slice": "fused matrices in its checkpoint",
+    "layer_norm": "LayerNorm",
+    "offset": "norms with a gain of 1 + weight",
+    "cap": "a soft cap on attention",
+    "tables": "a rope for each kind of layer",
+    "longrope": "longrope",
+    "route": "a mixture of experts",
+    "all_reduce": "its weights divided among several GPUs (gpu.count)",
+}
+"""By an op's kind, one of its attrs, or the rope's type."""
+HOW_TO_INSTALL = (
+    "Install adamk in NVIDIA's container, nvcr.io/nvidia/tensorrt-llm/release. Or, with Python 3.12 and OpenMPI: "
+    "pip install 'tensorrt_llm>=1.3.0rc29,<1.5'"
+)
+FOLDER = "trtllm"
+PACKAGE = f"{FOLDER}/adamk_trtllm"
+"""What `trtllm-serve --custom_module_dirs` imports, after it has put FOLDER first on the module path."""
+SHIM = f"{PACKAGE}/__init__.py"
+OPTIONS = f"{FOLDER}/options.yaml"
+SHIM_TEXT = b'''"""Importing this package makes TensorRT-LLM decode with the artifact that it lies in."""
+
+from adamk.runtime.plugins.trtllm import install_from_shim
+
+install_from_shim(__file__)
+'''
+# Others, such as env_overrides and trust_remote_code, would let an artifact run code.
+_KNOWN_OPTIONS: dict[str, Any] = {
+    "max_batch_size": {},
+    "max_num_tokens": {},
+    "max_seq_len": {},
+    "cuda_graph_config": {"batch_sizes": {}, "enable_padding": {}},
+    "kv_cache_config": {"tokens_per_block": {}, "enable_block_reuse": {}},
+    "model_kwargs": {"dtype": {}},
+}
+
+
+def unserved_features(artifact: Artifact) -> list[str]:
+    marks = {mark for op in artifact.graph.body for mark in (op.kind, *op.attrs)}
+    rope_type = artifact.model_config.get("rope_parameters", {}).get("rope_type")
+    return [name for mark, name in _UNSERVED.items() if mark in marks or mark == rope_type]
+
+
+def require_servable(artifact: Artifact) -> None:
+    if features := unserved_features(artifact):
+        raise InputError(
+            f"The model has {' and '.join(features)}, which the engine plugins do not serve. "
+            "Use `adamk serve` without --engine."
+        )
+
+
+def has_plugin(artifact: Artifact) -> bool:
+    return SHIM in artifact.folder.blobs and OPTIONS in artifact.folder.blobs
+
+
+def read_options(artifact: Artifact) -> dict[str, Any]:
+    """Keyword arguments of TensorRT-LLM's `LLM`."""
+    if not has_plugin(artifact):
+        raise InputError(
+            f"{artifact.path} has no files for TensorRT-LLM. Add adamk.passes.trtllm.TrtLlm to its pipeline, and "
+            "deploy again."
+        )
+    try:
+        options = yaml.safe_load(artifact.read(OPTIONS))
+    except (yaml.YAMLError, RecursionError):
+        options = None
+    if not isinstance(options, dict):
+        raise CheckError(f"{OPTIONS} in {artifact.path} is not a YAML mapping. Deploy again.")
+    if unknown := _unknown(options, _KNOWN_OPTIONS):
+        raise CheckError(f"{OPTIONS} in {artifact.path} sets {unknown[0]}, which this adamk never does. Deploy again.")
+    return options
+
+
+def check_plugin(artifact: Artifact) -> None:
+    """Before the engine imports from the artifact: all that it can find there is adamk's own shim."""
+    read_options(artifact)
+    if artifact.read(SHIM) != SHIM_TEXT:
+        raise CheckError(f"{SHIM} in {artifact.path} is not adamk's shim, and would run as code. Deploy again.")
+    # An earlier import leaves bytecode, which Python would run in place of the text.
+    if not any(name.startswith(f"{PACKAGE}/__pycache__/") for name in artifact.folder.blobs):
+        shutil.rmtree(artifact.path / PACKAGE / "__pycache__", ignore_errors=True)
+    for folder in (FOLDER, PACKAGE):
+        for path in sorted((artifact.path / folder).iterdir()):
+            if (name := f"{folder}/{path.name}") not in (PACKAGE, SHIM, OPTIONS) and not path.name.startswith("."):
+                raise CheckError(f"TensorRT-LLM could import {name} from {artifact.path}, and it is not adamk's.")
+
+
+def folder_of_shim(file: str) -> Path:
+    return Path(file).absolute().parents[SHIM.count("/")]
+
+
+def _unknown(options: Any, known: dict[str, Any]) -> list[str]:
+    if not isinstance(options, dict):
+        return []
+    inner = [f"{key}.{name}" for key in known for name in _unknown(options.get(key), known[key])]
+    return [str(key) for key in options if key not in known] + inner

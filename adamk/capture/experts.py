@@ -1,0 +1,170 @@
+"""A mixture of experts, as transformers' `batched_mm` backend states it: gather the chosen matrices, then multiply.
+
+Its ops do not end at nodes of their own: a route is two tensors, and gate and up are halves of one product. So each
+mixture that is recognised gets a node for every op, with the op attached, before the other patterns run.
+"""
+
+from math import prod
+from typing import Any, cast
+
+import torch
+from torch.fx import Node
+
+from adamk.capture.trace import Match, NearMiss, Trace, call, either_way, name_of, shape_of
+from adamk.capture.view import is_plain, numbered, view_of
+from adamk.graph import Weight
+
+_FOUND = "adamk_match"
+_FUSED, _HALVES = "gate_up_proj", ("gate_proj", "up_proj")
+
+
+def marked(trace: Trace, node: Node) -> Match | NearMiss | None:
+    """The pattern for what `mark_experts` found."""
+    found: Match | NearMiss | None = node.meta.get(_FOUND)
+    return found
+
+
+def mark_experts(trace: Trace) -> None:
+    """Changes the step's graph. What it does not recognise stays as it is, and matching refuses it."""
+    for node in list(trace.graph.nodes):
+        if found := _weighted_sum(node):
+            _mark(trace, node, *found)
+
+
+def _mark(trace: Trace, total: Node, parts: Node, weights: Node) -> None:
+    if not (down := _product(trace, parts)):
+        return
+    down_stack, chosen, gated = down
+    ups = [
+        (node, found)
+        for node in trace.graph.nodes
+        if (found := _product(trace, node)) and found[1] is chosen and found[0].name.endswith(f".{_FUSED}")
+    ]
+    if len(ups) != 1 or not view_of(gated).whole:
+        return
+    ((up, (up_stack, _, repeated)),) = ups
+    top, source = prod(shape_of(chosen)), view_of(repeated)
+    if not source.numbers.flatten().equal(numbered(source.root).flatten().repeat(top)) or not (halves := _halves(up)):
+        return
+
+    other = NearMiss("a router that is more than a softmax and a top-k", (weights, chosen))
+    route = _insert(trace, up, (1, 2 * top), _route(weights, chosen) or other)
+    experts, rows, columns = up_stack.shape
+    stem, made = up_stack.name.removesuffix(_FUSED), []
+    for half in _HALVES:
+        stack = Weight(f"{stem}{half}.weight", (experts, rows // 2, columns))
+        made.append(_insert(trace, up, (top, rows // 2), Match("expert_linear", (source.root, route), (stack,))))
+    for reader, value, half_number in halves:
+        reader.replace_input_with(value, made[half_number])
+
+    stack = Weight(f"{down_stack.name}.weight", down_stack.shape)
+    summed: Match | NearMiss = Match("expert_sum", (gated, route), (stack,))
+    if _has_shared_experts(trace, total, source.root):
+        summed = NearMiss("shared experts beside the routed ones", summed.inputs)
+    total.replace_all_uses_with(_insert(trace, total, shape_of(total), summed))
+
+
+def _insert(trace: Trace, before: Node, shape: tuple[int, ...], found: Match | NearMiss) -> Node:
+    with trace.graph.inserting_before(before):
+        node = trace.graph.call_function(_op, found.inputs)
+    value = torch.empty(shape, device="meta")
+    node.meta = {"val": value, "nn_module_stack": before.meta["nn_module_stack"], _FOUND: found}
+    return node
+
+
+def _op(*inputs: Any) -> None:
+    """The target of a marked node, which never runs."""
+
+
+def _weighted_sum(node: Node) -> tuple[Node, Node] | None:
+    """The sum of `top` rows, each times a number. Gives the rows and the numbers."""
+    match call(node):
+        case ("sum", terms, [int() as axis], *_) if is_plain(terms) and axis in (-2, len(shape_of(terms)) - 2):
+            product, top = view_of(terms), shape_of(terms)[-2]
+            for parts, weights in either_way(product.root, "mul") if product.whole else ():
+                if isinstance(parts, Node) and isinstance(weights, Node) and shape_of(weights)[-2:] == (top, 1):
+                    rows, numbers = view_of(parts), view_of(weights)
+                    if rows.whole and numbers.whole and prod(shape_of(weights)) == top:
+                        return rows.root, numbers.root
+    return None
+
+
+def _product(trace: Trace, node: Node) -> tuple[Weight, Node, Node] | None:
+    """stack[chosen] @ x, with a column of x for each chosen expert."""
+    match call(node):
+        case ("bmm", gathered, x) if shape_of(x)[-1] == 1:
+            match call(gathered):
+                case ("index", matrices, [Node() as index]) if stack := trace.weight(matrices):
+                    match call(index):
+                        case ("clamp", inner, 0, last) if last == stack.shape[0] - 1:
+                            index = inner
+                    return (stack, view.root, x) if (view := view_of(index)).whole else None
+    return None
+
+
+def _halves(product: Node) -> list[tuple[Node, Node, int]]:
+    """Each reader of the product, the view that it reads, and which half that is. Empty if one reads anything else."""
+    halves = numbered(product).squeeze(-1).chunk(2, dim=-1)
+    found, views = [], [product]
+    for value in views:
+        for reader in value.users:
+            if view_of(reader).root is product:
+                views.append(reader)
+            elif reader.users:
+                numbers = view_of(value).numbers
+                if not (same := [number for number, half in enumerate(halves) if half.equal(numbers)]):
+                    return []
+                found.append((reader, value, same[0]))
+    return found
+
+
+def _route(weights: Node, chosen: Node) -> Match | None:
+    """The top of a softmax, perhaps divided by its own sum. That is also the softmax of the top."""
+    if (values := _softmaxed(weights)) and (scores := _top_of(values, chosen)):
+        normalised = True
+    else:
+        values = _normalised(weights) or weights
+        scores, normalised = _softmaxed(_top_of(values, chosen)), values is not weights
+    attrs = {"top": shape_of(chosen)[-1], "normalise": int(normalised)}
+    return Match("route", (scores,), attrs=attrs) if scores else None
+
+
+def _softmaxed(node: Node | None) -> Node | None:
+    match call(node):
+        case ("softmax", x, -1 | 1, _) if len(shape_of(x)) == 2:
+            return cast(Node, x)
+    return None
+
+
+def _top_of(values: Node, chosen: Node) -> Node | None:
+    """What these are the highest values of, and their places in."""
+    match call(values), call(chosen):
+        case ("getitem", picked, 0), ("getitem", same, 1) if picked is same:
+            match call(picked):
+                case ("topk", x, _, -1 | 1, True, _):
+                    return cast(Node, x)
+    return None
+
+
+def _normalised(node: Node) -> Node | None:
+    """The values that the node divides by their sum. It may do so in place, if nothing else reads them."""
+    match call(node):
+        case ("div" | "div_", Node() as values, total) if {it for it in values.users if it.users} == {node, total}:
+            match call(total):
+                case ("sum", same, [-1 | 1], True, _) if same is values:
+                    node.target = torch.ops.aten.div.Tensor
+                    return cast(Node, values)
+    return None
+
+
+def _has_shared_experts(trace: Trace, total: Node, x: Node) -> bool:
+    """Whether the block that holds the experts has a matrix for x besides the router."""
+    block = trace.owner(total)[0].rpartition(".")[0]
+    readers = [
+        node
+        for node in trace.graph.nodes
+        if name_of(node) == "linear"
+        and f"{trace.owner(node)[0]}.".startswith(f"{block}.")
+        and view_of(node.all_input_nodes[0]).root is x
+    ]
+    return len(readers) > 1

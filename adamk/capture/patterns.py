@@ -1,0 +1,112 @@
+"""The patterns of the simple ops. A pattern looks back from the node that would give the op's result."""
+
+from dataclasses import replace
+from math import isfinite, prod
+from typing import Any
+
+from torch.fx import Node
+
+from adamk.capture.trace import Match, Trace, call, either_way, shape_of
+from adamk.capture.view import view_of
+from adamk.graph import Weight
+
+
+def embedding(trace: Trace, node: Node) -> Match | None:
+    match call(node):
+        # The other arguments concern gradients.
+        case ("embedding", table, index, *_) if (weight := trace.weight(table)) and view_of(index).root is trace.token:
+            return Match("embedding", (), (weight,)) if view_of(index).whole else None
+    return None
+
+
+def linear(trace: Trace, node: Node) -> Match | None:
+    """x @ matrix.T + bias, written out or as torch's own op."""
+    for product, bias in either_way(node, "add"):
+        if (weight := trace.weight(bias)) and weight.shape == shape_of(node)[-1:]:
+            found = linear(trace, product)
+            if found and found.weights[0].shape[:1] == weight.shape and not found.weights[1:]:
+                return replace(found, weights=(*found.weights, weight))
+    match call(node):
+        case ("linear", x, matrix, bias):
+            return _linear(trace, x, matrix, bias)
+        case ("matmul", x, transposed):
+            match call(transposed):
+                case ("numpy_T" | "t", matrix) | ("permute", matrix, [1, 0]) if len(shape_of(matrix)) == 2:
+                    return _linear(trace, x, matrix, None)
+    return None
+
+
+def _linear(trace: Trace, x: Node, matrix: Node, bias: Node | None) -> Match | None:
+    weights = [trace.weight(it) for it in (matrix, bias) if it is not None]
+    if trace.is_activation(x) and set(shape_of(x)[:-1]) <= {1} and all(weights):
+        return Match("linear", (x,), tuple(filter(None, weights)))
+    return None
+
+
+def layer_norm(trace: Trace, node: Node) -> Match | None:
+    match call(node):
+        case ("layer_norm", x, [width], gain, bias, float() as eps, _) if prod(shape_of(x)) == width:
+            weights = [trace.weight(gain), *([] if bias is None else [trace.weight(bias)])]
+            if trace.is_activation(x) and all(weights):
+                return Match("layer_norm", (x,), tuple(filter(None, weights)), {"eps": eps})
+    return None
+
+
+def rms_norm(trace: Trace, node: Node) -> Match | None:
+    """gain * (x * rsqrt(mean(x ** 2) + eps)), written out or as torch's own op. The gain may be a weight + offset."""
+    match call(node):
+        case ("rms_norm", x, _, gain, float() as given) if weight := trace.weight(gain):
+            return Match("rms_norm", (x,), (weight,), {"eps": given}) if weight.shape == shape_of(x)[-1:] else None
+    for gain, normed in either_way(node, "mul"):
+        for x, factor in either_way(normed, "mul"):
+            weight, offset = _gain(trace, gain)
+            if weight and trace.is_activation(x) and weight.shape == shape_of(x)[-1:]:
+                eps = _rms_eps(trace, x, factor)
+                if eps is not None:
+                    return Match("rms_norm", (x,), (weight,), {"eps": eps} | ({"offset": offset} if offset else {}))
+    return None
+
+
+def _gain(trace: Trace, gain: Any) -> tuple[Weight | None, float]:
+    for stored, constant in either_way(gain, "add"):
+        if (weight := trace.weight(stored)) and (offset := trace.number(constant)) is not None:
+            return weight, offset
+    return trace.weight(gain), 0.0
+
+
+def _rms_eps(trace: Trace, x: Node, factor: Any) -> float | None:
+    match call(factor):
+        case ("rsqrt", total) | ("pow", total, -0.5):
+            for mean, eps in either_way(total, "add"):
+                match call(mean):
+                    case ("mean", squares, [axis], True, _) if axis in (-1, len(shape_of(x)) - 1):
+                        if call(squares) in (("pow", x, 2), ("square", x), ("mul", x, x)):
+                            return trace.number(eps)
+    return None
+
+
+def activation(trace: Trace, node: Node) -> Match | None:
+    match call(node):
+        case ("silu" | "tanh" as kind, x) | ("gelu" as kind, x, "none"):
+            return Match(kind, (x,))
+        case ("gelu", x, "tanh"):
+            return Match("gelu_tanh", (x,))
+    return None
+
+
+def elementwise(trace: Trace, node: Node) -> Match | None:
+    for kind in ("add", "mul"):
+        for a, b in either_way(node, kind):
+            if trace.is_activation(a) and trace.is_activation(b) and shape_of(a) == shape_of(b):
+                return Match(kind, (a, b))
+    return None
+
+
+def scale(trace: Trace, node: Node) -> Match | None:
+    for x, constant in either_way(node, "mul"):
+        if trace.is_activation(x) and (factor := trace.number(constant)) is not None and isfinite(factor):
+            return Match("scale", (x,), attrs={"factor": factor})
+    match call(node):
+        case ("div", x, constant) if trace.is_activation(x) and (divisor := trace.number(constant)):
+            return Match("scale", (x,), attrs={"factor": 1 / divisor})
+    return None

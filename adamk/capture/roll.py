@@ -1,0 +1,166 @@
+"""From matched nodes to a Graph: one order, one set of names, and one body for all the layers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import chain, count, zip_longest
+from math import prod
+
+from torch.fx import Node
+
+from adamk.capture.model import Unsupported
+from adamk.capture.trace import Match, Trace, shape_of
+from adamk.capture.view import view_of
+from adamk.graph import CARRIED, LAYER, Graph, Op
+from adamk.spec import DType
+
+
+def roll(trace: Trace, matches: Mapping[Node, Match], stand_ins: Sequence[int], dtype: DType) -> Graph:
+    """`stand_ins` gives, for each layer, the exported one that does the same."""
+    # Runs are read from the logits back: each ends where the next begins.
+    epilogue, result = _Run(trace, matches, None).read(view_of(trace.logits).root, "the ops after the layers")
+    bodies = {}
+    for layer in sorted(set(stand_ins), reverse=True):
+        where = f"{trace.layers_path}.{layer}"
+        if result is None or trace.layer(result) != layer:
+            raise Unsupported(f"what follows {where} does not simply take its result")
+        bodies[layer], result = _Run(trace, matches, layer).read(result, where)
+        if (found := sum(op.kind == "attention" for op in bodies[layer])) != 1:
+            raise Unsupported(f"{where} has {found} attention ops, and a layer must have one")
+    if result is None:
+        raise Unsupported("its first layer does not read the embedding")
+    prologue, _ = _Run(trace, matches, None).read(result, "the ops before the layers")
+    if not prologue or not epilogue:
+        raise Unsupported("it needs an embedding before its layers and a head after them")
+
+    windows = tuple(op.attrs["windows"][0] for layer in stand_ins for op in bodies[layer] if op.kind == "attention")
+    for layer, body in bodies.items():
+        bodies[layer] = tuple(
+            replace(op, attrs={**op.attrs, "windows": windows}) if op.kind == "attention" else op for op in body
+        )
+    _share_rope_tables(bodies, stand_ins)
+    for layer in sorted(bodies):
+        _require_same(trace, bodies[0], bodies[layer], layer)
+    epilogue = (*epilogue[:-1], replace(epilogue[-1], output="logits"))
+    return Graph(dtype, len(stand_ins), *_with_unique_names(prologue, bodies[0], epilogue))
+
+
+class _Run:
+    """The ops of one layer, or of one end of the model, in an order that only the dataflow decides."""
+
+    def __init__(self, trace: Trace, matches: Mapping[Node, Match], layer: int | None) -> None:
+        self.trace, self.matches, self.layer = trace, matches, layer
+        self.ops: list[Op] = []
+        self.names: dict[Node, str] = {}
+        self.outside: set[Node] = set()
+        self.depths: dict[Node, int] = {}
+        for node, match in matches.items():
+            self.depths[node] = 1 + max((self.depths[it] for it in match.inputs), default=0)
+
+    def read(self, result: Node, where: str) -> tuple[tuple[Op, ...], Node | None]:
+        """The ops that give `result`, and the one value that they take from the run before."""
+        self._name(result)
+        if len(self.outside) > 1:
+            raise Unsupported(f"more than one value passes into {where}")
+        return without_repeats(tuple(self.ops)), next(iter(self.outside), None)
+
+    def _name(self, node: Node) -> str:
+        if self.trace.layer(node) != self.layer:
+            self.outside.add(node)
+            return CARRIED
+        if node not in self.names:
+            self.names[node] = self._add(node, self.matches[node])
+        return self.names[node]
+
+    def _add(self, node: Node, match: Match) -> str:
+        if match.kind == "scale" and match.attrs["factor"] == 1:
+            return self._name(match.inputs[0])
+        sources = list(match.inputs)
+        if match.kind in ("add", "mul"):
+            # Whichever way the model writes them: residual + branch, and activation * projection.
+            sources.sort(key=self.depths.__getitem__, reverse=match.kind == "mul")
+        inputs = tuple(map(self._name, sources))
+
+        own, general = (f"{self.trace.layers_path}.{index}." for index in (self.layer, LAYER))
+        weights = tuple(replace(it, name=it.name.replace(own, general, 1)) for it in match.weights)
+        if weights:
+            stem = weights[0].name.removeprefix(general).removesuffix(".weight")
+        elif match.kind == "attention":
+            stem = "attention"
+        else:
+            stem = f"{inputs[-1]}.{match.kind}"
+        name = _unused(stem, {op.output for op in self.ops})
+        self.ops.append(Op(match.kind, inputs, name, prod(shape_of(node)), weights, match.attrs))
+        return name
+
+
+def _share_rope_tables(bodies: dict[int, tuple[Op, ...]], stand_ins: Sequence[int]) -> None:
+    """Where a rope's frequencies differ between layers, gives it all the tables, and each layer's number among them."""
+    for place, ops in enumerate(zip(*(bodies[layer] for layer in stand_ins), strict=False)):
+        if any(op.kind != "rope" or "short_context" in op.attrs for op in ops):
+            continue
+        tables = list(dict.fromkeys(op.attrs["frequencies"] for op in ops))
+        if len(tables) > 1:
+            numbers = tuple(tables.index(op.attrs["frequencies"]) for op in ops)
+            shared = {"frequencies": tuple(chain(*tables)), "tables": numbers}
+            for layer, body in bodies.items():
+                op = replace(body[place], attrs={**body[place].attrs, **shared})
+                bodies[layer] = (*body[:place], op, *body[place + 1 :])
+
+
+def _require_same(trace: Trace, first: Sequence[Op], other: Sequence[Op], layer: int) -> None:
+    routed = [any(op.kind == "route" for op in body) for body in (first, other)]
+    if routed[0] != routed[1]:
+        sparse, dense = (f"{trace.layers_path}.{it}" for it in ((0, layer) if routed[0] else (layer, 0)))
+        raise Unsupported(f"it mixes dense and sparse layers: {sparse} has experts, and {dense} has none")
+    for a, b in zip_longest(first, other):
+        if a != b:
+            found = [f"{op.kind} {op.output}" if op else "nothing" for op in (a, b)]
+            if found[0] == found[1]:
+                keys = [key for key in {**a.attrs, **b.attrs} if a.attrs.get(key) != b.attrs.get(key)]
+                found[1] = f"one that differs in {', '.join(keys) or 'its inputs or weights'}"
+            raise Unsupported(
+                f"its layers may differ only in their windows and rope frequencies, but where {trace.layers_path}.0 "
+                f"has {found[0]}, {trace.layers_path}.{layer} has {found[1]}"
+            )
+
+
+def _with_unique_names(*runs: Sequence[Op]) -> list[tuple[Op, ...]]:
+    """Names are unique in each run already. Here a later run gives way to an earlier one."""
+    taken: set[str] = set()
+    renamed = []
+    for run in runs:
+        names = {CARRIED: CARRIED}
+        for op in run:
+            names[op.output] = _unused(op.output, taken)
+            taken.add(names[op.output])
+        renamed.append(
+            tuple(replace(op, inputs=tuple(names[it] for it in op.inputs), output=names[op.output]) for op in run)
+        )
+    return renamed
+
+
+def _unused(stem: str, taken: set[str]) -> str:
+    candidates = (stem if number == 1 else f"{stem}.{number}" for number in count(1))
+    return next(name for name in candidates if name not in taken and name != CARRIED)
+
+
+def without_repeats(ops: tuple[Op, ...]) -> tuple[Op, ...]:
+    repeats: dict[str, int] = {}
+
+    def narrowed(op: Op) -> Op:
+        counts = [repeats.get(name, 1) for name in op.inputs]
+        match op.kind, counts:
+            case "slice", [1] if "repeats" in op.attrs:
+                attrs = dict(op.attrs)
+                repeats[op.output] = attrs.pop("repeats")
+                return replace(op, width=op.width // repeats[op.output], attrs=attrs)
+            case "rope", [count]:
+                repeats[op.output] = count
+                return replace(op, width=op.width // count)
+            case "attention", [1, count, same] if count == same:
+                return replace(op, attrs={**op.attrs, "kv_heads": op.attrs["kv_heads"] // count})
+        if any(count > 1 for count in counts):
+            raise Unsupported(f"the {op.kind} op that gives {op.output} reads repeated columns")
+        return op
+
+    return tuple(map(narrowed, ops))

@@ -1,0 +1,1 @@
+"""The commands that describe, build and compare deployments."""

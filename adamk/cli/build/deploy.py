@@ -1,0 +1,152 @@
+"""`adamk deploy`."""
+
+from __future__ import annotations
+
+import shlex
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
+
+from adamk.cli.options import add_deployment_options, path
+from adamk.cli.ship.push import add_registry_options, print_next_steps, push_artifact
+from adamk.cli.terminal.output import print_json, stdout
+from adamk.errors import AdamkError, InputError
+from adamk.store.places import remembered_weights
+
+if TYPE_CHECKING:
+    from adamk.artifact.artifact import Artifact
+    from adamk.compiler import BuildResult
+    from adamk.compiler.deploy import Deployed
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_deployment_options(parser)
+    parser.add_argument("--out", type=path, metavar="DIR", help="where the artifact's folder goes (default: artifacts)")
+    parser.add_argument("--allow-miss", action="store_true", help="build even if the SLO is missed")
+    parser.add_argument("--locked", action="store_true", help="exit 4 unless the build is what the lock file records")
+    parser.add_argument("--update", action="store_true", help="take the hub's newest commit, and write the lock anew")
+    parser.add_argument("--push", metavar="REF", help="then upload to HOST/REPOSITORY[:TAG] (default tag: the version)")
+    add_registry_options(parser)
+
+
+def execute(args: Namespace) -> None:
+    from adamk.cli.host.engine_commands import serve_commands
+    from adamk.cli.terminal.progress import ProgressDisplay
+    from adamk.compiler import RefusedError
+    from adamk.compiler.deploy import StaleError, deploy
+
+    _check_push(args)
+    try:
+        with ProgressDisplay() as progress:
+            deployed = deploy(
+                args.overrides,
+                args.file,
+                args.out,
+                locked=args.locked,
+                update=args.update,
+                dump=args.dump,
+                allow_miss=args.allow_miss,
+                progress=progress,
+            )
+    except RefusedError as refusal:
+        if args.json:
+            print_json({"plan": refusal.plan.to_json()})
+        if refusal.plan.memory.fits:
+            refusal.add_note("To build it all the same, add --allow-miss.")
+        raise
+    except StaleError as error:
+        if args.json:
+            print_json({"stale": [change.key for change in error.stale]})
+        raise
+    result = deployed.result
+    if args.json:
+        print_json(
+            {
+                "digest": result.digest,
+                "path": str(result.path),
+                "kernel_digest": result.kernel_digest,
+                "cached": result.cached,
+                "lock": str(deployed.lock.absolute()) if deployed.lock else None,
+                "plan": result.plan.to_json(),
+                "serve_commands": serve_commands(result.artifact),
+            }
+        )
+    pushed = None if args.push is None else _push(result, args)
+    if args.json:
+        print_json({"reference": pushed})
+    else:
+        _print_summary(deployed, pushed, args)
+
+
+def _check_push(args: Namespace) -> None:
+    """Before the build, so that a typo costs none."""
+    if args.push is not None:
+        from adamk.registry import Reference
+
+        Reference.parse(args.push)
+    elif given := [name for name in ("ca_file", "plain_http", "move_tag", "chunk_size") if getattr(args, name)]:
+        raise InputError(f"--{given[0].replace('_', '-')} is for a push. Add --push REF, or leave it out.")
+
+
+def _push(result: BuildResult, args: Namespace) -> str:
+    from adamk.cli.terminal.progress import TransferDisplay
+    from adamk.cli.terminal.report import short_path
+
+    try:
+        with TransferDisplay() as progress:
+            return str(push_artifact(result.artifact, args.push, args, progress).pinned(result.digest))
+    except AdamkError as error:
+        command = f"adamk push {short_path(result.path)} {shlex.quote(args.push)}"
+        error.add_note(f"The artifact is built. Unless the deployment changes, a push alone will do: {command}")
+        raise
+
+
+def _print_summary(deployed: Deployed, pushed: str | None, args: Namespace) -> None:
+    from adamk.cli.terminal import report
+    from adamk.cli.terminal.report import title
+    from adamk.view.wording import size
+
+    result = deployed.result
+    artifact = result.artifact
+    if not result.cached:
+        stdout.print()
+    report.heading(f"{'Unchanged:' if result.cached else 'Built'} {title(artifact.record.deployment)}")
+    report.print_identity(artifact)
+    if deployed.lock:
+        state = "written; commit it" if deployed.lock_written else "up to date"
+        report.verbatim("lock", [f"{report.short_path(deployed.lock)}, {state}"])
+    if pushed:
+        report.verbatim("pushed", [pushed])
+    for kernel in artifact.kernels:
+        report.field(
+            "kernel",
+            f"batch {kernel.batch}: {kernel.blocks} blocks, {size(kernel.smem_bytes)} shared memory, "
+            f"{artifact.gpu.arch}, {kernel.code_path}{', traced' if kernel.trace_marks else ''}",
+        )
+    report.print_plan(artifact.plan)
+    stdout.print()
+    report.heading("Next")
+    if pushed:
+        print_next_steps(pushed, artifact, args)
+    else:
+        _print_local_steps(artifact)
+
+
+def _print_local_steps(artifact: Artifact) -> None:
+    from adamk.cli.terminal import report
+
+    folder = report.short_path(artifact.path)
+    weights = (
+        "" if artifact.bundles_weights or artifact.hub_id or remembered_weights(artifact.digest) else " --weights DIR"
+    )
+    traced = any(kernel.trace_marks for kernel in artifact.kernels)
+    for purpose, command in (
+        ("see what is inside, and why; add --html FILE for a page of figures", f"inspect {folder}"),
+        *[("on the GPU: record a step's timeline", f"trace {folder} --out trace.json")] * traced,
+        ("on the GPU: check the host and the logits", f"verify {folder}{weights}"),
+        *[("on the GPU: measure a step", f"bench {folder}")] * (artifact.gpu.count == 1),
+        ("generate text; add --device cpu to try it without the GPU", f'run {folder}{weights} --prompt "Hello"'),
+        ("serve the OpenAI API", f"serve {folder}{weights}"),
+        ("upload it, for hosts to pull", f"push {folder} HOST/REPOSITORY"),
+    ):
+        report.command(purpose, f"adamk {command}")
+    report.print_engine_commands(artifact)

@@ -1,0 +1,1 @@
+"""`adamk bench` and its modes."""

@@ -1,0 +1,107 @@
+"""The progress of a build or a transfer, on standard error."""
+
+import time
+from collections.abc import Iterable
+
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from adamk.artifact.content import Blob
+from adamk.cli.terminal.output import print_note, printable, stderr
+from adamk.compiler import Progress
+from adamk.registry import TransferProgress
+from adamk.view.wording import size
+
+_NAME_WIDTH = 13
+_LINE_EVERY_S = 5
+
+
+class ProgressDisplay(Progress):
+    """A context manager. Without a terminal it prints only the finished lines."""
+
+    def __init__(self) -> None:
+        self._step = ""
+        self._began = 0.0
+        # Results stay on standard output even while the spinner turns.
+        self._live = Live(console=stderr, transient=True, redirect_stdout=False, refresh_per_second=8)
+
+    def __enter__(self) -> "ProgressDisplay":
+        if stderr.is_interactive:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def begin(self, step: str) -> None:
+        self._step, self._began = step, time.monotonic()
+        self._live.update(Spinner("dots", Text(step)))
+
+    def end(self, summary: str) -> None:
+        self._live.update("")
+        mark = "✓" if stderr.encoding.startswith("utf") else "+"
+        head = Text.assemble(
+            (mark, "green"), f" {self._step:<{_NAME_WIDTH}}", (f"{time.monotonic() - self._began:5.1f} s", "dim")
+        )
+        if not stderr.is_terminal:
+            stderr.print(head, f" {printable(summary)}", soft_wrap=True)
+            return
+        line = Table.grid(padding=(0, 2))
+        line.add_column(no_wrap=True)
+        line.add_column(overflow="fold")
+        line.add_row(head, printable(summary))
+        stderr.print(line)
+
+    def note(self, text: str) -> None:
+        print_note(text)
+
+
+class TransferDisplay(TransferProgress):
+    """A context manager. It prints nothing unless a transfer begins."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._action = ""
+        self._began = self._printed = time.monotonic()
+        self._live = Live(console=stderr, transient=True, redirect_stdout=False, get_renderable=self._bar)
+
+    def __enter__(self) -> "TransferDisplay":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def begin(self, action: str, blobs: Iterable[Blob]) -> None:
+        super().begin(action, blobs)
+        self._action = printable(action)
+        self._began = self._printed = time.monotonic()
+        if stderr.is_interactive:
+            self._live.start()
+
+    def reached(self, blob: Blob, position: int, moved: int = 0) -> None:
+        super().reached(blob, position, moved)
+        if not stderr.is_interactive and time.monotonic() - self._printed >= _LINE_EVERY_S:
+            self._printed = time.monotonic()
+            stderr.print(f"{self._action}: {self._figures()}", soft_wrap=True)
+
+    def end(self) -> None:
+        self._live.stop()
+        spared = self.total_bytes - self.moved_bytes
+        rest = f"; {size(spared)} were there already" if spared > 0 else ""
+        seconds = time.monotonic() - self._began
+        stderr.print(f"{self._action}: {size(self.moved_bytes)} in {seconds:.1f} s{rest}", soft_wrap=True)
+
+    def note(self, text: str) -> None:
+        print_note(text)
+
+    def _figures(self) -> str:
+        rate = self.moved_bytes / max(time.monotonic() - self._began, 1e-3)
+        return f"{size(self.done_bytes)} of {size(self.total_bytes)}, {size(rate)}/s"
+
+    def _bar(self) -> Table:
+        line = Table.grid(padding=(0, 2))
+        line.add_row(self._action, ProgressBar(self.total_bytes or 1, self.done_bytes, width=24), self._figures())
+        return line

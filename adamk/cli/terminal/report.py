@@ -1,0 +1,150 @@
+"""Plans and artifacts as text for a person. Every time is labelled as a limit or a prediction."""
+
+import os
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from rich.table import Table
+from rich.text import Text
+
+from adamk.artifact.artifact import Artifact
+from adamk.artifact.plan import Latency, Plan, Variant
+from adamk.cli.host.engine_commands import ENGINES, serve_commands
+from adamk.cli.terminal.output import printable, stdout, wrapped
+from adamk.spec import Deployment
+from adamk.view import wording
+from adamk.view.wording import count, milliseconds, size
+
+_LABEL_WIDTH = 9
+"""Leaves room for a digest in 80 columns."""
+
+
+def heading(text: str) -> None:
+    stdout.print(Text(printable(text), "bold"), soft_wrap=True)
+
+
+def field(label: str, *paragraphs: str, style: str = "") -> None:
+    verbatim(label, (line for text in paragraphs for line in wrapped(text, stdout.width - _LABEL_WIDTH)), style)
+
+
+def verbatim(label: str, lines: Iterable[str], style: str = "") -> None:
+    for line in lines:
+        stdout.print(Text.assemble((label.ljust(_LABEL_WIDTH), "cyan"), (printable(line), style)), soft_wrap=True)
+        label = ""
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[str]], left: int = 0) -> None:
+    """The first `left` columns hold text, the rest numbers."""
+    grid = Table(box=None, pad_edge=False, header_style="cyan")
+    for index, column in enumerate(columns):
+        grid.add_column(column, justify="left" if index < left else "right", overflow="fold")
+    for row in rows:
+        grid.add_row(*map(printable, row))
+    stdout.print(grid)
+
+
+def settings(choices: Mapping[str, int]) -> str:
+    return " ".join(f"{name}={value}" for name, value in choices.items())
+
+
+def short_path(path: Path) -> str:
+    """Relative where that is shorter, and quoted for a shell."""
+    return shlex.quote(_short(path))
+
+
+def command(purpose: str, text: str) -> None:
+    stdout.print(f"# {purpose}", style="dim", soft_wrap=True)
+    stdout.print(printable(text), soft_wrap=True)
+
+
+def print_engine_commands(artifact: Artifact) -> None:
+    for engine, text in serve_commands(artifact, _short).items():
+        command(f"serve it with {ENGINES[engine].title}, as `adamk serve --engine {engine}` does", text)
+
+
+def print_identity(artifact: Artifact) -> None:
+    verbatim("folder", [short_path(artifact.path)])
+    verbatim("digest", [artifact.digest])
+
+
+def print_plan(plan: Plan, explain: bool = True) -> None:
+    """`explain` adds the reasons and the advice, which a refusal carries in its own message."""
+    model, memory = plan.model, plan.memory
+    active = f", {count(model.active_parameters)} of them active" if model.active_parameters else ""
+    field("model", f"{model.name}: {count(model.parameters)} parameters in {model.dtype}{active}")
+    packed = (f"{number} {'matrix' if number == 1 else 'matrices'} in {form}" for form, number in model.formats.items())
+    if model.formats:
+        field("packed", ", ".join(packed))
+    resident = f" resident ({size(memory.active_bytes)} active for a token)" if memory.active_bytes else ""
+    field(
+        "memory",
+        f"needs {size(memory.needed_bytes)} of {size(memory.available_bytes)}"
+        + f" on each of {plan.gpus} cards" * (plan.gpus > 1),
+        f"weights {size(memory.weight_bytes)}{resident}, KV cache {size(memory.cache_bytes)}, "
+        f"working {size(memory.working_bytes)}",
+    )
+    if memory.plugin_bytes:
+        field("", f"in vLLM or TensorRT-LLM, a packed copy of {size(memory.plugin_bytes)} joins the engine's weights")
+    stdout.print()
+    _print_variants(plan)
+    if plan.latency:
+        stdout.print()
+        _print_latency(plan.latency)
+    stdout.print()
+    cards = "this card" if plan.gpus == 1 else "several cards"
+    basis = f"Predictions are {'calibrated' if plan.calibrated else 'not calibrated'} on {cards}"
+    if plan.latency:
+        basis += f", and must meet an SLO with {plan.latency.margin:.0%} to spare. {wording.PREFILL_NOTE}"
+    alike = ", for rows that all choose the same experts" * bool(memory.active_bytes and plan.variants[-1].batch > 1)
+    field("basis", f"Limits come from the datasheet{alike}. {basis.removesuffix('.')}.")
+    field("verdict", wording.VERDICTS[plan.verdict], style="green" if plan.verdict in ("no-slo", "meets") else "red")
+    if explain:
+        field("", *plan.reasons, *plan.advice)
+
+
+def variant_name(plan: Plan, variant: Variant) -> str:
+    return f"batch {variant.batch}, context {wording.contexts(plan, variant)}"
+
+
+def _short(path: Path) -> str:
+    here = Path.cwd()
+    text = str(path.relative_to(here) if path.is_relative_to(here) else path)
+    return os.path.join(".", text) if text.startswith("-") else text
+
+
+def _print_variants(plan: Plan) -> None:
+    columns = ("\nbatch", "\ncontext", "a token:\nlimit", "a token:\npredicted", "shared\nmemory")
+    rows = (
+        (
+            str(variant.batch),
+            wording.contexts(plan, variant),
+            milliseconds(variant.limit_ms),
+            milliseconds(variant.predicted_ms),
+            size(variant.smem_bytes),
+            size(variant.smem_peaks.without_either),
+            f"{wording.smem_saving(variant):.0%}",
+        )
+        for variant in plan.variants
+    )
+    table((*columns, "with no K-split\nand no reuse", "\nsaved"), rows)
+
+
+def _print_latency(latency: Latency) -> None:
+    rows = (
+        (
+            wording.TIMES[key],
+            wording.conditions(latency, key),
+            milliseconds(time.limit_ms),
+            milliseconds(time.predicted_ms),
+            "none" if time.slo_ms is None else f"{time.slo_ms:g} ms",
+        )
+        for key, time in latency.times.items()
+    )
+    table(("time for", "with", "limit", "predicted", "SLO"), rows, left=2)
+
+
+def title(deployment: Deployment, word: str = "for") -> str:
+    gpu = deployment.gpu
+    cards = gpu.product if gpu.count == 1 else f"{gpu.count} x {gpu.product}"
+    return f"{deployment.name} version {deployment.version} {word} {cards}"

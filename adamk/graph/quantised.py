@@ -1,0 +1,130 @@
+"""Between a 16-bit graph and one with packed weights: the formats, the `reorder` ops and a tied head's own copy."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from adamk.graph.blocks import MATRIX_KINDS, PACKED_COPY, Graph, Op, Weight
+from adamk.graph.codecs import WeightFormat
+
+HEAD = "lm_head.weight"
+"""The head's matrix in a checkpoint. `with_formats` calls a tied head so too."""
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """The tensors whose columns follow one `reorder` op, by name."""
+
+    gains: tuple[str, ...]
+    matrices: tuple[str, ...]
+
+
+def router(graph: Graph) -> Weight | None:
+    """The matrix that scores the experts. adamk never quantises it: it is small, and its errors change the choice."""
+    scores = graph.route.inputs if graph.route else ()
+    return next((op.weights[0] for op in graph.body if op.output in scores and op.kind == "linear"), None)
+
+
+def linears(graph: Graph) -> Iterator[tuple[str, Weight, int | None]]:
+    """Each matrix or stack but the router, as it runs: its name, the weight, and its layer (None for the head)."""
+    table, kept = graph.prologue[0].weights[0].name, router(graph)
+    runs = [(graph.prologue, None), *((graph.body, layer) for layer in range(graph.layers)), (graph.epilogue, None)]
+    for ops, layer in runs:
+        for weight in (op.weights[0] for op in ops if op.kind in MATRIX_KINDS and op.weights[0] != kept):
+            yield _checkpoint_name(weight, layer or 0, table), weight, layer
+
+
+def with_formats(
+    graph: Graph, formats: Mapping[str, WeightFormat], ordered: Collection[str] = (), untie: bool = False
+) -> Graph:
+    """The graph with the 16-bit matrices in `formats` packed, and a `reorder` ahead of those in `ordered`.
+
+    A packed tied head is a copy of the embedding's table, or with `untie` a tensor of its own in the checkpoint.
+    """
+    table = graph.prologue[0].weights[0].name
+
+    def rewrite(ops: Sequence[Op], layers: int) -> tuple[Op, ...]:
+        packed, sources = [], set()
+        for op in ops:
+            if op.kind in MATRIX_KINDS:
+                weight, *bias = op.weights
+                names = [_checkpoint_name(weight, layer, table) for layer in range(layers)]
+                if any(each := tuple(map(formats.get, names))):
+                    name = weight.name if weight.name != table else HEAD if untie else table + PACKED_COPY
+                    op = replace(op, weights=(Weight(name, weight.shape, each[:1] if _alike(each) else each), *bias))
+                if any(name in ordered for name in names):
+                    sources.add(op.inputs[0])
+            packed.append(op)
+        for source in sorted(sources):
+            packed = _reordered(packed, source)
+        return tuple(packed)
+
+    return replace(graph, body=rewrite(graph.body, graph.layers), epilogue=rewrite(graph.epilogue, 1))
+
+
+def unquantised(graph: Graph, untie: bool = False) -> Graph:
+    """The 16-bit graph that `with_formats` started from. With `untie`, a packed tied head stays apart, as HEAD."""
+
+    def plain(weight: Weight) -> Weight:
+        copy = weight.name.endswith(PACKED_COPY)
+        return Weight(HEAD if copy and untie else weight.name.removesuffix(PACKED_COPY), weight.shape)
+
+    def rewrite(ops: Sequence[Op]) -> tuple[Op, ...]:
+        before = {op.output: op.inputs[0] for op in ops if op.kind == "reorder"}
+        return tuple(
+            replace(op, inputs=tuple(before.get(it, it) for it in op.inputs), weights=tuple(map(plain, op.weights)))
+            for op in ops
+            if op.kind != "reorder"
+        )
+
+    return replace(graph, body=rewrite(graph.body), epilogue=rewrite(graph.epilogue))
+
+
+def orderings(graph: Graph) -> dict[str, Ordering]:
+    """By the name of the order."""
+    found = {}
+    for ops, layers in ((graph.body, graph.layers), (graph.epilogue, 1)):
+        for reorder in (op for op in ops if op.kind == "reorder"):
+            norms = [op for op in ops if op.kind == "rms_norm" and op.inputs == (reorder.output,)]
+            values = {op.output for op in (reorder, *norms)}
+            readers = [op for op in ops if op.kind == "linear" and op.inputs[0] in values]
+            for layer in range(layers):
+                gains, matrices = (tuple(op.weights[0].in_layer(layer) for op in it) for it in (norms, readers))
+                found[reorder.weights[0].in_layer(layer)] = Ordering(gains, matrices)
+    return found
+
+
+def own_copies(graph: Graph) -> list[str]:
+    """The tensors that another engine holds in a layout of its own, or not at all, so that a plugin must load them.
+
+    They are the packed matrices with their biases, the orders, and what the orders permute.
+    """
+    formats = graph.formats()
+    names = {name for order, it in orderings(graph).items() for name in (order, *it.gains, *it.matrices)}
+    for op, layer in graph.unrolled():
+        if op.kind == "linear" and op.weights[0].in_layer(layer) in formats:
+            names.update(weight.in_layer(layer) for weight in op.weights)
+    return [name for name in graph.tensors() if name in names]
+
+
+def _checkpoint_name(weight: Weight, layer: int, table: str) -> str:
+    return HEAD if weight.name.removesuffix(PACKED_COPY) == table else weight.in_layer(layer)
+
+
+def _alike(formats: Sequence[WeightFormat | None]) -> bool:
+    return len(set(formats)) == 1
+
+
+def _reordered(ops: list[Op], source: str) -> list[Op]:
+    """Reorders the input of every linear op that reads `source`: ahead of its norm, where only they read that."""
+    readers = [op for op in ops if source in op.inputs]
+    moved = [op for op in readers if op.kind == "linear"]
+    matrix = moved[0].weights[0]
+    width = matrix.shape[1]
+    order = Weight(f"{matrix.name.removesuffix('.weight')}.order", (width,))
+    norms = [op for op in ops if op.output == source and op.kind == "rms_norm" and op.weights[0].shape == (width,)]
+    if norms and moved == readers:
+        moved = norms
+    reorder = Op("reorder", moved[0].inputs, f"{source}.reordered", width, (order,))
+    place = ops.index(moved[0])
+    ops = [replace(op, inputs=(reorder.output,)) if op in moved else op for op in ops]
+    return [*ops[:place], reorder, *ops[place:]]

@@ -1,0 +1,170 @@
+// Attention over the paged KV cache.
+//
+// A unit of work is one batch row, some of one KV head's query heads, and one split of the cached tokens. Cached
+// tokens come through the ring in tiles, each a run of keys and a run of values, and tiles are dealt to the warps.
+// The new token ends the last split's last tile. With several splits, join.cuh combines their results.
+#pragma once
+#include "ops/attention_tile.cuh"
+#include "ops/elementwise.cuh"
+#include "ops/head_vector.cuh"
+
+template <class S, class K> struct AttentionUnit {
+  static constexpr int D = S::HEAD_DIM, GROUP = S::HEADS / S::KV_HEADS, HEAD_SETS = ceil_div(GROUP, S::UNIT_HEADS);
+  static constexpr int RUN_BYTES = TILE_TOKENS * D * 2;
+  int row, kv_head, head_set, split;
+  Span seen;   // the cached tokens in view; the new token's position is seen.end
+  Span tiles;  // this split's share, counted from token 0
+
+  DEV AttentionUnit(u32 index, int window) {
+    split = index % S::SPLITS, index /= S::SPLITS;
+    head_set = index % HEAD_SETS, index /= HEAD_SETS;
+    kv_head = index % S::KV_HEADS, row = index / S::KV_HEADS;
+    int length = greatest(Launch<K>::length(row), 1);
+    seen = {window ? greatest(length - window, 0) : 0, length - 1};
+    u32 first = (u32)seen.begin / TILE_TOKENS, count = (u32)seen.end / TILE_TOKENS + 1 - first;
+    tiles = {int(first + count * split / S::SPLITS), int(first + count * (split + 1) / S::SPLITS)};
+  }
+
+  DEV int first_head() const { return kv_head * GROUP + head_set * S::UNIT_HEADS; }
+  DEV int heads() const { return GROUP % S::UNIT_HEADS ? least(S::UNIT_HEADS, GROUP - head_set * S::UNIT_HEADS) : S::UNIT_HEADS; }
+
+  // Whether each key is followed by its value. The two are then copied together, and a tile in two halves.
+  template <class Role> static DEV bool paired(Role& role) {
+    return role.args.key_tables == role.args.value_tables && S::values(role) == S::keys(role) + D * 2;
+  }
+
+  // Engines differ in how they lay out pages, so all strides are arguments, in bytes.
+  template <class Role> DEV u64 address(Role& role, bool value, int token) const {
+    const Args& args = role.args;
+    u64 table = (value ? args.value_tables : args.key_tables) + row * args.table_stride;
+    u32 page = read_only<u32>(table + (u32)token / K::PAGE_TOKENS * 4);
+    return (value ? S::values(role) : S::keys(role)) + page * args.page_stride + kv_head * args.head_stride +
+           (u32)token % K::PAGE_TOKENS * args.token_stride;
+  }
+};
+
+template <class S, class K> DEV void load_cache(Loader<K>& loader, Span units) {
+  using Unit = AttentionUnit<S, K>;
+  constexpr int PIECES = 2 * S::FRAME_TILES, ROW_BYTES = Unit::D * 2;
+  int lane = lane_index();
+  bool paired = Unit::paired(loader);
+  S::warm(loader);
+  loader.enter(units, S::LOAD_SITE);
+#pragma unroll 1
+  for (int index = units.begin; index < units.end; index++) {
+    Unit unit(index, S::window(loader.layer()));
+#pragma unroll 1
+    for (int first = unit.tiles.begin; first < unit.tiles.end; first += S::FRAME_TILES) {
+      int tile = first + lane / 2, token = tile * TILE_TOKENS + (paired ? lane % 2 * TILE_TOKENS / 2 : 0);
+      Piece piece{0, lane * Unit::RUN_BYTES, 0};
+      if (lane < PIECES && tile < unit.tiles.end && token < unit.seen.end) {
+        piece.from = unit.address(loader, lane % 2 && !paired, token);
+        piece.bytes = least(TILE_TOKENS, (unit.seen.end - token) << paired) * ROW_BYTES;
+      }
+      if (loader.args.token_stride == ROW_BYTES << paired) loader.ring.template fill<PIECES, Unit::RUN_BYTES>(S::LOAD_SITE, piece);
+      else loader.ring.template fill_strided<PIECES, ROW_BYTES>(S::LOAD_SITE, piece, paired, loader.args.token_stride);
+    }
+  }
+}
+
+template <class S, class K> struct Attention {
+  using Unit = AttentionUnit<S, K>;
+  using Type = typename K::Type;
+  static constexpr int D = S::HEAD_DIM, WARPS = K::CONSUMER_WARPS;
+  static constexpr int NEW_KEY = S::NEW_HEADS, NEW_VALUE = NEW_KEY + D * 2, QUERIES = NEW_VALUE + D * 2;
+
+  Consumer<K>& c;
+  Unit unit;
+
+  // A warp for each head: the queries and, in the last split, the new key and value, which one set of heads also adds to the cache.
+  DEV void receive() {
+    int heads = unit.heads(), position = unit.seen.end;
+#pragma unroll 1
+    for (int i = c.warp; i < heads + (unit.split == S::SPLITS - 1 ? 2 : 0); i += WARPS) {
+      HeadVector<D> head{c.lane};
+      bool value = i > heads, keeps = i >= heads && unit.head_set == 0 && c.length(unit.row);
+      u64 entry = keeps ? unit.address(c, value, position) : 0;
+      if (i < heads) S::query(c, head, unit.row, unit.first_head() + i, position);
+      else if (value) S::value(c, head, unit.row, unit.kv_head, position);
+      else S::key(c, head, unit.row, unit.kv_head, position);
+      u16* staged = shared<u16>(i < heads ? QUERIES + i * D * 2 : value ? NEW_VALUE : NEW_KEY);
+      head.template for_each<Type>([&](int column, u16 bits) {
+        staged[column] = bits;
+        if (keeps) store(entry + column * 2, bits);
+      });
+    }
+  }
+
+  static DEV float* record(int warp, int head) { return shared<float>(S::RECORDS) + (warp * S::UNIT_HEADS + head) * S::RECORD_STRIDE; }
+
+  DEV void scan() {
+    RunningSoftmax<D, Type> softmax(c.lane, QUERIES, unit.heads());
+    int count = unit.tiles.size(), released = 0;
+    bool paired = Unit::paired(c);
+    auto pass_frames_before = [&](int frame) {
+#pragma unroll 1
+      for (; released < frame; released++) c.take_frame(S::FRAME_SITE), c.ring.release();
+    };
+#pragma unroll 1
+    for (u32 i = c.warp; i < count; i += WARPS) {
+      pass_frames_before(i / S::FRAME_TILES);
+      int keys = c.take_frame(S::FRAME_SITE) + i % S::FRAME_TILES * 2 * Unit::RUN_BYTES;
+      // A place outside the view may hold anything, so the nearest token in view is read instead, and not counted.
+      auto token_at = [&](int place) {
+        int first = (unit.tiles.begin + i) * TILE_TOKENS, token = least(greatest(first + place, unit.seen.begin), unit.seen.end);
+        int key = keys + ((token - first) * D * 2 << paired), value = key + (paired ? D * 2 : Unit::RUN_BYTES);
+        bool fresh = token == unit.seen.end;
+        return TokenRows{fresh ? NEW_KEY : key, fresh ? NEW_VALUE : value, token == first + place};
+      };
+      if constexpr (requires { S::CAP; }) softmax.template add<true>(token_at(c.lane / 4), token_at(c.lane / 4 + 8), S::SCALE / S::CAP, S::CAP * LOG2_E);
+      else softmax.add(token_at(c.lane / 4), token_at(c.lane / 4 + 8), S::SCALE * LOG2_E);
+    }
+    if (c.warp < count) softmax.store(record(c.warp, 0), S::RECORD_STRIDE, unit.heads());
+    pass_frames_before(ceil_div(count, S::FRAME_TILES));
+  }
+
+  // Combines the warps' records. A split with no tokens publishes a weight of 0.
+  DEV void publish() {
+    auto output = S::output(c);
+    int warps = unit.tiles.size();
+#pragma unroll 1
+    for (int i = c.tid; i < unit.heads() * D; i += c.THREADS) {
+      int head = (u32)i / D, column = (u32)i % D;
+      float tops[WARPS], top = NO_SCORE, total = 0, mixed = 0;
+#pragma unroll
+      for (int warp = 0; warp < WARPS; warp++) top = fmaxf(top, tops[warp] = warp < warps ? record(warp, head)[D] : NO_SCORE);
+      top = untagged(as_bits(top));  // so that a tag costs it no precision
+#pragma unroll
+      for (int warp = 0; warp < WARPS; warp++) {
+        float weight = power_of_two(tops[warp] - top);
+        if (warp < warps) total += weight * record(warp, head)[D + 1], mixed += weight * record(warp, head)[column];
+      }
+      head += unit.first_head();
+      if constexpr (S::SPLITS == 1) {
+        output.publish(unit.row, head * D + column, quotient(mixed, total));
+      } else {
+        int first = (head * S::SPLITS + unit.split) * (D + 2);
+        output.publish(unit.row, first + column, mixed);
+        if (column < 2) output.publish(unit.row, first + D + column, column ? total : top);
+      }
+    }
+  }
+};
+
+template <class S, class K> DEV void attend(Consumer<K>& c, Span units) {
+  if (!c.enter(units)) return;
+  c.pause();
+#pragma unroll 1
+  for (int index = units.begin; index < units.end; index++) {
+    c.renumber(index + c.layer());
+    Attention<S, K> attention{c, {(u32)index, S::window(c.layer())}};
+    attention.receive();
+    c.sync();
+    if (index == units.begin) c.has_input();
+    attention.scan();
+    c.sync();
+    if (index == units.end - 1) c.mark();
+    attention.publish();
+    c.sync();
+  }
+}

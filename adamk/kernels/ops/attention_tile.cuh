@@ -1,0 +1,103 @@
+// One warp's running softmax of up to 8 query heads over tiles of 16 tokens, on tensor cores.
+//
+// Tokens, and then a value's columns, are the mma's 16 rows; heads are its 8 columns. Lane i holds heads
+// 2 * (i % 4) and the next. Scores are in units of log 2.
+#pragma once
+#include "core/basics.cuh"
+
+constexpr int TILE_TOKENS = 16;
+constexpr float NO_SCORE = -1e30f;  // finite, so that differences of it are too
+
+// Where one token's key and value lie in shared memory.
+struct TokenRows {
+  int key, value;
+  bool counts;
+};
+
+template <int D, class Type> struct RunningSoftmax {
+  static constexpr int RUNS = ceil_div(D, 32), ROW_BYTES = D * 2;
+  int lane;
+  uint4 queries[RUNS];
+  float top[2] = {NO_SCORE, NO_SCORE}, total[2] = {}, mixed[RUNS][2][4] = {};
+
+  // A lane's 8 columns in each run of 32.
+  DEV void read_row(int row, uint4 (&runs)[RUNS]) const {
+    int first = lane % 4 * 8;
+    if constexpr (D % 64 == 0) {
+      // Neighbouring rows share banks, so odd ones fetch each pair of runs in the other order.
+      bool odd = lane / 4 % 2;
+      const uint4 *early = shared<uint4>(row + opaque(first * 2 + odd * 64)), *late = shared<uint4>(row + opaque(first * 2 + !odd * 64));
+#pragma unroll
+      for (int run = 0; run < RUNS; run += 2) {
+        uint4 a = early[run * 4], b = late[run * 4];
+        runs[run] = either(odd, b, a), runs[run + 1] = either(odd, a, b);
+      }
+    } else {
+#pragma unroll
+      for (int run = 0; run < RUNS; run++) runs[run] = run * 32 + first < D ? shared<uint4>(row + first * 2)[run * 4] : uint4{0, 0, 0, 0};
+    }
+  }
+
+  DEV RunningSoftmax(int lane, int first_query, int heads) : lane(lane) { read_row(first_query + least(lane / 4, heads - 1) * ROW_BYTES, queries); }
+
+  // Lane i brings the tile's tokens i / 4 and i / 4 + 8. At least one of the 16 must count.
+  // A score is its product times `scale`, or if CAPPED, `cap` times the tanh of that.
+  template <bool CAPPED = false> DEV void add(TokenRows upper, TokenRows lower, float scale, float cap = 0) {
+    float products[2][4] = {};
+    uint4 a[RUNS], b[RUNS];
+    read_row(upper.key, a), read_row(lower.key, b);
+#pragma unroll
+    for (int run = 0; run < RUNS; run++) {
+      Type::mma(products[0], {a[run].x, b[run].x, a[run].y, b[run].y}, queries[run].x, queries[run].y);
+      Type::mma(products[1], {a[run].z, b[run].z, a[run].w, b[run].w}, queries[run].z, queries[run].w);
+    }
+    read_row(upper.value, a), read_row(lower.value, b);
+
+    float weights[2][2], decay[2];
+#pragma unroll
+    for (int head = 0; head < 2; head++) {
+      float first = upper.counts ? (products[0][head] + products[1][head]) * scale : NO_SCORE;
+      float second = lower.counts ? (products[0][2 + head] + products[1][2 + head]) * scale : NO_SCORE;
+      if constexpr (CAPPED) first = upper.counts ? cap * tanhf(first) : NO_SCORE, second = lower.counts ? cap * tanhf(second) : NO_SCORE;
+      float best = fmaxf(top[head], fmaxf(first, second));
+#pragma unroll
+      for (int distance = 4; distance < LANES; distance *= 2) best = fmaxf(best, from_partner(best, distance));
+      decay[head] = power_of_two(top[head] - best), top[head] = best;
+      weights[0][head] = power_of_two(first - best), weights[1][head] = power_of_two(second - best);
+      total[head] = total[head] * decay[head] + weights[0][head] + weights[1][head];
+    }
+    u32 b0 = transposed(Type::pack(weights[0][0], weights[0][1])), b1 = transposed(Type::pack(weights[1][0], weights[1][1]));
+#pragma unroll
+    for (int run = 0; run < RUNS; run++) {
+#pragma unroll
+      for (int i = 0; i < 8; i++) mixed[run][i / 4][i % 4] *= decay[i % 2];
+      uint4 u = a[run], v = b[run];
+      Type::mma(mixed[run][0], {transposed(u.x), transposed(u.y), transposed(v.x), transposed(v.y)}, b0, b1);
+      Type::mma(mixed[run][1], {transposed(u.z), transposed(u.w), transposed(v.z), transposed(v.w)}, b0, b1);
+    }
+  }
+
+  // Writes a record for each head, `stride` floats apart: D unnormalised sums, the top score, the total weight.
+  DEV void store(float* records, int stride, int heads) {
+    int row = lane / 4;
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+#pragma unroll
+      for (int distance = 4; distance < LANES; distance *= 2) total[i] += from_partner(total[i], distance);
+    }
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      int head = lane % 4 * 2 + i;
+      if (head >= heads) continue;
+      float* record = records + head * stride;
+      if (row == 0) record[D] = top[i], record[D + 1] = total[i];
+      int first = row / 2 * 8 + row % 2;
+      float* mine = record + opaque(first);
+#pragma unroll
+      for (int j = 0; j < RUNS * 4; j++) {
+        int column = j / 4 * 32 + j % 4 * 2;
+        if (D % 32 == 0 || first + column < D) mine[column] = mixed[j / 4][j % 4 / 2][j % 2 * 2 + i];
+      }
+    }
+  }
+};

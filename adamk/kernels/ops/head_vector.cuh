@@ -1,0 +1,37 @@
+// One head of q, k or v, held by one warp, for the ops between a projection and attention.
+#pragma once
+#include "sync/handover.cuh"
+
+// A lane holds columns i and i + D / 2 together, as rope pairs them. Columns past the end hold 0.
+template <int D> struct HeadVector {
+  static constexpr int HALF = D / 2, PAIRS = ceil_div(HALF, LANES);
+  int lane;
+  float x[PAIRS][2];
+
+  DEV bool owns(int pair) const { return HALF % LANES == 0 || pair * LANES + lane < HALF; }
+  DEV int column(int pair, int side) const { return (owns(pair) ? pair * LANES + lane : 0) + side * HALF; }
+
+  template <class K, class B> DEV void receive(Consumer<K>& c, Channel<B, K> from, int row, int head) {
+    u32 words[2 * PAIRS];
+    from.await(c, words, [&](int i) { return from.address(row, head * D + column(i / 2, i % 2)); });
+#pragma unroll
+    for (int i = 0; i < 2 * PAIRS; i++) x[i / 2][i % 2] = owns(i / 2) ? untagged(words[i]) : 0.f;
+  }
+
+  // Calls `visit` with each of this lane's columns and its 16 bits.
+  template <class Type, class Visit> DEV void for_each(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < 2 * PAIRS; i++)
+      if (owns(i / 2)) visit(column(i / 2, i % 2), narrow<Type>(x[i / 2][i % 2]));
+  }
+};
+
+// An op on a head fetches what it needs when it is constructed, before the head has arrived.
+template <int D> struct HeadScale {
+  float factor;
+
+  DEV void operator()(HeadVector<D>& head) const {
+#pragma unroll
+    for (auto& pair : head.x) pair[0] *= factor, pair[1] *= factor;
+  }
+};

@@ -1,0 +1,195 @@
+// Matrices that share an input, with the norm before them and the elementwise ops after them.
+//
+// An SM owns a span of outputs and works through it in blocks. An output may need several weight rows (S::PARTS:
+// gate and up), so a block of n outputs has PARTS * n rows, part after part. Those are cut into tiles, one to a frame.
+// The input is cut into chunks that fit in shared memory, or in registers. Both roles walk the same nest:
+//
+//   for each block, for each chunk, for each TILE_ROWS rows, for each TILE_COLUMNS columns: one frame
+//
+// S::Tiles knows the weights' format: how their rows lie in memory, and how a frame of them is multiplied. S::BATCH is the
+// rows that share the frames. Where the input's columns belong to several experts, each has S::MATRIX_COLUMNS of them, a
+// whole number of tiles.
+#pragma once
+#include "sync/handover.cuh"
+#include "product/norm.cuh"
+#include "product/tile_product.cuh"
+
+// A phase may run its projection in several rounds. An empty one takes no frames, and its sums are 0.
+struct Round {
+  bool first = true, last = true, empty = false;
+};
+
+template <class S, class K> DEV void load_weights(Loader<K>& loader, Span outputs, Round round = {}) {
+  using Tiles = typename S::Tiles;
+  constexpr int PIECE_ROWS = Tiles::PIECE_ROWS, PIECE_BYTES = Tiles::bytes(S::TILE_COLUMNS);
+  // Without bulk copies a warp copies a piece, so a slab is cut to give every loader warp its share.
+  constexpr int CUTS = K::BULK || PIECE_ROWS == 1 ? 1 : K::LOADER_WARPS;
+  constexpr int CUT_BYTES = CUTS == 1 ? PIECE_BYTES : ceil_div(PIECE_BYTES, CUTS * 128) * 128;
+  constexpr bool WHOLE_ROWS = S::TILE_COLUMNS == S::MATRIX_COLUMNS;
+  int piece = lane_index() / CUTS, cut = lane_index() % CUTS * CUT_BYTES;
+  if (round.first) {
+    if constexpr (S::NORMED) loader.warm(S::gain(loader), S::COLUMNS * 2);
+    loader.enter(outputs, S::LOAD_SITE);
+  }
+  if (round.empty) return;
+#pragma unroll 1
+  for (int first = outputs.begin; first < outputs.end; first += S::BLOCK_OUTPUTS) {
+    int count = least(S::BLOCK_OUTPUTS, outputs.end - first), rows = S::PARTS * count;
+#pragma unroll 1
+    for (int chunk = 0; chunk < S::COLUMNS; chunk += S::CHUNK_COLUMNS) {
+#pragma unroll 1
+      for (int top = 0; top < rows; top += S::TILE_ROWS) {
+        int pieces = ceil_div(least(S::TILE_ROWS, rows - top), PIECE_ROWS), row = top + least(piece, pieces - 1) * PIECE_ROWS, part = 0;
+#pragma unroll
+        for (int later = 1; later < S::PARTS; later++) part += row >= later * count;
+        u64 from = S::template weight_row<Tiles>(loader, part, first + row - part * count) + cut;
+        // Whole rows of one matrix are one run of bytes, and one bulk copy.
+        bool one_run = false;
+        if constexpr (K::BULK && WHOLE_ROWS) {
+          u64 top_row = from_lane(from, 0);
+          one_run = !any_lane(piece < pieces && from != top_row + piece * PIECE_BYTES);
+        }
+#pragma unroll 1
+        for (int left = chunk; left < least(chunk + S::CHUNK_COLUMNS, S::COLUMNS); left += S::TILE_COLUMNS) {
+          int bytes = piece < pieces ? Tiles::bytes(least(S::TILE_COLUMNS, S::COLUMNS - left)) : 0;
+          if constexpr (CUTS > 1) bytes = least(greatest(bytes - cut, 0), CUT_BYTES);
+          if (one_run) bytes = piece ? 0 : pieces * PIECE_BYTES;
+          Piece mine = {from + Tiles::bytes(left), piece * PIECE_BYTES + cut, bytes};
+          if constexpr (S::MATRIX_COLUMNS < S::COLUMNS)
+            mine.from = from + S::template matrix_offset<Tiles>(loader, (u32)left / S::MATRIX_COLUMNS) + Tiles::bytes((u32)left % S::MATRIX_COLUMNS);
+          loader.ring.template fill<S::TILE_ROWS / PIECE_ROWS * CUTS, CUT_BYTES>(S::LOAD_SITE, mine);
+        }
+      }
+    }
+  }
+}
+
+// What an output's epilogue reads besides its sums. It is fetched before the product, which hides the latency.
+template <int BIASES, int INPUTS> struct Operands {
+  u16 biases[BIASES];
+  u32 inputs[greatest(INPUTS, 1)];
+};
+
+template <class S, class K> struct Projection {
+  using Gather = typename S::template Gather<S>;
+  using Chunk = typename Gather::Chunk;
+  using Sums = typename S::Tiles::template Sums<S, K>;
+  static constexpr int WARPS = K::CONSUMER_WARPS, QUADS = Sums::QUADS, GROUPS = Sums::GROUPS;
+  static constexpr int STRIPS = ceil_div(S::PARTS * S::BLOCK_OUTPUTS, S::TILE_ROWS);
+  // Between chunks the sums wait where the input is not: in shared memory, or in registers, which takes an unrolled loop.
+  static constexpr bool CHUNKED = S::CHUNK_COLUMNS < S::COLUMNS, DIRECT = HELD<decltype(Chunk().from(0))>;
+  static constexpr bool HOLDS_SUMS = CHUNKED && !DIRECT;
+  // A warp gathers the columns that it multiplies, unless tiles start where another warp than the first has a unit.
+  static constexpr bool WARPS_SHARE_INPUTS = S::TILE_COLUMNS < S::COLUMNS && S::TILE_COLUMNS % (WARPS * UNIT_COLUMNS) != 0;
+  // In the epilogue a warp takes 32 outputs of one batch row at a time.
+  static constexpr int ROW_WARPS = ceil_div(S::BLOCK_OUTPUTS, LANES), TURNS = ceil_div(ROW_WARPS * S::BATCH, WARPS);
+
+  Consumer<K>& c;
+  struct Held {
+    float sums[HOLDS_SUMS ? STRIPS : 1][GROUPS][QUADS] = {};
+  };
+
+  DEV void run(Span outputs, Round round = {}) {
+    if (round.first && !c.enter(outputs)) return;
+    Chunk activations;
+#pragma unroll 1
+    for (int first = outputs.begin; first < outputs.end; first += S::BLOCK_OUTPUTS) {
+      int count = least(S::BLOCK_OUTPUTS, outputs.end - first);
+      typename S::Fetched operands[TURNS] = {};
+      Held held;
+      for_my_outputs(count, [&](int turn, int row, int index, bool) { S::fetch(c, row, first + index, operands[turn]); });
+      if (first == outputs.begin && round.first) Gather::begin(c);
+#pragma unroll 1
+      for (int chunk = 0; chunk < S::COLUMNS; chunk += S::CHUNK_COLUMNS) {
+        if constexpr (CHUNKED) c.renumber(chunk);
+        if constexpr (WARPS_SHARE_INPUTS && CHUNKED) c.sync();
+        if (CHUNKED || first == outputs.begin) Gather::run(c, chunk, activations);
+        if constexpr (WARPS_SHARE_INPUTS) c.sync();
+        if (chunk == 0 && first == outputs.begin && round.first) c.has_input();
+        if (!round.empty) multiply(held, activations, chunk, S::PARTS * count);
+      }
+      if constexpr (CHUNKED) c.renumber(first);
+      if constexpr (HOLDS_SUMS) spill(held);
+      c.sync();
+      if (first + count == outputs.end && round.last) c.mark();
+      // All of an all-reduce's terms leave before the wait for the first.
+      if constexpr (requires { S::SENDS; }) end_block<true>(first, count, operands, round.empty);
+      end_block<false>(first, count, operands, round.empty);
+      c.sync();
+    }
+  }
+
+ private:
+  static DEV float* partials(int warp, int row) { return shared<float>(S::PARTIALS) + (warp * S::BATCH + row) * S::PARTIAL_STRIDE; }
+
+  template <bool SENDING> DEV void end_block(const int& first, const int& count, const typename S::Fetched (&operands)[TURNS], bool empty) {
+    for_my_outputs(count, [&](int turn, int row, int index, bool mine) {
+      float sums[S::PARTS], scale = Norm<S, K>::output_scale(row);
+#pragma unroll
+      for (int part = 0; part < S::PARTS; part++)
+        sums[part] = empty ? 0.f : scale * sum_of<WARPS>([&](int warp) { return partials(warp, row)[part * count + index]; });
+      if constexpr (SENDING) S::send(c, row, first + index, mine, sums, operands[turn]);
+      else S::finish(c, row, first + index, mine, sums, operands[turn]);
+    });
+  }
+
+  // Whole warps take part. Their spare lanes repeat the last output, as one that is not theirs.
+  template <class Visit> DEV void for_my_outputs(int count, Visit visit) {
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++) {
+      int row = (u32)(turn * WARPS + c.warp) / ROW_WARPS, first = (u32)(turn * WARPS + c.warp) % ROW_WARPS * LANES;
+      if (row < S::BATCH && first < count) visit(turn, row, least(first + c.lane, count - 1), first + c.lane < count);
+    }
+  }
+
+  DEV void store_partial(int strip, int group, int quad, float sum, bool adds = false) {
+    float* mine = partials(0, 0) + opaque((c.warp * S::BATCH + c.lane % 4) * S::PARTIAL_STRIDE + c.lane / 4);
+    int place = quad * QUAD_ROWS * S::PARTIAL_STRIDE + strip * S::TILE_ROWS + group * GROUP_ROWS;
+    if (quad * QUAD_ROWS + c.lane % 4 < S::BATCH) mine[place] = adds ? mine[place] + sum : sum;
+  }
+
+  DEV void multiply(Held& held, const Chunk& activations, int chunk, int rows) {
+    float scales[QUADS];
+#pragma unroll
+    for (int quad = 0; quad < QUADS; quad++) scales[quad] = Norm<S, K>::chunk_scale(c.warp, least(quad * QUAD_ROWS + c.lane % 4, S::BATCH - 1));
+    int columns = S::COLUMNS % S::CHUNK_COLUMNS ? least(S::CHUNK_COLUMNS, S::COLUMNS - chunk) : S::CHUNK_COLUMNS;
+#pragma unroll(HOLDS_SUMS ? STRIPS : 1)
+    for (int strip = 0; strip < (HOLDS_SUMS ? STRIPS : ceil_div(rows, S::TILE_ROWS)); strip++) {
+      Sums sums;
+      if (!HOLDS_SUMS || strip * S::TILE_ROWS < rows) {
+        auto add_tile = [&](int left) {
+          sums.add(c.take_frame(S::FRAME_SITE), activations.from(left), least(S::TILE_COLUMNS, columns - left), c.warp, c.lane);
+          c.ring.release();
+        };
+        if constexpr (DIRECT) {
+#pragma unroll
+          for (int left = 0; left < S::CHUNK_COLUMNS; left += S::TILE_COLUMNS)
+            if (left < columns) add_tile(left);
+        } else {
+#pragma unroll 1
+          for (int left = 0; left < columns; left += S::TILE_COLUMNS) add_tile(left);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < GROUPS * QUADS; i++) {
+        int group = i / QUADS, quad = i % QUADS;
+        float sum = sums.sum(group, quad) * scales[quad];
+        if constexpr (HOLDS_SUMS) held.sums[strip][group][quad] += sum;
+        else store_partial(strip, group, quad, sum, CHUNKED && chunk > 0);
+      }
+    }
+  }
+
+  DEV void spill(const Held& held) {
+    if (S::PARTIALS_REUSE_ACTIVATIONS) c.sync();
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; strip++)
+#pragma unroll
+      for (int i = 0; i < GROUPS * QUADS; i++) store_partial(strip, i / QUADS, i % QUADS, held.sums[strip][i / QUADS][i % QUADS]);
+  }
+};
+
+template <class S, class K> DEV void project(Consumer<K>& c, Span outputs) {
+  Projection<S, K> projection{c};
+  projection.run(outputs);
+}

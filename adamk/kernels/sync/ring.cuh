@@ -1,0 +1,122 @@
+// The ring of shared-memory frames between the loader warps and the consumer warps.
+//
+// Each frame has a `full` and an `empty` barrier. Both ends walk the frames in the same order, so a frame needs
+// no header. The loaders wait for nothing but a free frame, which keeps the memory stream going through hand-overs.
+#pragma once
+#include "sync/prefetcher.cuh"
+
+template <class K> struct RingPosition {
+  int index = 0;
+  u32 parity = 0;
+
+  DEV int frame() const { return K::RING + index * K::FRAME_BYTES; }
+  DEV int full() const { return K::BARRIERS + index * 16; }
+  DEV int empty() const { return full() + 8; }
+
+  DEV void advance() {
+    if (++index == K::FRAMES) index = 0, parity ^= 1;
+  }
+};
+
+template <class K> DEV void init_ring() {
+  RingPosition<K> at{thread_index()};
+  if (at.index == 0) Progress<K>::frames_issued() = 0, Progress<K>::phases_entered() = 0;
+  if (at.index >= K::FRAMES) return;
+  barrier_init(at.full(), K::LOADER_WARPS * (K::BULK ? 1 : LANES));
+  barrier_init(at.empty(), K::CONSUMER_WARPS);
+}
+
+// All loader warps work on every frame, each on its share of the pieces: issuing copies is slow.
+template <class K> struct RingWriter {
+  Watchdog<2> dog;
+  int warp = thread_index() / LANES - K::CONSUMER_WARPS;
+  u64 policy = K::BULK ? evict_first_policy() : 0;
+  Prefetcher<K> prefetcher;
+  int frames = 0;
+  RingPosition<K> at;
+  // IN_FLIGHT frames back. Before the first lap ends it names the lap "before the first", which counts as passed.
+  RingPosition<K> oldest{K::FRAMES - K::IN_FLIGHT, 1};
+
+  DEV bool prefetches() const { return K::PREFETCH_FRAMES > 0 && warp == K::LOADER_WARPS; }
+
+  // Fills the next frame. Lanes below PIECES hold the pieces, of at most BYTES each; every warp holds the same ones.
+  template <int PIECES, int BYTES> DEV void fill(int site, Piece piece) {
+    if (prefetches()) return prefetcher.template offer<PIECES>(dog, site, ++frames, piece, policy);
+    if (!claim(site)) return;
+    if constexpr (K::BULK) {
+      int bytes = expect(piece);
+      if (bytes) bulk_copy(at.frame() + piece.offset, piece.from, bytes, at.full(), policy);
+    } else {
+#pragma unroll
+      for (int i = 0; i < ceil_div(PIECES, K::LOADER_WARPS); i++) {
+        Piece p = piece.held_by(i * K::LOADER_WARPS + warp);
+#pragma unroll
+        for (int j = 0; j < ceil_div(BYTES, LANES * 16); j++)
+          if (int byte = (j * LANES + lane_index()) * 16; byte < p.bytes) async_copy(at.frame() + p.offset + byte, p.from + byte);
+      }
+    }
+    commit();
+  }
+
+  // The same for pieces that are rows of ROW_BYTES, or twice that if `paired`, `stride` bytes apart in global memory.
+  template <int PIECES, int ROW_BYTES> DEV void fill_strided(int site, Piece piece, bool paired, u64 stride) {
+    if (prefetches()) return (void)++frames;
+    if (!claim(site)) return;
+    if constexpr (K::BULK) expect(piece);
+#pragma unroll 1
+    for (int i = warp; i < PIECES; i += K::LOADER_WARPS) {
+      Piece p = piece.held_by(i);
+      int row_bytes = ROW_BYTES << paired, step = K::BULK ? row_bytes : 16;
+#pragma unroll 1
+      for (int byte = lane_index() * step; byte < p.bytes; byte += LANES * step) {
+        int row = (u32)byte / ROW_BYTES >> paired;
+        u64 from = p.from + row * stride + (byte - row * row_bytes);
+        if constexpr (K::BULK) bulk_copy(at.frame() + p.offset + byte, from, row_bytes, at.full(), policy);
+        else async_copy(at.frame() + p.offset + byte, from);
+      }
+    }
+    commit();
+  }
+
+ private:
+  // Loads in flight delay every SM's hand-overs, so the queue is kept shallower than the ring.
+  DEV bool claim(int site) {
+    dog.wait(site, [&] { return barrier_passed<K::BULK>(at.empty(), at.parity ^ 1); });
+    if constexpr (K::BULK) fence_before_bulk_copies();
+    if constexpr (K::IN_FLIGHT < K::FRAMES)
+      dog.wait(site, [&] { return barrier_passed<K::BULK>(oldest.full(), oldest.parity); });
+    return !any_lane(dog.gave_up);
+  }
+
+  // Announces this warp's bytes, and returns this lane's.
+  DEV int expect(Piece piece) {
+    int bytes = lane_index() % K::LOADER_WARPS == warp ? piece.bytes : 0;
+    u32 total = lane_total(bytes);
+    if (lane_index() == 0) barrier_arrive_expecting(at.full(), total);
+    sync_warp();
+    return bytes;
+  }
+
+  DEV void commit() {
+    if constexpr (!K::BULK) barrier_arrive_after_copies(at.full());
+    at.advance(), oldest.advance();
+    if (K::PREFETCH_FRAMES > 0 && warp == 0) Progress<K>::frames_issued() = ++frames;
+  }
+};
+
+// Every consumer warp takes and releases every frame.
+template <class K> struct RingReader {
+  RingPosition<K> at;
+
+  // The frame's offset in shared memory, once it is full.
+  DEV int take(Watchdog<1>& dog, int site) {
+    dog.expect(site, [&] { return barrier_passed<K::BULK>(at.full(), at.parity); });
+    return at.frame();
+  }
+
+  DEV void release() {
+    sync_warp();
+    if (lane_index() == 0) barrier_arrive(at.empty());
+    at.advance();
+  }
+};

@@ -1,0 +1,130 @@
+// What a thread carries through a step, by role, and how a launch begins.
+//
+// K is the generated struct of a schedule's constants. Ops take a second one, S, for their own phase.
+#pragma once
+#include "sync/ring.cuh"
+
+// Copied into shared memory once, so that no op waits on global memory for an address or a length.
+template <class K> struct Launch {
+  static DEV u64 pointer(int index) { return shared<u64>(K::POINTERS)[index]; }
+  static DEV int& length(int row) { return shared<int>(K::INPUTS)[row]; }  // 0 in an idle row
+  static DEV int& token(int row) { return shared<int>(K::INPUTS)[K::BATCH + row]; }
+  static DEV u32& number() { return shared<u32>(K::INPUTS)[2 * K::BATCH]; }  // counted on the device, so graphs replay
+  static DEV u32& refused() { return shared<u32>(K::INPUTS)[2 * K::BATCH + 1]; }
+};
+
+template <class K> DEV void fail_rows(const Args& args) {
+  if (thread_index() < K::BATCH) reinterpret_cast<int*>(args.next_tokens)[thread_index()] = -1;
+}
+
+// Picks the range of contexts. Every thread of every SM finds the same.
+DEV u32 longest_row(const Args& args) {
+  return lane_maximum(lane_index() < (int)args.rows ? reinterpret_cast<const u32*>(args.lengths)[lane_index()] : 0);
+}
+
+// False if an input is out of range or an earlier launch has failed: the block must then leave at once.
+template <class K> DEV bool begin_launch(const Args& args) {
+  using L = Launch<K>;
+  int tid = thread_index();
+  if (tid < LANES) {
+    bool given = tid < K::BATCH && tid < (int)args.rows;
+    int length = given ? reinterpret_cast<const int*>(args.lengths)[tid] : 0;
+    int token = given ? reinterpret_cast<const int*>(args.tokens)[tid] : 0;
+    u32 number = load_relaxed(args.scratch + K::LAUNCHES);
+    bool earlier = has_fault(args);
+    if (length == 0) token = 0;
+    bool bad_length = (u32)length > (u32)args.longest, bad_token = (u32)token >= K::VOCABULARY;
+    if (bad_length || bad_token) report_fault(args, bad_length ? BAD_LENGTH : BAD_TOKEN, 0);
+    bool refused = any_lane(earlier || bad_length || bad_token);
+    if (tid < K::BATCH) L::length(tid) = length, L::token(tid) = token;
+    if (tid == 0) L::number() = number, L::refused() = refused;
+  } else {
+    for (int i = tid - LANES; i < K::POINTER_COUNT; i += THREADS_IN_BLOCK - LANES)
+      shared<u64>(K::POINTERS)[i] = read_only<u64>(args.pointers + i * 8);
+  }
+  init_ring<K>();
+  sync_block();
+  if (L::refused()) fail_rows<K>(args);
+  return !L::refused();
+}
+
+template <class K> struct Loader : Launch<K> {
+  const Args& args;
+  RingWriter<K> ring;
+  int phases = 0;
+  int row = 0;  // where rows take turns
+
+  DEV explicit Loader(const Args& args) : args(args), ring{{args}} {}
+  DEV int& layer() { return ring.dog.layer; }
+
+  // Call before a phase's frames. Only an ablation makes the loaders wait here for the consumers.
+  DEV void enter(Span items, int site) {
+    if (K::RUN_AHEAD || items.size() == 0) return;
+    phases++;
+    ring.dog.wait(site, [&] { return Progress<K>::phases_entered() >= phases || (sleep_ns(20), false); });
+  }
+
+  // Brings a small tensor that every SM is about to read into L2; each SM asks for a part.
+  DEV void warm(u64 tensor, int bytes) {
+    int byte = (lane_index() * K::SMS + sm_index()) * 128;
+    if (ring.warp == 0 && byte < bytes) prefetch(tensor + byte);
+  }
+
+  // A block must outlive its copies. Consumers see to that, unless they have given up.
+  DEV void finish() {
+    if (ring.dog.gave_up) sleep_ns(1000000);
+  }
+};
+
+template <class K> struct Consumer : Launch<K> {
+  using Type = typename K::Type;
+  static constexpr int WARPS = K::CONSUMER_WARPS, THREADS = WARPS * LANES;
+
+  const Args& args;
+  Watchdog<1> dog;
+  RingReader<K> ring;
+  int tid = thread_index(), lane = lane_index(), warp = thread_index() / LANES;
+  bool idle = false, was_idle = false;  // in this phase, and in the one before
+  u32 held_tag = launch_tag();
+  int marks = 0;
+  int row = 0;  // where rows take turns
+
+  DEV explicit Consumer(const Args& args) : args(args), dog{args} {}
+  DEV int& layer() { return dog.layer; }
+  static DEV u32 launch_tag() { return Launch<K>::number() * K::TAGS_PER_LAUNCH + 1; }
+  // Given the tag in a register, the compiler keeps several values made from it for the whole launch.
+  DEV u32 first_tag() const { return LEAN ? launch_tag() : held_tag; }
+  DEV int take_frame(int site) { return ring.take(dog, site); }
+  static DEV void sync() { sync_first<THREADS>(); }
+
+  // In a traced build, notes the time. Every phase makes the same number of marks on every SM.
+  DEV void mark() {
+    if (TRACE_MARKS > 0 && tid == 0) reinterpret_cast<u32*>(args.scratch + TRACE_OFFSET)[sm_index() * TRACE_MARKS + marks++] = nanoseconds();
+  }
+
+  // Changes nothing, but seems to make the thread's number depend on a loop's counter. The compiler would otherwise
+  // work out all addresses before that loop, and run out of registers keeping them.
+  DEV void renumber(int counter) {
+    tid = (thread_index() + ((u32)opaque(counter) >> 24)) % THREADS, lane = tid % LANES, warp = tid / LANES;
+  }
+
+  // Call at the start of every phase. Returns whether this SM has work in it.
+  DEV bool enter(Span items) {
+    renumber(layer());
+    was_idle = idle, idle = items.size() == 0;
+    mark();
+    if (idle) mark(), mark();
+    return !idle;
+  }
+
+  // Call before the first look at tagged words. They cannot be there yet, and polls delay the stores that bring them.
+  DEV void pause() {
+    for (u32 start = cycles(); cycles() - start < K::PAUSE_CYCLES;) {}
+  }
+
+  // Call once in each phase that takes frames, before the first.
+  DEV void has_input() {
+    mark();
+    if (!K::RUN_AHEAD && tid == 0) Progress<K>::phases_entered() = Progress<K>::phases_entered() + 1;
+  }
+};

@@ -1,0 +1,1 @@
+"""Timing, limits, baselines and references, which verify, tune and bench share."""

@@ -1,0 +1,110 @@
+"""A graph's ops for one decode step over contiguous keys and values, written the way `torch.compile` likes them.
+
+The runtime's interpreter is not used here: a reference should not share its faults, nor a baseline its paging.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from adamk.errors import InputError
+from adamk.graph import EXPERT_KINDS, Op, frequencies_in
+from adamk.measure.products import times
+
+
+def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
+    """Inputs are [batch, width]. Operands are the op's weights, rope's `rotation`, or attention's keys and values.
+
+    A linear op's first may be any `Matrix`, and a stack is one of `stacks`. A route may have experts to use in place
+    of its own, with -1 for none.
+    """
+    x = inputs[0]
+    if op.kind == "embedding":
+        return F.embedding(x, operands[0])
+    if op.kind == "linear":
+        # With the bias inside the product, the compiler would not consider its own matrix-vector kernels.
+        product = times(x, operands[0])
+        return product + operands[1] if len(operands) > 1 else product
+    if op.kind == "rms_norm":
+        return _rms_norm(x, operands[0], op.attrs["eps"], op.attrs.get("offset"))
+    if op.kind == "layer_norm":
+        return F.layer_norm(x, (op.width,), operands[0], operands[1] if operands[1:] else None, op.attrs["eps"])
+    if op.kind == "slice":
+        start, run, stride = (op.attrs[name] for name in ("start", "run", "stride"))
+        # Of a `cat` of the runs, the compiler may make a launch for each.
+        return x[:, start:].unfold(1, run, stride)[:, : op.width // run].flatten(1)
+    if op.kind == "rope":
+        return _rope(x, *operands)
+    if op.kind == "attention":
+        return _attend(inputs[0], inputs[1], inputs[2], operands[0], operands[1], op)
+    if op.kind == "reorder":
+        return x.index_select(1, operands[0])
+    if op.kind == "route":
+        return _route(x, op, *operands)
+    if op.kind in EXPERT_KINDS:
+        return _experts(x, inputs[1], operands[0], summed=op.kind == "expert_sum")
+    if op.kind == "silu":
+        return F.silu(x)
+    if op.kind in ("gelu", "gelu_tanh"):
+        return F.gelu(x, approximate="none" if op.kind == "gelu" else "tanh")
+    if op.kind == "tanh":
+        return x.tanh()
+    if op.kind == "add":
+        return x + inputs[1]
+    if op.kind == "mul":
+        return x * inputs[1]
+    if op.kind == "scale":
+        return x * float(op.attrs["factor"])
+    raise InputError(f"This version of adamk has no PyTorch reference for the op `{op.kind}`: upgrade adamk.")
+
+
+def rotation(op: Op, position: int | Tensor, device: torch.device, layer: int) -> tuple[Tensor, Tensor]:
+    """The cosines and sines of a rope op: for a sequence's last token, or at a [batch, 1, 1] tensor of those."""
+    short, long = (torch.tensor(frequencies_in(op.attrs, layer, it), device=device) for it in (1, sys.maxsize))
+    is_short = torch.as_tensor(position, device=device) < op.attrs.get("short_context", 0)
+    angles = torch.where(is_short, short, long) * position
+    return angles.cos() * op.attrs["scale"], angles.sin() * op.attrs["scale"]
+
+
+def _rms_norm(x: Tensor, gain: Tensor, eps: float, offset: float | None) -> Tensor:
+    """`gain` is [n], or [runs, n] for a gain of its own in each run."""
+    wide = x.view(x.shape[0], -1, gain.shape[-1]).float()
+    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    return ((normed * (gain.float() + offset)).to(x.dtype) if offset else normed.to(x.dtype) * gain).flatten(1)
+
+
+def _route(scores: Tensor, op: Op, given: Tensor | None = None) -> Tensor:
+    chosen = scores.topk(op.attrs["top"]).indices
+    if given is not None:
+        chosen = torch.where(given < 0, chosen, given)
+    wide = scores.float()
+    weights = wide.gather(1, chosen).softmax(-1) if op.attrs["normalise"] else wide.softmax(-1).gather(1, chosen)
+    return torch.cat([chosen.float(), weights], 1)
+
+
+def _experts(x: Tensor, route: Tensor, stack: Any, summed: bool) -> Tensor:
+    chosen, weights = route.chunk(2, 1)
+    parts: Tensor = stack.times(x.view(len(x), chosen.shape[1] if summed else 1, -1), chosen.long())
+    return (parts * weights[..., None]).sum(1).to(x.dtype) if summed else parts.flatten(1)
+
+
+def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = x.view(x.shape[0], -1, 2 * cos.shape[-1]).float().chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype).flatten(1)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, op: Op) -> Tensor:
+    """`keys` and `values` are [batch, kv_heads, tokens in view, head_dim]; the new token takes the last slot."""
+    (batch, kv_heads, _, head_dim), scale = keys.shape, op.attrs["scale"]
+    keys[:, :, -1] = k.view(batch, -1, head_dim)
+    values[:, :, -1] = v.view(batch, -1, head_dim)
+    if cap := op.attrs.get("cap"):
+        scores = (q.view(batch, kv_heads, -1, head_dim) @ keys.mT).float()
+        shares: Tensor = (torch.tanh(scores * (scale / cap)) * cap).softmax(-1)
+        return (shares.to(q.dtype) @ values).reshape(batch, -1)
+    mixed = F.scaled_dot_product_attention(q.view(batch, -1, 1, head_dim), keys, values, scale=scale, enable_gqa=True)
+    return mixed.reshape(batch, -1)

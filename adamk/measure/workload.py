@@ -1,0 +1,99 @@
+"""The input of a measured step: full rows of random keys and values, in shuffled pages."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from random import Random
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from adamk.graph import PACKED_COPY, Graph
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.eager.interpreter import Interpreter
+from adamk.runtime.kv_cache import PagedCache
+
+# Wide enough that attention picks out some tokens, so that a wrong key shows in the logits.
+_CACHE_DEVIATION = 1.5
+_DEEP_LAYERS, _DEEP_DEVIATION = 40, 4
+
+
+@dataclass(frozen=True)
+class Workload:
+    graph: Graph
+    cache: PagedCache
+    context: int
+    """Tokens in each row, the one being decoded included."""
+    tokens: Tensor
+    lengths: Tensor
+    tables: Tensor
+    choices: Tensor | None = None
+    """The experts that the measured step chose, [layers, batch, top]. The reference and the baselines use the same."""
+
+    @property
+    def batch(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def device(self) -> torch.device:
+        return self.tokens.device
+
+    @property
+    def experts(self) -> float | None:
+        """How many different ones a layer reads, on average."""
+        return None if self.choices is None else fmean(len(set(it)) for it in self.choices.flatten(1).tolist())
+
+    def in_view(self, layer: int) -> tuple[Tensor, Tensor]:
+        """Contiguous copies of the keys and values that a layer sees: [batch, kv_heads, tokens, head_dim]."""
+        window = self.graph.attention.attrs["windows"][layer]
+        first = max(self.context - window, 0) if window else 0
+
+        def gather(pages: Tensor) -> Tensor:
+            rows = pages[self.tables.long()].transpose(1, 2).flatten(2, 3)
+            return rows[:, :, first : self.context].clone(memory_format=torch.contiguous_format)
+
+        return gather(self.cache.keys[layer]), gather(self.cache.values[layer])
+
+
+def random_workload(graph: Graph, cache: PagedCache, batch: int, context: int, max_context: int) -> Workload:
+    """Overwrites `cache`, which must hold `batch` rows of `max_context` tokens. The same shapes give the same input."""
+    pages, _, page_tokens, _ = cache.keys[0].shape
+    device = cache.keys[0].device
+    generator = torch.Generator(device).manual_seed(1)
+    for tensor in (*cache.keys, *cache.values):
+        tensor.normal_(0, _CACHE_DEVIATION, generator=generator)
+    shuffle = torch.Generator().manual_seed(2)
+    row_pages = -(-max_context // page_tokens)
+    tables = torch.randperm(pages, generator=shuffle)[: batch * row_pages].view(batch, row_pages)
+    tokens = torch.randint(graph.vocabulary, (batch,), generator=shuffle)
+    lengths = torch.full((batch,), context)
+    tokens, lengths, tables = (tensor.to(device, torch.int32) for tensor in (tokens, lengths, tables))
+    return Workload(graph, cache, context, tokens, lengths, tables)
+
+
+def scale_embedding(graph: Graph, random_weights: Mapping[str, Tensor]) -> None:
+    """Gives the embedding a deviation of 1, in place.
+
+    A tied one is drawn as small as a head. The first layers then drown it, and any bf16 result is 5% from float32.
+    The same happens over 80 layers, or where norms bring every branch up to full size, so there the table is larger
+    still. One wrong matrix shows all the same.
+    """
+    name = graph.prologue[0].weights[0].name
+    table = random_weights[name]
+    if any(weight.name.removesuffix(PACKED_COPY) == name for op in graph.epilogue for weight in op.weights):
+        table *= table.shape[1] ** 0.5 / prod(op.attrs["factor"] for op in graph.prologue if op.kind == "scale")
+    added = {name for op in graph.body if op.kind == "add" for name in op.inputs}
+    if graph.layers > _DEEP_LAYERS or any(op.kind == "rms_norm" and op.output in added for op in graph.body):
+        table *= _DEEP_DEVIATION
+
+
+def prefill(weights: Mapping[str, Tensor], workload: Workload) -> None:
+    """Replaces the random keys and values in view with the model's own, for random tokens.
+
+    A trained model leans on what it cached for its first token. Without that, any bf16 result can be 50% from float32.
+    """
+    interpreter, random = Interpreter(workload.graph, weights, workload.cache), Random(3)
+    for pages in workload.tables.tolist():
+        if tokens := random.choices(range(workload.graph.vocabulary), k=workload.context - 1):
+            interpreter.forward([Row(tokens, 0, pages)])

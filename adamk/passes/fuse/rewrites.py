@@ -1,0 +1,80 @@
+"""What fusion does to slices, experts and the ops between ranks before they fit a projection."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from adamk.errors import InputError
+from adamk.graph import ELEMENTWISE, Graph, Op
+from adamk.graph.codecs import RECORD_COLUMNS, SLAB_ROWS
+from adamk.ir.layout import LANES, UNIT_COLUMNS
+from adamk.ir.stages import WEIGH, Experts, Projection, Stage, layer_formats
+
+MOST_EXPERTS = 256
+"""An expert's number takes the place of a word's tag."""
+COLLECTIVES = frozenset({"all_gather", "all_reduce"})
+
+
+def without_slices(ops: Sequence[Op]) -> tuple[Op, ...]:
+    """Where only slices read a linear op, each becomes a linear op on the rows that its attrs name."""
+    readers = {op.output: {other.kind for other in ops if op.output in other.inputs} for op in ops}
+    fused = {op.output: op for op in ops if op.kind == "linear" and readers[op.output] == {"slice"}}
+
+    def own_rows(op: Op) -> Op:
+        if op.kind != "slice" or not (linear := fused.get(op.inputs[0])):
+            return op
+        if any(layer_formats(linear)) and any(rows % SLAB_ROWS for rows in op.attrs.values()):
+            raise InputError(f"{linear.weights[0].name} is packed, so its parts need multiples of {SLAB_ROWS} rows.")
+        return replace(linear, output=op.output, width=op.width, attrs=op.attrs)
+
+    return tuple(own_rows(op) for op in ops if op.output not in fused)
+
+
+def weighed(ops: Sequence[Op], chosen_only: bool) -> tuple[Op, ...]:
+    """Unless `chosen_only`, the values between the experts' matrices grow to have a part for every expert."""
+    widths: dict[str, int] = {}
+    changed = []
+    for op in ops:
+        if op.kind == "expert_linear":
+            count, size, _ = op.weights[0].shape
+            widths[op.output] = op.width if chosen_only else count * size
+        elif op.kind == "expert_sum" and (source := op.inputs[0]) in widths:
+            changed.append(Op(WEIGH, (source,), f"{op.output}.weighed", widths[source]))
+            op = replace(op, inputs=(changed[-1].output, *op.inputs[1:]))
+        elif op.kind in ELEMENTWISE and widths.keys() >= set(op.inputs):
+            widths[op.output] = widths[op.inputs[0]]
+        elif op.kind == "expert_sum" or widths.keys() & op.inputs:
+            raise InputError(
+                f"The kernel has no place for the {op.kind} op that gives `{op.output}`. Only elementwise ops on the "
+                "experts' own results may stand between expert_linear and expert_sum."
+            )
+        changed.append(replace(op, width=widths.get(op.output, op.width)))
+    return tuple(changed)
+
+
+def experts_of(op: Op, route: Op, chosen_only: bool) -> Experts:
+    stack = op.weights[0]
+    count, rows, columns = stack.shape
+    side_by_side = op.kind == "expert_sum"
+    if count > MOST_EXPERTS or route.attrs["top"] > LANES:
+        raise InputError(
+            f"The model chooses {route.attrs['top']} of {count} experts; the kernel takes up to {LANES} of "
+            f"{MOST_EXPERTS}."
+        )
+    if side_by_side and columns % (unit := RECORD_COLUMNS if any(layer_formats(op)) else UNIT_COLUMNS):
+        raise InputError(f"Each expert in {stack.name} has {columns} columns; the kernel needs a multiple of {unit}.")
+    return Experts(route.output, side_by_side, columns if side_by_side else rows, chosen_only)
+
+
+def check_collectives(graph: Graph, stages: Sequence[Stage]) -> None:
+    ops = [op for op in (*graph.prologue, *graph.body, *graph.epilogue) if op.kind in COLLECTIVES]
+    for op in ops:
+        if op.attrs["ranks"] != graph.ranks:
+            raise InputError(f"`{op.output}` is over {op.attrs['ranks']} ranks, and another op over {graph.ranks}.")
+        if op.kind == "all_gather" and op is not graph.epilogue[-1]:
+            raise InputError(f"`{op.output}` is an all_gather, and the kernel gathers only the logits.")
+    # An all-reduce is what tells a rank that its peers are done with their last step's results.
+    if ops and all(op.kind != "all_reduce" for op in graph.body):
+        raise InputError("The kernel needs an all_reduce in each layer of a sharded graph.")
+    for segment in (segment for stage in stages if isinstance(stage, Projection) for segment in stage.segments):
+        if len(sums := [op.output for op in segment.epilogue.ops if op.kind == "all_reduce"]) > 1:
+            raise InputError(f"`{sums[0]}` and `{sums[1]}` follow one linear op, which has room for one all_reduce.")

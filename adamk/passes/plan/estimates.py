@@ -1,0 +1,143 @@
+"""A deployment's memory, its limits and predicted times, and the verdict on them."""
+
+from collections.abc import Iterator
+from math import prod
+
+from adamk.artifact.helpers import unpack_scratch_bytes
+from adamk.artifact.plan import Latency, Memory, Time, Verdict
+from adamk.graph import Graph, cost
+from adamk.graph.quantised import own_copies
+from adamk.spec import GpuSpec, SloSpec, Target
+
+GIB = 2**30
+CONTEXT_BYTES = 768 * 2**20
+"""An allowance for the CUDA context, cuBLAS, the logits and the kernel's scratch."""
+NCCL_BYTES = 512 * 2**20
+"""An allowance on each of several cards, for NCCL's kernels and buffers."""
+MARGINS = {True: 0.10, False: 0.25}
+"""By whether the card is calibrated."""
+PREFILL_STREAM_SHARE, PREFILL_TENSOR_SHARE, PREFILL_OP_MS = 0.8, 0.5, 0.03
+"""Assumed, not measured: the shares of the datasheet that PyTorch's prefill reaches, and its launches for an op."""
+PREFILL_LINK_SHARE = 0.5
+"""Assumed too: the share of a link's rate that prefill's collectives reach."""
+
+
+def memory_of(graph: Graph, target: Target) -> Memory:
+    """On one card. `graph` is one rank's."""
+    batch, context = target.batch_sizes[-1], target.max_context
+    weights, cache = cost.weight_bytes(graph), cost.cache_bytes(graph, batch, context, target.page_tokens)
+    # Prefill of one full row keeps up to four of the widest values alive.
+    working = CONTEXT_BYTES + 4 * context * cost.widest_value(graph) * cost.ELEMENT_BYTES
+    working += unpack_scratch_bytes(graph) + NCCL_BYTES * (graph.ranks > 1)
+    copy = sum(map(cost.tensor_bytes(graph).__getitem__, own_copies(graph))) if graph.ranks == 1 else 0
+    active = cost.active_bytes(graph) if graph.route else None
+    return Memory(weights, cache, working, weights + cache + working, target.gpu.memory_bytes, copy, active)
+
+
+def explain_misfit(memory: Memory, target: Target) -> str:
+    who = "It" if target.gpu.count == 1 else f"Each of the {target.gpu.count} cards"
+    return (
+        f"{who} needs {memory.needed_bytes / GIB:.1f} GiB ({memory.weight_bytes / GIB:.1f} of weights, "
+        f"{memory.cache_bytes / GIB:.1f} of KV cache, {memory.working_bytes / GIB:.1f} to work in) and "
+        f"{target.gpu.product} has {memory.available_bytes / GIB:.1f} GiB: "
+        f"{(memory.needed_bytes - memory.available_bytes) / GIB:.2f} GiB too much."
+    )
+
+
+def limit_ms(graph: Graph, gpu: GpuSpec, batch: int, context: int) -> float:
+    return round(cost.step_bytes(graph, batch, context) / gpu.bandwidth_gb_s / 1e6, 6)
+
+
+def latency_of(graph: Graph, target: Target, slo: SloSpec, step_ms: float, calibrated: bool) -> Latency:
+    """One prompt is prefilled alone, and then decodes in a full batch, at `step_ms` a token."""
+    gpu, batch, context = target.gpu, target.batch_sizes[-1], target.max_context
+    step_limit = limit_ms(graph, gpu, batch, context)
+    reading = limit_ms(graph, gpu, 1, 0)
+    computing = _prefill_flops(graph, slo.prompt_tokens) / gpu.tensor_tflops / 1e9
+    launching = PREFILL_OP_MS * graph.layers * len(graph.body)
+    sending = _prefill_link_bytes(graph, slo.prompt_tokens) / gpu.link_gb_s / 1e6
+    first_limit = max(reading, computing, sending)
+    # Prefill reads a packed matrix and writes it in 16 bits, and then its product reads that.
+    packed, unpacked = (size / gpu.bandwidth_gb_s / 1e6 for size in _packed_matrix_bytes(graph))
+    streamed = reading
+    if experts := cost.expected_experts(graph, slo.prompt_tokens):  # A prompt meets more of them than a token does.
+        streamed = cost.step_bytes(graph, 1, 0, experts) / gpu.bandwidth_gb_s / 1e6
+    products = max((max(streamed, packed) - packed + unpacked) / PREFILL_STREAM_SHARE, computing / PREFILL_TENSOR_SHARE)
+    first = max((packed + unpacked) / PREFILL_STREAM_SHARE + products + sending / PREFILL_LINK_SHARE, launching)
+    steps = slo.output_tokens - 1
+    return Latency(
+        batch=batch,
+        context=context,
+        prompt_tokens=slo.prompt_tokens,
+        output_tokens=slo.output_tokens,
+        margin=MARGINS[calibrated],
+        tpot=Time(step_limit, step_ms, slo.tpot_ms),
+        ttft=Time(round(first_limit, 6), round(first, 6), slo.ttft_ms),
+        request=Time(round(first_limit + steps * step_limit, 6), round(first + steps * step_ms, 6), slo.request_ms),
+    )
+
+
+def _packed_matrix_bytes(graph: Graph) -> tuple[int, int]:
+    """As they are, and in 16 bits."""
+    shapes, formats = graph.tensors(), graph.formats()
+    packed = sum(form.packed_bytes(*shapes[name]) for name, form in formats.items())
+    return packed, sum(prod(shapes[name]) for name in formats) * cost.ELEMENT_BYTES
+
+
+def _prefill_link_bytes(graph: Graph, tokens: int) -> int:
+    """What one card sends: its terms of the others' shares of each sum, and then its own share to them all."""
+    columns = graph.layers * sum(op.width for op in graph.body if op.kind == "all_reduce")
+    return 2 * tokens * columns * cost.ELEMENT_BYTES * (graph.ranks - 1) // graph.ranks
+
+
+def _prefill_flops(graph: Graph, tokens: int) -> int:
+    attrs = graph.attention.attrs
+    reaches = (min(window or tokens, tokens) for window in attrs["windows"])
+    pairs = sum(reach * (reach + 1) // 2 + (tokens - reach) * reach for reach in reaches)
+    return int(2 * tokens * cost.layer_matrix_elements(graph) + 4 * pairs * attrs["heads"] * attrs["head_dim"])
+
+
+def verdict_of(memory: Memory, latency: Latency) -> Verdict:
+    if not memory.fits or latency.ruled_out:
+        return "impossible"
+    if latency.missed:
+        return "misses"
+    return "meets" if any(time.slo_ms is not None for time in latency.times.values()) else "no-slo"
+
+
+def reasons_for(memory: Memory, latency: Latency, target: Target, calibrated: bool) -> Iterator[str]:
+    if not memory.fits:
+        yield explain_misfit(memory, target)
+    subjects = {
+        "tpot_ms": f"A token at batch {latency.batch} and context {latency.context}",
+        "ttft_ms": f"The first token of a prompt of {latency.prompt_tokens}",
+        "request_ms": f"A request of {latency.prompt_tokens} tokens in and {latency.output_tokens} out",
+    }
+    for key, time in latency.times.items():
+        if time.slo_ms is None:
+            continue
+        goal = f"slo.{key}={time.slo_ms:g}"
+        if key in latency.ruled_out:
+            yield f"{subjects[key]} has a limit of {_ms(time.limit_ms, time.slo_ms)}, so no kernel can meet {goal}."
+            continue
+        basis = "" if key == "tpot_ms" else " from assumed figures for prefill"
+        uncalibrated = "an uncalibrated card" if target.gpu.count == 1 else "several cards, which are not calibrated,"
+        card = "" if calibrated else f" for {uncalibrated}"
+        yield (
+            f"{subjects[key]} is predicted{basis} to take {_ms(time.predicted_ms, time.slo_ms)}. With the margin of "
+            f"{latency.margin:.0%}{card} that is {_ms(latency.needed_ms(time), time.slo_ms)}, "
+            f"{'over' if key in latency.missed else 'within'} {goal}."
+        )
+    length = latency.prompt_tokens + latency.output_tokens
+    if length > latency.context and (latency.ttft.slo_ms or latency.request.slo_ms):
+        yield (
+            f"The SLO's request of {length} tokens is longer than batch.max_context={latency.context}, so this build "
+            "cannot serve it whole. Set slo.prompt_tokens and slo.output_tokens, or a longer context."
+        )
+
+
+def _ms(value: float, goal: float) -> str:
+    """With enough digits to show which side of the goal it lies on."""
+    least = 1 if value >= 10 else 2 if value >= 1 else 3
+    digits = next((n for n in range(least, 7) if (round(value, n) > goal) == (value > goal)), 7)
+    return f"{value:.{digits}f} ms"

@@ -1,0 +1,86 @@
+"""Runs the transfers of several blobs side by side, and reports their progress."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from adamk.artifact.content import Blob
+
+T = TypeVar("T")
+WORKERS = 4
+
+
+class TransferProgress:
+    """Counts bytes, and gives notes to the `adamk` logger. The command line's display draws the counts."""
+
+    def __init__(self) -> None:
+        self.total_bytes = 0
+        self.moved_bytes = 0
+        """What was really transferred: not what was there, and twice what was sent twice."""
+        self._positions: dict[str, int] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def done_bytes(self) -> int:
+        with self._lock:
+            return sum(self._positions.values())
+
+    def begin(self, action: str, blobs: Iterable[Blob]) -> None:
+        with self._lock:
+            self.total_bytes, self.moved_bytes = sum(blob.size for blob in set(blobs)), 0
+            self._positions.clear()
+        logging.getLogger("adamk").info("%s...", action)
+
+    def reached(self, blob: Blob, position: int, moved: int = 0) -> None:
+        """Called from several threads."""
+        with self._lock:
+            self._positions[blob.digest] = position
+            self.moved_bytes += moved
+
+    def end(self) -> None:
+        """Every blob has arrived."""
+
+    def note(self, text: str) -> None:
+        logging.getLogger("adamk").warning("%s", text)
+
+
+class _StoppedError(Exception):
+    pass
+
+
+def in_parallel(work: Callable[[T, Callable[[], None]], None], items: Iterable[T]) -> None:
+    """`work` also gets a function to call often, which raises once another item has failed.
+
+    A ThreadPoolExecutor would make Ctrl-C wait for every stalled connection.
+    """
+    queue = deque(items)
+    failures: list[BaseException] = []
+
+    def check() -> None:
+        if failures:
+            raise _StoppedError
+
+    def drain() -> None:
+        while not failures:
+            try:
+                item = queue.popleft()
+            except IndexError:
+                return
+            try:
+                work(item, check)
+            except BaseException as error:
+                failures.append(error)
+
+    threads = [threading.Thread(target=drain, daemon=True) for _ in range(min(WORKERS, len(queue)))]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    except BaseException as error:
+        failures.append(error)
+        raise
+    if failures:
+        raise failures[0]

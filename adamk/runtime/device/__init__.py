@@ -1,0 +1,1 @@
+"""Loads and launches an artifact's kernels."""

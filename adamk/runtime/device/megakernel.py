@@ -1,0 +1,221 @@
+"""A compiled kernel bound to weights and a KV pool, whoever owns them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from adamk.artifact import kernel
+from adamk.artifact.kernel import Arguments, KernelInfo, cache_pointer_names
+from adamk.errors import CheckError, InputError
+from adamk.graph import Graph
+from adamk.runtime.weights.dtypes import tensor_types, torch_dtype
+
+TIMEOUT_US = 2_000_000
+COPY_ALIGNMENT = 16
+
+
+class Launcher(Protocol):
+    def resident_blocks(self, threads: int) -> int: ...
+
+    def launch(self, blocks: int, threads: int, arguments: Sequence[int], cooperative: bool = False) -> None: ...
+
+
+class Megakernel:
+    """`keys` and `values` have a `[pages, kv_heads, page_tokens, head_dim]` tensor for each layer, in any strides.
+
+    Steps share their scratch memory, so they must run one after another: on one stream, or in one CUDA graph.
+    """
+
+    def __init__(
+        self,
+        info: KernelInfo,
+        cubin: bytes,
+        graph: Graph,
+        weights: Mapping[str, Tensor],
+        keys: Sequence[Tensor],
+        values: Sequence[Tensor],
+    ) -> None:
+        self.info = info
+        self.timeout_us = TIMEOUT_US
+        self._device = device = keys[0].device
+        self._binding = bind(info, graph, weights, keys, values)
+        self._launcher = self._load(cubin)
+        if (resident := self._launcher.resident_blocks(info.threads)) < info.blocks:
+            raise CheckError(f"The kernel needs {info.blocks} resident blocks, and this GPU holds {resident}.")
+        self._scratch = torch.zeros(info.scratch_bytes // 4, dtype=torch.int32, device=device)
+        self.logits = torch.zeros((info.batch, graph.vocabulary), dtype=torch.float32, device=device)
+        self.next_tokens = torch.zeros(info.batch, dtype=torch.int32, device=device)
+        """The greedy token of each row, or -1 where a logit is not finite or the launch failed."""
+        self._graph, self._ranks = graph, graph.ranks
+        self._rank = 0
+        self._peers: Tensor | None = None
+
+    @property
+    def exposed(self) -> tuple[Tensor, Tensor]:
+        """The scratch and the logits, which the other ranks of a sharded graph write into."""
+        return self._scratch, self.logits
+
+    def connect(self, rank: int, peers: Sequence[tuple[int, int]]) -> None:
+        """`peers` has the addresses of every rank's `exposed`, as this process sees them.
+
+        All ranks must have connected before any steps, and must then take the same steps. After a fault, all must stop
+        before any resets, and all must reset before any steps again.
+        """
+        own = tuple(tensor.data_ptr() for tensor in self.exposed)
+        if len(peers) != self._ranks or not 0 <= rank < self._ranks or tuple(peers[rank]) != own:
+            raise InputError(
+                f"The kernel needs the addresses of {self._ranks} ranks, its own among them. It was given "
+                f"{len(peers)}, as rank {rank}."
+            )
+        self._rank, self._peers = rank, torch.tensor(peers, dtype=torch.int64, device=self._device)
+
+    def step(
+        self, tokens: Tensor, lengths: Tensor, tables: Tensor, advance: bool = False, value_tables: Tensor | None = None
+    ) -> None:
+        """Queues one step. It can be captured in a CUDA graph, as all that changes is read on the device.
+
+        `lengths` count the token being decoded, and 0 marks an idle row. With `advance`, the chosen tokens replace
+        `tokens` and `lengths` grow by one; a row whose logits are not finite goes idle. `tables` serve the
+        values too, unless they have `value_tables` of their own.
+        """
+        check_inputs(self.info, self._device, tokens, lengths, tables)
+        if self._ranks > 1 and self._peers is None:
+            raise InputError(f"The kernel is one of {self._ranks} ranks, and is not connected to the others.")
+        if value_tables is None:
+            value_tables = tables
+        elif _layout(value_tables) != _layout(tables):
+            raise InputError("The values' tables must have the type, device, shape and strides of the keys' tables.")
+        binding = self._binding
+        arguments = Arguments(
+            pointers=binding.pointers.data_ptr(),
+            scratch=self._scratch.data_ptr(),
+            tokens=tokens.data_ptr(),
+            lengths=lengths.data_ptr(),
+            rows=len(tokens),
+            longest=min(self.info.max_context, tables.shape[1] * self.info.page_tokens),
+            key_tables=tables.data_ptr(),
+            value_tables=value_tables.data_ptr(),
+            table_stride=tables.stride(0) * tables.element_size(),
+            page_stride=binding.page_stride,
+            head_stride=binding.head_stride,
+            token_stride=binding.token_stride,
+            logits=self.logits.data_ptr(),
+            next_tokens=self.next_tokens.data_ptr(),
+            advance=int(advance),
+            timeout_us=self.timeout_us,
+            rank=self._rank,
+            peers=0 if self._peers is None else self._peers.data_ptr(),
+        )
+        packed = [getattr(arguments, name) for name in self.info.arguments]
+        self._launcher.launch(self.info.blocks, self.info.threads, packed, cooperative=True)
+
+    def check(self) -> None:
+        """Waits for the queued steps, and raises if one failed. Later steps fail too, until `reset`."""
+        if word := int(self.fault):
+            raise CheckError(self.explain(word))
+
+    @property
+    def fault(self) -> Tensor:
+        """One int32 on the device: 0, or a word for `explain`."""
+        return self._scratch[kernel.FAULT_OFFSET // 4]
+
+    def explain(self, word: int) -> str:
+        site, rest = divmod(word & 0xFFFFFFFF, 1 << kernel.FAULT_SITE_SHIFT)
+        layer, sm = divmod(rest, 1 << kernel.FAULT_LAYER_SHIFT)
+        if site in (kernel.BAD_LENGTH, kernel.BAD_TOKEN):
+            return f"The kernel refused its input: {self.info.waits[site]}."
+        if self.info.waits[site] == kernel.FAILED_RANK:
+            return "The kernel failed on another rank."
+        return (
+            f"The kernel gave up after {self.timeout_us / 1e6:g} s: in layer {layer}, SM {sm} was waiting for "
+            f"{self.info.waits[site]}. Is something else holding part of the GPU?"
+        )
+
+    def expert_choices(self) -> Tensor:
+        """The experts that the last step chose, int32 `[layers, batch, top]`."""
+        if not (route := self._graph.route):
+            raise InputError("The model has no experts.")
+        shape = (self._graph.layers, self.info.batch, route.attrs["top"])
+        return self._scratch[self.info.choices_offset // 4 :][: prod(shape)].view(shape).clone()
+
+    def marks(self) -> Tensor:
+        """A traced kernel's times in the last step, `[blocks, trace_marks]`."""
+        blocks, marks = self.info.blocks, self.info.trace_marks
+        return self._scratch[len(self._scratch) - blocks * marks :].view(blocks, marks).clone()
+
+    def reset(self) -> None:
+        """Clears a fault, and whatever the failed step left half done."""
+        self._scratch.zero_()
+
+    def _load(self, cubin: bytes) -> Launcher:
+        from adamk.runtime.device.driver import Function  # needs a CUDA driver
+
+        return Function(cubin, self.info.entry, self._device, self.info.smem_bytes)
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+
+
+@dataclass(frozen=True)
+class Binding:
+    pointers: Tensor
+    page_stride: int
+    head_stride: int
+    token_stride: int
+    tensors: tuple[Tensor, ...]
+    """Held so that the addresses stay valid."""
+
+
+def bind(
+    info: KernelInfo, graph: Graph, weights: Mapping[str, Tensor], keys: Sequence[Tensor], values: Sequence[Tensor]
+) -> Binding:
+    if len(keys) != graph.layers or len(values) != graph.layers:
+        raise InputError(f"The KV pool has {len(keys)} layers, and the model {graph.layers}.")
+    first, attrs = keys[0], graph.attention.attrs
+    pool_shape = (len(first), attrs["kv_heads"], info.page_tokens, attrs["head_dim"])
+    tensors: dict[str, Tensor] = {}
+    for name, (dtype, shape) in tensor_types(graph).items():
+        if name not in weights:
+            raise InputError(f"The weights lack {name}.")
+        tensors[name] = _checked(name, weights[name], shape, dtype, first.device)
+        if not weights[name].is_contiguous():
+            raise InputError(f"{name} is not contiguous.")
+    for layer, pools in enumerate(zip(keys, values, strict=True)):
+        for name, pool in zip(cache_pointer_names(layer), pools, strict=True):
+            tensors[name] = _checked(name, pool, pool_shape, torch_dtype(graph.dtype), first.device)
+            if pool.stride() != first.stride():
+                raise InputError(f"{name} has strides {pool.stride()}, and the first layer's keys {first.stride()}.")
+    *strides, last = (stride * first.element_size() for stride in first.stride())
+    if last != first.element_size() or any(stride % COPY_ALIGNMENT for stride in strides):
+        raise InputError(f"The KV pool's strides are {first.stride()}: each head must be one aligned run of memory.")
+    held = tuple(tensors[name] for name in info.pointers)
+    pointers = torch.tensor([tensor.data_ptr() for tensor in held], dtype=torch.int64, device=first.device)
+    page_stride, head_stride, token_stride = strides
+    return Binding(pointers, page_stride, head_stride, token_stride, held)
+
+
+def check_inputs(info: KernelInfo, device: torch.device, tokens: Tensor, lengths: Tensor, tables: Tensor) -> None:
+    """Only what the host can see without waiting for the device. The kernel checks lengths and token ids."""
+    for name, tensor, axes in (("tokens", tokens, 1), ("lengths", lengths, 1), ("tables", tables, 2)):
+        if tensor.dtype != torch.int32 or tensor.device != device or tensor.dim() != axes:
+            raise InputError(f"{name} must be int32 on {device}, with {axes} axes.")
+        if tensor.shape[-1] > 1 and tensor.stride(-1) != 1:
+            raise InputError(f"{name} must be contiguous along its last axis.")
+        if not len(tensor) == len(tokens) <= info.batch:
+            raise InputError(f"{name} has {len(tensor)} rows, tokens {len(tokens)}, and the kernel {info.batch}.")
+
+
+def _checked(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if (tuple(tensor.shape), tensor.dtype, tensor.device) != (shape, dtype, device):
+        raise InputError(
+            f"{name} is {tensor.dtype} {list(tensor.shape)} on {tensor.device}; "
+            f"the kernel needs {dtype} {list(shape)} on {device}."
+        )
+    if tensor.data_ptr() % COPY_ALIGNMENT:
+        raise InputError(f"{name} does not start on a {COPY_ALIGNMENT}-byte boundary.")
+    return tensor

@@ -1,0 +1,235 @@
+"""Prefill in fixed shapes: PyTorch's matrix products between the artifact's helper kernels.
+
+A pass holds any rows, end to end, padded to a bucket of tokens. All else that differs between passes is read on the
+device, from one buffer. So a single CUDA graph for each bucket serves every mix of prompts, chunks and reused prefixes.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from adamk.artifact.artifact import Artifact
+from adamk.artifact.helpers import (
+    TILE_TOKENS,
+    Launch,
+    Tile,
+    UnpackArguments,
+    padded_columns,
+    unpack_scratch_bytes,
+    unpacked_experts,
+    unpacked_rows,
+)
+from adamk.graph import CARRIED, LAYER, Graph
+from adamk.graph.codecs import SLAB_ROWS, WeightFormat
+from adamk.runtime.device.copies import upload_into
+from adamk.runtime.device.cuda_graphs import Run, captured
+from adamk.runtime.device.helper_kernels import Helpers
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.eager.experts import PackedStack, Stack, expert_linear, expert_sum, highest, route_to
+from adamk.runtime.eager.interpreter import Collectives, Interpreter
+from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.weights.dtypes import torch_dtype
+
+_LANES = 32
+
+
+def buckets_up_to(tokens: int) -> list[int]:
+    """Few tokens are bound by reading the weights, so padding them is free. From 512 on, it adds a quarter at most."""
+    buckets = [16]
+    while (last := buckets[-1]) < tokens:
+        buckets.append(last + (last if last < 64 else 64 if last < 256 else max(128, 1 << last.bit_length() - 3)))
+    return [*buckets[:-1], tokens]
+
+
+def open_prefill(
+    artifact: Artifact,
+    weights: Mapping[str, Tensor],
+    cache: PagedCache,
+    helpers: Helpers | None,
+    most_tokens: int,
+    most_rows: int,
+    graphs: bool = True,
+    collectives: Collectives | None = None,
+) -> Callable[[Sequence[Row]], Tensor]:
+    """`FusedPrefill.forward` where the helpers cover the graph, else the interpreter's."""
+    graph = artifact.graph
+    if not (helpers and helpers.info.prefill):
+        return Interpreter(graph, weights, cache, collectives).forward
+    fused = FusedPrefill(graph, weights, cache, helpers, most_tokens, most_rows, artifact.max_context, collectives)
+    # On most cards, and for packed stacks on all, the experts' products wait for the host to read their token counts.
+    if graphs and not graph.route:
+        fused.capture()
+    return fused.forward
+
+
+class FusedPrefill:
+    def __init__(
+        self,
+        graph: Graph,
+        weights: Mapping[str, Tensor],
+        cache: PagedCache,
+        helpers: Helpers,
+        most_tokens: int,
+        most_rows: int,
+        max_context: int,
+        collectives: Collectives | None = None,
+    ) -> None:
+        assert helpers.info.prefill
+        self._graph = graph
+        self._weights = weights
+        self._cache = cache
+        self._collectives = collectives or {}
+        self._launches = launches = helpers.info.prefill
+        kernels = (launch for launch in (*launches.prologue, *launches.body, *launches.epilogue) if launch.entry)
+        self._kernels = {launch.entry: helpers.load(launch.entry, launch.smem_bytes) for launch in kernels}
+        self._products = Products(graph, helpers, cache.device)
+        self._most_rows = most_rows
+        self._tiles_in_block = next(launch for launch in launches.body if launch.kind == "attention").threads // _LANES
+        sizes = {
+            "tiles": self._tile_groups(most_tokens) * self._tiles_in_block * len(Tile._fields),
+            **dict.fromkeys(("tokens", "positions", "lengths", "places"), most_tokens),
+            "last": most_rows,
+            "tables": most_rows * -(-max_context // cache.page_tokens),
+        }
+        bounds = list(accumulate(sizes.values(), initial=0))
+        self._parts = {name: slice(*part) for name, part in zip(sizes, pairwise(bounds), strict=True)}
+        self._inputs = torch.zeros(bounds[-1], dtype=torch.int32, device=cache.device)
+        self._addresses = {name: self._inputs[part].data_ptr() for name, part in self._parts.items()}
+        self._logits = torch.zeros((most_rows, graph.vocabulary), dtype=torch.float32, device=cache.device)
+        self._buckets = buckets_up_to(most_tokens)
+        self._runs: list[Run] = [partial(self._run, bucket) for bucket in self._buckets]
+
+    def capture(self) -> None:
+        self._describe([])  # All padding, which leaves the cache alone.
+        self._runs = captured(self._runs[::-1], self._cache.device)[::-1]
+
+    def forward(self, rows: Sequence[Row]) -> Tensor:
+        """As `Interpreter.forward`, without waiting for the device. The next pass overwrites the logits."""
+        self._runs[bisect_left(self._buckets, self._describe(rows))]()
+        return self._logits[: len(rows)]
+
+    def _tile_groups(self, tokens: int) -> int:
+        """Each row may end in a part of a tile."""
+        return -(-(tokens // TILE_TOKENS + self._most_rows) // self._tiles_in_block)
+
+    def _describe(self, rows: Sequence[Row]) -> int:
+        """Uploads what the pass reads, and gives the number of its tokens."""
+        page_tokens = self._cache.page_tokens
+        tables = [np.array(row.pages[: -(-row.end // page_tokens)], dtype=np.int32) for row in rows]
+        inputs = np.zeros(self._parts["tables"].start + sum(map(len, tables)), dtype=np.int32)
+        part = {name: inputs[where] for name, where in self._parts.items()}
+        part["places"][:] = -1
+        tiles = []
+        first = first_page = 0
+        for index, (row, table) in enumerate(zip(rows, tables, strict=True)):
+            count, positions = len(row.tokens), np.arange(row.start, row.end)
+            part["tokens"][first : first + count] = row.tokens
+            part["positions"][first : first + count] = positions
+            part["lengths"][first : first + count] = row.length
+            part["places"][first : first + count] = (
+                table[positions // page_tokens] * page_tokens + positions % page_tokens
+            )
+            part["last"][index] = first + count - 1
+            part["tables"][first_page : first_page + len(table)] = table
+            for at in range(0, count, TILE_TOKENS):
+                tiles.append(Tile(first + at, min(TILE_TOKENS, count - at), row.start + at, first_page))
+            first, first_page = first + count, first_page + len(table)
+        # Later tiles see more keys, so they start first.
+        part["tiles"][: len(tiles) * len(Tile._fields)] = [field for tile in reversed(tiles) for field in tile]
+        upload_into(self._inputs, inputs)
+        return first
+
+    def _run(self, tokens: int) -> None:
+        hidden = self._section(self._launches.prologue, {}, tokens)
+        for layer in range(self._graph.layers):
+            hidden = self._section(self._launches.body, {CARRIED: hidden}, tokens, layer)
+        last = hidden.index_select(0, self._inputs[self._parts["last"]])
+        self._logits.copy_(self._section(self._launches.epilogue, {CARRIED: last}, len(last)))
+
+    def _section(self, launches: Sequence[Launch], values: dict[str, Tensor], tokens: int, layer: int = 0) -> Tensor:
+        keys = self._cache.keys[layer]
+        context = self._addresses | {
+            "keys": keys.data_ptr(),
+            "values": self._cache.values[layer].data_ptr(),
+            "layer": layer,
+            "window": self._graph.attention.attrs["windows"][layer],
+        }
+        last_reader = {name: launch for launch in launches for name in launch.inputs}
+        for launch in launches:
+            names = [name.replace(LAYER, str(layer)) for name in launch.weights]
+            operands = [*(values[name] for name in launch.inputs), *(self._weights[name] for name in names)]
+            if launch.kind == "linear":
+                outputs = [self._products.linear(names[0], *operands)]
+            elif launch.kind in self._collectives:
+                outputs = [self._collectives[launch.kind](*operands)]
+            elif not launch.entry:
+                outputs = [self._mixture(launch, names, operands)]
+            else:
+                # Attention leaves padding unwritten. Routed, stale values would change the experts' rounding.
+                make = keys.new_zeros if launch.kind == "attention" and self._graph.route else keys.new_empty
+                outputs = [make((tokens, launch.width)) for _ in launch.outputs]
+                blocks = launch.blocks * (self._tile_groups(tokens) if launch.kind == "attention" else tokens)
+                addresses = [tensor.data_ptr() for tensor in (*operands, *outputs)]
+                self._kernels[launch.entry].launch(
+                    blocks, launch.threads, [*addresses, *map(context.__getitem__, launch.context)]
+                )
+            values.update(zip(launch.outputs, outputs, strict=True))
+            for name in launch.inputs:
+                if last_reader[name] is launch:
+                    values.pop(name, None)
+        return values[launches[-1].outputs[-1]]
+
+    def _mixture(self, launch: Launch, names: Sequence[str], operands: Sequence[Tensor]) -> Tensor:
+        route = self._graph.route
+        assert route
+        if launch.kind == "route":
+            return route_to(highest(operands[0], route.attrs["top"]), operands[0], route.attrs["normalise"])
+        product = {"expert_linear": expert_linear, "expert_sum": expert_sum}[launch.kind]
+        return product(operands[0], operands[1], self._products.stack(names[0], operands[2]))
+
+
+class Products:
+    """As they share the buffer, products must run one after another: on one stream, or in one CUDA graph."""
+
+    def __init__(self, graph: Graph, helpers: Helpers, device: torch.device) -> None:
+        assert helpers.info.prefill
+        self._formats, self._shapes = graph.formats(), graph.tensors()
+        self._kernels = {
+            WeightFormat.parse(info.format): (helpers.load(info.entry, 0), info.threads)
+            for info in helpers.info.prefill.unpackers
+        }
+        dtype = torch_dtype(graph.dtype)
+        self._scratch = torch.empty(unpack_scratch_bytes(graph) // dtype.itemsize, dtype=dtype, device=device)
+
+    def linear(self, name: str, x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`name` is the matrix's."""
+        if (form := self._formats.get(name)) is None:
+            return functional.linear(x, matrix, bias)
+        rows, columns = self._shapes[name]
+        step, pieces = unpacked_rows(columns), []
+        for first in range(0, rows, step):
+            last = min(first + step, rows)
+            piece = self.unpack(matrix[first // SLAB_ROWS : -(-last // SLAB_ROWS)], form, (last - first, columns))
+            pieces.append(functional.linear(x, piece, None if bias is None else bias[first:last]))
+        return torch.cat(pieces, dim=1) if pieces[1:] else pieces[0]
+
+    def stack(self, name: str, stack: Tensor) -> Stack:
+        if (form := self._formats.get(name)) is None:
+            return stack
+        shape = self._shapes[name]
+        return PackedStack(stack, shape, lambda slabs, size: self.unpack(slabs, form, size), unpacked_experts(shape))
+
+    def unpack(self, slabs: Tensor, form: WeightFormat, shape: tuple[int, int]) -> Tensor:
+        """A view of the buffer, which the next call overwrites."""
+        (kernel, threads), width = self._kernels[form], padded_columns(shape[1])
+        matrix = self._scratch[: len(slabs) * SLAB_ROWS * width].view(len(slabs) * SLAB_ROWS, width)
+        records = slabs.numel() // form.record_bytes
+        arguments = UnpackArguments(slabs.data_ptr(), matrix.data_ptr(), records, records // len(slabs))
+        kernel.launch(-(-records // (threads // _LANES)), threads, arguments)
+        return matrix[: shape[0], : shape[1]]

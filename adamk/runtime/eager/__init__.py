@@ -1,0 +1,1 @@
+"""Runs a graph op by op, in PyTorch."""

@@ -1,0 +1,96 @@
+"""Runs an artifact's graph with PyTorch: all of prefill, and the decode steps on a CPU."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from adamk.errors import DoesNotFitError, InputError
+from adamk.graph import CARRIED, EXPERT_KINDS, Graph, Op, Weight
+from adamk.runtime.eager.batch import Batch, Row
+from adamk.runtime.eager.experts import PackedStack, followed, route_to
+from adamk.runtime.eager.twins import TWINS, Site
+from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.weights.packing import unpack
+
+# All but cuDNN's, which compiles a plan for every new prompt length.
+ATTENTION_KERNELS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
+
+Collectives = Mapping[str, Callable[[Tensor], Tensor]]
+"""By an op's kind: what a rank of a sharded graph exchanges with the others."""
+
+
+class Interpreter:
+    """Computes in the weights' type, which the cache must share. A packed matrix is unpacked for each use."""
+
+    def __init__(
+        self, graph: Graph, weights: Mapping[str, Tensor], cache: PagedCache, collectives: Collectives | None = None
+    ) -> None:
+        self._collectives = collectives or {}
+        if unknown := sorted({op.kind for op, _ in graph.unrolled()} - {*TWINS, *self._collectives}):
+            raise InputError(f"The graph has ops that this adamk does not know: {', '.join(unknown)}. Upgrade adamk.")
+        self._graph = graph
+        self._weights = weights
+        self._cache = cache
+        self._route = graph.route
+        self._chosen: dict[int, Tensor] = {}
+
+    def forward(self, rows: Sequence[Row], choices: Tensor | None = None) -> Tensor:
+        """One pass over all the rows' tokens, which join the cache. Gives float32 logits for each row's last token.
+
+        `choices` are experts to use in place of its own, `[layers, tokens, top]`. They must nearly tie with those.
+        """
+        if choices is not None:
+            top = self._route.attrs["top"] if self._route else 0
+            if choices.shape != (shape := (self._graph.layers, sum(len(row.tokens) for row in rows), top)):
+                raise ValueError(f"the choices of experts must be {list(shape)}, not {list(choices.shape)}")
+        try:
+            with torch.no_grad(), sdpa_kernel(list(ATTENTION_KERNELS)):
+                return self._logits(Batch(rows, self._cache), choices)
+        except torch.OutOfMemoryError:
+            raise DoesNotFitError(
+                f"{self._cache.device} ran out of memory on {sum(len(row.tokens) for row in rows):,} prompt tokens. "
+                "Free some of its memory, or shorten the prompt."
+            ) from None
+
+    def expert_choices(self) -> Tensor:
+        """The last pass's, as int32 `[layers, tokens, top]`."""
+        return torch.stack([route.chunk(2, dim=1)[0] for route in self._chosen.values()]).int()
+
+    def _logits(self, batch: Batch, choices: Tensor | None) -> Tensor:
+        hidden = self._run(self._graph.prologue, {}, batch)
+        for layer in range(self._graph.layers):
+            given = None if choices is None else choices[layer]
+            hidden = self._run(self._graph.body, {CARRIED: hidden}, batch, layer, given)
+        return self._run(self._graph.epilogue, {CARRIED: hidden[batch.last]}, batch).float()
+
+    def _run(
+        self, ops: Sequence[Op], values: dict[str, Tensor], batch: Batch, layer: int = 0, given: Tensor | None = None
+    ) -> Tensor:
+        last_reader = {name: op for op in ops for name in op.inputs}
+        for op in ops:
+            operands: list[Any] = [values[name] for name in op.inputs]
+            operands += [self._operand(op, weight, layer, operands) for weight in op.weights]
+            if given is not None and op.kind == "route":
+                values[op.output] = route_to(given, operands[0], op.attrs["normalise"])
+            elif op.kind in self._collectives:
+                values[op.output] = self._collectives[op.kind](*operands)
+            else:
+                values[op.output] = TWINS[op.kind](Site(batch, layer, op.attrs, op.width), *operands)
+            if op.kind == "route":
+                self._chosen[layer] = values[op.output]
+            elif given is not None and self._route and op.output in self._route.inputs:
+                given = followed(given, operands[0], operands[1], values[op.output], layer)
+            for name in op.inputs:
+                if last_reader[name] is op:  # A long prompt's values are large.
+                    values.pop(name, None)
+        return values[ops[-1].output]
+
+    def _operand(self, op: Op, weight: Weight, layer: int, inputs: Sequence[Tensor]) -> Tensor | PackedStack:
+        tensor, form = self._weights[weight.in_layer(layer)], weight.format_in(layer)
+        if not form:
+            return tensor
+        unpacked = PackedStack.of if op.kind in EXPERT_KINDS else unpack
+        return unpacked(tensor, form, weight.shape, inputs[0].dtype)

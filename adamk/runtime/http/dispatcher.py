@@ -1,0 +1,215 @@
+"""Hands requests to the engine, and its events back to the tasks that answer them. It lives on the event loop."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from time import perf_counter
+from typing import Any
+from uuid import uuid4
+
+from adamk.checkpoint.tokenizer import Tokenizer
+from adamk.runtime.detokenizer import Detokenizer
+from adamk.runtime.http.metrics import Metrics
+from adamk.runtime.http.parsing import ParsedRequest, RequestParser
+from adamk.runtime.http.problems import Problem, log_bug, unavailable
+from adamk.runtime.http.responses import Piece, piece_of
+from adamk.runtime.http.schema import Body
+from adamk.runtime.http.settings import Settings
+from adamk.runtime.http.uploads import LARGEST_BODIES
+from adamk.runtime.serving.api import Event, QueueFullError, Request, Service
+
+_SMALL_BODY_BYTES = 2048
+"""These take less time to read than to hand to a thread and back. Larger ones would hold up other requests' tokens."""
+_SIZE_BITS = 3
+"""Reading time goes with size. So each factor of 8 has a thread, and no body waits behind a far larger one."""
+_POLL_S = 0.01
+
+
+class Reply:
+    def __init__(self, parsed: ParsedRequest, tokenizer: Tokenizer, metrics: Metrics, arrival_s: float) -> None:
+        self.parsed = parsed
+        self.problem: Problem | None = None
+        self.first_token_s: float | None = None
+        """Since its arrival."""
+        self.open = {
+            request.id: _Sample(choice, Detokenizer(tokenizer, parsed.contexts[choice // parsed.body.n], parsed.stops))
+            for choice, request in enumerate(parsed.requests)
+        }
+        """The samples that have not ended, by the engine's id."""
+        self._metrics = metrics
+        self._arrival_s = arrival_s
+        self._pieces: list[Piece] = []
+        self._new_tokens = self._cached_tokens = 0
+        self._waiter: asyncio.Future[None] | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return not self.open or self.problem is not None
+
+    @property
+    def usage(self) -> dict[str, Any]:
+        return {
+            "prompt_tokens": (prompt_tokens := self.parsed.prompt_tokens),
+            "completion_tokens": self._new_tokens,
+            "total_tokens": prompt_tokens + self._new_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }
+
+    def add(self, event: Event, now_s: float) -> bool:
+        """Takes a token, and says whether it ends its sample."""
+        sample, metrics = self.open[event.request], self._metrics
+        piece = piece_of(sample.choice, event, sample.detokenizer)
+        self._pieces.append(piece)
+        if sample.tokens:
+            metrics.between_tokens.observe(now_s - sample.last_s)
+        else:
+            sample.first_s = now_s
+            self._begin(piece.choice, event, now_s)
+        sample.last_s = now_s
+        sample.tokens += 1
+        self._new_tokens += 1
+        metrics.generation_tokens += 1
+        if piece.finish_reason:
+            del self.open[event.request]
+            metrics.succeeded(piece.finish_reason)
+            metrics.whole.observe(now_s - self._arrival_s)
+            if sample.tokens > 1:
+                metrics.per_token.observe((now_s - sample.first_s) / (sample.tokens - 1))
+        if self.parsed.body.stream or not self.open:
+            self._wake()
+        return piece.finish_reason is not None
+
+    def fail(self, problem: Problem) -> None:
+        if not self.is_over:
+            self.problem = problem
+            self._wake()
+
+    async def pieces(self) -> list[Piece]:
+        """Waits for the next ones or, unless the answer is streamed, for all. None are left once it `is_over`."""
+        if not (self.is_over or (self._pieces and self.parsed.body.stream)):
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _begin(self, choice: int, event: Event, now_s: float) -> None:
+        self._metrics.first_token.observe(now_s - self._arrival_s)
+        self.first_token_s = self.first_token_s or now_s - self._arrival_s
+        if event.admission:
+            self._metrics.queued.observe(event.admission.queue_s)
+        if choice % self.parsed.body.n == 0:  # A prompt counts once, however many samples it has.
+            self._metrics.prompt_tokens += len(self.parsed.requests[choice].prompt)
+            self._cached_tokens += event.admission.cached_tokens if event.admission else 0
+
+
+class Dispatcher:
+    def __init__(self, service: Service, tokenizer: Tokenizer, settings: Settings, metrics: Metrics) -> None:
+        self.tokenizer = tokenizer
+        self.parser = RequestParser(service, tokenizer, settings)
+        self._service = service
+        self._metrics = metrics
+        self._open: dict[str, Reply] = {}
+        self._probes: dict[str, asyncio.Future[Event]] = {}
+        self._readers: dict[int, ThreadPoolExecutor] = defaultdict(partial(ThreadPoolExecutor, 1, "adamk-reader"))
+        self._waiting: Counter[int] = Counter()
+        self._most_bytes = LARGEST_BODIES * settings.max_body_bytes
+
+    async def read(self, name: str, content: bytes, kind: type[Body], key: int) -> ParsedRequest:
+        if len(content) <= _SMALL_BODY_BYTES:
+            return self.parser.read(name, content, kind, key)
+        size = ((len(content) // _SMALL_BODY_BYTES).bit_length() - 1) // _SIZE_BITS
+        if self._waiting[size] >= (limit := max(min(self.parser.capacity, self._most_bytes // len(content)), 2)):
+            raise QueueFullError(
+                f"The queue is full: at most {limit} requests of this size may wait for the tokenizer."
+            )
+        self._waiting[size] += 1
+        try:
+            return await asyncio.wrap_future(self._readers[size].submit(self.parser.read, name, content, kind, key))
+        finally:
+            self._waiting[size] -= 1
+
+    @contextmanager
+    def submitted(self, parsed: ParsedRequest, arrival_s: float) -> Iterator[Reply]:
+        """However the block ends, the engine is then rid of the parsed."""
+        reply = Reply(parsed, self.tokenizer, self._metrics, arrival_s)
+        self._service.submit(parsed.requests)
+        self._open.update(dict.fromkeys(reply.open, reply))
+        try:
+            yield reply
+        finally:
+            self._withdraw(reply)
+
+    def deliver(self, events: Sequence[Event]) -> None:
+        now_s = perf_counter()
+        for event in events:
+            if (reply := self._open.get(event.request)) is None:
+                # A probe's, or a token that was under way when its request was cancelled.
+                if event.finish_reason and (probe := self._probes.get(event.request)) and not probe.done():
+                    probe.set_result(event)
+            elif event.token is None:
+                self.fail(reply, _problem_of(event))
+            else:
+                try:
+                    if reply.add(event, now_s):
+                        del self._open[event.request]
+                        if event.finish_reason is None:  # A stop string.
+                            self._service.cancel(event.request)
+                except Exception as error:  # The step's other requests must still get their tokens.
+                    self.fail(reply, log_bug(error))
+
+    def fail(self, reply: Reply, problem: Problem) -> None:
+        reply.fail(problem)
+        self._withdraw(reply)
+
+    def fail_all(self, problem: Problem) -> None:
+        for reply in set(self._open.values()):
+            self.fail(reply, problem)
+
+    async def prove_alive(self) -> None:
+        """Returns once the engine has made a token: another request's if it is busy, since its queue may be full."""
+        before = now = self._service.statistics()
+        while now.running or now.waiting:
+            await asyncio.sleep(_POLL_S)
+            if (now := self._service.statistics()).generated_tokens > before.generated_tokens:
+                return
+            if self._service.failure:
+                break
+        # The first token comes from prefill, and the second from a decode.
+        request = Request(f"health-{uuid4().hex}", (0,), max_tokens=2, ignore_eos=True)
+        self._probes[request.id] = asyncio.get_running_loop().create_future()
+        try:
+            self._service.submit([request])
+            if (last := await self._probes[request.id]).token is None:
+                raise unavailable(str(_problem_of(last)))
+        finally:
+            del self._probes[request.id]
+
+    def close(self) -> None:
+        for reader in list(self._readers.values()):
+            reader.shutdown(wait=False, cancel_futures=True)
+
+    def _withdraw(self, reply: Reply) -> None:
+        for request in reply.open:
+            if self._open.pop(request, None):
+                self._service.cancel(request)
+
+
+def _problem_of(event: Event) -> Problem:
+    if event.finish_reason == "error":
+        return Problem(500, "generation_failed", event.error or "The engine failed.")
+    return unavailable("The server shut down before the request had finished.")
+
+
+class _Sample:
+    def __init__(self, choice: int, detokenizer: Detokenizer) -> None:
+        self.choice = choice
+        self.detokenizer = detokenizer
+        self.tokens = 0
+        self.first_s = self.last_s = 0.0

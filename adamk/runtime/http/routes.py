@@ -1,0 +1,255 @@
+"""The routes, and what they share.
+
+This is a plain ASGI endpoint: a token's way to the socket has no generator, task group or middleware to pass.
+"""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from hmac import compare_digest
+from time import perf_counter
+from typing import Any, Literal
+from uuid import uuid4
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from adamk.artifact.artifact import Artifact
+from adamk.errors import UnavailableError
+from adamk.runtime.http.dispatcher import Dispatcher, Reply
+from adamk.runtime.http.metrics import Metrics
+from adamk.runtime.http.problems import Problem, disconnected, invalid, log_bug, requests_logger, unavailable
+from adamk.runtime.http.responses import DONE, ResponseEncoder, event
+from adamk.runtime.http.schema import Body, ChatBody, CompletionBody
+from adamk.runtime.http.settings import Settings
+from adamk.runtime.http.uploads import Uploads
+from adamk.runtime.serving.api import NotServingError, ParameterError, QueueFullError
+from adamk.version import __version__
+
+_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+
+
+Status = Literal["starting", "ready", "draining", "failed"]
+_REFUSALS = {
+    "starting": "The server is still loading the model.",
+    "draining": "The server is shutting down.",
+    "failed": "The engine has failed, and the server is shutting down.",
+}
+# The last keeps nginx from collecting tokens before it passes them on.
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+)
+_QUICK_PIECES = 256
+"""A longer answer is put together on a thread."""
+
+
+class AppState:
+    def __init__(self, artifact: Artifact, settings: Settings) -> None:
+        self.artifact = artifact
+        self.settings = settings
+        self.metrics = Metrics(artifact, settings.names[0], lambda: self.status == "ready")
+        self.uploads = Uploads(settings)
+        self.dispatcher: Dispatcher | None = None
+        self.draining = False
+        self.failure: Exception | None = None
+        self.open_requests = 0
+        """From their first byte to their answer's last."""
+
+    @property
+    def status(self) -> Status:
+        if self.failure:
+            return "failed"
+        return "draining" if self.draining else "ready" if self.dispatcher else "starting"
+
+    def ready_dispatcher(self) -> Dispatcher:
+        if (status := self.status) != "ready":
+            raise unavailable(_REFUSALS[status])
+        assert self.dispatcher
+        return self.dispatcher
+
+
+def make_app(state: AppState) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    for path, kind in (("/v1/completions", CompletionBody), ("/v1/chat/completions", ChatBody)):
+        app.router.routes.append(Route(path, Generate(state, kind), methods=["POST"]))
+    _add_models(app, state)
+    _add_probes(app, state)
+
+    @app.exception_handler(Problem)
+    @app.exception_handler(UnavailableError)
+    async def refuse(request: Request, error: Exception) -> Response:
+        return as_problem(error).response()
+
+    @app.exception_handler(HTTPException)
+    async def no_such_route(request: Request, error: HTTPException) -> Response:
+        message = (
+            f"There is no route {request.method} {request.url.path}. "
+            "The API is POST /v1/completions, POST /v1/chat/completions and GET /v1/models."
+        )
+        return JSONResponse(Problem(error.status_code, "no_route", message).body(), error.status_code, error.headers)
+
+    return app
+
+
+def _add_models(app: FastAPI, state: AppState) -> None:
+    created = int(time.time())
+
+    def card(name: str) -> dict[str, Any]:
+        own = {"max_model_len": state.artifact.max_context, "digest": state.artifact.digest}
+        return {"id": name, "object": "model", "created": created, "owned_by": "adamk", **own}
+
+    @app.get("/v1/models")
+    async def models(request: Request) -> Response:
+        check_key(request, state.settings.api_keys)
+        state.ready_dispatcher()  # Many scripts wait for this route in place of /health.
+        return JSONResponse({"object": "list", "data": [card(name) for name in state.settings.names]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(request: Request, name: str) -> Response:
+        check_key(request, state.settings.api_keys)
+        state.ready_dispatcher().parser.check_model(name)
+        return JSONResponse(card(name))
+
+
+def _add_probes(app: FastAPI, state: AppState) -> None:
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        return JSONResponse({"status": (status := state.status)}, 200 if status == "ready" else 503)
+
+    @app.api_route("/health_generate", methods=["GET", "HEAD"])
+    async def health_generate() -> Response:
+        if state.status == "ready":
+            await state.ready_dispatcher().prove_alive()
+        return await health()
+
+    @app.get("/version")
+    async def version() -> Response:
+        return JSONResponse({"version": __version__, "digest": state.artifact.digest})
+
+    @app.get("/metrics")
+    def metrics() -> Response:  # Not async, so that it runs on a thread: it takes milliseconds.
+        return Response(state.metrics.text(), media_type=_PROMETHEUS_TEXT)
+
+
+def check_key(request: Request, keys: Sequence[str]) -> int:
+    """Gives the number of the request's key, from 1, or 0 if the server has none."""
+    if not keys:
+        return 0
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    matches = [compare_digest(given.strip().encode("latin-1"), key.encode()) for key in keys]
+    if scheme.lower() != "bearer" or not any(matches):
+        raise Problem(401, "invalid_api_key", "The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
+    return matches.index(True) + 1
+
+
+class Generate:
+    def __init__(self, state: AppState, kind: type[Body]) -> None:
+        self._state = state
+        self._kind = kind
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._state.open_requests += 1
+        try:
+            await _Call(self._state, self._kind, Request(scope, receive), send).run()
+        finally:
+            self._state.open_requests -= 1
+
+
+class _Call:
+    def __init__(self, state: AppState, kind: type[Body], request: Request, send: Send) -> None:
+        self._state, self._kind, self._request, self._send = state, kind, request, send
+        self._arrival_s = perf_counter()
+        self._name = f"{'chatcmpl' if kind is ChatBody else 'cmpl'}-{uuid4().hex}"
+        self._reply: Reply | None = None
+        self._streaming = False
+
+    async def run(self) -> None:
+        problem = None
+        try:
+            await self._answer()
+        except Exception as error:
+            problem = as_problem(error)
+            self._state.metrics.failed(problem.status)
+            if self._streaming:
+                await self._write(event(problem.body()) + DONE, more=False)
+            else:
+                await self._respond(problem.response())
+        self._log(problem)
+
+    async def _answer(self) -> None:
+        settings = self._state.settings
+        key = check_key(self._request, settings.api_keys)
+        # The body first: a 503 closes the connection, and unread bytes would make that a reset.
+        content = await self._state.uploads.read(self._request)
+        dispatcher = self._state.ready_dispatcher()
+        parsed = await dispatcher.read(self._name, content, self._kind, key)
+        del content
+        with dispatcher.submitted(parsed, self._arrival_s) as self._reply:
+            encoder = ResponseEncoder(self._name, settings.names[0], parsed, dispatcher.tokenizer)
+            watcher = asyncio.create_task(self._watch(dispatcher, self._reply))
+            try:
+                await (self._stream if parsed.body.stream else self._collect)(self._reply, encoder)
+            finally:
+                watcher.cancel()
+
+    async def _watch(self, dispatcher: Dispatcher, reply: Reply) -> None:
+        while (await self._request.receive())["type"] != "http.disconnect":
+            pass
+        dispatcher.fail(reply, disconnected())
+
+    async def _stream(self, reply: Reply, encoder: ResponseEncoder) -> None:
+        headers = [*_STREAM_HEADERS, (b"x-request-id", self._name.encode())]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._streaming = True
+        while True:
+            chunks = "".join(map(encoder.chunk, await reply.pieces()))
+            if reply.is_over:
+                break
+            await self._write(chunks, more=True)
+        if reply.problem:
+            await self._write(chunks, more=True)
+            raise reply.problem
+        await self._write(chunks + encoder.ending(reply.usage), more=False)
+
+    async def _collect(self, reply: Reply, encoder: ResponseEncoder) -> None:
+        pieces = await reply.pieces()
+        if reply.problem:
+            raise reply.problem
+        if len(pieces) > _QUICK_PIECES:
+            content = await asyncio.to_thread(encoder.whole, pieces, reply.usage)
+        else:
+            content = encoder.whole(pieces, reply.usage)
+        await self._respond(Response(content, media_type="application/json"))
+
+    async def _write(self, text: str, more: bool) -> None:
+        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+    async def _respond(self, response: Response) -> None:
+        response.headers["x-request-id"] = self._name
+        await response(self._request.scope, self._request.receive, self._send)
+
+    def _log(self, problem: Problem | None) -> None:
+        words = [self._name, f"status={problem.status} code={problem.code}" if problem else "status=200"]
+        if reply := self._reply:
+            words += [f"{key}={reply.usage[key]}" for key in ("prompt_tokens", "completion_tokens")]
+            if reply.first_token_s is not None:
+                words.append(f"first_token_ms={reply.first_token_s * 1e3:.2f}")
+        requests_logger.info("%s total_ms=%.2f", " ".join(words), (perf_counter() - self._arrival_s) * 1e3)
+
+
+def as_problem(error: Exception) -> Problem:
+    match error:
+        case Problem():
+            return error
+        case ParameterError():
+            return invalid(error.parameter, str(error))
+        case QueueFullError():
+            return Problem(429, "queue_full", str(error))
+        case NotServingError():
+            return unavailable(str(error))
+    return log_bug(error)

@@ -1,0 +1,53 @@
+"""The paged KV cache that prefill and the megakernel share."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+
+from adamk.graph import Graph
+from adamk.runtime.weights.dtypes import torch_dtype
+
+
+class PagedCache:
+    """`keys[layer]` and `values[layer]` are `[pages, kv_heads, page_tokens, head_dim]`. Keys are stored rotated.
+
+    A sequence's position p lies in its page number p // page_tokens. Slots that it has not written may hold anything,
+    NaN included, so no reader may let them count.
+    """
+
+    def __init__(
+        self, graph: Graph, pages: int, page_tokens: int, device: torch.device | str, dtype: torch.dtype | None = None
+    ) -> None:
+        attrs = graph.attention.attrs
+        shape = (graph.layers, 2, pages, attrs["kv_heads"], page_tokens, attrs["head_dim"])
+        pool = torch.zeros(shape, dtype=dtype or torch_dtype(graph.dtype), device=device)
+        self.pages = pages
+        self.page_tokens = page_tokens
+        self.keys = pool[:, 0].unbind()
+        self.values = pool[:, 1].unbind()
+
+    @property
+    def device(self) -> torch.device:
+        return self.keys[0].device
+
+    def fork(self, lengths: Sequence[int], row_pages: int) -> None:
+        """For rows of `row_pages` pages, end to end from page 0: each takes that many of the last row's positions.
+
+        What lies beyond is NaN, so that a stray read or a lost write shows.
+        """
+        slots = torch.arange(row_pages * self.page_tokens, device=self.device).view(row_pages, 1, self.page_tokens, 1)
+        unwritten = slots >= torch.tensor(lengths, device=self.device).view(-1, 1, 1, 1, 1)
+        for pool in (*self.keys, *self.values):
+            rows = pool[: len(lengths) * row_pages].view(len(lengths), row_pages, *pool.shape[1:])
+            rows.copy_(torch.where(unwritten, torch.nan, rows[-1]))
+
+
+def room_for_cache(device: torch.device) -> tuple[int, int]:
+    """The most bytes that a cache can have, and those that nothing else wants. They differ only on a CPU."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(device)[0]
+        return free, free
+    page_bytes = os.sysconf("SC_PAGE_SIZE")
+    return os.sysconf("SC_PHYS_PAGES") * page_bytes, os.sysconf("SC_AVPHYS_PAGES") * page_bytes

@@ -1,0 +1,257 @@
+"""The binding layer: an artifact's kernels on an engine's weights and KV pool, and the choice of path for a step."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from logging import ERROR, INFO, WARNING
+from math import isfinite
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from adamk.errors import AdamkError, CheckError, InputError
+from adamk.registry import obtain
+from adamk.runtime.device.helper_kernels import load_helpers
+from adamk.runtime.model import load_own_copies
+from adamk.runtime.plugins.comparison import Comparison, Network, Trial, run_trial
+from adamk.runtime.plugins.counters import Share, StepCounters
+from adamk.runtime.plugins.fit import Host, as_the_engine_has_it, check_host, check_pool, weight_views
+from adamk.runtime.plugins.kernel import Kernel, bind_kernel
+from adamk.runtime.plugins.pool import Pool, Step
+from adamk.runtime.plugins.reporting import Reporter, log, show_log, watch
+from adamk.runtime.plugins.settings import Settings
+
+
+class Delegate:
+    """One for each model of an engine. An adapter calls `start` once the weights are loaded, and then for each step:
+
+        if decode_only and delegate.accepts(rows, pool, trial):
+            return delegate.decode(step)
+        delegate.count_engine_step()
+        return the_engines_own_forward()
+
+    What is asked during a CUDA graph's capture holds for its replays. After `decline`, nothing is accepted.
+    """
+
+    def __init__(self, engine: str, settings: Settings, quiet: bool = False) -> None:
+        """Raises if the artifact cannot be opened: that is the operator's mistake, not a limit of the plugin."""
+        if not quiet:
+            show_log()
+        self.engine = engine
+        self.settings = settings
+        self.artifact = obtain(settings.artifact)
+        self.declined: str | None = None
+        self.comparisons: list[Comparison] = []
+        self.weights: Mapping[str, Tensor] = {}
+        self.own: Mapping[str, Tensor] = {}
+        """Those of the weights that are not the engine's."""
+        self._unpacked: Network | None = None
+        self._infos = {info.batch: info for info in sorted(self.artifact.kernels, key=lambda info: info.max_context)}
+        self._counters: StepCounters | None = None
+        self._pool: Pool | None = None
+        self._kernels: dict[int, Kernel] = {}
+        self._retired: list[Kernel] = []  # A captured graph may still launch them. They hold no pool.
+        self._proven: set[int] = set()  # The batch sizes that matched the engine, on this pool.
+        self._reporter = Reporter(settings.report)
+
+    @classmethod
+    def from_environment(cls, engine: str) -> "Delegate | None":
+        """None unless the operator has named an artifact."""
+        settings = Settings.from_environment()
+        return cls(engine, settings) if settings else None
+
+    def start(self, host: Host, parameters: Mapping[str, Tensor], own: Mapping[str, Tensor] | None = None) -> None:
+        """Checks the engine against the artifact, and takes views of its parameters. Call again if they move.
+
+        `own` are tensors to use in place of the engine's. Without them, a quantised model's packed copy is loaded from
+        its checkpoint, once.
+        """
+        if self.declined:
+            return
+        self._pool = None
+        with self.declining():
+            check_host(self.artifact, host)
+            if own is not None:
+                self.own = own
+            elif not self.own:
+                copies = load_own_copies(self.artifact, self.settings.weights, host.device)
+                # Only on a CPU can the engine's type differ from the artifact's.
+                self.own = {name: it.to(host.dtype) if it.is_floating_point() else it for name, it in copies.items()}
+            self.weights = weight_views(self.artifact.graph, parameters, self.own)
+            self._unpacked = as_the_engine_has_it(self.artifact.graph, self.weights, parameters)
+            if self._counters is None:
+                self._counters = StepCounters(host.device, load_helpers(self.artifact, host.device))
+                watch(self._attend)
+            self._write_report()
+
+    def decline(self, reason: str) -> None:
+        """Leaves every later step to the engine, but for the graphs captured so far, whose sizes matched it."""
+        if self.declined is None:
+            self.declined = reason
+            if not self._kernels:  # The engine has yet to size its pool, and can use the memory.
+                self.weights, self.own, self._unpacked = {}, {}, None
+            log.warning("The megakernel is not in use, and %s runs its own steps. %s", self.engine, reason)
+            self._write_report()
+        if self.settings.strict:
+            raise CheckError(f"The megakernel cannot take over from {self.engine}. {self.declined}")
+
+    @contextmanager
+    def declining(self) -> Iterator[None]:
+        """Declines on an AdamkError, with its message as the reason."""
+        try:
+            yield
+        except AdamkError as error:
+            self.decline(str(error))
+
+    def compiled(self, rows: int) -> bool:
+        """Whether `accepts` can say yes to this many rows. It costs nothing."""
+        return self._counters is not None and self.declined is None and rows in self._infos
+
+    def accepts(self, rows: int, pool: Pool, trial: Callable[[], Trial]) -> bool:
+        """Whether a decode-only batch goes to `decode`.
+
+        A new pool is bound, and each batch size is first compared with the engine on it, by a `trial` of as many rows.
+        The trial's pages are filled for the comparison and then put back, so they may be in use or hold anything.
+        Neither can happen during a capture, so an engine must warm a batch size up before it captures it.
+        """
+        if not self.compiled(rows):
+            return False
+        if pool == self._pool and rows in self._proven:
+            return True
+        if _capturing(pool.device):
+            self._reporter.once(WARNING, f"{self.engine} keeps batches of {rows}: it captured them with no warm-up.")
+            return False
+        with self.declining(), torch.inference_mode():
+            if pool != self._pool:
+                self._bind(pool)
+            if self._compare(trial(), seeded=True):
+                self._proven.add(rows)
+                self._announce()
+        return self.declined is None and rows in self._proven
+
+    def set_warm_up(self, warm_up: bool) -> None:
+        """Whether the engine is warming up. It holds until the next call, for replayed graphs too."""
+        if self._counters is not None and not _capturing(self._counters.device):
+            self._counters.set_warm_up(warm_up)
+
+    def decode(self, step: Step, engine: Callable[[], Tensor] | None = None, finite: bool = True) -> Tensor:
+        """Queues an accepted step. Gives float32 `[rows, vocabulary]` logits, which the size's next step overwrites.
+
+        A failed step, or logits that are not finite, stop the engine before it samples: on a GPU by an assertion on
+        the device. For an engine that warms up over pages that it never wrote, `finite` is False, and such logits pass
+        during a warm-up. `engine` is as in a `Trial`, and runs only if the settings ask to compare every step.
+        """
+        assert self._counters is not None
+        self.check()
+        kernel = self._kernels[step.rows]
+        with torch.inference_mode():
+            if self.settings.compare and engine and not _capturing(step.tokens.device):
+                with self.declining():
+                    self._compare(Trial(step, engine), seeded=False)
+            kernel.step(step.tokens, step.lengths, step.key_tables, value_tables=step.value_tables)
+            self._counters.count_kernel_step(kernel.fault, kernel.next_tokens, finite)
+        self.check()
+        return kernel.logits
+
+    def kernel(self, rows: int) -> Kernel:
+        """The one that `decode` launches."""
+        return self._kernels[rows]
+
+    def count_engine_step(self) -> None:
+        if self._counters is not None:
+            self._counters.count_engine_step()
+
+    def check(self) -> None:
+        """Raises if a step is known to have failed. It does not wait for the device."""
+        if failure := self._failure():
+            self._tell_failure(failure)
+            raise CheckError(failure)
+
+    @property
+    def share(self) -> Share:
+        return self._counters.share if self._counters else Share(0, 0)
+
+    def report(self) -> dict[str, Any]:
+        comparisons = [
+            {key: value if isfinite(value) else None for key, value in asdict(comparison).items()}
+            for comparison in self.comparisons
+        ]
+        return {
+            "engine": self.engine,
+            "artifact": self.artifact.digest,
+            "batch_sizes": [] if self.declined else sorted(self._proven),
+            "declined": self.declined,
+            "failure": self._failure(),
+            **asdict(self.share),
+            "comparisons": comparisons,
+        }
+
+    def _bind(self, pool: Pool) -> None:
+        self._pool, self._proven = None, set()
+        check_pool(self.artifact, pool, self.weights)
+        self._retired += self._kernels.values()
+        with torch.inference_mode(False):  # The logits go to callers in either mode.
+            self._kernels = {
+                batch: bind_kernel(self.artifact, info, self.weights, pool) for batch, info in self._infos.items()
+            }
+        self._pool = pool
+
+    def _compare(self, trial: Trial, seeded: bool) -> bool:
+        """False where the step has no row to compare. Raises on a mismatch."""
+        assert self._pool is not None
+        step = trial.step
+        if (longest := int(step.lengths.max())) > self.artifact.max_context:
+            raise InputError(f"A row has {longest:,} tokens, and the artifact's context {self.artifact.max_context:,}.")
+        ours = self.artifact.graph, self.weights
+        comparison = run_trial(trial, self._kernels[step.rows], self._pool, ours, self._unpacked, seeded)
+        if comparison is None:
+            return False
+        self.comparisons.append(comparison)
+        self._write_report()
+        if faults := comparison.faults:
+            raise CheckError(
+                f"A step of batch {step.rows} does not match the engine's own: {', '.join(faults)}. Up to "
+                f"{comparison.allowed:.2g} is allowed. Was the artifact built for this model, and is this version of "
+                f"{self.engine} supported?"
+            )
+        return True
+
+    def _announce(self) -> None:
+        assert self._pool is not None
+        on_gpu = self._pool.device.type == "cuda"
+        what = "The megakernel" if on_gpu else "On the CPU the megakernel is not in use: in its place, the graph"
+        mebibytes = sum(tensor.nbytes for tensor in self.own.values()) / 2**20
+        copy = f", with a packed copy of its own of {mebibytes:,.0f} MiB" if self.own else ""
+        self._reporter.once(
+            INFO,
+            f"{what} of {self.artifact.name} ({self.artifact.digest[:19]}) takes over {self.engine}'s decode-only "
+            f"batches of {', '.join(map(str, sorted(self._infos)))}, with up to {self.artifact.max_context:,} tokens "
+            f"a row, on the engine's weights and KV pages{copy}.",
+        )
+        self._write_report()
+
+    def _failure(self) -> str | None:
+        if self._counters is None or not self._counters.failed:
+            return None
+        if word := self._counters.fault:
+            # The word does not say which batch size it came from, and each numbers its waits by itself.
+            return " Or: ".join(dict.fromkeys(kernel.explain(word) for kernel in self._kernels.values()))
+        return "A step's logits are not finite. If the model runs in fp16, build and serve it in bf16."
+
+    def _attend(self, last: bool) -> None:
+        """Runs on another thread."""
+        if failure := self._failure():
+            self._tell_failure(failure)
+        self._reporter.follow(self.share, self.report, last)
+
+    def _tell_failure(self, failure: str) -> None:
+        if self._reporter.once(ERROR, f"The engine must stop. {failure}"):
+            self._write_report()
+
+    def _write_report(self) -> None:
+        self._reporter.write(self.report)
+
+
+def _capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -1,1 +1,0 @@
-"""The OpenAI-compatible HTTP server in front of the serving engine."""

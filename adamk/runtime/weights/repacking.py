@@ -1,0 +1,110 @@
+"""Turns a matrix from the layout of its checkpoint into adamk's, on the device. No code or scale changes its value."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from adamk.checkpoint.quantisation.matrices import StoredMatrix
+from adamk.errors import InputError
+from adamk.graph.codecs import WeightFormat
+from adamk.runtime.weights.packing import SCALE_TYPES, Quantised, pack, row_pieces
+
+_ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
+
+
+def repack(
+    matrix: StoredMatrix, parts: Mapping[str, Tensor], form: WeightFormat, order: Tensor | None, label: str
+) -> Tensor:
+    """`parts` are the matrix's codes, scales and zeros as stored. `order` must sort its columns by group."""
+    where, device = f"{label}: '{matrix.module}'", parts["codes"].device
+    scales = _spread(_scales(matrix, parts["scales"], form, where), matrix, form)
+    middle = torch.full((), 1 << form.bits - 1, device=device)
+    points = _zeros(matrix, parts["zeros"], where) if "zeros" in parts else middle
+    zeros = None if form.symmetric else _spread(points, matrix, form)
+    if parts["codes"].dtype == torch.int8 and form.bits == 4 and ((parts["codes"] < -8) | (parts["codes"] > 7)).any():
+        raise InputError(f"{where} has codes of more than the 4 bits that the settings give it. Correct 'num_bits'.")
+
+    packed = torch.empty(form.packed_shape(*matrix.shape), dtype=torch.uint8, device=device)
+    for rows, slabs in row_pieces(matrix.shape, device):
+        codes = _codes(matrix, parts["codes"], rows)[:, : matrix.shape[1]]
+        codes = codes.contiguous() if order is None else codes.index_select(1, order)
+        packed[slabs] = pack(Quantised(codes, scales[rows], None if zeros is None else zeros[rows]), form)
+    return packed
+
+
+def _fields(words: Tensor, bits: int) -> Tensor:
+    """The unsigned numbers in each row of int32 words, from the lowest bits up."""
+    octets = words.reshape(-1).contiguous().view(torch.uint8).view(len(words), -1)
+    return octets if bits == 8 else torch.stack((octets & 15, octets >> 4), dim=-1).flatten(1)
+
+
+def _awq_fields(words: Tensor) -> Tensor:
+    """AWQ fills a word with the numbers 0, 2, 4, 6, 1, 3, 5, 7."""
+    return _fields(words, 4).view(len(words), -1, 2, 4).transpose(2, 3).flatten(1)
+
+
+def _codes(matrix: StoredMatrix, stored: Tensor, rows: slice) -> Tensor:
+    """uint8 `[rows, columns]`, perhaps with spare columns. The rows start a slab, and so one of AWQ's words."""
+    layout, bits = matrix.storage.layout, matrix.storage.form.bits
+    if layout == "awq":
+        return _awq_fields(stored[:, rows.start // 8 : -(-rows.stop // 8)]).T[: rows.stop - rows.start]
+    if layout in ("gptq", "gptq_v2"):
+        return _fields(stored[:, rows].T, bits)
+    if stored.dtype == torch.int32:
+        return _fields(stored[rows], bits)
+    codes = stored[rows].view(torch.uint8)
+    return codes + (1 << bits - 1) if stored.dtype == torch.int8 else codes
+
+
+def _scales(matrix: StoredMatrix, stored: Tensor, form: WeightFormat, where: str) -> Tensor:
+    if not stored.isfinite().all():
+        raise InputError(
+            f"{where} has scales that are not finite. Quantise the model again, or use another checkpoint."
+        )
+    scales = stored.to(SCALE_TYPES[form.scale_type])
+    if scales.dtype != stored.dtype and not torch.equal(scales.float(), stored.float()):
+        raise InputError(
+            f"{where} has scales in {matrix.scales.dtype}, which the artifact's {form.scale_type} would round. "
+            "Build an artifact for these weights, with model.source set to their folder."
+        )
+    return scales.T if matrix.storage.layout in ("gptq", "gptq_v2", "awq") else scales
+
+
+def _zeros(matrix: StoredMatrix, stored: Tensor, where: str) -> Tensor:
+    """As unsigned codes, one row for each row of scales."""
+    layout, form, rows = matrix.storage.layout, matrix.storage.form, matrix.shape[0]
+    middle = 1 << form.bits - 1
+    if layout == "awq":
+        zeros = _awq_fields(stored).T[:rows]
+    elif layout in ("gptq", "gptq_v2"):
+        # Version 1 stores a zero point less one. Its writers subtract from whole words, so a 0 borrows from the next.
+        zeros = _fields(stored + _ONE_IN_EACH_FIELD[form.bits] * (layout == "gptq"), form.bits).T[:rows]
+        _check_version(layout, zeros, middle, where)
+    elif stored.dtype == torch.int32:
+        zeros = _fields(stored.T, form.bits).T[:rows]
+    else:
+        zeros = stored.float() + middle
+    if form.symmetric and (zeros != middle).any():
+        raise InputError(f"{where} has zero points off the middle, but the settings call it symmetric. Correct them.")
+    return zeros
+
+
+def _check_version(layout: str, zeros: Tensor, middle: int, where: str) -> None:
+    """Only symmetric weights show a wrong label: all their zero points then come out one off the middle."""
+    other, stored, off = ("gptq_v2", middle, 1) if layout == "gptq" else ("gptq", middle - 1, -1)
+    if (zeros == middle + off).all():
+        raise InputError(
+            f"{where} stores all its zero points as {stored}, as {other} does, but the settings' 'checkpoint_format' "
+            f'is {layout}. If the weights are right, set it to "{other}".'
+        )
+
+
+def _spread(values: Tensor, matrix: StoredMatrix, form: WeightFormat) -> Tensor:
+    """From one value for each stored block, row or matrix, to one for each row and each of `form`'s groups."""
+    (rows, columns), storage = matrix.shape, matrix.storage
+    if values.numel() == 1:
+        return values.reshape(1, 1).expand(rows, form.groups(columns))
+    starts = torch.arange(0, columns, form.group or columns, device=values.device)
+    blocks = torch.arange(rows, device=values.device) // storage.block_rows
+    return values.reshape(len(values), -1)[blocks][:, starts // (storage.form.group or columns)]

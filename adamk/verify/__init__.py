@@ -1,0 +1,1 @@
+"""Whether an artifact is right on this host."""

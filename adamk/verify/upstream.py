@@ -1,0 +1,279 @@
+"""The model as transformers defines it, run on an engine's own weight tensors."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from inspect import signature
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+
+from adamk.checkpoint.experts import FUSED
+from adamk.errors import CheckError
+from adamk.graph import PACKED_COPY, Graph
+from adamk.graph.quantised import HEAD, linears, orderings, unquantised
+from adamk.measure.precision import without_tf32
+from adamk.runtime import Engine
+from adamk.runtime.eager.experts import followed
+from adamk.runtime.weights.dtypes import torch_dtype
+from adamk.runtime.weights.packing import unpack
+
+_PIECE_TOKENS = 512
+
+Read = Callable[[str, torch.dtype], Tensor]
+"""Gives a weight by its name, in a type."""
+_NOISE_ALLOWED = 4
+"""A gap is also a near-tie up to this many times the most that transformers' 16 bits move a score of the token."""
+
+
+@dataclass(frozen=True)
+class Forward:
+    logits: Tensor
+    """float32 [positions asked for, vocabulary]"""
+    keys: tuple[Tensor, ...]
+    """For each layer, [kv_heads, tokens, head_dim]."""
+    values: tuple[Tensor, ...]
+
+
+class Following(TorchFunctionMode):
+    """Answers each layer's `topk`, and leaves the softmax and the weights to the model.
+
+    A float32 pass checks the choices. Let the 16-bit one go first: it shows how far rounding moves each token's scores.
+    """
+
+    def __init__(self, choices: Tensor) -> None:
+        """`choices` is [layers, tokens, top]."""
+        super().__init__()
+        self._choices = choices
+        self._layer = self._first = 0
+        self._router: tuple[Tensor, ...] = ()
+        self._rounded: dict[tuple[int, int, int], Tensor] = {}
+
+    def at(self, first: int) -> "Following":
+        """For a pass that starts with this token."""
+        self._layer, self._first = 0, first
+        return self
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.topk, Tensor.topk):
+            chosen = self._next_choices()
+            return torch.return_types.topk((args[0].gather(1, chosen), chosen))
+        result = func(*args, **(kwargs or {}))
+        if func is functional.linear:
+            self._router = args[0], args[1], result  # if it is the last before a topk
+        return result
+
+    def _next_choices(self) -> Tensor:
+        (x, router, scores), layer = self._router, self._layer
+        self._layer += 1
+        given = self._choices[layer, self._first : self._first + len(scores)].to(scores.device, torch.long)
+        if scores.dtype != torch.float32:
+            self._rounded[layer, self._first, len(scores)] = scores
+            return given.clamp(0, len(router) - 1)
+        moved = (self._rounded.get((layer, self._first, len(scores)), scores) - scores).abs().amax(-1)
+        return followed(given, x, router, scores, layer, _NOISE_ALLOWED * moved)
+
+
+class Upstream:
+    """Holds no copy of the weights, in either precision. With `read`, `weights` give only their shapes and type."""
+
+    def __init__(self, config: Mapping[str, Any], weights: Mapping[str, Tensor], read: Read | None = None) -> None:
+        sample = next(iter(weights.values()))
+        self._device, self._dtype = sample.device, sample.dtype
+        self._read = read or partial(_converted, weights)
+        self._parts = _fused_experts(weights)
+        if self._parts:
+            weights = _with_fused(weights, self._parts)
+        settings = AutoConfig.for_model(
+            **copy.deepcopy({key: config[key] for key in config if key != "quantization_config"})
+        )
+        rope = getattr(settings, "rope_parameters", None) or {}
+        self._short_context = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+        # Of transformers' backends, only the eager one has a soft cap in every version.
+        options = {"attn_implementation": "eager"} if getattr(settings, "attn_logit_softcapping", None) else {}
+        options |= {"experts_implementation": "eager"} if self._parts else {}  # It copies no weights, in any type.
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(settings, dtype=sample.dtype, trust_remote_code=False, **options)  # type: ignore[no-untyped-call]
+        self._model = model.eval()
+        self._cache_keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+        # A table's multiplier is in no checkpoint. It is worked out before there are weights to overwrite.
+        table = model.get_input_embeddings()
+        for name, buffer in list(table.named_buffers()):
+            setattr(table, name, torch.empty_like(buffer, dtype=torch.float32, device=self._device))
+            model._init_weights(table)
+        self._names = _adopt(model, weights)
+        # Nor are rotary tables: their modules work them out when built off the meta device.
+        for name, module in list(model.named_modules()):
+            if any(buffer.is_meta for buffer in module.buffers(recurse=False)):
+                model.set_submodule(name, type(module)(config=module.config).to(self._device))
+
+    @classmethod
+    def of(cls, engine: Engine) -> "Upstream":
+        """On the engine's weights. Packed ones are dequantised, and divided ones read whole, as their module runs."""
+        artifact = engine.artifact
+        graph, config = artifact.whole_graph, artifact.model_config
+        if not (graph.formats() or engine.rank_group):
+            return cls(config, engine.weights)
+        weights = engine.rank_group.whole_weights if engine.rank_group else engine.weights
+        plain = Dequantised(graph, weights).graph
+        views = {dtype: Dequantised(graph, weights, dtype) for dtype in (torch.float32, torch_dtype(graph.dtype))}
+        # Packing parts a tied head from the embedding.
+        if any(name == HEAD or name.endswith(PACKED_COPY) for name in graph.formats()):
+            config = {**config, "tie_word_embeddings": False}
+        return cls.streamed(config, plain, engine.cache.device, lambda name, dtype: views[dtype][name])
+
+    @classmethod
+    def streamed(cls, config: Mapping[str, Any], graph: Graph, device: torch.device, read: Read) -> "Upstream":
+        """For a 16-bit graph whose weights need never be on the device together."""
+        nothing = torch.full((), torch.nan, dtype=torch_dtype(graph.dtype), device=device)
+        return cls(config, {name: nothing.expand(shape) for name, shape in graph.tensors().items()}, read)
+
+    def all_logits(self, windows: Sequence[Sequence[int]]) -> Tensor:
+        """In float32, [windows, tokens, vocabulary]. Each weight is read once."""
+        with self._running(float32=True):
+            logits: Tensor = self._model(torch.tensor(windows, device=self._device), use_cache=False).logits
+        return logits
+
+    def forward(
+        self, token_ids: Sequence[int], last: int, float32: bool, following: Following | None = None
+    ) -> Forward:
+        """One pass over all the tokens, with the logits that follow each of the `last` ones."""
+        ids = torch.tensor([token_ids], device=self._device)
+        cache = DynamicCache()  # without a config, it keeps what has left a window too
+        with self._running(float32), following.at(0) if following else nullcontext():
+            logits = self._logits(ids, cache, last)
+        layers: list[Any] = cache.layers
+        keys, values = tuple(layer.keys[0] for layer in layers), tuple(layer.values[0] for layer in layers)
+        return Forward(logits[0].float(), keys, values)
+
+    def logits_at(
+        self, token_ids: Sequence[int], positions: Sequence[int], float32: bool, following: Following | None = None
+    ) -> Tensor:
+        """What follows each of the ascending `positions`, if the text ended there."""
+        if self._short_context is None:
+            return self._in_pieces(token_ids, positions, float32, following, _PIECE_TOKENS)
+        # Longrope goes by the length of what transformers is given, so short and long texts each get one pass.
+        groups = (list(group) for _, group in groupby(positions, self._short_context.__gt__))
+        return torch.cat([self._in_pieces(token_ids, group, float32, following, group[-1] + 1) for group in groups])
+
+    def _in_pieces(
+        self, token_ids: Sequence[int], positions: Sequence[int], float32: bool, following: Following | None, size: int
+    ) -> Tensor:
+        """So that a long text takes little memory."""
+        cache, found = DynamicCache(), []
+        with self._running(float32):
+            for first in range(0, positions[-1] + 1, size):
+                ids = torch.tensor([token_ids[first : first + size]], device=self._device)
+                kept = [position - first for position in positions if 0 <= position - first < size]
+                keep = torch.tensor(kept or [0], device=self._device)
+                with following.at(first) if following else nullcontext():
+                    logits = self._logits(ids, cache, keep)
+                found.append(logits[0, : len(kept)].float())
+        return torch.cat(found)
+
+    def _logits(self, ids: Tensor, cache: DynamicCache, keep: int | Tensor) -> Tensor:
+        logits: Tensor = self._model(ids, use_cache=True, logits_to_keep=keep, **{self._cache_keyword: cache}).logits
+        return logits
+
+    @contextmanager
+    def _running(self, float32: bool) -> Iterator[None]:
+        """Each module has its weights, in the type that is asked for, for as long as it runs."""
+        dtype = torch.float32 if float32 else self._dtype
+        resting: dict[nn.Parameter, Tensor] = {}
+
+        def lend(module: nn.Module, *_: object) -> None:
+            for parameter in module.parameters(recurse=False):
+                resting[parameter] = parameter.data
+                name = self._names[parameter]
+                parts = [self._read(part, dtype) for part in self._parts.get(name, [name])]
+                parameter.data = torch.cat(parts, dim=1) if parts[1:] else parts[0]
+
+        def restore(module: nn.Module, *_: object) -> None:
+            for parameter in module.parameters(recurse=False):
+                parameter.data = resting.pop(parameter, parameter.data)
+
+        with torch.no_grad(), without_tf32(), ExitStack() as hooks:
+            for module in self._model.modules():
+                hooks.enter_context(module.register_forward_pre_hook(lend))
+                hooks.enter_context(module.register_forward_hook(restore, always_call=True))
+            yield
+
+
+def _converted(weights: Mapping[str, Tensor], name: str, dtype: torch.dtype) -> Tensor:
+    return weights[name].to(dtype)
+
+
+def _fused_experts(weights: Mapping[str, Tensor]) -> dict[str, list[str]]:
+    """The stacks that make up each of transformers' tensors of experts."""
+    stems = {name.rsplit(".", 2)[0] for name, tensor in weights.items() if tensor.ndim == 3}
+    return {
+        f"{stem}.{name}": [f"{stem}.{it}.weight" for it in parts] for stem in stems for name, parts in FUSED.items()
+    }
+
+
+def _with_fused(weights: Mapping[str, Tensor], fused: Mapping[str, Sequence[str]]) -> dict[str, Tensor]:
+    """In place of the stacks, tensors that have only the shape and the type."""
+    found = dict(weights)
+    for name, parts in fused.items():
+        first, *_ = (found.pop(part) for part in parts)
+        found[name] = first.new_empty(()).expand(len(first), len(parts) * first.shape[1], first.shape[2])
+    return found
+
+
+def _adopt(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[Tensor, str]:
+    """Gives each parameter's name in `weights`. transformers decides what is tied: of two names, the first counts."""
+    adopted: dict[Tensor, str] = {}
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    if odd := sorted(set(names.values()) ^ set(weights)):
+        owner = "the artifact" if odd[0] in weights else "transformers"
+        raise CheckError(f"The artifact's graph is not its model's: only {owner} uses {odd[0]}. Build it again.")
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        tensor = weights[names[id(parameter)]]
+        if tensor.shape != parameter.shape:
+            raise CheckError(
+                f"The artifact's graph is not its model's: {name} is {list(tensor.shape)} in it, "
+                f"and {list(parameter.shape)} in transformers. Build it again."
+            )
+        owner, _, attribute = name.rpartition(".")
+        own = nn.Parameter(tensor, requires_grad=False)
+        setattr(model.get_submodule(owner), attribute, own)
+        adopted[own] = names[id(parameter)]
+    return adopted
+
+
+class Dequantised(Mapping[str, Tensor]):
+    """The tensors of `self.graph`, under a checkpoint's names and in its order of columns.
+
+    Each is worked out in `dtype` when it is asked for, and none is kept. A packed tied head is `lm_head.weight`.
+    """
+
+    def __init__(self, graph: Graph, weights: Mapping[str, Tensor], dtype: torch.dtype = torch.float32) -> None:
+        self.graph = unquantised(graph, untie=True)
+        self._weights = weights
+        self._dtype = dtype
+        self._shapes = self.graph.tensors()
+        self._formats = graph.formats()
+        self._names = {name: weight.name for name, weight, layer in linears(graph) if layer is None}
+        self._orders = {name: order for order, it in orderings(graph).items() for name in (*it.gains, *it.matrices)}
+
+    def __getitem__(self, name: str) -> Tensor:
+        shape, name = self._shapes[name], self._names.get(name, name)
+        tensor, form = self._weights[name], self._formats.get(name)
+        values = unpack(tensor, form, shape, self._dtype) if form else tensor.to(self._dtype)
+        return values[..., self._weights[self._orders[name]].argsort()] if name in self._orders else values
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shapes)
+
+    def __len__(self) -> int:
+        return len(self._shapes)
