@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from adamk.graph import CARRIED, MATRIX_KINDS, Graph, Op, Weight
+from adamk.graph import CARRIED, Graph, Op, Weight
 from adamk.graph.codecs import WeightFormat
+from adamk.graph.ops import Product
 
 
 def decoder(
@@ -57,7 +58,7 @@ def packed(graph, usual, ordered=False, **others):
 
     def pack(op, usual):
         texts = others.get(op.output.rpartition(".")[2], usual)
-        if op.kind not in MATRIX_KINDS or texts is None:
+        if not op.is_a(Product) or texts is None:
             return op
         formats = tuple(text and WeightFormat.parse(text) for text in ([texts] if isinstance(texts, str) else texts))
         return replace(op, weights=(replace(op.weights[0], formats=formats), *op.weights[1:]))
@@ -84,7 +85,7 @@ def fused(graph):
 
 def parallel(graph, norms=1):
     """As Falcon: LayerNorms, an ungated MLP beside attention, and q, k and v interleaved by KV head."""
-    kv_heads, hidden = graph.attention.attrs["kv_heads"], graph.body[-1].width
+    kv_heads, hidden = attention_of(graph).attrs["kv_heads"], graph.body[-1].width
     graph = _joined(graph, "self_attn.qkv", ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"], kv_heads)
     ops = {op.output: op for op in graph.body}
 
@@ -158,6 +159,26 @@ def mixture(graph, experts=8, top=2, normalise=1):
         return [replace(op, width=top * op.width) if op.output in ("gate", "gated") else op]
 
     return replace(graph, body=tuple(each for op in graph.body for each in changed(op)))
+
+
+def attention_of(graph):
+    return next(op for op in graph.body if op.kind == "attention")
+
+
+def without_rope(block):
+    """As a quarter of SmolLM3's layers."""
+    before = {op.output: op.inputs[0] for op in block if op.kind == "rope"}
+    return [replace(op, inputs=tuple(before.get(it, it) for it in op.inputs)) for op in block if op.kind != "rope"]
+
+
+def only_mlp(block):
+    mlp = block[[op.output for op in block].index("post_attention_layernorm") :]
+    return [replace(op, inputs=tuple(CARRIED if it == "middle" else it for it in op.inputs)) for op in mlp]
+
+
+def patterned(graph, pattern, *others):
+    """`others` are the blocks after the graph's own."""
+    return replace(graph, pattern=tuple(pattern)).with_blocks([graph.body, *others])
 
 
 def _joined(graph, name, parts, groups=1):

@@ -18,11 +18,12 @@ _UNSERVED = {
     "offset": "norms with a gain of 1 + weight",
     "cap": "a soft cap on attention",
     "tables": "a rope for each kind of layer",
+    "pattern": "layers of several kinds",
     "longrope": "longrope",
     "route": "a mixture of experts",
     "all_reduce": "its weights divided among several GPUs (gpu.count)",
 }
-"""By an op's kind, one of its attrs, or the rope's type."""
+"""By an op's kind, one of its attrs, the rope's type, or a field of the graph."""
 HOW_TO_INSTALL = (
     "Install adamk in NVIDIA's container, nvcr.io/nvidia/tensorrt-llm/release. Or, with Python 3.12 and OpenMPI: "
     "pip install 'tensorrt_llm>=1.3.0rc29,<1.5'"
@@ -51,6 +52,7 @@ _KNOWN_OPTIONS: dict[str, Any] = {
 
 def unserved_features(artifact: Artifact) -> list[str]:
     marks = {mark for op in artifact.graph.body for mark in (op.kind, *op.attrs)}
+    marks |= {"pattern"} if artifact.graph.pattern else set()
     rope_type = artifact.model_config.get("rope_parameters", {}).get("rope_type")
     return [name for mark, name in _UNSERVED.items() if mark in marks or mark == rope_type]
 

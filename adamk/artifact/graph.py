@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from adamk.artifact.encoding import decode
-from adamk.graph import Graph, Op, Weight
+from adamk.errors import InputError
+from adamk.graph import OPS, Graph, Op, Weight
 from adamk.graph.sharding import Cut, Sharding
 
 SHARDING = "sharding.json"
@@ -14,12 +15,18 @@ _RUNS = ("prologue", "body", "epilogue")
 
 def graph_to_json(graph: Graph) -> dict[str, Any]:
     runs = {name: tuple(map(_op_to_json, getattr(graph, name))) for name in _RUNS}
-    return {"dtype": graph.dtype, "layers": graph.layers, **runs}
+    return {"dtype": graph.dtype, "layers": graph.layers, **runs} | (
+        {"pattern": graph.pattern} if graph.pattern else {}
+    )
 
 
 def graph_from_json(data: Any) -> Graph:
     """Raises a ValueError that names the key at fault."""
     graph = decode(Graph, data)
+    if unknown := sorted({op.kind for name in _RUNS for op in getattr(graph, name)} - OPS.keys()):
+        raise InputError(f"The graph has ops that this adamk does not know: {', '.join(unknown)}. Upgrade adamk.")
+    if len(graph.layer_blocks) != graph.layers or not set(graph.pattern) <= set(range(len(graph.blocks))):
+        raise ValueError("pattern does not give each layer a block")
     prologue, body, epilogue = (tuple(map(_with_tuples, getattr(graph, name))) for name in _RUNS)
     return replace(graph, prologue=prologue, body=body, epilogue=epilogue)
 
@@ -41,7 +48,8 @@ class _StoredSharding:
 
 
 def _op_to_json(op: Op) -> dict[str, Any]:
-    return asdict(op) | {"weights": tuple(map(_weight_to_json, op.weights))}
+    fields = {name: value for name, value in asdict(op).items() if name != "block" or value}
+    return fields | {"weights": tuple(map(_weight_to_json, op.weights))}
 
 
 def _weight_to_json(weight: Weight) -> dict[str, Any]:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from adamk.graph import Graph
-from adamk.graph.codecs import RECORD_COLUMNS, SLAB_ROWS
-from adamk.graph.cost import ELEMENT_BYTES
+from adamk.graph.codecs import ELEMENT_BYTES, RECORD_COLUMNS, SLAB_ROWS
 
 HELPERS = "helpers/helpers.json"
 HELPERS_CUBIN = "helpers/helpers.cubin"
@@ -64,6 +63,8 @@ class Launch:
     blocks: int = 0
     """For each token; in attention, for each run of as many tiles as a block has warps."""
     smem_bytes: int = 0
+    block: int = 0
+    """In `Prefill.body`, the graph's block that it belongs to."""
 
 
 class UnpackArguments(NamedTuple):

@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 import torch
 
-from adamk.graph import Graph, Op, Weight, frequencies_in
+from adamk.graph import Graph, Op
 from adamk.measure.baseline import TorchStep
 from adamk.measure.workload import random_workload
 from adamk.runtime.kv_cache import PagedCache
@@ -107,21 +107,19 @@ def _sharing_while_triton_compiles(turn: Turn) -> AbstractContextManager[object]
 
 
 def _one_layer_of_each_kind(graph: Graph) -> Graph:
-    """Layers with the same window and formats compile to the same code."""
-    attention = graph.attention
-    windows = attention.attrs["windows"]
-    kinds = {
-        (windows[layer], *(weight.format_in(layer) for op in graph.body for weight in op.weights)): layer
-        for layer in range(graph.layers)
-    }
+    """Layers with the same block, state and formats compile to the same code."""
 
-    def cut_weight(weight: Weight) -> Weight:
-        return replace(weight, formats=tuple(map(weight.format_in, kinds.values()))) if weight.formats[1:] else weight
+    def kind(layer: int) -> object:
+        formats = (weight.format_in(layer) for op in graph.layer(layer) for weight in op.weights)
+        return graph.layer_blocks[layer], graph.states.get(layer), *formats
+
+    kept = list({kind(layer): layer for layer in range(graph.layers)}.values())
 
     def cut(op: Op) -> Op:
-        attrs = {**op.attrs, "windows": tuple(kind[0] for kind in kinds)} if op is attention else op.attrs
-        if "tables" in attrs:  # Cosines and sines are operands, so one table stands for all.
-            attrs = {"head_dim": attrs["head_dim"], "frequencies": frequencies_in(attrs, 0, 1), "scale": attrs["scale"]}
-        return replace(op, attrs=attrs, weights=tuple(map(cut_weight, op.weights)))
+        names = (attr.name for attr in op.definition.attrs if attr.count == "per layer" and attr.name in op.attrs)
+        attrs = {**op.attrs, **{name: tuple(op.attrs[name][layer] for layer in kept) for name in names}}
+        weights = (replace(it, formats=tuple(map(it.format_in, kept))) if it.formats[1:] else it for it in op.weights)
+        return replace(op, attrs=attrs, weights=tuple(weights))
 
-    return replace(graph, layers=len(kinds), body=tuple(map(cut, graph.body)))
+    pattern = tuple(graph.pattern[layer] for layer in kept) if graph.pattern else ()
+    return replace(graph, layers=len(kept), body=tuple(map(cut, graph.body)), pattern=pattern)

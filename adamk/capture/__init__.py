@@ -46,7 +46,7 @@ def capture_model(model: Model, ropes: tuple[Rope, ...], dtype: DType) -> Graph:
         raise
     trace = export(model, module, stand_ins, ropes)
     graph = roll(trace, match_all(trace), stand_ins.layers, dtype)
-    check_against_cache(model, graph.attention.attrs["windows"])
+    check_against_cache(model, [state.window for state in graph.states.values()])
     return graph
 
 

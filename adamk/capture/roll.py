@@ -1,8 +1,8 @@
-"""From matched nodes to a Graph: one order, one set of names, and one body for all the layers."""
+"""From matched nodes to a Graph: one order, one set of names, and one block for all layers that are alike."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, count, zip_longest
+from itertools import chain, count
 from math import prod
 
 from torch.fx import Node
@@ -38,10 +38,16 @@ def roll(trace: Trace, matches: Mapping[Node, Match], stand_ins: Sequence[int], 
             replace(op, attrs={**op.attrs, "windows": windows}) if op.kind == "attention" else op for op in body
         )
     _share_rope_tables(bodies, stand_ins)
-    for layer in sorted(bodies):
-        _require_same(trace, bodies[0], bodies[layer], layer)
-    epilogue = (*epilogue[:-1], replace(epilogue[-1], output="logits"))
-    return Graph(dtype, len(stand_ins), *_with_unique_names(prologue, bodies[0], epilogue))
+    _require_one_kind_of_mlp(trace, bodies)
+    blocks = [
+        bodies[layer] for layer in sorted(bodies) if all(bodies[layer] != bodies[it] for it in bodies if it < layer)
+    ]
+    pattern = tuple(blocks.index(bodies[layer]) for layer in stand_ins) if blocks[1:] else ()
+    taken = {op.output for op in prologue}
+    blocks = [_avoiding(taken, block) for block in blocks]
+    taken |= {op.output for block in blocks for op in block}
+    epilogue = _avoiding(taken, (*epilogue[:-1], replace(epilogue[-1], output="logits")))
+    return Graph(dtype, len(stand_ins), prologue, (), epilogue, pattern).with_blocks(blocks)
 
 
 class _Run:
@@ -107,36 +113,19 @@ def _share_rope_tables(bodies: dict[int, tuple[Op, ...]], stand_ins: Sequence[in
                 bodies[layer] = (*body[:place], op, *body[place + 1 :])
 
 
-def _require_same(trace: Trace, first: Sequence[Op], other: Sequence[Op], layer: int) -> None:
-    routed = [any(op.kind == "route" for op in body) for body in (first, other)]
-    if routed[0] != routed[1]:
-        sparse, dense = (f"{trace.layers_path}.{it}" for it in ((0, layer) if routed[0] else (layer, 0)))
+def _require_one_kind_of_mlp(trace: Trace, bodies: Mapping[int, Sequence[Op]]) -> None:
+    first = {any(op.kind == "route" for op in body): layer for layer, body in sorted(bodies.items(), reverse=True)}
+    if len(first) > 1:
+        sparse, dense = (f"{trace.layers_path}.{first[routed]}" for routed in (True, False))
         raise Unsupported(f"it mixes dense and sparse layers: {sparse} has experts, and {dense} has none")
-    for a, b in zip_longest(first, other):
-        if a != b:
-            found = [f"{op.kind} {op.output}" if op else "nothing" for op in (a, b)]
-            if found[0] == found[1]:
-                keys = [key for key in {**a.attrs, **b.attrs} if a.attrs.get(key) != b.attrs.get(key)]
-                found[1] = f"one that differs in {', '.join(keys) or 'its inputs or weights'}"
-            raise Unsupported(
-                f"its layers may differ only in their windows and rope frequencies, but where {trace.layers_path}.0 "
-                f"has {found[0]}, {trace.layers_path}.{layer} has {found[1]}"
-            )
 
 
-def _with_unique_names(*runs: Sequence[Op]) -> list[tuple[Op, ...]]:
-    """Names are unique in each run already. Here a later run gives way to an earlier one."""
-    taken: set[str] = set()
-    renamed = []
-    for run in runs:
-        names = {CARRIED: CARRIED}
-        for op in run:
-            names[op.output] = _unused(op.output, taken)
-            taken.add(names[op.output])
-        renamed.append(
-            tuple(replace(op, inputs=tuple(names[it] for it in op.inputs), output=names[op.output]) for op in run)
-        )
-    return renamed
+def _avoiding(taken: set[str], run: Sequence[Op]) -> tuple[Op, ...]:
+    """Names are unique in the run already. Here they give way to those of earlier runs."""
+    names = {CARRIED: CARRIED}
+    for op in run:
+        names[op.output] = _unused(op.output, taken | set(names.values()))
+    return tuple(replace(op, inputs=tuple(names[it] for it in op.inputs), output=names[op.output]) for op in run)
 
 
 def _unused(stem: str, taken: set[str]) -> str:

@@ -7,7 +7,8 @@ from typing import Protocol, TypeVar
 
 from adamk.checkpoint.headers import StoredTensor
 from adamk.errors import InputError
-from adamk.graph import EXPERT_KINDS, Graph
+from adamk.graph import Graph
+from adamk.graph.ops import ExpertProduct
 from adamk.graph.quantised import router
 
 # Mixtral and Granite were published under other names than transformers has for them now.
@@ -30,7 +31,7 @@ T = TypeVar("T", bound=_Shaped)
 
 def stacks_of(graph: Graph) -> dict[str, tuple[int, ...]]:
     """Their shapes, by name."""
-    stacks = ((op.weights[0], layer) for op, layer in graph.unrolled() if op.kind in EXPERT_KINDS)
+    stacks = ((op.weights[0], layer) for op, layer in graph.unrolled() if op.is_a(ExpertProduct))
     return {stack.in_layer(layer): stack.shape for stack, layer in stacks}
 
 

@@ -62,7 +62,7 @@ def _is_in(name: str, module: str) -> bool:
 
 
 def _matrices(graph: Graph) -> Iterator[str]:
-    return (weight.name for _, weight, layer in linears(graph) if layer == 0)
+    return (weight.name for _, weight, layer in linears(graph) if layer is not None)
 
 
 def _check_rule(graph: Graph, rule: QuantizationRule, key: str) -> None:

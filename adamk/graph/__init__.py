@@ -1,27 +1,6 @@
 """What the compiler and the runtime share: ops, blocks, state and codecs."""
 
-from adamk.graph.blocks import (
-    CARRIED,
-    ELEMENTWISE,
-    EXPERT_KINDS,
-    LAYER,
-    MATRIX_KINDS,
-    PACKED_COPY,
-    Graph,
-    Op,
-    Weight,
-    frequencies_in,
-)
+from adamk.graph.blocks import CARRIED, PACKED_COPY, Block, Graph
+from adamk.graph.op import LAYER, OPS, Op, PagedState, Weight
 
-__all__ = [
-    "CARRIED",
-    "ELEMENTWISE",
-    "EXPERT_KINDS",
-    "LAYER",
-    "MATRIX_KINDS",
-    "PACKED_COPY",
-    "Graph",
-    "Op",
-    "Weight",
-    "frequencies_in",
-]
+__all__ = ["CARRIED", "LAYER", "OPS", "PACKED_COPY", "Block", "Graph", "Op", "PagedState", "Weight"]

@@ -3,8 +3,10 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from adamk.graph.blocks import MATRIX_KINDS, PACKED_COPY, Graph, Op, Weight
+from adamk.graph.blocks import PACKED_COPY, Graph
 from adamk.graph.codecs import WeightFormat
+from adamk.graph.op import Op, Weight
+from adamk.graph.ops import Product
 
 HEAD = "lm_head.weight"
 """The head's matrix in a checkpoint. `with_formats` calls a tied head so too."""
@@ -27,9 +29,13 @@ def router(graph: Graph) -> Weight | None:
 def linears(graph: Graph) -> Iterator[tuple[str, Weight, int | None]]:
     """Each matrix or stack but the router, as it runs: its name, the weight, and its layer (None for the head)."""
     table, kept = graph.prologue[0].weights[0].name, router(graph)
-    runs = [(graph.prologue, None), *((graph.body, layer) for layer in range(graph.layers)), (graph.epilogue, None)]
+    runs = [
+        (graph.prologue, None),
+        *((graph.layer(layer), layer) for layer in range(graph.layers)),
+        (graph.epilogue, None),
+    ]
     for ops, layer in runs:
-        for weight in (op.weights[0] for op in ops if op.kind in MATRIX_KINDS and op.weights[0] != kept):
+        for weight in (op.weights[0] for op in ops if op.is_a(Product) and op.weights[0] != kept):
             yield _checkpoint_name(weight, layer or 0, table), weight, layer
 
 
@@ -40,14 +46,16 @@ def with_formats(
 
     A packed tied head is a copy of the embedding's table, or with `untie` a tensor of its own in the checkpoint.
     """
-    table = graph.prologue[0].weights[0].name
+    table, tensors = graph.prologue[0].weights[0].name, graph.tensors()
 
     def rewrite(ops: Sequence[Op], layers: int) -> tuple[Op, ...]:
         packed, sources = [], set()
         for op in ops:
-            if op.kind in MATRIX_KINDS:
+            if op.is_a(Product):
                 weight, *bias = op.weights
-                names = [_checkpoint_name(weight, layer, table) for layer in range(layers)]
+                having = [layer for layer in range(layers) if weight.in_layer(layer) in tensors]
+                # A layer without this matrix must not add a format for the kernel to compile.
+                names = [_checkpoint_name(weight, it if it in having else having[0], table) for it in range(layers)]
                 if any(each := tuple(map(formats.get, names))):
                     name = weight.name if weight.name != table else HEAD if untie else table + PACKED_COPY
                     op = replace(op, weights=(Weight(name, weight.shape, each[:1] if _alike(each) else each), *bias))
@@ -58,7 +66,9 @@ def with_formats(
             packed = _reordered(packed, source)
         return tuple(packed)
 
-    return replace(graph, body=rewrite(graph.body, graph.layers), epilogue=rewrite(graph.epilogue, 1))
+    return replace(graph, epilogue=rewrite(graph.epilogue, 1)).with_blocks(
+        [rewrite(it, graph.layers) for it in graph.blocks]
+    )
 
 
 def unquantised(graph: Graph, untie: bool = False) -> Graph:
@@ -76,20 +86,19 @@ def unquantised(graph: Graph, untie: bool = False) -> Graph:
             if op.kind != "reorder"
         )
 
-    return replace(graph, body=rewrite(graph.body), epilogue=rewrite(graph.epilogue))
+    return replace(graph, epilogue=rewrite(graph.epilogue)).with_blocks(list(map(rewrite, graph.blocks)))
 
 
 def orderings(graph: Graph) -> dict[str, Ordering]:
     """By the name of the order."""
     found = {}
-    for ops, layers in ((graph.body, graph.layers), (graph.epilogue, 1)):
+    for ops, layer in (*((graph.layer(layer), layer) for layer in range(graph.layers)), (graph.epilogue, 0)):
         for reorder in (op for op in ops if op.kind == "reorder"):
             norms = [op for op in ops if op.kind == "rms_norm" and op.inputs == (reorder.output,)]
             values = {op.output for op in (reorder, *norms)}
             readers = [op for op in ops if op.kind == "linear" and op.inputs[0] in values]
-            for layer in range(layers):
-                gains, matrices = (tuple(op.weights[0].in_layer(layer) for op in it) for it in (norms, readers))
-                found[reorder.weights[0].in_layer(layer)] = Ordering(gains, matrices)
+            gains, matrices = (tuple(op.weights[0].in_layer(layer) for op in it) for it in (norms, readers))
+            found[reorder.weights[0].in_layer(layer)] = Ordering(gains, matrices)
     return found
 
 

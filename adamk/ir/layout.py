@@ -6,8 +6,6 @@ from dataclasses import asdict, dataclass
 
 from adamk.artifact.kernel import cache_pointer_names
 from adamk.graph import LAYER, Graph, Weight
-from adamk.graph.codecs import WeightFormat
-from adamk.graph.cost import ELEMENT_BYTES
 from adamk.ir.stages import Stages
 
 LANES = 32
@@ -30,14 +28,6 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
-
-
-def tile_bytes(form: WeightFormat | None, rows: int, columns: int) -> int:
-    return form.packed_bytes(rows, columns) if form else rows * columns * ELEMENT_BYTES
-
-
-def takes_digits(form: WeightFormat | None) -> bool:
-    return form is not None and form.codes != "fp8"
 
 
 @dataclass(frozen=True)
@@ -134,21 +124,27 @@ class Layouts:
 
 
 class PointerTable:
+    """The kernel's table of addresses: the tensors outside the loop, then one equal run for each layer.
+
+    Where a layer's block lacks a tensor of the run, the table's first tensor fills its place.
+    """
+
     def __init__(self, graph: Graph) -> None:
-        weights = dict.fromkeys(w for op in (*graph.prologue, *graph.body, *graph.epilogue) for w in op.weights)
-        self._once = [weight for weight in weights if LAYER not in weight.name]
-        self._repeated = [weight for weight in weights if LAYER in weight.name]
-        self.names = tuple(weight.name for weight in self._once) + tuple(
-            name
+        weights = dict.fromkeys(w.name for op in (*graph.prologue, *graph.body, *graph.epilogue) for w in op.weights)
+        self._once = [name for name in weights if LAYER not in name]
+        self._repeated = [name for name in weights if LAYER in name]
+        known = {*graph.tensors(), *(name for layer in graph.states for name in cache_pointer_names(layer))}
+        self.names = tuple(self._once) + tuple(
+            name if name in known else self._once[0]
             for layer in range(graph.layers)
-            for name in (*(weight.in_layer(layer) for weight in self._repeated), *cache_pointer_names(layer))
+            for name in (*(it.replace(LAYER, str(layer)) for it in self._repeated), *cache_pointer_names(layer))
         )
 
     def weight(self, weight: Weight) -> tuple[int, int]:
         """The index in layer 0, and what each layer adds to it."""
-        if weight in self._once:
-            return self._once.index(weight), 0
-        return self._in_layer(self._repeated.index(weight))
+        if weight.name in self._once:
+            return self._once.index(weight.name), 0
+        return self._in_layer(self._repeated.index(weight.name))
 
     def cache(self, values: bool) -> tuple[int, int]:
         return self._in_layer(len(self._repeated) + values)

@@ -1,38 +1,51 @@
 """Between a `Graph`, a module of the `adamk` dialect and its text."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from io import StringIO
 from itertools import count
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import AnyFloat, Builtin, IntegerAttr, ModuleOp, TensorType, i64
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
+    AnyFloat,
+    ArrayAttr,
+    Builtin,
+    DenseArrayBase,
+    IntegerAttr,
+    ModuleOp,
+    StringAttr,
+    TensorType,
+    bf16,
+    f16,
+    i32,
+    i64,
+)
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
-from xdsl.utils.exceptions import DiagnosticException, ParseError, VerifyException
+from xdsl.utils.exceptions import DiagnosticException, ParseError
 
-from adamk.errors import InputError
 from adamk.graph import CARRIED, Graph, Op, Weight
-from adamk.ir.dialect import ADAMK, ELEMENT_TYPES, ROW_OPS, LoopOp, RowOp, WeightOp, YieldOp, require, shape_of
+from adamk.graph.codecs import INDICES, WeightFormat
+from adamk.graph.op import Invalid, require
+from adamk.graph.validation import refusing, validate
+from adamk.ir.dialect import ADAMK, ROW_OPS, LoopOp, RowOp, WeightOp, YieldOp
 from adamk.spec import DType
 
-
-@contextmanager
-def _refusing(where: str = "") -> Iterator[None]:
-    try:
-        yield
-    except (DiagnosticException, ParseError) as error:
-        raise InputError(f"The op graph is not valid{where}: {error}") from error
+_ELEMENT_TYPES: dict[DType, Attribute] = {"fp16": f16, "bf16": bf16}
+_UNPACKED = "none"
 
 
 def parse(text: str) -> ModuleOp:
     context = Context()
     context.load_dialect(Builtin)
     context.load_dialect(ADAMK)
-    with _refusing():
-        return Parser(context, text, "graph.mlir").parse_module()
+    with refusing():
+        try:
+            return Parser(context, text, "graph.mlir").parse_module()
+        except (DiagnosticException, ParseError) as error:
+            raise Invalid(str(error)) from error
 
 
 class _Printer(Printer):
@@ -50,44 +63,30 @@ def show(module: ModuleOp) -> str:
 
 
 def to_module(graph: Graph) -> ModuleOp:
-    names = [CARRIED, *(op.output for op in (*graph.prologue, *graph.body, *graph.epilogue))]
-    with _refusing():
-        require(graph.dtype in ELEMENT_TYPES, f"its dtype is {graph.dtype}, not fp16 or bf16")
-        for name in names:
-            require(names.count(name) == 1, f"two values are called {name}")
-        top = Block()
-        hidden = _write(top, graph.prologue, {}, graph.dtype)
-        body = Block(arg_types=[hidden.type])
-        body.add_op(YieldOp.create(operands=[_write(body, graph.body, {CARRIED: body.args[0]}, graph.dtype)]))
-        loop = LoopOp.create(
-            operands=[hidden],
-            properties={"layers": IntegerAttr(graph.layers, i64)},
-            regions=[Region(body)],
-            result_types=[hidden.type],
-        )
-        body.args[0].name_hint, loop.result.name_hint = CARRIED, "layers"
-        top.add_op(loop)
-        top.add_op(YieldOp.create(operands=[_write(top, graph.epilogue, {CARRIED: loop.result}, graph.dtype)]))
+    validate(graph)
+    top, regions = Block(), []
+    hidden = _write(top, graph.prologue, {}, graph.dtype)
+    for ops in graph.blocks:
+        block = Block(arg_types=[hidden.type])
+        block.args[0].name_hint = CARRIED
+        block.add_op(YieldOp.create(operands=[_write(block, ops, {CARRIED: block.args[0]}, graph.dtype)]))
+        regions.append(Region(block))
+    properties: dict[str, Attribute] = {"layers": IntegerAttr(graph.layers, i64)}
+    if graph.pattern:
+        properties["pattern"] = DenseArrayBase.from_list(i64, graph.pattern)
+    loop = LoopOp.create(operands=[hidden], properties=properties, regions=regions, result_types=[hidden.type])
+    loop.result.name_hint = "layers"
+    top.add_op(loop)
+    top.add_op(YieldOp.create(operands=[_write(top, graph.epilogue, {CARRIED: loop.result}, graph.dtype)]))
     return ModuleOp(Region(top))
 
 
 def _write(block: Block, ops: Sequence[Op], values: dict[str, SSAValue], dtype: DType) -> SSAValue:
-    require(bool(ops), "the prologue, the body and the epilogue each need an op")
     for op in ops:
-        require(op.kind in ROW_OPS, f"{op.output} is of unknown kind {op.kind}; the kinds are {', '.join(ROW_OPS)}")
-        definition = ROW_OPS[op.kind]
-        require(len(op.inputs) == definition.INPUTS, f"{op.output} must have {definition.INPUTS} inputs")
-        require(bool(op.inputs or op.weights), f"{op.output} has no weight")
-        for name in op.inputs:
-            require(name in values, f"{op.output} reads {name}, which no earlier op of its run gives")
-        weights = [
-            WeightOp.order(it.name, it.shape)
-            if op.kind == "reorder"
-            else WeightOp.of(it.name, it.shape, dtype, it.formats)
-            for it in op.weights
-        ]
+        element = i32 if op.definition.codec is INDICES else _ELEMENT_TYPES[dtype]
+        weights = [_weight_op(weight, element) for weight in op.weights]
         operands = [values[name] for name in op.inputs] + [weight.result for weight in weights]
-        made = definition.of(*operands, width=op.width, label=op.output, **op.attrs)
+        made = ROW_OPS[op.kind].of(*operands, width=op.width, label=op.output, **op.attrs)
         # xDSL numbers repeated hints with a suffix of digits, so a hint must not end in one.
         made.result.name_hint = re.sub(r"[^A-Za-z0-9_.]|^[0-9]|[0-9]$", "_", op.output) or None
         block.add_ops([*weights, made])
@@ -95,54 +94,68 @@ def _write(block: Block, ops: Sequence[Op], values: dict[str, SSAValue], dtype: 
     return values[ops[-1].output]
 
 
+def _weight_op(weight: Weight, element: Attribute) -> WeightOp:
+    properties: dict[str, Attribute] = {"tensor": StringAttr(weight.name)}
+    if weight.formats:
+        properties["formats"] = ArrayAttr(StringAttr(str(form or _UNPACKED)) for form in weight.formats)
+    return WeightOp.create(properties=properties, result_types=[TensorType(element, weight.shape)])
+
+
 def to_graph(module: ModuleOp) -> Graph:
     """Verifies the module. An op without a label, or with one that is taken, gets a new name."""
     _verify(module)
-    with _refusing():
-        *ops, end = module.ops
+    with refusing():
         loops = [op for op in module.walk() if isinstance(op, LoopOp)]
         require(len(loops) == 1, "there must be exactly one adamk.loop")
-        (loop,) = loops
-        require(isinstance(end, YieldOp), "the module must end in adamk.yield")
-        *body, last = loop.body.block.ops
+        (loop,), (*ops, end) = loops, module.ops
         split, taken = ops.index(loop), {CARRIED}
-        graph = Graph(
-            _dtype(module),
-            loop.layers.value.data,
-            _read("prologue", ops[:split], {}, loop.hidden, taken),
-            _read("body", body, {loop.body.block.args[0]: CARRIED}, last.operands[0], taken),
-            _read("epilogue", ops[split + 1 :], {loop.result: CARRIED}, end.operands[0], taken),
-        )
-        require(all(op.inputs for op in (*graph.body, *graph.epilogue)), "an embedding must be in the prologue")
-        shapes, formats = graph.tensors(), graph.formats()
-        for op, layer in graph.unrolled():
-            for weight in op.weights:
-                require(shapes[weight.in_layer(layer)] == weight.shape, f"weight {weight.name} has two shapes")
-                same = formats.get(weight.in_layer(layer)) == weight.format_in(layer)
-                require(same, f"weight {weight.name} has two formats")
+        prologue = _read("prologue", ops[:split], {}, loop.hidden, taken)
+        blocks = [_read_block(region.block, loop, set(taken)) for region in loop.blocks]
+        taken |= {op.output for block in blocks for op in block}
+        epilogue = _read("epilogue", ops[split + 1 :], {loop.result: CARRIED}, _yielded(end), taken)
+        pattern = tuple(loop.pattern.get_values()) if loop.pattern is not None else ()
+        graph = Graph(_dtype(module), loop.layers.value.data, prologue, (), epilogue, pattern).with_blocks(blocks)
+    validate(graph)
     return graph
 
 
 def _verify(module: ModuleOp) -> None:
     # Op by op, so that the message names the one at fault: verifying the module would print all of it.
     for op in module.walk(region_first=True):
-        with _refusing(f" at {op.name} {op.properties.get('label', '')}".rstrip()):
+        with refusing(f" at {op.name} {op.properties.get('label', '')}".rstrip()):
             require(op is module or type(op) in ADAMK.operations, "it is not an op of the adamk dialect")
             try:
                 op.verify(verify_nested_ops=False)
             except DiagnosticException as error:
-                raise VerifyException(str(error).partition("\n")[0]) from error
-    with _refusing():
-        require(bool(module.ops), "it is empty")
+                raise Invalid(str(error).partition("\n")[0]) from error
 
 
 def _dtype(module: ModuleOp) -> DType:
-    ops = (op for op in module.walk() if not (isinstance(op, WeightOp) and op.is_order))
-    found = {it.type.element_type for op in ops for it in op.results if isinstance(it.type, TensorType)}
-    for dtype, element in ELEMENT_TYPES.items():
+    found = set()
+    for op in module.walk():
+        indices = isinstance(op, RowOp) and op.definition().codec is INDICES
+        for value in op.operands:
+            element = _type(value).element_type
+            is_order = indices and isinstance(value.owner, WeightOp)
+            require(is_order == (element == i32), "orders, and no other values, must be i32")
+            found |= set() if is_order else {element}
+    for dtype, element in _ELEMENT_TYPES.items():
         if found == {element}:
             return dtype
-    raise VerifyException("all values must be f16, or all bf16")
+    raise Invalid("all values must be f16, or all bf16")
+
+
+def _read_block(block: Block, loop: LoopOp, taken: set[str]) -> tuple[Op, ...]:
+    require(
+        block.arg_types == (loop.hidden.type,) == (loop.result.type,), "the loop and its blocks must carry one type"
+    )
+    return _read("body", block.ops, {block.args[0]: CARRIED}, _yielded(block.last_op), taken)
+
+
+def _yielded(last: Operation | None) -> SSAValue:
+    if not isinstance(last, YieldOp):
+        raise Invalid("the module and each block must end in adamk.yield")
+    return last.value
 
 
 def _read(
@@ -152,16 +165,26 @@ def _read(
     require(bool(rows) and rows[-1].result is result, f"the {run}'s last op must give its result")
     read = []
     for op in rows:
-        stem = op.kind if op.label is None else op.label.data
+        kind, count_in = op.definition().kind, len(op.definition().inputs)
+        stem = kind if op.label is None else op.label.data
         name = next(name for n in count(1) if (name := stem if n == 1 else f"{stem}.{n}") not in taken)
-        inputs = op.operands[: op.INPUTS]
+        inputs, shape = op.operands[:count_in], _type(op.result).get_shape()
         require(all(value in names for value in inputs), f"{name} reads a value that no earlier op of the {run} gives")
-        weights = tuple(
-            Weight(value.owner.tensor.data, shape_of(value), value.owner.weight_formats)
-            for value in op.operands[op.INPUTS :]
-            if isinstance(value.owner, WeightOp)
-        )
-        read.append(Op(op.kind, tuple(names[it] for it in inputs), name, shape_of(op.result)[1], weights, op.attrs))
+        require(len(shape) == 2 and shape[0] == DYNAMIC_INDEX, f"{op.result.type} is not tensor<?xWIDTH>")
+        weights = tuple(map(_weight, op.operands[count_in:]))
+        read.append(Op(kind, tuple(names[it] for it in inputs), name, shape[1], weights, op.attrs))
         names[op.result] = name
         taken.add(name)
     return tuple(read)
+
+
+def _weight(value: SSAValue) -> Weight:
+    if not isinstance(op := value.owner, WeightOp):
+        raise Invalid("a weight must be the result of adamk.weight")
+    formats = tuple(None if it.data == _UNPACKED else WeightFormat.parse(it.data) for it in op.formats or ())
+    return Weight(op.tensor.data, _type(value).get_shape(), formats)
+
+
+def _type(value: SSAValue) -> TensorType:
+    assert isinstance(value.type, TensorType)
+    return value.type

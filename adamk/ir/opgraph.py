@@ -46,11 +46,9 @@ class OpGraph:
 
     @classmethod
     def from_graph(cls, graph: Graph) -> "OpGraph":
-        from adamk.ir.opconvert import show, to_graph, to_module
+        from adamk.ir.opconvert import show, to_module
 
-        module = to_module(graph)
-        to_graph(module)  # Fail in the pass that made the mistake, not in the next one.
-        return cls(show(module))
+        return cls(show(to_module(graph)))
 
     @classmethod
     def from_module(cls, module: "ModuleOp") -> "OpGraph":
@@ -66,7 +64,8 @@ class OpGraph:
     def summary(self) -> str:
         graph = self.graph
         each = f" on each of {graph.ranks} cards" * (graph.ranks > 1)
-        return f"{graph.layers} layers of {len(graph.body)} ops, {graph.parameters:,} parameters in {graph.dtype}{each}"
+        ops = " or ".join(str(len(block)) for block in graph.blocks)
+        return f"{graph.layers} layers of {ops} ops, {graph.parameters:,} parameters in {graph.dtype}{each}"
 
     def files(self) -> Mapping[str, bytes]:
         values = {"graph.json": graph_to_json(self.graph)} | (

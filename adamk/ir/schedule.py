@@ -1,7 +1,8 @@
 """A schedule: everything about one kernel that is decided before it runs."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 
 from adamk.artifact.kernel import KernelInfo
@@ -109,12 +110,16 @@ Phase = EmbedPhase | ReorderPhase | NormalisePhase | RoutePhase | ProjectPhase |
 
 def split_records(stage: Attention, splits: int) -> Link:
     """For each head and split: the unnormalised sums, the top score and the total weight."""
-    name = f"{stage.output.value}.splits"
+    name = f"{stage.name}.splits"
     return Link(name, name, stage.heads * splits * (stage.head_dim + 2), per_layer=True)
 
 
+def attention_choices(stage: Attention, tiling: AttentionTiling) -> dict[str, int]:
+    return {f"attention_splits{stage.suffix}": tiling.splits, f"attention_heads{stage.suffix}": tiling.unit_heads}
+
+
 def phase_name(phase: Phase) -> str:
-    return "join" if isinstance(phase, JoinPhase) else phase.stage.name
+    return f"join{phase.stage.suffix}" if isinstance(phase, JoinPhase) else phase.stage.name
 
 
 def largest_share(phase: Phase) -> int:
@@ -196,6 +201,26 @@ class Schedule:
     """What the consumer warps do, in order."""
     loads: tuple[int, ...]
     """The phases whose frames the loader warps fetch, in order."""
+    pattern: tuple[int, ...] = ()
+    """As the graph's."""
+
+    @property
+    def layer_blocks(self) -> tuple[int, ...]:
+        return self.pattern or (0,) * self.layers
+
+    @property
+    def tags_per_launch(self) -> int:
+        """Odd, so that a buffer which is written once a launch gets a new tag each time."""
+        return (self.layers + 1) | 1
+
+    @property
+    def played(self) -> tuple[tuple[int, int], ...]:
+        """The blocks that a simulation plays, each with the number of layers that it stands for.
+
+        After the first layer the ring is in its steady state, so each block comes once more, the commonest last.
+        """
+        first, *others = self.layer_blocks
+        return (first, 1), *reversed(Counter(others).most_common())
 
     @property
     def workspace(self) -> int:
@@ -211,7 +236,7 @@ class Schedule:
         choices = self.ring.choices | {"arrangement": self.arrangement}
         for phase in self.phases:
             if isinstance(phase, AttendPhase):
-                choices |= {"attention_splits": phase.tiling.splits, "attention_heads": phase.tiling.unit_heads}
+                choices |= attention_choices(phase.stage, phase.tiling)
         for phase in self.phases:
             if isinstance(phase, ProjectPhase):
                 choices |= {f"{phase.stage.name}.{name}": getattr(phase.tiling, name) for name in TILING_CHOICES}
@@ -233,7 +258,9 @@ class Schedule:
     def paired_buffers(self) -> frozenset[str]:
         """Those whose 16-bit rows lie in pairs, which suits a direct gather for packed weights."""
         phases = (phase for phase in self.phases if isinstance(phase, ProjectPhase) and phase.tiling.direct)
-        return frozenset(s.stage.input.buffer for s in phases if s.stage.formats[0] and s.stage.sharing(self.batch) > 1)
+        return frozenset(
+            s.stage.input.buffer for s in phases if s.stage.codecs[0].packed and s.stage.sharing(self.batch) > 1
+        )
 
     def versions(self, buffer: str) -> int:
         """How many a launch writes."""
@@ -243,11 +270,13 @@ class Schedule:
     def section(self, section: Section) -> list[int]:
         return [index for index, phase in enumerate(self.phases) if phase.stage.section == section]
 
-    def unrolled(self, layers: int) -> Iterator[tuple[int, int]]:
-        """Each phase's index as it runs, with its layer, in a model cut to `layers` layers."""
+    def unrolled(self, blocks: Sequence[int]) -> Iterator[tuple[int, int]]:
+        """Each phase's index as it runs, with its layer, in a model whose layers are these blocks."""
+        body = self.section("body")
         yield from ((index, 0) for index in self.section("prologue"))
-        yield from ((index, layer) for layer in range(layers) for index in self.section("body"))
-        yield from ((index, layers) for index in self.section("epilogue"))
+        for layer, block in enumerate(blocks):
+            yield from ((index, layer) for index in body if self.phases[index].stage.runs_in(block))
+        yield from ((index, len(blocks)) for index in self.section("epilogue"))
 
 
 @dataclass(frozen=True)
@@ -299,11 +328,11 @@ class Proven:
 def _to_json(schedule: Schedule) -> dict[str, object]:
     """Phases name their stages: the graph has the rest."""
     phases = [
-        {"name": phase_name(phase), "section": phase.stage.section}
+        {"name": phase_name(phase), "section": phase.stage.section, "blocks": phase.stage.blocks}
         | {k: v for k, v in asdict(phase).items() if k != "stage"}
         for phase in schedule.phases
     ]
-    return asdict(schedule) | {"phases": phases}
+    return asdict(schedule) | {"phases": phases, "played": schedule.played}
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
 from adamk.graph import Graph, Op
-from adamk.graph.codecs import WeightFormat
+from adamk.graph.codecs import DENSE, Codec
 
 Section = Literal["prologue", "body", "epilogue"]
 SECTIONS: tuple[Section, ...] = ("prologue", "body", "epilogue")
@@ -45,29 +45,39 @@ class Epilogue:
 
 
 @dataclass(frozen=True)
-class Embedding:
+class _Stage:
     name: str
-    """Of every kind of stage: unique in its graph."""
+    """Unique in its graph."""
     section: Section
+    blocks: tuple[int, ...] = field(default=(), kw_only=True)
+    """Those that have it, unless all do."""
+
+    @property
+    def suffix(self) -> str:
+        """What tells its name from that of another block's stage."""
+        return f" of block {self.blocks[0]}" if self.blocks and self.blocks[0] else ""
+
+    def runs_in(self, block: int) -> bool:
+        return not self.blocks or block in self.blocks
+
+
+@dataclass(frozen=True)
+class Embedding(_Stage):
     op: Op
     epilogue: Epilogue
 
 
 @dataclass(frozen=True)
-class Reorder:
-    name: str
-    section: Section
+class Reorder(_Stage):
     op: Op
     input: Link
     output: Link
 
 
 @dataclass(frozen=True)
-class Normalise:
+class Normalise(_Stage):
     """Norms of one value that no projection can take into its gather, with the elementwise ops after them."""
 
-    name: str
-    section: Section
     input: Link
     norms: tuple[Op, ...]
     epilogue: Epilogue
@@ -78,11 +88,9 @@ class Normalise:
 
 
 @dataclass(frozen=True)
-class Route:
+class Route(_Stage):
     """Its result stays in the shared memory of each SM that needs it."""
 
-    name: str
-    section: Section
     op: Op
     input: Link
 
@@ -106,10 +114,15 @@ class Experts:
     """Whether batch rows take turns, each with the experts that it chose. Otherwise all rows meet all experts."""
 
 
-def layer_formats(linear: Op) -> tuple[WeightFormat | None, ...]:
+def layer_codecs(linear: Op) -> tuple[Codec, ...]:
     """One for each layer, or just one if they are all the same."""
-    formats = linear.weights[0].formats or (None,)
-    return formats if len(set(formats)) > 1 else formats[:1]
+    codecs = tuple(form or DENSE for form in linear.weights[0].formats or (None,))
+    return codecs if len(set(codecs)) > 1 else codecs[:1]
+
+
+def is_packed(linear: Op) -> bool:
+    """In any layer."""
+    return any(linear.weights[0].formats)
 
 
 @dataclass(frozen=True)
@@ -128,11 +141,9 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Projection:
+class Projection(_Stage):
     """Segments that share an input and a format, and have equally many parts. Their outputs are numbered end to end."""
 
-    name: str
-    section: Section
     input: Link
     norm: Op | None
     segments: tuple[Segment, ...]
@@ -167,14 +178,22 @@ class Projection:
     def side_inputs(self) -> int:
         return max(len(segment.epilogue.inputs) for segment in self.segments)
 
-    @property
-    def layer_formats(self) -> tuple[WeightFormat | None, ...]:
-        return layer_formats(self.segments[0].parts[0])
+    @cached_property
+    def layer_codecs(self) -> tuple[Codec, ...]:
+        return layer_codecs(self.segments[0].parts[0])
 
     @cached_property
-    def formats(self) -> tuple[WeightFormat | None, ...]:
+    def codecs(self) -> tuple[Codec, ...]:
         """Each once, the commonest first."""
-        return tuple(form for form, _ in Counter(self.layer_formats).most_common())
+        return tuple(codec for codec, _ in Counter(self.layer_codecs).most_common())
+
+    @cached_property
+    def packed(self) -> bool:
+        return any(codec.packed for codec in self.codecs)
+
+    @cached_property
+    def slab_rows(self) -> int:
+        return max(codec.slab_rows for codec in self.codecs)
 
 
 def projection_name(segments: Sequence[Segment]) -> str:
@@ -193,9 +212,7 @@ class HeadInput:
 
 
 @dataclass(frozen=True)
-class Attention:
-    name: str
-    section: Section
+class Attention(_Stage):
     query: HeadInput
     key: HeadInput
     value: HeadInput
@@ -254,7 +271,9 @@ class Stages:
         return self.arrangements[0]
 
     def summary(self) -> str:
-        return f"{len(self.graph.body)} ops a layer in {sum(s.section == 'body' for s in self.stages)} stages"
+        stages = sum(stage.section == "body" and stage.runs_in(0) for stage in self.stages)
+        kinds = f", and {len(self.graph.blocks)} kinds of block" * bool(self.graph.pattern)
+        return f"{len(self.graph.blocks[0])} ops a layer in {stages} stages{kinds}"
 
     def files(self) -> Mapping[str, bytes]:
         return {
@@ -276,7 +295,7 @@ def _describe(stage: Stage) -> str:
             return f"{stage.input.value} [{stage.width}] {kinds(*stage.norms, *stage.epilogue.ops)}"
         case Projection():
             segments = (f"{kinds(*s.parts, *s.epilogue.ops)} [{s.width}]" for s in stage.segments)
-            packed = "".join(f", {form}" for form in stage.formats if form)
+            packed = "".join(f", {form}" for form in stage.codecs if form.packed)
             return f"{stage.input.value} [{stage.columns}] {kinds(stage.norm)} -> " + " | ".join(segments) + packed
         case Attention():
             inputs = (f"{head.input.value} {kinds(*head.ops)}" for head in (stage.query, stage.key, stage.value))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from adamk.graph import CARRIED
 from adamk.measure.dense import apply, rotation
-from adamk.measure.joining import Block, Call, Joiner, merge_siblings
+from adamk.measure.joining import Call, JoinedRun, Joiner, merge_siblings
 from adamk.measure.precision import distance
 from adamk.measure.products import Operand, product_names
 from adamk.measure.timing import Baselines, BaselineTime, median_ms
@@ -32,7 +32,9 @@ class TorchStep:
         graph = workload.graph
         joiner = Joiner(graph, weights, workload.batch, consume)
         self._tokens = workload.tokens
-        self._prologue, self._body, self._epilogue = map(merge_siblings, (graph.prologue, graph.body, graph.epilogue))
+        self._prologue, self._epilogue, *self._blocks = map(
+            merge_siblings, (graph.prologue, graph.epilogue, *graph.blocks)
+        )
 
         def own(call: Call, layer: int) -> Sequence[Operand]:
             if call.ops[0].kind == "rope":
@@ -45,24 +47,24 @@ class TorchStep:
                 return [given if workload.choices is None else given.copy_(workload.choices[layer])]
             return joiner.operands(call, layer)
 
-        def operands(block: Block, layer: int = 0) -> Operands:
+        def operands(block: JoinedRun, layer: int = 0) -> Operands:
             return [own(call, layer) for call in block.calls]
 
         self._first, self._last = operands(self._prologue), operands(self._epilogue)
-        self._layers = [operands(self._body, layer) for layer in range(graph.layers)]
+        self._layers = [(block, operands(self._blocks[block], layer)) for layer, block in enumerate(graph.layer_blocks)]
 
     def bind(self, **compiler: Any) -> Callable[[], tuple[Tensor, Tensor]]:
         """A function that gives logits and greedy tokens. With arguments for `torch.compile`, it is compiled."""
-        body, epilogue = self._body, self._epilogue
+        blocks, epilogue = self._blocks, self._epilogue
 
-        def layer(hidden: Tensor, operands: Operands) -> Tensor:
-            return run_block(body, hidden, operands)
+        def layer(hidden: Tensor, block: int, operands: Operands) -> Tensor:
+            return run_block(blocks[block], hidden, operands)
 
         def head(hidden: Tensor, operands: Operands) -> tuple[Tensor, Tensor]:
             logits = run_block(epilogue, hidden, operands)
             return logits, logits.argmax(-1)
 
-        run_layer: Callable[[Tensor, Operands], Tensor] = layer
+        run_layer: Callable[[Tensor, int, Operands], Tensor] = layer
         run_head: Callable[[Tensor, Operands], tuple[Tensor, Tensor]] = head
         if compiler:
             # Every model shares these two functions, and the compiler gives up on a function after a few versions.
@@ -73,8 +75,8 @@ class TorchStep:
         def step() -> tuple[Tensor, Tensor]:
             with torch.no_grad():
                 hidden = run_block(self._prologue, self._tokens, self._first)
-                for operands in self._layers:
-                    hidden = run_layer(hidden, operands)
+                for block, operands in self._layers:
+                    hidden = run_layer(hidden, block, operands)
                 return run_head(hidden, self._last)
 
         return step
@@ -131,5 +133,5 @@ def run_calls(calls: Sequence[Call], values: dict[str, Tensor], operands: Operan
     return values
 
 
-def run_block(block: Block, carried: Tensor, operands: Operands) -> Tensor:
+def run_block(block: JoinedRun, carried: Tensor, operands: Operands) -> Tensor:
     return block.result.of(run_calls(block.calls, {CARRIED: carried}, operands))

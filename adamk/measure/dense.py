@@ -1,6 +1,7 @@
 """A graph's ops for one decode step over contiguous keys and values, written the way `torch.compile` likes them.
 
-The runtime's interpreter is not used here: a reference should not share its faults, nor a baseline its paging.
+Only the plainest ops take their definitions' code: a reference should not share the interpreter's faults, nor a
+baseline its paging.
 """
 
 import sys
@@ -11,9 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from adamk.errors import InputError
-from adamk.graph import EXPERT_KINDS, Op, frequencies_in
+from adamk.graph import Op
+from adamk.graph.ops import ExpertProduct, Rope
 from adamk.measure.products import times
+
+_NOWHERE: Any = None
+"""As a site. The ops that need one are all written out here."""
 
 
 def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
@@ -31,40 +35,20 @@ def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
         return product + operands[1] if len(operands) > 1 else product
     if op.kind == "rms_norm":
         return _rms_norm(x, operands[0], op.attrs["eps"], op.attrs.get("offset"))
-    if op.kind == "layer_norm":
-        return F.layer_norm(x, (op.width,), operands[0], operands[1] if operands[1:] else None, op.attrs["eps"])
-    if op.kind == "slice":
-        start, run, stride = (op.attrs[name] for name in ("start", "run", "stride"))
-        # Of a `cat` of the runs, the compiler may make a launch for each.
-        return x[:, start:].unfold(1, run, stride)[:, : op.width // run].flatten(1)
     if op.kind == "rope":
         return _rope(x, *operands)
     if op.kind == "attention":
         return _attend(inputs[0], inputs[1], inputs[2], operands[0], operands[1], op)
-    if op.kind == "reorder":
-        return x.index_select(1, operands[0])
     if op.kind == "route":
         return _route(x, op, *operands)
-    if op.kind in EXPERT_KINDS:
+    if op.is_a(ExpertProduct):
         return _experts(x, inputs[1], operands[0], summed=op.kind == "expert_sum")
-    if op.kind == "silu":
-        return F.silu(x)
-    if op.kind in ("gelu", "gelu_tanh"):
-        return F.gelu(x, approximate="none" if op.kind == "gelu" else "tanh")
-    if op.kind == "tanh":
-        return x.tanh()
-    if op.kind == "add":
-        return x + inputs[1]
-    if op.kind == "mul":
-        return x * inputs[1]
-    if op.kind == "scale":
-        return x * float(op.attrs["factor"])
-    raise InputError(f"This version of adamk has no PyTorch reference for the op `{op.kind}`: upgrade adamk.")
+    return op.definition.forward(op, _NOWHERE, *inputs, *operands)
 
 
 def rotation(op: Op, position: int | Tensor, device: torch.device, layer: int) -> tuple[Tensor, Tensor]:
     """The cosines and sines of a rope op: for a sequence's last token, or at a [batch, 1, 1] tensor of those."""
-    short, long = (torch.tensor(frequencies_in(op.attrs, layer, it), device=device) for it in (1, sys.maxsize))
+    short, long = (torch.tensor(Rope.frequencies(op, layer, it), device=device) for it in (1, sys.maxsize))
     is_short = torch.as_tensor(position, device=device) < op.attrs.get("short_context", 0)
     angles = torch.where(is_short, short, long) * position
     return angles.cos() * op.attrs["scale"], angles.sin() * op.attrs["scale"]

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from adamk.graph import EXPERT_KINDS, Graph, Op
+from adamk.graph import Graph, Op
+from adamk.graph.ops import ExpertProduct
 from adamk.measure.products import CodeStack, DenseStack, Matrix, Operand, has_int4, joined
 
 
@@ -31,12 +32,12 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Block:
+class JoinedRun:
     calls: tuple[Call, ...]
     result: Columns
 
 
-def merge_siblings(ops: Sequence[Op]) -> Block:
+def merge_siblings(ops: Sequence[Op]) -> JoinedRun:
     """Linear ops join when they share their input and format; norms and ropes, when their inputs lie side by side."""
     produced = {op.output for op in ops}
     places = {name: Columns(name) for op in ops for name in op.inputs if name not in produced}
@@ -53,7 +54,7 @@ def merge_siblings(ops: Sequence[Op]) -> Block:
             places[op.output] = Columns(first.output, start, start + op.width)
             start += op.width
         calls.append(call)
-    return Block(tuple(calls), places[ops[-1].output])
+    return JoinedRun(tuple(calls), places[ops[-1].output])
 
 
 def _join(call: Call, op: Op, source: Columns) -> Call | None:
@@ -95,7 +96,7 @@ class Joiner:
                 return [matrix]
             sample = next(iter(biases.values()))
             return [matrix, torch.cat([biases.get(op.output, sample.new_zeros(op.width)) for op in ops])]
-        if ops[0].kind in EXPERT_KINDS:  # Gate and up stay apart: there may be no room for a copy of either.
+        if ops[0].is_a(ExpertProduct):  # Gate and up stay apart: there may be no room for a copy of either.
             stack = ops[0].weights[0]
             if not (form := stack.format_in(layer)):
                 return [DenseStack(stored(ops[0]))]

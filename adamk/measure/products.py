@@ -18,7 +18,7 @@ from torch import Tensor
 
 from adamk.graph import Graph
 from adamk.graph.codecs import WeightFormat
-from adamk.runtime.weights.packing import dequantise, unpack, unpack_codes
+from adamk.graph.codecs.packing import dequantise, unpack, unpack_codes
 
 _INNER_TILES = 8
 """Of 16 columns each: the kernel's widest loads."""

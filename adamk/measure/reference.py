@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adamk.graph import CARRIED, EXPERT_KINDS, Op, Weight
+from adamk.graph import CARRIED, Op, Weight
+from adamk.graph.codecs import INDICES
+from adamk.graph.codecs.packing import dequantise
+from adamk.graph.ops import ExpertProduct
 from adamk.measure.dense import apply, rotation
 from adamk.measure.precision import without_tf32
 from adamk.measure.products import ExactStack
 from adamk.measure.workload import Workload
-from adamk.runtime.eager.experts import followed
-from adamk.runtime.weights.packing import dequantise
+from adamk.runtime.eager.near_ties import followed
 
 
 def float32_logits(weights: Mapping[str, Tensor], workload: Workload) -> Tensor:
@@ -24,9 +26,9 @@ def float32_logits(weights: Mapping[str, Tensor], workload: Workload) -> Tensor:
             return rotation(op, workload.context - 1, workload.device, layer)
         if op.kind == "attention":
             return [tensor.float() for tensor in workload.in_view(layer)]
-        if op.kind in ("embedding", "reorder"):
+        if op.kind == "embedding" or op.definition.codec is INDICES:
             return [weights[op.weights[0].in_layer(layer)]]
-        if op.kind in EXPERT_KINDS:
+        if op.is_a(ExpertProduct):
             return [ExactStack(weights[it.in_layer(layer)], it.format_in(layer), it.shape) for it in op.weights]
         return [widened(weight, layer) for weight in op.weights]
 
@@ -50,5 +52,5 @@ def float32_logits(weights: Mapping[str, Tensor], workload: Workload) -> Tensor:
     with torch.no_grad(), without_tf32():
         hidden = run(graph.prologue, workload.tokens)
         for layer in range(graph.layers):
-            hidden = run(graph.body, hidden, layer)
+            hidden = run(graph.layer(layer), hidden, layer)
         return run(graph.epilogue, hidden)

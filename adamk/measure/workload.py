@@ -46,14 +46,14 @@ class Workload:
 
     def in_view(self, layer: int) -> tuple[Tensor, Tensor]:
         """Contiguous copies of the keys and values that a layer sees: [batch, kv_heads, tokens, head_dim]."""
-        window = self.graph.attention.attrs["windows"][layer]
+        window, part = self.graph.states[layer].window, self.graph.cache_part(layer)
         first = max(self.context - window, 0) if window else 0
 
         def gather(pages: Tensor) -> Tensor:
             rows = pages[self.tables.long()].transpose(1, 2).flatten(2, 3)
             return rows[:, :, first : self.context].clone(memory_format=torch.contiguous_format)
 
-        return gather(self.cache.keys[layer]), gather(self.cache.values[layer])
+        return gather(self.cache.keys[part]), gather(self.cache.values[part])
 
 
 def random_workload(graph: Graph, cache: PagedCache, batch: int, context: int, max_context: int) -> Workload:

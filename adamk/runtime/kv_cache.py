@@ -10,17 +10,17 @@ from adamk.runtime.weights.dtypes import torch_dtype
 
 
 class PagedCache:
-    """`keys[layer]` and `values[layer]` are `[pages, kv_heads, page_tokens, head_dim]`. Keys are stored rotated.
+    """`keys` and `values` have a `[pages, kv_heads, page_tokens, head_dim]` tensor for each of `Graph.states`.
 
-    A sequence's position p lies in its page number p // page_tokens. Slots that it has not written may hold anything,
-    NaN included, so no reader may let them count.
+    Keys are stored rotated. A sequence's position p lies in its page number p // page_tokens. Slots that it has not
+    written may hold anything, NaN included, so no reader may let them count.
     """
 
     def __init__(
         self, graph: Graph, pages: int, page_tokens: int, device: torch.device | str, dtype: torch.dtype | None = None
     ) -> None:
-        attrs = graph.attention.attrs
-        shape = (graph.layers, 2, pages, attrs["kv_heads"], page_tokens, attrs["head_dim"])
+        parts, heads, head_dim = graph.cache_shape
+        shape = (parts, 2, pages, heads, page_tokens, head_dim)
         pool = torch.zeros(shape, dtype=dtype or torch_dtype(graph.dtype), device=device)
         self.pages = pages
         self.page_tokens = page_tokens

@@ -18,12 +18,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 from adamk.checkpoint.experts import FUSED
 from adamk.errors import CheckError
 from adamk.graph import PACKED_COPY, Graph
+from adamk.graph.codecs.packing import unpack
 from adamk.graph.quantised import HEAD, linears, orderings, unquantised
 from adamk.measure.precision import without_tf32
 from adamk.runtime import Engine
-from adamk.runtime.eager.experts import followed
+from adamk.runtime.eager.near_ties import followed
 from adamk.runtime.weights.dtypes import torch_dtype
-from adamk.runtime.weights.packing import unpack
 
 _PIECE_TOKENS = 512
 

@@ -1,7 +1,7 @@
 """Where a step's predicted time goes: the chain of nodes that the next one had to wait for."""
 
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -80,19 +80,22 @@ def _chain(ends: Iterable[tuple[float, int]]) -> list[Link]:
 
 
 def spending(schedule: Schedule, path: list[Link], predicted_ms: float) -> list[Spending]:
-    """By phase, and then the rest of the prediction. The timeline's last layer stands for all the later ones."""
-    steady, timeline = schedule.steady_layer, schedule.timeline
-    inside = [index for index, node in enumerate(timeline) if schedule.layer_of(node) == steady]
-    start_ns, end_ns = timeline[inside[0] - 1].end_ns if inside[0] else 0, timeline[inside[-1]].end_ns
+    """By phase, and then the rest of the prediction. A layer of the timeline counts for all that it stands for."""
+    timeline = schedule.timeline
     spent: dict[tuple[str, Cause], float] = defaultdict(float)
     for link in path:
-        node = timeline[link.index]
-        spent[node.phase, cause_of(node.kind)] += link.end_ns - link.start_ns
-        # Where the epilogue runs ahead into that layer, the next layer's first phase does in the others.
-        phase = timeline[inside[0]].phase if link.index > inside[-1] else node.phase
-        repeated_ns = max(min(link.end_ns, end_ns) - max(link.start_ns, start_ns), 0)
-        spent[phase, cause_of(node.kind)] += (schedule.layers - steady - 1) * repeated_ns
-    runs = {phase.name: schedule.layers if phase.section == "body" else 1 for phase in schedule.phases}
+        spent[timeline[link.index].phase, cause_of(timeline[link.index].kind)] += link.end_ns - link.start_ns
+    for layer in range(schedule.steady_layer + 1):
+        inside = [index for index, node in enumerate(timeline) if schedule.layer_of(node) == layer]
+        start_ns, end_ns = timeline[inside[0] - 1].end_ns if inside[0] else 0, timeline[inside[-1]].end_ns
+        for link in path:
+            node = timeline[link.index]
+            # Where what follows runs ahead into that layer, the next layer's first phase does in the others.
+            phase = timeline[inside[0]].phase if link.index > inside[-1] else node.phase
+            repeated_ns = max(min(link.end_ns, end_ns) - max(link.start_ns, start_ns), 0)
+            spent[phase, cause_of(node.kind)] += (schedule.stands_for(layer) - 1) * repeated_ns
+    counts = Counter(run.phase for run in schedule.runs())
+    runs = {phase.name: counts[phase.name] for phase in schedule.phases}
     rows = [Spending(name, count, tuple(spent[name, cause] for cause in CAUSES)) for name, count in runs.items()]
     rest = max(predicted_ms * 1e6 - sum(row.total_ns for row in rows), 0)
     return [*rows, Spending("launch", 1, (*[0.0] * (len(CAUSES) - 1), rest))]

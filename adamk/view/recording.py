@@ -41,4 +41,4 @@ def sample(kernel: Megakernel, workload: Workload, subject: Subject, schedule: S
     for _ in range(WARM_STEPS + 1):
         kernel.step(workload.tokens, workload.lengths, workload.tables)
     kernel.check()
-    return from_marks(subject, schedule.runs(schedule.layers), kernel.marks().tolist())
+    return from_marks(subject, schedule.runs(), kernel.marks().tolist())

@@ -43,6 +43,8 @@ class Phase:
     section: Literal["prologue", "body", "epilogue"]
     bounds: tuple[int, ...]
     tiling: Tiling = Tiling()
+    blocks: tuple[int, ...] = ()
+    """Those that have it, unless all do."""
 
     @property
     def shares(self) -> list[int]:
@@ -94,16 +96,25 @@ class Schedule:
     """The ring and the tables. The workspace starts where they end."""
     phases: tuple[Phase, ...]
     timeline: tuple[Node, ...]
-    """The prologue, the first layers and the epilogue."""
+    """The prologue, the layers that were played and the epilogue."""
+    pattern: tuple[int, ...] = ()
+    played: tuple[tuple[int, ...], ...] = ()
+    """As in `adamk.ir.schedule.Schedule`. Format 1 has neither, as it has one block."""
 
-    def runs(self, layers: int) -> tuple[Run, ...]:
-        """In order, in a model cut to `layers` layers."""
+    def runs(self) -> tuple[Run, ...]:
+        """All of a step's, in order."""
 
-        def section(name: str, layer: int | None) -> list[Run]:
-            return [Run(index, phase.name, layer) for index, phase in enumerate(self.phases) if phase.section == name]
+        def section(name: str, layer: int | None, block: int = 0) -> list[Run]:
+            own = ((index, it) for index, it in enumerate(self.phases) if it.section == name)
+            return [Run(index, it.name, layer) for index, it in own if block in (it.blocks or [block])]
 
-        body = (run for layer in range(layers) for run in section("body", layer))
+        pattern = self.pattern or (0,) * self.layers
+        body = (run for layer, block in enumerate(pattern) for run in section("body", layer, block))
         return (*section("prologue", None), *body, *section("epilogue", None))
+
+    def stands_for(self, layer: int) -> int:
+        """The number of the model's layers that are predicted to repeat one of the timeline's."""
+        return self.played[layer][1] if self.played else self.layers - 1 if layer else 1
 
     def layer_of(self, node: Node) -> int | None:
         """None before and after the layers."""
@@ -111,7 +122,7 @@ class Schedule:
 
     @property
     def steady_layer(self) -> int:
-        """The last layer in the timeline. Later ones are predicted to repeat it."""
+        """The last layer in the timeline, which is of the commonest block."""
         return max(self.layer_of(node) or 0 for node in self.timeline)
 
 

@@ -112,8 +112,8 @@ def _name_phases(figure: Figure, layer: Layer, scale: Scale) -> None:
 def predicted_layer(schedule: Schedule) -> Layer:
     """The simulator plays only the busiest SM. Another works for its share of that time, and then waits for longer."""
     number = schedule.steady_layer
-    body = [phase for phase in schedule.phases if phase.section == "body"]
     inside = [i for i, node in enumerate(schedule.timeline) if schedule.layer_of(node) == number]
+    body = [phase for phase in schedule.phases if any(schedule.timeline[i].phase == phase.name for i in inside)]
     entered = max((n.end_ns for n in schedule.timeline[: inside[0]] if n.on_consumers), default=0)
     lines = [[entered] for _ in range(schedule.sms)]
     for phase in body:

@@ -180,7 +180,7 @@ def read_trace(path: Path, artifact: Artifact) -> Trace:
                 f"{path} is a trace of {subject.name} at batch {subject.batch}, with a schedule that this artifact "
                 "does not have. Trace the same deployment, built with +pipeline=traced."
             )
-        runs = schedule.runs(schedule.layers)
+        runs = schedule.runs()
         names = [run.label(part) for run in runs for part in PARTS]
         return Trace(subject, runs, _times(document["traceEvents"], schedule.sms, names))
     except OSError as error:

@@ -7,7 +7,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from adamk.errors import InputError
 from adamk.graph import Op
 from adamk.measure.baseline import COMPILER_OPTIONS, TorchStep, time_baselines
 from adamk.measure.joining import merge_siblings
@@ -96,13 +95,6 @@ def test_the_reference_leaves_the_cache_alone():
     before = torch.stack(workload.cache.keys)
     float32_logits(float32_weights(graph), workload)
     assert torch.equal(before, torch.stack(workload.cache.keys))
-
-
-def test_an_unknown_op_is_refused_by_name():
-    graph = decoder()
-    graph = replace(graph, body=tuple(replace(op, kind="relu") if op.kind == "silu" else op for op in graph.body))
-    with pytest.raises(InputError, match="relu"):
-        float32_logits(random_weights(graph, "cpu"), workload_of(graph))
 
 
 def test_layers_compile_once_for_each_window_without_a_break():

@@ -14,12 +14,12 @@ from adamk.compiler import Progress
 from adamk.config import load_deployment
 from adamk.errors import CheckError, InputError
 from adamk.graph.cost import step_bytes
+from adamk.graph.ops import expert_products
 from adamk.measure.baseline import TorchStep
 from adamk.measure.precision import distance
 from adamk.measure.reference import float32_logits
 from adamk.measure.routed import RoutedKernels
 from adamk.measure.steps import InterpretedStep
-from adamk.runtime.eager import twins
 from adamk.runtime.plugins.fit import Host, check_host
 from adamk.runtime.weights.given import random_weights
 from adamk.spec import Target
@@ -120,10 +120,12 @@ def test_a_mixtures_kernel_is_as_near_to_float32_as_transformers(tmp_path, monke
 def test_verify_finds_wrong_choices_and_wrong_weights(tmp_path, monkeypatch):
     engine = adamk.load(artifact_of("qwen3-moe", tmp_path, max_context=20), "random", "cpu")
     with monkeypatch.context() as patch, pytest.raises(CheckError, match="no near-tie"):
-        patch.setattr(twins, "highest", lambda scores, top: scores.topk(top + 1).indices[:, 1:])
+        patch.setattr(expert_products, "highest", lambda scores, top: scores.topk(top + 1).indices[:, 1:])
         check_logits(engine)
-    route_to = twins.route_to
-    monkeypatch.setattr(twins, "route_to", lambda *given: route_to(*given) * torch.tensor([1, 1, 1, 1.1, 1.1, 1.1]))
+    route_to = expert_products.route_to
+    monkeypatch.setattr(
+        expert_products, "route_to", lambda *given: route_to(*given) * torch.tensor([1, 1, 1, 1.1, 1.1, 1.1])
+    )
     assert check_logits(engine).faults
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from adamk.bench import kernel
 from adamk.bench.warm import _one_layer_of_each_kind
 from adamk.graph.codecs import WeightFormat
+from adamk.graph.codecs.packing import dequantise
 from adamk.graph.cost import step_bytes
 from adamk.graph.quantised import HEAD, with_formats
 from adamk.measure import baseline
@@ -21,7 +22,6 @@ from adamk.measure.reference import float32_logits
 from adamk.measure.steps import InterpretedStep
 from adamk.measure.workload import scale_embedding
 from adamk.runtime.weights.given import random_weights
-from adamk.runtime.weights.packing import dequantise
 from adamk.runtime.weights.quantising import quantise_packed
 from adamk.verify.upstream import Dequantised
 from tests.bench.samples import workload_of, write_artifact

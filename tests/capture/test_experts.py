@@ -16,6 +16,7 @@ from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.given import adopt_weights
 from tests.capture.harness import capture_config
+from tests.graphs import attention_of
 from tests.loading import load_weights
 from tests.models import MIXTURES, OTHER_FAMILIES, save_tiny, tiny_model
 
@@ -77,7 +78,7 @@ def test_active_weights_are_counted_apart():
     assert cost.step_bytes(graph, 1, 0, experts=12) == cost.active_bytes(graph) + 2 * idle
     assert [cost.expected_experts(graph, tokens) for tokens in (1, 2, 1000)] == pytest.approx([3, 5.25, 12])
     attention, router = 128 * (128 + 64 + 64 + 128), 12 * 128
-    assert cost.layer_matrix_elements(graph) == 2 * (attention + router + 3 * expert)
+    assert cost.prefill_flops(graph, 1) == 2 * (2 * (attention + router + 3 * expert) + 4 * attention_of(graph).width)
 
 
 def test_every_spelling_is_one_model():

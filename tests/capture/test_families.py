@@ -12,9 +12,10 @@ from transformers import AutoModelForCausalLM
 from adamk.capture import capture
 from adamk.errors import InputError
 from adamk.graph import CARRIED
+from adamk.passes.fuse import fuse
 from adamk.spec import ModelSpec
 from tests.capture.harness import capture_config, capture_folder, distance, published, run_pass
-from tests.graphs import decoder
+from tests.graphs import attention_of, decoder
 from tests.models import FAMILIES, OTHER_FAMILIES, save_tiny, tiny_model
 
 GOLDEN = Path(__file__).with_name("qwen3.mlir")
@@ -65,7 +66,7 @@ def test_a_llama_has_the_ops_that_the_later_passes_are_tested_on():
     wanted = decoder(hidden=64, inner=96, head_dim=16, tied=True)
     for run in ("prologue", "body", "epilogue"):
         assert nameless(getattr(found, run)) == nameless(getattr(wanted, run))
-    assert found.attention.attrs == wanted.attention.attrs
+    assert attention_of(found).attrs == attention_of(wanted).attrs
 
 
 def test_the_targets_dtype_is_all_that_it_changes():
@@ -78,13 +79,13 @@ def test_the_targets_dtype_is_all_that_it_changes():
     [("mistral", (8, 8)), ("qwen2", (0, 0)), ("qwen2-windowed", (0, 0, 0, 4)), ("layer-types", (0, 0, 6, 0, 0))],
 )
 def test_windows(name, windows):
-    assert capture_config(MODELS[name]).graph.attention.attrs["windows"] == windows
+    assert attention_of(capture_config(MODELS[name]).graph).attrs["windows"] == windows
 
 
 @pytest.mark.parametrize(("window", "last_equal"), [(7, 7), (9, 8), (0, 8)])
 def test_a_window_that_is_off_shows_from_the_first_length_past_it(window, last_equal):
     graph, model = capture_config(FAMILIES["mistral"]).graph, tiny_model(FAMILIES["mistral"])
-    wrong = replace(graph.attention, attrs={**graph.attention.attrs, "windows": (window, window)})
+    wrong = replace(attention_of(graph), attrs={**attention_of(graph).attrs, "windows": (window, window)})
     graph = replace(graph, body=tuple(wrong if op.kind == "attention" else op for op in graph.body))
     assert distance(graph, model, last_equal) < FLOAT32_NOISE
     assert distance(graph, model, last_equal + 1) > 1000 * FLOAT32_NOISE
@@ -93,7 +94,7 @@ def test_a_window_that_is_off_shows_from_the_first_length_past_it(window, last_e
 def test_constant_multipliers_become_scales():
     graph = capture_config(GRANITE).graph
     assert [op.attrs["factor"] for op in ops_of(graph, "scale")] == [12.0, 0.22, 0.22, 0.125]
-    assert graph.attention.attrs["scale"] == 0.5
+    assert attention_of(graph).attrs["scale"] == 0.5
 
 
 def test_every_spelling_of_rope_gives_one_graph():
@@ -146,7 +147,7 @@ def test_longrope_was_first_called_su():
 
 def test_an_explicit_head_dim_wins():
     graph = capture_config(FAMILIES["qwen3"]).graph
-    assert graph.attention.attrs["head_dim"] == 32
+    assert attention_of(graph).attrs["head_dim"] == 32
     assert [(op.attrs["head_dim"], op.width) for op in ops_of(graph, "rope")] == [(32, 128), (32, 64)]
 
 
@@ -203,14 +204,21 @@ def test_a_checkpoint_must_hold_the_graphs_tensors_and_no_others(tmp_path, name,
 def test_published_models(name, parameters, window):
     graph = capture_config(published(name)).graph
     assert graph.parameters == parameters
-    assert graph.attention.attrs["windows"] == (window,) * graph.layers
+    assert attention_of(graph).attrs["windows"] == (window,) * graph.layers
+
+
+def test_the_published_smollm3_has_a_block_without_rope_in_every_fourth_layer():
+    graph = capture_config(published("smollm3-3b")).graph
+    assert (graph.parameters, graph.pattern) == (3_075_098_624, (0, 0, 0, 1) * 9)
+    assert [sum(op.kind == "rope" for op in block) for block in graph.blocks] == [2, 0]
+    assert [stage.blocks for stage in fuse(graph).stages if stage.blocks] == [(1,), (0,)]
 
 
 def test_the_published_gemma():
     graph = capture_config(published("gemma-2-2b-it")).graph
     assert graph.parameters == 2_614_341_888
-    assert graph.attention.attrs["windows"] == (4096, 0) * 13
-    assert graph.attention.attrs["cap"] == 50
+    assert attention_of(graph).attrs["windows"] == (4096, 0) * 13
+    assert attention_of(graph).attrs["cap"] == 50
 
 
 def test_importing_the_pass_loads_nothing_slow():

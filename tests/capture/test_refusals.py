@@ -10,8 +10,8 @@ from adamk.capture import capture_model
 from adamk.capture.frequencies import ropes_of
 from adamk.capture.model import Model, Unsupported, build_model, parse_config
 from adamk.errors import InputError
-from tests.capture.harness import capture_config, capture_folder, published
-from tests.models import FAMILIES, OTHER_FAMILIES
+from tests.capture.harness import capture_config, capture_folder, distance, published
+from tests.models import FAMILIES, OTHER_FAMILIES, tiny_model
 
 LLAMA = FAMILIES["llama2"] | {"num_key_value_heads": 2, "pad_token_id": 0}
 
@@ -37,9 +37,6 @@ CONFIGS = {
     "newact": {"hidden_act": "newact"},
     "neither causal nor a sliding window": {"is_causal": False},
     "cache keeps 4 positions but its mask shows all": {"sliding_window": 4},
-    "rope self_attn.q_proj.rope, model.layers.2 has linear": {
-        "model_type": "smollm3", "num_hidden_layers": 4, "no_rope_layers": [1, 1, 0, 1],
-    },
     r"\(Conv1D\): addmm": {"model_type": "gpt2"},
     "a rope for each type of layer": {"model_type": "olmo3", "rope_theta": 300.0},
     "does not know this type": {"model_type": "homemade"},
@@ -177,8 +174,6 @@ def weigh_the_residual(model, patch):
     [
         (write_through_a_view, r"mlp \(LlamaMLP\): zero_"),
         (add_in_place_under_a_view, r"mlp \(LlamaMLP\): add_"),
-        (rescale_one_layer, "model.layers.2 has one that differs in scale"),
-        (share_a_weight, "model.layers.2 has"),
         (read_another_layers_cache, r"\(LlamaAttention\): matmul"),
         (add_an_earlier_layers_result, "more than one value passes into the ops after the layers"),
         (run_layers_twice, "does not simply take the result of the layer before it"),
@@ -197,6 +192,16 @@ def test_code_that_changes_the_maths(monkeypatch, change, message):
     change(module.model, monkeypatch)
     with pytest.raises(Unsupported, match=message):
         capture_model(Model.of(module), ropes_of(module.config, 64), "bf16")
+
+
+@pytest.mark.parametrize("change", [rescale_one_layer, share_a_weight])
+def test_a_layer_that_differs_is_a_block_of_its_own(monkeypatch, change):
+    config = LLAMA | {"num_hidden_layers": 4}
+    empty, real = build_model(parse_config(config)).module, tiny_model(config)
+    for module in (empty, real):
+        change(module.model, monkeypatch)
+    graph = capture_model(Model.of(empty), ropes_of(empty.config, 64), "bf16")
+    assert graph.pattern == (0, 0, 1, 0) and distance(graph, real) < 1e-4
 
 
 def test_other_spellings_of_the_same_maths_give_the_same_graph(monkeypatch):

@@ -9,6 +9,7 @@ from functools import cache
 from itertools import chain, count
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from adamk.runtime.device.megakernel import Megakernel
@@ -57,6 +58,18 @@ class EmulatedLauncher:
             structs = (ctypes.c_uint64 * (self.ranks * len(arguments)))(*chain(*self._queued))
             self._queued.clear()
             self._library.launch(structs, blocks, threads, self._smem_bytes, next(self._seeds), self.ranks)
+
+    def log(self, tensors, run):
+        """Rows of address, SM, phase and whether it writes, for what `run` does to the tensors' storage."""
+        storages = {(it.untyped_storage().data_ptr(), it.untyped_storage().nbytes()) for it in tensors}
+        bounds = [bound for start, size in storages for bound in (start, start + size)]
+        self._library.watch((ctypes.c_int64 * len(bounds))(*bounds), len(storages))
+        run()
+        count = ctypes.c_int64()
+        self._library.logged.restype = ctypes.POINTER(ctypes.c_int64)
+        rows = np.ctypeslib.as_array(self._library.logged(ctypes.byref(count)), (count.value, 4)).copy()
+        self._library.watch(None, 0)
+        return rows
 
 
 class EmulatedKernel(Megakernel):

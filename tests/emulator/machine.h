@@ -12,6 +12,8 @@
 #include <map>
 #include <memory>
 #include <random>
+#include <set>
+#include <unordered_map>
 #include <vector>
 
 namespace machine {
@@ -37,11 +39,37 @@ struct Rendezvous {
   unsigned generation = 0;
 };
 
+// Accesses to global memory within `watched`, in order, for each two bytes. A phase's read is left out if the same phase
+// on the same SM has read those bytes since they were last written. Loaders are in phase -1.
+struct Access {
+  long long address, sm, phase, writes;
+};
+
+inline std::vector<std::pair<long long, long long>> watched;
+inline std::vector<Access> accesses;
+inline std::unordered_map<long long, std::set<std::pair<int, int>>> readers;
+
+inline void note(long long address, int bytes, int sm, int phase, bool writes) {
+  for (auto [begin, end] : watched)
+    for (long long at = address; begin <= at && at < end && at < address + bytes; at += 2) {
+      if (writes) readers.erase(at);
+      if (writes || readers[at].emplace(sm, phase).second) accesses.push_back({at, sm, phase, writes});
+    }
+}
+
+extern "C" inline __attribute__((used)) void watch(const long long* bounds, int count) {
+  watched.clear(), accesses.clear(), readers.clear();
+  for (int i = 0; i < count; i++) watched.emplace_back(bounds[2 * i], bounds[2 * i + 1]);
+}
+
+extern "C" inline __attribute__((used)) const Access* logged(long long* count) { return *count = accesses.size(), accesses.data(); }
+
 struct Copy {
   char* to;
   const void* from;
   unsigned bytes;
   Barrier* barrier;  // gets the bytes, or if there are none, an arrival
+  int sm = 0, phase = 0;
 };
 
 // A rank's stores on their way to its peers. Only a fence orders them.
@@ -80,7 +108,7 @@ struct Fiber {
   Barrier groups{1, 1};  // a phase for each group of copies that has landed
   unsigned committed = 0;
   bool needs_fence = false;  // before its next bulk copy
-  int thread, sm, rank;
+  int thread, sm, rank, phase = -1;
   Block* block;
   Warp* warp;
 };
@@ -135,7 +163,7 @@ inline void resume(Fiber& fiber) {
 inline void land(Block& block, std::mt19937& random) {
   for (size_t n = random() % 4 ? random() % (block.copies.size() + 1) : 0; n--; block.copies.pop_front()) {
     Copy& copy = block.copies.front();
-    if (copy.bytes) std::memcpy(copy.to, copy.from, copy.bytes);
+    if (copy.bytes) std::memcpy(copy.to, copy.from, copy.bytes), note((long long)copy.from, copy.bytes, copy.sm, copy.phase, false);
     if (copy.barrier && copy.bytes) copy.barrier->bytes -= copy.bytes, copy.barrier->settle();
     else if (copy.barrier) copy.barrier->arrive();
   }

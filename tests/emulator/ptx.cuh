@@ -1,4 +1,4 @@
-// adamk/kernels/ptx.cuh for the host, over the stand-in GPU in machine.h.
+// adamk/kernels/core/ptx.cuh for the host, over the stand-in GPU in machine.h.
 #pragma once
 #include <math.h>
 
@@ -31,6 +31,7 @@ using machine::require;
 
 DEV int thread_index() { return current->thread; }
 DEV int sm_index() { return current->sm; }
+DEV void note_phase() { current->phase++; }
 
 template <class T> DEV T* shared(int offset) {
   require(offset >= 0 && offset + sizeof(T) <= current->block->shared.size(), "shared memory is overrun");
@@ -41,6 +42,11 @@ template <class T> DEV T* shared(int offset) {
 template <class T> DEV T& global(u64 address) {
   require(address % sizeof(T) == 0, "a global address is not aligned");
   return *reinterpret_cast<T*>(address);
+}
+
+template <class T> DEV T& noted(u64 address, bool writes) {
+  machine::note(address, sizeof(T), current->sm, current->phase, writes);
+  return global<T>(address);
 }
 
 DEV int opaque(int x) { return x; }
@@ -158,7 +164,7 @@ DEV void start_copy(int to, u64 from, u32 bytes, machine::Barrier* barrier) {
   require(bytes && bytes % 16 == 0, "a copy's size is not a multiple of 16");
   shared<uint4>(to + bytes - 16);
   std::memset(shared<uint4>(to), 0xff, bytes);
-  current->block->copies.push_back({shared<char>(to), &global<uint4>(from), bytes, barrier});
+  current->block->copies.push_back({shared<char>(to), &global<uint4>(from), bytes, barrier, current->sm, current->phase});
 }
 
 DEV u64 evict_first_policy() { return 0; }
@@ -181,13 +187,13 @@ template <int NEWEST> DEV void wait_for_copies() {
   while (current->committed - current->groups.phase > NEWEST) machine::poll();
 }
 
-template <class T> DEV T read_only(u64 address) { return global<T>(address); }
-template <class T> DEV void store(u64 address, T value) { global<T>(address) = value; }
+template <class T> DEV T read_only(u64 address) { return noted<T>(address, false); }
+template <class T> DEV void store(u64 address, T value) { noted<T>(address, true) = value; }
 DEV void prefetch(u64) {}
-DEV void store_relaxed(u64 address, u32 word) { global<u32>(address) = word; }
-DEV void store_half_relaxed(u64 address, u16 half) { global<u16>(address) = half; }
-DEV u32 load_relaxed(u64 address) { return machine::poll(), global<u32>(address); }
-DEV uint4 load_relaxed_4(u64 address) { return machine::poll(), global<uint4>(address); }
+DEV void store_relaxed(u64 address, u32 word) { store(address, word); }
+DEV void store_half_relaxed(u64 address, u16 half) { store(address, half); }
+DEV u32 load_relaxed(u64 address) { return machine::poll(), noted<u32>(address, false); }
+DEV uint4 load_relaxed_4(u64 address) { return machine::poll(), noted<uint4>(address, false); }
 
 DEV u32 load_acquiring(u64 address) { return load_relaxed(address); }
 DEV void add_releasing(u64 address, u32 n) { global<u32>(address) += n; }

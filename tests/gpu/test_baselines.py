@@ -6,6 +6,7 @@ import torch
 from adamk.bench.paper import rivals
 from adamk.bench.warm import taking_turns
 from adamk.graph.codecs import WeightFormat
+from adamk.graph.codecs.packing import dequantise
 from adamk.measure import baseline
 from adamk.measure.precision import distance
 from adamk.measure.products import joined, times
@@ -13,7 +14,6 @@ from adamk.measure.reference import float32_logits
 from adamk.measure.workload import random_workload
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.given import random_weights
-from adamk.runtime.weights.packing import dequantise
 from adamk.runtime.weights.quantising import quantise_packed
 from tests.graphs import decoder, packed
 

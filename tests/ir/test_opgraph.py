@@ -14,7 +14,7 @@ from adamk.graph.codecs import WeightFormat
 from adamk.graph.quantised import HEAD, with_formats
 from adamk.ir.dialect import LinearOp, ScaleOp, SiluOp
 from adamk.ir.opgraph import OpGraph
-from tests.graphs import decoder
+from tests.graphs import decoder, mixture, only_mlp, patterned, without_rope
 from tests.mlir import mlir_opt
 
 FLOATS = st.floats(allow_nan=False, allow_infinity=False) | st.sampled_from([-0.0, 1234567.0, 1e22, 5e-324])
@@ -56,6 +56,14 @@ def graphs(draw):
 def test_a_graph_survives_mlir_bit_for_bit(graph):
     # repr tells -0.0 from 0.0, and 1 from 1.0.
     assert repr(OpGraph(OpGraph.from_graph(graph).mlir).graph) == repr(graph)
+
+
+def test_blocks_survive_mlir_and_json():
+    plain = decoder(layers=4)
+    graph = patterned(plain, [1, 0, 2, 0], without_rope(plain.body), only_mlp(plain.body))
+    ops = OpGraph(mlir_opt(OpGraph.from_graph(graph).mlir))
+    assert ops.graph == graph == graph_from_json(json.loads(ops.files()["graph.json"]))
+    assert list(graph.states) == [0, 1, 3] and "model.layers.2.self_attn.q_proj.weight" not in graph.tensors()
 
 
 def test_files_hold_the_text_and_the_same_graph():
@@ -118,13 +126,13 @@ INT4 = WeightFormat.parse("int4/g64/asym/fp32")
 UP = "model.layers.1.mlp.up_proj.weight"
 BROKEN = {
     "one format, or one for each layer": altered("mlp.up_proj", weights=(Weight("w", (256, 128), (INT4,) * 3),)),
-    "only a linear op's matrix": altered("input_layernorm", weights=(Weight("g", (128,), (INT4,)),)),
+    "only a product's matrix": altered("input_layernorm", weights=(Weight("g", (128,), (INT4,)),)),
     "has two formats": altered("mlp.up_proj", weights=(Weight("w", (256, 128), (INT4, None)),)),
     r"order must be \[256\]": altered("gate", kind="reorder", weights=(Weight("o", (128,)),)),
     "unknown kind relu": altered("gate", kind="relu"),
     "reads nowhere": altered("gate", inputs=("nowhere",)),
     "reads embedded": altered("middle", inputs=("embedded", "self_attn.o_proj")),
-    "gate must have 1 inputs": altered("gate", inputs=("middle", "middle")),
+    ".gate.: it must have 1 inputs": altered("gate", inputs=("middle", "middle")),
     "two values are called middle": altered("out", output="middle"),
     '"gated": inputs of width': altered("gated", inputs=("gate", "middle")),
     r"weight must be \[256, 128\]": altered("mlp.up_proj", weights=(Weight("w", (128, 256)),)),
@@ -134,19 +142,23 @@ BROKEN = {
     "eps must be finite": with_attrs("input_layernorm", eps=float("nan")),
     "takes .'eps', 'offset'.": with_attrs("input_layernorm", power=1.0),
     "cap must be positive": with_attrs("mixed", cap=0.0),
-    "a number from 0 for each layer": with_attrs("q_rope", tables=(0,)),
+    "tables must have an entry for each layer": with_attrs("q_rope", tables=(0,)),
     "slice reaches outside": altered("gate", kind="slice", attrs={"start": 1, "run": 1, "stride": 1}),
     "one frequency for each": with_attrs("q_rope", frequencies=(1.0,)),
     "cannot share 3 KV heads": with_attrs("mixed", kv_heads=3),
     "must have widths": with_attrs("mixed", head_dim=16),
     "an entry for each layer": with_attrs("mixed", windows=(0,)),
     "must not be negative": with_attrs("mixed", windows=(0, -1)),
-    "exactly one attention": altered("mixed", kind="silu", inputs=("q_rope",), attrs={}),
-    "must have one type": altered("out", kind="silu", inputs=("gated",), width=256),
+    "some layer must keep keys and values": altered("mixed", kind="silu", inputs=("q_rope",), attrs={}),
+    "as wide as its input": altered("out", kind="silu", inputs=("gated",), width=256),
     "embedding must be in the prologue": altered(
         "input_layernorm", kind="embedding", inputs=(), weights=TABLE, attrs={}
     ),
     "must be ASCII": altered("out", output="é"),
+    "each block a layer": patterned(decoder(), [0, 0], without_rope(decoder().body)),
+    "give each layer a block": replace(decoder(), pattern=(0, 1)),
+    "keep the same heads": patterned(decoder(), [0, 1], decoder(kv_heads=4).body),
+    "every block or none": patterned(decoder(), [0, 1], mixture(decoder()).body),
     "dtype is fp32": replace(decoder(), dtype="fp32"),
     "each need an op": replace(decoder(), epilogue=()),
 }

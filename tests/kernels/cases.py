@@ -1,13 +1,41 @@
 """Kernels that both the emulator and a real GPU must get right. Each is (graph, rig options, lengths of each step)."""
 
-from tests.graphs import decoder, fused, longrope, mixture, packed, parallel, sandwiched
+from tests.graphs import (
+    decoder,
+    fused,
+    longrope,
+    mixture,
+    only_mlp,
+    packed,
+    parallel,
+    patterned,
+    sandwiched,
+    without_rope,
+)
 
 INT4 = "int4/g128/sym/fp16"
 ALL_EXPERTS = 5
 """The arrangement of a `mixture` in which every row meets every expert."""
 EDGES = [[n] for n in (1, 2, 16, 17, 32, 33, 34, 160)]
 
+_FIVE = decoder(layers=5, windows=[0, 0, 9, 0, 20])
+_FOUR = packed(decoder(layers=4), INT4)
+_NARROW = packed(decoder(layers=4, inner=136, heads=2), INT4).body
+
 CASES = {
+    "a block without rope and one without attention, in splits": (
+        patterned(_FIVE, [0, 2, 1, 0, 2], without_rope(_FIVE.body), only_mlp(_FIVE.body)),
+        {"batch": 2, "attention_splits": 2},
+        [[1, 40], [35, 3]],
+    ),
+    "blocks of other widths, packed, with direct gathers, first without attention": (
+        patterned(_FOUR, [2, 1, 0, 1], _NARROW, only_mlp(_FOUR.body)),
+        {"batch": 5, "direct": 1, "attention_splits": 1},
+        [[1, 40, 0, 7, 9], [35, 3]],
+    ),
+    "a mixture whose blocks differ": (
+        patterned(mixture(decoder(layers=3)), [0, 1, 0], without_rope(mixture(decoder(layers=3)).body)), {}, [[20], [2]]
+    ),
     "page edges": (decoder(), {"attention_splits": 1}, EDGES),
     "split attention, fp16, biases, head norms": (
         decoder(dtype="fp16", bias=True, head_norm=True, tied=True, head_dim=128, heads=2, kv_heads=1),
@@ -19,7 +47,7 @@ CASES = {
         {"code_path": "cp.async", "page_bytes": 8192, "tile_rows": 8, "pages": 3, "prefetch_pages": 8},
         [[70]],
     ),
-    "windows, strided pool, heads in two teams": (
+    "windows, strided pool, heads in two sets": (
         decoder(heads=22, kv_heads=2, head_dim=16, windows=[4, 37]),
         {"interleaved": "apart", "attention_splits": 2, "loader_warps": 1, "in_flight": 2, "pages": 2},
         [[4], [5], [37], [38], [121]],

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from adamk.errors import CheckError
-from adamk.runtime.weights.packing import unpack
+from adamk.graph.codecs.packing import unpack
 from adamk.runtime.weights.quantising import quantise_packed
 from tests.graphs import decoder, packed
 from tests.kernels.rig import TOLERANCES, Rig, distance

@@ -9,6 +9,7 @@ import torch
 from adamk.runtime.device.megakernel import Megakernel
 from adamk.runtime.ranks.parts import cut_weights
 from tests.emulator import EmulatedKernel, run_together
+from tests.graphs import attention_of
 
 
 class OnItsOwnSms(Megakernel):
@@ -27,7 +28,7 @@ class Ranks:
     def __init__(self, info, image, sharding, weights, cache):
         """Each rank works on its own heads of the whole model's cache."""
         graph, on_gpu = sharding.graph, cache.device.type == "cuda"
-        own, every = (each.attention.attrs["kv_heads"] for each in (graph, sharding.whole))
+        own, every = (attention_of(each).attrs["kv_heads"] for each in (graph, sharding.whole))
         self.weights = [cut_weights(sharding, weights, rank) for rank in range(graph.ranks)]
         self.kernels = []
         for rank, part in enumerate(self.weights):

@@ -65,7 +65,7 @@ class Rig:
         self.schedules = [alter(schedule) for schedule in schedules_of(graph, target)]
         for context, pins in reversed(shorter):
             self.schedules.insert(0, schedules_of(graph, replace(target, max_context=context, pin=pins))[-1])
-        program = generate(graph, self.schedules, target, trace, lean)
+        self.program = program = generate(graph, self.schedules, target, trace, lean)
         width = -(-max_context // page_tokens)
         pages = batch * width + 3
         order = torch.randperm(pages, generator=torch.Generator().manual_seed(0))
@@ -73,7 +73,7 @@ class Rig:
         self.cache = PagedCache(self.graph, pages, page_tokens, device)
         if interleaved:  # unless "heads first", tokens lie outside heads; unless "apart", a key's value follows it
             _, heads, _, size = self.cache.keys[0].shape
-            pool = self.cache.keys[0].new_empty(graph.layers, pages, page_tokens, heads, 2, size).transpose(2, 3)
+            pool = self.cache.keys[0].new_empty(len(graph.states), pages, page_tokens, heads, 2, size).transpose(2, 3)
             pool = pool.contiguous() if interleaved == "heads first" else pool
             halves = pool[..., 0, :].unbind(), pool[..., 1, :].unbind()
             self.cache.keys, self.cache.values = halves[::-1] if interleaved == "apart" else halves

@@ -7,16 +7,39 @@ import pytest
 from adamk.graph import CARRIED, Op, Weight
 from tests.graphs import decoder
 from tests.kernels import contract, expert_contract, rank_contract
+from tests.kernels.accesses import assert_proof_matches
 from tests.kernels.cases import CASES
 from tests.kernels.rig import Rig, distance
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_logits_tokens_and_cache_match_float32(case):
+def test_results_match_float32_and_accesses_match_the_proof(case):
     graph, options, steps = CASES[case]
     rig = Rig(graph, **options)
     for seed, lengths in enumerate(steps):
         rig.assert_matches(lengths, seed)
+    if "ranks" not in options:
+        assert_proof_matches(rig, steps[-1])
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong", "complaint"),
+    [
+        ("Unit.has_new_token", property(lambda unit: unit.split == 0), "mixed of layer 0 .* has not read"),
+        ("Unit.writes", property(lambda unit: unit.split == 0), "the cache"),
+        ("Unit.reads", lambda *_: range(0), "the cache"),
+    ],
+)
+def test_a_checker_that_has_drifted_from_the_kernel_is_found_out(split, monkeypatch, name, wrong, complaint):
+    assert_proof_matches(split, [40])
+    monkeypatch.setattr(f"adamk.passes.check.kv_cache.{name}", wrong)
+    with pytest.raises(AssertionError, match=complaint):
+        assert_proof_matches(split, [40])
+
+
+@pytest.fixture(scope="module")
+def split():
+    return Rig(decoder(layers=1, kv_heads=1), attention_splits=3)
 
 
 @pytest.fixture(scope="module", params=contract.RIGS)

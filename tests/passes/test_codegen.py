@@ -80,7 +80,7 @@ def test_only_the_ops_in_the_graph_are_included():
     plain = decoder()
     wanted = target(plain, pin=PIN | {"attention_splits": 1})
     headers = generate(plain, [best(plain, wanted)], wanted).headers.keys()
-    assert program("h100").headers.keys() - headers == {"ops/head_norm.cuh", "ops/join.cuh"}
+    assert program("h100").headers.keys() - headers == {"ops/join.cuh"}
 
 
 def test_an_architecture_that_nvrtc_lacks_is_named():

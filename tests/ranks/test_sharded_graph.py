@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 from adamk.artifact.graph import sharding_to_json
 from adamk.errors import InputError
-from adamk.graph import Weight, cost
+from adamk.graph import Weight
+from adamk.graph.codecs.packing import unpack
 from adamk.ir.opgraph import OpGraph
 from adamk.measure.precision import distance
 from adamk.passes.shard import shard, sharding_of, shardings
 from adamk.runtime.ranks.parts import cut_weights
 from adamk.runtime.weights.dtypes import tensor_types
 from adamk.runtime.weights.given import adopt_weights, random_weights
-from adamk.runtime.weights.packing import unpack
 from tests.capture.harness import capture_config
 from tests.graphs import decoder, fused, mixture, packed, parallel, sandwiched
 from tests.models import FAMILIES, MIXTURES, OTHER_FAMILIES, tiny_model
@@ -119,7 +119,7 @@ def test_llama_70b_has_a_quarter_of_its_matrices_and_its_cache_on_each_of_four_c
     whole = decoder(8192, 28672, 64, 8, 128, layers=80, vocabulary=32000)
     graph, kept_whole = shard(whole, 4), (32000 + 161) * 8192
     assert graph.parameters == kept_whole + (68_976_648_192 - kept_whole) // 4
-    assert cost.layer_token_bytes(graph) * 4 == cost.layer_token_bytes(whole)
+    assert graph.states[0].token_bytes * 4 == whole.states[0].token_bytes
     assert shard(whole, 1) is whole
 
 

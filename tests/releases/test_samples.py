@@ -27,6 +27,7 @@ from adamk.config.tuning import FORMAT_KEY, read_tuning
 from adamk.runtime.device.helper_kernels import read_helper_info
 from adamk.runtime.device.megakernel import bind
 from tests.artifact.samples import read_tree
+from tests.graphs import attention_of
 from tests.releases.samples import (
     EXPORT,
     FILE,
@@ -103,7 +104,7 @@ def test_the_artifact_gives_the_same_logits(artifact, expected):
 
 
 def test_its_kernels_get_the_layouts_that_they_were_compiled_for(artifact, expected):
-    engine, attention = adamk.load(artifact, device="cpu"), artifact.graph.attention.attrs
+    engine, attention = adamk.load(artifact, device="cpu"), attention_of(artifact.graph).attrs
     assert tensor_digests(engine) == expected["tensors"]
     assert lost(expected["layouts"], device_layouts()) == []
     shape = (artifact.graph.layers, 2, attention["kv_heads"], artifact.page_tokens, attention["head_dim"])

@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 
 from adamk.errors import CheckError
 from adamk.graph.codecs import WeightFormat
+from adamk.graph.codecs.packing import unpack
+from adamk.graph.ops.expert_products import PackedStack, expert_linear, expert_sum, highest, route_to
 from adamk.runtime.eager.batch import Row
-from adamk.runtime.eager.experts import PackedStack, expert_linear, expert_sum, followed, highest, route_to
 from adamk.runtime.eager.interpreter import Interpreter
+from adamk.runtime.eager.near_ties import followed
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.given import random_weights
-from adamk.runtime.weights.packing import unpack
 from adamk.runtime.weights.quantising import quantise_packed
 from tests.graphs import decoder, mixture
 

@@ -1,9 +1,11 @@
+import json
 import random
 from dataclasses import replace
 
 import pytest
 import torch
 
+from adamk.artifact.graph import graph_from_json, graph_to_json
 from adamk.errors import InputError
 from adamk.graph import Op
 from adamk.runtime.eager import attention
@@ -73,5 +75,6 @@ def test_scale_multiplies():
 
 def test_an_op_from_a_later_version_is_named():
     graph = decoder()
+    later = replace(graph, epilogue=(*graph.epilogue, Op("softplus", ("logits",), "capped", 203)))
     with pytest.raises(InputError, match="does not know: softplus"):
-        poisoned(replace(graph, epilogue=(*graph.epilogue, Op("softplus", ("logits",), "capped", 203))))
+        graph_from_json(json.loads(json.dumps(graph_to_json(later))))

@@ -5,7 +5,7 @@ import torch
 
 from adamk.errors import InputError
 from adamk.graph.codecs import WeightFormat
-from adamk.runtime.weights.packing import SCALE_TYPES, Quantised, dequantise, pack
+from adamk.graph.codecs.packing import SCALE_TYPES, Quantised, dequantise, pack
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -29,13 +29,13 @@ def test_packing_keeps_every_weight(seed):
         values = codes.view(torch.float8_e4m3fn).float()
     else:
         values = codes.float() - (2 ** (form.bits - 1) if symmetric else zeros[:, group])
-    assert packed.shape == form.packed_shape(rows, columns)
+    assert packed.shape == form.stored_shape(rows, columns)
     assert torch.equal(dequantise(packed, form, (rows, columns), torch.float32), values * scales.float()[:, group])
     assert WeightFormat.parse(str(form)) == form
 
 
 def test_four_bits_in_groups_of_128_take_an_eighth_of_a_bit_more():
-    assert WeightFormat.parse("int4/g128/sym/fp16").packed_bytes(4096, 4096) * 8 == 4096 * 4096 * 4.125
+    assert WeightFormat.parse("int4/g128/sym/fp16").size_bytes(4096, 4096) * 8 == 4096 * 4096 * 4.125
 
 
 @pytest.mark.parametrize("text", ["int4/g16/sym/fp16", "int4/g96/sym/fp16", "fp8/row/asym/fp32", "int3/row/sym/fp16"])

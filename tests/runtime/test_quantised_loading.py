@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from adamk.errors import AdamkError, InputError
 from adamk.graph import cost
-from adamk.graph.codecs import WeightFormat
+from adamk.graph.codecs import WeightFormat, packing
 from adamk.graph.quantised import own_copies, unquantised
 from adamk.runtime.loader import load
 from adamk.runtime.model import load_own_copies
-from adamk.runtime.weights import packing, streaming
+from adamk.runtime.weights import streaming
 from adamk.runtime.weights.given import adopt_weights, random_weights
 from adamk.runtime.weights.quantising import quantise_packed
 from adamk.spec import QuantizationRule

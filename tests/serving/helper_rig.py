@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
+from adamk.graph.codecs.packing import Quantised, dequantise, pack
 from adamk.passes.codegen.nvrtc import compile_cubin
 from adamk.passes.helpers.build import generate
 from adamk.runtime.device.helper_kernels import Helpers
@@ -17,7 +18,6 @@ from adamk.runtime.serving.requests import Job, Order
 from adamk.runtime.serving.sampler import Sampler
 from adamk.runtime.weights.dtypes import torch_dtype
 from adamk.runtime.weights.given import random_weights
-from adamk.runtime.weights.packing import Quantised, dequantise, pack
 from tests.emulator import EmulatedLauncher, compile_for_host
 from tests.kernels.rig import distance
 

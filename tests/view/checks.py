@@ -14,7 +14,7 @@ def assert_whole(document, schedule):
         if event["ph"] == "X":
             tracks[event["tid"]].append(event)
     assert tracks.keys() == names.keys()
-    expected = [run.label(part) for run in schedule.runs(schedule.layers) for part in ("wait", "work", "finish")]
+    expected = [run.label(part) for run in schedule.runs() for part in ("wait", "work", "finish")]
     starts = []
     for track in tracks.values():
         found = {event["name"]: event["ts"] for event in track}
@@ -30,7 +30,7 @@ def assert_whole(document, schedule):
 
 def assert_causal(tracks, schedule, slack_us=0.0):
     """The head needs all of the last layer's output, so no SM has its sums before every SM has that layer's."""
-    *_, last, head = schedule.runs(schedule.layers)
+    *_, last, head = schedule.runs()
 
     def sums(run):
         shares = schedule.phases[run.index].shares

@@ -166,7 +166,7 @@ def test_upstream_mlir_reads_the_dags_of_a_build(plain):
 
 def steady_trace(artifact):
     digest, schedule = next(iter(read_schedules(artifact).items()))
-    runs = schedule.runs(schedule.layers)
+    runs = schedule.runs()
     marks = [list(range(0, 100 * (3 * len(runs) + 1), 100))] * schedule.sms
     return json.loads(encode_trace(from_marks(Subject("tiny", "a card", digest, 1, 1, 8), runs, marks)))
 

@@ -16,7 +16,7 @@ from adamk.errors import InputError
 from adamk.graph import CARRIED, Graph
 from adamk.measure.baseline import Operands, run_block, run_calls
 from adamk.measure.dense import rotation
-from adamk.measure.joining import Block, Joiner, merge_siblings
+from adamk.measure.joining import JoinedRun, Joiner, merge_siblings
 from adamk.runtime.eager.interpreter import ATTENTION_KERNELS
 
 Request = Callable[[], tuple[Tensor, Tensor]]
@@ -28,16 +28,17 @@ class TorchRequest:
     """It uses up the packed matrices in `weights`. `prompts` is [batch, tokens], and is read anew by each run."""
 
     def __init__(self, graph: Graph, weights: MutableMapping[str, Tensor], prompts: Tensor, output_tokens: int) -> None:
-        (batch, length), device, self._attrs = prompts.shape, prompts.device, graph.attention.attrs
+        (batch, length), device = prompts.shape, prompts.device
+        self._attrs = next(op.attrs for op in graph.body if op.kind == "attention")
         if any(0 < window < length + output_tokens for window in self._attrs["windows"]):
             raise InputError(f"The baseline needs attention windows of at least {length + output_tokens} tokens.")
-        if any(op.attrs.keys() & {"cap", "tables"} for op in graph.body):
-            raise InputError("The baseline has neither soft caps on attention nor a rope for each kind of layer.")
+        if graph.pattern or any(op.attrs.keys() & {"cap", "tables"} for op in graph.body):
+            raise InputError("The baseline has neither soft caps on attention nor layers that differ.")
         joiner = Joiner(graph, weights, prompts.numel(), consume=True)
         self._prompts = prompts
         self._prologue, self._body, self._epilogue = map(merge_siblings, (graph.prologue, graph.body, graph.epilogue))
 
-        def stored(block: Block, layer: int = 0) -> Operands:
+        def stored(block: JoinedRun, layer: int = 0) -> Operands:
             return [joiner.operands(call, layer) for call in block.calls]
 
         self._first, self._last = stored(self._prologue), stored(self._epilogue)

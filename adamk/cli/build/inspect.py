@@ -93,8 +93,9 @@ def _section(text: str) -> None:
 def _print_contents(artifact: Artifact) -> None:
     _section("Inside")
     graph, tools = artifact.graph, artifact.record.tools
-    kinds = Counter(op.kind for op in graph.body)
-    report.field("graph", f"{graph.layers} layers of {', '.join(f'{count} {kind}' for kind, count in kinds.items())}")
+    for index, block in enumerate(graph.blocks):
+        ops = ", ".join(f"{count} {kind}" for kind, count in Counter(op.kind for op in block).items())
+        report.field("" if index else "graph", f"{graph.layer_blocks.count(index)} layers of {ops}")
     for kernel in artifact.kernels:
         report.field(
             "kernel",

@@ -16,6 +16,7 @@ extern __shared__ __align__(128) char shared_memory[];
 
 DEV int thread_index() { return threadIdx.x; }
 DEV int sm_index() { return blockIdx.x; }
+DEV void note_phase() {}  // for the host version, which logs what each phase reads and writes
 template <class T> DEV T* shared(int offset) { return reinterpret_cast<T*>(shared_memory + offset); }
 DEV u32 shared_address(int offset) { return (u32)__cvta_generic_to_shared(shared_memory) + offset; }
 

@@ -6,11 +6,14 @@
 #pragma once
 #include "ops/attention_tile.cuh"
 #include "ops/elementwise.cuh"
-#include "ops/head_vector.cuh"
+#include "ops/head_ops.cuh"
 
 template <class S, class K> struct AttentionUnit {
   static constexpr int D = S::HEAD_DIM, GROUP = S::HEADS / S::KV_HEADS, HEAD_SETS = ceil_div(GROUP, S::UNIT_HEADS);
   static constexpr int RUN_BYTES = TILE_TOKENS * D * 2;
+  static_assert(D % 16 == 0 && D <= 256 && S::UNIT_HEADS <= 8, "a warp's registers hold up to 8 heads, in whole fragments");
+  static_assert(K::PAGE_TOKENS % TILE_TOKENS == 0, "a tile lies within one page");
+  static_assert(2 * S::FRAME_TILES * RUN_BYTES <= K::FRAME_BYTES, "a frame holds its tiles");
   int row, kv_head, head_set, split;
   Span seen;   // the cached tokens in view; the new token's position is seen.end
   Span tiles;  // this split's share, counted from token 0

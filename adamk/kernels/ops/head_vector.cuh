@@ -25,13 +25,3 @@ template <int D> struct HeadVector {
       if (owns(i / 2)) visit(column(i / 2, i % 2), narrow<Type>(x[i / 2][i % 2]));
   }
 };
-
-// An op on a head fetches what it needs when it is constructed, before the head has arrived.
-template <int D> struct HeadScale {
-  float factor;
-
-  DEV void operator()(HeadVector<D>& head) const {
-#pragma unroll
-    for (auto& pair : head.x) pair[0] *= factor, pair[1] *= factor;
-  }
-};

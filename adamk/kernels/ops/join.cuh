@@ -5,6 +5,7 @@
 
 template <class S, class K> DEV void join_splits(Consumer<K>& c, Span outputs) {
   constexpr int D = S::HEAD_DIM, WIDTH = S::HEADS * D, ITEM_LANES = S::ITEM_LANES;
+  static_assert(S::SPLITS <= ITEM_LANES && ITEM_LANES <= LANES, "a lane reads each split");
   if (!c.enter(outputs)) return;
   auto input = S::input(c);
   auto output = S::output(c);

@@ -26,6 +26,8 @@ template <class S, class K> DEV void load_weights(Loader<K>& loader, Span output
   constexpr int CUTS = K::BULK || PIECE_ROWS == 1 ? 1 : K::LOADER_WARPS;
   constexpr int CUT_BYTES = CUTS == 1 ? PIECE_BYTES : ceil_div(PIECE_BYTES, CUTS * 128) * 128;
   constexpr bool WHOLE_ROWS = S::TILE_COLUMNS == S::MATRIX_COLUMNS;
+  static_assert(S::TILE_ROWS / PIECE_ROWS * PIECE_BYTES <= K::FRAME_BYTES, "a frame holds a tile");
+  static_assert(S::CHUNK_COLUMNS >= S::COLUMNS || S::CHUNK_COLUMNS % S::TILE_COLUMNS == 0, "a tile lies within one chunk");
   int piece = lane_index() / CUTS, cut = lane_index() % CUTS * CUT_BYTES;
   if (round.first) {
     if constexpr (S::NORMED) loader.warm(S::gain(loader), S::COLUMNS * 2);
@@ -83,6 +85,8 @@ template <class S, class K> struct Projection {
   static constexpr bool WARPS_SHARE_INPUTS = S::TILE_COLUMNS < S::COLUMNS && S::TILE_COLUMNS % (WARPS * UNIT_COLUMNS) != 0;
   // In the epilogue a warp takes 32 outputs of one batch row at a time.
   static constexpr int ROW_WARPS = ceil_div(S::BLOCK_OUTPUTS, LANES), TURNS = ceil_div(ROW_WARPS * S::BATCH, WARPS);
+  static_assert(STRIPS * S::TILE_ROWS <= S::PARTIAL_STRIDE, "the warps' partial sums lie apart");
+  static_assert(HOLDS_SUMS || !S::PARTIALS_REUSE_ACTIVATIONS, "partial sums may replace only activations that are dead");
 
   Consumer<K>& c;
   struct Held {

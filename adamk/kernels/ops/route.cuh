@@ -39,6 +39,7 @@ template <class K> struct Routes {
 template <class S, class K> DEV void route_row(Consumer<K>& c, int row, bool reports) {
   using R = Routes<K>;
   constexpr int KEYS = ceil_div(S::EXPERTS, LANES);
+  static_assert(S::EXPERTS <= 1 << R::EXPERT_BITS && K::TOP <= LANES, "an expert's number replaces a tag, and a lane holds each choice");
   auto input = S::input(c);
   auto expert_at = [&](int i) { return least(i * LANES + c.lane, S::EXPERTS - 1); };  // spare lanes repeat the last key
   u32 words[KEYS], keys[KEYS], key = 0, mine = 0;

@@ -45,7 +45,7 @@ template <class Type, int D> struct TokenHead {
 #pragma unroll
     for (int i = 0; i < TURNS * 2; i++) {
       if (!holds(i / 2)) continue;
-      // As in rope.cuh, whole turns come off before the hardware's sine.
+      // As in ops/head_ops.cuh, whole turns come off before the hardware's sine.
       float angle = exact_product((float)position, read_only<float>((u64)(frequencies + column(i / 2) + i % 2)));
       float turns = rintf(angle * 0.15915494309189535f), sine, cosine;
       sine_cosine(fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)), sine, cosine);

@@ -65,13 +65,14 @@ template <class Type, int WIDTH, int THREADS, int BLOCKS> struct TokenRow {
   }
 
   static DEV TokenRow embedding(u64 table, u64 tokens) { return load(table, read_only<int>(tokens + token() * 4)); }
-  static DEV TokenRow add(const TokenRow& a, const TokenRow& b) { return of([&](int i) { return op_add(a.x[i], b.x[i]); }); }
-  static DEV TokenRow mul(const TokenRow& a, const TokenRow& b) { return of([&](int i) { return op_mul(a.x[i], b.x[i]); }); }
-  static DEV TokenRow silu(const TokenRow& a) { return of([&](int i) { return op_silu(a.x[i]); }); }
-  static DEV TokenRow gelu(const TokenRow& a) { return of([&](int i) { return op_gelu(a.x[i]); }); }
-  static DEV TokenRow gelu_tanh(const TokenRow& a) { return of([&](int i) { return op_gelu_tanh(a.x[i]); }); }
-  static DEV TokenRow tanh(const TokenRow& a) { return of([&](int i) { return op_tanh(a.x[i]); }); }
-  static DEV TokenRow scale(const TokenRow& a, float factor) { return of([&](int i) { return op_scale(a.x[i], factor); }); }
+
+  static DEV float element(const TokenRow& value, int i) { return value.x[i]; }
+  static DEV float element(float number, int) { return number; }
+
+  // An elementwise op, which need not give 0 for 0.
+  template <auto OP, class... Operands> static DEV TokenRow map(const Operands&... operands) {
+    return of([&](int i) { return column(i / RUN) < WIDTH ? OP(element(operands, i)...) : 0.f; });
+  }
 
   static DEV TokenRow reorder(u64 rows, u64 order) {
     return of([&](int i) {

@@ -12,7 +12,7 @@ template <class F, class S, class K> struct DigitSums {
   using Tile = PackedTile<F, S, K>;
   static constexpr int GROUPS = Tile::GROUPS, QUADS = 1, DUOS = ceil_div(S::BATCH, 2), INPUT_BYTES = DIGITS * DIGIT_BYTES;
   static constexpr int MIDDLE = 1 << (F::BITS - 1), ONE = 1 << (8 - F::BITS);  // a code sits at the top of its byte
-  static_assert(S::BATCH <= QUAD_ROWS && !F::FLOATING);
+  static_assert(S::BATCH <= QUAD_ROWS && !F::FLOATING, "digits of up to four rows meet integer codes");
 
   float c[GROUPS][DUOS] = {};
 

@@ -20,7 +20,7 @@ template <class S, class K> struct Norm {
     constexpr u32 NEGATIVE_ZEROS = 0x80008000;
     if constexpr (RESCALED) pair = Type::fma(pair, Type::pack(factor, factor), NEGATIVE_ZEROS);
     if constexpr (requires { S::GAIN_OFFSET; }) {
-      static_assert(S::GAIN_OFFSET == 1);
+      static_assert(S::GAIN_OFFSET == 1, "gains in registers have no other offset");
       return Type::fma(pair, gains, pair);
     }
     return Type::fma(pair, gains, NEGATIVE_ZEROS);

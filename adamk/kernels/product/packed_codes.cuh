@@ -1,4 +1,4 @@
-// Unpacks weight codes in registers, exactly. F is the generated struct of a format (adamk/graph/codecs.py).
+// Unpacks weight codes in registers, exactly. F is the generated struct of a format (adamk/graph/codecs/grouped.py).
 //
 // A few bits at the bottom of a 16-bit number are a subnormal, and so proportional to the integer that they spell. One
 // fused multiply-add then brings two codes into the normal range and takes the zero point off, with no rounding.

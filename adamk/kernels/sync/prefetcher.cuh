@@ -21,6 +21,7 @@ template <class K> struct Progress {
 
 template <class K> struct Prefetcher {
   static constexpr int CATCH_UP_NS = 200, NAP_NS = 40;
+  static_assert((u64)K::FRAME_BYTES * K::PREFETCH_NS_PER_16_KIB < 1ull << 32, "a frame's time has 32 bits");
   u32 due = nanoseconds();
 
   // `frame` counts from 1.

@@ -41,6 +41,7 @@ template <class K> struct RingWriter {
 
   // Fills the next frame. Lanes below PIECES hold the pieces, of at most BYTES each; every warp holds the same ones.
   template <int PIECES, int BYTES> DEV void fill(int site, Piece piece) {
+    static_assert(PIECES <= LANES, "a lane holds each piece");
     if (prefetches()) return prefetcher.template offer<PIECES>(dog, site, ++frames, piece, policy);
     if (!claim(site)) return;
     if constexpr (K::BULK) {

@@ -24,6 +24,10 @@ DEV u32 longest_row(const Args& args) {
 
 // False if an input is out of range or an earlier launch has failed: the block must then leave at once.
 template <class K> DEV bool begin_launch(const Args& args) {
+  static_assert(K::BATCH <= LANES && BEST_OFFSET + K::BATCH * 8 <= HEADER_BYTES, "a lane and a word of the header serve each row");
+  static_assert(K::SMS <= 1 << FAULT_LAYER_SHIFT && K::LAYERS < 1 << FAULT_SITE_SHIFT - FAULT_LAYER_SHIFT, "a fault word holds the SM and the layer");
+  static_assert(K::FRAMES <= THREADS_IN_BLOCK && K::IN_FLIGHT <= K::FRAMES, "a thread sets up each frame's barriers");
+  static_assert((u64)K::BATCH * K::VOCABULARY * 4 < 1ull << 32, "a logit's offset has 32 bits");
   using L = Launch<K>;
   int tid = thread_index();
   if (tid < LANES) {
@@ -110,6 +114,7 @@ template <class K> struct Consumer : Launch<K> {
 
   // Call at the start of every phase. Returns whether this SM has work in it.
   DEV bool enter(Span items) {
+    note_phase();
     renumber(layer());
     was_idle = idle, idle = items.size() == 0;
     mark();

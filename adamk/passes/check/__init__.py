@@ -5,10 +5,11 @@ from typing import ClassVar
 
 from adamk.errors import CheckError
 from adamk.graph import Graph
+from adamk.graph.op import Invalid
 from adamk.ir.schedule import Proven, Schedule, Schedules
 from adamk.passes.check.dataflow import check_dataflow
+from adamk.passes.check.kv_cache import check_cache
 from adamk.passes.check.memory import check_memory
-from adamk.passes.check.tasks import FlawError
 from adamk.spec import GpuSpec, Target
 
 
@@ -33,6 +34,8 @@ def prove(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> int:
     """Returns the number of tasks that the proof covered."""
     try:
         check_memory(schedule, graph, gpu)
-        return check_dataflow(schedule)
-    except FlawError as flaw:
+        tasks = check_dataflow(schedule)
+        check_cache(schedule)
+        return tasks
+    except Invalid as flaw:
         raise CheckError(f"The schedule for batch {schedule.batch} is unsafe: {flaw}.") from None

@@ -1,16 +1,21 @@
 """Across SMs: every word is written once, every wait ends, and no word is overwritten while someone needs it.
 
-Two layers stand for all: each buffer is written once a layer, so a hazard spans at most two of them.
+A hazard spans the layers from one write of a buffer to the next. So each different such run of blocks is checked once,
+between the prologue and the epilogue. With one kind of block, two layers stand for all.
 """
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import pairwise
 
+from adamk.graph.op import Invalid, require
 from adamk.ir.schedule import ProjectPhase, Schedule, phase_name, written
-from adamk.passes.check.tasks import LOGITS, Access, FlawError, Task, Version, require, run_of, tasks_of
+from adamk.passes.check.tasks import LOGITS, Access, Task, Version, run_of, tasks_of
 
-CHECKED_LAYERS = 2
+_TAGS = 256
+"""As in kernels/sync/handover.cuh."""
+_NONE: Version = ("", 0)
 Words = defaultdict[Version, int]
 
 
@@ -19,16 +24,33 @@ def check_dataflow(schedule: Schedule) -> int:
     for phase in schedule.phases:
         placed = len(phase.bounds) == schedule.sms + 1 and phase.bounds[0] >= 0
         require(placed, f"{phase_name(phase)} is not placed on {schedule.sms} SMs")
-    layers = min(schedule.layers, CHECKED_LAYERS)
-    tasks = [
-        task
-        for index, layer in schedule.unrolled(layers)
-        for task in tasks_of(schedule, schedule.phases[index], layer, layers)
-    ]
-    _check_written_once(schedule, tasks)
     _check_halves(schedule)
-    _check_overwrites(_execute(tasks))
-    return len(tasks)
+    count = 0
+    for blocks in _runs_between_writes(schedule):
+        tasks = [
+            task
+            for index, layer in schedule.unrolled(blocks)
+            for task in tasks_of(schedule, schedule.phases[index], layer, len(blocks))
+        ]
+        _check_written_once(schedule, tasks)
+        _check_overwrites(_execute(tasks))
+        count += len(tasks)
+    return count
+
+
+def _runs_between_writes(schedule: Schedule) -> list[tuple[int, ...]]:
+    """Also makes sure that no version of a buffer has the tag of the one before it, in this launch or the last."""
+    pattern, writers = schedule.layer_blocks, defaultdict(list)
+    for index, layer in schedule.unrolled(pattern):
+        for link in written(schedule.phases[index]):
+            if link.per_layer:
+                writers[link.buffer].append(layer)
+    runs = {pattern[:2]: None}
+    for buffer, layers in writers.items():
+        gaps = pairwise([*layers, layers[0] + schedule.tags_per_launch])
+        require(all((later - earlier) % _TAGS for earlier, later in gaps), f"two versions of `{buffer}` share a tag")
+        runs |= dict.fromkeys(pattern[earlier : later + 1] for earlier, later in pairwise(layers))
+    return list(runs)
 
 
 def _check_written_once(schedule: Schedule, tasks: Sequence[Task]) -> None:
@@ -57,7 +79,7 @@ def _check_halves(schedule: Schedule) -> None:
     for phase in schedule.phases:
         if isinstance(phase, ProjectPhase) and phase.tiling.in_halves:
             link = phase.stage.input
-            in_turn = link.per_layer and link.offset == 0
+            in_turn = link.per_layer and link.offset == 0 and not phase.stage.blocks
             alone = not link.per_layer and link.offset in (0, schedule.layers)
             require(in_turn or alone, f"{phase_name(phase)} may take an old `{link.buffer}` for a new one")
 
@@ -78,7 +100,7 @@ def _execute(tasks: Sequence[Task]) -> list[Task]:
         if len(order) == before:
             stuck = min((queue[0] for queue in queues.values() if queue), key=tasks.index)
             buffer = _missing(stuck.reads, arrived)[0].version[0]
-            raise FlawError(f"deadlock: {stuck.name} waits for `{buffer}`, which nothing can write first")
+            raise Invalid(f"deadlock: {stuck.name} waits for `{buffer}`, which nothing can write first")
     return order
 
 
@@ -88,11 +110,13 @@ def _check_overwrites(order: Sequence[Task]) -> None:
     for task in order:
         for version in {access.version for access in task.reads + task.writes}:
             users[version].append(task)
+    versions = sorted(users)
+    previous = {now: before if before[0] == now[0] else _NONE for before, now in pairwise([_NONE, *versions])}
     knowledge = cache(lambda received: _Knowledge(received, order))
     gathered: dict[int, tuple[Access, ...]] = defaultdict(tuple)
 
     def rivals(task: Task, write: Access, received: tuple[Access, ...]) -> list[Task]:
-        old = Access((write.version[0], write.version[1] - 1), write.words)
+        old = Access(previous[write.version], write.words)
         unfinished = knowledge(received).unfinished(old.version, users[old.version]) if users[old.version] else []
         # An epilogue may update a value in place: the thread that writes a word has just read it.
         in_place = old in task.streamed and not _overlap(task.gated, old)
@@ -111,7 +135,7 @@ def _check_overwrites(order: Sequence[Task]) -> None:
             for received in evidence(task) if rivals(task, write, last) else ():
                 if others := rivals(task, write, last + received):
                     buffer = write.version[0]
-                    raise FlawError(f"{task.name} may overwrite `{buffer}` while {others[0].name} still uses it")
+                    raise Invalid(f"{task.name} may overwrite `{buffer}` while {others[0].name} still uses it")
         if task.gathers:
             gathered[task.sm] = task.gated
 

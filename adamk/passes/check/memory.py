@@ -7,11 +7,10 @@ from collections.abc import Mapping
 from itertools import combinations, pairwise
 
 from adamk.graph import Graph
-from adamk.graph.codecs import RECORD_COLUMNS, SLAB_ROWS
-from adamk.graph.cost import ELEMENT_BYTES
+from adamk.graph.codecs import ELEMENT_BYTES
+from adamk.graph.op import require
 from adamk.ir.layout import (
     DIGITS,
-    GROUP_ROWS,
     LANES,
     QUAD_ROWS,
     TILE_TOKENS,
@@ -19,10 +18,8 @@ from adamk.ir.layout import (
     PointerTable,
     Region,
     round_up,
-    tile_bytes,
 )
 from adamk.ir.schedule import AttendPhase, NormalisePhase, ProjectPhase, RoutePhase, Schedule, phase_name
-from adamk.passes.check.tasks import require
 from adamk.spec import GpuSpec
 
 
@@ -105,15 +102,15 @@ def _check_projection(phase: ProjectPhase, schedule: Schedule) -> None:
 def _check_tiles(phase: ProjectPhase, schedule: Schedule) -> None:
     stage, tiling, ring, name = phase.stage, phase.tiling, schedule.ring, phase.stage.name
     widths = (tiling.tile_columns, *tiling.rarer_tile_columns)
-    require(len(widths) == len(stage.formats), f"{name} lacks a tile for one of its formats")
-    for form, columns in zip(stage.formats, widths, strict=True):
-        require(tile_bytes(form, tiling.tile_rows, columns) <= ring.frame_bytes, f"a tile of {name} overruns its frame")
-        even = tiling.tile_rows % (2 * SLAB_ROWS if form else GROUP_ROWS) == 0 and tiling.tile_rows <= LANES
+    require(len(widths) == len(stage.codecs), f"{name} lacks a tile for one of its formats")
+    for codec, columns in zip(stage.codecs, widths, strict=True):
+        require(codec.size_bytes(tiling.tile_rows, columns) <= ring.frame_bytes, f"a tile of {name} overruns its frame")
+        even = tiling.tile_rows % codec.product_rows == 0 and tiling.tile_rows <= LANES
         require(even, f"{name} has a tile of uneven height")
         # A warp multiplies the columns that it gathered, unless experts' ends forbid it and no gather scales them.
         aligned = columns == stage.columns or columns % (ring.consumer_warps * UNIT_COLUMNS) == 0
         own = stage.norm or tiling.digits or tiling.direct
-        plain = not (own or columns % (RECORD_COLUMNS if form else UNIT_COLUMNS))
+        plain = not (own or columns % codec.unit_columns)
         shared = plain and stage.matrix_columns < stage.columns
         require(aligned or shared, f"in {name} a warp would read columns that another is still gathering")
         inside = stage.matrix_columns == stage.columns or stage.matrix_columns % columns == 0
@@ -122,9 +119,9 @@ def _check_tiles(phase: ProjectPhase, schedule: Schedule) -> None:
         require(whole, f"a tile of {name} straddles two chunks")
     even = tiling.chunk_columns >= stage.columns or tiling.chunk_columns % (ring.consumer_warps * UNIT_COLUMNS) == 0
     require(even, f"the warps' shares of a chunk overrun it in {name}")
-    if any(stage.formats):
+    if stage.packed:
         starts = (tiling.block_outputs, *(bound for bound in phase.bounds if bound < stage.outputs))
-        require(not any(start % SLAB_ROWS for start in starts), f"a block of {name} starts inside a slab")
+        require(not any(start % stage.slab_rows for start in starts), f"a block of {name} starts inside a slab")
 
 
 def _check_attention(phase: AttendPhase, schedule: Schedule) -> None:

@@ -17,6 +17,7 @@ from adamk.ir.schedule import (
     phase_name,
 )
 from adamk.ir.stages import Epilogue, Link
+from adamk.passes.check.kv_cache import Unit
 
 Version = tuple[str, int]
 """A buffer's name and which of its versions."""
@@ -149,17 +150,14 @@ def _projection(name: str, sm: int, phase: ProjectPhase, words: _Words, begin: i
     return Task(name, sm, (whole,), tuple(streamed), tuple(writes), gathers=True, paired=tuple(paired))
 
 
-def _unit(name: str, sm: int, phase: AttendPhase, words: _Words, unit: int) -> Task:
+def _unit(name: str, sm: int, phase: AttendPhase, words: _Words, number: int) -> Task:
     stage, splits, size = phase.stage, phase.tiling.splits, phase.stage.head_dim
-    unit, split = divmod(unit, splits)
-    unit, head_set = divmod(unit, phase.head_sets)
-    row, kv_head = divmod(unit, stage.kv_heads)
-    first = kv_head * stage.group + head_set * phase.tiling.unit_heads
-    last = min(first + phase.tiling.unit_heads, (kv_head + 1) * stage.group)
+    unit = Unit.of(phase, number)
+    row, split, first, last = unit.row, unit.split, unit.heads.start, unit.heads.stop
     heads = run_of(first * size, last * size)
     reads = [words.in_row(stage.query.input, row, heads)]
-    if split == 0:
-        new = run_of(kv_head * size, (kv_head + 1) * size)
+    if unit.has_new_token:
+        new = run_of(unit.kv_head * size, (unit.kv_head + 1) * size)
         reads += [words.in_row(head.input, row, new) for head in (stage.key, stage.value)]
     records = sum(run_of(0, size + 2) << (head * splits + split) * (size + 2) for head in range(first, last))
     return Task(name, sm, tuple(reads), (), (words.in_row(phase.output, row, heads if splits == 1 else records),))
@@ -175,12 +173,3 @@ def _joins(name: str, sm: int, phase: JoinPhase, words: _Words, begin: int, end:
         scores = words.in_row(phase.input, row, run_of(size, size + 2) * in_every_split)
         everything = words.in_row(phase.input, row, (columns | run_of(size, size + 2)) * in_every_split)
         yield Task(name, sm, (scores,), (everything,), (words.in_row(phase.stage.output, row, columns << head * size),))
-
-
-class FlawError(Exception):
-    """The message is a clause that names the flaw."""
-
-
-def require(condition: bool, flaw: str) -> None:
-    if not condition:
-        raise FlawError(flaw)

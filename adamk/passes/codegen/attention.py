@@ -1,9 +1,7 @@
 """The structs for kernels/ops/attention.cuh and kernels/ops/join.cuh."""
 
-from collections.abc import Sequence
-
 from adamk.graph import Op
-from adamk.graph.cost import ELEMENT_BYTES
+from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.ir.schedule import AttendPhase, JoinPhase
 from adamk.ir.stages import HeadInput
 from adamk.passes.codegen.phase import CONSUMER, EITHER_ROLE, PhaseCode, paging
@@ -15,7 +13,7 @@ def attend(phase: AttendPhase, symbols: Symbols, workspace: int) -> PhaseCode:
     stage, tiling = phase.stage, phase.tiling
     window = str(stage.windows[0])
     if len(set(stage.windows)) > 1:
-        window = symbols.table("TABLE int", "WINDOWS", map(str, stage.windows)) + "[layer]"
+        window = symbols.table(stage.windows) + "[layer]"
     inputs = {"query": stage.query, "key": stage.key, "value": stage.value}
     gains = [weight for head in inputs.values() for op in head.ops for weight in op.weights]
     members = [
@@ -53,28 +51,8 @@ def _head_input(head: HeadInput, symbols: Symbols) -> list[str]:
 
 
 def _head_op(op: Op, symbols: Symbols) -> str:
-    match op.kind:
-        case "rms_norm" if "offset" in op.attrs:
-            symbols.headers.add("ops/offset_head_norm.cuh")
-            numbers = f"{real(op.attrs['eps'])}, {real(op.attrs['offset'])}"
-            return f"OffsetHeadNorm<HEAD_DIM, K::Type>(head, {symbols.weight(op.weights[0])}, {numbers})"
-        case "rms_norm":
-            symbols.headers.add("ops/head_norm.cuh")
-            return f"HeadNorm<HEAD_DIM, K::Type>(head, {symbols.weight(op.weights[0])}, {real(op.attrs['eps'])})"
-        case "rope":
-            symbols.headers.add("ops/rope.cuh")
-            frequencies: Sequence[float] = op.attrs["frequencies"]
-            table = symbols.table("GLOBAL_TABLE float", "FREQUENCIES", map(real, frequencies))
-            if "short_context" in op.attrs:
-                long = symbols.table("GLOBAL_TABLE float", "FREQUENCIES", map(real, op.attrs["long_frequencies"]))
-                table = f"(position < {op.attrs['short_context']} ? {table} : {long})"
-            if "tables" in op.attrs:
-                numbers = symbols.table("TABLE int", "ROPES", map(str, op.attrs["tables"]))
-                table += f" + {numbers}[c.layer()] * (HEAD_DIM / 2)"
-            return f"Rope<HEAD_DIM>(head, {table}, {real(op.attrs['scale'])}, position)"
-        case "scale":
-            return f"HeadScale<HEAD_DIM>{{{real(op.attrs['factor'])}}}"
-    raise ValueError(f"{op.kind} is not an op on heads")
+    arguments = ", ".join(["head", *op.definition.device_arguments(op, symbols)])
+    return f"Head{type(op.definition).__name__}<HEAD_DIM, K::Type>({arguments})"
 
 
 def join(phase: JoinPhase, symbols: Symbols) -> PhaseCode:

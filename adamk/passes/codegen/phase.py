@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from adamk.graph import Op
-from adamk.graph.codecs import WeightFormat
+from adamk.graph.ops import Elementwise
 from adamk.ir.layout import Tiling
 from adamk.ir.stages import Epilogue
-from adamk.passes.codegen.symbols import Symbols, constants, real, region_constants, type_name
+from adamk.passes.codegen.symbols import Symbols, constants, region_constants
 
 CONSUMER = "Consumer<K>& c"
 EITHER_ROLE = "template <class Role> static DEV u64"
@@ -31,11 +31,11 @@ def epilogue_lines(
     known: dict[str, str],
     symbols: Symbols,
     peeked: Callable[[int], str],
-    special: Callable[[Op, str], str | None] = lambda op, operand: None,
+    special: Callable[[Op, str], str] | None = None,
 ) -> list[str]:
     """`known` has an expression for each value that the thread has worked out.
 
-    `special` gives one for an op that is not in elementwise.cuh, from the name of its input.
+    `special` gives one for an op that is not elementwise, from the name of its input.
     """
     lines: list[str] = []
     names: dict[str, str] = {}
@@ -50,8 +50,12 @@ def epilogue_lines(
         define(link.value, f"{symbols.channel(link)}.settle(c, {peeked(i)}, row, column)")
     for op in epilogue.ops:
         symbols.headers.add("ops/elementwise.cuh")
-        arguments = [*(names[name] for name in op.inputs), *map(real, op.attrs.values())]
-        define(op.output, special(op, arguments[0]) or f"op_{op.kind}({', '.join(arguments)})")
+        inputs = [names[name] for name in op.inputs]
+        if op.is_a(Elementwise):
+            define(op.output, f"op_{op.kind}({', '.join([*inputs, *op.definition.device_arguments(op, symbols)])})")
+        else:
+            assert special
+            define(op.output, special(op, inputs[0]))
     lines += [f"if (mine) {symbols.channel(out)}.publish(row, column, {names[out.value]});" for out in epilogue.outputs]
     if epilogue.logits:
         offer = "share_logit" if epilogue.op("all_gather") else "offer_logit"
@@ -67,22 +71,3 @@ def paging(name: str, contents: str, tiling: Tiling, symbols: Symbols, workspace
             FRAME_SITE=symbols.site(f"a frame of {contents} for {name}"),
         ),
     ]
-
-
-def format_name(form: WeightFormat) -> str:
-    return type_name(str(form), "")
-
-
-def format_struct(form: WeightFormat) -> str:
-    """SCALES and ZEROS are offsets in a record. ZEROS is 0 where there are none."""
-    fields = constants(
-        BITS=form.bits,
-        FLOATING=form.codes == "fp8",
-        SCALE_COLUMNS=form.scale_columns,
-        SCALE_BYTES=form.bytes_per_scale,
-        SCALES=form.code_bytes,
-        ZEROS=form.zero_bytes and form.code_bytes + form.scale_bytes,
-        RECORD_BYTES=form.record_bytes,
-    )
-    scale = "" if form.scale_type == "fp32" else f"using Scale = {form.scale_type.capitalize()}; "
-    return f"struct {format_name(form)} {{ {scale}{fields} }};"

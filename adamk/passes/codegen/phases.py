@@ -1,7 +1,7 @@
 """For each phase, the struct that tells its op in kernels/ the sizes, the addresses and what is fused into it."""
 
 from adamk.graph import Op
-from adamk.graph.cost import ELEMENT_BYTES
+from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.ir.schedule import (
     AttendPhase,
     EmbedPhase,

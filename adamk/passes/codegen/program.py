@@ -53,7 +53,7 @@ def generate(
     namespaces = [f"up_to_{schedule.context}" for schedule in schedules]
     bodies = [_schedule_source(graph, schedule, target, Symbols(resources, schedule)) for schedule in schedules]
     threads = max(schedule.ring.warps for schedule in schedules) * LANES
-    marks = trace * (MARKS_PER_PHASE * max(len(list(s.unrolled(s.layers))) for s in schedules) + 1)
+    marks = trace * (MARKS_PER_PHASE * max(len(list(s.unrolled(s.layer_blocks))) for s in schedules) + 1)
     shared = ("FAULT_OFFSET", "FAULT_SITE_SHIFT", "FAULT_LAYER_SHIFT", "BAD_LENGTH", "BAD_TOKEN")
     branch = [
         f"if (longest <= {schedule.context}) return {name}::run(args);"
@@ -94,8 +94,8 @@ def _schedule_source(graph: Graph, schedule: Schedule, target: Target, symbols: 
         packed = (link for link in written(schedule.phases[index]) if link.buffer in schedule.packed_buffers)
         return [*call(codes[index].consume, index), *(f"{symbols.channel(link)}.announce(c);" for link in packed)]
 
-    consumers = ["Consumer<K> c(args);", "clear_best(c);", *_calls(schedule, range(len(codes)), consume)]
-    loaders = ["Loader<K> c(args);", *_calls(schedule, schedule.loads, load), "c.finish();"]
+    consumers = ["Consumer<K> c(args);", "clear_best(c);", *_calls(schedule, symbols, range(len(codes)), consume)]
+    loaders = ["Loader<K> c(args);", *_calls(schedule, symbols, schedule.loads, load), "c.finish();"]
     run = [
         *["Routes<K>::clear();"] * bool(graph.route),
         "if (!begin_launch<K>(args)) return;",
@@ -128,8 +128,7 @@ def _constants(graph: Graph, schedule: Schedule, target: Target, symbols: Symbol
         constants(PREFETCH_FRAMES=ring.prefetch_frames, PREFETCH_NS_PER_16_KIB=min(pace_ns, _SLOWEST_PACE_NS)),
         constants(BULK=target.gpu.code_path == "bulk", POINTER_COUNT=len(symbols.pointers.names)),
         constants(PAUSE_CYCLES=ring.pause_cycles),
-        # Odd, so that a buffer which is written once a launch gets a new tag each time.
-        constants(TAGS_PER_LAUNCH=(schedule.layers + 1) | 1, LAUNCHES=symbols.allocate(4)),
+        constants(LAYERS=schedule.layers, TAGS_PER_LAUNCH=schedule.tags_per_launch, LAUNCHES=symbols.allocate(4)),
         region_constants({region.name: region.offset for region in schedule.regions}),
         *_expert_constants(graph, symbols),
         *_rank_constants(graph.ranks, schedule.batch, symbols),
@@ -151,9 +150,15 @@ def _rank_constants(ranks: int, batch: int, symbols: Symbols) -> list[str]:
     return [constants(RANKS=ranks, RANK_KEYS=keys, RANK_KEYS_SITE=waiting, FAILED_RANK_SITE=failed)]
 
 
-def _calls(schedule: Schedule, order: Sequence[int], call: Callable[[int], list[str]]) -> list[str]:
+def _calls(schedule: Schedule, symbols: Symbols, order: Sequence[int], call: Callable[[int], list[str]]) -> list[str]:
+    def guarded(index: int) -> list[str]:
+        if not (blocks := schedule.phases[index].stage.blocks):
+            return call(index)
+        tests = (f"{symbols.table(schedule.pattern)}[c.layer()] == {each}" for each in blocks)
+        return block(f"if ({' || '.join(tests)})", call(index))
+
     prologue, body, epilogue = (
-        [line for index in order if schedule.phases[index].stage.section == section for line in call(index)]
+        [line for index in order if schedule.phases[index].stage.section == section for line in guarded(index)]
         for section in SECTIONS
     )
     loop = block(f"for (; c.layer() < {schedule.layers}; c.layer()++)", body)

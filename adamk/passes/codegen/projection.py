@@ -5,9 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from adamk.graph import Op
-from adamk.graph.codecs import WeightFormat
-from adamk.graph.cost import ELEMENT_BYTES
-from adamk.ir.layout import takes_digits
+from adamk.graph.codecs import ELEMENT_BYTES, Codec
 from adamk.ir.schedule import ProjectPhase
 from adamk.ir.stages import WEIGH, Projection, Segment
 from adamk.passes.codegen.phase import (
@@ -15,8 +13,6 @@ from adamk.passes.codegen.phase import (
     EITHER_ROLE,
     PhaseCode,
     epilogue_lines,
-    format_name,
-    format_struct,
     paging,
 )
 from adamk.passes.codegen.symbols import Symbols, block, constants, optional_real, real
@@ -42,7 +38,7 @@ def project(phase: ProjectPhase, symbols: Symbols, workspace: int) -> PhaseCode:
             PARTIAL_STRIDE=tiling.partial_stride,
             PARTIALS_REUSE_ACTIVATIONS=tiling.partials_reuse_activations,
         ),
-        *_tiles(stage.formats[0], tiling.tile_columns, tiling.digits, symbols),
+        *_tiles(stage.codecs[0], tiling.tile_columns, tiling.digits, symbols),
         *paging(stage.name, "weights", tiling, symbols, workspace),
         f"using Fetched = Operands<PARTS, {stage.side_inputs}>;",
         f"template <class S> using Gather = {kind.capitalize()}Gather<S, K>;",
@@ -52,10 +48,10 @@ def project(phase: ProjectPhase, symbols: Symbols, workspace: int) -> PhaseCode:
         *_epilogues(stage, symbols),
     ]
     rarer = tuple(
-        _tiles(*each, tiling.digits, symbols) for each in zip(stage.formats[1:], tiling.rarer_tile_columns, strict=True)
+        _tiles(*each, tiling.digits, symbols) for each in zip(stage.codecs[1:], tiling.rarer_tile_columns, strict=True)
     )
-    places = (str(stage.formats.index(form)) for form in stage.layer_formats)
-    selector = symbols.table("TABLE int", "FORMATS", places) + "[c.layer()]" if rarer else ""
+    places = [stage.codecs.index(codec) for codec in stage.layer_codecs]
+    selector = symbols.table(places) + "[c.layer()]" if rarer else ""
     consume, load = ("project_experts", "load_experts") if stage.row_by_row else ("project", "load_weights")
     return PhaseCode(members, consume, load, rarer, selector)
 
@@ -123,7 +119,7 @@ def _epilogues(stage: Projection, symbols: Symbols) -> list[str]:
     return [*lines, *function("finish", results, partial(lines_of, sending=False))]
 
 
-def _special(stage: Projection, symbols: Symbols, sending: bool, op: Op, operand: str) -> str | None:
+def _special(stage: Projection, symbols: Symbols, sending: bool, op: Op, operand: str) -> str:
     if op.kind == "all_reduce":
         exchange = symbols.all_reduce(op, stage.section)
         return f"{exchange}.send(c, row, column, mine, {operand})" if sending else f"{exchange}.sum(c, row, column)"
@@ -132,7 +128,7 @@ def _special(stage: Projection, symbols: Symbols, sending: bool, op: Op, operand
         if stage.experts.chosen_only:
             return f"Routes<K>::weight(row, {place}) * {operand}"
         return f"Routes<K>::weighed(row, {place}, {operand})"
-    return operand if op.kind == "all_gather" else None
+    return operand  # An all-gather happens as the logit is stored.
 
 
 def _by_part(expressions: Sequence[str]) -> str:
@@ -147,14 +143,12 @@ def _matrix_row(linear: Op) -> str:
     return f"({start} + column)" if run == stride else f"({start} + column / {run} * {stride} + column % {run})"
 
 
-def _tiles(form: WeightFormat | None, columns: int, digits: int, symbols: Symbols) -> list[str]:
-    kind = "digit" if digits and takes_digits(form) else "packed"
-    if form:
-        symbols.headers.add(f"product/{kind}_product.cuh")
-        if format_struct(form) not in symbols.declarations:
-            symbols.declarations.append(format_struct(form))
-    tiles = f"{kind.capitalize()}Tiles<{format_name(form)}>" if form else "DenseTiles"
-    return [f"using Tiles = {tiles};", constants(TILE_COLUMNS=columns)]
+def _tiles(codec: Codec, columns: int, digits: int, symbols: Symbols) -> list[str]:
+    tiles = codec.tiles(bool(digits))
+    symbols.headers.add(tiles.header)
+    if tiles.declaration and tiles.declaration not in symbols.declarations:
+        symbols.declarations.append(tiles.declaration)
+    return [f"using Tiles = {tiles.type};", constants(TILE_COLUMNS=columns)]
 
 
 def _norm(norm: Op | None, symbols: Symbols) -> list[str]:

@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from adamk.artifact.kernel import BAD_LENGTH, BAD_TOKEN
 from adamk.graph import Graph, Op, Weight
@@ -10,9 +10,8 @@ from adamk.ir.layout import UNIT_COLUMNS, PointerTable, round_up
 from adamk.ir.schedule import Schedule, read_as_words, written
 from adamk.ir.stages import Link, Section
 
-SCRATCH_HEADER = {"ARRIVALS_OFFSET": 4, "BEST_OFFSET": 128}
+SCRATCH_HEADER = {"ARRIVALS_OFFSET": 4, "BEST_OFFSET": 128, "HEADER_BYTES": 256}
 """Scratch starts with the fault word, a count of finished SMs and a best key for each row. The buffers follow."""
-_HEADER_BYTES = 256
 _LINE_BYTES = 128
 
 
@@ -25,7 +24,7 @@ class Resources:
         self.waits[BAD_LENGTH] = "a length is negative, or more than the tables or max_context allow"
         self.waits[BAD_TOKEN] = "a token id is outside the vocabulary"
         self.headers: set[str] = set()
-        self.scratch_bytes = _HEADER_BYTES
+        self.scratch_bytes = SCRATCH_HEADER["HEADER_BYTES"]
         self.choices_offset = self.allocate(graph.layers * batch * graph.route.attrs["top"] * 4) if graph.route else 0
 
     def site(self, waits_for: str) -> int:
@@ -40,18 +39,39 @@ class Resources:
         return offset
 
 
-class Symbols:
+class Tables:
+    """The part of a `DeviceCode` that all kernels share."""
+
+    def __init__(self) -> None:
+        self.declarations: list[str] = []
+        """What must come before the code."""
+        self._tables: dict[str, str] = {}
+
+    def real(self, value: float) -> str:
+        return real(value)
+
+    def table(self, entries: Sequence[float]) -> str:
+        """Equal arrays share one. A warp reads one whole number together, but each lane its own real one."""
+        whole = all(isinstance(it, int) for it in entries)
+        text = ", ".join(map(str if whole else real, entries))
+        if text not in self._tables:
+            name = self._tables[text] = f"TABLE_{len(self._tables)}"
+            self.declarations.append(f"{'TABLE int' if whole else 'GLOBAL_TABLE float'} {name}[] = {{{text}}};")
+        return self._tables[text]
+
+
+class Symbols(Tables):
     """One schedule's. It has buffers of its own, because tags and counters must see every launch that uses them."""
 
+    layer, position, length = "c.layer()", "position", "position + 1"
+
     def __init__(self, resources: Resources, schedule: Schedule) -> None:
+        super().__init__()
         self.pointers, self.headers = resources.pointers, resources.headers
         self.site, self.allocate = resources.site, resources.allocate
         self.choices_offset, self.batch = resources.choices_offset, schedule.batch
-        self.declarations: list[str] = []
-        """Buffers and tables, which come before the phases."""
         self._schedule = schedule
         self._buffers: dict[str, str] = {}
-        self._tables: dict[tuple[str, str], str] = {}
         for link in (link for phase in schedule.phases for link in written(phase)):
             if link.buffer not in self._buffers:
                 self._declare_buffer(link, schedule)
@@ -79,14 +99,6 @@ class Symbols:
 
     def cache(self, values: bool) -> str:
         return _pointer(*self.pointers.cache(values))
-
-    def table(self, declaration: str, stem: str, entries: Iterable[str]) -> str:
-        """The name of a constant array; equal arrays share one."""
-        key = (declaration, ", ".join(entries))
-        if key not in self._tables:
-            self._tables[key] = f"{stem}_{len(self._tables)}"
-            self.declarations.append(f"{declaration} {self._tables[key]}[] = {{{key[1]}}};")
-        return self._tables[key]
 
     def _declare_buffer(self, link: Link, schedule: Schedule) -> None:
         """Only the forms that some phase reads are written. An offset of 0 stands for none."""

@@ -14,7 +14,7 @@ def arrangements(stages: tuple[Stage, ...]) -> Iterator[tuple[Stage, ...]]:
             continue
         for cut in range(1, len(stage.segments)):
             halves = [
-                replace(stage, name=projection_name(segments), segments=segments)
+                replace(stage, name=projection_name(segments) + stage.suffix, segments=segments)
                 for segments in (stage.segments[:cut], stage.segments[cut:])
             ]
             for first, second in (halves, halves[::-1]):
@@ -39,3 +39,17 @@ def interleaved(stages: Sequence[Stage]) -> list[Stage]:
         if isinstance(stage, Attention) or values_written(stage) & urgent:
             urgent |= {*values_read(stage), f"[{stage.name}]"}
     return sorted(stages, key=lambda stage: (depths[f"[{stage.name}]"], f"[{stage.name}]" not in urgent))
+
+
+def merged(blocks: Sequence[Sequence[Stage]]) -> list[Stage]:
+    """One order that holds each block's. A stage that blocks have in common is there once, and so compiled once."""
+    order: list[tuple[Stage, list[int]]] = []
+    for block, stages in enumerate(blocks):
+        place = 0
+        for stage in stages:
+            if (found := next((at for at in range(place, len(order)) if order[at][0] == stage), None)) is None:
+                order.insert(found := place, (stage, []))
+            order[found][1].append(block)
+            place = found + 1
+    marked = (stage if len(own) == len(blocks) else replace(stage, blocks=tuple(own)) for stage, own in order)
+    return [replace(stage, name=stage.name + stage.suffix) for stage in marked]

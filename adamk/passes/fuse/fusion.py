@@ -9,11 +9,11 @@ its mean and bias, or for a norm that is added to the residual, so those start a
 from collections.abc import Sequence
 
 from adamk.errors import InputError
-from adamk.graph import CARRIED, ELEMENTWISE, EXPERT_KINDS, MATRIX_KINDS, Graph, Op
+from adamk.graph import CARRIED, Graph, Op
 from adamk.graph.codecs import SLAB_ROWS
+from adamk.graph.ops import Collective, Elementwise, ExpertProduct, Norm, Product
 from adamk.ir.layout import COPY_COLUMNS
 from adamk.ir.stages import (
-    SECTIONS,
     WEIGH,
     Attention,
     Embedding,
@@ -27,19 +27,25 @@ from adamk.ir.stages import (
     Section,
     Segment,
     Stage,
-    layer_formats,
+    is_packed,
+    layer_codecs,
     projection_name,
 )
-from adamk.passes.fuse.arrange import interleaved
-from adamk.passes.fuse.rewrites import COLLECTIVES, check_collectives, experts_of, weighed, without_slices
+from adamk.passes.fuse.arrange import interleaved, merged
+from adamk.passes.fuse.rewrites import check_collectives, experts_of, weighed, without_slices
 
-ON_HEADS = frozenset({"rms_norm", "rope", "scale"})
 LARGEST_HEAD = 256
 
 
 def fused_stages(graph: Graph, chosen_only: bool = True) -> tuple[Stage, ...]:
     """`chosen_only` is as in `Experts`."""
-    stages = tuple(stage for section in SECTIONS for stage in interleaved(_Fusion(graph, section, chosen_only).run()))
+    buffers: dict[str, int] = {}
+
+    def fused(section: Section, ops: Sequence[Op]) -> list[Stage]:
+        return interleaved(_Fusion(graph, section, ops, chosen_only, buffers).run())
+
+    body = merged([fused("body", block) for block in graph.blocks])
+    stages = (*fused("prologue", graph.prologue), *body, *fused("epilogue", graph.epilogue))
     check_collectives(graph, stages)
     for stage in stages:
         if isinstance(stage, Embedding) and stage.op.weights[0].shape[0] != graph.vocabulary:
@@ -48,11 +54,14 @@ def fused_stages(graph: Graph, chosen_only: bool = True) -> tuple[Stage, ...]:
 
 
 class _Fusion:
-    """Works through one section's ops in order."""
+    """Works through the ops of a block, the prologue or the epilogue in order."""
 
-    def __init__(self, graph: Graph, section: Section, chosen_only: bool) -> None:
-        self.section, self.chosen_only = section, chosen_only
-        self.ops = weighed(without_slices(getattr(graph, section)), chosen_only)
+    def __init__(
+        self, graph: Graph, section: Section, ops: Sequence[Op], chosen_only: bool, buffers: dict[str, int]
+    ) -> None:
+        """`buffers` has their widths. Blocks share a buffer where they give a value of the same name and width."""
+        self.section, self.chosen_only, self.buffers = section, chosen_only, buffers
+        self.ops = weighed(without_slices(ops), chosen_only)
         self.producers = {op.output: op for op in self.ops}
         self.fused: set[str] = set()
         self.links: dict[str, Link] = {}
@@ -69,7 +78,7 @@ class _Fusion:
             if op.kind == "embedding":
                 self.fused.add(op.output)
                 stages.append(Embedding(op.output, self.section, op, self._epilogue([op], self._follow([op]))))
-            elif op.kind in MATRIX_KINDS:
+            elif op.is_a(Product):
                 stages += self._projections(op)
             elif op.kind == "route":
                 self.fused.add(op.output)
@@ -89,9 +98,10 @@ class _Fusion:
         return stages
 
     def _stands_alone(self, op: Op) -> bool:
-        if op.kind == "rms_norm" and op.weights[0].shape == (op.width,):
-            return any(op.output in other.inputs for other in self.ops if other.kind in ELEMENTWISE - ON_HEADS)
-        return op.kind == "layer_norm"
+        if not op.is_a(Norm) or op.definition.reach(op) != op.width:
+            return False
+        readers = (other for other in self.ops if op.output in other.inputs)
+        return op.kind != "rms_norm" or any(it.is_a(Elementwise) and not it.definition.on_heads for it in readers)
 
     def _normalise(self, first: Op) -> Normalise:
         link = self._read(first.inputs[0])
@@ -106,8 +116,8 @@ class _Fusion:
     def _projections(self, first: Op) -> list[Projection]:
         source, experts = first.inputs[0], None
         siblings = (op for op in self.ops if op.kind == first.kind and op.inputs == first.inputs)
-        linears = [op for op in siblings if layer_formats(op) == layer_formats(first)]
-        if first.kind in EXPERT_KINDS:
+        linears = [op for op in siblings if layer_codecs(op) == layer_codecs(first)]
+        if first.is_a(ExpertProduct):
             experts = experts_of(first, self.producers[first.inputs[1]], self.chosen_only)
             linears = [op for op in linears if op.width == first.width]
         norm = None if source in self.links else self.producers[source]
@@ -122,12 +132,12 @@ class _Fusion:
             )
         for op in linears:
             # Rows of several matrices share a tile, which only whole slabs can.
-            if len(linears) > 1 and any(layer_formats(op)) and op.width % SLAB_ROWS:
+            if len(linears) > 1 and is_packed(op) and op.width % SLAB_ROWS:
                 raise InputError(
                     f"{op.weights[0].name} has {op.width} rows; packed, it needs a multiple of {SLAB_ROWS}."
                 )
         self.fused.update(op.output for op in linears)
-        followers = self._follow(linears, ELEMENTWISE | COLLECTIVES | {WEIGH})
+        followers = self._follow(linears, after_product=True)
         segments = [Segment(tuple(parts), self._epilogue(parts, ops)) for parts, ops in _connected(linears, followers)]
         by_parts: dict[int, list[Segment]] = {}
         for segment in segments:
@@ -138,12 +148,13 @@ class _Fusion:
             for alike in by_parts.values()
         ]
 
-    def _follow(self, sources: Sequence[Op], kinds: frozenset[str] = ELEMENTWISE) -> list[Op]:
+    def _follow(self, sources: Sequence[Op], after_product: bool = False) -> list[Op]:
         """Claims the elementwise ops that need only these results and published values."""
         local, claimed = {op.output for op in sources}, []
         for op in self.ops:
             ready = all(name in local or name in self.links for name in op.inputs)
-            if op.kind in kinds and op.output not in self.fused and ready and local & set(op.inputs):
+            fits = op.is_a(Elementwise) or (after_product and (op.is_a(Collective) or op.kind == WEIGH))
+            if fits and op.output not in self.fused and ready and local & set(op.inputs):
                 local.add(op.output)
                 claimed.append(op)
         self.fused |= local
@@ -173,8 +184,7 @@ class _Fusion:
         ops: list[Op] = []
         while name not in self.links:
             op = self.producers[name]
-            span = op.weights[0].shape[0] if op.weights else op.attrs.get("head_dim", size)
-            if op.kind not in ON_HEADS or span != size:
+            if not op.runs_on_heads(size):
                 raise _refusal(op)
             self.fused.add(name)
             ops.insert(0, op)
@@ -189,7 +199,8 @@ class _Fusion:
     def _publish(self, op: Op) -> Link:
         in_loop = self.section == "body"
         carried = op is self.ops[-1]  # becomes the next layer's input
-        link = Link(op.output, CARRIED if carried else op.output, op.width, in_loop, int(carried and in_loop))
+        buffer = op.output if self.buffers.setdefault(op.output, op.width) == op.width else f"{op.output}[{op.width}]"
+        link = Link(op.output, CARRIED if carried else buffer, op.width, in_loop, int(carried and in_loop))
         self.links[op.output] = link
         return link
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from adamk.errors import InputError
-from adamk.graph import ELEMENTWISE, Graph, Op
+from adamk.graph import Graph, Op
 from adamk.graph.codecs import RECORD_COLUMNS, SLAB_ROWS
+from adamk.graph.ops import Collective, Elementwise
 from adamk.ir.layout import LANES, UNIT_COLUMNS
-from adamk.ir.stages import WEIGH, Experts, Projection, Stage, layer_formats
+from adamk.ir.stages import WEIGH, Experts, Projection, Stage, is_packed
 
 MOST_EXPERTS = 256
 """An expert's number takes the place of a word's tag."""
-COLLECTIVES = frozenset({"all_gather", "all_reduce"})
 
 
 def without_slices(ops: Sequence[Op]) -> tuple[Op, ...]:
@@ -22,7 +22,7 @@ def without_slices(ops: Sequence[Op]) -> tuple[Op, ...]:
     def own_rows(op: Op) -> Op:
         if op.kind != "slice" or not (linear := fused.get(op.inputs[0])):
             return op
-        if any(layer_formats(linear)) and any(rows % SLAB_ROWS for rows in op.attrs.values()):
+        if is_packed(linear) and any(rows % SLAB_ROWS for rows in op.attrs.values()):
             raise InputError(f"{linear.weights[0].name} is packed, so its parts need multiples of {SLAB_ROWS} rows.")
         return replace(linear, output=op.output, width=op.width, attrs=op.attrs)
 
@@ -40,7 +40,7 @@ def weighed(ops: Sequence[Op], chosen_only: bool) -> tuple[Op, ...]:
         elif op.kind == "expert_sum" and (source := op.inputs[0]) in widths:
             changed.append(Op(WEIGH, (source,), f"{op.output}.weighed", widths[source]))
             op = replace(op, inputs=(changed[-1].output, *op.inputs[1:]))
-        elif op.kind in ELEMENTWISE and widths.keys() >= set(op.inputs):
+        elif op.is_a(Elementwise) and widths.keys() >= set(op.inputs):
             widths[op.output] = widths[op.inputs[0]]
         elif op.kind == "expert_sum" or widths.keys() & op.inputs:
             raise InputError(
@@ -60,21 +60,22 @@ def experts_of(op: Op, route: Op, chosen_only: bool) -> Experts:
             f"The model chooses {route.attrs['top']} of {count} experts; the kernel takes up to {LANES} of "
             f"{MOST_EXPERTS}."
         )
-    if side_by_side and columns % (unit := RECORD_COLUMNS if any(layer_formats(op)) else UNIT_COLUMNS):
+    if side_by_side and columns % (unit := RECORD_COLUMNS if is_packed(op) else UNIT_COLUMNS):
         raise InputError(f"Each expert in {stack.name} has {columns} columns; the kernel needs a multiple of {unit}.")
     return Experts(route.output, side_by_side, columns if side_by_side else rows, chosen_only)
 
 
 def check_collectives(graph: Graph, stages: Sequence[Stage]) -> None:
-    ops = [op for op in (*graph.prologue, *graph.body, *graph.epilogue) if op.kind in COLLECTIVES]
+    ops = [op for op in (*graph.prologue, *graph.body, *graph.epilogue) if op.is_a(Collective)]
     for op in ops:
         if op.attrs["ranks"] != graph.ranks:
             raise InputError(f"`{op.output}` is over {op.attrs['ranks']} ranks, and another op over {graph.ranks}.")
         if op.kind == "all_gather" and op is not graph.epilogue[-1]:
             raise InputError(f"`{op.output}` is an all_gather, and the kernel gathers only the logits.")
     # An all-reduce is what tells a rank that its peers are done with their last step's results.
-    if ops and all(op.kind != "all_reduce" for op in graph.body):
-        raise InputError("The kernel needs an all_reduce in each layer of a sharded graph.")
+    first, *others = ({op.output for op in block if op.kind == "all_reduce"} for block in graph.blocks)
+    if ops and (not first or any(other != first for other in others)):
+        raise InputError("The kernel needs an all_reduce in each layer of a sharded graph, and the same ones in all.")
     for segment in (segment for stage in stages if isinstance(stage, Projection) for segment in stage.segments):
         if len(sums := [op.output for op in segment.epilogue.ops if op.kind == "all_reduce"]) > 1:
             raise InputError(f"`{sums[0]}` and `{sums[1]}` follow one linear op, which has room for one all_reduce.")

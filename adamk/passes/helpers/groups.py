@@ -4,12 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from adamk.graph import MATRIX_KINDS, Op
-
-_BY_TORCH = MATRIX_KINDS | {"route", "all_reduce", "all_gather"}
-_ELEMENTWISE = ("embedding", "add", "mul", "silu", "gelu", "gelu_tanh", "tanh", "scale")
-FROM_MEMORY = ("reorder", "slice")
-"""These read their columns from memory, as other threads made them."""
+from adamk.graph import Op
+from adamk.graph.ops import Collective, Elementwise, Embedding, Norm, Product, Route, Selection
 
 
 class UncoveredError(Exception):
@@ -59,7 +55,7 @@ def groups_of(ops: Sequence[Op]) -> list[Group]:
             groups.append(Rows(tuple(fused), tuple(op.output for op in fused if op.output in read)))
 
     for op in ops:
-        if op.kind in _BY_TORCH:
+        if op.is_a(Product, Route, Collective):
             flush(op.inputs)
             groups.append(op)
         elif op.kind == "attention":
@@ -67,10 +63,10 @@ def groups_of(ops: Sequence[Op]) -> list[Group]:
             groups.append(attentions[op.output])
         elif op.output in chained:
             continue
-        elif op.kind in FROM_MEMORY:
+        elif op.is_a(Selection):
             flush(op.inputs)
             pending.append(op)
-        elif op.kind in (*_ELEMENTWISE, "layer_norm") or _is_norm(op, op.width):
+        elif op.is_a(Embedding, Elementwise) or (op.is_a(Norm) and op.definition.reach(op) == op.width):
             pending.append(op)
         else:
             raise UncoveredError(op.output)
@@ -81,7 +77,7 @@ def groups_of(ops: Sequence[Op]) -> list[Group]:
 def _attention(attention: Op, ops: Sequence[Op]) -> Attention:
     readers = Counter(name for op in ops for name in op.inputs)
     on_heads = {
-        op.output: op for op in ops if readers[op.output] == 1 and _is_on_heads(op, attention.attrs["head_dim"])
+        op.output: op for op in ops if readers[op.output] == 1 and op.runs_on_heads(attention.attrs["head_dim"])
     }
     chains = []
     for source in attention.inputs:
@@ -91,11 +87,3 @@ def _attention(attention: Op, ops: Sequence[Op]) -> Attention:
             (source,) = chain[0].inputs
         chains.append(Chain(source, tuple(chain)))
     return Attention(attention, tuple(chains))
-
-
-def _is_on_heads(op: Op, head_dim: int) -> bool:
-    return op.kind == "scale" or _is_norm(op, head_dim) or (op.kind == "rope" and op.attrs["head_dim"] == head_dim)
-
-
-def _is_norm(op: Op, columns: int) -> bool:
-    return op.kind == "rms_norm" and op.weights[0].shape == (columns,)

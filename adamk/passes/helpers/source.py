@@ -7,7 +7,6 @@ from adamk.artifact.helpers import UnpackArguments, Unpacker
 from adamk.graph import Graph
 from adamk.graph.codecs import WeightFormat
 from adamk.ir.layout import LANES
-from adamk.passes.codegen.phase import format_name, format_struct
 from adamk.passes.codegen.symbols import block
 
 REDUCTION_BYTES = 256
@@ -45,7 +44,5 @@ def generate_unpackers(graph: Graph) -> tuple[tuple[Unpacker, ...], list[Source]
 
 def _source(info: Unpacker, form: WeightFormat, graph: Graph) -> Source:
     arguments = ", ".join(f"args.{name}" for name in UnpackArguments._fields)
-    call = f"unpack_records<{format_name(form)}, {graph.dtype.capitalize()}, {_WARPS}>({arguments});"
-    return kernel(
-        info.entry, info.threads, "prefill/unpack.cuh", UnpackArguments._fields, [format_struct(form)], [call]
-    )
+    call = f"unpack_records<{form.device_name}, {graph.dtype.capitalize()}, {_WARPS}>({arguments});"
+    return kernel(info.entry, info.threads, "prefill/unpack.cuh", UnpackArguments._fields, [form.device_struct], [call])

@@ -6,6 +6,7 @@ from math import prod
 from adamk.artifact.helpers import unpack_scratch_bytes
 from adamk.artifact.plan import Latency, Memory, Time, Verdict
 from adamk.graph import Graph, cost
+from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.graph.quantised import own_copies
 from adamk.spec import GpuSpec, SloSpec, Target
 
@@ -27,7 +28,7 @@ def memory_of(graph: Graph, target: Target) -> Memory:
     batch, context = target.batch_sizes[-1], target.max_context
     weights, cache = cost.weight_bytes(graph), cost.cache_bytes(graph, batch, context, target.page_tokens)
     # Prefill of one full row keeps up to four of the widest values alive.
-    working = CONTEXT_BYTES + 4 * context * cost.widest_value(graph) * cost.ELEMENT_BYTES
+    working = CONTEXT_BYTES + 4 * context * cost.widest_value(graph) * ELEMENT_BYTES
     working += unpack_scratch_bytes(graph) + NCCL_BYTES * (graph.ranks > 1)
     copy = sum(map(cost.tensor_bytes(graph).__getitem__, own_copies(graph))) if graph.ranks == 1 else 0
     active = cost.active_bytes(graph) if graph.route else None
@@ -53,8 +54,8 @@ def latency_of(graph: Graph, target: Target, slo: SloSpec, step_ms: float, calib
     gpu, batch, context = target.gpu, target.batch_sizes[-1], target.max_context
     step_limit = limit_ms(graph, gpu, batch, context)
     reading = limit_ms(graph, gpu, 1, 0)
-    computing = _prefill_flops(graph, slo.prompt_tokens) / gpu.tensor_tflops / 1e9
-    launching = PREFILL_OP_MS * graph.layers * len(graph.body)
+    computing = cost.prefill_flops(graph, slo.prompt_tokens) / gpu.tensor_tflops / 1e9
+    launching = PREFILL_OP_MS * len(list(graph.layer_ops()))
     sending = _prefill_link_bytes(graph, slo.prompt_tokens) / gpu.link_gb_s / 1e6
     first_limit = max(reading, computing, sending)
     # Prefill reads a packed matrix and writes it in 16 bits, and then its product reads that.
@@ -80,21 +81,14 @@ def latency_of(graph: Graph, target: Target, slo: SloSpec, step_ms: float, calib
 def _packed_matrix_bytes(graph: Graph) -> tuple[int, int]:
     """As they are, and in 16 bits."""
     shapes, formats = graph.tensors(), graph.formats()
-    packed = sum(form.packed_bytes(*shapes[name]) for name, form in formats.items())
-    return packed, sum(prod(shapes[name]) for name in formats) * cost.ELEMENT_BYTES
+    packed = sum(form.size_bytes(*shapes[name]) for name, form in formats.items())
+    return packed, sum(prod(shapes[name]) for name in formats) * ELEMENT_BYTES
 
 
 def _prefill_link_bytes(graph: Graph, tokens: int) -> int:
     """What one card sends: its terms of the others' shares of each sum, and then its own share to them all."""
-    columns = graph.layers * sum(op.width for op in graph.body if op.kind == "all_reduce")
-    return 2 * tokens * columns * cost.ELEMENT_BYTES * (graph.ranks - 1) // graph.ranks
-
-
-def _prefill_flops(graph: Graph, tokens: int) -> int:
-    attrs = graph.attention.attrs
-    reaches = (min(window or tokens, tokens) for window in attrs["windows"])
-    pairs = sum(reach * (reach + 1) // 2 + (tokens - reach) * reach for reach in reaches)
-    return int(2 * tokens * cost.layer_matrix_elements(graph) + 4 * pairs * attrs["heads"] * attrs["head_dim"])
+    columns = sum(op.width for op, _ in graph.layer_ops() if op.kind == "all_reduce")
+    return 2 * tokens * columns * ELEMENT_BYTES * (graph.ranks - 1) // graph.ranks
 
 
 def verdict_of(memory: Memory, latency: Latency) -> Verdict:

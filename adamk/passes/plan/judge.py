@@ -7,8 +7,8 @@ from typing import ClassVar
 from adamk.artifact.plan import ModelSize, Plan, SmemPeaks, Variant
 from adamk.checkpoint import Checkpoint
 from adamk.graph import Graph, cost
-from adamk.graph.cost import ELEMENT_BYTES
-from adamk.ir.layout import GROUP_ROWS, tile_bytes
+from adamk.graph.codecs import ELEMENT_BYTES
+from adamk.ir.layout import GROUP_ROWS
 from adamk.ir.opgraph import OpGraph
 from adamk.ir.schedule import AttendPhase, ProjectPhase, Proven, Schedule, Winner
 from adamk.passes.plan.advice import advise
@@ -79,7 +79,7 @@ def smem_peaks(schedule: Schedule) -> SmemPeaks:
             if isinstance(phase, ProjectPhase):
                 stage = phase.stage
                 sizes["activations"] = stage.sharing(schedule.batch) * stage.columns * ELEMENT_BYTES
-                widest = max(widest, *(tile_bytes(form, GROUP_ROWS, stage.matrix_columns) for form in stage.formats))
+                widest = max(widest, *(codec.size_bytes(GROUP_ROWS, stage.matrix_columns) for codec in stage.codecs))
             whole.append(sum(sizes.values()))
     unsplit = schedule.workspace + ring.frames * max(widest - ring.frame_bytes, 0)
     return SmemPeaks(

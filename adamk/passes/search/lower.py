@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from adamk.graph.codecs import SLAB_ROWS
-from adamk.graph.cost import ELEMENT_BYTES
+from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.ir.dag import RING, Node
-from adamk.ir.layout import DIGITS, LANES, QUAD_ROWS, TILE_TOKENS, ceil_div, round_up, takes_digits, tile_bytes
+from adamk.ir.layout import DIGITS, LANES, QUAD_ROWS, TILE_TOKENS, ceil_div, round_up
 from adamk.ir.schedule import (
     AttendPhase,
     EmbedPhase,
@@ -95,22 +94,22 @@ class Lowering:
         strips, widths = ceil_div(rows, tiling.tile_rows), _chunk_widths(stage.columns, tiling.chunk_columns)
         buffers = tiling.chunk_buffers or 1
         # The layer that is played stands for all: it has the commonest format's tiles, and the mean of the bytes.
-        form, layers = stage.formats[0], stage.layer_formats
-        pieces = ceil_div(rows, SLAB_ROWS) if form else rows
+        codec, layers = stage.codecs[0], stage.layer_codecs
+        pieces = ceil_div(rows, codec.slab_rows)
         addresses = (stage.experts.route,) if stage.experts and stage.row_by_row else ()
         # The search lowers tens of thousands of phases, so chunks of one width share their nodes.
         loads, products = {}, {}
         for columns in {widths[0], widths[-1]}:
             tiles = ceil_div(columns, tiling.tile_columns)
             frames = strips * tiles
-            size = sum(tile_bytes(each, rows, columns) * layers.count(each) for each in stage.formats) // len(layers)
+            size = sum(each.size_bytes(rows, columns) * layers.count(each) for each in stage.codecs) // len(layers)
             copies = strips if self.bulk and tiling.tile_columns == stage.matrix_columns else pieces * tiles
             mean = size * stage.outputs // (share * sms)
             broken = pieces * (columns < stage.matrix_columns)
             loads[columns] = Node("load", addresses, (RING,), frames, size, mean, copies, broken)
-            weights = tile_bytes(form, strips * tiling.tile_rows, columns)
+            weights = codec.size_bytes(strips * tiling.tile_rows, columns)
             inputs = strips * columns * self.batch * (DIGITS if digits else ELEMENT_BYTES) * (not tiling.direct)
-            codes = strips * tiling.tile_rows * columns if form else 0
+            codes = strips * tiling.tile_rows * columns * codec.packed
             products[columns] = [
                 Node("product", (RING, _activations(buffer)), _SUMS, frames, weights, inputs, repeats, 0, codes, digits)
                 for buffer in range(min(buffers, len(widths)))
@@ -133,13 +132,15 @@ class Lowering:
         tiling, source = phase.tiling, (phase.stage.input.buffer,)
         if tiling.direct:
             # Lanes past the batch read its last row again.
-            size = round_up(self.batch, QUAD_ROWS * (2 if phase.stage.formats[0] else 1)) * columns * ELEMENT_BYTES
+            size = (
+                round_up(self.batch, QUAD_ROWS * (2 if phase.stage.codecs[0].packed else 1)) * columns * ELEMENT_BYTES
+            )
             yield Node("fetch", source, (_activations(0),), 0, size, size * bool(phase.stage.norm), int(chunk == 0))
             return
         if not tiling.counted:
             size, trips = self.batch * columns * WORD_BYTES, ceil_div(self.batch, tiling.gather_rows)
             # Costed as cheaply beside 16-bit weights, later rows led to schedules that measured up to 3% slower.
-            later = size - size // self.batch if any(phase.stage.formats) else 0
+            later = size - size // self.batch if phase.stage.packed else 0
             yield Node("gather", source, (_activations(0),), 0, size, later, trips, digits=_in_digits(phase))
             return
         buffers, chunks = tiling.chunk_buffers, ceil_div(phase.stage.columns, tiling.chunk_columns)
@@ -170,7 +171,7 @@ class Lowering:
 
 
 def _in_digits(phase: ProjectPhase) -> bool:
-    return bool(phase.tiling.digits) and takes_digits(phase.stage.formats[0])
+    return bool(phase.tiling.digits) and phase.stage.codecs[0].takes_digits
 
 
 def _chunk_widths(columns: int, chunk_columns: int) -> list[int]:

@@ -99,7 +99,7 @@ class Searcher:
         for loser in losers:
             choices = space.schedule(loser).choices
             for name in _MAIN_CHOICES:
-                if choices[name] != chosen[name]:
+                if choices.get(name) != chosen.get(name):
                     rivals.setdefault((name, choices[name]), loser)
         nearest = {name: loser for (name, _), loser in reversed(rivals.items())}
         shown = list(dict.fromkeys((*nearest.values(), *rivals.values())))[:RUNNERS_UP]

@@ -8,9 +8,6 @@ from adamk.ir.schedule import Phase, Schedule, phase_name
 from adamk.passes.search.costs import KIB, Costs, FrameCosts
 from adamk.passes.search.lower import Lowering
 
-PLAYED_LAYERS = 2
-"""In the last of these the ring is in its steady state, and later layers repeat it."""
-
 
 @dataclass(frozen=True)
 class Run:
@@ -29,9 +26,9 @@ class Simulation:
         lower = lower or Lowering(schedule.batch, context, schedule.ring.consumer_warps, bulk).nodes
         nodes = [lower(phase) for phase in schedule.phases]
         self.schedule = schedule
-        self._played = min(schedule.layers, PLAYED_LAYERS)
-        self.runs = [Run(index, layer, nodes[index]) for index, layer in schedule.unrolled(self._played)]
-        body = [own for own, phase in zip(nodes, schedule.phases, strict=True) if phase.stage.section == "body"]
+        blocks, self._layers = zip(*schedule.played, strict=True)
+        self.runs = [Run(index, layer, nodes[index]) for index, layer in schedule.unrolled(blocks)]
+        body = [nodes[index] for index in schedule.section("body") if schedule.phases[index].stage.runs_in(blocks[-1])]
         self.in_flight_bytes = _in_flight_bytes(body, schedule.ring.in_flight)
 
     def predict_ms(self, costs: Costs) -> float:
@@ -42,8 +39,8 @@ class Simulation:
         player, totals, before = Player(self, costs), [0.0] * len(self.schedule.phases), 0.0
         for run in self.runs:
             end = player.play(run.nodes)[-1][1]
-            steady = self.schedule.phases[run.phase].stage.section == "body" and run.layer == self._played - 1
-            totals[run.phase] += (end - before) * (1 + steady * (self.schedule.layers - self._played))
+            in_loop = self.schedule.phases[run.phase].stage.section == "body"
+            totals[run.phase] += (end - before) * (self._layers[run.layer] if in_loop else 1)
             before = end
         return totals
 

@@ -10,7 +10,16 @@ from adamk.errors import InputError
 from adamk.ir.choices import MOST_FEEDER_WARPS, Pins
 from adamk.ir.dag import Node
 from adamk.ir.layout import AttentionTiling, Layouts, ProjectionTiling, Tiling, ceil_div
-from adamk.ir.schedule import TILING_CHOICES, AttendPhase, Phase, ProjectPhase, Ring, RoutePhase, Schedule
+from adamk.ir.schedule import (
+    TILING_CHOICES,
+    AttendPhase,
+    Phase,
+    ProjectPhase,
+    Ring,
+    RoutePhase,
+    Schedule,
+    attention_choices,
+)
 from adamk.ir.stages import Attention, Projection, Stage
 from adamk.passes.search.costs import Costs
 from adamk.passes.search.lower import Lowering
@@ -40,7 +49,7 @@ class Point(NamedTuple):
 class Space:
     def __init__(self, layouts: Layouts, target: Target, costs: Costs, batch: int, context: int) -> None:
         self._layouts, self._arrangements = layouts.by_batch[batch], layouts.stages.arrangements
-        self._layers, self._target, self._costs = layouts.stages.graph.layers, target, costs
+        self._graph, self._target, self._costs = layouts.stages.graph, target, costs
         self._batch, self._context, self._pins = batch, context, Pins(target.pin)
         self._bulk = target.gpu.code_path == "bulk"
         self._packed = any(any(weight.formats) for op in layouts.stages.graph.body for weight in op.weights)
@@ -91,9 +100,8 @@ class Space:
         phases = with_routes_placed([phase for stage, tiling in stages for phase in self._phases_of(stage, tiling)])
         loads = tuple(index for index, phase in enumerate(phases) if isinstance(phase, ProjectPhase | AttendPhase))
         regions, sms = self._layouts[point.layout].regions, self._target.gpu.sms
-        return Schedule(
-            self._batch, self._context, self._layers, sms, point.arrangement, point.ring, regions, phases, loads
-        )
+        shape = self._batch, self._context, self._graph.layers, sms
+        return Schedule(*shape, point.arrangement, point.ring, regions, phases, loads, self._graph.pattern)
 
     def simulation(self, point: Point) -> Simulation:
         warps = point.ring.consumer_warps
@@ -125,18 +133,18 @@ class Space:
         sizes = [(layout.frame_bytes, layout.frames, layout.consumer_warps) for layout in self._layouts]
         index = next(i for i, size in enumerate(sizes) if size == (ring.frame_bytes, ring.frames, ring.consumer_warps))
 
-        def chosen(name: str, tiling: Tiling) -> bool:
-            if isinstance(tiling, AttentionTiling):
-                return (tiling.unit_heads, tiling.splits) == (choices["attention_heads"], choices["attention_splits"])
+        def chosen(stage: Stage, tiling: Tiling) -> bool:
+            if isinstance(stage, Attention) and isinstance(tiling, AttentionTiling):
+                return attention_choices(stage, tiling).items() <= choices.items()
             defaults = type(tiling)  # a dataclass keeps them on the class
             return all(
-                getattr(tiling, key) == choices.get(f"{name}.{key}", getattr(defaults, key, None))
+                getattr(tiling, key) == choices.get(f"{stage.name}.{key}", getattr(defaults, key, None))
                 for key in TILING_CHOICES
             )
 
         options = self._layouts[index].tilings
         tilings = [
-            next(t for t in options[stage.name] if chosen(stage.name, t)) if stage.name in options else None
+            next(t for t in options[stage.name] if chosen(stage, t)) if stage.name in options else None
             for stage in self._arrangements[choices["arrangement"]]
         ]
         return Point(index, ring, choices["arrangement"], tuple(tilings))

@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from adamk.errors import InputError
 from adamk.graph import Graph
+from adamk.graph.op import Invalid
 from adamk.graph.sharding import Sharding
 from adamk.ir.opgraph import OpGraph
-from adamk.passes.shard.regions import Uncuttable
 from adamk.passes.shard.rewrite import rewritten
 from adamk.spec import GPU_COUNTS, GpuSpec, Target
 
@@ -50,7 +50,7 @@ def sharding_of(graph: Graph, ranks: int) -> Sharding:
         raise InputError("pipeline: the graph is sharded already. List adamk.passes.shard.Shard only once.")
     try:
         return rewritten(graph, ranks)
-    except Uncuttable as cause:
+    except Invalid as cause:
         counts = " or ".join(map(str, shardings(graph)))
         raise InputError(f"gpu.count is {ranks}, but {cause}. This model takes gpu.count={counts}.") from None
 
@@ -59,6 +59,6 @@ def shardings(graph: Graph) -> dict[int, Sharding]:
     """By each count of cards that the graph can be cut for, ascending."""
     found = {}
     for ranks in GPU_COUNTS:
-        with suppress(Uncuttable):
+        with suppress(Invalid):
             found[ranks] = rewritten(graph, ranks)
     return found

@@ -5,15 +5,11 @@ matrices take it, as with attention or an MLP. The residual stream and a router'
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from adamk.graph import CARRIED, ELEMENTWISE, MATRIX_KINDS, Op
-
-_DIVISIBLE = ELEMENTWISE | MATRIX_KINDS | {"attention", "reorder", "rms_norm", "rope", "slice"}
-
-
-class Uncuttable(Exception):
-    """Its message is a clause that gives the cause."""
+from adamk.graph import CARRIED, Op
+from adamk.graph.op import Invalid
+from adamk.graph.ops import Product
 
 
 @dataclass(frozen=True)
@@ -29,11 +25,11 @@ def shares_in(body: Sequence[Op], ranks: int) -> dict[str, Share]:
     shares: dict[str, Share] = {}
     for region in _regions(body):
         ops = [op for op in body if op.output in region]
-        closed = CARRIED not in region and body[-1].output not in region and all(op.kind in _DIVISIBLE for op in ops)
+        closed = CARRIED not in region and body[-1].output not in region and all(op.definition.divisible for op in ops)
         if closed and not any(op.inputs[0] in shares for op in ops):
             shares |= _divided(ops, ranks)
     if any(op.kind == "attention" and op.output not in shares for op in body):
-        raise Uncuttable("attention does not lie between matrices of its own, so its heads cannot be divided")
+        raise Invalid("attention does not lie between matrices of its own, so its heads cannot be divided")
     return shares
 
 
@@ -41,7 +37,7 @@ def _regions(body: Sequence[Op]) -> list[set[str]]:
     """In the order of their first values."""
     regions = [{CARRIED}]
     for op in body:
-        joined = [] if op.kind in MATRIX_KINDS else [region for region in regions if region & set(op.inputs)]
+        joined = [] if op.is_a(Product) else [region for region in regions if region & set(op.inputs)]
         if not joined:
             regions.append({op.output})
             continue
@@ -54,33 +50,20 @@ def _divided(ops: Sequence[Op], ranks: int) -> dict[str, Share]:
     """From the region's last op back to its matrices."""
     shares: dict[str, Share] = {}
     fused = {op.inputs[0] for op in ops if op.kind == "slice"}
-    any_order = not any(op.kind in ("attention", "rms_norm", "rope") for op in ops)
+    any_order = all(op.definition.reach(op) == 1 for op in ops)
     for op in reversed(ops):
         if op.output in fused:
             if op.kind != "linear" or op.output in shares:
-                raise Uncuttable(f"`{op.output}` is sliced, and is not a fused matrix's result that only slices read")
+                raise Invalid(f"`{op.output}` is sliced, and is not a fused matrix's result that only slices read")
             continue
         share = shares.setdefault(op.output, Share(ranks))
-        wanted = [share] * len(op.inputs)
-        if op.kind == "attention":
-            wanted[1:] = [Share(_kv_parts(op, ranks))] * 2
-        elif op.kind == "reorder" and any_order:
+        wanted = [replace(share, parts=parts) for parts in op.definition.input_parts(op, share.parts)]
+        if op.kind == "reorder" and any_order:
             wanted = [Share(ranks, op.weights[0].name)]
-        elif op.kind == "rms_norm" and op.width // op.weights[0].shape[0] % share.parts:
-            raise Uncuttable(f"the norm `{op.output}` reaches over the columns of several cards")
-        if op.kind not in MATRIX_KINDS | {"slice"}:
+        elif (reach := op.definition.reach(op)) > 1 and op.width // reach % share.parts:
+            raise Invalid(f"the {op.kind} op `{op.output}` reaches over the columns of several cards")
+        if not op.is_a(Product) and op.kind != "slice":
             for name, each in zip(op.inputs, wanted, strict=True):
                 if shares.setdefault(name, each) != each:
-                    raise Uncuttable(f"the readers of `{name}` need it divided in different ways")
+                    raise Invalid(f"the readers of `{name}` need it divided in different ways")
     return shares
-
-
-def _kv_parts(attention: Op, ranks: int) -> int:
-    heads, kv_heads = attention.attrs["heads"], int(attention.attrs["kv_heads"])
-    if heads % ranks:
-        raise Uncuttable(f"the model's {heads} attention heads do not divide among {ranks} cards")
-    if kv_heads % ranks and ranks % kv_heads:
-        raise Uncuttable(
-            f"the model's {kv_heads} KV heads can be neither divided among {ranks} cards nor copied evenly"
-        )
-    return min(kv_heads, ranks)

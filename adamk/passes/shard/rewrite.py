@@ -8,21 +8,30 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import gcd
 
-from adamk.graph import ELEMENTWISE, EXPERT_KINDS, MATRIX_KINDS, Graph, Op, Weight
+from adamk.graph import Graph, Op, Weight
 from adamk.graph.codecs import RECORD_COLUMNS, WeightFormat
+from adamk.graph.op import Invalid
+from adamk.graph.ops import Elementwise, ExpertProduct, Product
 from adamk.graph.sharding import HEAD_PART, Cut, Sharding, Span
 from adamk.ir.layout import COPY_COLUMNS, UNIT_COLUMNS
-from adamk.passes.shard.regions import Share, Uncuttable, shares_in
+from adamk.passes.shard.regions import Share, shares_in
 
 
 def rewritten(graph: Graph, ranks: int) -> Sharding:
     if ranks == 1:
         return Sharding(graph, graph, {})
     cuts: dict[str, Cut] = {}
-    shares = shares_in(graph.body, ranks)
-    partial = {op.output for op in graph.body if op.kind in MATRIX_KINDS and op.inputs[0] in shares}
-    body = _with_sums(list(_Narrowing(graph.body, shares, cuts).ops()), partial, ranks)
-    return Sharding(graph, replace(graph, body=body, epilogue=_with_cut_head(graph, ranks, cuts)), cuts)
+    found: dict[str, Cut | None] = {}
+    blocks = []
+    for block in graph.blocks:
+        shares, own = shares_in(block, ranks), dict[str, Cut]()
+        partial = {op.output for op in block if op.is_a(Product) and op.inputs[0] in shares}
+        blocks.append(_with_sums(list(_Narrowing(block, shares, own).ops()), partial, ranks))
+        for name in (weight.name for op in block for weight in op.weights):
+            if found.setdefault(name, own.get(name)) != own.get(name):
+                raise Invalid(f"its kinds of block would cut {name} in different ways")
+        cuts |= own
+    return Sharding(graph, replace(graph.with_blocks(blocks), epilogue=_with_cut_head(graph, ranks, cuts)), cuts)
 
 
 class _Narrowing:
@@ -38,9 +47,9 @@ class _Narrowing:
         for op in self._ops:
             if op.output in self._reorders:
                 continue
-            if op.kind in MATRIX_KINDS and op.inputs[0] in self._shares:
+            if op.is_a(Product) and op.inputs[0] in self._shares:
                 yield self._by_columns(op)
-            elif op.kind in MATRIX_KINDS and (op.output in self._shares or self._slices(op.output)):
+            elif op.is_a(Product) and (op.output in self._shares or self._slices(op.output)):
                 yield self._by_rows(op)
             elif op.output in self._shares:
                 yield self._narrowed(op)
@@ -55,14 +64,13 @@ class _Narrowing:
 
     def _narrowed(self, op: Op) -> Op:
         if not self._reorders.keys().isdisjoint(op.inputs):
-            raise Uncuttable(f"the {op.kind} op `{op.output}` reads a value in activation order")
-        width, attrs = self._width(op), dict(op.attrs)
-        if op.kind == "attention":
-            for key, name in zip(("heads", "kv_heads"), op.inputs, strict=False):
-                attrs[key] //= self._shares[name].parts
-        elif op.kind == "slice":
+            raise Invalid(f"the {op.kind} op `{op.output}` reads a value in activation order")
+        width = self._width(op)
+        if op.kind == "slice":
             slices = self._slices(op.inputs[0])
-            attrs = {"start": sum(map(self._width, slices[: slices.index(op)])), "run": width, "stride": width}
+            start = sum(map(self._width, slices[: slices.index(op)]))
+            return replace(op, width=width, attrs={"start": start, "run": width, "stride": width})
+        attrs = op.definition.attrs_of_part(op, [self._shares[name].parts for name in op.inputs])
         return replace(op, width=width, attrs=attrs)
 
     def _by_rows(self, op: Op) -> Op:
@@ -80,7 +88,7 @@ class _Narrowing:
     def _span(self, op: Op, size: int, start: int, run: int, stride: int) -> Span:
         share = self._shares[op.output]
         if size % share.parts:
-            raise Uncuttable(f"the {size} columns of `{op.output}` do not divide among {share.parts} cards")
+            raise Invalid(f"the {size} columns of `{op.output}` do not divide among {share.parts} cards")
         return Span(size, share.parts, start, run, stride, share.order)
 
     def _by_columns(self, op: Op) -> Op:
@@ -92,9 +100,9 @@ class _Narrowing:
                 # A rank's heads hold any number of each group's columns, which no packed format can describe.
                 matrix, undone = replace(matrix, formats=()), reorder.weights[0].name
         *rows, columns = matrix.shape
-        unit = COPY_COLUMNS if op.kind not in EXPERT_KINDS else RECORD_COLUMNS if matrix.formats else UNIT_COLUMNS
+        unit = COPY_COLUMNS if not op.is_a(ExpertProduct) else RECORD_COLUMNS if matrix.formats else UNIT_COLUMNS
         if columns % (ranks * unit):
-            raise Uncuttable(
+            raise Invalid(
                 f"the {columns} columns of {matrix.name} do not divide into {ranks} multiples of {unit}, "
                 "as the kernel needs"
             )
@@ -112,7 +120,7 @@ def _regrouped(form: WeightFormat, matrix: Weight, kept: int) -> WeightFormat:
     common = gcd(form.group, kept)
     group = common if common % RECORD_COLUMNS == 0 else gcd(common, RECORD_COLUMNS)
     if group < 32:
-        raise Uncuttable(
+        raise Invalid(
             f"{matrix.name} is packed in groups of {form.group}, and a card's {kept} columns are no multiple of 32"
         )
     return replace(form, group=group)
@@ -140,7 +148,7 @@ def _with_cut_head(graph: Graph, ranks: int, cuts: dict[str, Cut]) -> tuple[Op, 
         return ops
     head, *after = ops[at:]
     shares = {op.output: Share(ranks) for op in ops[at:]}
-    if not all(op.kind in ELEMENTWISE and shares.keys() >= set(op.inputs) for op in after):
+    if not all(op.is_a(Elementwise) and shares.keys() >= set(op.inputs) for op in after):
         return ops
     head, *after = _Narrowing(ops[at:], shares, cuts).ops()
     matrix, *bias = head.weights

@@ -84,11 +84,11 @@ def _outcomes(stages: Stages, target: Target, batch: int, pins: Pins) -> Iterato
 
 def _frame_sizes(stages: Stages, pins: Pins) -> Sequence[int]:
     """The usual sizes are for codes alone. Packed weights need room for their scales too."""
-    formats = [stage.formats[0] for stage in stages.stages if isinstance(stage, Projection)]
-    if pins.get("page_bytes") or not any(formats):
-        return pins.values("page_bytes")
-    form = max(filter(None, formats), key=lambda form: form.record_bytes / form.code_bytes)
-    return [round_up(size * form.record_bytes // form.code_bytes, 1024) for size in pins.values("page_bytes")]
+    codecs = (stage.codecs[0] for stage in stages.stages if isinstance(stage, Projection))
+    growth = max(codec.growth for codec in codecs)
+    return [
+        size if pins.get("page_bytes") else round_up(int(size * growth), 1024) for size in pins.values("page_bytes")
+    ]
 
 
 _Options = Mapping[str, Mapping[Tiling, int]]

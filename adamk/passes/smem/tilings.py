@@ -6,8 +6,7 @@ from itertools import product
 from math import gcd, lcm
 from typing import NamedTuple
 
-from adamk.graph.codecs import RECORD_COLUMNS, SLAB_ROWS, WeightFormat
-from adamk.graph.cost import ELEMENT_BYTES
+from adamk.graph.codecs import ELEMENT_BYTES, Codec
 from adamk.ir.choices import Pins
 from adamk.ir.layout import (
     DIGITS,
@@ -22,8 +21,6 @@ from adamk.ir.layout import (
     Tiling,
     ceil_div,
     round_up,
-    takes_digits,
-    tile_bytes,
 )
 from adamk.ir.stages import Attention, Projection, Stage
 from adamk.spec import Target
@@ -74,7 +71,7 @@ def tilings(stage: Stage, budget: Budget) -> tuple[Tiling, ...]:
 
 def _projection_tilings(stage: Projection, budget: Budget) -> Iterator[ProjectionTiling]:
     for rows in budget.pins.values("tile_rows"):
-        columns, *others = (_widest_tile(stage, form, rows, stage.columns, budget) for form in stage.formats)
+        columns, *others = (_widest_tile(stage, codec, rows, stage.columns, budget) for codec in stage.codecs)
         if not columns or not all(others):
             continue
         least = lcm(columns, budget.warps * UNIT_COLUMNS)  # a chunk starts with a tile, where warp 0 has a unit
@@ -84,41 +81,37 @@ def _projection_tilings(stage: Projection, budget: Budget) -> Iterator[Projectio
         for chunk in chunks:
             tiles = (columns, *_rarer_tiles(stage, budget, rows, chunk))
             for gather, whole_tiles in product(gathers(stage, budget, chunk, tiles), budget.pins.values("whole_tiles")):
-                granule = _whole_tile(stage, rows) if whole_tiles else _fewest_outputs(stage)
+                granule = _whole_tile(stage, rows) if whole_tiles else stage.slab_rows
                 for outputs in dict.fromkeys(_block_sizes(stage, budget, rows, chunk, gather, granule)):
                     yield _tiling(stage, budget, rows, columns, chunk, outputs, granule, gather)
 
 
-def _widest_tile(stage: Projection, form: WeightFormat | None, rows: int, columns: int, budget: Budget) -> int:
+def _widest_tile(stage: Projection, codec: Codec, rows: int, columns: int, budget: Budget) -> int:
     """For a chunk of `columns`. 0 if no tile of this height fits a frame."""
-    if form and rows % (2 * SLAB_ROWS):  # one tensor-core instruction takes two slabs
+    if rows % codec.product_rows:
         return 0
     if stage.matrix_columns < stage.columns:
-        run, unit = gcd(columns, stage.matrix_columns), RECORD_COLUMNS if any(stage.formats) else UNIT_COLUMNS
-        widest = min(budget.frame_bytes // tile_bytes(form, rows, unit) * unit, run)
+        run, unit = gcd(columns, stage.matrix_columns), max(it.unit_columns for it in stage.codecs)
+        widest = min(budget.frame_bytes // codec.size_bytes(rows, unit) * unit, run)
         return next((width for width in range(widest, 0, -unit) if run % width == 0), 0)
-    if tile_bytes(form, rows, columns) <= budget.frame_bytes:
+    if codec.size_bytes(rows, columns) <= budget.frame_bytes:
         return columns
     round_columns = budget.warps * UNIT_COLUMNS  # a tile starts where warp 0 has a unit
-    return budget.frame_bytes // tile_bytes(form, rows, round_columns) * round_columns
+    return budget.frame_bytes // codec.size_bytes(rows, round_columns) * round_columns
 
 
 def _rarer_tiles(stage: Projection, budget: Budget, rows: int, chunk: int) -> Iterator[int]:
     """The chunk suits the commonest format. Each of the others takes its widest tile that divides it."""
-    for form in stage.formats[1:]:
-        columns = _widest_tile(stage, form, rows, chunk, budget)
+    for codec in stage.codecs[1:]:
+        columns = _widest_tile(stage, codec, rows, chunk, budget)
         while chunk < stage.columns and chunk % columns:
             columns -= budget.warps * UNIT_COLUMNS
         yield columns
 
 
-def _fewest_outputs(stage: Projection) -> int:
-    return SLAB_ROWS if any(stage.formats) else 1
-
-
 def _whole_tile(stage: Projection, rows: int) -> int:
     """The outputs that fill a tile."""
-    return round_up(max(rows // stage.parts, 1), _fewest_outputs(stage))
+    return round_up(max(rows // stage.parts, 1), stage.slab_rows)
 
 
 class Gather(NamedTuple):
@@ -137,7 +130,7 @@ def _block_sizes(stage: Projection, budget: Budget, rows: int, chunk: int, gathe
     if chunk < stage.columns and not gather.direct:
         strips = min(MOST_UNROLLED_STRIPS, spare // (rows // GROUP_ROWS * ceil_div(budget.batch, QUAD_ROWS)))
         most = min(most, strips * rows // stage.parts)
-    most -= most % _fewest_outputs(stage)
+    most -= most % stage.slab_rows
     if spare < 0 or most < 1:
         return []
     share, whole = round_up(ceil_div(stage.outputs, budget.target.gpu.sms), granule), _whole_tile(stage, rows)
@@ -151,7 +144,7 @@ def _tiling(
 ) -> ProjectionTiling:
     buffers, digits, direct = gather
     row_bytes = round_up(chunk, UNIT_COLUMNS) * (DIGITS if digits else ELEMENT_BYTES)
-    if any(stage.formats) and budget.batch > QUAD_ROWS:
+    if stage.packed and budget.batch > QUAD_ROWS:
         row_bytes += BANK_SHIFT_BYTES
     gain_rows = bool(stage.norm)
     activation_rows = gain_rows if direct else buffers * (budget.batch + gain_rows) if buffers else budget.batch
@@ -203,9 +196,9 @@ def gathers(stage: Projection, budget: Budget, chunk: int, tiles: Sequence[int])
     if budget.target.gpu.compute_capability == "10.0":  # Its assembler spills beyond this.
         holdable &= _held_registers(stage, budget, chunk) <= budget.registers // 3
     halves = holdable and budget.target.dtype == "bf16" and _sees_every_version(stage)
-    digits = own_columns and budget.batch <= QUAD_ROWS and any(map(takes_digits, stage.formats))
+    digits = own_columns and budget.batch <= QUAD_ROWS and any(codec.takes_digits for codec in stage.codecs)
     # Elsewhere a direct gather was measured to gain nothing or to lose. With fewer rows, most lanes read in vain.
-    pays = budget.batch > QUAD_ROWS and (budget.target.gpu.code_path == "bulk" or any(stage.formats))
+    pays = budget.batch > QUAD_ROWS and (budget.target.gpu.code_path == "bulk" or stage.packed)
     directs = pins.values("direct") if pays or pins.get("direct") else (0,)
     for counted in pins.values("counted"):
         for direct in directs if (holdable if counted else halves) else (0,):
@@ -221,7 +214,7 @@ def gathers(stage: Projection, budget: Budget, chunk: int, tiles: Sequence[int])
 
 def _sees_every_version(stage: Projection) -> bool:
     """Of those that share a place as halves. A stage outside the layers reads one that has a place to itself."""
-    return stage.section != "body" or (stage.input.per_layer and stage.input.offset == 0)
+    return stage.section != "body" or (stage.input.per_layer and stage.input.offset == 0 and not stage.blocks)
 
 
 def gather_rows(budget: Budget, chunk: int) -> int:
@@ -231,7 +224,7 @@ def gather_rows(budget: Budget, chunk: int) -> int:
 def registers_needed(stage: Projection, budget: Budget, tile_rows: int, chunk: int, gather: Gather) -> int:
     """For each thread's arrays, while it gathers or multiplies."""
     quads, units = ceil_div(budget.batch, QUAD_ROWS), ceil_div(chunk, budget.warps * UNIT_COLUMNS)
-    multiplying = 4 * max(4, tile_rows // GROUP_ROWS * quads) + UNPACKING_REGISTERS * any(stage.formats)
+    multiplying = 4 * max(4, tile_rows // GROUP_ROWS * quads) + UNPACKING_REGISTERS * stage.packed
     if gather.direct:
         return _held_registers(stage, budget, chunk) + max(multiplying - DIRECT_SAVING, 0)
     if gather.chunk_buffers:
@@ -243,5 +236,5 @@ def registers_needed(stage: Projection, budget: Budget, tile_rows: int, chunk: i
 
 def _held_registers(stage: Projection, budget: Budget, chunk: int) -> int:
     """Those that a direct gather fills. A product of packed weights takes batch rows in eights."""
-    rows = round_up(budget.batch, 2 * QUAD_ROWS if any(stage.formats) else QUAD_ROWS)
+    rows = round_up(budget.batch, 2 * QUAD_ROWS if stage.packed else QUAD_ROWS)
     return rows * ceil_div(chunk, budget.warps * UNIT_COLUMNS)

@@ -174,10 +174,11 @@ class Binding:
 def bind(
     info: KernelInfo, graph: Graph, weights: Mapping[str, Tensor], keys: Sequence[Tensor], values: Sequence[Tensor]
 ) -> Binding:
-    if len(keys) != graph.layers or len(values) != graph.layers:
-        raise InputError(f"The KV pool has {len(keys)} layers, and the model {graph.layers}.")
-    first, attrs = keys[0], graph.attention.attrs
-    pool_shape = (len(first), attrs["kv_heads"], info.page_tokens, attrs["head_dim"])
+    parts, heads, head_dim = graph.cache_shape
+    if len(keys) != parts or len(values) != parts:
+        raise InputError(f"The KV pool has {len(keys)} layers, and the model {parts}.")
+    first = keys[0]
+    pool_shape = (len(first), heads, info.page_tokens, head_dim)
     tensors: dict[str, Tensor] = {}
     for name, (dtype, shape) in tensor_types(graph).items():
         if name not in weights:
@@ -185,7 +186,7 @@ def bind(
         tensors[name] = _checked(name, weights[name], shape, dtype, first.device)
         if not weights[name].is_contiguous():
             raise InputError(f"{name} is not contiguous.")
-    for layer, pools in enumerate(zip(keys, values, strict=True)):
+    for layer, *pools in zip(graph.states, keys, values, strict=True):
         for name, pool in zip(cache_pointer_names(layer), pools, strict=True):
             tensors[name] = _checked(name, pool, pool_shape, torch_dtype(graph.dtype), first.device)
             if pool.stride() != first.stride():

@@ -27,11 +27,11 @@ from adamk.artifact.helpers import (
 )
 from adamk.graph import CARRIED, LAYER, Graph
 from adamk.graph.codecs import SLAB_ROWS, WeightFormat
+from adamk.graph.ops.expert_products import PackedStack, Stack, expert_linear, expert_sum, highest, route_to
 from adamk.runtime.device.copies import upload_into
 from adamk.runtime.device.cuda_graphs import Run, captured
 from adamk.runtime.device.helper_kernels import Helpers
 from adamk.runtime.eager.batch import Row
-from adamk.runtime.eager.experts import PackedStack, Stack, expert_linear, expert_sum, highest, route_to
 from adamk.runtime.eager.interpreter import Collectives, Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.dtypes import torch_dtype
@@ -147,19 +147,17 @@ class FusedPrefill:
 
     def _run(self, tokens: int) -> None:
         hidden = self._section(self._launches.prologue, {}, tokens)
-        for layer in range(self._graph.layers):
-            hidden = self._section(self._launches.body, {CARRIED: hidden}, tokens, layer)
+        blocks = [[it for it in self._launches.body if it.block == block] for block in range(len(self._graph.blocks))]
+        for layer, block in enumerate(self._graph.layer_blocks):
+            hidden = self._section(blocks[block], {CARRIED: hidden}, tokens, layer)
         last = hidden.index_select(0, self._inputs[self._parts["last"]])
         self._logits.copy_(self._section(self._launches.epilogue, {CARRIED: last}, len(last)))
 
     def _section(self, launches: Sequence[Launch], values: dict[str, Tensor], tokens: int, layer: int = 0) -> Tensor:
-        keys = self._cache.keys[layer]
-        context = self._addresses | {
-            "keys": keys.data_ptr(),
-            "values": self._cache.values[layer].data_ptr(),
-            "layer": layer,
-            "window": self._graph.attention.attrs["windows"][layer],
-        }
+        keys, context = self._cache.keys[0], self._addresses | {"layer": layer}
+        if state := self._graph.states.get(layer):
+            pools = (pool[self._graph.cache_part(layer)].data_ptr() for pool in (self._cache.keys, self._cache.values))
+            context |= dict(zip(("keys", "values"), pools, strict=True), window=state.window)
         last_reader = {name: launch for launch in launches for name in launch.inputs}
         for launch in launches:
             names = [name.replace(LAYER, str(layer)) for name in launch.weights]

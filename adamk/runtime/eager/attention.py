@@ -12,10 +12,10 @@ _CAPPED_QUERIES = 128  # Under a soft cap, the scores of every head are held too
 
 
 def attend(
-    batch: Batch, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, cap: float | None
+    batch: Batch, part: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, cap: float | None
 ) -> Tensor:
-    """Appends k and v to the cache, then lets each token see `window` positions, or with 0 all that it follows."""
-    keys, values = batch.cache.keys[layer], batch.cache.values[layer]
+    """Appends k and v to a part of the cache, then lets each token see `window` positions, or with 0 all so far."""
+    keys, values = batch.cache.keys[part], batch.cache.values[part]
     pages, slots = batch.new_places
     keys[pages, :, slots] = k
     values[pages, :, slots] = v

@@ -1,13 +1,13 @@
 """The tokens of one pass through the graph, and their places in the cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from adamk.graph import frequencies_in
+from adamk.graph import Op
+from adamk.graph.ops import Rope
 from adamk.runtime.kv_cache import PagedCache
 
 
@@ -49,9 +49,9 @@ class Batch:
         self.new_places = torch.cat([at[:, row.start :] for row, at in zip(rows, self.places, strict=True)], dim=1)
         self._rotations: dict[object, tuple[Tensor, Tensor]] = {}
 
-    def rotation(self, rope: Mapping[str, Any], layer: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def rotation(self, rope: Op, layer: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Cosines and sines for a rope op, `[tokens, 1, head_dim]`, worked out once for all layers."""
-        tables, scale = tuple(frequencies_in(rope, layer, row.length) for row in self.rows), rope["scale"]
+        tables, scale = tuple(Rope.frequencies(rope, layer, row.length) for row in self.rows), rope.attrs["scale"]
         if (tables, scale) not in self._rotations:
             counts = torch.tensor([len(row.tokens) for row in self.rows])
             both_halves = torch.tensor([table * 2 for table in tables], dtype=torch.float32)

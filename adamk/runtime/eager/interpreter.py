@@ -1,25 +1,51 @@
 """Runs an artifact's graph with PyTorch: all of prefill, and the decode steps on a CPU."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from adamk.errors import DoesNotFitError, InputError
-from adamk.graph import CARRIED, EXPERT_KINDS, Graph, Op, Weight
+from adamk.errors import DoesNotFitError
+from adamk.graph import CARRIED, Graph, Op, Weight
+from adamk.graph.ops import ExpertProduct
+from adamk.graph.ops.expert_products import PackedStack, route_to
+from adamk.runtime.eager.attention import attend
 from adamk.runtime.eager.batch import Batch, Row
-from adamk.runtime.eager.experts import PackedStack, followed, route_to
-from adamk.runtime.eager.twins import TWINS, Site
+from adamk.runtime.eager.near_ties import followed
 from adamk.runtime.kv_cache import PagedCache
-from adamk.runtime.weights.packing import unpack
 
 # All but cuDNN's, which compiles a plan for every new prompt length.
 ATTENTION_KERNELS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
 
 Collectives = Mapping[str, Callable[[Tensor], Tensor]]
 """By an op's kind: what a rank of a sharded graph exchanges with the others."""
+
+
+@dataclass(frozen=True)
+class _Site:
+    """A `Site` in one layer."""
+
+    graph: Graph
+    batch: Batch
+    layer: int
+    collectives: Collectives
+
+    @property
+    def tokens(self) -> Tensor:
+        return self.batch.tokens
+
+    def rotation(self, rope: Op, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        return self.batch.rotation(rope, self.layer, dtype)
+
+    def attend(self, attention: Op, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        part, window = self.graph.cache_part(self.layer), self.graph.states[self.layer].window
+        return attend(self.batch, part, q, k, v, attention.attrs["scale"], window, attention.attrs.get("cap"))
+
+    def exchange(self, collective: Op, x: Tensor) -> Tensor:
+        return self.collectives[collective.kind](x)
 
 
 class Interpreter:
@@ -29,8 +55,6 @@ class Interpreter:
         self, graph: Graph, weights: Mapping[str, Tensor], cache: PagedCache, collectives: Collectives | None = None
     ) -> None:
         self._collectives = collectives or {}
-        if unknown := sorted({op.kind for op, _ in graph.unrolled()} - {*TWINS, *self._collectives}):
-            raise InputError(f"The graph has ops that this adamk does not know: {', '.join(unknown)}. Upgrade adamk.")
         self._graph = graph
         self._weights = weights
         self._cache = cache
@@ -63,22 +87,21 @@ class Interpreter:
         hidden = self._run(self._graph.prologue, {}, batch)
         for layer in range(self._graph.layers):
             given = None if choices is None else choices[layer]
-            hidden = self._run(self._graph.body, {CARRIED: hidden}, batch, layer, given)
+            hidden = self._run(self._graph.layer(layer), {CARRIED: hidden}, batch, layer, given)
         return self._run(self._graph.epilogue, {CARRIED: hidden[batch.last]}, batch).float()
 
     def _run(
         self, ops: Sequence[Op], values: dict[str, Tensor], batch: Batch, layer: int = 0, given: Tensor | None = None
     ) -> Tensor:
+        site = _Site(self._graph, batch, layer, self._collectives)
         last_reader = {name: op for op in ops for name in op.inputs}
         for op in ops:
             operands: list[Any] = [values[name] for name in op.inputs]
             operands += [self._operand(op, weight, layer, operands) for weight in op.weights]
             if given is not None and op.kind == "route":
                 values[op.output] = route_to(given, operands[0], op.attrs["normalise"])
-            elif op.kind in self._collectives:
-                values[op.output] = self._collectives[op.kind](*operands)
             else:
-                values[op.output] = TWINS[op.kind](Site(batch, layer, op.attrs, op.width), *operands)
+                values[op.output] = op.definition.forward(op, site, *operands)
             if op.kind == "route":
                 self._chosen[layer] = values[op.output]
             elif given is not None and self._route and op.output in self._route.inputs:
@@ -90,7 +113,6 @@ class Interpreter:
 
     def _operand(self, op: Op, weight: Weight, layer: int, inputs: Sequence[Tensor]) -> Tensor | PackedStack:
         tensor, form = self._weights[weight.in_layer(layer)], weight.format_in(layer)
-        if not form:
-            return tensor
-        unpacked = PackedStack.of if op.kind in EXPERT_KINDS else unpack
-        return unpacked(tensor, form, weight.shape, inputs[0].dtype)
+        if form and op.is_a(ExpertProduct):
+            return PackedStack.of(tensor, form, weight.shape, inputs[0].dtype)
+        return op.codec(weight, layer).decode(tensor, weight.shape, inputs[0].dtype) if inputs else tensor

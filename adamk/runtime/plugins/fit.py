@@ -62,7 +62,7 @@ def check_pool(artifact: Artifact, pool: Pool, weights: Mapping[str, Tensor]) ->
     graph = artifact.graph
     _check_page_tokens(artifact, pool.page_tokens)
     found = len(pool.keys), pool.shape[1], pool.shape[3]
-    needed = graph.layers, graph.attention.attrs["kv_heads"], graph.attention.attrs["head_dim"]
+    needed = graph.cache_shape
     if found != needed:
         raise InputError(f"The engine's KV cache has {found} layers, heads and head size, and the artifact {needed}.")
     table = weights[graph.prologue[0].weights[0].name]

@@ -11,11 +11,11 @@ from torch import Tensor
 from adamk.checkpoint.headers import StoredTensor
 from adamk.graph import LAYER, Graph
 from adamk.graph.codecs import WeightFormat
+from adamk.graph.codecs.packing import Quantised, pack, row_pieces, unpack, unpack_codes
 from adamk.graph.cost import tensor_bytes
 from adamk.graph.sharding import Cut, Sharding, Span
 from adamk.runtime.weights.dtypes import torch_dtype
 from adamk.runtime.weights.given import random_weights
-from adamk.runtime.weights.packing import Quantised, pack, row_pieces, unpack, unpack_codes
 from adamk.runtime.weights.sources import FoundWeights
 from adamk.runtime.weights.streaming import stream_weights
 
@@ -117,7 +117,7 @@ class Part:
         whole = unpack_codes(packed, self.whole_form)
         firsts = torch.tensor(columns[:: self.form.group or len(columns)], device=packed.device)
         groups = firsts // self.whole_form.scale_columns
-        result = packed.new_empty(self.form.packed_shape(len(rows), len(columns)))
+        result = packed.new_empty(self.form.stored_shape(len(rows), len(columns)))
         for some, slabs in row_pieces((len(rows), len(columns)), packed.device):
             at = rows[some]
             zeros = None if whole.zeros is None else whole.zeros[at][:, groups]

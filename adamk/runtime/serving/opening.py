@@ -11,6 +11,7 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.errors import DoesNotFitError, InputError
 from adamk.graph import cost
+from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.registry import obtain
 from adamk.runtime.decoders import Kernel
 from adamk.runtime.device.helper_kernels import Helpers, load_helpers
@@ -94,7 +95,7 @@ def _prepare(model: Model, options: Options, device: torch.device, rank_group: "
 def _pool_pages(model: Model, options: Options, rows: int, device: torch.device, room: tuple[int, int]) -> int:
     artifact, page_tokens = model.artifact, model.artifact.page_tokens
     weight = next(iter(model.weights.values()))
-    page_bytes = cost.cache_bytes(artifact.graph, 1, 1, page_tokens) * weight.element_size() // cost.ELEMENT_BYTES
+    page_bytes = cost.cache_bytes(artifact.graph, 1, 1, page_tokens) * weight.element_size() // ELEMENT_BYTES
     free, spare = room
     if options.cache_tokens is not None:
         pages = -(-options.cache_tokens // page_tokens)

@@ -12,7 +12,5 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 def tensor_types(graph: Graph, dtype: torch.dtype | None = None) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
     """The type and the shape in which the runtime holds each tensor. `dtype` defaults to the graph's."""
-    shapes = graph.tensors()
-    types = {name: (dtype or torch_dtype(graph.dtype), shape) for name, shape in shapes.items()}
-    types |= {name: (torch.uint8, form.packed_shape(*shapes[name])) for name, form in graph.formats().items()}
-    return types | {name: (torch.int32, shapes[name]) for name in graph.orders()}
+    shapes, dtype = graph.tensors(), dtype or torch_dtype(graph.dtype)
+    return {name: (it.stored_type(dtype), it.stored_shape(*shapes[name])) for name, it in graph.codecs().items()}

@@ -11,6 +11,7 @@ from adamk.checkpoint.files import some
 from adamk.errors import InputError
 from adamk.graph import PACKED_COPY, Graph
 from adamk.graph.codecs import WeightFormat
+from adamk.graph.ops import Norm
 from adamk.runtime.device.megakernel import COPY_ALIGNMENT
 from adamk.runtime.weights.dtypes import tensor_types, torch_dtype
 from adamk.runtime.weights.quantising import quantise_packed
@@ -28,7 +29,7 @@ def random_weights(
     spreads = {}  # The mean and the standard deviation.
     for op, layer in graph.unrolled():
         for weight in op.weights:
-            if op.kind in ("rms_norm", "layer_norm") and weight is op.weights[0]:
+            if op.is_a(Norm) and weight is op.weights[0]:
                 spread = 1.0 - op.attrs.get("offset", 0.0), 0.1
             elif op.kind == "embedding":
                 spread = 0.0, 1.0
@@ -150,7 +151,7 @@ def take_experts(given: Mapping[str, Tensor], graph: Graph) -> tuple[dict[str, T
 
 def stacked(matrices: Sequence[Tensor], form: WeightFormat | None, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Filled a matrix at a time."""
-    shape = form.packed_shape(*matrices[0].shape) if form else matrices[0].shape
+    shape = form.stored_shape(*matrices[0].shape) if form else matrices[0].shape
     stack = torch.empty((len(matrices), *shape), dtype=dtype, device=device)
     for place, matrix in zip(stack, matrices, strict=True):
         place.copy_(quantise_packed(matrix.detach(), form, device) if form else matrix.detach())

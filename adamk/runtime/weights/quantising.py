@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from adamk.graph.codecs import WeightFormat
-from adamk.runtime.weights.packing import SCALE_TYPES, Quantised, pack, row_pieces
+from adamk.graph.codecs.packing import SCALE_TYPES, Quantised, pack, row_pieces
 
 _FP8_MOST = 448.0
 
@@ -31,7 +31,7 @@ def quantise(matrix: Tensor, form: WeightFormat) -> Quantised:
 def quantise_packed(matrix: Tensor, form: WeightFormat, device: torch.device | str | None = None) -> Tensor:
     """Quantises and packs on `device`, by default the matrix's own, some rows at a time. It may be a stack."""
     matrix = matrix.flatten(0, -2)
-    packed = torch.empty(form.packed_shape(*matrix.shape), dtype=torch.uint8, device=device or matrix.device)
+    packed = torch.empty(form.stored_shape(*matrix.shape), dtype=torch.uint8, device=device or matrix.device)
     for rows, slabs in row_pieces(matrix.shape, packed.device):
         packed[slabs] = pack(quantise(matrix[rows].to(packed.device), form), form)
     return packed

@@ -8,7 +8,7 @@ from torch import Tensor
 from adamk.checkpoint.quantisation.matrices import StoredMatrix
 from adamk.errors import InputError
 from adamk.graph.codecs import WeightFormat
-from adamk.runtime.weights.packing import SCALE_TYPES, Quantised, pack, row_pieces
+from adamk.graph.codecs.packing import SCALE_TYPES, Quantised, pack, row_pieces
 
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 
@@ -25,7 +25,7 @@ def repack(
     if parts["codes"].dtype == torch.int8 and form.bits == 4 and ((parts["codes"] < -8) | (parts["codes"] > 7)).any():
         raise InputError(f"{where} has codes of more than the 4 bits that the settings give it. Correct 'num_bits'.")
 
-    packed = torch.empty(form.packed_shape(*matrix.shape), dtype=torch.uint8, device=device)
+    packed = torch.empty(form.stored_shape(*matrix.shape), dtype=torch.uint8, device=device)
     for rows, slabs in row_pieces(matrix.shape, device):
         codes = _codes(matrix, parts["codes"], rows)[:, : matrix.shape[1]]
         codes = codes.contiguous() if order is None else codes.index_select(1, order)

@@ -17,8 +17,8 @@ from adamk.checkpoint.quantisation.matrices import StoredMatrix, StoredStack
 from adamk.errors import InputError
 from adamk.graph import Graph
 from adamk.graph.codecs import WeightFormat
+from adamk.graph.codecs.packing import pack, row_pieces
 from adamk.graph.quantised import orderings
-from adamk.runtime.weights.packing import pack, row_pieces
 from adamk.runtime.weights.quantising import quantise
 from adamk.runtime.weights.repacking import repack
 
@@ -68,7 +68,7 @@ def stream_weights(
             jobs.append(_Job(_parts(it), partial(keep, name, it)))
             continue
         form = formats[name]
-        weights[name] = torch.empty(form.packed_shape(*shapes[name]), dtype=torch.uint8, device=device)
+        weights[name] = torch.empty(form.stored_shape(*shapes[name]), dtype=torch.uint8, device=device)
         sources: Sequence[StoredTensor | StoredMatrix] = it.experts if isinstance(it, StoredStack) else (it,)
         for source, place in zip(sources, weights[name].chunk(len(sources)), strict=True):
             if isinstance(source, StoredMatrix):

@@ -18,18 +18,17 @@ struct Args {
   unsigned long long timeout_us;
 };
 static constexpr int FAULT_OFFSET = 0, FAULT_SITE_SHIFT = 22, FAULT_LAYER_SHIFT = 10, BAD_LENGTH = 1, BAD_TOKEN = 2;
-static constexpr int ARRIVALS_OFFSET = 4, BEST_OFFSET = 128, TRACE_OFFSET = 4224, TRACE_MARKS = 0, THREADS_IN_BLOCK = 288;
+static constexpr int ARRIVALS_OFFSET = 4, BEST_OFFSET = 128, HEADER_BYTES = 256, TRACE_OFFSET = 4224, TRACE_MARKS = 0, THREADS_IN_BLOCK = 288;
 static constexpr int LEAN = 0;
 
 #include "ops/argmax.cuh"
 #include "ops/attention.cuh"
 #include "ops/elementwise.cuh"
 #include "ops/embedding.cuh"
-#include "ops/head_norm.cuh"
 #include "ops/join.cuh"
 #include "ops/projection.cuh"
-#include "ops/rope.cuh"
 #include "product/tagged_gather.cuh"
+#include "product/tile_product.cuh"
 
 namespace up_to_64 {
 
@@ -41,7 +40,7 @@ struct K {
   static constexpr int PREFETCH_FRAMES = 0, PREFETCH_NS_PER_16_KIB = 11;
   static constexpr int BULK = 1, POINTER_COUNT = 35;
   static constexpr int PAUSE_CYCLES = 800;
-  static constexpr int TAGS_PER_LAUNCH = 3, LAUNCHES = 4096;
+  static constexpr int LAYERS = 2, TAGS_PER_LAUNCH = 3, LAUNCHES = 4096;
   static constexpr int RING = 0, BARRIERS = 32768, POINTERS = 32896, PROGRESS = 33280, INPUTS = 33408, BEST_KEYS = 33536;
 };
 
@@ -53,8 +52,8 @@ struct Buffer4MixedSplits { static constexpr int STRIDE = 192, WORDS = 1536, PAC
 struct Buffer5Mixed { static constexpr int STRIDE = 64, WORDS = 2304, PACKED = 0, COUNTERS = 0, SITE = 8; };
 struct Buffer6Middle { static constexpr int STRIDE = 128, WORDS = 2560, PACKED = 0, COUNTERS = 0, SITE = 9; };
 struct Buffer7Gated { static constexpr int STRIDE = 256, WORDS = 3072, PACKED = 0, COUNTERS = 0, SITE = 10; };
-TABLE int WINDOWS_0[] = {0, 8};
-GLOBAL_TABLE float FREQUENCIES_1[] = {1.00000000e+00f, 3.16227764e-01f, 1.00000001e-01f, 3.16227749e-02f, 9.99999978e-03f, 3.16227763e-03f, 1.00000005e-03f, 3.16227757e-04f};
+TABLE int TABLE_0[] = {0, 8};
+GLOBAL_TABLE float TABLE_1[] = {1.00000000e+00f, 3.16227764e-01f, 1.00000001e-01f, 3.16227749e-02f, 9.99999978e-03f, 3.16227763e-03f, 1.00000005e-03f, 3.16227757e-04f};
 
 struct Phase0Embedded {
   static constexpr int WIDTH = 128;
@@ -133,7 +132,7 @@ struct Phase2Mixed {
   static constexpr int NEW_HEADS = 33664, RECORDS = 33792;
   static constexpr int LOAD_SITE = 13, FRAME_SITE = 14;
   static constexpr float SCALE = 2.50000000e-01f;
-  static DEV int window(int layer) { return WINDOWS_0[layer]; }
+  static DEV int window(int layer) { return TABLE_0[layer]; }
   template <class Role> static DEV u64 keys(Role& c) { return c.pointer(17 + 16 * c.layer()); }
   template <class Role> static DEV u64 values(Role& c) { return c.pointer(18 + 16 * c.layer()); }
   static DEV auto output(Consumer<K>& c) { return Channel<Buffer4MixedSplits, K>(c, c.layer()); }
@@ -142,15 +141,15 @@ struct Phase2Mixed {
     c.warm(c.pointer(9 + 16 * c.layer()), 32);
   }
   static DEV void query(Consumer<K>& c, HeadVector<HEAD_DIM>& head, int row, int index, int position) {
-    auto op0 = HeadNorm<HEAD_DIM, K::Type>(head, c.pointer(6 + 16 * c.layer()), 9.99999975e-06f);
-    auto op1 = Rope<HEAD_DIM>(head, FREQUENCIES_1, 1.00000000e+00f, position);
+    auto op0 = HeadRmsNorm<HEAD_DIM, K::Type>(head, c.pointer(6 + 16 * c.layer()), 9.99999975e-06f);
+    auto op1 = HeadRope<HEAD_DIM, K::Type>(head, TABLE_1, 1.00000000e+00f, position);
     head.receive(c, Channel<Buffer1SelfAttnQProj, K>(c, c.layer()), row, index);
     op0(head);
     op1(head);
   }
   static DEV void key(Consumer<K>& c, HeadVector<HEAD_DIM>& head, int row, int index, int position) {
-    auto op0 = HeadNorm<HEAD_DIM, K::Type>(head, c.pointer(9 + 16 * c.layer()), 9.99999975e-06f);
-    auto op1 = Rope<HEAD_DIM>(head, FREQUENCIES_1, 1.00000000e+00f, position);
+    auto op0 = HeadRmsNorm<HEAD_DIM, K::Type>(head, c.pointer(9 + 16 * c.layer()), 9.99999975e-06f);
+    auto op1 = HeadRope<HEAD_DIM, K::Type>(head, TABLE_1, 1.00000000e+00f, position);
     head.receive(c, Channel<Buffer2SelfAttnKProj, K>(c, c.layer()), row, index);
     op0(head);
     op1(head);

@@ -172,7 +172,7 @@ def check_model(artifact: Artifact, model: Any) -> None:
             raise InputError(f"The kernel has no {feature}.")
     if hasattr(model.model, "_orig_mod"):
         raise InputError("The model is under torch.compile. Leave torch_compile_config out.")
-    if windows := [window for window in artifact.graph.attention.attrs["windows"] if 0 < window < artifact.max_context]:
+    if windows := [it.window for it in artifact.graph.states.values() if 0 < it.window < artifact.max_context]:
         raise InputError(
             f"The model attends to a window of {min(windows):,} tokens, beyond which the engine may reuse a row's "
             f"pages. Build with batch.max_context={min(windows)}."

@@ -1,4 +1,4 @@
-"""Between a matrix's codes, scales and zero points and the packed form of `adamk.graph.codecs`, on any device."""
+"""Between a matrix's codes, scales and zero points and the packed form of grouped.py, on any device."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from adamk.graph.codecs import CODE_ORDER, RECORD_COLUMNS, SLAB_ROWS, WeightFormat
+from adamk.graph.codecs.grouped import CODE_ORDER, RECORD_COLUMNS, SLAB_ROWS, WeightFormat
 
 SCALE_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 # Weights that are worked on at once. They bound the temporaries: a GPU wants few launches, and a CPU its cache.
@@ -37,7 +37,7 @@ def row_pieces(shape: Sequence[int], device: torch.device) -> Iterator[tuple[sli
 
 
 def pack(matrix: Quantised, form: WeightFormat) -> Tensor:
-    """uint8, in `form.packed_shape`. Rows can be packed in pieces of whole slabs, and the pieces joined."""
+    """uint8, in `form.stored_shape`. Rows can be packed in pieces of whole slabs, and the pieces joined."""
     rows, columns = matrix.codes.shape
     slabs, records = -(-rows // SLAB_ROWS), -(-columns // RECORD_COLUMNS)
     spare_rows = slabs * SLAB_ROWS - rows

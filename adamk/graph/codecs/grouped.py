@@ -1,4 +1,4 @@
-"""A packed weight format: all that the solver, the cost model, the loader and the tile product know about one.
+"""The codec of quantised weights: codes of 4 or 8 bits, in groups that share a scale. packing.py packs them.
 
 A weight is `scale * (code - zero)`, or `scale * code` where the code is an FP8 (e4m3) number. A matrix is packed as
 slabs of 8 rows, and a slab as records of 128 columns; the last of each is padded. A record holds, in this order:
@@ -12,12 +12,18 @@ slabs of 8 rows, and a slab as records of 128 columns; the last of each is padde
 So any run of records is one copy, and each lane of a warp finds its tensor-core operands in one load.
 """
 
+from __future__ import annotations
+
 import re
 from dataclasses import dataclass
 from math import prod
-from typing import Literal, cast
+from typing import TYPE_CHECKING, ClassVar, Literal, cast
 
 from adamk.errors import InputError
+from adamk.graph.codecs.codec import Codec, Tiles
+
+if TYPE_CHECKING:
+    import torch
 
 Codes = Literal["int4", "int8", "fp8"]
 ScaleType = Literal["fp16", "bf16", "fp32"]
@@ -33,7 +39,12 @@ _SPELLING = re.compile(r"(int4|int8|fp8)/(row|g\d+)/(sym|asym)/(fp16|bf16|fp32)"
 
 
 @dataclass(frozen=True)
-class WeightFormat:
+class WeightFormat(Codec):
+    packed: ClassVar[bool] = True
+    slab_rows: ClassVar[int] = SLAB_ROWS
+    product_rows: ClassVar[int] = 2 * SLAB_ROWS
+    unit_columns: ClassVar[int] = RECORD_COLUMNS
+
     codes: Codes
     group: int
     """The columns that share a scale, or WHOLE_ROW. A row's last group may be shorter."""
@@ -84,17 +95,54 @@ class WeightFormat:
     def record_bytes(self) -> int:
         return self.code_bytes + self.scale_bytes + self.zero_bytes
 
+    @property
+    def growth(self) -> float:
+        return self.record_bytes / self.code_bytes
+
     def groups(self, columns: int) -> int:
         """A row's scales before packing."""
         return -(-columns // (self.group or columns))
 
-    def packed_shape(self, *shape: int) -> tuple[int, int]:
+    def stored_shape(self, *shape: int) -> tuple[int, int]:
         """Slabs, and the bytes of one. A stack of matrices is packed as one matrix of all their rows."""
         return -(-prod(shape[:-1]) // SLAB_ROWS), -(-shape[-1] // RECORD_COLUMNS) * self.record_bytes
 
-    def packed_bytes(self, *shape: int) -> int:
-        slabs, size = self.packed_shape(*shape)
+    def size_bytes(self, *shape: int) -> int:
+        slabs, size = self.stored_shape(*shape)
         return slabs * size
+
+    def stored_type(self, dtype: torch.dtype) -> torch.dtype:
+        import torch
+
+        return torch.uint8
+
+    def decode(self, stored: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        from adamk.graph.codecs.packing import unpack
+
+        return unpack(stored, self, shape, dtype)
+
+    @property
+    def takes_digits(self) -> bool:
+        return self.codes != "fp8"
+
+    def tiles(self, digits: bool) -> Tiles:
+        kind = "digit" if digits and self.takes_digits else "packed"
+        return Tiles(f"{kind.capitalize()}Tiles<{self.device_name}>", f"product/{kind}_product.cuh", self.device_struct)
+
+    @property
+    def device_name(self) -> str:
+        return "".join(map(str.capitalize, str(self).split("/")))
+
+    @property
+    def device_struct(self) -> str:
+        """What kernels/product/packed_codes.cuh takes. SCALES and ZEROS are offsets in a record, or 0 for none."""
+        scale = "" if self.scale_type == "fp32" else f"using Scale = {self.scale_type.capitalize()}; "
+        return (
+            f"struct {self.device_name} {{ {scale}static constexpr int BITS = {self.bits}, "
+            f"FLOATING = {int(self.codes == 'fp8')}, SCALE_COLUMNS = {self.scale_columns}, "
+            f"SCALE_BYTES = {self.bytes_per_scale}, SCALES = {self.code_bytes}, "
+            f"ZEROS = {self.zero_bytes and self.code_bytes + self.scale_bytes}, RECORD_BYTES = {self.record_bytes}; }};"
+        )
 
     def __str__(self) -> str:
         """Such as `int4/g128/sym/fp16`."""
@@ -102,7 +150,7 @@ class WeightFormat:
         return f"{self.codes}/{group}/{'sym' if self.symmetric else 'asym'}/{self.scale_type}"
 
     @classmethod
-    def parse(cls, text: str) -> "WeightFormat":
+    def parse(cls, text: str) -> WeightFormat:
         if not (found := _SPELLING.fullmatch(text)):
             raise InputError(f"{text!r} is not a weight format that this adamk knows, such as int4/g128/sym/fp16.")
         codes, group, zeros, scale_type = found.groups()

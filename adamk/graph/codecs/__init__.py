@@ -1,0 +1,9 @@
+"""A codec owns one way of storing a tensor: its sizes, how PyTorch and the device decode it, and what that costs."""
+
+from adamk.graph.codecs.codec import DENSE, ELEMENT_BYTES, INDICES, Codec, Tiles
+from adamk.graph.codecs.grouped import CODE_ORDER, RECORD_COLUMNS, SLAB_ROWS, WHOLE_ROW, Codes, ScaleType, WeightFormat
+
+__all__ = [
+    "CODE_ORDER", "DENSE", "ELEMENT_BYTES", "INDICES", "RECORD_COLUMNS", "SLAB_ROWS", "WHOLE_ROW", "Codec", "Codes",
+    "ScaleType", "Tiles", "WeightFormat",
+]  # fmt: skip

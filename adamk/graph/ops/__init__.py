@@ -1,0 +1,12 @@
+"""The definitions of the ops. Passes tell them apart by the families named here."""
+
+from adamk.graph.ops.attention import Attention, Rope
+from adamk.graph.ops.collectives import Collective
+from adamk.graph.ops.elementwise import Elementwise
+from adamk.graph.ops.norms import Norm
+from adamk.graph.ops.products import Embedding, ExpertProduct, Product, Route, Selection
+
+__all__ = [
+    "Attention", "Collective", "Elementwise", "Embedding", "ExpertProduct", "Norm", "Product", "Rope", "Route",
+    "Selection",
+]  # fmt: skip

@@ -1,0 +1,118 @@
+"""Rope and attention."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from adamk.graph.op import Attr, Definition, DeviceCode, Op, PagedState, Site, require
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Rope(Definition):
+    """Turns columns i and i + head_dim / 2 of each head by position * frequencies[i], and multiplies by `scale`.
+
+    The angle is a float32 product, in radians. Where layers differ, `frequencies` has several tables end to end, and
+    `tables` has each layer's number among them. With `short_context` (longrope), every position of a sequence that is
+    longer than that turns by `long_frequencies`, so a sequence that outgrows it must be prefilled again.
+    """
+
+    kind = "rope"
+    attrs = (
+        Attr("head_dim", int),
+        Attr("frequencies", float, "many"),
+        Attr("scale", float),
+        Attr("tables", int, "per layer", optional=True),
+        Attr("long_frequencies", float, "many", optional=True),
+        Attr("short_context", int, optional=True),
+    )
+    on_heads = True
+
+    @staticmethod
+    def frequencies(op: Op, layer: int, length: int) -> tuple[float, ...]:
+        """One layer's table, for a sequence of `length` tokens."""
+        size = op.attrs["head_dim"] // 2
+        first = op.attrs["tables"][layer] * size if "tables" in op.attrs else 0
+        name = "long_frequencies" if length > op.attrs.get("short_context", length) else "frequencies"
+        return tuple(op.attrs[name][first : first + size])
+
+    def check(self, op: Op, widths: Sequence[int]) -> None:
+        super().check(op, widths)
+        head_dim, tables, count = op.attrs["head_dim"], op.attrs.get("tables", (0,)), len(op.attrs["frequencies"])
+        require(head_dim > 0 and op.width % head_dim == 0, f"head_dim {head_dim} does not divide width {op.width}")
+        require(min(tables) >= 0, "tables are numbered from 0")
+        require(2 * count == head_dim * (max(tables) + 1), "there must be one frequency for each two columns of a head")
+        paired = len(op.attrs.get("long_frequencies", ())) == count * ("short_context" in op.attrs)
+        require(paired, "short_context and a long frequency for each frequency go together")
+
+    def forward(self, op: Op, site: Site, x: Tensor) -> Tensor:
+        import torch
+
+        cos, sin = site.rotation(op, x.dtype)
+        heads = x.reshape(len(x), -1, op.attrs["head_dim"])
+        low, high = heads.chunk(2, dim=-1)
+        return (heads * cos + torch.cat((-high, low), dim=-1) * sin).flatten(1)
+
+    def reach(self, op: Op) -> int:
+        return int(op.attrs["head_dim"])
+
+    def device_arguments(self, op: Op, code: DeviceCode) -> list[str]:
+        table = code.table(tuple(map(float, op.attrs["frequencies"])))
+        if "short_context" in op.attrs:
+            long = code.table(tuple(map(float, op.attrs["long_frequencies"])))
+            table = f"({code.length} > {op.attrs['short_context']} ? {long} : {table})"
+        if "tables" in op.attrs:
+            table += f" + {code.table(op.attrs['tables'])}[{code.layer}] * {op.attrs['head_dim'] // 2}"
+        return [table, code.real(op.attrs["scale"]), code.position]
+
+
+class Attention(Definition):
+    """Causal, over its layer's state. With `cap`, a scaled score s becomes cap * tanh(s / cap)."""
+
+    kind = "attention"
+    inputs = ("q", "k", "v")
+    attrs = (
+        Attr("heads", int),
+        Attr("kv_heads", int),
+        Attr("head_dim", int),
+        Attr("scale", float),
+        Attr("windows", int, "per layer"),
+        Attr("cap", float, optional=True),
+    )
+
+    def check(self, op: Op, widths: Sequence[int]) -> None:
+        heads, kv_heads, head_dim = (op.attrs[name] for name in ("heads", "kv_heads", "head_dim"))
+        require(min(heads, kv_heads, head_dim) > 0, "heads, kv_heads and head_dim must be positive")
+        require(heads % kv_heads == 0, f"{heads} heads cannot share {kv_heads} KV heads evenly")
+        wanted = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim, heads * head_dim]
+        require([*widths, op.width] == wanted, f"q, k, v and the result must have widths {wanted}")
+        require(min(op.attrs["windows"]) >= 0, "a window must not be negative")
+        require(op.attrs.get("cap", 1) > 0, "cap must be positive")
+
+    def forward(self, op: Op, site: Site, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = (x.reshape(len(x), -1, op.attrs["head_dim"]) for x in (q, k, v))
+        return site.attend(op, q, k, v).flatten(1)
+
+    def state(self, op: Op, layer: int) -> PagedState:
+        return PagedState(op.attrs["kv_heads"], op.attrs["head_dim"], op.attrs["windows"][layer])
+
+    def reach(self, op: Op) -> int:
+        return int(op.attrs["head_dim"])
+
+    def input_parts(self, op: Op, parts: int) -> Sequence[int]:
+        """With fewer KV heads than cards, neighbouring cards have the same one."""
+        heads, kv_heads = op.attrs["heads"], op.attrs["kv_heads"]
+        require(heads % parts == 0, f"the model's {heads} attention heads do not divide among {parts} cards")
+        even = kv_heads % parts == 0 or parts % kv_heads == 0
+        require(even, f"the model's {kv_heads} KV heads can be neither divided among {parts} cards nor copied evenly")
+        return parts, min(kv_heads, parts), min(kv_heads, parts)
+
+    def attrs_of_part(self, op: Op, input_parts: Sequence[int]) -> Mapping[str, Any]:
+        heads, kv_heads = op.attrs["heads"] // input_parts[0], op.attrs["kv_heads"] // input_parts[1]
+        return {**op.attrs, "heads": heads, "kv_heads": kv_heads}
+
+    def flops(self, op: Op, layer: int, tokens: int, experts: float) -> int:
+        seen = self.state(op, layer).tokens_in_view(tokens)
+        return 4 * op.width * (seen * (seen + 1) // 2 + (tokens - seen) * seen)

@@ -1,0 +1,73 @@
+"""Ops on each number apart."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from adamk.graph.op import Attr, Definition, Op, Site
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Elementwise(Definition):
+    """It joins the epilogue of whatever gives its inputs, as `op_KIND` in kernels/ops/elementwise.cuh."""
+
+
+class Add(Elementwise):
+    kind = "add"
+    inputs = ("a", "b")
+
+    def forward(self, op: Op, site: Site, a: Tensor, b: Tensor) -> Tensor:
+        return a + b
+
+
+class Mul(Elementwise):
+    kind = "mul"
+    inputs = ("a", "b")
+
+    def forward(self, op: Op, site: Site, a: Tensor, b: Tensor) -> Tensor:
+        return a * b
+
+
+class Scale(Elementwise):
+    kind = "scale"
+    attrs = (Attr("factor", float),)
+    on_heads = True
+
+    def forward(self, op: Op, site: Site, x: Tensor) -> Tensor:
+        return x * float(op.attrs["factor"])
+
+
+class Tanh(Elementwise):
+    kind = "tanh"
+
+    def forward(self, op: Op, site: Site, x: Tensor) -> Tensor:
+        return x.tanh()
+
+
+class Silu(Elementwise):
+    kind = "silu"
+
+    def forward(self, op: Op, site: Site, x: Tensor) -> Tensor:
+        from torch.nn.functional import silu
+
+        return silu(x)
+
+
+class Gelu(Elementwise):
+    kind = "gelu"
+
+    def forward(self, op: Op, site: Site, x: Tensor) -> Tensor:
+        from torch.nn.functional import gelu
+
+        return gelu(x)
+
+
+class GeluTanh(Elementwise):
+    kind = "gelu_tanh"
+
+    def forward(self, op: Op, site: Site, x: Tensor) -> Tensor:
+        from torch.nn.functional import gelu
+
+        return gelu(x, approximate="tanh")

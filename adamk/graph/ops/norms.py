@@ -1,0 +1,56 @@
+"""Norms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from adamk.graph.op import Attr, Definition, Op, Site, require
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Norm(Definition):
+    """Its first weight is a gain, as wide as its reach. Over a whole value, it can be a stage of its own."""
+
+    def reach(self, op: Op) -> int:
+        return op.weights[0].shape[0]
+
+    def check(self, op: Op, widths: Sequence[int]) -> None:
+        super().check(op, widths)
+        gain = op.weights[0].shape
+        require(len(gain) == 1 and op.width % gain[0] == 0, f"a gain of {list(gain)} does not divide width {op.width}")
+        require(op.attrs["eps"] >= 0, "eps must not be negative")
+
+
+class RmsNorm(Norm):
+    """Each run of as many columns as the gain has is normed apart. `offset` is added to the gain."""
+
+    kind = "rms_norm"
+    weights = ("gain",)
+    attrs = (Attr("eps", float), Attr("offset", float, optional=True))
+    on_heads = True
+
+    def forward(self, op: Op, site: Site, x: Tensor, gain: Tensor) -> Tensor:
+        runs = x.reshape(len(x), -1, len(gain)).float()
+        normed = runs * (runs.pow(2).mean(-1, keepdim=True) + float(op.attrs["eps"])).rsqrt()
+        if "offset" in op.attrs:  # In 16 bits the sum would lose most of a small gain.
+            return (normed * gain.float().add(op.attrs["offset"])).to(x.dtype).flatten(1)
+        return (gain * normed.to(x.dtype)).flatten(1)
+
+
+class LayerNorm(Norm):
+    kind = "layer_norm"
+    weights = ("gain", "bias?")
+    attrs = (Attr("eps", float),)
+    divisible = False
+
+    def check(self, op: Op, widths: Sequence[int]) -> None:
+        require(all(it.shape == (op.width,) for it in op.weights), f"the gain and the bias must be [{op.width}]")
+        super().check(op, widths)
+
+    def forward(self, op: Op, site: Site, x: Tensor, gain: Tensor, bias: Tensor | None = None) -> Tensor:
+        from torch.nn.functional import layer_norm
+
+        return layer_norm(x, (op.width,), gain, bias, op.attrs["eps"])

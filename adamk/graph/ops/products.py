@@ -1,0 +1,162 @@
+"""The embedding, products with matrices and with experts, and the ops that choose their columns and experts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import TYPE_CHECKING
+
+from adamk.graph.codecs import ELEMENT_BYTES, INDICES
+from adamk.graph.op import Attr, Definition, Op, Site, require
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from adamk.graph.ops.expert_products import Stack
+
+
+class Embedding(Definition):
+    kind = "embedding"
+    inputs = ()
+    weights = ("table",)
+    divisible = False
+
+    def check(self, op: Op, widths: Sequence[int]) -> None:
+        require(op.weights[0].shape[1:] == (op.width,), f"the table must be [vocabulary, {op.width}]")
+
+    def forward(self, op: Op, site: Site, table: Tensor) -> Tensor:
+        return table.index_select(0, site.tokens)
+
+    def bytes_read(self, op: Op, weight_bytes: int, rows: int, experts: float) -> int:
+        return rows * op.width * ELEMENT_BYTES
+
+
+class Product(Definition):
+    """It starts a stage, since it needs all of its input. Its first weight may be packed."""
+
+    def flops(self, op: Op, layer: int, tokens: int, experts: float) -> int:
+        return 2 * tokens * self.bytes_read(op, prod(op.weights[0].shape), 1, experts)
+
+
+class Linear(Product):
+    kind = "linear"
+    weights = ("weight", "bias?")
+
+    def check(self, op: Op, widths: Sequence[int]) -> None:
+        matrix, *bias = op.weights
+        require(matrix.shape == (op.width, *widths), f"the weight must be {[op.width, *widths]}")
+        require(all(it.shape == (op.width,) for it in bias), f"the bias must be [{op.width}]")
+
+    def forward(self, op: Op, site: Site, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        from torch.nn.functional import linear
+
+        return linear(x, weight, bias)
+
+
+class Selection(Definition):
+    """Each of its columns is one of its input's, which another thread may have made."""
+
+
+class Slice(Selection):
+    """Column i is column start + i // run * stride + i % run of x. The kernel takes it as those rows of a matrix."""
+
+    kind = "slice"
+    attrs = (Attr("start", int), Attr("run", int), Attr("stride", int))
+
+    def check(self, op: Op, widths: Sequence[int]) -> None:
+        start, run, stride = (op.attrs[name] for name in ("start", "run", "stride"))
+        fits = 0 < run <= stride and op.width % run == 0
+        require(fits, f"runs of {run}, {stride} apart, cannot give width {op.width}")
+        inside = 0 <= start <= widths[0] - run - (op.width // run - 1) * stride
+        require(inside, f"the slice reaches outside its input of width {widths[0]}")
+
+    def forward(self, op: Op, site: Site, x: Tensor) -> Tensor:
+        # Of a `cat` of the runs, torch.compile may make a launch for each.
+        start, run, stride = (op.attrs[name] for name in ("start", "run", "stride"))
+        return x[:, start:].unfold(1, run, stride)[:, : op.width // run].flatten(1)
+
+
+class Reorder(Selection):
+    """Column i is column order[i] of x. It gathers the columns that share a scale in an activation-ordered weight."""
+
+    kind = "reorder"
+    weights = ("order",)
+    codec = INDICES
+
+    def check(self, op: Op, widths: Sequence[int]) -> None:
+        super().check(op, widths)
+        require(op.weights[0].shape == (op.width,), f"the order must be [{op.width}]")
+
+    def forward(self, op: Op, site: Site, x: Tensor, order: Tensor) -> Tensor:
+        return x.index_select(1, order)
+
+
+class Route(Definition):
+    """From a score for each expert, the numbers of the `top` highest and then their weights.
+
+    The highest comes first, and in a tie the lower number. The weights are the softmax over all scores, or if
+    `normalise` is 1, over the chosen ones.
+    """
+
+    kind = "route"
+    inputs = ("scores",)
+    attrs = (Attr("top", int), Attr("normalise", int))
+    divisible = False
+
+    def check(self, op: Op, widths: Sequence[int]) -> None:
+        top = op.attrs["top"]
+        require(0 < top <= widths[0], f"{top} of {widths[0]} experts cannot be chosen")
+        require(op.width == 2 * top, f"the result must have width {2 * top}: each expert's number, and its weight")
+        require(op.attrs["normalise"] in (0, 1), "normalise must be 0 or 1")
+
+    def forward(self, op: Op, site: Site, scores: Tensor) -> Tensor:
+        from adamk.graph.ops.expert_products import highest, route_to
+
+        return route_to(highest(scores, op.attrs["top"]), scores, op.attrs["normalise"])
+
+
+class ExpertProduct(Product):
+    """Its weight is a stack, `[experts, out, in]`, which is packed as one matrix of all the experts' rows."""
+
+    inputs = ("x", "route")
+    weights = ("stack",)
+
+    def check(self, op: Op, widths: Sequence[int]) -> None:
+        require(len(op.weights[0].shape) == 3, "the stack must be [experts, out, in]")
+        wanted = self.widths(widths[1] // 2, *op.weights[0].shape[1:])
+        require((widths[0], op.width) == wanted, f"x and the result need widths {list(wanted)}")
+
+    def widths(self, top: int, rows: int, columns: int) -> tuple[int, int]:
+        """Of x and of the result."""
+        raise NotImplementedError
+
+    def bytes_read(self, op: Op, weight_bytes: int, rows: int, experts: float) -> int:
+        return round(weight_bytes * experts / op.weights[0].shape[0])
+
+
+class ExpertLinear(ExpertProduct):
+    """Each chosen expert's product with x, end to end."""
+
+    kind = "expert_linear"
+
+    def widths(self, top: int, rows: int, columns: int) -> tuple[int, int]:
+        return columns, top * rows
+
+    def forward(self, op: Op, site: Site, x: Tensor, route: Tensor, stack: Stack) -> Tensor:
+        from adamk.graph.ops.expert_products import expert_linear
+
+        return expert_linear(x, route, stack)
+
+
+class ExpertSum(ExpertProduct):
+    """Takes a part of x for each chosen expert, multiplies it by that expert's matrix, and adds up by the weights."""
+
+    kind = "expert_sum"
+
+    def widths(self, top: int, rows: int, columns: int) -> tuple[int, int]:
+        return top * columns, rows
+
+    def forward(self, op: Op, site: Site, x: Tensor, route: Tensor, stack: Stack) -> Tensor:
+        from adamk.graph.ops.expert_products import expert_sum
+
+        return expert_sum(x, route, stack)

@@ -1,0 +1,112 @@
+"""Holds the check pass to the kernel: what it says that each task reads and writes, the emulator must have logged."""
+
+import re
+from collections import defaultdict
+from itertools import pairwise
+
+import numpy as np
+
+from adamk.ir.schedule import AttendPhase, phase_name, written
+from adamk.passes.check.kv_cache import Unit
+from adamk.passes.check.tasks import LOGITS, tasks_of
+
+
+def assert_proof_matches(rig, lengths):
+    schedule = next(each for each in rig.schedules if max(lengths) <= each.context)
+    rig.fill(lengths)
+    watched = (*rig.kernel.exposed, *rig.pools(rig.cache))
+    log = rig.kernel._launcher.log(watched, lambda: rig.step([1] * len(lengths), lengths))
+    _assert_hand_overs(rig, schedule, log)
+    _assert_cache(rig, schedule, [*lengths, *[0] * (rig.batch - len(lengths))], log)
+
+
+def _bits(words):
+    return np.flatnonzero(
+        np.unpackbits(np.frombuffer(words.to_bytes(words.bit_length() // 8 + 1, "little"), "u1"), bitorder="little")
+    ).tolist()
+
+
+def _claimed(accesses):
+    return {(access.version[0], word) for access in accesses for word in _bits(access.words)}
+
+
+def _words_by_address(rig, schedule):
+    """Of every form of every buffer, from the generated source. The padding after a row holds none."""
+    source = rig.program.source.partition(f"namespace up_to_{schedule.context} {{")[2].partition("// namespace")[0]
+    widths = {link.buffer: link.width for phase in schedule.phases for link in written(phase)}
+    scratch, logits = (tensor.data_ptr() for tensor in rig.kernel.exposed)
+    words = {logits + 4 * word: (LOGITS[0], word) for word in range(rig.kernel.logits.numel())}
+    for struct in re.findall(r"struct Buffer.*", source):
+        field = {name: int(value) for name, value in re.findall(r"(\w+) = (\d+)", struct)}
+        name, stride = rig.program.waits[field["SITE"]].split("`")[1], field["STRIDE"]
+        row, column = np.divmod(np.arange(rig.batch * widths[name]), widths[name])
+        pair = column % 64 // 2
+        byte = (
+            column // 64 * 128
+            + (pair % 2 * 16 + pair // 4 % 4 * 4 + pair // 16 * 2 + pair // 2 % 2) * 4
+            + column % 2 * 2
+        )
+        paired = row // 2 * stride * 4 + byte // 64 * 128 + row % 2 * 64 + byte % 64
+        narrow = paired if "PAIRED" in field else row * stride * 2 + byte
+        forms = {"WORDS": (row * stride + column) * 4, "PACKED": narrow, "HALVES": narrow, "LAST_HALVES": narrow}
+        for offsets in (field[form] + each for form, each in forms.items() if field.get(form)):
+            words |= {scratch + offset: (name, word) for word, offset in enumerate(offsets.tolist())}
+    return words
+
+
+def _assert_hand_overs(rig, schedule, log):
+    words = _words_by_address(rig, schedule)
+    reads, writes = defaultdict(lambda: defaultdict(list)), defaultdict(dict)
+    for time, (address, sm, run, is_write) in enumerate(log.tolist()):
+        if (word := words.get(address)) and is_write:
+            writes[run, sm].setdefault(word, time)
+        elif word:
+            reads[run, sm][word].append(time)
+
+    written_at = {}
+    for run, (index, layer) in enumerate(schedule.unrolled(schedule.layer_blocks)):
+        phase, by_sm, scattered = schedule.phases[index], defaultdict(list), set()
+        for task in tasks_of(schedule, phase, layer, schedule.layers):
+            by_sm[task.sm].append(task)
+        for sm, tasks in by_sm.items():
+            read, wrote, where = reads.pop((run, sm), {}), writes.pop((run, sm), {}), tasks[0].name
+            assert wrote.keys() == _claimed(it for task in tasks for it in task.writes), f"the writes of {where}"
+            assert read.keys() <= _claimed(it for task in tasks for it in task.reads), f"the reads of {where}"
+            for task in tasks:
+                times = [wrote[word] for word in _claimed(task.writes)] or [len(log)]
+                for accesses, deadline in ((task.gated, min(times)), (task.streamed, max(times))):
+                    for version, word in ((it.version, word) for it in accesses for word in _bits(it.words)):
+                        arrived = written_at[version, word]
+                        seen = any(arrived < time < deadline for time in read.get((version[0], word), ()))
+                        assert seen, f"{task.name} has not read word {word} of {version} in time"
+                for it in task.writes:
+                    written_at |= {(it.version, word): wrote[it.version[0], word] for word in _bits(it.words)}
+            scattered |= read.keys()
+        assert _claimed(it for tasks in by_sm.values() for it in tasks[0].scattered) <= scattered, phase_name(phase)
+    assert not reads and not writes, "an SM without a task touched a buffer"
+
+
+def _assert_cache(rig, schedule, lengths, log):
+    """An entry is one head's key or value for one token. Any other access to the pool is a stray."""
+    real, claimed = defaultdict(set), defaultdict(set)
+    outside = np.zeros(len(log), bool)
+    for tensor in rig.kernel.exposed:
+        outside |= (tensor.data_ptr() <= log[:, 0]) & (log[:, 0] < tensor.data_ptr() + tensor.nbytes)
+    for address, sm, _, is_write in log[~outside].tolist():
+        real[sm, bool(is_write)].add(address)
+
+    def entry(layer, unit, position):
+        page, slot = divmod(position, rig.cache.page_tokens)
+        for pools in (rig.cache.keys, rig.cache.values):
+            head = pools[rig.graph.cache_part(layer)][rig.tables[unit.row, page], unit.kv_head, slot]
+            yield from range(head.data_ptr(), head.data_ptr() + head.nbytes, 2)
+
+    for index, layer in schedule.unrolled(schedule.layer_blocks):
+        if isinstance(phase := schedule.phases[index], AttendPhase):
+            for sm, span in enumerate(pairwise(phase.bounds)):
+                for unit in (Unit.of(phase, number) for number in range(*span)):
+                    for position in unit.reads(lengths[unit.row], phase.stage.windows[layer]):
+                        claimed[sm, False].update(entry(layer, unit, position))
+                    if unit.writes and lengths[unit.row]:
+                        claimed[sm, True].update(entry(layer, unit, lengths[unit.row] - 1))
+    assert [key for key in {*real, *claimed} if real[key] != claimed[key]] == [], "the cache, by SM and by writing"
