@@ -9,7 +9,8 @@ from tests.releases.samples import EXPORT, RELEASES, SHARDED, run
 @pytest.fixture(scope="package", params=RELEASES, ids=lambda folder: folder.name)
 def unpacked(request, tmp_path_factory):
     """A release's samples as an operator has them: the files of a repository, the checkpoint, and the artifacts."""
-    folder = shutil.copytree(request.param, tmp_path_factory.mktemp("release") / "repository")
+    folder = tmp_path_factory.mktemp("release") / "repository"
+    shutil.copytree(request.param, folder, ignore=shutil.ignore_patterns("programs"))
     for name, out in ((EXPORT, "artifact"), (SHARDED, "sharded")):
         (folder / name).write_bytes(gzip.decompress((folder / f"{name}.gz").read_bytes()))
         run("pull", folder / name, "--out", folder / out)

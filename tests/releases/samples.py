@@ -43,6 +43,7 @@ def tune(*words):
 def device_layouts():
     """What cubins were compiled to expect of the runtime, and artifacts do not spell out."""
     structs = (helpers.Tile, helpers.UnpackArguments, helpers.Settings, helpers.Node, helpers.SamplerArguments)
+    structs += (helpers.CounterArguments,)
     numbers = ("FAULT_OFFSET", "FAULT_SITE_SHIFT", "FAULT_LAYER_SHIFT", "BAD_LENGTH", "BAD_TOKEN")
     return {
         **{struct.__name__: list(struct._fields) for struct in structs},
