@@ -1,6 +1,7 @@
 """Writes this release's samples, which every later release must open: `python -m tests.releases.write`.
 
 The tuning record's times come from a simulated card. A folder that has been released is never written again.
+Its programs/ are written by a developer, and this script leaves them alone.
 """
 
 import gzip
@@ -67,7 +68,7 @@ def write_samples(folder):
         "layouts": device_layouts(),
         "logits": [round(value, 4) for value in logits.tolist()],
     }
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     for name in (FILE, LOCK, RECORD):
         shutil.copy(name, folder)
     for name in (EXPORT, SHARDED):
@@ -77,8 +78,8 @@ def write_samples(folder):
 
 if __name__ == "__main__":
     target = Path(__file__).resolve().with_name(adamk.__version__)
-    if target.exists():
-        sys.exit(f"{target} exists. Raise the version; or delete the folder, if it was never released.")
+    if (written := target / "expected.json").exists():
+        sys.exit(f"{written} exists. Raise the version; or delete that file, if this version was never released.")
     with TemporaryDirectory() as scratch, chdir(scratch):
         os.environ["ADAMK_CACHE"] = os.path.join(scratch, "cache")
         write_samples(target)
