@@ -51,8 +51,8 @@ class Bench:
         check_context(artifact, context)
         release_memory()
         self._progress.begin("weights")
-        engine = load(artifact, weights, self._device)
-        tensors, cache = dict(engine.weights), engine.cache
+        engine = load(artifact, weights, self._device, cuda_graphs=False)
+        tensors, cache = dict(engine.weights), engine.runner.cache
         del engine  # or it would hold on to the weights that a baseline joins
         if weights == "random":
             scale_embedding(artifact.graph, tensors)

@@ -17,7 +17,7 @@ from adamk.bench.kernel import check_context, release_memory
 from adamk.bench.row import json_number
 from adamk.measure.precision import MAX_ERROR, distance
 from adamk.measure.reference import float32_logits
-from adamk.measure.steps import RepeatedStep, bind_step
+from adamk.measure.steps import KernelStep, bind_step
 from adamk.measure.timing import brief_ms, displace_l2
 from adamk.measure.workload import Workload, prefill, random_workload, scale_embedding
 from adamk.runtime import load
@@ -25,8 +25,8 @@ from adamk.runtime.device.cuda_graphs import captured
 from adamk.runtime.plugins.comparison import Trial
 from adamk.runtime.plugins.delegate import Delegate
 from adamk.runtime.plugins.fit import Host
-from adamk.runtime.plugins.interpreted import interpret
 from adamk.runtime.plugins.pool import Pool, Step
+from adamk.runtime.plugins.reference import interpret
 from adamk.runtime.plugins.settings import Settings
 from adamk.runtime.plugins.vllm.adapter import look_up, numbered, pool_of, step_of
 
@@ -73,11 +73,11 @@ def plugin_rows(artifact: Artifact, weights: str | None, context: int, device: t
     require_servable(artifact)
     check_context(artifact, context)
     release_memory()
-    engine = load(artifact, weights, device)
+    engine = load(artifact, weights, device, cuda_graphs=False)
     if weights == "random":
         scale_embedding(artifact.graph, engine.weights)
     for info in artifact.kernels:
-        workload = random_workload(artifact.graph, engine.cache, info.batch, context, info.max_context)
+        workload = random_workload(artifact.graph, engine.runner.cache, info.batch, context, info.max_context)
         if weights != "random":
             prefill(engine.weights, workload)
         expected = float32_logits(engine.weights, workload)
@@ -105,7 +105,7 @@ def _time(
     info: KernelInfo,
     weights: Mapping[str, Tensor],
     load: Workload,
-    builtin: RepeatedStep,
+    builtin: KernelStep,
     laid: EnginePool,
 ) -> tuple[float, float, float, Tensor]:
     """The built-in step, the plugin's, its kernel's; and the plugin's logits."""

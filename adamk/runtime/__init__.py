@@ -1,6 +1,5 @@
 """Runs artifacts. Nothing here compiles."""
 
-from adamk.runtime.engine import Completion, Engine, Piece
-from adamk.runtime.loader import load
+from adamk.runtime.engine import Completion, Engine, Piece, load
 
 __all__ = ["Completion", "Engine", "Piece", "load"]

@@ -1,27 +1,29 @@
 """What `adamk.load` gives: greedy generation from text or token ids."""
 
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from pathlib import Path
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
-from adamk.errors import InputError
-from adamk.runtime.decoders import Decoder, Prefill
+from adamk.errors import CheckError, InputError
 from adamk.runtime.detokenizer import Detokenizer, context_of
-from adamk.runtime.eager.batch import Row
-from adamk.runtime.eager.interpreter import Interpreter
-from adamk.runtime.generation import FinishReason, Request, Token, generate_tokens
-from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.model import Given, Model, loading, open_model
 from adamk.runtime.prompts import Prompt, checked_tokens, new_token_limit, prompt_tokens
-from adamk.runtime.weights.sources import TokenizerSource
+from adamk.runtime.runner import Capacity
+from adamk.runtime.serving.api import Event, Options
+from adamk.runtime.serving.executor import Executor
+from adamk.runtime.serving.loop import EngineLoop
+from adamk.runtime.serving.scheduler import Scheduler
+from adamk.runtime.serving.sequences import CheckedRequest
 
-if TYPE_CHECKING:
-    from adamk.runtime.ranks.group import RankGroup
-
+FinishReason = Literal["stop", "length"]
 _MAX_TOKENS = 128
 
 
@@ -50,37 +52,28 @@ class Piece:
 class Engine:
     """Serves one call at a time; other threads wait. A new call ends any stream that is still open."""
 
-    def __init__(
-        self,
-        artifact: Artifact,
-        weights: Mapping[str, Tensor],
-        cache: PagedCache,
-        decoder: Decoder,
-        tokenizers: TokenizerSource,
-        end_tokens: Collection[int],
-        notes: Sequence[str],
-        rank_group: "RankGroup | None" = None,
-    ) -> None:
-        """With a `rank_group` of ranks, the graph, the weights and the cache are the first one's."""
-        self.artifact = artifact
+    def __init__(self, model: Model, cuda_graphs: bool) -> None:
+        self.artifact = artifact = model.artifact
         self.graph = artifact.graph
-        self.weights = weights
-        self.cache = cache
-        self.notes = tuple(notes)
+        self.weights = model.weights
+        self.notes = model.notes
         """What a user should know about this run, such as that the megakernel is not in use."""
-        self.rank_group = rank_group
-        self._decoder = decoder
-        self.prefill: Prefill = rank_group or Interpreter(self.graph, weights, cache)
-        self._tokenizers = tokenizers
-        self._end_tokens = frozenset(end_tokens)
-        self._row_pages = -(-artifact.max_context // cache.page_tokens)
+        rows = max(kernel.batch for kernel in artifact.kernels)
+        # A CPU has no shapes to keep fixed, and gives transformers' bits if a prompt is one pass.
+        most = rows * artifact.max_context
+        chunk_tokens = min(Options.chunk_tokens, most) if model.device.type == "cuda" else most
+        pages = rows * -(-artifact.max_context // artifact.page_tokens)
+        self.runner = model.runner(Capacity(pages, rows, chunk_tokens), cuda_graphs)
+        with loading(model.device):
+            self.executor = Executor(self.runner)
+        self._model = model
         self._lock = threading.Lock()
         self._turn = 0  # Counts calls. The cache's pages belong to the latest.
 
     def close(self) -> None:
         """Ends the processes of the other GPUs, if there are any. So do dropping the engine and leaving Python."""
-        if self.rank_group:
-            self.rank_group.close()
+        if self._model.group:
+            self._model.group.close()
 
     def __enter__(self) -> Self:
         return self
@@ -100,18 +93,14 @@ class Engine:
         """As `generate` for each prompt, decoding as many at once as the artifact's largest batch holds."""
         if isinstance(prompts, str):
             raise InputError("generate_batch takes a list of prompts. For a single one, call generate.")
-        size = self.cache.pages // self._row_pages
         with self._lock:
-            requests = [self._request(p, max_tokens, ignore_eos, chat, i % size) for i, p in enumerate(prompts)]
+            requests = [self._request(p, max_tokens, ignore_eos, chat, str(i)) for i, p in enumerate(prompts)]
             self._turn += 1
-            outputs: list[list[Token]] = [[] for _ in requests]
-            for first in range(0, len(requests), size):
-                for token in self._tokens(requests[first : first + size]):
-                    outputs[first + token.request].append(token)
-            texts = (
-                self._detokenizer(prompt, request, chat) for prompt, request in zip(prompts, requests, strict=True)
-            )
-            return list(map(_completion, outputs, texts))
+            outputs: dict[str, list[Piece]] = {request.id: [] for request in requests}
+            texts = {it.id: self._detokenizer(prompt, it, chat) for prompt, it in zip(prompts, requests, strict=True)}
+            for event in self._events(requests):
+                outputs[event.request].append(_piece(event, texts[event.request]))
+            return list(map(_completion, outputs.values()))
 
     def stream(
         self, prompt: Prompt, max_tokens: int = _MAX_TOKENS, *, ignore_eos: bool = False, chat: bool = False
@@ -124,41 +113,55 @@ class Engine:
     def teacher_force(self, prompt_ids: Sequence[int], forced_ids: Sequence[int]) -> Tensor:
         """Prefills the prompt, then decodes each forced token. Gives float32 `[len(forced_ids), vocabulary]` logits."""
         with self._lock:
-            row = self._request(prompt_ids, 1, ignore_eos=True, chat=False).prompt
+            prompt = self._request(prompt_ids, 1, ignore_eos=True, chat=False).prompt
             forced = checked_tokens(forced_ids, self.graph.vocabulary)
-            if row.end + len(forced) > self.artifact.max_context:
+            if len(prompt) + len(forced) > self.artifact.max_context:
                 raise InputError(
-                    f"{row.end:,} prompt tokens and {len(forced):,} forced ones exceed the artifact's context of "
+                    f"{len(prompt):,} prompt tokens and {len(forced):,} forced ones exceed the artifact's context of "
                     f"{self.artifact.max_context:,}."
                 )
             self._turn += 1
-            self.prefill.forward([row])
-            logits = torch.empty((len(forced), self.graph.vocabulary), dtype=torch.float32, device=self.cache.device)
-            for step, token in enumerate(forced):
-                if row.end + step == self.graph.short_context:
-                    self.prefill.forward([Row([*row.tokens, *forced[:step]], 0, row.pages, following=1)])
-                logits[step] = self._decoder.step([Row([token], row.end + step, row.pages)])[0]
-            return logits
+            with _current(self._model.device):
+                return self.runner.force(prompt, forced)[0]
 
-    def _request(self, prompt: Prompt, max_tokens: int, ignore_eos: bool, chat: bool, row: int = 0) -> Request:
-        tokens = prompt_tokens(prompt, chat, self.artifact, self._tokenizers)
+    def _request(self, prompt: Prompt, max_tokens: int, ignore_eos: bool, chat: bool, name: str = "") -> CheckedRequest:
+        tokens = prompt_tokens(prompt, chat, self.artifact, self._model.tokenizers)
         limit = new_token_limit(max_tokens, len(tokens), self.artifact.max_context)
-        pages = range(row * self._row_pages, (row + 1) * self._row_pages)
-        return Request(
-            Row(tokens, 0, pages), limit, () if ignore_eos else self._end_tokens | self._tokenizers.end_tokens
-        )
+        ends = frozenset() if ignore_eos else self._model.end_tokens | self._model.tokenizers.end_tokens
+        return CheckedRequest(name, tokens, limit, end_tokens=ends)
 
-    def _tokens(self, requests: Sequence[Request]) -> Iterator[Token]:
-        return generate_tokens(requests, self.prefill, self._decoder, self.graph.short_context)
-
-    def _detokenizer(self, prompt: Prompt, request: Request, chat: bool) -> Detokenizer | None:
-        if (tokenizer := self._tokenizers.at_hand()) is None:
+    def _detokenizer(self, prompt: Prompt, request: CheckedRequest, chat: bool) -> Detokenizer | None:
+        if (tokenizer := self._model.tokenizers.at_hand()) is None:
             return None
         continues = isinstance(prompt, str) and not chat
-        return Detokenizer(tokenizer, context_of(tokenizer, request.prompt.tokens) if continues else ())
+        return Detokenizer(tokenizer, context_of(tokenizer, request.prompt) if continues else ())
 
-    def _pieces(self, request: Request, text: Detokenizer | None) -> Iterator[Piece]:
-        tokens = self._tokens([request])
+    def _events(self, requests: Sequence[CheckedRequest]) -> Iterator[Event]:
+        events = deque[Event]()
+        loop = EngineLoop(Scheduler.plain(self.runner), self.executor, events.extend)
+        for request in requests:
+            loop.scheduler.add(request)
+        while self._advance(loop):
+            while events:
+                if (event := events.popleft()).error:
+                    raise CheckError(event.error)
+                yield event
+
+    def _advance(self, loop: EngineLoop) -> bool:
+        try:
+            with _current(self._model.device):
+                busy = loop.turn()
+        except CheckError:
+            for kernel in self.runner.kernels.values():
+                kernel.reset()  # A fault would otherwise fail every later call, too.
+            raise
+        if self._model.group:
+            self._model.group.followers.check()
+        loop.flush()
+        return busy
+
+    def _pieces(self, request: CheckedRequest, text: Detokenizer | None) -> Iterator[Piece]:
+        events = self._events([request])
         with self._lock:
             self._turn = turn = self._turn + 1
         last = False
@@ -166,18 +169,42 @@ class Engine:
             with self._lock:  # Not across the yield: the reader may never come back.
                 if self._turn != turn:
                     raise InputError("A later call on the engine ended this stream. Read one stream at a time.")
-                token = next(tokens)
-                last = token.finish_reason is not None
-                piece = Piece(token.id, _text_of(token, text) if text else None, token.finish_reason)
+                piece = _piece(next(events), text)
+                last = piece.finish_reason is not None
             yield piece
 
 
-def _text_of(token: Token, text: Detokenizer) -> str:
-    return text.add(token.id, last=token.finish_reason is not None, is_end_token=token.finish_reason == "stop")
+def load(
+    artifact: str | Path | Artifact,
+    weights: Given = None,
+    device: str | torch.device = "cuda",
+    cuda_graphs: bool = True,
+) -> Engine:
+    """Makes an engine for an artifact, given as a folder or as a digest in the local store.
+
+    `weights` is a checkpoint folder, "random", or tensors by name. Without it they come from the folder that the
+    artifact was built from, else from the model hub. `device` is "cuda", "cuda:N", or "cpu", which runs the artifact's
+    graph with PyTorch and leaves the megakernel out. An artifact for several GPUs takes that card and the next ones,
+    and starts a process for each of the others. Capturing prefill in CUDA graphs pays from the second prompt on.
+    """
+    model = open_model(artifact, weights, device)
+    with _current(model.device):
+        return Engine(model, cuda_graphs)
 
 
-def _completion(tokens: Sequence[Token], text: Detokenizer | None) -> Completion:
-    reason = tokens[-1].finish_reason
-    assert reason is not None
-    whole = "".join(_text_of(token, text) for token in tokens) if text else None
-    return Completion([token.id for token in tokens], whole, reason)
+def _current(device: torch.device) -> AbstractContextManager[object]:
+    """Events and CUDA graphs go to the current card, which the caller may have set to another."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def _piece(event: Event, text: Detokenizer | None) -> Piece:
+    assert event.token is not None
+    reason: FinishReason | None = event.finish_reason and ("stop" if event.is_end_token else "length")
+    return Piece(event.token, text.add(event.token, reason is not None, event.is_end_token) if text else None, reason)
+
+
+def _completion(pieces: Sequence[Piece]) -> Completion:
+    last = pieces[-1]
+    assert last.finish_reason is not None
+    text = None if last.text is None else "".join(piece.text or "" for piece in pieces)
+    return Completion([piece.token_id for piece in pieces], text, last.finish_reason)

@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Sequence
+from typing import Self
 
 import torch
+from torch import Tensor
 
 from adamk.graph import Graph
 from adamk.runtime.weights.dtypes import torch_dtype
@@ -22,10 +24,23 @@ class PagedCache:
         parts, heads, head_dim = graph.cache_shape
         shape = (parts, 2, pages, heads, page_tokens, head_dim)
         pool = torch.zeros(shape, dtype=dtype or torch_dtype(graph.dtype), device=device)
-        self.pages = pages
-        self.page_tokens = page_tokens
-        self.keys = pool[:, 0].unbind()
-        self.values = pool[:, 1].unbind()
+        self.keys: Sequence[Tensor] = pool[:, 0].unbind()
+        self.values: Sequence[Tensor] = pool[:, 1].unbind()
+
+    @classmethod
+    def over(cls, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Self:
+        """Another engine's pool, in any strides."""
+        cache = cls.__new__(cls)
+        cache.keys, cache.values = keys, values
+        return cache
+
+    @property
+    def pages(self) -> int:
+        return len(self.keys[0])
+
+    @property
+    def page_tokens(self) -> int:
+        return self.keys[0].shape[2]
 
     @property
     def device(self) -> torch.device:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,12 +14,19 @@ from adamk.artifact.artifact import Artifact
 from adamk.checkpoint.headers import FLOATS, StoredTensor
 from adamk.errors import DoesNotFitError
 from adamk.graph.quantised import own_copies
-from adamk.runtime.kv_cache import PagedCache
+from adamk.registry import obtain
 from adamk.runtime.rebuild import require_runnable
+from adamk.runtime.runner import Capacity, ModelRunner, open_runner
 from adamk.runtime.weights.dtypes import tensor_types, torch_dtype
 from adamk.runtime.weights.given import adopt_weights, random_weights, usable
 from adamk.runtime.weights.sources import FoundWeights, TokenizerSource, find_weights
 from adamk.runtime.weights.streaming import stream_weights
+
+if TYPE_CHECKING:
+    from adamk.runtime.ranks.group import RankGroup
+
+Given = str | Path | Mapping[str, Tensor] | None
+"""A checkpoint folder, "random", tensors by name, or None for the artifact's own."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +38,31 @@ class Model:
     tokenizers: TokenizerSource
     end_tokens: frozenset[int]
     notes: tuple[str, ...]
+    group: "RankGroup | None" = None
+    """Where several cards share the model. The weights are then the first one's."""
 
-    def cache(self, pages: int) -> PagedCache:
-        weight = next(iter(self.weights.values()))
-        return PagedCache(self.artifact.graph, pages, self.artifact.page_tokens, weight.device, weight.dtype)
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.weights.values())).device
+
+    def runner(self, capacity: Capacity, cuda_graphs: bool) -> ModelRunner:
+        with loading(self.device):
+            if self.group:
+                return self.group.runner(capacity)
+            return open_runner(self.artifact, self.weights, capacity, cuda_graphs)
+
+
+def open_model(artifact: str | Path | Artifact, weights: Given, device: str | torch.device) -> Model:
+    """The arguments are those of `adamk.load`."""
+    if not isinstance(artifact, Artifact):
+        artifact = obtain(artifact)
+    if artifact.sharding:
+        from adamk.runtime.ranks.opening import open_ranks
+
+        return open_ranks(artifact, weights, str(device))
+    target = usable_device(artifact, str(device), weights if isinstance(weights, Mapping) else {})
+    with loading(target):
+        return load_model(artifact, weights, target)
 
 
 @contextmanager
@@ -69,7 +98,7 @@ def _check_host_memory(artifact: Artifact) -> None:
         )
 
 
-def load_model(artifact: Artifact, given: str | Path | Mapping[str, Tensor] | None, device: torch.device) -> Model:
+def load_model(artifact: Artifact, given: Given, device: torch.device) -> Model:
     graph = artifact.graph
     found = None
     if isinstance(given, Mapping):

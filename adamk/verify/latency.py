@@ -1,5 +1,6 @@
 """Times the SLO's request by the clock, as a plan predicts it: prefilled alone, then decoded in a full batch."""
 
+from collections import deque
 from dataclasses import dataclass
 from random import Random
 from time import perf_counter
@@ -7,11 +8,11 @@ from time import perf_counter
 from adamk.errors import CheckError, InputError
 from adamk.measure.workload import random_workload
 from adamk.runtime import Engine
-from adamk.runtime.decoders import NOT_FINITE, Decoder, greedy
-from adamk.runtime.device.helper_kernels import load_helpers
-from adamk.runtime.device.prefill import open_prefill
+from adamk.runtime.device.megakernel import NOT_FINITE
 from adamk.runtime.eager.batch import Row
-from adamk.runtime.serving.api import Options
+from adamk.runtime.serving.executor import PendingStep
+from adamk.runtime.serving.scheduler import Step
+from adamk.runtime.serving.sequences import CheckedRequest, SequenceState
 from adamk.verify.logits import rank, steps_for
 
 _SECONDS = 20
@@ -36,8 +37,8 @@ class RequestTime:
     """None unless slo.request_ms is set, as decoding is most of the wait."""
 
 
-def time_requests(engine: Engine, decoder: Decoder) -> RequestTime:
-    """Prefill is the serving engine's. The batch's other rows end at `max_context`. Overwrites the engine's cache."""
+def time_requests(engine: Engine) -> RequestTime:
+    """The batch's other rows end at `max_context`. Overwrites the engine's cache."""
     artifact, slo = engine.artifact, engine.artifact.slo
     steps = 0 if slo.request_ms is None else slo.output_tokens - 1
     if slo.prompt_tokens + steps > artifact.max_context:
@@ -47,24 +48,29 @@ def time_requests(engine: Engine, decoder: Decoder) -> RequestTime:
             "slo.prompt_tokens or slo.output_tokens."
         )
     batch = max(kernel.batch for kernel in artifact.kernels)
-    workload = random_workload(engine.graph, engine.cache, batch, artifact.max_context, artifact.max_context)
-    tokens, tables = workload.tokens.tolist(), workload.tables.tolist()
-    others = [Row([tokens[row]], artifact.max_context - steps, tables[row]) for row in range(1, batch)]
-    prompt = Row(Random(0).choices(range(engine.graph.vocabulary), k=slo.prompt_tokens), 0, tables[0])
-    size = min(Options().chunk_tokens, prompt.end)
-    chunks = [Row(prompt.tokens[at : at + size], at, prompt.pages) for at in range(0, prompt.end, size)]
-    if engine.rank_group:
-        prefill = engine.rank_group.serve_prefill(size, 1)
-    else:
-        helpers = load_helpers(artifact, workload.device)
-        prefill = open_prefill(artifact, engine.weights, engine.cache, helpers, size, 1)
+    workload = random_workload(engine.graph, engine.runner.cache, batch, artifact.max_context, artifact.max_context)
+    tables, executor = workload.tables.tolist(), engine.executor
+    prompt = Random(0).choices(range(engine.graph.vocabulary), k=slo.prompt_tokens)
+    *early, last = engine.runner.chunks(Row(prompt, 0, tables[0]))
+    prompts = [prompt, *[[0] * (artifact.max_context - steps)] * (batch - 1)]
 
     def request() -> tuple[float, float]:
+        """The steps that the scheduler would plan, had the other rows been decoding all along."""
+        rows = [
+            SequenceState(CheckedRequest("", own, steps + 1), False, own, seat=row, pages=tables[row], launched=2)
+            for row, own in enumerate(prompts)
+        ]
         start = perf_counter()
-        first = _finite(greedy([prefill([chunk]) for chunk in chunks][-1]))
-        first_ms = (perf_counter() - start) * 1e3
-        for chosen in decoder.run([Row(first, prompt.end, prompt.pages), *others], steps) if steps else ():
-            _finite(chosen)
+        for chunk in early:
+            executor.launch(Step([], [chunk]))
+        _finite(executor.launch(Step(rows[:1], [last])))
+        first_ms, pending = (perf_counter() - start) * 1e3, deque[PendingStep]()
+        for _ in range(steps):
+            pending.append(executor.launch(Step(rows)))
+            if len(pending) == executor.depth:
+                _finite(pending.popleft())
+        for step in pending:
+            _finite(step)
         return first_ms, (perf_counter() - start) * 1e3
 
     on_gpu = workload.device.type == "cuda"
@@ -81,8 +87,7 @@ def time_requests(engine: Engine, decoder: Decoder) -> RequestTime:
     return RequestTime(slo.prompt_tokens, slo.output_tokens, len(times), slo.percentile, first, judged)
 
 
-def _finite(tokens: list[int]) -> list[int]:
+def _finite(step: PendingStep) -> None:
     """A row that has gone idle is quick, and must not pass for a fast one."""
-    if NOT_FINITE in tokens:
+    if NOT_FINITE in step.wait()[0]:
         raise CheckError("The logits of a timed request are not finite. For an fp16 artifact, try model.dtype=bf16.")
-    return tokens

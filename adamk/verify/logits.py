@@ -4,22 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 from random import Random
-from typing import Literal, cast
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from adamk.errors import InputError
 from adamk.measure.precision import distance, same_bits
-from adamk.measure.routed import Routed, RoutedInterpreter, RoutedKernels
-from adamk.measure.steps import KernelStep, RepeatedStep, bind_step
+from adamk.measure.steps import KernelStep
 from adamk.measure.timing import each_ms
 from adamk.measure.workload import random_workload
 from adamk.runtime import Engine
-from adamk.runtime.decoders import Decoder
-from adamk.runtime.device.megakernel import Megakernel
-from adamk.runtime.eager.batch import Row
-from adamk.runtime.eager.interpreter import Interpreter
 from adamk.verify.upstream import Following, Upstream
 
 MAX_RATIO = 1.5
@@ -86,20 +81,6 @@ class Goal:
         return self.measured_ms <= self.allowed_ms
 
 
-def decoder_of(engine: Engine) -> Decoder:
-    """Like the engine's own, for steps that no call of `generate` would make."""
-    artifact, weights, cache = engine.artifact, engine.weights, engine.cache
-    if rank_group := engine.rank_group:
-        return RoutedKernels(artifact.kernels, lambda info: rank_group.kernels[info.batch], cache.device)
-    if cache.device.type != "cuda":
-        return RoutedInterpreter(Interpreter(engine.graph, weights, cache))
-    return RoutedKernels(
-        artifact.kernels,
-        lambda info: Megakernel(info, artifact.read(info.cubin), engine.graph, weights, cache.keys, cache.values),
-        cache.device,
-    )
-
-
 def check_tokens(engine: Engine) -> tuple[list[int], list[int]]:
     """The seeded prompt of `check_logits`, and the tokens that it forces after it."""
     count = min(engine.artifact.max_context, _MAX_TOKENS)
@@ -114,18 +95,8 @@ def check_tokens(engine: Engine) -> tuple[list[int], list[int]]:
 
 def teacher_forced(engine: Engine, prompt: list[int], forced: list[int]) -> tuple[Tensor, Following | None]:
     """As the engine's `teacher_force`. For a mixture, also the experts that each token went to."""
-    if not engine.graph.route:
-        return engine.teacher_force(prompt, forced), None
-    prefill, decoder = engine.prefill, decoder_of(engine)
-    pages = range(-(-engine.artifact.max_context // engine.cache.page_tokens))
-    prefill.forward([Row(prompt, 0, pages)])
-    logits, choices = [], [prefill.expert_choices()]
-    for position, token in enumerate(forced, len(prompt)):
-        if position == engine.graph.short_context:
-            prefill.forward([Row([*prompt, *forced][:position], 0, pages, following=1)])
-        logits.append(decoder.step([Row([token], position, pages)]))
-        choices.append(cast(Routed, decoder).expert_choices())
-    return torch.cat(logits), Following(torch.cat(choices, dim=1))
+    logits, choices = engine.runner.force(prompt, forced)
+    return logits, Following(torch.cat(choices, dim=1)) if choices else None
 
 
 def check_logits(engine: Engine) -> LogitsCheck:
@@ -144,12 +115,8 @@ def time_token(engine: Engine) -> TokenTime:
     """Where an SLO is judged: at the largest batch, with every row at `max_context`. Overwrites the engine's cache."""
     artifact = engine.artifact
     info = max(artifact.kernels, key=lambda kernel: (kernel.batch, kernel.max_context))
-    workload = random_workload(engine.graph, engine.cache, info.batch, info.max_context, info.max_context)
-    step: RepeatedStep
-    if engine.rank_group:
-        step = KernelStep(engine.rank_group.kernels[info.batch], workload)
-    else:
-        step = bind_step(artifact, info, engine.weights, workload)
+    workload = random_workload(engine.graph, engine.runner.cache, info.batch, info.max_context, info.max_context)
+    step = KernelStep(engine.runner.kernels[info.batch], workload)
     percentile = artifact.slo.percentile
     steps = steps_for(percentile) if workload.device.type == "cuda" else _CPU_STEPS
     step.logits()

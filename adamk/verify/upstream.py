@@ -119,15 +119,15 @@ class Upstream:
         """On the engine's weights. Packed ones are dequantised, and divided ones read whole, as their module runs."""
         artifact = engine.artifact
         graph, config = artifact.whole_graph, artifact.model_config
-        if not (graph.formats() or engine.rank_group):
+        if not (graph.formats() or engine.runner.group):
             return cls(config, engine.weights)
-        weights = engine.rank_group.whole_weights if engine.rank_group else engine.weights
+        weights = engine.runner.group.whole_weights if engine.runner.group else engine.weights
         plain = Dequantised(graph, weights).graph
         views = {dtype: Dequantised(graph, weights, dtype) for dtype in (torch.float32, torch_dtype(graph.dtype))}
         # Packing parts a tied head from the embedding.
         if any(name == HEAD or name.endswith(PACKED_COPY) for name in graph.formats()):
             config = {**config, "tie_word_embeddings": False}
-        return cls.streamed(config, plain, engine.cache.device, lambda name, dtype: views[dtype][name])
+        return cls.streamed(config, plain, engine.runner.cache.device, lambda name, dtype: views[dtype][name])
 
     @classmethod
     def streamed(cls, config: Mapping[str, Any], graph: Graph, device: torch.device, read: Read) -> "Upstream":

@@ -7,18 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 from random import Random
-from typing import cast
 
 import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.measure.precision import distance, same_bits
-from adamk.measure.routed import Routed
 from adamk.runtime import Engine
-from adamk.runtime.decoders import Decoder
 from adamk.runtime.eager.batch import Row
-from adamk.runtime.eager.interpreter import Interpreter
 from adamk.verify.logits import LogitsCheck
 from adamk.verify.upstream import Following, Upstream
 
@@ -59,27 +55,27 @@ def cases_of(artifact: Artifact) -> list[Case]:
     return cases
 
 
-def check_variants(engine: Engine, decoder: Decoder) -> list[tuple[Case, LogitsCheck]]:
+def check_variants(engine: Engine) -> list[tuple[Case, LogitsCheck]]:
     """Overwrites the engine's cache."""
     cases = cases_of(engine.artifact)
     text = Random(1).choices(range(engine.graph.vocabulary), k=max(case.longest for case in cases))
     positions = sorted({position for case in cases for position in case.positions})
     model = Upstream.of(engine)
     if engine.graph.route:
-        return [(case, _check_mixture(engine, decoder, model, case, text)) for case in cases]
+        return [(case, _check_mixture(engine, model, case, text)) for case in cases]
     exact, rounded = (model.logits_at(text, positions, float32) for float32 in (True, False))
     checks = []
     for case in cases:
-        logits, again = (_decode(engine, decoder, case, text)[0] for _ in range(2))
+        logits, again = (_decode(engine, case, text)[0] for _ in range(2))
         own = [positions.index(position) for position in case.positions]
         distances = distance(logits, exact[own]), distance(rounded[own], exact[own])
         checks.append((case, LogitsCheck(case.starts[-1], case.steps, *distances, same_bits(logits, again))))
     return checks
 
 
-def _check_mixture(engine: Engine, decoder: Decoder, model: Upstream, case: Case, text: Sequence[int]) -> LogitsCheck:
+def _check_mixture(engine: Engine, model: Upstream, case: Case, text: Sequence[int]) -> LogitsCheck:
     """A token may go to other experts in each row, so here every row has a pass of the reference to itself."""
-    (logits, choices), (again, _) = (_decode(engine, decoder, case, text) for _ in range(2))
+    (logits, choices), (again, _) = (_decode(engine, case, text) for _ in range(2))
     prompt, decoded = choices[: -case.steps], choices[-case.steps :]
     rows = []
     for row, start in enumerate(case.starts):
@@ -91,20 +87,13 @@ def _check_mixture(engine: Engine, decoder: Decoder, model: Upstream, case: Case
     return LogitsCheck(case.starts[-1], case.steps, *distances, same_bits(logits, again))
 
 
-def _decode(engine: Engine, decoder: Decoder, case: Case, text: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
+def _decode(engine: Engine, case: Case, text: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
     """Logits in the order of `case.positions`. For a mixture, also the experts of the prompt and of each step."""
-    cache, choices = engine.cache, []
-    width = -(-engine.artifact.max_context // cache.page_tokens)
-    tables = [range(row * width, (row + 1) * width) for row in range(case.batch)]
-    prefill, short_context = (
-        engine.rank_group or Interpreter(engine.graph, engine.weights, cache),
-        engine.graph.short_context,
-    )
-    if prompt := text[: case.starts[-1]]:
-        prefill.forward([Row(prompt, 0, tables[-1])])
-        if engine.graph.route:
-            choices.append(prefill.expert_choices())
-    (engine.rank_group or cache).fork(case.starts, width)  # Every row takes its prompt from the longest.
+    runner, short_context = engine.runner, engine.graph.short_context
+    tables = [range(row * runner.row_pages, (row + 1) * runner.row_pages) for row in range(case.batch)]
+    chunks = runner.fill(Row(text[: case.starts[-1]], 0, tables[-1]))
+    choices = [torch.cat(chunks, dim=1)] if chunks else []
+    (runner.group or runner.cache).fork(case.starts, runner.row_pages)  # Every row takes its prompt from the longest.
     steps = (
         [Row([text[start + step]], start + step, pages) for start, pages in zip(case.starts, tables, strict=True)]
         for step in range(case.steps)
@@ -113,8 +102,8 @@ def _decode(engine: Engine, decoder: Decoder, case: Case, text: Sequence[int]) -
     for number, step in enumerate(steps):
         for row in step:  # Under longrope, what the cache holds depends on the row's own length.
             if short_context and row.start and (row.start == short_context or not number):
-                prefill.forward([Row(text[: row.start], 0, row.pages, following=1)])
-        logits.append(decoder.step(step))
-        if engine.graph.route:
-            choices.append(cast(Routed, decoder).expert_choices())
+                runner.fill(Row(text[: row.start], 0, row.pages, following=1))
+        own, chosen = runner.decode(step)
+        logits.append(own)
+        choices += chosen
     return torch.cat(logits), choices

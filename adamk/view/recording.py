@@ -21,8 +21,8 @@ def record(
 ) -> list[Trace]:
     """Steps of `rows` rows of `context` tokens, quickest first. `schedule` is the one that they run on."""
     target = _gpu(device)
-    engine = load(artifact, weights, target)
-    cache, info = engine.cache, next(info for info in artifact.kernels if info.batch == schedule.batch)
+    engine = load(artifact, weights, target, cuda_graphs=False)
+    cache, info = engine.runner.cache, next(info for info in artifact.kernels if info.batch == schedule.batch)
     kernel = Megakernel(info, artifact.read(info.cubin), artifact.graph, engine.weights, cache.keys, cache.values)
     workload = random_workload(artifact.graph, cache, rows, context, info.max_context)
     subject = Subject(artifact.name, describe(target).product, digest, schedule.batch, rows, context)

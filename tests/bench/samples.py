@@ -6,7 +6,10 @@ from adamk.artifact.bundle import Bundle
 from adamk.artifact.encoding import encode
 from adamk.artifact.graph import graph_to_json
 from adamk.artifact.record import GRAPH, MODEL_CONFIG, WEIGHT_INDEX, WeightIndex
+from adamk.measure.steps import KernelStep
 from adamk.measure.workload import random_workload
+from adamk.runtime.eager.interpreter import Interpreter
+from adamk.runtime.eager.kernel import InterpretedKernel
 from adamk.runtime.kv_cache import PagedCache
 from adamk.spec import BatchSpec, SloSpec
 from tests.artifact.samples import CUBIN, sample_bundle, sample_plan, write_sample
@@ -38,3 +41,15 @@ def workload_of(graph, batch=2, context=40, dtype=None):
 def with_attrs(graph, kind, **attrs):
     body = tuple(replace(op, attrs={**op.attrs, **attrs}) if op.kind == kind else op for op in graph.body)
     return replace(graph, body=body)
+
+
+def interpreted_step(weights, workload):
+    kernel = InterpretedKernel(Interpreter(workload.graph, weights, workload.cache), workload.batch, workload.context)
+    return KernelStep(kernel, workload)
+
+
+def on_kernel(engine, rig):
+    """The engine's checks then run the rig's kernel, over the rig's cache."""
+    prefill = Interpreter(engine.graph, engine.weights, rig.cache)
+    engine.runner = replace(engine.runner, cache=rig.cache, kernels={rig.batch: rig.kernel}, prefill=prefill)
+    return engine

@@ -12,9 +12,8 @@ from adamk.measure.baseline import COMPILER_OPTIONS, TorchStep, time_baselines
 from adamk.measure.joining import merge_siblings
 from adamk.measure.precision import distance
 from adamk.measure.reference import float32_logits
-from adamk.measure.steps import InterpretedStep
 from adamk.runtime.weights.given import random_weights
-from tests.bench.samples import with_attrs, workload_of
+from tests.bench.samples import interpreted_step, with_attrs, workload_of
 from tests.graphs import decoder
 
 
@@ -28,7 +27,7 @@ def assert_all_agree(graph, batch=2, context=40):
     logits, tokens = TorchStep(weights, workload).bind()()
     assert distance(logits, expected) < 1e-5
     assert tokens.tolist() == expected.argmax(-1).tolist()
-    assert distance(InterpretedStep(weights, workload).logits(), expected) < 1e-5
+    assert distance(interpreted_step(weights, workload).logits(), expected) < 1e-5
 
 
 @settings(derandomize=True, max_examples=30, deadline=None, database=None)

@@ -19,13 +19,12 @@ from adamk.cli.measure.tables import is_override
 from adamk.compiler import Progress, plan_deployment
 from adamk.errors import CheckError, DoesNotFitError
 from adamk.graph.cost import step_bytes
-from adamk.measure import steps
 from adamk.measure.baseline import TorchStep
 from adamk.measure.local import build_in_cache, local_deployment
-from adamk.measure.steps import InterpretedStep, KernelStep
+from adamk.measure.steps import KernelStep
 from adamk.measure.timing import Baselines, BaselineTime
 from adamk.runtime.weights.given import random_weights
-from tests.bench.samples import CONFIG, workload_of, write_artifact
+from tests.bench.samples import CONFIG, interpreted_step, workload_of, write_artifact
 from tests.graphs import decoder
 from tests.models import save_tiny
 from tests.sizes import FULL_SIZE
@@ -95,7 +94,8 @@ def test_real_weights_are_measured_over_their_own_keys_and_values(tmp_path, caps
 
 @pytest.mark.parametrize("factor", [1.05, torch.nan])
 def test_wrong_logits_do_not_count_but_are_still_shown(tmp_path, capsys, monkeypatch, known_rate, factor):
-    monkeypatch.setattr(InterpretedStep, "logits", lambda self: self.launch() * factor)
+    logits = KernelStep.logits
+    monkeypatch.setattr(KernelStep, "logits", lambda self: logits(self) * factor)
     code, result, _ = bench(capsys, write_artifact(tmp_path), "--weights", "random")
     assert (code, len(result["rows"])) == (4, 1)
     assert "counts only below 0.04" in result["error"]["message"]
@@ -278,7 +278,7 @@ class FakeKernel:
 
     def __init__(self, logits, written=None, slip=0):
         self._result, self._written, self._slip = logits, written, slip
-        self.logits = logits.clone()
+        self.logits, self.expert_choices = logits.clone(), None
 
     def step(self, tokens, lengths, tables):
         self.logits[:, : self._written] = self._result[:, : self._written]
@@ -291,7 +291,7 @@ class FakeKernel:
 def test_a_kernel_must_write_every_logit_and_pick_the_best():
     graph = decoder()
     workload = workload_of(graph)
-    logits = steps.InterpretedStep(random_weights(graph, "cpu"), workload).logits()
+    logits = interpreted_step(random_weights(graph, "cpu"), workload).logits()
     assert torch.equal(KernelStep(FakeKernel(logits), workload).logits(), logits)
     for kernel in (FakeKernel(logits, written=202), FakeKernel(logits, slip=1)):
         with pytest.raises(CheckError, match="chose the tokens"):

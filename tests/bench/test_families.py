@@ -18,18 +18,16 @@ from adamk.graph.ops import expert_products
 from adamk.measure.baseline import TorchStep
 from adamk.measure.precision import distance
 from adamk.measure.reference import float32_logits
-from adamk.measure.routed import RoutedKernels
-from adamk.measure.steps import InterpretedStep
 from adamk.runtime.plugins.fit import Host, check_host
 from adamk.runtime.weights.given import random_weights
 from adamk.spec import Target
 from adamk.tune.gpu import LocalCard
 from adamk.tune.lab import Trial
 from adamk.verify import variants
-from adamk.verify.logits import check_logits, decoder_of
+from adamk.verify.logits import check_logits
 from adamk.verify.quality import open_original, original_model
 from adamk.verify.variants import check_variants
-from tests.bench.samples import workload_of, write_artifact
+from tests.bench.samples import interpreted_step, on_kernel, workload_of, write_artifact
 from tests.capture.harness import capture_config
 from tests.emulator import EmulatedKernel
 from tests.graphs import decoder, mixture, packed
@@ -74,7 +72,7 @@ def test_the_baseline_of_a_mixture_is_right_and_compiles_whole(form, batch):
     weights = {name: it.float() if it.is_floating_point() else it for name, it in random_weights(graph, "cpu").items()}
     workload = workload_of(graph, batch, dtype=torch.float32)
     expected = float32_logits(weights, workload)
-    step, rounds = InterpretedStep(weights, workload), "int4" in str(form)
+    step, rounds = interpreted_step(weights, workload), "int4" in str(form)
     assert distance(step.logits(), expected) < 1e-5
     if rounds:  # With 4 bits a baseline is bf16, and may settle a near-tie otherwise.
         workload = replace(workload, choices=step.expert_choices())
@@ -86,7 +84,7 @@ def test_the_baseline_of_a_mixture_is_right_and_compiles_whole(form, batch):
 def test_the_reference_rejects_choices_that_are_no_near_tie():
     graph = mixture(decoder())
     weights, workload = random_weights(graph, "cpu"), workload_of(graph)
-    step = InterpretedStep(weights, workload)
+    step = interpreted_step(weights, workload)
     step.logits()
     with pytest.raises(CheckError, match="no near-tie"):
         float32_logits(weights, replace(workload, choices=(step.expert_choices() + 1) % 8))
@@ -96,7 +94,7 @@ def test_the_reference_rejects_choices_that_are_no_near_tie():
 def test_verify_passes_a_sound_mixture(family, form, tmp_path):
     artifact = artifact_of(family, tmp_path, form, sizes=(4,), max_context=80)
     engine = adamk.load(artifact, published_tensors(CONFIGS[family]), "cpu")
-    ((_, variant),) = check_variants(engine, decoder_of(engine))
+    ((_, variant),) = check_variants(engine)
     for check in (check_logits(engine), variant):
         assert not check.faults
         assert 0 < check.transformers_distance < 0.03  # One that routed by itself would be further, and allow more.
@@ -109,10 +107,8 @@ def test_a_mixtures_kernel_is_as_near_to_float32_as_transformers(tmp_path, monke
     )
     monkeypatch.setattr(kernels, "random_weights", lambda *_: engine.weights)
     monkeypatch.setattr(variants, "_TOKENS", 16)
-    rig = kernels.Rig(engine.graph, batch=4, max_context=32, page_tokens=engine.cache.page_tokens)
-    monkeypatch.setattr(engine.cache, "keys", rig.cache.keys)
-    monkeypatch.setattr(engine.cache, "values", rig.cache.values)
-    ((_, check),) = check_variants(engine, RoutedKernels([rig.kernel.info], lambda _: rig.kernel, CPU))
+    rig = kernels.Rig(engine.graph, batch=4, max_context=32, page_tokens=engine.runner.cache.page_tokens)
+    ((_, check),) = check_variants(on_kernel(engine, rig))
     assert not check.faults
     assert 0 < check.transformers_distance < 0.03
 

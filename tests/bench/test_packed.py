@@ -19,12 +19,11 @@ from adamk.measure.joining import merge_siblings
 from adamk.measure.precision import MAX_ERROR, distance
 from adamk.measure.products import joined, times
 from adamk.measure.reference import float32_logits
-from adamk.measure.steps import InterpretedStep
 from adamk.measure.workload import scale_embedding
 from adamk.runtime.weights.given import random_weights
 from adamk.runtime.weights.quantising import quantise_packed
 from adamk.verify.upstream import Dequantised
-from tests.bench.samples import workload_of, write_artifact
+from tests.bench.samples import interpreted_step, workload_of, write_artifact
 from tests.bench.test_bench import READ_BYTES_PER_MS, bench
 from tests.graphs import decoder, packed
 
@@ -67,7 +66,7 @@ def test_reference_baseline_and_interpreter_agree(graph, batch):
     weights, workload = random_weights(graph, "cpu"), workload_of(graph, batch)
     expected, plain = float32_logits(weights, workload), Dequantised(graph, weights)
     assert distance(expected, float32_logits(plain, replace(workload, graph=plain.graph))) < 1e-5
-    assert distance(InterpretedStep(weights, workload).logits(), expected) < 0.02
+    assert distance(interpreted_step(weights, workload).logits(), expected) < 0.02
     (time,) = time_baselines(weights, workload, expected).times
     assert time.error < 0.02
     assert ("int4pack_mm" in time.name) == any(form.bits == 4 for form in graph.formats().values())

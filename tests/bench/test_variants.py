@@ -7,10 +7,9 @@ import adamk
 from adamk.artifact.store import open_artifact
 from adamk.cli.host.verify import _verify_variants
 from adamk.errors import CheckError
-from adamk.runtime.decoders import KernelDecoder
-from adamk.verify.logits import decoder_of
+from adamk.runtime.runner import ModelRunner
 from adamk.verify.variants import cases_of, check_variants
-from tests.bench.samples import write_artifact
+from tests.bench.samples import on_kernel, write_artifact
 from tests.graphs import decoder
 from tests.kernels.rig import Rig
 
@@ -42,15 +41,14 @@ def test_every_sound_variant_passes(engine, capsys):
 
 
 def test_a_fault_in_one_row_of_one_range_is_found(engine, monkeypatch):
-    class Faulty:
-        def step(self, rows):
-            logits = honest.step(rows)
-            if len(rows) == 8 and max(row.end for row in rows) <= 40:
-                logits[5] *= 1.2
-            return logits
+    def faulty(runner, rows):
+        logits, choices = honest(runner, rows)
+        if len(rows) == 8 and max(row.end for row in rows) <= 40:
+            logits[5] *= 1.2
+        return logits, choices
 
-    honest = decoder_of(engine)
-    monkeypatch.setattr("adamk.verify.logits.decoder_of", lambda _: Faulty())
+    honest = ModelRunner.decode
+    monkeypatch.setattr(ModelRunner, "decode", faulty)
     with pytest.raises(CheckError, match="At batch 8, context 40: The logits") as caught:
         _verify_variants(Namespace(json=False), engine)
     assert "context 90" not in str(caught.value)
@@ -60,7 +58,6 @@ def test_a_real_kernel_passes_on_the_emulator(tmp_path):
     rig = Rig(decoder(), batch=8, max_context=64)
     artifact = with_ranges(open_artifact(write_artifact(tmp_path, sizes=(8,), max_context=64)), (8, 64))
     engine = adamk.load(artifact, rig.weights, "cpu")
-    engine.cache = rig.cache
-    ((_, check),) = check_variants(engine, KernelDecoder([rig.kernel.info], lambda _: rig.kernel, rig.cache.device))
+    ((_, check),) = check_variants(on_kernel(engine, rig))
     assert not check.faults
     assert check.distance > 0

@@ -7,9 +7,10 @@ import adamk
 from adamk.cli.main import main
 from adamk.errors import CheckError
 from adamk.measure.precision import distance, without_tf32
+from adamk.runtime.eager.kernel import InterpretedKernel
 from adamk.runtime.weights.given import random_weights
 from adamk.verify.latency import time_requests
-from adamk.verify.logits import Goal, LogitsCheck, check_logits, decoder_of, rank, slo_verdict, steps_for
+from adamk.verify.logits import Goal, LogitsCheck, check_logits, rank, slo_verdict, steps_for
 from adamk.verify.upstream import Upstream
 from tests.bench.samples import CONFIG, with_attrs, write_artifact
 from tests.graphs import decoder
@@ -122,7 +123,7 @@ def test_an_engine_that_mixes_up_two_weights_fails(tmp_path):
 
 def test_an_engine_that_drifts_by_one_bit_fails(tmp_path, monkeypatch):
     engine = adamk.load(write_artifact(tmp_path, max_context=16), "random", "cpu")
-    honest, drifts = engine.teacher_force, [1, 0]
+    honest, drifts = engine.teacher_force, [1]
 
     def drifting(prompt, forced):
         logits = honest(prompt, forced)
@@ -174,17 +175,18 @@ def test_a_missed_request_is_exit_3_and_is_named(tmp_path, capsys, monkeypatch):
     assert "ttft_ms" not in message
 
 
-def test_a_request_decodes_in_a_full_batch_that_ends_at_the_longest_context(tmp_path):
+def test_a_request_decodes_in_a_full_batch_that_ends_at_the_longest_context(tmp_path, monkeypatch):
     slo = {"request_ms": 1, "prompt_tokens": 10, "output_tokens": 5}
-    engine, runs = adamk.load(write_artifact(tmp_path, sizes=(1, 3), max_context=40, **slo), "random", "cpu"), set()
+    engine, runs = adamk.load(write_artifact(tmp_path, sizes=(1, 3), max_context=40, **slo), "random", "cpu"), []
+    step = InterpretedKernel.step
 
-    class Watching:
-        def run(self, rows, steps):
-            runs.add(tuple(row.start + steps for row in rows))
-            return decoder_of(engine).run(rows, steps)
+    def noting(kernel, tokens, lengths, *others, **named):
+        runs.append(lengths.tolist())
+        step(kernel, tokens, lengths, *others, **named)
 
-    time_requests(engine, Watching())
-    assert runs == {(14, 40, 40)}
+    monkeypatch.setattr(InterpretedKernel, "step", noting)
+    time_requests(engine)
+    assert runs == [[11, 37, 37], [12, 38, 38], [13, 39, 39], [14, 40, 40]] * 2
 
 
 def test_a_request_longer_than_the_context_is_not_passed_over(tmp_path, capsys):

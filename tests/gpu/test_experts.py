@@ -11,11 +11,11 @@ from adamk.measure import baseline
 from adamk.measure.precision import distance
 from adamk.measure.products import ExactStack
 from adamk.measure.reference import float32_logits
-from adamk.measure.steps import InterpretedStep
 from adamk.measure.workload import random_workload
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.given import random_weights
 from adamk.runtime.weights.quantising import quantise_packed
+from tests.bench.samples import interpreted_step
 from tests.graphs import decoder, mixture, packed
 from tests.serving.helper_rig import PrefillRig, helpers_for
 
@@ -55,7 +55,7 @@ def test_the_baseline_compiles_and_replays(form, batch, monkeypatch):
     graph = packed(mixture(decoder()), form, router=None)
     weights = random_weights(graph, DEVICE)
     workload = random_workload(graph, PagedCache(graph, 4 * batch, 16, DEVICE), batch, 40, 64)
-    step = InterpretedStep(weights, workload)
+    step = interpreted_step(weights, workload)
     step.logits()
     workload = replace(workload, choices=step.expert_choices())
     found = baseline.time_baselines(weights, workload, float32_logits(weights, workload), consume=True)

@@ -70,7 +70,7 @@ def cache_distances(engine):
     distances = {}
     for kind in ("keys", "values"):
         # A lone sequence takes the first pages, in order.
-        ours = [pages.transpose(0, 1).flatten(1, 2) for pages in getattr(engine.cache, kind)]
+        ours = [pages.transpose(0, 1).flatten(1, 2) for pages in getattr(engine.runner.cache, kind)]
         truth, *results = (
             # Some versions of transformers cache a copy of a KV head for each of its query heads.
             torch.stack([layer[:: len(layer) // len(ours[0]), decoded] for layer in layers])
@@ -83,7 +83,7 @@ def cache_distances(engine):
 @using(*FULL_SIZE, "real-smollm2", *TINY, *PACKED, *EXPERTS)
 def test_logits_and_cache_match_transformers(built, request):
     engine = adamk.load(built.path, built.weights, DEVICE)
-    for pages in (*engine.cache.keys, *engine.cache.values):
+    for pages in (*engine.runner.cache.keys, *engine.runner.cache.values):
         pages.fill_(torch.nan)  # shows a slot that is read too early, or never written
 
     check = check_logits(engine)

@@ -97,8 +97,8 @@ def built(request, tmp_path_factory):
         program = generate(graph, schedules, target, False)
         return describe(schedules, program, target, registers=0), compile_for_host(program)
 
-    def emulated(artifact, info, weights, pool):
-        return EmulatedKernel(*compiled(info.batch), graph, weights, *pool.views())
+    def emulated(artifact, info, weights, cache):
+        return EmulatedKernel(*compiled(info.batch), graph, weights, cache.keys, cache.values)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(delegate, "bind_kernel", emulated)

@@ -76,12 +76,12 @@ def test_the_service_repeats_its_samples(artifact):
 
 def test_a_rank_that_stalls_faults_the_step_and_one_that_dies_ends_the_engine(artifact):
     with adamk.load(artifact) as engine:
-        wanted, (follower,) = engine.generate([1, 2, 3], 8, ignore_eos=True), engine.rank_group.followers.processes
+        wanted, (follower,) = engine.generate([1, 2, 3], 8, ignore_eos=True), engine.runner.group.followers.processes
         inputs = [torch.tensor(it, dtype=torch.int32, device="cuda:0") for it in ([1], [1], [[0]])]
-        engine.rank_group.leader.kernels[1].step(*inputs)  # No other rank joins it.
+        engine.runner.group.leader.runner.kernels[1].step(*inputs)  # No other rank joins it.
         with pytest.raises(CheckError, match=r"Rank 0 \(cuda:0\): The kernel gave up"):
-            engine.rank_group.kernels[1].check()
-        engine.rank_group.kernels[1].reset()
+            engine.runner.kernels[1].check()
+        engine.runner.kernels[1].reset()
         assert engine.generate([1, 2, 3], 8, ignore_eos=True) == wanted
 
         os.kill(follower.pid, signal.SIGKILL)

@@ -33,9 +33,9 @@ def test_a_traced_step_is_whole_causal_and_between_the_limit_and_cudas_time(tmp_
         # Two ticks of the coarsest timer.
         assert_causal(assert_whole(json.loads(file.read_bytes()), schedule), schedule, slack_us=2.1)
 
-        workload = random_workload(artifact.graph, engine.cache, 1, context, artifact.max_context)
+        workload = random_workload(artifact.graph, engine.runner.cache, 1, context, artifact.max_context)
         step = bind_step(artifact, artifact.kernels[0], engine.weights, workload)
         # The quickest sample, as another process may share the card. CUDA's events also count the launch.
         limit_ms = step_bytes(artifact.graph, 1, context) / artifact.gpu.bandwidth_gb_s / 1e6
-        assert limit_ms < min(result["samples_ms"]) < 1.1 * median_ms(step.launch, engine.cache.device)
+        assert limit_ms < min(result["samples_ms"]) < 1.1 * median_ms(step.launch, engine.runner.cache.device)
         assert main(["inspect", str(artifact.path), "--html", str(tmp_path / "page.html"), "--trace", str(file)]) == 0

@@ -195,7 +195,7 @@ def test_what_outlasts_the_drain_gets_an_error(artifact, gate, pool, seconds, si
 STUCK = """
 import os, sys, threading
 from adamk.cli.main import main
-from adamk.runtime.serving.interpreted import InterpretedKernel
+from adamk.runtime.eager.kernel import InterpretedKernel
 
 step = InterpretedKernel.step
 InterpretedKernel.step = lambda *a, **k: threading.Event().wait() if os.path.exists(sys.argv[1]) else step(*a, **k)

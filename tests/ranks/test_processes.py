@@ -14,6 +14,7 @@ import adamk
 from adamk.cli.main import main
 from adamk.errors import CheckError, InputError
 from adamk.measure.precision import distance
+from adamk.runtime import Engine
 from adamk.runtime.ranks import collectives
 from adamk.runtime.ranks.rank import Rank
 from adamk.runtime.serving.api import NotServingError, Sampling
@@ -45,7 +46,8 @@ def exact():
 
 
 def followers_of(owner):
-    return [process.pid for process in owner.rank_group.followers.processes]
+    group = owner.runner.group if isinstance(owner, Engine) else owner.rank_group
+    return [process.pid for process in group.followers.processes]
 
 
 def test_four_ranks_generate_what_one_card_does_until_one_is_killed(whole, exact):
@@ -54,7 +56,7 @@ def test_four_ranks_generate_what_one_card_does_until_one_is_killed(whole, exact
     assert distance(*(it.teacher_force(PROMPTS[2], PROMPTS[0]) for it in (engine, alone))) < 1e-5
     with pytest.raises(InputError, match="vocabulary"):
         engine.generate([9999])
-    engine.rank_group.kernels[1].reset()
+    engine.runner.kernels[1].reset()
 
     stream, pids = engine.stream(PROMPTS[0], 200, ignore_eos=True), followers_of(engine)
     assert next(stream).token_id == alone.generate(PROMPTS[0], 1).token_ids[0]
@@ -104,7 +106,7 @@ def test_a_follower_s_error_reaches_the_caller_and_a_backend_s_greeting_does_not
     engine = adamk.load(halved, "random", "cpu")
     os.write(1, b"mine")
     assert capfd.readouterr().out == "mine"
-    engine.rank_group.followers.send((Rank.reset.__name__, (99,), False))
+    engine.runner.group.followers.send((Rank.reset.__name__, (99,), False))
     with pytest.raises(RuntimeError, match=r"(?s)Rank 1 \(cpu\) has failed.*KeyError: 99"):
         engine.generate([1])
     assert not any(map(is_running, followers_of(engine)))
@@ -114,8 +116,8 @@ SCRIPT = """
 import os, sys, adamk
 engine = adamk.load(sys.argv[1], device="cpu")
 tokens = engine.generate([1, 2], 3, ignore_eos=True).token_ids
-print(len(tokens), engine.rank_group.followers.processes[0].pid, flush=True)
-engine.rank_group.followers.send(("step", (1, (1, 1), False), False))  # It now waits inside a collective.
+print(len(tokens), engine.runner.group.followers.processes[0].pid, flush=True)
+engine.runner.group.followers.send(("step", (1, (1, 1), False), False))  # It now waits inside a collective.
 os.kill(os.getpid(), 9)
 """
 

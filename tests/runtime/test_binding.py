@@ -73,7 +73,7 @@ def test_a_pool_that_the_kernel_would_misread_is_refused(keys, values, message):
 
 def test_a_steps_inputs_are_checked():
     row, table = torch.ones(2, dtype=torch.int32), torch.zeros((2, 4), dtype=torch.int32)
-    check_inputs(INFO, CPU, row, row, table[:, :2])
+    check_inputs(INFO.batch, CPU, row, row, table[:, :2])
     for inputs, message in [
         ((row.long(), row, table), "tokens must be int32"),
         ((row, row.to("meta"), table), "lengths must be int32 on cpu"),
@@ -83,7 +83,7 @@ def test_a_steps_inputs_are_checked():
         ((row.repeat(2), row.repeat(2), table.repeat(2, 1)), "and the kernel 2"),
     ]:
         with pytest.raises(InputError, match=message):
-            check_inputs(INFO, CPU, *inputs)
+            check_inputs(INFO.batch, CPU, *inputs)
 
 
 def test_a_grid_that_cannot_be_resident_is_refused_before_any_launch(monkeypatch):

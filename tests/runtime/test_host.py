@@ -10,7 +10,7 @@ import torch
 from adamk.cli.main import main
 from adamk.errors import CheckError, DoesNotFitError, InputError, UnavailableError
 from adamk.graph import cost
-from adamk.runtime import load, loader
+from adamk.runtime import engine, load, model
 from adamk.runtime.device import host
 from tests.checkpoint.samples import GRAPH, HEAD, TABLE, tensors
 from tests.runtime.samples import preset, write_artifact
@@ -40,7 +40,8 @@ def install(monkeypatch, card, free=1 << 30, reserved=0, allocated=0):
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     monkeypatch.setattr(host, "describe", lambda _: card)
-    monkeypatch.setattr(loader, "_assemble", lambda *_: "loaded")
+    monkeypatch.setattr(model, "load_model", lambda *_: SimpleNamespace(device=torch.device("cpu")))
+    monkeypatch.setattr(engine, "Engine", lambda *_: "loaded")
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 import adamk
 from adamk.capture import capture
 from adamk.cli.main import main
-from adamk.verify.logits import check_logits, decoder_of
+from adamk.verify.logits import check_logits
 from adamk.verify.variants import check_variants
 from tests.checkpoint.samples import read
 from tests.models import save_tiny, tiny_model
@@ -46,7 +46,7 @@ def test_the_service_goes_by_each_sequences_length(artifact):
 def test_verify_passes_it(artifact):
     engine = adamk.load(artifact, device="cpu")
     assert not check_logits(engine).faults
-    checks = check_variants(engine, decoder_of(engine))
+    checks = check_variants(engine)
     assert {case.batch for case, _ in checks} == {1, 4} and not any(check.faults for _, check in checks)
 
 

@@ -11,7 +11,7 @@ from adamk.errors import AdamkError, InputError
 from adamk.graph import cost
 from adamk.graph.codecs import WeightFormat, packing
 from adamk.graph.quantised import own_copies, unquantised
-from adamk.runtime.loader import load
+from adamk.runtime import load
 from adamk.runtime.model import load_own_copies
 from adamk.runtime.weights import streaming
 from adamk.runtime.weights.given import adopt_weights, random_weights

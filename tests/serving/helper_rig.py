@@ -14,8 +14,8 @@ from adamk.runtime.device.prefill import FusedPrefill, Products
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
-from adamk.runtime.serving.requests import Job, Order
 from adamk.runtime.serving.sampler import Sampler
+from adamk.runtime.serving.sequences import CheckedRequest, SequenceState
 from adamk.runtime.weights.dtypes import torch_dtype
 from adamk.runtime.weights.given import random_weights
 from tests.emulator import EmulatedLauncher, compile_for_host
@@ -65,7 +65,7 @@ def assert_unpacks_exactly(graph, device, helpers):
 
 
 class PrefillRig:
-    """Up to three sequences over shuffled pages, with NaN in every slot that none has written."""
+    """Up to three sequences over shuffled pages, with NaN in every seat that none has written."""
 
     ROWS = 3
 
@@ -89,7 +89,7 @@ class PrefillRig:
         self.filled = [0] * self.ROWS
 
     def assert_matches(self, counts, following=2):
-        """One pass, which takes each sequence on by its count: the logits, and exactly which slots were written."""
+        """One pass, which takes each sequence on by its count: the logits, and exactly which seats were written."""
         rows = []
         for index, count in enumerate(counts):
             start, self.filled[index] = self.filled[index], self.filled[index] + count
@@ -106,24 +106,24 @@ class PrefillRig:
 
 
 class SamplerRig:
-    """A request for each of `samplings`, in slots that are not its row. Without `helpers`, PyTorch draws."""
+    """A request for each of `samplings`, in seats that are not its row. Without `helpers`, PyTorch draws."""
 
     def __init__(self, samplings, vocabulary, device="cpu", helpers=None, prompt=(1,), tree=None):
         rows = len(samplings)
         self._sampler = Sampler(rows + 1, vocabulary, torch.device(device), helpers)
-        self._jobs = [
-            Job(Order(str(row), prompt, 1, sampling, tree=tree), False, prompt, slot=rows - row)
+        self._sequences = [
+            SequenceState(CheckedRequest(str(row), prompt, 1, sampling, tree=tree), False, prompt, seat=rows - row)
             for row, sampling in enumerate(samplings)
         ]
-        self._slots = torch.tensor([job.slot for job in self._jobs], dtype=torch.int32, device=device)
-        self._sampler.begin(self._jobs, self._slots)
+        self._slots = torch.tensor([sequence.seat for sequence in self._sequences], dtype=torch.int32, device=device)
+        self._sampler.begin(self._sequences, self._slots)
 
     def draw(self, logits, chosen=0):
         """`logits` are one row for all, or a row for each."""
-        logits = logits.to(self._slots.device).expand(len(self._jobs), -1).contiguous()
+        logits = logits.to(self._slots.device).expand(len(self._sequences), -1).contiguous()
         before = logits.clone()
         chosen, tokens = torch.full_like(self._slots, chosen), torch.full_like(self._slots, -7)
-        self._sampler.sample(self._jobs, self._slots, logits, chosen, tokens)
+        self._sampler.sample(self._sequences, self._slots, logits, chosen, tokens)
         assert torch.equal(tokens, chosen.clamp(min=0))
         assert torch.equal(logits.view(torch.int32), before.view(torch.int32))
         return chosen.tolist()

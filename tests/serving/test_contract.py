@@ -1,14 +1,18 @@
-"""The service on a CPU, with one launch in flight as there, and with two as on a GPU."""
+"""The service on a CPU, with one launch in pending as there, and with two as on a GPU."""
 
 import pytest
 
 from adamk.runtime.serving import service
-from adamk.runtime.serving.pipeline import Pipeline
+from adamk.runtime.serving.loop import EngineLoop
 from tests.serving import contract
 
 
 @pytest.mark.parametrize("depth", [1, 2])
 @pytest.mark.parametrize("check", contract.CHECKS)
 def test_contract(check, depth, open_client, reference, monkeypatch):
-    monkeypatch.setattr(service, "Pipeline", lambda jobs, device, _, deliver: Pipeline(jobs, device, depth, deliver))
+    def loop(scheduler, executor, deliver):
+        executor.depth = depth
+        return EngineLoop(scheduler, executor, deliver)
+
+    monkeypatch.setattr(service, "EngineLoop", loop)
     check(open_client, reference)

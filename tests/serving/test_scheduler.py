@@ -1,4 +1,4 @@
-"""The scheduler and the pipeline over a stand-in device, whose every token depends on all that a row's pages hold."""
+"""The scheduler and the loop over a stand-in device, whose every token depends on all that a row's pages hold."""
 
 from collections import defaultdict
 from random import Random
@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from adamk.runtime.decoders import NOT_FINITE
+from adamk.runtime.device.megakernel import NOT_FINITE
 from adamk.runtime.serving.admission import BatchLimit
+from adamk.runtime.serving.loop import EngineLoop
 from adamk.runtime.serving.pages import PagePool
-from adamk.runtime.serving.pipeline import Pipeline
-from adamk.runtime.serving.requests import Order
 from adamk.runtime.serving.scheduler import Scheduler
+from adamk.runtime.serving.sequences import CheckedRequest
 from tests.serving.clients import tokens_of
 
 PAGE, POISON = 4, 99
@@ -26,10 +26,10 @@ def as_cached(tokens, length, short_context):
     return [token + 100 * (token != POISON and length > (short_context or length)) for token in tokens]
 
 
-def continuation(order, short_context=None):
+def continuation(request, short_context=None):
     tokens = []
-    while len(tokens) < order.max_tokens and not order.end_tokens.intersection(tokens):
-        text = [*order.prompt, *tokens]
+    while len(tokens) < request.max_tokens and not request.end_tokens.intersection(tokens):
+        text = [*request.prompt, *tokens]
         if (token := next_token(as_cached(text, len(text), short_context))) == NOT_FINITE:
             break
         tokens.append(token)
@@ -41,7 +41,7 @@ class Bench:
         self.short_context = short_context
         self.limit, self.chunk = BatchLimit(longest or dict.fromkeys(range(1, 5), 64)), chunk
         self.scheduler = Scheduler(PagePool(pages), PAGE, self.limit, chunk, reuse, short_context)
-        self.pipeline = Pipeline(self.scheduler, self, depth, self.deliver)
+        self.depth, self.loop = depth, EngineLoop(self.scheduler, self, self.deliver)
         self.events, self.log = defaultdict(list), []
         self.memory, self.newest = {}, {}
 
@@ -57,42 +57,51 @@ class Bench:
         self.memory.update(zip(places[start:], [POISON] * len(tokens) if POISON in tokens else tokens, strict=True))
         return next_token([self.memory[place] for place in places])
 
-    def launch(self, work):
-        assert len({job.slot for job in work.jobs}) == len(work.jobs)
-        if work.rows:
-            assert sum(len(row.tokens) for row in work.rows) <= self.chunk
-            self.log.append(f"prefill {[len(row.tokens) for row in work.rows]}")
-            tokens = [self.feed(row.tokens, row.start, row.pages, row.following) for row in work.rows][: len(work.jobs)]
+    def launch(self, step):
+        assert len({sequence.seat for sequence in step.sequences}) == len(step.sequences)
+        if step.rows:
+            assert sum(len(row.tokens) for row in step.rows) <= self.chunk
+            self.log.append(f"prefill {[len(row.tokens) for row in step.rows]}")
+            tokens = [self.feed(row.tokens, row.start, row.pages, row.following) for row in step.rows][
+                : len(step.sequences)
+            ]
         else:
-            starts = [len(job.order.prompt) + job.launched - 2 for job in work.jobs]
-            assert self.limit.allows(len(work.jobs), max(starts) + 1)
-            self.log.append(f"step {''.join(job.order.id for job in work.jobs)}")
-            tokens = [self.feed([self.newest[j.slot]], at, j.pages) for j, at in zip(work.jobs, starts, strict=True)]
-        self.newest |= {job.slot: max(token, 0) for job, token in zip(work.jobs, tokens, strict=True)}
-        return SimpleNamespace(work=work, wait=lambda: (tokens, [None] * len(tokens)))
+            starts = [len(sequence.request.prompt) + sequence.launched - 2 for sequence in step.sequences]
+            assert self.limit.allows(len(step.sequences), max(starts) + 1)
+            self.log.append(f"step {''.join(sequence.request.id for sequence in step.sequences)}")
+            tokens = [
+                self.feed([self.newest[j.seat]], at, j.pages) for j, at in zip(step.sequences, starts, strict=True)
+            ]
+        self.newest |= {sequence.seat: max(token, 0) for sequence, token in zip(step.sequences, tokens, strict=True)}
+        return SimpleNamespace(step=step, wait=lambda: (tokens, [None] * len(tokens)))
 
-    def run(self, *orders):
-        for order in orders:
-            self.scheduler.add(order)
-        while self.pipeline.turn():
+    def run(self, *requests):
+        for request in requests:
+            self.scheduler.add(request)
+        while self.loop.turn():
             pass
         return [line for line in self.log if not line.startswith("event")]
 
 
 def test_the_next_step_is_launched_before_the_last_token_is_handled():
     bench = Bench()
-    bench.run(Order("a", [1, 2], 4))
+    bench.run(CheckedRequest("a", [1, 2], 4))
     assert bench.log == ["prefill [2]", "step a", "step a", "event a", "step a", "event a", "event a", "event a"]
 
 
 def test_the_chunks_of_a_long_prompt_take_turns_with_decode():
-    launches = Bench(chunk=8).run(Order("a", [1] * 3, 5), Order("b", [2] * 20, 2))
+    launches = Bench(chunk=8).run(CheckedRequest("a", [1] * 3, 5), CheckedRequest("b", [2] * 20, 2))
     assert launches == ["prefill [3, 5]", "step a", "prefill [8]", "step a", "prefill [7]", "step ab", "step a"]
 
 
 def test_a_request_that_would_outgrow_the_slo_waits_and_is_not_overtaken():
-    orders = Order("a", [1] * 4, 3), Order("b", [2] * 15, 3), Order("c", [3] * 5, 2), Order("d", [4] * 15, 2)
-    launches = Bench(longest={1: 64, 2: 16}).run(*orders)
+    requests = (
+        CheckedRequest("a", [1] * 4, 3),
+        CheckedRequest("b", [2] * 15, 3),
+        CheckedRequest("c", [3] * 5, 2),
+        CheckedRequest("d", [4] * 15, 2),
+    )
+    launches = Bench(longest={1: 64, 2: 16}).run(*requests)
     assert launches == [
         *("prefill [4]", "step a", "step a"),
         *("prefill [15]", "step b", "step b"),
@@ -101,20 +110,22 @@ def test_a_request_that_would_outgrow_the_slo_waits_and_is_not_overtaken():
 
 
 def test_a_request_waits_for_all_of_its_pages():
-    launches = Bench(pages=4).run(Order("a", [1] * 8, 2), Order("b", [2] * 4, 2))
+    launches = Bench(pages=4).run(CheckedRequest("a", [1] * 8, 2), CheckedRequest("b", [2] * 4, 2))
     assert launches == ["prefill [8]", "step a", "prefill [4]", "step b"]
 
 
 @pytest.mark.parametrize(("reuse", "computed"), [(True, 1), (False, 9)])
 def test_a_shared_prefix_is_computed_once(reuse, computed):
-    assert Bench(reuse=reuse).run(Order("a", [1] * 9, 1), Order("b", [1] * 9, 1)) == [f"prefill [9, {computed}]"]
+    assert Bench(reuse=reuse).run(CheckedRequest("a", [1] * 9, 1), CheckedRequest("b", [1] * 9, 1)) == [
+        f"prefill [9, {computed}]"
+    ]
 
 
 def test_a_guess_gains_nothing_from_an_exchange_of_its_own_that_has_left_the_cache():
     bench, secret = Bench(pages=6), [1] * 8
 
     def cached(name, prompt):
-        bench.run(Order(name, prompt, 1, cache_scope=name, conversation_scope=""))
+        bench.run(CheckedRequest(name, prompt, 1, cache_scope=name, conversation_scope=""))
         return bench.events[name][0].admission.cached_tokens
 
     cached("guess", secret)
@@ -126,8 +137,8 @@ def test_a_guess_gains_nothing_from_an_exchange_of_its_own_that_has_left_the_cac
 
 
 def test_a_request_that_inherits_spoiled_pages_starts_again_without_them():
-    bench, innocent = Bench(), Order("b", [1] * 9, 3)
-    bench.run(Order("a", [*[1] * 8, POISON], 3), innocent)
+    bench, innocent = Bench(), CheckedRequest("b", [1] * 9, 3)
+    bench.run(CheckedRequest("a", [*[1] * 8, POISON], 3), innocent)
     assert [event.finish_reason for event in bench.events["a"]] == ["error"]
     assert tokens_of(bench.events["b"]) == continuation(innocent)
     assert bench.scheduler.statistics().non_finite == 1
@@ -135,8 +146,8 @@ def test_a_request_that_inherits_spoiled_pages_starts_again_without_them():
 
 def test_spoiled_pages_are_not_found_again():
     bench = Bench()
-    bench.run(Order("a", [*[1] * 8, POISON], 1))
-    assert bench.run(Order("b", [1] * 9, 1)) == ["prefill [9]", "prefill [9]"]
+    bench.run(CheckedRequest("a", [*[1] * 8, POISON], 1))
+    assert bench.run(CheckedRequest("b", [1] * 9, 1)) == ["prefill [9]", "prefill [9]"]
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -147,30 +158,30 @@ def test_whatever_the_mix_each_request_gets_what_it_would_alone(seed):
     bench = Bench(
         random.randint(12, 40), longest, random.randint(1, 40), random.randint(1, 2), seed % 5 > 0, short_context
     )
-    stems, orders, cancelled = [random.choices(range(13), k=24) for _ in range(2)], [], set()
+    stems, requests, cancelled = [random.choices(range(13), k=24) for _ in range(2)], [], set()
     for _ in range(300):
         if (dice := random.random()) < 0.15:
             tail = random.choices((1, 2, 3, POISON), (10, 10, 10, 1), k=random.randint(1, 8))
             prompt = random.choice(stems)[: random.randrange(25)] + tail
-            name = str(len(orders))
+            name = str(len(requests))
             scopes = random.choice([{}, {"cache_scope": "other"}, {"cache_scope": name, "conversation_scope": ""}])
-            orders.append(Order(name, prompt, random.randint(1, 16), end_tokens=frozenset({0}), **scopes))
-            bench.scheduler.add(orders[-1])
-        elif dice < 0.2 and orders:
-            cancelled.add(request := random.choice(orders[-6:]).id)
-            bench.pipeline.cancel(request)
-        elif dice < 0.22 and orders:  # the next turn of a chat
-            stems.append([*orders[-1].prompt, *continuation(orders[-1], short_context)])
+            requests.append(CheckedRequest(name, prompt, random.randint(1, 16), end_tokens=frozenset({0}), **scopes))
+            bench.scheduler.add(requests[-1])
+        elif dice < 0.2 and requests:
+            cancelled.add(request := random.choice(requests[-6:]).id)
+            bench.loop.cancel(request)
+        elif dice < 0.22 and requests:  # the next turn of a chat
+            stems.append([*requests[-1].prompt, *continuation(requests[-1], short_context)])
         else:
-            bench.pipeline.turn()
+            bench.loop.turn()
     bench.run()
 
-    for order in orders:
-        *earlier, last = events = bench.events[order.id]
-        tokens, expected = tokens_of(events), continuation(order, short_context)
+    for request in requests:
+        *earlier, last = events = bench.events[request.id]
+        tokens, expected = tokens_of(events), continuation(request, short_context)
         assert not any(event.finish_reason for event in earlier)
         if last.finish_reason == "cancelled":
-            assert order.id in cancelled and tokens == expected[: len(tokens)]
+            assert request.id in cancelled and tokens == expected[: len(tokens)]
         else:
             reason = "error" if not expected else "stop" if expected[-1] == 0 else "length"
             assert (tokens, last.finish_reason) == (expected, reason)

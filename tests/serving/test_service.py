@@ -13,9 +13,9 @@ import torch
 
 from adamk.cli.main import main
 from adamk.errors import CheckError, DoesNotFitError, InputError
+from adamk.runtime.eager.kernel import InterpretedKernel
 from adamk.runtime.serving import open_service
 from adamk.runtime.serving.api import NotServingError, ParameterError, QueueFullError, Request, Sampling
-from adamk.runtime.serving.interpreted import InterpretedKernel
 from adamk.runtime.serving.service import ThreadedService
 from adamk.runtime.weights.given import random_weights
 from tests.graphs import decoder

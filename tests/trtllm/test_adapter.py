@@ -106,7 +106,7 @@ def test_weights_and_pages_are_the_engines_own(trtllm, built, monkeypatch):
     *_, weights, pool = bound[-1]
     owned = {parameter.untyped_storage().data_ptr() for parameter in llm.model.parameters()}
     assert {weight.untyped_storage().data_ptr() for weight in weights.values()} == owned
-    assert pool.keys[0] == llm.engine.manager.pool.data_ptr()
+    assert pool.keys[0].data_ptr() == llm.engine.manager.pool.data_ptr()
 
 
 def test_a_new_cache_is_bound_and_compared_again_and_the_start_is_logged_once(trtllm, built, caplog):

@@ -44,8 +44,8 @@ def time_alone(
     artifact: Artifact, weights: str | None, case: Case, device: torch.device, baseline: bool, checkpoint: Path | None
 ) -> Alone:
     """Also writes the weights to the folder `checkpoint`, if one is given."""
-    engine = load(artifact, weights, device)
-    tensors, cache = dict(engine.weights), engine.cache
+    engine = load(artifact, weights, device, cuda_graphs=False)
+    tensors, cache = dict(engine.weights), engine.runner.cache
     del engine  # or it would hold on to the weights that a baseline joins
     if checkpoint:
         _write_checkpoint(checkpoint, artifact, tensors)

@@ -40,7 +40,7 @@ def execute(args: Namespace) -> None:
 
     if args.token_ids:
         checked_prompt(args.token_ids, artifact)  # Before the weights take their time.
-    engine = load(artifact, args.weights, args.device)
+    engine = load(artifact, args.weights, args.device, cuda_graphs=False)
     for note in engine.notes:
         print_note(note)
     prompt = args.token_ids or args.prompt

@@ -47,10 +47,10 @@ def execute(args: Namespace) -> None:
     engine = load(artifact, args.weights, args.device)
     for note in engine.notes:
         print_note(note)
-    device = engine.cache.device
+    device = engine.runner.cache.device
     if device.type == "cuda":
         gpu = describe(device).product
-        cards = f"{artifact.gpu.count} x {gpu}, with peer access, suit" if engine.rank_group else f"{gpu} suits"
+        cards = f"{artifact.gpu.count} x {gpu}, with peer access, suit" if engine.runner.group else f"{gpu} suits"
         _report(args, "host", f"{cards} the artifact", {"gpu": gpu, "megakernel": True})
     else:
         _report(args, "host", "not checked on the CPU", {"gpu": "cpu", "megakernel": False})
@@ -83,11 +83,10 @@ def _verify_logits(args: Namespace, engine: Engine) -> None:
 
 
 def _verify_variants(args: Namespace, engine: Engine) -> None:
-    from adamk.verify.logits import decoder_of
     from adamk.verify.variants import check_variants
 
     found, faults = [], []
-    for case, check in check_variants(engine, decoder_of(engine)):
+    for case, check in check_variants(engine):
         name = f"batch {case.batch}, context {case.context}"
         found.append({"batch": case.batch, "context": case.context} | _check_json(check))
         text = (
@@ -111,7 +110,7 @@ def _verify_time(args: Namespace, engine: Engine) -> None:
     from adamk.verify.logits import slo_verdict
 
     goals = _time_token(args, engine) + _time_requests(args, engine)
-    verdict = slo_verdict(goals, engine.cache.device)
+    verdict = slo_verdict(goals, engine.runner.cache.device)
     text = {
         "no-slo": "none is set",
         "not-judged": "not judged on the CPU",
@@ -143,12 +142,12 @@ def _time_token(args: Namespace, engine: Engine) -> list[Goal]:
 
 def _time_requests(args: Namespace, engine: Engine) -> list[Goal]:
     from adamk.verify.latency import time_requests
-    from adamk.verify.logits import Goal, decoder_of
+    from adamk.verify.logits import Goal
 
     slo, goals = engine.artifact.slo, []
     if slo.ttft_ms is None and slo.request_ms is None:
         return []
-    time = time_requests(engine, decoder_of(engine))
+    time = time_requests(engine)
     for label, key, allowed, latency, tokens in (
         ("prefill", "ttft_ms", slo.ttft_ms, time.first_token, ""),
         ("request", "request_ms", slo.request_ms, time.whole, f" and {time.output_tokens} new ones"),

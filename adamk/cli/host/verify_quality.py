@@ -54,7 +54,7 @@ def verify_quality(args: Namespace, engine: Engine, report: Callable[[str, str, 
     artifact = engine.artifact
     found = find_weights(artifact, args.weights)
     folder, stored = open_original(artifact, args.original) if args.original else (found.folder, found.tensors)
-    if not (original := original_model(artifact, folder, stored, engine.cache.device)):
+    if not (original := original_model(artifact, folder, stored, engine.runner.cache.device)):
         text = "its cost is not measured, as the checkpoint came quantised; --original DIR gives the 16-bit one"
         return report("quality", text, {"quantization": None})
     tokenizer = TokenizerSource(artifact, found).at_hand()

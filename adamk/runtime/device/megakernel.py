@@ -15,6 +15,8 @@ from adamk.graph import Graph
 from adamk.runtime.weights.dtypes import tensor_types, torch_dtype
 
 TIMEOUT_US = 2_000_000
+NOT_FINITE = -1
+"""Stands in for the token where a logit is NaN or infinite."""
 COPY_ALIGNMENT = 16
 
 
@@ -82,7 +84,7 @@ class Megakernel:
         `tokens` and `lengths` grow by one; a row whose logits are not finite goes idle. `tables` serve the
         values too, unless they have `value_tables` of their own.
         """
-        check_inputs(self.info, self._device, tokens, lengths, tables)
+        check_inputs(self.info.batch, self._device, tokens, lengths, tables)
         if self._ranks > 1 and self._peers is None:
             raise InputError(f"The kernel is one of {self._ranks} ranks, and is not connected to the others.")
         if value_tables is None:
@@ -200,15 +202,15 @@ def bind(
     return Binding(pointers, page_stride, head_stride, token_stride, held)
 
 
-def check_inputs(info: KernelInfo, device: torch.device, tokens: Tensor, lengths: Tensor, tables: Tensor) -> None:
+def check_inputs(batch: int, device: torch.device, tokens: Tensor, lengths: Tensor, tables: Tensor) -> None:
     """Only what the host can see without waiting for the device. The kernel checks lengths and token ids."""
     for name, tensor, axes in (("tokens", tokens, 1), ("lengths", lengths, 1), ("tables", tables, 2)):
         if tensor.dtype != torch.int32 or tensor.device != device or tensor.dim() != axes:
             raise InputError(f"{name} must be int32 on {device}, with {axes} axes.")
         if tensor.shape[-1] > 1 and tensor.stride(-1) != 1:
             raise InputError(f"{name} must be contiguous along its last axis.")
-        if not len(tensor) == len(tokens) <= info.batch:
-            raise InputError(f"{name} has {len(tensor)} rows, tokens {len(tokens)}, and the kernel {info.batch}.")
+        if not len(tensor) == len(tokens) <= batch:
+            raise InputError(f"{name} has {len(tensor)} rows, tokens {len(tokens)}, and the kernel {batch}.")
 
 
 def _checked(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

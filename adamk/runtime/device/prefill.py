@@ -5,7 +5,7 @@ device, from one buffer. So a single CUDA graph for each bucket serves every mix
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 
@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from adamk.artifact.artifact import Artifact
 from adamk.artifact.helpers import (
     TILE_TOKENS,
     Launch,
@@ -32,7 +31,7 @@ from adamk.runtime.device.copies import upload_into
 from adamk.runtime.device.cuda_graphs import Run, captured
 from adamk.runtime.device.helper_kernels import Helpers
 from adamk.runtime.eager.batch import Row
-from adamk.runtime.eager.interpreter import Collectives, Interpreter
+from adamk.runtime.eager.interpreter import Collectives
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.dtypes import torch_dtype
 
@@ -45,27 +44,6 @@ def buckets_up_to(tokens: int) -> list[int]:
     while (last := buckets[-1]) < tokens:
         buckets.append(last + (last if last < 64 else 64 if last < 256 else max(128, 1 << last.bit_length() - 3)))
     return [*buckets[:-1], tokens]
-
-
-def open_prefill(
-    artifact: Artifact,
-    weights: Mapping[str, Tensor],
-    cache: PagedCache,
-    helpers: Helpers | None,
-    most_tokens: int,
-    most_rows: int,
-    graphs: bool = True,
-    collectives: Collectives | None = None,
-) -> Callable[[Sequence[Row]], Tensor]:
-    """`FusedPrefill.forward` where the helpers cover the graph, else the interpreter's."""
-    graph = artifact.graph
-    if not (helpers and helpers.info.prefill):
-        return Interpreter(graph, weights, cache, collectives).forward
-    fused = FusedPrefill(graph, weights, cache, helpers, most_tokens, most_rows, artifact.max_context, collectives)
-    # On most cards, and for packed stacks on all, the experts' products wait for the host to read their token counts.
-    if graphs and not graph.route:
-        fused.capture()
-    return fused.forward
 
 
 class FusedPrefill:
@@ -90,6 +68,8 @@ class FusedPrefill:
         self._kernels = {launch.entry: helpers.load(launch.entry, launch.smem_bytes) for launch in kernels}
         self._products = Products(graph, helpers, cache.device)
         self._most_rows = most_rows
+        self._routes: dict[int, Tensor] = {}
+        self._tokens = 0
         self._tiles_in_block = next(launch for launch in launches.body if launch.kind == "attention").threads // _LANES
         sizes = {
             "tiles": self._tile_groups(most_tokens) * self._tiles_in_block * len(Tile._fields),
@@ -111,8 +91,13 @@ class FusedPrefill:
 
     def forward(self, rows: Sequence[Row]) -> Tensor:
         """As `Interpreter.forward`, without waiting for the device. The next pass overwrites the logits."""
-        self._runs[bisect_left(self._buckets, self._describe(rows))]()
+        self._tokens = self._describe(rows)
+        self._runs[bisect_left(self._buckets, self._tokens)]()
         return self._logits[: len(rows)]
+
+    def expert_choices(self) -> Tensor:
+        """As `Interpreter.expert_choices`."""
+        return torch.stack([route[: self._tokens].chunk(2, dim=1)[0] for route in self._routes.values()]).int()
 
     def _tile_groups(self, tokens: int) -> int:
         """Each row may end in a part of a tile."""
@@ -167,7 +152,7 @@ class FusedPrefill:
             elif launch.kind in self._collectives:
                 outputs = [self._collectives[launch.kind](*operands)]
             elif not launch.entry:
-                outputs = [self._mixture(launch, names, operands)]
+                outputs = [self._mixture(launch, names, operands, layer)]
             else:
                 # Attention leaves padding unwritten. Routed, stale values would change the experts' rounding.
                 make = keys.new_zeros if launch.kind == "attention" and self._graph.route else keys.new_empty
@@ -183,11 +168,12 @@ class FusedPrefill:
                     values.pop(name, None)
         return values[launches[-1].outputs[-1]]
 
-    def _mixture(self, launch: Launch, names: Sequence[str], operands: Sequence[Tensor]) -> Tensor:
-        route = self._graph.route
-        assert route
+    def _mixture(self, launch: Launch, names: Sequence[str], operands: Sequence[Tensor], layer: int) -> Tensor:
         if launch.kind == "route":
-            return route_to(highest(operands[0], route.attrs["top"]), operands[0], route.attrs["normalise"])
+            route = next(op for op in self._graph.layer(layer) if op.kind == "route")
+            chosen = highest(operands[0], route.attrs["top"])
+            self._routes[layer] = route_to(chosen, operands[0], route.attrs["normalise"])
+            return self._routes[layer]
         product = {"expert_linear": expert_linear, "expert_sum": expert_sum}[launch.kind]
         return product(operands[0], operands[1], self._products.stack(names[0], operands[2]))
 

@@ -16,9 +16,9 @@ def attend(
 ) -> Tensor:
     """Appends k and v to a part of the cache, then lets each token see `window` positions, or with 0 all so far."""
     keys, values = batch.cache.keys[part], batch.cache.values[part]
-    pages, slots = batch.new_places
-    keys[pages, :, slots] = k
-    values[pages, :, slots] = v
+    key_pages, value_pages, slots = batch.new_places
+    keys[key_pages, :, slots] = k
+    values[value_pages, :, slots] = v
 
     counts = [len(row.tokens) for row in batch.rows]
     by_row = zip(batch.rows, batch.places, *(torch.split(x, counts) for x in (q, k, v)), strict=True)
@@ -26,8 +26,8 @@ def attend(
     for row, places, queries, seen_keys, seen_values in by_row:
         if row.start:
             # Slot by slot, never whole pages: a mask cannot hide a NaN.
-            pages, slots = places[:, _first_seen(row.start, window) :]
-            seen_keys, seen_values = keys[pages, :, slots], values[pages, :, slots]
+            key_pages, value_pages, slots = places[:, _first_seen(row.start, window) :]
+            seen_keys, seen_values = keys[key_pages, :, slots], values[value_pages, :, slots]
         mixed.append(_attend_row(queries, seen_keys, seen_values, scale, window, cap))
     return torch.cat(mixed)
 

@@ -22,6 +22,8 @@ class Row:
     """The sequence's pages in order, enough for every position that it is to reach."""
     following: int = 0
     """The prompt's tokens that later passes will bring."""
+    value_pages: Sequence[int] | None = None
+    """Where another engine keeps the values in other pages than the keys."""
 
     @property
     def end(self) -> int:
@@ -45,7 +47,7 @@ class Batch:
         self.last = (torch.tensor([len(row.tokens) for row in rows]).cumsum(0) - 1).to(device)
         """Where each row's last token lies."""
         self.places = [self._places(row).to(device) for row in rows]
-        """For each row, `[2, row.end]`: the page and the slot of every position so far."""
+        """For each row, `[3, row.end]`: the key's page, the value's page and the slot of every position so far."""
         self.new_places = torch.cat([at[:, row.start :] for row, at in zip(rows, self.places, strict=True)], dim=1)
         self._rotations: dict[object, tuple[Tensor, Tensor]] = {}
 
@@ -63,4 +65,5 @@ class Batch:
     def _places(self, row: Row) -> Tensor:
         positions = torch.arange(row.end)
         page_tokens = self.cache.page_tokens
-        return torch.stack((torch.as_tensor(row.pages)[positions // page_tokens], positions % page_tokens))
+        tables = torch.tensor([row.pages, row.value_pages or row.pages])
+        return torch.cat((tables[:, positions // page_tokens], (positions % page_tokens)[None]))

@@ -1,4 +1,4 @@
-"""Runs an artifact's graph with PyTorch: all of prefill, and the decode steps on a CPU."""
+"""Runs an artifact's graph with PyTorch: every step on a CPU, and on a GPU a prefill that no helper kernels cover."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -55,9 +55,9 @@ class Interpreter:
         self, graph: Graph, weights: Mapping[str, Tensor], cache: PagedCache, collectives: Collectives | None = None
     ) -> None:
         self._collectives = collectives or {}
-        self._graph = graph
+        self.graph = graph
         self._weights = weights
-        self._cache = cache
+        self.cache = cache
         self._route = graph.route
         self._chosen: dict[int, Tensor] = {}
 
@@ -68,14 +68,14 @@ class Interpreter:
         """
         if choices is not None:
             top = self._route.attrs["top"] if self._route else 0
-            if choices.shape != (shape := (self._graph.layers, sum(len(row.tokens) for row in rows), top)):
+            if choices.shape != (shape := (self.graph.layers, sum(len(row.tokens) for row in rows), top)):
                 raise ValueError(f"the choices of experts must be {list(shape)}, not {list(choices.shape)}")
         try:
             with torch.no_grad(), sdpa_kernel(list(ATTENTION_KERNELS)):
-                return self._logits(Batch(rows, self._cache), choices)
+                return self._logits(Batch(rows, self.cache), choices)
         except torch.OutOfMemoryError:
             raise DoesNotFitError(
-                f"{self._cache.device} ran out of memory on {sum(len(row.tokens) for row in rows):,} prompt tokens. "
+                f"{self.cache.device} ran out of memory on {sum(len(row.tokens) for row in rows):,} prompt tokens. "
                 "Free some of its memory, or shorten the prompt."
             ) from None
 
@@ -84,16 +84,16 @@ class Interpreter:
         return torch.stack([route.chunk(2, dim=1)[0] for route in self._chosen.values()]).int()
 
     def _logits(self, batch: Batch, choices: Tensor | None) -> Tensor:
-        hidden = self._run(self._graph.prologue, {}, batch)
-        for layer in range(self._graph.layers):
+        hidden = self._run(self.graph.prologue, {}, batch)
+        for layer in range(self.graph.layers):
             given = None if choices is None else choices[layer]
-            hidden = self._run(self._graph.layer(layer), {CARRIED: hidden}, batch, layer, given)
-        return self._run(self._graph.epilogue, {CARRIED: hidden[batch.last]}, batch).float()
+            hidden = self._run(self.graph.layer(layer), {CARRIED: hidden}, batch, layer, given)
+        return self._run(self.graph.epilogue, {CARRIED: hidden[batch.last]}, batch).float()
 
     def _run(
         self, ops: Sequence[Op], values: dict[str, Tensor], batch: Batch, layer: int = 0, given: Tensor | None = None
     ) -> Tensor:
-        site = _Site(self._graph, batch, layer, self._collectives)
+        site = _Site(self.graph, batch, layer, self._collectives)
         last_reader = {name: op for op in ops for name in op.inputs}
         for op in ops:
             operands: list[Any] = [values[name] for name in op.inputs]

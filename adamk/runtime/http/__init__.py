@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP server in state of the serving engine."""
+"""The OpenAI-compatible HTTP server in front of the serving engine."""

@@ -137,7 +137,7 @@ class Dispatcher:
 
     @contextmanager
     def submitted(self, parsed: ParsedRequest, arrival_s: float) -> Iterator[Reply]:
-        """However the block ends, the engine is then rid of the parsed."""
+        """However the block ends, the engine is then rid of the request."""
         reply = Reply(parsed, self.tokenizer, self._metrics, arrival_s)
         self._service.submit(parsed.requests)
         self._open.update(dict.fromkeys(reply.open, reply))

@@ -16,9 +16,9 @@ from adamk.graph import Graph
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
-from adamk.runtime.plugins.interpreted import interpret
-from adamk.runtime.plugins.kernel import Kernel
 from adamk.runtime.plugins.pool import Pool, RowPages, Step, live_rows
+from adamk.runtime.plugins.reference import interpret
+from adamk.runtime.runner import OwnKernel
 
 MAX_DISTANCE = 0.08
 """Relative L2 between the two paths, each of which may be 0.04 from float32."""
@@ -144,7 +144,7 @@ Network = tuple[Graph, Mapping[str, Tensor]]
 
 
 def run_trial(
-    trial: Trial, kernel: Kernel, pool: Pool, ours: Network, theirs: Network | None, seeded: bool
+    trial: Trial, kernel: OwnKernel, pool: Pool, ours: Network, theirs: Network | None, seeded: bool
 ) -> Comparison | None:
     """None where the step has no row to compare.
 

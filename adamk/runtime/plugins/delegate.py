@@ -13,14 +13,15 @@ from torch import Tensor
 from adamk.errors import AdamkError, CheckError, InputError
 from adamk.registry import obtain
 from adamk.runtime.device.helper_kernels import load_helpers
+from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.model import load_own_copies
 from adamk.runtime.plugins.comparison import Comparison, Network, Trial, run_trial
 from adamk.runtime.plugins.counters import Share, StepCounters
 from adamk.runtime.plugins.fit import Host, as_the_engine_has_it, check_host, check_pool, weight_views
-from adamk.runtime.plugins.kernel import Kernel, bind_kernel
 from adamk.runtime.plugins.pool import Pool, Step
 from adamk.runtime.plugins.reporting import Reporter, log, show_log, watch
 from adamk.runtime.plugins.settings import Settings
+from adamk.runtime.runner import OwnKernel, bind_kernel
 
 
 class Delegate:
@@ -50,8 +51,8 @@ class Delegate:
         self._infos = {info.batch: info for info in sorted(self.artifact.kernels, key=lambda info: info.max_context)}
         self._counters: StepCounters | None = None
         self._pool: Pool | None = None
-        self._kernels: dict[int, Kernel] = {}
-        self._retired: list[Kernel] = []  # A captured graph may still launch them. They hold no pool.
+        self._kernels: dict[int, OwnKernel] = {}
+        self._retired: list[OwnKernel] = []  # A captured graph may still launch them. They hold no pool.
         self._proven: set[int] = set()  # The batch sizes that matched the engine, on this pool.
         self._reporter = Reporter(settings.report)
 
@@ -154,7 +155,7 @@ class Delegate:
         self.check()
         return kernel.logits
 
-    def kernel(self, rows: int) -> Kernel:
+    def kernel(self, rows: int) -> OwnKernel:
         """The one that `decode` launches."""
         return self._kernels[rows]
 
@@ -193,7 +194,8 @@ class Delegate:
         self._retired += self._kernels.values()
         with torch.inference_mode(False):  # The logits go to callers in either mode.
             self._kernels = {
-                batch: bind_kernel(self.artifact, info, self.weights, pool) for batch, info in self._infos.items()
+                batch: bind_kernel(self.artifact, info, self.weights, PagedCache.over(*pool.views()))
+                for batch, info in self._infos.items()
             }
         self._pool = pool
 

@@ -4,7 +4,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,12 +12,11 @@ from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.errors import AdamkError, CheckError, InputError
-from adamk.runtime.decoders import Kernel
-from adamk.runtime.device.megakernel import Megakernel
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.ranks.collectives import LinkError, host_store
 from adamk.runtime.ranks.processes import CAUSE_S, Followers
 from adamk.runtime.ranks.rank import Rank
+from adamk.runtime.runner import Capacity, ModelRunner
 
 
 class RankGroup:
@@ -59,33 +58,23 @@ class RankGroup:
         most, spare = map(min, zip(*self.call(Rank.room), strict=True))
         return most, spare
 
-    def prepare(self, pages: int, rows: int) -> None:
-        """As `Rank.prepare`."""
-        self.call(Rank.connect, self.call(Rank.prepare, pages, rows))
-
-    @property
-    def kernels(self) -> Mapping[int, Kernel]:
-        """By batch size."""
-        return {batch: _SharedKernel(self, batch) for batch in self.leader.kernels}
-
-    def serve_prefill(self, most_tokens: int, most_rows: int) -> Callable[[Sequence[Row]], Tensor]:
-        """As `open_prefill`. An aborted collective leaves any numbers behind, so watch `followers`."""
-        self.call(Rank.open_prefill, most_tokens, most_rows)
-        return partial(self.queue, Rank.prefill)
+    def runner(self, capacity: Capacity) -> ModelRunner:
+        self.call(Rank.connect, self.call(Rank.prepare, capacity))
+        kernels = {batch: _SharedKernel(self, batch) for batch in self.leader.runner.kernels}
+        return replace(self.leader.runner, kernels=kernels, prefill=self, group=self)
 
     def fork(self, lengths: Sequence[int], row_pages: int) -> None:
         """As `PagedCache.fork`."""
         self.call(Rank.fork, lengths, row_pages)
 
     def forward(self, rows: Sequence[Row]) -> Tensor:
-        """As `Interpreter.forward`."""
-        logits: Tensor = self.queue(Rank.forward, rows)
-        self.call(Rank.settle)
+        """Prefill. An aborted collective leaves any numbers behind, so check `followers` before they are used."""
+        logits: Tensor = self.queue(Rank.prefill, rows)
         return logits
 
     def expert_choices(self) -> Tensor:
-        """As `Interpreter.expert_choices`. All ranks choose alike."""
-        return self.leader.interpreter.expert_choices()
+        """All ranks choose alike."""
+        return self.leader.runner.prefill.expert_choices()
 
     @contextmanager
     def _in_step(self) -> Iterator[None]:
@@ -108,16 +97,11 @@ class _SharedKernel:
     def __init__(self, group: RankGroup, batch: int) -> None:
         self._group = group
         self._batch = batch
-        self.logits = group.leader.kernels[batch].logits
-        self.next_tokens = group.leader.kernels[batch].next_tokens
+        own = group.leader.runner.kernels[batch]
+        self.logits, self.next_tokens, self.expert_choices = own.logits, own.next_tokens, own.expert_choices
 
     def step(self, tokens: Tensor, lengths: Tensor, tables: Tensor, advance: bool = False) -> None:
         self._group.queue(Rank.step, self._batch, tuple(tables.shape), advance, inputs=(tokens, lengths, tables))
-
-    def expert_choices(self) -> Tensor:
-        leader = self._group.leader
-        kernel = leader.kernels[self._batch]
-        return (kernel if isinstance(kernel, Megakernel) else leader.interpreter).expert_choices()
 
     def check(self) -> None:
         faults = zip(self._group.names, self._group.call(Rank.fault, self._batch), strict=True)

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
-from adamk.runtime.decoders import KernelDecoder
-from adamk.runtime.engine import Engine
-from adamk.runtime.model import Model, model_of
+from adamk.runtime.model import Given, Model, model_of
 from adamk.runtime.ranks.collectives import require_backend
 from adamk.runtime.ranks.group import RankGroup
 from adamk.runtime.ranks.parts import WholeWeights, parts_of
@@ -18,20 +16,8 @@ from adamk.runtime.ranks.rank import Rank
 from adamk.runtime.weights.given import adopt_weights
 from adamk.runtime.weights.sources import find_weights
 
-Given = str | Path | Mapping[str, Tensor] | None
 
-
-def open_engine(artifact: Artifact, given: Given, device: str) -> Engine:
-    group, model = open_ranks(artifact, given, device)
-    rows = max(kernel.batch for kernel in artifact.kernels)
-    group.prepare(rows * -(-artifact.max_context // artifact.page_tokens), rows)
-    cache = group.leader.cache
-    decoder = KernelDecoder(artifact.kernels, lambda info: group.kernels[info.batch], cache.device)
-    return Engine(artifact, model.weights, cache, decoder, model.tokenizers, model.end_tokens, model.notes, group)
-
-
-def open_ranks(artifact: Artifact, given: Given, device: str) -> tuple[RankGroup, Model]:
-    """The model has the leader's weights."""
+def open_ranks(artifact: Artifact, given: Given, device: str) -> Model:
     devices = _devices(artifact, device)
     require_backend(devices[0])
     whole = found = None
@@ -46,7 +32,7 @@ def open_ranks(artifact: Artifact, given: Given, device: str) -> tuple[RankGroup
         else:
             group.call(Rank.load, found)
         group.join()
-        return group, model_of(artifact, group.leader.weights, found, is_random=not (whole or found))
+        return replace(model_of(artifact, group.leader.weights, found, is_random=not (whole or found)), group=group)
 
 
 def _devices(artifact: Artifact, name: str) -> list[torch.device]:

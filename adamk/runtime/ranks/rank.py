@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,17 +10,13 @@ from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.errors import CheckError
-from adamk.runtime.decoders import Kernel
-from adamk.runtime.device.helper_kernels import load_helpers
 from adamk.runtime.device.megakernel import Megakernel
-from adamk.runtime.device.prefill import open_prefill
 from adamk.runtime.eager.batch import Row
-from adamk.runtime.eager.interpreter import Interpreter
-from adamk.runtime.kv_cache import PagedCache, room_for_cache
+from adamk.runtime.kv_cache import room_for_cache
 from adamk.runtime.model import loading, usable_device
 from adamk.runtime.ranks.collectives import Collectives, join_store
 from adamk.runtime.ranks.parts import Part, load_parts
-from adamk.runtime.serving.interpreted import InterpretedKernel
+from adamk.runtime.runner import Capacity, ModelRunner, open_runner
 from adamk.runtime.weights.dtypes import torch_dtype
 from adamk.runtime.weights.sources import FoundWeights
 
@@ -31,15 +27,11 @@ if TYPE_CHECKING:
 class Rank:
     """The methods are in the order of a rank's life."""
 
-    cache: PagedCache
-    interpreter: Interpreter
-    _prefill: Callable[[Sequence[Row]], Tensor]
+    runner: ModelRunner
 
     def __init__(self, artifact: Artifact, number: int, device: str) -> None:
         self.device = usable_device(artifact, device, {})
         self.weights: dict[str, Tensor] = {}
-        self.kernels: dict[int, Kernel] = {}
-        """By batch size."""
         self._artifact = artifact
         self._number = number
         self._collectives: Collectives | None = None
@@ -67,15 +59,12 @@ class Rank:
         most, spare = room_for_cache(self.device)
         return most // sharing, spare // sharing
 
-    def prepare(self, pages: int, rows: int) -> list[list[Exported]]:
-        """Makes the cache, and the kernels for up to `rows`. Gives what each of them exposes."""
+    def prepare(self, capacity: Capacity) -> list[list[Exported]]:
+        """Makes its runner, whose collectives no CUDA graph holds. Gives what each of the kernels exposes."""
         assert self._collectives
-        artifact, collectives = self._artifact, self._collectives.by_kind
-        dtype = next(iter(self.weights.values())).dtype
         with loading(self.device):
-            self.cache = PagedCache(artifact.graph, pages, artifact.page_tokens, self.device, dtype)
-            self.interpreter = Interpreter(artifact.graph, self.weights, self.cache, collectives)
-            self._bind(rows)
+            self.runner = open_runner(self._artifact, self.weights, capacity, False, self._collectives.by_kind)
+        self._megakernels = [kernel for kernel in self.runner.kernels.values() if isinstance(kernel, Megakernel)]
         if not self._megakernels:
             return []
         from adamk.runtime.ranks.peers import export  # CUDA's bindings are imported only for a GPU.
@@ -95,22 +84,11 @@ class Rank:
             kernel.connect(self._number, [(scratch, logits) for scratch, logits in each])
         self.settle()
 
-    def forward(self, rows: Sequence[Row]) -> Tensor:
-        return self.interpreter.forward(rows)
-
-    def open_prefill(self, most_tokens: int, most_rows: int) -> None:
-        """The server's prefill. Its collectives are not captured in CUDA graphs."""
-        assert self._collectives
-        model, collectives = (self._artifact, self.weights, self.cache), self._collectives.by_kind
-        with loading(self.device):
-            helpers = load_helpers(self._artifact, self.device)
-            self._prefill = open_prefill(*model, helpers, most_tokens, most_rows, graphs=False, collectives=collectives)
-
     def prefill(self, rows: Sequence[Row]) -> Tensor:
-        return self._prefill(rows)
+        return self.runner.prefill.forward(rows)
 
     def fork(self, lengths: Sequence[int], row_pages: int) -> None:
-        self.cache.fork(lengths, row_pages)
+        self.runner.cache.fork(lengths, row_pages)
 
     def step(
         self, batch: int, shape: tuple[int, int], advance: bool, inputs: tuple[Tensor, Tensor, Tensor] | None = None
@@ -124,11 +102,11 @@ class Rank:
             message = torch.zeros(rows * (2 + width), dtype=torch.int32, device=self.device)
         self._collectives.broadcast(message)
         tokens, lengths, tables = inputs or (message[:rows], message[rows : 2 * rows], message[2 * rows :].view(shape))
-        self.kernels[batch].step(tokens, lengths, tables, advance)
+        self.runner.kernels[batch].step(tokens, lengths, tables, advance)
 
     def fault(self, batch: int) -> str | None:
         try:
-            self.kernels[batch].check()
+            self.runner.kernels[batch].check()
         except CheckError as error:
             return str(error)
         return None
@@ -139,7 +117,7 @@ class Rank:
             torch.cuda.synchronize(self.device)
 
     def reset(self, batch: int) -> None:
-        self.kernels[batch].reset()
+        self.runner.kernels[batch].reset()
         self.settle()
 
     def unmap(self) -> None:
@@ -149,17 +127,3 @@ class Rank:
     def abort(self, _: Exception) -> None:
         if self._collectives:
             self._collectives.abort()
-
-    def _bind(self, rows: int) -> None:
-        artifact, cache = self._artifact, self.cache
-        for info in sorted(artifact.kernels, key=lambda info: info.batch):
-            if self.device.type == "cuda":
-                cubin = artifact.read(info.cubin)
-                self._megakernels.append(
-                    Megakernel(info, cubin, artifact.graph, self.weights, cache.keys, cache.values)
-                )
-                self.kernels[info.batch] = self._megakernels[-1]
-            else:
-                self.kernels[info.batch] = InterpretedKernel(self.interpreter, info.batch, artifact.graph.vocabulary)
-            if info.batch >= rows:
-                break

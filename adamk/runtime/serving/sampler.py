@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.helpers import SamplerArguments, Settings
-from adamk.runtime.decoders import NOT_FINITE
 from adamk.runtime.device.copies import upload
 from adamk.runtime.device.helper_kernels import Helpers
+from adamk.runtime.device.megakernel import NOT_FINITE
 from adamk.runtime.serving.api import Sampling
-from adamk.runtime.serving.requests import Job, Order
+from adamk.runtime.serving.sequences import CheckedRequest, SequenceState
 from adamk.runtime.serving.tree import PrefixTree
 
 _COLDEST, _HOTTEST = 1e-5, 1e30
@@ -28,49 +28,51 @@ _NODE, _DRAWN = map(Settings._fields.index, ("node", "drawn"))
 _WORD = 0xFFFFFFFF
 
 
-def is_greedy(order: Order) -> bool:
+def is_greedy(request: CheckedRequest) -> bool:
     """Whether the largest logit decides, which the megakernel finds by itself."""
-    return not (_is_random(order.sampling) or _is_penalised(order.sampling) or order.tree)
+    return not (_is_random(request.sampling) or _is_penalised(request.sampling) or request.tree)
 
 
 class Sampler:
-    def __init__(self, slots: int, vocabulary: int, device: torch.device, helpers: Helpers | None) -> None:
+    def __init__(self, seats: int, vocabulary: int, device: torch.device, helpers: Helpers | None) -> None:
         self._vocabulary = vocabulary
         self._device = device
-        self._settings = torch.zeros((slots, len(Settings._fields)), dtype=torch.int64, device=device)
-        self._counts = torch.zeros((slots, vocabulary), dtype=torch.int32, device=device)
+        self._settings = torch.zeros((seats, len(Settings._fields)), dtype=torch.int64, device=device)
+        self._counts = torch.zeros((seats, vocabulary), dtype=torch.int32, device=device)
         self._trees: WeakKeyDictionary[PrefixTree, Tensor] = WeakKeyDictionary()
         self._kernel = None
         if helpers:
             info = helpers.info.sampler
             self._kernel, self._threads = helpers.load(info.entry, info.smem_bytes), info.threads
-            self._scratch = torch.zeros((slots, vocabulary), dtype=torch.float32, device=device)
+            self._scratch = torch.zeros((seats, vocabulary), dtype=torch.float32, device=device)
 
-    def begin(self, jobs: Sequence[Job], slots: Tensor) -> None:
-        """Call before the jobs' first draw."""
-        settings = np.array([tuple(self._settings_of(job)) for job in jobs], dtype=_LAYOUT)
-        self._settings[slots] = upload(settings.view(np.int64).reshape(len(jobs), -1), self._device)
-        for job in jobs:
-            if _is_penalised(job.order.sampling):
-                prompt = upload(np.array(job.order.prompt, dtype=np.int64), self._device)
-                self._counts[job.slot].zero_().index_fill_(0, prompt, 1)
-                if job.tokens:
-                    drawn = upload(np.array(job.tokens, dtype=np.int64), self._device)
-                    self._counts[job.slot].index_add_(0, drawn, torch.full_like(drawn, 2, dtype=torch.int32))
+    def begin(self, sequences: Sequence[SequenceState], seats: Tensor) -> None:
+        """Call before the sequences' first draw."""
+        settings = np.array([tuple(self._settings_of(sequence)) for sequence in sequences], dtype=_LAYOUT)
+        self._settings[seats] = upload(settings.view(np.int64).reshape(len(sequences), -1), self._device)
+        for sequence in sequences:
+            if _is_penalised(sequence.request.sampling):
+                prompt = upload(np.array(sequence.request.prompt, dtype=np.int64), self._device)
+                self._counts[sequence.seat].zero_().index_fill_(0, prompt, 1)
+                if sequence.tokens:
+                    drawn = upload(np.array(sequence.tokens, dtype=np.int64), self._device)
+                    self._counts[sequence.seat].index_add_(0, drawn, torch.full_like(drawn, 2, dtype=torch.int32))
 
-    def sample(self, jobs: Sequence[Job], slots: Tensor, logits: Tensor, chosen: Tensor, tokens: Tensor) -> None:
-        """The tensors are contiguous, have a row for each job, and mean what they do in `SamplerArguments`."""
+    def sample(
+        self, sequences: Sequence[SequenceState], seats: Tensor, logits: Tensor, chosen: Tensor, tokens: Tensor
+    ) -> None:
+        """The tensors are contiguous, have a row for each sequence, and mean what they do in `SamplerArguments`."""
         if self._kernel is None:
-            chosen.copy_(torch.where(chosen == NOT_FINITE, NOT_FINITE, self._drawn(jobs, slots.long(), logits)))
+            chosen.copy_(torch.where(chosen == NOT_FINITE, NOT_FINITE, self._drawn(sequences, seats.long(), logits)))
             tokens.copy_(chosen.clamp(min=0))
             return
-        tensors = (logits, slots, self._settings, self._counts, self._scratch, chosen, tokens)
-        self._kernel.launch(len(jobs), self._threads, SamplerArguments(*(tensor.data_ptr() for tensor in tensors)))
+        tensors = (logits, seats, self._settings, self._counts, self._scratch, chosen, tokens)
+        self._kernel.launch(len(sequences), self._threads, SamplerArguments(*(tensor.data_ptr() for tensor in tensors)))
 
-    def _settings_of(self, job: Job) -> Settings:
-        order, sampling = job.order, job.order.sampling
-        if order.tree and order.tree not in self._trees:
-            self._trees[order.tree] = upload(order.tree.nodes, self._device)
+    def _settings_of(self, sequence: SequenceState) -> Settings:
+        request, sampling = sequence.request, sequence.request.sampling
+        if request.tree and request.tree not in self._trees:
+            self._trees[request.tree] = upload(request.tree.nodes, self._device)
         # Hashed, so that seeds of any size and seeds that follow each other give unrelated draws.
         seed = secrets.token_bytes(8) if sampling.seed is None else blake2b(hex(sampling.seed).encode()).digest()[:8]
         return Settings(
@@ -81,16 +83,16 @@ class Sampler:
             repetition_penalty=sampling.repetition_penalty,
             top_k=sampling.top_k if sampling.top_k < self._vocabulary else 0,
             seed=int.from_bytes(seed, "little", signed=True),
-            tree=self._trees[order.tree].data_ptr() if order.tree else 0,
-            node=job.node,
-            drawn=len(job.tokens),
+            tree=self._trees[request.tree].data_ptr() if request.tree else 0,
+            node=sequence.node,
+            drawn=len(sequence.tokens),
         )
 
-    def _drawn(self, jobs: Sequence[Job], slots: Tensor, logits: Tensor) -> Tensor:
+    def _drawn(self, sequences: Sequence[SequenceState], seats: Tensor, logits: Tensor) -> Tensor:
         """What the kernel does, in PyTorch. A stage that no row asks for is left out."""
         finite = logits.isfinite().all(-1)
-        samplings = [job.order.sampling for job in jobs]
-        words = self._settings[slots]
+        samplings = [sequence.request.sampling for sequence in sequences]
+        words = self._settings[seats]
         reals = words.view(torch.float64).float()
         column = {
             name: (reals if kind is float else words)[:, index, None]
@@ -99,8 +101,8 @@ class Sampler:
         scores = torch.where(finite[:, None], logits, 0)
         if counted := any(map(_is_penalised, samplings)):
             penalties = (column[f"{kind}_penalty"] for kind in ("presence", "frequency", "repetition"))
-            scores = penalised(scores, self._counts[slots], *penalties)
-        branches = {row: self._children(job) for row, job in enumerate(jobs) if job.order.tree}
+            scores = penalised(scores, self._counts[seats], *penalties)
+        branches = {row: self._children(sequence) for row, sequence in enumerate(sequences) if sequence.request.tree}
         for row, children in branches.items():
             scores[row].masked_fill_(children == 0, -torch.inf)
         tokens = scores.argmax(-1)
@@ -114,17 +116,17 @@ class Sampler:
         words[:, _DRAWN] += 1
         for row, children in branches.items():
             words[row, _NODE, None] = children.gather(0, tokens[row, None])
-        self._settings[slots] = words
+        self._settings[seats] = words
         if counted:
-            self._counts[slots, tokens] += 2
+            self._counts[seats, tokens] += 2
         return torch.where(finite, tokens, NOT_FINITE)
 
-    def _children(self, job: Job) -> Tensor:
-        """For each token, the node that it leads to from the job's, or 0."""
-        assert job.order.tree
-        nodes = self._trees[job.order.tree]
-        _, first, count = nodes.index_select(0, self._settings[job.slot, _NODE, None])[0]
-        offsets = torch.arange(job.order.tree.widest, device=self._device)
+    def _children(self, sequence: SequenceState) -> Tensor:
+        """For each token, the node that it leads to from the sequence's, or 0."""
+        assert sequence.request.tree
+        nodes = self._trees[sequence.request.tree]
+        _, first, count = nodes.index_select(0, self._settings[sequence.seat, _NODE, None])[0]
+        offsets = torch.arange(sequence.request.tree.widest, device=self._device)
         numbers: Tensor = (first + offsets) * (offsets < count)
         return numbers.new_zeros(self._vocabulary).index_add_(0, nodes[numbers, 0], numbers)
 

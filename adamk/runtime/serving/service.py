@@ -1,4 +1,4 @@
-"""The engine's two threads, and the door to them: one runs the pipeline, and one watches that it moves."""
+"""The serving engine's two threads: one turns the engine loop, and one watches that it moves."""
 
 import atexit
 import sys
@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
 
 from adamk.artifact.artifact import Artifact
 from adamk.errors import AdamkError, CheckError
@@ -23,13 +22,10 @@ from adamk.runtime.serving.api import (
     Statistics,
 )
 from adamk.runtime.serving.executor import Executor
-from adamk.runtime.serving.pipeline import Pipeline
-from adamk.runtime.serving.requests import Order, checked_order
+from adamk.runtime.serving.loop import EngineLoop
 from adamk.runtime.serving.scheduler import Scheduler
+from adamk.runtime.serving.sequences import CheckedRequest, checked_request
 from adamk.runtime.weights.sources import TokenizerSource
-
-if TYPE_CHECKING:
-    from adamk.runtime.ranks.group import RankGroup
 
 _SWITCH_INTERVAL_S = 1e-4
 """A launch gives the GIL up a few times. At Python's 5 ms, a busy thread would keep it for several steps each time."""
@@ -41,17 +37,14 @@ class Parts:
 
     scheduler: Scheduler
     executor: Executor
-    depth: int
     notes: Sequence[str]
 
 
 class ThreadedService:
     """An `api.Service`."""
 
-    def __init__(
-        self, model: Model, options: Options, prepare: Callable[[], Parts], rank_group: "RankGroup | None" = None
-    ) -> None:
-        self.rank_group = rank_group
+    def __init__(self, model: Model, options: Options, prepare: Callable[[], Parts]) -> None:
+        self.rank_group = model.group
         self.artifact: Artifact = model.artifact
         self.tokenizers: TokenizerSource = model.tokenizers
         self._end_tokens = model.end_tokens
@@ -60,13 +53,13 @@ class ThreadedService:
         self.parts: Parts | None = None
         self._options = options
         self._prepare = prepare
-        # Orders to add, a request to cancel, or None to stop.
-        self._inbox: SimpleQueue[list[Order] | str | None] = SimpleQueue()
+        # Requests to add, the id of one to cancel, or None to stop.
+        self._inbox: SimpleQueue[list[CheckedRequest] | str | None] = SimpleQueue()
         self._state = threading.Condition()
         self._open: set[str] = set()
         self._undelivered = 0  # An id is free again before its last event is out; `drain` waits for the event.
         self._capacity = 0
-        self._unread = 0  # orders in the inbox
+        self._unread = 0  # requests in the inbox
         self._refusal: str | None = "The engine has not started."
         self._draining = False
         self._delivering = threading.RLock()
@@ -99,22 +92,22 @@ class ThreadedService:
         atexit.register(self.close)  # A daemon that is inside PyTorch when the interpreter ends aborts the process.
 
     def submit(self, requests: Sequence[Request]) -> None:
-        orders = [checked_order(request, self.artifact, self.end_tokens) for request in requests]
-        ids = {order.id for order in orders}
+        checked = [checked_request(request, self.artifact, self.end_tokens) for request in requests]
+        ids = {request.id for request in checked}
         with self._state:
             if self._refusal:
                 raise NotServingError(self._refusal)
-            if len(ids) < len(orders) or not ids.isdisjoint(self._open):
+            if len(ids) < len(checked) or not ids.isdisjoint(self._open):
                 raise ParameterError("id", "Two open requests have the same id.")
-            if len(self._open) + len(orders) > self._capacity:
+            if len(self._open) + len(checked) > self._capacity:
                 raise QueueFullError(
                     f"The queue is full: at most {self._capacity - self._options.max_queue:,} requests run and "
                     f"{self._options.max_queue:,} wait. Try again later."
                 )
             self._open |= ids
-            self._undelivered += len(orders)
-            self._unread += len(orders)
-            self._inbox.put(orders)
+            self._undelivered += len(checked)
+            self._unread += len(checked)
+            self._inbox.put(checked)
 
     def cancel(self, request: str) -> None:
         with self._state:
@@ -158,14 +151,14 @@ class ThreadedService:
         try:
             parts = self.parts = self._prepare()
             self.notes += tuple(parts.notes)
-            if parts.executor.cache.device.type == "cuda":
+            if parts.executor.runner.cache.device.type == "cuda":
                 sys.setswitchinterval(min(interval, _SWITCH_INTERVAL_S))
             with self._state:
                 self._capacity = parts.scheduler.statistics().batch_limit + self._options.max_queue
                 if not self._draining:
                     self._refusal = None
             ready.set_result(None)
-            self._serve(Pipeline(parts.scheduler, parts.executor, parts.depth, self._deliver))
+            self._serve(EngineLoop(parts.scheduler, parts.executor, self._deliver))
         except Exception as error:
             failure = _explained(error)
             if ready.done():
@@ -178,7 +171,7 @@ class ThreadedService:
             sys.setswitchinterval(interval)
             self._stopped.set()
 
-    def _serve(self, pipeline: Pipeline) -> None:
+    def _serve(self, loop: EngineLoop) -> None:
         busy = stopping = False
         while (busy or not stopping) and not self.failure:
             while not busy or not self._inbox.empty():
@@ -187,14 +180,14 @@ class ThreadedService:
                 if message is None:
                     stopping = True
                 elif isinstance(message, str):
-                    pipeline.cancel(message)
+                    loop.cancel(message)
                 else:
-                    for order in message:
-                        pipeline.scheduler.add(order)
+                    for request in message:
+                        loop.scheduler.add(request)
                     with self._state:
                         self._unread -= len(message)
             self._turn_began = time.monotonic()
-            busy = pipeline.turn()
+            busy = loop.turn()
 
     def _watch(self) -> None:
         limit = self._options.stall_s

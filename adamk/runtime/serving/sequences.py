@@ -13,7 +13,7 @@ from adamk.runtime.serving.tree import PrefixTree
 
 
 @dataclass(frozen=True)
-class Order:
+class CheckedRequest:
     """A request that has been checked."""
 
     id: str
@@ -33,16 +33,16 @@ class Order:
 
 
 @dataclass(eq=False)
-class Job:
-    """One attempt at an order."""
+class SequenceState:
+    """One attempt at a request."""
 
-    order: Order
+    request: CheckedRequest
     shares_pages: bool
     context: Sequence[int]
     """What prefill takes: the prompt, and the tokens of any earlier attempt."""
     keys: Sequence[bytes] = ()
     """Of the context's whole pages."""
-    slot: int = -1
+    seat: int = -1
     """Where the device keeps its sampling state and newest token."""
     pages: Sequence[int] = ()
     admission: Admission | None = None
@@ -56,10 +56,10 @@ class Job:
     @property
     def length(self) -> int:
         """With the tokens that have been asked of the device."""
-        return len(self.order.prompt) + self.launched
+        return len(self.request.prompt) + self.launched
 
 
-def checked_order(request: Request, artifact: Artifact, end_tokens: frozenset[int]) -> Order:
+def checked_request(request: Request, artifact: Artifact, end_tokens: frozenset[int]) -> CheckedRequest:
     try:
         prompt = checked_prompt(request.prompt, artifact)
     except InputError as error:
@@ -79,7 +79,7 @@ def checked_order(request: Request, artifact: Artifact, end_tokens: frozenset[in
     ends = frozenset(map(operator.index, request.stop_tokens))
     ends = end_tokens if tree else ends if request.ignore_eos else ends | end_tokens
     scopes = request.cache_scope, request.conversation_scope
-    return Order(request.id, prompt, max_tokens, request.sampling, ends, tree, *scopes)
+    return CheckedRequest(request.id, prompt, max_tokens, request.sampling, ends, tree, *scopes)
 
 
 def _tree(choices: Sequence[Sequence[int]], vocabulary: int, end_tokens: frozenset[int]) -> PrefixTree:

@@ -1,0 +1,161 @@
+"""The model runner: an artifact's prefill and decode kernels, bound to its weights and a KV cache."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+from torch import Tensor
+
+from adamk.artifact.artifact import Artifact
+from adamk.artifact.kernel import KernelInfo
+from adamk.errors import CheckError
+from adamk.runtime.device.helper_kernels import Helpers, load_helpers
+from adamk.runtime.device.megakernel import Megakernel
+from adamk.runtime.device.prefill import FusedPrefill
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.eager.interpreter import Collectives, Interpreter
+from adamk.runtime.eager.kernel import InterpretedKernel
+from adamk.runtime.kv_cache import PagedCache
+
+if TYPE_CHECKING:
+    from adamk.runtime.ranks.group import RankGroup
+
+OwnKernel = Megakernel | InterpretedKernel
+"""One that runs in this process alone."""
+
+
+class Kernel(Protocol):
+    """What decoding needs of a `Megakernel`."""
+
+    @property
+    def logits(self) -> Tensor: ...
+
+    @property
+    def next_tokens(self) -> Tensor: ...
+
+    def step(self, tokens: Tensor, lengths: Tensor, tables: Tensor, advance: bool = False) -> None: ...
+
+    def expert_choices(self) -> Tensor: ...
+
+    def check(self) -> None: ...
+
+    def reset(self) -> None: ...
+
+
+class Prefill(Protocol):
+    """What prefill needs of an `Interpreter`."""
+
+    def forward(self, rows: Sequence[Row]) -> Tensor: ...
+
+    def expert_choices(self) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Capacity:
+    pages: int
+    rows: int
+    chunk_tokens: int
+    """The most tokens in one pass of prefill."""
+
+
+@dataclass(frozen=True)
+class ModelRunner:
+    """With a `group` of ranks, the cache is the first one's, and prefill and the kernels run on all."""
+
+    artifact: Artifact
+    capacity: Capacity
+    cache: PagedCache
+    kernels: Mapping[int, Kernel]
+    """By batch size, ascending."""
+    prefill: Prefill
+    helpers: Helpers | None
+    group: "RankGroup | None" = None
+
+    @property
+    def row_pages(self) -> int:
+        return -(-self.artifact.max_context // self.cache.page_tokens)
+
+    def batch_for(self, rows: int) -> int:
+        return next(size for size in self.kernels if size >= rows)
+
+    def chunks(self, row: Row) -> list[Row]:
+        size, count = self.capacity.chunk_tokens, len(row.tokens)
+        return [
+            Row(row.tokens[at : at + size], row.start + at, row.pages, max(count - at - size, 0) + row.following)
+            for at in range(0, count, size)
+        ]
+
+    def fill(self, row: Row) -> list[Tensor]:
+        """Prefills a row of any length. For a mixture, gives each chunk's experts, `[layers, tokens, top]`."""
+        choices = []
+        for chunk in self.chunks(row):
+            self.prefill.forward([chunk])
+            choices += [self.prefill.expert_choices()] if self.artifact.graph.route else []
+        return choices
+
+    def decode(self, rows: Sequence[Row]) -> tuple[Tensor, list[Tensor]]:
+        """Waits for one step over rows of one token. Gives their float32 logits, and experts as `fill` does."""
+        kernel, width = self.kernels[self.batch_for(len(rows))], self.row_pages
+        tables = [[*row.pages, *[0] * width][:width] for row in rows]
+        inputs = [row.tokens[0] for row in rows], [row.end for row in rows], tables
+        tokens, lengths, pages = (torch.tensor(it, dtype=torch.int32, device=self.cache.device) for it in inputs)
+        kernel.step(tokens, lengths, pages)
+        self.check(kernel)
+        choices = [kernel.expert_choices()[:, : len(rows)]] if self.artifact.graph.route else []
+        return kernel.logits[: len(rows)].clone(), choices
+
+    def force(self, prompt: Sequence[int], forced: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
+        """Prefills the prompt into the first pages, and decodes each forced token. The results are as `decode`'s."""
+        graph, pages = self.artifact.graph, range(self.row_pages)
+        choices = self.fill(Row(prompt, 0, pages))
+        logits = torch.empty((len(forced), graph.vocabulary), dtype=torch.float32, device=self.cache.device)
+        for index, token in enumerate(forced):
+            if len(prompt) + index == graph.short_context:
+                choices = self.fill(Row([*prompt, *forced[:index]], 0, pages, following=1))
+            logits[index : index + 1], chosen = self.decode([Row([token], len(prompt) + index, pages)])
+            choices += chosen
+        return logits, choices
+
+    def check(self, kernel: Kernel) -> None:
+        try:
+            kernel.check()
+        except CheckError:
+            kernel.reset()  # A fault would otherwise fail every later step, too.
+            raise
+
+
+def bind_kernel(
+    artifact: Artifact,
+    info: KernelInfo,
+    weights: Mapping[str, Tensor],
+    cache: PagedCache,
+    collectives: Collectives | None = None,
+) -> OwnKernel:
+    if cache.device.type == "cuda":
+        return Megakernel(info, artifact.read(info.cubin), artifact.graph, weights, cache.keys, cache.values)
+    return InterpretedKernel(Interpreter(artifact.graph, weights, cache, collectives), info.batch, info.max_context)
+
+
+def open_runner(
+    artifact: Artifact,
+    weights: Mapping[str, Tensor],
+    capacity: Capacity,
+    cuda_graphs: bool,
+    collectives: Collectives | None = None,
+) -> ModelRunner:
+    """On the weights' device."""
+    graph, table, sizes = artifact.graph, next(iter(weights.values())), [info.batch for info in artifact.kernels]
+    cache = PagedCache(graph, capacity.pages, artifact.page_tokens, table.device, table.dtype)
+    largest = min(size for size in sizes if size >= capacity.rows)
+    infos = sorted((info for info in artifact.kernels if info.batch <= largest), key=lambda info: info.batch)
+    kernels = {info.batch: bind_kernel(artifact, info, weights, cache, collectives) for info in infos}
+    helpers = load_helpers(artifact, table.device)
+    prefill: Prefill = Interpreter(graph, weights, cache, collectives)
+    if helpers and helpers.info.prefill:
+        shape = capacity.chunk_tokens, capacity.rows, artifact.max_context
+        prefill = FusedPrefill(graph, weights, cache, helpers, *shape, collectives)
+        # On most cards, and for packed stacks on all, the experts' products wait for the host to read their counts.
+        if cuda_graphs and not graph.route:
+            prefill.capture()
+    return ModelRunner(artifact, capacity, cache, kernels, prefill, helpers)

@@ -1,0 +1,44 @@
+"""The one decode loop, which `generate`, `stream` and the server all turn: schedule, launch, wait, report.
+
+It keeps the device fed, by launching a step before it handles the results of the last.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from adamk.runtime.serving.api import Event
+from adamk.runtime.serving.executor import Executor, PendingStep
+from adamk.runtime.serving.scheduler import Scheduler
+
+
+class EngineLoop:
+    def __init__(self, scheduler: Scheduler, executor: Executor, deliver: Callable[[Sequence[Event]], None]) -> None:
+        self.scheduler = scheduler
+        self._executor = executor
+        self._deliver = deliver
+        self._pending: deque[PendingStep] = deque()
+        self._events: list[Event] = []
+
+    def cancel(self, request: str) -> None:
+        self._events += self.scheduler.cancel(request)
+
+    def turn(self) -> bool:
+        """Launches what fits, and waits for the oldest step. False if there was none."""
+        depth = self._executor.depth
+        while len(self._pending) < depth and (step := self.scheduler.plan()):
+            # Delivering wakes a thread that competes for the GIL, so a quick launch goes first.
+            if step.rows or depth == 1:
+                self.flush()
+            self._pending.append(self._executor.launch(step))
+        self.flush()
+        if not self._pending:
+            return False
+        oldest = self._pending.popleft()
+        self._events += self.scheduler.land(oldest.step, *oldest.wait())
+        return True
+
+    def flush(self) -> None:
+        """Delivers the last turn's events now, instead of in the next."""
+        if self._events:
+            events, self._events = self._events, []
+            self._deliver(events)
