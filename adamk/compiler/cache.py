@@ -1,19 +1,15 @@
-"""Plans and artifacts from earlier runs. A hit gives the bytes that the passes would; anything doubtful is a miss."""
+"""Results of earlier builds. A hit gives the bytes that the passes would; anything doubtful is a miss."""
 
-import hashlib
+import io
 import json
 import os
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+import pickle
+import zlib
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from functools import cache
-from importlib.util import find_spec
+from dataclasses import is_dataclass, replace
 from pathlib import Path
-from stat import S_ISREG
-from typing import Any
-
-from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+from typing import Any, TypeVar
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.encoding import digest_of, encode
@@ -23,65 +19,60 @@ from adamk.cache import cache_folder
 from adamk.checkpoint import Checkpoint
 from adamk.checkpoint.bundling import bundled_hashes
 from adamk.checkpoint.config import config_file
+from adamk.compiler.fingerprint import toolchain_fingerprint
 from adamk.errors import AdamkError
-from adamk.passes.pipeline import outside_entries, package_of
-from adamk.presets import CONF
+from adamk.passes.base import PassCache
+from adamk.passes.pipeline import outside_entries
 from adamk.spec import Deployment
 from adamk.store.writing import write_file
 
-_HASHED_BYTES = 1 << 20
-"""A larger file is known by its size and times, which keeps a package with big libraries quick to check."""
+T = TypeVar("T")
+_MOST_BYTES = 256 << 20
+"""Beyond this, the entries that have gone unused for longest are deleted."""
 
 
-class BuildCache:
-    """The entries for one deployment of one checkpoint."""
+class BuildCache(PassCache):
+    """Each entry is keyed by the toolchain and by what its work reads: a pass's inputs, or all of a build's."""
 
     def __init__(self, deployment: Deployment, checkpoint: Checkpoint) -> None:
         self._deployment = deployment
         self._checkpoint = checkpoint
         self._toolchain = toolchain_fingerprint(deployment.pipeline)
 
+    def cached(self, reads: object, compute: Callable[[], T]) -> T:
+        if (data := self._get(reads)) is not None:
+            with suppress(pickle.UnpicklingError):
+                kept: T = _Values(io.BytesIO(zlib.decompress(data))).load()
+                self.hits += 1
+                return kept
+        value = compute()
+        self._put(reads, zlib.compress(pickle.dumps(value), 1))
+        return value
+
     def plan(self) -> Plan | None:
-        data = self._get("plan")
+        data = self._get(self._whole("plan"))
         return None if data is None else Plan.from_json(json.loads(data))
 
     def keep_plan(self, plan: Plan) -> None:
-        self._put("plan", json.dumps(plan.to_json()).encode())
+        self._put(self._whole("plan"), json.dumps(plan.to_json()).encode())
 
     def artifact(self) -> Artifact | None:
         """The local store's copy."""
-        digest = self._get("artifact")
+        digest = self._get(self._whole("artifact"))
         try:
             return None if digest is None else open_stored(digest.decode())
         except AdamkError:
             return None
 
     def keep_artifact(self, digest: str) -> None:
-        self._put("artifact", digest.encode())
+        self._put(self._whole("artifact"), digest.encode())
 
-    def _get(self, kind: str) -> bytes | None:
-        if self._toolchain is None:
-            return None
-        path = self._path(kind)
-        try:
-            seal, _, data = path.read_bytes().partition(b"\n")
-        except OSError:
-            return None
-        return data if seal == _seal(path, data) else None
-
-    def _put(self, kind: str, data: bytes) -> None:
-        # If the code changed while the passes ran, there is no telling which version made `data`.
-        if self._toolchain is not None and self._toolchain == toolchain_fingerprint(self._deployment.pipeline):
-            path = self._path(kind)
-            with suppress(OSError):
-                write_file(path, _seal(path, data) + b"\n" + data)
-
-    def _path(self, kind: str) -> Path:
+    def _whole(self, kind: str) -> object:
         deployment, checkpoint = self._deployment, self._checkpoint
         # Hashing weights is slow, and no built-in pass reads them on the way to the plan.
         reads_weights = kind == "artifact" or outside_entries(deployment.pipeline)
-        parts = [
-            self._toolchain,
+        return [
+            kind,
             replace(deployment, model=replace(deployment.model, source=checkpoint.hub_id)),
             repr(deployment.pipeline),  # `encode` sorts keys, but a pass sees its options in the order written
             config_file(checkpoint.config).decode(),
@@ -90,7 +81,40 @@ class BuildCache:
             [checkpoint.weight_files(), checkpoint.text_files()] if reads_weights else None,
             bundled_hashes(checkpoint) if deployment.bundle_weights and kind == "artifact" else None,
         ]
-        return cache_folder() / "builds" / f"{digest_of(encode(parts)).removeprefix('sha256:')}.{kind}"
+
+    def _get(self, reads: object) -> bytes | None:
+        if self._toolchain is None:
+            return None
+        path = self._path(reads)
+        try:
+            seal, _, data = path.read_bytes().partition(b"\n")
+        except OSError:
+            return None
+        with suppress(OSError):
+            os.utime(path)
+        return data if seal == _seal(path, data) else None
+
+    def _put(self, reads: object, data: bytes) -> None:
+        # If the code changed while the passes ran, there is no telling which version made `data`.
+        if self._toolchain is not None and self._toolchain == toolchain_fingerprint(self._deployment.pipeline):
+            path = self._path(reads)
+            with suppress(OSError):
+                write_file(path, _seal(path, data) + b"\n" + data)
+                _trim(path.parent)
+
+    def _path(self, reads: object) -> Path:
+        return cache_folder() / "builds" / digest_of(encode([self._toolchain, reads])).removeprefix("sha256:")
+
+
+class _Values(pickle.Unpickler):
+    """It makes only the compiler's own values, so that an entry cannot run code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith(("adamk.graph.", "adamk.ir.", "adamk.artifact.")) and "." not in name:
+            found = super().find_class(module, name)
+            if is_dataclass(found) and found.__module__ == module:
+                return found
+        raise pickle.UnpicklingError(f"{module}.{name} is no value of the compiler's")
 
 
 def _seal(path: Path, data: bytes) -> bytes:
@@ -98,84 +122,8 @@ def _seal(path: Path, data: bytes) -> bytes:
     return digest_of(path.name.encode() + data).encode()
 
 
-def toolchain_fingerprint(pipeline: Sequence[Mapping[str, Any]]) -> str | None:
-    """None when the source on disk has changed under this process, which may still be running the old code."""
-    outside = outside_entries(pipeline)
-    sources = {}
-    for package in ("adamk", *map(package_of, outside)):
-        roots = _roots(package)
-        sources[package] = _tree_digest(roots)
-        if sources[package] != _first_tree_digest(roots):
-            return None
-    # A pass may read a file that one of its options names.
-    named = [Path(text) for entry in outside for text in _strings(entry) if os.path.isfile(text)]
-    # In a checkout, the calibrations and the cards that advice names lie outside the package.
-    sources["conf"] = _tree_digest((CONF,))
-    parts = [sys.version, _distributions(), _nvrtc(), sources, [_identity(path) for path in named]]
-    return digest_of(encode(parts))
-
-
-def _roots(package: str) -> tuple[Path, ...]:
-    try:
-        spec = find_spec(package)
-    except (ImportError, ValueError):
-        return ()
-    if spec is None:
-        return ()
-    places = spec.submodule_search_locations or ([spec.origin] if spec.origin else [])
-    return tuple(Path(place).absolute() for place in places)
-
-
-def _tree_digest(roots: tuple[Path, ...]) -> str:
-    return digest_of(
-        encode([{path.removeprefix(root): _identity(path) for path in _files(root)} for root in map(str, roots)])
-    )
-
-
-_first_tree_digest = cache(_tree_digest)
-
-
-def _files(root: str) -> Iterator[str]:
-    """As strings: making a Path takes longer than hashing its file."""
-    if os.path.isfile(root):
-        yield root
-    for folder, folders, names in os.walk(root, followlinks=True):
-        folders[:] = [name for name in folders if name != "__pycache__" and not name.startswith(".")]
-        yield from (os.path.join(folder, name) for name in names if not name.startswith("."))
-
-
-def _identity(path: str | Path) -> str:
-    try:
-        status = os.stat(path)
-        if S_ISREG(status.st_mode) and status.st_size <= _HASHED_BYTES:
-            with open(path, "rb", buffering=0) as file:
-                return hashlib.sha256(file.read()).hexdigest()
-    except OSError:
-        return "unreadable"
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
-def _distributions() -> list[str]:
-    """Everything installed, torch, transformers and xDSL among it. The folders' names carry the versions."""
-    found = []
-    for place in sys.path:
-        if os.path.isdir(place) and os.access(place, os.R_OK):
-            found += sorted(name for name in os.listdir(place) if name.endswith((".dist-info", ".egg-info")))
-    return list(dict.fromkeys(found))
-
-
-def _nvrtc() -> str | None:
-    """The library itself: it may come from a toolkit, and its own version number leaves out the patch level."""
-    try:
-        path = load_nvidia_dynamic_lib("nvrtc").abs_path
-    except (DynamicLibNotFoundError, RuntimeError):
-        return None
-    return path and _identity(Path(path))
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _strings(item)
+def _trim(folder: Path) -> None:
+    room, entries = _MOST_BYTES, [(path.stat(), path) for path in folder.glob("[!.]*")]
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+        if (room := room - status.st_size) < 0:
+            path.unlink()

@@ -1,17 +1,20 @@
 """Runs the passes in order, with a stop after the plan so that a refused deployment compiles nothing."""
 
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from adamk.artifact.bundle import Bundle
+from adamk.artifact.encoding import digest_of, encode
 from adamk.artifact.plan import Plan
 from adamk.checkpoint import Checkpoint
+from adamk.compiler.cache import BuildCache
 from adamk.compiler.progress import Progress
 from adamk.compiler.target import check_graph, check_timings, explain_refusal
 from adamk.errors import InputError
 from adamk.ir.opgraph import OpGraph
 from adamk.ir.schedule import Schedules
-from adamk.passes.base import Pass, Value
+from adamk.passes.base import NO_CACHE, Pass, PassCache, Value
 from adamk.passes.pipeline import load_passes, run_pass
 from adamk.spec import Deployment, Target
 from adamk.store.writing import cannot_write
@@ -23,7 +26,15 @@ class Runner:
     def __init__(
         self, deployment: Deployment, checkpoint: Checkpoint, target: Target, dump: Path | None, progress: Progress
     ) -> None:
-        self._values: dict[type, Any] = {Deployment: deployment, Checkpoint: checkpoint, Target: target}
+        self._cache = cache = NO_CACHE if dump else BuildCache(deployment, checkpoint)
+        self._values: dict[type, Any] = {
+            Deployment: deployment,
+            Checkpoint: checkpoint,
+            Target: target,
+            PassCache: cache,
+        }
+        self._keys: dict[type, str | None] = {Target: digest_of(encode(target))}
+        """What stands for a value in the cache's keys. A pass is cached if all that it needs has one."""
         self._dump = dump
         self._progress = progress
         self._done = 0
@@ -56,24 +67,35 @@ class Runner:
 
     def _last_to_give(self, kind: type) -> int:
         """Counted from 1, and 0 if none does."""
-        return max((number for number, step in enumerate(self._passes, 1) if step.gives is kind), default=0)
+        return max((number for number, pass_ in enumerate(self._passes, 1) if pass_.gives is kind), default=0)
 
     def _run_to(self, count: int) -> None:
-        for step in self._passes[self._done : count]:
-            self._progress.begin(step.name)
-            value = self._values[step.gives] = self._run(step)
+        for pass_ in self._passes[self._done : count]:
+            self._progress.begin(pass_.name)
+            hits = self._cache.hits
+            value = self._values[pass_.gives] = self._cached(pass_)
             self._done += 1
             if self._dump is not None:
-                _dump(self._dump / f"{self._done:02}-{step.name}", value)
-            self._progress.end(value.summary())
+                _dump(self._dump / f"{self._done:02}-{pass_.name}", value)
+            self._progress.end(value.summary() + " (cached)" * (self._cache.hits > hits))
             if (record := self._values[Target].tuning) and self._done == self._last_to_give(OpGraph):
                 check_graph(record, self._values[OpGraph].graph, self._values[Deployment].model.name)
 
-    def _run(self, step: Pass) -> Value:
+    def _cached(self, pass_: Pass) -> Value:
+        """Another package's pass may read more than its inputs. What it gives is known only if that is a graph."""
+        inputs = [self._keys.get(kind) for kind in pass_.needs]
+        if type(pass_).__module__.startswith("adamk.") and all(inputs) and pass_.gives is not OpGraph:
+            key = self._keys[pass_.gives] = digest_of(encode([repr(pass_), inputs]))
+            return self._cache.cached(key, partial(self._run, pass_))
+        value = self._run(pass_)
+        self._keys[pass_.gives] = digest_of(encode(value)) if isinstance(value, OpGraph) else None
+        return value
+
+    def _run(self, pass_: Pass) -> Value:
         try:
-            return run_pass(step, self._values)
+            return run_pass(pass_, self._values)
         except InputError as error:
-            if step.gives is Schedules and (target := self._values[Target]).tuning:
+            if pass_.gives is Schedules and (target := self._values[Target]).tuning:
                 raise explain_refusal(target.tuning, target, error) from None
             raise
 

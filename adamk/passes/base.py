@@ -1,7 +1,9 @@
 """What a pass is. Third parties implement the same two protocols as the built-in passes."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Protocol, TypeVar, runtime_checkable
+
+T = TypeVar("T")
 
 
 @runtime_checkable
@@ -27,3 +29,16 @@ class Pass(Protocol):
     gives: ClassVar[type]
 
     def run(self, *values: Any, **_: Any) -> Value: ...
+
+
+class PassCache:
+    """Keeps the slow part of a pass that also reads what changes often. This one keeps nothing."""
+
+    hits = 0
+
+    def cached(self, reads: object, compute: Callable[[], T]) -> T:
+        """`reads` is plain data that names the work, and holds everything that its result depends on."""
+        return compute()
+
+
+NO_CACHE = PassCache()

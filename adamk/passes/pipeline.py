@@ -29,11 +29,11 @@ def load_passes(entries: Sequence[Mapping[str, Any]], given: Iterable[type], wan
     return passes
 
 
-def run_pass(step: Pass, values: Mapping[type, Any]) -> Value:
-    value = step.run(*(values[kind] for kind in step.needs))
-    if not isinstance(value, step.gives):
+def run_pass(pass_: Pass, values: Mapping[type, Any]) -> Value:
+    value = pass_.run(*(values[kind] for kind in pass_.needs))
+    if not isinstance(value, pass_.gives):
         raise InputError(
-            f"pipeline: the pass {step.name} declares that it gives {step.gives.__name__}, "
+            f"pipeline: the pass {pass_.name} declares that it gives {pass_.gives.__name__}, "
             f"but its run() returned {type(value).__name__}."
         )
     return value
@@ -48,10 +48,10 @@ def _instantiate(entry: Mapping[str, Any]) -> Pass:
     try:
         options = {key: _option(signature, key, value) for key, value in entry.items() if key != TARGET}
         signature.bind(**options)
-        step: Pass = kind(**options)
+        pass_: Pass = kind(**options)
     except (TypeError, ValueError) as error:
         raise InputError(f"pipeline: bad options for {target}: {str(error).rstrip('.')}.") from error
-    return step
+    return pass_
 
 
 def _import(target: str) -> Any:
@@ -109,7 +109,9 @@ def _check_flow(passes: Sequence[Pass], given: Iterable[type], wanted: Iterable[
 
     def require(kind: type, user: str) -> None:
         if kind not in sources:
-            giver = next((step.name for step in passes if step.gives is kind and user != f"the pass {step.name}"), None)
+            giver = next(
+                (pass_.name for pass_ in passes if pass_.gives is kind and user != f"the pass {pass_.name}"), None
+            )
             remedy = f"Move it after {giver}." if giver else "Add a pass that gives it."
             raise InputError(f"pipeline: {user} needs {kind.__name__}, which no earlier pass gives. {remedy}")
         if rewrite := outdated.get(kind):
@@ -118,14 +120,14 @@ def _check_flow(passes: Sequence[Pass], given: Iterable[type], wanted: Iterable[
                 f"{rewrite.gives.__name__}. Move {rewrite.name} ahead of the passes that read {rewrite.gives.__name__}."
             )
 
-    for step in passes:
-        for kind in step.needs:
-            require(kind, f"the pass {step.name}")
-        read = set(step.needs).union(*(sources[kind] for kind in step.needs))
+    for pass_ in passes:
+        for kind in pass_.needs:
+            require(kind, f"the pass {pass_.name}")
+        read = set(pass_.needs).union(*(sources[kind] for kind in pass_.needs))
         # What the rewrite itself consulted, such as an analysis, is not out of date.
-        outdated |= {kind: step for kind, made_of in sources.items() if step.gives in made_of and kind not in read}
-        outdated.pop(step.gives, None)
-        sources[step.gives] = read
+        outdated |= {kind: pass_ for kind, made_of in sources.items() if pass_.gives in made_of and kind not in read}
+        outdated.pop(pass_.gives, None)
+        sources[pass_.gives] = read
     for kind in wanted:
         require(kind, "the build")
 

@@ -11,10 +11,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import adamk
 from adamk.cli.main import main
 from adamk.config import load_deployment
+from adamk.errors import InputError
 from tests.artifact.samples import read_tree
 from tests.models import FAMILIES, save_tiny, tiny_model
 
@@ -81,6 +83,26 @@ def test_the_artifact_holds_every_part_and_describes_its_host(plain, work):
     assert (record.deployment.name, record.deployment.model.dtype, plain.artifact.max_context) == ("tiny", "bf16", 256)
     stored = (work / "tiny/model.safetensors").stat().st_size
     assert {name: file.size for name, file in plain.artifact.weight_files.items()} == {"model.safetensors": stored}
+
+
+def test_what_leaves_the_kernel_alone_only_repackages_it(plain, build, work, monkeypatch):
+    def slow(*_):
+        pytest.fail("a slow part of the compiler ran again")
+
+    first, other = build("version=1"), shutil.copytree(work / "tiny", work / "retrained" / "tiny")
+    weights = load_file(other / "model.safetensors")
+    save_file({name: tensor * 2 for name, tensor in weights.items()}, other / "model.safetensors")
+    with monkeypatch.context() as patch:
+        for name in ("capture.capture", "passes.smem.Smem.run", "passes.search.Search.run", "passes.check.Check.run"):
+            patch.setattr(f"adamk.{name}", slow)
+        patch.setattr("adamk.passes.codegen.nvrtc._compile", slow)
+        builds = [first, build("version=2"), build("slo.tpot_ms=50"), build(source=other), build("name=x")]
+        # The cache spares no check of the new weights.
+        save_file({**weights, "model.extra.weight": torch.zeros(1)}, other / "model.safetensors")
+        with pytest.raises(InputError, match=r"model\.extra\.weight"):
+            build(source=other)
+    assert len({it.digest for it in builds}) == 5 and {it.kernel_digest for it in builds} == {plain.kernel_digest}
+    assert build("version=2", dump=work / "again").digest == builds[1].digest
 
 
 def test_no_path_or_framework_version_is_in_the_artifact(plain, work):

@@ -1,9 +1,14 @@
+import os
 import shutil
+import time
 from types import SimpleNamespace
 
 import pytest
 
-from adamk.compiler import cache
+from adamk.checkpoint import open_checkpoint
+from adamk.compiler import fingerprint
+from adamk.compiler.cache import BuildCache
+from adamk.config import load_deployment
 from adamk.store.places import remembered_weights
 from tests.artifact.samples import read_tree
 
@@ -66,9 +71,9 @@ def test_the_fingerprint_covers_nvrtc_and_adamks_own_device_code(tmp_path, monke
         (tmp_path / name / "kernels/ring.cuh").write_text(header)
         library = tmp_path / "libnvrtc.so"
         library.write_text(nvrtc)
-        monkeypatch.setattr(cache, "_roots", lambda package: (tmp_path / name,))
-        monkeypatch.setattr(cache, "load_nvidia_dynamic_lib", lambda _: SimpleNamespace(abs_path=str(library)))
-        return cache.toolchain_fingerprint(())
+        monkeypatch.setattr(fingerprint, "_roots", lambda package: (tmp_path / name,))
+        monkeypatch.setattr(fingerprint, "load_nvidia_dynamic_lib", lambda _: SimpleNamespace(abs_path=str(library)))
+        return fingerprint.toolchain_fingerprint(())
 
     first = fingerprint_of("a", "x", "13.0.1")
     assert fingerprint_of("b", "x", "13.0.1") == first
@@ -93,3 +98,27 @@ def test_a_cache_that_cannot_be_written_costs_only_a_note(toy, monkeypatch, capl
     monkeypatch.setenv("ADAMK_CACHE", str(toy.file / "below"))
     assert toy.build(out="other").digest == digest
     assert "Cannot write to the cache" in caplog.text
+
+
+def cache_of(toy):
+    deployment = load_deployment([f"model.source={toy.checkpoint}", "gpu=l20"])
+    return BuildCache(deployment, open_checkpoint(deployment.model))
+
+
+def test_an_entry_that_would_run_code_is_a_miss(toy):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(toy.folder / "sprung"),)
+
+    cache = cache_of(toy)
+    cache.cached("trap", Trap)
+    assert cache.cached("trap", lambda: "anew") == "anew" and not (toy.folder / "sprung").exists()
+
+
+def test_the_entries_that_went_unused_for_longest_make_room(toy, monkeypatch):
+    monkeypatch.setattr("adamk.compiler.cache._MOST_BYTES", 2500)
+    cache = cache_of(toy)
+    for name in "abac":
+        cache.cached(name, lambda: os.urandom(1000))
+        time.sleep(0.02)  # The file system's clock is coarse.
+    assert [cache.cached(name, lambda: None) is None for name in "acb"] == [False, False, True]

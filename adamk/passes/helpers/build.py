@@ -22,6 +22,7 @@ from adamk.artifact.helpers import (
 )
 from adamk.graph import Graph
 from adamk.ir.opgraph import OpGraph
+from adamk.passes.base import NO_CACHE, PassCache
 from adamk.passes.codegen.nvrtc import compile_cubin
 from adamk.passes.codegen.program import included_headers
 from adamk.passes.codegen.symbols import block, constants
@@ -38,12 +39,13 @@ _DIGIT_BITS = 11
 @dataclass(frozen=True)
 class Helpers:
     name: ClassVar[str] = "helpers"
-    needs: ClassVar[tuple[type, ...]] = (Bundle, OpGraph, Target)
+    needs: ClassVar[tuple[type, ...]] = (Bundle, OpGraph, Target, PassCache)
     gives: ClassVar[type] = Bundle
 
-    def run(self, bundle: Bundle, graph: OpGraph, target: Target) -> Bundle:
+    def run(self, bundle: Bundle, graph: OpGraph, target: Target, cache: PassCache = NO_CACHE) -> Bundle:
         program = generate(graph.graph, target.page_tokens)
-        cubin = compile_cubin(program.source, program.headers, target.gpu.arch).cubin
+        reads = program.source, program.headers, target.gpu.arch
+        cubin = cache.cached((self.name, reads), lambda: compile_cubin(*reads).cubin)
         sources = {"helpers.cu": program.source, **program.headers}
         texts = {f"source/{name}": text.encode() for name, text in sources.items()}
         new = {path: text for path, text in texts.items() if bundle.layers.get(path) != text}
