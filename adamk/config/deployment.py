@@ -8,9 +8,8 @@ from pathlib import Path
 
 from adamk.config import cards, presets, schema
 from adamk.config.compose import compose
-from adamk.config.layers import describes_card, flatten
+from adamk.config.layers import describes_card, flatten, resolve
 from adamk.config.nodes import Node, Origin, merge, nest
-from adamk.config.references import resolve
 from adamk.config.tuning import read_tuning
 from adamk.config.validate import check_keys, untyped, validate
 from adamk.config.yaml_text import read_file
@@ -64,7 +63,7 @@ def load_gpu(overrides: Sequence[str], file: Path | None, default_gpu: GpuSpec) 
 def record_file(overrides: Sequence[str], file: Path | None) -> Path | None:
     """The file that `search.record` names. A `Deployment` has only its contents."""
     node = _tree(overrides, file, None).get("search", "record")
-    return presets.locate(str(node.value), node.origin) if node else None
+    return node.origin.locate(str(node.value)) if node else None
 
 
 def _tree(overrides: Sequence[str], file: Path | None, default_gpu: GpuSpec | None) -> Node:
@@ -117,7 +116,7 @@ def _require_choices(tree: Node, file: Path | None) -> None:
 
 
 def _record(text: str, origin: Origin) -> Tuning:
-    path = presets.locate(text, origin)
+    path = origin.locate(text)
     if not os.path.exists(path):
         raise origin.error(
             f"search.record names {path}, which does not exist. Write it with `adamk tune --out FILE` on the card, "
@@ -149,7 +148,7 @@ def _source(text: str, origin: Origin) -> str:
     """A hub id as it is, or an absolute path."""
     if origin.folder == CONF / "model":
         return text  # A preset means the hub, whatever was downloaded into the working folder.
-    path = presets.locate(text, origin)
+    path = origin.locate(text)
     # What is a folder only in the working directory is not what a file elsewhere means: the path says so.
     if _HUB_ID.fullmatch(text) and not os.path.exists(path) and not os.path.exists(text):
         return text

@@ -3,7 +3,8 @@
 Nothing is typed before the schema sees it, which is what keeps `1.10` a version and `0123456` a revision.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -22,6 +23,10 @@ class Origin:
 
     def error(self, message: str) -> InputError:
         return InputError(f"{self.label}: {message}")
+
+    def locate(self, text: str) -> Path:
+        """A path as the operator wrote it, made absolute."""
+        return self.folder / os.path.expanduser(text)
 
 
 @dataclass(frozen=True)
@@ -107,7 +112,7 @@ def join(first: Node, second: Node, key: Key = ()) -> Node:
     return first
 
 
-def suggestion(word: str, options: Sequence[str]) -> str:
+def suggestion(word: str, options: Iterable[str]) -> str:
     """A sentence to append to an error, or nothing if no option is near."""
     near = get_close_matches(word.lower(), options, n=1)
     return f" Did you mean {near[0]}?" if near else ""

@@ -7,34 +7,35 @@ from pathlib import Path
 
 from adamk.config.nodes import Origin, suggestion
 from adamk.errors import InputError
+from adamk.presets import CONF
 
-GROUPS = ("model", "gpu", "batch", "slo", "pipeline")
-SUFFIXES = (".yaml", ".yml")
-BRANDS = ("nvidia", "geforce", "rtx")
-"""Words that a name may start with or leave out."""
-
-_ADVICE = {
+GROUPS = {
     "model": "For any other model, set model.source to a folder or a hub id.",
     "gpu": "For any other card, give the path of a YAML file that describes it.",
     "batch": "For batch sizes, write batch.sizes=[1,8].",
     "slo": "For a time per token, write slo.tpot_ms=25.",
     "pipeline": "For your own passes, give the path of a YAML file that lists them.",
 }
-
-
-def locate(text: str, origin: Origin) -> Path:
-    """A path as the operator wrote it, made absolute."""
-    return origin.folder / os.path.expanduser(text)
+"""The shipped groups in their order, each with the advice for a name that it lacks."""
+LISTS = {"batch": "sizes", "pipeline": "passes"}
+"""The key that a list sets, where it stands for a whole group."""
+SUFFIXES = (".yaml", ".yml")
+BRANDS = ("nvidia", "geforce", "rtx")
+"""Words that a name may start with or leave out."""
 
 
 def is_file_name(text: str) -> bool:
     return text.lower().endswith(SUFFIXES)
 
 
-def options(group: str, roots: Sequence[Path]) -> list[Path]:
+def options(group: str, roots: Sequence[Path] = (CONF,)) -> list[Path]:
     """A group's files, those of earlier roots first."""
     folders = [folder for root in roots for folder in (root / group, root / "conf" / group) if os.path.isdir(folder)]
     return [path for folder in folders for path in sorted(folder.glob("*")) if is_file_name(path.name)]
+
+
+def names(group: str, roots: Sequence[Path] = (CONF,)) -> tuple[str, ...]:
+    return tuple(sorted({path.stem for path in options(group, roots)}))
 
 
 def find(name: str, files: Sequence[Path]) -> Path | None:
@@ -45,10 +46,10 @@ def find(name: str, files: Sequence[Path]) -> Path | None:
 
 
 def not_found(group: str, name: str, origin: Origin, files: Sequence[Path]) -> InputError:
-    names = sorted({path.stem for path in files})
-    listing = f" The choices are {', '.join(names)}." if names else f" No folder {group}/ beside the file holds YAML."
-    message = f"there is no {group} called {name!r}.{suggestion(name, names)}{listing} {_ADVICE.get(group, '')}"
-    return origin.error(message.rstrip())
+    if not (stems := sorted({path.stem for path in files})):
+        return origin.error(f"there is no folder {group}/ to choose from.{suggestion(group, GROUPS)}")
+    message = f"there is no {group} called {name!r}.{suggestion(name, stems)} The choices are {', '.join(stems)}."
+    return origin.error(f"{message} {GROUPS.get(group, '')}".rstrip())
 
 
 def spelling(name: str) -> str:

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from adamk.config import cards, patterns, scalars
-from adamk.config.nodes import Key
 from adamk.spec import GPU_COUNTS, BatchSpec, CodePath, DType, GpuSpec, Quantization, SloSpec
 
 MAX_BATCH = 16
@@ -199,8 +198,3 @@ SECTIONS: dict[str, type[Section]] = {
     for name, field in Config.model_fields.items()
     if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
 }
-
-
-def takes_text(key: Key) -> bool:
-    """Whether an override's value is to be taken as it stands, even if it starts like a list."""
-    return key[-1] in ("name", "version", "source", "revision", "product", "record") and len(key) <= 2

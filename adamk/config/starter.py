@@ -10,9 +10,9 @@ from pydantic import BaseModel
 
 from adamk.config.deployment import gpu_presets, load_deployment, model_presets, record_file
 from adamk.config.emit import to_yaml
-from adamk.config.overrides import parse_override
 from adamk.config.resolved import resolved
 from adamk.config.schema import SECTIONS, Config
+from adamk.config.yaml_text import parse_override
 
 SCHEMA_FILE = "adamk.schema.json"
 _EXAMPLES = {"model": "llama7b", "gpu": "l20"}

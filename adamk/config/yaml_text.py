@@ -1,4 +1,4 @@
-"""Reads YAML into nodes. PyYAML parses; its guesses at types are left out."""
+"""Reads files and overrides into nodes. PyYAML parses; its guesses at types are left out."""
 
 import json
 import re
@@ -7,12 +7,15 @@ from pathlib import Path
 
 import yaml
 
-from adamk.config.nodes import Node, Origin
+from adamk.config.nodes import Key, Node, Origin
+from adamk.config.presets import is_file_name
 from adamk.errors import InputError
 
 _NULLS = ("null", "Null", "NULL", "~")
 _TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "seq", "map")}
 _MAX_FILE_BYTES = 1 << 20
+_TEXT_KEYS = ("name", "version", "source", "revision", "product", "record")
+"""Their overrides are taken as they stand, even if they start like a list."""
 
 
 def read_file(path: Path) -> tuple[Node, str | None]:
@@ -34,6 +37,30 @@ def read_file(path: Path) -> tuple[Node, str | None]:
     header = re.match(r"(?:\s*#.*\n)*?\s*#\s*@package\s+(\S+)", text)
     folder = path.absolute().parent
     return parse(text, lambda line: Origin(f"{path}:{line}", folder)), header[1] if header else None
+
+
+def parse_override(text: str) -> tuple[Key, Node]:
+    """The key ends at the first `=`. Hydra's grammar stops at `=`, commas and non-ASCII letters, which paths have."""
+    origin = Origin(f"override {text!r}", Path.cwd())
+    left, equals, value = text.partition("=")
+    match = re.fullmatch(r"(\+{0,2}|~)(\w[\w./-]*)", left.strip())
+    if not equals and is_file_name(text):
+        raise origin.error(f"expected KEY=VALUE. For a deployment file, write -f {text}.")
+    if not match or not (equals or match[1] == "~") or "" in (key := tuple(match[2].split("."))):
+        raise origin.error("expected KEY=VALUE, such as model=llama7b or batch.sizes=[1,8], with no space around =.")
+    if match[1] == "~" or value == "null":
+        return key, Node(None, origin, bare=False)
+    if not value.strip():
+        # Most often an unset shell variable, which must not pass for the default.
+        raise origin.error(f"{match[2]} has no value. Give one, or write {match[2]}=null for the default.")
+    if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
+        return key, Node(value[1:-1], origin, bare=False)
+    if value[0] in "[{" and (key[-1] not in _TEXT_KEYS or len(key) > 2):
+        if value.endswith((",", ":")):
+            raise origin.error(f"the shell has split {match[2]}'s value at a space. Put quotes around the override.")
+        # Hydra users write {a:1}, where YAML needs a space.
+        return key, parse(re.sub(r"([{,]\s*\w+):(?=\S)", r"\1: ", value), lambda _: origin)
+    return key, Node(value, origin)
 
 
 def parse(text: str, origin_of: Callable[[int], Origin]) -> Node:

@@ -162,3 +162,49 @@ def test_conf_means_the_same_to_plain_hydra_and_loads_inside_a_hydra_app():
     assert ours.model.architecture == theirs["model"]["architecture"]
     assert list(ours.pipeline) == theirs["pipeline"]["passes"]
     assert (ours.gpu.sms, ours.version) == (theirs["gpu"]["sms"], theirs["version"])
+
+
+@pytest.mark.parametrize(
+    ("defaults", "overrides"),
+    [
+        ("[a, b, _self_]", []),
+        ("[_self_, b, a]", []),
+        ("[b, _self_, {env: prod}]", []),
+        ("[a, {env: prod}, b, _self_]", ["env=test"]),
+        ("[staged, b, _self_, {override env: test}]", []),
+        ("[_self_, staged, {override env: test}]", ["env=prod"]),
+        ("[staged, _self_]", ["region=us"]),
+        ("[a, _self_]", ["+env=prod"]),
+        ("[a, pins@search.pin, _self_, {optional env: none}]", []),
+    ],
+)
+def test_files_come_in_hydras_order(write, defaults, overrides):
+    """For each pair of files there is a pin that only those two set, so the pins give the whole order."""
+    lists = {
+        "d": defaults,
+        "a": "[]",
+        "b": "[_self_, c]",
+        "c": "[]",
+        "pins": "[]",
+        "staged": "[{env: prod}, _self_]",
+        "env/prod": "[{/region: eu}, _self_]",
+        "env/test": "[]",
+        "region/eu": "[]",
+        "region/us": "[]",
+    }
+    for number, (name, listed) in enumerate(lists.items()):
+        pins = {f"p{min(number, other)}{max(number, other)}": number for other in range(len(lists))}
+        body = f"{pins}"[1:-1].replace(", ", "\n") if name == "pins" else f"search: {{pin: {pins}}}"
+        path = write(f"{name}.yaml", "# @package _global_\n" * ("/" in name) + f"defaults: {listed}\n{body}")
+    folder = path.parents[1]
+    with initialize_config_dir(str(folder), version_base=None):
+        theirs = OmegaConf.to_container(compose("d", overrides).search.pin)
+    assert load_deployment(["model=llama7b", "gpu=l20", *overrides], folder / "d.yaml").search.pin == theirs
+
+
+def test_a_later_entry_changes_a_group_of_the_operators_own(write):
+    write("base.yaml", "defaults: [env: prod]\nmodel: llama7b\ngpu: l20")
+    write("env/prod.yaml", "version: prod\nname: live")
+    write("env/test.yaml", "version: test")
+    deployment = load_deployment(file=write("d.yaml", "defaults: [base, env: test]"))
+    assert (deployment.name, deployment.version) == ("llama7b", "test")
