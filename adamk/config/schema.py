@@ -1,111 +1,125 @@
 """Every key of a deployment, with its type, range and meaning. The JSON Schema and `adamk init` are made from this."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import re
+import unicodedata
+from collections.abc import Mapping
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from adamk.config import cards, patterns, scalars
+from adamk.config.cards import REGISTERS, SMEM_BYTES
 from adamk.spec import GPU_COUNTS, BatchSpec, CodePath, DType, GpuSpec, Quantization, SloSpec
 
 MAX_BATCH = 16
-PAGE_TOKENS = [2**power for power in range(4, 31)]
+NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?"
+
+_MILLISECONDS = {"": "1", "ms": "1", "s": "1000", "sec": "1000", "us": "0.001", "\u03bcs": "0.001"}
+_BYTES = {"": 1, "b": 1} | {
+    letter + ending: base**power
+    for power, letter in enumerate("kmgt", 1)
+    for ending, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+_FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_DTYPES = {"fp16": "fp16", "float16": "fp16", "half": "fp16", "bf16": "bf16", "bfloat16": "bf16", "auto": None}
+_QUANTIZATIONS = {name: name for name in ("w4a16", "w8a16", "fp8", "none")}
+_CAPABILITIES = {
+    spelling: name
+    for name in SMEM_BYTES
+    for spelling in (name, name.removesuffix(".0"), f"sm_{name.replace('.', '')}", f"sm_{name.replace('.', '')}a")
+}
 
 
-@dataclass(frozen=True, eq=False)
-class Spelt:
-    """What an editor is to know about the validator beside it, which it cannot see into."""
-
-    pattern: str
-    """The text that passes."""
-    expected: str
-    typed: dict[str, Any] = field(default_factory=dict)
-    """JSON Schema keywords, mostly for a value that YAML takes for a number."""
-
-    def __get_pydantic_json_schema__(self, schema: Any, handler: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-        known = handler(schema)
-        if "enum" in known:
-            known = {"type": known["type"], "examples": known["enum"]}
-        return known | {"pattern": self.pattern, "patternErrorMessage": f"Expected {self.expected}."} | self.typed
+def _folded(value: object) -> str:
+    """Without letter case, full-width digits, underscores or spaces at the ends."""
+    return unicodedata.normalize("NFKC", str(value)).strip().lower().replace("_", "")
 
 
-Label = Annotated[
-    str,
-    AfterValidator(scalars.label),
-    Spelt(patterns.LABEL, "one line of text, where ${...} names a key", {"type": ["number", "boolean"]}),
-]
+def _one_of(spellings: Mapping[str, object], expected: str) -> BeforeValidator:
+    """The JSON Schema lists the same spellings."""
+    values = {_folded(spelling).removesuffix(".0"): value for spelling, value in spellings.items()}
+
+    def read(text: object) -> object:
+        if (word := _folded(text).removesuffix(".0")) not in values:
+            raise ValueError(f"expected {expected}")
+        return values[word]
+
+    return BeforeValidator(read, json_schema_input_type=Literal[tuple(spellings)])
+
+
+def _quantity(value: object, units: Mapping[str, int | str], expected: str) -> Decimal:
+    """Decimal, so that 0.0333s and 33.3ms are the same float and give the same digest."""
+    match = re.fullmatch(rf"({NUMBER})\s*(\D*)", _folded(value))
+    if not match or match[2] not in units:
+        raise ValueError(f"expected {expected}")
+    return Decimal(match[1]) * Decimal(units[match[2]])
+
+
+def _milliseconds(value: object) -> float:
+    return float(_quantity(value, _MILLISECONDS, "a time such as 25, 25ms or 0.025s"))
+
+
+def _bytes(value: object) -> int:
+    """`memory_bytes: 48` means gigabytes to whoever wrote it, and must not pass for 48 bytes."""
+    size = _quantity(value, _BYTES, "a size such as 101376 or 99KiB")
+    if 0 < size < 1000:
+        raise ValueError("that is a number of bytes; add a unit, as in 99KiB or 45GiB")
+    return int(size)
+
+
+def _percentile(value: object) -> float:
+    expected = "a percentile above 1 and up to 100, such as 99 or 99.9"
+    if not 1 < (percent := float(_quantity(_folded(value).removeprefix("p"), {"": 1, "%": 1}, expected))) <= 100:
+        raise ValueError(f"expected {expected}")
+    return percent
+
+
+def _label(value: str) -> str:
+    if not value.strip():
+        raise ValueError("expected some text; leave the key out for its default")
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in value):
+        raise ValueError("expected one line of UTF-8 text, without control characters")
+    return value
+
+
+def _class_path(value: str) -> str:
+    if "." not in value or not all(part.isidentifier() for part in value.split(".")):
+        raise ValueError("expected the import path of a class, such as my_package.passes.MyPass")
+    return value
+
+
+_COMMAS = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
+"""`8` and `1,2,4` are lists too."""
+
+Label = Annotated[str, AfterValidator(_label)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
-Bytes = Annotated[
-    int,
-    Field(gt=0, lt=2**63),
-    BeforeValidator(scalars.byte_size),
-    Spelt(patterns.BYTES, "a size such as 101376 or 99KiB", {"type": "number", "minimum": scalars.LEAST_BARE_BYTES}),
-]
-Rate = Annotated[float, Field(gt=0, allow_inf_nan=False), Spelt(patterns.RATE, "a number above 0")]
-Milliseconds = Annotated[
-    Rate, BeforeValidator(scalars.milliseconds), Spelt(patterns.MILLISECONDS, "a time such as 25, 25ms or 0.025s")
-]
+Bytes = Annotated[int, Field(ge=1000, lt=2**63), BeforeValidator(_bytes)]
+Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Milliseconds = Annotated[Rate, BeforeValidator(_milliseconds)]
+Percentile = Annotated[float, Field(gt=1, le=100), BeforeValidator(_percentile)]
 BatchSize = Annotated[int, Field(ge=1, le=MAX_BATCH)]
-Sizes = Annotated[
-    tuple[BatchSize, ...],
-    Field(min_length=1),
-    BeforeValidator(scalars.sizes),
-    Spelt(
-        "{0}(?:,{0})*".format(patterns.count(MAX_BATCH)),
-        "a list such as [1, 8]",
-        {"type": ["array", "integer"], "minimum": 1, "maximum": MAX_BATCH},
-    ),
-]
-PageTokens = Annotated[
-    Count,
-    AfterValidator(scalars.power_of_two),
-    Spelt(patterns.among(PAGE_TOKENS), "a power of two, 16 or more", {"numbers": PAGE_TOKENS}),
-]
-GpuCount = Annotated[
-    int,
-    AfterValidator(scalars.gpu_count),
-    Spelt(patterns.among(GPU_COUNTS), "1, 2, 4 or 8", {"numbers": list(GPU_COUNTS)}),
-]
-Percentile = Annotated[
-    float,
-    BeforeValidator(scalars.percentile),
-    Spelt(patterns.PERCENTILE, "a percentile such as 99 or 99.9", {"exclusiveMinimum": 1, "maximum": 100}),
-]
+Sizes = Annotated[tuple[BatchSize, ...], Field(min_length=1), _COMMAS]
+Layers = Annotated[tuple[int, ...], Field(min_length=1), _COMMAS]
+Modules = Annotated[tuple[Label, ...], Field(min_length=1), _COMMAS]
+Flag = Annotated[bool, _one_of(_FLAGS, "true or false")]
+PageTokens = Annotated[int, _one_of({str(2**n): 2**n for n in range(4, 31)}, "a power of two, 16 or more")]
+GpuCount = Annotated[int, _one_of({str(count): count for count in GPU_COUNTS}, "1, 2, 4 or 8")]
 Capability = Annotated[
-    str,
-    BeforeValidator(scalars.compute_capability),
-    Spelt(
-        patterns.CAPABILITY,
-        f"one of {', '.join(cards.SMEM_BYTES)}",
-        {"type": "number", "numbers": [float(name) for name in cards.SMEM_BYTES]},
+    str, _one_of(_CAPABILITIES, f"one of {', '.join(SMEM_BYTES)}; cards before Ampere (8.0) are not supported")
+]
+SpeltCodePath = Annotated[
+    CodePath, _one_of({"bulk": "bulk"} | {f"cp{mark}async": "cp.async" for mark in ".-_"}, "bulk or cp.async")
+]
+SpeltDType = Annotated[
+    DType | None,
+    _one_of(
+        _DTYPES | {f"torch.{name}": dtype for name, dtype in _DTYPES.items()},
+        "fp16 or bf16; leave it out for the checkpoint's own (float32 runs in bf16)",
     ),
 ]
-Flag = Annotated[
-    bool,
-    BeforeValidator(scalars.flag),
-    Spelt(patterns.FLAG, "true or false", {"type": ["boolean", "integer"], "numbers": [0, 1]}),
-]
-SpeltDType = Annotated[Annotated[DType, Spelt(patterns.DTYPE, "fp16 or bf16")] | None, BeforeValidator(scalars.dtype)]
-_QUANTIZATION = Spelt(patterns.QUANTIZATION, "w4a16, w8a16, fp8 or none")
-SpeltQuantization = Annotated[
-    Annotated[Quantization, _QUANTIZATION] | None, BeforeValidator(scalars.quantization_or_none)
-]
-RuleQuantization = Annotated[Literal[Quantization, "none"], BeforeValidator(scalars.quantization), _QUANTIZATION]
-Layers = Annotated[
-    tuple[int, ...],
-    Field(min_length=1),
-    BeforeValidator(scalars.sizes),
-    Spelt(f"{patterns.INTEGER}(?:,{patterns.INTEGER})*", "a list such as [0, -1]", {"type": ["array", "integer"]}),
-]
-Modules = Annotated[
-    tuple[Label, ...],
-    Field(min_length=1),
-    BeforeValidator(scalars.sizes),
-    Spelt(patterns.LABEL, "a list such as [down_proj, self_attn]"),
-]
-SpeltCodePath = Annotated[CodePath, BeforeValidator(scalars.code_path), Spelt(patterns.CODE_PATH, "bulk or cp.async")]
-ClassPath = Annotated[str, AfterValidator(scalars.class_path), Spelt(patterns.CLASS_PATH, "the import path of a class")]
+_FORMATS = "w4a16, w8a16, fp8 or none. A quantised checkpoint's own format needs no key"
+RuleQuantization = Annotated[Literal[Quantization, "none"], _one_of(_QUANTIZATIONS, _FORMATS)]
+SpeltQuantization = Annotated[Quantization | None, _one_of({**_QUANTIZATIONS, "none": None}, _FORMATS)]
 
 
 def _key(description: str, default: Any = None) -> Any:
@@ -139,10 +153,10 @@ class Model(Section):
 class Gpu(Section):
     name: Label = _key("The card's short name, for folder names.", "custom")
     product: Label | None = _key("The name that people know the card by.")
-    compute_capability: Capability = _key("Such as 8.9.", ...)
+    compute_capability: Capability = _key("Such as 8.9. Cards before Ampere (8.0) are not supported.", ...)
     sms: Annotated[int, Field(ge=1, le=1024)] = _key("Streaming multiprocessors.", ...)
     smem_bytes: Bytes | None = _key("Shared memory that a block may use. It can only be lowered.")
-    registers: Annotated[int, Field(ge=1, le=cards.REGISTERS)] | None = _key("32-bit registers on an SM.")
+    registers: Annotated[int, Field(ge=1, le=REGISTERS)] | None = _key("32-bit registers on an SM.")
     memory_bytes: Bytes = _key("The memory that CUDA reports, such as 45GiB.", ...)
     bandwidth_gb_s: Rate = _key("Memory bandwidth, from the datasheet.", ...)
     tensor_tflops: Rate = _key("The dense 16-bit rate, from the datasheet.", ...)
@@ -174,7 +188,7 @@ class Search(Section):
 class Pass(BaseModel):
     """Any other key is an option of the pass."""
 
-    target: ClassPath = Field(alias="_target_")
+    target: Annotated[str, AfterValidator(_class_path)] = Field(alias="_target_")
 
 
 class Pipeline(Section):

@@ -1,14 +1,15 @@
 """Checks a tree against the schema. An error names the place, the key and what is expected."""
 
+import math
+import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from adamk.config import scalars
 from adamk.config.nodes import Key, Node
-from adamk.config.schema import SECTIONS, Config
+from adamk.config.schema import NUMBER, SECTIONS, Config
 from adamk.errors import InputError
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -75,10 +76,24 @@ def untyped(node: Node, key: Key) -> Any:
     if isinstance(node.value, Mapping):
         # Sorted, so that the order of lines in a file cannot reach the digest.
         return {name: untyped(node.value[name], (*key, name)) for name in sorted(node.value)}
-    try:
-        return scalars.untyped(node.value) if node.value and node.bare else node.value
-    except ValueError as error:
-        raise node.origin.error(f"{'.'.join(key)} is {node.value!r}: {error}.") from None
+    if not (text := node.value) or not node.bare:
+        return text
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    # What YAML 1.1 and 1.2 read differently is refused.
+    if text.lower() in ("yes", "no", "on", "off"):
+        remedy = "write true or false"
+    elif re.fullmatch(r"[-+]?0\d+", text):
+        remedy = "write the number without leading zeros"
+    elif re.fullmatch(r"[-+]?\d+(_\d+)*", text):
+        return int(text)
+    elif not re.fullmatch(NUMBER, text):
+        return text
+    elif math.isfinite(float(text)):
+        return float(text)
+    else:
+        remedy = "write a smaller number"
+    raise node.origin.error(f"{'.'.join(key)} is {text!r}: {remedy}, or put the text in quotes.")
 
 
 def _without_nulls(value: object, depth: int) -> object:
