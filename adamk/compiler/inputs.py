@@ -10,7 +10,7 @@ from adamk.artifact.record import Tools, WeightFile, origin_of
 from adamk.checkpoint import Checkpoint
 from adamk.checkpoint.bundling import bundled_hashes
 from adamk.compiler.target import record_digest, resolve_target
-from adamk.config.resolved import settings
+from adamk.config.deployment import settings
 from adamk.passes.pipeline import outside_versions
 from adamk.spec import Deployment
 from adamk.version import __version__

@@ -1,27 +1,22 @@
 """The lock file: what a deployment file last built, and from what."""
 
-import json
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass, replace
 from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-from pydantic import StringConstraints
+from typing import Any, Literal
 
 from adamk.artifact.encoding import default_of, digest_of
 from adamk.checkpoint.config import config_file
 from adamk.compiler.inputs import Change, Inputs, changes
 from adamk.config import gpu_presets, presets
-from adamk.config.emit import to_yaml
 from adamk.config.nodes import Origin
-from adamk.config.schema import Flag, Label, Section
+from adamk.config.schema import Digest, Flag, Label, Section
 from adamk.config.validate import validate
-from adamk.config.yaml_text import parse, read_file
+from adamk.config.yaml_text import parse, read_file, to_yaml
 from adamk.errors import InputError
-from adamk.presets import CONF
 from adamk.spec import Deployment, GpuSpec
 from adamk.store.writing import write_file
 from adamk.version import __version__
@@ -31,8 +26,6 @@ SUFFIX = ".lock"
 _MARK = "# Written by `adamk deploy`"
 _HEADER = f"{_MARK}. Commit it, and do not edit it. `adamk deploy --locked` checks it.\n"
 _REMEDY = "Restore the lock file, or write it anew with `adamk deploy --update`."
-
-Digest = Annotated[str, StringConstraints(pattern=r"^sha256:[0-9a-f]{64}$")]
 
 
 class Lock(Section):
@@ -99,7 +92,8 @@ def read_lock(path: Path) -> Lock | None:
 def require_ours(path: Path) -> None:
     """Neither another tool's .lock file nor a later adamk's may be written over.
 
-    Every format will name its number under `FORMAT_KEY`. It is found without parsing, so damage cannot hide it.
+    Every format will name its number under `FORMAT_KEY`. It is found without parsing, so damage cannot hide it. Nor
+    can the encoding: the key is ASCII, which UTF-16 only pads with zero bytes.
     """
     try:
         with path.open("rb") as file:
@@ -108,8 +102,8 @@ def require_ours(path: Path) -> None:
         return
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    if text.strip() and FORMAT_KEY not in text and _MARK not in text:
+    text = data.replace(b"\0", b"").decode("ascii", errors="ignore")
+    if data.strip() and FORMAT_KEY not in text and _MARK not in text:
         raise InputError(
             f"{path} is not a lock file of adamk, which needs that name. Move it, or rename the YAML file."
         )
@@ -184,7 +178,7 @@ def gained_passes(locked: Any, now: Mapping[str, Any]) -> bool:
     before = locked.get("passes") if isinstance(locked, Mapping) else None
     if not isinstance(before, list) or len(before) >= len(now["passes"]):
         return False
-    shipped = (read_file(path)[0].plain() for path in presets.options("pipeline", [CONF]))
+    shipped = (read_file(path)[0].plain() for path in presets.options("pipeline"))
     later = iter(now["passes"])
     return all(entry in later for entry in before) and now in shipped
 

@@ -80,6 +80,8 @@ def _ordered(pending: list[Entry]) -> list[Layer]:
         elif entry.group not in placed:
             placed[entry.group] = overrides.get(entry.group, entry)
             pending += placed[entry.group].entries
+        elif placed[entry.group] is not overrides.get(entry.group) and (entry.entries or placed[entry.group].entries):
+            raise entry.origin.error(f"{entry.group} is chosen again later. There, write `override {entry.group}:`.")
     for group, choice in overrides.items():
         if placed.get(group) is not choice:
             raise choice.origin.error(f"Could not override {group!r}: no earlier entry of defaults chooses it.")
@@ -217,7 +219,10 @@ class _Loader:
             raise origin.error(f"{group} takes one name, or the path of a YAML file.")
         if path := self._option(group, node):
             loader = replace(self, group=group if group in GROUPS else None, package=())
-            return loader.file(path, origin, named=group in ("model", "gpu"))
+            entries = loader.file(path, origin, named=group in ("model", "gpu"))
+            if group in _groups(entries):
+                raise origin.error(f"{path} chooses from its own group. There, list the other file by its name alone.")
+            return entries
         if presets.is_file_name(name):
             raise origin.error(f"{origin.locate(name)} does not exist. Give the path of a {group} file.")
         if group == "model" and ("/" in name or os.path.isdir(origin.locate(name))):

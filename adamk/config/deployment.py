@@ -1,10 +1,11 @@
-"""From files and overrides to a `Deployment`: compose, merge, check, then fill in the defaults."""
+"""From files and overrides to a `Deployment`, and back to the values of one file that needs no other."""
 
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from adamk.config import cards, presets, schema
 from adamk.config.compose import compose
@@ -38,14 +39,12 @@ def load_deployment(
     config = validate(schema.Config, tree)
     model = _model(config.model, tree.entries["model"])
     pins = {name: value for name, value in sorted(config.search.pin.items()) if value is not None}
-    record = None
-    if config.search.record and with_record:
-        record = _record(config.search.record, tree.nearest(("search", "record")).origin)
+    record = _record(node) if with_record and (node := tree.get("search", "record")) else None
     return Deployment(
         name=config.name or model.name,
         version=config.version,
         model=model,
-        gpu=_gpu(config.gpu, tree.entries["gpu"]),
+        gpu=_gpu(tree.entries["gpu"]),
         batch=BatchSpec(tuple(sorted(set(config.batch.sizes))), config.batch.max_context, config.batch.page_tokens),
         slo=SloSpec(**config.slo.model_dump()),
         search=SearchSpec(pins, record),
@@ -56,8 +55,7 @@ def load_deployment(
 
 def load_gpu(overrides: Sequence[str], file: Path | None, default_gpu: GpuSpec) -> GpuSpec:
     """As `load_deployment(...).gpu`, but no model need be chosen."""
-    node = _tree(overrides, file, default_gpu).entries["gpu"]
-    return _gpu(validate(schema.Gpu, node, ("gpu",)), node)
+    return _gpu(_tree(overrides, file, default_gpu).entries["gpu"])
 
 
 def record_file(overrides: Sequence[str], file: Path | None) -> Path | None:
@@ -81,21 +79,13 @@ def _tree(overrides: Sequence[str], file: Path | None, default_gpu: GpuSpec | No
 
 def gpu_presets() -> dict[str, GpuSpec]:
     """The shipped cards, by name."""
-    specs = {}
-    for path in presets.options("gpu", [CONF]):
-        values, _ = read_file(path)
-        values = values.set(("name",), Node(path.stem, values.origin))
-        specs[path.stem] = _gpu(validate(schema.Gpu, values, ("gpu",)), values)
-    return dict(sorted(specs.items()))
+    files = {path.stem: read_file(path)[0] for path in presets.options("gpu")}
+    return {name: _gpu(card.set(("name",), Node(name, card.origin))) for name, card in sorted(files.items())}
 
 
 def model_presets() -> tuple[str, ...]:
     """The names of the shipped models."""
-    return _shipped("model")
-
-
-def _shipped(group: str) -> tuple[str, ...]:
-    return tuple(sorted(path.stem for path in presets.options(group, [CONF])))
+    return presets.names("model")
 
 
 def _require_choices(tree: Node, file: Path | None) -> None:
@@ -104,21 +94,20 @@ def _require_choices(tree: Node, file: Path | None) -> None:
     if not tree.get("model", "source") and not tree.get("model", "architecture"):
         missing.append(
             f"No model is chosen{where}. Add model=NAME for a preset, or model.source=FOLDER_OR_HUB_ID; in a file, "
-            f"`model: NAME`. The presets are {', '.join(_shipped('model'))}."
+            f"`model: NAME`. The presets are {', '.join(presets.names('model'))}."
         )
     if not any(tree.get("gpu", name) for name in ("compute_capability", "sms", "product")):
         missing.append(
             f"No GPU is chosen{where}. Add gpu=NAME for a preset, or gpu=FILE.yaml for your own card; in a file, "
-            f"`gpu: NAME`. The presets are {', '.join(_shipped('gpu'))}."
+            f"`gpu: NAME`. The presets are {', '.join(presets.names('gpu'))}."
         )
     if missing:
         raise InputError("\n".join(missing))
 
 
-def _record(text: str, origin: Origin) -> Tuning:
-    path = origin.locate(text)
-    if not os.path.exists(path):
-        raise origin.error(
+def _record(node: Node) -> Tuning:
+    if not os.path.exists(path := node.origin.locate(str(node.value))):
+        raise node.origin.error(
             f"search.record names {path}, which does not exist. Write it with `adamk tune --out FILE` on the card, "
             "or build without it: search.record=null."
         )
@@ -168,29 +157,51 @@ def _name_of(source: str) -> str:
     return path.name or "model"
 
 
-def _gpu(gpu: schema.Gpu, node: Node) -> GpuSpec:
-    capability = gpu.compute_capability
-    card = f"{gpu.product or gpu.name} (compute capability {capability})"
-    if gpu.smem_bytes and gpu.smem_bytes > (limit := cards.SMEM_BYTES[capability]):
+def _gpu(node: Node) -> GpuSpec:
+    gpu = validate(schema.Gpu, node, ("gpu",))
+    limit, best = cards.SMEM_BYTES[gpu.compute_capability], cards.best_code_path(gpu.compute_capability)
+    card = f"{gpu.product or gpu.name} (compute capability {gpu.compute_capability})"
+    if gpu.smem_bytes and gpu.smem_bytes > limit:
         raise node.entries["smem_bytes"].origin.error(
             f"gpu.smem_bytes is {gpu.smem_bytes:,}, but {card} allows at most {limit:,}."
         )
-    if gpu.code_path == "bulk" and cards.best_code_path(capability) != "bulk":
+    if gpu.code_path == "bulk" and best != "bulk":
         raise node.entries["code_path"].origin.error(
             f"gpu.code_path is bulk, but {card} has no bulk copies, which came with Hopper (9.0). "
             "Use cp.async, or leave the key out."
         )
-    return GpuSpec(
-        name=gpu.name,
-        product=gpu.product or gpu.name,
-        compute_capability=capability,
-        sms=gpu.sms,
-        smem_bytes=gpu.smem_bytes or cards.SMEM_BYTES[capability],
-        registers=gpu.registers or cards.REGISTERS,
-        memory_bytes=gpu.memory_bytes,
-        bandwidth_gb_s=gpu.bandwidth_gb_s,
-        tensor_tflops=gpu.tensor_tflops,
-        code_path=gpu.code_path or cards.best_code_path(capability),
-        count=gpu.count,
-        link_gb_s=gpu.link_gb_s,
-    )
+    defaults: dict[str, Any] = {"product": gpu.name, "smem_bytes": limit, "code_path": best}
+    return GpuSpec(**defaults | gpu.model_dump(exclude_none=True))
+
+
+def settings(deployment: Deployment) -> dict[str, Any]:
+    """Under the keys of a deployment file. `search.record` is null: a `Deployment` does not know its file."""
+    values = asdict(replace(deployment, search=replace(deployment.search, record=None)))
+    return values | {"pipeline": {"passes": values["pipeline"]}}
+
+
+def resolved(deployment: Deployment, record: Path | None, folder: Path | None) -> dict[str, Any]:
+    """What loads as `deployment` from a file in `folder`. Without one, paths are absolute and hold anywhere."""
+    values = settings(deployment)
+    if os.path.isabs(source := deployment.model.source or ""):
+        values["model"]["source"] = _from(folder, Path(source))
+    if record:
+        values["search"]["record"] = _from(folder, record)
+    return dict(_escaped(values))
+
+
+def _from(folder: Path | None, path: Path) -> str:
+    if folder is None:
+        return str(path)
+    # `..` climbs from where the folder really is. The last part stays, since it may have named the model.
+    relative = os.path.relpath(Path(os.path.realpath(path.parent), path.name), os.path.realpath(folder))
+    return relative if relative.startswith("../") else f"./{relative}"
+
+
+def _escaped(value: Any) -> Any:
+    """So that `${` in a value is not read as a reference a second time."""
+    if isinstance(value, Mapping):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -68,11 +68,7 @@ def _overlay(base: Node, over: Node) -> Node:
         for name, node in changes.entries.items():
             if name not in known.entries and (near := get_close_matches(name, known.entries, n=1, cutoff=0.9)):
                 raise node.origin.error(f"model.architecture has no key {name!r}. Did you mean {near[0]}?")
-    merged = merge(base, over)
-    # A section is reported at the last place that wrote to it.
-    for name, node in over.entries.items():
-        merged = merged.set((name,), replace(merged.entries[name], origin=node.origin))
-    return merged
+    return merge(base, over)
 
 
 def resolve(tree: Node) -> Node:

@@ -100,7 +100,7 @@ def merge(base: Node, over: Node, key: Key = ()) -> Node:
                 f"{'.'.join(key)} is a list of {len(base.value)} entries, counted from 0, so it has no entry {name!r}."
             )
         base = base.set((name,), node)
-    return base
+    return replace(base, origin=over.origin)  # A section is reported at the last place that wrote to it.
 
 
 def join(first: Node, second: Node, key: Key = ()) -> Node:

@@ -92,6 +92,7 @@ _COMMAS = BeforeValidator(lambda value: value.split(",") if isinstance(value, st
 """`8` and `1,2,4` are lists too."""
 
 Label = Annotated[str, AfterValidator(_label)]
+Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Bytes = Annotated[int, Field(ge=1000, lt=2**63), BeforeValidator(_bytes)]
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -156,7 +157,7 @@ class Gpu(Section):
     compute_capability: Capability = _key("Such as 8.9. Cards before Ampere (8.0) are not supported.", ...)
     sms: Annotated[int, Field(ge=1, le=1024)] = _key("Streaming multiprocessors.", ...)
     smem_bytes: Bytes | None = _key("Shared memory that a block may use. It can only be lowered.")
-    registers: Annotated[int, Field(ge=1, le=REGISTERS)] | None = _key("32-bit registers on an SM.")
+    registers: Annotated[int, Field(ge=1, le=REGISTERS)] = _key("32-bit registers on an SM.", REGISTERS)
     memory_bytes: Bytes = _key("The memory that CUDA reports, such as 45GiB.", ...)
     bandwidth_gb_s: Rate = _key("Memory bandwidth, from the datasheet.", ...)
     tensor_tflops: Rate = _key("The dense 16-bit rate, from the datasheet.", ...)

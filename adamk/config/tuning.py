@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
-from pydantic import Field, StringConstraints
+from pydantic import Field
 
-from adamk.config.schema import BatchSize, Count, Label, Rate, Section
+from adamk.config.schema import BatchSize, Count, Digest, Label, Rate, Section, Sizes
 from adamk.config.validate import validate
 from adamk.config.yaml_text import read_file
 from adamk.errors import InputError
@@ -40,9 +40,9 @@ class _Record(Section):
     smem_bytes: Count
     bandwidth_gb_s: Rate
     code_path: CodePath
-    graph: Annotated[str, StringConstraints(pattern=r"^sha256:[0-9a-f]{64}$")]
+    graph: Digest
     dtype: DType
-    batch_sizes: Annotated[tuple[BatchSize, ...], Field(min_length=1)]
+    batch_sizes: Sizes
     max_context: Count
     page_tokens: Count
     pin: dict[str, int] = Field(default_factory=dict)
@@ -73,14 +73,10 @@ def read_tuning(path: Path) -> Tuning:
 
 
 def tuning_text(record: Tuning) -> str:
-    data = {name: getattr(record, name) for name in _Record.model_fields} | {
-        "batch_sizes": list(record.batch_sizes),
-        "pin": dict(record.pin),
-        "timings": dict(record.timings),
-        "variants": [{name: asdict(each)[name] for name in _Variant.model_fields} for each in record.variants],
-    }
+    values = asdict(record)
+    values["variants"] = [{name: each[name] for name in _Variant.model_fields} for each in values["variants"]]
     parts = []
-    for name, value in ({FORMAT_KEY: FORMAT} | data).items():
+    for name, value in [(FORMAT_KEY, FORMAT), *((name, values[name]) for name in _Record.model_fields)]:
         comment = f"\n# {_COMMENTS[name]}\n" if name in _COMMENTS else ""
         flow = None if name == "batch_sizes" else False
         parts.append(comment + yaml.safe_dump({name: value}, default_flow_style=flow, sort_keys=False))

@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
 from adamk.config.nodes import Key, Node
 from adamk.config.schema import NUMBER, SECTIONS, Config
@@ -50,23 +51,20 @@ def validate(schema: type[Schema], tree: Node, key: Key = ()) -> Schema:
     try:
         return schema.model_validate(_without_nulls(tree.plain(), depth=2 - len(key)))
     except ValidationError as error:
-        lines: list[str] = []
-        seen: list[Key] = []
-        for problem in error.errors():
-            place = tuple(str(part) for part in problem["loc"])
-            # A list whose only entry is bad is reported as too short as well.
-            if any(other[: len(place)] == place for other in seen):
-                continue
-            seen.append(place)
-            node, name = tree.nearest(place), ".".join(key + place)
-            if problem["type"] == "missing":
-                lines.append(f"{node.origin.label}: {name} is missing. Add it.")
-            elif problem["type"] == "extra_forbidden":
-                lines.append(f"{node.origin.label}: unknown key {name!r}. Remove it.")
-            else:
-                expected = _EXPECTED.get(problem["type"], "{msg}").format(msg=problem["msg"], **problem.get("ctx", {}))
-                lines.append(f"{node.origin.label}: {name} is {problem['input']!r}: {expected}.")
-        raise InputError("\n".join(lines)) from None
+        # A list whose only entry is bad is reported as too short as well.
+        problems = [each for each in error.errors() if each["type"] != "too_short" or not each["input"]]
+        raise InputError("\n".join(_explained(problem, tree, key) for problem in problems)) from None
+
+
+def _explained(problem: ErrorDetails, tree: Node, key: Key) -> str:
+    place = tuple(map(str, problem["loc"]))
+    label, name = tree.nearest(place).origin.label, ".".join(key + place)
+    if problem["type"] == "missing":
+        return f"{label}: {name} is missing. Add it."
+    if problem["type"] == "extra_forbidden":
+        return f"{label}: unknown key {name!r}. Remove it."
+    expected = _EXPECTED.get(problem["type"], "{msg}").format(msg=problem["msg"], **problem.get("ctx", {}))
+    return f"{label}: {name} is {problem['input']!r}: {expected}."
 
 
 def untyped(node: Node, key: Key) -> Any:

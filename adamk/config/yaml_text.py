@@ -1,9 +1,10 @@
-"""Reads files and overrides into nodes. PyYAML parses; its guesses at types are left out."""
+"""Between YAML and nodes. PyYAML parses and prints; its guesses at types are left out."""
 
-import json
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -14,6 +15,7 @@ from adamk.errors import InputError
 _NULLS = ("null", "Null", "NULL", "~")
 _TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("str", "seq", "map")}
 _MAX_FILE_BYTES = 1 << 20
+_PLAIN_KEY = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)[A-Za-z_][A-Za-z0-9_./-]*")
 _TEXT_KEYS = ("name", "version", "source", "revision", "product", "record")
 """Their overrides are taken as they stand, even if they start like a list."""
 
@@ -25,12 +27,16 @@ def read_file(path: Path) -> tuple[Node, str | None]:
             data = file.read(_MAX_FILE_BYTES + 1)
         if len(data) > _MAX_FILE_BYTES:
             raise InputError(f"{path} is over 1 MiB, too large for a config file. Check the path.")
-        text = data.decode(json.detect_encoding(data))
+        text = yaml.reader.Reader(data).prefix(len(data)).strip("\ufeff\0")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give the path of a YAML file.") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
+    except yaml.reader.ReaderError as error:
+        offset, fault = error.position, "this is neither UTF-8 nor UTF-16 with a byte order mark. Save"
+        if error.encoding == "unicode":  # It was decoded, and `position` counts characters.
+            offset = data.find(chr(error.character).encode())
+            fault = f"remove the control character U+{error.character:04X}, or save"
+        line = data.count(b"\n", 0, offset) + 1
+        raise InputError(f"{path}:{line}: {fault} the file as UTF-8.") from None
     if conflict := re.search(r"^<{7} ", text, re.MULTILINE):
         line = text.count("\n", 0, conflict.start()) + 1
         raise InputError(f"{path}:{line}: a merge has left a conflict here. Keep one side of it.")
@@ -74,8 +80,7 @@ def parse(text: str, origin_of: Callable[[int], Origin]) -> Node:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise origin_of(line).error(f"bad YAML: {_explain(error, text)}") from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise origin_of(line).error(f"bad YAML: remove the control character U+{error.character:04X}.") from None
+        raise origin_of(1).error(f"bad YAML: remove the control character U+{error.character:04X}.") from None
     except RecursionError:
         raise origin_of(1).error("bad YAML: an alias contains itself, or the nesting is too deep.") from None
 
@@ -121,3 +126,30 @@ def _convert(node: yaml.Node, origin_of: Callable[[int], Origin], key: yaml.Node
         else:
             mapping = mapping.set((name.value,), child)
     return Node({**inherited, **mapping.entries}, origin)
+
+
+def to_yaml(value: Mapping[str, Any]) -> str:
+    """Text is always quoted, so that `1.10`, `no` and `1e3` stay text for every parser."""
+    return str(yaml.serialize(_node(value), allow_unicode=True, width=sys.maxsize, Dumper=_Dumper))
+
+
+def _node(value: Any) -> yaml.Node:
+    if isinstance(value, Mapping):
+        pairs = [(_text(key, plain=bool(_PLAIN_KEY.fullmatch(key))), _node(item)) for key, item in value.items()]
+        return yaml.MappingNode("tag:yaml.org,2002:map", pairs)
+    if isinstance(value, list | tuple):
+        numbers = all(isinstance(item, int | float) for item in value)
+        return yaml.SequenceNode("tag:yaml.org,2002:seq", [_node(item) for item in value], flow_style=numbers)
+    if isinstance(value, str):
+        return _text(value, plain=False)
+    return yaml.representer.SafeRepresenter().represent_data(value)
+
+
+def _text(text: str, plain: bool) -> yaml.Node:
+    return yaml.ScalarNode("tag:yaml.org,2002:str", text, style=None if plain else '"')
+
+
+class _Dumper(yaml.SafeDumper):
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        """Indents a list under its key, as formatters do."""
+        super().increase_indent(flow, False)

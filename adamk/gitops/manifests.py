@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from adamk.artifact.encoding import digest_of, encode
-from adamk.config.emit import to_yaml
+from adamk.config.yaml_text import to_yaml
 from adamk.errors import InputError
 from adamk.gitops.rollout import Release, Rollout
 from adamk.spec import GpuSpec

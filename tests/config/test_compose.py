@@ -140,6 +140,7 @@ def test_a_group_of_the_operators_own(write, defaults):
         ("[gup: l20]", r"d.yaml:1: .*Did you mean gpu\?"),
         ("[gpu: l20, gpu: l4]", "d.yaml:1: gpu is chosen twice"),
         ("[base, override env: prod]", "d.yaml:1.*Could not override 'env'"),
+        ("[env: nested]", "d.yaml:1: .*nested.yaml chooses from its own group"),
         ("[_self_, _self_]", "d.yaml:1: .*twice"),
         ("base", "d.yaml:1: defaults must be a list"),
         ("[[base]]", "d.yaml:1: an entry of defaults"),
@@ -150,6 +151,7 @@ def test_a_bad_defaults_list(write, defaults, says):
     write("loop.yaml", "defaults: [d]")
     write("typo.yaml", "slo:\n  tpot: 1")
     write("env/prod.yaml", "version: prod")
+    write("env/nested.yaml", "defaults: [env: prod]")
     with pytest.raises(InputError, match=says):
         load_deployment(file=write("d.yaml", f"defaults: {defaults}"))
 
@@ -202,9 +204,11 @@ def test_files_come_in_hydras_order(write, defaults, overrides):
     assert load_deployment(["model=llama7b", "gpu=l20", *overrides], folder / "d.yaml").search.pin == theirs
 
 
-def test_a_later_entry_changes_a_group_of_the_operators_own(write):
+def test_a_later_file_changes_a_group_of_the_operators_own_by_overriding_it(write):
     write("base.yaml", "defaults: [env: prod]\nmodel: llama7b\ngpu: l20")
     write("env/prod.yaml", "version: prod\nname: live")
     write("env/test.yaml", "version: test")
-    deployment = load_deployment(file=write("d.yaml", "defaults: [base, env: test]"))
+    with pytest.raises(InputError, match=r"base.yaml:1: env is chosen again.*`override env:`"):
+        load_deployment(file=write("d.yaml", "defaults: [base, env: test]"))
+    deployment = load_deployment(file=write("d.yaml", "defaults: [base, override env: test]"))
     assert (deployment.name, deployment.version) == ("llama7b", "test")

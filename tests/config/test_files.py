@@ -32,7 +32,7 @@ def test_a_deployment_file(write):
     [
         RANKER.encode("utf-8-sig"),
         RANKER.replace("\n", "\r\n").encode("utf-16"),
-        RANKER.encode("utf-16-be"),
+        f"\ufeff{RANKER}".encode("utf-16-be"),
         RANKER.replace("\n", "\r\n").encode(),
         f"---\n{RANKER}---\n".encode(),
         RANKER.replace("llama7b", "Llama7B").replace("l20", "L20").encode(),
@@ -49,6 +49,12 @@ def test_how_a_file_was_saved_does_not_matter(write, saved):
     clean = load_deployment(file=path)
     path.write_bytes(saved)
     assert repr(load_deployment(file=path)) == repr(clean)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_package_header_is_read_however_the_file_was_saved(write, encoding):
+    write("limits.yaml", "").write_bytes("# @package slo\r\ntpot_ms: 7\r\n".encode(encoding))
+    assert load_deployment(file=write("d.yaml", LEAST + "defaults: [limits]")).slo == SloSpec(tpot_ms=7)
 
 
 @pytest.mark.parametrize("text", ["1.10", "0123456", "695e051", "1e-5", "off", "no", "0x1f", "2026-01-02", "12:30"])
@@ -128,10 +134,14 @@ def test_all_bad_values_are_listed_at_once(write):
         (b"", "No model is chosen in .*d.yaml"),
         (b"- llama7b", "d.yaml:1: expected lines of `key: value`"),
         (b"gpu: l20\nname: caf\xe9\n", "d.yaml:2: .*UTF-8"),
+        (RANKER.encode("utf-16-be"), "d.yaml:1: .*byte order mark. Save the file as UTF-8"),
+        (LEAST.encode("utf-16-le"), "d.yaml:1: .*save the file as UTF-8"),
+        (LEAST.encode("utf-32"), "d.yaml:1: .*save the file as UTF-8"),
+        ("# 模型模型模型\n\nname: a\x1b".encode(), r"d.yaml:3: .*U\+001B"),
         (b"name: &a [*a]", "alias contains itself"),
         (b"#" * (2 << 20), "too large"),
     ],
-    ids=["empty", "list", "latin-1", "alias", "large"],
+    ids=["empty", "list", "latin-1", "utf16be-no-bom", "utf16le-no-bom", "utf32", "escape", "alias", "large"],
 )
 def test_a_file_that_is_no_deployment(write, data, says):
     path = write("d.yaml", "")

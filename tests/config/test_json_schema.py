@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from jsonschema import Draft7Validator
 
 from adamk.config import load_deployment
-from adamk.config.json_schema import json_schema
 from adamk.config.nodes import Origin
 from adamk.config.schema import SECTIONS, Config
+from adamk.config.starter import json_schema
 from adamk.config.validate import check_keys, validate
 from adamk.config.yaml_text import parse
 from adamk.errors import InputError
@@ -60,7 +60,7 @@ def check_one_value(key, value):
     except InputError as error:
         refusal = error
     if refusal and isinstance(value, str) and key not in NAMED:
-        return  # What a text comes to is left to the tool.
+        return  # What a free text or a quantity comes to is left to the tool.
     assert EDITOR.is_valid(written) == (refusal is None), (written, refusal)
     assert EDITOR.is_valid({".".join(key): value}) == (refusal is None)
 

@@ -11,12 +11,10 @@ from hypothesis import strategies as st
 from jsonschema import validate
 
 from adamk.config import load_deployment
-from adamk.config.deployment import record_file
-from adamk.config.emit import to_yaml
-from adamk.config.json_schema import json_schema
-from adamk.config.resolved import resolved
-from adamk.config.starter import starter
+from adamk.config.deployment import record_file, resolved
+from adamk.config.starter import json_schema, starter
 from adamk.config.tuning import tuning_text
+from adamk.config.yaml_text import to_yaml
 from adamk.errors import InputError
 from adamk.spec import TunedVariant, Tuning
 from tests.config.test_properties import examples

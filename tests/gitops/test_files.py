@@ -10,7 +10,7 @@ import yaml
 from jsonschema import validate
 
 from adamk.config import load_deployment
-from adamk.config.json_schema import json_schema
+from adamk.config.starter import json_schema
 from adamk.gitops.manifests import PORT, USER
 
 ROOT = Path(__file__).parents[2]

@@ -172,7 +172,15 @@ def test_a_damaged_lock_is_never_passed_over(adamk, lock, damage, says):
     assert lock.read_text() == good
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_update_replaces_a_lock_that_is_no_longer_text(adamk, lock):
+    good = lock.read_bytes()
+    lock.write_bytes(good[:200] + b"\xe9\0\0")
+    assert re.search(r"toy.lock:\d+: .*UTF-8(?s:.*)--update", adamk(*DEPLOY, code=2).err)
+    adamk(*DEPLOY, "--update")
+    assert lock.read_bytes() == good
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_newer_format_is_refused_and_never_replaced(toy, adamk, encoding):
     (toy.folder / "toy.lock").write_bytes(data := "# Later.\nadamk_lock: 12\nall: !new [\n".encode(encoding))
     for words in (DEPLOY, (*DEPLOY, "--locked"), (*DEPLOY, "--update"), ("diff", "toy.lock", "toy.yaml")):
@@ -258,10 +266,11 @@ def test_a_later_pass_of_a_shipped_pipeline_leaves_an_earlier_releases_lock_curr
         assert [change.key for change in lock.stale(changed)] == ["pipeline.passes"]
 
 
-def test_another_tools_lock_is_never_replaced(toy, adamk):
-    (toy.folder / "toy.lock").write_text('name = "adamk"')
+@pytest.mark.parametrize("data", [b'name = "adamk"', 'name = "adamk"'.encode("utf-16"), "模型".encode()])
+def test_another_tools_lock_is_never_replaced(toy, adamk, data):
+    (toy.folder / "toy.lock").write_bytes(data)
     assert "not a lock file of adamk" in adamk(*DEPLOY, "--update", code=2).err
-    assert (toy.folder / "toy.lock").read_text() == 'name = "adamk"'
+    assert (toy.folder / "toy.lock").read_bytes() == data
 
 
 def test_an_experiment_leaves_the_files_own_lock(adamk, lock):

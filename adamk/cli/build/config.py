@@ -22,18 +22,17 @@ def execute(args: Namespace) -> None:
     from adamk.cli.terminal.destination import write_generated
 
     if args.schema:
-        from adamk.config.json_schema import TITLE, json_schema
+        from adamk.config.starter import SCHEMA_MARK, json_schema
 
         if args.overrides:
             raise InputError(f"The schema does not depend on overrides. Leave out {args.overrides[0]}.")
         beside = args.file or args.out
         values = json_schema(beside.absolute().parent if beside else Path.cwd())
-        text, mark = json.dumps(values, indent=2) + "\n", TITLE
+        text, mark = json.dumps(values, indent=2) + "\n", SCHEMA_MARK
     else:
         from adamk.compiler.deploy import Source
-        from adamk.config.deployment import record_file
-        from adamk.config.emit import to_yaml
-        from adamk.config.resolved import resolved
+        from adamk.config.deployment import record_file, resolved
+        from adamk.config.yaml_text import to_yaml
 
         deployment = Source.load(args.overrides, args.file).deployment
         record = record_file(args.overrides, args.file) if deployment.search.record else None

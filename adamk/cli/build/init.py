@@ -23,9 +23,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(args: Namespace) -> None:
     from adamk.cli.terminal.destination import Destination, write_generated
     from adamk.cli.terminal.report import short_path
-    from adamk.config.json_schema import TITLE, json_schema
     from adamk.config.presets import is_file_name
-    from adamk.config.starter import SCHEMA_FILE, starter
+    from adamk.config.starter import SCHEMA_FILE, SCHEMA_MARK, json_schema, starter
 
     named = next((word for word in args.overrides if "=" not in word and is_file_name(word)), None)
     file = args.file or (path(named) if named else _DEFAULT)
@@ -37,7 +36,7 @@ def execute(args: Namespace) -> None:
 
     file = file.absolute()
     text, schema = starter(overrides, file.parent), file.with_name(SCHEMA_FILE)
-    write_generated(schema, json.dumps(json_schema(file.parent), indent=2) + "\n", TITLE, "-f")
+    write_generated(schema, json.dumps(json_schema(file.parent), indent=2) + "\n", SCHEMA_MARK, "-f")
     Destination(file, "-f").write(text.encode())
     if args.json:
         print_json({"path": str(file), "schema": str(schema)})
