@@ -1,8 +1,10 @@
 """`adamk init` and `adamk config`, and the files that the repository ships for operators."""
 
+import errno
 import json
 import re
 import runpy
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
@@ -59,6 +61,33 @@ def test_config_never_replaces_a_file_that_a_person_wrote(adamk):
     Path("base.yaml").write_text("model: llama7b\ngpu: l20")
     assert "did not write it" in adamk("config", "-f", "base.yaml", "--out", "base.yaml", code=2).err
     assert Path("base.yaml").read_text() == "model: llama7b\ngpu: l20"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("words", [["--schema"], ["model=llama7b", "gpu=l20"]], ids=["schema", "resolved"])
+def test_config_tells_its_own_file_from_a_persons_however_they_were_saved(adamk, words, encoding):
+    path, text = Path("out.yaml"), adamk("config", *words).out
+    path.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    adamk("config", *words, "--out", path)
+    assert path.read_text() == text
+    for own in ("# Our adamk deployment\ngpu: l20", "模型", "\n" * 2000 + "gpu: l20"):
+        path.write_bytes(data := own.encode(encoding))
+        assert "did not write it" in adamk("config", *words, "--out", path, code=2).err and path.read_bytes() == data
+
+
+def test_config_never_replaces_a_file_that_it_cannot_read(adamk, monkeypatch):
+    Path("base.yaml").write_text("gpu: l20")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", partialmethod(_denied, Path.open))
+        assert "Cannot read base.yaml" in adamk("config", "--schema", "--out", "base.yaml", code=2).err
+    assert Path("base.yaml").read_text() == "gpu: l20"
+
+
+def _denied(path, real_open, *arguments, **options):
+    """File modes do not stop root."""
+    if path.name == "base.yaml":
+        raise PermissionError(errno.EACCES, "Permission denied")
+    return real_open(path, *arguments, **options)
 
 
 def test_the_examples_environments_load_and_satisfy_the_schema():

@@ -1,7 +1,6 @@
 """Files that a command was told to write. Generated text must not replace what a person wrote."""
 
 import errno
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,10 +56,16 @@ class Destination:
 
 
 def write_generated(path: Path, text: str, mark: str, option: str = "--out") -> None:
-    """`mark` stands near the top of `text`, and so of any earlier version of the file."""
-    if os.path.isfile(path) and os.access(path, os.R_OK):
-        with path.open("rb") as file:
-            start = file.read(1024)
-        if start.strip() and mark not in start.decode(json.detect_encoding(start), errors="replace"):
+    """`mark` stands near the top of `text`, and so of any earlier version of the file.
+
+    It is ASCII, which UTF-16 only pads with zero bytes, so it is also found in a file that PowerShell saved.
+    """
+    if os.path.isfile(path):
+        try:
+            with path.open("rb") as file:
+                start, more = file.read(1024), file.read(1)
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Delete it, or give another name.") from None
+        if (start.strip() or more) and mark.encode() not in start.replace(b"\0", b""):
             raise InputError(f"{path} exists, and this command did not write it. Delete it, or give another name.")
     Destination(path, option).write(text.encode())
