@@ -1,4 +1,4 @@
-"""`adamk serve`: the OpenAI API in state of an artifact."""
+"""`adamk serve`: the OpenAI API in front of an artifact."""
 
 from __future__ import annotations
 
