@@ -1,14 +1,16 @@
 """Checks a tree against the schema. An error names the place, the key and what is expected."""
 
+import math
+import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
-from adamk.config import scalars
 from adamk.config.nodes import Key, Node
-from adamk.config.schema import SECTIONS, Config
+from adamk.config.schema import NUMBER, SECTIONS, Config
 from adamk.errors import InputError
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -49,23 +51,20 @@ def validate(schema: type[Schema], tree: Node, key: Key = ()) -> Schema:
     try:
         return schema.model_validate(_without_nulls(tree.plain(), depth=2 - len(key)))
     except ValidationError as error:
-        lines: list[str] = []
-        seen: list[Key] = []
-        for problem in error.errors():
-            place = tuple(str(part) for part in problem["loc"])
-            # A list whose only entry is bad is reported as too short as well.
-            if any(other[: len(place)] == place for other in seen):
-                continue
-            seen.append(place)
-            node, name = tree.nearest(place), ".".join(key + place)
-            if problem["type"] == "missing":
-                lines.append(f"{node.origin.label}: {name} is missing. Add it.")
-            elif problem["type"] == "extra_forbidden":
-                lines.append(f"{node.origin.label}: unknown key {name!r}. Remove it.")
-            else:
-                expected = _EXPECTED.get(problem["type"], "{msg}").format(msg=problem["msg"], **problem.get("ctx", {}))
-                lines.append(f"{node.origin.label}: {name} is {problem['input']!r}: {expected}.")
-        raise InputError("\n".join(lines)) from None
+        # A list whose only entry is bad is reported as too short as well.
+        problems = [each for each in error.errors() if each["type"] != "too_short" or not each["input"]]
+        raise InputError("\n".join(_explained(problem, tree, key) for problem in problems)) from None
+
+
+def _explained(problem: ErrorDetails, tree: Node, key: Key) -> str:
+    place = tuple(map(str, problem["loc"]))
+    label, name = tree.nearest(place).origin.label, ".".join(key + place)
+    if problem["type"] == "missing":
+        return f"{label}: {name} is missing. Add it."
+    if problem["type"] == "extra_forbidden":
+        return f"{label}: unknown key {name!r}. Remove it."
+    expected = _EXPECTED.get(problem["type"], "{msg}").format(msg=problem["msg"], **problem.get("ctx", {}))
+    return f"{label}: {name} is {problem['input']!r}: {expected}."
 
 
 def untyped(node: Node, key: Key) -> Any:
@@ -75,10 +74,24 @@ def untyped(node: Node, key: Key) -> Any:
     if isinstance(node.value, Mapping):
         # Sorted, so that the order of lines in a file cannot reach the digest.
         return {name: untyped(node.value[name], (*key, name)) for name in sorted(node.value)}
-    try:
-        return scalars.untyped(node.value) if node.value and node.bare else node.value
-    except ValueError as error:
-        raise node.origin.error(f"{'.'.join(key)} is {node.value!r}: {error}.") from None
+    if not (text := node.value) or not node.bare:
+        return text
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    # What YAML 1.1 and 1.2 read differently is refused.
+    if text.lower() in ("yes", "no", "on", "off"):
+        remedy = "write true or false"
+    elif re.fullmatch(r"[-+]?0\d+", text):
+        remedy = "write the number without leading zeros"
+    elif re.fullmatch(r"[-+]?\d+(_\d+)*", text):
+        return int(text)
+    elif not re.fullmatch(NUMBER, text):
+        return text
+    elif math.isfinite(float(text)):
+        return float(text)
+    else:
+        remedy = "write a smaller number"
+    raise node.origin.error(f"{'.'.join(key)} is {text!r}: {remedy}, or put the text in quotes.")
 
 
 def _without_nulls(value: object, depth: int) -> object:
