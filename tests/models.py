@@ -70,6 +70,7 @@ OTHER_FAMILIES = {
             "long_factor": [2.0 + pair for pair in range(8)],
         },
     },
+    "arcee": _LLAMA | {"model_type": "arcee", "architectures": ["ArceeForCausalLM"], "hidden_act": "relu2"},
     "smollm3": _SHAPE | {
         "model_type": "smollm3", "architectures": ["SmolLM3ForCausalLM"], "num_hidden_layers": 4, "pad_token_id": 0,
         "no_rope_layers": [1, 1, 0, 1], "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2,

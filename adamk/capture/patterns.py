@@ -91,6 +91,10 @@ def activation(trace: Trace, node: Node) -> Match | None:
             return Match(kind, (x,))
         case ("gelu", x, "tanh"):
             return Match("gelu_tanh", (x,))
+        case ("square", rectified) | ("pow", rectified, 2):
+            match call(rectified):
+                case ("relu", x):
+                    return Match("relu2", (x,))
     return None
 
 

@@ -56,7 +56,7 @@ def test_the_cpu_engine_is_as_near_to_float32_as_transformers(artifact_of, famil
     assert check.distance <= MAX_RATIO * check.transformers_distance < 0.1
 
 
-@pytest.mark.parametrize("family", ["phi3", "falcon40b", "gemma2", "gemma3", "smollm3"])
+@pytest.mark.parametrize("family", ["phi3", "falcon40b", "gemma2", "gemma3", "smollm3", "arcee"])
 def test_the_kernel_is_as_near_to_float32_as_transformers(monkeypatch, family):
     weights = weights_of(family, torch.bfloat16)
     monkeypatch.setattr(kernels, "random_weights", lambda *_: weights)

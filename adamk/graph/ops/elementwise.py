@@ -71,3 +71,12 @@ class GeluTanh(Elementwise):
         from torch.nn.functional import gelu
 
         return gelu(x, approximate="tanh")
+
+
+class Relu2(Elementwise):
+    """Squared ReLU."""
+
+    kind = "relu2"
+
+    def forward(self, op: Op, site: Site, x: Tensor) -> Tensor:
+        return x.relu().square()

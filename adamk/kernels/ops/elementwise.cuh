@@ -13,3 +13,5 @@ DEV float op_gelu(float x) { return 0.5f * x * (1.f + erff(0.70710678f * x)); }
 DEV float op_gelu_tanh(float x) { return quotient(x, 1.f + power_of_two(-LOG2_E * 1.59576912f * (x + 0.044715f * x * x * x))); }
 // An overflow must not come out as a finite 1.
 DEV float op_tanh(float x) { return tanhf(x) + (x - x); }
+// A NaN must not come out as 0.
+DEV float op_relu2(float x) { return x < 0.f ? 0.f : x * x; }
