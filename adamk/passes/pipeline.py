@@ -1,10 +1,12 @@
 """Turns the entries of conf/pipeline/ into passes, and refuses a pipeline that cannot work before any of it runs."""
 
 import inspect
+import logging
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
-from importlib import import_module, metadata
+from importlib import metadata
 from typing import Any
 
 from adamk.artifact.encoding import decode
@@ -12,6 +14,7 @@ from adamk.errors import InputError
 from adamk.passes.base import Pass, Value
 
 TARGET = "_target_"
+_QUIET = logging.NullHandler()
 _SCALARS = {kind.__name__: kind for kind in (bool, int, float, str)}
 
 
@@ -55,16 +58,18 @@ def _instantiate(entry: Mapping[str, Any]) -> Pass:
 
 
 def _import(target: str) -> Any:
-    module_name, _, name = target.rpartition(".")
+    from hydra.utils import get_object
+
+    logging.getLogger("hydra.utils").addHandler(_QUIET)  # It would also print the error that it raises.
     try:
-        module = import_module(module_name)
+        return get_object(target)
     except ImportError as error:
+        module_name, _, name = target.rpartition(".")
+        if module := sys.modules.get(module_name):
+            raise InputError(f"pipeline: {module_name} has no {name}.{_suggestion(name, dir(module))}") from error
         raise InputError(
-            f"pipeline: cannot import {target}: {error}. Check the {TARGET}, and that its package is installed."
+            f"pipeline: cannot import {target}: {error.__cause__}. Check the {TARGET}, and that it is installed."
         ) from error
-    if not hasattr(module, name):
-        raise InputError(f"pipeline: {module_name} has no {name}.{_suggestion(name, dir(module))}")
-    return getattr(module, name)
 
 
 def _not_a_pass(kind: Any) -> str | None:

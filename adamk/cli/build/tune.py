@@ -212,7 +212,7 @@ def _check_outputs(out: Path, key: str, measurements: Path | None) -> None:
 
 def _holds(file: Path, mark: str) -> bool:
     with file.open("rb") as stream:
-        return mark.encode() in b"\n" + stream.read(4096)
+        return mark.encode() in b"\n" + stream.read(4096).replace(b"\0", b"")  # as UTF-16 pads ASCII
 
 
 def _file_safe(name: str) -> str:
