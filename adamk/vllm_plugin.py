@@ -5,6 +5,6 @@ import os
 
 def register() -> None:
     if os.environ.get("ADAMK_ARTIFACT"):
-        from adamk.runtime.plugins.vllm.registry import register_models
+        from adamk.runtime.plugins.vllm.models import register_models
 
         register_models()

@@ -14,8 +14,7 @@ from adamk.artifact.manifest import MANIFEST
 from adamk.artifact.record import RECORD
 from adamk.errors import InputError
 from adamk.store import blobs
-from adamk.store.leases import adding, in_use, mark
-from adamk.store.places import place, store_folder
+from adamk.store.places import adding, in_use, mark, place, store_folder
 from adamk.store.writing import write_folder
 
 _DIGEST = re.compile(r"sha256:([0-9a-f]{1,64})|([0-9a-f]{6,64})")

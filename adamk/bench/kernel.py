@@ -13,18 +13,15 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.graph import graph_to_json
 from adamk.artifact.kernel import KernelInfo
-from adamk.bench.row import Row
+from adamk.bench.results import Row
 from adamk.compiler import Progress
 from adamk.errors import AdamkError, DoesNotFitError, InputError
 from adamk.graph import Graph
 from adamk.graph.cost import step_bytes
 from adamk.measure.baseline import time_baselines
-from adamk.measure.limit import read_bytes_per_ms
-from adamk.measure.precision import distance, same_bits
-from adamk.measure.reference import float32_logits
-from adamk.measure.steps import bind_step
-from adamk.measure.timing import Baselines, median_ms
-from adamk.measure.workload import Workload, prefill, random_workload, scale_embedding
+from adamk.measure.reference import distance, float32_logits, same_bits
+from adamk.measure.timing import Baselines, median_ms, read_bytes_per_ms
+from adamk.measure.workload import Workload, bind_step, prefill, random_workload, scale_embedding
 from adamk.passes.fuse import fuse
 from adamk.passes.search.costs import Costs, Timings, costs_for
 from adamk.passes.search.searcher import Searcher

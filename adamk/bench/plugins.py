@@ -14,19 +14,16 @@ from adamk.artifact.artifact import Artifact
 from adamk.artifact.engines import require_servable
 from adamk.artifact.kernel import KernelInfo
 from adamk.bench.kernel import check_context, release_memory
-from adamk.bench.row import json_number
-from adamk.measure.precision import MAX_ERROR, distance
-from adamk.measure.reference import float32_logits
-from adamk.measure.steps import KernelStep, bind_step
+from adamk.bench.results import json_number
+from adamk.measure.reference import MAX_ERROR, distance, float32_logits
 from adamk.measure.timing import brief_ms, displace_l2
-from adamk.measure.workload import Workload, prefill, random_workload, scale_embedding
+from adamk.measure.workload import KernelStep, Workload, bind_step, prefill, random_workload, scale_embedding
 from adamk.runtime import load
-from adamk.runtime.device.cuda_graphs import captured
-from adamk.runtime.plugins.comparison import Trial
+from adamk.runtime.device.streams import captured
+from adamk.runtime.plugins.comparison import Trial, interpret
 from adamk.runtime.plugins.delegate import Delegate
 from adamk.runtime.plugins.fit import Host
 from adamk.runtime.plugins.pool import Pool, Step
-from adamk.runtime.plugins.reference import interpret
 from adamk.runtime.plugins.settings import Settings
 from adamk.runtime.plugins.vllm.adapter import look_up, numbered, pool_of, step_of
 

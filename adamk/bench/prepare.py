@@ -17,7 +17,7 @@ from adamk.artifact.store import open_artifact
 from adamk.bench.warm import warm_up
 from adamk.compiler import Progress
 from adamk.compiler.driver import open_target
-from adamk.compiler.runner import Runner
+from adamk.compiler.pass_runner import Runner
 from adamk.graph import Graph
 from adamk.ir.opgraph import OpGraph
 from adamk.measure.baseline import COMPILER_OPTIONS

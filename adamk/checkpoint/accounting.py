@@ -17,8 +17,7 @@ from adamk.checkpoint.quantisation.matrices import (
     take_matrices,
 )
 from adamk.checkpoint.quantisation.methods import scheme_of
-from adamk.checkpoint.quantisation.scheme import OTHER_CHECKPOINT, Scheme
-from adamk.checkpoint.quantisation.settings import KEY, settings_in
+from adamk.checkpoint.quantisation.settings import KEY, OTHER_CHECKPOINT, Scheme, settings_in
 from adamk.errors import InputError
 from adamk.graph import PACKED_COPY, Graph
 from adamk.graph.codecs import WeightFormat

@@ -19,8 +19,7 @@ from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.headers import FLOATS, StoredTensor
 from adamk.checkpoint.quantisation.matrices import SCALE, one_storage, take_matrices
 from adamk.checkpoint.quantisation.methods import scheme_of
-from adamk.checkpoint.quantisation.scheme import Scheme, Storage
-from adamk.checkpoint.quantisation.settings import KEY, settings_in, settings_in_config
+from adamk.checkpoint.quantisation.settings import KEY, Scheme, Storage, settings_in, settings_in_config
 from adamk.checkpoint.requested import requested_formats
 from adamk.errors import InputError
 from adamk.graph import Graph

@@ -1,15 +1,15 @@
-"""The header of a safetensors file: which tensors it holds, and where.
+"""A checkpoint's JSON, and the header of a safetensors file: which tensors it holds, and where.
 
 The safetensors package maps whole files and does not give offsets, which streaming to a GPU needs.
 """
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import Any, BinaryIO
 
-from adamk.checkpoint.jsonfile import parse_object
 from adamk.errors import InputError
 
 FLOATS = {"F16": ("float16", 2), "BF16": ("bfloat16", 2), "F32": ("float32", 4), "F64": ("float64", 8)}
@@ -84,3 +84,30 @@ def _well_formed(entry: Any) -> bool:
                 return False
             return last - first == prod(shape) * TYPES[dtype][1] if dtype in TYPES else last >= first
     return False
+
+
+def parse_object(content: bytes, where: str) -> dict[str, Any]:
+    """Parses a file that holds one JSON object, in any Unicode encoding. `where` names the file in errors."""
+
+    def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in found and found[key] != value:
+                raise InputError(f"{where}: '{key}' is given twice, as {found[key]!r} and as {value!r}. Keep one.")
+            found[key] = value
+        return found
+
+    try:
+        parsed = json.loads(content, object_pairs_hook=unambiguous)
+    except json.JSONDecodeError as error:
+        rest = error.doc[error.pos : error.pos + 30].partition("\n")[0]
+        raise InputError(
+            f"{where} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}, "
+            f"{f'before {rest!r}' if rest else 'where the text ends'}. JSON allows no comments and no trailing commas. "
+            "Correct it, or fetch the file again."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where} is not JSON in UTF-8 ({error}). Save it as UTF-8, or fetch it again.") from None
+    if not isinstance(parsed, dict):
+        raise InputError(f'{where} must hold one JSON object, such as {{"key": 1}}. Correct it, or fetch it again.')
+    return parsed

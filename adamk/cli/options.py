@@ -63,7 +63,7 @@ def open_named(name: str, args: Namespace, new_signatures: bool = False) -> Arti
 @contextmanager
 def opened_artifact(args: Namespace) -> Iterator[Artifact]:
     """For serving: pruning keeps the artifact meanwhile."""
-    from adamk.store.leases import in_use
+    from adamk.store.places import in_use
 
     artifact = open_named(args.artifact, args)
     with in_use(artifact.digest):

@@ -17,15 +17,13 @@ from adamk.checkpoint.bundling import with_weights
 from adamk.checkpoint.files import VOCABULARIES
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.generation import sampling_notes
-from adamk.compiler.cache import BuildCache
-from adamk.compiler.progress import Progress
-from adamk.compiler.runner import Runner
+from adamk.compiler.build_cache import BuildCache
+from adamk.compiler.pass_runner import Progress, Runner
 from adamk.compiler.target import resolve_target
 from adamk.errors import DoesNotFitError, InputError
 from adamk.spec import Deployment, Target
 from adamk.store.blobs import from_store
-from adamk.store.leases import adding
-from adamk.store.places import remember_folder
+from adamk.store.places import adding, remember_folder
 from adamk.store.writing import cannot_write, write_folder
 
 

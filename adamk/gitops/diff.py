@@ -18,7 +18,7 @@ from adamk.compiler.lock import SUFFIX, read_lock
 from adamk.config.presets import is_file_name
 from adamk.errors import InputError
 from adamk.registry import Access, Reference, fetch_description, is_reference, obtain
-from adamk.registry.layout import find_layout
+from adamk.registry.sources import find_layout
 from adamk.store.places import place
 
 # No pass between capture and codegen reads these. A change to any other key is taken to change every kernel.

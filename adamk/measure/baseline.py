@@ -9,8 +9,8 @@ from torch import Tensor
 from adamk.graph import CARRIED
 from adamk.measure.dense import apply, rotation
 from adamk.measure.joining import Call, JoinedRun, Joiner, merge_siblings
-from adamk.measure.precision import distance
 from adamk.measure.products import Operand, product_names
+from adamk.measure.reference import distance
 from adamk.measure.timing import Baselines, BaselineTime, median_ms
 from adamk.measure.workload import Workload
 

@@ -1,6 +1,7 @@
-"""One step in float32. Weights are unpacked or widened an op at a time, so it needs little more memory."""
+"""One step in float32, and distances from it. Weights are widened an op at a time, so it needs little more memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,10 +12,37 @@ from adamk.graph.codecs import INDICES
 from adamk.graph.codecs.packing import dequantise
 from adamk.graph.ops import ExpertProduct
 from adamk.measure.dense import apply, rotation
-from adamk.measure.precision import without_tf32
 from adamk.measure.products import ExactStack
 from adamk.measure.workload import Workload
 from adamk.runtime.eager.near_ties import followed
+
+MAX_ERROR = 0.04
+"""A time counts only if the logits were nearer than this to float32, by relative L2."""
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """TF32 keeps no more of an operand than fp16 does, which would make a reference no better than what it judges."""
+    matmul = torch.backends.cuda.matmul
+    if matmul.fp32_precision != "tf32":
+        yield
+        return
+    matmul.allow_tf32 = False
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = True
+
+
+def distance(result: Tensor, expected: Tensor) -> float:
+    """Relative L2. NaN when either holds one, so compare it in a way that NaN fails."""
+    wide = expected.double()
+    return float((result.to(wide) - wide).norm() / wide.norm())
+
+
+def same_bits(one: Tensor, other: Tensor) -> bool:
+    """For float32. Unlike `==`, it tells 0 from -0, and finds a NaN equal to itself."""
+    return torch.equal(one.view(torch.int32), other.view(torch.int32))
 
 
 def float32_logits(weights: Mapping[str, Tensor], workload: Workload) -> Tensor:

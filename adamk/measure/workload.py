@@ -1,4 +1,4 @@
-"""The input of a measured step: full rows of random keys and values, in shuffled pages."""
+"""A measured step: full rows of random keys and values in shuffled pages, and the kernel that decodes them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,10 +9,14 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from adamk.artifact.artifact import Artifact
+from adamk.artifact.kernel import KernelInfo
+from adamk.errors import CheckError
 from adamk.graph import PACKED_COPY, Graph
 from adamk.runtime.eager.batch import Row
-from adamk.runtime.eager.interpreter import Interpreter
+from adamk.runtime.eager.interpreter import Interpreter, greedy
 from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.runner import Kernel, bind_kernel
 
 # Wide enough that attention picks out some tokens, so that a wrong key shows in the logits.
 _CACHE_DEVIATION = 1.5
@@ -97,3 +101,29 @@ def prefill(weights: Mapping[str, Tensor], workload: Workload) -> None:
     for pages in workload.tables.tolist():
         if tokens := random.choices(range(workload.graph.vocabulary), k=workload.context - 1):
             interpreter.forward([Row(tokens, 0, pages)])
+
+
+class KernelStep:
+    """Every run decodes the same tokens at the same positions."""
+
+    def __init__(self, kernel: Kernel, workload: Workload) -> None:
+        self._kernel = kernel
+        self._inputs = workload.tokens, workload.lengths, workload.tables
+        self.expert_choices = kernel.expert_choices
+
+    def launch(self) -> None:
+        self._kernel.step(*self._inputs)
+
+    def logits(self) -> Tensor:
+        """Runs a step to its end, and raises CheckError if it or an earlier one went wrong."""
+        kernel = self._kernel
+        kernel.logits.fill_(torch.nan)  # so that an earlier step's logit cannot pass for this one's
+        self.launch()
+        kernel.check()
+        if (chosen := kernel.next_tokens.tolist()) != (best := greedy(kernel.logits)):
+            raise CheckError(f"The megakernel chose the tokens {chosen}, but its own logits favour {best}.")
+        return kernel.logits.clone()
+
+
+def bind_step(artifact: Artifact, info: KernelInfo, weights: Mapping[str, Tensor], workload: Workload) -> KernelStep:
+    return KernelStep(bind_kernel(artifact, info, weights, workload.cache), workload)

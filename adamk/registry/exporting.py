@@ -14,10 +14,9 @@ from adamk.artifact.manifest import ARTIFACT_TYPE, MANIFEST, MANIFEST_TYPE, desc
 from adamk.artifact.record import RECORD
 from adamk.checkpoint.files import some
 from adamk.errors import InputError
-from adamk.registry.layout import INDEX, MARKER, NAME_KEY, blob_path
 from adamk.registry.pushing import version_tag
 from adamk.registry.signatures import FOLDER, as_files, kept_signatures, signature_tag
-from adamk.registry.source import encode_index
+from adamk.registry.sources import INDEX, MARKER, NAME_KEY, blob_path, encode_index
 from adamk.registry.transfers import TransferProgress
 from adamk.store.places import store_folder
 from adamk.store.writing import cannot_write, differing, without_writers, write_into

@@ -17,15 +17,13 @@ from adamk.artifact.manifest import MANIFEST, format_version, is_adamk_manifest,
 from adamk.artifact.store import keep, no_artifact, open_local, open_stored
 from adamk.errors import AdamkError, CheckError, InputError, UnavailableError
 from adamk.registry.access import Access
-from adamk.registry.layout import find_layout
 from adamk.registry.reference import Reference, is_reference
 from adamk.registry.repository import Repository
 from adamk.registry.signatures import Signature, as_files, find_signatures, kept_signatures
-from adamk.registry.source import Source
+from adamk.registry.sources import Source, find_layout
 from adamk.registry.transfers import TransferProgress, in_parallel
 from adamk.store import blobs
-from adamk.store.leases import adding, mark
-from adamk.store.places import place, store_folder
+from adamk.store.places import adding, mark, place, store_folder
 from adamk.store.writing import cannot_write, discard, write_file, write_folder, write_into
 
 if TYPE_CHECKING:

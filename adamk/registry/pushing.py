@@ -12,10 +12,9 @@ from adamk.artifact.manifest import MANIFEST, MODELPACK
 from adamk.errors import CheckError, InputError, UnavailableError
 from adamk.registry.access import Access
 from adamk.registry.client import Backoff, Response, TransientError
-from adamk.registry.login import ForbiddenError, RefusedError, with_query
 from adamk.registry.reference import Reference, is_tag
 from adamk.registry.repository import Repository
-from adamk.registry.session import Session
+from adamk.registry.session import ForbiddenError, RefusedError, Session, with_query
 from adamk.registry.signatures import Signature, as_files, kept_signatures, signature_tag
 from adamk.registry.transfers import TransferProgress, in_parallel
 

@@ -13,11 +13,10 @@ from adamk.checkpoint.files import some
 from adamk.errors import AdamkError, CheckError, UnavailableError
 from adamk.registry.access import Access
 from adamk.registry.client import Backoff, Response, TransientError, retried
-from adamk.registry.login import ForbiddenError, RefusedError
 from adamk.registry.reference import Reference
-from adamk.registry.session import Session
+from adamk.registry.session import ForbiddenError, RefusedError, Session
 from adamk.registry.signatures import may_be_signature, referrers_tag
-from adamk.registry.source import INDEX_TYPE, MANIFEST_TYPES, MissingBlobError, encode_index, index_entries, media_type
+from adamk.registry.sources import INDEX_TYPE, MANIFEST_TYPES, MissingBlobError, encode_index, index_entries, media_type
 
 # A registry hides a manifest whose type is not accepted, and a tag that holds an image must not look free.
 _ACCEPT = {"Accept": ", ".join(MANIFEST_TYPES)}

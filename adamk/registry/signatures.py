@@ -12,8 +12,8 @@ from adamk.artifact.encoding import digest_of, encode
 from adamk.artifact.folder import visible_names
 from adamk.artifact.manifest import MANIFEST_TYPE, described_blob, descriptor
 from adamk.errors import CheckError
-from adamk.registry.login import ForbiddenError
-from adamk.registry.source import MissingBlobError, Source, media_type
+from adamk.registry.session import ForbiddenError
+from adamk.registry.sources import MissingBlobError, Source, media_type
 
 BUNDLE_TYPE = "application/vnd.dev.sigstore.bundle.v0.3+json"
 """What cosign 3 writes, as a referrer."""

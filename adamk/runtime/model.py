@@ -57,7 +57,7 @@ def open_model(artifact: str | Path | Artifact, weights: Given, device: str | to
     if not isinstance(artifact, Artifact):
         artifact = obtain(artifact)
     if artifact.sharding:
-        from adamk.runtime.ranks.opening import open_ranks
+        from adamk.runtime.ranks.group import open_ranks
 
         return open_ranks(artifact, weights, str(device))
     target = usable_device(artifact, str(device), weights if isinstance(weights, Mapping) else {})

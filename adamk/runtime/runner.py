@@ -14,8 +14,7 @@ from adamk.runtime.device.helper_kernels import Helpers, load_helpers
 from adamk.runtime.device.megakernel import Megakernel
 from adamk.runtime.device.prefill import FusedPrefill
 from adamk.runtime.eager.batch import Row
-from adamk.runtime.eager.interpreter import Collectives, Interpreter
-from adamk.runtime.eager.kernel import InterpretedKernel
+from adamk.runtime.eager.interpreter import Collectives, InterpretedKernel, Interpreter
 from adamk.runtime.kv_cache import PagedCache
 
 if TYPE_CHECKING:

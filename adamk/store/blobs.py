@@ -9,8 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from adamk.artifact.content import LARGE_BYTES, Blob, Content, OnDisk, holds, relink, seal
-from adamk.store.leases import lock
-from adamk.store.places import place
+from adamk.store.places import lock, place
 from adamk.store.writing import FULL, write_file
 
 _PARTIAL = ".partial"

@@ -12,8 +12,7 @@ from adamk.artifact.folder import visible_names
 from adamk.artifact.manifest import MANIFEST, format_version, listed_files
 from adamk.artifact.record import RECORD
 from adamk.errors import InputError
-from adamk.store.leases import last_time, lock, store_lock
-from adamk.store.places import Shelf, place, remembered_folder, store_folder
+from adamk.store.places import Shelf, last_time, lock, place, remembered_folder, store_folder, store_lock
 from adamk.store.writing import discard
 
 _NOTES: tuple[Shelf, ...] = ("arrived", "served")

@@ -15,7 +15,7 @@ from scipy.optimize import least_squares
 from adamk.passes.search.costs import Timings
 from adamk.tune.lab import workers
 from adamk.tune.measurements import Survey
-from adamk.tune.replay import log_predictions, lower
+from adamk.tune.workers import log_predictions, lower
 
 Vector = NDArray[np.float64]
 

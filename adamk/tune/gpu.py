@@ -10,12 +10,9 @@ from torch import Tensor
 
 from adamk.errors import CheckError, DoesNotFitError
 from adamk.graph import Graph
-from adamk.measure.limit import read_bytes_per_ms
-from adamk.measure.precision import MAX_ERROR, distance, same_bits
-from adamk.measure.reference import float32_logits
-from adamk.measure.steps import KernelStep
-from adamk.measure.timing import brief_ms
-from adamk.measure.workload import Workload, random_workload, scale_embedding
+from adamk.measure.reference import MAX_ERROR, distance, float32_logits, same_bits
+from adamk.measure.timing import brief_ms, read_bytes_per_ms
+from adamk.measure.workload import KernelStep, Workload, random_workload, scale_embedding
 from adamk.runtime.device import host
 from adamk.runtime.device.megakernel import Megakernel
 from adamk.runtime.kv_cache import PagedCache

@@ -7,9 +7,9 @@ from statistics import median
 
 from adamk.compiler import Progress
 from adamk.errors import CheckError
-from adamk.tune.candidates import Candidate, Space
 from adamk.tune.lab import Entry, Lab, Trial
 from adamk.tune.optimise import suggest
+from adamk.tune.workers import Candidate, Space
 
 _SMALLEST_ROUND, _LARGEST_ROUND = 5, 15
 _FINALISTS, _FINAL_TURNS = 3, 3

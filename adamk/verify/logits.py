@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from adamk.errors import InputError
-from adamk.measure.precision import distance, same_bits
-from adamk.measure.steps import KernelStep
+from adamk.measure.reference import distance, same_bits
 from adamk.measure.timing import each_ms
-from adamk.measure.workload import random_workload
+from adamk.measure.workload import KernelStep, random_workload
 from adamk.runtime import Engine
 from adamk.verify.upstream import Following, Upstream
 

@@ -20,7 +20,7 @@ from adamk.errors import CheckError
 from adamk.graph import PACKED_COPY, Graph
 from adamk.graph.codecs.packing import unpack
 from adamk.graph.quantised import HEAD, linears, orderings, unquantised
-from adamk.measure.precision import without_tf32
+from adamk.measure.reference import without_tf32
 from adamk.runtime import Engine
 from adamk.runtime.eager.near_ties import followed
 from adamk.runtime.weights.dtypes import torch_dtype

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
-from adamk.measure.precision import distance, same_bits
+from adamk.measure.reference import distance, same_bits
 from adamk.runtime import Engine
 from adamk.runtime.eager.batch import Row
 from adamk.verify.logits import LogitsCheck

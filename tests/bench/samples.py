@@ -6,10 +6,8 @@ from adamk.artifact.bundle import Bundle
 from adamk.artifact.encoding import encode
 from adamk.artifact.graph import graph_to_json
 from adamk.artifact.record import GRAPH, MODEL_CONFIG, WEIGHT_INDEX, WeightIndex
-from adamk.measure.steps import KernelStep
-from adamk.measure.workload import random_workload
-from adamk.runtime.eager.interpreter import Interpreter
-from adamk.runtime.eager.kernel import InterpretedKernel
+from adamk.measure.workload import KernelStep, random_workload
+from adamk.runtime.eager.interpreter import InterpretedKernel, Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.spec import BatchSpec, SloSpec
 from tests.artifact.samples import CUBIN, sample_bundle, sample_plan, write_sample

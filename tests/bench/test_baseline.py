@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from adamk.graph import Op
 from adamk.measure.baseline import COMPILER_OPTIONS, TorchStep, time_baselines
 from adamk.measure.joining import merge_siblings
-from adamk.measure.precision import distance
-from adamk.measure.reference import float32_logits
+from adamk.measure.reference import distance, float32_logits
 from adamk.runtime.weights.given import random_weights
 from tests.bench.samples import interpreted_step, with_attrs, workload_of
 from tests.graphs import decoder

@@ -9,9 +9,9 @@ import torch
 import adamk
 from adamk.artifact.store import open_artifact
 from adamk.bench import kernel as measure
-from adamk.bench import prepare, run
+from adamk.bench import modes, prepare
 from adamk.bench.kernel import predicted_ms
-from adamk.bench.row import Row
+from adamk.bench.results import Row
 from adamk.bench.suite import ARMS, SUITE, Case, select
 from adamk.cli.main import main
 from adamk.cli.measure.bench import _print_table
@@ -21,8 +21,8 @@ from adamk.errors import CheckError, DoesNotFitError
 from adamk.graph.cost import step_bytes
 from adamk.measure.baseline import TorchStep
 from adamk.measure.local import build_in_cache, local_deployment
-from adamk.measure.steps import KernelStep
 from adamk.measure.timing import Baselines, BaselineTime
+from adamk.measure.workload import KernelStep
 from adamk.runtime.weights.given import random_weights
 from tests.bench.samples import CONFIG, interpreted_step, workload_of, write_artifact
 from tests.graphs import decoder
@@ -104,10 +104,10 @@ def test_wrong_logits_do_not_count_but_are_still_shown(tmp_path, capsys, monkeyp
 def test_a_suite_shares_baselines_and_outlives_a_failed_case(tmp_path, monkeypatch, known_rate):
     folders = [write_artifact(tmp_path, decoder(inner=inner)) for inner in (256, 64)]
     same, other = map(open_artifact, folders)
-    monkeypatch.setattr(run, "prepare", lambda *_: [same, DoesNotFitError("too large"), other, same])
+    monkeypatch.setattr(modes, "prepare", lambda *_: [same, DoesNotFitError("too large"), other, same])
     rows = []
     with pytest.raises(DoesNotFitError, match="too large"):
-        run.Run(CPU, True, Progress(), rows.append).suite(
+        modes.Run(CPU, True, Progress(), rows.append).suite(
             [Case("a", ("+model=smollm2",), 40, n / 10) for n in range(4)]
         )
     assert [row.must for row in rows] == [0, 0.2, 0.3]
@@ -124,11 +124,11 @@ def test_a_suite_outlives_a_bug_and_frees_that_rows_weights(tmp_path, monkeypatc
             raise KeyError("a bug")
         return real(weights, workload)
 
-    monkeypatch.setattr(run, "prepare", lambda *_: [artifact] * 3)
+    monkeypatch.setattr(modes, "prepare", lambda *_: [artifact] * 3)
     monkeypatch.setattr(measure, "float32_logits", reference)
     monkeypatch.setattr(type(progress), "note", lambda _, text: notes.append(text))
     with pytest.raises(KeyError, match="a bug"):
-        run.Run(CPU, True, progress, rows.append).suite([Case(name, ("+model=smollm2",), 40, 0.5) for name in "abc"])
+        modes.Run(CPU, True, progress, rows.append).suite([Case(name, ("+model=smollm2",), 40, 0.5) for name in "abc"])
     assert [row.name for row in rows] == ["b", "c"]
     assert notes[0].startswith("a failed: Traceback") and "in reference" in notes[0]
 
@@ -156,7 +156,7 @@ def test_a_suite_builds_in_other_processes(tmp_path, monkeypatch, known_rate):
     words, rows = (f"model.source={tmp_path}", *QUICK), []
     with pytest.raises(DoesNotFitError):
         cases = [Case("small", (*words, "gpu.memory_bytes=1MiB"), 20, 0.5), Case("a", words, 24, 0.99)]
-        run.Run(CPU, False, Progress(), rows.append).suite(cases)
+        modes.Run(CPU, False, Progress(), rows.append).suite(cases)
     assert [(row.context, row.faults, row.met) for row in rows] == [(24, [], False)]
 
 
@@ -214,8 +214,8 @@ def test_an_ablation_builds_each_arm_under_its_pins_and_has_no_baselines(tmp_pat
         plans.extend((each.search.pin, plan_deployment(each).variants[0].choices) for each in deployments)
         return [sample] * len(deployments)
 
-    monkeypatch.setattr(run, "prepare", build)
-    run.Run(CPU, True, Progress(), rows.append).ablation([f"model.source={tmp_path}", "search.pin.pages=4"], None, 40)
+    monkeypatch.setattr(modes, "prepare", build)
+    modes.Run(CPU, True, Progress(), rows.append).ablation([f"model.source={tmp_path}", "search.pin.pages=4"], None, 40)
     assert [(row.name, row.baselines) for row in rows] == [(name, ()) for name in ARMS]
     assert [pin for pin, _ in plans] == [{"pages": 4, **pin} for pin in ARMS.values()]
     assert all(choices[name] == pin[name] for pin, choices in plans for name in pin.keys() & choices.keys())

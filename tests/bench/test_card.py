@@ -5,8 +5,8 @@ import torch
 
 from adamk.bench.suite import select
 from adamk.config import gpu_presets, load_deployment
-from adamk.measure.limit import compile_reader
 from adamk.measure.local import local_deployment, spec_of
+from adamk.measure.timing import compile_reader
 
 CPU = torch.device("cpu")
 

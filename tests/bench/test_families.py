@@ -7,7 +7,7 @@ import torch
 
 import adamk
 from adamk.artifact.store import open_artifact
-from adamk.bench import kernel, run
+from adamk.bench import kernel, modes
 from adamk.bench.suite import Case, select
 from adamk.checkpoint.config import canonical_config
 from adamk.compiler import Progress
@@ -16,8 +16,7 @@ from adamk.errors import CheckError, InputError
 from adamk.graph.cost import step_bytes
 from adamk.graph.ops import expert_products
 from adamk.measure.baseline import TorchStep
-from adamk.measure.precision import distance
-from adamk.measure.reference import float32_logits
+from adamk.measure.reference import distance, float32_logits
 from adamk.runtime.plugins.fit import Host, check_host
 from adamk.runtime.weights.given import random_weights
 from adamk.spec import Target
@@ -155,15 +154,15 @@ def test_a_mixtures_kernel_is_checked_and_timed_on_the_emulator():
 @pytest.mark.parametrize(("card", "built"), [("h100", []), ("h200", ["falcon40b"])])
 def test_a_suite_skips_falcon40b_with_a_note_where_only_its_weights_would_fit(card, built, monkeypatch, known_rate):
     progress, notes, asked = Progress(), [], []
-    monkeypatch.setattr(run, "local_deployment", lambda words, *_: load_deployment([*words, f"+gpu={card}"]))
-    monkeypatch.setattr(run.Run, "_side_by_side", lambda _, jobs, *__: asked.extend(job.name for job in jobs))
+    monkeypatch.setattr(modes, "local_deployment", lambda words, *_: load_deployment([*words, f"+gpu={card}"]))
+    monkeypatch.setattr(modes.Run, "_side_by_side", lambda _, jobs, *__: asked.extend(job.name for job in jobs))
     monkeypatch.setattr(type(progress), "note", lambda _, text: notes.append(text))
-    run.Run(CPU, False, progress, notes.append).suite(select(["falcon40b"]))
+    modes.Run(CPU, False, progress, notes.append).suite(select(["falcon40b"]))
     assert asked == built
     assert notes == ["falcon40b is skipped, as it needs a card of 100 GB or more."] * (not built)
 
 
 def test_a_suite_whose_rows_are_all_skipped_ends_quietly(known_rate):
     rows, case = [], Case("huge", ("+model=smollm2",), 40, 0.5, least_memory_gb=999)
-    run.Run(CPU, False, Progress(), rows.append).suite([case])
+    modes.Run(CPU, False, Progress(), rows.append).suite([case])
     assert not rows

@@ -16,12 +16,11 @@ from adamk.graph.quantised import HEAD, with_formats
 from adamk.measure import baseline
 from adamk.measure.baseline import TorchStep, time_baselines
 from adamk.measure.joining import merge_siblings
-from adamk.measure.precision import MAX_ERROR, distance
 from adamk.measure.products import joined, times
-from adamk.measure.reference import float32_logits
+from adamk.measure.reference import MAX_ERROR, distance, float32_logits
 from adamk.measure.workload import scale_embedding
+from adamk.runtime.weights.converting import quantise_packed
 from adamk.runtime.weights.given import random_weights
-from adamk.runtime.weights.quantising import quantise_packed
 from adamk.verify.upstream import Dequantised
 from tests.bench.samples import interpreted_step, workload_of, write_artifact
 from tests.bench.test_bench import READ_BYTES_PER_MS, bench

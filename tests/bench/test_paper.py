@@ -7,13 +7,15 @@ import pytest
 import torch
 
 from adamk.artifact.store import open_artifact
-from adamk.bench.paper import rivals, run, served
-from adamk.bench.paper.load import last_logits, prompts_of, weights_of
+from adamk.bench.paper import experiment as run
+from adamk.bench.paper import experiment as served
+from adamk.bench.paper import rivals
+from adamk.bench.paper.requests import last_logits, prompts_of, weights_of
 from adamk.bench.paper.torch_request import TorchRequest
 from adamk.cli.main import main
 from adamk.errors import DoesNotFitError, InputError
 from adamk.measure.local import build_in_cache
-from adamk.measure.precision import MAX_ERROR, distance
+from adamk.measure.reference import MAX_ERROR, distance
 from tests.bench.samples import CONFIG, write_artifact
 from tests.bench.test_bench import bench
 from tests.graphs import decoder, packed

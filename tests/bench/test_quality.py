@@ -9,7 +9,7 @@ import adamk
 from adamk.errors import InputError
 from adamk.graph.codecs import WeightFormat
 from adamk.graph.quantised import HEAD, linears, with_formats
-from adamk.measure.precision import distance
+from adamk.measure.reference import distance
 from adamk.verify.logits import check_logits
 from adamk.verify.quality import Sample, compare, sample_of
 from adamk.verify.upstream import Upstream

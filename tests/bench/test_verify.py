@@ -6,8 +6,8 @@ import torch
 import adamk
 from adamk.cli.main import main
 from adamk.errors import CheckError
-from adamk.measure.precision import distance, without_tf32
-from adamk.runtime.eager.kernel import InterpretedKernel
+from adamk.measure.reference import distance, without_tf32
+from adamk.runtime.eager.interpreter import InterpretedKernel
 from adamk.runtime.weights.given import random_weights
 from adamk.verify.latency import time_requests
 from adamk.verify.logits import Goal, LogitsCheck, check_logits, rank, slo_verdict, steps_for

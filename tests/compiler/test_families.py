@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import adamk
-from adamk.cli.host.engine_commands import serve_commands
+from adamk.cli.host.engines import serve_commands
 from adamk.errors import InputError
 from adamk.measure.baseline import TorchStep
 from adamk.measure.reference import float32_logits

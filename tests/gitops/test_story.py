@@ -12,18 +12,11 @@ import yaml
 
 from adamk.artifact.manifest import MANIFEST, MODELPACK
 from adamk.artifact.record import PLAN, RECORD
-from adamk.compiler.runner import Runner
+from adamk.compiler.pass_runner import Runner
 from tests.artifact.samples import read_tree
 from tests.checkpoint.samples import write_checkpoint, write_tokenizer
 from tests.gitops.pods import Node, pod_of, probed_paths
-from tests.registry.conftest import (  # noqa: F401
-    _isolated,
-    certificate,
-    dead_host,
-    guarded_registry,
-    new_host,
-    unrelated_ca,
-)
+from tests.registry.conftest import _isolated, certificate, dead_host, guarded_registry, new_host, unrelated_ca  # noqa: F401
 from tests.registry.samples import BASIC, log_in, need, run, start_adamk
 
 FILE, LOCK, MANIFESTS = Path("repo/prod.yaml"), Path("repo/prod.lock"), Path("repo/cluster/ranker.yaml")

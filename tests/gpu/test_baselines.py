@@ -8,13 +8,12 @@ from adamk.bench.warm import taking_turns
 from adamk.graph.codecs import WeightFormat
 from adamk.graph.codecs.packing import dequantise
 from adamk.measure import baseline
-from adamk.measure.precision import distance
 from adamk.measure.products import joined, times
-from adamk.measure.reference import float32_logits
+from adamk.measure.reference import distance, float32_logits
 from adamk.measure.workload import random_workload
 from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.weights.converting import quantise_packed
 from adamk.runtime.weights.given import random_weights
-from adamk.runtime.weights.quantising import quantise_packed
 from tests.graphs import decoder, packed
 
 pytestmark = pytest.mark.gpu

@@ -8,13 +8,12 @@ import torch
 from adamk.graph.codecs import WeightFormat
 from adamk.graph.ops.expert_products import PackedStack, expert_linear, highest, route_to
 from adamk.measure import baseline
-from adamk.measure.precision import distance
 from adamk.measure.products import ExactStack
-from adamk.measure.reference import float32_logits
+from adamk.measure.reference import distance, float32_logits
 from adamk.measure.workload import random_workload
 from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.weights.converting import quantise_packed
 from adamk.runtime.weights.given import random_weights
-from adamk.runtime.weights.quantising import quantise_packed
 from tests.bench.samples import interpreted_step
 from tests.graphs import decoder, mixture, packed
 from tests.serving.helper_rig import PrefillRig, helpers_for

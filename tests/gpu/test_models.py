@@ -15,7 +15,7 @@ from adamk.artifact.store import open_artifact
 from adamk.cli.main import main
 from adamk.graph.cost import weight_bytes
 from adamk.measure.local import spec_of
-from adamk.measure.precision import distance
+from adamk.measure.reference import distance
 from adamk.runtime.device.host import describe, select_device
 from adamk.runtime.weights.given import random_weights
 from adamk.verify.logits import MAX_RATIO, check_logits, check_tokens, teacher_forced

@@ -20,7 +20,7 @@ import adamk
 from adamk import vllm_plugin
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.store import open_artifact
-from adamk.measure.precision import distance
+from adamk.measure.reference import distance
 from adamk.passes.codegen.build import describe
 from adamk.passes.codegen.program import generate
 from adamk.runtime.plugins import delegate, trtllm

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.gpu
 WRITER = """
 import pickle, sys, torch
 from cuda.bindings import driver
-from adamk.runtime.device.driver import call
+from adamk.runtime.device.cuda import call
 from adamk.runtime.ranks.peers import PeerMemory
 
 memory = PeerMemory(torch.device("cuda", 0))

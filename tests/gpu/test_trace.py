@@ -16,9 +16,8 @@ pytestmark = pytest.mark.gpu
 
 
 def test_a_traced_step_is_whole_causal_and_between_the_limit_and_cudas_time(tmp_path, capsys):
-    from adamk.measure.steps import bind_step
     from adamk.measure.timing import median_ms
-    from adamk.measure.workload import random_workload
+    from adamk.measure.workload import bind_step, random_workload
 
     gpu = [f"gpu.{key}={value}" for key, value in asdict(card("cuda")).items()]
     artifact = adamk.build("+model=qwen3-0.6b", *gpu, "+pipeline=traced", out=tmp_path).artifact

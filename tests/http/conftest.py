@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from adamk.runtime.eager.kernel import InterpretedKernel
+from adamk.runtime.eager.interpreter import InterpretedKernel
 from tests.checkpoint.samples import read, write_checkpoint, write_tokenizer
 from tests.http.harness import TEMPLATE, running
 from tests.runtime.samples import write_artifact

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from adamk.artifact.store import open_artifact
 from adamk.bench.served.cases import spread
-from adamk.bench.served.load import Load, Pace, Shape
+from adamk.bench.served.rounds import Load, Pace, Shape
 from adamk.runtime.http.benchmark_tokenizer import stand_in_tokenizer
 from adamk.runtime.http.problems import logger
 from adamk.runtime.serving.service import _SWITCH_INTERVAL_S

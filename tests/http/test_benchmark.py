@@ -13,8 +13,8 @@ from adamk.bench.served import ServedRun
 from adamk.bench.served.alone import Alone
 from adamk.bench.served.cases import PAPER, SUITE, Case, Figure, Must, case_for
 from adamk.bench.served.client import Reply, serving
-from adamk.bench.served.load import Load, Pace, Shape, Timing
-from adamk.bench.served.run import figures_of
+from adamk.bench.served.end_to_end import figures_of
+from adamk.bench.served.rounds import Load, Pace, Shape, Timing
 from adamk.cli.main import main
 from adamk.compiler import Progress
 from adamk.errors import CheckError, InputError, UnavailableError
@@ -34,7 +34,9 @@ def sample(tmp_path_factory):
 
 def test_the_command_measures_a_real_server_that_reads_a_checkpoint(sample, capsys, monkeypatch):
     monkeypatch.setenv("ADAMK_API_KEY", "for another server")
-    monkeypatch.setattr("adamk.bench.served.run.case_for", lambda *given: replace(case_for(*given), from_disk=True))
+    monkeypatch.setattr(
+        "adamk.bench.served.end_to_end.case_for", lambda *given: replace(case_for(*given), from_disk=True)
+    )
     words = [str(sample.path), "--weights", "random", "--device", "cpu", "--seconds", "0", "--json"]
     assert main(["bench", "--serve", *words]) == 0
     result = json.loads(capsys.readouterr().out)
@@ -121,7 +123,7 @@ def test_every_request_of_a_case_fits_its_artifact(tmp_path, device, limit):
 @pytest.mark.parametrize("kind", [InputError, KeyError])
 def test_the_suite_goes_on_past_a_row_that_fails(sample, monkeypatch, kind):
     measured = []
-    monkeypatch.setattr("adamk.bench.served.run.prepare", lambda *_: [kind("Too large."), *[sample] * 3])
+    monkeypatch.setattr("adamk.bench.served.end_to_end.prepare", lambda *_: [kind("Too large."), *[sample] * 3])
     monkeypatch.setattr(ServedRun, "case", lambda self, artifact, weights, case: measured.append(case))
     with pytest.raises(kind, match="Too large"):
         ServedRun(torch.device("cpu"), False, Progress(), print).suite(SUITE)
@@ -142,7 +144,7 @@ def test_a_failed_or_wrong_baseline_costs_only_its_own_figure(sample, monkeypatc
         with running(sample, service=service, tokenizer=stand_in_tokenizer(sample.graph.vocabulary)) as served:
             yield SimpleNamespace(url=served.url, start_s=1)
 
-    monkeypatch.setattr("adamk.bench.served.run.serving", in_this_process)
+    monkeypatch.setattr("adamk.bench.served.end_to_end.serving", in_this_process)
     monkeypatch.setattr(TorchStep, "bind", lambda _: step)
     figures = []
     with pytest.raises(kind, match=message):

@@ -18,7 +18,7 @@ import torch
 from adamk.cli.host import serve
 from adamk.errors import CheckError
 from adamk.runtime.http import dispatcher
-from adamk.store.leases import last_time
+from adamk.store.places import last_time
 from tests.checkpoint.samples import TABLE, read, tensors, write_checkpoint, write_tokenizer
 from tests.http.harness import arguments, eventually, listening, running
 from tests.runtime.samples import write_artifact
@@ -195,7 +195,7 @@ def test_what_outlasts_the_drain_gets_an_error(artifact, gate, pool, seconds, si
 STUCK = """
 import os, sys, threading
 from adamk.cli.main import main
-from adamk.runtime.eager.kernel import InterpretedKernel
+from adamk.runtime.eager.interpreter import InterpretedKernel
 
 step = InterpretedKernel.step
 InterpretedKernel.step = lambda *a, **k: threading.Event().wait() if os.path.exists(sys.argv[1]) else step(*a, **k)

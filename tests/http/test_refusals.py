@@ -12,7 +12,7 @@ import pytest
 from adamk.cli.main import main
 from adamk.runtime.http.responses import ResponseEncoder
 from adamk.runtime.http.schema import ChatBody, CompletionBody
-from adamk.store.leases import last_time
+from adamk.store.places import last_time
 from tests.checkpoint.samples import read, write_checkpoint, write_json, write_tokenizer
 from tests.http.harness import running
 from tests.runtime.samples import write_artifact

@@ -9,7 +9,7 @@ from select import select
 
 import pytest
 
-from adamk.runtime.http import listener
+from adamk.runtime.http import server
 from adamk.runtime.http.choices import ChoiceLists
 from adamk.runtime.http.schema import MAX_CHOICE_CHARACTERS, MAX_CHOICES
 from tests.checkpoint.samples import sample_tokenizer
@@ -75,7 +75,7 @@ def test_an_upload_that_outlasts_the_drain_gets_a_503(artifact, connect, caplog)
     "content", [b"", b"POST /v1/compl", b"GET /health HTTP/1.1\r\nHost: a\r\n\r\nGET", upload(10**9, 1)]
 )
 def test_a_connection_that_never_finishes_a_request_is_closed(artifact, connect, monkeypatch, content):
-    monkeypatch.setattr(listener, "_KEEP_ALIVE_S", 0.3)
+    monkeypatch.setattr(server, "_KEEP_ALIVE_S", 0.3)
     with running(artifact) as served:
         raw = connect(served, content)
         with pytest.raises(OSError):
@@ -97,7 +97,7 @@ def test_at_the_limit_the_longest_idle_connection_gives_way(artifact, connect, g
 
 
 def test_a_client_that_stops_reading_is_dropped(artifact, connect, monkeypatch, tmp_path):
-    monkeypatch.setattr(listener, "_KEEP_ALIVE_S", 0.3)
+    monkeypatch.setattr(server, "_KEEP_ALIVE_S", 0.3)
     service, tokenizer = Scripted(artifact, [70] * 10**7, step_s=1e-3), sample_tokenizer(tmp_path, "bytes")
     body = json.dumps({"prompt": "a", "stream": True, "max_tokens": 10**7, "n": 16}).encode()
     with running(artifact, "--served-model-name", "m" * 4000, service=service, tokenizer=tokenizer) as served:

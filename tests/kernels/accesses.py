@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from adamk.ir.schedule import AttendPhase, phase_name, written
-from adamk.passes.check.kv_cache import Unit
+from adamk.passes.check.cache_entries import Unit
 from adamk.passes.check.tasks import LOGITS, tasks_of
 
 

@@ -8,7 +8,7 @@ import torch
 
 from adamk.errors import CheckError
 from adamk.graph.codecs.packing import unpack
-from adamk.runtime.weights.quantising import quantise_packed
+from adamk.runtime.weights.converting import quantise_packed
 from tests.graphs import decoder, packed
 from tests.kernels.rig import TOLERANCES, Rig, distance
 

@@ -32,7 +32,7 @@ def test_results_match_float32_and_accesses_match_the_proof(case):
 )
 def test_a_checker_that_has_drifted_from_the_kernel_is_found_out(split, monkeypatch, name, wrong, complaint):
     assert_proof_matches(split, [40])
-    monkeypatch.setattr(f"adamk.passes.check.kv_cache.{name}", wrong)
+    monkeypatch.setattr(f"adamk.passes.check.cache_entries.{name}", wrong)
     with pytest.raises(AssertionError, match=complaint):
         assert_proof_matches(split, [40])
 

@@ -33,7 +33,7 @@ def in_this_process(monkeypatch):
             engine_run.main(*command[-2:])
 
     monkeypatch.setattr(engine_check, "subprocess", mock.Mock(subprocess, run=run))
-    monkeypatch.setattr("adamk.cli.host.verify_engine.find_spec", lambda name: True)
+    monkeypatch.setattr("adamk.cli.host.engines.find_spec", lambda name: True)
 
 
 def command(capsys, *words):
@@ -61,7 +61,7 @@ def test_verify_fails_on_a_mismatch(built, in_this_process, monkeypatch, capsys)
 
 
 def test_verify_shows_the_log_of_an_engine_that_stops(built, monkeypatch, capsys):
-    monkeypatch.setattr("adamk.cli.host.verify_engine.find_spec", lambda name: True)
+    monkeypatch.setattr("adamk.cli.host.engines.find_spec", lambda name: True)
     monkeypatch.setattr(engine_check, "COMMAND", ("sh", "-c", "echo out of memory >&2"))
     code, _, log = command(capsys, "verify", built.artifact.path, "--engine", "vllm")
     assert code == 4 and "Its log ends: out of memory" in log
@@ -69,7 +69,7 @@ def test_verify_shows_the_log_of_an_engine_that_stops(built, monkeypatch, capsys
 
 @pytest.mark.parametrize(("words", "code", "cause"), [((), 5, "not installed"), (("--weights", "random"), 2, "DIR")])
 def test_verify_needs_the_engine_and_a_checkpoint(built, monkeypatch, capsys, words, code, cause):
-    monkeypatch.setattr("adamk.cli.host.verify_engine.find_spec", lambda name: None)
+    monkeypatch.setattr("adamk.cli.host.engines.find_spec", lambda name: None)
     found, _, log = command(capsys, "verify", built.artifact.path, "--engine", "vllm", *words)
     assert found == code and cause in log
 

@@ -13,7 +13,7 @@ import torch
 import adamk
 from adamk.cli.main import main
 from adamk.errors import CheckError, InputError
-from adamk.measure.precision import distance
+from adamk.measure.reference import distance
 from adamk.runtime import Engine
 from adamk.runtime.ranks import collectives
 from adamk.runtime.ranks.rank import Rank

@@ -14,7 +14,7 @@ from adamk.errors import InputError
 from adamk.graph import Weight
 from adamk.graph.codecs.packing import unpack
 from adamk.ir.opgraph import OpGraph
-from adamk.measure.precision import distance
+from adamk.measure.reference import distance
 from adamk.passes.shard import shard, sharding_of, shardings
 from adamk.runtime.ranks.parts import cut_weights
 from adamk.runtime.weights.dtypes import tensor_types

@@ -16,7 +16,7 @@ from adamk.artifact.encoding import digest_of
 from adamk.errors import InputError
 from adamk.registry import access, session
 from adamk.registry.credentials import find_credentials
-from adamk.registry.login import parse_challenges
+from adamk.registry.session import parse_challenges
 from tests.artifact.samples import read_tree
 from tests.registry.mock import Reply, complaint, serving
 from tests.registry.samples import BASIC, PASSWORD, USER, WEIGHTS, WEIGHTS_DIGEST, holds_exactly, log_in

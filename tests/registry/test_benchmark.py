@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from adamk.bench.transfer import run
+from adamk.bench.transfer import contest
+from adamk.bench.transfer.contest import ORAS_PULL, PULL, PUSH, Result, Run
 from adamk.bench.transfer.loopback import write_checkpoint
-from adamk.bench.transfer.run import ORAS_PULL, PULL, PUSH, Result, Run
 from tests.checkpoint.samples import read
 from tests.registry.samples import need, written
 
@@ -20,9 +20,9 @@ def result(push_bytes, *pulls_s):
 
 def test_it_measures_each_command_without_the_memory_of_its_caller(empty_cache, monkeypatch, bundle):
     need("docker-registry", "oras")
-    monkeypatch.setattr(run, "_build", lambda work, _: written(work / "out", bundle))
+    monkeypatch.setattr(contest, "_build", lambda work, _: written(work / "out", bundle))
     ballast = b"x" * (300 << 20)
-    measured = run.measure(1, tls=True, say=lambda _: None, rounds=2)
+    measured = contest.measure(1, tls=True, say=lambda _: None, rounds=2)
     assert [found.command for found in measured.runs] == [PUSH, PULL, ORAS_PULL, ORAS_PULL, PULL]
     assert all(found.wall_s > 0 and found.cpu_s > 0 and 0 < found.peak_bytes < len(ballast) for found in measured.runs)
     assert measured.artifact_bytes == sum(map(len, bundle.contents().values()))
@@ -49,7 +49,7 @@ def test_its_checkpoint_is_a_whole_llama_of_the_size_asked_for(tmp_path):
     ],
 )
 def test_a_missed_target_exits_4(adamk, monkeypatch, measured, exits, words):
-    monkeypatch.setattr(run, "measure", lambda *_: measured)
+    monkeypatch.setattr(contest, "measure", lambda *_: measured)
     said = adamk("bench", "--registry", exits=exits)
     assert words in said if exits else said["registry"]["speed_of_oras"] == 0.8
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from adamk.registry.layout import blob_path
+from adamk.registry.sources import blob_path
 from tests.artifact.samples import write_sample
 from tests.registry.samples import WEIGHTS, WEIGHTS_DIGEST, holds_exactly, written
 

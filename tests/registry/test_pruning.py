@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from adamk.artifact.folder import visible_names
 from adamk.cli.options import opened_artifact
 from adamk.registry import obtain
-from adamk.store.leases import mark
-from adamk.store.places import place, remember_folder, store_folder
+from adamk.store.places import mark, place, remember_folder, store_folder
 from adamk.store.pruning import Entry, choose
 from tests.artifact.samples import edit_manifest, read_tree
 from tests.registry.samples import WEIGHTS, bundled, holds_exactly

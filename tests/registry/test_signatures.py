@@ -15,7 +15,7 @@ from adamk.artifact.manifest import MANIFEST
 from adamk.cli.host import serve
 from adamk.cli.main import main
 from adamk.registry.signatures import FOLDER, Signature, as_files, kept_signatures, referrers_tag, signature_tag
-from adamk.registry.source import MANIFEST_TYPES, encode_index
+from adamk.registry.sources import MANIFEST_TYPES, encode_index
 from adamk.store.places import store_folder
 from adamk.store.writing import write_into
 from tests.registry.mock import Reply, forbid_what_is_absent

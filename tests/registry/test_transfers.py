@@ -20,7 +20,7 @@ from adamk.registry import Access, Reference, client, fetch_description
 from adamk.registry.client import PAUSES_S
 from adamk.registry.pushing import Upload
 from adamk.registry.repository import Repository
-from adamk.registry.source import INDEX_TYPE
+from adamk.registry.sources import INDEX_TYPE
 from adamk.store.places import store_folder
 from tests.registry.mock import Reply, complaint, forbid_what_is_absent, times
 from tests.registry.samples import MIB, TENSORS, WEIGHTS, WEIGHTS_DIGEST, bundled, holds_exactly, written

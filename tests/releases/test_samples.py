@@ -24,7 +24,7 @@ from adamk.cli.main import main
 from adamk.compiler.deploy import Source
 from adamk.compiler.inputs import Inputs
 from adamk.compiler.lock import read_lock
-from adamk.compiler.runner import Runner
+from adamk.compiler.pass_runner import Runner
 from adamk.config.tuning import FORMAT_KEY, read_tuning
 from adamk.runtime.device.helper_kernels import read_helper_info
 from adamk.runtime.device.megakernel import bind

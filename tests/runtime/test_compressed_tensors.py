@@ -10,7 +10,7 @@ from adamk.errors import InputError
 from adamk.graph.codecs import WeightFormat
 from adamk.graph.codecs.packing import pack, unpack
 from adamk.runtime import load
-from adamk.runtime.weights.quantising import quantise
+from adamk.runtime.weights.converting import quantise
 from tests.checkpoint.samples import CONFIG, GRAPH, read, tensors, write_checkpoint, write_json
 from tests.models import tiny_model
 from tests.quantised import rewrite

@@ -13,8 +13,8 @@ from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.eager.near_ties import followed
 from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.weights.converting import quantise_packed
 from adamk.runtime.weights.given import random_weights
-from adamk.runtime.weights.quantising import quantise_packed
 from tests.graphs import decoder, mixture
 
 FORM = WeightFormat.parse("int4/g32/asym/fp16")

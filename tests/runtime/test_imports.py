@@ -26,7 +26,7 @@ def test_serving_loads_no_compiler_and_no_model_class(tmp_path):
     done = subprocess.run([sys.executable, "-c", SERVE, artifact.path], env=environment, capture_output=True)
     assert done.returncode == 0, done.stderr
     modules = done.stdout.splitlines()[-1].decode().split()
-    assert {"adamk.runtime.device.driver", "tokenizers"} <= set(modules)
+    assert {"adamk.runtime.device.cuda", "tokenizers"} <= set(modules)
     compilers = ("hydra", "omegaconf", "xdsl", "cuda.bindings.nvrtc", "adamk.passes")
     assert [name for name in modules if name.startswith(compilers)] == []
     models = [name for name in modules if name.startswith("transformers.models.") and ".modeling_" in name]

@@ -8,7 +8,7 @@ import torch
 from adamk.artifact.graph import graph_from_json, graph_to_json
 from adamk.errors import InputError
 from adamk.graph import Op
-from adamk.runtime.eager import attention
+from adamk.runtime.eager import batch
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
@@ -36,7 +36,7 @@ def test_logits_do_not_depend_on_chunks_pages_or_neighbours(windows, monkeypatch
     graph = decoder(bias=True, head_norm=True, windows=windows)
     prompts = [TOKENS, TOKENS[5:22], TOKENS[9:41]]
     expected = [logits_of(graph, prompt) for prompt in prompts]
-    monkeypatch.setattr(attention, "_MASKED_QUERIES", 7)
+    monkeypatch.setattr(batch, "_MASKED_QUERIES", 7)
     for seed in range(4):
         generator = random.Random(seed)
         interpreter, _ = poisoned(graph)

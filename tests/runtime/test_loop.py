@@ -7,7 +7,7 @@ import adamk
 from adamk.errors import CheckError
 from adamk.runtime.device.megakernel import NOT_FINITE
 from adamk.runtime.eager.batch import Row
-from adamk.runtime.eager.kernel import InterpretedKernel, greedy
+from adamk.runtime.eager.interpreter import InterpretedKernel, greedy
 from tests.checkpoint.samples import read, tensors, write_checkpoint
 from tests.runtime.samples import write_artifact
 

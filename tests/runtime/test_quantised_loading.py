@@ -14,8 +14,8 @@ from adamk.graph.quantised import own_copies, unquantised
 from adamk.runtime import load
 from adamk.runtime.model import load_own_copies
 from adamk.runtime.weights import streaming
+from adamk.runtime.weights.converting import quantise_packed
 from adamk.runtime.weights.given import adopt_weights, random_weights
-from adamk.runtime.weights.quantising import quantise_packed
 from adamk.spec import QuantizationRule
 from adamk.verify.upstream import Dequantised
 from tests.checkpoint.samples import GRAPH, HEAD, TABLE, TIED, VOCABULARY, read, tensors, write_checkpoint

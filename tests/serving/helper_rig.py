@@ -33,7 +33,7 @@ def helpers_for(graph, device, page_tokens=16):
             return EmulatedLauncher(SimpleNamespace(launch=getattr(library, f"launch_{entry}")), smem_bytes)
 
         return Helpers(program.info, load)
-    from adamk.runtime.device.driver import Function
+    from adamk.runtime.device.cuda import Function
 
     cubin = compile_cubin(program.source, program.headers, "sm_{}{}".format(*torch.cuda.get_device_capability())).cubin
     return Helpers(program.info, lambda entry, smem_bytes: Function(cubin, entry, torch.device(device), smem_bytes))

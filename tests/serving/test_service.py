@@ -13,7 +13,7 @@ import torch
 
 from adamk.cli.main import main
 from adamk.errors import CheckError, DoesNotFitError, InputError
-from adamk.runtime.eager.kernel import InterpretedKernel
+from adamk.runtime.eager.interpreter import InterpretedKernel
 from adamk.runtime.serving import open_service
 from adamk.runtime.serving.api import NotServingError, ParameterError, QueueFullError, Request, Sampling
 from adamk.runtime.serving.service import ThreadedService

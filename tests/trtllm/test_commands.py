@@ -14,8 +14,8 @@ import pytest
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.engines import SHIM
-from adamk.cli.host import serve_engine
-from adamk.cli.host.engine_commands import serve_command
+from adamk.cli.host import engines
+from adamk.cli.host.engines import serve_command
 from adamk.cli.host.serve import add_arguments
 from adamk.cli.main import main
 from adamk.errors import CheckError
@@ -44,7 +44,7 @@ def serve(monkeypatch, tmp_path):
 
     for name in ("ADAMK_API_KEY", "CUDA_VISIBLE_DEVICES", "VLLM_PLUGINS"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(serve_engine, "find_spec", lambda _: object())
+    monkeypatch.setattr(engines, "find_spec", lambda _: object())
     monkeypatch.setattr(shutil, "which", lambda name, path=None: name)
     monkeypatch.setattr(os, "execve", execve)
     return run
@@ -125,7 +125,7 @@ def test_every_flag_of_serve_is_either_passed_on_or_refused():
 
     add_arguments(parser := ArgumentParser())
     used = "artifact weights device key ca_file plain_http host port served_model_name api_key engine engine_arg"
-    assert set(vars(parser.parse_args(["ARTIFACT"]))) == {*used.split(), *serve_engine._BUILT_IN_ONLY}
+    assert set(vars(parser.parse_args(["ARTIFACT"]))) == {*used.split(), *engines._BUILT_IN_ONLY}
 
 
 def test_other_weights_are_refused_before_the_engine_starts(built, serve, capsys, tmp_path):

@@ -14,8 +14,7 @@ from adamk.artifact.engines import read_options
 from adamk.artifact.store import open_artifact
 from adamk.cli.main import main
 from adamk.runtime.plugins.trtllm import install
-from adamk.store.leases import lock
-from adamk.store.places import place
+from adamk.store.places import lock, place
 from tests.trtllm.samples import FLOAT32
 from tests.trtllm_stand_in import FOLDER, stand_in
 

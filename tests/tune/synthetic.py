@@ -11,8 +11,8 @@ from adamk.passes.search.costs import Costs, Timings
 from adamk.passes.search.simulate import Simulation
 from adamk.passes.smem import solve
 from adamk.spec import Target
-from adamk.tune.candidates import Space
-from adamk.tune.shapes import Shape
+from adamk.tune.measurements import Shape
+from adamk.tune.workers import Space
 
 H100 = gpu_presets()["h100"]
 SMALL = Shape(1024, 3072, 16, 4, 64, 16, 32000)

@@ -13,11 +13,9 @@ from adamk.ir.choices import CHOICES
 from adamk.passes.search import costs
 from adamk.tune.fit import fit, refit
 from adamk.tune.lab import Lab
-from adamk.tune.measurements import Survey
-from adamk.tune.replay import log_predictions, lower
-from adamk.tune.session import calibrate
-from adamk.tune.shapes import PROBES, Shape
-from adamk.tune.survey import survey
+from adamk.tune.measurements import PROBES, Shape, Survey
+from adamk.tune.session import calibrate, survey
+from adamk.tune.workers import log_predictions, lower
 from tests.sizes import FULL_SIZE
 from tests.tune.synthetic import H100, Inline, SyntheticCard, hidden_timings, space_of
 

@@ -25,8 +25,7 @@ from adamk.errors import InputError
 from adamk.ir.layout import ProjectionTiling
 from adamk.passes.search.costs import Timings, shipped_timings
 from adamk.tune import lab, session
-from adamk.tune.measurements import Survey
-from adamk.tune.shapes import PROBES
+from adamk.tune.measurements import PROBES, Survey
 from tests.bench.samples import CONFIG
 from tests.tune.synthetic import H100, Inline, SyntheticCard, hidden_timings
 

@@ -13,7 +13,7 @@ from adamk.passes.codegen.program import generate
 from adamk.runtime.device.host import Card
 from adamk.tune.gpu import LocalCard, check_is_target
 from adamk.tune.lab import Trial, compile_trial
-from adamk.tune.shapes import Shape
+from adamk.tune.measurements import Shape
 from tests.emulator import EmulatedKernel, compile_for_host
 from tests.kernels.rig import SMALL_CARD
 from tests.tune.synthetic import H100, space_of

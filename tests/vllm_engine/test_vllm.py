@@ -15,8 +15,8 @@ import torch
 from adamk.artifact.store import open_artifact
 from adamk.checkpoint import open_checkpoint
 from adamk.checkpoint.requested import FORMATS
-from adamk.cli.host import verify_engine
-from adamk.cli.host.engine_commands import serve_command
+from adamk.cli.host import engines
+from adamk.cli.host.engines import serve_command
 from adamk.cli.main import main
 from adamk.graph.quantised import with_formats
 from adamk.spec import ModelSpec
@@ -169,7 +169,7 @@ def test_vllm_takes_the_printed_command_and_the_model_state(environment, models)
 
 def test_verify_compares_and_times_both_paths(environment, models, monkeypatch, capsys):
     monkeypatch.setattr(engine_check, "COMMAND", (PYTHON, "-m", "tests.vllm_engine.shim"))
-    monkeypatch.setattr(verify_engine, "find_spec", lambda name: True)
+    monkeypatch.setattr(engines, "find_spec", lambda name: True)
     code = main(["verify", models["llama3"]["artifact"], "--engine", "vllm", "--device", "cpu", "--json"])
     output = capsys.readouterr()
     assert code == 0, output.err

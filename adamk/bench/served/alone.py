@@ -13,14 +13,13 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.kernel import KernelInfo
 from adamk.bench.kernel import with_reference
-from adamk.bench.row import logit_faults
+from adamk.bench.results import logit_faults
 from adamk.bench.served.cases import PAPER, Case
-from adamk.bench.served.load import Shape
+from adamk.bench.served.rounds import Shape
 from adamk.errors import UnavailableError
 from adamk.measure.baseline import time_baselines
-from adamk.measure.steps import bind_step
 from adamk.measure.timing import median_ms
-from adamk.measure.workload import Workload, random_workload, scale_embedding
+from adamk.measure.workload import Workload, bind_step, random_workload, scale_embedding
 from adamk.runtime import load
 from adamk.runtime.http.benchmark_tokenizer import save_stand_in_tokenizer
 

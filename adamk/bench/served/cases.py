@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any, Literal
 
 from adamk.artifact.artifact import Artifact
-from adamk.bench.served.load import Shape
+from adamk.bench.served.rounds import Shape
 from adamk.errors import InputError
 from adamk.verify.logits import rank
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from adamk.checkpoint.experts import routers_of, stored_names
 from adamk.checkpoint.headers import FLOATS, StoredTensor
-from adamk.checkpoint.quantisation.scheme import OTHER_CHECKPOINT, Scheme, Storage
+from adamk.checkpoint.quantisation.settings import OTHER_CHECKPOINT, Scheme, Storage
 from adamk.errors import InputError
 from adamk.graph import Graph
 from adamk.graph.codecs import ScaleType, WeightFormat

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from adamk.checkpoint.quantisation.scheme import OTHER_CHECKPOINT, Layout, Scheme, Settings, Storage
+from adamk.checkpoint.quantisation.settings import OTHER_CHECKPOINT, Layout, Scheme, Settings, Storage
 from adamk.errors import InputError
 from adamk.graph.codecs import WHOLE_ROW, Codes, ScaleType, WeightFormat
 from adamk.spec import DType

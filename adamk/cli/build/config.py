@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-    from adamk.cli.terminal.destination import write_generated
+    from adamk.cli.terminal.output import write_generated
 
     if args.schema:
         from adamk.config.starter import SCHEMA_MARK, json_schema

@@ -29,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-    from adamk.cli.host.engine_commands import serve_commands
+    from adamk.cli.host.engines import serve_commands
     from adamk.cli.terminal.progress import ProgressDisplay
     from adamk.compiler import RefusedError
     from adamk.compiler.deploy import StaleError, deploy

@@ -21,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-    from adamk.cli.terminal.destination import Destination, write_generated
+    from adamk.cli.terminal.output import Destination, write_generated
     from adamk.cli.terminal.report import short_path
     from adamk.config.presets import is_file_name
     from adamk.config.starter import SCHEMA_FILE, SCHEMA_MARK, json_schema, starter

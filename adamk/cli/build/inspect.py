@@ -8,11 +8,10 @@ from typing import Any
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.plan import Variant
-from adamk.cli.host.engine_commands import serve_commands
+from adamk.cli.host.engines import serve_commands
 from adamk.cli.options import add_artifact_argument, add_source_options, open_named, path
 from adamk.cli.terminal import report
-from adamk.cli.terminal.destination import Destination
-from adamk.cli.terminal.output import print_json, printable, stderr, stdout
+from adamk.cli.terminal.output import Destination, print_json, printable, stderr, stdout
 from adamk.cli.terminal.report import title
 from adamk.errors import InputError
 from adamk.store.places import remembered_weights

@@ -90,7 +90,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-    from adamk.cli.terminal.destination import write_generated
+    from adamk.cli.terminal.output import write_generated
     from adamk.gitops.manifests import MARK, manifests, manifests_text
 
     rollout = _rollout(args)

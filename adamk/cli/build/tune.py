@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, Any
 from rich.table import Table
 
 from adamk.cli.options import Once, path, whole_number
-from adamk.cli.terminal.destination import Destination
-from adamk.cli.terminal.output import print_json, print_note, printable, stdout
+from adamk.cli.terminal.output import Destination, print_json, print_note, printable, stdout
 from adamk.errors import InputError, UnavailableError
 
 if TYPE_CHECKING:

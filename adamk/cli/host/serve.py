@@ -145,7 +145,7 @@ def execute(args: Namespace) -> None:
     try:
         keys = _api_keys(args)  # Before a pull takes its time.
         if args.engine:
-            from adamk.cli.host.serve_engine import serve_with_engine
+            from adamk.cli.host.engines import serve_with_engine
 
             if keys[1:]:
                 raise InputError("Another engine shares its prefix cache among all keys. Give --engine one API key.")
@@ -206,7 +206,7 @@ def load(server: Server, artifact: Artifact, args: Namespace) -> list[str]:
 def _serve(artifact: Artifact, args: Namespace) -> None:
     from adamk.runtime.http.problems import logger, requests_logger
     from adamk.runtime.http.server import Server
-    from adamk.store.leases import mark
+    from adamk.store.places import mark
 
     server = Server(artifact, settings_of(args, artifact))
     handler = logging.StreamHandler()

@@ -32,7 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-    from adamk.cli.terminal.destination import Destination
+    from adamk.cli.terminal.output import Destination
     from adamk.graph.sharding import require_one_card
     from adamk.view.trace import encode_trace, phase_times
 

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from adamk.bench.failures import raise_findings
+from adamk.bench.results import raise_findings
 from adamk.cli.measure.paper import add_paper_options, execute_paper
 from adamk.cli.measure.plugins import add_plugin_options, execute_plugins
 from adamk.cli.measure.registry import add_registry_bench_options, execute_registry_bench, wants_registry_bench
@@ -16,7 +16,7 @@ from adamk.cli.options import add_engine_options, whole_number
 from adamk.cli.terminal.output import print_json, printable, stdout
 
 if TYPE_CHECKING:
-    from adamk.bench.row import Row
+    from adamk.bench.results import Row
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -64,7 +64,7 @@ def execute(args: Namespace) -> None:
     cases = select(args.rows)
     artifact = named_artifact(args)
 
-    from adamk.bench.run import Run
+    from adamk.bench.modes import Run
     from adamk.cli.terminal.progress import ProgressDisplay
 
     device, gpu = open_device(args.device)

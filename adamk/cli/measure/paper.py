@@ -5,13 +5,13 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from adamk.bench.failures import raise_findings
+from adamk.bench.results import raise_findings
 from adamk.cli.measure.tables import is_override, open_device, print_line, print_table
 from adamk.cli.terminal.output import print_json, printable
 from adamk.errors import InputError
 
 if TYPE_CHECKING:
-    from adamk.bench.paper.load import Result
+    from adamk.bench.paper.requests import Result
 
 _OTHERS = ("suite", "rows", "ablation", "context", "serve", "streams", "seconds", "registry", "gigabytes", "tls")
 
@@ -28,8 +28,8 @@ def execute_paper(args: Namespace) -> None:
     if not all(map(is_override, args.words)) or args.weights not in (None, "random"):
         raise InputError("--paper builds its own artifacts, with random weights. Give it only overrides, or nothing.")
 
-    from adamk.bench.paper.load import OUTPUT_TOKENS, PROMPT_TOKENS
-    from adamk.bench.paper.run import run_paper
+    from adamk.bench.paper.experiment import run_paper
+    from adamk.bench.paper.requests import OUTPUT_TOKENS, PROMPT_TOKENS
     from adamk.cli.terminal.progress import ProgressDisplay
 
     device, gpu = open_device(args.device)

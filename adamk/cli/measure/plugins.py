@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
-from adamk.bench.failures import Failures
+from adamk.bench.results import Failures
 from adamk.cli.measure.tables import named_artifact, open_device, print_line, print_table
 from adamk.cli.terminal.output import print_json, print_note, printable, stdout
 from adamk.errors import CheckError, InputError
@@ -60,8 +60,8 @@ def execute_plugins(args: Namespace) -> None:
 def _jobs(
     args: Namespace, named: Artifact | None, device: torch.device
 ) -> Iterator[tuple[str, Artifact | Exception, int]]:
+    from adamk.bench.modes import DEFAULT_CONTEXT
     from adamk.bench.prepare import prepare
-    from adamk.bench.run import DEFAULT_CONTEXT
     from adamk.bench.suite import select
     from adamk.cli.terminal.progress import ProgressDisplay
     from adamk.measure.local import build_in_cache, local_deployment

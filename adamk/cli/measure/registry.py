@@ -13,7 +13,7 @@ from adamk.cli.terminal.output import print_json, stderr
 from adamk.errors import CheckError, InputError
 
 if TYPE_CHECKING:
-    from adamk.bench.transfer.run import Result
+    from adamk.bench.transfer.contest import Result
 
 _GIGABYTES = 4.0
 _OTHER_OPTIONS = ("words", "context", "suite", "rows", "ablation", "no_baseline", "serve", "streams", "weights")
@@ -36,7 +36,7 @@ def execute_registry_bench(args: Namespace) -> None:
     if any(getattr(args, name, None) for name in _OTHER_OPTIONS):
         raise InputError("--registry builds its own artifact, and runs no model. Give it only --gigabytes and --tls.")
 
-    from adamk.bench.transfer.run import measure
+    from adamk.bench.transfer.contest import measure
 
     result = measure(max(int((args.gigabytes or _GIGABYTES) * 1e9), 1), args.tls, stderr.print)
     if args.json:
@@ -49,7 +49,7 @@ def execute_registry_bench(args: Namespace) -> None:
 
 
 def _print(result: Result, tls: bool) -> None:
-    from adamk.bench.transfer.run import LEAST_SPEED, MOST_MEMORY_BYTES
+    from adamk.bench.transfer.contest import LEAST_SPEED, MOST_MEMORY_BYTES
     from adamk.cli.terminal import report
 
     rows = []

@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(args: Namespace) -> None:
     from adamk.cli.terminal import report
-    from adamk.cli.terminal.destination import Destination
+    from adamk.cli.terminal.output import Destination
     from adamk.cli.terminal.progress import TransferDisplay
     from adamk.registry.exporting import archive
     from adamk.registry.signatures import kept_signatures

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.plan import Latency, Plan, Variant
-from adamk.cli.host.engine_commands import ENGINES, serve_commands
+from adamk.cli.host.engines import ENGINES, serve_commands
 from adamk.cli.terminal.output import printable, stdout, wrapped
 from adamk.spec import Deployment
 from adamk.view import wording

@@ -7,8 +7,8 @@ from adamk.errors import CheckError
 from adamk.graph import Graph
 from adamk.graph.op import Invalid
 from adamk.ir.schedule import Proven, Schedule, Schedules
+from adamk.passes.check.cache_entries import check_cache
 from adamk.passes.check.dataflow import check_dataflow
-from adamk.passes.check.kv_cache import check_cache
 from adamk.passes.check.memory import check_memory
 from adamk.spec import GpuSpec, Target
 

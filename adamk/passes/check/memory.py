@@ -9,16 +9,7 @@ from itertools import combinations, pairwise
 from adamk.graph import Graph
 from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.graph.op import require
-from adamk.ir.layout import (
-    DIGITS,
-    LANES,
-    QUAD_ROWS,
-    TILE_TOKENS,
-    UNIT_COLUMNS,
-    PointerTable,
-    Region,
-    round_up,
-)
+from adamk.ir.layout import DIGITS, LANES, QUAD_ROWS, TILE_TOKENS, UNIT_COLUMNS, PointerTable, Region, round_up
 from adamk.ir.schedule import AttendPhase, NormalisePhase, ProjectPhase, RoutePhase, Schedule, phase_name
 from adamk.spec import GpuSpec
 

@@ -17,7 +17,7 @@ from adamk.ir.schedule import (
     phase_name,
 )
 from adamk.ir.stages import Epilogue, Link
-from adamk.passes.check.kv_cache import Unit
+from adamk.passes.check.cache_entries import Unit
 
 Version = tuple[str, int]
 """A buffer's name and which of its versions."""

@@ -8,13 +8,7 @@ from adamk.graph import Op
 from adamk.graph.codecs import ELEMENT_BYTES, Codec
 from adamk.ir.schedule import ProjectPhase
 from adamk.ir.stages import WEIGH, Projection, Segment
-from adamk.passes.codegen.phase import (
-    CONSUMER,
-    EITHER_ROLE,
-    PhaseCode,
-    epilogue_lines,
-    paging,
-)
+from adamk.passes.codegen.phase_code import CONSUMER, EITHER_ROLE, PhaseCode, epilogue_lines, paging
 from adamk.passes.codegen.symbols import Symbols, block, constants, optional_real, real
 
 

@@ -26,8 +26,7 @@ from adamk.passes.base import NO_CACHE, PassCache
 from adamk.passes.codegen.nvrtc import compile_cubin
 from adamk.passes.codegen.program import included_headers
 from adamk.passes.codegen.symbols import block, constants
-from adamk.passes.helpers.groups import UncoveredError
-from adamk.passes.helpers.prefill import generate_prefill
+from adamk.passes.helpers.launches import UncoveredError, generate_prefill
 from adamk.passes.helpers.source import REDUCTION_BYTES, Source, kernel, struct
 from adamk.spec import Target
 

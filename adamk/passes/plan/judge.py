@@ -11,9 +11,8 @@ from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.ir.layout import GROUP_ROWS
 from adamk.ir.opgraph import OpGraph
 from adamk.ir.schedule import AttendPhase, ProjectPhase, Proven, Schedule, Winner
-from adamk.passes.plan.advice import advise
+from adamk.passes.plan.advice import Trial, advise
 from adamk.passes.plan.estimates import latency_of, limit_ms, memory_of, reasons_for, verdict_of
-from adamk.passes.plan.trial import Trial
 from adamk.passes.shard import require_sharded
 from adamk.spec import Deployment, GpuSpec, Target
 

@@ -33,7 +33,7 @@ def load_helpers(artifact: Artifact, device: torch.device) -> Helpers | None:
     """None on a CPU, and for an artifact whose pipeline left them out."""
     if device.type != "cuda" or (info := read_helper_info(artifact)) is None:
         return None
-    from adamk.runtime.device.driver import Function  # needs a CUDA driver
+    from adamk.runtime.device.cuda import Function  # needs a CUDA driver
 
     cubin = artifact.read(HELPERS_CUBIN)
     return Helpers(info, lambda entry, smem_bytes: Function(cubin, entry, device, smem_bytes))

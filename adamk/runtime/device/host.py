@@ -10,7 +10,7 @@ from adamk.artifact.artifact import Artifact
 from adamk.errors import CheckError, DoesNotFitError, InputError, UnavailableError
 from adamk.graph import cost
 from adamk.presets import gpu_preset_for
-from adamk.runtime.device.driver import call
+from adamk.runtime.device.cuda import call
 from adamk.runtime.rebuild import rebuild_command
 
 GIB = 2**30

@@ -154,7 +154,7 @@ class Megakernel:
         self._scratch.zero_()
 
     def _load(self, cubin: bytes) -> Launcher:
-        from adamk.runtime.device.driver import Function  # needs a CUDA driver
+        from adamk.runtime.device.cuda import Function  # needs a CUDA driver
 
         return Function(cubin, self.info.entry, self._device, self.info.smem_bytes)
 

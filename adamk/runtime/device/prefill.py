@@ -27,9 +27,8 @@ from adamk.artifact.helpers import (
 from adamk.graph import CARRIED, LAYER, Graph
 from adamk.graph.codecs import SLAB_ROWS, WeightFormat
 from adamk.graph.ops.expert_products import PackedStack, Stack, expert_linear, expert_sum, highest, route_to
-from adamk.runtime.device.copies import upload_into
-from adamk.runtime.device.cuda_graphs import Run, captured
 from adamk.runtime.device.helper_kernels import Helpers
+from adamk.runtime.device.streams import Run, captured, upload_into
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Collectives
 from adamk.runtime.kv_cache import PagedCache

@@ -1,23 +1,157 @@
-"""A server's life: listen, load, serve, and then drain or fail."""
+"""A server's life: listen, load, serve, and then drain or fail. On its own thread, uvicorn answers probes meanwhile."""
 
+import asyncio
+import errno
 import ipaddress
+import resource
+import socket
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from adamk.artifact.artifact import Artifact
 from adamk.checkpoint.generation import generation_notes, sampling_notes
 from adamk.checkpoint.tokenizer import Tokenizer
+from adamk.errors import InputError, UnavailableError
 from adamk.runtime.http.dispatcher import Dispatcher
-from adamk.runtime.http.listener import Listener
 from adamk.runtime.http.problems import Problem, logger, unavailable
 from adamk.runtime.http.routes import AppState, make_app
 from adamk.runtime.http.settings import Settings
 from adamk.runtime.serving.api import Service
 
+_KEEP_ALIVE_S = 75
+"""Longer than the 60 s of common load balancers, which would otherwise reuse a connection as it is being closed."""
+_FLUSH_S = 2
 _POLL_S = 0.02
 _FAILED_S = 1
 """How long /health and /metrics show a failure before the port closes."""
+
+
+class _Connection(H11Protocol):
+    """uvicorn would wait for ever for a first request, for the rest of its headers, and for a client to read.
+
+    Such a connection is idle. It is dropped in time, and when there are too many, the one that has been idle longest.
+    """
+
+    idle: dict["_Connection", asyncio.TimerHandle]
+    most_idle: int
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._update()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._update()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._update()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._update()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._forget()
+        self._update()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._forget()
+
+    def _update(self) -> None:
+        if self.cycle and not self.cycle.response_complete and not self.flow.write_paused:
+            self._forget()
+        elif self not in self.idle and self in self.connections:
+            self.idle[self] = self.loop.call_later(self.timeout_keep_alive, self._drop)
+            if len(self.idle) > self.most_idle:
+                next(iter(self.idle))._drop()
+
+    def _forget(self) -> None:
+        if timer := self.idle.pop(self, None):
+            timer.cancel()
+
+    def _drop(self) -> None:
+        self._forget()
+        self.transport.abort()
+
+
+class Listener(uvicorn.Server):
+    def __init__(self, app: ASGIApp, host: str, port: int, most_idle: int) -> None:
+        most_idle = min(most_idle, _allow_many_connections() // 2)
+        connection = type("Connection", (_Connection,), {"idle": {}, "most_idle": most_idle})
+        # The access log would hold query strings, which a client may put anything into.
+        # With httptools, uvicorn loses the body of a request that offers HTTP/2, and sends chunks to HTTP/1.0.
+        # Its warnings are all about what a client sent.
+        config = uvicorn.Config(
+            app, http=connection, ws="none", lifespan="off", log_config=None, log_level="error", access_log=False,
+            proxy_headers=False, server_header=False, timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=_FLUSH_S,
+        )  # fmt: skip
+        super().__init__(config)
+        self._socket = _bind(host, port)
+        self.address, self.port = self._socket.getsockname()[:2]
+        self._loop: Future[asyncio.AbstractEventLoop] = Future()
+        self._thread = threading.Thread(target=self._run, name="adamk-http", daemon=True)
+        self._thread.start()
+        self._call = self._loop.result().call_soon_threadsafe
+
+    @property
+    def url(self) -> str:
+        return f"http://{f'[{self.address}]' if ':' in self.address else self.address}:{self.port}"
+
+    def call(self, function: Callable[..., object], *arguments: object) -> None:
+        """Has the event loop call the function, unless it has ended."""
+        with suppress(RuntimeError):
+            self._call(function, *arguments)
+
+    def close(self) -> None:
+        self.should_exit = True
+        self._thread.join(2 * _FLUSH_S)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._loop.set_result(asyncio.get_running_loop())
+
+    def _run(self) -> None:
+        try:
+            self.run([self._socket])
+        except BaseException as error:
+            if self._loop.done():
+                raise
+            self._loop.set_exception(error)
+
+
+def _allow_many_connections() -> int:
+    """Each takes a file descriptor, and at the usual soft limit of 1,024 a crowd would lock the probes out."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        # Where a name such as localhost has both kinds of address, the one that every client can reach.
+        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda a: a[0])
+        listening = socket.create_server(address, family=family, dualstack_ipv6=address[0] == "::")
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or str(error)
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise UnavailableError(f"Port {port} on {host} is in use. Choose another with --port.") from None
+        raise InputError(f"Cannot listen on {host}, port {port}: {reason}. Check --host and --port.") from None
+    # Connections inherit it. Without it a token can wait 40 ms for the acknowledgement of the one before.
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listening
 
 
 class Server:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import astuple, dataclass, replace
 from functools import partial
+from itertools import accumulate
 from math import isfinite
 from random import Random
 
@@ -17,7 +18,6 @@ from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.plugins.pool import Pool, RowPages, Step, live_rows
-from adamk.runtime.plugins.reference import interpret
 from adamk.runtime.runner import OwnKernel
 
 MAX_DISTANCE = 0.08
@@ -174,3 +174,39 @@ def run_trial(
                 exact = Trial(step, partial(through_graph, float32=True))
                 comparison = comparison.given_rounding(compare(exact, through_graph, live, own).logits)
     return comparison
+
+
+def interpret(graph: Graph, weights: Mapping[str, Tensor], pool: Pool, step: Step, float32: bool = False) -> Tensor:
+    """Runs the step with PyTorch, and writes its keys and values to the pool. An idle row's logits are zeros."""
+    logits = torch.zeros((step.rows, graph.vocabulary), dtype=torch.float32, device=pool.device)
+    if not (live := live_rows(pool, step)):
+        return logits
+    *firsts, pages = accumulate((row.count for row in live), initial=0)
+    cache = PagedCache(graph, pages, pool.page_tokens, pool.device, torch.float32 if float32 else pool.dtype)
+    rows = []
+    for row, first in zip(live, firsts, strict=True):
+        row.copy_to(cache, first)
+        rows.append(Row([int(step.tokens[row.row])], row.length - 1, range(first, first + row.count)))
+    logits[[row.row for row in live]] = Interpreter(graph, _Widened(weights) if float32 else weights, cache).forward(
+        rows
+    )
+    for row, first in zip(live, firsts, strict=True):
+        row.take_new_token(cache, first)
+    return logits
+
+
+class _Widened(Mapping[str, Tensor]):
+    """Float32 copies, each for as long as its op runs."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        self._weights = weights
+
+    def __getitem__(self, name: str) -> Tensor:
+        weight = self._weights[name]
+        return weight.float() if weight.is_floating_point() else weight
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._weights)
+
+    def __len__(self) -> int:
+        return len(self._weights)

@@ -13,7 +13,7 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.errors import CheckError, UnavailableError
 from adamk.runtime.device import host
-from adamk.runtime.device.driver import call
+from adamk.runtime.device.cuda import call
 
 _HANDLE_BYTES = 64
 

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from adamk.runtime.device.copies import download, upload, upload_into
 from adamk.runtime.device.megakernel import NOT_FINITE
+from adamk.runtime.device.streams import download, upload, upload_into
 from adamk.runtime.runner import Kernel, ModelRunner
 from adamk.runtime.serving.api import Logprobs
 from adamk.runtime.serving.sampler import Sampler, is_greedy

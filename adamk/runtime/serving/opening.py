@@ -11,7 +11,7 @@ from adamk.errors import CheckError, DoesNotFitError, InputError
 from adamk.graph import cost
 from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.registry import obtain
-from adamk.runtime.device.copies import reserve_staging
+from adamk.runtime.device.streams import reserve_staging
 from adamk.runtime.kv_cache import room_for_cache
 from adamk.runtime.model import Given, Model, loading, open_model
 from adamk.runtime.runner import Capacity, ModelRunner

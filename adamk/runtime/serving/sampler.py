@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.helpers import SamplerArguments, Settings
-from adamk.runtime.device.copies import upload
 from adamk.runtime.device.helper_kernels import Helpers
 from adamk.runtime.device.megakernel import NOT_FINITE
+from adamk.runtime.device.streams import upload
 from adamk.runtime.serving.api import Sampling
 from adamk.runtime.serving.sequences import CheckedRequest, SequenceState
 from adamk.runtime.serving.tree import PrefixTree

@@ -13,8 +13,8 @@ from adamk.graph import PACKED_COPY, Graph
 from adamk.graph.codecs import WeightFormat
 from adamk.graph.ops import Norm
 from adamk.runtime.device.megakernel import COPY_ALIGNMENT
+from adamk.runtime.weights.converting import quantise_packed
 from adamk.runtime.weights.dtypes import tensor_types, torch_dtype
-from adamk.runtime.weights.quantising import quantise_packed
 
 _DENSE = torch.contiguous_format
 

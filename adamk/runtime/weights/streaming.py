@@ -19,8 +19,7 @@ from adamk.graph import Graph
 from adamk.graph.codecs import WeightFormat
 from adamk.graph.codecs.packing import pack, row_pieces
 from adamk.graph.quantised import orderings
-from adamk.runtime.weights.quantising import quantise
-from adamk.runtime.weights.repacking import repack
+from adamk.runtime.weights.converting import quantise, repack
 
 # Stored bytes that wait on the device to be packed, or one matrix if that is more. A GPU's keep all readers busy.
 _WAITING_BYTES = {"cuda": 128 << 20, "cpu": 8 << 20}

@@ -6,7 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from adamk.errors import CheckError
 from adamk.runtime.plugins.delegate import Delegate
+from adamk.runtime.plugins.reporting import log, show_log
+from adamk.runtime.plugins.settings import Settings
 from adamk.runtime.plugins.vllm.adapter import Adapter
 
 STOCK = {
@@ -14,6 +17,7 @@ STOCK = {
     "MistralForCausalLM": "vllm.model_executor.models.mistral",
     "Qwen3ForCausalLM": "vllm.model_executor.models.qwen3",
 }
+VERSION = "0.35"
 
 
 def __getattr__(name: str) -> type:
@@ -79,3 +83,21 @@ def model_state() -> type:
             return super().prepare_attn(input_batch, cudagraph_mode, *arguments, **keywords)
 
     return AnnouncingModelState
+
+
+def register_models() -> None:
+    """Can be called again: an architecture that has been replaced no longer names one of vLLM's classes."""
+    import vllm
+
+    if not f"{vllm.__version__}.".startswith(f"{VERSION}."):
+        reason = f"The plugin is written for vLLM {VERSION}, and this is {vllm.__version__}."
+        if (settings := Settings.from_environment()) and settings.strict:
+            raise CheckError(f"The megakernel cannot take over from vLLM. {reason}")
+        show_log()
+        log.warning("The megakernel is not in use, and vLLM runs its own steps. %s", reason)
+        return
+    for architecture, entry in list(vllm.ModelRegistry.models.items()):
+        name = getattr(entry, "class_name", "")
+        if name in STOCK and entry.module_name == STOCK[name]:
+            # By name, so that the classes are imported only where a model runs, and CUDA is started only there.
+            vllm.ModelRegistry.register_model(architecture, f"{__name__}:{name}")

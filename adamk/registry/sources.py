@@ -1,4 +1,4 @@
-"""Reads an OCI image layout: a tar file from `adamk export`, or a file or folder from oras. It unpacks nothing."""
+"""What an artifact can be pulled from, and the OCI image layout as one such place. Nothing is unpacked."""
 
 import json
 import os
@@ -7,18 +7,67 @@ import tarfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from adamk.artifact.content import CHUNK_BYTES, Blob, read_at_most
-from adamk.artifact.encoding import digest_of
-from adamk.artifact.manifest import MAX_MANIFEST_BYTES, is_adamk_manifest, is_digest
+from adamk.artifact.encoding import digest_of, encode
+from adamk.artifact.manifest import MANIFEST_TYPE, MAX_MANIFEST_BYTES, is_adamk_manifest, is_digest
 from adamk.checkpoint.files import some
-from adamk.errors import AdamkError, CheckError, InputError
-from adamk.registry.source import index_entries
+from adamk.errors import AdamkError, CheckError, InputError, UnavailableError
 
+INDEX_TYPE = "application/vnd.oci.image.index.v1+json"
+MANIFEST_TYPES = (
+    MANIFEST_TYPE,
+    INDEX_TYPE,
+    "application/vnd.docker.distribution.manifest.v2+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+)
 MARKER = "oci-layout"
 INDEX = "index.json"
 NAME_KEY = "org.opencontainers.image.ref.name"
+
+
+class MissingBlobError(UnavailableError):
+    """The source answers, but does not have the blob."""
+
+
+class Source(Protocol):
+    """A registry's repository or an OCI image layout. Nothing that it gives is trusted."""
+
+    @property
+    def label(self) -> str: ...
+
+    def manifest(self, name: str) -> bytes | None:
+        """By tag or digest."""
+
+    def missing(self, name: str) -> AdamkError:
+        """Explains that `manifest` gave None."""
+
+    def read(self, blob: Blob, start: int) -> Iterator[bytes]: ...
+
+    def referrers(self, digest: str) -> list[str]:
+        """The digests of manifests that may be signatures of this one."""
+
+
+def media_type(manifest: bytes) -> str | None:
+    """What it says that it is, if that is a type of manifest."""
+    try:
+        return str(kind) if (kind := json.loads(manifest)["mediaType"]) in MANIFEST_TYPES else None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+
+
+def index_entries(data: bytes | None) -> list[dict[str, Any]]:
+    """Those of an image index that are well formed."""
+    try:
+        entries = json.loads(data or b"")["manifests"]
+        return [entry for entry in entries if isinstance(entry, dict) and is_digest(str(entry.get("digest")))]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return []
+
+
+def encode_index(entries: list[dict[str, Any]]) -> bytes:
+    return encode({"schemaVersion": 2, "mediaType": INDEX_TYPE, "manifests": entries})
 
 
 def blob_path(digest: str) -> str:

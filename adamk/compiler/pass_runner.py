@@ -1,5 +1,6 @@
 """Runs the passes in order, with a stop after the plan so that a refused deployment compiles nothing."""
 
+import logging
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
@@ -8,8 +9,7 @@ from adamk.artifact.bundle import Bundle
 from adamk.artifact.encoding import digest_of, encode
 from adamk.artifact.plan import Plan
 from adamk.checkpoint import Checkpoint
-from adamk.compiler.cache import BuildCache
-from adamk.compiler.progress import Progress
+from adamk.compiler.build_cache import BuildCache
 from adamk.compiler.target import check_graph, check_timings, explain_refusal
 from adamk.errors import InputError
 from adamk.ir.opgraph import OpGraph
@@ -20,6 +20,22 @@ from adamk.spec import Deployment, Target
 from adamk.store.writing import cannot_write
 
 T = TypeVar("T")
+
+
+class Progress:
+    """Reports to the `adamk` logger. The command line's display overrides every method."""
+
+    def begin(self, step: str) -> None:
+        """A pass or another slow step has started. It replaces any step that has not ended."""
+        logging.getLogger("adamk").info("%s...", step)
+
+    def end(self, summary: str) -> None:
+        """The step that began last is done."""
+        logging.getLogger("adamk").info("  %s", summary)
+
+    def note(self, text: str) -> None:
+        """Something that the operator should know, and that does not stop the build."""
+        logging.getLogger("adamk").warning("%s", text)
 
 
 class Runner:

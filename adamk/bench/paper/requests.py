@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adamk.bench.row import json_number
+from adamk.bench.results import json_number
 from adamk.graph import Graph
-from adamk.measure.precision import MAX_ERROR, without_tf32
+from adamk.measure.reference import MAX_ERROR, without_tf32
 from adamk.measure.workload import scale_embedding
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter

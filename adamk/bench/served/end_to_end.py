@@ -11,13 +11,13 @@ from tempfile import TemporaryDirectory
 import torch
 
 from adamk.artifact.artifact import Artifact
-from adamk.bench.failures import Failures, raise_findings
 from adamk.bench.kernel import check_context
 from adamk.bench.prepare import prepare
+from adamk.bench.results import Failures, raise_findings
 from adamk.bench.served.alone import Alone, time_alone
 from adamk.bench.served.cases import CONTEXT, PAPER, Case, Figure, Measure, case_for, spread
 from adamk.bench.served.client import serving
-from adamk.bench.served.load import Load, Pace, Shape, Timing
+from adamk.bench.served.rounds import Load, Pace, Shape, Timing
 from adamk.compiler import Progress
 from adamk.measure.local import build_in_cache, local_deployment
 

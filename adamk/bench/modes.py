@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from adamk.artifact.artifact import Artifact
-from adamk.bench.failures import Failures
 from adamk.bench.kernel import Bench, check_context
 from adamk.bench.prepare import prepare
-from adamk.bench.row import Row
+from adamk.bench.results import Failures, Row
 from adamk.bench.suite import Case, arms_of
 from adamk.compiler import Progress
 from adamk.measure.local import build_in_cache, local_deployment

@@ -1,0 +1,264 @@
+"""TensorRT-LLM and vLLM on the command line: the commands that serve with them, and `--engine`."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+import sysconfig
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from adamk.artifact import engines as trtllm
+from adamk.artifact import vllm
+from adamk.artifact.artifact import Artifact
+from adamk.artifact.engines import check_plugin, require_servable, unserved_features
+from adamk.cli.options import opened_artifact
+from adamk.cli.terminal.output import print_note
+from adamk.errors import InputError, UnavailableError
+from adamk.store.places import lock, mark, place, remembered_weights
+
+if TYPE_CHECKING:
+    from adamk.artifact.artifact import Artifact
+
+Spell = Callable[[Path], str]
+"""How a path is written."""
+_BUILT_IN_ONLY = (
+    "max_queue", "max_body_bytes", "drain_seconds", "choice_list", "no_request_log", "max_batch", "cache_tokens",
+    "chunk_tokens", "stall_seconds", "no_prefix_reuse", "no_cuda_graphs", "share_prefixes", "upload_seconds",
+    "max_idle_connections",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Command:
+    words: Sequence[str]
+    environment: Mapping[str, str]
+
+    def __str__(self) -> str:
+        """For a shell."""
+        settings = [f"{name}={shlex.quote(text)}" for name, text in self.environment.items()]
+        return " ".join([*settings, shlex.join(self.words)])
+
+
+@dataclass(frozen=True)
+class Listening:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    names: Sequence[str] = ()
+    """What requests call the model. Without any, the artifact's name."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    title: str
+    package: str
+    """Its import name."""
+    how_to_install: str
+    command: Callable[[Artifact, str, Path | None, Listening, Spell], Command]
+
+    @property
+    def missing(self) -> str:
+        return f"{self.title} is not installed beside adamk. {self.how_to_install}"
+
+
+def serve_command(
+    engine: str,
+    artifact: Artifact,
+    weights: Path | None = None,
+    listening: Listening | None = None,
+    spell: Spell = os.path.abspath,
+) -> Command:
+    """Without `weights`, the model is the folder that this machine knows, else the hub id, else DIR."""
+    folder = weights or artifact.own_weights() or remembered_weights(artifact.digest)
+    model = spell(folder) if folder else artifact.hub_id or "DIR"
+    return ENGINES[engine].command(artifact, model, folder, listening or Listening(), spell)
+
+
+def serve_commands(artifact: Artifact, spell: Spell = os.path.abspath) -> dict[str, str]:
+    """By engine, for each that the artifact has the files for. None if the plugins do not serve its model."""
+    if unserved_features(artifact):
+        return {}
+    engines = [engine for engine in ENGINES if engine != "trtllm" or trtllm.has_plugin(artifact)]
+    return {engine: str(serve_command(engine, artifact, spell=spell)) for engine in engines}
+
+
+def _trtllm(artifact: Artifact, model: str, folder: Path | None, listening: Listening, spell: Spell) -> Command:
+    name, *aliases = listening.names or [artifact.name]
+    if aliases:
+        raise InputError("TensorRT-LLM takes one --served-model-name, and no aliases.")
+    flags = {
+        "hf_revision": None if folder else artifact.revision,
+        "custom_module_dirs": spell(artifact.path / trtllm.PACKAGE),
+        "config": spell(artifact.path / trtllm.OPTIONS),
+        "served_model_name": name,
+        "host": listening.host,
+        "port": listening.port,
+    }
+    return Command(["trtllm-serve", model, *_words(flags)], {})
+
+
+def _vllm(artifact: Artifact, model: str, folder: Path | None, listening: Listening, spell: Spell) -> Command:
+    flags = {
+        "revision": None if folder else artifact.revision,
+        **{name.replace("_", "-"): value for name, value in vllm.engine_options(artifact).items()},
+        "no-enable-prefix-caching": True,  # vLLM reuses blocks across clients, which tells one what another has sent.
+        "served-model-name": list(listening.names or [artifact.name]),
+        "host": listening.host,
+        "port": listening.port,
+    }
+    environment = {"ADAMK_ARTIFACT": spell(artifact.path), **vllm.ENVIRONMENT}
+    if folder and artifact.graph.formats():
+        environment["ADAMK_WEIGHTS"] = model
+    return Command(["vllm", "serve", model, *_words(flags)], environment)
+
+
+def _words(flags: Mapping[str, object]) -> list[str]:
+    words = []
+    for name, value in flags.items():
+        if value is None or value is True:
+            words += [f"--{name}"] * bool(value)
+            continue
+        items = value if isinstance(value, list) else [json.dumps(value) if isinstance(value, dict) else value]
+        texts = [str(item) for item in items]
+        if not any(text.startswith("-") for text in texts):
+            words += [f"--{name}", *texts]
+        elif len(texts) == 1:  # By itself it would pass for a flag.
+            words.append(f"--{name}={texts[0]}")
+        else:
+            raise InputError(f"Where --{name} has several values, none may start with a dash.")
+    return words
+
+
+ENGINES = {
+    "trtllm": Engine("TensorRT-LLM", "tensorrt_llm", trtllm.HOW_TO_INSTALL, _trtllm),
+    "vllm": Engine("vLLM", "vllm", vllm.HOW_TO_INSTALL, _vllm),
+}
+
+
+def serve_with_engine(args: Namespace, api_key: str | None) -> NoReturn:
+    engine = ENGINES[args.engine]
+    _refuse_flags(args, api_key)
+    hidden = _device(args.device) | ({"VLLM_API_KEY": api_key} if api_key else {})  # Out of `ps` and the log.
+    # An engine from another environment could not import the plugin.
+    if find_spec(engine.package) is None:
+        raise UnavailableError(engine.missing)
+    with opened_artifact(args) as artifact:
+        from adamk.runtime.weights.sources import find_weights
+
+        require_servable(artifact)
+        if args.engine == "trtllm":
+            check_plugin(artifact)
+        weights = find_weights(artifact, args.weights)
+        for note in weights.notes:
+            print_note(note)
+        listening = Listening(args.host, args.port, list(dict.fromkeys(args.served_model_name or ())))
+        command = serve_command(args.engine, artifact, weights.folder.path, listening)
+        mark("served", artifact.digest)
+        _become(Command([*command.words, *(args.engine_arg or ())], command.environment), hidden, artifact)
+
+
+def _refuse_flags(args: Namespace, api_key: str | None) -> None:
+    title = ENGINES[args.engine].title
+    for name in _BUILT_IN_ONLY:
+        if (value := getattr(args, name)) is not None and value is not False and value != []:
+            raise InputError(
+                f"--{name.replace('_', '-')} is for the built-in engine. Give {title} its own flag with --engine-arg."
+            )
+    if args.weights == "random":
+        raise InputError(f"--weights random is for the built-in engine. {title} needs a checkpoint's folder.")
+    if args.engine == "trtllm" and api_key:
+        raise InputError(
+            "TensorRT-LLM checks no API key, so --api-key or ADAMK_API_KEY would protect nothing. Leave both unset, "
+            "and put a proxy in front."
+        )
+    if args.engine == "vllm" and "adamk" not in os.environ.get("VLLM_PLUGINS", "adamk").split(","):
+        raise InputError("VLLM_PLUGINS leaves adamk out, so vLLM would not load the plugin. Add adamk to it.")
+
+
+def _device(name: str) -> dict[str, str]:
+    if not (found := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name)):
+        raise InputError(f"With --engine, --device must be cuda or cuda:N, not {name!r}.")
+    if found[1] is None:
+        return {}
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return {"CUDA_VISIBLE_DEVICES": str(int(found[1]))}
+    cards = [card for card in visible.split(",") if card]
+    if int(found[1]) >= len(cards):
+        raise UnavailableError(f"There is no {name}: CUDA_VISIBLE_DEVICES names {len(cards)} GPUs.")
+    return {"CUDA_VISIBLE_DEVICES": cards[int(found[1])]}
+
+
+def _become(command: Command, hidden: Mapping[str, str], artifact: Artifact) -> NoReturn:
+    """From here on, signals and the exit code are the engine's."""
+    name = command.words[0]
+    program = shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
+    if program is None:
+        raise UnavailableError(f"There is no {name} beside adamk or on the PATH. Install the engine again.")
+    # The engine inherits a lease, so that pruning keeps the artifact for as long as it runs.
+    with suppress(OSError):
+        if (lease := lock(place("leases", artifact.digest), shared=True)) is not None:
+            os.set_inheritable(lease, True)
+    print_note(f"adamk runs: {command}")
+    sys.stdout.flush()
+    sys.stderr.flush()
+    try:
+        os.execve(program, list(command.words), {**os.environ, **command.environment, **hidden})
+    except OSError as error:
+        raise UnavailableError(f"Cannot run {program}: {error.strerror}.") from None
+
+
+def add_engine_check_option(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--engine", choices=tuple(ENGINES), help="compare logits, written KV and time with this engine's own steps"
+    )
+
+
+def verify_engine(args: Namespace, artifact: Artifact, report: Callable[[str, str, dict[str, Any]], None]) -> None:
+    if args.weights == "random":
+        raise InputError("The engine loads its own weights, so it needs a checkpoint. Give --weights DIR.")
+    if find_spec((engine := ENGINES[args.engine]).package) is None:
+        raise UnavailableError(engine.missing)
+
+    from adamk.runtime.device.host import check_card, describe, select_device
+    from adamk.runtime.plugins.counters import Share
+    from adamk.runtime.weights.sources import find_weights
+    from adamk.verify.engine_check import EngineCheck
+    from adamk.verify.engine_run import timed_shape
+
+    device = select_device(args.device)
+    if device.type == "cuda":
+        check_card(artifact, card := describe(device))
+        report("host", f"{card.product} suits the artifact", {"gpu": card.product, "megakernel": True})
+    else:
+        print_note("The megakernel is not in use: on the CPU, the plugin runs the artifact's graph with PyTorch.")
+        report("host", "not checked on the CPU", {"gpu": "cpu", "megakernel": False})
+    check = EngineCheck(args.engine, artifact, find_weights(artifact, args.weights).folder.path, device)
+    print_note("The engine starts three times: to compare steps, and to time them with the plugin and without.")
+
+    agreements = check.compare()
+    for each in agreements:
+        text = (
+            f"batch {each.batch}: logits {each.logits:.3g}, keys {each.keys:.3g} and values {each.values:.3g} from the "
+            f"engine's, of the {each.allowed:.2g} allowed, over {each.steps} steps with up to {each.longest} tokens"
+        )
+        report("paths", text, {"engine": args.engine, "paths": [asdict(agreement) for agreement in agreements]})
+
+    times, found = check.time()
+    prompt, tokens = timed_shape(artifact)
+    for time in times:
+        text = (
+            f"batch {time.batch}: measured {time.plugin_ms:.3f} ms with the plugin and {time.engine_ms:.3f} ms "
+            f"without, over {tokens} tokens after {prompt}"
+        )
+        report("a token", text, {"times": [asdict(each) for each in times]})
+    share = Share(found["kernel_steps"], found["engine_steps"])
+    report("share", f"adamk ran {share}, warm-up and prompts included", {"share": asdict(share)})
