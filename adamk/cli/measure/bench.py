@@ -6,7 +6,6 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from adamk.bench.results import raise_findings
 from adamk.cli.measure.paper import add_paper_options, execute_paper
 from adamk.cli.measure.plugins import add_plugin_options, execute_plugins
 from adamk.cli.measure.registry import add_registry_bench_options, execute_registry_bench, wants_registry_bench
@@ -50,6 +49,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
+    from adamk.bench.results import raise_findings
+
     if args.plugins:
         return execute_plugins(args)
     if args.paper:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from adamk.bench.results import raise_findings
 from adamk.cli.measure.tables import is_override, open_device, print_line, print_table
 from adamk.cli.terminal.output import print_json, printable
 from adamk.errors import InputError
@@ -23,6 +22,8 @@ def add_paper_options(parser: ArgumentParser) -> None:
 
 
 def execute_paper(args: Namespace) -> None:
+    from adamk.bench.results import raise_findings
+
     if others := [name for name in _OTHERS if getattr(args, name) not in (None, False, [])]:
         raise InputError(f"--paper has its own requests, and does not go with --{others[0]}. Give one of them.")
     if not all(map(is_override, args.words)) or args.weights not in (None, "random"):
