@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
-from adamk.bench.results import Failures
 from adamk.cli.measure.tables import named_artifact, open_device, print_line, print_table
 from adamk.cli.terminal.output import print_json, print_note, printable, stdout
 from adamk.errors import CheckError, InputError
@@ -26,6 +25,8 @@ def add_plugin_options(parser: ArgumentParser) -> None:
 
 
 def execute_plugins(args: Namespace) -> None:
+    from adamk.bench.results import Failures
+
     if other := next((flag for flag in ("ablation", "serve", "paper") if getattr(args, flag, False)), None):
         raise InputError(f"--plugins and --{other} are different benchmarks. Give one of them.")
     named = named_artifact(args)
