@@ -24,6 +24,21 @@ _UNSERVED = {
     "all_reduce": "its weights divided among several GPUs (gpu.count)",
 }
 """By an op's kind, one of its attrs, the rope's type, or a field of the graph."""
+_SERVED = {
+    "add",
+    "attention",
+    "gelu",
+    "gelu_tanh",
+    "linear",
+    "mul",
+    "reorder",
+    "rms_norm",
+    "rope",
+    "scale",
+    "silu",
+    "tanh",
+}
+"""Any other op is declined, until the plugins have been tried with it."""
 HOW_TO_INSTALL = (
     "Install adamk in NVIDIA's container, nvcr.io/nvidia/tensorrt-llm/release. Or, with Python 3.12 and OpenMPI: "
     "pip install 'tensorrt_llm>=1.3.0rc29,<1.5'"
@@ -54,7 +69,9 @@ def unserved_features(artifact: Artifact) -> list[str]:
     marks = {mark for op in artifact.graph.body for mark in (op.kind, *op.attrs)}
     marks |= {"pattern"} if artifact.graph.pattern else set()
     rope_type = artifact.model_config.get("rope_parameters", {}).get("rope_type")
-    return [name for mark, name in _UNSERVED.items() if mark in marks or mark == rope_type]
+    others = sorted({op.kind for op in artifact.graph.body} - _SERVED - _UNSERVED.keys())
+    named = [name for mark, name in _UNSERVED.items() if mark in marks or mark == rope_type]
+    return named or [f"the op {kind}" for kind in others]
 
 
 def require_servable(artifact: Artifact) -> None:

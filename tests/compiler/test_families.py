@@ -80,7 +80,14 @@ def test_the_reference_and_the_baseline_agree_with_the_interpreter(family):
 
 @pytest.mark.parametrize(
     ("family", "feature"),
-    [("phi3", "fused matrices.* and longrope"), ("falcon7b", "LayerNorm"), ("gemma2", "soft cap"), ("gemma3", "rope")],
+    [
+        ("phi3", "fused matrices.* and longrope"),
+        ("falcon7b", "LayerNorm"),
+        ("gemma2", "soft cap"),
+        ("gemma3", "rope"),
+        ("smollm3", "layers of several kinds"),
+        ("arcee", "the op relu2"),
+    ],
 )
 def test_the_engine_plugins_decline_by_name(artifact_of, family, feature):
     with pytest.raises(InputError, match=f"{feature}.*do not serve"):

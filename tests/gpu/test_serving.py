@@ -8,7 +8,6 @@ import torch
 
 from adamk.measure.local import build_in_cache, local_deployment
 from adamk.runtime.device.megakernel import Megakernel
-from adamk.runtime.serving import opening
 from adamk.runtime.serving.api import Sampling
 from adamk.runtime.weights.given import random_weights
 from tests.graphs import decoder, packed
@@ -80,7 +79,7 @@ def test_a_default_build_serves_with_its_helpers_and_its_whole_batch(open_client
 
 
 def test_an_artifact_without_helpers_serves_and_says_so(open_client, reference, monkeypatch):
-    monkeypatch.setattr(opening, "load_helpers", lambda artifact, device: None)
+    monkeypatch.setattr("adamk.runtime.runner.load_helpers", lambda artifact, device: None)
     contract.a_drawn_token_is_what_the_next_step_reads(open_client, reference)
     with open_client() as client:
         assert "no helper kernels" in client.service.notes[0]

@@ -30,18 +30,16 @@ EXACT = 1e-5
 
 _ALL = FAMILIES | OTHER_FAMILIES | MIXTURES
 _EVEN = {"vocab_size": 204}
-CONFIGS = {
+CONFIGS = OTHER_FAMILIES | {
     "llama-biased": _ALL["llama-biased"] | _EVEN,
     "llama3": _ALL["llama3"] | _EVEN,
     "mistral": _ALL["mistral"],
     "qwen2": _ALL["qwen2"],
     "qwen3": _ALL["qwen3"],
     "granite": _ALL["granite"] | _EVEN,
-    "phi3": _ALL["phi3"],
     "falcon7b": _ALL["falcon7b"] | {"hidden_size": 64, "num_attention_heads": 4},
     "falcon40b": _ALL["falcon40b"] | {"hidden_size": 128, "num_attention_heads": 8, "bias": True},
     "gemma2": _ALL["gemma2"] | _EVEN,
-    "gemma3": _ALL["gemma3"],
     "mixtral": _ALL["mixtral"] | {"intermediate_size": 256},
     "qwen3-moe": _ALL["qwen3-moe"] | {"moe_intermediate_size": 256},
 }
