@@ -1,1 +1,1 @@
-"""Measurements and checks on the card: the memory limit, PyTorch baselines and references for the logits."""
+"""The benchmarks of `adamk bench`: a step, the paper's requests, the server, the plugins and transfers."""

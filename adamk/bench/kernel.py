@@ -3,7 +3,7 @@
 import gc
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from math import prod
 
@@ -110,17 +110,17 @@ class Bench:
 
 
 def with_reference(
-    artifact: Artifact, info: KernelInfo, weights: dict[str, Tensor], workload: Workload, real: bool
+    artifact: Artifact, info: KernelInfo, weights: Mapping[str, Tensor], workload: Workload, real: bool
 ) -> tuple[Workload, Tensor]:
     """A workload whose logits can be compared, and those logits in float32. `real` weights get a real cache."""
     if real:
         prefill(weights, workload)
     if artifact.graph.route:
-        workload = with_choices(artifact, info, weights, workload)
+        workload = _with_choices(artifact, info, weights, workload)
     return workload, float32_logits(weights, workload)
 
 
-def with_choices(artifact: Artifact, info: KernelInfo, weights: dict[str, Tensor], workload: Workload) -> Workload:
+def _with_choices(artifact: Artifact, info: KernelInfo, weights: Mapping[str, Tensor], workload: Workload) -> Workload:
     step = bind_step(artifact, info, weights, workload)
     step.logits()
     return replace(workload, choices=step.expert_choices())

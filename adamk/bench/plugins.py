@@ -1,7 +1,7 @@
 """A step through the plugins' binding layer, over each engine's layout, beside the built-in one. No engine runs."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 from types import SimpleNamespace
@@ -13,11 +13,11 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.engines import require_servable
 from adamk.artifact.kernel import KernelInfo
-from adamk.bench.kernel import check_context, release_memory
-from adamk.bench.results import json_number
-from adamk.measure.reference import MAX_ERROR, distance, float32_logits
+from adamk.bench.kernel import check_context, release_memory, with_reference
+from adamk.bench.results import as_json
+from adamk.measure.reference import MAX_ERROR, distance
 from adamk.measure.timing import brief_ms, displace_l2
-from adamk.measure.workload import KernelStep, Workload, bind_step, prefill, random_workload, scale_embedding
+from adamk.measure.workload import KernelStep, Workload, bind_step, random_workload, scale_embedding
 from adamk.runtime import load
 from adamk.runtime.device.streams import captured
 from adamk.runtime.plugins.comparison import Trial, interpret
@@ -63,7 +63,7 @@ class PluginRow:
         return self.right and (self.overhead <= MAX_OVERHEAD if self.layout in SERVED else None)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"error": json_number(self.error), "overhead": self.overhead, "met": self.met}
+        return as_json(self) | {"overhead": self.overhead, "met": self.met}
 
 
 def plugin_rows(artifact: Artifact, weights: str | None, context: int, device: torch.device) -> Iterator[PluginRow]:
@@ -75,9 +75,7 @@ def plugin_rows(artifact: Artifact, weights: str | None, context: int, device: t
         scale_embedding(artifact.graph, engine.weights)
     for info in artifact.kernels:
         workload = random_workload(artifact.graph, engine.runner.cache, info.batch, context, info.max_context)
-        if weights != "random":
-            prefill(engine.weights, workload)
-        expected = float32_logits(engine.weights, workload)
+        workload, expected = with_reference(artifact, info, engine.weights, workload, real=weights != "random")
         builtin = bind_step(artifact, info, engine.weights, workload)
         for layout, lay_out in LAYOUTS.items():
             *times, logits = _time(artifact, info, engine.weights, workload, builtin, lay_out(workload))

@@ -1,15 +1,18 @@
 """A benchmark's lines. What goes wrong is raised after its figures, so that it costs none of them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
+from math import isfinite
 from traceback import format_exc
-from typing import Any
+from typing import Any, TypeVar
 
+from adamk.artifact.artifact import Artifact
 from adamk.errors import AdamkError, CheckError, UnavailableError
 from adamk.measure.reference import MAX_ERROR
 from adamk.measure.timing import BaselineTime
 from adamk.spec import CodePath
+
+T = TypeVar("T")
 
 SINGLE_ROW_LEAD = 1.1
 """At batch 1, a row of the published table must be this many times as fast as its baseline, unless it has a `lead`."""
@@ -54,7 +57,7 @@ class Row:
     @property
     def faults(self) -> list[str]:
         """Why the row does not count. A baseline that computes something else spoils it too."""
-        faults = logit_faults(self.baselines, step=self.error)
+        faults = logit_faults(((each.name, each.error) for each in self.baselines), self.error)
         if not self.repeatable:
             faults.append("the same input gave different logits")
         return [f"{self.name or self.model}, batch {self.batch}, {self.code_path}: {fault}." for fault in faults]
@@ -69,17 +72,16 @@ class Row:
         return not self.faults and not self.baseline_failures and self.share >= self.must and ahead
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {
-            "error": json_number(self.error),
-            "baselines": [asdict(each) | {"error": json_number(each.error)} for each in self.baselines],
+        return as_json(self) | {
             "baseline_ms": self.baseline.step_ms if self.baseline else None,
             "share_of_limit": self.share,
             "met": self.met,
         }
 
 
-def logit_faults(baselines: Sequence[BaselineTime], step: float = 0) -> list[str]:
-    errors = [("the step", step), *((f"the {each.name} baseline", each.error) for each in baselines)]
+def logit_faults(baselines: Iterable[tuple[str, float]], own: float = 0) -> list[str]:
+    """From each baseline's name and error, and adamk's `own` error."""
+    errors = [("adamk", own), *((f"the {name} baseline", error) for name, error in baselines)]
     return [
         f"the logits of {who} are {error:.3g} from float32, and a row counts only below {MAX_ERROR}"
         for who, error in errors
@@ -89,32 +91,37 @@ def logit_faults(baselines: Sequence[BaselineTime], step: float = 0) -> list[str
 
 def json_number(number: float) -> float | None:
     """JSON has no NaN or infinity."""
-    return number if abs(number) < float("inf") else None
+    return number if isfinite(number) else None
 
 
-class Failures:
-    """Reports each row's error at once, and keeps the first for the end."""
+def as_json(result: Any) -> dict[str, Any]:
+    """A dataclass's fields, at any depth."""
+    return asdict(result, dict_factory=lambda items: {k: json_number(v) if type(v) is float else v for k, v in items})
 
-    def __init__(self, note: Callable[[str], None]) -> None:
-        self._note = note
-        self._first: Exception | None = None
 
-    @contextmanager
-    def of(self, name: str) -> Iterator[None]:
+def measure_each(
+    jobs: Sequence[tuple[str, T]],
+    built: Sequence[Artifact | Exception],
+    measure: Callable[[Artifact, T], None],
+    note: Callable[[str], None],
+) -> None:
+    """Each named job on its artifact. A failure is noted at once, and the first is raised after the last job."""
+    first = None
+    for (name, job), artifact in zip(jobs, built, strict=True):
         try:
-            yield
+            if isinstance(artifact, Exception):
+                raise artifact
+            measure(artifact, job)
         except BrokenPipeError:
             raise
         except Exception as error:
             known = "\n".join((str(error), *getattr(error, "__notes__", ())))
-            self._note(f"{name} failed: {known if isinstance(error, AdamkError) else format_exc()}")
+            note(f"{name} failed: {known if isinstance(error, AdamkError) else format_exc()}")
             # Its traceback would keep the row's weights on the card.
             error.__context__ = error.__cause__ = error.__traceback__ = None
-            self._first = self._first or error
-
-    def raise_first(self) -> None:
-        if self._first:
-            raise self._first
+            first = first or error
+    if first:
+        raise first
 
 
 def raise_findings(faults: Sequence[str], baseline_failures: Sequence[str]) -> None:

@@ -35,8 +35,8 @@ class Case:
     name: str
     overrides: tuple[str, ...]
     context: int
-    must: float
-    """The least share of the limit. Every row must also be ahead of its baseline."""
+    must: float | None = None
+    """The least share of the limit; None for an arm of an ablation. Every row must also be ahead of its baseline."""
     aim: float | None = None
     lead: float | None = None
     """As in `Row`."""

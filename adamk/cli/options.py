@@ -113,6 +113,12 @@ def whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
     return convert
 
 
+def seconds(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text):
+        raise ArgumentTypeError(f"{text!r} is not a number of seconds")
+    return float(text)
+
+
 class Once(Action):
     """argparse would drop all but the last without a word."""
 

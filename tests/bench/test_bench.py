@@ -14,7 +14,7 @@ from adamk.bench.kernel import predicted_ms
 from adamk.bench.results import Row
 from adamk.bench.suite import ARMS, SUITE, Case, select
 from adamk.cli.main import main
-from adamk.cli.measure.bench import _print_table
+from adamk.cli.measure.kernel import _print_table
 from adamk.cli.measure.tables import is_override
 from adamk.compiler import Progress, plan_deployment
 from adamk.errors import CheckError, DoesNotFitError

@@ -155,7 +155,7 @@ def test_a_mixtures_kernel_is_checked_and_timed_on_the_emulator():
 def test_a_suite_skips_falcon40b_with_a_note_where_only_its_weights_would_fit(card, built, monkeypatch, known_rate):
     progress, notes, asked = Progress(), [], []
     monkeypatch.setattr(modes, "local_deployment", lambda words, *_: load_deployment([*words, f"+gpu={card}"]))
-    monkeypatch.setattr(modes.Run, "_side_by_side", lambda _, jobs, *__: asked.extend(job.name for job in jobs))
+    monkeypatch.setattr(modes.Run, "_side_by_side", lambda _, jobs, *__: asked.extend(case.name for case, _ in jobs))
     monkeypatch.setattr(type(progress), "note", lambda _, text: notes.append(text))
     modes.Run(CPU, False, progress, notes.append).suite(select(["falcon40b"]))
     assert asked == built

@@ -9,11 +9,10 @@ import pytest
 import torch
 
 from adamk.artifact.store import open_artifact
-from adamk.bench.served import ServedRun
 from adamk.bench.served.alone import Alone
 from adamk.bench.served.cases import PAPER, SUITE, Case, Figure, Must, case_for
 from adamk.bench.served.client import Reply, serving
-from adamk.bench.served.end_to_end import figures_of
+from adamk.bench.served.end_to_end import ServedRun, figures_of
 from adamk.bench.served.rounds import Load, Pace, Shape, Timing
 from adamk.cli.main import main
 from adamk.compiler import Progress

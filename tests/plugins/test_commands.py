@@ -84,9 +84,9 @@ def test_bench_has_a_row_for_each_layout_and_size(built, capsys):
 
 def test_the_suite_goes_on_past_a_model_that_does_not_build(built, monkeypatch, capsys):
     cases = [Case(name, ("+model=smollm2",), 17, 0.5) for name in ("first", "second")]
-    monkeypatch.setattr("adamk.cli.measure.plugins.open_device", lambda _: (torch.device("cpu"), "cpu"))
-    monkeypatch.setattr("adamk.bench.suite.select", lambda *_, **__: cases)
-    monkeypatch.setattr("adamk.bench.prepare.prepare", lambda *_: [DoesNotFitError("too large"), built.artifact])
+    monkeypatch.setattr("adamk.cli.measure.tables.select_device", lambda _: torch.device("cpu"))
+    monkeypatch.setattr("adamk.cli.measure.plugins.select", lambda *_, **__: cases)
+    monkeypatch.setattr("adamk.cli.measure.plugins.prepare", lambda *_: [DoesNotFitError("too large"), built.artifact])
     assert main(["bench", "--plugins", "--suite", "--json"]) == 3
     output = capsys.readouterr()
     assert "first failed: too large" in output.err

@@ -49,7 +49,7 @@ def test_its_checkpoint_is_a_whole_llama_of_the_size_asked_for(tmp_path):
     ],
 )
 def test_a_missed_target_exits_4(adamk, monkeypatch, measured, exits, words):
-    monkeypatch.setattr(contest, "measure", lambda *_: measured)
+    monkeypatch.setattr("adamk.cli.measure.registry.measure", lambda *_: measured)
     said = adamk("bench", "--registry", exits=exits)
     assert words in said if exits else said["registry"]["speed_of_oras"] == 0.8
 

@@ -16,9 +16,7 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.bench.kernel import format_name, release_memory
 from adamk.bench.paper.requests import (
-    BATCHES,
     CONTEXT,
-    MODELS,
     OUTPUT_TOKENS,
     PROMPT_TOKENS,
     Result,
@@ -29,7 +27,7 @@ from adamk.bench.paper.requests import (
 )
 from adamk.bench.paper.rivals import Rivals, time_rivals
 from adamk.bench.prepare import prepare, processes
-from adamk.bench.results import Failures
+from adamk.bench.results import measure_each
 from adamk.compiler import Progress
 from adamk.errors import CheckError
 from adamk.measure.local import local_deployment
@@ -37,6 +35,8 @@ from adamk.runtime.serving import open_service
 from adamk.runtime.serving.api import MAX_LOGPROBS, Event, Options, Request, Sampling
 from adamk.spec import Deployment
 
+MODELS = ("qwen3-1.7b", "qwen2.5-1.5b")
+BATCHES = (1, 2, 4, 8, 16)
 _RIVAL_BYTES = 7 << 30
 """What a process of baselines takes of the card, for the paper's models."""
 
@@ -66,21 +66,21 @@ def run_paper(
     with TemporaryDirectory(prefix="adamk-") as folder, processes(_rivals_at_once(lines, device)) as pool:
         jobs = [pool.submit(time_rivals, each, device, Path(folder)) for each in lines if baselines]
         built = prepare(lines, device, False, progress)
-        rivals = [_awaited(job, line, progress) for job, line in zip(jobs, lines, strict=False)]
-
-    failures, graph = Failures(progress.note), None
+        rivals = {_name(line): _awaited(job, line, progress) for job, line in zip(jobs, lines, strict=False)}
+    graph = None
     weights: dict[str, Tensor] = {}
-    for line, artifact, (times, failed) in zip(lines, built, rivals or [((), ())] * len(lines), strict=True):
-        with failures.of(_name(line)):
-            if not isinstance(artifact, Artifact):
-                raise artifact
-            if artifact.graph != graph:
-                weights.clear()
-                release_memory()
-                graph, weights = artifact.graph, weights_of(artifact.graph, device)
-            result = time_served(artifact, weights, line.batch.sizes[0], device)
-            on_result(replace(result, baselines=times, baseline_failures=failed))
-    failures.raise_first()
+
+    def measure(artifact: Artifact, line: Deployment) -> None:
+        nonlocal graph, weights
+        if artifact.graph != graph:
+            weights.clear()
+            release_memory()
+            graph, weights = artifact.graph, weights_of(artifact.graph, device)
+        result = _time_served(artifact, weights, line.batch.sizes[0], device)
+        times, failures = rivals.get(_name(line), ((), ()))
+        on_result(replace(result, baselines=times, baseline_failures=failures))
+
+    measure_each([(_name(line), line) for line in lines], built, measure, progress.note)
 
 
 def _rivals_at_once(lines: Sequence[Deployment], device: torch.device) -> int:
@@ -107,7 +107,7 @@ def _name(line: Deployment) -> str:
     return f"{line.model.name}, batch {line.batch.sizes[0]}"
 
 
-def time_served(artifact: Artifact, weights: Mapping[str, Tensor], batch: int, device: torch.device) -> Result:
+def _time_served(artifact: Artifact, weights: Mapping[str, Tensor], batch: int, device: torch.device) -> Result:
     prompts, first_ms = prompts_of(artifact.graph, batch), []
     steps: SimpleQueue[tuple[float, list[Event]]] = SimpleQueue()
     # Every round has the same prompts, and must really prefill them.

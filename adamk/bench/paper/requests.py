@@ -1,7 +1,7 @@
 """What each side is given, how its time is taken, and the float32 logits that it must end with."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adamk.bench.results import json_number
+from adamk.bench.results import as_json, logit_faults
 from adamk.graph import Graph
-from adamk.measure.reference import MAX_ERROR, without_tf32
+from adamk.measure.reference import without_tf32
 from adamk.measure.workload import scale_embedding
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
@@ -19,8 +19,6 @@ from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.given import random_weights
 from adamk.verify.upstream import Dequantised
 
-MODELS = ("qwen3-1.7b", "qwen2.5-1.5b")
-BATCHES = (1, 2, 4, 8, 16)
 PROMPT_TOKENS, OUTPUT_TOKENS = 64, 12
 CONTEXT = PROMPT_TOKENS + OUTPUT_TOKENS
 
@@ -86,19 +84,9 @@ class Result:
 
     @property
     def faults(self) -> list[str]:
-        errors = [("adamk", self.error), *((f"PyTorch in {each.format}", each.error) for each in self.baselines)]
-        return [
-            f"{self.model}, batch {self.batch}: the logits of {who} are {error:.3g} from float32, and a row counts "
-            f"only below {MAX_ERROR}."
-            for who, error in errors
-            if not error < MAX_ERROR
-        ]
+        faults = logit_faults(((each.format, each.error) for each in self.baselines), self.error)
+        return [f"{self.model}, batch {self.batch}: {fault}." for fault in faults]
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {
-            "prompt_tokens": PROMPT_TOKENS,
-            "output_tokens": OUTPUT_TOKENS,
-            "tokens_per_s": self.tokens_per_s,
-            "error": json_number(self.error),
-            "baselines": [asdict(each) | {"error": json_number(each.error)} for each in self.baselines],
-        }
+        lengths = {"prompt_tokens": PROMPT_TOKENS, "output_tokens": OUTPUT_TOKENS}
+        return as_json(self) | lengths | {"tokens_per_s": self.tokens_per_s}

@@ -70,7 +70,8 @@ def time_alone(
         scale_embedding(artifact.graph, tensors)
     workload, expected = with_reference(artifact, kernel_of(PAPER), tensors, workload_of(PAPER), weights != "random")
     found = time_baselines(tensors, workload, expected)
-    faults = tuple(f"{artifact.model_name}: {fault}." for fault in logit_faults(found.times))
+    errors = ((each.name, each.error) for each in found.times)
+    faults = tuple(f"{artifact.model_name}: {fault}." for fault in logit_faults(errors))
     fastest = None if faults or found.failures else min(each.step_ms for each in found.times)
     return Alone(*steps, fastest, faults, found.failures)
 

@@ -116,10 +116,10 @@ def serving(arguments: Sequence[str]) -> Iterator[ServerProcess]:
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, search))
     command = [sys.executable, "-P", "-m", "adamk", "serve", "--port", "0", *arguments]
     with TemporaryDirectory(prefix="adamk-") as folder, (log := Path(folder, "log")).open("wb") as output:
-        begun = time.perf_counter()
+        begun = perf_counter()
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment)
         try:
-            yield ServerProcess(process, log, _await_ready(process, log), time.perf_counter() - begun)
+            yield ServerProcess(process, log, _await_ready(process, log), perf_counter() - begun)
         except AdamkError as error:
             error.add_note("\n  ".join(["The server's log ends:", *_read(log).splitlines()[-_QUOTED_LINES:]]))
             raise

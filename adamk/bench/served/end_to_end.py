@@ -1,9 +1,9 @@
 """The ways to ask for the end-to-end benchmark. Each gives its figures as they finish."""
 
-import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -11,9 +11,9 @@ from tempfile import TemporaryDirectory
 import torch
 
 from adamk.artifact.artifact import Artifact
-from adamk.bench.kernel import check_context
+from adamk.bench.kernel import check_context, release_memory
 from adamk.bench.prepare import prepare
-from adamk.bench.results import Failures, raise_findings
+from adamk.bench.results import measure_each, raise_findings
 from adamk.bench.served.alone import Alone, time_alone
 from adamk.bench.served.cases import CONTEXT, PAPER, Case, Figure, Measure, case_for, spread
 from adamk.bench.served.client import serving
@@ -49,23 +49,15 @@ class ServedRun:
     def suite(self, cases: Mapping[str, Case]) -> None:
         """A row that fails is raised once the others have been measured."""
         deployments = [local_deployment(case.overrides, _MAX_CONTEXT, self.device) for case in cases.values()]
-        failures = Failures(self.progress.note)
-        for (name, case), built in zip(
-            cases.items(), prepare(deployments, self.device, False, self.progress), strict=True
-        ):
-            with failures.of(name):
-                if not isinstance(built, Artifact):
-                    raise built
-                self.case(built, "random", case)
-        failures.raise_first()
+        built = prepare(deployments, self.device, False, self.progress)
+        measure_each([*cases.items()], built, lambda each, case: self.case(each, "random", case), self.progress.note)
 
     def case(self, artifact: Artifact, weights: str | None, case: Case) -> None:
         with TemporaryDirectory(prefix="adamk-") as folder:
             self.progress.begin("step")
             checkpoint = Path(folder) if case.from_disk else None
             alone = time_alone(artifact, weights, case, self.device, self.baselines, checkpoint)
-            gc.collect()
-            torch.cuda.empty_cache()
+            release_memory()
             self.progress.end(f"{artifact.model_name}, without the server")
 
             self.progress.begin("serve")
@@ -80,8 +72,7 @@ class ServedRun:
                 if not load.sends_text:
                     self.progress.note("The prompts are token ids, as the tokenizer splits the benchmark's words.")
                 start = Figure(artifact.model_name, "start", "s", server.start_s, None, 1)
-                self.on_figure(replace(start, must=case.musts.get("start")))
-                for figure in figures_of(artifact.model_name, load, case, alone):
+                for figure in chain([start], figures_of(artifact.model_name, load, case, alone)):
                     self.on_figure(replace(figure, must=case.musts.get(figure.measure)))
         raise_findings(alone.faults, alone.baseline_failures)
 

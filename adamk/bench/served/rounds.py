@@ -121,14 +121,8 @@ class Load:
 def _body(prompt: str | list[int], shape: Shape) -> dict[str, Any]:
     plain = {"top_k": 0, "top_p": 1, "repetition_penalty": 1}  # Whatever the checkpoint's own defaults are.
     stream = {"stream": True, "stream_options": {"include_usage": True}}
-    return {
-        "prompt": prompt,
-        "max_tokens": shape.output_tokens,
-        "ignore_eos": True,
-        **plain,
-        **stream,
-        **shape.sampling,
-    }
+    fixed = {"prompt": prompt, "max_tokens": shape.output_tokens, "ignore_eos": True}
+    return {**fixed, **plain, **stream, **shape.sampling}
 
 
 def _usage(reply: Reply) -> Mapping[str, int]:

@@ -22,6 +22,7 @@ ROUNDS = 5
 
 PUSH, PULL, ORAS_PULL = "adamk push", "adamk pull", "oras pull"
 _ADAMK = (sys.executable, "-m", "adamk")
+_STOPWATCH = (sys.executable, "-I", "-S", stopwatch.__file__)
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def measure(least_bytes: int, tls: bool, say: Callable[[str], None], rounds: int
 
         def timed(name: str, *command: str) -> None:
             os.sync()  # So that no run pays for the writes of the one before.
-            runs.append(Run(name, *json.loads(_output(work, name, *_stopwatch(), *command, *access))))
+            runs.append(Run(name, *json.loads(_output(work, name, *_STOPWATCH, *command, *access))))
             say(f"{name}: {runs[-1].wall_s:.1f} s")
             for leftover in ("cache", "out"):
                 shutil.rmtree(work / leftover, ignore_errors=True)
@@ -106,10 +107,6 @@ def _build(work: Path, least_bytes: int) -> Path:
     for leftover in (checkpoint, work / "cache"):
         shutil.rmtree(leftover)
     return Path(json.loads(built)["path"])
-
-
-def _stopwatch() -> list[str]:
-    return [sys.executable, "-I", "-S", stopwatch.__file__]
 
 
 def _output(work: Path, name: str, *command: str) -> str:

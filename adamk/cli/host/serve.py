@@ -20,6 +20,7 @@ from adamk.cli.options import (
     add_source_options,
     opened_artifact,
     path,
+    seconds,
     whole_number,
 )
 from adamk.cli.terminal.output import print_error, print_note
@@ -266,12 +267,6 @@ def _api_keys(args: Namespace) -> tuple[str, ...]:
     if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
         raise InputError(f"{where} must be visible ASCII without spaces, and not empty. For no key, leave it unset.")
     return keys
-
-
-def seconds(text: str) -> float:
-    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text):
-        raise ArgumentTypeError(f"{text!r} is not a number of seconds")
-    return float(text)
 
 
 def _word(text: str) -> str:

@@ -1,83 +1,42 @@
 """`adamk bench --plugins`: a step over other engines' KV layouts, beside the built-in engine's."""
 
-from __future__ import annotations
+from argparse import Namespace
+from functools import partial
 
-from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
-from contextlib import nullcontext
-from typing import TYPE_CHECKING
-
-from adamk.bench.results import Failures
-from adamk.cli.measure.tables import named_artifact, open_device, print_line, print_table
-from adamk.cli.terminal.output import print_json, print_note, printable, stdout
+from adamk.artifact.artifact import Artifact
+from adamk.bench.modes import default_context, deployment_for
+from adamk.bench.plugins import MAX_OVERHEAD, PluginRow, plugin_rows
+from adamk.bench.prepare import prepare
+from adamk.bench.results import measure_each
+from adamk.bench.suite import select
+from adamk.cli.measure.tables import MET, named_artifact, print_table, reporting
+from adamk.cli.terminal.output import printable, stdout
 from adamk.errors import CheckError, InputError
-
-if TYPE_CHECKING:
-    import torch
-
-    from adamk.artifact.artifact import Artifact
-    from adamk.bench.plugins import PluginRow
+from adamk.measure.local import build_in_cache
 
 
-def add_plugin_options(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--plugins", action="store_true", help="time a step over TensorRT-LLM's and vLLM's KV layouts, without them"
-    )
-
-
-def execute_plugins(args: Namespace) -> None:
-    if other := next((flag for flag in ("ablation", "serve", "paper") if getattr(args, flag, False)), None):
+def execute(args: Namespace) -> None:
+    if other := next((flag for flag in ("ablation", "serve", "paper") if getattr(args, flag)), None):
         raise InputError(f"--plugins and --{other} are different benchmarks. Give one of them.")
     named = named_artifact(args)
-
-    from adamk.bench.plugins import MAX_OVERHEAD, plugin_rows
-
-    device, gpu = open_device(args.device)
-    on_gpu = device.type == "cuda"
     weights = args.weights if named or args.weights is not None else "random"
     rows: list[PluginRow] = []
-    failures = Failures(print_note)
-    try:
-        for name, artifact, context in _jobs(args, named, device):
-            with failures.of(name) if args.suite else nullcontext():
-                if isinstance(artifact, Exception):
-                    raise artifact
-                for row in plugin_rows(artifact, weights, context, device):
-                    rows.append(row)
-                    print_line(_cells(row, on_gpu))
-        failures.raise_first()
-    finally:
-        if args.json:
-            print_json({"gpu": gpu, "megakernel": on_gpu, "plugins": [row.to_json() for row in rows]})
-        elif rows:
-            print_table(f"Measured on {gpu}", [_cells(row, on_gpu) for row in rows], ("model", "layout"))
-            if on_gpu:
-                stdout.print(f"In a layout that adamk serves, a step must be within {MAX_OVERHEAD:.0%}.", style="dim")
+    cells = partial(_cells, on_gpu=args.device != "cpu")
+    with reporting(args, "plugins", rows, cells, _print_table) as (device, progress, finished):
+
+        def measure(artifact: Artifact, context: int) -> None:
+            for row in plugin_rows(artifact, weights, context, device):
+                finished(row)
+
+        if args.suite:
+            cases = select(args.rows, for_plugins=True)
+            built = prepare([deployment_for(c.overrides, c.context, device) for c in cases], device, False, progress)
+            measure_each([(case.name, case.context) for case in cases], built, measure, progress.note)
+        else:
+            artifact = named or build_in_cache(deployment_for(args.words, args.context, device), progress)
+            measure(artifact, args.context or default_context(artifact.max_context))
     if wrong := [f"{row.model}, {row.layout}: the logits are {row.error:.3g} off." for row in rows if not row.right]:
         raise CheckError("\n".join(wrong))
-
-
-def _jobs(
-    args: Namespace, named: Artifact | None, device: torch.device
-) -> Iterator[tuple[str, Artifact | Exception, int]]:
-    from adamk.bench.modes import DEFAULT_CONTEXT
-    from adamk.bench.prepare import prepare
-    from adamk.bench.suite import select
-    from adamk.cli.terminal.progress import ProgressDisplay
-    from adamk.measure.local import build_in_cache, local_deployment
-
-    if not args.suite:
-        if named is None:
-            deployment = local_deployment(args.words, args.context or DEFAULT_CONTEXT, device, exact=bool(args.context))
-            with ProgressDisplay() as progress:
-                named = build_in_cache(deployment, progress)
-        yield named.name, named, args.context or min(DEFAULT_CONTEXT, named.max_context)
-        return
-    cases = select(args.rows, for_plugins=True)
-    with ProgressDisplay() as progress:
-        built = prepare([local_deployment(c.overrides, c.context, device) for c in cases], device, False, progress)
-    for case, artifact in zip(cases, built, strict=True):
-        yield case.name, artifact, case.context
 
 
 def _cells(row: PluginRow, on_gpu: bool) -> dict[str, str]:
@@ -91,5 +50,11 @@ def _cells(row: PluginRow, on_gpu: bool) -> dict[str, str]:
         "step ms": f"{row.step_ms:.3f}",
         "slower by": f"{row.overhead:+.1%}",
         "error": f"{row.error:.4f}",
-        "met": {None: "", True: "yes", False: "NO"}[row.met] if on_gpu else "",
+        "met": MET[row.met] if on_gpu else "",
     }
+
+
+def _print_table(gpu: str, rows: list[PluginRow]) -> None:
+    print_table(f"Measured on {gpu}", [_cells(row, gpu != "cpu") for row in rows], ("model", "layout"))
+    if gpu != "cpu":
+        stdout.print(f"In a layout that adamk serves, a step must be within {MAX_OVERHEAD:.0%}.", style="dim")

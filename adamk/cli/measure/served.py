@@ -1,19 +1,13 @@
 """`adamk bench --serve`: what a client of `adamk serve` gets, beside the kernel's step."""
 
-from __future__ import annotations
-
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from adamk.cli.host.serve import seconds
-from adamk.cli.measure.tables import named_artifact, open_device, print_line, print_table
-from adamk.cli.options import whole_number
-from adamk.cli.terminal.output import print_json, printable, stdout
+from adamk.bench.served.cases import Figure, select
+from adamk.bench.served.end_to_end import ServedRun
+from adamk.cli.measure.tables import MET, named_artifact, print_table, reporting
+from adamk.cli.terminal.output import printable, stdout
 from adamk.errors import InputError
-
-if TYPE_CHECKING:
-    from adamk.bench.served.cases import Figure
 
 _MEASURES = {
     "start": "start to ready",
@@ -28,21 +22,7 @@ _MEASURES = {
 _DIGITS = {"s": 1, "ms": 3, "tokens/s": 0}
 
 
-def add_served_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--serve", action="store_true", help="start `adamk serve`, and measure it over HTTP")
-    parser.add_argument(
-        "--streams", type=whole_number(1), metavar="N", help="with --serve: requests at once (default: a full batch)"
-    )
-    parser.add_argument(
-        "--seconds", type=seconds, metavar="S", help="with --serve: how long to repeat each load (default: 6; CPU: 1)"
-    )
-
-
-def wants_served(args: Namespace) -> bool:
-    return bool(args.serve or args.streams or args.seconds is not None)
-
-
-def execute_served(args: Namespace) -> None:
+def execute(args: Namespace) -> None:
     if not args.serve:
         flag = "--streams" if args.streams else "--seconds"
         raise InputError(f"{flag} shapes the load on a server. Add --serve, or leave it out.")
@@ -50,39 +30,18 @@ def execute_served(args: Namespace) -> None:
         raise InputError("--ablation compares kernels, and --serve measures the server. Give one of them.")
     if args.suite and args.streams:
         raise InputError("--suite has its own numbers of streams. Leave out --streams.")
-    artifact = named_artifact(args)
-
-    from adamk.bench.served import ServedRun
-    from adamk.bench.served.cases import select
-    from adamk.cli.terminal.progress import ProgressDisplay
-
-    cases = select(args.rows)
-    device, gpu = open_device(args.device, "`kernel` is the time")
-    on_gpu = device.type == "cuda"
-    figures: list[Figure] = []
-
-    def finished(figure: Figure) -> None:
-        figures.append(figure)
-        print_line(_cells(figure))
-
-    try:
-        with ProgressDisplay() as progress:
-            run = ServedRun(device, not args.no_baseline, progress, finished, args.seconds)
-            if args.suite:
-                run.suite(cases)
-            elif artifact:
-                run.artifact(artifact, args.weights, args.context, args.streams)
-            else:
-                run.overrides(args.words, args.weights, args.context, args.streams)
-    finally:
-        if args.json:
-            print_json({"gpu": gpu, "megakernel": on_gpu, "served": [figure.to_json() for figure in figures]})
-        elif figures:
-            _print_table(gpu, figures)
+    artifact, cases = named_artifact(args), select(args.rows)
+    with reporting(args, "served", [], _cells, _print_table, "`kernel` is the time") as (device, progress, finished):
+        run = ServedRun(device, not args.no_baseline, progress, finished, args.seconds)
+        if args.suite:
+            run.suite(cases)
+        elif artifact:
+            run.artifact(artifact, args.weights, args.context, args.streams)
+        else:
+            run.overrides(args.words, args.weights, args.context, args.streams)
 
 
 def _cells(figure: Figure) -> dict[str, str]:
-
     def number(value: float | None) -> str:
         return "" if value is None else f"{value:,.{_DIGITS[figure.unit]}f}"
 
@@ -107,7 +66,7 @@ def _cells(figure: Figure) -> dict[str, str]:
         "PyTorch": number(figure.baseline),
         "speed-up": f"{figure.baseline / figure.median:.2f}" if figure.baseline else "",
         "must": figure.must.text(figure.unit) if figure.must else "",
-        "met": {None: "", True: "yes", False: "NO"}[figure.met],
+        "met": MET[figure.met],
     }
 
 

@@ -1,49 +1,36 @@
-"""What the kernel's benchmark and the server's share: what they are asked to measure, and the look of their tables."""
-
-from __future__ import annotations
+"""What the modes that run a model share: what they are asked to measure, and how they report it."""
 
 import os
 import re
 from argparse import Namespace
-from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
+import torch
 from rich.table import Table
 
-from adamk.cli.terminal.output import print_note, stderr, stdout
+from adamk.artifact.artifact import Artifact
+from adamk.cli.terminal.output import print_json, print_note, stderr, stdout
+from adamk.cli.terminal.progress import ProgressDisplay
 from adamk.errors import InputError
+from adamk.graph.sharding import require_one_card
+from adamk.registry import obtain
+from adamk.runtime.device.host import describe, select_device
 
-if TYPE_CHECKING:
-    import torch
-
-    from adamk.artifact.artifact import Artifact
-
+MET = {None: "", True: "yes", False: "NO"}
 Cells = Mapping[str, str]
 """One line of a table, by column. A cell is empty where the line has no such figure."""
 
 
 def named_artifact(args: Namespace) -> Artifact | None:
     """None if the arguments are overrides, or ask for the suite."""
-    from adamk.graph.sharding import require_one_card
-    from adamk.registry import obtain
-
     _check_arguments(args)
     if all(map(is_override, args.words)):
         return None
     artifact = obtain(args.words[0])
     require_one_card(artifact.gpu, "adamk bench")
     return artifact
-
-
-def open_device(name: str, figures: str = "these are the times") -> tuple[torch.device, str]:
-    """With the name that results give it."""
-    from adamk.runtime.device.host import describe, select_device
-
-    device = select_device(name)
-    if device.type == "cuda":
-        return device, describe(device).product
-    print_note(f"The megakernel is not in use: on the CPU, {figures} of PyTorch running the graph.")
-    return device, "cpu"
 
 
 def _check_arguments(args: Namespace) -> None:
@@ -70,8 +57,37 @@ def is_override(word: str) -> bool:
     return bool(re.match(r"[^/=]*=|[+~][\w.]+$", word)) and not os.path.isdir(word)
 
 
-def print_line(cells: Cells) -> None:
-    stderr.print(", ".join(f"{name} {cell}" for name, cell in cells.items() if cell), soft_wrap=True)
+@contextmanager
+def reporting(
+    args: Namespace,
+    key: str,
+    lines: list[Any],
+    cells: Callable[[Any], Cells],
+    print_all: Callable[[str, Any], None],
+    figures: str = "these are the times",
+) -> Iterator[tuple[torch.device, ProgressDisplay, Callable[[Any], None]]]:
+    """Gives the device, the progress, and a function that shows a finished line and adds it to `lines`.
+
+    However the block ends, the lines then go under the JSON's `key`, or to `print_all` after the card's name.
+    """
+    device = select_device(args.device)
+    on_gpu = device.type == "cuda"
+    gpu = describe(device).product if on_gpu else "cpu"
+    if not on_gpu:
+        print_note(f"The megakernel is not in use: on the CPU, {figures} of PyTorch running the graph.")
+
+    def finished(line: Any) -> None:
+        lines.append(line)
+        stderr.print(", ".join(f"{name} {cell}" for name, cell in cells(line).items() if cell), soft_wrap=True)
+
+    try:
+        with ProgressDisplay() as progress:
+            yield device, progress, finished
+    finally:
+        if args.json:
+            print_json({"gpu": gpu, "megakernel": on_gpu, key: [line.to_json() for line in lines]})
+        elif lines:
+            print_all(gpu, lines)
 
 
 def print_table(title: str, lines: Sequence[Cells], text_columns: Collection[str]) -> None:
