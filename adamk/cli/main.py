@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from difflib import get_close_matches
 from importlib import import_module
-from types import ModuleType
 from typing import NoReturn
 
 from adamk.errors import AdamkError, InputError, UnavailableError
@@ -111,21 +110,14 @@ def _dispatch(words: list[str]) -> None:
         close = get_close_matches(name, COMMANDS, 1)
         hint = f"Did you mean {close[0]}?" if close else f"The commands are {', '.join(COMMANDS)}."
         raise InputError(f"There is no command {name!r}. {hint}")
-    position = words.index(name)
-    args = command_parser(name).parse_intermixed_args(words[:position] + words[position + 1 :])
-    _module(name).execute(args)
-
-
-def command_parser(name: str) -> ArgumentParser:
-    parser = _Parser(prog=f"adamk {name}", description=COMMANDS[name][1], allow_abbrev=False)
-    _module(name).add_arguments(parser)
+    package, summary = COMMANDS[name]
+    command = import_module(f"adamk.cli.{package}.{name}")
+    parser = _Parser(prog=f"adamk {name}", description=summary, allow_abbrev=False)
+    command.add_arguments(parser)
     if name != "serve":
         parser.add_argument("--json", action="store_true", help="print one JSON object on standard output")
-    return parser
-
-
-def _module(name: str) -> ModuleType:
-    return import_module(f"adamk.cli.{COMMANDS[name][0]}.{name}")
+    position = words.index(name)
+    command.execute(parser.parse_intermixed_args(words[:position] + words[position + 1 :]))
 
 
 def _top_parser() -> ArgumentParser:

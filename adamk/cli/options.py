@@ -9,29 +9,29 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from adamk.artifact.artifact import Artifact
+from adamk.artifact.store import open_local
+from adamk.store.places import in_use
+
 if TYPE_CHECKING:
-    from adamk.artifact.artifact import Artifact
     from adamk.registry import Access
 
 
-def add_artifact_argument(parser: ArgumentParser) -> None:
+def add_artifact_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "artifact",
         metavar="ARTIFACT",
         help="a folder, a digest in the local store, a registry reference, or a file from `adamk export`",
     )
+    add_source_options(parser)
 
 
 def add_source_options(parser: ArgumentParser) -> None:
     """For `open_named` and `opened_artifact`, which enforce --key."""
-    add_key_option(parser)
-    add_access_options(parser)
-
-
-def add_key_option(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--key", type=path, action=Once, metavar="FILE", help="refuse an artifact that this cosign.pub has not signed"
     )
+    add_access_options(parser)
 
 
 def add_access_options(parser: ArgumentParser) -> None:
@@ -49,8 +49,6 @@ def registry_access(args: Namespace) -> Access:
 
 def open_named(name: str, args: Namespace, new_signatures: bool = False) -> Artifact:
     """`obtain` with the options of `add_source_options`, and with a pull's progress shown."""
-    from adamk.artifact.store import open_local
-
     if args.key is None and (artifact := open_local(name)):
         return artifact
     from adamk.cli.terminal.progress import TransferDisplay
@@ -63,8 +61,6 @@ def open_named(name: str, args: Namespace, new_signatures: bool = False) -> Arti
 @contextmanager
 def opened_artifact(args: Namespace) -> Iterator[Artifact]:
     """For serving: pruning keeps the artifact meanwhile."""
-    from adamk.store.places import in_use
-
     artifact = open_named(args.artifact, args)
     with in_use(artifact.digest):
         yield artifact

@@ -1,6 +1,5 @@
 """From a deployment to its plan or its artifact. A cache hit imports no pass, and so no torch."""
 
-import errno
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -24,7 +23,7 @@ from adamk.errors import DoesNotFitError, InputError
 from adamk.spec import Deployment, Target
 from adamk.store.blobs import from_store
 from adamk.store.places import adding, remember_folder
-from adamk.store.writing import cannot_write, write_folder
+from adamk.store.writing import cannot_write, require_writable, write_folder
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,10 @@ def build_deployment(
     if found:
         record, digest, files = found.record, found.digest, found.folder.contents()
     else:
-        _check_writable(out)
+        try:
+            require_writable(out)  # Saves a build that could not be kept.
+        except OSError as error:
+            raise cannot_write(out, "--out", error) from error
         runner = Runner(deployment, checkpoint, target, dump, progress)
         plan = runner.plan()
         cache.keep_plan(plan)
@@ -137,14 +139,6 @@ def _obstacle_to_serving(artifact: Artifact) -> str | None:
         except InputError as error:
             return str(error)
     return None
-
-
-def _check_writable(out: Path) -> None:
-    """Saves a build that could not be kept. It creates nothing, so that a refused build leaves nothing."""
-    nearest = next(folder for folder in (out, *out.parents) if os.path.lexists(folder))
-    code = errno.EACCES if os.path.isdir(nearest) else errno.ENOTDIR
-    if code == errno.ENOTDIR or not os.access(nearest, os.W_OK | os.X_OK):
-        raise cannot_write(out, "--out", OSError(code, os.strerror(code)))
 
 
 def _write(folder: Path, files: Mapping[str, Content]) -> Artifact:

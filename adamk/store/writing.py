@@ -84,10 +84,18 @@ def discard(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def cannot_write(folder: Path, option: str, error: OSError) -> AdamkError:
+def require_writable(folder: Path) -> None:
+    """Raises the OSError that a write into `folder` would. It creates nothing, not even the folder."""
+    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    code = errno.EACCES if os.path.isdir(nearest) else errno.ENOTDIR
+    if code == errno.ENOTDIR or not os.access(nearest, os.W_OK | os.X_OK):
+        raise OSError(code, os.strerror(code))
+
+
+def cannot_write(path: Path, option: str, error: OSError, kind: str = "folder") -> AdamkError:
     if error.errno in FULL:
-        return UnavailableError(f"Cannot write to {folder}: {error.strerror}. Free some space, or change {option}.")
-    return InputError(f"Cannot write to {folder}: {error.strerror}. Give {option} a folder that can be written.")
+        return UnavailableError(f"Cannot write to {path}: {error.strerror}. Free some space, or change {option}.")
+    return InputError(f"Cannot write to {path}: {error.strerror}. Give {option} a {kind} that can be written.")
 
 
 @contextmanager

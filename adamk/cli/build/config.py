@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from adamk.cli.options import Once, path
-from adamk.cli.terminal.output import print_json
+from adamk.cli.terminal.output import print_json, write_generated
 from adamk.errors import InputError
 
 _MARK = "# Written by `adamk config`"
@@ -19,8 +19,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-    from adamk.cli.terminal.output import write_generated
-
     if args.schema:
         from adamk.config.starter import SCHEMA_MARK, json_schema
 

@@ -6,15 +6,17 @@ import shlex
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
-from adamk.cli.options import add_deployment_options, path
-from adamk.cli.ship.push import add_registry_options, print_next_steps, push_artifact
+from adamk.artifact.artifact import Artifact
+from adamk.cli.host.engines import serve_commands
+from adamk.cli.options import add_access_options, add_deployment_options, path
+from adamk.cli.ship.push import add_upload_options, print_next_steps, push_artifact
+from adamk.cli.terminal import report
 from adamk.cli.terminal.output import print_json, stdout
 from adamk.errors import AdamkError, InputError
 from adamk.store.places import remembered_weights
+from adamk.view.wording import size
 
 if TYPE_CHECKING:
-    from adamk.artifact.artifact import Artifact
-    from adamk.compiler import BuildResult
     from adamk.compiler.deploy import Deployed
 
 
@@ -25,11 +27,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--locked", action="store_true", help="exit 4 unless the build is what the lock file records")
     parser.add_argument("--update", action="store_true", help="take the hub's newest commit, and write the lock anew")
     parser.add_argument("--push", metavar="REF", help="then upload to HOST/REPOSITORY[:TAG] (default tag: the version)")
-    add_registry_options(parser)
+    add_access_options(parser)
+    add_upload_options(parser)
 
 
 def execute(args: Namespace) -> None:
-    from adamk.cli.host.engines import serve_commands
     from adamk.cli.terminal.progress import ProgressDisplay
     from adamk.compiler import RefusedError
     from adamk.compiler.deploy import StaleError, deploy
@@ -70,7 +72,7 @@ def execute(args: Namespace) -> None:
                 "serve_commands": serve_commands(result.artifact),
             }
         )
-    pushed = None if args.push is None else _push(result, args)
+    pushed = None if args.push is None else _push(result.artifact, args)
     if args.json:
         print_json({"reference": pushed})
     else:
@@ -87,29 +89,24 @@ def _check_push(args: Namespace) -> None:
         raise InputError(f"--{given[0].replace('_', '-')} is for a push. Add --push REF, or leave it out.")
 
 
-def _push(result: BuildResult, args: Namespace) -> str:
+def _push(artifact: Artifact, args: Namespace) -> str:
     from adamk.cli.terminal.progress import TransferDisplay
-    from adamk.cli.terminal.report import short_path
 
     try:
         with TransferDisplay() as progress:
-            return str(push_artifact(result.artifact, args.push, args, progress).pinned(result.digest))
+            return str(push_artifact(artifact, args.push, args, progress).pinned(artifact.digest))
     except AdamkError as error:
-        command = f"adamk push {short_path(result.path)} {shlex.quote(args.push)}"
+        command = f"adamk push {report.short_path(artifact.path)} {shlex.quote(args.push)}"
         error.add_note(f"The artifact is built. Unless the deployment changes, a push alone will do: {command}")
         raise
 
 
 def _print_summary(deployed: Deployed, pushed: str | None, args: Namespace) -> None:
-    from adamk.cli.terminal import report
-    from adamk.cli.terminal.report import title
-    from adamk.view.wording import size
-
     result = deployed.result
     artifact = result.artifact
     if not result.cached:
         stdout.print()
-    report.heading(f"{'Unchanged:' if result.cached else 'Built'} {title(artifact.record.deployment)}")
+    report.heading(f"{'Unchanged:' if result.cached else 'Built'} {report.title(artifact.record.deployment)}")
     report.print_identity(artifact)
     if deployed.lock:
         state = "written; commit it" if deployed.lock_written else "up to date"
@@ -123,8 +120,7 @@ def _print_summary(deployed: Deployed, pushed: str | None, args: Namespace) -> N
             f"{artifact.gpu.arch}, {kernel.code_path}{', traced' if kernel.trace_marks else ''}",
         )
     report.print_plan(artifact.plan)
-    stdout.print()
-    report.heading("Next")
+    report.section("Next")
     if pushed:
         print_next_steps(pushed, artifact, args)
     else:
@@ -132,12 +128,9 @@ def _print_summary(deployed: Deployed, pushed: str | None, args: Namespace) -> N
 
 
 def _print_local_steps(artifact: Artifact) -> None:
-    from adamk.cli.terminal import report
-
     folder = report.short_path(artifact.path)
-    weights = (
-        "" if artifact.bundles_weights or artifact.hub_id or remembered_weights(artifact.digest) else " --weights DIR"
-    )
+    has_weights = artifact.bundles_weights or artifact.hub_id or remembered_weights(artifact.digest)
+    weights = "" if has_weights else " --weights DIR"
     traced = any(kernel.trace_marks for kernel in artifact.kernels)
     for purpose, command in (
         ("see what is inside, and why; add --html FILE for a page of figures", f"inspect {folder}"),

@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
 from adamk.cli.options import add_access_options, registry_access
+from adamk.cli.terminal import report
 from adamk.cli.terminal.output import print_json, stdout
 
 if TYPE_CHECKING:
@@ -39,7 +40,6 @@ def execute(args: Namespace) -> None:
 
 
 def _print_text(diff: Diff) -> None:
-    from adamk.cli.terminal import report
     from adamk.gitops import summary
 
     for label, side in (("old", diff.old), ("new", diff.new)):

@@ -6,7 +6,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from adamk.cli.options import Once, path
-from adamk.cli.terminal.output import print_json, printable, stdout
+from adamk.cli.terminal.output import Destination, print_json, printable, stdout, write_generated
+from adamk.cli.terminal.report import short_path
 from adamk.errors import InputError
 
 _DEFAULT = Path("deployment.yaml")
@@ -21,8 +22,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-    from adamk.cli.terminal.output import Destination, write_generated
-    from adamk.cli.terminal.report import short_path
     from adamk.config.presets import is_file_name
     from adamk.config.starter import SCHEMA_FILE, SCHEMA_MARK, json_schema, starter
 

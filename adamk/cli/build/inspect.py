@@ -9,19 +9,18 @@ from typing import Any
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.plan import Variant
 from adamk.cli.host.engines import serve_commands
-from adamk.cli.options import add_artifact_argument, add_source_options, open_named, path
+from adamk.cli.options import add_artifact_options, open_named, path
 from adamk.cli.terminal import report
 from adamk.cli.terminal.output import Destination, print_json, printable, stderr, stdout
-from adamk.cli.terminal.report import title
 from adamk.errors import InputError
 from adamk.store.places import remembered_weights
 from adamk.view import wording
+from adamk.view.trace import read_trace
 from adamk.view.wording import size
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_artifact_argument(parser)
-    add_source_options(parser)
+    add_artifact_options(parser)
     parser.add_argument("--html", type=path, metavar="FILE", help="write a self-contained page of figures instead")
     parser.add_argument(
         "--trace",
@@ -47,7 +46,6 @@ def execute(args: Namespace) -> None:
 
 def _write_page(artifact: Artifact, file: Path, traces: list[Path]) -> None:
     from adamk.view.page import render_page
-    from adamk.view.trace import read_trace
 
     destination = Destination(file, "--html")
     destination.check(artifact, *traces)
@@ -57,16 +55,16 @@ def _write_page(artifact: Artifact, file: Path, traces: list[Path]) -> None:
 
 
 def _print_text(artifact: Artifact) -> None:
-    report.heading(title(artifact.record.deployment))
+    report.heading(report.title(artifact.record.deployment))
     report.print_identity(artifact)
     report.print_plan(artifact.plan)
     _print_contents(artifact)
     _print_host(artifact)
-    _section("In another engine")
+    report.section("In another engine")
     report.print_engine_commands(artifact)
     for variant in artifact.plan.variants:
         _print_choices(variant, artifact)
-    _section("Files, each checked against its digest")
+    report.section("Files, each checked against its digest")
     files = artifact.folder.blobs.items()
     report.table(("path", "size"), ((name, size(blob.size)) for name, blob in sorted(files)), left=1)
 
@@ -84,24 +82,18 @@ def _describe(artifact: Artifact) -> dict[str, Any]:
     }
 
 
-def _section(text: str) -> None:
-    stdout.print()
-    report.heading(text)
-
-
 def _print_contents(artifact: Artifact) -> None:
-    _section("Inside")
+    report.section("Inside")
     graph, tools = artifact.graph, artifact.record.tools
     for index, block in enumerate(graph.blocks):
         ops = ", ".join(f"{count} {kind}" for kind, count in Counter(op.kind for op in block).items())
         report.field("" if index else "graph", f"{graph.layer_blocks.count(index)} layers of {ops}")
     for kernel in artifact.kernels:
+        traced = ", traced" if kernel.trace_marks else ""
         report.field(
             "kernel",
             f"batch {kernel.batch}: {kernel.blocks} blocks of {kernel.threads} threads, {kernel.registers} registers, "
-            f"{size(kernel.smem_bytes)} shared memory, {kernel.code_path} loads"
-            + ", traced"
-            * bool(kernel.trace_marks),
+            f"{size(kernel.smem_bytes)} shared memory, {kernel.code_path} loads{traced}",
         )
     report.field("", "kernel_digest:", artifact.kernel_digest)
     report.field("KV cache", f"up to {artifact.max_context} tokens a row, in pages of {artifact.page_tokens}")
@@ -126,7 +118,7 @@ def _weights(artifact: Artifact) -> list[str]:
 
 
 def _print_host(artifact: Artifact) -> None:
-    _section("A host needs")
+    report.section("A host needs")
     host = artifact.record.host
     card = f"{host.arch} with {host.sms} SMs and {size(host.smem_bytes)} of shared memory a block"
     report.field("GPU", card if host.gpus == 1 else f"{host.gpus} x {card}, and peer access between them")
@@ -135,7 +127,7 @@ def _print_host(artifact: Artifact) -> None:
 
 
 def _print_choices(variant: Variant, artifact: Artifact) -> None:
-    _section(f"Choices at {report.variant_name(artifact.plan, variant)}")
+    report.section(f"Choices at {report.variant_name(artifact.plan, variant)}")
     report.field("chosen", report.settings(wording.kernel_choices(variant.choices)))
     if pinned := artifact.record.deployment.search.pin:
         report.field("pinned", report.settings(pinned))

@@ -1,18 +1,15 @@
 """`adamk render`."""
 
-from __future__ import annotations
-
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from dataclasses import fields
+from typing import Any, NoReturn
 
+from adamk.cli.host import serve
 from adamk.cli.options import Once, add_access_options, path, registry_access, whole_number
-from adamk.cli.terminal.output import print_json, print_note
+from adamk.cli.terminal.output import print_json, print_note, write_generated
 from adamk.errors import InputError
-
-if TYPE_CHECKING:
-    from adamk.gitops.rollout import Release, Rollout
 
 _COUNT, _POSITIVE = whole_number(0, 999_999), whole_number(1, 999_999)
 _WORD = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
@@ -90,11 +87,21 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-    from adamk.cli.terminal.output import write_generated
     from adamk.gitops.manifests import MARK, manifests, manifests_text
+    from adamk.gitops.rollout import Rollout, find_release, read_pem
 
-    rollout = _rollout(args)
-    release = _release(args)
+    derived: dict[str, Any] = {
+        "surge": not args.no_surge,
+        "gpu_products": tuple(args.gpu_product),
+        "serve_arguments": _serve_arguments(args.serve_arg),
+        "public_key": args.key and read_pem(args.key, "PUBLIC KEY", "--key"),
+        "certificates": args.ca_file and read_pem(args.ca_file, "CERTIFICATE", "--ca-file"),
+    }
+    rollout = Rollout(**{field.name: (vars(args) | derived)[field.name] for field in fields(Rollout)})
+    words = [str(args.file), *args.overrides] if args.file else args.overrides
+    if not words:
+        raise InputError("Give what to roll out: a reference, an artifact, or a deployment file with its lock.")
+    release = find_release(words[0], words[1:], bool(args.file), args.repository, registry_access(args))
     items = manifests(release, rollout)
     model = release.deployment.model
     if not (release.deployment.bundle_weights or rollout.weights_claim or model.revision):
@@ -111,24 +118,8 @@ def execute(args: Namespace) -> None:
         print(manifests_text(items), end="")
 
 
-def _rollout(args: Namespace) -> Rollout:
-    from dataclasses import fields
-
-    from adamk.gitops.rollout import Rollout, read_pem
-
-    derived: dict[str, Any] = {
-        "surge": not args.no_surge,
-        "gpu_products": tuple(args.gpu_product),
-        "serve_arguments": _serve_arguments(args.serve_arg),
-        "public_key": args.key and read_pem(args.key, "PUBLIC KEY", "--key"),
-        "certificates": args.ca_file and read_pem(args.ca_file, "CERTIFICATE", "--ca-file"),
-    }
-    return Rollout(**{field.name: (vars(args) | derived)[field.name] for field in fields(Rollout)})
-
-
 def _serve_arguments(words: list[str]) -> tuple[str, ...]:
     """A mistake must show here, and not as a pod that crashes."""
-    from adamk.cli.host import serve
 
     class Parser(ArgumentParser):
         def error(self, message: str) -> NoReturn:
@@ -141,12 +132,3 @@ def _serve_arguments(words: list[str]) -> tuple[str, ...]:
         if getattr(given, name) is not None:
             raise InputError(f"--serve-arg cannot set --{name.replace('_', '-')}. {advice}")
     return tuple(words)
-
-
-def _release(args: Namespace) -> Release:
-    from adamk.gitops.rollout import find_release
-
-    words = [*[str(args.file)] * bool(args.file), *args.overrides]
-    if not words:
-        raise InputError("Give what to roll out: a reference, an artifact, or a deployment file with its lock.")
-    return find_release(words[0], words[1:], bool(args.file), args.repository, registry_access(args))

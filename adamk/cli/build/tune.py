@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import errno
-import os
 import re
 import shlex
 from argparse import ArgumentParser, Namespace
@@ -13,15 +11,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich.table import Table
-
 from adamk.cli.options import Once, path, whole_number
+from adamk.cli.terminal import report
 from adamk.cli.terminal.output import Destination, print_json, print_note, printable, stdout
 from adamk.errors import InputError, UnavailableError
+from adamk.graph.sharding import require_one_card
+from adamk.spec import GpuSpec
+from adamk.store.writing import cannot_write, require_writable
 
 if TYPE_CHECKING:
     from adamk.compiler import Progress
-    from adamk.spec import GpuSpec
     from adamk.tune.fit import Calibration
     from adamk.tune.lab import Card, Lab
     from adamk.tune.measurements import Survey
@@ -50,7 +49,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(args: Namespace) -> None:
     _check_arguments(args)
     from adamk.cli.terminal.progress import ProgressDisplay
-    from adamk.graph.sharding import require_one_card
     from adamk.tune.lab import Lab, workers
 
     gpu, card = _open_card(args.device, args.overrides, args.file)
@@ -61,10 +59,10 @@ def execute(args: Namespace) -> None:
             if args.calibrate_only:
                 _write_calibration(args, lab, gpu, progress)
             else:
-                _write_record(args, args.file, lab, gpu, progress)
+                _write_record(args, lab, gpu, progress)
         finally:
             for discard in lab.discards:
-                choices = " ".join(f"{name}={value}" for name, value in discard.choices.items())
+                choices = report.settings(discard.choices)
                 print_note(f"Discarded at batch {discard.batch}, context {discard.context}: {discard.reason} {choices}")
             if args.json:
                 print_json({"gpu": gpu.name, "discarded": [asdict(discard) for discard in lab.discards]})
@@ -109,12 +107,12 @@ def _write_calibration(args: Namespace, lab: Lab, gpu: GpuSpec, progress: Progre
         stdout.print(f"Wrote {printable(str(out))}, in the format of conf/calibration/.", soft_wrap=True)
 
 
-def _write_record(args: Namespace, file: Path | None, lab: Lab, gpu: GpuSpec, progress: Progress) -> None:
+def _write_record(args: Namespace, lab: Lab, gpu: GpuSpec, progress: Progress) -> None:
     from adamk.config import load_deployment
     from adamk.config.tuning import FORMAT_KEY, tuning_text
     from adamk.tune.session import open_subject, tune
 
-    deployment = load_deployment(args.overrides, file, default_gpu=gpu, with_record=False)
+    deployment = load_deployment(args.overrides, args.file, default_gpu=gpu, with_record=False)
     out = args.out or Path(f"{_file_safe(deployment.name)}-{_file_safe(gpu.name)}.tuning.yaml")
     _check_outputs(out, FORMAT_KEY, args.measurements)
     subject = open_subject(deployment, progress)
@@ -122,11 +120,12 @@ def _write_record(args: Namespace, file: Path | None, lab: Lab, gpu: GpuSpec, pr
     record, outcomes = tune(lab, subject, timings, args.budget or DEFAULT_BUDGET, progress)
     Destination(out, "--out").write(tuning_text(record).encode())
 
-    words = ["-f", str(file)] if file else []
+    words = ["-f", str(args.file)] if args.file else []
     words += [word for word in args.overrides if not re.match(r"[+~]*search\.record(=|$)", word)]
-    words += (
-        [] if _chooses_gpu(args.overrides, file) else [f"gpu={'YOUR_GPU_FILE' if gpu.name == 'local' else gpu.name}"]
-    )
+    try:
+        load_deployment(args.overrides, args.file, with_record=False)
+    except InputError:  # Tuning defaults to the card at hand, but a build must be told.
+        words.append(f"gpu={'YOUR_GPU_FILE' if gpu.name == 'local' else gpu.name}")
     command = shlex.join(["adamk", "deploy", *words, f"search.record={out}"])
     if args.json:
         variants = [_evidence(outcome) for outcome in outcomes]
@@ -150,17 +149,6 @@ def _calibrate(args: Namespace, lab: Lab, gpu: GpuSpec, progress: Progress) -> C
     return calibration
 
 
-def _chooses_gpu(overrides: Sequence[str], file: Path | None) -> bool:
-    """Tuning defaults to the card at hand, but a build must be told."""
-    from adamk.config import load_deployment
-
-    try:
-        load_deployment(overrides, file, with_record=False)
-    except InputError:
-        return False
-    return True
-
-
 def _evidence(outcome: Outcome) -> dict[str, Any]:
     return {
         "batch": outcome.batch,
@@ -175,20 +163,18 @@ def _evidence(outcome: Outcome) -> dict[str, Any]:
 
 
 def _print_table(product: str, outcomes: Sequence[Outcome]) -> None:
-    table = Table(box=None, pad_edge=False, padding=(0, 1))
-    for name in ("batch", "context", "predicted ms", "pick ms", "error", "best ms", "pick behind", "measured"):
-        table.add_column(name, justify="right", overflow="fold")
+    rows = []
     for outcome in outcomes:
         predicted, pick, best = outcome.pick.predicted_ms, outcome.pick.measured_ms, outcome.best.measured_ms
         if pick and best:
             cells = f"{pick:.3f}", f"{predicted / pick - 1:+.1%}", f"{best:.3f}", f"{pick / best - 1:.1%}"
         else:
             cells = "failed", "", f"{best:.3f}", ""
-        table.add_row(
-            f"{outcome.batch}", f"{outcome.context}", f"{predicted:.3f}", *cells, f"{len(outcome.candidates)}"
+        rows.append(
+            (str(outcome.batch), str(outcome.context), f"{predicted:.3f}", *cells, str(len(outcome.candidates)))
         )
-    stdout.print(f"\nMeasured on {printable(product)}; `pick` is the search's own choice", style="bold")
-    stdout.print(table)
+    report.section(f"Measured on {product}; `pick` is the search's own choice")
+    report.table(("batch", "context", "predicted ms", "pick ms", "error", "best ms", "pick behind", "measured"), rows)
 
 
 def _check_outputs(out: Path, key: str, measurements: Path | None) -> None:
@@ -201,12 +187,9 @@ def _check_outputs(out: Path, key: str, measurements: Path | None) -> None:
         try:
             if file.exists() and (not file.is_file() or (file.stat().st_size and not _holds(file, mark))):
                 raise InputError(f"{file} exists, and is not an earlier result of this kind. Change {option}.")
-            folder = next(folder for folder in file.absolute().parents if folder.exists())
-            if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
-                code = errno.EACCES if folder.is_dir() else errno.ENOTDIR
-                raise OSError(code, os.strerror(code))
+            require_writable(file.absolute().parent)
         except OSError as error:
-            raise InputError(f"Cannot write {file}: {error.strerror}. Change {option}.") from None
+            raise cannot_write(file, option, error, "file") from None
 
 
 def _holds(file: Path, mark: str) -> bool:

@@ -1,6 +1,4 @@
-"""TensorRT-LLM and vLLM on the command line: the commands that serve with them, and `--engine`."""
-
-from __future__ import annotations
+"""TensorRT-LLM and vLLM on the command line: the commands that serve with them, and `adamk serve --engine`."""
 
 import json
 import os
@@ -9,13 +7,13 @@ import shlex
 import shutil
 import sys
 import sysconfig
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import NoReturn
 
 from adamk.artifact import engines as trtllm
 from adamk.artifact import vllm
@@ -25,9 +23,6 @@ from adamk.cli.options import opened_artifact
 from adamk.cli.terminal.output import print_note
 from adamk.errors import InputError, UnavailableError
 from adamk.store.places import lock, mark, place, remembered_weights
-
-if TYPE_CHECKING:
-    from adamk.artifact.artifact import Artifact
 
 Spell = Callable[[Path], str]
 """How a path is written."""
@@ -65,9 +60,10 @@ class Engine:
     how_to_install: str
     command: Callable[[Artifact, str, Path | None, Listening, Spell], Command]
 
-    @property
-    def missing(self) -> str:
-        return f"{self.title} is not installed beside adamk. {self.how_to_install}"
+    def require_installed(self) -> None:
+        """An engine from another environment could not import the plugin."""
+        if find_spec(self.package) is None:
+            raise UnavailableError(f"{self.title} is not installed beside adamk. {self.how_to_install}")
 
 
 def serve_command(
@@ -145,12 +141,9 @@ ENGINES = {
 
 
 def serve_with_engine(args: Namespace, api_key: str | None) -> NoReturn:
-    engine = ENGINES[args.engine]
     _refuse_flags(args, api_key)
     hidden = _device(args.device) | ({"VLLM_API_KEY": api_key} if api_key else {})  # Out of `ps` and the log.
-    # An engine from another environment could not import the plugin.
-    if find_spec(engine.package) is None:
-        raise UnavailableError(engine.missing)
+    ENGINES[args.engine].require_installed()
     with opened_artifact(args) as artifact:
         from adamk.runtime.weights.sources import find_weights
 
@@ -214,51 +207,3 @@ def _become(command: Command, hidden: Mapping[str, str], artifact: Artifact) -> 
         os.execve(program, list(command.words), {**os.environ, **command.environment, **hidden})
     except OSError as error:
         raise UnavailableError(f"Cannot run {program}: {error.strerror}.") from None
-
-
-def add_engine_check_option(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--engine", choices=tuple(ENGINES), help="compare logits, written KV and time with this engine's own steps"
-    )
-
-
-def verify_engine(args: Namespace, artifact: Artifact, report: Callable[[str, str, dict[str, Any]], None]) -> None:
-    if args.weights == "random":
-        raise InputError("The engine loads its own weights, so it needs a checkpoint. Give --weights DIR.")
-    if find_spec((engine := ENGINES[args.engine]).package) is None:
-        raise UnavailableError(engine.missing)
-
-    from adamk.runtime.device.host import check_card, describe, select_device
-    from adamk.runtime.plugins.counters import Share
-    from adamk.runtime.weights.sources import find_weights
-    from adamk.verify.engine_check import EngineCheck
-    from adamk.verify.engine_run import timed_shape
-
-    device = select_device(args.device)
-    if device.type == "cuda":
-        check_card(artifact, card := describe(device))
-        report("host", f"{card.product} suits the artifact", {"gpu": card.product, "megakernel": True})
-    else:
-        print_note("The megakernel is not in use: on the CPU, the plugin runs the artifact's graph with PyTorch.")
-        report("host", "not checked on the CPU", {"gpu": "cpu", "megakernel": False})
-    check = EngineCheck(args.engine, artifact, find_weights(artifact, args.weights).folder.path, device)
-    print_note("The engine starts three times: to compare steps, and to time them with the plugin and without.")
-
-    agreements = check.compare()
-    for each in agreements:
-        text = (
-            f"batch {each.batch}: logits {each.logits:.3g}, keys {each.keys:.3g} and values {each.values:.3g} from the "
-            f"engine's, of the {each.allowed:.2g} allowed, over {each.steps} steps with up to {each.longest} tokens"
-        )
-        report("paths", text, {"engine": args.engine, "paths": [asdict(agreement) for agreement in agreements]})
-
-    times, found = check.time()
-    prompt, tokens = timed_shape(artifact)
-    for time in times:
-        text = (
-            f"batch {time.batch}: measured {time.plugin_ms:.3f} ms with the plugin and {time.engine_ms:.3f} ms "
-            f"without, over {tokens} tokens after {prompt}"
-        )
-        report("a token", text, {"times": [asdict(each) for each in times]})
-    share = Share(found["kernel_steps"], found["engine_steps"])
-    report("share", f"adamk ran {share}, warm-up and prompts included", {"share": asdict(share)})

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from adamk.cli.options import add_artifact_argument, add_engine_options, add_source_options, open_named, whole_number
+from adamk.cli.options import add_artifact_options, add_engine_options, open_named, whole_number
 from adamk.cli.terminal.output import print_json, print_note
 from adamk.errors import InputError
 
@@ -15,8 +15,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_artifact_argument(parser)
-    add_source_options(parser)
+    add_artifact_options(parser)
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", type=_text, metavar="TEXT", help="the text to continue")
     prompt.add_argument("--token-ids", type=_token_ids, metavar="1,2,3", help="the prompt as ids; needs no tokenizer")

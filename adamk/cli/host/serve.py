@@ -14,50 +14,38 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from adamk.cli.options import (
-    add_artifact_argument,
-    add_engine_options,
-    add_source_options,
-    opened_artifact,
-    path,
-    seconds,
-    whole_number,
-)
+from adamk.artifact.artifact import Artifact
+from adamk.cli.host.engines import ENGINES, serve_with_engine
+from adamk.cli.options import add_artifact_options, add_engine_options, opened_artifact, path, seconds, whole_number
 from adamk.cli.terminal.output import print_error, print_note
 from adamk.errors import AdamkError, InputError
+from adamk.store.places import mark
 
 if TYPE_CHECKING:
-    from adamk.artifact.artifact import Artifact
     from adamk.checkpoint.tokenizer import Tokenizer
     from adamk.runtime.http.server import Server
     from adamk.runtime.http.settings import Settings
     from adamk.runtime.serving.api import Options, Service
 
 _KEY_VARIABLE = "ADAMK_API_KEY"
+_COUNT = whole_number(1)
 _LIMITS = {
-    "max_queue": 256,
-    "max_body_bytes": 8 * 2**20,
-    "drain_seconds": 25,
-    "upload_seconds": 60,
-    "max_idle_connections": 4096,
+    "max_queue": (256, whole_number(0), "N", "more waiting get 429"),
+    "max_body_bytes": (8 * 2**20, _COUNT, "N", "more get 413"),
+    "upload_seconds": (60, seconds, "S", "a body that takes longer gets 408"),
+    "max_idle_connections": (4096, _COUNT, "N", "beyond this, the longest idle is closed"),
+    "drain_seconds": (25, seconds, "S", "how long open requests may take after SIGTERM"),
 }
-"""Defaults. The parser leaves them out, so that --engine can tell which were given."""
+"""Each option's default, type, metavar and help. The parser has no default, so --engine can tell which were given."""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_artifact_argument(parser)
+    add_artifact_options(parser)
     add_engine_options(parser)
-    add_source_options(parser)
 
     add = parser.add_argument_group("server").add_argument
     add("--host", type=_word, default="127.0.0.1", help="0.0.0.0 takes other machines' requests (default: %(default)s)")
-    add(
-        "--port",
-        type=whole_number(0, 65535),
-        default=8000,
-        metavar="N",
-        help="0 takes a free one (default: %(default)s)",
-    )
+    add("--port", type=whole_number(0, 65535), default=8000, metavar="N", help="0 takes a free one (default: 8000)")
     add(
         "--served-model-name",
         type=_word,
@@ -71,36 +59,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="KEY",
         help=f"required of every request to /v1; repeat it for tenants (default: ${_KEY_VARIABLE}, one a line)",
     )
-    add(
-        "--max-queue",
-        type=whole_number(0),
-        metavar="N",
-        help=f"more waiting get 429 (default: {_LIMITS['max_queue']})",
-    )
-    add(
-        "--max-body-bytes",
-        type=whole_number(1),
-        metavar="N",
-        help=f"more get 413 (default: {_LIMITS['max_body_bytes']})",
-    )
-    add(
-        "--upload-seconds",
-        type=seconds,
-        metavar="S",
-        help=f"a body that takes longer gets 408 (default: {_LIMITS['upload_seconds']})",
-    )
-    add(
-        "--max-idle-connections",
-        type=whole_number(1),
-        metavar="N",
-        help=f"beyond this, the longest idle is closed (default: {_LIMITS['max_idle_connections']})",
-    )
-    add(
-        "--drain-seconds",
-        type=seconds,
-        metavar="S",
-        help=f"how long open requests may take after SIGTERM (default: {_LIMITS['drain_seconds']})",
-    )
+    for name, (default, convert, metavar, meaning) in _LIMITS.items():
+        add(f"--{name.replace('_', '-')}", type=convert, metavar=metavar, help=f"{meaning} (default: {default})")
     add(
         "--choice-list",
         type=_named_file,
@@ -112,19 +72,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--no-request-log", action="store_true", help="do not log a line for each request")
 
     add = parser.add_argument_group("engine").add_argument
-    add(
-        "--max-batch",
-        type=whole_number(1),
-        metavar="N",
-        help="default: the largest batch that meets the artifact's SLO",
-    )
-    add(
-        "--cache-tokens",
-        type=whole_number(1),
-        metavar="N",
-        help="the KV pool's size (default: a full batch, and prefixes)",
-    )
-    add("--chunk-tokens", type=whole_number(1), metavar="N", help="the most prompt tokens in one pass of prefill")
+    add("--max-batch", type=_COUNT, metavar="N", help="default: the largest batch that meets the artifact's SLO")
+    add("--cache-tokens", type=_COUNT, metavar="N", help="the KV pool's size (default: a full batch, and prefixes)")
+    add("--chunk-tokens", type=_COUNT, metavar="N", help="the most prompt tokens in one pass of prefill")
     add("--stall-seconds", type=seconds, metavar="S", help="a step that takes longer fails the server")
     add(
         "--share-prefixes",
@@ -135,7 +85,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--no-cuda-graphs", action="store_true", help="prefill without CUDA graphs: a quicker start, a slower prefill")
 
     add = parser.add_argument_group("another engine").add_argument
-    add("--engine", choices=("trtllm", "vllm"), help="run TensorRT-LLM's or vLLM's server, with the plugin in it")
+    add("--engine", choices=tuple(ENGINES), help="run TensorRT-LLM's or vLLM's server, with the plugin in it")
     add("--engine-arg", action="append", metavar="WORD", help="for that server, as in --engine-arg=--seed=1; repeats")
 
 
@@ -146,8 +96,6 @@ def execute(args: Namespace) -> None:
     try:
         keys = _api_keys(args)  # Before a pull takes its time.
         if args.engine:
-            from adamk.cli.host.engines import serve_with_engine
-
             if keys[1:]:
                 raise InputError("Another engine shares its prefix cache among all keys. Give --engine one API key.")
             serve_with_engine(args, keys[0] if keys else None)
@@ -174,12 +122,12 @@ def settings_of(args: Namespace, artifact: Artifact) -> Settings:
         raise InputError("--upload-seconds must be above 0.")
     if args.share_prefixes and args.no_prefix_reuse:
         raise InputError("--share-prefixes asks for the reuse that --no-prefix-reuse turns off. Give one of them.")
-    queue, body, drain, upload, idle = (_limit(args, name) for name in _LIMITS)
+    queue, body, upload, idle, drain = (_limit(args, name) for name in _LIMITS)
     keys = _api_keys(args)
     return Settings(names, args.host, args.port, keys, queue, body, drain, lists, args.share_prefixes, upload, idle)
 
 
-def options_of(args: Namespace) -> Options:
+def _options_of(args: Namespace) -> Options:
     from adamk.runtime.serving.api import Options
 
     if args.stall_seconds == 0:
@@ -198,7 +146,7 @@ def load(server: Server, artifact: Artifact, args: Namespace) -> list[str]:
 
     from adamk.runtime.serving import open_service
 
-    service = open_service(artifact, args.weights, args.device, options_of(args))
+    service = open_service(artifact, args.weights, args.device, _options_of(args))
     tokenizer, notes = _tokenizer(service, args.weights == "random")
     gpu_bytes = None if args.device == "cpu" else partial(torch.cuda.memory_reserved, args.device)
     return server.start(service, tokenizer, gpu_bytes) + notes
@@ -207,7 +155,6 @@ def load(server: Server, artifact: Artifact, args: Namespace) -> list[str]:
 def _serve(artifact: Artifact, args: Namespace) -> None:
     from adamk.runtime.http.problems import logger, requests_logger
     from adamk.runtime.http.server import Server
-    from adamk.store.places import mark
 
     server = Server(artifact, settings_of(args, artifact))
     handler = logging.StreamHandler()
@@ -255,7 +202,7 @@ def _abort(failure: Exception) -> NoReturn:
 
 
 def _limit(args: Namespace, name: str) -> Any:
-    return _LIMITS[name] if getattr(args, name) is None else getattr(args, name)
+    return _LIMITS[name][0] if getattr(args, name) is None else getattr(args, name)
 
 
 def _api_keys(args: Namespace) -> tuple[str, ...]:

@@ -1,27 +1,24 @@
 """`adamk trace`: the real timeline of one decode step."""
 
-from __future__ import annotations
-
 import shlex
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
-from adamk.cli.options import add_artifact_argument, add_source_options, open_named, path, whole_number
-from adamk.cli.terminal.output import print_json, print_note, printable, stdout
+from adamk.artifact.artifact import Artifact
+from adamk.cli.options import add_artifact_options, open_named, path, whole_number
+from adamk.cli.terminal import report
+from adamk.cli.terminal.output import Destination, print_json, print_note, stdout
 from adamk.errors import InputError
-
-if TYPE_CHECKING:
-    from adamk.artifact.artifact import Artifact
-    from adamk.view.schedules import Schedule
-    from adamk.view.trace import PhaseTimes, Trace
+from adamk.graph.sharding import require_one_card
+from adamk.view.schedules import Schedule, read_schedules
+from adamk.view.trace import PhaseTimes, Trace, encode_trace, phase_times
+from adamk.view.wording import milliseconds, short
 
 _COARSE_TICK_NS = 100
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_artifact_argument(parser)
-    add_source_options(parser)
+    add_artifact_options(parser)
     parser.add_argument("--out", type=path, required=True, metavar="FILE", help="the trace, as JSON for Perfetto")
     parser.add_argument("--batch", type=whole_number(1), metavar="N", help="rows (default: the largest batch size)")
     parser.add_argument("--context", type=whole_number(1), metavar="N", help="tokens in each row (default: the most)")
@@ -32,10 +29,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-    from adamk.cli.terminal.output import Destination
-    from adamk.graph.sharding import require_one_card
-    from adamk.view.trace import encode_trace, phase_times
-
     artifact = open_named(args.artifact, args)
     require_one_card(artifact.gpu, "adamk trace")
     rows = args.batch or max(kernel.batch for kernel in artifact.kernels)
@@ -65,8 +58,6 @@ def execute(args: Namespace) -> None:
 
 
 def _schedule_that_runs(artifact: Artifact, rows: int, context: int) -> tuple[str, Schedule]:
-    from adamk.view.schedules import read_schedules
-
     if not all(kernel.trace_marks for kernel in artifact.kernels):
         raise InputError(
             f"{artifact.name} was built without tracing. Add +pipeline=traced to the command that built it, or in a "
@@ -79,20 +70,19 @@ def _schedule_that_runs(artifact: Artifact, rows: int, context: int) -> tuple[st
     for digest, schedule in read_schedules(artifact).items():
         if schedule.batch >= rows and schedule.context >= context:
             return digest, schedule
-    raise InputError(f"{artifact.path} has no schedule to name the steps by. Build it again with +pipeline=traced.")
+    raise InputError(f"{artifact.path} has no schedule to name the phases by. Build it again with +pipeline=traced.")
 
 
 def _traced_command(artifact: Artifact) -> str:
     """With all that shapes the schedule, so that the trace is of this one."""
     from adamk.config import gpu_presets
+    from adamk.runtime.rebuild import rebuild_command
 
     gpu, search = artifact.gpu, artifact.record.deployment.search
     preset = gpu_presets().get(gpu.name)
     words = [f"gpu.{key}={value}" for key, value in asdict(gpu).items() if preset and value != getattr(preset, key)]
     words += [f"search.pin.{name}={value}" for name, value in search.pin.items()]
     words += ["search.record=RECORD.yaml"] * (search.record is not None)
-    from adamk.runtime.rebuild import rebuild_command
-
     command = shlex.split(rebuild_command(artifact, gpu.name if preset else "CARD.yaml"), comments=True)
     return shlex.join([*command, *words, "+pipeline=traced", *["--allow-miss"] * bool(artifact.plan.advice)])
 
@@ -100,9 +90,6 @@ def _traced_command(artifact: Artifact) -> str:
 def _print_summary(
     args: Namespace, artifact: Artifact, schedule: Schedule, samples: list[Trace], phases: list[PhaseTimes]
 ) -> None:
-    from adamk.cli.terminal import report
-    from adamk.view.wording import milliseconds, short
-
     subject = samples[0].subject
     quickest, median, slowest = (milliseconds(samples[i].duration_ns / 1e6) for i in (0, len(samples) // 2, -1))
     report.heading(f"Traced {artifact.name} at batch {subject.rows} and context {subject.context} on {subject.gpu}")
@@ -114,6 +101,5 @@ def _print_summary(
     report.table(("phase", "wait", "work", "finish", "time"), rows, left=1)
     file = report.short_path(args.out.absolute())
     stdout.print()
-    stdout.print(f"# open {printable(file)} in Perfetto, or see it beside the prediction", style="dim", soft_wrap=True)
     command = f"adamk inspect {report.short_path(artifact.path)} --html page.html --trace {file}"
-    stdout.print(printable(command), soft_wrap=True)
+    report.command(f"open {file} in Perfetto, or see it beside the prediction", command)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from adamk.cli.host.engines import add_engine_check_option, verify_engine
-from adamk.cli.options import Once, add_artifact_argument, add_engine_options, add_source_options, open_named, path
+from adamk.artifact.artifact import Artifact
+from adamk.cli.host.engines import ENGINES
+from adamk.cli.options import Once, add_artifact_options, add_engine_options, open_named, path
+from adamk.cli.terminal import report
 from adamk.cli.terminal.output import print_json, print_note
 from adamk.errors import CheckError, DoesNotFitError, InputError
 
 if TYPE_CHECKING:
-    from adamk.artifact.artifact import Artifact
     from adamk.runtime import Engine
     from adamk.verify.logits import Goal, LogitsCheck
 
@@ -26,19 +25,22 @@ _LEVERS = {
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_artifact_argument(parser)
-    add_source_options(parser)
+    add_artifact_options(parser)
     add_engine_options(parser)
-    add_quality_options(parser)
-    add_engine_check_option(parser)
+    add = parser.add_argument
+    add(
+        "--original", type=path, action=Once, metavar="DIR", help="the 16-bit checkpoint that a quantised one came from"
+    )
+    add("--text", type=path, action=Once, metavar="FILE", help="measure the cost of quantisation on this text")
+    add("--engine", choices=tuple(ENGINES), help="compare logits, written KV and time with this engine's own steps")
 
 
 def execute(args: Namespace) -> None:
     artifact = open_named(args.artifact, args)
     _report(args, "digests", f"every file matches {artifact.digest}", {"digest": artifact.digest})
-    check_quality_options(args, artifact)
+    _check_quality_options(args, artifact)
     if args.engine:
-        return verify_engine(args, artifact, partial(_report, args))
+        return _verify_engine(args, artifact)
 
     import torch
 
@@ -60,13 +62,37 @@ def execute(args: Namespace) -> None:
         if device.type == "cuda":  # the CPU runs one graph for them all
             _verify_variants(args, engine)
         if artifact.whole_graph.formats():
-            verify_quality(args, engine, partial(_report, args))
+            _verify_quality(args, engine)
         _verify_time(args, engine)
     except torch.OutOfMemoryError:
         raise DoesNotFitError(
             f"The artifact loads, but {device} has no room for the float32 reference beside it. Free some memory, or "
             "verify a build with a smaller batch.max_context or batch.sizes."
         ) from None
+
+
+def _report(args: Namespace, label: str, text: str, result: dict[str, Any]) -> None:
+    """Each finding is shown as it is made, so that a later failure does not lose it."""
+    report.field(label, text)  # on standard error under --json
+    if args.json:
+        print_json(result)
+
+
+def _check_quality_options(args: Namespace, artifact: Artifact) -> None:
+    """Before the weights load, which takes a while."""
+    if not (flag := "--original" if args.original else "--text" if args.text else None):
+        return
+    if not artifact.graph.formats():
+        raise InputError(f"{flag} is for measuring what quantisation costs, and {artifact.name} has 16-bit weights.")
+    if args.weights == "random" or args.engine:
+        raise InputError(f"{flag} does not go with {'--engine' if args.engine else '--weights random'}. Leave one out.")
+
+    from adamk.verify.quality import open_original, read_text
+
+    if args.text:
+        read_text(args.text)
+    if args.original:
+        open_original(artifact, args.original)
 
 
 def _verify_logits(args: Namespace, engine: Engine) -> None:
@@ -101,44 +127,56 @@ def _verify_variants(args: Namespace, engine: Engine) -> None:
 
 
 def _check_json(check: LogitsCheck) -> dict[str, Any]:
-    from adamk.bench.results import json_number
+    from adamk.bench.results import as_json, json_number
 
-    distances = {name: json_number(getattr(check, name)) for name in ("distance", "transformers_distance", "allowed")}
-    return asdict(check) | distances | {"passed": not check.faults}
+    return as_json(check) | {"allowed": json_number(check.allowed), "passed": not check.faults}
+
+
+def _verify_quality(args: Namespace, engine: Engine) -> None:
+    from adamk.bench.results import as_json
+    from adamk.runtime.weights.sources import TokenizerSource, find_weights
+    from adamk.verify.quality import measure_quality, open_original, original_model, sample_of
+    from adamk.verify.upstream import Upstream
+
+    if args.weights == "random":
+        return _report(args, "quality", "its cost is not measured on random weights", {"quantization": None})
+    artifact = engine.artifact
+    found = find_weights(artifact, args.weights)
+    folder, stored = open_original(artifact, args.original) if args.original else (found.folder, found.tensors)
+    if not (original := original_model(artifact, folder, stored, engine.runner.cache.device)):
+        text = "its cost is not measured, as the checkpoint came quantised; --original DIR gives the 16-bit one"
+        return _report(args, "quality", text, {"quantization": None})
+    tokenizer = TokenizerSource(artifact, found).at_hand()
+    sample = sample_of(tokenizer, engine.graph.vocabulary, artifact.max_context, args.text)
+    quality = measure_quality(original, Upstream.of(engine), sample)
+    text = (
+        f"KL divergence {quality.kl_divergence:.3g} from the 16-bit weights, top-1 agreement "
+        f"{quality.top1_agreement:.1%}, perplexity {quality.perplexity:.4g} against {quality.original_perplexity:.4g}, "
+        f"over {quality.tokens:,} predictions on {quality.text}"
+    )
+    _report(args, "quality", text, {"quantization": as_json(quality)})
 
 
 def _verify_time(args: Namespace, engine: Engine) -> None:
-    from adamk.verify.logits import slo_verdict
-
-    goals = _time_token(args, engine) + _time_requests(args, engine)
-    verdict = slo_verdict(goals, engine.runner.cache.device)
-    text = {
-        "no-slo": "none is set",
-        "not-judged": "not judged on the CPU",
-    }.get(verdict) or ", ".join(f"{'meets' if g.met else 'misses'} slo.{g.key}={g.allowed_ms:g}" for g in goals)
-    _report(args, "SLO", text, {"verdict": verdict, "goals": [asdict(goal) for goal in goals]})
-    if verdict == "misses":
-        percentile, missed = engine.artifact.slo.percentile, [goal for goal in goals if not goal.met]
-        lines = [f"{g.measured_ms:.3f} ms at p{percentile:g} misses slo.{g.key}={g.allowed_ms:g}." for g in missed]
-        remedies = ", ".join(dict.fromkeys(key for goal in missed for key in _LEVERS[goal.key]))
-        raise DoesNotFitError(
-            " ".join(
-                [
-                    *lines,
-                    f"An SLO above what was measured would pass. To be faster, use a faster card or lower {remedies}.",
-                ]
-            )
-        )
-
-
-def _time_token(args: Namespace, engine: Engine) -> list[Goal]:
-    from adamk.verify.logits import Goal, time_token
+    from adamk.verify.logits import Goal, slo_verdict, time_token
 
     time, allowed = time_token(engine), engine.artifact.slo.tpot_ms
     measured = f"{time.percentile_ms:.3f} ms at p{time.percentile:g}, batch {time.batch} and context {time.context}"
     text = f"measured {measured} (median {time.median_ms:.3f} ms over {time.steps} steps)"
     _report(args, "a token", text, {"time": asdict(time)})
-    return [] if allowed is None else [Goal("tpot_ms", allowed, time.percentile_ms)]
+    goals = [] if allowed is None else [Goal("tpot_ms", allowed, time.percentile_ms)]
+    goals += _time_requests(args, engine)
+
+    verdict = slo_verdict(goals, engine.runner.cache.device)
+    judged = ", ".join(f"{'meets' if goal.met else 'misses'} slo.{goal.key}={goal.allowed_ms:g}" for goal in goals)
+    text = {"no-slo": "none is set", "not-judged": "not judged on the CPU"}.get(verdict, judged)
+    _report(args, "SLO", text, {"verdict": verdict, "goals": [asdict(goal) for goal in goals]})
+    if verdict == "misses":
+        percentile, missed = engine.artifact.slo.percentile, [goal for goal in goals if not goal.met]
+        lines = [f"{g.measured_ms:.3f} ms at p{percentile:g} misses slo.{g.key}={g.allowed_ms:g}." for g in missed]
+        remedies = ", ".join(dict.fromkeys(key for goal in missed for key in _LEVERS[goal.key]))
+        advice = f"An SLO above what was measured would pass. To be faster, use a faster card or lower {remedies}."
+        raise DoesNotFitError(" ".join([*lines, advice]))
 
 
 def _time_requests(args: Namespace, engine: Engine) -> list[Goal]:
@@ -164,64 +202,42 @@ def _time_requests(args: Namespace, engine: Engine) -> list[Goal]:
     return goals
 
 
-def _report(args: Namespace, label: str, text: str, result: dict[str, Any]) -> None:
-    """Each finding is shown as it is made, so that a later failure does not lose it."""
-    from adamk.cli.terminal import report
-
-    report.field(label, text)  # on standard error under --json
-    if args.json:
-        print_json(result)
-
-
-def add_quality_options(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--original", type=path, action=Once, metavar="DIR", help="the 16-bit checkpoint that a quantised one came from"
-    )
-    parser.add_argument(
-        "--text", type=path, action=Once, metavar="FILE", help="measure the cost of quantisation on this text"
-    )
-
-
-def check_quality_options(args: Namespace, artifact: Artifact) -> None:
-    """Before the weights load, which takes a while."""
-    if not (flag := "--original" if args.original else "--text" if args.text else None):
-        return
-    if not artifact.graph.formats():
-        raise InputError(f"{flag} is for measuring what quantisation costs, and {artifact.name} has 16-bit weights.")
-    if args.weights == "random" or args.engine:
-        raise InputError(f"{flag} does not go with {'--engine' if args.engine else '--weights random'}. Leave one out.")
-
-    from adamk.verify.quality import read_text
-
-    if args.text:
-        read_text(args.text)
-    if args.original:
-        from adamk.verify.quality import open_original
-
-        open_original(artifact, args.original)
-
-
-def verify_quality(args: Namespace, engine: Engine, report: Callable[[str, str, dict[str, Any]], None]) -> None:
-    from adamk.bench.results import json_number
-    from adamk.runtime.weights.sources import TokenizerSource, find_weights
-    from adamk.verify.quality import measure_quality, open_original, original_model, sample_of
-    from adamk.verify.upstream import Upstream
-
+def _verify_engine(args: Namespace, artifact: Artifact) -> None:
     if args.weights == "random":
-        return report("quality", "its cost is not measured on random weights", {"quantization": None})
-    artifact = engine.artifact
-    found = find_weights(artifact, args.weights)
-    folder, stored = open_original(artifact, args.original) if args.original else (found.folder, found.tensors)
-    if not (original := original_model(artifact, folder, stored, engine.runner.cache.device)):
-        text = "its cost is not measured, as the checkpoint came quantised; --original DIR gives the 16-bit one"
-        return report("quality", text, {"quantization": None})
-    tokenizer = TokenizerSource(artifact, found).at_hand()
-    sample = sample_of(tokenizer, engine.graph.vocabulary, artifact.max_context, args.text)
-    quality = measure_quality(original, Upstream.of(engine), sample)
-    text = (
-        f"KL divergence {quality.kl_divergence:.3g} from the 16-bit weights, top-1 agreement "
-        f"{quality.top1_agreement:.1%}, perplexity {quality.perplexity:.4g} against {quality.original_perplexity:.4g}, "
-        f"over {quality.tokens:,} predictions on {quality.text}"
-    )
-    figures = {key: json_number(each) if isinstance(each, float) else each for key, each in asdict(quality).items()}
-    report("quality", text, {"quantization": figures})
+        raise InputError("The engine loads its own weights, so it needs a checkpoint. Give --weights DIR.")
+    ENGINES[args.engine].require_installed()
+
+    from adamk.runtime.device.host import check_card, describe, select_device
+    from adamk.runtime.plugins.counters import Share
+    from adamk.runtime.weights.sources import find_weights
+    from adamk.verify.engine_check import EngineCheck
+    from adamk.verify.engine_run import timed_shape
+
+    device = select_device(args.device)
+    if device.type == "cuda":
+        check_card(artifact, card := describe(device))
+        _report(args, "host", f"{card.product} suits the artifact", {"gpu": card.product, "megakernel": True})
+    else:
+        print_note("The megakernel is not in use: on the CPU, the plugin runs the artifact's graph with PyTorch.")
+        _report(args, "host", "not checked on the CPU", {"gpu": "cpu", "megakernel": False})
+    check = EngineCheck(args.engine, artifact, find_weights(artifact, args.weights).folder.path, device)
+    print_note("The engine starts three times: to compare steps, and to time them with the plugin and without.")
+
+    agreements = check.compare()
+    for each in agreements:
+        text = (
+            f"batch {each.batch}: logits {each.logits:.3g}, keys {each.keys:.3g} and values {each.values:.3g} from the "
+            f"engine's, of the {each.allowed:.2g} allowed, over {each.steps} steps with up to {each.longest} tokens"
+        )
+        _report(args, "paths", text, {"engine": args.engine, "paths": [asdict(agreement) for agreement in agreements]})
+
+    times, found = check.time()
+    prompt, tokens = timed_shape(artifact)
+    for time in times:
+        text = (
+            f"batch {time.batch}: measured {time.plugin_ms:.3f} ms with the plugin and {time.engine_ms:.3f} ms "
+            f"without, over {tokens} tokens after {prompt}"
+        )
+        _report(args, "a token", text, {"times": [asdict(each) for each in times]})
+    share = Share(found["kernel_steps"], found["engine_steps"])
+    _report(args, "share", f"adamk ran {share}, warm-up and prompts included", {"share": asdict(share)})

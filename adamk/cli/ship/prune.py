@@ -1,8 +1,8 @@
 """`adamk prune`."""
 
-import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 
+from adamk.cli.options import whole_number
 from adamk.cli.terminal.output import print_json, print_note, printable, stdout
 from adamk.store.places import store_folder
 from adamk.store.pruning import Entry, prune
@@ -13,7 +13,7 @@ from adamk.view.wording import size
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--keep",
-        type=_how_many,
+        type=whole_number(0),
         default=2,
         metavar="N",
         help="latest artifacts to keep of each name and GPU, beside what a restart or a rollback needs (default: 2)",
@@ -42,17 +42,6 @@ def _describe(entry: Entry) -> dict[str, str]:
 
 
 def _title(entry: Entry) -> str:
-    what = (
-        f"{entry.name} version {entry.version} for {entry.gpu}"
-        if entry.name
-        else "(unknown)"
-        if entry.unjudged
-        else "(damaged)"
-    )
-    return f"{entry.digest[7:19]}  {what}"
-
-
-def _how_many(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text):
-        raise ArgumentTypeError(f"{text!r} is not a whole number, 0 or more")
-    return int(text)
+    if not entry.name:
+        return f"{entry.digest[7:19]}  {'(unknown)' if entry.unjudged else '(damaged)'}"
+    return f"{entry.digest[7:19]}  {entry.name} version {entry.version} for {entry.gpu}"

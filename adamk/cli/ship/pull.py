@@ -5,6 +5,7 @@ import shlex
 from argparse import ArgumentParser, Namespace
 
 from adamk.cli.options import add_source_options, path, registry_access
+from adamk.cli.terminal import report
 from adamk.cli.terminal.output import print_json
 
 
@@ -19,9 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-    from adamk.cli.terminal import report
     from adamk.cli.terminal.progress import TransferDisplay
-    from adamk.cli.terminal.report import title
     from adamk.registry import Reference, is_reference, obtain
     from adamk.registry.exporting import copy_to
 
@@ -37,7 +36,7 @@ def execute(args: Namespace) -> None:
         facts = {"signature_checked": args.key is not None, "transferred_bytes": progress.moved_bytes}
         print_json({"digest": artifact.digest, "path": str(folder), **facts})
         return
-    report.heading(f"Pulled {title(artifact.record.deployment)}")
+    report.heading(f"Pulled {report.title(artifact.record.deployment)}")
     report.verbatim("folder", [report.short_path(folder)])
     report.verbatim("digest", [artifact.digest])
     report.verbatim("signed", [f"by {args.key}" if args.key else "not checked; --key FILE checks it"])

@@ -8,23 +8,22 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from adamk.cli.options import add_access_options, add_artifact_argument, add_key_option, open_named, registry_access
+from adamk.artifact.artifact import Artifact
+from adamk.cli.options import add_artifact_options, open_named, registry_access
+from adamk.cli.terminal import report
 from adamk.cli.terminal.output import print_json
 
 if TYPE_CHECKING:
-    from adamk.artifact.artifact import Artifact
     from adamk.registry import Reference, TransferProgress
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_artifact_argument(parser)
+    add_artifact_options(parser)
     parser.add_argument("reference", metavar="REF", help="HOST/REPOSITORY[:TAG] (default tag: the artifact's version)")
-    add_key_option(parser)
-    add_registry_options(parser)
+    add_upload_options(parser)
 
 
-def add_registry_options(parser: ArgumentParser) -> None:
-    add_access_options(parser)
+def add_upload_options(parser: ArgumentParser) -> None:
     parser.add_argument("--move-tag", action="store_true", help="push even if the tag names other content")
     parser.add_argument(
         "--chunk-size",
@@ -35,7 +34,6 @@ def add_registry_options(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> None:
-    from adamk.cli.terminal import report
     from adamk.cli.terminal.progress import TransferDisplay
     from adamk.registry import Reference
 
@@ -55,8 +53,6 @@ def execute(args: Namespace) -> None:
 
 
 def print_next_steps(pinned: str, artifact: Artifact, args: Namespace) -> None:
-    from adamk.cli.terminal import report
-
     access = [*["--ca-file", str(args.ca_file)] * bool(args.ca_file), *["--plain-http"] * args.plain_http]
     has_weights = artifact.bundles_weights or artifact.hub_id
     for purpose, command, rest, for_weights in (
@@ -70,7 +66,7 @@ def print_next_steps(pinned: str, artifact: Artifact, args: Namespace) -> None:
 def push_artifact(
     artifact: Artifact, reference: Reference | str, args: Namespace, progress: TransferProgress
 ) -> Reference:
-    """`args` has the options of `add_registry_options`."""
+    """`args` has the options of `add_access_options` and `add_upload_options`."""
     from adamk.registry import push
 
     access = registry_access(args)

@@ -5,7 +5,8 @@ import json
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from io import TextIOBase
 from pathlib import Path
@@ -17,8 +18,8 @@ from rich.text import Text
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.manifest import MANIFEST
-from adamk.errors import InputError, UnavailableError
-from adamk.store.writing import write_file
+from adamk.errors import InputError
+from adamk.store.writing import cannot_write, new_file, require_writable
 
 
 class _Console(Console):
@@ -88,23 +89,28 @@ class Destination:
         read = (*(artifact.path / name for name in (MANIFEST, *artifact.folder.blobs)), *inputs)
         if str(real) in map(os.path.realpath, read):
             raise InputError(f"{self.option} {self.path} would replace a file that it is made from. Give another name.")
-        nearest = next(folder for folder in (*real.parents, real) if os.path.lexists(folder))
-        if os.path.isdir(real) or not os.path.isdir(nearest):
-            raise self._error(errno.EISDIR if os.path.isdir(real) else errno.ENOTDIR)
-        if not self._is_stream and not os.access(nearest, os.W_OK | os.X_OK):
-            raise self._error(errno.EACCES)
-
-    def write(self, data: bytes) -> None:
-        """Whole or not at all, unless it is a pipe or a device, which a rename would replace."""
         try:
-            if self._is_stream:
-                self.path.write_bytes(data)
-            else:
-                write_file(self._real, data)
+            if os.path.isdir(real):
+                raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+            if not self._is_stream:
+                require_writable(real.parent)
+        except OSError as error:
+            raise cannot_write(self.path, self.option, error, "file") from error
+
+    def write(self, data: bytes | Iterable[bytes]) -> int:
+        """Gives the size. Whole or not at all, unless it is a pipe or a device, which a rename would replace."""
+        is_stream = self._is_stream
+        try:
+            with nullcontext(self.path) if is_stream else new_file(self._real) as draft, draft.open("wb") as file:
+                written = sum(map(file.write, [data] if isinstance(data, bytes) else data))
+                file.flush()
+                if not is_stream:
+                    os.fsync(file.fileno())
         except BrokenPipeError:
             raise
         except OSError as error:
-            raise self._error(error.errno or errno.EIO) from error
+            raise cannot_write(self.path, self.option, error, "file") from error
+        return written
 
     @property
     def _real(self) -> Path:
@@ -113,12 +119,6 @@ class Destination:
     @property
     def _is_stream(self) -> bool:
         return os.path.exists(self.path) and not os.path.isfile(self.path)
-
-    def _error(self, code: int) -> InputError | UnavailableError:
-        fault = f"Cannot write {self.path}: {os.strerror(code)}."
-        if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return UnavailableError(f"{fault} Free some space, or change {self.option}.")
-        return InputError(f"{fault} Give {self.option} a file that can be written.")
 
 
 def write_generated(path: Path, text: str, mark: str, option: str = "--out") -> None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from typing import Self
 
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -19,8 +20,23 @@ _NAME_WIDTH = 13
 _LINE_EVERY_S = 5
 
 
-class ProgressDisplay(Progress):
-    """A context manager. Without a terminal it prints only the finished lines."""
+class _Display:
+    """A context manager, whose end takes the live line away."""
+
+    _live: Live
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def note(self, text: str) -> None:
+        print_note(text)
+
+
+class ProgressDisplay(_Display, Progress):
+    """Without a terminal it prints only the finished lines."""
 
     def __init__(self) -> None:
         self._step = ""
@@ -28,17 +44,11 @@ class ProgressDisplay(Progress):
         # Results stay on standard output even while the spinner turns.
         self._live = Live(console=stderr, transient=True, redirect_stdout=False, refresh_per_second=8)
 
-    def __enter__(self) -> "ProgressDisplay":
-        if stderr.is_interactive:
-            self._live.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._live.stop()
-
     def begin(self, step: str) -> None:
         self._step, self._began = step, time.monotonic()
         self._live.update(Spinner("dots", Text(step)))
+        if stderr.is_interactive:
+            self._live.start()
 
     def end(self, summary: str) -> None:
         self._live.update("")
@@ -55,24 +65,15 @@ class ProgressDisplay(Progress):
         line.add_row(head, printable(summary))
         stderr.print(line)
 
-    def note(self, text: str) -> None:
-        print_note(text)
 
-
-class TransferDisplay(TransferProgress):
-    """A context manager. It prints nothing unless a transfer begins."""
+class TransferDisplay(_Display, TransferProgress):
+    """It prints nothing unless a transfer begins."""
 
     def __init__(self) -> None:
         super().__init__()
         self._action = ""
         self._began = self._printed = time.monotonic()
         self._live = Live(console=stderr, transient=True, redirect_stdout=False, get_renderable=self._bar)
-
-    def __enter__(self) -> "TransferDisplay":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._live.stop()
 
     def begin(self, action: str, blobs: Iterable[Blob]) -> None:
         super().begin(action, blobs)
@@ -93,9 +94,6 @@ class TransferDisplay(TransferProgress):
         rest = f"; {size(spared)} were there already" if spared > 0 else ""
         seconds = time.monotonic() - self._began
         stderr.print(f"{self._action}: {size(self.moved_bytes)} in {seconds:.1f} s{rest}", soft_wrap=True)
-
-    def note(self, text: str) -> None:
-        print_note(text)
 
     def _figures(self) -> str:
         rate = self.moved_bytes / max(time.monotonic() - self._began, 1e-3)

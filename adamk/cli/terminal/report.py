@@ -24,6 +24,11 @@ def heading(text: str) -> None:
     stdout.print(Text(printable(text), "bold"), soft_wrap=True)
 
 
+def section(text: str) -> None:
+    stdout.print()
+    heading(text)
+
+
 def field(label: str, *paragraphs: str, style: str = "") -> None:
     verbatim(label, (line for text in paragraphs for line in wrapped(text, stdout.width - _LABEL_WIDTH)), style)
 
@@ -44,6 +49,12 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]], left: int = 0) 
     stdout.print(grid)
 
 
+def title(deployment: Deployment, word: str = "for") -> str:
+    gpu = deployment.gpu
+    cards = gpu.product if gpu.count == 1 else f"{gpu.count} x {gpu.product}"
+    return f"{deployment.name} version {deployment.version} {word} {cards}"
+
+
 def settings(choices: Mapping[str, int]) -> str:
     return " ".join(f"{name}={value}" for name, value in choices.items())
 
@@ -54,7 +65,7 @@ def short_path(path: Path) -> str:
 
 
 def command(purpose: str, text: str) -> None:
-    stdout.print(f"# {purpose}", style="dim", soft_wrap=True)
+    stdout.print(f"# {printable(purpose)}", style="dim", soft_wrap=True)
     stdout.print(printable(text), soft_wrap=True)
 
 
@@ -142,9 +153,3 @@ def _print_latency(latency: Latency) -> None:
         for key, time in latency.times.items()
     )
     table(("time for", "with", "limit", "predicted", "SLO"), rows, left=2)
-
-
-def title(deployment: Deployment, word: str = "for") -> str:
-    gpu = deployment.gpu
-    cards = gpu.product if gpu.count == 1 else f"{gpu.count} x {gpu.product}"
-    return f"{deployment.name} version {deployment.version} {word} {cards}"
