@@ -27,7 +27,7 @@ def open_artifact(ref: str | Path) -> Artifact:
     """
     if artifact := open_local(ref):
         return artifact
-    raise no_artifact(ref)
+    raise InputError(why_no_artifact(ref))
 
 
 def open_local(ref: str | Path) -> Artifact | None:
@@ -74,12 +74,9 @@ def _whole_digest(prefix: str) -> str:
     return f"sha256:{names[0]}"
 
 
-def no_artifact(ref: str | Path) -> InputError:
-    """Says why `ref` is none, and what may have been meant."""
-    return InputError(_why_not(Path(os.path.expanduser(ref))))
-
-
-def _why_not(path: Path) -> str:
+def why_no_artifact(ref: str | Path) -> str:
+    """With what may have been meant."""
+    path = Path(os.path.expanduser(ref))
     if os.path.isdir(path):
         if not os.access(path, os.R_OK | os.X_OK):
             return f"Cannot read {path}: permission denied."

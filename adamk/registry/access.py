@@ -1,6 +1,5 @@
 """Which connections to a registry are trusted, and which proxy they go through."""
 
-import ipaddress
 import re
 import ssl
 from contextlib import suppress
@@ -54,7 +53,7 @@ def origin(url: str) -> tuple[str, str | None, int]:
 
 def is_loopback(hostname: str | None) -> bool:
     try:
-        return hostname == "localhost" or ipaddress.ip_address(hostname or "").is_loopback
+        return hostname == "localhost" or ip_address(hostname or "").is_loopback
     except ValueError:
         return False
 

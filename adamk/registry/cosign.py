@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
 from adamk.errors import CheckError, InputError
-from adamk.registry.signatures import BUNDLE_TYPE, SIGN_PREDICATE, Signature
+from adamk.registry.signatures import BUNDLE_TYPE, MALFORMED, SIGN_PREDICATE, Signature
 
 _SIGNATURE_KEY = "dev.cosignproject.cosign/signature"
 _SIMPLE_KIND = "cosign container image signature"
@@ -45,7 +45,7 @@ class PublicKey:
     def signed(self, digest: str, signatures: Sequence[Signature]) -> bool:
         for signature in signatures:
             for layer in signature.document["layers"]:
-                with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                with suppress(*MALFORMED):
                     data = signature.blobs[layer["digest"]]
                     if layer["mediaType"] == BUNDLE_TYPE:
                         if self._signed_bundle(digest, json.loads(data)["dsseEnvelope"]):

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,14 +14,14 @@ from adamk.artifact.content import Blob, Content
 from adamk.artifact.encoding import digest_of
 from adamk.artifact.folder import DamagedError
 from adamk.artifact.manifest import MANIFEST, format_version, is_adamk_manifest, is_bundled, is_digest, listed_files
-from adamk.artifact.store import keep, no_artifact, open_local, open_stored
+from adamk.artifact.store import keep, open_local, open_stored, why_no_artifact
 from adamk.errors import AdamkError, CheckError, InputError, UnavailableError
 from adamk.registry.access import Access
 from adamk.registry.reference import Reference, is_reference
 from adamk.registry.repository import Repository
 from adamk.registry.signatures import Signature, as_files, find_signatures, kept_signatures
 from adamk.registry.sources import Source, find_layout
-from adamk.registry.transfers import TransferProgress, in_parallel
+from adamk.registry.transfers import Reached, TransferProgress, move_all
 from adamk.store import blobs
 from adamk.store.places import adding, mark, place, store_folder
 from adamk.store.writing import cannot_write, discard, write_file, write_folder, write_into
@@ -55,7 +55,7 @@ def obtain(
         if found := find_layout(str(name)):
             return pull.run(*found, new_signatures=True)
         if not isinstance(name, str) or not is_reference(name):
-            raise no_artifact(name)
+            raise InputError(why_no_artifact(name))
         name = Reference.parse(name)
     with closing(Repository(name, access or Access())) as repository:
         if name.digest:
@@ -74,7 +74,7 @@ def fetch_description(reference: Reference | str, access: Access | None = None) 
             name: blob for name, blob in checked_listing(manifest, str(reference)).items() if not is_bundled(name)
         }
         folder = place("descriptions", digest_of(manifest))
-        write_folder(folder, {**download(repository, listed, TransferProgress()), MANIFEST: manifest})
+        write_folder(folder, {**_download(repository, listed, TransferProgress()), MANIFEST: manifest})
         with _refusing(folder, str(reference)):
             return Artifact.from_folder(folder, whole=False)
 
@@ -118,7 +118,7 @@ class _Pull:
         listed = checked_listing(manifest, label)
         signatures = self._signatures(source, digest, label, [], True)  # Before gigabytes move.
         with _writing_store():
-            keep({**download(source, listed, self.progress), **as_files(signatures), MANIFEST: manifest})
+            keep({**_download(source, listed, self.progress), **as_files(signatures), MANIFEST: manifest})
             with _refusing(place("artifacts", digest), label):
                 return open_stored(digest)
 
@@ -198,21 +198,19 @@ def checked_listing(manifest: bytes, label: str) -> dict[str, Blob]:
         raise CheckError(f"The manifest of {label} is refused: {error}.") from error
 
 
-def download(source: Source, listed: Mapping[str, Blob], progress: TransferProgress) -> dict[str, Content]:
+def _download(source: Source, listed: Mapping[str, Blob], progress: TransferProgress) -> dict[str, Content]:
     names = {blob: name for name, blob in listed.items()}
     _require_room(sum(blob.size - blobs.bytes_at_hand(blob) for blob in names))
     arrived = {}
 
-    def fetch(blob: Blob, check: Callable[[], None]) -> None:
+    def fetch(blob: Blob, reached: Reached) -> None:
         def read_from(position: int) -> Iterator[bytes]:
             for chunk in source.read(blob, position):
-                check()
-                progress.reached(blob, position := position + len(chunk), len(chunk))
+                reached(position := position + len(chunk), len(chunk))
                 yield chunk
 
         def waiting() -> None:
-            check()
-            progress.reached(blob, blobs.bytes_at_hand(blob))
+            reached(blobs.bytes_at_hand(blob), 0)
 
         try:
             arrived[blob] = blobs.stored(blob) or blobs.receive(blob, read_from, waiting)
@@ -221,11 +219,8 @@ def download(source: Source, listed: Mapping[str, Blob], progress: TransferProgr
                 f"{names[blob]} from {source.label} does not match its digest, {blob.digest}, and was discarded. "
                 "It is damaged there, or on the way."
             ) from None
-        progress.reached(blob, blob.size)
 
-    progress.begin(f"Pulling from {source.label}", names)
-    in_parallel(fetch, sorted(names, key=lambda blob: -blob.size))
-    progress.end()
+    move_all(f"Pulling from {source.label}", names, fetch, progress)
     return {name: arrived[blob] for name, blob in listed.items()}
 
 

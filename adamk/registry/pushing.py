@@ -1,7 +1,7 @@
 """Pushes an artifact: the blobs that the registry lacks, then the manifest, which makes it visible."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ from adamk.registry.reference import Reference, is_tag
 from adamk.registry.repository import Repository
 from adamk.registry.session import ForbiddenError, RefusedError, Session, with_query
 from adamk.registry.signatures import Signature, as_files, kept_signatures, signature_tag
-from adamk.registry.transfers import TransferProgress, in_parallel
+from adamk.registry.transfers import Reached, TransferProgress, move_all
 
 _BYTES = "application/octet-stream"
 
@@ -39,9 +39,15 @@ def push(
     signatures = kept_signatures(artifact.path, artifact.digest)
     files = {name: content for name, content in artifact.folder.contents().items() if name != MANIFEST}
     files |= {name: data for name, data in as_files(signatures).items() if not name.endswith(".json")}
+    names = {blob_of(content): name for name, content in files.items()}
+
+    def send(blob: Blob, sent: Reached) -> None:
+        if not repository.has(blob):
+            Upload(repository.session, names[blob], files[names[blob]], sent).run(chunk_bytes)
+
     with closing(Repository(reference, access or Access(), "pull,push")) as repository:
         _guard_tag(repository, reference, move_tag, None)
-        _upload(repository, files, chunk_bytes, progress)
+        move_all(f"Pushing to {repository.label}", names, send, progress)
         present = blob_of(files[MODELPACK])
         before = _guard_tag(repository, reference, move_tag, present)  # Again: an upload takes minutes.
         if before != artifact.digest:
@@ -82,27 +88,6 @@ def _guard_tag(repository: Repository, reference: Reference, move_tag: bool, pre
     return current
 
 
-def _upload(
-    repository: Repository, files: Mapping[str, Content], chunk_bytes: int | None, progress: TransferProgress
-) -> None:
-    names = {blob_of(content): name for name, content in files.items()}
-
-    def send(name: str, check: Callable[[], None]) -> None:
-        blob = blob_of(files[name])
-
-        def sent(position: int, count: int) -> None:
-            check()
-            progress.reached(blob, position, count)
-
-        if not repository.has(blob):
-            Upload(repository.session, name, files[name], sent).run(chunk_bytes)
-        progress.reached(blob, blob.size)
-
-    progress.begin(f"Pushing to {repository.label}", names)
-    in_parallel(send, (names[blob] for blob in sorted(names, key=lambda blob: -blob.size)))
-    progress.end()
-
-
 def _attach(repository: Repository, digest: str, signatures: list[Signature], present: Blob) -> None:
     tag = signature_tag(digest)
     for signature in reversed(signatures):
@@ -113,7 +98,7 @@ def _attach(repository: Repository, digest: str, signatures: list[Signature], pr
 
 
 class Upload:
-    def __init__(self, session: Session, name: str, content: Content, sent: Callable[[int, int], None]) -> None:
+    def __init__(self, session: Session, name: str, content: Content, sent: Reached) -> None:
         """`sent` gets the position and the size of each piece as it leaves."""
         self._session = session
         self._name = name

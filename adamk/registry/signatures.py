@@ -27,7 +27,7 @@ FOLDER = ".signatures"
 _EMPTY_TYPE = "application/vnd.oci.empty.v1+json"
 _MAX_BYTES = 1 << 20
 _MOST = 100
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def _assemble(digest: str, manifests: Iterable[bytes | None], read: Callable[[Bl
     """Passes over whatever is not a whole signature of `digest`: one bad entry must not hide the good ones."""
     found = {}
     for manifest in filter(None, manifests):
-        with suppress(*_MALFORMED, MissingBlobError, ForbiddenError):
+        with suppress(*MALFORMED, MissingBlobError, ForbiddenError):
             document = json.loads(manifest)
             layers = document["layers"]
             if not may_be_signature(document) or document.get("subject", {"digest": digest})["digest"] != digest:

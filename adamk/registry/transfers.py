@@ -4,12 +4,13 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from functools import partial
 
 from adamk.artifact.content import Blob
 
-T = TypeVar("T")
 WORKERS = 4
+Reached = Callable[[int, int], None]
+"""Takes a blob's position and the bytes just moved. It raises once another blob has failed."""
 
 
 class TransferProgress:
@@ -50,29 +51,31 @@ class _StoppedError(Exception):
     pass
 
 
-def in_parallel(work: Callable[[T, Callable[[], None]], None], items: Iterable[T]) -> None:
-    """`work` also gets a function to call often, which raises once another item has failed.
-
-    A ThreadPoolExecutor would make Ctrl-C wait for every stalled connection.
-    """
-    queue = deque(items)
+def move_all(
+    what: str, blobs: Iterable[Blob], move: Callable[[Blob, Reached], None], progress: TransferProgress
+) -> None:
+    """The largest first. A ThreadPoolExecutor would make Ctrl-C wait for every stalled connection."""
+    queue = deque(sorted(blobs, key=lambda blob: -blob.size))
     failures: list[BaseException] = []
 
-    def check() -> None:
+    def reached(blob: Blob, position: int, moved: int) -> None:
         if failures:
             raise _StoppedError
+        progress.reached(blob, position, moved)
 
     def drain() -> None:
         while not failures:
             try:
-                item = queue.popleft()
+                blob = queue.popleft()
             except IndexError:
                 return
             try:
-                work(item, check)
+                move(blob, partial(reached, blob))
+                progress.reached(blob, blob.size)
             except BaseException as error:
                 failures.append(error)
 
+    progress.begin(what, queue)
     threads = [threading.Thread(target=drain, daemon=True) for _ in range(min(WORKERS, len(queue)))]
     try:
         for thread in threads:
@@ -84,3 +87,4 @@ def in_parallel(work: Callable[[T, Callable[[], None]], None], items: Iterable[T
         raise
     if failures:
         raise failures[0]
+    progress.end()
