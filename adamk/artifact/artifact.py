@@ -1,12 +1,11 @@
 """A built artifact, as the runtime and the commands see it."""
 
-import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from adamk.artifact.encoding import decode
 from adamk.artifact.folder import Folder, damaged, open_folder
@@ -28,8 +27,6 @@ from adamk.artifact.record import (
 from adamk.graph import Graph
 from adamk.graph.sharding import Sharding
 from adamk.spec import GpuSpec, SloSpec
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -54,7 +51,7 @@ class Artifact:
     def from_folder(cls, path: Path, whole: bool = True) -> "Artifact":
         """Unless `whole`, the bundled weights and tokenizer are neither checked nor offered."""
         folder = open_folder(path, whole)
-        record = _parse(folder, RECORD, _record)
+        record = folder.parse(RECORD, _record)
         # Nothing inside the folder vouches for the manifest, but the name that the build gave the folder does.
         stem = record.folder_name(folder.digest)[:-SHORT_DIGEST]
         named = re.fullmatch(f"{re.escape(stem)}([0-9a-f]{{{SHORT_DIGEST}}})", path.name)
@@ -63,17 +60,17 @@ class Artifact:
         for kernel in record.kernels:
             if kernel.cubin not in folder.blobs:
                 raise damaged(path, kernel.cubin, "is not listed in the manifest")
-        graph = _parse(folder, GRAPH, graph_from_json)
-        index = _parse(folder, WEIGHT_INDEX, partial(decode, WeightIndex))
+        graph = folder.parse(GRAPH, graph_from_json)
+        index = folder.parse(WEIGHT_INDEX, partial(decode, WeightIndex))
         return cls(
             folder,
             record,
             graph,
-            _parse(folder, PLAN, partial(decode, Plan)),
-            _parse(folder, MODEL_CONFIG, partial(decode, dict)),
+            folder.parse(PLAN, partial(decode, Plan)),
+            folder.parse(MODEL_CONFIG, partial(decode, dict)),
             index.files,
             index.text_files,
-            _parse(folder, SHARDING, partial(sharding_from_json, graph)) if record.host.gpus > 1 else None,
+            folder.parse(SHARDING, partial(sharding_from_json, graph)) if record.host.gpus > 1 else None,
         )
 
     def __repr__(self) -> str:
@@ -148,13 +145,6 @@ class Artifact:
     def own_weights(self) -> Path | None:
         """The checkpoint folder inside the artifact, whose files were checked when it was opened."""
         return self.path / WEIGHTS if self.bundles_weights and self.folder.whole else None
-
-
-def _parse(folder: Folder, name: str, build: Callable[[Any], T]) -> T:
-    try:
-        return build(json.loads(folder.read(name)))
-    except (ValueError, OverflowError, RecursionError) as error:
-        raise damaged(folder.path, name, f"is not valid ({error})") from error
 
 
 def _record(data: Any) -> Record:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 
 from adamk.artifact.encoding import digest_of
@@ -105,12 +106,8 @@ def relink(operation: Callable[[Path, Path], None], source: Path, target: Path) 
     before = source.stat()
     digest = _recalled(before)
     operation(source, target)
-    after = target.stat()
-    if digest and (after.st_ino, after.st_size, after.st_mtime_ns) == (
-        before.st_ino,
-        before.st_size,
-        before.st_mtime_ns,
-    ):
+    after, identity = target.stat(), attrgetter("st_ino", "st_size", "st_mtime_ns")
+    if digest and identity(after) == identity(before):
         _remember(after, digest)
 
 

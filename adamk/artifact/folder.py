@@ -2,12 +2,13 @@
 
 import json
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path
+from typing import Any, TypeVar
 
 from adamk.artifact.content import Blob, Content, OnDisk, file_digest
 from adamk.artifact.encoding import digest_of
@@ -22,6 +23,8 @@ from adamk.artifact.manifest import (
 )
 from adamk.artifact.record import RECORD
 from adamk.errors import CheckError, InputError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,13 @@ class Folder:
             data = file.read()
         self._check_digest(name, digest_of(data))
         return data
+
+    def parse(self, name: str, build: Callable[[Any], T], object_hook: Callable[[Any], Any] | None = None) -> T:
+        """A JSON file. `build` raises a ValueError for anything amiss."""
+        try:
+            return build(json.loads(self.read(name), object_hook=object_hook))
+        except (ValueError, OverflowError, RecursionError) as error:
+            raise damaged(self.path, name, f"is not valid ({error})") from error
 
     def contents(self) -> dict[str, Content]:
         """What another folder, an archive or a registry needs to hold the same artifact."""

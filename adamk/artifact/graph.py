@@ -15,9 +15,8 @@ _RUNS = ("prologue", "body", "epilogue")
 
 def graph_to_json(graph: Graph) -> dict[str, Any]:
     runs = {name: tuple(map(_op_to_json, getattr(graph, name))) for name in _RUNS}
-    return {"dtype": graph.dtype, "layers": graph.layers, **runs} | (
-        {"pattern": graph.pattern} if graph.pattern else {}
-    )
+    pattern = {"pattern": graph.pattern} if graph.pattern else {}
+    return {"dtype": graph.dtype, "layers": graph.layers, **runs, **pattern}
 
 
 def graph_from_json(data: Any) -> Graph:

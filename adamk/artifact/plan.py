@@ -57,7 +57,7 @@ class SmemPeaks:
     """Bytes of shared memory for a ring of the same depth.
 
     Without K-splitting, a frame holds 8 whole rows of the widest matrix and a phase holds its whole input. Without
-    reuse, every region of every step has memory of its own.
+    reuse, every region of every phase has memory of its own.
     """
 
     with_both: int

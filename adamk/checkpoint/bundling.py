@@ -48,7 +48,8 @@ def bundled_files(checkpoint: Checkpoint) -> dict[str, Content]:
             raise InputError(f"Cannot bundle {name!r}. Rename it with only letters, digits and _ . + -, 100 at most.")
         if file.size > size_limit(f"{WEIGHTS}/{name}"):
             raise InputError(f"Cannot bundle {name}: it has {file.size:,} bytes, which no host would accept.")
-    folder = _on_disk(checkpoint.source, hashes)
+    assert checkpoint.source is not None
+    folder = checkpoint.source.download(hashes)
     files: dict[str, Content] = {f"{WEIGHTS}/config.json": config_file(checkpoint.config)}
     for name, file in hashes.items():
         with folder.open(name):  # Explains Git LFS pointers and broken links.
@@ -73,12 +74,3 @@ def _from_preset(preset: Checkpoint) -> Checkpoint:
     tensors = stored_tensors(files, choose_weight_files(files)[0])
     ends = tuple(sorted({*preset.end_tokens, *end_tokens_in(files)}))
     return replace(preset, source=files, tensors=tensors, end_tokens=ends).with_settings(*settings_in(files))
-
-
-def _on_disk(files: Files | None, names: Mapping[str, WeightFile]) -> Folder:
-    if isinstance(files, Folder):
-        return files
-    from adamk.checkpoint.hub import Repository
-
-    assert isinstance(files, Repository)
-    return files.download(names)

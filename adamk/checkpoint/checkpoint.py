@@ -74,11 +74,9 @@ class Checkpoint:
 
     def text_files(self) -> Mapping[str, WeightFile] | None:
         """The hashes of the tokenizer's files and the sampling defaults. None where the weights have none either."""
-        return (
-            self.source.hashes(sorted(TEXT_FILES.intersection(self.source.names)))
-            if self.source and self.tensors
-            else None
-        )
+        if not (self.source and self.tensors):
+            return None
+        return self.source.hashes(sorted(TEXT_FILES.intersection(self.source.names)))
 
     def settled(self) -> ModelSpec:
         """As an artifact records it. A folder leaves no path: its config and its weights' hashes stand for it."""

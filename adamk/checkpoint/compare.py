@@ -57,10 +57,8 @@ def _with_defaults(config: Mapping[str, Any], where: str) -> Mapping[str, Any]:
     """As transformers fills it in."""
     from transformers import AutoConfig  # Slow, so only once the two files differ.
 
+    copy = json.loads(json.dumps(config))  # It edits its input.
     try:
-        settings: dict[str, Any] = AutoConfig.for_model(
-            **json.loads(json.dumps(config))
-        ).to_dict()  # It edits its input.
+        return dict(AutoConfig.for_model(**copy).to_dict())
     except Exception as error:  # Its validators raise classes that differ from version to version.
         raise InputError(f"{where} is not valid: {' '.join(str(error).split())}") from None
-    return settings

@@ -87,7 +87,7 @@ def canonical_config(raw: Mapping[str, Any], where: str) -> dict[str, Any]:
     if "model_type" not in raw:
         raise InputError(f"{where} has no 'model_type'. Use the config.json that transformers saves with the model.")
     kept = {key: value for key, value in raw.items() if key not in _DROPPED and key[:1] != "_"}
-    config = _typed(with_expert_count(respelled(kept), where), where)
+    config = _typed(_with_expert_count(_respelled(kept), where), where)
     _check_sizes(config, where)
     for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
         if _is_whole(config.get(key)):
@@ -96,7 +96,7 @@ def canonical_config(raw: Mapping[str, Any], where: str) -> dict[str, Any]:
             config[key] = [int(token) if _is_whole(token) else token for token in config[key]]
     if rope := _take_rope(config, where):
         config["rope_parameters"] = rope
-    rope_by_layer_type(config)
+    _rope_by_layer_type(config)
     return dict(sorted(config.items()))
 
 
@@ -183,7 +183,7 @@ def _take_rope(config: dict[str, Any], where: str) -> dict[str, Any]:
     return dict(sorted(rope.items()))
 
 
-def respelled(config: dict[str, Any]) -> dict[str, Any]:
+def _respelled(config: dict[str, Any]) -> dict[str, Any]:
     kind = config["model_type"]
     rope = config.get("rope_scaling")
     if kind == "phi3" and isinstance(rope, Mapping) and rope.get("type") in ("su", "yarn"):  # Longrope's first names.
@@ -196,7 +196,7 @@ def respelled(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in _FALCON_KEYS} | renamed
 
 
-def with_expert_count(config: dict[str, Any], where: str) -> dict[str, Any]:
+def _with_expert_count(config: dict[str, Any], where: str) -> dict[str, Any]:
     """Qwen publishes `num_experts`, and transformers 5 saves it as `num_local_experts`."""
     if config["model_type"] not in ("mixtral", "qwen3_moe") or "num_experts" not in config:
         return config
@@ -209,7 +209,7 @@ def with_expert_count(config: dict[str, Any], where: str) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key != "num_experts"} | {"num_local_experts": count}
 
 
-def rope_by_layer_type(config: dict[str, Any]) -> None:
+def _rope_by_layer_type(config: dict[str, Any]) -> None:
     """Gemma 3's `rope_theta` and `rope_scaling` are for its full layers, and `rope_local_base_freq` for the others."""
     if config["model_type"] != "gemma3_text":
         return

@@ -1,11 +1,12 @@
 """Which of a checkpoint's files hold its weights. The same rules serve a folder and a hub repository."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import PurePosixPath
 from typing import Any, Protocol
 
 from adamk.artifact.record import WeightFile
+from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.headers import StoredTensor, plain_name
 from adamk.errors import InputError
 
@@ -43,6 +44,9 @@ class Files(Protocol):
     def header(self, name: str) -> dict[str, StoredTensor]: ...
 
     def hashes(self, names: Sequence[str]) -> dict[str, WeightFile]: ...
+
+    def download(self, names: Iterable[str]) -> Folder:
+        """A folder that has these files."""
 
 
 def choose_weight_files(files: Files) -> tuple[tuple[str, ...], tuple[str, ...]]:

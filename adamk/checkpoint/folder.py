@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -57,7 +57,11 @@ class Folder:
             return read_header(stream, name, os.fstat(stream.fileno()).st_size, str(self.path / name))
 
     def hashes(self, names: Sequence[str]) -> dict[str, WeightFile]:
-        return hash_files(self.path, names)
+        with ThreadPoolExecutor() as pool:
+            return dict(zip(names, pool.map(_hash_file, (self.path / name for name in names)), strict=True))
+
+    def download(self, names: Iterable[str]) -> "Folder":
+        return self  # Its files are here already.
 
     def inner_checkpoints(self) -> list[str]:
         """Checkpoints further down, as in a trainer's output folder or the hub's cache."""
@@ -80,11 +84,6 @@ class Folder:
                 yield stream
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def hash_files(folder: Path, names: Sequence[str]) -> dict[str, WeightFile]:
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(names, pool.map(_hash_file, (folder / name for name in names)), strict=True))
 
 
 def _hash_file(path: Path) -> WeightFile:

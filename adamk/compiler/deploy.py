@@ -145,16 +145,9 @@ def _acceptor(source: Source, inputs: Inputs) -> Callable[[Record, str], None]:
 def _keep(source: Source, inputs: Inputs, result: BuildResult, overridden: bool, progress: Progress) -> Deployed:
     path, old = source.path, source.lock
     assert path is not None
-    text = lock_text(
-        inputs,
-        {
-            "digest": result.digest,
-            "kernel_digest": result.kernel_digest,
-            "follows": source.written.model.revision,
-            "overridden": overridden,
-            "tools": asdict(result.artifact.record.tools),
-        },
-    )
+    asked = {"follows": source.written.model.revision, "overridden": overridden}
+    tools = asdict(result.artifact.record.tools)
+    text = lock_text(inputs, {"digest": result.digest, "kernel_digest": result.kernel_digest, **asked, "tools": tools})
     new = lock_of(text)
     if old and old in (new, new.model_copy(update={"overridden": False})):
         return Deployed(result, path)

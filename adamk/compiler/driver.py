@@ -60,7 +60,7 @@ def plan_deployment(deployment: Deployment, *, dump: Path | None = None, progres
     cache = BuildCache(deployment, checkpoint)
     plan = None if dump else cache.plan()
     if plan is None:
-        plan = Runner(deployment, checkpoint, target, dump, progress).plan()
+        plan = Runner(deployment, checkpoint, target, dump, progress).value(Plan)
         cache.keep_plan(plan)
     return plan
 
@@ -97,7 +97,7 @@ def build_deployment(
         except OSError as error:
             raise cannot_write(out, "--out", error) from error
         runner = Runner(deployment, checkpoint, target, dump, progress)
-        plan = runner.plan()
+        plan = runner.value(Plan)
         cache.keep_plan(plan)
         enforce(plan, allow_miss)
         bundle = runner.bundle()

@@ -58,9 +58,9 @@ class Lock(Section):
             bundled = {name: digest for name, digest in inputs.bundled.items() if name != "chat_template.json"}
             inputs = replace(inputs, bundled=bundled, text_files={})
         now = _as_text(_sections(inputs))
-        config = _as_text(with_later_keys(self.config, inputs.deployment))
+        config = _as_text(_with_later_keys(self.config, inputs.deployment))
         earlier = config != self.config or self.tools.get("adamk") != __version__
-        if earlier and gained_passes(config.get("pipeline"), now["config"]["pipeline"]):
+        if earlier and _gained_passes(config.get("pipeline"), now["config"]["pipeline"]):
             config["pipeline"] = now["config"]["pipeline"]
         return changes(config | {"checkpoint": self.checkpoint}, now["config"] | {"checkpoint": now["checkpoint"]})
 
@@ -150,22 +150,22 @@ def _as_text(values: Mapping[str, Any]) -> Any:
     return parse(to_yaml(values), lambda _: Origin("the lock", Path())).plain()
 
 
-def with_later_keys(locked: Any, value: Any) -> Any:
+def _with_later_keys(locked: Any, value: Any) -> Any:
     """`locked` is a part of a lock's config, and `value` the same part of the deployment now.
 
     A lock spells out every key that its release knew. One that it lacks gets what adamk supplies unasked.
     """
     if isinstance(locked, list) and isinstance(value, tuple) and len(locked) == len(value):
-        return list(map(with_later_keys, locked, value))
+        return list(map(_with_later_keys, locked, value))
     if not isinstance(locked, Mapping) or not is_dataclass(value):
         return locked
     completed = dict(locked)
     for field in fields(value):
         now, default = getattr(value, field.name), default_of(field)
         if field.name in locked:
-            completed[field.name] = with_later_keys(locked[field.name], now)
+            completed[field.name] = _with_later_keys(locked[field.name], now)
         elif is_dataclass(now) and is_dataclass(default):
-            completed[field.name] = with_later_keys({}, now)
+            completed[field.name] = _with_later_keys({}, now)
         elif now is not None and (now == default or _from_preset(value, field.name)):
             completed[field.name] = now
         elif default not in (MISSING, None):
@@ -173,7 +173,7 @@ def with_later_keys(locked: Any, value: Any) -> Any:
     return completed
 
 
-def gained_passes(locked: Any, now: Mapping[str, Any]) -> bool:
+def _gained_passes(locked: Any, now: Mapping[str, Any]) -> bool:
     """Whether the pipeline is a shipped one with all the locked passes, in order. Both are text, as in a lock."""
     before = locked.get("passes") if isinstance(locked, Mapping) else None
     if not isinstance(before, list) or len(before) >= len(now["passes"]):

@@ -58,12 +58,8 @@ class Runner:
         if target.tuning:
             for note in check_timings(target.tuning):
                 progress.note(note)
-        self._passes = load_passes(deployment.pipeline, given=self._values, wanted=(Plan, Bundle))
-        progress.end(f"{len(self._passes)} passes")
-
-    @property
-    def passes(self) -> tuple[Pass, ...]:
-        return tuple(self._passes)
+        self.passes = load_passes(deployment.pipeline, given=self._values, wanted=(Plan, Bundle))
+        progress.end(f"{len(self.passes)} passes")
 
     def value(self, kind: type[T]) -> T:
         """Runs through the last pass that gives a `kind`."""
@@ -73,20 +69,17 @@ class Runner:
         value: T = self._values[kind]
         return value
 
-    def plan(self) -> Plan:
-        return self.value(Plan)
-
     def bundle(self) -> Bundle:
-        self._run_to(len(self._passes))
+        self._run_to(len(self.passes))
         bundle: Bundle = self._values[Bundle]
         return bundle
 
     def _last_to_give(self, kind: type) -> int:
         """Counted from 1, and 0 if none does."""
-        return max((number for number, pass_ in enumerate(self._passes, 1) if pass_.gives is kind), default=0)
+        return max((number for number, pass_ in enumerate(self.passes, 1) if pass_.gives is kind), default=0)
 
     def _run_to(self, count: int) -> None:
-        for pass_ in self._passes[self._done : count]:
+        for pass_ in self.passes[self._done : count]:
             self._progress.begin(pass_.name)
             hits = self._cache.hits
             value = self._values[pass_.gives] = self._cached(pass_)

@@ -32,7 +32,7 @@ def resolve_target(deployment: Deployment, checkpoint: Checkpoint) -> Target:
     pin = dict(sorted({**(record.pin if record else {}), **deployment.search.pin}.items()))
     target = Target(deployment.gpu, checkpoint.dtype, batch.sizes, max_context, batch.page_tokens, pin, record)
     if record:
-        check_target(record, target)
+        _check_target(record, target)
     return target
 
 
@@ -44,7 +44,7 @@ def record_digest(record: Tuning) -> str:
     return lasting_digest(record, always=("pin",))
 
 
-def check_target(record: Tuning, target: Target) -> None:
+def _check_target(record: Tuning, target: Target) -> None:
     require_one_card(target.gpu, "A tuning record (search.record)")
     if differences := list(_card_differences(record, target)):
         raise InputError(

@@ -1,1 +1,1 @@
-"""From a reviewed commit to running hosts: lock files, diffs for reviewers, and Kubernetes manifests."""
+"""From a reviewed commit to running hosts: diffs for reviewers, and Kubernetes manifests."""

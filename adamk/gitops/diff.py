@@ -27,6 +27,8 @@ _BESIDE_THE_KERNELS = (
     "gpu.name", "gpu.product", "gpu.memory_bytes", "checkpoint.origin", "checkpoint.files", "checkpoint.end_tokens",
     "checkpoint.config.bos_token_id", "checkpoint.config.eos_token_id", "checkpoint.config.pad_token_id",
 )  # fmt: skip
+Pair = tuple[float | None, float | None]
+"""A figure on the old side and on the new. None where that side has no such thing."""
 
 
 @dataclass(frozen=True)
@@ -108,15 +110,6 @@ class Rebuild:
 
 
 @dataclass(frozen=True)
-class Figure:
-    """Of one thing, on either side. None where that side has no such thing."""
-
-    name: str
-    old: float | None
-    new: float | None
-
-
-@dataclass(frozen=True)
 class Diff:
     old: Side
     new: Side
@@ -138,24 +131,25 @@ class Diff:
         )
 
     @property
-    def memory(self) -> list[Figure]:
+    def memory(self) -> dict[str, Pair]:
         old, new = asdict(self.old.plan.memory), asdict(self.new.plan.memory)
-        return [Figure(name, old[name], new[name]) for name in new if old[name] or new[name]]
+        return {name: (old[name], new[name]) for name in new if old[name] or new[name]}
 
     @property
-    def latency(self) -> list[Figure]:
+    def latency(self) -> dict[str, Pair]:
         """Predicted, where the SLO is judged."""
         old, new = (
             {name: time.predicted_ms for name, time in plan.latency.times.items()} if plan.latency else {}
             for plan in (self.old.plan, self.new.plan)
         )
-        return [Figure(name, old.get(name), new.get(name)) for name in new | old]
+        return {name: (old.get(name), new.get(name)) for name in new | old}
 
     @property
-    def steps(self) -> list[tuple[int, int, float | None, float | None]]:
-        """Batch, context, and a token's predicted time on either side."""
-        old, new = _steps(self.old.plan), _steps(self.new.plan)
-        return [(*key, old.get(key), new.get(key)) for key in sorted(old | new)]
+    def variants(self) -> dict[tuple[int, int], Pair]:
+        """A token's predicted time, by batch and context."""
+        plans = self.old.plan, self.new.plan
+        old, new = ({(it.batch, it.context): it.predicted_ms for it in plan.variants} for plan in plans)
+        return {key: (old.get(key), new.get(key)) for key in sorted(old | new)}
 
     def to_json(self) -> dict[str, Any]:
         def side(of: Side) -> dict[str, Any]:
@@ -172,9 +166,12 @@ class Diff:
             "new": side(self.new),
             "changed": self.rebuild.artifact,
             "config": [asdict(change) for change in self.config],
-            "memory": {figure.name: {"old": figure.old, "new": figure.new} for figure in self.memory},
-            "latency": {figure.name: {"old": figure.old, "new": figure.new} for figure in self.latency},
-            "variants": [dict(zip(("batch", "context", "old_ms", "new_ms"), row, strict=True)) for row in self.steps],
+            "memory": {name: {"old": old, "new": new} for name, (old, new) in self.memory.items()},
+            "latency": {name: {"old": old, "new": new} for name, (old, new) in self.latency.items()},
+            "variants": [
+                {"batch": batch, "context": context, "old_ms": old, "new_ms": new}
+                for (batch, context), (old, new) in self.variants.items()
+            ],
             "verdict": {"old": self.old.plan.verdict, "new": self.new.plan.verdict},
             "rebuild": asdict(self.rebuild),
         }
@@ -186,9 +183,8 @@ class Diff:
             return ()
         if old.kernel_digest and new.kernel_digest and before == sizes:
             return sizes
-        if any(
-            not f"{change.key}.".startswith(tuple(f"{key}." for key in _BESIDE_THE_KERNELS)) for change in self.config
-        ):
+        beside = tuple(f"{key}." for key in _BESIDE_THE_KERNELS)
+        if not all(f"{change.key}.".startswith(beside) for change in self.config):
             return sizes
         return tuple(size for size in sizes if size not in before)
 
@@ -201,7 +197,3 @@ class Diff:
             change.key in ("model.source", "model.revision") or change.key.startswith("checkpoint.config.")
             for change in self.config
         )
-
-
-def _steps(plan: Plan) -> dict[tuple[int, int], float]:
-    return {(variant.batch, variant.context): variant.predicted_ms for variant in plan.variants}

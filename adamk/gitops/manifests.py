@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from dataclasses import dataclass, field
 from typing import Any
 
 from adamk.artifact.encoding import digest_of, encode
@@ -12,11 +11,9 @@ from adamk.gitops.rollout import Release, Rollout
 from adamk.spec import GpuSpec
 
 MARK = "# Written by `adamk render`"
-
-
 Json = dict[str, Any]
 PORT = 8000
-KEY_FILE, CA_FILE = "cosign.pub", "ca.pem"
+_KEY_FILE, _CA_FILE = "cosign.pub", "ca.pem"
 USER = 10001
 """As in the Dockerfile."""
 _TRUST, _CREDENTIALS, _WEIGHTS = "/etc/adamk/trust", "/etc/adamk/registry", "/weights"
@@ -47,7 +44,7 @@ def manifests(release: Release, rollout: Rollout) -> list[Json]:
         return {"apiVersion": api, "kind": kind, "metadata": {k: v for k, v in metadata.items() if v}, **body}
 
     items, trust = [], None
-    if files := {file: pem for file, pem in ((KEY_FILE, rollout.public_key), (CA_FILE, rollout.certificates)) if pem}:
+    if files := {file: pem for file, pem in ((_KEY_FILE, rollout.public_key), (_CA_FILE, rollout.certificates)) if pem}:
         # Named by content, so that a new key restarts the pods, and a revert brings the old key back.
         trust = f"{name}-trust-{digest_of(encode(files))[-10:]}"
         items.append(item("v1", "ConfigMap", trust, immutable=True, data=files))
@@ -56,7 +53,7 @@ def manifests(release: Release, rollout: Rollout) -> list[Json]:
     annotations["adamk/digest"] = str(release.reference.digest)
     scraping = {"prometheus.io/scrape": "true", "prometheus.io/port": str(PORT), "prometheus.io/path": "/metrics"}
     pod = {
-        "labels": selector | {"app.kubernetes.io/version": label_value(deployment.version)},
+        "labels": selector | {"app.kubernetes.io/version": _label_value(deployment.version)},
         "annotations": annotations | ({} if rollout.pod_monitor else scraping),
     }
     pace = {"maxSurge": int(rollout.surge), "maxUnavailable": int(not rollout.surge)}
@@ -66,7 +63,7 @@ def manifests(release: Release, rollout: Rollout) -> list[Json]:
         "strategy": {"type": "RollingUpdate", "rollingUpdate": pace},
         # As long again for the pull, which no probe times.
         "progressDeadlineSeconds": 2 * rollout.startup_seconds,
-        "template": {"metadata": pod, "spec": pod_spec(release, rollout, trust)},
+        "template": {"metadata": pod, "spec": _pod_spec(release, rollout, trust)},
     }
     # Flux would otherwise replace ${NAME} in the operator's text.
     verbatim = {"kustomize.toolkit.fluxcd.io/substitute": "disabled"} if "$" in str(spec) else {}
@@ -84,21 +81,15 @@ def manifests(release: Release, rollout: Rollout) -> list[Json]:
 
 
 def manifests_text(items: list[Json]) -> str:
-    return f"{MARK}. Change its options or patch it with Kustomize; edits here are lost.\n" + "---\n".join(
-        map(to_yaml, items)
-    )
+    header = f"{MARK}. Change its options or patch it with Kustomize; edits here are lost.\n"
+    return header + "---\n".join(map(to_yaml, items))
 
 
-@dataclass
 class _Container:
-    name: str
-    arguments: list[str]
-    env: list[Json] = field(
-        default_factory=lambda: [_variable("ADAMK_CACHE", "/data/cache"), _variable("HOME", "/tmp")]
-    )
-    mounts: list[Json] = field(
-        default_factory=lambda: [{"name": "data", "mountPath": "/data"}, {"name": "tmp", "mountPath": "/tmp"}]
-    )
+    def __init__(self, name: str, arguments: list[str]) -> None:
+        self.name, self.arguments = name, arguments
+        self.env = [_variable("ADAMK_CACHE", "/data/cache"), _variable("HOME", "/tmp")]
+        self.mounts: list[Json] = [{"name": "data", "mountPath": "/data"}, {"name": "tmp", "mountPath": "/tmp"}]
 
     def mount(self, volume: str, path: str, **options: str) -> None:
         self.mounts.append({"name": volume, "mountPath": path, "readOnly": True, **options})
@@ -121,7 +112,7 @@ class _Container:
         }
 
 
-def pod_spec(release: Release, rollout: Rollout, trust: str | None) -> Json:
+def _pod_spec(release: Release, rollout: Rollout, trust: str | None) -> Json:
     """`trust` names the ConfigMap with the public key and the certificates."""
     gpus = release.deployment.gpu.count
     requests = {"cpu": rollout.cpu or str(_CORES * gpus), "memory": rollout.memory or f"{_MEMORY_GIB * gpus}Gi"}
@@ -158,7 +149,7 @@ def pod_spec(release: Release, rollout: Rollout, trust: str | None) -> Json:
 
 
 def _nodes(release: Release, rollout: Rollout) -> Json:
-    labels = [*map(product_label, rollout.gpu_products)] or product_labels(release.deployment.gpu)
+    labels = [*map(_product_label, rollout.gpu_products)] or product_labels(release.deployment.gpu)
     if not all(labels):
         raise InputError(
             "The card's name gives no node label. Give --gpu-product, with the name that nvidia-smi shows."
@@ -173,9 +164,9 @@ def _nodes(release: Release, rollout: Rollout) -> Json:
 def _pull(release: Release, rollout: Rollout) -> _Container:
     container = _Container("pull", [str(release.reference)])
     if rollout.public_key:
-        container.arguments.append(f"--key={_TRUST}/{KEY_FILE}")
+        container.arguments.append(f"--key={_TRUST}/{_KEY_FILE}")
     if rollout.certificates:
-        container.arguments.append(f"--ca-file={_TRUST}/{CA_FILE}")
+        container.arguments.append(f"--ca-file={_TRUST}/{_CA_FILE}")
     if rollout.public_key or rollout.certificates:
         container.mount("trust", _TRUST)
     if rollout.plain_http:
@@ -192,7 +183,7 @@ def _serve(release: Release, rollout: Rollout) -> _Container:
     arguments = [str(release.reference.digest), "--host=0.0.0.0", f"--port={PORT}"]
     container = _Container("serve", [*arguments, f"--drain-seconds={rollout.drain_seconds}", *rollout.serve_arguments])
     if rollout.public_key:
-        container.arguments.append(f"--key={_TRUST}/{KEY_FILE}")
+        container.arguments.append(f"--key={_TRUST}/{_KEY_FILE}")
         container.mount("trust", _TRUST)
     if rollout.weights_claim:
         folder = rollout.weights_claim.partition("/")[2]
@@ -250,14 +241,14 @@ def object_name(text: str) -> str:
     return f"{stem[: _MOST - 9].rstrip('-')}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
 
 
-def label_value(text: str) -> str:
+def _label_value(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9._-]+", "_", text)[:_MOST].strip("._-")
 
 
-def product_label(product: str) -> str:
+def _product_label(product: str) -> str:
     """As NVIDIA's GPU Feature Discovery spells `nvidia.com/gpu.product`."""
-    return label_value("-".join(re.sub(r"[^A-Za-z0-9._ -]", "", product).split()))
+    return _label_value("-".join(re.sub(r"[^A-Za-z0-9._ -]", "", product).split()))
 
 
 def product_labels(gpu: GpuSpec) -> list[str]:
-    return [product_label(name) for name in _DRIVER_NAMES.get(gpu.product, (gpu.product,))]
+    return [_product_label(name) for name in _DRIVER_NAMES.get(gpu.product, (gpu.product,))]

@@ -1,13 +1,13 @@
 """A diff in words and tables, for the terminal and as Markdown for a pull request."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from textwrap import wrap
 
 from adamk.artifact.manifest import is_digest
 from adamk.artifact.record import SHORT_DIGEST
-from adamk.gitops.diff import Diff
+from adamk.gitops.diff import Diff, Pair
 from adamk.view import wording
 from adamk.view.wording import milliseconds, size
 
@@ -57,9 +57,9 @@ def rebuild(diff: Diff) -> str:
 def tables(diff: Diff) -> list[Table]:
     """Those that show a change."""
     config = [(change.key, *map(_shortened, change.texts())) for change in diff.config]
-    memory = [(_MEMORY.get(figure.name, figure.name), figure.old, figure.new) for figure in diff.memory]
-    times = [(_time_name(diff, figure.name), figure.old, figure.new) for figure in diff.latency]
-    steps = [(f"batch {batch}, context up to {context}", old, new) for batch, context, old, new in diff.steps]
+    memory = {_MEMORY.get(name, name): pair for name, pair in diff.memory.items()}
+    times = {_time_name(diff, name): pair for name, pair in diff.latency.items()}
+    steps = {f"batch {batch}, context up to {context}": pair for (batch, context), pair in diff.variants.items()}
     found = [
         Table(("config", "old", "new"), config, verbatim=True),
         _figures("memory", memory, size),
@@ -71,8 +71,7 @@ def tables(diff: Diff) -> list[Table]:
 
 def steady(diff: Diff) -> str:
     """A sentence on what `tables` leaves out, or nothing."""
-    times = [(figure.old, figure.new) for figure in diff.latency] + [row[2:] for row in diff.steps]
-    pairs = {"memory": [(figure.old, figure.new) for figure in diff.memory], "predicted latency": times}
+    pairs = {"memory": [*diff.memory.values()], "predicted latency": [*diff.latency.values(), *diff.variants.values()]}
     same = [name for name, figures in pairs.items() if all(old == new for old, new in figures)]
     return f"No change in {' or '.join(same)}." if same and diff.rebuild.artifact else ""
 
@@ -87,14 +86,13 @@ def _time_name(diff: Diff, key: str) -> str:
     return f"{wording.TIMES[key]} ({'; now '.join(conditions)})"
 
 
-def _figures(title: str, rows: Iterable[tuple[str, float | None, float | None]], unit: Callable[[float], str]) -> Table:
+def _figures(title: str, pairs: Mapping[str, Pair], unit: Callable[[float], str]) -> Table:
     def cells(name: str, old: float | None, new: float | None) -> tuple[str, ...]:
         change = f"{new / old - 1:+.1%}" if old and new is not None and old != new else ""
         return name, _ABSENT if old is None else unit(old), _ABSENT if new is None else unit(new), change
 
-    rows = list(rows)
-    changed = any(old != new for _, old, new in rows)
-    return Table((title, "old", "new", "change"), [cells(*row) for row in rows] if changed else [])
+    changed = any(old != new for old, new in pairs.values())
+    return Table((title, "old", "new", "change"), [cells(name, *pair) for name, pair in pairs.items() if changed])
 
 
 def markdown(diff: Diff) -> str:

@@ -13,6 +13,7 @@ from adamk.cache import cache_folder
 from adamk.store.writing import write_file
 
 Shelf = Literal["artifacts", "blobs", "descriptions", "leases", "arrived", "served", "weights", "tags"]
+Event = Literal["arrived", "served"]
 
 
 def store_folder() -> Path:
@@ -80,9 +81,6 @@ def _flock(handle: int, mode: int) -> None:
         # Readers can do without, since nothing can get the exclusive lock that removing needs.
         if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP) or not mode & fcntl.LOCK_SH:
             raise
-
-
-Event = Literal["arrived", "served"]
 
 
 def in_use(digest: str) -> AbstractContextManager[None]:

@@ -56,7 +56,7 @@ def open_subject(deployment: Deployment, progress: Progress) -> Subject:
             f"The weights and the KV cache need {needed / 2**30:.1f} GiB, and {target.gpu.product} has "
             f"{target.gpu.memory_bytes / 2**30:.1f} GiB. `adamk plan` says what would fit."
         )
-    search = next((step for step in runner.passes if isinstance(step, Search)), Search())
+    search = next((pass_ for pass_ in runner.passes if isinstance(pass_, Search)), Search())
     return Subject(graph, runner.value(Layouts), target, search.beam_width)
 
 
@@ -65,7 +65,7 @@ def calibrate(
 ) -> Calibration:
     """`keep` gets the raw measurements before the fit, and also those of a survey that is cut short."""
     progress.begin("benchmarks")
-    gpu, read_gb_s, earlier = whole_card(gpu), round(lab.card.read_gb_s(), 1), len(lab.discards)
+    gpu, read_gb_s, earlier = _whole_card(gpu), round(lab.card.read_gb_s(), 1), len(lab.discards)
     measurements: list[Measurement] = []
     try:
         for measurement in survey(lab, gpu, probes):
@@ -119,7 +119,7 @@ def _variant(outcome: Outcome) -> TunedVariant:
     return TunedVariant(outcome.batch, outcome.context, best.choices, best.measured_ms, best.predicted_ms)
 
 
-def whole_card(gpu: GpuSpec) -> GpuSpec:
+def _whole_card(gpu: GpuSpec) -> GpuSpec:
     """A calibration is the card's, whatever code path and shared memory one deployment keeps to."""
     return replace(gpu, code_path=best_code_path(gpu.compute_capability), smem_bytes=SMEM_BYTES[gpu.compute_capability])
 

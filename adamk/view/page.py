@@ -9,7 +9,6 @@ from adamk.artifact.artifact import Artifact
 from adamk.artifact.plan import Variant
 from adamk.errors import InputError
 from adamk.view import wording
-from adamk.view import wording as units
 from adamk.view.critical_path import CAUSES, Spending, consumer_path, critical_path, spending
 from adamk.view.memory_map import memory_map, peak_bars
 from adamk.view.schedules import Schedule, read_schedules
@@ -95,27 +94,7 @@ def _environment() -> Environment:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(
-        size=units.size,
-        milliseconds=units.milliseconds,
-        microseconds=units.microseconds,
-        parameters=units.count,
-        percent=lambda share, digits=1: f"{share:.{digits}%}",
-        kernel_choices=wording.kernel_choices,
-        smem_saving=wording.smem_saving,
-        short=wording.short,
-        stage_choices=wording.stage_choices,
-    )
-    environment.globals.update(
-        WIDTH=WIDTH,
-        CAUSES=CAUSES,
-        VERDICTS=wording.VERDICTS,
-        TIMES=wording.TIMES,
-        PREFILL_NOTE=wording.PREFILL_NOTE,
-        conditions=wording.conditions,
-        differences=wording.differences,
-        tuned=wording.tuned,
-        why_chosen=wording.why_chosen,
-        behind=wording.behind,
-    )
+    units = {"size": wording.size, "milliseconds": wording.milliseconds, "microseconds": wording.microseconds}
+    environment.filters.update(units, percent=lambda share, digits=1: f"{share:.{digits}%}")
+    environment.globals.update(wording=wording, WIDTH=WIDTH, CAUSES=CAUSES)
     return environment

@@ -1,6 +1,5 @@
 """The schedules in an artifact, read without the compiler."""
 
-import json
 import re
 from dataclasses import dataclass
 from itertools import pairwise
@@ -8,7 +7,6 @@ from typing import Literal
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.encoding import decode, renamed_since_format_1
-from adamk.artifact.folder import damaged
 from adamk.view.wording import short
 
 _FILE = re.compile(r"schedule/batch[0-9]+-context[0-9]+\.json")
@@ -118,7 +116,7 @@ class Schedule:
 
     def layer_of(self, node: Node) -> int | None:
         """None before and after the layers."""
-        return node.layer if any(s.name == node.phase and s.section == "body" for s in self.phases) else None
+        return node.layer if any(it.name == node.phase and it.section == "body" for it in self.phases) else None
 
     @property
     def steady_layer(self) -> int:
@@ -129,18 +127,17 @@ class Schedule:
 def read_schedules(artifact: Artifact) -> dict[str, Schedule]:
     """By the digest of their files, in order of batch and then context."""
     found = {
-        blob.digest: _read(artifact, name) for name, blob in artifact.folder.blobs.items() if _FILE.fullmatch(name)
+        blob.digest: artifact.folder.parse(name, _schedule, renamed_since_format_1)
+        for name, blob in artifact.folder.blobs.items()
+        if _FILE.fullmatch(name)
     }
     return dict(sorted(found.items(), key=lambda entry: (entry[1].batch, entry[1].context)))
 
 
-def _read(artifact: Artifact, name: str) -> Schedule:
-    try:
-        schedule = decode(Schedule, json.loads(artifact.read(name), object_hook=renamed_since_format_1))
-        if not schedule.timeline or not {node.phase for node in schedule.timeline} <= {s.name for s in schedule.phases}:
-            raise ValueError("its timeline is not of its phases")
-        if any(len(phase.shares) != schedule.sms or max(phase.shares, default=0) < 1 for phase in schedule.phases):
-            raise ValueError("a phase is not shared among its SMs")
-    except (ValueError, OverflowError, RecursionError) as error:
-        raise damaged(artifact.path, name, f"is not valid ({error})") from error
+def _schedule(data: object) -> Schedule:
+    schedule = decode(Schedule, data)
+    if not schedule.timeline or not {node.phase for node in schedule.timeline} <= {it.name for it in schedule.phases}:
+        raise ValueError("its timeline is not of its phases")
+    if any(len(phase.shares) != schedule.sms or max(phase.shares, default=0) < 1 for phase in schedule.phases):
+        raise ValueError("a phase is not shared among its SMs")
     return schedule

@@ -96,5 +96,5 @@ def _ticks(span: float) -> Iterator[float]:
     """Round numbers from 0, ten at most."""
     if span > 0:
         power = 10.0 ** floor(log10(span / 10))
-        phase = next(power * factor for factor in (1, 2, 5, 10, 20) if span / (power * factor) < 10)
-        yield from (index * phase for index in range(int(span / phase) + 1))
+        gap = next(power * factor for factor in (1, 2, 5, 10, 20) if span / (power * factor) < 10)
+        yield from (index * gap for index in range(int(span / gap) + 1))

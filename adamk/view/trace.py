@@ -172,10 +172,7 @@ def read_trace(path: Path, artifact: Artifact) -> Trace:
     try:
         document = json.loads(path.read_bytes())
         subject = decode(Subject, document["otherData"]["adamk"])
-        schedule = next(
-            (s for digest, s in read_schedules(artifact).items() if digest == subject.schedule_digest), None
-        )
-        if schedule is None:
+        if (schedule := read_schedules(artifact).get(subject.schedule_digest)) is None:
             raise InputError(
                 f"{path} is a trace of {subject.name} at batch {subject.batch}, with a schedule that this artifact "
                 "does not have. Trace the same deployment, built with +pipeline=traced."

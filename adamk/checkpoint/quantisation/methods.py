@@ -28,7 +28,7 @@ def scheme_of(values: Mapping[str, Any], dtype: DType, where: str) -> Scheme:
         case "fp8":
             return _fp8(settings)
         case "compressed-tensors":
-            return compressed_scheme(settings, dtype)
+            return _compressed(settings, dtype)
     raise InputError(
         f"{where} says that the weights are quantised ({method or 'method not named'}). adamk reads gptq, awq, "
         f"compressed-tensors and fp8. {OTHER_CHECKPOINT}"
@@ -110,7 +110,7 @@ def _names(module: str, entry: str) -> bool:
     return f".{entry.strip('.')}." in f".{module}."
 
 
-def compressed_scheme(settings: Settings, dtype: DType) -> Scheme:
+def _compressed(settings: Settings, dtype: DType) -> Scheme:
     _refuse_other_changes(settings)
     groups = settings.inner("config_groups")
     targets: dict[str, tuple[Callable[[str], bool], Storage | None]] = {}
@@ -120,7 +120,7 @@ def compressed_scheme(settings: Settings, dtype: DType) -> Scheme:
         storage = None
         if group.values.get("weights"):
             (group if group.values.get("format") else settings).choice("format", _FORMATS)
-            storage = _storage(group.inner("weights"), dtype)
+            storage = _compressed_storage(group.inner("weights"), dtype)
             if "Embedding" in group.names("targets"):
                 raise group.error("targets", f"adamk keeps the embedding in 16 bits. {OTHER_CHECKPOINT}")
         targets |= {target: (_matcher(group, "targets", target), storage) for target in group.names("targets")}
@@ -154,7 +154,7 @@ def _matcher(settings: Settings, key: str, target: str) -> Callable[[str], bool]
     return lambda module: target in (module, "Linear")
 
 
-def _storage(weights: Settings, dtype: DType) -> Storage:
+def _compressed_storage(weights: Settings, dtype: DType) -> Storage:
     codes: Codes = "fp8"
     if weights.choice("type", ("int", "float"), "int") == "int":
         codes = "int4" if weights.choice("num_bits", (4, 8), 8) == 4 else "int8"

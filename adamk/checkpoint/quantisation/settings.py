@@ -10,6 +10,9 @@ from adamk.checkpoint.files import Files
 from adamk.errors import InputError
 from adamk.graph.codecs import Codes, ScaleType, WeightFormat
 
+T = TypeVar("T")
+Layout = Literal["gptq", "gptq_v2", "awq", "compressed-tensors", "fp8"]
+
 KEY = "quantization_config"
 CONFIG_KEYS = (KEY, "compression_config", "quantization")
 """Where config.json may hold them."""
@@ -27,7 +30,6 @@ _DROPPED = frozenset({
     "modules_to_fuse", "pad_token_id", "tokenizer", "true_sequential", "use_cuda_fp16", "use_exllama",
 })  # fmt: skip
 _DECISIVE = ("quant_method", "bits", "group_size", "desc_act", "sym", "checkpoint_format", "version")
-T = TypeVar("T")
 OTHER_CHECKPOINT = "Use another checkpoint of the model, or its 16-bit one with model.quantization."
 _KINDS = {bool: "true or false", int: "a whole number", str: "text", list: "a list", dict: "an object"}
 
@@ -83,9 +85,6 @@ def _canonical(given: Mapping[str, Any], method: str | None) -> dict[str, Any]:
     if layouts := [settings.pop(key) for key in _LAYOUT_KEYS.get(method, ()) if key in settings]:
         settings[_LAYOUT_KEYS[method][0]] = str(layouts[0]).lower()
     return dict(sorted(json.loads(json.dumps(settings)).items()))
-
-
-Layout = Literal["gptq", "gptq_v2", "awq", "compressed-tensors", "fp8"]
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,10 @@
 """`adamk diff`."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
-from typing import TYPE_CHECKING
 
 from adamk.cli.options import add_access_options, registry_access
 from adamk.cli.terminal import report
 from adamk.cli.terminal.output import print_json, stdout
-
-if TYPE_CHECKING:
-    from adamk.gitops.diff import Diff
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -25,22 +19,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def execute(args: Namespace) -> None:
     from adamk.cli.terminal.progress import ProgressDisplay
+    from adamk.gitops import summary
     from adamk.gitops.diff import Diff, open_side
-    from adamk.gitops.summary import markdown
 
     access = registry_access(args)
     with ProgressDisplay() as progress:
         diff = Diff(open_side(args.old, (), access, progress), open_side(args.new, args.overrides, access, progress))
     if args.json or args.format == "json":
         print_json(diff.to_json())
-    elif args.format == "markdown":
-        print(markdown(diff), end="")
-    else:
-        _print_text(diff)
-
-
-def _print_text(diff: Diff) -> None:
-    from adamk.gitops import summary
+        return
+    if args.format == "markdown":
+        print(summary.markdown(diff), end="")
+        return
 
     for label, side in (("old", diff.old), ("new", diff.new)):
         report.verbatim(label, dict.fromkeys([side.label, side.digest or side.label]))

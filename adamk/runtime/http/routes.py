@@ -29,10 +29,8 @@ from adamk.runtime.http.uploads import Uploads
 from adamk.runtime.serving.api import NotServingError, ParameterError, QueueFullError
 from adamk.version import __version__
 
-_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
-
-
 Status = Literal["starting", "ready", "draining", "failed"]
+_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _REFUSALS = {
     "starting": "The server is still loading the model.",
     "draining": "The server is shutting down.",
@@ -76,14 +74,14 @@ class AppState:
 def make_app(state: AppState) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     for path, kind in (("/v1/completions", CompletionBody), ("/v1/chat/completions", ChatBody)):
-        app.router.routes.append(Route(path, Generate(state, kind), methods=["POST"]))
+        app.router.routes.append(Route(path, _Generate(state, kind), methods=["POST"]))
     _add_models(app, state)
     _add_probes(app, state)
 
     @app.exception_handler(Problem)
     @app.exception_handler(UnavailableError)
     async def refuse(request: Request, error: Exception) -> Response:
-        return as_problem(error).response()
+        return _as_problem(error).response()
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
@@ -105,13 +103,13 @@ def _add_models(app: FastAPI, state: AppState) -> None:
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
-        check_key(request, state.settings.api_keys)
+        _check_key(request, state.settings.api_keys)
         state.ready_dispatcher()  # Many scripts wait for this route in place of /health.
         return JSONResponse({"object": "list", "data": [card(name) for name in state.settings.names]})
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Response:
-        check_key(request, state.settings.api_keys)
+        _check_key(request, state.settings.api_keys)
         state.ready_dispatcher().parser.check_model(name)
         return JSONResponse(card(name))
 
@@ -136,7 +134,7 @@ def _add_probes(app: FastAPI, state: AppState) -> None:
         return Response(state.metrics.text(), media_type=_PROMETHEUS_TEXT)
 
 
-def check_key(request: Request, keys: Sequence[str]) -> int:
+def _check_key(request: Request, keys: Sequence[str]) -> int:
     """Gives the number of the request's key, from 1, or 0 if the server has none."""
     if not keys:
         return 0
@@ -147,7 +145,7 @@ def check_key(request: Request, keys: Sequence[str]) -> int:
     return matches.index(True) + 1
 
 
-class Generate:
+class _Generate:
     def __init__(self, state: AppState, kind: type[Body]) -> None:
         self._state = state
         self._kind = kind
@@ -173,7 +171,7 @@ class _Call:
         try:
             await self._answer()
         except Exception as error:
-            problem = as_problem(error)
+            problem = _as_problem(error)
             self._state.metrics.failed(problem.status)
             if self._streaming:
                 await self._write(event(problem.body()) + DONE, more=False)
@@ -183,7 +181,7 @@ class _Call:
 
     async def _answer(self) -> None:
         settings = self._state.settings
-        key = check_key(self._request, settings.api_keys)
+        key = _check_key(self._request, settings.api_keys)
         # The body first: a 503 closes the connection, and unread bytes would make that a reset.
         content = await self._state.uploads.read(self._request)
         dispatcher = self._state.ready_dispatcher()
@@ -242,7 +240,7 @@ class _Call:
         requests_logger.info("%s total_ms=%.2f", " ".join(words), (perf_counter() - self._arrival_s) * 1e3)
 
 
-def as_problem(error: Exception) -> Problem:
+def _as_problem(error: Exception) -> Problem:
     match error:
         case Problem():
             return error

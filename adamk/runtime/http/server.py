@@ -85,7 +85,7 @@ class _Connection(H11Protocol):
         self.transport.abort()
 
 
-class Listener(uvicorn.Server):
+class _Listener(uvicorn.Server):
     def __init__(self, app: ASGIApp, host: str, port: int, most_idle: int) -> None:
         most_idle = min(most_idle, _allow_many_connections() // 2)
         connection = type("Connection", (_Connection,), {"idle": {}, "most_idle": most_idle})
@@ -99,15 +99,12 @@ class Listener(uvicorn.Server):
         )  # fmt: skip
         super().__init__(config)
         self._socket = _bind(host, port)
-        self.address, self.port = self._socket.getsockname()[:2]
+        self.address, port = self._socket.getsockname()[:2]
+        self.url = f"http://{f'[{self.address}]' if ':' in self.address else self.address}:{port}"
         self._loop: Future[asyncio.AbstractEventLoop] = Future()
         self._thread = threading.Thread(target=self._run, name="adamk-http", daemon=True)
         self._thread.start()
         self._call = self._loop.result().call_soon_threadsafe
-
-    @property
-    def url(self) -> str:
-        return f"http://{f'[{self.address}]' if ':' in self.address else self.address}:{self.port}"
 
     def call(self, function: Callable[..., object], *arguments: object) -> None:
         """Has the event loop call the function, unless it has ended."""
@@ -160,16 +157,16 @@ class Server:
     def __init__(self, artifact: Artifact, settings: Settings) -> None:
         self.state = AppState(artifact, settings)
         self.app = make_app(self.state)
-        self._listener = Listener(self.app, settings.host, settings.port, settings.max_idle_connections)
+        self._listener = _Listener(self.app, settings.host, settings.port, settings.max_idle_connections)
         self.url = self._listener.url
         self._service: Service | None = None
-        self._desk: Dispatcher | None = None
+        self._dispatcher: Dispatcher | None = None
         self._stops = 0
 
     def start(self, service: Service, tokenizer: Tokenizer, gpu_bytes: Callable[[], int] | None = None) -> list[str]:
         """Takes the service over. Returns, once that has decoded, what the operator should know."""
         self._service, state = service, self.state
-        self._desk = dispatcher = Dispatcher(service, tokenizer, state.settings, state.metrics)
+        self._dispatcher = dispatcher = Dispatcher(service, tokenizer, state.settings, state.metrics)
         service.start(partial(self._listener.call, dispatcher.deliver), partial(setattr, state, "failure"))
         state.metrics.statistics, state.metrics.gpu_bytes = service.statistics, gpu_bytes
 
@@ -183,7 +180,7 @@ class Server:
         return notes
 
     def open(self) -> None:
-        self.state.dispatcher = self._desk
+        self.state.dispatcher = self._dispatcher
 
     def stop(self) -> None:
         """Starts to drain, or on a second call cuts that short. It takes no lock, so a signal handler may call it."""
@@ -209,12 +206,12 @@ class Server:
         self.state.draining = True
         self._cut_off(unavailable("The server shut down before the request had finished."))
         self._listener.close()
-        if self._desk:
-            self._desk.close()
+        if self._dispatcher:
+            self._dispatcher.close()
         if self._service and not self._service.failure:  # A failed one may be stuck in the driver.
             self._service.close()
 
     def _cut_off(self, problem: Problem) -> None:
         self._listener.call(self.state.uploads.fail_all, problem)
-        if self._desk:
-            self._listener.call(self._desk.fail_all, problem)
+        if self._dispatcher:
+            self._listener.call(self._dispatcher.fail_all, problem)
