@@ -1,6 +1,6 @@
 """A stand-in for TensorRT-LLM, which cannot be installed where the tests run. It is not the engine.
 
-It is written in plain PyTorch from the assumptions that docs/trtllm.md lists, and shares no code with adamk. It can
+It is written in plain PyTorch from the assumptions that docs/plugins.md lists, and shares no code with adamk. It can
 show that the adapter is right if they hold, never that they hold. Comments cite files and commits of
 NVIDIA/TensorRT-LLM.
 

@@ -1,4 +1,4 @@
-"""The TensorRT-LLM plugin. docs/trtllm.md lists what it assumes of the engine.
+"""The TensorRT-LLM plugin. docs/plugins.md lists what it assumes of the engine.
 
 From Python: `tensorrt_llm.LLM(checkpoint, **install(artifact))`.
 """
