@@ -37,7 +37,7 @@ CHOICES = {
     "run_ahead": Choice((0, 1), (1,)),
     "page_reuse": Choice((0, 1), (1,)),
 }
-"""docs/method.md says what each means."""
+"""docs/tuning.md says what each means."""
 
 MOST_FEEDER_WARPS = 4
 """Loaders and the prefetcher together. One more would cost every thread a quarter of its registers."""
