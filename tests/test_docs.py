@@ -1,6 +1,7 @@
-"""The README and docs/ point only at what exists."""
+"""The README and docs/ point only at what exists, and their lists of pages and packages are whole."""
 
 import re
+import tomllib
 from collections import Counter
 from functools import cache
 from pathlib import Path
@@ -56,6 +57,19 @@ def test_every_link_anchor_and_source_path_resolves(page):
     words = (token.content for token in inline(page) if token.type == "code_inline")
     paths = (word for word in words if re.fullmatch(r"(adamk|tests|scripts)/[a-z0-9_/.]*", word))
     assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs" / "README.md"
+    assert set(index.parent.glob("*.md")) - {file for _, file, _ in links(index)} == {index}
+
+
+def test_the_architecture_has_the_layers_that_import_linter_holds():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["tool"]["importlinter"]
+    (layers,) = (contract["layers"] for contract in contracts["contracts"] if contract["type"] == "layers")
+    table = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8").split("| Layer,")[1].split("\n\n")[0]
+    shown = [re.findall(r"`(\w+)`", line.split("|")[1]) for line in table.splitlines()[2:]]
+    assert shown == [layer.split(" | ") for layer in layers]
 
 
 def test_a_dead_link_is_found(tmp_path):
