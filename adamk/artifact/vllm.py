@@ -21,4 +21,5 @@ def engine_options(artifact: Artifact) -> dict[str, Any]:
         "attention_backend": "FLASH_ATTN",
         "disable_hybrid_kv_cache_manager": True,
         "compilation_config": {"decode_cudagraph_capture_request_sizes": sizes},
+        "enable_prefix_caching": False,  # vLLM reuses blocks across clients, which tells one what another has sent.
     }

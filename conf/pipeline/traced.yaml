@@ -1,4 +1,4 @@
-# The default passes, with a kernel that notes the time at each step. `adamk trace` reads those notes.
+# The default passes, with a kernel that notes the time at each phase. `adamk trace` reads those notes.
 passes:
   - _target_: adamk.passes.capture.Capture
   - _target_: adamk.passes.shard.Shard

@@ -128,3 +128,11 @@ def test_bad_input(capsys, arguments, message):
     code, result, _ = bench(capsys, "--paper", *arguments)
     assert code == 2
     assert message in result["error"]["message"]
+
+
+@pytest.mark.parametrize("mode", ["--paper", "--plugins", "--registry"])
+@pytest.mark.parametrize("option", ["--seconds=0", "--streams=2", "--serve"])
+def test_another_benchmarks_option_is_refused(capsys, mode, option):
+    code, result, _ = bench(capsys, mode, option)
+    assert code == 2
+    assert mode in result["error"]["message"]

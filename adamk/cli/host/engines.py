@@ -106,7 +106,6 @@ def _vllm(artifact: Artifact, model: str, folder: Path | None, listening: Listen
     flags = {
         "revision": None if folder else artifact.revision,
         **{name.replace("_", "-"): value for name, value in vllm.engine_options(artifact).items()},
-        "no-enable-prefix-caching": True,  # vLLM reuses blocks across clients, which tells one what another has sent.
         "served-model-name": list(listening.names or [artifact.name]),
         "host": listening.host,
         "port": listening.port,
@@ -120,8 +119,8 @@ def _vllm(artifact: Artifact, model: str, folder: Path | None, listening: Listen
 def _words(flags: Mapping[str, object]) -> list[str]:
     words = []
     for name, value in flags.items():
-        if value is None or value is True:
-            words += [f"--{name}"] * bool(value)
+        if value is None or isinstance(value, bool):
+            words += [f"--{name}" if value else f"--no-{name}"] * (value is not None)
             continue
         items = value if isinstance(value, list) else [json.dumps(value) if isinstance(value, dict) else value]
         texts = [str(item) for item in items]

@@ -53,6 +53,10 @@ def execute(args: Namespace) -> None:
     import_module(f"adamk.cli.measure.{next(filter(asked.get, asked), 'kernel')}").execute(args)
 
 
+def given(args: Namespace, *options: str) -> list[str]:
+    return [name for name in options if getattr(args, name) is not False and getattr(args, name) not in (None, [])]
+
+
 def _gigabytes(text: str) -> float:
     if not re.fullmatch(r"[0-9]{1,2}(\.[0-9]+)?", text) or not 0 < float(text) <= 32:
         raise ArgumentTypeError(f"{text!r} is not a number above 0 and up to 32")

@@ -5,6 +5,7 @@ from argparse import Namespace
 from adamk.bench.paper.experiment import run_paper
 from adamk.bench.paper.requests import OUTPUT_TOKENS, PROMPT_TOKENS, Result
 from adamk.bench.results import raise_findings
+from adamk.cli.measure.bench import given
 from adamk.cli.measure.tables import is_override, print_table, reporting
 from adamk.cli.terminal.output import printable
 from adamk.errors import InputError
@@ -13,7 +14,7 @@ _OTHERS = ("suite", "rows", "ablation", "context", "serve", "streams", "seconds"
 
 
 def execute(args: Namespace) -> None:
-    if others := [name for name in _OTHERS if getattr(args, name) not in (None, False, [])]:
+    if others := given(args, *_OTHERS):
         raise InputError(f"--paper has its own requests, and does not go with --{others[0]}. Give one of them.")
     if not all(map(is_override, args.words)) or args.weights not in (None, "random"):
         raise InputError("--paper builds its own artifacts, with random weights. Give it only overrides, or nothing.")

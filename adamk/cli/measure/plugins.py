@@ -9,6 +9,7 @@ from adamk.bench.plugins import MAX_OVERHEAD, PluginRow, plugin_rows
 from adamk.bench.prepare import prepare
 from adamk.bench.results import measure_each
 from adamk.bench.suite import select
+from adamk.cli.measure.bench import given
 from adamk.cli.measure.tables import MET, named_artifact, print_table, reporting
 from adamk.cli.terminal.output import printable, stdout
 from adamk.errors import CheckError, InputError
@@ -16,8 +17,8 @@ from adamk.measure.local import build_in_cache
 
 
 def execute(args: Namespace) -> None:
-    if other := next((flag for flag in ("ablation", "serve", "paper") if getattr(args, flag)), None):
-        raise InputError(f"--plugins and --{other} are different benchmarks. Give one of them.")
+    if others := given(args, "ablation", "serve", "paper", "registry", "gigabytes", "tls", "streams", "seconds"):
+        raise InputError(f"--plugins and --{others[0]} belong to different benchmarks. Give one of them.")
     named = named_artifact(args)
     weights = args.weights if named or args.weights is not None else "random"
     rows: list[PluginRow] = []

@@ -6,7 +6,7 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from adamk.bench.transfer.contest import LEAST_SPEED, MOST_MEMORY_BYTES, Result, measure
-from adamk.cli.measure.bench import GIGABYTES
+from adamk.cli.measure.bench import GIGABYTES, given
 from adamk.cli.terminal import report
 from adamk.cli.terminal.output import print_json, stderr
 from adamk.errors import CheckError, InputError
@@ -17,7 +17,7 @@ _OTHER_OPTIONS = ("words", "context", "suite", "rows", "ablation", "no_baseline"
 def execute(args: Namespace) -> None:
     if not args.registry:
         raise InputError("--gigabytes and --tls belong to the registry's benchmark. Add --registry, or leave them out.")
-    if any(getattr(args, name) for name in _OTHER_OPTIONS):
+    if given(args, "seconds", *_OTHER_OPTIONS):
         raise InputError("--registry builds its own artifact, and runs no model. Give it only --gigabytes and --tls.")
 
     result = measure(max(int((args.gigabytes or GIGABYTES) * 1e9), 1), args.tls, stderr.print)

@@ -18,13 +18,7 @@ def launch(artifact: Artifact, model: str, graphs: bool) -> Iterator[Callable[[l
     os.environ.update(ENVIRONMENT)
     from vllm import LLM, SamplingParams
 
-    engine = LLM(
-        model,
-        **engine_options(artifact),
-        enforce_eager=not graphs,
-        enable_prefix_caching=False,
-        skip_tokenizer_init=True,
-    )
+    engine = LLM(model, **engine_options(artifact), enforce_eager=not graphs, skip_tokenizer_init=True)
 
     def generate(prompts: list[list[int]], tokens: int) -> list[list[int]]:
         greedy = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
