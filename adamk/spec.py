@@ -166,3 +166,10 @@ class Target:
     page_tokens: int = 32
     pin: Mapping[str, int] = field(default_factory=dict)
     tuning: Tuning | None = None
+    tree_rows: tuple[int, ...] = ()
+    """The sizes of the steps in which a row may continue other rows."""
+
+    @property
+    def step_rows(self) -> tuple[int, ...]:
+        """A kernel is compiled for each. Ascending."""
+        return tuple(sorted({*self.batch_sizes, *self.tree_rows}))

@@ -35,6 +35,10 @@ class KernelInfo:
     choices_offset: int = 0
     """In a mixture of experts, where scratch holds the last step's choices: int32 [layers, batch, top]."""
 
+    @property
+    def takes_trees(self) -> bool:
+        return set(TREE_ARGUMENTS) <= set(self.arguments)
+
 
 def cache_pointer_names(layer: int) -> tuple[str, str]:
     """The names of a layer's keys and values in `KernelInfo.pointers`."""
@@ -75,10 +79,17 @@ class Arguments:
     rank: int = 0
     peers: int = 0
     """For each rank, this one included, the addresses of its scratch and its logits."""
+    ancestors: int = 0
+    """For each row, 64 bits: the earlier rows that it sees. They have the positions just before its own, in their
+    order, and the cache has the rest. 0 if no row sees another."""
+    slots: int = 0
+    """With `ancestors`: for each row, the t at which its key and value are stored."""
 
 
 RANK_ARGUMENTS = ("rank", "peers")
 """Only the kernel of a sharded graph takes these."""
+TREE_ARGUMENTS = ("ancestors", "slots")
+"""Only a kernel of `Target.tree_rows` takes these."""
 
 FAULT_OFFSET = 0
 """Where scratch holds the first fault: 0, or a word with the wait's number, the layer and the SM."""

@@ -209,6 +209,10 @@ class Schedule:
         return self.pattern or (0,) * self.layers
 
     @property
+    def takes_trees(self) -> bool:
+        return any(region.name == "tree" for region in self.regions)
+
+    @property
     def tags_per_launch(self) -> int:
         """Odd, so that a buffer which is written once a launch gets a new tag each time."""
         return (self.layers + 1) | 1

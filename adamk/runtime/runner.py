@@ -11,7 +11,7 @@ from adamk.artifact.artifact import Artifact
 from adamk.artifact.kernel import KernelInfo
 from adamk.errors import CheckError
 from adamk.runtime.device.helper_kernels import Helpers, load_helpers
-from adamk.runtime.device.megakernel import Megakernel
+from adamk.runtime.device.megakernel import Megakernel, Tree
 from adamk.runtime.device.prefill import FusedPrefill
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Collectives, InterpretedKernel, Interpreter
@@ -33,7 +33,9 @@ class Kernel(Protocol):
     @property
     def next_tokens(self) -> Tensor: ...
 
-    def step(self, tokens: Tensor, lengths: Tensor, tables: Tensor, advance: bool = False) -> None: ...
+    def step(
+        self, tokens: Tensor, lengths: Tensor, tables: Tensor, advance: bool = False, *, tree: Tree | None = None
+    ) -> None: ...
 
     def expert_choices(self) -> Tensor: ...
 
@@ -133,7 +135,8 @@ def bind_kernel(
 ) -> OwnKernel:
     if cache.device.type == "cuda":
         return Megakernel(info, artifact.read(info.cubin), artifact.graph, weights, cache.keys, cache.values)
-    return InterpretedKernel(Interpreter(artifact.graph, weights, cache, collectives), info.batch, info.max_context)
+    interpreter = Interpreter(artifact.graph, weights, cache, collectives)
+    return InterpretedKernel(interpreter, info.batch, info.max_context, info.takes_trees)
 
 
 def open_runner(

@@ -34,7 +34,10 @@ DEV int sm_index() { return current->sm; }
 DEV void note_phase() { current->phase++; }
 
 template <class T> DEV T* shared(int offset) {
-  require(offset >= 0 && offset + sizeof(T) <= current->block->shared.size(), "shared memory is overrun");
+  // A product works out each warp's first byte, also where a narrow tile leaves the warp no unit to read.
+  // Up to 16 warps have units of up to 192 bytes.
+  int unread = __is_same(T, char) ? 16 * 192 : 0;
+  require(offset >= 0 && offset + sizeof(T) <= current->block->shared.size() + unread, "shared memory is overrun");
   require(offset % sizeof(T) == 0, "a shared address is not aligned");
   return reinterpret_cast<T*>(current->block->shared.data() + offset);
 }
@@ -132,6 +135,7 @@ template <class Combine> u32 over_lanes(u32 mine, Combine combine) {
 
 DEV void sync_warp() { machine::meet(current->warp->meeting, 32); }
 DEV u32 lane_total(u32 mine) { return over_lanes(mine, [](u32 a, u32 b) { return a + b; }); }
+DEV int bit_count(u32 word) { return __builtin_popcount(word); }
 DEV u32 lane_maximum(u32 mine) { return over_lanes(mine, [](u32 a, u32 b) { return a < b ? b : a; }); }
 DEV bool any_lane(bool mine) { return lane_total(mine); }
 template <class T> DEV T from_lane(T mine, int lane) { return Mail<T>(mine)[lane]; }

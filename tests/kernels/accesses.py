@@ -9,15 +9,24 @@ import numpy as np
 from adamk.ir.schedule import AttendPhase, phase_name, written
 from adamk.passes.check.cache_entries import Unit
 from adamk.passes.check.tasks import LOGITS, tasks_of
+from tests.kernels.trees import Forest
 
 
-def assert_proof_matches(rig, lengths):
+def assert_proof_matches(rig, lengths, forest=None):
+    """Without a `forest` of these lengths, each row is a sequence."""
     schedule = next(each for each in rig.schedules if max(lengths) <= each.context)
-    rig.fill(lengths)
     watched = (*rig.kernel.exposed, *rig.pools(rig.cache))
-    log = rig.kernel._launcher.log(watched, lambda: rig.step([1] * len(lengths), lengths))
+    if forest:
+        forest.fill(rig)
+        log = rig.kernel._launcher.log(watched, lambda: forest.step(rig))
+    else:
+        forest = Forest(
+            [1] * len(lengths), [[row] * bool(n) for row, n in enumerate(lengths)], [n - 1 for n in lengths]
+        )
+        rig.fill(lengths)
+        log = rig.kernel._launcher.log(watched, lambda: rig.step(forest.tokens, lengths))
     _assert_hand_overs(rig, schedule, log)
-    _assert_cache(rig, schedule, [*lengths, *[0] * (rig.batch - len(lengths))], log)
+    _assert_cache(rig, schedule, forest, log)
 
 
 def _bits(words):
@@ -86,7 +95,7 @@ def _assert_hand_overs(rig, schedule, log):
     assert not reads and not writes, "an SM without a task touched a buffer"
 
 
-def _assert_cache(rig, schedule, lengths, log):
+def _assert_cache(rig, schedule, forest, log):
     """An entry is one head's key or value for one token. Any other access to the pool is a stray."""
     real, claimed = defaultdict(set), defaultdict(set)
     outside = np.zeros(len(log), bool)
@@ -98,15 +107,18 @@ def _assert_cache(rig, schedule, lengths, log):
     def entry(layer, unit, position):
         page, slot = divmod(position, rig.cache.page_tokens)
         for pools in (rig.cache.keys, rig.cache.values):
-            head = pools[rig.graph.cache_part(layer)][rig.tables[unit.row, page], unit.kv_head, slot]
+            head = pools[rig.graph.cache_part(layer)][rig.tables[forest.roots[unit.row], page], unit.kv_head, slot]
             yield from range(head.data_ptr(), head.data_ptr() + head.nbytes, 2)
 
     for index, layer in schedule.unrolled(schedule.layer_blocks):
         if isinstance(phase := schedule.phases[index], AttendPhase):
             for sm, span in enumerate(pairwise(phase.bounds)):
                 for unit in (Unit.of(phase, number) for number in range(*span)):
-                    for position in unit.reads(lengths[unit.row], phase.stage.windows[layer]):
+                    if unit.row not in forest.live:
+                        continue
+                    length, ancestors = forest.lengths[unit.row], len(forest.paths[unit.row]) - 1
+                    for position in unit.reads(length, phase.stage.windows[layer], ancestors):
                         claimed[sm, False].update(entry(layer, unit, position))
-                    if unit.writes and lengths[unit.row]:
-                        claimed[sm, True].update(entry(layer, unit, lengths[unit.row] - 1))
+                    if unit.writes:
+                        claimed[sm, True].update(entry(layer, unit, forest.slots[unit.row]))
     assert [key for key in {*real, *claimed} if real[key] != claimed[key]] == [], "the cache, by SM and by writing"

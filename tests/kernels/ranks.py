@@ -45,9 +45,9 @@ class Ranks:
         if not on_gpu:
             run_together(self.kernels)
 
-    def step(self, tokens, lengths, tables, advance=False):
+    def step(self, tokens, lengths, tables, advance=False, tree=None):
         inputs = [(tokens, lengths), *((tokens.clone(), lengths.clone()) for _ in self.kernels[1:])]
-        self.step_each(inputs, tables, advance)
+        self.step_each(inputs, tables, advance, tree=tree)
         for kernel, (own_tokens, own_lengths) in zip(self.kernels, inputs, strict=True):
             assert torch.equal(kernel.next_tokens, self.next_tokens)
             assert torch.equal(own_tokens, tokens)
@@ -55,14 +55,14 @@ class Ranks:
             rows = [row for row, length in enumerate(lengths.tolist()) if length and self.next_tokens[row] >= 0]
             assert torch.equal(kernel.logits[rows], self.logits[rows])
 
-    def step_each(self, inputs, tables, advance=False, steps=1):
+    def step_each(self, inputs, tables, advance=False, steps=1, tree=None):
         """Each rank has its own tokens and lengths. Between `steps`, only the kernels keep the ranks in time."""
         if self._streams:
             torch.cuda.synchronize()
         for _ in range(steps):
             for rank, kernel in enumerate(self.kernels):
                 with torch.cuda.stream(self._streams[rank]) if self._streams else nullcontext():
-                    kernel.step(*inputs[rank], tables, advance)
+                    kernel.step(*inputs[rank], tables, advance, tree=tree)
         if self._streams:
             torch.cuda.synchronize()
 

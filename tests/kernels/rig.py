@@ -52,16 +52,17 @@ def distance(got, expected):
 class Rig:
     def __init__(
         self, graph, device="cpu", batch=1, max_context=160, code_path="bulk", sms=None, page_tokens=32,
-        interleaved=False, alter=lambda schedule: schedule, shorter=(), trace=False, lean=False, ranks=1, **pin,
+        interleaved=False, alter=lambda schedule: schedule, shorter=(), trace=False, lean=False, ranks=1,
+        trees=False, **pin,
     ):  # fmt: skip
         """`shorter` adds ranges of contexts, each as its upper end and its pins. `ranks` share the card's SMs."""
-        self.graph, self.device, self.batch = graph, device, batch
+        self.graph, self.device, self.batch, self.max_context = graph, device, batch, max_context
         self.weights = random_weights(graph, device)
         gpu = card(device, code_path, sms)
         if ranks > 1:
             sharding = sharding_of(graph, ranks)
             graph, gpu = sharding.graph, gpu if device == "cpu" or sms else replace(gpu, sms=gpu.sms // ranks)
-        target = Target(gpu, graph.dtype, (batch,), max_context, page_tokens, pin)
+        target = Target(gpu, graph.dtype, (batch,), max_context, page_tokens, pin, tree_rows=(batch,) * trees)
         self.schedules = [alter(schedule) for schedule in schedules_of(graph, target)]
         for context, pins in reversed(shorter):
             self.schedules.insert(0, schedules_of(graph, replace(target, max_context=context, pin=pins))[-1])

@@ -131,6 +131,7 @@ struct Fp16 {
 DEV void sync_warp() { __syncwarp(); }
 DEV bool any_lane(bool mine) { return __any_sync(~0u, mine); }
 DEV u32 lane_total(u32 mine) { return __reduce_add_sync(~0u, mine); }
+DEV int bit_count(u32 word) { return __popc(word); }
 DEV u32 lane_maximum(u32 mine) { return __reduce_max_sync(~0u, mine); }
 template <class T> DEV T from_lane(T mine, int lane) { return __shfl_sync(~0u, mine, lane); }
 template <class T> DEV T from_partner(T mine, int distance) { return __shfl_xor_sync(~0u, mine, distance); }

@@ -3,6 +3,9 @@
 // A unit of work is one batch row, some of one KV head's query heads, and one split of the cached tokens. Cached
 // tokens come through the ring in tiles, each a run of keys and a run of values, and tiles are dealt to the warps.
 // The new token ends the last split's last tile. With several splits, join.cuh combines their results.
+//
+// In a tree, the row's ancestors are new too. Their keys and values arrive as its own do, and take the places in the
+// tiles that they would have in the cache. So a row gives the same bits as if its path had been decoded token by token.
 #pragma once
 #include "ops/attention_tile.cuh"
 #include "ops/elementwise.cuh"
@@ -15,7 +18,8 @@ template <class S, class K> struct AttentionUnit {
   static_assert(K::PAGE_TOKENS % TILE_TOKENS == 0, "a tile lies within one page");
   static_assert(2 * S::FRAME_TILES * RUN_BYTES <= K::FRAME_BYTES, "a frame holds its tiles");
   int row, kv_head, head_set, split;
-  Span seen;   // the cached tokens in view; the new token's position is seen.end
+  Span seen;   // the earlier tokens in view; the row's own position is seen.end
+  int cached;  // the positions from here on are rows of this step
   Span tiles;  // this split's share, counted from token 0
 
   DEV AttentionUnit(u32 index, int window) {
@@ -24,12 +28,27 @@ template <class S, class K> struct AttentionUnit {
     kv_head = index % S::KV_HEADS, row = index / S::KV_HEADS;
     int length = greatest(Launch<K>::length(row), 1);
     seen = {window ? greatest(length - window, 0) : 0, length - 1};
+    cached = seen.end - (TAKES_TREES<K> ? bit_count(Launch<K>::ancestors(row)) : 0);
     u32 first = (u32)seen.begin / TILE_TOKENS, count = (u32)seen.end / TILE_TOKENS + 1 - first;
     tiles = {int(first + count * split / S::SPLITS), int(first + count * (split + 1) / S::SPLITS)};
   }
 
   DEV int first_head() const { return kv_head * GROUP + head_set * S::UNIT_HEADS; }
   DEV int heads() const { return GROUP % S::UNIT_HEADS ? least(S::UNIT_HEADS, GROUP - head_set * S::UNIT_HEADS) : S::UNIT_HEADS; }
+
+  // The positions in this split's view that are rows of this step.
+  DEV Span fresh() const {
+    if constexpr (!TAKES_TREES<K>) return {seen.end, seen.end + (split == S::SPLITS - 1)};
+    int end = least(tiles.end * TILE_TOKENS, seen.end + 1);
+    return {least(greatest(greatest(cached, seen.begin), tiles.begin * TILE_TOKENS), end), end};
+  }
+
+  // The whole warp calls this.
+  DEV int row_at(int position, int lane) const {
+    if constexpr (!TAKES_TREES<K>) return row;
+    u32 path = Launch<K>::ancestors(row) | 1u << row;
+    return lane_maximum(bit_count(path & ((1u << lane) - 1)) == position - cached ? lane : 0);
+  }
 
   // Whether each key is followed by its value. The two are then copied together, and a tile in two halves.
   template <class Role> static DEV bool paired(Role& role) {
@@ -60,9 +79,9 @@ template <class S, class K> DEV void load_cache(Loader<K>& loader, Span units) {
     for (int first = unit.tiles.begin; first < unit.tiles.end; first += S::FRAME_TILES) {
       int tile = first + lane / 2, token = tile * TILE_TOKENS + (paired ? lane % 2 * TILE_TOKENS / 2 : 0);
       Piece piece{0, lane * Unit::RUN_BYTES, 0};
-      if (lane < PIECES && tile < unit.tiles.end && token < unit.seen.end) {
+      if (lane < PIECES && tile < unit.tiles.end && token < unit.cached) {
         piece.from = unit.address(loader, lane % 2 && !paired, token);
-        piece.bytes = least(TILE_TOKENS, (unit.seen.end - token) << paired) * ROW_BYTES;
+        piece.bytes = least(TILE_TOKENS, (unit.cached - token) << paired) * ROW_BYTES;
       }
       if (loader.args.token_stride == ROW_BYTES << paired) loader.ring.template fill<PIECES, Unit::RUN_BYTES>(S::LOAD_SITE, piece);
       else loader.ring.template fill_strided<PIECES, ROW_BYTES>(S::LOAD_SITE, piece, paired, loader.args.token_stride);
@@ -74,23 +93,30 @@ template <class S, class K> struct Attention {
   using Unit = AttentionUnit<S, K>;
   using Type = typename K::Type;
   static constexpr int D = S::HEAD_DIM, WARPS = K::CONSUMER_WARPS;
-  static constexpr int NEW_KEY = S::NEW_HEADS, NEW_VALUE = NEW_KEY + D * 2, QUERIES = NEW_VALUE + D * 2;
+  static constexpr int NEW_TOKEN_BYTES = D * 4;  // a key, then its value
+  static constexpr int QUERIES = S::NEW_HEADS + (TAKES_TREES<K> ? K::BATCH : 1) * NEW_TOKEN_BYTES;
 
   Consumer<K>& c;
   Unit unit;
 
-  // A warp for each head: the queries and, in the last split, the new key and value, which one set of heads also adds to the cache.
+  DEV int new_key(int position) const { return S::NEW_HEADS + (TAKES_TREES<K> ? (position - unit.cached) * NEW_TOKEN_BYTES : 0); }
+
+  // A warp for each head: the queries, and the new keys and values. One set of heads adds the row's own to the cache.
   DEV void receive() {
-    int heads = unit.heads(), position = unit.seen.end;
+    int heads = unit.heads();
+    Span fresh = unit.fresh();
 #pragma unroll 1
-    for (int i = c.warp; i < heads + (unit.split == S::SPLITS - 1 ? 2 : 0); i += WARPS) {
+    for (int i = c.warp; i < heads + 2 * fresh.size(); i += WARPS) {
       HeadVector<D> head{c.lane};
-      bool value = i > heads, keeps = i >= heads && unit.head_set == 0 && c.length(unit.row);
-      u64 entry = keeps ? unit.address(c, value, position) : 0;
-      if (i < heads) S::query(c, head, unit.row, unit.first_head() + i, position);
-      else if (value) S::value(c, head, unit.row, unit.kv_head, position);
-      else S::key(c, head, unit.row, unit.kv_head, position);
-      u16* staged = shared<u16>(i < heads ? QUERIES + i * D * 2 : value ? NEW_VALUE : NEW_KEY);
+      int position = TAKES_TREES<K> && i >= heads ? fresh.begin + (i - heads) / 2 : unit.seen.end;
+      int row = unit.row_at(position, c.lane);
+      bool value = TAKES_TREES<K> ? i >= heads && (i - heads) % 2 : i > heads;
+      bool keeps = i >= heads && row == unit.row && unit.head_set == 0 && c.length(row);
+      u64 entry = keeps ? unit.address(c, value, c.slot(row, position)) : 0;
+      if (i < heads) S::query(c, head, row, unit.first_head() + i, position);
+      else if (value) S::value(c, head, row, unit.kv_head, position);
+      else S::key(c, head, row, unit.kv_head, position);
+      u16* staged = shared<u16>(i < heads ? QUERIES + i * D * 2 : new_key(position) + value * D * 2);
       head.template for_each<Type>([&](int column, u16 bits) {
         staged[column] = bits;
         if (keeps) store(entry + column * 2, bits);
@@ -116,8 +142,8 @@ template <class S, class K> struct Attention {
       auto token_at = [&](int place) {
         int first = (unit.tiles.begin + i) * TILE_TOKENS, token = least(greatest(first + place, unit.seen.begin), unit.seen.end);
         int key = keys + ((token - first) * D * 2 << paired), value = key + (paired ? D * 2 : Unit::RUN_BYTES);
-        bool fresh = token == unit.seen.end;
-        return TokenRows{fresh ? NEW_KEY : key, fresh ? NEW_VALUE : value, token == first + place};
+        bool fresh = TAKES_TREES<K> ? token >= unit.cached : token == unit.seen.end;
+        return TokenRows{fresh ? new_key(token) : key, fresh ? new_key(token) + D * 2 : value, token == first + place};
       };
       if constexpr (requires { S::CAP; }) softmax.template add<true>(token_at(c.lane / 4), token_at(c.lane / 4 + 8), S::SCALE / S::CAP, S::CAP * LOG2_E);
       else softmax.add(token_at(c.lane / 4), token_at(c.lane / 4 + 8), S::SCALE * LOG2_E);

@@ -4,6 +4,9 @@
 #pragma once
 #include "sync/ring.cuh"
 
+// Whether a row may continue earlier rows of its step.
+template <class K> constexpr bool TAKES_TREES = requires { K::TREE; };
+
 // Copied into shared memory once, so that no op waits on global memory for an address or a length.
 template <class K> struct Launch {
   static DEV u64 pointer(int index) { return shared<u64>(K::POINTERS)[index]; }
@@ -11,7 +14,30 @@ template <class K> struct Launch {
   static DEV int& token(int row) { return shared<int>(K::INPUTS)[K::BATCH + row]; }
   static DEV u32& number() { return shared<u32>(K::INPUTS)[2 * K::BATCH]; }  // counted on the device, so graphs replay
   static DEV u32& refused() { return shared<u32>(K::INPUTS)[2 * K::BATCH + 1]; }
+
+  // A bit for each earlier row that this one sees.
+  static DEV u32 ancestors(int row) {
+    if constexpr (TAKES_TREES<K>) return shared<u32>(K::TREE)[row];
+    else return 0;
+  }
+
+  // The place in its table that the row's key and value go to.
+  static DEV int slot(int row, int position) {
+    if constexpr (TAKES_TREES<K>) return shared<int>(K::TREE)[K::BATCH + row];
+    else return position;
+  }
 };
+
+// False if the row sees a later one, has more ancestors than positions, or would overwrite a cached token.
+// Only some kernels' Args have these fields, so its type is a parameter.
+template <class K, class TreeArgs> DEV bool read_tree(const TreeArgs& args, int row, int length) {
+  bool given = length && args.ancestors;
+  u64 ancestors = given ? reinterpret_cast<const u64*>(args.ancestors)[row] : 0;
+  int slot = given ? reinterpret_cast<const int*>(args.slots)[row] : length - 1;
+  if (row < K::BATCH) shared<u32>(K::TREE)[row] = ancestors, shared<int>(K::TREE)[K::BATCH + row] = slot;
+  int cached = length - 1 - bit_count(ancestors);
+  return !given || (ancestors >> row == 0 && 0 <= cached && cached <= slot && slot < (int)args.longest);
+}
 
 template <class K> DEV void fail_rows(const Args& args) {
   if (thread_index() < K::BATCH) reinterpret_cast<int*>(args.next_tokens)[thread_index()] = -1;
@@ -38,6 +64,7 @@ template <class K> DEV bool begin_launch(const Args& args) {
     bool earlier = has_fault(args);
     if (length == 0) token = 0;
     bool bad_length = (u32)length > (u32)args.longest, bad_token = (u32)token >= K::VOCABULARY;
+    if constexpr (TAKES_TREES<K>) bad_length |= !read_tree<K>(args, tid, length);
     if (bad_length || bad_token) report_fault(args, bad_length ? BAD_LENGTH : BAD_TOKEN, 0);
     bool refused = any_lane(earlier || bad_length || bad_token);
     if (tid < K::BATCH) L::length(tid) = length, L::token(tid) = token;

@@ -21,7 +21,7 @@ class Check:
 
     def run(self, schedules: Schedules, target: Target) -> Proven:
         graph, winners = schedules.stages.graph, schedules.winners
-        for batch in target.batch_sizes:
+        for batch in target.step_rows:
             contexts = [winner.schedule.context for winner in winners if winner.schedule.batch == batch]
             if contexts != sorted(set(contexts)) or contexts[-1:] != [target.max_context]:
                 raise CheckError(

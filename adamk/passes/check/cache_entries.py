@@ -1,6 +1,7 @@
 """The KV cache: each new entry is written once, none is read in the same launch, and every head sees all in view.
 
-A launch reads only what earlier ones wrote. That is why the loaders may fetch cached tokens without waiting.
+A launch reads only what earlier ones wrote. That is why the loaders may fetch cached tokens without waiting. A tree's
+rows get their ancestors' keys and values by hand-over, and the launch refuses a slot among the cached tokens.
 """
 
 from collections import Counter, defaultdict
@@ -44,13 +45,13 @@ class Unit:
         """The new token's key and value, unless its row is idle."""
         return self.has_new_token and self.leads
 
-    def reads(self, length: int, window: int) -> range:
-        """The positions that it loads, in whole tiles as far as the new token's."""
+    def reads(self, length: int, window: int, ancestors: int = 0) -> range:
+        """The positions that it loads, in whole tiles as far as the first that is a row of the step."""
         new = max(length, 1) - 1
         first = (max(new + 1 - window, 0) if window else 0) // TILE_TOKENS
         count = new // TILE_TOKENS + 1 - first
         begin, end = (TILE_TOKENS * (first + count * split // self.splits) for split in (self.split, self.split + 1))
-        return range(min(begin, new), min(end, new))
+        return range(min(begin, new - ancestors), min(end, new - ancestors))
 
 
 def check_cache(schedule: Schedule) -> None:
@@ -62,15 +63,16 @@ def check_cache(schedule: Schedule) -> None:
             require(once, f"{phase.stage.name} does not add each row's key and value to the cache exactly once")
             for window in set(phase.stage.windows):
                 for length in {1, min(TILE_TOKENS + 1, schedule.context), schedule.context}:
-                    _check_view(phase, units, length, window)
+                    for ancestors in {0, (min(schedule.batch, length) - 1) * schedule.takes_trees}:
+                        _check_view(phase, units, length, window, ancestors)
 
 
-def _check_view(phase: AttendPhase, units: list[Unit], length: int, window: int) -> None:
+def _check_view(phase: AttendPhase, units: list[Unit], length: int, window: int, ancestors: int) -> None:
     spans = defaultdict(list)
     for unit in units:
-        spans[unit.row, unit.heads].append(unit.reads(length, window))
+        spans[unit.row, unit.heads].append(unit.reads(length, window, ancestors))
     oldest = max(length - window, 0) if window else 0
     for own in spans.values():
         joined = all(earlier.stop == later.start for earlier, later in pairwise(own))
-        covered = joined and own[0].start <= oldest and own[-1].stop == length - 1
+        covered = joined and own[0].start <= oldest and own[-1].stop == length - 1 - ancestors
         require(covered, f"the splits of {phase.stage.name} do not read each cached token in view exactly once")

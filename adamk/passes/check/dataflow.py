@@ -119,7 +119,7 @@ def _check_overwrites(order: Sequence[Task]) -> None:
         old = Access(previous[write.version], write.words)
         unfinished = knowledge(received).unfinished(old.version, users[old.version]) if users[old.version] else []
         # An epilogue may update a value in place: the thread that writes a word has just read it.
-        in_place = old in task.streamed and not _overlap(task.gated, old)
+        in_place = old in task.streamed and not _overlap(task.gated + task.possible, old)
         others = (other for other in unfinished if not (in_place and other is task))
         return [other for other in others if _overlap(other.reads + other.writes, old)]
 

@@ -35,6 +35,7 @@ def check_memory(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> None:
         "pointers": len(PointerTable(graph).names) * 8,
         "progress": 8,
         "inputs": (2 * schedule.batch + 2) * 4,
+        "tree": schedule.batch * 8 * schedule.takes_trees,
         "best_keys": schedule.batch * ring.consumer_warps * 8,
         "routes": schedule.batch * graph.route.width * 4 if graph.route else 0,
     }
@@ -124,8 +125,9 @@ def _check_attention(phase: AttendPhase, schedule: Schedule) -> None:
         tiling.unit_heads <= 8 and tiling.splits <= LANES, "attention has more heads or splits than a warp can hold"
     )
     require(tiling.record_stride >= size + 2, "attention's records overlap")
+    new_tokens = schedule.batch if schedule.takes_trees else 1
     needs = {
-        "new_heads": (2 + tiling.unit_heads) * size * ELEMENT_BYTES,
+        "new_heads": (2 * new_tokens + tiling.unit_heads) * size * ELEMENT_BYTES,
         "records": schedule.ring.consumer_warps * tiling.unit_heads * tiling.record_stride * 4,
     }
     _check_regions("attention", tiling.regions, needs)

@@ -47,10 +47,12 @@ class Task:
     """How many tasks those are."""
     paired: tuple[tuple[Access, Access], ...] = ()
     """A write and a streamed read, where each word is written after the one in its place is read."""
+    possible: tuple[Access, ...] = ()
+    """Gated reads that only some steps make. They must be safe, and prove nothing."""
 
     @property
     def reads(self) -> tuple[Access, ...]:
-        return self.gated + self.streamed + self.scattered
+        return self.gated + self.streamed + self.scattered + self.possible
 
 
 def tasks_of(schedule: Schedule, phase: Phase, layer: int, layers: int) -> Iterator[Task]:
@@ -75,7 +77,7 @@ def tasks_of(schedule: Schedule, phase: Phase, layer: int, layers: int) -> Itera
             case ProjectPhase():
                 yield _projection(name, sm, phase, words, begin, end)
             case AttendPhase():
-                yield from (_unit(name, sm, phase, words, unit) for unit in range(begin, end))
+                yield from (_unit(name, sm, phase, words, unit, schedule.takes_trees) for unit in range(begin, end))
             case JoinPhase():
                 yield from _joins(name, sm, phase, words, begin, end)
 
@@ -150,17 +152,21 @@ def _projection(name: str, sm: int, phase: ProjectPhase, words: _Words, begin: i
     return Task(name, sm, (whole,), tuple(streamed), tuple(writes), gathers=True, paired=tuple(paired))
 
 
-def _unit(name: str, sm: int, phase: AttendPhase, words: _Words, number: int) -> Task:
+def _unit(name: str, sm: int, phase: AttendPhase, words: _Words, number: int, trees: bool) -> Task:
     stage, splits, size = phase.stage, phase.tiling.splits, phase.stage.head_dim
     unit = Unit.of(phase, number)
     row, split, first, last = unit.row, unit.split, unit.heads.start, unit.heads.stop
     heads = run_of(first * size, last * size)
+    inputs, columns = (stage.key.input, stage.value.input), (unit.kv_head * size, (unit.kv_head + 1) * size)
     reads = [words.in_row(stage.query.input, row, heads)]
     if unit.has_new_token:
-        new = run_of(unit.kv_head * size, (unit.kv_head + 1) * size)
-        reads += [words.in_row(head.input, row, new) for head in (stage.key, stage.value)]
+        reads += [words.in_row(link, row, run_of(*columns)) for link in inputs]
+    # Any earlier row may be an ancestor, and lie in any split.
+    earlier = replace(words, rows=range(row if trees else 0))
+    ancestors = tuple(earlier.in_all_rows(words.version(link), link.width, *columns) for link in inputs if earlier.rows)
     records = sum(run_of(0, size + 2) << (head * splits + split) * (size + 2) for head in range(first, last))
-    return Task(name, sm, tuple(reads), (), (words.in_row(phase.output, row, heads if splits == 1 else records),))
+    output = words.in_row(phase.output, row, heads if splits == 1 else records)
+    return Task(name, sm, tuple(reads), (), (output,), possible=ancestors)
 
 
 def _joins(name: str, sm: int, phase: JoinPhase, words: _Words, begin: int, end: int) -> Iterator[Task]:

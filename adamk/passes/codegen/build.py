@@ -33,7 +33,7 @@ class Codegen:
             return compile_kernel(proven.schedules.stages.graph, schedules, target, self.trace)
 
         with ThreadPoolExecutor(MOST_COMPILERS) as pool:  # NVRTC releases the GIL
-            kernels = list(pool.map(build, target.batch_sizes))
+            kernels = list(pool.map(build, target.step_rows))
         sources = {f"source/batch{built.info.batch}.cu": built.program.source for built in kernels}
         sources |= {f"source/{name}": text for built in kernels for name, text in built.program.headers.items()}
         cubins = {built.info.cubin: built.cubin for built in kernels}

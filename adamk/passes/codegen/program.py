@@ -48,8 +48,10 @@ def generate(
     """`schedules` are in order of context. A `lean` kernel trades a few reads of shared memory for registers."""
     resources = Resources(graph, schedules[0].batch)
     resources.headers.add("sync/all_reduce.cuh" if graph.ranks > 1 else "ops/argmax.cuh")
-    names = (field.name for field in fields(kernel.Arguments))
-    arguments = tuple(name for name in names if graph.ranks > 1 or name not in kernel.RANK_ARGUMENTS)
+    unused = {*kernel.RANK_ARGUMENTS * (graph.ranks == 1), *kernel.TREE_ARGUMENTS * (not schedules[0].takes_trees)}
+    arguments = tuple(field.name for field in fields(kernel.Arguments) if field.name not in unused)
+    if schedules[0].takes_trees:
+        resources.waits[kernel.BAD_LENGTH] += ", or does not go with its row's ancestors and slot"
     namespaces = [f"up_to_{schedule.context}" for schedule in schedules]
     bodies = [_schedule_source(graph, schedule, target, Symbols(resources, schedule)) for schedule in schedules]
     threads = max(schedule.ring.warps for schedule in schedules) * LANES

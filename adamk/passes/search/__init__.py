@@ -28,7 +28,7 @@ class Search:
         timings = timings_from(tuning.timings) if tuning and tuning.timings else shipped_timings(target.gpu)
         searcher = Searcher(layouts, target, Costs(target.gpu, timings or UNCALIBRATED), self.beam_width)
         winners: list[Winner] = []
-        for batch in target.batch_sizes:
+        for batch in target.step_rows:
             tuned = [variant for variant in (tuning.variants if tuning else ()) if variant.batch == batch]
             winners += [searcher.given(batch, v.context, v.choices) for v in tuned] or searcher.variants(batch)
         calibrated = timings is not None and layouts.stages.graph.ranks == 1

@@ -41,7 +41,7 @@ class _Shortfall:
 def solve(stages: Stages, target: Target) -> Layouts:
     pins = Pins(target.pin)
     by_batch = {}
-    for batch in target.batch_sizes:
+    for batch in target.step_rows:
         if batch > LARGEST_BATCH:
             raise InputError(f"batch.sizes has {batch}; the largest batch is {LARGEST_BATCH}.")
         outcomes = list(_outcomes(stages, target, batch, pins))
@@ -127,6 +127,7 @@ def _fixed_regions(budget: Budget, frames: int, pointers: int, route: Op | None)
         pointers=pointers * 8,
         progress=8,
         inputs=(2 * budget.batch + 2) * 4,
+        **({"tree": budget.batch * 8} if budget.takes_trees else {}),
         best_keys=round_up(budget.batch * budget.warps * 8, ALIGNMENT),
         **({"routes": round_up(budget.batch * route.width * 4, ALIGNMENT)} if route else {}),
     )

@@ -50,6 +50,10 @@ class Budget:
     pins: Pins
     target: Target
 
+    @property
+    def takes_trees(self) -> bool:
+        return self.batch in self.target.tree_rows
+
 
 def pack(start: int = 0, **sizes: int) -> tuple[Region, ...]:
     """Regions end to end, each on a 128-byte boundary."""
@@ -174,10 +178,11 @@ def _attention_tilings(stage: Attention, budget: Budget) -> Iterator[AttentionTi
     if spills and not budget.pins.get("consumer_warps"):
         return
     stride = stage.head_dim + 3  # the sums, the top score and the total, padded to spread heads over the banks
+    new_tokens = budget.batch if budget.takes_trees else 1
     for most in budget.pins.values("attention_heads"):
         head_sets = ceil_div(stage.group, most)
         heads = ceil_div(stage.group, head_sets)
-        regions = pack(new_heads=(2 + heads) * head_bytes, records=budget.warps * heads * stride * 4)
+        regions = pack(new_heads=(2 * new_tokens + heads) * head_bytes, records=budget.warps * heads * stride * 4)
         for splits in budget.pins.values("attention_splits"):
             # Splitting pays only while it puts idle SMs to work, or evens out a few units on each.
             if splits == 1 or budget.pins.get("attention_splits") or (

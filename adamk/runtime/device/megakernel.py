@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -24,6 +24,15 @@ class Launcher(Protocol):
     def resident_blocks(self, threads: int) -> int: ...
 
     def launch(self, blocks: int, threads: int, arguments: Sequence[int], cooperative: bool = False) -> None: ...
+
+
+class Tree(NamedTuple):
+    """Lets rows of a step continue other rows, as a chain or with branches. A row's length counts its ancestors."""
+
+    ancestors: Tensor
+    """int64. Bit i is set if the row comes after row i in its sequence. Row i is an earlier one, and is not idle."""
+    slots: Tensor
+    """int32. The position in the row's table whose place its key and value take. No two rows may share a place."""
 
 
 class Megakernel:
@@ -76,7 +85,13 @@ class Megakernel:
         self._rank, self._peers = rank, torch.tensor(peers, dtype=torch.int64, device=self._device)
 
     def step(
-        self, tokens: Tensor, lengths: Tensor, tables: Tensor, advance: bool = False, value_tables: Tensor | None = None
+        self,
+        tokens: Tensor,
+        lengths: Tensor,
+        tables: Tensor,
+        advance: bool = False,
+        value_tables: Tensor | None = None,
+        tree: Tree | None = None,
     ) -> None:
         """Queues one step. It can be captured in a CUDA graph, as all that changes is read on the device.
 
@@ -85,6 +100,8 @@ class Megakernel:
         values too, unless they have `value_tables` of their own.
         """
         check_inputs(self.info.batch, self._device, tokens, lengths, tables)
+        if tree:
+            check_tree(self.info.takes_trees, tokens, tree, advance)
         if self._ranks > 1 and self._peers is None:
             raise InputError(f"The kernel is one of {self._ranks} ranks, and is not connected to the others.")
         if value_tables is None:
@@ -111,6 +128,8 @@ class Megakernel:
             timeout_us=self.timeout_us,
             rank=self._rank,
             peers=0 if self._peers is None else self._peers.data_ptr(),
+            ancestors=tree.ancestors.data_ptr() if tree else 0,
+            slots=tree.slots.data_ptr() if tree else 0,
         )
         packed = [getattr(arguments, name) for name in self.info.arguments]
         self._launcher.launch(self.info.blocks, self.info.threads, packed, cooperative=True)
@@ -211,6 +230,20 @@ def check_inputs(batch: int, device: torch.device, tokens: Tensor, lengths: Tens
             raise InputError(f"{name} must be contiguous along its last axis.")
         if not len(tensor) == len(tokens) <= batch:
             raise InputError(f"{name} has {len(tensor)} rows, tokens {len(tokens)}, and the kernel {batch}.")
+
+
+def check_tree(takes_trees: bool, tokens: Tensor, tree: Tree, advance: bool) -> None:
+    if not takes_trees:
+        raise InputError("The kernel takes one row for each sequence. Those of an artifact that speculates take trees.")
+    if advance:
+        raise InputError("A step with a tree cannot advance: which of its rows are kept is the caller's choice.")
+    for name, tensor, dtype in zip(Tree._fields, tree, (torch.int64, torch.int32), strict=True):
+        if (tensor.dtype, tensor.device, tensor.shape) != (
+            dtype,
+            tokens.device,
+            tokens.shape,
+        ) or not tensor.is_contiguous():
+            raise InputError(f"{name} must be contiguous {dtype} on {tokens.device}, with one value for each row.")
 
 
 def _checked(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -29,6 +29,8 @@ class Row:
     """The prompt's tokens that later passes will bring."""
     value_pages: Sequence[int] | None = None
     """Where another engine keeps the values in other pages than the keys."""
+    slots: Sequence[int] = ()
+    """In a tree: the positions whose places in the cache hold the row's last tokens, its ancestors and then its own."""
 
     @property
     def end(self) -> int:
@@ -69,6 +71,7 @@ class Batch:
 
     def _places(self, row: Row) -> Tensor:
         positions = torch.arange(row.end)
+        positions[row.end - len(row.slots) :] = torch.tensor(row.slots, dtype=positions.dtype)
         page_tokens = self.cache.page_tokens
         tables = torch.tensor([row.pages, row.value_pages or row.pages])
         return torch.cat((tables[:, positions // page_tokens], (positions % page_tokens)[None]))

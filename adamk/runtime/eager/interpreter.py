@@ -13,7 +13,7 @@ from adamk.errors import CheckError, DoesNotFitError
 from adamk.graph import CARRIED, Graph, Op, Weight
 from adamk.graph.ops import ExpertProduct
 from adamk.graph.ops.expert_products import PackedStack, route_to
-from adamk.runtime.device.megakernel import NOT_FINITE, check_inputs
+from adamk.runtime.device.megakernel import NOT_FINITE, Tree, check_inputs, check_tree
 from adamk.runtime.eager.batch import Batch, Row, attend
 from adamk.runtime.eager.near_ties import followed
 from adamk.runtime.kv_cache import PagedCache
@@ -126,19 +126,27 @@ def greedy(logits: Tensor) -> list[int]:
 class InterpretedKernel:
     """Keeps a `Megakernel`'s contract."""
 
-    def __init__(self, interpreter: Interpreter, batch: int, max_context: int) -> None:
-        self._interpreter, self._max_context = interpreter, max_context
+    def __init__(self, interpreter: Interpreter, batch: int, max_context: int, takes_trees: bool = False) -> None:
+        self._interpreter, self._max_context, self._takes_trees = interpreter, max_context, takes_trees
         self._device = device = interpreter.cache.device
         self.logits = torch.zeros((batch, interpreter.graph.vocabulary), dtype=torch.float32, device=device)
         self.next_tokens = torch.zeros(batch, dtype=torch.int32, device=device)
         self.fault = torch.zeros((), dtype=torch.int32, device=device)
 
     def step(
-        self, tokens: Tensor, lengths: Tensor, tables: Tensor, advance: bool = False, value_tables: Tensor | None = None
+        self,
+        tokens: Tensor,
+        lengths: Tensor,
+        tables: Tensor,
+        advance: bool = False,
+        value_tables: Tensor | None = None,
+        tree: Tree | None = None,
     ) -> None:
         check_inputs(len(self.logits), self._device, tokens, lengths, tables)
+        if tree:
+            check_tree(self._takes_trees, tokens, tree, advance)
         longest = min(self._max_context, tables.shape[1] * self._interpreter.cache.page_tokens)
-        if ((lengths < 0) | (lengths > longest)).any():
+        if ((lengths < 0) | (lengths > longest)).any() or (tree and not _fits(tree, lengths, longest)):
             self.fault.fill_(BAD_LENGTH)
         elif (((tokens < 0) | (tokens >= self.logits.shape[1])) & (lengths > 0)).any():
             self.fault.fill_(BAD_TOKEN)
@@ -146,7 +154,9 @@ class InterpretedKernel:
             self.next_tokens.fill_(NOT_FINITE)
         elif live := [row for row, length in enumerate(lengths.tolist()) if length]:
             keys, values = tables.tolist(), (tables if value_tables is None else value_tables).tolist()
-            rows = [Row([int(tokens[i])], int(lengths[i]) - 1, keys[i], value_pages=values[i]) for i in live]
+            rows = [
+                Row([int(tokens[i])], int(lengths[i]) - 1, keys[i], 0, values[i], _path_slots(tree, i)) for i in live
+            ]
             self.logits[live] = logits = self._interpreter.forward(rows)
             self.next_tokens[live] = chosen = tokens.new_tensor(greedy(logits))
             if advance:
@@ -165,3 +175,19 @@ class InterpretedKernel:
 
     def reset(self) -> None:
         self.fault.zero_()
+
+
+def _fits(tree: Tree, lengths: Tensor, longest: int) -> bool:
+    rows = enumerate(zip(lengths.tolist(), tree.ancestors.tolist(), tree.slots.tolist(), strict=True))
+    return all(
+        ancestors >> row == 0 and 0 <= length - 1 - ancestors.bit_count() <= slot < longest
+        for row, (length, ancestors, slot) in rows
+        if length
+    )
+
+
+def _path_slots(tree: Tree | None, row: int) -> list[int]:
+    if tree is None:
+        return []
+    path = int(tree.ancestors[row]) | 1 << row
+    return [slot for other, slot in enumerate(tree.slots.tolist()) if path >> other & 1]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.errors import AdamkError, CheckError, InputError
+from adamk.runtime.device.megakernel import Tree
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.model import Given, Model, model_of
 from adamk.runtime.ranks.collectives import LinkError, host_store, require_backend
@@ -104,8 +105,11 @@ class _SharedKernel:
         own = group.leader.runner.kernels[batch]
         self.logits, self.next_tokens, self.expert_choices = own.logits, own.next_tokens, own.expert_choices
 
-    def step(self, tokens: Tensor, lengths: Tensor, tables: Tensor, advance: bool = False) -> None:
-        self._group.queue(Rank.step, self._batch, tuple(tables.shape), advance, inputs=(tokens, lengths, tables))
+    def step(
+        self, tokens: Tensor, lengths: Tensor, tables: Tensor, advance: bool = False, *, tree: Tree | None = None
+    ) -> None:
+        inputs = (*(tree or ()), tokens, lengths, tables)
+        self._group.queue(Rank.step, self._batch, tuple(tables.shape), advance, bool(tree), inputs=inputs)
 
     def check(self) -> None:
         faults = zip(self._group.names, self._group.call(Rank.fault, self._batch), strict=True)

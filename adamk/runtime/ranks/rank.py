@@ -10,7 +10,7 @@ from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.errors import CheckError
-from adamk.runtime.device.megakernel import Megakernel
+from adamk.runtime.device.megakernel import Megakernel, Tree
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.kv_cache import room_for_cache
 from adamk.runtime.model import loading, usable_device
@@ -91,18 +91,20 @@ class Rank:
         self.runner.cache.fork(lengths, row_pages)
 
     def step(
-        self, batch: int, shape: tuple[int, int], advance: bool, inputs: tuple[Tensor, Tensor, Tensor] | None = None
+        self, batch: int, shape: tuple[int, int], advance: bool, has_tree: bool, inputs: Sequence[Tensor] = ()
     ) -> None:
-        """Only the first rank has the tokens, lengths and tables, whose `shape` is given. So only it samples."""
+        """Only the first rank has the `inputs`: any tree, then tokens, lengths and tables. So only it samples."""
         assert self._collectives
         rows, width = shape
+        words = [2 * rows, rows] * has_tree + [rows, rows, rows * width]
         if inputs:
-            message = torch.cat([tensor.flatten() for tensor in inputs])
+            message = torch.cat([tensor.flatten().view(torch.int32) for tensor in inputs])
         else:
-            message = torch.zeros(rows * (2 + width), dtype=torch.int32, device=self.device)
+            message = torch.zeros(sum(words), dtype=torch.int32, device=self.device)
         self._collectives.broadcast(message)
-        tokens, lengths, tables = inputs or (message[:rows], message[rows : 2 * rows], message[2 * rows :].view(shape))
-        self.runner.kernels[batch].step(tokens, lengths, tables, advance)
+        *parts, tokens, lengths, tables = inputs or message.split(words)
+        tree = Tree(parts[0].view(torch.int64), parts[1]) if has_tree else None
+        self.runner.kernels[batch].step(tokens, lengths, tables.view(shape), advance, tree=tree)
 
     def fault(self, batch: int) -> str | None:
         try:
