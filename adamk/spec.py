@@ -7,8 +7,12 @@ from typing import Any, Literal
 DType = Literal["fp16", "bf16"]
 CodePath = Literal["bulk", "cp.async"]
 Quantization = Literal["w4a16", "w8a16", "fp8"]
+Draft = Literal["none", "lookup"]
 
 GPU_COUNTS = (1, 2, 4, 8)
+MOST_ROWS = 16
+"""In one step."""
+_ADAPTIVE_ROWS = (4, 8, 16)
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,15 @@ class BatchSpec:
     """Tokens in a row, the one being decoded included. None takes 2048, or the model's limit if smaller."""
     page_tokens: int = 32
     """Tokens in a page of the KV cache: a power of two, 16 or more."""
+    cache_tokens: int | None = None
+    """The KV cache that the sequences share. None takes the largest batch at full context."""
+
+
+@dataclass(frozen=True)
+class SpeculationSpec:
+    draft: Draft = "none"
+    tokens: int | None = None
+    """How many of a sequence's tokens are drafted in a round. None adapts while serving."""
 
 
 @dataclass(frozen=True)
@@ -153,6 +166,16 @@ class Deployment:
     """The passes in order: each a `_target_` and that class's keyword arguments."""
     bundle_weights: bool = False
     """Whether the weights and the tokenizer go into the artifact, as layers of their own."""
+    speculation: SpeculationSpec = SpeculationSpec()
+
+    @property
+    def tree_rows(self) -> tuple[int, ...]:
+        """The sizes of the steps that verify drafts. Ascending."""
+        if self.speculation.draft == "none":
+            return ()
+        if self.speculation.tokens is None:
+            return _ADAPTIVE_ROWS
+        return tuple(sorted({min(size * (1 + self.speculation.tokens), MOST_ROWS) for size in self.batch.sizes}))
 
 
 @dataclass(frozen=True)
@@ -168,6 +191,8 @@ class Target:
     tuning: Tuning | None = None
     tree_rows: tuple[int, ...] = ()
     """The sizes of the steps in which a row may continue other rows."""
+    cache_tokens: int | None = None
+    """As in `BatchSpec`. No kernel depends on it."""
 
     @property
     def step_rows(self) -> tuple[int, ...]:

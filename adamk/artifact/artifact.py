@@ -102,6 +102,15 @@ class Artifact:
         return self.record.kernels
 
     @property
+    def batch_kernels(self) -> tuple[KernelInfo, ...]:
+        """Those of `batch.sizes`, ascending. The others only verify drafts, or serve a batch that is not full."""
+        return tuple(kernel for kernel in self.kernels if kernel.batch in self.record.deployment.batch.sizes)
+
+    @property
+    def largest_batch(self) -> int:
+        return self.record.deployment.batch.sizes[-1]
+
+    @property
     def gpu(self) -> GpuSpec:
         return self.record.deployment.gpu
 
@@ -117,6 +126,12 @@ class Artifact:
     @property
     def page_tokens(self) -> int:
         return self.record.deployment.batch.page_tokens
+
+    @property
+    def cache_pages(self) -> int:
+        """Those that the plan counts."""
+        tokens, page_tokens = self.record.deployment.batch.cache_tokens, self.page_tokens
+        return -(-tokens // page_tokens) if tokens else self.largest_batch * -(-self.max_context // page_tokens)
 
     @property
     def model_name(self) -> str:

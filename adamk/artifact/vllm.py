@@ -12,7 +12,7 @@ ENVIRONMENT = {"VLLM_KV_CACHE_LAYOUT": "LBHNC"}
 
 def engine_options(artifact: Artifact) -> dict[str, Any]:
     """Keywords for `vllm.LLM`."""
-    sizes = sorted({kernel.batch for kernel in artifact.kernels})
+    sizes = list(artifact.record.deployment.batch.sizes)
     return {
         "dtype": {"fp16": "float16", "bf16": "bfloat16"}[artifact.graph.dtype],
         "max_model_len": artifact.max_context,

@@ -21,13 +21,13 @@ from adamk.graph.cost import step_bytes
 from adamk.measure.baseline import time_baselines
 from adamk.measure.reference import distance, float32_logits, same_bits
 from adamk.measure.timing import Baselines, median_ms, read_bytes_per_ms
-from adamk.measure.workload import Workload, bind_step, prefill, random_workload, scale_embedding
+from adamk.measure.workload import Workload, bind_step, own_workload, prefill, scale_embedding
 from adamk.passes.fuse import fuse
 from adamk.passes.search.costs import Costs, Timings, costs_for
 from adamk.passes.search.searcher import Searcher
 from adamk.passes.search.simulate import Simulation
 from adamk.passes.smem import solve
-from adamk.runtime import load
+from adamk.runtime.model import open_model
 from adamk.spec import Target
 
 
@@ -43,34 +43,50 @@ class Bench:
         self.read_bytes_per_ms = read_bytes_per_ms(device)
         progress.end(f"memory reads at {self.read_bytes_per_ms / 1e6:,.0f} GB/s")
 
-    def rows(self, artifact: Artifact, weights: str | None, context: int) -> Iterator[Row]:
-        """A row for each of the artifact's batch sizes. `weights` is as for `adamk.load`."""
+    def rows(self, artifact: Artifact, weights: str | None, context: int, batches: bool = True) -> Iterator[Row]:
+        """A row for each of the artifact's `batches`, and for each size of tree. `weights` is as for `adamk.load`."""
         check_context(artifact, context)
         release_memory()
         self._progress.begin("weights")
-        engine = load(artifact, weights, self._device, cuda_graphs=False)
-        tensors, cache = dict(engine.weights), engine.runner.cache
-        del engine  # or it would hold on to the weights that a baseline joins
+        tensors = dict(open_model(artifact, weights, self._device).weights)
         if weights == "random":
             scale_embedding(artifact.graph, tensors)
         self._progress.end(f"{artifact.model_name} in {format_name(artifact.graph)}")
-        for info in artifact.kernels:
+        steps = [(info, False) for info in artifact.batch_kernels if batches]
+        steps += [(info, True) for info in artifact.kernels if info.takes_trees and info.batch <= context]
+        for step in steps:
             release_memory()
-            workload = random_workload(artifact.graph, cache, info.batch, context, info.max_context)
             try:
-                self._progress.begin("step")
-                workload, expected = with_reference(artifact, info, tensors, workload, real=weights != "random")
-                row = self._time_step(artifact, info, tensors, workload, expected)
-                self._progress.end(f"batch {row.batch}: {row.step_ms:.3f} ms, {row.share:.1%} of the limit")
-                if self._wants_baselines:
-                    found = self._time_baselines(tensors, workload, expected, last=info is artifact.kernels[-1])
-                    row = replace(row, baselines=found.times, baseline_failures=found.failures)
+                yield self._row(artifact, *step, tensors, context, real=weights != "random", last=step is steps[-1])
             except torch.OutOfMemoryError:
                 raise DoesNotFitError(
                     f"{self._device} has no room for the reference of {artifact.model_name} at "
-                    f"batch {info.batch}. Try a smaller --context."
+                    f"batch {step[0].batch}. Try a smaller --context."
                 ) from None
-            yield row
+
+    def _row(
+        self,
+        artifact: Artifact,
+        info: KernelInfo,
+        tree: bool,
+        weights: dict[str, Tensor],
+        context: int,
+        real: bool,
+        last: bool,
+    ) -> Row:
+        """A tree's baseline is a batch of as many rows."""
+        self._progress.begin("step")
+        workload = own_workload(artifact, weights, info.batch, context)
+        workload, expected = with_reference(artifact, info, weights, workload, real)
+        measured = _chain_with_reference(artifact, info, weights, workload) if tree else (workload, expected)
+        row = self._time_step(artifact, info, weights, *measured)
+        self._progress.end(f"{row.shape}: {row.step_ms:.3f} ms, {row.share:.1%} of the limit")
+        if not self._wants_baselines:
+            return row
+        if tree:  # The chain has written into the first row's pages.
+            workload, expected = with_reference(artifact, info, weights, workload, real=False)
+        found = self._time_baselines(weights, workload, expected, last)
+        return replace(row, baselines=found.times, baseline_failures=found.failures)
 
     def _time_step(
         self, artifact: Artifact, info: KernelInfo, weights: dict[str, Tensor], workload: Workload, expected: Tensor
@@ -78,11 +94,13 @@ class Bench:
         step = bind_step(artifact, info, weights, workload)
         first = step.logits()
         step_ms = median_ms(step.launch, self._device)
-        read_bytes = step_bytes(artifact.graph, info.batch, workload.context, workload.experts)
+        batch = 1 if workload.tree else info.batch
+        read_bytes = step_bytes(artifact.graph, batch, workload.context, workload.experts)
         return Row(
             model=artifact.model_name,
             format=format_name(artifact.graph),
-            batch=info.batch,
+            batch=batch,
+            tree_rows=info.batch if workload.tree else None,
             context=workload.context,
             code_path=info.code_path,
             smem_bytes=info.smem_bytes,
@@ -118,6 +136,17 @@ def with_reference(
     if artifact.graph.route:
         workload = _with_choices(artifact, info, weights, workload)
     return workload, float32_logits(weights, workload)
+
+
+def _chain_with_reference(
+    artifact: Artifact, info: KernelInfo, weights: Mapping[str, Tensor], workload: Workload
+) -> tuple[Workload, Tensor]:
+    """Each row's reference is a plain step, over the keys and values that the kernel stored for the rows before it."""
+    chain = workload.as_chain()
+    step = bind_step(artifact, info, weights, chain)
+    step.logits()
+    chain = replace(chain, choices=step.expert_choices() if artifact.graph.route else None)
+    return chain, torch.cat([float32_logits(weights, chain.alone(row)) for row in range(chain.batch)])
 
 
 def _with_choices(artifact: Artifact, info: KernelInfo, weights: Mapping[str, Tensor], workload: Workload) -> Workload:
@@ -159,6 +188,7 @@ def predicted_ms(artifact: Artifact, batch: int, context: int) -> float | None:
         return variant.predicted_ms if variant else None
     gpu, search = artifact.gpu, artifact.record.deployment.search
     target = Target(gpu, artifact.graph.dtype, (batch,), artifact.max_context, artifact.page_tokens, search.pin)
+    target = replace(target, tree_rows=(batch,) * (batch in artifact.record.deployment.tree_rows))
     try:
         costs = costs_for(gpu)
         if search.record:

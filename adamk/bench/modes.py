@@ -69,7 +69,7 @@ class Run:
         bench = Bench(self.device, baselines, self.progress)
 
         def measure(artifact: Artifact, case: Case) -> None:
-            for row in bench.rows(artifact, weights, case.context):
+            for row in bench.rows(artifact, weights, case.context, batches=not case.only_trees):
                 self.on_row(replace(row, name=case.name, must=case.must, aim=case.aim, lead=case.lead))
 
         measure_each([(case.name, case) for case, _ in jobs], built, measure, self.progress.note)

@@ -17,9 +17,9 @@ from adamk.bench.kernel import check_context, release_memory, with_reference
 from adamk.bench.results import as_json
 from adamk.measure.reference import MAX_ERROR, distance
 from adamk.measure.timing import brief_ms, displace_l2
-from adamk.measure.workload import KernelStep, Workload, bind_step, random_workload, scale_embedding
-from adamk.runtime import load
+from adamk.measure.workload import KernelStep, Workload, bind_step, own_workload, scale_embedding
 from adamk.runtime.device.streams import captured
+from adamk.runtime.model import open_model
 from adamk.runtime.plugins.comparison import Trial, interpret
 from adamk.runtime.plugins.delegate import Delegate
 from adamk.runtime.plugins.fit import Host
@@ -70,15 +70,15 @@ def plugin_rows(artifact: Artifact, weights: str | None, context: int, device: t
     require_servable(artifact)
     check_context(artifact, context)
     release_memory()
-    engine = load(artifact, weights, device, cuda_graphs=False)
+    tensors = open_model(artifact, weights, device).weights
     if weights == "random":
-        scale_embedding(artifact.graph, engine.weights)
-    for info in artifact.kernels:
-        workload = random_workload(artifact.graph, engine.runner.cache, info.batch, context, info.max_context)
-        workload, expected = with_reference(artifact, info, engine.weights, workload, real=weights != "random")
-        builtin = bind_step(artifact, info, engine.weights, workload)
+        scale_embedding(artifact.graph, tensors)
+    for info in artifact.batch_kernels:
+        workload = own_workload(artifact, tensors, info.batch, context)
+        workload, expected = with_reference(artifact, info, tensors, workload, real=weights != "random")
+        builtin = bind_step(artifact, info, tensors, workload)
         for layout, lay_out in LAYOUTS.items():
-            *times, logits = _time(artifact, info, engine.weights, workload, builtin, lay_out(workload))
+            *times, logits = _time(artifact, info, tensors, workload, builtin, lay_out(workload))
             builtin_ms, step_ms, kernel_ms = times
             error = distance(logits, expected)
             yield PluginRow(artifact.model_name, layout, info.batch, context, builtin_ms, step_ms, kernel_ms, error)

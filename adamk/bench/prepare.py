@@ -41,7 +41,11 @@ def prepare(
         progress.begin("build")
         builds = [pool.submit(_build, deployment) for deployment in deployments]
         # A baseline needs only the graph, so it need not wait for the search and NVRTC.
-        shapes = {_shape_key(each, batch): (each, batch) for each in deployments for batch in each.batch.sizes}
+        shapes = {
+            _shape_key(each, batch): (each, batch)
+            for each in deployments
+            for batch in (*each.batch.sizes, *each.tree_rows)
+        }
         warming = [
             pool.submit(_warm, deployment, batch, options, device, Path(folder, "card.lock"))
             for options in reversed(list(COMPILER_OPTIONS.values()))  # the slowest first

@@ -44,6 +44,16 @@ class Row:
     """The cost model's, for this batch and context."""
     name: str | None = None
     """In the suite or in an ablation."""
+    tree_rows: int | None = None
+    """Where the step is one sequence's tree."""
+
+    @property
+    def rows(self) -> int:
+        return self.tree_rows or self.batch
+
+    @property
+    def shape(self) -> str:
+        return f"a tree of {self.rows} rows" if self.tree_rows else f"batch {self.batch}"
 
     @property
     def share(self) -> float:
@@ -60,7 +70,7 @@ class Row:
         faults = logit_faults(((each.name, each.error) for each in self.baselines), self.error)
         if not self.repeatable:
             faults.append("the same input gave different logits")
-        return [f"{self.name or self.model}, batch {self.batch}, {self.code_path}: {fault}." for fault in faults]
+        return [f"{self.name or self.model}, {self.shape}, {self.code_path}: {fault}." for fault in faults]
 
     @property
     def met(self) -> bool | None:
@@ -68,11 +78,12 @@ class Row:
         if self.must is None:
             return None
         speed_up = self.baseline.step_ms / self.step_ms if self.baseline else float("inf")
-        ahead = speed_up > 1 and speed_up >= (self.lead or (SINGLE_ROW_LEAD if self.batch == 1 else 1))
+        ahead = speed_up > 1 and speed_up >= (self.lead or (SINGLE_ROW_LEAD if self.rows == 1 else 1))
         return not self.faults and not self.baseline_failures and self.share >= self.must and ahead
 
     def to_json(self) -> dict[str, Any]:
         return as_json(self) | {
+            "rows": self.rows,
             "baseline_ms": self.baseline.step_ms if self.baseline else None,
             "share_of_limit": self.share,
             "met": self.met,

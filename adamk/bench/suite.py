@@ -9,6 +9,7 @@ from adamk.spec import Deployment, SearchSpec
 
 _L20_PATH = ("gpu.code_path=cp.async", "gpu.smem_bytes=101376")
 _W4A16 = "model.quantization=w4a16"
+_LOOKUP = "speculation.draft=lookup"
 ARMS: Mapping[str, Mapping[str, int]] = {
     "searched": {},
     "fixed default": {
@@ -42,6 +43,7 @@ class Case:
     """As in `Row`."""
     least_memory_gb: int = 0
     """A card with less skips the row. Holding the model is not enough: the reference and the baseline need room too."""
+    only_trees: bool = False
 
 
 _LLAMA_LIKE = (
@@ -67,6 +69,9 @@ SUITE = (
     Case("falcon40b", ("+model=falcon40b",), 512, 0.88, 0.96, lead=1, least_memory_gb=100),
     Case("gemma2-2b", ("+model=gemma2-2b",), 512, 0.85, 0.93, lead=1),
     Case("qwen3-30b-a3b", ("+model=qwen3-30b-a3b",), 512, 0.60, 0.80, lead=1),
+    Case("qwen3-8b-tree16", ("+model=qwen3-8b", _LOOKUP, "speculation.tokens=15"), 512, 0.90, 0.96, only_trees=True),
+    Case("qwen3-8b-w4a16-batch16", ("+model=qwen3-8b", _W4A16, "batch=16"), 512, 0.78, 0.88),
+    Case("qwen3-30b-a3b-batch16", ("+model=qwen3-30b-a3b", "batch=16"), 512, 0.85, 0.92),
 )
 
 

@@ -1,6 +1,7 @@
 """Runs the passes in order, with a stop after the plan so that a refused deployment compiles nothing."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
@@ -49,7 +50,7 @@ class Runner:
             Target: target,
             PassCache: cache,
         }
-        self._keys: dict[type, str | None] = {Target: digest_of(encode(target))}
+        self._keys: dict[type, str | None] = {Target: digest_of(encode(replace(target, cache_tokens=None)))}
         """What stands for a value in the cache's keys. A pass is cached if all that it needs has one."""
         self._dump = dump
         self._progress = progress

@@ -27,10 +27,25 @@ def resolve_target(deployment: Deployment, checkpoint: Checkpoint) -> Target:
             f"batch.max_context is {max_context}, but {deployment.model.name} has only {limit} positions. "
             f"Set batch.max_context={limit} or less."
         )
+    if batch.cache_tokens is not None and batch.cache_tokens < max_context:
+        raise InputError(
+            f"batch.cache_tokens is {batch.cache_tokens}, which cannot hold one sequence of batch.max_context="
+            f"{max_context}. Raise the one, or lower the other."
+        )
     record = deployment.search.record
     # Sorted, so that the order in which the operator wrote the pins cannot reach the artifact.
     pin = dict(sorted({**(record.pin if record else {}), **deployment.search.pin}.items()))
-    target = Target(deployment.gpu, checkpoint.dtype, batch.sizes, max_context, batch.page_tokens, pin, record)
+    target = Target(
+        deployment.gpu,
+        checkpoint.dtype,
+        batch.sizes,
+        max_context,
+        batch.page_tokens,
+        pin,
+        record,
+        deployment.tree_rows,
+        batch.cache_tokens,
+    )
     if record:
         _check_target(record, target)
     return target

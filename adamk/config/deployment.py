@@ -16,7 +16,17 @@ from adamk.config.validate import check_keys, untyped, validate
 from adamk.config.yaml_text import read_file
 from adamk.errors import InputError
 from adamk.presets import CONF
-from adamk.spec import BatchSpec, Deployment, GpuSpec, ModelSpec, QuantizationRule, SearchSpec, SloSpec, Tuning
+from adamk.spec import (
+    BatchSpec,
+    Deployment,
+    GpuSpec,
+    ModelSpec,
+    QuantizationRule,
+    SearchSpec,
+    SloSpec,
+    SpeculationSpec,
+    Tuning,
+)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -45,11 +55,12 @@ def load_deployment(
         version=config.version,
         model=model,
         gpu=_gpu(tree.entries["gpu"]),
-        batch=BatchSpec(tuple(sorted(set(config.batch.sizes))), config.batch.max_context, config.batch.page_tokens),
+        batch=replace(BatchSpec(**config.batch.model_dump()), sizes=tuple(sorted(set(config.batch.sizes)))),
         slo=SloSpec(**config.slo.model_dump()),
         search=SearchSpec(pins, record),
         pipeline=tuple(untyped(tree.nearest(("pipeline", "passes")), ("pipeline", "passes"))),
         bundle_weights=config.bundle_weights,
+        speculation=_speculation(config.speculation, tree),
     )
 
 
@@ -103,6 +114,14 @@ def _require_choices(tree: Node, file: Path | None) -> None:
         )
     if missing:
         raise InputError("\n".join(missing))
+
+
+def _speculation(speculation: schema.Speculation, tree: Node) -> SpeculationSpec:
+    if speculation.tokens and not tree.get("speculation", "draft"):
+        raise tree.nearest(("speculation", "tokens")).origin.error(
+            "speculation.tokens is set, but nothing drafts them. Add speculation.draft=lookup."
+        )
+    return SpeculationSpec() if speculation.draft == "none" else SpeculationSpec(speculation.draft, speculation.tokens)
 
 
 def _record(node: Node) -> Tuning:

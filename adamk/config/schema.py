@@ -9,9 +9,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from adamk.config.cards import REGISTERS, SMEM_BYTES
-from adamk.spec import GPU_COUNTS, BatchSpec, CodePath, DType, GpuSpec, Quantization, SloSpec
+from adamk.spec import GPU_COUNTS, MOST_ROWS, BatchSpec, CodePath, Draft, DType, GpuSpec, Quantization, SloSpec
 
-MAX_BATCH = 16
 NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?"
 
 _MILLISECONDS = {"": "1", "ms": "1", "s": "1000", "sec": "1000", "us": "0.001", "\u03bcs": "0.001"}
@@ -98,7 +97,7 @@ Bytes = Annotated[int, Field(ge=1000, lt=2**63), BeforeValidator(_bytes)]
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Milliseconds = Annotated[Rate, BeforeValidator(_milliseconds)]
 Percentile = Annotated[float, Field(gt=1, le=100), BeforeValidator(_percentile)]
-BatchSize = Annotated[int, Field(ge=1, le=MAX_BATCH)]
+BatchSize = Annotated[int, Field(ge=1, le=MOST_ROWS)]
 Sizes = Annotated[tuple[BatchSize, ...], Field(min_length=1), _COMMAS]
 Layers = Annotated[tuple[int, ...], Field(min_length=1), _COMMAS]
 Modules = Annotated[tuple[Label, ...], Field(min_length=1), _COMMAS]
@@ -118,6 +117,8 @@ SpeltDType = Annotated[
         "fp16 or bf16; leave it out for the checkpoint's own (float32 runs in bf16)",
     ),
 ]
+SpeltDraft = Annotated[Draft, _one_of({"none": "none", "lookup": "lookup"}, "lookup or none")]
+DraftTokens = Annotated[int, Field(ge=1, lt=MOST_ROWS)]
 _FORMATS = "w4a16, w8a16, fp8 or none. A quantised checkpoint's own format needs no key"
 RuleQuantization = Annotated[Literal[Quantization, "none"], _one_of(_QUANTIZATIONS, _FORMATS)]
 SpeltQuantization = Annotated[Quantization | None, _one_of({**_QUANTIZATIONS, "none": None}, _FORMATS)]
@@ -167,9 +168,17 @@ class Gpu(Section):
 
 
 class Batch(Section):
-    sizes: Sizes = _key(f"The batch sizes to compile, each from 1 to {MAX_BATCH}.", BatchSpec.sizes)
+    sizes: Sizes = _key(f"The batch sizes to compile, each from 1 to {MOST_ROWS}.", BatchSpec.sizes)
     max_context: Count | None = _key("Tokens in a row. By default 2048, or the model's limit if that is smaller.")
     page_tokens: PageTokens = _key("Tokens in a KV cache page: a power of two, 16 or more.", BatchSpec.page_tokens)
+    cache_tokens: Count | None = _key(
+        "The KV cache that sequences share. By default the largest batch at full context."
+    )
+
+
+class Speculation(Section):
+    draft: SpeltDraft = _key("lookup drafts tokens from a request's own text. The output stays the same.", "none")
+    tokens: DraftTokens | None = _key("Drafts this many tokens in a round. By default as many as pay, or none.")
 
 
 class Slo(Section):
@@ -202,6 +211,7 @@ class Config(Section):
     model: Model = _key("A preset, a checkpoint folder, a hub id, a YAML file, or keys such as source and dtype.", ...)
     gpu: Gpu = _key("A preset, a YAML file that describes a card, or a card's keys.", ...)
     batch: Batch = _key("The workload to compile for.", Batch())
+    speculation: Speculation = _key("Verifies several drafted tokens in one step.", Speculation())
     slo: Slo = _key("Latency targets at the largest batch and max_context. A build that misses one is refused.", Slo())
     search: Search = _key("Steers the choice of schedules.", Search())
     pipeline: Pipeline = _key("The compiler's passes: a name, a YAML file or a list.", ...)

@@ -19,12 +19,14 @@ from adamk.config.presets import is_file_name
 from adamk.errors import InputError
 from adamk.registry import Access, Reference, fetch_description, is_reference, obtain
 from adamk.registry.sources import find_layout
+from adamk.spec import Deployment
 from adamk.store.places import place
 
 # No pass between capture and codegen reads these. A change to any other key is taken to change every kernel.
 _BESIDE_THE_KERNELS = (
     "name", "version", "bundle_weights", "slo", "batch.sizes", "model.name", "model.source", "model.revision",
-    "gpu.name", "gpu.product", "gpu.memory_bytes", "checkpoint.origin", "checkpoint.files", "checkpoint.end_tokens",
+    "batch.cache_tokens", "speculation", "gpu.name", "gpu.product", "gpu.memory_bytes",
+    "checkpoint.origin", "checkpoint.files", "checkpoint.end_tokens",
     "checkpoint.config.bos_token_id", "checkpoint.config.eos_token_id", "checkpoint.config.pad_token_id",
 )  # fmt: skip
 Pair = tuple[float | None, float | None]
@@ -178,15 +180,16 @@ class Diff:
 
     def _kernels(self) -> tuple[int, ...]:
         old, new = self.old, self.new
-        before, sizes = old.inputs.deployment.batch.sizes, new.inputs.deployment.batch.sizes
+        before, after = (_takes_trees(side.inputs.deployment) for side in (old, new))
+        sizes = tuple(sorted(after))
         if old.kernel_digest and old.kernel_digest == new.kernel_digest:
             return ()
-        if old.kernel_digest and new.kernel_digest and before == sizes:
+        if old.kernel_digest and new.kernel_digest and before == after:
             return sizes
         beside = tuple(f"{key}." for key in _BESIDE_THE_KERNELS)
         if not all(f"{change.key}.".startswith(beside) for change in self.config):
             return sizes
-        return tuple(size for size in sizes if size not in before)
+        return tuple(size for size in sizes if before.get(size) != after[size])
 
     def _weights(self) -> bool:
         old, new = self.old.inputs, self.new.inputs
@@ -197,3 +200,8 @@ class Diff:
             change.key in ("model.source", "model.revision") or change.key.startswith("checkpoint.config.")
             for change in self.config
         )
+
+
+def _takes_trees(deployment: Deployment) -> dict[int, bool]:
+    """By the rows of each kernel."""
+    return dict.fromkeys(deployment.batch.sizes, False) | dict.fromkeys(deployment.tree_rows, True)

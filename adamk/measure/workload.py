@@ -1,7 +1,7 @@
 """A measured step: full rows of random keys and values in shuffled pages, and the kernel that decodes them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from random import Random
 from statistics import fmean
@@ -13,6 +13,7 @@ from adamk.artifact.artifact import Artifact
 from adamk.artifact.kernel import KernelInfo
 from adamk.errors import CheckError
 from adamk.graph import PACKED_COPY, Graph
+from adamk.runtime.device.megakernel import Tree
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter, greedy
 from adamk.runtime.kv_cache import PagedCache
@@ -34,6 +35,7 @@ class Workload:
     tables: Tensor
     choices: Tensor | None = None
     """The experts that the measured step chose, [layers, batch, top]. The reference and the baselines use the same."""
+    tree: Tree | None = None
 
     @property
     def batch(self) -> int:
@@ -48,6 +50,20 @@ class Workload:
         """How many different ones a layer reads, on average."""
         return None if self.choices is None else fmean(len(set(it)) for it in self.choices.flatten(1).tolist())
 
+    def as_chain(self) -> "Workload":
+        """The rows as one sequence's last tokens, each after the one before. No tree has more ancestors to fetch."""
+        slots = torch.arange(self.context - self.batch, self.context, dtype=torch.int32, device=self.device)
+        ancestors = (1 << torch.arange(self.batch, device=self.device)) - 1
+        tables = self.tables[:1].repeat(self.batch, 1)
+        return replace(self, lengths=slots + 1, tables=tables, choices=None, tree=Tree(ancestors, slots))
+
+    def alone(self, row: int) -> "Workload":
+        """One row as a plain step. In a chain, the cache must hold the rows before it."""
+        own = slice(row, row + 1)
+        choices = None if self.choices is None else self.choices[:, own]
+        inputs = self.tokens[own], self.lengths[own], self.tables[own]
+        return Workload(self.graph, self.cache, int(self.lengths[row]), *inputs, choices)
+
     def in_view(self, layer: int) -> tuple[Tensor, Tensor]:
         """Contiguous copies of the keys and values that a layer sees: [batch, kv_heads, tokens, head_dim]."""
         window, part = self.graph.states[layer].window, self.graph.cache_part(layer)
@@ -61,7 +77,10 @@ class Workload:
 
 
 def random_workload(graph: Graph, cache: PagedCache, batch: int, context: int, max_context: int) -> Workload:
-    """Overwrites `cache`, which must hold `batch` rows of `max_context` tokens. The same shapes give the same input."""
+    """Overwrites `cache`. The same shapes give the same input.
+
+    Where it cannot hold `batch` rows of `max_context` tokens, rows share pages, which is good only for timing.
+    """
     pages, _, page_tokens, _ = cache.keys[0].shape
     device = cache.keys[0].device
     generator = torch.Generator(device).manual_seed(1)
@@ -69,11 +88,18 @@ def random_workload(graph: Graph, cache: PagedCache, batch: int, context: int, m
         tensor.normal_(0, _CACHE_DEVIATION, generator=generator)
     shuffle = torch.Generator().manual_seed(2)
     row_pages = -(-max_context // page_tokens)
-    tables = torch.randperm(pages, generator=shuffle)[: batch * row_pages].view(batch, row_pages)
+    tables = torch.randperm(pages, generator=shuffle)[torch.arange(batch * row_pages) % pages].view(batch, row_pages)
     tokens = torch.randint(graph.vocabulary, (batch,), generator=shuffle)
     lengths = torch.full((batch,), context)
     tokens, lengths, tables = (tensor.to(device, torch.int32) for tensor in (tokens, lengths, tables))
     return Workload(graph, cache, context, tokens, lengths, tables)
+
+
+def own_workload(artifact: Artifact, weights: Mapping[str, Tensor], batch: int, context: int) -> Workload:
+    """In a new cache of just its size, beside the weights."""
+    table, page_tokens = next(iter(weights.values())), artifact.page_tokens
+    cache = PagedCache(artifact.graph, batch * -(-context // page_tokens), page_tokens, table.device, table.dtype)
+    return random_workload(artifact.graph, cache, batch, context, context)
 
 
 def scale_embedding(graph: Graph, random_weights: Mapping[str, Tensor]) -> None:
@@ -109,10 +135,11 @@ class KernelStep:
     def __init__(self, kernel: Kernel, workload: Workload) -> None:
         self._kernel = kernel
         self._inputs = workload.tokens, workload.lengths, workload.tables
+        self._tree = workload.tree
         self.expert_choices = kernel.expert_choices
 
     def launch(self) -> None:
-        self._kernel.step(*self._inputs)
+        self._kernel.step(*self._inputs, tree=self._tree)
 
     def logits(self) -> Tensor:
         """Runs a step to its end, and raises CheckError if it or an earlier one went wrong."""

@@ -1,10 +1,10 @@
 """What `adamk.load` gives: greedy generation from text or token ids."""
 
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Self
 
@@ -20,6 +20,7 @@ from adamk.runtime.runner import Capacity
 from adamk.runtime.serving.api import Event, Options
 from adamk.runtime.serving.executor import Executor
 from adamk.runtime.serving.loop import EngineLoop
+from adamk.runtime.serving.opening import speculation_of
 from adamk.runtime.serving.scheduler import Scheduler
 from adamk.runtime.serving.sequences import CheckedRequest
 
@@ -36,6 +37,8 @@ class Completion:
     tokenizer is at hand."""
     finish_reason: FinishReason
     """`stop` at an end token; `length` at `max_tokens` or the end of the context."""
+    steps: int = field(default=0, compare=False)
+    """The passes of the model after the prompt. Each gives one token, or with speculation several."""
 
 
 @dataclass(frozen=True)
@@ -58,14 +61,14 @@ class Engine:
         self.weights = model.weights
         self.notes = model.notes
         """What a user should know about this run, such as that the megakernel is not in use."""
-        rows = max(kernel.batch for kernel in artifact.kernels)
+        rows = artifact.largest_batch
         # A CPU has no shapes to keep fixed, and gives transformers' bits if a prompt is one pass.
         most = rows * artifact.max_context
         chunk_tokens = min(Options.chunk_tokens, most) if model.device.type == "cuda" else most
-        pages = rows * -(-artifact.max_context // artifact.page_tokens)
-        self.runner = model.runner(Capacity(pages, rows, chunk_tokens), cuda_graphs)
+        self.runner = model.runner(Capacity(artifact.cache_pages, rows, chunk_tokens), cuda_graphs)
         with loading(model.device):
             self.executor = Executor(self.runner)
+            self._speculation = speculation_of(self.executor)
         self._model = model
         self._lock = threading.Lock()
         self._turn = 0  # Counts calls. The cache's pages belong to the latest.
@@ -96,11 +99,13 @@ class Engine:
         with self._lock:
             requests = [self._request(p, max_tokens, ignore_eos, chat, str(i)) for i, p in enumerate(prompts)]
             self._turn += 1
-            outputs: dict[str, list[Piece]] = {request.id: [] for request in requests}
-            texts = {it.id: self._detokenizer(prompt, it, chat) for prompt, it in zip(prompts, requests, strict=True)}
+            steps = Counter[str]()
+            texts = [self._detokenizer(prompt, it, chat) for prompt, it in zip(prompts, requests, strict=True)]
+            pieces: dict[str, list[Piece]] = {request.id: [] for request in requests}
             for event in self._events(requests):
-                outputs[event.request].append(_piece(event, texts[event.request]))
-            return list(map(_completion, outputs.values()))
+                pieces[event.request].append(_piece(event, texts[int(event.request)]))
+                steps[event.request] += not event.same_step
+            return [_completion(own, steps[name] - 1) for name, own in pieces.items()]
 
     def stream(
         self, prompt: Prompt, max_tokens: int = _MAX_TOKENS, *, ignore_eos: bool = False, chat: bool = False
@@ -138,7 +143,7 @@ class Engine:
 
     def _events(self, requests: Sequence[CheckedRequest]) -> Iterator[Event]:
         events = deque[Event]()
-        loop = EngineLoop(Scheduler.plain(self.runner), self.executor, events.extend)
+        loop = EngineLoop(Scheduler.plain(self.runner, self._speculation), self.executor, events.extend)
         for request in requests:
             loop.scheduler.add(request)
         while self._advance(loop):
@@ -203,8 +208,8 @@ def _piece(event: Event, text: Detokenizer | None) -> Piece:
     return Piece(event.token, text.add(event.token, reason is not None, event.is_end_token) if text else None, reason)
 
 
-def _completion(pieces: Sequence[Piece]) -> Completion:
+def _completion(pieces: Sequence[Piece], steps: int) -> Completion:
     last = pieces[-1]
     assert last.finish_reason is not None
     text = None if last.text is None else "".join(piece.text or "" for piece in pieces)
-    return Completion([piece.token_id for piece in pieces], text, last.finish_reason)
+    return Completion([piece.token_id for piece in pieces], text, last.finish_reason, steps)

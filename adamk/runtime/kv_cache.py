@@ -46,16 +46,17 @@ class PagedCache:
     def device(self) -> torch.device:
         return self.keys[0].device
 
-    def fork(self, lengths: Sequence[int], row_pages: int) -> None:
-        """For rows of `row_pages` pages, end to end from page 0: each takes that many of the last row's positions.
+    def fork(self, lengths: Sequence[int], tables: Sequence[range]) -> None:
+        """Each row takes that many of the last row's positions, which has the most pages.
 
         What lies beyond is NaN, so that a stray read or a lost write shows.
         """
-        slots = torch.arange(row_pages * self.page_tokens, device=self.device).view(row_pages, 1, self.page_tokens, 1)
-        unwritten = slots >= torch.tensor(lengths, device=self.device).view(-1, 1, 1, 1, 1)
-        for pool in (*self.keys, *self.values):
-            rows = pool[: len(lengths) * row_pages].view(len(lengths), row_pages, *pool.shape[1:])
-            rows.copy_(torch.where(unwritten, torch.nan, rows[-1]))
+        for length, pages in zip(lengths, tables, strict=True):
+            slots = torch.arange(len(pages) * self.page_tokens, device=self.device).view(-1, 1, self.page_tokens, 1)
+            for pool in (*self.keys, *self.values):
+                pool[pages.start : pages.stop] = torch.where(
+                    slots >= length, torch.nan, pool[tables[-1].start :][: len(pages)]
+                )
 
 
 def room_for_cache(device: torch.device) -> tuple[int, int]:

@@ -58,6 +58,9 @@ def deploy_command(record: Record, config: Mapping[str, Any], folder: Path | Non
         ("batch.sizes", f"[{','.join(map(str, batch.sizes))}]", "[1]"),
         ("batch.max_context", batch.max_context, None),
         ("batch.page_tokens", batch.page_tokens, BatchSpec.page_tokens),
+        ("batch.cache_tokens", batch.cache_tokens, None),
+        ("speculation.draft", deployment.speculation.draft, "none"),
+        ("speculation.tokens", deployment.speculation.tokens, None),
         ("bundle_weights", str(deployment.bundle_weights).lower(), "false"),
         *((f"slo.{field.name}", getattr(deployment.slo, field.name), field.default) for field in fields(SloSpec)),
     ]

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TYPE_CHECKING, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from adamk.errors import CheckError
 from adamk.runtime.device.helper_kernels import Helpers, load_helpers
 from adamk.runtime.device.megakernel import Megakernel, Tree
 from adamk.runtime.device.prefill import FusedPrefill
+from adamk.runtime.device.streams import upload
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Collectives, InterpretedKernel, Interpreter
 from adamk.runtime.kv_cache import PagedCache
@@ -77,6 +80,11 @@ class ModelRunner:
     def row_pages(self) -> int:
         return -(-self.artifact.max_context // self.cache.page_tokens)
 
+    @property
+    def tree_rows(self) -> list[int]:
+        """The sizes of the kernels that take trees, ascending."""
+        return [info.batch for info in self.artifact.kernels if info.takes_trees]
+
     def batch_for(self, rows: int) -> int:
         return next(size for size in self.kernels if size >= rows)
 
@@ -95,16 +103,32 @@ class ModelRunner:
             choices += [self.prefill.expert_choices()] if self.artifact.graph.route else []
         return choices
 
-    def decode(self, rows: Sequence[Row]) -> tuple[Tensor, list[Tensor]]:
-        """Waits for one step over rows of one token. Gives their float32 logits, and experts as `fill` does."""
-        kernel, width = self.kernels[self.batch_for(len(rows))], self.row_pages
-        tables = [[*row.pages, *[0] * width][:width] for row in rows]
-        inputs = [row.tokens[0] for row in rows], [row.end for row in rows], tables
-        tokens, lengths, pages = (torch.tensor(it, dtype=torch.int32, device=self.cache.device) for it in inputs)
-        kernel.step(tokens, lengths, pages)
+    def queue(self, rows: Sequence[Row], batch: int) -> Kernel:
+        """Starts a step of that size with a row for each token. A row's tokens follow each other as a chain."""
+        count, width = sum(len(row.tokens) for row in rows), self.row_pages
+        sizes = [2 * count, count, count, count, count * width]
+        words = np.zeros(sum(sizes), dtype=np.int32)
+        ancestors, slots, tokens, lengths, tables = np.split(words, list(accumulate(sizes[:-1])))
+        first = 0
+        for row in rows:
+            own = slice(first, first + len(row.tokens))
+            ancestors.view(np.uint64)[own] = [(1 << at) - (1 << first) for at in range(own.start, own.stop)]
+            tokens[own], slots[own] = row.tokens, range(row.start, row.end)
+            tables.reshape(count, width)[own, : len(row.pages)] = row.pages[:width]
+            first = own.stop
+        lengths[:] = slots + 1
+        parts = torch.split(upload(words, self.cache.device), sizes)
+        tree = Tree(parts[0].view(torch.int64), parts[1]) if count > len(rows) else None
+        self.kernels[batch].step(parts[2], parts[3], parts[4].view(count, width), tree=tree)
+        return self.kernels[batch]
+
+    def decode(self, rows: Sequence[Row], batch: int | None = None) -> tuple[Tensor, list[Tensor]]:
+        """Waits for one step. Gives float32 logits for each token, and experts as `fill` does."""
+        count = sum(len(row.tokens) for row in rows)
+        kernel = self.queue(rows, batch or self.batch_for(count))
         self.check(kernel)
-        choices = [kernel.expert_choices()[:, : len(rows)]] if self.artifact.graph.route else []
-        return kernel.logits[: len(rows)].clone(), choices
+        choices = [kernel.expert_choices()[:, :count]] if self.artifact.graph.route else []
+        return kernel.logits[:count].clone(), choices
 
     def force(self, prompt: Sequence[int], forced: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
         """Prefills the prompt into the first pages, and decodes each forced token. The results are as `decode`'s."""
@@ -150,7 +174,9 @@ def open_runner(
     graph, table, sizes = artifact.graph, next(iter(weights.values())), [info.batch for info in artifact.kernels]
     cache = PagedCache(graph, capacity.pages, artifact.page_tokens, table.device, table.dtype)
     largest = min(size for size in sizes if size >= capacity.rows)
-    infos = sorted((info for info in artifact.kernels if info.batch <= largest), key=lambda info: info.batch)
+    infos = sorted(
+        (info for info in artifact.kernels if info.batch <= largest or info.takes_trees), key=lambda info: info.batch
+    )
     kernels = {info.batch: bind_kernel(artifact, info, weights, cache, collectives) for info in infos}
     helpers = load_helpers(artifact, table.device)
     prefill: Prefill = Interpreter(graph, weights, cache, collectives)

@@ -57,7 +57,7 @@ class EngineCheck:
     def compare(self) -> list[Agreement]:
         _, report = self._run(timed=False, plugin=True)
         found = []
-        for batch in sorted({kernel.batch for kernel in self._artifact.kernels}):
+        for batch in self._artifact.record.deployment.batch.sizes:
             steps = [step for step in report["comparisons"] if step["batch"] == batch]
             if len(steps) < 2:  # The first is the one at start-up.
                 raise CheckError(f"{report['engine']} never gave the plugin a decode-only batch of {batch}.")

@@ -39,7 +39,7 @@ def run(job: Job) -> dict[int, float]:
     """If timed, the milliseconds of an output token for each batch size."""
     artifact, times = open_artifact(job.artifact), {}
     with import_module(f"adamk.runtime.plugins.{job.engine}.launch").launch(artifact, job.model, job.timed) as generate:
-        for batch in sorted({kernel.batch for kernel in artifact.kernels}):
+        for batch in artifact.record.deployment.batch.sizes:
             if job.timed:
                 times[batch] = _token_ms(artifact, generate, batch)
             else:

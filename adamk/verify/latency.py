@@ -47,7 +47,7 @@ def time_requests(engine: Engine) -> RequestTime:
             f"{artifact.max_context}, so it cannot be timed. Build with a larger batch.max_context, or a smaller "
             "slo.prompt_tokens or slo.output_tokens."
         )
-    batch = max(kernel.batch for kernel in artifact.kernels)
+    batch = artifact.largest_batch
     workload = random_workload(engine.graph, engine.runner.cache, batch, artifact.max_context, artifact.max_context)
     tables, executor = workload.tables.tolist(), engine.executor
     prompt = Random(0).choices(range(engine.graph.vocabulary), k=slo.prompt_tokens)

@@ -113,7 +113,7 @@ def check_logits(engine: Engine) -> LogitsCheck:
 def time_token(engine: Engine) -> TokenTime:
     """Where an SLO is judged: at the largest batch, with every row at `max_context`. Overwrites the engine's cache."""
     artifact = engine.artifact
-    info = max(artifact.kernels, key=lambda kernel: (kernel.batch, kernel.max_context))
+    info = artifact.batch_kernels[-1]
     workload = random_workload(engine.graph, engine.runner.cache, info.batch, info.max_context, info.max_context)
     step = KernelStep(engine.runner.kernels[info.batch], workload)
     percentile = artifact.slo.percentile

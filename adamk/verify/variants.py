@@ -5,6 +5,7 @@ Each row decodes a different stretch of one seeded text, so one pass of the refe
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from math import ceil
 from random import Random
 
@@ -32,6 +33,8 @@ class Case:
     starts: tuple[int, ...]
     """The position of each row's first decoded token. The last row is the longest, and picks the range."""
     steps: int
+    chained: bool = False
+    """Whether the rows are one sequence's tokens, each after the one before, as when a draft is verified."""
 
     @property
     def longest(self) -> int:
@@ -44,15 +47,33 @@ class Case:
 
 def cases_of(artifact: Artifact) -> list[Case]:
     cases = []
-    for batch in sorted({kernel.batch for kernel in artifact.kernels}):
-        ends = {variant.context for variant in artifact.plan.variants if variant.batch == batch}
+    for info in artifact.kernels:
+        ends = {variant.context for variant in artifact.plan.variants if variant.batch == info.batch}
         lower = 0
         for upper in sorted({end for end in ends if end < artifact.max_context} | {artifact.max_context}):
-            steps = min(ceil(_TOKENS / batch), upper - lower)
-            last = min(upper, max(lower + steps, _USUAL_LONGEST)) - steps
-            cases.append(Case(batch, upper, tuple(last * (row + 1) // batch for row in range(batch)), steps))
+            if info in artifact.batch_kernels:
+                cases.append(_batch_case(artifact, info.batch, lower, upper))
+            if info.takes_trees:
+                steps = min(_TOKENS, upper - lower)
+                last = min(upper, max(lower + steps, _USUAL_LONGEST)) - steps
+                cases.append(Case(info.batch, upper, (last,), steps, chained=True))
             lower = upper
     return cases
+
+
+def _batch_case(artifact: Artifact, batch: int, lower: int, upper: int) -> Case:
+    """Where the sequences share a small cache, the rows are shorter, and then fewer."""
+    steps = min(ceil(_TOKENS / batch), upper - lower)
+    last = min(upper, max(lower + steps, _USUAL_LONGEST)) - steps
+    starts = [last * (row + 1) // batch for row in range(batch)]
+    while sum(_page_counts(starts, steps, artifact.page_tokens)) > artifact.cache_pages:
+        shorter = [*(start // 2 for start in starts[:-1]), max(starts[-1] // 2, lower)]
+        starts = starts[1:] if shorter == starts else shorter
+    return Case(batch, upper, tuple(starts), steps)
+
+
+def _page_counts(starts: Sequence[int], steps: int, page_tokens: int) -> list[int]:
+    return [ceil((start + steps) / page_tokens) for start in starts]
 
 
 def check_variants(engine: Engine) -> list[tuple[Case, LogitsCheck]]:
@@ -76,10 +97,10 @@ def check_variants(engine: Engine) -> list[tuple[Case, LogitsCheck]]:
 def _check_mixture(engine: Engine, model: Upstream, case: Case, text: Sequence[int]) -> LogitsCheck:
     """A token may go to other experts in each row, so here every row has a pass of the reference to itself."""
     (logits, choices), (again, _) = (_decode(engine, case, text) for _ in range(2))
-    prompt, decoded = choices[: -case.steps], choices[-case.steps :]
+    prompt, decoded = torch.split(torch.cat(choices, dim=1), [case.starts[-1], len(case.positions)], dim=1)
     rows = []
     for row, start in enumerate(case.starts):
-        own = torch.cat([*(it[:, :start] for it in prompt), *(it[:, row, None] for it in decoded)], dim=1)
+        own = torch.cat([prompt[:, :start], decoded[:, row :: len(case.starts)]], dim=1)
         positions, following = range(start, start + case.steps), Following(own)
         rows.append([model.logits_at(text[: positions.stop], positions, wide, following) for wide in (False, True)])
     rounded, exact = (torch.stack(each, dim=1).flatten(0, 1) for each in zip(*rows, strict=True))
@@ -90,20 +111,20 @@ def _check_mixture(engine: Engine, model: Upstream, case: Case, text: Sequence[i
 def _decode(engine: Engine, case: Case, text: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
     """Logits in the order of `case.positions`. For a mixture, also the experts of the prompt and of each step."""
     runner, short_context = engine.runner, engine.graph.short_context
-    tables = [range(row * runner.row_pages, (row + 1) * runner.row_pages) for row in range(case.batch)]
-    chunks = runner.fill(Row(text[: case.starts[-1]], 0, tables[-1]))
-    choices = [torch.cat(chunks, dim=1)] if chunks else []
-    (runner.group or runner.cache).fork(case.starts, runner.row_pages)  # Every row takes its prompt from the longest.
-    steps = (
-        [Row([text[start + step]], start + step, pages) for start, pages in zip(case.starts, tables, strict=True)]
-        for step in range(case.steps)
-    )
+    counts = _page_counts(case.starts, case.steps, engine.artifact.page_tokens)
+    tables = [range(*span) for span in pairwise([0, *accumulate(counts)])]
+    choices = runner.fill(Row(text[: case.starts[-1]], 0, tables[-1]))
+    (runner.group or runner.cache).fork(case.starts, tables)  # Every row takes its prompt from the longest.
+    cuts = {*range(0, case.steps, case.batch if case.chained else 1), case.steps}
+    if short_context and case.starts[-1] < short_context < case.longest:
+        cuts.add(short_context - case.starts[-1])
     logits = []
-    for number, step in enumerate(steps):
+    for begin, end in pairwise(sorted(cuts)):
+        step = [Row(text[at + begin : at + end], at + begin, own) for at, own in zip(case.starts, tables, strict=True)]
         for row in step:  # Under longrope, what the cache holds depends on the row's own length.
-            if short_context and row.start and (row.start == short_context or not number):
+            if short_context and row.start and (row.start == short_context or not begin):
                 runner.fill(Row(text[: row.start], 0, row.pages, following=1))
-        own, chosen = runner.decode(step)
+        own, chosen = runner.decode(step, case.batch)
         logits.append(own)
         choices += chosen
     return torch.cat(logits), choices

@@ -1,3 +1,4 @@
 sizes: [1]
 max_context: null # 2048 tokens, or the model's limit if that is smaller
 page_tokens: 32
+cache_tokens: null # the largest batch at full context

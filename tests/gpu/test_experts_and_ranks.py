@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.graphs import decoder, mixture
-from tests.kernels import expert_contract, rank_contract
+from tests.kernels import expert_contract, rank_contract, trees
 from tests.kernels.rig import Rig
 
 pytestmark = pytest.mark.gpu
@@ -31,6 +31,11 @@ def ranks(request):
 @pytest.mark.parametrize("check", rank_contract.CHECKS)
 def test_contract_of_ranks(ranks, check):
     check(ranks)
+
+
+def test_ranks_take_trees():
+    graph, options = trees.CASES["two ranks"]
+    trees.assert_random_forests_match(Rig(graph, "cuda", trees=True, **options), count=5)
 
 
 @pytest.mark.parametrize("batch", [1, 5])

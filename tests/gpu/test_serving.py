@@ -31,12 +31,12 @@ PACKED_SHAPES = {
 SHAPES = REAL_SHAPES | PACKED_SHAPES
 
 
-def build_tiny(folder, device):
+def build_tiny(folder, device, *more):
     """The pins only shorten the search. The SLO is there so that the service times its kernels."""
     config = FAMILIES["qwen3"] | {"tie_word_embeddings": False, "torch_dtype": "float16"}
     (folder / "config.json").write_text(json.dumps(config))
     overrides = [f"model.source={folder}", "batch.sizes=[1,2,4]", "batch.page_tokens=16", "slo.tpot_ms=1000"]
-    overrides += ["search.pin.page_bytes=16384", "search.pin.loader_warps=4"]
+    overrides += ["search.pin.page_bytes=16384", "search.pin.loader_warps=4", *more]
     return build_in_cache(local_deployment(overrides, contract.CONTEXT, torch.device(device)))
 
 

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from adamk.artifact.bundle import Bundle
 from adamk.artifact.encoding import encode
+from adamk.artifact.kernel import TREE_ARGUMENTS
 from adamk.artifact.record import GRAPH as GRAPH_FILE
 from adamk.artifact.record import MODEL_CONFIG, WEIGHT_INDEX, WeightIndex
 from adamk.artifact.store import open_artifact
 from adamk.checkpoint import open_checkpoint
-from adamk.spec import BatchSpec, ModelSpec
+from adamk.spec import BatchSpec, ModelSpec, SpeculationSpec
 from adamk.store.places import remember_folder
 from tests.artifact.samples import sample_bundle, write_sample
 from tests.checkpoint.samples import CONFIG, GRAPH
@@ -18,17 +19,35 @@ def preset(hub_id=None, **config):
     return open_checkpoint(ModelSpec("tiny", hub_id, architecture=CONFIG | config))
 
 
-def write_artifact(parent, checkpoint=None, graph=GRAPH, batch_sizes=(1,), max_context=40, plan=None, page_tokens=16):
+def write_artifact(
+    parent,
+    checkpoint=None,
+    graph=GRAPH,
+    batch_sizes=(1,),
+    max_context=40,
+    plan=None,
+    page_tokens=16,
+    cache_tokens=None,
+    speculation=None,
+):
     """What a build of this checkpoint leaves, the remembered folder included, but for the kernels' code."""
     checkpoint, sample = checkpoint or preset(), sample_bundle(plan=plan)
     deployment = replace(
         sample.record.deployment,
         model=ModelSpec("tiny", checkpoint.hub_id, checkpoint.revision, graph.dtype),
-        batch=BatchSpec(batch_sizes, max_context, page_tokens=page_tokens),
+        batch=BatchSpec(batch_sizes, max_context, page_tokens, cache_tokens),
+        speculation=speculation or SpeculationSpec(),
     )
     (kernel,) = sample.record.kernels
     kernels = tuple(
-        replace(kernel, batch=size, max_context=max_context, page_tokens=page_tokens) for size in batch_sizes
+        replace(
+            kernel,
+            batch=size,
+            max_context=max_context,
+            page_tokens=page_tokens,
+            arguments=kernel.arguments + TREE_ARGUMENTS * (size in deployment.tree_rows),
+        )
+        for size in sorted({*batch_sizes, *deployment.tree_rows})
     )
     record = replace(sample.record, deployment=deployment, kernels=kernels, end_tokens=checkpoint.end_tokens)
     index = WeightIndex(checkpoint.weight_files(), graph.tensors(), checkpoint.text_files())

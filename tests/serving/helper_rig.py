@@ -115,8 +115,7 @@ class SamplerRig:
             SequenceState(CheckedRequest(str(row), prompt, 1, sampling, tree=tree), False, prompt, seat=rows - row)
             for row, sampling in enumerate(samplings)
         ]
-        self._slots = torch.tensor([sequence.seat for sequence in self._sequences], dtype=torch.int32, device=device)
-        self._sampler.begin(self._sequences, self._slots)
+        self._slots = self._sampler.begin(self._sequences)
 
     def draw(self, logits, chosen=0):
         """`logits` are one row for all, or a row for each."""

@@ -1,5 +1,6 @@
 """The scheduler and the loop over a stand-in device, whose every token depends on all that a row's pages hold."""
 
+import os
 from collections import defaultdict
 from random import Random
 from types import SimpleNamespace
@@ -12,13 +13,18 @@ from adamk.runtime.serving.loop import EngineLoop
 from adamk.runtime.serving.pages import PagePool
 from adamk.runtime.serving.scheduler import Scheduler
 from adamk.runtime.serving.sequences import CheckedRequest
+from adamk.runtime.serving.speculation import Speculation
 from tests.serving.clients import tokens_of
 
 PAGE, POISON = 4, 99
 
 
 def next_token(context):
-    return NOT_FINITE if POISON in context else hash(tuple(context)) % 13
+    """Mostly the context repeats itself, so that drafts are right for a while."""
+    if POISON in context:
+        return NOT_FINITE
+    mixed = hash(tuple(context))
+    return context[-3] % 100 if mixed % 7 < 5 and len(context) > 2 else mixed % 13
 
 
 def as_cached(tokens, length, short_context):
@@ -37,13 +43,13 @@ def continuation(request, short_context=None):
 
 
 class Bench:
-    def __init__(self, pages=64, longest=None, chunk=64, depth=2, reuse=True, short_context=None):
+    def __init__(self, pages=64, longest=None, chunk=64, depth=2, reuse=True, short_context=None, speculation=None):
         self.short_context = short_context
         self.limit, self.chunk = BatchLimit(longest or dict.fromkeys(range(1, 5), 64)), chunk
-        self.scheduler = Scheduler(PagePool(pages), PAGE, self.limit, chunk, reuse, short_context)
+        self.scheduler = Scheduler(PagePool(pages), PAGE, self.limit, chunk, reuse, short_context, speculation)
         self.depth, self.loop = depth, EngineLoop(self.scheduler, self, self.deliver)
         self.events, self.log = defaultdict(list), []
-        self.memory, self.newest = {}, {}
+        self.memory, self.newest, self.rounds = {}, {}, 0
 
     def deliver(self, events):
         for event in events:
@@ -65,7 +71,18 @@ class Bench:
             tokens = [self.feed(row.tokens, row.start, row.pages, row.following) for row in step.rows][
                 : len(step.sequences)
             ]
+        elif step.drafts:
+            self.rounds += 1
+            self.log.append(f"round {[len(draft) for draft in step.drafts]}")
+            tokens, self.newest = [], {}
+            for sequence, draft in zip(step.sequences, step.drafts, strict=True):
+                assert sequence.launched == len(sequence.tokens) + 1
+                for at, token in enumerate([sequence.tokens[-1], *draft], sequence.length - 2):
+                    tokens.append(self.feed([token], at, sequence.pages))
+            return SimpleNamespace(step=step, wait=lambda: (tokens, [None] * len(tokens)))
         else:
+            known = (sequence for sequence in step.sequences if sequence.seat not in self.newest)
+            self.newest |= {it.seat: it.tokens[it.launched - 2] for it in known}
             starts = [len(sequence.request.prompt) + sequence.launched - 2 for sequence in step.sequences]
             assert self.limit.allows(len(step.sequences), max(starts) + 1)
             self.log.append(f"step {''.join(sequence.request.id for sequence in step.sequences)}")
@@ -109,9 +126,30 @@ def test_a_request_that_would_outgrow_the_slo_waits_and_is_not_overtaken():
     ]
 
 
-def test_a_request_waits_for_all_of_its_pages():
+def test_a_request_waits_until_it_and_the_others_have_room_to_grow():
     launches = Bench(pages=4).run(CheckedRequest("a", [1] * 8, 2), CheckedRequest("b", [2] * 4, 2))
     assert launches == ["prefill [8]", "step a", "prefill [4]", "step b"]
+
+
+@pytest.mark.parametrize(("reuse", "again"), [(False, 9), (True, 5)])
+def test_the_youngest_is_paused_when_pages_run_out_and_nobody_overtakes_it(reuse, again):
+    requests = CheckedRequest("a", [1] * 4, 9), CheckedRequest("b", [2] * 4, 7), CheckedRequest("c", [3] * 4, 1)
+    bench = Bench(pages=4, longest={1: 16, 2: 16}, reuse=reuse)
+    assert bench.run(*requests) == [
+        "prefill [4, 4]",
+        *["step ab"] * 4,
+        *["step a"] * 4,
+        f"prefill [{again}, 4]",
+        "step b",
+    ]
+    assert [tokens_of(bench.events[request.id]) for request in requests] == list(map(continuation, requests))
+    assert bench.scheduler.statistics().preemptions == 1
+
+
+def test_a_long_prompt_does_not_hold_up_a_sequence_that_drafts():
+    bench = Bench(chunk=8, speculation=Speculation([4], None, tokens=1))
+    launches = bench.run(CheckedRequest("a", [1] * 8, 20), CheckedRequest("b", [2] * 40, 1))
+    assert [line.startswith("prefill") for line in launches[:10]] == [True, False] * 5 and bench.rounds
 
 
 @pytest.mark.parametrize(("reuse", "computed"), [(True, 1), (False, 9)])
@@ -150,22 +188,39 @@ def test_spoiled_pages_are_not_found_again():
     assert bench.run(CheckedRequest("b", [1] * 9, 1)) == ["prefill [9]", "prefill [9]"]
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(150))
 def test_whatever_the_mix_each_request_gets_what_it_would_alone(seed):
+    assert_a_mix_is_right(seed, turns=300)
+
+
+def test_after_many_rounds_with_joins_and_pauses_nothing_has_drifted_or_leaked():
+    """ADAMK_TEST_ROUNDS=100000 runs that many."""
+    rounds = pauses = seed = 0
+    while rounds < int(os.environ.get("ADAMK_TEST_ROUNDS", 3000)):
+        bench = assert_a_mix_is_right(seed := seed + 3, turns=5000)
+        rounds, pauses = rounds + bench.rounds, pauses + bench.scheduler.statistics().preemptions
+    assert pauses > rounds / 200
+
+
+def assert_a_mix_is_right(seed, turns):
     random = Random(seed)
-    longest = dict(enumerate([48, *sorted(random.choices((16, 32, 48), k=random.randrange(5)), reverse=True)], 1))
-    short_context = random.randint(1, 30) if seed % 2 else None
-    bench = Bench(
-        random.randint(12, 40), longest, random.randint(1, 40), random.randint(1, 2), seed % 5 > 0, short_context
+    longest = dict(
+        enumerate([48, *sorted(random.choices((16, 32, 48, 48, 48), k=random.randrange(5)), reverse=True)], 1)
     )
+    short_context = random.randint(1, 30) if seed % 2 else None
+    fixed, adaptive = Speculation([8], None, random.randint(1, 7)), Speculation([4, 16], lambda rows, _: 5 + rows / 9)
+    pages, speculation = random.choice((12, 13, 16, 40)), (fixed, adaptive, None)[seed % 3]
+    bench = Bench(pages, longest, random.randint(1, 40), random.randint(1, 2), seed % 5 > 0, short_context, speculation)
     stems, requests, cancelled = [random.choices(range(13), k=24) for _ in range(2)], [], set()
-    for _ in range(300):
+    for _ in range(turns):
         if (dice := random.random()) < 0.15:
             tail = random.choices((1, 2, 3, POISON), (10, 10, 10, 1), k=random.randint(1, 8))
-            prompt = random.choice(stems)[: random.randrange(25)] + tail
+            prompt = random.choice(stems[-8:])[: random.choice((3, random.randrange(25)))] + tail
             name = str(len(requests))
             scopes = random.choice([{}, {"cache_scope": "other"}, {"cache_scope": name, "conversation_scope": ""}])
-            requests.append(CheckedRequest(name, prompt, random.randint(1, 16), end_tokens=frozenset({0}), **scopes))
+            requests.append(
+                CheckedRequest(name, prompt, random.randint(1, 49 - len(prompt)), end_tokens=frozenset({0}), **scopes)
+            )
             bench.scheduler.add(requests[-1])
         elif dice < 0.2 and requests:
             cancelled.add(request := random.choice(requests[-6:]).id)
@@ -188,3 +243,5 @@ def test_whatever_the_mix_each_request_gets_what_it_would_alone(seed):
     figures = bench.scheduler.statistics()
     assert (figures.running, figures.waiting, figures.pages_used) == (0, 0, 0)
     assert figures.generated_tokens == sum(len(tokens_of(events)) for events in bench.events.values())
+    assert sum(figures.accepted_tokens) == sum(it.same_step for events in bench.events.values() for it in events)
+    return bench

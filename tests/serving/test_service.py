@@ -89,7 +89,7 @@ def test_a_full_queue_states_its_limit_and_a_cancel_makes_room(open_client, gate
         client.wait_for(lambda: client.events)
         with pytest.raises(QueueFullError, match="at most 1 requests run and 1 wait"):
             client.service.submit([late])
-        assert client.service.statistics().pages_used == 14
+        assert client.service.statistics().pages_used == 2
         for request in (waiting.id, running.id, running.id, "unknown"):
             client.service.cancel(request)
         gate.set()

@@ -98,7 +98,7 @@ class Case:
 
 def case_for(artifact: Artifact, device_type: str, context: int | None, streams: int | None) -> Case:
     """Everything that the artifact has room for. Decode has a mean context of `context`, or as near as fits."""
-    limit, largest = artifact.max_context, max(kernel.batch for kernel in artifact.kernels)
+    limit, largest = artifact.max_context, artifact.largest_batch
     if streams and streams > largest:
         raise InputError(
             f"--streams is {streams}, but {artifact.name} decodes at most {largest} at once. "

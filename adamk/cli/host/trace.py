@@ -31,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(args: Namespace) -> None:
     artifact = open_named(args.artifact, args)
     require_one_card(artifact.gpu, "adamk trace")
-    rows = args.batch or max(kernel.batch for kernel in artifact.kernels)
+    rows = args.batch or artifact.largest_batch
     context = args.context or artifact.max_context
     digest, schedule = _schedule_that_runs(artifact, rows, context)
     destination = Destination(args.out, "--out")

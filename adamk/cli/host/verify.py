@@ -114,8 +114,8 @@ def _verify_variants(args: Namespace, engine: Engine) -> None:
 
     found, faults = [], []
     for case, check in check_variants(engine):
-        name = f"batch {case.batch}, context {case.context}"
-        found.append({"batch": case.batch, "context": case.context} | _check_json(check))
+        name = f"{f'a chain of {case.batch} rows' if case.chained else f'batch {case.batch}'}, context {case.context}"
+        found.append({"batch": case.batch, "context": case.context, "chained": case.chained} | _check_json(check))
         text = (
             f"{name}: {check.distance:.3g} of the {check.allowed:.3g} allowed, with rows of up to {case.longest} "
             f"tokens; a repeat {'is bit-identical' if check.repeatable else 'differs'}"

@@ -36,6 +36,7 @@ def _cells(row: Row) -> dict[str, str]:
         "row" if row.name else "model": printable(row.name or row.model),
         "format": row.format,
         "batch": str(row.batch),
+        "tree": str(row.tree_rows or ""),
         "context": str(row.context),
         "path": row.code_path,
         "smem KiB": f"{row.smem_bytes / 1024:.0f}",
@@ -55,9 +56,9 @@ def _cells(row: Row) -> dict[str, str]:
 def _print_table(gpu: str, rows: Sequence[Row], ablation: bool = False) -> None:
     lines = [_cells(row) for row in rows]
     if ablation:
-        searched = {row.batch: row.step_ms for row in rows if row.name == "searched"}
+        searched = {row.shape: row.step_ms for row in rows if row.name == "searched"}
         for row, line in zip(rows, lines, strict=True):
-            line["slower by"] = f"{row.step_ms / searched[row.batch] - 1:+.1%}" if row.batch in searched else ""
+            line["slower by"] = f"{row.step_ms / searched[row.shape] - 1:+.1%}" if row.shape in searched else ""
     print_table(f"Measured on {gpu}", lines, ("row", "model", "format", "path"))
     if any(row.must is not None for row in rows):
         stdout.print(

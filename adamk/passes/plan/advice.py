@@ -86,6 +86,8 @@ def advise(
     # A record holds for one card and one workload.
     untuned, drop = replace(target, tuning=None), " search.record=null" * (target.tuning is not None)
     advice = [f"{sentence}{drop}" for sentence in _smaller_workloads(trial, untuned)]
+    if not memory.fits:
+        advice += (f"{sentence}{drop}" for sentence in _smaller_cache(trial, untuned))
     if not advice:
         advice.append("No smaller batch or context was found to pass on this card.")
     advice += more_cards(whole, trial.slo, untuned, memory.fits, drop)
@@ -113,6 +115,14 @@ def _smaller_workloads(trial: Trial, target: Target) -> Iterator[str]:
         singles = [replace(target, batch_sizes=(1,), max_context=context) for context in contexts]
         if both := _first_to_pass(trial, singles):
             yield f"One row with a shorter context would pass: batch.sizes=[1] batch.max_context={both.max_context}"
+
+
+def _smaller_cache(trial: Trial, target: Target) -> Iterator[str]:
+    """In whole contexts."""
+    sizes = (rows * target.max_context for rows in range(target.batch_sizes[-1] - 1, 0, -1))
+    fitting = (each for size in sizes if trial.could_pass(each := replace(target, cache_tokens=size)))
+    if (shared := next(fitting, None)) and trial.passes(shared):
+        yield f"Sequences that share a smaller KV cache would pass: batch.cache_tokens={shared.cache_tokens}"
 
 
 def _shorter_contexts(context: int, slo: SloSpec) -> list[int]:

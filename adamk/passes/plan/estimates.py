@@ -26,7 +26,8 @@ PREFILL_LINK_SHARE = 0.5
 def memory_of(graph: Graph, target: Target) -> Memory:
     """On one card. `graph` is one rank's."""
     batch, context = target.batch_sizes[-1], target.max_context
-    weights, cache = cost.weight_bytes(graph), cost.cache_bytes(graph, batch, context, target.page_tokens)
+    held = (1, target.cache_tokens) if target.cache_tokens else (batch, context)
+    weights, cache = cost.weight_bytes(graph), cost.cache_bytes(graph, *held, target.page_tokens)
     # Prefill of one full row keeps up to four of the widest values alive.
     working = CONTEXT_BYTES + 4 * context * cost.widest_value(graph) * ELEMENT_BYTES
     working += unpack_scratch_bytes(graph) + NCCL_BYTES * (graph.ranks > 1)
@@ -121,6 +122,11 @@ def reasons_for(memory: Memory, latency: Latency, target: Target, calibrated: bo
             f"{subjects[key]} is predicted{basis} to take {_ms(time.predicted_ms, time.slo_ms)}. With the margin of "
             f"{latency.margin:.0%}{card} that is {_ms(latency.needed_ms(time), time.slo_ms)}, "
             f"{'over' if key in latency.missed else 'within'} {goal}."
+        )
+    if target.cache_tokens and (share := target.cache_tokens // latency.batch) < latency.context:
+        yield (
+            f"The KV cache holds a full batch up to about {share} tokens a sequence. Beyond that, requests wait or are "
+            "paused, which these times do not count."
         )
     length = latency.prompt_tokens + latency.output_tokens
     if length > latency.context and (latency.ttft.slo_ms or latency.request.slo_ms):

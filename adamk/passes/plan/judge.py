@@ -32,7 +32,8 @@ class Judge:
         graph, whole, schedules, slo = captured.graph, captured.whole, proven.schedules, deployment.slo
         variants = tuple(_variant(graph, target.gpu, winner) for winner in schedules.winners)
         memory = memory_of(graph, target)
-        latency = latency_of(graph, target, slo, variants[-1].predicted_ms, schedules.calibrated)
+        judged = [variant for variant in variants if variant.batch == target.batch_sizes[-1]][-1]
+        latency = latency_of(graph, target, slo, judged.predicted_ms, schedules.calibrated)
         refused = not memory.fits or latency.missed
         formats = Counter(map(str, graph.formats().values()))
         active = cost.active_parameters(whole) if whole.route else None

@@ -14,9 +14,8 @@ from adamk.ir.choices import MOST_FEEDER_WARPS, Pins
 from adamk.ir.layout import LANES, Layout, Layouts, PointerTable, Region, Tiling, extent, round_up
 from adamk.ir.stages import Attention, Projection, Stages
 from adamk.passes.smem.tilings import ALIGNMENT, Budget, pack, tilings
-from adamk.spec import Target
+from adamk.spec import MOST_ROWS, Target
 
-LARGEST_BATCH = 16
 MOST_REGISTERS = 255
 SPARE_REGISTERS = 4
 """Except for Hopper, ptxas spills when a tiling is allowed the very last ones."""
@@ -42,8 +41,8 @@ def solve(stages: Stages, target: Target) -> Layouts:
     pins = Pins(target.pin)
     by_batch = {}
     for batch in target.step_rows:
-        if batch > LARGEST_BATCH:
-            raise InputError(f"batch.sizes has {batch}; the largest batch is {LARGEST_BATCH}.")
+        if batch > MOST_ROWS:
+            raise InputError(f"batch.sizes has {batch}; the largest batch is {MOST_ROWS}.")
         outcomes = list(_outcomes(stages, target, batch, pins))
         by_batch[batch] = tuple(outcome for outcome in outcomes if isinstance(outcome, Layout))
         if not by_batch[batch]:

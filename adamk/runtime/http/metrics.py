@@ -77,6 +77,10 @@ class Metrics(Collector):
             ("generation_tokens", "New tokens, as in usage.", self.generation_tokens),
             ("prompt_tokens_cached", "Prompt tokens whose pages were reused.", now.cached_prompt_tokens),
             ("non_finite_logits", "Sequences failed by logits that were not finite.", now.non_finite),
+            ("num_preemptions", "Sequences paused because the KV cache was full.", now.preemptions),
+            ("spec_decode_num_drafts", "Drafts that were verified.", now.drafts),
+            ("spec_decode_num_draft_tokens", "Their tokens.", now.draft_tokens),
+            ("spec_decode_num_accepted_tokens", "Those that were kept.", sum(now.accepted_tokens)),
         ]
         for kind, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, meaning, value in values:
@@ -87,6 +91,11 @@ class Metrics(Collector):
         for batch in sorted({kernel.batch for kernel in artifact.kernels}):
             steps.add_metric([self._model, str(batch)], now.steps.get(batch, 0))
         yield steps
+        name = f"{PREFIX}spec_decode_num_accepted_tokens_per_pos"
+        accepted = CounterMetricFamily(name, "By their place in the draft.", labels=[_MODEL, "position"])
+        for position, count in enumerate(now.accepted_tokens):
+            accepted.add_metric([self._model, str(position)], count)
+        yield accepted
 
     def _histogram(self, name: str, meaning: str, slo_ms: float | None) -> Histogram:
         # Rounded, so that 4.1 ms is le="0.0041".

@@ -48,7 +48,7 @@ class Delegate:
         self.own: Mapping[str, Tensor] = {}
         """Those of the weights that are not the engine's."""
         self._unpacked: Network | None = None
-        self._infos = {info.batch: info for info in sorted(self.artifact.kernels, key=lambda info: info.max_context)}
+        self._infos = {info.batch: info for info in self.artifact.batch_kernels}
         self._counters: StepCounters | None = None
         self._pool: Pool | None = None
         self._kernels: dict[int, OwnKernel] = {}

@@ -68,9 +68,9 @@ class RankGroup:
         kernels = {batch: _SharedKernel(self, batch) for batch in self.leader.runner.kernels}
         return replace(self.leader.runner, kernels=kernels, prefill=self, group=self)
 
-    def fork(self, lengths: Sequence[int], row_pages: int) -> None:
+    def fork(self, lengths: Sequence[int], tables: Sequence[range]) -> None:
         """As `PagedCache.fork`."""
-        self.call(Rank.fork, lengths, row_pages)
+        self.call(Rank.fork, lengths, tables)
 
     def forward(self, rows: Sequence[Row]) -> Tensor:
         """Prefill. An aborted collective leaves any numbers behind, so check `followers` before they are used."""

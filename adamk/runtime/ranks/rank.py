@@ -87,8 +87,8 @@ class Rank:
     def prefill(self, rows: Sequence[Row]) -> Tensor:
         return self.runner.prefill.forward(rows)
 
-    def fork(self, lengths: Sequence[int], row_pages: int) -> None:
-        self.runner.cache.fork(lengths, row_pages)
+    def fork(self, lengths: Sequence[int], tables: Sequence[range]) -> None:
+        self.runner.cache.fork(lengths, tables)
 
     def step(
         self, batch: int, shape: tuple[int, int], advance: bool, has_tree: bool, inputs: Sequence[Tensor] = ()
@@ -102,7 +102,7 @@ class Rank:
         else:
             message = torch.zeros(sum(words), dtype=torch.int32, device=self.device)
         self._collectives.broadcast(message)
-        *parts, tokens, lengths, tables = inputs or message.split(words)
+        *parts, tokens, lengths, tables = inputs or torch.split(message, words)
         tree = Tree(parts[0].view(torch.int64), parts[1]) if has_tree else None
         self.runner.kernels[batch].step(tokens, lengths, tables.view(shape), advance, tree=tree)
 

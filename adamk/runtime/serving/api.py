@@ -50,7 +50,8 @@ class Options:
     max_batch: int | None = None
     """Lowers the largest batch. None takes the artifact's. Its SLO may lower either."""
     cache_tokens: int | None = None
-    """The KV pool's size. None takes the largest batch at full context, and more for prefixes where memory allows."""
+    """The KV pool's size. None takes the artifact's `batch.cache_tokens`, or else the largest batch at full context,
+    and more for prefixes where memory allows."""
     prefix_reuse: bool = True
     chunk_tokens: int = 1024
     """The most prompt tokens in one pass of prefill."""
@@ -156,6 +157,8 @@ class Event:
     admission: Admission | None = None
     """Set on the first token."""
     error: str | None = None
+    same_step: bool = False
+    """The token came from the same pass of the model as the one before it, which had been drafted."""
 
 
 @dataclass(frozen=True)
@@ -177,6 +180,13 @@ class Statistics:
     """Requests failed by logits that were not finite."""
     steps: Mapping[int, int] = field(default_factory=dict)
     """Decode steps, by the batch size of the variant that ran them."""
+    preemptions: int = 0
+    """How often a request was paused to free its pages."""
+    drafts: int = 0
+    """One for each sequence in each round in which it had a draft."""
+    draft_tokens: int = 0
+    accepted_tokens: Sequence[int] = ()
+    """By their place in the draft."""
 
 
 class Service(Protocol):

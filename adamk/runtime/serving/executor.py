@@ -2,6 +2,9 @@
 
 Each sequence's newest token stays on the device: in its row while the batch is unchanged, else parked in its seat. So
 a step of an unchanged batch uploads nothing, and if all its rows are greedy it is one launch and one small download.
+
+A round of speculation comes whole from the host. Every row draws the token that plain decoding would draw there, and
+the scheduler keeps those that its draft foresaw. Rejected rows lie past the sequence's length, and are never read.
 """
 
 import time
@@ -15,6 +18,7 @@ from torch import Tensor
 
 from adamk.runtime.device.megakernel import NOT_FINITE
 from adamk.runtime.device.streams import download, upload, upload_into
+from adamk.runtime.eager.batch import Row
 from adamk.runtime.runner import Kernel, ModelRunner
 from adamk.runtime.serving.api import Logprobs
 from adamk.runtime.serving.sampler import Sampler, is_greedy
@@ -36,7 +40,7 @@ class PendingStep:
     kernel: Kernel | None = None
 
     def wait(self) -> tuple[list[int], list[Logprobs | None]]:
-        """A token and its log probabilities for each sequence. Raises if the device has failed."""
+        """A token and its log probabilities for each row. Raises if the device has failed."""
         self.done.synchronize()
         tokens = self.tokens.tolist()
         if self.kernel and NOT_FINITE in tokens:
@@ -45,7 +49,7 @@ class PendingStep:
             return tokens, [None] * len(tokens)
         reports: list[Logprobs | None] = []
         for sequence, chosen, top, ids in zip(
-            self.step.sequences, *(part.tolist() for part in self.logprobs), strict=True
+            self.step.owners, *(part.tolist() for part in self.logprobs), strict=True
         ):
             count = sequence.request.sampling.logprobs
             reports.append(None if count is None else Logprobs(chosen[0], tuple(zip(ids, top, strict=True))[:count]))
@@ -57,6 +61,7 @@ class _Seating:
     """The sequences of a decode step, with views of the buffers that are cut to their rows."""
 
     sequences: Sequence[SequenceState]
+    pages: int
     batch: int
     greedy: bool
     logprobs: int | None
@@ -76,21 +81,27 @@ class Executor:
         """How many decode steps each batch size has run."""
         self.depth = 2 if self._device.type == "cuda" else 1
         """The most steps worth having in flight. On a CPU, a launch does the work itself."""
-        self._sampler = Sampler(seats, runner.artifact.graph.vocabulary, self._device, runner.helpers)
+        self._sampler = Sampler(
+            max([seats, *runner.tree_rows]), runner.artifact.graph.vocabulary, self._device, runner.helpers
+        )
         self._backend = torch.get_device_module(self._device)
         self._parked = torch.zeros(seats, dtype=torch.int32, device=self._device)
         self._rows = torch.zeros(seats * (2 + self._width), dtype=torch.int32, device=self._device)
         self._seating: _Seating | None = None
+        self._after_round = False
 
     def launch(self, step: Step) -> PendingStep:
-        return self._launch_prefill(step) if step.rows else self._launch_decode(step)
+        if step.rows:
+            return self._launch_prefill(step)
+        return self._launch_round(step) if step.drafts else self._launch_decode(step)
 
     def step_ms(self, batch: int, context: int) -> float:
         """Times a variant with every row at `context`. It overwrites pages, so call it before any is in use."""
         kernel = self.runner.kernels[batch]
-        tokens = torch.zeros(batch, dtype=torch.int32, device=self._device)
+        # Tokens that differ go to different experts.
+        tokens = torch.arange(batch, dtype=torch.int32, device=self._device) % self.runner.artifact.graph.vocabulary
         pages = torch.arange(batch * self._width, dtype=torch.int32, device=self._device) % self.runner.cache.pages
-        inputs = tokens, tokens + context, pages.view(batch, -1)
+        inputs = tokens, torch.full_like(tokens, context), pages.view(batch, -1)
         rounds = []
         for _ in range(_TIMED_ROUNDS):
             kernel.check()
@@ -107,16 +118,16 @@ class Executor:
         self._park()  # now, as a seat that the last step used may be one of these sequences'
         chosen, tokens = torch.zeros((2, len(sequences)), dtype=torch.int32, device=self._device)
         if sequences:
-            seats = upload(np.array([sequence.seat for sequence in sequences], dtype=np.int32), self._device)
-            self._sampler.begin(sequences, seats)
+            seats = self._sampler.begin(sequences)
             self._sampler.sample(sequences, seats, logits.contiguous(), chosen, tokens)
             self._parked[seats] = tokens
         return self._pending(step, logits, chosen, _most_logprobs(sequences), None)
 
     def _launch_decode(self, step: Step) -> PendingStep:
         seating = self._seating
-        if seating is None or seating.sequences != step.sequences:
+        if seating is None or seating.sequences != step.sequences or seating.pages != _pages(step.sequences):
             self._park()
+            self._restore_seats(step.sequences)
             seating = self._seating = self._seat(step.sequences)
         kernel = self.runner.kernels[seating.batch]
         kernel.step(seating.tokens, seating.lengths, seating.tables, advance=True)
@@ -124,6 +135,26 @@ class Executor:
             self._sampler.sample(step.sequences, seating.seats, seating.logits, seating.chosen, seating.tokens)
         self.steps[seating.batch] += 1
         return self._pending(step, seating.logits, seating.chosen, seating.logprobs, kernel)
+
+    def _launch_round(self, step: Step) -> PendingStep:
+        self._seating, self._after_round, owners = None, True, step.owners
+        chains = zip(step.sequences, step.drafts, strict=True)
+        rows = [Row([sequence.tokens[-1], *draft], sequence.length - 2, sequence.pages) for sequence, draft in chains]
+        batch = next(size for size in self.runner.tree_rows if size >= len(owners))
+        kernel = self.runner.queue(rows, batch)
+        logits, chosen = kernel.logits[: len(owners)], kernel.next_tokens[: len(owners)]
+        if not all(is_greedy(sequence.request) for sequence in step.sequences):
+            seats = self._sampler.begin(step.sequences, step.drafts)
+            self._sampler.sample(owners, seats, logits, chosen, torch.empty_like(chosen))
+        self.steps[batch] += 1
+        return self._pending(step, logits, chosen, _most_logprobs(step.sequences), kernel)
+
+    def _restore_seats(self, sequences: Sequence[SequenceState]) -> None:
+        """A round leaves them out of date. A sequence with a token still on the device has been prefilled since."""
+        if self._after_round and (known := [it for it in sequences if it.launched == len(it.tokens) + 1]):
+            newest = np.array([sequence.tokens[-1] for sequence in known], dtype=np.int32)
+            self._parked[self._sampler.begin(known)] = upload(newest, self._device)
+        self._after_round = False
 
     def _park(self) -> None:
         if self._seating:
@@ -142,6 +173,7 @@ class Executor:
         batch = self.runner.batch_for(count)
         return _Seating(
             sequences=sequences,
+            pages=_pages(sequences),
             batch=batch,
             greedy=all(is_greedy(sequence.request) for sequence in sequences),
             logprobs=_most_logprobs(sequences),
@@ -165,6 +197,10 @@ class Executor:
         done = self._backend.Event()
         done.record()
         return PendingStep(step, done, tokens, reports, kernel)
+
+
+def _pages(sequences: Sequence[SequenceState]) -> int:
+    return sum(len(sequence.pages) for sequence in sequences)
 
 
 def _most_logprobs(sequences: Sequence[SequenceState]) -> int | None:

@@ -23,6 +23,7 @@ from adamk.runtime.serving.pages import PagePool
 from adamk.runtime.serving.scheduler import Scheduler
 from adamk.runtime.serving.sequences import CheckedRequest
 from adamk.runtime.serving.service import Parts, ThreadedService
+from adamk.runtime.serving.speculation import Speculation
 from adamk.runtime.serving.tree import PrefixTree
 
 _PREFIX_ROOM = {"cuda": 3, "cpu": 1}
@@ -54,7 +55,7 @@ def _prepare(model: Model, options: Options) -> Parts:
     artifact, on_gpu = model.artifact, model.device.type == "cuda"
     if on_gpu:
         torch.cuda.set_device(model.device)
-    largest = max(kernel.batch for kernel in artifact.kernels)
+    largest = artifact.largest_batch
     rows = min(options.max_batch or largest, largest)
     chunk_tokens = min(options.chunk_tokens, rows * artifact.max_context)
     with loading(model.device):
@@ -69,8 +70,28 @@ def _prepare(model: Model, options: Options) -> Parts:
     if budget_ms is not None:
         notes += admission.describe(limit, rows, artifact.max_context, budget_ms)
     reuse, short_context = options.prefix_reuse, artifact.graph.short_context
-    scheduler = Scheduler(PagePool(pages), artifact.page_tokens, limit, chunk_tokens, reuse, short_context)
+    scheduler = Scheduler(
+        PagePool(pages), artifact.page_tokens, limit, chunk_tokens, reuse, short_context, speculation_of(executor)
+    )
     return Parts(scheduler, executor, notes)
+
+
+def speculation_of(executor: Executor) -> Speculation | None:
+    """On a GPU this times the kernels, so call it before any page is in use."""
+    runner = executor.runner
+    artifact, longest = runner.artifact, runner.artifact.max_context
+    if not runner.tree_rows:
+        return None
+    measure = executor.step_ms if runner.cache.device.type == "cuda" else partial(admission.predicted_ms, artifact.plan)
+    ends = {size: (measure(size, 1), measure(size, longest)) for size in runner.kernels}
+
+    def step_ms(rows: int, context: int) -> float:
+        least, most = ends[runner.batch_for(rows)]
+        return least + (most - least) * context / longest
+
+    return Speculation(
+        runner.tree_rows, step_ms, artifact.record.deployment.speculation.tokens, admission.step_budget_ms(artifact)
+    )
 
 
 def _pool_pages(model: Model, options: Options, rows: int) -> int:
@@ -78,11 +99,11 @@ def _pool_pages(model: Model, options: Options, rows: int) -> int:
     weight = next(iter(model.weights.values()))
     page_bytes = cost.cache_bytes(artifact.graph, 1, 1, page_tokens) * weight.element_size() // ELEMENT_BYTES
     free, spare = model.group.room() if model.group else room_for_cache(device)
-    if options.cache_tokens is not None:
-        pages = -(-options.cache_tokens // page_tokens)
+    if tokens := options.cache_tokens or artifact.record.deployment.batch.cache_tokens:
+        pages = -(-tokens // page_tokens)
         if pages * page_bytes > free:
             raise DoesNotFitError(
-                f"A KV cache of {options.cache_tokens:,} tokens takes {pages * page_bytes / 2**30:.1f} GiB, and "
+                f"A KV cache of {tokens:,} tokens takes {pages * page_bytes / 2**30:.1f} GiB, and "
                 f"{device} has {free / 2**30:.1f} GiB for it. Ask for a smaller one."
             )
         return pages
@@ -97,11 +118,16 @@ def _warm_up(executor: Executor) -> None:
     """Real requests before the first client's: they prove that the model decodes, and load what CUDA loads lazily."""
     runner, events = executor.runner, list[Event]()
     cache, capacity, vocabulary = runner.cache, runner.capacity, runner.artifact.graph.vocabulary
-    loop = EngineLoop(Scheduler.plain(runner), executor, events.extend)
 
-    def run(prompts: Sequence[Sequence[int]], sampling: Sampling, tree: PrefixTree | None = None) -> None:
+    def run(
+        prompts: Sequence[Sequence[int]],
+        sampling: Sampling,
+        tree: PrefixTree | None = None,
+        speculation: Speculation | None = None,
+    ) -> None:
+        loop = EngineLoop(Scheduler.plain(runner, speculation), executor, events.extend)
         for index, prompt in enumerate(prompts):
-            loop.scheduler.add(CheckedRequest(str(index), prompt, 2, sampling, tree=tree))
+            loop.scheduler.add(CheckedRequest(str(index), prompt, tree.depth if tree else 2, sampling, tree=tree))
         while loop.turn():
             pass
 
@@ -114,6 +140,8 @@ def _warm_up(executor: Executor) -> None:
             run([[0]] * min(size, capacity.rows), _EVERYTHING)
         longest = min(capacity.chunk_tokens, runner.artifact.max_context - 1, cache.pages * cache.page_tokens - 1)
         run([[0] * longest], _EVERYTHING, PrefixTree([[0, 0]]))
+        if runner.tree_rows and runner.artifact.max_context >= 4:  # a round, and a plain step after it
+            run([[0]], _EVERYTHING, PrefixTree([[0] * 4]), Speculation(runner.tree_rows, executor.step_ms, tokens=1))
     executor.steps = dict.fromkeys(executor.steps, 0)
 
 

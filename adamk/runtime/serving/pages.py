@@ -69,15 +69,19 @@ class PagePool:
     def cached(self) -> int:
         return len(self._cached)
 
-    def take(self, count: int, keys: Iterable[bytes]) -> tuple[list[int], int] | None:
-        """`count` pages, and how many of them, at the start, hold what `keys` name. None if too few are free."""
+    @property
+    def free(self) -> int:
+        return self.pages - self.used
+
+    def take(self, count: int, keys: Iterable[bytes] = (), spare: int = 0) -> tuple[list[int], int] | None:
+        """`count` pages, and how many of them, at the start, hold what `keys` name. None unless `spare` stay free."""
         pages = []
         for key in keys:
             if key not in self._by_key:
                 break
             pages.append(self._by_key[key])
         found = len(pages)
-        if count - sum(self._users[page] > 0 for page in pages) > self.pages - self.used:
+        if count - sum(self._users[page] > 0 for page in pages) > self.free - spare:
             return None
         for page in pages:
             self._cached.pop(page, None)

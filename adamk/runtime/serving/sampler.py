@@ -46,22 +46,42 @@ class Sampler:
             self._kernel, self._threads = helpers.load(info.entry, info.smem_bytes), info.threads
             self._scratch = torch.zeros((seats, vocabulary), dtype=torch.float32, device=device)
 
-    def begin(self, sequences: Sequence[SequenceState], seats: Tensor) -> None:
-        """Call before the sequences' first draw."""
-        settings = np.array([tuple(self._settings_of(sequence)) for sequence in sequences], dtype=_LAYOUT)
-        self._settings[seats] = upload(settings.view(np.int64).reshape(len(sequences), -1), self._device)
-        for sequence in sequences:
+    def begin(self, sequences: Sequence[SequenceState], drafts: Sequence[Sequence[int]] = ()) -> Tensor:
+        """Sets the sequences' seats up for their next draws, and gives the seats.
+
+        With `drafts`, the step's rows take the first seats instead, each as if the tokens before it had been drawn.
+        """
+        seats: list[int] = []
+        settings: list[Settings] = []
+        for sequence, draft in zip(sequences, drafts or [()] * len(sequences), strict=True):
+            first = len(seats) if drafts else sequence.seat
+            seats += range(first, first + 1 + len(draft))
+            settings.append(last := self._settings_of(sequence))
+            for token in draft:
+                node = sequence.request.tree.child(last.node, token) if sequence.request.tree else 0
+                settings.append(last := last._replace(node=node, drawn=last.drawn + 1))
             if _is_penalised(sequence.request.sampling):
-                prompt = upload(np.array(sequence.request.prompt, dtype=np.int64), self._device)
-                self._counts[sequence.seat].zero_().index_fill_(0, prompt, 1)
-                if sequence.tokens:
-                    drawn = upload(np.array(sequence.tokens, dtype=np.int64), self._device)
-                    self._counts[sequence.seat].index_add_(0, drawn, torch.full_like(drawn, 2, dtype=torch.int32))
+                self._count(self._counts[first : seats[-1] + 1], sequence, draft)
+        placed = upload(np.array(seats, dtype=np.int32), self._device)
+        words = np.array([tuple(each) for each in settings], dtype=_LAYOUT).view(np.int64).reshape(len(seats), -1)
+        self._settings[placed] = upload(words, self._device)
+        return placed
+
+    def _count(self, counts: Tensor, sequence: SequenceState, draft: Sequence[int]) -> None:
+        """`counts` has a row for the sequence, and one for each drafted token."""
+        counts.zero_().index_fill_(1, upload(sequence.request.distinct_tokens, self._device), 1)
+        if sequence.tokens:
+            tokens, places = np.unique([*sequence.tokens, *draft], return_inverse=True)
+            drawn = np.zeros((len(counts), len(tokens)), dtype=np.int32)
+            drawn += 2 * np.bincount(places[: len(sequence.tokens)], minlength=len(tokens))
+            for row, place in enumerate(places[len(sequence.tokens) :], 1):
+                drawn[row:, place] += 2
+            counts.index_add_(1, upload(tokens, self._device), upload(drawn, self._device))
 
     def sample(
         self, sequences: Sequence[SequenceState], seats: Tensor, logits: Tensor, chosen: Tensor, tokens: Tensor
     ) -> None:
-        """The tensors are contiguous, have a row for each sequence, and mean what they do in `SamplerArguments`."""
+        """The tensors are contiguous, have a row for each of `sequences`, and are as in `SamplerArguments`."""
         if self._kernel is None:
             chosen.copy_(torch.where(chosen == NOT_FINITE, NOT_FINITE, self._drawn(sequences, seats.long(), logits)))
             tokens.copy_(chosen.clamp(min=0))
@@ -102,7 +122,8 @@ class Sampler:
         if counted := any(map(_is_penalised, samplings)):
             penalties = (column[f"{kind}_penalty"] for kind in ("presence", "frequency", "repetition"))
             scores = penalised(scores, self._counts[seats], *penalties)
-        branches = {row: self._children(sequence) for row, sequence in enumerate(sequences) if sequence.request.tree}
+        trees = {row: tree for row, sequence in enumerate(sequences) if (tree := sequence.request.tree)}
+        branches = {row: self._children(tree, words[row, _NODE, None]) for row, tree in trees.items()}
         for row, children in branches.items():
             scores[row].masked_fill_(children == 0, -torch.inf)
         tokens = scores.argmax(-1)
@@ -121,12 +142,11 @@ class Sampler:
             self._counts[seats, tokens] += 2
         return torch.where(finite, tokens, NOT_FINITE)
 
-    def _children(self, sequence: SequenceState) -> Tensor:
-        """For each token, the node that it leads to from the sequence's, or 0."""
-        assert sequence.request.tree
-        nodes = self._trees[sequence.request.tree]
-        _, first, count = nodes.index_select(0, self._settings[sequence.seat, _NODE, None])[0]
-        offsets = torch.arange(sequence.request.tree.widest, device=self._device)
+    def _children(self, tree: PrefixTree, node: Tensor) -> Tensor:
+        """For each token, the node that it leads to from this one, or 0."""
+        nodes = self._trees[tree]
+        _, first, count = nodes.index_select(0, node)[0]
+        offsets = torch.arange(tree.widest, device=self._device)
         numbers: Tensor = (first + offsets) * (offsets < count)
         return numbers.new_zeros(self._vocabulary).index_add_(0, nodes[numbers, 0], numbers)
 

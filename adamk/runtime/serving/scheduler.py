@@ -1,7 +1,8 @@
 """Decides what the device does next, and turns what comes back into events. It touches no tensor.
 
 A step is planned before the last has come back. So a request that has just ended may be in one more step: its token
-there is dropped, and its pages can go to another at once, because the device runs steps in order.
+there is dropped, and its pages can go to another at once, because the device runs steps in order. Only drafting and
+pausing wait for the device, as both need a sequence's newest token.
 """
 
 import sys
@@ -9,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from adamk.runtime.device.megakernel import NOT_FINITE
 from adamk.runtime.eager.batch import Row
@@ -17,6 +19,7 @@ from adamk.runtime.serving.admission import BatchLimit
 from adamk.runtime.serving.api import Admission, Event, FinishReason, Logprobs, Statistics
 from adamk.runtime.serving.pages import Conversations, PagePool, page_keys
 from adamk.runtime.serving.sequences import CheckedRequest, SequenceState
+from adamk.runtime.serving.speculation import Speculation
 
 _NOT_FINITE = (
     "The logits for new token {} are not finite. Either the weights hold NaN or infinity, or a value overflowed: "
@@ -26,15 +29,24 @@ _NOT_FINITE = (
 
 @dataclass(frozen=True)
 class Step:
-    """A pass of the model: prefill over `rows`, or without them a decode of one token for each sequence."""
+    """A pass of the model: prefill over `rows`, or without them a decode of each sequence's newest token."""
 
     sequences: Sequence[SequenceState]
     """Those that get a token. In prefill they own the first rows, and one more row may hold part of a prompt."""
     rows: Sequence[Row] = ()
+    drafts: Sequence[Sequence[int]] = ()
+    """In a round of speculation: for each sequence, the tokens that follow its newest as further rows."""
+
+    @property
+    def owners(self) -> Sequence[SequenceState]:
+        """The sequence of each token that is drawn."""
+        if not self.drafts:
+            return self.sequences
+        return [owner for owner, draft in zip(self.sequences, self.drafts, strict=True) for _ in range(1 + len(draft))]
 
 
 class Scheduler:
-    """First come, first served. A request is given all the pages that it may need, so none is ever preempted."""
+    """First come, first served. Sequences take pages as they grow, and the youngest gives way when they run out."""
 
     def __init__(
         self,
@@ -44,6 +56,7 @@ class Scheduler:
         chunk_tokens: int,
         reuse: bool,
         short_context: int | None = None,
+        speculation: Speculation | None = None,
     ) -> None:
         """A sequence that outgrows `short_context` goes through prefill again, as `Graph.short_context` asks."""
         self._pool = pool
@@ -57,16 +70,19 @@ class Scheduler:
         self._waiting: deque[SequenceState] = deque()
         self._running: list[SequenceState] = []
         self._free_seats = list(reversed(range(limit.rows)))
-        self._just_prefilled = False
+        self._speculation = speculation
+        self._just_prefilled = self._verifying = False
+        self._in_flight = self._preemptions = self._drafts = self._draft_tokens = 0
+        self._accepted = [0] * (speculation.sizes[-1] - 1 if speculation else 0)
         self._prompt_tokens = self._cached_tokens = self._generated = self._chunks = self._non_finite = 0
 
     @classmethod
-    def plain(cls, runner: ModelRunner) -> "Scheduler":
+    def plain(cls, runner: ModelRunner, speculation: Speculation | None = None) -> "Scheduler":
         """With no SLO to hold the batch back, and no reuse of prefixes."""
         artifact, capacity = runner.artifact, runner.capacity
         limit = BatchLimit(dict.fromkeys(range(1, capacity.rows + 1), artifact.max_context))
         pool, short_context = PagePool(capacity.pages), artifact.graph.short_context
-        return cls(pool, artifact.page_tokens, limit, capacity.chunk_tokens, False, short_context)
+        return cls(pool, artifact.page_tokens, limit, capacity.chunk_tokens, False, short_context, speculation)
 
     def add(self, request: CheckedRequest) -> None:
         self._waiting.append(self._sequence(request, self._reuse))
@@ -81,20 +97,30 @@ class Scheduler:
         """The caller must launch what this gives. Prefill and decode take turns while both have work."""
         decoding = [sequence for sequence in self._running if self._can_decode(sequence)]
         step = None if decoding and self._just_prefilled else self._plan_prefill()
-        self._just_prefilled = step is not None
-        if step is None and decoding:
-            step = Step(decoding)
-        for sequence in step.sequences if step else ():
-            sequence.launched += 1
+        if step is None and decoding and not self._verifying:
+            step = self._plan_decode(decoding)
+        if step:
+            self._just_prefilled = bool(step.rows)
+            self._in_flight += 1
+            for sequence in step.sequences:
+                sequence.launched += 1
         return step
 
     def land(self, step: Step, tokens: Sequence[int], logprobs: Sequence[Logprobs | None]) -> list[Event]:
-        events = []
-        for sequence, token, reported in zip(step.sequences, tokens, logprobs, strict=True):
-            if token == NOT_FINITE:
-                events += self._fail(sequence)
-            elif not sequence.ended:
-                events.append(self._append(sequence, token, reported))
+        """Takes what was drawn for each row. A drafted token is kept if it is what the row before it drew."""
+        self._in_flight -= 1
+        self._verifying &= not step.drafts
+        events, drawn = [], zip(tokens, logprobs, strict=True)
+        for sequence, draft in zip(step.sequences, step.drafts or [()] * len(step.sequences), strict=True):
+            for at, (token, reported) in enumerate(list(islice(drawn, 1 + len(draft)))):
+                if token == NOT_FINITE:
+                    events += self._fail(sequence)
+                elif not sequence.ended:
+                    events.append(self._append(sequence, token, reported, same_step=at > 0))
+                if sequence.ended or at == len(draft) or token != draft[at]:
+                    break
+                sequence.launched += 1
+                self._accepted[at] += 1
         return events
 
     def statistics(self) -> Statistics:
@@ -110,6 +136,10 @@ class Scheduler:
             generated_tokens=self._generated,
             prefill_chunks=self._chunks,
             non_finite=self._non_finite,
+            preemptions=self._preemptions,
+            drafts=self._drafts,
+            draft_tokens=self._draft_tokens,
+            accepted_tokens=tuple(self._accepted),
         )
 
     def _sequence(
@@ -140,6 +170,51 @@ class Scheduler:
             and sequence.launched < sequence.request.max_tokens
             and not outgrown
         )
+
+    def _plan_decode(self, decoding: list[SequenceState]) -> Step | None:
+        while sum(self._lacking(sequence, sequence.length) for sequence in decoding) > self._pool.free:
+            if self._in_flight:
+                return None
+            self._preemptions += 1
+            self._restart(youngest := self._running[-1], youngest.shares_pages)
+            decoding = [sequence for sequence in decoding if sequence is not youngest]
+        for sequence in decoding:
+            self._grow(sequence, sequence.length)
+        if not (speculation := self._speculation):
+            return Step(decoding)
+        if self._in_flight and speculation.tokens and len(decoding) < speculation.sizes[-1]:
+            return None
+        # With a step in flight these drafts are a token behind, and only tell whether to wait for it.
+        if not (drafts := speculation.drafts(decoding, [self._draft_room(it, len(decoding)) for it in decoding])):
+            return Step(decoding)
+        if self._in_flight:
+            return None
+        for sequence, draft in zip(decoding, drafts, strict=True):
+            self._grow(sequence, sequence.length + len(draft))
+            self._drafts += bool(draft)
+            self._draft_tokens += len(draft)
+        self._verifying = True
+        return Step(decoding, drafts=drafts)
+
+    def _draft_room(self, sequence: SequenceState, batch: int) -> int:
+        """Nobody is paused for a draft, so it has only the sequence's share of the free pages."""
+        held = (len(sequence.pages) + self._pool.free // batch) * self._page_tokens
+        short = self._short_context if sequence.length <= self._short_context else held
+        return min(held, short, sequence.request.longest) - sequence.length
+
+    def _lacking(self, sequence: SequenceState, positions: int) -> int:
+        return max(-(-positions // self._page_tokens) - len(sequence.pages), 0)
+
+    def _grow(self, sequence: SequenceState, positions: int) -> None:
+        if count := self._lacking(sequence, positions):
+            taken = self._pool.take(count)
+            assert taken
+            sequence.pages = [*sequence.pages, *taken[0]]
+
+    def _restart(self, sequence: SequenceState, shares_pages: bool) -> None:
+        """It is the next to go through prefill, with the tokens that it has. Its client sees only a pause."""
+        self._end(sequence)
+        self._waiting.appendleft(self._sequence(sequence.request, shares_pages, sequence.tokens, sequence.node))
 
     def _plan_prefill(self) -> Step | None:
         sequences, rows, room = [], [], self._chunk_tokens
@@ -174,7 +249,11 @@ class Scheduler:
             return None
         # The prompt's last token is always computed: its logits are not cached.
         reusable = sequence.keys[: (len(sequence.context) - 1) // self._page_tokens]
-        if (taken := self._pool.take(-(-request.longest // self._page_tokens), reusable)) is None:
+        # Everyone keeps room for a page of new tokens, or the newcomer would be paused as soon as it was prefilled.
+        own = self._lacking(sequence, min(len(sequence.context) + self._page_tokens, request.longest))
+        own -= (count := self._lacking(sequence, len(sequence.context)))
+        spare = own + sum(self._lacking(other, other.request.longest) > 0 for other in self._running)
+        if (taken := self._pool.take(count, reusable, spare)) is None:
             return None
         sequence.pages, found = taken
         sequence.prefilled = found * self._page_tokens
@@ -183,7 +262,7 @@ class Scheduler:
         self._running.append(self._waiting.popleft())
         return sequence
 
-    def _append(self, sequence: SequenceState, token: int, logprobs: Logprobs | None) -> Event:
+    def _append(self, sequence: SequenceState, token: int, logprobs: Logprobs | None, same_step: bool) -> Event:
         request = sequence.request
         admission = None if sequence.tokens else sequence.admission
         if admission:
@@ -207,9 +286,8 @@ class Scheduler:
                     self._scope(sequence, request.conversation_scope), [*request.prompt, *reply], sequence.keys
                 )
         elif len(request.prompt) + len(sequence.tokens) == self._short_context + 1:
-            self._end(sequence)
-            self._waiting.appendleft(self._sequence(request, sequence.shares_pages, sequence.tokens, sequence.node))
-        return Event(request.id, token, reason, is_end, logprobs, admission)
+            self._restart(sequence, sequence.shares_pages)
+        return Event(request.id, token, reason, is_end, logprobs, admission, same_step=same_step)
 
     def _fail(self, sequence: SequenceState) -> list[Event]:
         in_prefill = len(sequence.request.prompt) + len(sequence.tokens) == len(sequence.context)
@@ -217,11 +295,11 @@ class Scheduler:
             self._pool.withdraw(sequence.pages)
         if sequence.ended:
             return []
-        self._end(sequence)
         if in_prefill and sequence.admission and sequence.admission.cached_tokens:
             # The fault may lie in pages that another request had only begun to fill.
-            self._waiting.appendleft(self._sequence(sequence.request, False, sequence.tokens, sequence.node))
+            self._restart(sequence, shares_pages=False)
             return []
+        self._end(sequence)
         self._non_finite += 1
         return [Event(sequence.request.id, None, "error", error=_NOT_FINITE.format(len(sequence.tokens) + 1))]
 

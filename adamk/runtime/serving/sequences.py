@@ -4,11 +4,16 @@ import operator
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
 
 from adamk.artifact.artifact import Artifact
 from adamk.errors import InputError
 from adamk.runtime.prompts import checked_prompt, new_token_limit
 from adamk.runtime.serving.api import Admission, ParameterError, Request, Sampling
+from adamk.runtime.serving.lookup import Lookup
 from adamk.runtime.serving.tree import PrefixTree
 
 
@@ -31,6 +36,11 @@ class CheckedRequest:
         """The positions that it caches: the last token is never fed back."""
         return len(self.prompt) + self.max_tokens - 1
 
+    @cached_property
+    def distinct_tokens(self) -> NDArray[np.int64]:
+        """The prompt's."""
+        return np.unique(np.array(self.prompt, dtype=np.int64))
+
 
 @dataclass(eq=False)
 class SequenceState:
@@ -45,12 +55,14 @@ class SequenceState:
     seat: int = -1
     """Where the device keeps its sampling state and newest token."""
     pages: Sequence[int] = ()
+    """It takes more as it grows."""
     admission: Admission | None = None
     prefilled: int = 0
     launched: int = 0
     """The new tokens that have been asked of the device. `tokens` holds those that have come back."""
     tokens: list[int] = field(default_factory=list)
     node: int = 0
+    lookup: Lookup | None = None
     ended: bool = False
 
     @property

@@ -3,7 +3,7 @@
 import operator
 from array import array
 from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -58,6 +58,14 @@ class PrefixTree(Sequence[Sequence[int]]):
 
     def is_leaf(self, node: int) -> bool:
         return not Node(*self.nodes[node]).children
+
+    def forced(self, node: int) -> Iterator[int]:
+        """The tokens that must follow, up to the next choice and without a path's last."""
+        _, first, children = self.nodes[node].tolist()
+        while children == 1:
+            token, first, children = self.nodes[first].tolist()
+            if children:
+                yield token
 
     def _paths(self) -> list[bytes]:
         """In order, and none the start of another."""

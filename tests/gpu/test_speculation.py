@@ -1,0 +1,72 @@
+"""Tree steps and lookup on a real card."""
+
+import pytest
+import torch
+
+from adamk.cli.main import main
+from adamk.runtime.serving.api import Sampling
+from adamk.runtime.weights.given import random_weights
+from tests.gpu.test_serving import build_tiny
+from tests.graphs import decoder, packed
+from tests.kernels import trees
+from tests.kernels.rig import Rig
+from tests.serving import contract, speculation_contract
+from tests.serving.clients import serving
+
+pytestmark = pytest.mark.gpu
+QWEN3_8B = decoder(4096, 12288, 32, 8, 128, layers=2, vocabulary=32000, head_norm=True)
+REAL = {
+    "bulk": (QWEN3_8B, {}),
+    "cp.async, in splits": (QWEN3_8B, {"code_path": "cp.async", "attention_splits": 2}),
+    "4 bits": (packed(QWEN3_8B, "int4/g128/sym/fp16"), {}),
+}
+
+
+@pytest.mark.parametrize("case", [case for case, (_, options) in trees.CASES.items() if "ranks" not in options])
+def test_rows_match_their_paths(case):
+    graph, options = trees.CASES[case]
+    rig = Rig(graph, "cuda", trees=True, **options)
+    trees.assert_random_forests_match(rig, count=20)
+    for check in trees.CHECKS:
+        check(rig)
+
+
+@pytest.mark.parametrize("case", REAL)
+def test_rows_of_real_layers_match_their_paths(case):
+    graph, options = REAL[case]
+    rig = Rig(graph, "cuda", batch=16, trees=True, max_context=128, **options)
+    trees.assert_random_forests_match(rig, count=4)
+
+
+@pytest.fixture(scope="module")
+def artifacts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    return build_tiny(folder, "cuda", "speculation.draft=lookup", "speculation.tokens=3"), build_tiny(folder, "cuda")
+
+
+@pytest.mark.parametrize("check", speculation_contract.CHECKS)
+def test_contract(check, artifacts):
+    weights = random_weights(artifacts[0].graph, "cpu")
+
+    def opener(artifact):
+        return lambda poisoned=None, **options: serving(
+            artifact, contract.with_poison(weights, poisoned), "cuda", **options
+        )
+
+    check(opener(artifacts[0]), contract.Reference(artifacts[0].graph, weights, margin=0.03), opener(artifacts[1]))
+
+
+def test_verify_checks_the_chains(artifacts, capsys):
+    assert main(["verify", str(artifacts[0].path), "--weights", "random"]) == 0
+    assert "a chain of 16 rows" in "".join(capsys.readouterr())
+
+
+def test_many_rounds_leak_nothing_and_repeat(artifacts):
+    prompts = [contract.prompt_of(3 + n, n) * 3 for n in range(8)]
+    sampling = Sampling(temperature=0.5, seed=1, frequency_penalty=-0.05)
+    with serving(artifacts[0], "random", "cuda", cache_tokens=contract.CONTEXT, prefix_reuse=False) as client:
+        first, allocated = client.generate(prompts, 150, sampling=sampling), torch.cuda.memory_allocated()
+        for _ in range(5):
+            assert client.generate(prompts, 150, sampling=sampling) == first
+        assert client.service.statistics().preemptions and torch.cuda.memory_allocated() <= allocated + 2**16
+        contract.assert_idle(client)
