@@ -10,7 +10,7 @@ Quantization = Literal["w4a16", "w8a16", "fp8"]
 Draft = Literal["none", "lookup"]
 
 GPU_COUNTS = (1, 2, 4, 8)
-MOST_ROWS = 16
+MOST_ROWS = 32
 """In one step."""
 _ADAPTIVE_ROWS = (4, 8, 16)
 
@@ -174,7 +174,7 @@ class Deployment:
         if self.speculation.draft == "none":
             return ()
         if self.speculation.tokens is None:
-            return _ADAPTIVE_ROWS
+            return (*_ADAPTIVE_ROWS, *(size for size in self.batch.sizes if size > _ADAPTIVE_ROWS[-1]))
         return tuple(sorted({min(size * (1 + self.speculation.tokens), MOST_ROWS) for size in self.batch.sizes}))
 
 

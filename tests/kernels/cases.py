@@ -36,6 +36,12 @@ CASES = {
     "a mixture whose blocks differ": (
         patterned(mixture(decoder(layers=3)), [0, 1, 0], without_rope(mixture(decoder(layers=3)).body)), {}, [[20], [2]]
     ),
+    "the most rows, in direct gathers": (
+        decoder(hidden=256, layers=1), {"batch": 32, "direct": 1, "max_context": 48}, [[*range(32)], [40] * 17]
+    ),
+    "27 rows of 4 bits in fp16, cp.async": (
+        packed(decoder(layers=1, dtype="fp16"), INT4), {"batch": 27, "code_path": "cp.async", "max_context": 48}, [[*range(27)]]
+    ),
     "page edges": (decoder(), {"attention_splits": 1}, EDGES),
     "split attention, fp16, biases, head norms": (
         decoder(dtype="fp16", bias=True, head_norm=True, tied=True, head_dim=128, heads=2, kv_heads=1),

@@ -12,7 +12,7 @@ from tests.graphs import decoder, mixture, packed
 from tests.kernels.rig import TOLERANCES, distance
 
 CASES = {
-    "sixteen rows": (decoder(layers=1), {"batch": 16, "attention_splits": 1, "max_context": 64}),
+    "the most rows": (decoder(layers=1), {"batch": 32, "attention_splits": 1, "max_context": 64}),
     "splits, head norms, fp16, cp.async": (
         decoder(dtype="fp16", bias=True, head_norm=True),
         {"batch": 6, "attention_splits": 3, "code_path": "cp.async", "page_tokens": 16, "max_context": 64},

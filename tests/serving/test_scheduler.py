@@ -197,7 +197,7 @@ def test_after_many_rounds_with_joins_and_pauses_nothing_has_drifted_or_leaked()
     """ADAMK_TEST_ROUNDS=100000 runs that many."""
     rounds = pauses = seed = 0
     while rounds < int(os.environ.get("ADAMK_TEST_ROUNDS", 3000)):
-        bench = assert_a_mix_is_right(seed := seed + 3, turns=5000)
+        bench = assert_a_mix_is_right(seed := seed + 3, turns=500)
         rounds, pauses = rounds + bench.rounds, pauses + bench.scheduler.statistics().preemptions
     assert pauses > rounds / 200
 

@@ -10,7 +10,7 @@ from adamk.ir.layout import UNIT_COLUMNS, PointerTable, round_up
 from adamk.ir.schedule import Schedule, read_as_words, written
 from adamk.ir.stages import Link, Section
 
-SCRATCH_HEADER = {"ARRIVALS_OFFSET": 4, "BEST_OFFSET": 128, "HEADER_BYTES": 256}
+SCRATCH_HEADER = {"ARRIVALS_OFFSET": 4, "BEST_OFFSET": 128}
 """Scratch starts with the fault word, a count of finished SMs and a best key for each row. The buffers follow."""
 _LINE_BYTES = 128
 
@@ -24,7 +24,7 @@ class Resources:
         self.waits[BAD_LENGTH] = "a length is negative, or more than the tables or max_context allow"
         self.waits[BAD_TOKEN] = "a token id is outside the vocabulary"
         self.headers: set[str] = set()
-        self.scratch_bytes = SCRATCH_HEADER["HEADER_BYTES"]
+        self.scratch_bytes = self.header_bytes = round_up(SCRATCH_HEADER["BEST_OFFSET"] + batch * 8, _LINE_BYTES)
         self.choices_offset = self.allocate(graph.layers * batch * graph.route.attrs["top"] * 4) if graph.route else 0
 
     def site(self, waits_for: str) -> int:
