@@ -7,12 +7,12 @@ from typing import Any, Literal
 DType = Literal["fp16", "bf16"]
 CodePath = Literal["bulk", "cp.async"]
 Quantization = Literal["w4a16", "w8a16", "fp8"]
-Draft = Literal["none", "lookup"]
 
 GPU_COUNTS = (1, 2, 4, 8)
 MOST_ROWS = 32
 """In one step."""
 _ADAPTIVE_ROWS = (4, 8, 16)
+DRAFT_FOLDER = "DRAFT_FOLDER"
 
 
 @dataclass(frozen=True)
@@ -89,9 +89,16 @@ class BatchSpec:
 
 @dataclass(frozen=True)
 class SpeculationSpec:
-    draft: Draft = "none"
+    draft: str = "none"
+    """`none`, `lookup`, or a model: a preset, a hub id or a folder. An artifact records a folder as DRAFT_FOLDER."""
     tokens: int | None = None
     """How many of a sequence's tokens are drafted in a round. None adapts while serving."""
+    revision: str | None = None
+    """Of a draft model on the hub."""
+
+    @property
+    def has_model(self) -> bool:
+        return self.draft not in ("none", "lookup")
 
 
 @dataclass(frozen=True)
@@ -192,7 +199,9 @@ class Target:
     tree_rows: tuple[int, ...] = ()
     """The sizes of the steps in which a row may continue other rows."""
     cache_tokens: int | None = None
-    """As in `BatchSpec`. No kernel depends on it."""
+    """As in `BatchSpec`. No kernel depends on it, nor on the next."""
+    draft_bytes: tuple[int, int] = (0, 0)
+    """A draft model's weights, and what it caches for each token."""
 
     @property
     def step_rows(self) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from adamk.artifact.encoding import decode
 from adamk.artifact.folder import Folder, damaged, open_folder
 from adamk.artifact.graph import SHARDING, graph_from_json, sharding_from_json
 from adamk.artifact.kernel import KernelInfo
-from adamk.artifact.manifest import MANIFEST, WEIGHTS, is_bundled
+from adamk.artifact.manifest import DRAFT, MANIFEST, WEIGHTS, is_own_weight
 from adamk.artifact.plan import Plan
 from adamk.artifact.record import (
     GRAPH,
@@ -92,6 +92,17 @@ class Artifact:
     def name(self) -> str:
         return self.record.deployment.name
 
+    @cached_property
+    def draft(self) -> "Artifact | None":
+        """The draft model's."""
+        if not self.record.deployment.speculation.has_model:
+            return None
+        manifest = self.folder.read(f"{DRAFT}/{MANIFEST}")
+        draft = Artifact.from_folder(self.path / DRAFT, self.folder.whole)
+        if draft.folder.manifest != manifest:
+            raise damaged(self.path, f"{DRAFT}/{MANIFEST}", "changed as it was read")
+        return draft
+
     @property
     def whole_graph(self) -> Graph:
         """The model's, which a checkpoint is matched to."""
@@ -155,7 +166,7 @@ class Artifact:
 
     @property
     def bundles_weights(self) -> bool:
-        return any(map(is_bundled, self.folder.blobs))
+        return any(map(is_own_weight, self.folder.blobs))
 
     def own_weights(self) -> Path | None:
         """The checkpoint folder inside the artifact, whose files were checked when it was opened."""

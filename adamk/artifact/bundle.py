@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 from adamk.artifact.content import Content, blob_of
 from adamk.artifact.encoding import digest_of, encode
-from adamk.artifact.manifest import MANIFEST, MODELPACK, WEIGHTS, encode_manifest, is_plain_path, size_limit
+from adamk.artifact.manifest import DRAFT, MANIFEST, MODELPACK, WEIGHTS, encode_manifest, is_plain_path, size_limit
 from adamk.artifact.record import MODEL_CONFIG, RECORD, Record
 from adamk.errors import InputError
 
@@ -40,6 +40,11 @@ class Bundle:
                 raise InputError(f"A pass gave the artifact {path}, of over {size_limit(path) >> 20} MiB. Split it.")
             taken.append(path)
         return replace(self, layers={**self.layers, **files})
+
+    def with_draft(self, draft: "Bundle") -> "Bundle":
+        weights = {f"{DRAFT}/{path}": content for path, content in draft.bundled.items()}
+        whole = self.with_files({f"{DRAFT}/{path}": data for path, data in draft.files().items()})
+        return replace(whole, bundled={**self.bundled, **weights})
 
     @property
     def digest(self) -> str:

@@ -19,6 +19,7 @@ from adamk.artifact.manifest import (
     format_version,
     is_adamk_manifest,
     is_bundled,
+    is_own_weight,
     listed_files,
 )
 from adamk.artifact.record import RECORD
@@ -113,7 +114,7 @@ def open_folder(path: Path, whole: bool = True) -> Folder:
 
 def strays(folder: Path, listed: Collection[str]) -> list[str]:
     """What lies among the bundled files without being one of them."""
-    known = {path.split("/")[1] for path in listed if is_bundled(path)}
+    known = {path.split("/")[1] for path in listed if is_own_weight(path)}
     return [f"{WEIGHTS}/{name}" for name in visible_names(folder / WEIGHTS) if known and name not in known]
 
 

@@ -17,6 +17,8 @@ MODELPACK = "modelpack.json"
 """Where the manifest's config blob lies on disk."""
 WEIGHTS = "weights"
 """The folder of the bundled weights and tokenizer. It is a checkpoint of its own."""
+DRAFT = "draft"
+"""The folder of a draft model. It is an artifact of its own, and the outer manifest lists all its files too."""
 
 MAX_MANIFEST_BYTES = 4 << 20
 """What the OCI distribution specification asks registries to accept."""
@@ -44,6 +46,11 @@ def is_plain_path(path: str) -> bool:
 
 
 def is_bundled(path: str) -> bool:
+    """Whether the file came from the model's checkpoint or its draft's."""
+    return is_own_weight(path.removeprefix(f"{DRAFT}/"))
+
+
+def is_own_weight(path: str) -> bool:
     return path.startswith(f"{WEIGHTS}/")
 
 
@@ -143,5 +150,7 @@ def _has_tensors(path: str) -> bool:
 
 
 def _layer_type(path: str) -> str:
-    kind = "weight" if _has_tensors(path) else "weight.config" if path.startswith(("model/", WEIGHTS + "/")) else "code"
+    kind = (
+        "weight" if _has_tensors(path) else "weight.config" if path.startswith("model/") or is_bundled(path) else "code"
+    )
     return f"application/vnd.cncf.model.{kind}.v1.raw"

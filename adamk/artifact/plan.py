@@ -27,7 +27,7 @@ class Memory:
 
     weight_bytes: int
     cache_bytes: int
-    """KV pages for the largest batch at `max_context`."""
+    """KV pages for `batch.cache_tokens`, or else for the largest batch at `max_context`."""
     working_bytes: int
     """The CUDA context, the kernel's scratch, and prefill's activations and one unpacked matrix."""
     needed_bytes: int
@@ -36,6 +36,8 @@ class Memory:
     """The packed copy that a plugin keeps beside its engine's own weights. It is not part of `needed_bytes`."""
     active_bytes: int | None = None
     """In a mixture of experts, those of the resident `weight_bytes` that one token reads."""
+    draft_bytes: int = 0
+    """A draft model's weights and KV pages. They are part of `needed_bytes`."""
 
     @property
     def fits(self) -> bool:

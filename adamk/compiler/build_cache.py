@@ -19,6 +19,7 @@ from adamk.cache import cache_folder
 from adamk.checkpoint import Checkpoint
 from adamk.checkpoint.bundling import bundled_hashes
 from adamk.checkpoint.config import config_file
+from adamk.compiler.draft import Draft
 from adamk.compiler.fingerprint import toolchain_fingerprint
 from adamk.errors import AdamkError
 from adamk.passes.base import PassCache
@@ -34,7 +35,8 @@ _MOST_BYTES = 256 << 20
 class BuildCache(PassCache):
     """Each entry is keyed by the toolchain and by what its work reads: a pass's inputs, or all of a build's."""
 
-    def __init__(self, deployment: Deployment, checkpoint: Checkpoint) -> None:
+    def __init__(self, deployment: Deployment, checkpoint: Checkpoint, draft: Draft | None = None) -> None:
+        self._draft = draft and BuildCache(draft.deployment, draft.checkpoint)
         self._deployment = deployment
         self._checkpoint = checkpoint
         self._toolchain = toolchain_fingerprint(deployment.pipeline)
@@ -80,6 +82,7 @@ class BuildCache(PassCache):
             {name: (tensor.dtype, tensor.shape) for name, tensor in checkpoint.tensors.items()},
             [checkpoint.weight_files(), checkpoint.text_files()] if reads_weights else None,
             bundled_hashes(checkpoint) if deployment.bundle_weights and kind == "artifact" else None,
+            self._draft and self._draft._whole(kind),
         ]
 
     def _get(self, reads: object) -> bytes | None:

@@ -10,8 +10,10 @@ from adamk.artifact.record import Record
 from adamk.checkpoint import Checkpoint, open_checkpoint
 from adamk.checkpoint.bundling import with_weights
 from adamk.compiler import BuildResult, Progress, build_deployment, plan_deployment
+from adamk.compiler.draft import open_draft
 from adamk.compiler.inputs import Change, Inputs, changes
 from adamk.compiler.lock import Lock, lock_of, lock_path, lock_text, read_lock, require_ours, write_lock
+from adamk.compiler.target import resolve_target
 from adamk.config import load_deployment
 from adamk.errors import CheckError, InputError, UnavailableError
 from adamk.spec import Deployment
@@ -123,6 +125,8 @@ def deploy(
     if checkpoint.revision:
         # The build opens the checkpoint again, and a branch may move in between.
         deployment = replace(deployment, model=replace(deployment.model, revision=checkpoint.revision))
+    if (draft := open_draft(deployment, checkpoint, resolve_target(deployment, checkpoint))) and draft.settled.revision:
+        deployment = replace(deployment, speculation=replace(deployment.speculation, revision=draft.settled.revision))
     accept = _acceptor(source, Inputs.of_deployment(deployment, checkpoint)) if locked else None
     result = build_deployment(deployment, out, dump=dump, allow_miss=allow_miss, progress=progress, accept=accept)
     if locked:

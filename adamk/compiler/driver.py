@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.content import Content
+from adamk.artifact.manifest import DRAFT
 from adamk.artifact.plan import Plan
 from adamk.artifact.record import Record
 from adamk.artifact.store import keep, open_artifact
@@ -17,6 +18,7 @@ from adamk.checkpoint.files import VOCABULARIES
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.generation import sampling_notes
 from adamk.compiler.build_cache import BuildCache
+from adamk.compiler.draft import Draft, open_draft
 from adamk.compiler.pass_runner import Progress, Runner
 from adamk.compiler.target import resolve_target
 from adamk.errors import DoesNotFitError, InputError
@@ -57,10 +59,12 @@ def plan_deployment(deployment: Deployment, *, dump: Path | None = None, progres
     """The plan, whatever its verdict."""
     progress = progress or Progress()
     checkpoint, target = open_target(deployment, progress)
-    cache = BuildCache(deployment, checkpoint)
+    draft = open_draft(deployment, checkpoint, target)
+    deployment = replace(deployment, speculation=draft.settled) if draft else deployment
+    cache = BuildCache(deployment, checkpoint, draft)
     plan = None if dump else cache.plan()
     if plan is None:
-        plan = Runner(deployment, checkpoint, target, dump, progress).value(Plan)
+        plan = _runners(deployment, checkpoint, target, draft, dump, progress)[0].value(Plan)
         cache.keep_plan(plan)
     return plan
 
@@ -83,7 +87,9 @@ def build_deployment(
     checkpoint, target = open_target(deployment, progress)
     if deployment.bundle_weights:
         checkpoint = with_weights(checkpoint)
-    cache = BuildCache(deployment, checkpoint)
+    draft = open_draft(deployment, checkpoint, target)
+    deployment = replace(deployment, speculation=draft.settled) if draft else deployment
+    cache = BuildCache(deployment, checkpoint, draft)
 
     found = None
     if not dump and (plan := cache.plan()):
@@ -96,11 +102,11 @@ def build_deployment(
             require_writable(out)  # Saves a build that could not be kept.
         except OSError as error:
             raise cannot_write(out, "--out", error) from error
-        runner = Runner(deployment, checkpoint, target, dump, progress)
+        runner, drafting = _runners(deployment, checkpoint, target, draft, dump, progress)
         plan = runner.value(Plan)
         cache.keep_plan(plan)
         enforce(plan, allow_miss)
-        bundle = runner.bundle()
+        bundle = runner.bundle().with_draft(drafting.bundle()) if drafting else runner.bundle()
         record, digest, files = bundle.record, bundle.digest, dict(bundle.contents())
     if accept:
         accept(record, digest)
@@ -122,6 +128,37 @@ def open_target(deployment: Deployment, progress: Progress) -> tuple[Checkpoint,
     for note in checkpoint.notes:
         progress.note(note)
     return checkpoint, resolve_target(deployment, checkpoint)
+
+
+def _runners(
+    deployment: Deployment,
+    checkpoint: Checkpoint,
+    target: Target,
+    draft: Draft | None,
+    dump: Path | None,
+    progress: Progress,
+) -> tuple[Runner, Runner | None]:
+    """The model's and its draft's. The draft is planned first, as its memory counts in the model's plan."""
+    if draft is None:
+        return Runner(deployment, checkpoint, target, dump, progress), None
+    drafting = Runner(draft.deployment, draft.checkpoint, draft.target, dump and dump / DRAFT, _ForDraft(progress))
+    memory, held = drafting.value(Plan).memory, -(-target.max_context // target.page_tokens) * target.page_tokens
+    target = replace(target, draft_bytes=(memory.weight_bytes, memory.cache_bytes // held))
+    return Runner(deployment, checkpoint, target, dump, progress), drafting
+
+
+class _ForDraft(Progress):
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def begin(self, step: str) -> None:
+        self._progress.begin(step)
+
+    def end(self, summary: str) -> None:
+        self._progress.end(f"draft: {summary}")
+
+    def note(self, text: str) -> None:
+        self._progress.note(f"The draft: {text}")
 
 
 def _obstacle_to_serving(artifact: Artifact) -> str | None:

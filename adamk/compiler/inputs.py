@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.manifest import WEIGHTS, is_bundled
+from adamk.artifact.manifest import WEIGHTS, is_own_weight
 from adamk.artifact.record import Tools, WeightFile, origin_of
 from adamk.checkpoint import Checkpoint
 from adamk.checkpoint.bundling import bundled_hashes
+from adamk.compiler.draft import open_draft
 from adamk.compiler.target import record_digest, resolve_target
 from adamk.config.deployment import settings
 from adamk.passes.pipeline import outside_versions
@@ -29,14 +30,16 @@ class Inputs:
     """The same for what `bundle_weights` takes from the checkpoint as it is: the weights, the tokenizer and more."""
     text_files: Mapping[str, str]
     """The same for the tokenizer, the chat template and the sampling defaults, which go with the weights."""
+    draft: "Inputs | None" = None
 
     @classmethod
     def of_artifact(cls, artifact: Artifact) -> "Inputs":
         record, blobs = artifact.record, artifact.folder.blobs
-        bundled = {path.removeprefix(f"{WEIGHTS}/"): blobs[path].digest for path in blobs if is_bundled(path)}
+        bundled = {path.removeprefix(f"{WEIGHTS}/"): blobs[path].digest for path in blobs if is_own_weight(path)}
         bundled.pop("config.json", None)
         files = _digests(artifact.weight_files), bundled, _digests(artifact.text_files or {})
-        return cls(record.deployment, record.model_origin, artifact.model_config, record.end_tokens, *files)
+        draft = cls.of_artifact(artifact.draft) if artifact.draft else None
+        return cls(record.deployment, record.model_origin, artifact.model_config, record.end_tokens, *files, draft)
 
     @classmethod
     def of_deployment(cls, deployment: Deployment, checkpoint: Checkpoint) -> "Inputs":
@@ -47,7 +50,11 @@ class Inputs:
         origin = origin_of(deployment.model, checkpoint.hub_id)
         bundled = _digests(bundled_hashes(checkpoint)) if deployment.bundle_weights else {}
         files = _digests(checkpoint.weight_files()), bundled, _digests(checkpoint.text_files() or {})
-        return cls(settled, origin, checkpoint.config, checkpoint.end_tokens, *files)
+        own = cls(settled, origin, checkpoint.config, checkpoint.end_tokens, *files)
+        if draft := open_draft(deployment, checkpoint, target):
+            settled = replace(settled, speculation=draft.settled)
+            return replace(own, deployment=settled, draft=cls.of_deployment(draft.deployment, draft.checkpoint))
+        return own
 
     def config(self) -> dict[str, Any]:
         """Under the keys of a deployment file. A tuning record is known by its digest."""
@@ -63,6 +70,7 @@ class Inputs:
             "config": {key: value for key, value in self.architecture.items() if key != "dtype"},
             "end_tokens": list(self.end_tokens),
             "files": dict(sorted({**self.weights, **self.text_files, **self.bundled}.items())),
+            **({"draft": self.draft.checkpoint()} if self.draft else {}),
         }
 
 

@@ -44,6 +44,9 @@ class Lock(Section):
 
     def pin(self, deployment: Deployment) -> Deployment:
         """At the locked commit, unless the deployment now asks for another model or revision."""
+        speculation, draft = deployment.speculation, self.config.get("speculation")
+        if isinstance(draft, dict) and (speculation.draft, speculation.revision) == (draft.get("draft"), None):
+            deployment = replace(deployment, speculation=replace(speculation, revision=draft.get("revision")))
         model, locked = deployment.model, self.config.get("model")
         if not isinstance(locked, dict) or (model.source, model.revision) != (locked.get("source"), self.follows):
             return deployment
@@ -131,11 +134,16 @@ def write_lock(path: Path, text: str) -> None:
 
 def _sections(inputs: Inputs) -> dict[str, Any]:
     """A model's config.json and a pass's options are free text, and may hold a path of the machine that built."""
-    checkpoint, config = inputs.checkpoint(), inputs.config()
+    config = inputs.config()
     return {
-        "checkpoint": checkpoint | {"config": digest_of(config_file(checkpoint["config"]))},
+        "checkpoint": _digested(inputs.checkpoint()),
         "config": config | {"pipeline": _without_paths(config["pipeline"])},
     }
+
+
+def _digested(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    draft = {"draft": _digested(checkpoint["draft"])} if "draft" in checkpoint else {}
+    return {**checkpoint, "config": digest_of(config_file(checkpoint["config"])), **draft}
 
 
 def _without_paths(value: Any) -> Any:

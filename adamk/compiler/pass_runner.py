@@ -50,7 +50,9 @@ class Runner:
             Target: target,
             PassCache: cache,
         }
-        self._keys: dict[type, str | None] = {Target: digest_of(encode(replace(target, cache_tokens=None)))}
+        self._keys: dict[type, str | None] = {
+            Target: digest_of(encode(replace(target, cache_tokens=None, draft_bytes=(0, 0))))
+        }
         """What stands for a value in the cache's keys. A pass is cached if all that it needs has one."""
         self._dump = dump
         self._progress = progress

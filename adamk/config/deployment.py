@@ -10,7 +10,7 @@ from typing import Any
 from adamk.config import cards, presets, schema
 from adamk.config.compose import compose
 from adamk.config.layers import describes_card, flatten, resolve
-from adamk.config.nodes import Node, Origin, merge, nest
+from adamk.config.nodes import Node, Origin, merge, nest, suggestion
 from adamk.config.tuning import read_tuning
 from adamk.config.validate import check_keys, untyped, validate
 from adamk.config.yaml_text import read_file
@@ -29,6 +29,7 @@ from adamk.spec import (
 )
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_DRAFT_WORDS = dict.fromkeys(("none", "off", "no", "false"), "none") | dict.fromkeys(("lookup", "ngram"), "lookup")
 
 
 def load_deployment(
@@ -121,7 +122,23 @@ def _speculation(speculation: schema.Speculation, tree: Node) -> SpeculationSpec
         raise tree.nearest(("speculation", "tokens")).origin.error(
             "speculation.tokens is set, but nothing drafts them. Add speculation.draft=lookup."
         )
-    return SpeculationSpec() if speculation.draft == "none" else SpeculationSpec(speculation.draft, speculation.tokens)
+    draft = _draft(speculation.draft.strip(), tree.nearest(("speculation", "draft")).origin)
+    spec = SpeculationSpec(draft, None if draft == "none" else speculation.tokens)
+    return replace(spec, revision=speculation.revision) if spec.has_model else spec
+
+
+def _draft(text: str, origin: Origin) -> str:
+    if text.lower() in _DRAFT_WORDS:
+        return _DRAFT_WORDS[text.lower()]
+    if preset := presets.find(text, presets.options("model")):
+        return preset.stem
+    if "/" not in (source := _source(text, origin)):
+        choices = ("none", "lookup", *presets.names("model"))
+        raise origin.error(
+            f"speculation.draft is {text!r}.{suggestion(text, choices)} It takes none, lookup, or a smaller model: "
+            "a preset, a checkpoint's folder, or a hub id as OWNER/NAME."
+        )
+    return source
 
 
 def _record(node: Node) -> Tuning:
@@ -204,6 +221,8 @@ def resolved(deployment: Deployment, record: Path | None, folder: Path | None) -
     values = settings(deployment)
     if os.path.isabs(source := deployment.model.source or ""):
         values["model"]["source"] = _from(folder, Path(source))
+    if os.path.isabs(draft := deployment.speculation.draft):
+        values["speculation"]["draft"] = _from(folder, Path(draft))
     if record:
         values["search"]["record"] = _from(folder, record)
     return dict(_escaped(values))

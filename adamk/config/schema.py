@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from adamk.config.cards import REGISTERS, SMEM_BYTES
-from adamk.spec import GPU_COUNTS, MOST_ROWS, BatchSpec, CodePath, Draft, DType, GpuSpec, Quantization, SloSpec
+from adamk.spec import GPU_COUNTS, MOST_ROWS, BatchSpec, CodePath, DType, GpuSpec, Quantization, SloSpec
 
 NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?"
 
@@ -117,7 +117,6 @@ SpeltDType = Annotated[
         "fp16 or bf16; leave it out for the checkpoint's own (float32 runs in bf16)",
     ),
 ]
-SpeltDraft = Annotated[Draft, _one_of({"none": "none", "lookup": "lookup"}, "lookup or none")]
 DraftTokens = Annotated[int, Field(ge=1, lt=MOST_ROWS)]
 _FORMATS = "w4a16, w8a16, fp8 or none. A quantised checkpoint's own format needs no key"
 RuleQuantization = Annotated[Literal[Quantization, "none"], _one_of(_QUANTIZATIONS, _FORMATS)]
@@ -177,7 +176,10 @@ class Batch(Section):
 
 
 class Speculation(Section):
-    draft: SpeltDraft = _key("lookup drafts tokens from a request's own text. The output stays the same.", "none")
+    draft: Label = _key(
+        "none, lookup (the request's own text), or a smaller model: a preset, folder or hub id.", "none"
+    )
+    revision: Label | None = _key("A draft model's branch, tag or commit on the hub.")
     tokens: DraftTokens | None = _key("Drafts this many tokens in a round. By default as many as pay, or none.")
 
 
@@ -211,7 +213,9 @@ class Config(Section):
     model: Model = _key("A preset, a checkpoint folder, a hub id, a YAML file, or keys such as source and dtype.", ...)
     gpu: Gpu = _key("A preset, a YAML file that describes a card, or a card's keys.", ...)
     batch: Batch = _key("The workload to compile for.", Batch())
-    speculation: Speculation = _key("Verifies several drafted tokens in one step.", Speculation())
+    speculation: Speculation = _key(
+        "Verifies several drafted tokens in one step. The output stays the same.", Speculation()
+    )
     slo: Slo = _key("Latency targets at the largest batch and max_context. A build that misses one is refused.", Slo())
     search: Search = _key("Steers the choice of schedules.", Search())
     pipeline: Pipeline = _key("The compiler's passes: a name, a YAML file or a list.", ...)

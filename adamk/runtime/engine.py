@@ -14,13 +14,12 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.errors import CheckError, InputError
 from adamk.runtime.detokenizer import Detokenizer, context_of
-from adamk.runtime.model import Given, Model, loading, open_model
+from adamk.runtime.model import Given, Model, open_draft, open_model
 from adamk.runtime.prompts import Prompt, checked_tokens, new_token_limit, prompt_tokens
 from adamk.runtime.runner import Capacity
 from adamk.runtime.serving.api import Event, Options
-from adamk.runtime.serving.executor import Executor
 from adamk.runtime.serving.loop import EngineLoop
-from adamk.runtime.serving.opening import speculation_of
+from adamk.runtime.serving.opening import open_executor, speculation_of
 from adamk.runtime.serving.scheduler import Scheduler
 from adamk.runtime.serving.sequences import CheckedRequest
 
@@ -65,10 +64,10 @@ class Engine:
         # A CPU has no shapes to keep fixed, and gives transformers' bits if a prompt is one pass.
         most = rows * artifact.max_context
         chunk_tokens = min(Options.chunk_tokens, most) if model.device.type == "cuda" else most
-        self.runner = model.runner(Capacity(artifact.cache_pages, rows, chunk_tokens), cuda_graphs)
-        with loading(model.device):
-            self.executor = Executor(self.runner)
-            self._speculation = speculation_of(self.executor)
+        capacity = Capacity(artifact.cache_pages, rows, chunk_tokens)
+        self.executor = open_executor(model, open_draft(model), capacity, cuda_graphs)
+        self.runner = self.executor.runner
+        self._speculation = speculation_of(self.executor)
         self._model = model
         self._lock = threading.Lock()
         self._turn = 0  # Counts calls. The cache's pages belong to the latest.

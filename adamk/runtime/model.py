@@ -12,14 +12,14 @@ from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.checkpoint.headers import FLOATS, StoredTensor
-from adamk.errors import DoesNotFitError
+from adamk.errors import DoesNotFitError, UnavailableError
 from adamk.graph.quantised import own_copies
 from adamk.registry import obtain
 from adamk.runtime.rebuild import require_runnable
 from adamk.runtime.runner import Capacity, ModelRunner, open_runner
 from adamk.runtime.weights.dtypes import tensor_types, torch_dtype
 from adamk.runtime.weights.given import adopt_weights, random_weights, usable
-from adamk.runtime.weights.sources import FoundWeights, TokenizerSource, find_weights
+from adamk.runtime.weights.sources import OTHER_WAYS, FoundWeights, TokenizerSource, find_weights
 from adamk.runtime.weights.streaming import stream_weights
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ class Model:
     notes: tuple[str, ...]
     group: "RankGroup | None" = None
     """Where several cards share the model. The weights are then the first one's."""
+    is_random: bool = False
 
     @property
     def device(self) -> torch.device:
@@ -63,6 +64,21 @@ def open_model(artifact: str | Path | Artifact, weights: Given, device: str | to
     target = usable_device(artifact, str(device), weights if isinstance(weights, Mapping) else {})
     with loading(target):
         return load_model(artifact, weights, target)
+
+
+def open_draft(model: Model) -> Model | None:
+    """On the model's device, or its first. The weights are the draft's own, unless the model's are random."""
+    if (draft := model.artifact.draft) is None:
+        return None
+    try:
+        with loading(model.device):
+            return load_model(draft, "random" if model.is_random else None, model.device)
+    except UnavailableError as error:
+        cause = str(error).removesuffix(OTHER_WAYS).strip()
+        raise UnavailableError(
+            f"The draft model's weights are not in the artifact, and cannot be fetched. Deploy with "
+            f"bundle_weights=true, or with speculation.draft naming a folder that holds them. {cause}"
+        ) from None
 
 
 @contextmanager
@@ -89,7 +105,8 @@ def usable_device(artifact: Artifact, name: str, given: Mapping[str, Tensor]) ->
 
 def _check_host_memory(artifact: Artifact) -> None:
     """The system would let the allocations through, and kill the process once they fill."""
-    needed = (artifact.plan.memory.weight_bytes + artifact.plan.memory.cache_bytes) * artifact.gpu.count
+    memory = artifact.plan.memory
+    needed = (memory.weight_bytes + memory.cache_bytes) * artifact.gpu.count + memory.draft_bytes
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > installed:
         raise DoesNotFitError(
@@ -120,7 +137,7 @@ def model_of(artifact: Artifact, weights: Mapping[str, Tensor], found: FoundWeig
         notes.append("The megakernel is not in use: on the CPU, PyTorch runs the artifact's graph.")
     # Where the digest covers the checkpoint, no edit of its config.json may move the end of an answer.
     end_tokens = frozenset({*artifact.end_tokens, *(found.end_tokens if found and artifact.text_files is None else ())})
-    return Model(artifact, weights, TokenizerSource(artifact, found), end_tokens, tuple(notes))
+    return Model(artifact, weights, TokenizerSource(artifact, found), end_tokens, tuple(notes), is_random=is_random)
 
 
 def load_own_copies(artifact: Artifact, given: str | Path | None, device: torch.device) -> dict[str, Tensor]:

@@ -60,6 +60,7 @@ def deploy_command(record: Record, config: Mapping[str, Any], folder: Path | Non
         ("batch.page_tokens", batch.page_tokens, BatchSpec.page_tokens),
         ("batch.cache_tokens", batch.cache_tokens, None),
         ("speculation.draft", deployment.speculation.draft, "none"),
+        ("speculation.revision", deployment.speculation.revision, None),
         ("speculation.tokens", deployment.speculation.tokens, None),
         ("bundle_weights", str(deployment.bundle_weights).lower(), "false"),
         *((f"slo.{field.name}", getattr(deployment.slo, field.name), field.default) for field in fields(SloSpec)),

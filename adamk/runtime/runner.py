@@ -1,9 +1,10 @@
 """The model runner: an artifact's prefill and decode kernels, bound to its weights and a KV cache."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -22,6 +23,8 @@ from adamk.runtime.kv_cache import PagedCache
 
 if TYPE_CHECKING:
     from adamk.runtime.ranks.group import RankGroup
+
+_TIMED_STEPS, _TIMED_ROUNDS = 3, 2
 
 OwnKernel = Megakernel | InterpretedKernel
 """One that runs in this process alone."""
@@ -55,6 +58,13 @@ class Prefill(Protocol):
     def expert_choices(self) -> Tensor: ...
 
 
+class StepInputs(NamedTuple):
+    tokens: Tensor
+    lengths: Tensor
+    tables: Tensor
+    tree: Tree | None
+
+
 @dataclass(frozen=True)
 class Capacity:
     pages: int
@@ -85,8 +95,8 @@ class ModelRunner:
         """The sizes of the kernels that take trees, ascending."""
         return [info.batch for info in self.artifact.kernels if info.takes_trees]
 
-    def batch_for(self, rows: int) -> int:
-        return next(size for size in self.kernels if size >= rows)
+    def batch_for(self, rows: int, tree: bool = False) -> int:
+        return next(size for size in (self.tree_rows if tree else self.kernels) if size >= rows)
 
     def chunks(self, row: Row) -> list[Row]:
         size, count = self.capacity.chunk_tokens, len(row.tokens)
@@ -103,8 +113,8 @@ class ModelRunner:
             choices += [self.prefill.expert_choices()] if self.artifact.graph.route else []
         return choices
 
-    def queue(self, rows: Sequence[Row], batch: int) -> Kernel:
-        """Starts a step of that size with a row for each token. A row's tokens follow each other as a chain."""
+    def inputs(self, rows: Sequence[Row]) -> StepInputs:
+        """For a step with a row for each token. A row's tokens follow each other as a chain."""
         count, width = sum(len(row.tokens) for row in rows), self.row_pages
         sizes = [2 * count, count, count, count, count * width]
         words = np.zeros(sum(sizes), dtype=np.int32)
@@ -119,13 +129,18 @@ class ModelRunner:
         lengths[:] = slots + 1
         parts = torch.split(upload(words, self.cache.device), sizes)
         tree = Tree(parts[0].view(torch.int64), parts[1]) if count > len(rows) else None
-        self.kernels[batch].step(parts[2], parts[3], parts[4].view(count, width), tree=tree)
-        return self.kernels[batch]
+        return StepInputs(parts[2], parts[3], parts[4].view(count, width), tree)
+
+    def queue(self, inputs: StepInputs, batch: int | None = None) -> Kernel:
+        """Starts a step of that size, or of the smallest that holds it."""
+        kernel = self.kernels[batch or self.batch_for(len(inputs.tokens), bool(inputs.tree))]
+        kernel.step(inputs.tokens, inputs.lengths, inputs.tables, tree=inputs.tree)
+        return kernel
 
     def decode(self, rows: Sequence[Row], batch: int | None = None) -> tuple[Tensor, list[Tensor]]:
         """Waits for one step. Gives float32 logits for each token, and experts as `fill` does."""
         count = sum(len(row.tokens) for row in rows)
-        kernel = self.queue(rows, batch or self.batch_for(count))
+        kernel = self.queue(self.inputs(rows), batch)
         self.check(kernel)
         choices = [kernel.expert_choices()[:, :count]] if self.artifact.graph.route else []
         return kernel.logits[:count].clone(), choices
@@ -141,6 +156,23 @@ class ModelRunner:
             logits[index : index + 1], chosen = self.decode([Row([token], len(prompt) + index, pages)])
             choices += chosen
         return logits, choices
+
+    def step_ms(self, batch: int, context: int) -> float:
+        """Times a variant with every row at `context`. It overwrites pages, so call it before any is in use."""
+        kernel = self.kernels[batch]
+        # Tokens that differ go to different experts.
+        tokens = torch.arange(batch, dtype=torch.int32, device=self.cache.device) % self.artifact.graph.vocabulary
+        pages = torch.arange(batch * self.row_pages, dtype=torch.int32, device=self.cache.device) % self.cache.pages
+        inputs = tokens, torch.full_like(tokens, context), pages.view(batch, -1)
+        rounds = []
+        for _ in range(_TIMED_ROUNDS):
+            kernel.check()
+            start = time.perf_counter()
+            for _ in range(_TIMED_STEPS):
+                kernel.step(*inputs)
+            kernel.check()
+            rounds.append(time.perf_counter() - start)
+        return min(rounds) / _TIMED_STEPS * 1000
 
     def check(self, kernel: Kernel) -> None:
         try:

@@ -1,5 +1,7 @@
 """Tree steps and lookup on a real card."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -10,7 +12,7 @@ from tests.gpu.test_serving import build_tiny
 from tests.graphs import decoder, packed
 from tests.kernels import trees
 from tests.kernels.rig import Rig
-from tests.serving import contract, speculation_contract
+from tests.serving import contract, draft_contract, speculation_contract
 from tests.serving.clients import serving
 
 pytestmark = pytest.mark.gpu
@@ -54,6 +56,19 @@ def test_contract(check, artifacts):
         )
 
     check(opener(artifacts[0]), contract.Reference(artifacts[0].graph, weights, margin=0.03), opener(artifacts[1]))
+
+
+@pytest.fixture(scope="module")
+def drafted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    return build_tiny(folder, "cuda", f"speculation.draft={folder}", f"speculation.tokens={draft_contract.TOKENS}")
+
+
+@pytest.mark.parametrize("check", draft_contract.CHECKS)
+def test_contract_of_a_draft_model(check, drafted):
+    weights = random_weights(drafted.graph, "cpu")
+    open_client = partial(draft_contract.drafting, drafted, weights, device="cuda:0")
+    check(open_client, weights, contract.Reference(drafted.graph, weights, margin=0.03))
 
 
 def test_verify_checks_the_chains(artifacts, capsys):

@@ -40,7 +40,7 @@ CASES = {
         decoder(hidden=256, layers=1), {"batch": 32, "direct": 1, "max_context": 48}, [[*range(32)], [40] * 17]
     ),
     "27 rows of 4 bits in fp16, cp.async": (
-        packed(decoder(layers=1, dtype="fp16"), INT4), {"batch": 27, "code_path": "cp.async", "max_context": 48}, [[*range(27)]]
+        packed(decoder(layers=1, dtype="fp16"), INT4), {"batch": 27, "code_path": "cp.async"}, [[*range(27)]]
     ),
     "page edges": (decoder(), {"attention_splits": 1}, EDGES),
     "split attention, fp16, biases, head norms": (

@@ -19,23 +19,22 @@ def preset(hub_id=None, **config):
     return open_checkpoint(ModelSpec("tiny", hub_id, architecture=CONFIG | config))
 
 
-def write_artifact(
-    parent,
-    checkpoint=None,
-    graph=GRAPH,
-    batch_sizes=(1,),
-    max_context=40,
-    plan=None,
-    page_tokens=16,
-    cache_tokens=None,
-    speculation=None,
-):
+def write_artifact(parent, checkpoint=None, *shape, **options):
     """What a build of this checkpoint leaves, the remembered folder included, but for the kernels' code."""
-    checkpoint, sample = checkpoint or preset(), sample_bundle(plan=plan)
+    artifact = open_artifact(write_sample(parent, bundle_of(checkpoint or preset(), *shape, **options)))
+    if checkpoint and checkpoint.folder:
+        remember_folder(artifact.digest, checkpoint.folder)
+    return artifact
+
+
+def bundle_of(
+    checkpoint, graph=GRAPH, batch_sizes=(1,), max_context=40, plan=None, page_tokens=16, speculation=None, draft=None
+):
+    sample = sample_bundle(plan=plan)
     deployment = replace(
         sample.record.deployment,
         model=ModelSpec("tiny", checkpoint.hub_id, checkpoint.revision, graph.dtype),
-        batch=BatchSpec(batch_sizes, max_context, page_tokens, cache_tokens),
+        batch=BatchSpec(batch_sizes, max_context, page_tokens),
         speculation=speculation or SpeculationSpec(),
     )
     (kernel,) = sample.record.kernels
@@ -52,7 +51,5 @@ def write_artifact(
     record = replace(sample.record, deployment=deployment, kernels=kernels, end_tokens=checkpoint.end_tokens)
     index = WeightIndex(checkpoint.weight_files(), graph.tensors(), checkpoint.text_files())
     layers = {GRAPH_FILE: encode(graph), MODEL_CONFIG: encode(checkpoint.config), WEIGHT_INDEX: encode(index)}
-    artifact = open_artifact(write_sample(parent, Bundle(record, {**sample.layers, **layers})))
-    if checkpoint.folder:
-        remember_folder(artifact.digest, checkpoint.folder)
-    return artifact
+    bundle = Bundle(record, {**sample.layers, **layers})
+    return bundle.with_draft(draft) if draft else bundle

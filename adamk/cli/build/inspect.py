@@ -93,11 +93,17 @@ def _print_contents(artifact: Artifact) -> None:
         report.field(
             "kernel",
             f"batch {kernel.batch}: {kernel.blocks} blocks of {kernel.threads} threads, {kernel.registers} registers, "
-            f"{size(kernel.smem_bytes)} shared memory, {kernel.code_path} loads{traced}",
+            f"{size(kernel.smem_bytes)} shared memory, {kernel.code_path} loads{traced}"
+            + ", takes trees"
+            * kernel.takes_trees,
         )
     report.field("", "kernel_digest:", artifact.kernel_digest)
     report.field("KV cache", f"up to {artifact.max_context} tokens a row, in pages of {artifact.page_tokens}")
     report.field("weights", *_weights(artifact))
+    if (speculation := artifact.record.deployment.speculation).draft != "none":
+        model = f", of {artifact.draft.plan.model.parameters:,} parameters" if artifact.draft else ""
+        count = f"{speculation.tokens} tokens a round" if speculation.tokens else "as many tokens as pay"
+        report.field("draft", f"{speculation.draft}{model}; {count}")
     limits = {name: value for name, value in asdict(artifact.slo).items() if name.endswith("_ms") and value is not None}
     if limits:
         report.field("SLO", f"{report.settings(limits)}, at percentile {artifact.slo.percentile:g}")

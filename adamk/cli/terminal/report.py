@@ -95,6 +95,8 @@ def print_plan(plan: Plan, explain: bool = True) -> None:
         f"weights {size(memory.weight_bytes)}{resident}, KV cache {size(memory.cache_bytes)}, "
         f"working {size(memory.working_bytes)}",
     )
+    if memory.draft_bytes:
+        field("", f"the draft's weights and KV cache {size(memory.draft_bytes)}")
     if memory.plugin_bytes:
         field("", f"in vLLM or TensorRT-LLM, a packed copy of {size(memory.plugin_bytes)} joins the engine's weights")
     stdout.print()

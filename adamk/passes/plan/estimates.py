@@ -8,6 +8,7 @@ from adamk.artifact.plan import Latency, Memory, Time, Verdict
 from adamk.graph import Graph, cost
 from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.graph.quantised import own_copies
+from adamk.ir.layout import round_up
 from adamk.spec import GpuSpec, SloSpec, Target
 
 GIB = 2**30
@@ -33,14 +34,17 @@ def memory_of(graph: Graph, target: Target) -> Memory:
     working += unpack_scratch_bytes(graph) + NCCL_BYTES * (graph.ranks > 1)
     copy = sum(map(cost.tensor_bytes(graph).__getitem__, own_copies(graph))) if graph.ranks == 1 else 0
     active = cost.active_bytes(graph) if graph.route else None
-    return Memory(weights, cache, working, weights + cache + working, target.gpu.memory_bytes, copy, active)
+    draft = target.draft_bytes[0] + target.draft_bytes[1] * held[0] * round_up(held[1], target.page_tokens)
+    needed = weights + cache + working + draft
+    return Memory(weights, cache, working, needed, target.gpu.memory_bytes, copy, active, draft)
 
 
 def explain_misfit(memory: Memory, target: Target) -> str:
     who = "It" if target.gpu.count == 1 else f"Each of the {target.gpu.count} cards"
+    draft = f"{memory.draft_bytes / GIB:.1f} for the draft, " * bool(memory.draft_bytes)
     return (
         f"{who} needs {memory.needed_bytes / GIB:.1f} GiB ({memory.weight_bytes / GIB:.1f} of weights, "
-        f"{memory.cache_bytes / GIB:.1f} of KV cache, {memory.working_bytes / GIB:.1f} to work in) and "
+        f"{memory.cache_bytes / GIB:.1f} of KV cache, {draft}{memory.working_bytes / GIB:.1f} to work in) and "
         f"{target.gpu.product} has {memory.available_bytes / GIB:.1f} GiB: "
         f"{(memory.needed_bytes - memory.available_bytes) / GIB:.2f} GiB too much."
     )

@@ -123,7 +123,7 @@ def _is_slice(card: Card) -> bool:
 
 
 def check_memory(artifact: Artifact, card: Card, free_bytes: int) -> None:
-    needed = cost.weight_bytes(artifact.graph) + artifact.plan.memory.cache_bytes
+    needed = cost.weight_bytes(artifact.graph) + artifact.plan.memory.cache_bytes + artifact.plan.memory.draft_bytes
     if needed > free_bytes:
         cause = "That is a MIG slice, which has only some of its card's memory. " * _is_slice(card)
         cause += "This process runs under MPS, which may limit it: see CUDA_MPS_PINNED_DEVICE_MEM_LIMIT. " * card.mps

@@ -3,13 +3,13 @@
 Each sequence's newest token stays on the device: in its row while the batch is unchanged, else parked in its seat. So
 a step of an unchanged batch uploads nothing, and if all its rows are greedy it is one launch and one small download.
 
-A round of speculation comes whole from the host. Every row draws the token that plain decoding would draw there, and
-the scheduler keeps those that its draft foresaw. Rejected rows lie past the sequence's length, and are never read.
+A round of speculation is queued whole: any draft model's steps, and then the step that verifies. Every row draws the
+token that plain decoding would draw there, and the scheduler keeps those that the draft foresaw. Rejected rows lie past
+the sequence's length, and are never read.
 """
 
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,11 +21,27 @@ from adamk.runtime.device.streams import download, upload, upload_into
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.runner import Kernel, ModelRunner
 from adamk.runtime.serving.api import Logprobs
+from adamk.runtime.serving.draft_model import DraftModel
 from adamk.runtime.serving.sampler import Sampler, is_greedy
 from adamk.runtime.serving.scheduler import Step
 from adamk.runtime.serving.sequences import SequenceState
+from adamk.runtime.serving.speculation import ON_DEVICE
 
-_TIMED_STEPS, _TIMED_ROUNDS = 3, 2
+
+@dataclass(frozen=True)
+class _Drafted:
+    """What a draft model's steps will leave on the host."""
+
+    model: DraftModel
+    tokens: Tensor
+    faults: Tensor
+
+    def fill(self, drafts: Sequence[list[int]]) -> None:
+        if self.faults.any():
+            self.model.check()
+        tokens = iter(self.tokens.tolist())
+        for draft in drafts:
+            draft[:] = [next(tokens) if token == ON_DEVICE else token for token in draft]
 
 
 @dataclass(frozen=True)
@@ -38,10 +54,13 @@ class PendingStep:
     logprobs: Sequence[Tensor] = ()
     """The chosen tokens', then the likeliest tokens' and their ids."""
     kernel: Kernel | None = None
+    drafted: _Drafted | None = None
 
     def wait(self) -> tuple[list[int], list[Logprobs | None]]:
         """A token and its log probabilities for each row. Raises if the device has failed."""
         self.done.synchronize()
+        if self.drafted:
+            self.drafted.fill(self.step.drafts)
         tokens = self.tokens.tolist()
         if self.kernel and NOT_FINITE in tokens:
             self.kernel.check()  # A fault looks the same, and has an error of its own.
@@ -74,9 +93,10 @@ class _Seating:
 
 
 class Executor:
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: ModelRunner, draft: ModelRunner | None = None) -> None:
         seats, self._device, self._width = runner.capacity.rows, runner.cache.device, runner.row_pages
         self.runner = runner
+        self.draft = DraftModel(draft, seats) if draft else None
         self.steps = dict.fromkeys(runner.kernels, 0)
         """How many decode steps each batch size has run."""
         self.depth = 2 if self._device.type == "cuda" else 1
@@ -94,23 +114,6 @@ class Executor:
         if step.rows:
             return self._launch_prefill(step)
         return self._launch_round(step) if step.drafts else self._launch_decode(step)
-
-    def step_ms(self, batch: int, context: int) -> float:
-        """Times a variant with every row at `context`. It overwrites pages, so call it before any is in use."""
-        kernel = self.runner.kernels[batch]
-        # Tokens that differ go to different experts.
-        tokens = torch.arange(batch, dtype=torch.int32, device=self._device) % self.runner.artifact.graph.vocabulary
-        pages = torch.arange(batch * self._width, dtype=torch.int32, device=self._device) % self.runner.cache.pages
-        inputs = tokens, torch.full_like(tokens, context), pages.view(batch, -1)
-        rounds = []
-        for _ in range(_TIMED_ROUNDS):
-            kernel.check()
-            start = time.perf_counter()
-            for _ in range(_TIMED_STEPS):
-                kernel.step(*inputs)
-            kernel.check()
-            rounds.append(time.perf_counter() - start)
-        return min(rounds) / _TIMED_STEPS * 1000
 
     def _launch_prefill(self, step: Step) -> PendingStep:
         sequences = step.sequences
@@ -140,14 +143,23 @@ class Executor:
         self._seating, self._after_round, owners = None, True, step.owners
         chains = zip(step.sequences, step.drafts, strict=True)
         rows = [Row([sequence.tokens[-1], *draft], sequence.length - 2, sequence.pages) for sequence, draft in chains]
-        batch = next(size for size in self.runner.tree_rows if size >= len(owners))
-        kernel = self.runner.queue(rows, batch)
+        inputs, batch, drafted = self.runner.inputs(rows), self.runner.batch_for(len(owners), tree=True), None
+        if counts := {
+            it: len(draft) for it, draft in zip(step.sequences, step.drafts, strict=True) if ON_DEVICE in draft
+        }:
+            assert self.draft
+            tokens = self.draft.draft(counts).clamp_(max=self.runner.artifact.graph.vocabulary - 1)
+            places = np.flatnonzero([token == ON_DEVICE for row in rows for token in row.tokens])
+            inputs.tokens[upload(places, self._device)] = tokens
+        kernel = self.runner.queue(inputs, batch)
         logits, chosen = kernel.logits[: len(owners)], kernel.next_tokens[: len(owners)]
         if not all(is_greedy(sequence.request) for sequence in step.sequences):
-            seats = self._sampler.begin(step.sequences, step.drafts)
+            seats = self._sampler.begin(step.sequences, step.drafts, inputs.tokens)
             self._sampler.sample(owners, seats, logits, chosen, torch.empty_like(chosen))
+        if counts and self.draft:
+            drafted = _Drafted(self.draft, download(tokens), download(self.draft.faults()))
         self.steps[batch] += 1
-        return self._pending(step, logits, chosen, _most_logprobs(step.sequences), kernel)
+        return replace(self._pending(step, logits, chosen, _most_logprobs(step.sequences), kernel), drafted=drafted)
 
     def _restore_seats(self, sequences: Sequence[SequenceState]) -> None:
         """A round leaves them out of date. A sequence with a token still on the device has been prefilled since."""

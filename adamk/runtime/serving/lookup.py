@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from adamk.runtime.serving.acceptance import Acceptance
+
 _PRIOR = (0.0, 0.2, 0.35, 0.5, 0.6, 0.65, 0.7, 0.75, 0.8)
 """How often a match of each length goes on, before the request has shown otherwise. Longer ones count as the last."""
 _LONGEST = len(_PRIOR) - 1
-_PRIOR_WEIGHT, _MEMORY = 2.0, 0.95
 
 
 class Lookup:
@@ -21,8 +22,7 @@ class Lookup:
         self._text[: len(prompt)] = prompt
         self._start = self._length = len(prompt)
         self._next = self._matched = 0  # where the earlier text goes on, and how many tokens before that agree
-        self._hits = [chance * _PRIOR_WEIGHT for chance in _PRIOR]
-        self._trials = [_PRIOR_WEIGHT] * len(_PRIOR)
+        self._by_length = list(map(Acceptance, _PRIOR))
         self._search()
 
     def follow(self, tokens: Sequence[int]) -> None:
@@ -30,8 +30,7 @@ class Lookup:
         for token in tokens[self._length - self._start :]:
             matched = self._matched
             hit = bool(matched and self._text[self._next] == token)
-            self._hits[matched] = self._hits[matched] * _MEMORY + hit
-            self._trials[matched] = self._trials[matched] * _MEMORY + 1
+            self._by_length[matched].note(hit)
             self._text[self._length] = token
             self._length += 1
             if hit:
@@ -45,7 +44,7 @@ class Lookup:
         while matched:
             # A match that reaches the end of the text repeats itself.
             token = int(self._text[self._next + ahead % (self._length - self._next)])
-            yield token, self._hits[matched] / self._trials[matched]
+            yield token, self._by_length[matched].chance
             matched, ahead = min(matched + 1, _LONGEST), ahead + 1
 
     def _search(self) -> None:

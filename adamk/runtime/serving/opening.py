@@ -1,6 +1,7 @@
 """Puts a service together from an artifact, weights and a device, and warms it up."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.registry import obtain
 from adamk.runtime.device.streams import reserve_staging
 from adamk.runtime.kv_cache import room_for_cache
-from adamk.runtime.model import Given, Model, loading, open_model
+from adamk.runtime.model import Given, Model, loading, open_draft, open_model
 from adamk.runtime.runner import Capacity, ModelRunner
 from adamk.runtime.serving import admission
 from adamk.runtime.serving.api import MAX_LOGPROBS, Event, Options, Sampling, Service
@@ -23,7 +24,7 @@ from adamk.runtime.serving.pages import PagePool
 from adamk.runtime.serving.scheduler import Scheduler
 from adamk.runtime.serving.sequences import CheckedRequest
 from adamk.runtime.serving.service import Parts, ThreadedService
-from adamk.runtime.serving.speculation import Speculation
+from adamk.runtime.serving.speculation import Speculation, StepMs
 from adamk.runtime.serving.tree import PrefixTree
 
 _PREFIX_ROOM = {"cuda": 3, "cpu": 1}
@@ -47,10 +48,10 @@ def open_service(
             f"{artifact.max_context:,}."
         )
     model = open_model(artifact, weights, device)
-    return ThreadedService(model, options, partial(_prepare, model, options))
+    return ThreadedService(model, options, partial(_prepare, model, open_draft(model), options))
 
 
-def _prepare(model: Model, options: Options) -> Parts:
+def _prepare(model: Model, draft: Model | None, options: Options) -> Parts:
     """Runs on the engine's thread: the current device and cuBLAS's handle are a thread's own."""
     artifact, on_gpu = model.artifact, model.device.type == "cuda"
     if on_gpu:
@@ -59,14 +60,13 @@ def _prepare(model: Model, options: Options) -> Parts:
     rows = min(options.max_batch or largest, largest)
     chunk_tokens = min(options.chunk_tokens, rows * artifact.max_context)
     with loading(model.device):
-        pages = _pool_pages(model, options, rows)
-        runner = model.runner(Capacity(pages, rows, chunk_tokens), options.cuda_graphs)
-        executor, notes = Executor(runner), _helper_notes(runner)
+        pages = _pool_pages(model, draft, options, rows)
+        executor = open_executor(model, draft, Capacity(pages, rows, chunk_tokens), options.cuda_graphs)
+        runner, notes = executor.runner, _helper_notes(executor.runner)
         _warm_up(executor)
 
     budget_ms = admission.step_budget_ms(artifact)
-    step_ms = executor.step_ms if on_gpu else partial(admission.predicted_ms, artifact.plan)
-    limit = admission.batch_limit(list(runner.kernels), rows, artifact.max_context, budget_ms, step_ms)
+    limit = admission.batch_limit(list(runner.kernels), rows, artifact.max_context, budget_ms, _step_ms(runner))
     if budget_ms is not None:
         notes += admission.describe(limit, rows, artifact.max_context, budget_ms)
     reuse, short_context = options.prefix_reuse, artifact.graph.short_context
@@ -76,28 +76,47 @@ def _prepare(model: Model, options: Options) -> Parts:
     return Parts(scheduler, executor, notes)
 
 
+def open_executor(model: Model, draft: Model | None, capacity: Capacity, cuda_graphs: bool) -> Executor:
+    runner = model.runner(capacity, cuda_graphs)
+    drafting = None
+    if draft:
+        drafting = draft.runner(replace(capacity, rows=min(capacity.rows, draft.artifact.largest_batch)), cuda_graphs)
+    with loading(model.device):
+        return Executor(runner, drafting)
+
+
 def speculation_of(executor: Executor) -> Speculation | None:
     """On a GPU this times the kernels, so call it before any page is in use."""
-    runner = executor.runner
-    artifact, longest = runner.artifact, runner.artifact.max_context
+    runner, artifact = executor.runner, executor.runner.artifact
     if not runner.tree_rows:
         return None
-    measure = executor.step_ms if runner.cache.device.type == "cuda" else partial(admission.predicted_ms, artifact.plan)
+    tokens = artifact.record.deployment.speculation.tokens
+    draft_ms = _step_times(executor.draft.runner) if executor.draft else None
+    return Speculation(runner.tree_rows, _step_times(runner), tokens, admission.step_budget_ms(artifact), draft_ms)
+
+
+def _step_ms(runner: ModelRunner) -> StepMs:
+    """A CPU goes by the plan, and so makes the choices that the artifact's GPU would."""
+    return (
+        runner.step_ms if runner.cache.device.type == "cuda" else partial(admission.predicted_ms, runner.artifact.plan)
+    )
+
+
+def _step_times(runner: ModelRunner) -> StepMs:
+    """For any number of rows, on a line from the shortest context to the longest."""
+    longest, measure = runner.artifact.max_context, _step_ms(runner)
     ends = {size: (measure(size, 1), measure(size, longest)) for size in runner.kernels}
 
     def step_ms(rows: int, context: int) -> float:
         least, most = ends[runner.batch_for(rows)]
         return least + (most - least) * context / longest
 
-    return Speculation(
-        runner.tree_rows, step_ms, artifact.record.deployment.speculation.tokens, admission.step_budget_ms(artifact)
-    )
+    return step_ms
 
 
-def _pool_pages(model: Model, options: Options, rows: int) -> int:
+def _pool_pages(model: Model, draft: Model | None, options: Options, rows: int) -> int:
     artifact, page_tokens, device = model.artifact, model.artifact.page_tokens, model.device
-    weight = next(iter(model.weights.values()))
-    page_bytes = cost.cache_bytes(artifact.graph, 1, 1, page_tokens) * weight.element_size() // ELEMENT_BYTES
+    page_bytes = sum(map(_page_bytes, filter(None, (model, draft))))
     free, spare = model.group.room() if model.group else room_for_cache(device)
     if tokens := options.cache_tokens or artifact.record.deployment.batch.cache_tokens:
         pages = -(-tokens // page_tokens)
@@ -114,6 +133,11 @@ def _pool_pages(model: Model, options: Options, rows: int) -> int:
     return needed + max(0, min(needed * _PREFIX_ROOM[device.type], spare_pages // 2))
 
 
+def _page_bytes(model: Model) -> int:
+    element_bytes = next(iter(model.weights.values())).element_size()
+    return cost.cache_bytes(model.artifact.graph, 1, 1, model.artifact.page_tokens) * element_bytes // ELEMENT_BYTES
+
+
 def _warm_up(executor: Executor) -> None:
     """Real requests before the first client's: they prove that the model decodes, and load what CUDA loads lazily."""
     runner, events = executor.runner, list[Event]()
@@ -127,7 +151,9 @@ def _warm_up(executor: Executor) -> None:
     ) -> None:
         loop = EngineLoop(Scheduler.plain(runner, speculation), executor, events.extend)
         for index, prompt in enumerate(prompts):
-            loop.scheduler.add(CheckedRequest(str(index), prompt, tree.depth if tree else 2, sampling, tree=tree))
+            loop.scheduler.add(
+                CheckedRequest(str(index), prompt, tree.depth if tree else 5 if speculation else 2, sampling, tree=tree)
+            )
         while loop.turn():
             pass
 
@@ -140,8 +166,11 @@ def _warm_up(executor: Executor) -> None:
             run([[0]] * min(size, capacity.rows), _EVERYTHING)
         longest = min(capacity.chunk_tokens, runner.artifact.max_context - 1, cache.pages * cache.page_tokens - 1)
         run([[0] * longest], _EVERYTHING, PrefixTree([[0, 0]]))
-        if runner.tree_rows and runner.artifact.max_context >= 4:  # a round, and a plain step after it
-            run([[0]], _EVERYTHING, PrefixTree([[0] * 4]), Speculation(runner.tree_rows, executor.step_ms, tokens=1))
+        if runner.tree_rows and runner.artifact.max_context >= 8:
+            draft_ms = executor.draft.runner.step_ms if executor.draft else None
+            for sampling in (_EVERYTHING, Sampling()):
+                tree = None if executor.draft else PrefixTree([[0] * 4])  # It forces a draft.
+                run([[0] * 3], sampling, tree, Speculation(runner.tree_rows, runner.step_ms, 2, draft_ms=draft_ms))
     executor.steps = dict.fromkeys(executor.steps, 0)
 
 

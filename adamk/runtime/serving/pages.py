@@ -59,6 +59,8 @@ class PagePool:
     def __init__(self, pages: int) -> None:
         self.pages = pages
         self.used = 0
+        self.drafted: set[int] = set()
+        """The pages whose tokens a draft model has cached too."""
         self._users = [0] * pages
         self._blank = list(reversed(range(pages)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # the longest unused first
@@ -86,6 +88,7 @@ class PagePool:
         for page in pages:
             self._cached.pop(page, None)
         pages += [self._blank.pop() if self._blank else self._evict() for _ in range(count - found)]
+        self.drafted.difference_update(pages[found:])
         for page in pages:
             self.used += not self._users[page]
             self._users[page] += 1

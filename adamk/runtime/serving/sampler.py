@@ -4,9 +4,7 @@ A draw is a race. Each token has an exponential waiting time, from a hash of the
 and the largest probability over waiting time wins. So a row's draws depend on no other row and on no generator's state.
 """
 
-import secrets
 from collections.abc import Sequence
-from hashlib import blake2b
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -46,10 +44,13 @@ class Sampler:
             self._kernel, self._threads = helpers.load(info.entry, info.smem_bytes), info.threads
             self._scratch = torch.zeros((seats, vocabulary), dtype=torch.float32, device=device)
 
-    def begin(self, sequences: Sequence[SequenceState], drafts: Sequence[Sequence[int]] = ()) -> Tensor:
+    def begin(
+        self, sequences: Sequence[SequenceState], drafts: Sequence[Sequence[int]] = (), fed: Tensor | None = None
+    ) -> Tensor:
         """Sets the sequences' seats up for their next draws, and gives the seats.
 
         With `drafts`, the step's rows take the first seats instead, each as if the tokens before it had been drawn.
+        `fed` has each row's token, which for a draft model's is known only on the device.
         """
         seats: list[int] = []
         settings: list[Settings] = []
@@ -61,22 +62,24 @@ class Sampler:
                 node = sequence.request.tree.child(last.node, token) if sequence.request.tree else 0
                 settings.append(last := last._replace(node=node, drawn=last.drawn + 1))
             if _is_penalised(sequence.request.sampling):
-                self._count(self._counts[first : seats[-1] + 1], sequence, draft)
+                counts = self._count(self._counts[first : seats[-1] + 1], sequence)
+                if draft:
+                    assert fed is not None
+                    drafted = fed[first + 1 : seats[-1] + 1].long().expand(len(counts), -1)
+                    counts.scatter_add_(1, drafted, counts.new_full(drafted.shape, 2).tril(-1))
         placed = upload(np.array(seats, dtype=np.int32), self._device)
         words = np.array([tuple(each) for each in settings], dtype=_LAYOUT).view(np.int64).reshape(len(seats), -1)
         self._settings[placed] = upload(words, self._device)
         return placed
 
-    def _count(self, counts: Tensor, sequence: SequenceState, draft: Sequence[int]) -> None:
-        """`counts` has a row for the sequence, and one for each drafted token."""
-        counts.zero_().index_fill_(1, upload(sequence.request.distinct_tokens, self._device), 1)
+    def _count(self, counts: Tensor, sequence: SequenceState) -> Tensor:
+        """Fills every row with the sequence's. A draft model's vocabulary may end before its target's."""
+        prompt, last = sequence.request.distinct_tokens, self._vocabulary - 1
+        counts.zero_().index_fill_(1, upload(prompt.clip(max=last), self._device), 1)
         if sequence.tokens:
-            tokens, places = np.unique([*sequence.tokens, *draft], return_inverse=True)
-            drawn = np.zeros((len(counts), len(tokens)), dtype=np.int32)
-            drawn += 2 * np.bincount(places[: len(sequence.tokens)], minlength=len(tokens))
-            for row, place in enumerate(places[len(sequence.tokens) :], 1):
-                drawn[row:, place] += 2
-            counts.index_add_(1, upload(tokens, self._device), upload(drawn, self._device))
+            drawn = upload(np.array(sequence.tokens, dtype=np.int64).clip(max=last), self._device)
+            counts.index_add_(1, drawn, counts.new_full((len(counts), len(drawn)), 2))
+        return counts
 
     def sample(
         self, sequences: Sequence[SequenceState], seats: Tensor, logits: Tensor, chosen: Tensor, tokens: Tensor
@@ -93,8 +96,6 @@ class Sampler:
         request, sampling = sequence.request, sequence.request.sampling
         if request.tree and request.tree not in self._trees:
             self._trees[request.tree] = upload(request.tree.nodes, self._device)
-        # Hashed, so that seeds of any size and seeds that follow each other give unrelated draws.
-        seed = secrets.token_bytes(8) if sampling.seed is None else blake2b(hex(sampling.seed).encode()).digest()[:8]
         return Settings(
             coldness=1 / min(sampling.temperature, _HOTTEST) if _is_random(sampling) else 0,
             top_p=sampling.top_p,
@@ -102,7 +103,7 @@ class Sampler:
             frequency_penalty=sampling.frequency_penalty,
             repetition_penalty=sampling.repetition_penalty,
             top_k=sampling.top_k if sampling.top_k < self._vocabulary else 0,
-            seed=int.from_bytes(seed, "little", signed=True),
+            seed=request.seed,
             tree=self._trees[request.tree].data_ptr() if request.tree else 0,
             node=sequence.node,
             drawn=len(sequence.tokens),

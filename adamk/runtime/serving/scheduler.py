@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 
 from adamk.runtime.device.megakernel import NOT_FINITE
 from adamk.runtime.eager.batch import Row
@@ -25,6 +25,7 @@ _NOT_FINITE = (
     "The logits for new token {} are not finite. Either the weights hold NaN or infinity, or a value overflowed: "
     "fp16 ends at 65,504, so build such a model with model.dtype=bf16."
 )
+_Drawn = tuple[int, Logprobs | None]
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,11 @@ class Step:
     sequences: Sequence[SequenceState]
     """Those that get a token. In prefill they own the first rows, and one more row may hold part of a prompt."""
     rows: Sequence[Row] = ()
-    drafts: Sequence[Sequence[int]] = ()
-    """In a round of speculation: for each sequence, the tokens that follow its newest as further rows."""
+    drafts: Sequence[list[int]] = ()
+    """In a round of speculation: for each sequence, the tokens that follow its newest as further rows.
+
+    A draft model's are `ON_DEVICE` until the step has come back.
+    """
 
     @property
     def owners(self) -> Sequence[SequenceState]:
@@ -107,20 +111,24 @@ class Scheduler:
         return step
 
     def land(self, step: Step, tokens: Sequence[int], logprobs: Sequence[Logprobs | None]) -> list[Event]:
-        """Takes what was drawn for each row. A drafted token is kept if it is what the row before it drew."""
+        """Takes what was drawn for each row."""
         self._in_flight -= 1
-        self._verifying &= not step.drafts
-        events, drawn = [], zip(tokens, logprobs, strict=True)
-        for sequence, draft in zip(step.sequences, step.drafts or [()] * len(step.sequences), strict=True):
-            for at, (token, reported) in enumerate(list(islice(drawn, 1 + len(draft)))):
+        drawn = zip(tokens, logprobs, strict=True)
+        results = [list(islice(drawn, 1 + len(draft))) for draft in step.drafts] or [[each] for each in drawn]
+        if step.drafts:
+            results = self._verified(step, results)
+        events = []
+        for sequence, own in zip(step.sequences, results, strict=True):
+            for at, (token, reported) in enumerate(own):
+                if at and sequence.ended:
+                    break
+                if at:
+                    sequence.launched += 1
+                    self._accepted[at - 1] += 1
                 if token == NOT_FINITE:
                     events += self._fail(sequence)
                 elif not sequence.ended:
                     events.append(self._append(sequence, token, reported, same_step=at > 0))
-                if sequence.ended or at == len(draft) or token != draft[at]:
-                    break
-                sequence.launched += 1
-                self._accepted[at] += 1
         return events
 
     def statistics(self) -> Statistics:
@@ -186,6 +194,7 @@ class Scheduler:
             return None
         # With a step in flight these drafts are a token behind, and only tell whether to wait for it.
         if not (drafts := speculation.drafts(decoding, [self._draft_room(it, len(decoding)) for it in decoding])):
+            speculation.note_plain_step(decoding)
             return Step(decoding)
         if self._in_flight:
             return None
@@ -195,6 +204,22 @@ class Scheduler:
             self._draft_tokens += len(draft)
         self._verifying = True
         return Step(decoding, drafts=drafts)
+
+    def _verified(self, step: Step, results: Sequence[list[_Drawn]]) -> list[list[_Drawn]]:
+        """A drafted token's row counts if all rows before it drew what the draft has."""
+        assert self._speculation
+        self._verifying = False
+        kept = [
+            next((at for at, token in enumerate(draft) if token != own[at][0]), len(draft))
+            for draft, own in zip(step.drafts, results, strict=True)
+        ]
+        self._speculation.note_round(step.sequences, list(map(len, step.drafts)), kept)
+        for sequence, draft, count in zip(step.sequences, step.drafts, kept, strict=True):
+            if draft and self._speculation.uses_model(sequence) and not sequence.ended:
+                first = sequence.drafted // self._page_tokens
+                sequence.drafted = sequence.length - 1 + min(count, len(draft) - 1)  # It never reads its last token.
+                self._pool.drafted.update(sequence.pages[first : sequence.drafted // self._page_tokens])
+        return [own[: 1 + count] for own, count in zip(results, kept, strict=True)]
 
     def _draft_room(self, sequence: SequenceState, batch: int) -> int:
         """Nobody is paused for a draft, so it has only the sequence's share of the free pages."""
@@ -257,6 +282,7 @@ class Scheduler:
             return None
         sequence.pages, found = taken
         sequence.prefilled = found * self._page_tokens
+        sequence.drafted = self._page_tokens * len(list(takewhile(self._pool.drafted.__contains__, sequence.pages)))
         sequence.seat = self._free_seats.pop()
         sequence.admission = Admission(time.perf_counter() - request.submitted, sequence.prefilled)
         self._running.append(self._waiting.popleft())

@@ -1,10 +1,12 @@
 """A request as the engine tracks it."""
 
 import operator
+import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from hashlib import blake2b
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +14,12 @@ from numpy.typing import NDArray
 from adamk.artifact.artifact import Artifact
 from adamk.errors import InputError
 from adamk.runtime.prompts import checked_prompt, new_token_limit
+from adamk.runtime.serving.acceptance import Acceptance
 from adamk.runtime.serving.api import Admission, ParameterError, Request, Sampling
 from adamk.runtime.serving.lookup import Lookup
 from adamk.runtime.serving.tree import PrefixTree
+
+_MODEL_PRIOR = 0.7
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,13 @@ class CheckedRequest:
     def longest(self) -> int:
         """The positions that it caches: the last token is never fed back."""
         return len(self.prompt) + self.max_tokens - 1
+
+    @cached_property
+    def seed(self) -> int:
+        """Hashed, so that seeds of any size and seeds that follow each other give unrelated draws."""
+        given = self.sampling.seed
+        data = secrets.token_bytes(8) if given is None else blake2b(hex(given).encode()).digest()[:8]
+        return int.from_bytes(data, "little", signed=True)
 
     @cached_property
     def distinct_tokens(self) -> NDArray[np.int64]:
@@ -63,6 +75,10 @@ class SequenceState:
     tokens: list[int] = field(default_factory=list)
     node: int = 0
     lookup: Lookup | None = None
+    drafted: int = 0
+    """The positions that a draft model has cached."""
+    acceptance: Acceptance = field(default_factory=lambda: Acceptance(_MODEL_PRIOR))
+    """Of a draft model's tokens."""
     ended: bool = False
 
     @property

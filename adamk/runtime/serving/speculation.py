@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, repeat
 from math import inf
 
 from adamk.runtime.serving.lookup import Lookup
@@ -11,25 +11,46 @@ from adamk.runtime.serving.sequences import SequenceState
 
 ROUND_MS = 0.2
 """How long the device waits for the host between two rounds. Plain steps are queued ahead, and cost no such wait."""
+ON_DEVICE = -1
+"""Stands for a token that the draft model is yet to draw."""
+FIRST_ROWS = 2
+"""The tokens that a draft model lacks after a round in which all were kept. Its first step takes that many."""
 _LEAST_CHANCE = 0.05
 """A less likely token is not worth its row, even a spare one: in a mixture, each row reads its own experts."""
+_LOSS_SHARE, _MOST_CREDIT = 0.015, 10
+"""Rounds may lose this share of plain decoding's time. What they have not lost is saved up, to this many steps."""
+_PREFILL_STEPS, _PREFILL_TOKENS = 4, 200
+"""Assumed: a draft model's prefill takes as long as the first many of its steps, and one more for so many tokens."""
+_HORIZON = 64
+"""The tokens over which that prefill must pay."""
+
+StepMs = Callable[[int, int], float]
+"""By the rows of a step, and the tokens in the longest."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Speculation:
+    """Rounds are chosen by what they are expected to give, and stop while they have really lost too much."""
+
     sizes: Sequence[int]
     """The rows of the kernels that verify drafts, ascending."""
-    step_ms: Callable[[int, int], float]
-    """By the rows of a step, and the tokens in the longest."""
+    step_ms: StepMs
     tokens: int | None = None
     """Drafts this many for each sequence, where it has a draft and the step has rows, whatever that costs."""
     budget_ms: float | None = None
     """What the SLO leaves for a step. A sequence without a draft waits for the whole round."""
+    draft_ms: StepMs | None = None
+    """A draft model's. Without one, drafts are looked up."""
+    _credit: float = _MOST_CREDIT
+    """In plain steps."""
+
+    def uses_model(self, sequence: SequenceState) -> bool:
+        return self.draft_ms is not None and not sequence.request.tree
 
     def drafts(self, sequences: Sequence[SequenceState], room: Sequence[int]) -> list[list[int]]:
         """For each sequence at most its `room` of tokens, or no list at all if a plain step is better."""
         spare = self.sizes[-1] - len(sequences)
-        if spare <= 0:
+        if spare <= 0 or self._credit < 0:
             return []
         guesses = [
             list(islice(self._likely(sequence), min(most, self.tokens or spare)))
@@ -37,38 +58,72 @@ class Speculation:
         ]
         # Each token's chance counts those before it, so the likeliest of all make up the starts of the drafts.
         ranked = sorted((-chance, at, owner) for owner, own in enumerate(guesses) for at, (_, chance) in enumerate(own))
-        count = spare if self.tokens or not ranked else self._best_count(sequences, [-each[0] for each in ranked])
+        count = spare if self.tokens or not ranked else self._best_count(sequences, ranked[:spare])
         taken = Counter(owner for *_, owner in ranked[:count])
         return [[token for token, _ in own[: taken[owner]]] for owner, own in enumerate(guesses)] if taken else []
 
-    def _best_count(self, sequences: Sequence[SequenceState], chances: Sequence[float]) -> int:
+    def note_plain_step(self, sequences: Sequence[SequenceState]) -> None:
+        self._credit = min(self._credit + _LOSS_SHARE, _MOST_CREDIT)
+        for sequence in sequences if self.draft_ms else ():
+            sequence.acceptance.fade()
+
+    def note_round(self, sequences: Sequence[SequenceState], counts: Sequence[int], kept: Sequence[int]) -> None:
+        """`counts` of tokens were drafted, and `kept` were right. Call before the sequences change."""
+        if self.tokens:
+            return
+        rows, longest = len(sequences), max(sequence.length for sequence in sequences)
+        modelled = {it: count for it, count in zip(sequences, counts, strict=True) if count and self.uses_model(it)}
+        spent = self._round_ms(rows + sum(counts), len(modelled), max(modelled.values(), default=0), longest)
+        spent += sum(self._prefill_ms(sequence, sequence.length - 1) for sequence in modelled)
+        gained = (1 + _LOSS_SHARE) * (1 + sum(kept) / rows) - spent / self.step_ms(rows, longest)
+        self._credit = min(self._credit + gained, _MOST_CREDIT)
+        for sequence, count, right in zip(sequences, counts, kept, strict=True):
+            for at in range(min(right + 1, count) if sequence in modelled else 0):
+                sequence.acceptance.note(at < right)
+
+    def _best_count(self, sequences: Sequence[SequenceState], ranked: Sequence[tuple[float, int, int]]) -> int:
         """The number of drafted tokens that gives the most tokens a second."""
         rows, longest = len(sequences), max(sequence.length for sequence in sequences)
-        best, count = rows / self.step_ms(rows, longest), 0
-        for size in (size for size in self.sizes if size > rows):
-            round_ms = self.step_ms(size, longest) + ROUND_MS
-            rate = (rows + sum(chances[: size - rows])) / round_ms
+        best, best_count = rows / self.step_ms(rows, longest), 0
+        expected, modelled, depth, prefill_ms = float(rows), 0, 0, 0.0  # the last is for each token
+        for count, (negative_chance, at, owner) in enumerate(ranked, 1):
+            expected -= negative_chance
+            if self.uses_model(sequence := sequences[owner]):
+                depth = max(depth, at + 1)
+                if at == 0:
+                    modelled += 1
+                    ahead = min(sequence.request.max_tokens - sequence.launched, _HORIZON)
+                    prefill_ms += self._prefill_ms(sequence, sequence.length) / (ahead * rows)
+            round_ms = self._round_ms(rows + count, modelled, depth, longest)
+            rate = 1 / (round_ms / expected + prefill_ms)
             if rate > best and round_ms <= (self.budget_ms or inf):
-                best, count = rate, size - rows
-        return count
+                best, best_count = rate, count
+        return best_count
+
+    def _round_ms(self, rows: int, modelled: int, depth: int, longest: int) -> float:
+        """A draft model takes `depth` steps over `modelled` sequences."""
+        drafting = depth * self.draft_ms(modelled, longest) if self.draft_ms and depth else 0
+        return drafting + self.step_ms(next(size for size in self.sizes if size >= rows), longest) + ROUND_MS
+
+    def _prefill_ms(self, sequence: SequenceState, length: int) -> float:
+        assert self.draft_ms
+        lacking = length - sequence.drafted
+        return self.draft_ms(1, 1) * (_PREFILL_STEPS + lacking / _PREFILL_TOKENS) if lacking > FIRST_ROWS else 0
 
     def _likely(self, sequence: SequenceState) -> Iterator[tuple[int, float]]:
         """Tokens, each with the chance that all up to it are right. None ends the output: no row need follow that."""
+        guesses: Iterator[tuple[int, float]]
+        if self.uses_model(sequence):
+            guesses = repeat((ON_DEVICE, sequence.acceptance.chance))
+        elif tree := sequence.request.tree:  # Where the allowed outputs leave no choice, the draft is certain.
+            guesses = ((token, 1.0) for token in tree.forced(sequence.node))
+        else:
+            sequence.lookup = sequence.lookup or Lookup(sequence.request.prompt, sequence.request.max_tokens)
+            sequence.lookup.follow(sequence.tokens)
+            guesses = sequence.lookup.guesses()
         chance = 1.0
-        for token, own in _forced(sequence) if sequence.request.tree else _looked_up(sequence):
+        for token, own in guesses:
             chance *= own
             if token in sequence.request.end_tokens or (chance < _LEAST_CHANCE and not self.tokens):
                 return
             yield token, chance
-
-
-def _looked_up(sequence: SequenceState) -> Iterator[tuple[int, float]]:
-    sequence.lookup = sequence.lookup or Lookup(sequence.request.prompt, sequence.request.max_tokens)
-    sequence.lookup.follow(sequence.tokens)
-    return sequence.lookup.guesses()
-
-
-def _forced(sequence: SequenceState) -> Iterator[tuple[int, float]]:
-    """Where the allowed outputs leave no choice, the draft is certain."""
-    assert sequence.request.tree
-    return ((token, 1.0) for token in sequence.request.tree.forced(sequence.node))

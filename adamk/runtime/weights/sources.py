@@ -21,7 +21,7 @@ from adamk.checkpoint.tokenizer import Tokenizer, load_tokenizer
 from adamk.errors import CheckError, InputError, UnavailableError
 from adamk.store.places import remembered_folder, remembered_weights
 
-_OTHER_WAYS = "Give the checkpoint's folder with --weights DIR, or use --weights random."
+OTHER_WAYS = "Give the checkpoint's folder with --weights DIR, or use --weights random."
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class FoundWeights:
 def find_weights(artifact: Artifact, given: str | Path | None) -> FoundWeights:
     hub_id = None
     if given == "":
-        raise InputError(f"The weights' path is empty. {_OTHER_WAYS}")
+        raise InputError(f"The weights' path is empty. {OTHER_WAYS}")
     if given is not None:
         folder = Folder(Path(os.path.expanduser(given)))
     elif known := artifact.own_weights() or remembered_weights(artifact.digest):
@@ -48,7 +48,7 @@ def find_weights(artifact: Artifact, given: str | Path | None) -> FoundWeights:
     elif hub_id := artifact.hub_id:
         folder = _download(artifact, hub_id)
     else:
-        raise UnavailableError(f"The artifact holds no weights, and this machine knows of none for it. {_OTHER_WAYS}")
+        raise UnavailableError(f"The artifact holds no weights, and this machine knows of none for it. {OTHER_WAYS}")
     tensors = _check(artifact, folder)
     notes = (*choose_weight_files(folder)[1], *_config_notes(artifact, folder), *generation_notes(folder))
     if scheme := scheme_in(folder, artifact.graph.dtype, artifact.model_config):
@@ -127,7 +127,7 @@ def _download(artifact: Artifact, hub_id: str) -> Folder:
         small = {"model.safetensors.index.json", *SETTINGS_FILES, *TEXT_FILES}
         return repository.download([*sorted(small & repository.names), *choose_weight_files(repository)[0]])
     except UnavailableError as error:
-        raise UnavailableError(f"The weights are out of reach. {error} {_OTHER_WAYS}") from None
+        raise UnavailableError(f"The weights are out of reach. {error} {OTHER_WAYS}") from None
 
 
 def _config(files: Files) -> dict[str, object] | None:

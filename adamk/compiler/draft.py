@@ -1,0 +1,92 @@
+"""A draft model as a deployment of its own, made to suit its target. Its artifact lies inside the target's."""
+
+from dataclasses import dataclass, replace
+
+from adamk.artifact.record import WeightFile
+from adamk.checkpoint import Checkpoint, open_checkpoint
+from adamk.checkpoint.bundling import with_weights
+from adamk.checkpoint.config import NOT_A_DRAFT
+from adamk.compiler.target import resolve_target
+from adamk.config import load_deployment, model_presets
+from adamk.errors import InputError
+from adamk.spec import DRAFT_FOLDER, BatchSpec, Deployment, ModelSpec, SpeculationSpec, Target
+
+_TOKENIZER = "tokenizer.json"
+_PADDING_SHARE = 0.01
+"""Models with one tokenizer pad their vocabularies to different sizes."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    deployment: Deployment
+    checkpoint: Checkpoint
+    target: Target
+    settled: SpeculationSpec
+    """As its target's artifact records it."""
+
+
+def open_draft(deployment: Deployment, checkpoint: Checkpoint, target: Target) -> Draft | None:
+    """The arguments are the target model's. Reads no weights."""
+    speculation = deployment.speculation
+    if not speculation.has_model:
+        return None
+    is_preset = speculation.draft in model_presets()
+    model = ModelSpec("draft", speculation.draft)
+    if is_preset:
+        model = load_deployment([f"model={speculation.draft}"], default_gpu=deployment.gpu).model
+    try:
+        own = open_checkpoint(model := replace(model, revision=speculation.revision))
+        _require_match(own, checkpoint, target)
+        # Hosts have no way to name a draft's folder, so its weights always travel with the artifact.
+        bundled = deployment.bundle_weights or bool(own.folder and own.tensors)
+        own = with_weights(own) if bundled else own
+    except InputError as error:
+        reason = str(error).replace(NOT_A_DRAFT, "adamk does not run that kind. Use lookup, or a whole smaller model.")
+        raise InputError(f"speculation.draft: {reason.removeprefix('model.source: ')}") from None
+    # Each sequence that has a draft takes two rows of its target's step or more, and its draft begins with up to two.
+    sizes = tuple(sorted({min(size, deployment.tree_rows[-1] // 2) for size in deployment.batch.sizes}))
+    built = Deployment(
+        name=model.name,
+        version="0",
+        model=model,
+        gpu=replace(deployment.gpu, count=1),
+        batch=BatchSpec(sizes, target.max_context, target.page_tokens, cache_tokens=target.max_context),
+        pipeline=deployment.pipeline,
+        bundle_weights=bundled,
+        speculation=SpeculationSpec("lookup", tokens=1),
+    )
+    name = speculation.draft if is_preset else own.hub_id or DRAFT_FOLDER
+    return Draft(built, own, resolve_target(built, own), replace(speculation, draft=name, revision=own.revision))
+
+
+def _require_match(draft: Checkpoint, model: Checkpoint, target: Target) -> None:
+    if draft.max_positions < target.max_context:
+        raise InputError(
+            f"The draft has only {draft.max_positions} positions, and batch.max_context is {target.max_context}. "
+            f"Set batch.max_context={draft.max_positions} or less, or choose another draft."
+        )
+    remedy = "A draft must have its model's tokenizer: choose a smaller model of the same family, or lookup."
+    ours, theirs = ({}, {}) if _tokenizer_file(draft) == _tokenizer_file(model) else map(_tokens, (draft, model))
+    if differing := sorted(number for number in ours.keys() & theirs.keys() if ours[number] != theirs[number]):
+        number = differing[0]
+        raise InputError(
+            f"Token {number} is {ours[number]!r} in the draft and {theirs[number]!r} in the model. {remedy}"
+        )
+    own, wanted = draft.config.get("vocab_size"), model.config.get("vocab_size")
+    if own and wanted and abs(own - wanted) > _PADDING_SHARE * wanted:
+        raise InputError(f"The draft has a vocabulary of {own:,} tokens, and the model one of {wanted:,}. {remedy}")
+
+
+def _tokenizer_file(checkpoint: Checkpoint) -> WeightFile | None:
+    files = checkpoint.source
+    return files.hashes([_TOKENIZER])[_TOKENIZER] if files and _TOKENIZER in files.names else None
+
+
+def _tokens(checkpoint: Checkpoint) -> dict[int, str]:
+    """By id, where the checkpoint has a tokenizer.json. Added tokens are left out: fine-tunes rename the spare ones."""
+    if not checkpoint.source or not _tokenizer_file(checkpoint):
+        return {}
+    from adamk.checkpoint.tokenizer import load_tokenizer
+
+    tokenizer = load_tokenizer(checkpoint.source.download([_TOKENIZER]), checkpoint.config, checkpoint.hub_id)
+    return {number: text for text, number in tokenizer.backend.get_vocab().items() if number not in tokenizer.added}

@@ -1,0 +1,68 @@
+"""Drafts from a smaller model, queued on the device ahead of the step that verifies them.
+
+Its KV cache has its target's page numbers, and is filled only when a sequence is drafted for. It draws with the
+request's own seed and settings, so where the two models nearly agree they draw the same token.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from adamk.runtime.device.streams import upload
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.runner import ModelRunner, OwnKernel
+from adamk.runtime.serving.sampler import Sampler, is_greedy
+from adamk.runtime.serving.sequences import SequenceState
+from adamk.runtime.serving.speculation import FIRST_ROWS
+
+
+class DraftModel:
+    def __init__(self, runner: ModelRunner, seats: int) -> None:
+        self.runner = runner
+        self._kernels = [kernel for kernel in runner.kernels.values() if isinstance(kernel, OwnKernel)]
+        self._device, self._vocabulary = runner.cache.device, runner.artifact.graph.vocabulary
+        self._sampler = Sampler(seats, self._vocabulary, self._device, runner.helpers)
+
+    def draft(self, counts: dict[SequenceState, int]) -> Tensor:
+        """That many tokens for each sequence, end to end. It never waits for the device."""
+        sequences = sorted(counts, key=counts.__getitem__, reverse=True)  # so that those which go on are the first rows
+        runner, greedy = self.runner, all(is_greedy(sequence.request) for sequence in sequences)
+        rows = [self._caught_up(sequence) for sequence in sequences]
+        kernel = runner.queue(runner.inputs(rows))
+        last = upload(np.cumsum([len(row.tokens) for row in rows]) - 1, self._device)
+        tokens, lengths, tables, _ = runner.inputs([Row([0], row.end, row.pages) for row in rows])
+        if greedy:
+            torch.clamp(kernel.next_tokens[last], min=0, out=tokens)
+        else:
+            seats = self._sampler.begin(sequences)
+            self._sampler.sample(sequences, seats, kernel.logits[last], kernel.next_tokens[last], tokens)
+        drawn = [tokens.clone()]
+        for depth in range(1, counts[sequences[0]]):
+            live = sum(counts[sequence] > depth for sequence in sequences)
+            kernel = runner.kernels[runner.batch_for(live)]
+            kernel.step(tokens[:live], lengths[:live], tables[:live], advance=True)
+            if not greedy:
+                self._sampler.sample(
+                    sequences[:live], seats[:live], kernel.logits[:live], kernel.next_tokens[:live], tokens[:live]
+                )
+            drawn.append(tokens.clone())
+        places = [at * len(rows) + sequences.index(each) for each, count in counts.items() for at in range(count)]
+        return torch.cat(drawn)[upload(np.array(places), self._device)]
+
+    def faults(self) -> Tensor:
+        """If one is not 0, `check` raises."""
+        return torch.stack([kernel.fault for kernel in self._kernels])
+
+    def check(self) -> None:
+        for kernel in self._kernels:
+            self.runner.check(kernel)
+
+    def _caught_up(self, sequence: SequenceState) -> Row:
+        """The tokens that its cache lacks. All but the last few go through prefill now."""
+        start, prompt = sequence.drafted, sequence.request.prompt
+        text = [*prompt[start:], *sequence.tokens[max(start - len(prompt), 0) :]]
+        tokens = [min(token, self._vocabulary - 1) for token in text]
+        if len(tokens) <= FIRST_ROWS:
+            return Row(tokens, start, sequence.pages)
+        self.runner.fill(Row(tokens[:-1], start, sequence.pages, following=1))
+        return Row(tokens[-1:], start + len(tokens) - 1, sequence.pages)

@@ -1,0 +1,102 @@
+"""The figures in docs/speculation.md. Each subcommand builds its artifacts, and prints a table.
+
+python scripts/measure_speculation.py acceptance    # trained weights; any machine that reaches the model hub
+python scripts/measure_speculation.py rounds        # random weights; a GPU
+"""
+
+import argparse
+import time
+from collections.abc import Sequence
+from functools import partial
+from random import Random
+
+import torch
+
+import adamk
+from adamk.artifact.artifact import Artifact
+from adamk.bench.kernel import release_memory
+from adamk.bench.prepare import processes
+from adamk.measure.local import build_in_cache, local_deployment
+from adamk.runtime.serving import open_service
+from adamk.runtime.serving.api import Event, Request, Sampling
+
+_CONTEXT, _PROMPT_TOKENS, _NEW_TOKENS, _REPEATS = 1024, 256, 512, 2
+_SMALL, _LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+_CODE = """def mean_gap(times):
+    gaps = []
+    for earlier, later in zip(times, times[1:]):
+        gaps.append(later - earlier)
+    if not gaps:
+        raise ValueError("need at least two times")
+    return sum(gaps) / len(gaps)
+"""
+_NOTICE = (
+    "The harbour library will be closed from 3 March to 17 March while its roof is repaired. Books that are due in "
+    "that time can be returned to the town hall on Mill Street, and no fines will be charged. The reading group will "
+    "meet in the school gym on Tuesday evenings until the library opens again."
+)
+_PROMPTS = {
+    "editing code": f"Rename the variable gaps to intervals in this function, and print the function.\n\n{_CODE}",
+    "answering from a text": f"{_NOTICE}\n\nWhere can books be returned, and where will the reading group meet?",
+    "explaining": "Explain why the sky is blue.",
+    "a story": "Write a short story about a lighthouse keeper who finds a letter.",
+}
+_ROUNDS = {
+    "plain": (),
+    "lookup, 15 tokens": ("speculation.draft=lookup", "speculation.tokens=15"),
+    "lookup": ("speculation.draft=lookup",),
+    "qwen3-0.6b, 3 tokens": ("speculation.draft=qwen3-0.6b", "speculation.tokens=3"),
+    "qwen3-0.6b": ("speculation.draft=qwen3-0.6b",),
+}
+
+
+def build(device: torch.device, overrides: Sequence[str]) -> str:
+    return str(build_in_cache(local_deployment(overrides, _CONTEXT, device)).path)
+
+
+def acceptance(device: torch.device) -> None:
+    """Greedy answers of up to 100 tokens. The share of distinct runs of four tokens shows that none is a loop."""
+    print("model, draft, prompt: tokens, tokens a step, distinct runs")
+    for model, draft in ((_LARGER, "lookup"), (_LARGER, _SMALL)):
+        engine = adamk.load(build(device, [f"model.source={model}", f"speculation.draft={draft}"]), device=device)
+        for name, prompt in _PROMPTS.items():
+            tokens = (answer := engine.generate(prompt, 100, chat=True)).token_ids
+            runs = [tuple(tokens[at : at + 4]) for at in range(len(tokens) - 3)]
+            figures = f"{len(tokens)}, {(len(tokens) - 1) / answer.steps:.2f}, {len(set(runs)) / len(runs):.0%}"
+            print(f"{model}, {draft}, {name}: {figures}", flush=True)
+
+
+def rounds(device: torch.device, model: str, names: Sequence[str]) -> None:
+    """Random weights fall into a loop when greedy, which lookup foresees. No draft foresees what they sample."""
+    with processes(len(names)) as pool:
+        paths = list(pool.map(partial(build, device), ([f"+model={model}", *_ROUNDS[name]] for name in names)))
+    print("draft, sampling: ms a step, tokens a step, ms a token")
+    for name, path in zip(names, paths, strict=True):
+        _time_requests(name, path, device)
+        release_memory()
+
+
+def _time_requests(name: str, artifact: str | Artifact, device: torch.device) -> None:
+    service, arrivals = open_service(artifact, "random", device), list[tuple[float, Event]]()
+    service.start(lambda events: arrivals.extend((time.perf_counter(), event) for event in events))
+    for label, sampling in (("greedy", Sampling()), ("sampled", Sampling(temperature=1, seed=0))):
+        for repeat in range(_REPEATS):  # The last counts.
+            arrivals.clear()
+            prompt = Random(repeat).choices(range(service.artifact.graph.vocabulary), k=_PROMPT_TOKENS)
+            service.submit([Request(f"{label}{repeat}", prompt, _NEW_TOKENS, sampling, ignore_eos=True)])
+            while not (arrivals and arrivals[-1][1].finish_reason):
+                time.sleep(0.05)
+        ms, steps = (arrivals[-1][0] - arrivals[0][0]) * 1e3, sum(not event.same_step for _, event in arrivals[1:])
+        tokens = len(arrivals) - 1
+        print(f"{name}, {label}: {ms / steps:.3f}, {tokens / steps:.2f}, {ms / tokens:.3f}", flush=True)
+    service.close()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=("acceptance", "rounds"))
+    parser.add_argument("--model", default="qwen3-8b", help="a preset of the Qwen3 family, for rounds")
+    parser.add_argument("--drafts", nargs="+", choices=_ROUNDS, default=list(_ROUNDS))
+    args = parser.parse_args()
+    here = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    acceptance(here) if args.what == "acceptance" else rounds(here, args.model, args.drafts)

@@ -1,0 +1,80 @@
+"""A service with a draft model, on the CPU."""
+
+from functools import partial
+from random import Random
+
+import pytest
+
+from adamk.runtime.eager.interpreter import Interpreter
+from adamk.runtime.serving.api import Sampling
+from adamk.runtime.serving.sequences import CheckedRequest, SequenceState
+from adamk.runtime.serving.speculation import ROUND_MS, Speculation
+from adamk.runtime.weights.given import random_weights
+from adamk.spec import SpeculationSpec
+from tests.graphs import decoder
+from tests.runtime.samples import bundle_of, preset, write_artifact
+from tests.serving import contract, draft_contract, speculation_contract
+
+
+def with_draft(folder, graph, draft_graph):
+    checkpoint, shape = preset(eos_token_id=[0, 2]), (contract.BATCH_SIZES, contract.CONTEXT)
+    draft = bundle_of(checkpoint, draft_graph, *shape, speculation=SpeculationSpec("lookup", 1))
+    speculation = SpeculationSpec("acme/draft", draft_contract.TOKENS)
+    return write_artifact(folder, checkpoint, graph, *shape, speculation=speculation, draft=draft)
+
+
+@pytest.fixture(scope="module")
+def drafted(artifact, tmp_path_factory):
+    return with_draft(tmp_path_factory.mktemp("drafted"), artifact.graph, artifact.graph)
+
+
+@pytest.mark.parametrize("check", draft_contract.CHECKS)
+def test_contract(check, drafted, weights, reference):
+    check(partial(draft_contract.drafting, drafted, weights), weights, reference)
+
+
+@pytest.mark.parametrize(
+    "check", [check for check in speculation_contract.CHECKS if "not_finite" not in check.__name__]
+)
+def test_contract_of_speculation(check, drafted, weights, reference, open_client):
+    check(partial(draft_contract.drafting, drafted, weights, draft_contract.disturbed(weights)), reference, open_client)
+
+
+@pytest.mark.parametrize("vocabulary", [150, 260])
+def test_the_vocabularies_may_differ_in_size(tmp_path, artifact, weights, reference, vocabulary):
+    graph = decoder(hidden=64, inner=64, heads=1, kv_heads=1, layers=1, vocabulary=vocabulary)
+    drafted = with_draft(tmp_path, artifact.graph, graph)
+    with draft_contract.drafting(drafted, weights, random_weights(graph, "cpu")) as client:
+        contract.assert_all_greedy(client, reference, [contract.prompt_of(40), [202] * 3], 30)
+        client.generate([[202] * 3], 30, sampling=Sampling(temperature=9, repetition_penalty=1.2))
+
+
+def test_the_draft_does_not_prefill_a_prefix_again(drafted, weights, monkeypatch):
+    prompt, forward, passes = contract.prompt_of(100), Interpreter.forward, []
+    with draft_contract.drafting(drafted, weights, weights) as client:
+        client.generate([prompt], 5)
+        monkeypatch.setattr(Interpreter, "forward", lambda self, rows: passes.extend(rows) or forward(self, rows))
+        client.generate([prompt], 5)
+    assert min(row.start for row in passes) == 96
+
+
+@pytest.mark.parametrize(("chance", "least_gain"), [(0, 0.98), (0.1, 0.98), (0.3, 0.98), (0.6, 1.5), (0.9, 2.5)])
+@pytest.mark.parametrize("length", [20, 1000])
+def test_on_a_simulated_clock_a_poor_draft_costs_under_2_percent(chance, least_gain, length):
+    random, spent, made = Random(0), 0, 0
+    speculation = Speculation([4, 8, 16], lambda rows, _: 4.9 + 0.025 * rows, draft_ms=lambda *_: 0.46)
+    while made < 6000:
+        sequence = SequenceState(CheckedRequest("", [1] * 9, length), False, [1] * 9, launched=1, drafted=9)
+        while sequence.launched < length:
+            (draft,) = speculation.drafts([sequence], [length - sequence.launched - 1]) or [[]]
+            sequence.launched += 1
+            kept = next((at for at in range(len(draft)) if random.random() >= chance), len(draft))
+            if draft:
+                speculation.note_round([sequence], [len(draft)], [kept])
+            else:
+                speculation.note_plain_step([sequence])
+            rows = next(size for size in (1, 4, 8, 16) if size > len(draft))
+            spent += speculation.step_ms(rows, 0) + (ROUND_MS + 0.46 * len(draft)) * bool(draft)
+            sequence.launched, made = sequence.launched + kept, made + 1 + kept
+            sequence.drafted = sequence.length - 1
+    assert made * speculation.step_ms(1, 0) / spent > least_gain
