@@ -58,7 +58,7 @@ def acceptance(device: torch.device) -> None:
     """Greedy answers of up to 100 tokens. The share of distinct runs of four tokens shows that none is a loop."""
     print("model, draft, prompt: tokens, tokens a step, distinct runs")
     for model, draft in ((_LARGER, "lookup"), (_LARGER, _SMALL)):
-        engine = adamk.load(build(device, [f"model.source={model}", f"speculation.draft={draft}"]), device=device)
+        engine = adamk.load(build(device, [f"model.source={model}", f"speculation.draft={draft}"]), device=str(device))
         for name, prompt in _PROMPTS.items():
             tokens = (answer := engine.generate(prompt, 100, chat=True)).token_ids
             runs = [tuple(tokens[at : at + 4]) for at in range(len(tokens) - 3)]

@@ -5,11 +5,12 @@ from dataclasses import replace
 from adamk.artifact.bundle import Bundle
 from adamk.artifact.encoding import encode
 from adamk.artifact.graph import graph_to_json
+from adamk.artifact.kernel import TREE_ARGUMENTS
 from adamk.artifact.record import GRAPH, MODEL_CONFIG, WEIGHT_INDEX, WeightIndex
 from adamk.measure.workload import KernelStep, random_workload
 from adamk.runtime.eager.interpreter import InterpretedKernel, Interpreter
 from adamk.runtime.kv_cache import PagedCache
-from adamk.spec import BatchSpec, SloSpec
+from adamk.spec import BatchSpec, SloSpec, SpeculationSpec
 from tests.artifact.samples import CUBIN, sample_bundle, sample_plan, write_sample
 from tests.graphs import decoder
 
@@ -21,10 +22,23 @@ CONFIG = {
 }  # fmt: skip
 
 
-def write_artifact(parent, graph=None, config=CONFIG, sizes=(1,), max_context=96, **slo):
+def write_artifact(
+    parent, graph=None, config=CONFIG, sizes=(1,), max_context=96, cache_tokens=None, drafted=None, **slo
+):
+    """With `drafted` tokens, it speculates."""
     graph, record = graph or decoder(), sample_bundle().record
-    deployment = replace(record.deployment, batch=BatchSpec(sizes, max_context), slo=SloSpec(**slo))
-    kernels = tuple(replace(record.kernels[0], batch=size, max_context=max_context) for size in sizes)
+    speculation = SpeculationSpec("lookup", drafted) if drafted else SpeculationSpec()
+    batch = BatchSpec(sizes, max_context, cache_tokens=cache_tokens)
+    deployment = replace(record.deployment, batch=batch, slo=SloSpec(**slo), speculation=speculation)
+    kernels = tuple(
+        replace(
+            record.kernels[0],
+            batch=size,
+            max_context=max_context,
+            arguments=record.kernels[0].arguments + TREE_ARGUMENTS * (size in deployment.tree_rows),
+        )
+        for size in sorted({*sizes, *deployment.tree_rows})
+    )
     index = WeightIndex({}, graph.tensors())
     texts = {GRAPH: graph_to_json(graph), MODEL_CONFIG: config, WEIGHT_INDEX: index}
     layers = {path: encode(text) for path, text in texts.items()} | {CUBIN: b"machine code"}

@@ -91,10 +91,10 @@ def test_the_reference_rejects_choices_that_are_no_near_tie():
 
 @pytest.mark.parametrize(("family", "form"), [("mixtral", None), ("qwen3-moe", None), ("mixtral", "int4/g32/sym/fp16")])
 def test_verify_passes_a_sound_mixture(family, form, tmp_path):
-    artifact = artifact_of(family, tmp_path, form, sizes=(4,), max_context=80)
+    artifact = artifact_of(family, tmp_path, form, sizes=(4,), max_context=80, drafted=2)
     engine = adamk.load(artifact, published_tensors(CONFIGS[family]), "cpu")
-    ((_, variant),) = check_variants(engine)
-    for check in (check_logits(engine), variant):
+    (_, variant), (_, chain) = check_variants(engine)
+    for check in (check_logits(engine), variant, chain):
         assert not check.faults
         assert 0 < check.transformers_distance < 0.03  # One that routed by itself would be further, and allow more.
 
@@ -141,7 +141,7 @@ def test_the_plugins_decline_a_mixture(tmp_path):
 
 def test_the_plugins_suite_leaves_out_what_they_decline():
     left_out = [case.name for case in select([]) if case not in select([], for_plugins=True)]
-    assert left_out == ["falcon7b", "falcon40b", "gemma2-2b", "qwen3-30b-a3b"]
+    assert left_out[:4] == ["falcon7b", "falcon40b", "gemma2-2b", "qwen3-30b-a3b"] and "qwen3-8b-tree16" in left_out
 
 
 def test_a_mixtures_kernel_is_checked_and_timed_on_the_emulator():

@@ -41,8 +41,8 @@ def test_every_sound_variant_passes(engine, capsys):
 
 
 def test_a_fault_in_one_row_of_one_range_is_found(engine, monkeypatch):
-    def faulty(runner, rows):
-        logits, choices = honest(runner, rows)
+    def faulty(runner, rows, batch):
+        logits, choices = honest(runner, rows, batch)
         if len(rows) == 8 and max(row.end for row in rows) <= 40:
             logits[5] *= 1.2
         return logits, choices
@@ -61,3 +61,21 @@ def test_a_real_kernel_passes_on_the_emulator(tmp_path):
     ((_, check),) = check_variants(on_kernel(engine, rig))
     assert not check.faults
     assert check.distance > 0
+
+
+@pytest.mark.parametrize("cache_tokens", [300, 420, 1000])
+def test_rows_that_share_a_small_cache_are_shorter_or_fewer(tmp_path, cache_tokens):
+    artifact = open_artifact(write_artifact(tmp_path, sizes=(8,), max_context=300, cache_tokens=cache_tokens))
+    checks = check_variants(adamk.load(with_ranges(artifact, (8, 200), (8, 300)), "random", "cpu"))
+    for (case, check), lower in zip(checks, (0, 200), strict=True):
+        assert not check.faults and case.starts[-1] >= lower
+        assert len(case.starts) == (4 if lower and cache_tokens == 300 else 8)
+
+
+def test_a_chain_that_forgets_its_ancestors_is_found(tmp_path, monkeypatch):
+    artifact = with_ranges(open_artifact(write_artifact(tmp_path, drafted=4)), (1, 96), (5, 96))
+    engine = adamk.load(artifact, "random", "cpu")
+    assert [(case.chained, check.faults) for case, check in check_variants(engine)] == [(False, []), (True, [])]
+    monkeypatch.setattr("adamk.runtime.eager.interpreter._path_slots", lambda tree, row: [0] * row)
+    with pytest.raises(CheckError, match="At a chain of 5 rows, context 96: The logits"):
+        _verify_variants(Namespace(json=False), engine)

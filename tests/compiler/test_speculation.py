@@ -69,13 +69,7 @@ def test_a_changed_draft_is_refused(built, tmp_path):
         open_artifact(copy)
 
 
-def test_verify_checks_the_chains_and_bench_times_them(built, capsys):
-    assert main(["verify", str(built.path), "--device", "cpu", "--json"]) == 0
-    variants = json.loads(capsys.readouterr().out)["variants"]
-    assert {(each["batch"], each["chained"], each["passed"]) for each in variants} == {
-        (1, False, True),
-        (4, True, True),
-    }
+def test_bench_times_a_tree_against_the_limit_of_one_sequence(built, capsys):
     assert main(["bench", str(built.path), "--device", "cpu", "--no-baseline", "--context", "40", "--json"]) == 0
     plain, tree = json.loads(capsys.readouterr().out)["rows"]
     assert (plain["rows"], tree["batch"], tree["rows"], tree["limit_ms"]) == (1, 1, 4, plain["limit_ms"])

@@ -231,7 +231,7 @@ def test_every_route_ends_on_the_token_that_only_the_tokenizer_names(tmp_path, e
     artifact = write_artifact(tmp_path, read(write_tokenizer(folder, "bytes", eos_token=names[count - 1])))
     wanted = greedy[:count], engine.generate([5, 6], count - 1).text, "stop"
     ours = adamk.load(artifact, device="cpu")
-    assert astuple(ours.generate([5, 6], 8)) == wanted
+    assert astuple(ours.generate([5, 6], 8)) == (*wanted, count - 1)
     assert "".join(piece.text for piece in ours.stream([5, 6], 8)) == wanted[1]
     with running(artifact) as served:
         (choice,) = served.answer(prompt=[5, 6], temperature=0, return_token_ids=True)["choices"]

@@ -18,6 +18,7 @@ from adamk.runtime import Engine
 from adamk.runtime.ranks import collectives
 from adamk.runtime.ranks.rank import Rank
 from adamk.runtime.serving.api import NotServingError, Sampling
+from adamk.spec import SpeculationSpec
 from tests.checkpoint.samples import read, tensors, write_checkpoint, write_tokenizer
 from tests.http.harness import eventually, running
 from tests.ranks.samples import divided, is_running
@@ -48,6 +49,17 @@ def exact():
 def followers_of(owner):
     group = owner.runner.group if isinstance(owner, Engine) else owner.rank_group
     return [process.pid for process in group.followers.processes]
+
+
+def test_ranks_verify_drafts(whole, exact, tmp_path):
+    speculating = write_artifact(
+        tmp_path, batch_sizes=(1, 2), max_context=250, speculation=SpeculationSpec("lookup", 3)
+    )
+    with adamk.load(divided(speculating, 2), exact, "cpu") as engine:
+        drafted = engine.generate_batch(PROMPTS, 60, ignore_eos=True)
+    plain = adamk.load(whole, exact, "cpu").generate_batch(PROMPTS, 60, ignore_eos=True)
+    assert [each.token_ids for each in drafted] == [each.token_ids for each in plain]
+    assert min(each.steps for each in drafted) < 59
 
 
 def test_four_ranks_generate_what_one_card_does_until_one_is_killed(whole, exact):

@@ -68,4 +68,5 @@ def test_run_prints_what_transformers_prints_for_smollm2(smollm2, capsys, prompt
     words = ["run", str(artifact.path), "--device", "cpu", "--prompt", prompt, "--max-tokens", str(count)]
     assert main([*words, *["--chat", "--json"] * chat]) == 0
     out = capsys.readouterr().out
-    assert json.loads(out) == {"token_ids": new, "text": text, "finish_reason": reason} if chat else out == text + "\n"
+    printed = {"token_ids": new, "text": text, "finish_reason": reason, "steps": len(new) - 1}
+    assert json.loads(out) == printed if chat else out == text + "\n"

@@ -5,6 +5,7 @@ import pytest
 import adamk
 from adamk.capture import capture
 from adamk.cli.main import main
+from adamk.spec import SpeculationSpec
 from adamk.verify.logits import check_logits
 from adamk.verify.variants import check_variants
 from tests.checkpoint.samples import read
@@ -41,6 +42,15 @@ def test_the_engine_goes_by_each_sequences_length(artifact):
 
 def test_the_service_goes_by_each_sequences_length(artifact):
     longrope.assert_the_service_goes_by_each_length(artifact, tiny_model(CONFIG).state_dict(), "cpu", margin=1e-4)
+
+
+def test_no_draft_and_no_chain_of_verify_crosses_the_threshold(artifact, checkpoint, tmp_path):
+    speculating = write_artifact(
+        tmp_path, checkpoint, artifact.graph, (1, 4), CONTEXT, speculation=SpeculationSpec("lookup", 6)
+    )
+    longrope.assert_the_service_goes_by_each_length(speculating, tiny_model(CONFIG).state_dict(), "cpu", margin=1e-4)
+    chains = [(case, check) for case, check in check_variants(adamk.load(speculating, device="cpu")) if case.chained]
+    assert chains and not any(check.faults for _, check in chains)
 
 
 def test_verify_passes_it(artifact):

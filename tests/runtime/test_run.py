@@ -28,7 +28,12 @@ def test_standard_output_holds_the_new_text_or_one_object(capsys, artifact, chat
     assert (code, out) == (0, expected.text + "\n")
     assert "megakernel is not in use" in err
     code, out, _ = run(capsys, artifact, *words, "--json")
-    assert json.loads(out) == {"token_ids": expected.token_ids, "text": expected.text, "finish_reason": "length"}
+    assert json.loads(out) == {
+        "token_ids": expected.token_ids,
+        "text": expected.text,
+        "finish_reason": "length",
+        "steps": 8,
+    }
 
 
 @pytest.mark.parametrize("ids", ["0,2,3", "0, 2, 3,", "[0, 2, 3]", "0 2 3"])

@@ -47,6 +47,7 @@ def plan_of(model, *overrides, tuning=None):
     checkpoint, batch = open_checkpoint(deployment.model), deployment.batch
     graph = checkpoint.quantised(GRAPHS[model])
     target = Target(deployment.gpu, graph.dtype, batch.sizes, batch.max_context, 32, deployment.search.pin, tuning)
+    target = replace(target, cache_tokens=batch.cache_tokens)
     schedules = searched(graph, target)
     return Judge().run(OpGraph.from_graph(graph), Proven(schedules, 0), deployment, checkpoint, target)
 
@@ -202,10 +203,12 @@ def test_advice_on_memory_also_keeps_to_the_slo(slo, verdict):
     words = ("gpu=a10", "batch.sizes=[16]", *slo, *QUICK)
     plan = plan_of("llama7b", *words)
     assert plan.verdict == "impossible" and "GiB too much" in plan.reasons[0]
-    batch, context, card, *_ = remedies(plan)
+    batch, context, *others = remedies(plan)
     assert not any(remedy[0].startswith("slo.") for remedy in remedies(plan))
     assert (batch[0][:11], context[0][:17]) == ("batch.sizes", "batch.max_context")
-    assert [plan_of("llama7b", *words, *remedy).verdict for remedy in (batch, context, card)] == [verdict] * 3
+    assert [plan_of("llama7b", *words, *remedy).verdict for remedy in (batch, context, *others[: 1 if slo else 2])] == [
+        verdict
+    ] * (3 if slo else 4)
 
 
 def test_where_nothing_would_pass_the_advice_says_so():
