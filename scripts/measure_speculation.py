@@ -67,7 +67,7 @@ def acceptance(device: torch.device) -> None:
 
 
 def rounds(device: torch.device, model: str, names: Sequence[str]) -> None:
-    """Random weights fall into a loop when greedy, which lookup foresees. No draft foresees what they sample."""
+    """With random weights, only the times mean anything: what is accepted says nothing of a trained model."""
     with processes(len(names)) as pool:
         paths = list(pool.map(partial(build, device), ([f"+model={model}", *_ROUNDS[name]] for name in names)))
     print("draft, sampling: ms a step, tokens a step, ms a token")

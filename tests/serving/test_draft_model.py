@@ -8,7 +8,7 @@ import pytest
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.serving.api import Sampling
 from adamk.runtime.serving.sequences import CheckedRequest, SequenceState
-from adamk.runtime.serving.speculation import ROUND_MS, Speculation
+from adamk.runtime.serving.speculation import Speculation
 from adamk.runtime.weights.given import random_weights
 from adamk.spec import SpeculationSpec
 from tests.graphs import decoder
@@ -58,23 +58,26 @@ def test_the_draft_does_not_prefill_a_prefix_again(drafted, weights, monkeypatch
     assert min(row.start for row in passes) == 96
 
 
-@pytest.mark.parametrize(("chance", "least_gain"), [(0, 0.98), (0.1, 0.98), (0.3, 0.98), (0.6, 1.5), (0.9, 2.5)])
-@pytest.mark.parametrize("length", [20, 1000])
-def test_on_a_simulated_clock_a_poor_draft_costs_under_2_percent(chance, least_gain, length):
+@pytest.mark.parametrize(("chance", "least_gain"), [(0, 0.98), (0.1, 0.98), (0.3, 0.98), (0.6, 1.3), (0.9, 2.5)])
+@pytest.mark.parametrize(("length", "host_ms"), [(20, 0.2), (1000, 0.2), (1000, 1.0)])
+def test_on_a_simulated_clock_a_poor_draft_costs_under_2_percent(chance, least_gain, length, host_ms):
     random, spent, made = Random(0), 0, 0
-    speculation = Speculation([4, 8, 16], lambda rows, _: 4.9 + 0.025 * rows, draft_ms=lambda *_: 0.46)
+    step_ms, draft_ms = (lambda rows, _: 4.9 + 0.025 * rows), (lambda *_: 0.46)
+    speculation = Speculation([4, 8, 16], step_ms, draft_ms=draft_ms, clock=lambda: spent / 1e3)
     while made < 6000:
         sequence = SequenceState(CheckedRequest("", [1] * 9, length), False, [1] * 9, launched=1, drafted=9)
         while sequence.launched < length:
             (draft,) = speculation.drafts([sequence], [length - sequence.launched - 1]) or [[]]
             sequence.launched += 1
             kept = next((at for at in range(len(draft)) if random.random() >= chance), len(draft))
+            rows = next(size for size in (1, 4, 8, 16) if size > len(draft))
+            spent += step_ms(rows, 0) + (host_ms + 0.46 * len(draft)) * bool(draft)
             if draft:
                 speculation.note_round([sequence], [len(draft)], [kept])
             else:
                 speculation.note_plain_step([sequence])
-            rows = next(size for size in (1, 4, 8, 16) if size > len(draft))
-            spent += speculation.step_ms(rows, 0) + (ROUND_MS + 0.46 * len(draft)) * bool(draft)
+            speculation.note_landing()
             sequence.launched, made = sequence.launched + kept, made + 1 + kept
             sequence.drafted = sequence.length - 1
     assert made * speculation.step_ms(1, 0) / spent > least_gain
+    assert speculation.host_ms == pytest.approx(host_ms)

@@ -8,7 +8,7 @@ import pytest
 from adamk.runtime import load
 from adamk.runtime.serving.lookup import Lookup
 from adamk.runtime.serving.sequences import CheckedRequest, SequenceState
-from adamk.runtime.serving.speculation import ROUND_MS, Speculation
+from adamk.runtime.serving.speculation import Speculation
 from adamk.spec import SpeculationSpec
 from tests.runtime.samples import preset, write_artifact
 from tests.serving import contract, speculation_contract
@@ -98,7 +98,7 @@ def test_on_a_simulated_clock_speculation_costs_under_2_percent(base_ms, row_ms,
     sequence, spent = sequence_of(text[:300], text[300:301]), 0
     while (at := 300 + len(sequence.tokens)) < 1280:
         (draft,) = speculation.drafts([sequence], [15]) or [[]]
-        spent += speculation.step_ms(1 + len(draft), at) + ROUND_MS * bool(draft)
+        spent += speculation.step_ms(1 + len(draft), at) + speculation.host_ms * bool(draft)
         kept = next((n for n, token in enumerate(draft) if token != text[at + n]), len(draft))
         sequence.tokens += text[at : at + kept + 1]
     plain = (len(sequence.tokens) - 1) * speculation.step_ms(1, 0)

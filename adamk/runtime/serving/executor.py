@@ -143,20 +143,18 @@ class Executor:
         self._seating, self._after_round, owners = None, True, step.owners
         chains = zip(step.sequences, step.drafts, strict=True)
         rows = [Row([sequence.tokens[-1], *draft], sequence.length - 2, sequence.pages) for sequence, draft in chains]
+        counts = {it: len(draft) for it, draft in zip(step.sequences, step.drafts, strict=True) if ON_DEVICE in draft}
+        tokens = self.draft.draft(counts) if self.draft and counts else None  # first, so that the device has work
         inputs, batch, drafted = self.runner.inputs(rows), self.runner.batch_for(len(owners), tree=True), None
-        if counts := {
-            it: len(draft) for it, draft in zip(step.sequences, step.drafts, strict=True) if ON_DEVICE in draft
-        }:
-            assert self.draft
-            tokens = self.draft.draft(counts).clamp_(max=self.runner.artifact.graph.vocabulary - 1)
+        if tokens is not None:
             places = np.flatnonzero([token == ON_DEVICE for row in rows for token in row.tokens])
-            inputs.tokens[upload(places, self._device)] = tokens
+            inputs.tokens[upload(places, self._device)] = tokens.clamp_(max=self.runner.artifact.graph.vocabulary - 1)
         kernel = self.runner.queue(inputs, batch)
         logits, chosen = kernel.logits[: len(owners)], kernel.next_tokens[: len(owners)]
         if not all(is_greedy(sequence.request) for sequence in step.sequences):
             seats = self._sampler.begin(step.sequences, step.drafts, inputs.tokens)
             self._sampler.sample(owners, seats, logits, chosen, torch.empty_like(chosen))
-        if counts and self.draft:
+        if self.draft and tokens is not None:
             drafted = _Drafted(self.draft, download(tokens), download(self.draft.faults()))
         self.steps[batch] += 1
         return replace(self._pending(step, logits, chosen, _most_logprobs(step.sequences), kernel), drafted=drafted)

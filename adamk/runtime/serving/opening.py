@@ -1,5 +1,6 @@
 """Puts a service together from an artifact, weights and a device, and warms it up."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -92,7 +93,10 @@ def speculation_of(executor: Executor) -> Speculation | None:
         return None
     tokens = artifact.record.deployment.speculation.tokens
     draft_ms = _step_times(executor.draft.runner) if executor.draft else None
-    return Speculation(runner.tree_rows, _step_times(runner), tokens, admission.step_budget_ms(artifact), draft_ms)
+    clock = time.perf_counter if runner.cache.device.type == "cuda" else None
+    return Speculation(
+        runner.tree_rows, _step_times(runner), tokens, admission.step_budget_ms(artifact), draft_ms, clock
+    )
 
 
 def _step_ms(runner: ModelRunner) -> StepMs:

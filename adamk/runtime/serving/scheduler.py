@@ -75,7 +75,7 @@ class Scheduler:
         self._running: list[SequenceState] = []
         self._free_seats = list(reversed(range(limit.rows)))
         self._speculation = speculation
-        self._just_prefilled = self._verifying = False
+        self._just_prefilled = self._verifying = self._waited = False
         self._in_flight = self._preemptions = self._drafts = self._draft_tokens = 0
         self._accepted = [0] * (speculation.sizes[-1] - 1 if speculation else 0)
         self._prompt_tokens = self._cached_tokens = self._generated = self._chunks = self._non_finite = 0
@@ -129,6 +129,8 @@ class Scheduler:
                     events += self._fail(sequence)
                 elif not sequence.ended:
                     events.append(self._append(sequence, token, reported, same_step=at > 0))
+        if self._speculation:
+            self._speculation.note_landing()
         return events
 
     def statistics(self) -> Statistics:
@@ -192,11 +194,13 @@ class Scheduler:
             return Step(decoding)
         if self._in_flight and speculation.tokens and len(decoding) < speculation.sizes[-1]:
             return None
+        waited, self._waited = self._waited, False
         # With a step in flight these drafts are a token behind, and only tell whether to wait for it.
         if not (drafts := speculation.drafts(decoding, [self._draft_room(it, len(decoding)) for it in decoding])):
-            speculation.note_plain_step(decoding)
+            speculation.note_plain_step(decoding, waited)
             return Step(decoding)
         if self._in_flight:
+            self._waited = True
             return None
         for sequence, draft in zip(decoding, drafts, strict=True):
             self._grow(sequence, sequence.length + len(draft))

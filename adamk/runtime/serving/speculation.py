@@ -9,8 +9,6 @@ from math import inf
 from adamk.runtime.serving.lookup import Lookup
 from adamk.runtime.serving.sequences import SequenceState
 
-ROUND_MS = 0.2
-"""How long the device waits for the host between two rounds. Plain steps are queued ahead, and cost no such wait."""
 ON_DEVICE = -1
 """Stands for a token that the draft model is yet to draw."""
 FIRST_ROWS = 2
@@ -21,6 +19,8 @@ _LOSS_SHARE, _MOST_CREDIT = 0.015, 10
 """Rounds may lose this share of plain decoding's time. What they have not lost is saved up, to this many steps."""
 _PREFILL_STEPS, _PREFILL_TOKENS = 4, 200
 """Assumed: a draft model's prefill takes as long as the first many of its steps, and one more for so many tokens."""
+_HOST_SHARE = 0.2
+"""How far one round moves the estimate of the host's time."""
 _HORIZON = 64
 """The tokens over which that prefill must pay."""
 
@@ -41,6 +41,11 @@ class Speculation:
     """What the SLO leaves for a step. A sequence without a draft waits for the whole round."""
     draft_ms: StepMs | None = None
     """A draft model's. Without one, drafts are looked up."""
+    clock: Callable[[], float] | None = None
+    """In seconds. With it, rounds are judged by the time that they really took."""
+    host_ms: float = 0.2
+    """What a round takes beyond its kernels: unlike a plain step, it is queued only once the last has come back."""
+    _landed: float = 0
     _credit: float = _MOST_CREDIT
     """In plain steps."""
 
@@ -62,10 +67,16 @@ class Speculation:
         taken = Counter(owner for *_, owner in ranked[:count])
         return [[token for token, _ in own[: taken[owner]]] for owner, own in enumerate(guesses)] if taken else []
 
-    def note_plain_step(self, sequences: Sequence[SequenceState]) -> None:
-        self._credit = min(self._credit + _LOSS_SHARE, _MOST_CREDIT)
+    def note_plain_step(self, sequences: Sequence[SequenceState], waited: bool = False) -> None:
+        """Call when one is planned. If it `waited` for a draft that came to nothing, the device has idled."""
+        lost = self.host_ms / self.step_ms(len(sequences), 1) if waited and not self.tokens else 0
+        self._credit = min(self._credit + _LOSS_SHARE - lost, _MOST_CREDIT)
         for sequence in sequences if self.draft_ms else ():
             sequence.acceptance.fade()
+
+    def note_landing(self) -> None:
+        """Call last for every step that comes back. A round's time runs from here."""
+        self._landed = self.clock() if self.clock else 0
 
     def note_round(self, sequences: Sequence[SequenceState], counts: Sequence[int], kept: Sequence[int]) -> None:
         """`counts` of tokens were drafted, and `kept` were right. Call before the sequences change."""
@@ -74,7 +85,12 @@ class Speculation:
         rows, longest = len(sequences), max(sequence.length for sequence in sequences)
         modelled = {it: count for it, count in zip(sequences, counts, strict=True) if count and self.uses_model(it)}
         spent = self._round_ms(rows + sum(counts), len(modelled), max(modelled.values(), default=0), longest)
-        spent += sum(self._prefill_ms(sequence, sequence.length - 1) for sequence in modelled)
+        spent += (prefill_ms := sum(self._prefill_ms(sequence, sequence.length - 1) for sequence in modelled))
+        if self.clock:
+            # A caller of `stream` may take any time between two steps.
+            excess = min((self.clock() - self._landed) * 1e3 - spent, spent)
+            self.host_ms = max(self.host_ms + _HOST_SHARE * excess * (not prefill_ms), 0)
+            spent += excess
         gained = (1 + _LOSS_SHARE) * (1 + sum(kept) / rows) - spent / self.step_ms(rows, longest)
         self._credit = min(self._credit + gained, _MOST_CREDIT)
         for sequence, count, right in zip(sequences, counts, kept, strict=True):
@@ -103,7 +119,7 @@ class Speculation:
     def _round_ms(self, rows: int, modelled: int, depth: int, longest: int) -> float:
         """A draft model takes `depth` steps over `modelled` sequences."""
         drafting = depth * self.draft_ms(modelled, longest) if self.draft_ms and depth else 0
-        return drafting + self.step_ms(next(size for size in self.sizes if size >= rows), longest) + ROUND_MS
+        return drafting + self.step_ms(next(size for size in self.sizes if size >= rows), longest) + self.host_ms
 
     def _prefill_ms(self, sequence: SequenceState, length: int) -> float:
         assert self.draft_ms
