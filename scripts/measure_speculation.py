@@ -56,14 +56,17 @@ def build(device: torch.device, overrides: Sequence[str]) -> str:
 
 def acceptance(device: torch.device) -> None:
     """Greedy answers of up to 100 tokens. The share of distinct runs of four tokens shows that none is a loop."""
-    print("model, draft, prompt: tokens, tokens a step, distinct runs")
-    for model, draft in ((_LARGER, "lookup"), (_LARGER, _SMALL)):
-        engine = adamk.load(build(device, [f"model.source={model}", f"speculation.draft={draft}"]), device=str(device))
+    print("draft, prompt: tokens, tokens a step, distinct runs")
+    # This pair is too close in speed for the engine to draft unasked.
+    for draft, *fixed in (("lookup",), (_SMALL, "speculation.tokens=3")):
+        engine = adamk.load(
+            build(device, [f"model.source={_LARGER}", f"speculation.draft={draft}", *fixed]), device=str(device)
+        )
         for name, prompt in _PROMPTS.items():
             tokens = (answer := engine.generate(prompt, 100, chat=True)).token_ids
             runs = [tuple(tokens[at : at + 4]) for at in range(len(tokens) - 3)]
             figures = f"{len(tokens)}, {(len(tokens) - 1) / answer.steps:.2f}, {len(set(runs)) / len(runs):.0%}"
-            print(f"{model}, {draft}, {name}: {figures}", flush=True)
+            print(f"{draft}, {name}: {figures}", flush=True)
 
 
 def rounds(device: torch.device, model: str, names: Sequence[str]) -> None:

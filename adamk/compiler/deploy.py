@@ -85,8 +85,11 @@ class Source:
         if self.lock is None:
             raise CheckError(f"{self.path} is missing. {_REMEDY}")
         stale = self.lock.stale(inputs)
-        if not stale and self.lock.follows != self.written.model.revision:
-            stale = [Change("model.revision", self.lock.follows, self.written.model.revision)]
+        followed = (
+            Change("model.revision", self.lock.follows, self.written.model.revision),
+            Change("speculation.revision", self.lock.draft_follows, self.written.speculation.revision),
+        )
+        stale = stale or [change for change in followed if change.old != change.new]
         if stale:
             raise StaleError(self.path, stale)
         return self.lock
@@ -147,9 +150,9 @@ def _acceptor(source: Source, inputs: Inputs) -> Callable[[Record, str], None]:
 
 
 def _keep(source: Source, inputs: Inputs, result: BuildResult, overridden: bool, progress: Progress) -> Deployed:
-    path, old = source.path, source.lock
+    path, old, written = source.path, source.lock, source.written
     assert path is not None
-    asked = {"follows": source.written.model.revision, "overridden": overridden}
+    asked = {"follows": written.model.revision, "draft_follows": written.speculation.revision, "overridden": overridden}
     tools = asdict(result.artifact.record.tools)
     text = lock_text(inputs, {"digest": result.digest, "kernel_digest": result.kernel_digest, **asked, "tools": tools})
     new = lock_of(text)

@@ -36,6 +36,8 @@ class Lock(Section):
     kernel_digest: Digest
     follows: Label | None = None
     """`model.revision` as it was written. `config` has the commit that it led to."""
+    draft_follows: Label | None = None
+    """The same for `speculation.revision`."""
     overridden: Flag = False
     """Whether the command line had overrides."""
     tools: dict[str, Any]
@@ -45,7 +47,10 @@ class Lock(Section):
     def pin(self, deployment: Deployment) -> Deployment:
         """At the locked commit, unless the deployment now asks for another model or revision."""
         speculation, draft = deployment.speculation, self.config.get("speculation")
-        if isinstance(draft, dict) and (speculation.draft, speculation.revision) == (draft.get("draft"), None):
+        if isinstance(draft, dict) and (speculation.draft, speculation.revision) == (
+            draft.get("draft"),
+            self.draft_follows,
+        ):
             deployment = replace(deployment, speculation=replace(speculation, revision=draft.get("revision")))
         model, locked = deployment.model, self.config.get("model")
         if not isinstance(locked, dict) or (model.source, model.revision) != (locked.get("source"), self.follows):

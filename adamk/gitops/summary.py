@@ -16,6 +16,7 @@ _MEMORY = {
     "active_bytes": "of them read for a token",
     "cache_bytes": "KV cache",
     "working_bytes": "working",
+    "draft_bytes": "draft",
     "needed_bytes": "needed",
     "available_bytes": "on the card",
     "plugin_bytes": "a plugin's own copy",

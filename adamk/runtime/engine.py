@@ -14,7 +14,7 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.errors import CheckError, InputError
 from adamk.runtime.detokenizer import Detokenizer, context_of
-from adamk.runtime.model import Given, Model, open_draft, open_model
+from adamk.runtime.model import Given, Model, open_model, with_draft
 from adamk.runtime.prompts import Prompt, checked_tokens, new_token_limit, prompt_tokens
 from adamk.runtime.runner import Capacity
 from adamk.runtime.serving.api import Event, Options
@@ -65,7 +65,7 @@ class Engine:
         most = rows * artifact.max_context
         chunk_tokens = min(Options.chunk_tokens, most) if model.device.type == "cuda" else most
         capacity = Capacity(artifact.cache_pages, rows, chunk_tokens)
-        self.executor = open_executor(model, open_draft(model), capacity, cuda_graphs)
+        self.executor = open_executor(model, capacity, cuda_graphs)
         self.runner = self.executor.runner
         self._speculation = speculation_of(self.executor)
         self._model = model
@@ -191,7 +191,7 @@ def load(
     graph with PyTorch and leaves the megakernel out. An artifact for several GPUs takes that card and the next ones,
     and starts a process for each of the others. Capturing prefill in CUDA graphs pays from the second prompt on.
     """
-    model = open_model(artifact, weights, device)
+    model = with_draft(open_model(artifact, weights, device))
     with _current(model.device):
         return Engine(model, cuda_graphs)
 

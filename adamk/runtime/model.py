@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -41,6 +41,7 @@ class Model:
     group: "RankGroup | None" = None
     """Where several cards share the model. The weights are then the first one's."""
     is_random: bool = False
+    draft: "Model | None" = None
 
     @property
     def device(self) -> torch.device:
@@ -66,19 +67,19 @@ def open_model(artifact: str | Path | Artifact, weights: Given, device: str | to
         return load_model(artifact, weights, target)
 
 
-def open_draft(model: Model) -> Model | None:
+def with_draft(model: Model) -> Model:
     """On the model's device, or its first. The weights are the draft's own, unless the model's are random."""
     if (draft := model.artifact.draft) is None:
-        return None
+        return model
     try:
         with loading(model.device):
-            return load_model(draft, "random" if model.is_random else None, model.device)
-    except UnavailableError as error:
-        cause = str(error).removesuffix(OTHER_WAYS).strip()
-        raise UnavailableError(
-            f"The draft model's weights are not in the artifact, and cannot be fetched. Deploy with "
-            f"bundle_weights=true, or with speculation.draft naming a folder that holds them. {cause}"
-        ) from None
+            return replace(model, draft=load_model(draft, "random" if model.is_random else None, model.device))
+    except UnavailableError as error:  # The output is the same without it, and the SLO's verdict too.
+        note = (
+            "The draft model is not in use, so drafts are looked up instead. To do without the hub, deploy with "
+            f"bundle_weights=true, or name the draft's folder. {str(error).removesuffix(OTHER_WAYS).strip()}"
+        )
+        return replace(model, notes=(*model.notes, note))
 
 
 @contextmanager

@@ -91,7 +91,7 @@ def test_the_lock_covers_the_draft(work, built, tmp_path, capsys):
 
 def test_a_draft_on_the_hub_is_held_at_its_commit(work, tmp_path):
     shutil.copytree(work / "model", tmp_path / "model")
-    file = write_deployment(tmp_path / "app.yaml", draft=HUB_ID, tokens=3)
+    file = write_deployment(tmp_path / "app.yaml", draft=HUB_ID, revision="main", tokens=3)
     with serving(tmp_path / "downloads") as hub:
         first = hub.publish(work / "draft")
         assert main(["deploy", "-f", str(file), "--out", str(tmp_path / "out")]) == 0
@@ -103,6 +103,8 @@ def test_a_draft_on_the_hub_is_held_at_its_commit(work, tmp_path):
         assert adamk.load(artifact, device="cpu").generate([5, 6], 9, ignore_eos=True).steps <= 3
         newest = Source.load([], file, update=True)
         assert Inputs.of_deployment(newest.deployment, newest.checkpoint()).deployment.speculation.revision == second
+        write_deployment(file, draft=HUB_ID, revision=first, tokens=3)
+        assert main(["deploy", "-f", str(file), "--locked", "--out", str(tmp_path / "out")]) == 4
 
 
 @pytest.mark.parametrize(
@@ -165,6 +167,8 @@ def test_a_small_cache_is_planned_verified_and_shared(work, tmp_path, capsys):
     room = f"gpu.memory_bytes={whole.memory.needed_bytes - 1}"
     advice = plan_deployment(load_deployment([*overrides, room], work / "app.yaml")).advice
     assert "Sequences that share a smaller KV cache would pass: batch.cache_tokens=192" in advice
+    huge = plan_deployment(load_deployment([*overrides, room, "batch.cache_tokens=999999"], work / "app.yaml"))
+    assert huge.advice[0].endswith("would pass: batch.cache_tokens=192")
 
     words = [*overrides, "batch.cache_tokens=96", "-f", str(work / "app.yaml"), "--out", str(tmp_path)]
     assert main(["deploy", *words]) == 0

@@ -146,8 +146,14 @@ def test_the_youngest_is_paused_when_pages_run_out_and_nobody_overtakes_it(reuse
     assert bench.scheduler.statistics().preemptions == 1
 
 
+def test_a_prompt_that_is_paused_part_way_does_not_count_its_own_pages_as_reused():
+    bench = Bench(pages=8, chunk=1)
+    bench.run(CheckedRequest("a", [1] * 3, 28), CheckedRequest("b", [2] * 20, 1))
+    assert bench.scheduler.statistics().preemptions and bench.events["b"][0].admission.cached_tokens == 0
+
+
 def test_a_long_prompt_does_not_hold_up_a_sequence_that_drafts():
-    bench = Bench(chunk=8, speculation=Speculation([4], None, tokens=1))
+    bench = Bench(chunk=8, speculation=Speculation([4], lambda *_: 1, tokens=1))
     launches = bench.run(CheckedRequest("a", [1] * 8, 20), CheckedRequest("b", [2] * 40, 1))
     assert [line.startswith("prefill") for line in launches[:10]] == [True, False] * 5 and bench.rounds
 
@@ -208,7 +214,10 @@ def assert_a_mix_is_right(seed, turns):
         enumerate([48, *sorted(random.choices((16, 32, 48, 48, 48), k=random.randrange(5)), reverse=True)], 1)
     )
     short_context = random.randint(1, 30) if seed % 2 else None
-    fixed, adaptive = Speculation([8], None, random.randint(1, 7)), Speculation([4, 16], lambda rows, _: 5 + rows / 9)
+    fixed, adaptive = (
+        Speculation([8], lambda *_: 1, random.randint(1, 7)),
+        Speculation([4, 16], lambda rows, _: 5 + rows / 9),
+    )
     pages, speculation = random.choice((12, 13, 16, 40)), (fixed, adaptive, None)[seed % 3]
     bench = Bench(pages, longest, random.randint(1, 40), random.randint(1, 2), seed % 5 > 0, short_context, speculation)
     stems, requests, cancelled = [random.choices(range(13), k=24) for _ in range(2)], [], set()

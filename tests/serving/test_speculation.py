@@ -73,6 +73,7 @@ def test_drafts_are_as_long_as_pays():
     assert costing(5, 0.1, budget_ms=6.1).drafts([copying], [99]) == [list(range(40, 47))]
     assert costing(0, 1).drafts([copying], [99]) == []
     assert costing(0, 1, tokens=2).drafts([copying], [99]) == [[40, 41]]
+    assert costing(0, 1, tokens=9, budget_ms=4.5).drafts([copying], [99]) == [[40, 41, 42]]
     assert costing(5, 0).drafts([copying] * 16, [99] * 16) == []
 
 

@@ -73,7 +73,10 @@ class ServedRun:
                     self.progress.note("The prompts are token ids, as the tokenizer splits the benchmark's words.")
                 start = Figure(artifact.model_name, "start", "s", server.start_s, None, 1)
                 for figure in chain([start], figures_of(artifact.model_name, load, case, alone)):
-                    self.on_figure(replace(figure, must=case.musts.get(figure.measure)))
+                    # A round's tokens arrive together, so a gap between two is no step's time.
+                    uneven = figure.measure.endswith("token_gap") and artifact.record.deployment.tree_rows
+                    kernel = None if uneven else figure.kernel
+                    self.on_figure(replace(figure, kernel=kernel, must=case.musts.get(figure.measure)))
         raise_findings(alone.faults, alone.baseline_failures)
 
 

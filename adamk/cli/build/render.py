@@ -10,6 +10,7 @@ from adamk.cli.host import serve
 from adamk.cli.options import Once, add_access_options, path, registry_access, whole_number
 from adamk.cli.terminal.output import print_json, print_note, write_generated
 from adamk.errors import InputError
+from adamk.spec import DRAFT_FOLDER
 
 _COUNT, _POSITIVE = whole_number(0, 999_999), whole_number(1, 999_999)
 _WORD = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
@@ -108,6 +109,9 @@ def execute(args: Namespace) -> None:
         print_note(
             f"Pods will take the newest weights of {model.source}. Set model.revision or bundle_weights to fix them."
         )
+    speculation = release.deployment.speculation
+    if speculation.has_model and speculation.draft != DRAFT_FOLDER and not release.deployment.bundle_weights:
+        print_note(f"Pods need the hub for the draft model, {speculation.draft}. Set bundle_weights to do without.")
     if args.out:
         write_generated(args.out, manifests_text(items), MARK)
     if args.json:

@@ -119,9 +119,14 @@ def _smaller_workloads(trial: Trial, target: Target) -> Iterator[str]:
 
 def _smaller_cache(trial: Trial, target: Target) -> Iterator[str]:
     """In whole contexts."""
-    sizes = (rows * target.max_context for rows in range(target.batch_sizes[-1] - 1, 0, -1))
-    fitting = (each for size in sizes if trial.could_pass(each := replace(target, cache_tokens=size)))
-    if (shared := next(fitting, None)) and trial.passes(shared):
+    held = ceil(target.cache_tokens / target.max_context) if target.cache_tokens else target.batch_sizes[-1]
+    counts = range(held - 1, 0, -1)
+
+    def with_room_for(count: int) -> Target:
+        return replace(target, cache_tokens=count * target.max_context)
+
+    first = bisect_left(counts, True, key=lambda count: trial.could_pass(with_room_for(count)))
+    if first < len(counts) and trial.passes(shared := with_room_for(counts[first])):
         yield f"Sequences that share a smaller KV cache would pass: batch.cache_tokens={shared.cache_tokens}"
 
 

@@ -15,7 +15,7 @@ from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.registry import obtain
 from adamk.runtime.device.streams import reserve_staging
 from adamk.runtime.kv_cache import room_for_cache
-from adamk.runtime.model import Given, Model, loading, open_draft, open_model
+from adamk.runtime.model import Given, Model, loading, open_model, with_draft
 from adamk.runtime.runner import Capacity, ModelRunner
 from adamk.runtime.serving import admission
 from adamk.runtime.serving.api import MAX_LOGPROBS, Event, Options, Sampling, Service
@@ -48,11 +48,11 @@ def open_service(
             f"A KV cache of {options.cache_tokens:,} tokens cannot hold one request at the artifact's context of "
             f"{artifact.max_context:,}."
         )
-    model = open_model(artifact, weights, device)
-    return ThreadedService(model, options, partial(_prepare, model, open_draft(model), options))
+    model = with_draft(open_model(artifact, weights, device))
+    return ThreadedService(model, options, partial(_prepare, model, options))
 
 
-def _prepare(model: Model, draft: Model | None, options: Options) -> Parts:
+def _prepare(model: Model, options: Options) -> Parts:
     """Runs on the engine's thread: the current device and cuBLAS's handle are a thread's own."""
     artifact, on_gpu = model.artifact, model.device.type == "cuda"
     if on_gpu:
@@ -61,8 +61,8 @@ def _prepare(model: Model, draft: Model | None, options: Options) -> Parts:
     rows = min(options.max_batch or largest, largest)
     chunk_tokens = min(options.chunk_tokens, rows * artifact.max_context)
     with loading(model.device):
-        pages = _pool_pages(model, draft, options, rows)
-        executor = open_executor(model, draft, Capacity(pages, rows, chunk_tokens), options.cuda_graphs)
+        pages = _pool_pages(model, options, rows)
+        executor = open_executor(model, Capacity(pages, rows, chunk_tokens), options.cuda_graphs)
         runner, notes = executor.runner, _helper_notes(executor.runner)
         _warm_up(executor)
 
@@ -77,10 +77,10 @@ def _prepare(model: Model, draft: Model | None, options: Options) -> Parts:
     return Parts(scheduler, executor, notes)
 
 
-def open_executor(model: Model, draft: Model | None, capacity: Capacity, cuda_graphs: bool) -> Executor:
+def open_executor(model: Model, capacity: Capacity, cuda_graphs: bool) -> Executor:
     runner = model.runner(capacity, cuda_graphs)
     drafting = None
-    if draft:
+    if draft := model.draft:
         drafting = draft.runner(replace(capacity, rows=min(capacity.rows, draft.artifact.largest_batch)), cuda_graphs)
     with loading(model.device):
         return Executor(runner, drafting)
@@ -118,9 +118,9 @@ def _step_times(runner: ModelRunner) -> StepMs:
     return step_ms
 
 
-def _pool_pages(model: Model, draft: Model | None, options: Options, rows: int) -> int:
+def _pool_pages(model: Model, options: Options, rows: int) -> int:
     artifact, page_tokens, device = model.artifact, model.artifact.page_tokens, model.device
-    page_bytes = sum(map(_page_bytes, filter(None, (model, draft))))
+    page_bytes = sum(map(_page_bytes, filter(None, (model, model.draft))))
     free, spare = model.group.room() if model.group else room_for_cache(device)
     if tokens := options.cache_tokens or artifact.record.deployment.batch.cache_tokens:
         pages = -(-tokens // page_tokens)
@@ -171,11 +171,15 @@ def _warm_up(executor: Executor) -> None:
         longest = min(capacity.chunk_tokens, runner.artifact.max_context - 1, cache.pages * cache.page_tokens - 1)
         run([[0] * longest], _EVERYTHING, PrefixTree([[0, 0]]))
         if runner.tree_rows and runner.artifact.max_context >= 8:
-            draft_ms = executor.draft.runner.step_ms if executor.draft else None
+            draft_ms = _untimed if executor.draft else None
             for sampling in (_EVERYTHING, Sampling()):
                 tree = None if executor.draft else PrefixTree([[0] * 4])  # It forces a draft.
-                run([[0] * 3], sampling, tree, Speculation(runner.tree_rows, runner.step_ms, 2, draft_ms=draft_ms))
+                run([[0] * 3], sampling, tree, Speculation(runner.tree_rows, _untimed, 2, draft_ms=draft_ms))
     executor.steps = dict.fromkeys(executor.steps, 0)
+
+
+def _untimed(rows: int, context: int) -> float:
+    return 1
 
 
 def _helper_notes(runner: ModelRunner) -> list[str]:

@@ -129,8 +129,6 @@ class Scheduler:
                     events += self._fail(sequence)
                 elif not sequence.ended:
                     events.append(self._append(sequence, token, reported, same_step=at > 0))
-        if self._speculation:
-            self._speculation.note_landing()
         return events
 
     def statistics(self) -> Statistics:
@@ -217,7 +215,7 @@ class Scheduler:
             next((at for at, token in enumerate(draft) if token != own[at][0]), len(draft))
             for draft, own in zip(step.drafts, results, strict=True)
         ]
-        self._speculation.note_round(step.sequences, list(map(len, step.drafts)), kept)
+        self._speculation.note_round(step.sequences, list(map(len, step.drafts)), kept, alone=not self._in_flight)
         for sequence, draft, count in zip(step.sequences, step.drafts, kept, strict=True):
             if draft and self._speculation.uses_model(sequence) and not sequence.ended:
                 first = sequence.drafted // self._page_tokens
@@ -243,7 +241,10 @@ class Scheduler:
     def _restart(self, sequence: SequenceState, shares_pages: bool) -> None:
         """It is the next to go through prefill, with the tokens that it has. Its client sees only a pause."""
         self._end(sequence)
-        self._waiting.appendleft(self._sequence(sequence.request, shares_pages, sequence.tokens, sequence.node))
+        again = self._sequence(sequence.request, shares_pages, sequence.tokens, sequence.node)
+        if shares_pages == sequence.shares_pages:  # Its own pages are no reuse of a prefix.
+            again.first_admission = sequence.first_admission or sequence.admission
+        self._waiting.appendleft(again)
 
     def _plan_prefill(self) -> Step | None:
         sequences, rows, room = [], [], self._chunk_tokens
@@ -294,7 +295,7 @@ class Scheduler:
 
     def _append(self, sequence: SequenceState, token: int, logprobs: Logprobs | None, same_step: bool) -> Event:
         request = sequence.request
-        admission = None if sequence.tokens else sequence.admission
+        admission = None if sequence.tokens else sequence.first_admission or sequence.admission
         if admission:
             self._prompt_tokens += len(request.prompt)
             self._cached_tokens += admission.cached_tokens

@@ -69,6 +69,8 @@ class SequenceState:
     pages: Sequence[int] = ()
     """It takes more as it grows."""
     admission: Admission | None = None
+    first_admission: Admission | None = None
+    """Of an earlier attempt that was paused."""
     prefilled: int = 0
     launched: int = 0
     """The new tokens that have been asked of the device. `tokens` holds those that have come back."""

@@ -19,8 +19,9 @@ _LOSS_SHARE, _MOST_CREDIT = 0.015, 10
 """Rounds may lose this share of plain decoding's time. What they have not lost is saved up, to this many steps."""
 _PREFILL_STEPS, _PREFILL_TOKENS = 4, 200
 """Assumed: a draft model's prefill takes as long as the first many of its steps, and one more for so many tokens."""
-_HOST_SHARE = 0.2
-"""How far one round moves the estimate of the host's time."""
+_HOST_MS, _HOST_SHARE, _HOST_RETURN = 0.2, 0.2, 0.005
+"""The estimate of the host's time at first, how far a round moves it, and how far a plain step moves it back. Without
+the last, one slow spell could end all rounds, and with them all measuring."""
 _HORIZON = 64
 """The tokens over which that prefill must pay."""
 
@@ -36,16 +37,16 @@ class Speculation:
     """The rows of the kernels that verify drafts, ascending."""
     step_ms: StepMs
     tokens: int | None = None
-    """Drafts this many for each sequence, where it has a draft and the step has rows, whatever that costs."""
+    """Drafts this many for each sequence, as far as rows and the budget allow, whether or not that pays."""
     budget_ms: float | None = None
     """What the SLO leaves for a step. A sequence without a draft waits for the whole round."""
     draft_ms: StepMs | None = None
     """A draft model's. Without one, drafts are looked up."""
     clock: Callable[[], float] | None = None
     """In seconds. With it, rounds are judged by the time that they really took."""
-    host_ms: float = 0.2
+    host_ms: float = _HOST_MS
     """What a round takes beyond its kernels: unlike a plain step, it is queued only once the last has come back."""
-    _landed: float = 0
+    _began: float = 0
     _credit: float = _MOST_CREDIT
     """In plain steps."""
 
@@ -54,6 +55,7 @@ class Speculation:
 
     def drafts(self, sequences: Sequence[SequenceState], room: Sequence[int]) -> list[list[int]]:
         """For each sequence at most its `room` of tokens, or no list at all if a plain step is better."""
+        self._began = self.clock() if self.clock else 0
         spare = self.sizes[-1] - len(sequences)
         if spare <= 0 or self._credit < 0:
             return []
@@ -63,7 +65,7 @@ class Speculation:
         ]
         # Each token's chance counts those before it, so the likeliest of all make up the starts of the drafts.
         ranked = sorted((-chance, at, owner) for owner, own in enumerate(guesses) for at, (_, chance) in enumerate(own))
-        count = spare if self.tokens or not ranked else self._best_count(sequences, ranked[:spare])
+        count = self._best_count(sequences, ranked[:spare]) if ranked else 0
         taken = Counter(owner for *_, owner in ranked[:count])
         return [[token for token, _ in own[: taken[owner]]] for owner, own in enumerate(guesses)] if taken else []
 
@@ -71,24 +73,25 @@ class Speculation:
         """Call when one is planned. If it `waited` for a draft that came to nothing, the device has idled."""
         lost = self.host_ms / self.step_ms(len(sequences), 1) if waited and not self.tokens else 0
         self._credit = min(self._credit + _LOSS_SHARE - lost, _MOST_CREDIT)
+        self.host_ms += _HOST_RETURN * (_HOST_MS - self.host_ms)
         for sequence in sequences if self.draft_ms else ():
             sequence.acceptance.fade()
 
-    def note_landing(self) -> None:
-        """Call last for every step that comes back. A round's time runs from here."""
-        self._landed = self.clock() if self.clock else 0
+    def note_round(
+        self, sequences: Sequence[SequenceState], counts: Sequence[int], kept: Sequence[int], alone: bool = True
+    ) -> None:
+        """`counts` of tokens were drafted, and `kept` were right. Call before the sequences change.
 
-    def note_round(self, sequences: Sequence[SequenceState], counts: Sequence[int], kept: Sequence[int]) -> None:
-        """`counts` of tokens were drafted, and `kept` were right. Call before the sequences change."""
+        Unless the round was `alone` in flight, the clock has counted the launch of a prefill too.
+        """
         if self.tokens:
             return
         rows, longest = len(sequences), max(sequence.length for sequence in sequences)
         modelled = {it: count for it, count in zip(sequences, counts, strict=True) if count and self.uses_model(it)}
         spent = self._round_ms(rows + sum(counts), len(modelled), max(modelled.values(), default=0), longest)
         spent += (prefill_ms := sum(self._prefill_ms(sequence, sequence.length - 1) for sequence in modelled))
-        if self.clock:
-            # A caller of `stream` may take any time between two steps.
-            excess = min((self.clock() - self._landed) * 1e3 - spent, spent)
+        if self.clock and alone:
+            excess = min((self.clock() - self._began) * 1e3 - spent, spent)  # One hiccup says little.
             self.host_ms = max(self.host_ms + _HOST_SHARE * excess * (not prefill_ms), 0)
             spent += excess
         gained = (1 + _LOSS_SHARE) * (1 + sum(kept) / rows) - spent / self.step_ms(rows, longest)
@@ -98,7 +101,7 @@ class Speculation:
                 sequence.acceptance.note(at < right)
 
     def _best_count(self, sequences: Sequence[SequenceState], ranked: Sequence[tuple[float, int, int]]) -> int:
-        """The number of drafted tokens that gives the most tokens a second."""
+        """The number of drafted tokens that gives the most tokens a second within the budget."""
         rows, longest = len(sequences), max(sequence.length for sequence in sequences)
         best, best_count = rows / self.step_ms(rows, longest), 0
         expected, modelled, depth, prefill_ms = float(rows), 0, 0, 0.0  # the last is for each token
@@ -112,7 +115,7 @@ class Speculation:
                     prefill_ms += self._prefill_ms(sequence, sequence.length) / (ahead * rows)
             round_ms = self._round_ms(rows + count, modelled, depth, longest)
             rate = 1 / (round_ms / expected + prefill_ms)
-            if rate > best and round_ms <= (self.budget_ms or inf):
+            if (rate > best or self.tokens) and round_ms + prefill_ms * rows <= (self.budget_ms or inf):
                 best, best_count = rate, count
         return best_count
 
