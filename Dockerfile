@@ -7,7 +7,7 @@ RUN pip install --no-cache-dir torch==2.13.0 nvidia-cuda-nvrtc==13.0.88
 COPY pyproject.toml README.md /src/
 COPY conf /src/conf
 COPY adamk /src/adamk
-RUN pip install --no-cache-dir /src \
+RUN pip install --no-cache-dir '/src[parquet]' \
     && useradd --uid 10001 --user-group --create-home adamk
 
 # The second is where GKE mounts the driver. NVIDIA_VISIBLE_DEVICES stays unset, so a container sees only its own GPU.

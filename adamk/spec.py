@@ -174,6 +174,8 @@ class Deployment:
     bundle_weights: bool = False
     """Whether the weights and the tokenizer go into the artifact, as layers of their own."""
     speculation: SpeculationSpec = SpeculationSpec()
+    catalogues: Mapping[str, str] = field(default_factory=dict)
+    """By name, each one's file. An artifact records the file's digest instead."""
 
     @property
     def tree_rows(self) -> tuple[int, ...]:

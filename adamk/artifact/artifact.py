@@ -92,6 +92,11 @@ class Artifact:
     def name(self) -> str:
         return self.record.deployment.name
 
+    @property
+    def catalogues(self) -> Mapping[str, str]:
+        """By name, the digest of the file that each was built from."""
+        return self.record.deployment.catalogues
+
     @cached_property
     def draft(self) -> "Artifact | None":
         """The draft model's."""

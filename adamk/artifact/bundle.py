@@ -24,7 +24,7 @@ class Bundle:
     layers: Mapping[str, bytes]
     """By path. The record, the manifest and its config blob are not among them."""
     bundled: Mapping[str, Content] = field(default_factory=dict)
-    """Weights and tokenizer, by path. They stay on disk."""
+    """Weights, tokenizer and catalogues, by path. The first two stay on disk."""
 
     def with_files(self, files: Mapping[str, bytes]) -> "Bundle":
         taken = [MANIFEST, MODELPACK, RECORD, WEIGHTS, *self.layers]
@@ -46,6 +46,10 @@ class Bundle:
         whole = self.with_files({f"{DRAFT}/{path}": data for path, data in draft.files().items()})
         return replace(whole, bundled={**self.bundled, **weights})
 
+    def with_catalogues(self, digests: Mapping[str, str], layers: Mapping[str, bytes]) -> "Bundle":
+        record = replace(self.record, deployment=replace(self.record.deployment, catalogues=digests))
+        return replace(self, record=record, bundled={**self.bundled, **layers})
+
     @property
     def digest(self) -> str:
         return digest_of(self._files[MANIFEST])
@@ -56,7 +60,7 @@ class Bundle:
         return f"{summary}, and {bundled / 2**20:,.0f} MiB from the checkpoint" if self.bundled else summary
 
     def files(self) -> Mapping[str, bytes]:
-        """All but the weights and the tokenizer."""
+        """All but the `bundled` ones."""
         return self._files
 
     def contents(self) -> Mapping[str, Content]:

@@ -19,6 +19,7 @@ WEIGHTS = "weights"
 """The folder of the bundled weights and tokenizer. It is a checkpoint of its own."""
 DRAFT = "draft"
 """The folder of a draft model. It is an artifact of its own, and the outer manifest lists all its files too."""
+_CATALOGUE = re.compile(r"catalogues/[^/]+\.safetensors")
 
 MAX_MANIFEST_BYTES = 4 << 20
 """What the OCI distribution specification asks registries to accept."""
@@ -46,8 +47,12 @@ def is_plain_path(path: str) -> bool:
 
 
 def is_bundled(path: str) -> bool:
-    """Whether the file came from the model's checkpoint or its draft's."""
-    return is_own_weight(path.removeprefix(f"{DRAFT}/"))
+    """Whether the file is a catalogue, or came from the model's checkpoint or its draft's. It may be large."""
+    return is_own_weight(path.removeprefix(f"{DRAFT}/")) or _CATALOGUE.fullmatch(path) is not None
+
+
+def catalogue_path(name: str) -> str:
+    return f"catalogues/{name}.safetensors"
 
 
 def is_own_weight(path: str) -> bool:
@@ -153,4 +158,4 @@ def _layer_type(path: str) -> str:
     kind = (
         "weight" if _has_tensors(path) else "weight.config" if path.startswith("model/") or is_bundled(path) else "code"
     )
-    return f"application/vnd.cncf.model.{kind}.v1.raw"
+    return f"application/vnd.cncf.model.{'dataset' if _CATALOGUE.fullmatch(path) else kind}.v1.raw"

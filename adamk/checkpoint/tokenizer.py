@@ -78,6 +78,14 @@ class Tokenizer:
         (spaced,) = self.encode_continuations([f" {self.decode(self.word).strip()}"])
         return self.decode_continuations([spaced]) == [f" {self.decode(spaced)}"]
 
+    @cached_property
+    def literal(self) -> "Tokenizer":
+        """For decoding: every added token, special or not, reads as its own name."""
+        backend = self.variant(AddedToken(token.content, normalized=False) for token in self.added.values())
+        if self.backend.decoder is not None:
+            backend.decoder = self.backend.decoder
+        return Tokenizer(backend, {}, None, self.label)
+
     def is_silent(self, token: int) -> bool:
         """Whether `decode` passes over the token."""
         return token in self.special or self._piece(token) is None

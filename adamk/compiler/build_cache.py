@@ -5,7 +5,7 @@ import json
 import os
 import pickle
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass, replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from adamk.artifact.encoding import digest_of, encode
 from adamk.artifact.plan import Plan
 from adamk.artifact.store import open_stored
 from adamk.cache import cache_folder
+from adamk.catalogue.files import CatalogueFile
 from adamk.checkpoint import Checkpoint
 from adamk.checkpoint.bundling import bundled_hashes
 from adamk.checkpoint.config import config_file
@@ -35,7 +36,14 @@ _MOST_BYTES = 256 << 20
 class BuildCache(PassCache):
     """Each entry is keyed by the toolchain and by what its work reads: a pass's inputs, or all of a build's."""
 
-    def __init__(self, deployment: Deployment, checkpoint: Checkpoint, draft: Draft | None = None) -> None:
+    def __init__(
+        self,
+        deployment: Deployment,
+        checkpoint: Checkpoint,
+        draft: Draft | None = None,
+        catalogues: Mapping[str, CatalogueFile] | None = None,
+    ) -> None:
+        self._catalogues = {name: (file.digest, file.path.suffix) for name, file in (catalogues or {}).items()}
         self._draft = draft and BuildCache(draft.deployment, draft.checkpoint)
         self._deployment = deployment
         self._checkpoint = checkpoint
@@ -83,6 +91,7 @@ class BuildCache(PassCache):
             [checkpoint.weight_files(), checkpoint.text_files()] if reads_weights else None,
             bundled_hashes(checkpoint) if deployment.bundle_weights and kind == "artifact" else None,
             self._draft and self._draft._whole(kind),
+            self._catalogues if kind == "artifact" else None,
         ]
 
     def _get(self, reads: object) -> bytes | None:

@@ -18,6 +18,7 @@ from adamk.checkpoint.files import VOCABULARIES
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.generation import sampling_notes
 from adamk.compiler.build_cache import BuildCache
+from adamk.compiler.catalogues import catalogue_layers, digests_of, open_catalogues
 from adamk.compiler.draft import Draft, open_draft
 from adamk.compiler.pass_runner import Progress, Runner
 from adamk.compiler.target import resolve_target
@@ -61,6 +62,7 @@ def plan_deployment(deployment: Deployment, *, dump: Path | None = None, progres
     checkpoint, target = open_target(deployment, progress)
     draft = open_draft(deployment, checkpoint, target)
     deployment = replace(deployment, speculation=draft.settled) if draft else deployment
+    deployment = replace(deployment, catalogues={})
     cache = BuildCache(deployment, checkpoint, draft)
     plan = None if dump else cache.plan()
     if plan is None:
@@ -89,7 +91,9 @@ def build_deployment(
         checkpoint = with_weights(checkpoint)
     draft = open_draft(deployment, checkpoint, target)
     deployment = replace(deployment, speculation=draft.settled) if draft else deployment
-    cache = BuildCache(deployment, checkpoint, draft)
+    catalogues = open_catalogues(deployment, checkpoint)
+    deployment = replace(deployment, catalogues={})
+    cache = BuildCache(deployment, checkpoint, draft, catalogues)
 
     found = None
     if not dump and (plan := cache.plan()):
@@ -106,7 +110,9 @@ def build_deployment(
         plan = runner.value(Plan)
         cache.keep_plan(plan)
         enforce(plan, allow_miss)
+        layers = catalogue_layers(catalogues, checkpoint, progress)
         bundle = runner.bundle().with_draft(drafting.bundle()) if drafting else runner.bundle()
+        bundle = bundle.with_catalogues(digests_of(catalogues), layers) if catalogues else bundle
         record, digest, files = bundle.record, bundle.digest, dict(bundle.contents())
     if accept:
         accept(record, digest)

@@ -30,6 +30,9 @@ class Progress:
         """A pass or another slow step has started. It replaces any step that has not ended."""
         logging.getLogger("adamk").info("%s...", step)
 
+    def advance(self, share: float) -> None:
+        """How much of the step is done, where it can tell."""
+
     def end(self, summary: str) -> None:
         """The step that began last is done."""
         logging.getLogger("adamk").info("  %s", summary)

@@ -62,6 +62,10 @@ def load_deployment(
         pipeline=tuple(untyped(tree.nearest(("pipeline", "passes")), ("pipeline", "passes"))),
         bundle_weights=config.bundle_weights,
         speculation=_speculation(config.speculation, tree),
+        catalogues={
+            name: str(tree.nearest(("catalogues", name)).origin.locate(file))
+            for name, file in sorted(config.catalogues.items())
+        },
     )
 
 
@@ -223,6 +227,7 @@ def resolved(deployment: Deployment, record: Path | None, folder: Path | None) -
         values["model"]["source"] = _from(folder, Path(source))
     if os.path.isabs(draft := deployment.speculation.draft):
         values["speculation"]["draft"] = _from(folder, Path(draft))
+    values["catalogues"] = {name: _from(folder, Path(file)) for name, file in deployment.catalogues.items()}
     if record:
         values["search"]["record"] = _from(folder, record)
     return dict(_escaped(values))

@@ -81,6 +81,12 @@ def _label(value: str) -> str:
     return value
 
 
+def _catalogue_name(value: str) -> str:
+    if not re.fullmatch("[a-z0-9][a-z0-9_-]{0,63}", value):
+        raise ValueError("expected a name of up to 64 lower-case letters, digits, _ and -")
+    return value
+
+
 def _class_path(value: str) -> str:
     if "." not in value or not all(part.isidentifier() for part in value.split(".")):
         raise ValueError("expected the import path of a class, such as my_package.passes.MyPass")
@@ -91,6 +97,7 @@ _COMMAS = BeforeValidator(lambda value: value.split(",") if isinstance(value, st
 """`8` and `1,2,4` are lists too."""
 
 Label = Annotated[str, AfterValidator(_label)]
+CatalogueName = Annotated[str, AfterValidator(_catalogue_name)]
 Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Bytes = Annotated[int, Field(ge=1000, lt=2**63), BeforeValidator(_bytes)]
@@ -219,6 +226,9 @@ class Config(Section):
     slo: Slo = _key("Latency targets at the largest batch and max_context. A build that misses one is refused.", Slo())
     search: Search = _key("Steers the choice of schedules.", Search())
     pipeline: Pipeline = _key("The compiler's passes: a name, a YAML file or a list.", ...)
+    catalogues: dict[CatalogueName, Label] = _key(
+        "Lists that an answer can be restricted to, each as NAME: FILE. They go into the artifact.", {}
+    )
     bundle_weights: Flag = _key("Puts the weights and the tokenizer into the artifact, so hosts need no hub.", False)
 
 

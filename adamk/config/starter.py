@@ -108,7 +108,10 @@ def json_schema(folder: Path) -> Json:
         "title": _TITLE,
         "type": ["object", "null"],
         "properties": {"defaults": _DEFAULTS, **keys},
-        "patternProperties": {r"^search\.pin\.[^.]+$": pin, r"^(model\.architecture|pipeline\.passes)\.": {}},
+        "patternProperties": {
+            r"^search\.pin\.[^.]+$": pin,
+            r"^(catalogues|model\.architecture|pipeline\.passes)\.": {},
+        },
         "additionalProperties": False,
     }
 

@@ -57,7 +57,7 @@ def validate(schema: type[Schema], tree: Node, key: Key = ()) -> Schema:
 
 
 def _explained(problem: ErrorDetails, tree: Node, key: Key) -> str:
-    place = tuple(map(str, problem["loc"]))
+    place = tuple(str(part) for part in problem["loc"] if part != "[key]")
     label, name = tree.nearest(place).origin.label, ".".join(key + place)
     if problem["type"] == "missing":
         return f"{label}: {name} is missing. Add it."

@@ -25,7 +25,7 @@ from adamk.store.places import place
 # No pass between capture and codegen reads these. A change to any other key is taken to change every kernel.
 _BESIDE_THE_KERNELS = (
     "name", "version", "bundle_weights", "slo", "batch.sizes", "model.name", "model.source", "model.revision",
-    "batch.cache_tokens", "speculation", "gpu.name", "gpu.product", "gpu.memory_bytes",
+    "batch.cache_tokens", "catalogues", "speculation", "gpu.name", "gpu.product", "gpu.memory_bytes",
     "checkpoint.draft", "checkpoint.origin", "checkpoint.files", "checkpoint.end_tokens",
     "checkpoint.config.bos_token_id", "checkpoint.config.eos_token_id", "checkpoint.config.pad_token_id",
 )  # fmt: skip

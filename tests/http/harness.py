@@ -12,6 +12,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from adamk.cli.host import serve
+from adamk.cli.host.catalogues import CatalogueLoader
 from adamk.runtime.http.server import Server
 from adamk.runtime.serving.api import Admission, Event, Statistics
 
@@ -82,7 +83,8 @@ def running(artifact, *flags, service=None, tokenizer=None):
         if service:
             started.notes = started.server.start(service, tokenizer)
         else:
-            started.notes = serve.load(started.server, artifact, arguments(artifact, *flags))
+            args = arguments(artifact, *flags)
+            started.notes = serve.load(started.server, artifact, args, CatalogueLoader(artifact, args))
         started.server.open()
         yield started
 

@@ -312,7 +312,8 @@ def test_models_version_and_unknown_routes(served, client, artifact):
     with pytest.raises(openai.NotFoundError, match="no route POST /v1/embeddings"):
         client.embeddings.create(model="tiny", input="a")
     assert served.http.get("/v1/completions").status_code == 405
-    assert served.http.get("/version").json() == {"version": adamk.__version__, "digest": artifact.digest}
+    version = {"version": adamk.__version__, "digest": artifact.digest, "catalogues": {}}
+    assert served.http.get("/version").json() == version
 
 
 def test_random_weights_without_a_tokenizer_get_a_stand_in(tmp_path):

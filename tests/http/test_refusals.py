@@ -197,13 +197,13 @@ def test_the_log_holds_no_prompt_and_no_output(served, caplog, monkeypatch):
         (["--choice-list", "ads=none.txt"], "Cannot read the choices in none.txt"),
         (["--choice-list", "ads=empty.txt"], "at least one choice"),
         (["--choice-list", "ads=odd.txt"] * 2, "names ads twice"),
-        (["--choice-list", "ads=odd.txt"], "--choice-list ads: The model cannot write the choice '<s>'"),
+        (["--choice-list", "ads=odd.txt"], "odd.txt, line 2: The model cannot write the choice 'a</s>'"),
     ],
 )
 def test_a_bad_flag_is_exit_2(artifact, capsys, tmp_path, monkeypatch, flags, words):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty.txt").write_text("\n")
-    (tmp_path / "odd.txt").write_text("<s>\n")
+    (tmp_path / "odd.txt").write_text("a\na</s>\n")
     assert main(["serve", str(artifact.path), "--device", "cpu", "--port", "0", *flags]) == 2
     assert words in capsys.readouterr().err
 

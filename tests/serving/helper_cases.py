@@ -6,11 +6,11 @@ from itertools import cycle
 
 import torch
 
+from adamk.catalogue.tree import PrefixTree
 from adamk.graph import CARRIED, Op
 from adamk.graph.codecs import WeightFormat
 from adamk.graph.quantised import linears, with_formats
 from adamk.runtime.serving.api import Sampling
-from adamk.runtime.serving.tree import PrefixTree
 from tests.graphs import decoder, fused, longrope, parallel, sandwiched
 from tests.serving.helper_rig import SamplerRig
 
@@ -94,7 +94,7 @@ def draws_match_pytorch(vocabulary, device, helpers):
 
 def draws_follow_the_prefix_tree(vocabulary, device, helpers):
     choices = [(first, second, vocabulary - 1) for first in range(0, 200, 3) for second in (0, first + 1)]
-    tree = PrefixTree(choices)
+    tree = PrefixTree.of(choices)
     kernel, eager = SamplerRig(MIXED, vocabulary, device, helpers, tree=tree), SamplerRig(MIXED, vocabulary, tree=tree)
     steps = [kernel.draw(logits_of(vocabulary, step)) for step in range(3)]
     assert set(zip(*steps, strict=True)) <= set(choices)

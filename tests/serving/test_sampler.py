@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from adamk.catalogue.tree import PrefixTree
 from adamk.runtime.serving import sampler as draw
 from adamk.runtime.serving.api import ParameterError, Sampling
-from adamk.runtime.serving.tree import PrefixTree
 from tests.serving import helper_cases as cases
 from tests.serving.helper_rig import SamplerRig
 
@@ -33,7 +33,7 @@ def test_one_requests_draws_are_independent_of_each_other():
 def test_choices_share_all_of_the_probability():
     logits, allowed = cases.logits_of(100), [3, 20, 21, 77]
     samplings = [Sampling(temperature=3, seed=seed) for seed in range(600)]
-    tokens = SamplerRig(samplings, 100, tree=PrefixTree([[token] for token in allowed])).draw(logits)
+    tokens = SamplerRig(samplings, 100, tree=PrefixTree.of([[token] for token in allowed])).draw(logits)
     chances = torch.zeros(100)
     chances[allowed] = (logits[allowed] / 3).softmax(0)
     cases.assert_distributed(tokens, chances)

@@ -147,6 +147,11 @@ def serve_with_engine(args: Namespace, api_key: str | None) -> NoReturn:
         from adamk.runtime.weights.sources import find_weights
 
         require_servable(artifact)
+        if artifact.catalogues:
+            raise InputError(
+                f"The artifact has catalogues, and {ENGINES[args.engine].title} would not keep answers to them. "
+                "Leave --engine out, or deploy without catalogues."
+            )
         if args.engine == "trtllm":
             check_plugin(artifact)
         weights = find_weights(artifact, args.weights)

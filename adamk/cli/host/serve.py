@@ -23,6 +23,7 @@ from adamk.store.places import mark
 
 if TYPE_CHECKING:
     from adamk.checkpoint.tokenizer import Tokenizer
+    from adamk.cli.host.catalogues import CatalogueLoader
     from adamk.runtime.http.server import Server
     from adamk.runtime.http.settings import Settings
     from adamk.runtime.serving.api import Options, Service
@@ -67,7 +68,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=FILE",
-        help='strings, one a line, that a request with "choice_list": "NAME" is restricted to',
+        help='a catalogue that a request with "choice_list": "NAME" is restricted to; SIGHUP reads it again',
     )
     add("--no-request-log", action="store_true", help="do not log a line for each request")
 
@@ -92,7 +93,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(args: Namespace) -> None:
     # Until it is ready there is nothing to drain. A container's first process has no default for this signal.
     previous = {signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: os._exit(0))}
-    previous[signal.SIGINT] = signal.getsignal(signal.SIGINT)
+    previous |= {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGHUP)}
     try:
         keys = _api_keys(args)  # Before a pull takes its time.
         if args.engine:
@@ -109,14 +110,8 @@ def execute(args: Namespace) -> None:
 
 
 def settings_of(args: Namespace, artifact: Artifact) -> Settings:
-    from adamk.runtime.http.choices import read_choices
     from adamk.runtime.http.settings import Settings
 
-    lists = {}
-    for name, file in args.choice_list:
-        if name in lists:
-            raise InputError(f"--choice-list names {name} twice. Give each list its own name.")
-        lists[name] = read_choices(file)
     names = tuple(dict.fromkeys(args.served_model_name or [artifact.name]))
     if args.upload_seconds == 0:
         raise InputError("--upload-seconds must be above 0.")
@@ -124,7 +119,7 @@ def settings_of(args: Namespace, artifact: Artifact) -> Settings:
         raise InputError("--share-prefixes asks for the reuse that --no-prefix-reuse turns off. Give one of them.")
     queue, body, upload, idle, drain = (_limit(args, name) for name in _LIMITS)
     keys = _api_keys(args)
-    return Settings(names, args.host, args.port, keys, queue, body, drain, lists, args.share_prefixes, upload, idle)
+    return Settings(names, args.host, args.port, keys, queue, body, drain, args.share_prefixes, upload, idle)
 
 
 def _options_of(args: Namespace) -> Options:
@@ -140,22 +135,28 @@ def _options_of(args: Namespace) -> Options:
     return Options(**{name: value for name, value in given.items() if value is not None})
 
 
-def load(server: Server, artifact: Artifact, args: Namespace) -> list[str]:
+def load(server: Server, artifact: Artifact, args: Namespace, catalogues: CatalogueLoader) -> list[str]:
     """Makes the server ready, and returns the notes."""
     import torch
 
+    from adamk.catalogue.encoder import ItemEncoder
     from adamk.runtime.serving import open_service
 
     service = open_service(artifact, args.weights, args.device, _options_of(args))
     tokenizer, notes = _tokenizer(service, args.weights == "random")
     gpu_bytes = None if args.device == "cpu" else partial(torch.cuda.memory_reserved, args.device)
-    return server.start(service, tokenizer, gpu_bytes) + notes
+    notes = server.start(service, tokenizer, gpu_bytes) + notes
+    server.offer(catalogues.load(ItemEncoder(tokenizer, artifact.graph.vocabulary, service.end_tokens)))
+    return notes
 
 
 def _serve(artifact: Artifact, args: Namespace) -> None:
+    from adamk.cli.host.catalogues import CatalogueLoader
     from adamk.runtime.http.problems import logger, requests_logger
     from adamk.runtime.http.server import Server
 
+    if catalogues := CatalogueLoader(artifact, args):
+        signal.signal(signal.SIGHUP, lambda *_: catalogues.ask())
     server = Server(artifact, settings_of(args, artifact))
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
@@ -164,7 +165,7 @@ def _serve(artifact: Artifact, args: Namespace) -> None:
     requests_logger.disabled = args.no_request_log
     try:
         logger.info("Loading %s (%s). %s answers 503 until it is ready.", artifact.name, artifact.digest, server.url)
-        for note in load(server, artifact, args):
+        for note in load(server, artifact, args, catalogues):
             print_note(note)
         # A full collection over the objects of torch and transformers would hold every stream up for 100 ms.
         gc.collect()
@@ -173,6 +174,8 @@ def _serve(artifact: Artifact, args: Namespace) -> None:
             signal.signal(number, lambda *_: server.stop())
         mark("served", artifact.digest)  # Only now, or failed starts would push the last good one out of the store.
         server.open()
+        if catalogues:
+            catalogues.follow(server.offer)
         logger.info("Ready at %s, as the model %s.", server.url, server.state.settings.names[0])
         failure = server.wait()
     finally:

@@ -50,6 +50,9 @@ class ProgressDisplay(_Display, Progress):
         if stderr.is_interactive:
             self._live.start()
 
+    def advance(self, share: float) -> None:
+        self._live.update(_with_bar(self._step, share, f"{share:.0%}"))
+
     def end(self, summary: str) -> None:
         self._live.update("")
         mark = "✓" if stderr.encoding.startswith("utf") else "+"
@@ -100,6 +103,10 @@ class TransferDisplay(_Display, TransferProgress):
         return f"{size(self.done_bytes)} of {size(self.total_bytes)}, {size(rate)}/s"
 
     def _bar(self) -> Table:
-        line = Table.grid(padding=(0, 2))
-        line.add_row(self._action, ProgressBar(self.total_bytes or 1, self.done_bytes, width=24), self._figures())
-        return line
+        return _with_bar(self._action, self.done_bytes / (self.total_bytes or 1), self._figures())
+
+
+def _with_bar(action: str, share: float, figures: str) -> Table:
+    line = Table.grid(padding=(0, 2))
+    line.add_row(action, ProgressBar(1, share, width=24), figures)
+    return line

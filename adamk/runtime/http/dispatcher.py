@@ -35,7 +35,7 @@ class Reply:
         self.first_token_s: float | None = None
         """Since its arrival."""
         self.open = {
-            request.id: _Sample(choice, Detokenizer(tokenizer, parsed.contexts[choice // parsed.body.n], parsed.stops))
+            request.id: _Sample(choice, parsed.detokenizer(choice, tokenizer))
             for choice, request in enumerate(parsed.requests)
         }
         """The samples that have not ended, by the engine's id."""

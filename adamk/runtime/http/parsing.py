@@ -10,7 +10,7 @@ from adamk.checkpoint.chat import ChatTemplate
 from adamk.checkpoint.generation import is_greedy_by_default, sampling_defaults
 from adamk.checkpoint.tokenizer import Tokenizer
 from adamk.errors import InputError
-from adamk.runtime.detokenizer import StopStrings, context_of
+from adamk.runtime.detokenizer import Detokenizer, StopStrings, context_of
 from adamk.runtime.http.choices import ChoiceLists
 from adamk.runtime.http.problems import Problem, invalid
 from adamk.runtime.http.schema import Body, ChatBody, CompletionBody, parse
@@ -39,6 +39,11 @@ class ParsedRequest:
     def prompt_tokens(self) -> int:
         return sum(len(request.prompt) for request in self.requests[:: self.body.n])
 
+    def detokenizer(self, choice: int, tokenizer: Tokenizer) -> Detokenizer:
+        """An item of a list is given whole, with any special tokens in it."""
+        tokenizer = tokenizer if self.requests[choice].choices is None else tokenizer.literal
+        return Detokenizer(tokenizer, self.contexts[choice // self.body.n], self.stops)
+
 
 class RequestParser:
     """May be used from several threads."""
@@ -53,14 +58,14 @@ class RequestParser:
         self._share_prefixes = settings.share_prefixes
         self._template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
         self._is_greedy = tokenizer.folder is not None and is_greedy_by_default(tokenizer.folder)
-        self._choices = ChoiceLists(service, tokenizer, settings.choice_lists)
+        self.choices = ChoiceLists(service, tokenizer)
         self._defaults = {"temperature": 1.0, **(sampling_defaults(tokenizer.folder) if tokenizer.folder else {})}
         try:
             _sampling(self._defaults)
         except ParameterError as error:
             raise InputError(f"The checkpoint's generation_config.json cannot be used: {error}") from None
         with suppress(InputError):  # So that no request waits for what is made on first use.
-            tokenizer.decode_continuations(tokenizer.encode_continuations(["Hello"]))
+            tokenizer.literal.decode_continuations(tokenizer.encode_continuations(["Hello"]))
             tokenizer.token_bytes(0)
 
     @property
@@ -97,11 +102,12 @@ class RequestParser:
         if restricted:  # Nothing may cut the answer short, or put part of a character before it.
             contexts = [context[: len(self._tokenizer.word)] for context in contexts]
         scopes, seed = self._scopes(name, body, key), sampling.seed
+        catalogue = self.choices.named(body)  # Once, since it may be replaced at any time.
         requests: list[Request] = []
         samples = [sampling if seed is None else replace(sampling, seed=seed + i * _SEED_STRIDE) for i in range(body.n)]
         ends = body.ignore_eos, frozenset(body.stop_token_ids)
         for prompt, context in zip(prompts, contexts, strict=True):
-            choices = self._choices.of(body, bool(context), scopes[0])
+            choices = catalogue.tree(bool(context)) if catalogue else self.choices.of(body, bool(context), scopes[0])
             for sample in samples:
                 requests.append(Request(f"{name}-{len(requests)}", prompt, max_tokens, sample, *ends, choices, *scopes))
         return ParsedRequest(body, requests, StopStrings(() if restricted else body.stop), contexts)

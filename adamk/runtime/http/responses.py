@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from adamk.catalogue.catalogue import ItemTree
 from adamk.checkpoint.tokenizer import Tokenizer
 from adamk.runtime.detokenizer import Detokenizer
 from adamk.runtime.http.parsing import ParsedRequest
@@ -55,6 +56,12 @@ class ResponseEncoder:
         self._opening = f'data: {_encode(self._head)[:-1]},"choices":['
         self._closing = '],"usage":null}\n\n' if parsed.body.stream_options.include_usage else "]}\n\n"
         self._begun: set[int] = set()
+        self._items: dict[int, tuple[ItemTree, list[int]]] = {
+            choice: (request.choices, [])
+            for choice, request in enumerate(parsed.requests)
+            if isinstance(request.choices, ItemTree) and len(request.choices.id_nodes)
+        }
+        """By choice, where the catalogue has ids: its tree, and the tokens so far."""
 
     def chunk(self, piece: Piece) -> str:
         return f"{self._opening}{self._choice((piece,), piece.text)}{self._closing}"
@@ -86,6 +93,10 @@ class ResponseEncoder:
             content += f',"token_ids":{_encode([piece.token for piece in pieces])}'
             if first:
                 content += f',"prompt_token_ids":{_encode(self._parsed.requests[last.choice].prompt)}'
+        if self._items:
+            tree, tokens = self._items[last.choice]
+            tokens += (piece.token for piece in pieces)
+            content += f',"item_ids":{_encode(tree.ids(tokens))}' if last.finish_reason else ""
         logprobs = "null"
         if last.logprobs:
             logprobs = _encode((self._chat_logprobs if self._chat else self._text_logprobs)(pieces))

@@ -127,7 +127,9 @@ def _add_probes(app: FastAPI, state: AppState) -> None:
 
     @app.get("/version")
     async def version() -> Response:
-        return JSONResponse({"version": __version__, "digest": state.artifact.digest})
+        named = state.dispatcher.parser.choices.catalogues if state.dispatcher else {}
+        catalogues = {name: catalogue.digest for name, catalogue in named.items()}
+        return JSONResponse({"version": __version__, "digest": state.artifact.digest, "catalogues": catalogues})
 
     @app.get("/metrics")
     def metrics() -> Response:  # Not async, so that it runs on a thread: it takes milliseconds.

@@ -7,7 +7,7 @@ import resource
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -17,6 +17,7 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from adamk.artifact.artifact import Artifact
+from adamk.catalogue.catalogue import Catalogue
 from adamk.checkpoint.generation import generation_notes, sampling_notes
 from adamk.checkpoint.tokenizer import Tokenizer
 from adamk.errors import InputError, UnavailableError
@@ -178,6 +179,11 @@ class Server:
         if not (state.settings.api_keys or ipaddress.ip_address(self._listener.address).is_loopback):
             notes.append(f"There is no --api-key, so whoever can reach {self.url} can use the model.")
         return notes
+
+    def offer(self, catalogues: Mapping[str, Catalogue]) -> None:
+        """Replaces them all, from any thread. A request that is under way keeps the one that it began with."""
+        assert self._dispatcher
+        self._dispatcher.parser.choices.catalogues = catalogues
 
     def open(self) -> None:
         self.state.dispatcher = self._dispatcher

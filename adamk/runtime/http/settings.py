@@ -1,6 +1,5 @@
 """What the operator sets. The command line has the defaults."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 
@@ -14,8 +13,6 @@ class Settings:
     max_queue: int
     max_body_bytes: int
     drain_s: float
-    choice_lists: Mapping[str, Sequence[str]] = field(repr=False)
-    """Lists of strings, by name, that a request may restrict its output to."""
     share_prefixes: bool
     """Whether all requests with one API key and `cache_salt` reuse each other's prefixes."""
     upload_s: float

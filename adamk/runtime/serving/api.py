@@ -20,6 +20,7 @@ from adamk.errors import InputError, UnavailableError
 
 if TYPE_CHECKING:
     from adamk.artifact.artifact import Artifact
+    from adamk.catalogue.tree import PrefixTree
     from adamk.runtime.weights.sources import TokenizerSource
 
 MAX_LOGPROBS = 20
@@ -114,11 +115,11 @@ class Request:
     ignore_eos: bool = False
     stop_tokens: frozenset[int] = frozenset()
     """They end the request like the model's end tokens, even with `ignore_eos`. They do not cut `choices` short."""
-    choices: Sequence[Sequence[int]] | None = None
+    choices: Sequence[Sequence[int]] | PrefixTree | None = None
     """The output is one of these, so `max_tokens` and the context must hold the longest. It ends with `stop` on the
     choice's last token, which is part of the text; where a longer choice goes on from there, on an end token instead.
 
-    `submit` builds a prefix tree of them. For a long list, keep a `PrefixTree(choices, service.end_tokens)` to pass.
+    `submit` builds a prefix tree of them. For a long list, pass one `PrefixTree.of(choices, service.end_tokens)`.
     """
     cache_scope: str = ""
     """Only requests with the same one reuse each other's prefixes. Give each of your own clients another."""

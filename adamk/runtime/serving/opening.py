@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from adamk.artifact.artifact import Artifact
+from adamk.catalogue.tree import PrefixTree
 from adamk.errors import CheckError, DoesNotFitError, InputError
 from adamk.graph import cost
 from adamk.graph.codecs import ELEMENT_BYTES
@@ -26,7 +27,6 @@ from adamk.runtime.serving.scheduler import Scheduler
 from adamk.runtime.serving.sequences import CheckedRequest
 from adamk.runtime.serving.service import Parts, ThreadedService
 from adamk.runtime.serving.speculation import Speculation, StepMs
-from adamk.runtime.serving.tree import PrefixTree
 
 _PREFIX_ROOM = {"cuda": 3, "cpu": 1}
 """The most pages that are added for prefixes, as a multiple of what the batch needs."""
@@ -169,11 +169,11 @@ def _warm_up(executor: Executor) -> None:
         for size in runner.kernels:
             run([[0]] * min(size, capacity.rows), _EVERYTHING)
         longest = min(capacity.chunk_tokens, runner.artifact.max_context - 1, cache.pages * cache.page_tokens - 1)
-        run([[0] * longest], _EVERYTHING, PrefixTree([[0, 0]]))
+        run([[0] * longest], _EVERYTHING, PrefixTree.of([[0, 0]]))
         if runner.tree_rows and runner.artifact.max_context >= 8:
             draft_ms = _untimed if executor.draft else None
             for sampling in (_EVERYTHING, Sampling()):
-                tree = None if executor.draft else PrefixTree([[0] * 4])  # It forces a draft.
+                tree = None if executor.draft else PrefixTree.of([[0] * 4])  # It forces a draft.
                 run([[0] * 3], sampling, tree, Speculation(runner.tree_rows, _untimed, 2, draft_ms=draft_ms))
     executor.steps = dict.fromkeys(executor.steps, 0)
 

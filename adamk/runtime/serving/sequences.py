@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adamk.artifact.artifact import Artifact
+from adamk.catalogue.tree import PrefixTree
 from adamk.errors import InputError
 from adamk.runtime.prompts import checked_prompt, new_token_limit
 from adamk.runtime.serving.acceptance import Acceptance
 from adamk.runtime.serving.api import Admission, ParameterError, Request, Sampling
 from adamk.runtime.serving.lookup import Lookup
-from adamk.runtime.serving.tree import PrefixTree
 
 _MODEL_PRIOR = 0.7
 
@@ -107,17 +107,17 @@ def checked_request(request: Request, artifact: Artifact, end_tokens: frozenset[
         room = f"max_tokens is {max_tokens}" if cause == "max_tokens" else f"the prompt leaves room for {max_tokens}"
         raise ParameterError(cause, f"The longest choice has {tree.depth} tokens, and {room}.")
     ends = frozenset(map(operator.index, request.stop_tokens))
-    ends = end_tokens if tree else ends if request.ignore_eos else ends | end_tokens
+    ends = tree.end_tokens if tree else ends if request.ignore_eos else ends | end_tokens
     scopes = request.cache_scope, request.conversation_scope
     return CheckedRequest(request.id, prompt, max_tokens, request.sampling, ends, tree, *scopes)
 
 
-def _tree(choices: Sequence[Sequence[int]], vocabulary: int, end_tokens: frozenset[int]) -> PrefixTree:
-    end_tokens = frozenset(token for token in end_tokens if token < vocabulary)
-    if isinstance(choices, PrefixTree) and choices.end_tokens == end_tokens:
-        tree = choices
-    else:
-        tree = PrefixTree(choices, end_tokens)
+def _tree(choices: Sequence[Sequence[int]] | PrefixTree, vocabulary: int, end_tokens: frozenset[int]) -> PrefixTree:
+    try:
+        ends = [token for token in end_tokens if token < vocabulary]
+        tree = choices if isinstance(choices, PrefixTree) else PrefixTree.of(choices, ends)
+    except InputError as error:
+        raise ParameterError("choices", str(error)) from None
     if tree.largest_token >= vocabulary:
         raise ParameterError(
             "choices", f"The token id {tree.largest_token} is outside the model's vocabulary, 0 to {vocabulary - 1}."

@@ -2,8 +2,8 @@ from random import Random
 
 import pytest
 
-from adamk.runtime.serving.api import ParameterError
-from adamk.runtime.serving.tree import PrefixTree
+from adamk.catalogue.tree import PrefixTree
+from adamk.errors import InputError
 
 
 def paths_of(tree, node=0):
@@ -20,7 +20,7 @@ def test_the_paths_are_the_choices_with_end_tokens_where_another_goes_on(seed):
     choices = [tuple(random.choices(range(1, 5), k=random.randint(1, 4))) for _ in range(random.randint(1, 40))]
     begun = {choice[:length] for choice in choices for length in range(len(choice))}
     expected = {choice + end for choice in choices for end in ([(0,), (9,)] if choice in begun else [()])}
-    assert paths_of(PrefixTree(choices, {0, 9})) == sorted(expected)
+    assert paths_of(PrefixTree.of(choices, {0, 9})) == sorted(expected)
 
 
 @pytest.mark.parametrize(
@@ -36,5 +36,5 @@ def test_the_paths_are_the_choices_with_end_tokens_where_another_goes_on(seed):
     ],
 )
 def test_choices_that_cannot_work_are_refused(choices, end_tokens, cause):
-    with pytest.raises(ParameterError, match=cause):
-        PrefixTree(choices, end_tokens)
+    with pytest.raises(InputError, match=cause):
+        PrefixTree.of(choices, end_tokens)

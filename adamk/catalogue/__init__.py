@@ -1,0 +1,1 @@
+"""Lists of items that an output can be restricted to: from their files to stored prefix trees of tokens."""
