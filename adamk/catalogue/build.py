@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from adamk.artifact.encoding import digest_of, encode
+from adamk.artifact.encoding import digest_of
 from adamk.cache import cache_folder
 from adamk.catalogue.catalogue import Catalogue, ItemTree
 from adamk.catalogue.encoder import ItemEncoder, ItemError
@@ -27,8 +27,7 @@ _NO_ID = -1
 
 def stored_catalogue(file: CatalogueFile, encoder: ItemEncoder, on_progress: OnProgress | None = None) -> bytes:
     """For `Catalogue.from_bytes`. The cache has one entry for a path and a model, so daily files do not pile up."""
-    tokenizer = digest_of(encoder.tokenizer.backend.to_str().encode())
-    key = digest_of(encode([str(file.path.absolute()), tokenizer, encoder.vocabulary, sorted(encoder.end_tokens)]))
+    key = digest_of(bytes(file.path.absolute()) + encoder.settings.encode())
     entry = Path(cache_folder(), "catalogues", key.removeprefix("sha256:"))
 
     def seal(data: bytes) -> bytes:

@@ -1,6 +1,10 @@
 """Turns items into the tokens with which the model writes them."""
 
+import json
 from collections.abc import Collection, Sequence
+from functools import cached_property
+
+from tokenizers import Tokenizer as Backend
 
 from adamk.catalogue.files import Content
 from adamk.checkpoint.tokenizer import Tokenizer
@@ -18,6 +22,16 @@ class ItemEncoder:
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
         self.end_tokens = frozenset(token for token in end_tokens if token < vocabulary)
+
+    @cached_property
+    def settings(self) -> str:
+        """As JSON, all that decides an item's tokens."""
+        return json.dumps([self.tokenizer.backend.to_str(), self.vocabulary, sorted(self.end_tokens)])
+
+    @classmethod
+    def of_settings(cls, settings: str) -> "ItemEncoder":
+        backend, vocabulary, end_tokens = json.loads(settings)
+        return cls(Tokenizer(Backend.from_str(backend), {}, None, "the tokenizer"), vocabulary, end_tokens)
 
     def continuing(self, items: Sequence[Content]) -> list[list[int]]:
         """Each item's tokens where it follows other text."""

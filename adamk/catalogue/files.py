@@ -79,7 +79,7 @@ class CatalogueFile:
             fault = error.start
         if fault >= 0:
             remedy = "Save it as UTF-8, or as Parquet with a name that ends in .parquet."
-            raise self.error(self.data.count(b"\n", 0, fault) + 1, f"This is not UTF-8 text. {remedy}")
+            raise self.error(self.data.count(b"\n", 0, fault) + 1, f"This is not UTF-8, or holds a NUL. {remedy}")
 
 
 _Rows = Iterator[tuple[int, Any]]

@@ -81,6 +81,7 @@ def test_it_is_built_again_only_when_something_has_changed(tmp_path, empty_cache
 
     encoder = encoder_of(tmp_path)
     assert [builds(rows, encoder) for rows in (["a"], ["a"], ["b"], ["b"])] == [True, False, True, False]
+    assert not builds(["b"], ItemEncoder.of_settings(encoder.settings))
     (entry,) = (empty_cache / "catalogues").glob("[!.]*")
     entry.write_bytes(entry.read_bytes()[:-1] + b"\xff")
     assert builds(["b"], encoder) and builds(["b"], encoder_of(tmp_path, "sentencepiece"))

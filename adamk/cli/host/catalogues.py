@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import pickle
 import signal
 import threading
 from argparse import Namespace
@@ -37,7 +36,7 @@ class CatalogueLoader:
         self._require_distinct(artifact)
         self._unbuilt = {name: CatalogueFile.read(file) for name, file in self._files.items()}
         self._asked: SimpleQueue[None] = SimpleQueue()
-        self._encoder = b""
+        self._encoder_settings = ""
 
     def __bool__(self) -> bool:
         return bool(self._files or self._artifact.catalogues)
@@ -47,7 +46,7 @@ class CatalogueLoader:
         if self._files:
             from adamk.cli.terminal.progress import ProgressDisplay
 
-            self._encoder = pickle.dumps(encoder)  # Later it would hold every stream up.
+            self._encoder_settings = encoder.settings
             with ProgressDisplay() as progress:
                 for name in self._files:
                     progress.begin("catalogue")
@@ -98,7 +97,7 @@ class CatalogueLoader:
             process.start()
         try:
             with ours:
-                ours.send_bytes(self._encoder)
+                ours.send(self._encoder_settings)
                 if error := ours.recv():
                     raise error
                 return ours.recv_bytes()
@@ -112,7 +111,7 @@ def _build_for(server: Connection, file: Path) -> None:
     for number in (signal.SIGINT, signal.SIGHUP):  # These are meant for the server, even if sent to its whole group.
         signal.signal(number, signal.SIG_IGN)
     os.nice(_NICENESS)
-    encoder = server.recv()
+    encoder = ItemEncoder.of_settings(server.recv())
     try:
         data = stored_catalogue(CatalogueFile.read(file), encoder)
     except InputError as error:
