@@ -1,0 +1,1 @@
+"""Other engines' decode steps, measured in the same run as adamk's."""

@@ -1,0 +1,113 @@
+"""Times stock vLLM in a process of its own: `python -m adamk.bench.peers.vllm_run JOB.json RESULT.json`."""
+
+import json
+import sys
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from random import Random
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+from adamk.bench.peers.steps import Delivery, request_shape, require_distinct_tokens, step_ms, timed_steps
+from adamk.errors import CheckError
+
+_SAMPLES = 5
+
+
+@dataclass(frozen=True)
+class Job:
+    config: dict[str, Any]
+    """The model's config.json."""
+    mixture: bool
+    context: int
+    batches: list[int]
+
+
+@dataclass
+class Result:
+    """Written once the engine has started and after each batch, so that a crash costs no earlier figure."""
+
+    version: str
+    outcomes: list[float | str] = field(default_factory=list)
+    """In the order of the job's batches: a step's milliseconds, or why there are none."""
+
+
+def engine_options(job: Job) -> dict[str, Any]:
+    """Keywords for `vllm.LLM`. Its defaults compile the model, choose its kernels, and schedule a step ahead."""
+    return {
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "dtype": job.config["dtype"],
+        "max_model_len": sum(request_shape(max(job.batches), job.context)),
+        "max_num_seqs": max(job.batches),
+        "compilation_config": {"decode_cudagraph_capture_request_sizes": job.batches},  # No batch is padded.
+        "enable_prefix_caching": False,  # It would hash every block, for nothing.
+    }
+
+
+def run(job: Job, folder: Path, result_file: Path) -> None:
+    import vllm
+
+    options = engine_options(job)
+    # Half of the timed steps lie beyond the row's context, which may be the model's longest.
+    positions = max(job.config.get("max_position_embeddings", 0), options["max_model_len"])
+    (folder / "config.json").write_text(json.dumps(job.config | {"max_position_embeddings": positions}))
+    engine, result = vllm.LLM(str(folder), **options), Result(vllm.__version__)
+    try:
+        _write(result, result_file)
+        for batch in job.batches:
+            try:
+                result.outcomes.append(_median_ms(engine.llm_engine, job, batch))
+            except CheckError as error:
+                result.outcomes.append(str(error))
+            _write(result, result_file)
+    finally:
+        engine.llm_engine.engine_core.shutdown()
+
+
+def _median_ms(engine: Any, job: Job, batch: int) -> float:
+    (prompt_tokens, tokens), random, samples = request_shape(batch, job.context), Random(0), []
+    for sample in range(1 + _SAMPLES):
+        prompts = {
+            f"{batch}-{sample}-{row}": random.choices(range(job.config["vocab_size"]), k=prompt_tokens)
+            for row in range(batch)
+        }
+        deliveries = _decode(engine, prompts, tokens)
+        if sample:  # The first warms up, and may compile kernels while the sequences join.
+            steps = timed_steps(deliveries, batch, prompt_tokens, job.context)
+            if job.mixture:
+                require_distinct_tokens(deliveries, steps)
+            samples.append(step_ms(deliveries, steps))
+    return median(samples)
+
+
+def _decode(engine: Any, prompts: dict[str, list[int]], tokens: int) -> list[Delivery]:
+    from vllm.inputs import tokens_input
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    greedy = SamplingParams(
+        temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, output_kind=RequestOutputKind.DELTA
+    )
+    for name, prompt in prompts.items():
+        engine.add_request(name, tokens_input(prompt), greedy)
+    deliveries = []
+    while engine.has_unfinished_requests():
+        if outputs := engine.step():
+            deliveries.append(Delivery(perf_counter(), {it.request_id: it.outputs[0].token_ids for it in outputs}))
+    return deliveries
+
+
+def _write(result: Result, file: Path) -> None:
+    partial = file.with_suffix(".partial")
+    partial.write_text(json.dumps(asdict(result)))
+    partial.replace(file)
+
+
+def main(job_file: str, result_file: str) -> None:
+    job = Path(job_file)
+    run(Job(**json.loads(job.read_text())), job.parent, Path(result_file))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
