@@ -1,12 +1,15 @@
-"""The ways to ask for a benchmark. Each gives its rows as they finish."""
+"""The ways to ask for a benchmark. Each gives its rows as they finish, which with a peer is at the end."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 
 from adamk.artifact.artifact import Artifact
 from adamk.bench.kernel import Bench, check_context
+from adamk.bench.peers.rows import beside_vllm
 from adamk.bench.prepare import prepare
 from adamk.bench.results import Row, measure_each
 from adamk.bench.suite import Case, arms_of
@@ -33,14 +36,16 @@ class Run:
     baselines: bool
     progress: Progress
     on_row: Callable[[Row], None]
+    peer: Literal["vllm"] | None = None
 
     def artifact(self, artifact: Artifact, weights: str | None, context: int | None) -> None:
         context = context or default_context(artifact.max_context)
         check_context(artifact, context)
         if self.device.type == "cuda":
             check_host(artifact, self.device)
-        for row in Bench(self.device, self.baselines, self.progress).rows(artifact, weights, context):
-            self.on_row(row)
+        with self._finishing() as finish:
+            for row in Bench(self.device, self.baselines, self.progress).rows(artifact, weights, context):
+                finish(artifact, row)
 
     def overrides(self, overrides: Sequence[str], weights: str | None, context: int | None) -> None:
         artifact = build_in_cache(deployment_for(overrides, context, self.device), self.progress)
@@ -70,6 +75,12 @@ class Run:
 
         def measure(artifact: Artifact, case: Case) -> None:
             for row in bench.rows(artifact, weights, case.context, batches=not case.only_trees):
-                self.on_row(replace(row, name=case.name, must=case.must, aim=case.aim, lead=case.lead))
+                finish(artifact, replace(row, name=case.name, must=case.must, aim=case.aim, lead=case.lead))
 
-        measure_each([(case.name, case) for case, _ in jobs], built, measure, self.progress.note)
+        with self._finishing() as finish:
+            measure_each([(case.name, case) for case, _ in jobs], built, measure, self.progress.note)
+
+    def _finishing(self) -> AbstractContextManager[Callable[[Artifact, Row], None]]:
+        if self.peer:
+            return beside_vllm(self.device, self.progress, self.on_row)
+        return nullcontext(lambda _, row: self.on_row(row))

@@ -1,7 +1,7 @@
 """A benchmark's lines. What goes wrong is raised after its figures, so that it costs none of them."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from math import isfinite
 from traceback import format_exc
 from typing import Any, TypeVar
@@ -46,6 +46,9 @@ class Row:
     """In the suite or in an ablation."""
     tree_rows: int | None = None
     """Where the step is one sequence's tree."""
+    peers: Mapping[str, float] = field(default_factory=dict)
+    """Other engines' milliseconds for a step of as many rows, by name."""
+    peer_failures: tuple[str, ...] = ()
 
     @property
     def rows(self) -> int:
@@ -74,15 +77,19 @@ class Row:
 
     @property
     def met(self) -> bool | None:
-        """Whether the row counts, reaches its `must` and is ahead of every baseline that was asked for."""
+        """Whether the row counts, reaches its `must` and is ahead of every baseline and peer that was asked for."""
         if self.must is None:
             return None
         speed_up = self.baseline.step_ms / self.step_ms if self.baseline else float("inf")
         ahead = speed_up > 1 and speed_up >= (self.lead or (SINGLE_ROW_LEAD if self.rows == 1 else 1))
-        return not self.faults and not self.baseline_failures and self.share >= self.must and ahead
+        ahead = ahead and all(self.step_ms < peer_ms for peer_ms in self.peers.values())
+        return not (self.faults or self.baseline_failures or self.peer_failures) and self.share >= self.must and ahead
 
     def to_json(self) -> dict[str, Any]:
-        return as_json(self) | {
+        fields = as_json(self)
+        if not self.peer_failures:
+            del fields["peer_failures"]
+        return fields | {
             "rows": self.rows,
             "baseline_ms": self.baseline.step_ms if self.baseline else None,
             "share_of_limit": self.share,
@@ -135,8 +142,9 @@ def measure_each(
         raise first
 
 
-def raise_findings(faults: Sequence[str], baseline_failures: Sequence[str]) -> None:
+def raise_findings(faults: Sequence[str], baseline_failures: Sequence[str], peer_failures: Sequence[str] = ()) -> None:
     if faults:
         raise CheckError("\n".join(faults))
-    if baseline_failures:
-        raise UnavailableError("\n".join([*baseline_failures, "--no-baseline skips PyTorch."]))
+    advice = ["--no-baseline skips PyTorch."] if baseline_failures else []
+    if baseline_failures or peer_failures:
+        raise UnavailableError("\n".join([*baseline_failures, *advice, *peer_failures]))

@@ -29,6 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--ablation", action="store_true", help="compare the searched schedule with a fixed one, and with parts off")
     add("--no-baseline", action="store_true", help="skip PyTorch, which takes minutes to compile")
+    add("--peer", choices=["vllm"], help="also time a step of this engine, which must be installed beside adamk")
     add("--paper", action="store_true", help="time requests of 64 tokens in and 12 out, in W4A16 at batch 1 to 16")
     add("--plugins", action="store_true", help="time a step over TensorRT-LLM's and vLLM's KV layouts, without them")
     add("--serve", action="store_true", help="start `adamk serve`, and measure it over HTTP")

@@ -1,4 +1,4 @@
-"""`adamk bench` without a mode's flag: a step's time beside the memory limit and the PyTorch baselines."""
+"""`adamk bench` without a mode's flag: a step's time beside the memory limit, the PyTorch baselines and a peer."""
 
 from argparse import Namespace
 from collections.abc import Sequence
@@ -7,16 +7,22 @@ from functools import partial
 from adamk.bench.modes import Run
 from adamk.bench.results import Row, raise_findings
 from adamk.bench.suite import select
+from adamk.cli.host.engines import ENGINES
 from adamk.cli.measure.tables import MET, named_artifact, print_table, reporting
 from adamk.cli.terminal.output import printable, stdout
+from adamk.errors import InputError
 
 
 def execute(args: Namespace) -> None:
+    if args.peer:
+        if args.ablation:
+            raise InputError("--ablation compares adamk's own kernels, and --peer another engine. Give one of them.")
+        ENGINES[args.peer].require_installed()
     cases, artifact = select(args.rows), named_artifact(args)
     rows: list[Row] = []
     print_all = partial(_print_table, ablation=args.ablation)
     with reporting(args, "rows", rows, _cells, print_all) as (device, progress, finished):
-        run = Run(device, not args.no_baseline, progress, finished)
+        run = Run(device, not args.no_baseline, progress, finished, args.peer)
         if args.suite:
             run.suite(cases)
         elif args.ablation:
@@ -28,10 +34,12 @@ def execute(args: Namespace) -> None:
     raise_findings(
         [fault for row in rows for fault in row.faults],
         [f"{row.name or row.model}: {failure}" for row in rows for failure in row.baseline_failures],
+        [f"{row.name or row.model}: {failure}" for row in rows for failure in row.peer_failures],
     )
 
 
 def _cells(row: Row) -> dict[str, str]:
+    vllm_ms = row.peers.get("vllm")
     return {
         "row" if row.name else "model": printable(row.name or row.model),
         "format": row.format,
@@ -46,6 +54,8 @@ def _cells(row: Row) -> dict[str, str]:
         "of limit": f"{row.share:.1%}",
         "PyTorch ms": f"{row.baseline.step_ms:.3f}" if row.baseline else "",
         "speed-up": f"{row.baseline.step_ms / row.step_ms:.2f}" if row.baseline else "",
+        "vLLM ms": f"{vllm_ms:.3f}" if vllm_ms else "failed" if row.peer_failures else "",
+        "over vLLM": f"{vllm_ms / row.step_ms:.2f}" if vllm_ms else "",
         "error": f"{row.error:.4f}",
         "must": "" if row.must is None else f"{row.must:.0%}",
         "aim": "" if row.aim is None else f"{row.aim:.0%}",
@@ -64,5 +74,11 @@ def _print_table(gpu: str, rows: Sequence[Row], ablation: bool = False) -> None:
         stdout.print(
             "`must` and `aim` are for an H100, and falcon40b's for an H200. A row must also beat PyTorch: at batch 1 "
             "by 1.1 times for Llama and dense Qwen in 16 bits, and by 1.5 times in W4A16 up to 7B.",
+            style="dim",
+        )
+    if any(row.peers for row in rows):
+        stdout.print(
+            "vLLM's step includes its scheduling and sampling, on dummy weights. A tree is set against a batch of as "
+            "many rows.",
             style="dim",
         )

@@ -14,7 +14,7 @@ _OTHERS = ("suite", "rows", "ablation", "context", "serve", "streams", "seconds"
 
 
 def execute(args: Namespace) -> None:
-    if others := given(args, *_OTHERS):
+    if others := given(args, *_OTHERS, "peer"):
         raise InputError(f"--paper has its own requests, and does not go with --{others[0]}. Give one of them.")
     if not all(map(is_override, args.words)) or args.weights not in (None, "random"):
         raise InputError("--paper builds its own artifacts, with random weights. Give it only overrides, or nothing.")

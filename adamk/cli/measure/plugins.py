@@ -15,9 +15,11 @@ from adamk.cli.terminal.output import printable, stdout
 from adamk.errors import CheckError, InputError
 from adamk.measure.local import build_in_cache
 
+_OTHERS = ("ablation", "serve", "paper", "registry", "gigabytes", "tls", "streams", "seconds", "peer")
+
 
 def execute(args: Namespace) -> None:
-    if others := given(args, "ablation", "serve", "paper", "registry", "gigabytes", "tls", "streams", "seconds"):
+    if others := given(args, *_OTHERS):
         raise InputError(f"--plugins and --{others[0]} belong to different benchmarks. Give one of them.")
     named = named_artifact(args)
     weights = args.weights if named or args.weights is not None else "random"

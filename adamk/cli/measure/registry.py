@@ -17,7 +17,7 @@ _OTHER_OPTIONS = ("words", "context", "suite", "rows", "ablation", "no_baseline"
 def execute(args: Namespace) -> None:
     if not args.registry:
         raise InputError("--gigabytes and --tls belong to the registry's benchmark. Add --registry, or leave them out.")
-    if given(args, "seconds", *_OTHER_OPTIONS):
+    if given(args, "seconds", "peer", *_OTHER_OPTIONS):
         raise InputError("--registry builds its own artifact, and runs no model. Give it only --gigabytes and --tls.")
 
     result = measure(max(int((args.gigabytes or GIGABYTES) * 1e9), 1), args.tls, stderr.print)

@@ -28,6 +28,8 @@ def execute(args: Namespace) -> None:
         raise InputError(f"{flag} shapes the load on a server. Add --serve, or leave it out.")
     if args.ablation:
         raise InputError("--ablation compares kernels, and --serve measures the server. Give one of them.")
+    if args.peer:
+        raise InputError("--peer compares decode steps, and --serve measures the server. Give one of them.")
     if args.suite and args.streams:
         raise InputError("--suite has its own numbers of streams. Leave out --streams.")
     artifact, cases = named_artifact(args), select(args.rows)
