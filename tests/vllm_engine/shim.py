@@ -5,6 +5,7 @@ over pages laid out as vLLM's FLASH_ATTN backend documents them.
 """
 
 import sys
+from importlib import import_module
 
 import torch
 from torch.nn.functional import linear
@@ -117,7 +118,7 @@ def _adapt_options():
 
     stock = vllm.LLM
 
-    def on_the_cpu(model, attention_backend, compilation_config, **options):
+    def on_the_cpu(model, compilation_config, attention_backend="FLASH_ATTN", **options):
         assert attention_backend in adapter.BACKENDS
         options |= {"enforce_eager": True, "distributed_executor_backend": "uni", "kv_cache_memory_bytes": 64 << 20}
         return stock(model, compilation_config=compilation_config | {"custom_ops": ["none"]}, **options)
@@ -126,8 +127,6 @@ def _adapt_options():
     adapter.BACKENDS.add("CPU_ATTN")  # It has FLASH_ATTN's layout now.
 
 
-if __name__ == "__main__":  # in the place of `python -m adamk.verify.engine_run`
-    from adamk.verify import engine_run
-
+if __name__ == "__main__":  # `python -m tests.vllm_engine.shim MODULE ...` in the place of `python -m MODULE ...`
     install()
-    engine_run.main(*sys.argv[1:])
+    import_module(sys.argv[1]).main(*sys.argv[2:])

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from adamk.artifact.store import open_artifact
+from adamk.bench.peers import vllm_process
 from adamk.checkpoint import open_checkpoint
 from adamk.checkpoint.requested import FORMATS
 from adamk.cli.host import engines
@@ -21,6 +22,7 @@ from adamk.cli.main import main
 from adamk.graph.quantised import with_formats
 from adamk.spec import ModelSpec
 from adamk.verify import engine_check
+from tests.bench import samples as bench_samples
 from tests.capture.harness import capture_config
 from tests.models import FAMILIES, save_tiny, tiny_model
 from tests.runtime.samples import write_artifact
@@ -168,7 +170,7 @@ def test_vllm_takes_the_printed_command_and_the_model_state(environment, models)
 
 
 def test_verify_compares_and_times_both_paths(environment, models, monkeypatch, capsys):
-    monkeypatch.setattr(engine_check, "COMMAND", (PYTHON, "-m", "tests.vllm_engine.shim"))
+    monkeypatch.setattr(engine_check, "COMMAND", (PYTHON, "-m", "tests.vllm_engine.shim", engine_check.COMMAND[-1]))
     monkeypatch.setattr(engines, "find_spec", lambda name: True)
     code = main(["verify", models["llama3"]["artifact"], "--engine", "vllm", "--device", "cpu", "--json"])
     output = capsys.readouterr()
@@ -179,3 +181,21 @@ def test_verify_compares_and_times_both_paths(environment, models, monkeypatch, 
         path["steps"] > 8 and path["longest"] >= CONTEXT - 2 and path["logits"] < 0.04 for path in result["paths"]
     )
     assert result["share"]["kernel_steps"] > result["share"]["engine_steps"] > 0
+
+
+def test_bench_times_stock_vllm_beside_each_row(environment, tmp_path, monkeypatch, capsys):
+    """The context is the model's longest, so half of the timed steps lie beyond it."""
+    config = config_of("qwen3") | {"max_position_embeddings": 16}
+    artifact = bench_samples.write_artifact(tmp_path, capture_config(config).graph, config, max_context=16, drafted=3)
+    monkeypatch.setattr(vllm_process, "COMMAND", (PYTHON, "-m", "tests.vllm_engine.shim", vllm_process.COMMAND[-1]))
+    monkeypatch.setattr(engines, "find_spec", lambda name: True)
+    monkeypatch.setenv("ADAMK_ARTIFACT", str(tmp_path / "missing"))  # The plugin would stop the engine.
+    monkeypatch.setenv("ADAMK_STRICT", "1")
+    options = "--weights", "random", "--no-baseline", "--device", "cpu", "--json"
+    code = main(["bench", str(artifact), "--peer", "vllm", *options])
+    output = capsys.readouterr()
+    assert code == 0, output.err
+    rows = json.loads(output.out)["rows"]
+    assert [(row["batch"], row["rows"], row["context"]) for row in rows] == [(1, 1, 16), (1, 4, 16)]
+    assert all(0.1 < row["peers"]["vllm"] < 1000 for row in rows)
+    assert "vLLM 0.35" in output.err
