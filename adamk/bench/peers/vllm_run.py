@@ -70,7 +70,7 @@ def _median_ms(engine: Any, job: Job, batch: int) -> float:
     (prompt_tokens, tokens), random, samples = request_shape(batch, job.context), Random(0), []
     for sample in range(1 + _SAMPLES):
         prompts = {
-            f"{batch}-{sample}-{row}": random.choices(range(job.config["vocab_size"]), k=prompt_tokens)
+            f"{batch}-{sample}-{row}": random.choices(range(engine.model_config.get_vocab_size()), k=prompt_tokens)
             for row in range(batch)
         }
         deliveries = _decode(engine, prompts, tokens)
