@@ -175,7 +175,7 @@ class Deployment:
     """Whether the weights and the tokenizer go into the artifact, as layers of their own."""
     speculation: SpeculationSpec = SpeculationSpec()
     catalogues: Mapping[str, str] = field(default_factory=dict)
-    """By name, each one's file. An artifact records the file's digest instead."""
+    """By name, each one's file. An artifact records `FORMAT@DIGEST` of the file instead."""
 
     @property
     def tree_rows(self) -> tuple[int, ...]:

@@ -94,7 +94,7 @@ class Artifact:
 
     @property
     def catalogues(self) -> Mapping[str, str]:
-        """By name, the digest of the file that each was built from."""
+        """By name, the format and digest of the file that each was built from."""
         return self.record.deployment.catalogues
 
     @cached_property

@@ -46,8 +46,8 @@ class Bundle:
         whole = self.with_files({f"{DRAFT}/{path}": data for path, data in draft.files().items()})
         return replace(whole, bundled={**self.bundled, **weights})
 
-    def with_catalogues(self, digests: Mapping[str, str], layers: Mapping[str, bytes]) -> "Bundle":
-        record = replace(self.record, deployment=replace(self.record.deployment, catalogues=digests))
+    def with_catalogues(self, sources: Mapping[str, str], layers: Mapping[str, bytes]) -> "Bundle":
+        record = replace(self.record, deployment=replace(self.record.deployment, catalogues=sources))
         return replace(self, record=record, bundled={**self.bundled, **layers})
 
     @property

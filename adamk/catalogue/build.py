@@ -1,44 +1,38 @@
-"""Builds a catalogue from its file once, and keeps the result in the cache until the file changes."""
+"""Builds a catalogue from its file once, and keeps the result in adamk's cache."""
 
 from array import array
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import safetensors
+import tokenizers
 from numpy.typing import NDArray
 
 from adamk.artifact.encoding import digest_of
-from adamk.cache import cache_folder
 from adamk.catalogue.catalogue import Catalogue, ItemTree
 from adamk.catalogue.encoder import ItemEncoder, ItemError
 from adamk.catalogue.files import CatalogueFile
 from adamk.catalogue.tree import PrefixTree
+from adamk.checkpoint import tokenizer
 from adamk.errors import InputError
-from adamk.store.writing import write_file
-from adamk.version import __version__
+from adamk.store.sealed import SealedCache
 
 OnProgress = Callable[[float], None]
 """Gets the share of the file that has been read."""
 _BATCH = 4096
 _NO_ID = -1
+_BUILT = SealedCache("catalogues", 2 << 30)
 
 
 def stored_catalogue(file: CatalogueFile, encoder: ItemEncoder, on_progress: OnProgress | None = None) -> bytes:
-    """For `Catalogue.from_bytes`. The cache has one entry for a path and a model, so daily files do not pile up."""
-    key = digest_of(bytes(file.path.absolute()) + encoder.settings.encode())
-    entry = Path(cache_folder(), "catalogues", key.removeprefix("sha256:"))
-
-    def seal(data: bytes) -> bytes:
-        return f"{__version__} {file.digest} {digest_of(data)}\n".encode()
-
-    with suppress(OSError), entry.open("rb") as kept:
-        if kept.readline() == seal(data := kept.read()):
-            return data
-    data = build_catalogue(file, encoder, on_progress).to_bytes()
-    with suppress(OSError):  # That costs only time.
-        write_file(entry, seal(data) + data)
+    """For `Catalogue.from_bytes`."""
+    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(tokenizer.__file__)]
+    code = [digest_of(b"".join(map(Path.read_bytes, sources))), tokenizers.__version__, safetensors.__version__]
+    key = [code, file.format, file.digest, digest_of(encoder.settings.encode())]
+    if (data := _BUILT.get(key)) is None:
+        _BUILT.put(key, data := build_catalogue(file, encoder, on_progress).to_bytes())
     return data
 
 
@@ -61,7 +55,7 @@ def build_catalogue(file: CatalogueFile, encoder: ItemEncoder, on_progress: OnPr
             raise file.error(batch[error.index].line, str(error)) from None
         count += len(batch)
         if on_progress:
-            on_progress(min(batch[-1].line / file.lines, 1))
+            on_progress(min((batch[-1].line - 1) / file.lines, 1))
     if not count:
         raise InputError(f"{file.path} must hold at least one choice, and has only empty rows.")
     ids = np.frombuffer(id_starts, np.int64), np.frombuffer(id_bytes, np.uint8)

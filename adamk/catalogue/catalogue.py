@@ -46,6 +46,10 @@ class Catalogue:
     def tree(self, continues: bool) -> ItemTree:
         return self.trees[0 if continues else -1]
 
+    def summary(self) -> str:
+        depth = max(tree.depth for tree in self.trees)
+        return f"{self.items:,} item{'s' * (self.items > 1)} of up to {depth:,} token{'s' * (depth > 1)}"
+
     def to_bytes(self) -> bytes:
         first, depths = self.trees[0], [tree.depth for tree in self.trees]
         header = {"digest": self.digest, "items": self.items, "end_tokens": sorted(first.end_tokens), "depths": depths}

@@ -1,6 +1,7 @@
 """Turns items into the tokens with which the model writes them."""
 
 import json
+import sys
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
@@ -18,7 +19,11 @@ class ItemError(InputError):
 
 
 class ItemEncoder:
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: Collection[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vocabulary: int, end_tokens: Collection[int], context: int = sys.maxsize
+    ) -> None:
+        """An item must leave room for a prompt in `context`."""
+        self._context = context
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
         self.end_tokens = frozenset(token for token in end_tokens if token < vocabulary)
@@ -26,12 +31,12 @@ class ItemEncoder:
     @cached_property
     def settings(self) -> str:
         """As JSON, all that decides an item's tokens."""
-        return json.dumps([self.tokenizer.backend.to_str(), self.vocabulary, sorted(self.end_tokens)])
+        return json.dumps([self.tokenizer.backend.to_str(), self.vocabulary, sorted(self.end_tokens), self._context])
 
     @classmethod
     def of_settings(cls, settings: str) -> "ItemEncoder":
-        backend, vocabulary, end_tokens = json.loads(settings)
-        return cls(Tokenizer(Backend.from_str(backend), {}, None, "the tokenizer"), vocabulary, end_tokens)
+        backend, *rest = json.loads(settings)
+        return cls(Tokenizer(Backend.from_str(backend), {}, None, "the tokenizer"), *rest)
 
     def continuing(self, items: Sequence[Content]) -> list[list[int]]:
         """Each item's tokens where it follows other text."""
@@ -63,6 +68,8 @@ class ItemEncoder:
                 fault = f"it has a token outside the model's vocabulary, 0 to {self.vocabulary - 1}"
             elif not self.end_tokens.isdisjoint(tokens):
                 fault = f"it holds the end token {min(self.end_tokens.intersection(tokens))}. Leave that out"
+            elif len(tokens) >= self._context:
+                fault = f"its {len(tokens):,} tokens leave no room for a prompt in a context of {self._context:,}"
             else:
                 paths.append(tokens)
                 continue

@@ -5,10 +5,13 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
+from uuid import UUID
 
 from adamk.artifact.encoding import digest_of
 from adamk.errors import InputError
@@ -19,6 +22,10 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 _NUMBERS = re.compile(r"[\[(]?\s*([0-9]{1,18}(?:[\s,]+[0-9]{1,18})*)[\s,]*[\])]?")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _EXACT_FLOATS = 2**53
+_ROW_NUMBERS = ("", "__index_level_0__")
+"""The column in which pandas numbers even its empty rows."""
+_PARQUET_ROWS = 8192
+_JSON = json.JSONDecoder(object_pairs_hook=lambda pairs: {key.strip().lower(): value for key, value in pairs})
 
 
 class Item(NamedTuple):
@@ -46,15 +53,23 @@ class CatalogueFile:
     def digest(self) -> str:
         return digest_of(self.data)
 
+    @property
+    def format(self) -> str:
+        suffix = self.path.suffix.lower().removeprefix(".").replace("ndjson", "jsonl")
+        return suffix if suffix in _READERS else "txt"
+
     @cached_property
     def lines(self) -> int:
-        return int(_parquet(self).metadata.num_rows) if self._is_parquet else self.data.count(b"\n") + 1
+        if self.format != "parquet":
+            return self.data.count(b"\n") + 1
+        with _parquet(self) as table:
+            return int(table.metadata.num_rows)
 
     def items(self) -> Iterator[Item]:
         """Without the empty rows. Any other row is an item or an error."""
-        if not self._is_parquet:
+        if self.format != "parquet":
             self._require_utf8()
-        for line, row in _READERS.get(self.path.suffix.lower(), _text_rows)(self):
+        for line, row in _READERS[self.format](self):
             try:
                 if item := _item(line, row):
                     yield item
@@ -62,14 +77,10 @@ class CatalogueFile:
                 raise self.error(line, f"{error} The row is {row!r:.100}.") from None
 
     def error(self, line: int, message: str) -> InputError:
-        return InputError(f"{self.path}, {'row' if self._is_parquet else 'line'} {line}: {message}")
+        return InputError(f"{self.path}, {'row' if self.format == 'parquet' else 'line'} {line}: {message}")
 
     def text(self, newline: str | None = None) -> io.TextIOWrapper:
         return io.TextIOWrapper(io.BytesIO(self.data), "utf-8-sig", newline=newline)
-
-    @property
-    def _is_parquet(self) -> bool:
-        return self.path.suffix.lower() == ".parquet"
 
     def _require_utf8(self) -> None:
         try:
@@ -86,20 +97,20 @@ _Rows = Iterator[tuple[int, Any]]
 
 
 def _text_rows(file: CatalogueFile) -> _Rows:
-    return enumerate((line.removesuffix("\n") for line in file.text()), 1)
+    return enumerate((line.removesuffix("\n") if line.strip() else "" for line in file.text()), 1)
 
 
 def _json_lines_rows(file: CatalogueFile) -> _Rows:
     for line, text in _text_rows(file):
         try:
-            yield line, json.loads(text) if text.strip() else None
+            yield line, _JSON.decode(text) if text else None
         except (ValueError, RecursionError) as error:
             raise file.error(line, f"This is not one JSON value: {getattr(error, 'msg', error)}.") from None
 
 
 def _json_rows(file: CatalogueFile) -> _Rows:
     """One element at a time, which tells each one's line and never holds them all."""
-    text, decode = file.text().read(), json.JSONDecoder().raw_decode
+    text, decode = file.text().read(), _JSON.raw_decode
 
     def after_space(place: int) -> int:
         return space.end() if (space := _SPACE.match(text, place)) else place
@@ -122,60 +133,79 @@ def _json_rows(file: CatalogueFile) -> _Rows:
 
 
 def _csv_rows(file: CatalogueFile) -> _Rows:
-    header = next((line for line in file.text() if line.strip(" ,;\t\n")), "")
-    delimiter = max(",;\t", key=header.count)
-    # A space that starts a cell is part of its text, unless the header is typed with such spaces too.
-    reader = csv.reader(file.text(""), delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
-    names: Sequence[str] = ()
+    csv.field_size_limit(max(len(file.data), csv.field_size_limit()))
+    first = next((line for line in file.text() if line.strip(" ,;\t\n")), "")
+    delimiters = "\t" if file.format == "tsv" else ",;\t"
+    fitting = (it for it in delimiters if _names_content(next(csv.reader([first], delimiter=it), [])))
+    reader = csv.reader(file.text(""), delimiter=(delimiter := next(fitting, delimiters[0])), strict=True)
+    header: list[str] = []
+    names: list[str] = []
     line = 1
     try:
         for cells in reader:
-            if names:
-                if any(map(str.strip, cells[len(names) :])):
-                    raise csv.Error(f"it has more cells than the header. Put text with {delimiter!r} in double quotes")
-                yield line, dict(zip(names, cells, strict=False))
-            elif any(map(str.strip, cells)):
-                names = _columns(file, line, cells)
+            # A file that was joined from several repeats its header.
+            if not any(map(str.strip, cells)) or (cells == header and len(names) > 1):
+                pass
+            elif not header:
+                header, names = cells, _columns(file, line, cells)
+                if len(names) > 1 and all(name.startswith(" ") for name in cells[1 : len(names)]):
+                    raise csv.Error(f"a space is part of a cell's text. Remove those after {delimiter!r} in all rows")
+            elif any(map(str.strip, cells[len(names) :])):
+                raise csv.Error(f"it has more cells than the header. Put text with {delimiter!r} in double quotes")
+            elif delimiter == "\t" and reader.line_num > line:
+                raise csv.Error('a double quote takes in the next lines. Quote that cell, and double each " in it')
+            else:
+                row = {name: cell for name, cell in zip(names, cells, strict=False) if name not in _ROW_NUMBERS}
+                yield line, row if row.get(_TOKENS, "0").strip("[] ") else row | {_TOKENS: None}
             line = reader.line_num + 1
     except csv.Error as error:
         raise file.error(line, f"This row is not valid CSV: {error}.") from None
 
 
 def _parquet_rows(file: CatalogueFile) -> _Rows:
-    table = _parquet(file)
-    names = table.schema_arrow.names
-    wanted = {own: key for own, key in zip(names, _columns(file, 1, names), strict=True) if key in _KEYS}
-    rows = (row for batch in table.iter_batches(columns=list(wanted)) for row in batch.to_pylist())
-    try:
-        yield from enumerate(({wanted[own]: value for own, value in row.items()} for row in rows), 1)
-    except (OSError, ValueError, NotImplementedError) as error:
-        raise InputError(f"Cannot read {file.path} as Parquet: {error}") from None
+    with _parquet(file) as table:
+        names, count = _columns(file, 1, table.schema_arrow.names), 0
+        for batch in table.iter_batches(_PARQUET_ROWS):
+            columns = {name: batch.column(at) for at, name in enumerate(names) if name not in _ROW_NUMBERS}
+            known = {name: column.to_pylist() for name, column in columns.items() if name in _KEYS}
+            for at, values in enumerate(zip(*known.values(), strict=True)):
+                row = dict(zip(known, values, strict=True))
+                if all(map(_is_blank, values)):  # Only now do the other columns matter, and they may be wide.
+                    row = {name: column[at].as_py() for name, column in columns.items()}
+                yield count + at + 1, row
+            count += len(batch)
 
 
-def _parquet(file: CatalogueFile) -> Any:
+@contextmanager
+def _parquet(file: CatalogueFile) -> Iterator[Any]:
     try:
-        from pyarrow import BufferReader, parquet
+        from pyarrow import ArrowException, BufferReader, parquet
     except ImportError:
         raise InputError(f"{file.path} needs pyarrow. Install adamk[parquet], or save the file as CSV.") from None
     try:
-        return parquet.ParquetFile(BufferReader(file.data))
-    except (OSError, ValueError) as error:
+        yield parquet.ParquetFile(BufferReader(file.data))
+    except (ArrowException, OSError, OverflowError, ValueError) as error:
         raise InputError(f"Cannot read {file.path} as Parquet: {error}") from None
 
 
 _READERS: Mapping[str, Callable[[CatalogueFile], _Rows]] = {
-    ".json": _json_rows,
-    ".jsonl": _json_lines_rows,
-    ".ndjson": _json_lines_rows,
-    ".csv": _csv_rows,
-    ".tsv": _csv_rows,
-    ".parquet": _parquet_rows,
+    "txt": _text_rows,
+    "json": _json_rows,
+    "jsonl": _json_lines_rows,
+    "csv": _csv_rows,
+    "tsv": _csv_rows,
+    "parquet": _parquet_rows,
 }
 
 
-def _columns(file: CatalogueFile, line: int, header: Iterable[str]) -> list[str]:
+def _names_content(header: Iterable[str]) -> bool:
+    return any(name.strip().lower() in (_TEXT, _TOKENS) for name in header)
+
+
+def _columns(file: CatalogueFile, line: int, header: Sequence[str]) -> list[str]:
+    """Without the nameless ones at the end."""
     names = [name.strip().lower() for name in header]
-    if _TEXT not in names and _TOKENS not in names:
+    if not _names_content(names):
         raise file.error(
             line,
             f"The header needs a column named {_TEXT} or {_TOKENS}, and has {', '.join(map(repr, names)):.200}. "
@@ -183,23 +213,25 @@ def _columns(file: CatalogueFile, line: int, header: Iterable[str]) -> list[str]
         )
     if twice := [key for key in _KEYS if names.count(key) > 1]:
         raise file.error(line, f"The header has two columns named {twice[0]}. Rename one.")
-    return [name if name and names.count(name) == 1 else f"column {at}" for at, name in enumerate(names, 1)]
+    while not names[-1]:
+        names.pop()
+    return [f"column {at + 1}" if name in names[:at] or (at and not name) else name for at, name in enumerate(names)]
 
 
 def _item(line: int, row: Any) -> Item | None:
     if not isinstance(row, dict):
         return None if _is_blank(row) else Item(line, _text(row) if isinstance(row, str) else _tokens(row), None)
-    text, tokens = row.get(_TEXT), row.get(_TOKENS)
-    if _is_blank(text) != _is_blank(tokens):
-        return Item(line, _text(text) if _is_blank(tokens) else _tokens(tokens), _id(row.get(_ID)))
+    has_text, has_tokens = not _is_blank(row.get(_TEXT)), not _is_blank(row.get(_TOKENS))
+    if has_text != has_tokens:
+        return Item(line, _text(row[_TEXT]) if has_text else _tokens(row[_TOKENS]), _id(row.get(_ID)))
     if all(map(_is_blank, row.values())):
         return None
-    raise ValueError(f"An item needs either {_TEXT} or {_TOKENS}, and not both.")
+    raise ValueError(f"An item needs either {_TEXT} or {_TOKENS}, and this has {'both' if has_text else 'neither'}.")
 
 
 def _is_blank(value: Any) -> bool:
     """pandas marks a missing value with NaN, which differs from itself."""
-    return not value.strip() if isinstance(value, str) else value is None or value == [] or value != value
+    return value in (None, "", []) or value != value
 
 
 def _text(value: Any) -> str:
@@ -224,6 +256,6 @@ def _id(value: Any) -> str | None:
     # One empty row turns a column of whole numbers into floats in pandas.
     if type(value) is int or (type(value) is float and value.is_integer() and abs(value) < _EXACT_FLOATS):
         return str(int(value))
-    if isinstance(value, str):
-        return _text(value)
+    if isinstance(value, str | Decimal | UUID):
+        return _text(str(value))
     raise ValueError(f"Its {_ID} must be a string or a whole number.")

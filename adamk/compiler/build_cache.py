@@ -2,21 +2,16 @@
 
 import io
 import json
-import os
 import pickle
 import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.encoding import digest_of, encode
 from adamk.artifact.plan import Plan
 from adamk.artifact.store import open_stored
-from adamk.cache import cache_folder
-from adamk.catalogue.files import CatalogueFile
 from adamk.checkpoint import Checkpoint
 from adamk.checkpoint.bundling import bundled_hashes
 from adamk.checkpoint.config import config_file
@@ -26,11 +21,10 @@ from adamk.errors import AdamkError
 from adamk.passes.base import PassCache
 from adamk.passes.pipeline import outside_entries
 from adamk.spec import Deployment
-from adamk.store.writing import write_file
+from adamk.store.sealed import SealedCache
 
 T = TypeVar("T")
-_MOST_BYTES = 256 << 20
-"""Beyond this, the entries that have gone unused for longest are deleted."""
+_ENTRIES = SealedCache("builds", 256 << 20)
 
 
 class BuildCache(PassCache):
@@ -41,9 +35,9 @@ class BuildCache(PassCache):
         deployment: Deployment,
         checkpoint: Checkpoint,
         draft: Draft | None = None,
-        catalogues: Mapping[str, CatalogueFile] | None = None,
+        catalogues: Mapping[str, str] | None = None,
     ) -> None:
-        self._catalogues = {name: (file.digest, file.path.suffix) for name, file in (catalogues or {}).items()}
+        self._catalogues = catalogues or {}
         self._draft = draft and BuildCache(draft.deployment, draft.checkpoint)
         self._deployment = deployment
         self._checkpoint = checkpoint
@@ -95,27 +89,12 @@ class BuildCache(PassCache):
         ]
 
     def _get(self, reads: object) -> bytes | None:
-        if self._toolchain is None:
-            return None
-        path = self._path(reads)
-        try:
-            seal, _, data = path.read_bytes().partition(b"\n")
-        except OSError:
-            return None
-        with suppress(OSError):
-            os.utime(path)
-        return data if seal == _seal(path, data) else None
+        return None if self._toolchain is None else _ENTRIES.get([self._toolchain, reads])
 
     def _put(self, reads: object, data: bytes) -> None:
         # If the code changed while the passes ran, there is no telling which version made `data`.
         if self._toolchain is not None and self._toolchain == toolchain_fingerprint(self._deployment.pipeline):
-            path = self._path(reads)
-            with suppress(OSError):
-                write_file(path, _seal(path, data) + b"\n" + data)
-                _trim(path.parent)
-
-    def _path(self, reads: object) -> Path:
-        return cache_folder() / "builds" / digest_of(encode([self._toolchain, reads])).removeprefix("sha256:")
+            _ENTRIES.put([self._toolchain, reads], data)
 
 
 class _Values(pickle.Unpickler):
@@ -127,15 +106,3 @@ class _Values(pickle.Unpickler):
             if is_dataclass(found) and found.__module__ == module:
                 return found
         raise pickle.UnpicklingError(f"{module}.{name} is no value of the compiler's")
-
-
-def _seal(path: Path, data: bytes) -> bytes:
-    """Ties an entry's content to its key."""
-    return digest_of(path.name.encode() + data).encode()
-
-
-def _trim(folder: Path) -> None:
-    room, entries = _MOST_BYTES, [(path.stat(), path) for path in folder.glob("[!.]*")]
-    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
-        if (room := room - status.st_size) < 0:
-            path.unlink()

@@ -9,7 +9,7 @@ from adamk.checkpoint import Checkpoint
 from adamk.checkpoint.files import VOCABULARIES
 from adamk.compiler.pass_runner import Progress
 from adamk.errors import InputError
-from adamk.spec import Deployment
+from adamk.spec import Deployment, Target
 
 
 def open_catalogues(deployment: Deployment, checkpoint: Checkpoint) -> dict[str, CatalogueFile]:
@@ -21,13 +21,13 @@ def open_catalogues(deployment: Deployment, checkpoint: Checkpoint) -> dict[str,
     return {name: CatalogueFile.read(Path(file)) for name, file in deployment.catalogues.items()}
 
 
-def digests_of(files: Mapping[str, CatalogueFile]) -> dict[str, str]:
+def recorded(files: Mapping[str, CatalogueFile]) -> dict[str, str]:
     """`Deployment.catalogues` as an artifact records it."""
-    return {name: file.digest for name, file in files.items()}
+    return {name: f"{file.format}@{file.digest}" for name, file in files.items()}
 
 
 def catalogue_layers(
-    files: Mapping[str, CatalogueFile], checkpoint: Checkpoint, progress: Progress
+    files: Mapping[str, CatalogueFile], checkpoint: Checkpoint, target: Target, progress: Progress
 ) -> dict[str, bytes]:
     """By path in the artifact."""
     if not files:
@@ -40,7 +40,7 @@ def catalogue_layers(
     folder = checkpoint.source.download(checkpoint.text_files() or ())
     tokenizer = load_tokenizer(folder, checkpoint.config, checkpoint.hub_id)
     end_tokens = {token for token in (*checkpoint.end_tokens, tokenizer.end_token) if token is not None}
-    encoder, layers = ItemEncoder(tokenizer, checkpoint.config["vocab_size"], end_tokens), {}
+    encoder, layers = ItemEncoder(tokenizer, checkpoint.config["vocab_size"], end_tokens, target.max_context), {}
     for name, file in files.items():
         progress.begin("catalogue")
         layers[catalogue_path(name)] = data = stored_catalogue(file, encoder, progress.advance)

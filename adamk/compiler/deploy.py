@@ -134,7 +134,10 @@ def deploy(
     result = build_deployment(deployment, out, dump=dump, allow_miss=allow_miss, progress=progress, accept=accept)
     if locked:
         return Deployed(result, source.path)
-    return _keep(source, Inputs.of_deployment(deployment, checkpoint), result, bool(overrides), progress)
+    # A catalogue's file may have been replaced during the build.
+    inputs = Inputs.of_deployment(replace(deployment, catalogues={}), checkpoint)
+    inputs = replace(inputs, deployment=replace(inputs.deployment, catalogues=result.artifact.catalogues))
+    return _keep(source, inputs, result, bool(overrides), progress)
 
 
 def _acceptor(source: Source, inputs: Inputs) -> Callable[[Record, str], None]:

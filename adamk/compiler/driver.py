@@ -18,7 +18,7 @@ from adamk.checkpoint.files import VOCABULARIES
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.generation import sampling_notes
 from adamk.compiler.build_cache import BuildCache
-from adamk.compiler.catalogues import catalogue_layers, digests_of, open_catalogues
+from adamk.compiler.catalogues import catalogue_layers, open_catalogues, recorded
 from adamk.compiler.draft import Draft, open_draft
 from adamk.compiler.pass_runner import Progress, Runner
 from adamk.compiler.target import resolve_target
@@ -93,7 +93,7 @@ def build_deployment(
     deployment = replace(deployment, speculation=draft.settled) if draft else deployment
     catalogues = open_catalogues(deployment, checkpoint)
     deployment = replace(deployment, catalogues={})
-    cache = BuildCache(deployment, checkpoint, draft, catalogues)
+    cache = BuildCache(deployment, checkpoint, draft, recorded(catalogues))
 
     found = None
     if not dump and (plan := cache.plan()):
@@ -110,9 +110,9 @@ def build_deployment(
         plan = runner.value(Plan)
         cache.keep_plan(plan)
         enforce(plan, allow_miss)
-        layers = catalogue_layers(catalogues, checkpoint, progress)
+        layers = catalogue_layers(catalogues, checkpoint, target, progress)
         bundle = runner.bundle().with_draft(drafting.bundle()) if drafting else runner.bundle()
-        bundle = bundle.with_catalogues(digests_of(catalogues), layers) if catalogues else bundle
+        bundle = bundle.with_catalogues(recorded(catalogues), layers) if catalogues else bundle
         record, digest, files = bundle.record, bundle.digest, dict(bundle.contents())
     if accept:
         accept(record, digest)

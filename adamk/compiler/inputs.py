@@ -9,7 +9,7 @@ from adamk.artifact.manifest import WEIGHTS, is_own_weight
 from adamk.artifact.record import Tools, WeightFile, origin_of
 from adamk.checkpoint import Checkpoint
 from adamk.checkpoint.bundling import bundled_hashes
-from adamk.compiler.catalogues import digests_of, open_catalogues
+from adamk.compiler.catalogues import open_catalogues, recorded
 from adamk.compiler.draft import open_draft
 from adamk.compiler.target import record_digest, resolve_target
 from adamk.config.deployment import settings
@@ -47,7 +47,7 @@ class Inputs:
         """Runs no pass and downloads no weights. Those in a folder are hashed."""
         target = resolve_target(deployment, checkpoint)
         batch = replace(deployment.batch, max_context=target.max_context)
-        catalogues = digests_of(open_catalogues(deployment, checkpoint))
+        catalogues = recorded(open_catalogues(deployment, checkpoint))
         settled = replace(deployment, model=checkpoint.settled(), batch=batch, catalogues=catalogues)
         origin = origin_of(deployment.model, checkpoint.hub_id)
         bundled = _digests(bundled_hashes(checkpoint)) if deployment.bundle_weights else {}

@@ -14,12 +14,12 @@ from adamk.errors import InputError
 from tests.catalogue.test_tree import paths_of
 from tests.checkpoint.samples import sample_tokenizer
 
-END, VOCABULARY = 2, 320
+END, VOCABULARY, CONTEXT = 2, 320, 32
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 def encoder_of(folder, kind="bytes", **settings):
-    return ItemEncoder(sample_tokenizer(folder, kind, **settings), VOCABULARY, {END, VOCABULARY})
+    return ItemEncoder(sample_tokenizer(folder, kind, **settings), VOCABULARY, {END, VOCABULARY}, CONTEXT)
 
 
 def file_of(rows):
@@ -64,6 +64,7 @@ def test_every_path_reads_as_its_item(tmp_path, kind, continues):
         ([-1], "outside"),
         ([2**70], "outside"),
         ("a</s>", "end token 2"),
+        ([5] * CONTEXT, "no room for a prompt"),
     ],
 )
 def test_an_item_that_the_model_cannot_write_is_named(tmp_path, monkeypatch, row, cause):
@@ -77,11 +78,11 @@ def test_it_is_built_again_only_when_something_has_changed(tmp_path, empty_cache
         shares = []
         data = stored_catalogue(file_of(rows), encoder, shares.append)
         assert data == build.build_catalogue(file_of(rows), encoder).to_bytes()
-        return shares == [1]
+        return bool(shares)
 
     encoder = encoder_of(tmp_path)
     assert [builds(rows, encoder) for rows in (["a"], ["a"], ["b"], ["b"])] == [True, False, True, False]
     assert not builds(["b"], ItemEncoder.of_settings(encoder.settings))
-    (entry,) = (empty_cache / "catalogues").glob("[!.]*")
-    entry.write_bytes(entry.read_bytes()[:-1] + b"\xff")
+    for entry in (empty_cache / "catalogues").glob("[!.]*"):
+        entry.write_bytes(entry.read_bytes()[:-1] + b"\xff")
     assert builds(["b"], encoder) and builds(["b"], encoder_of(tmp_path, "sentencepiece"))

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from decimal import Decimal
 from pathlib import Path
 from random import Random
 
@@ -35,8 +36,12 @@ FORMS = {
     "excel.CSV": csv_of([("ID", "Text", "", ""), *((*row, "", "") for row in ROWS), ("",) * 4]),
     "german.csv": csv_of([("", ""), ("id", "text"), *ROWS], delimiter=";"),
     "quoted.csv": csv_of([("id", "text"), *ROWS], quoting=csv.QUOTE_ALL),
-    "pandas.csv": csv_of([("", "id", "text"), *((at, *row) for at, row in enumerate(ROWS))]),
-    "typed.csv": 'id, text\n007, " red, shoes"\n\nx-1, "a ""b""\u2028ü"\n, NA',
+    "pandas.csv": csv_of([("", "id", "text"), *((at, *row) for at, row in enumerate([*ROWS, ("", "")]))]),
+    "typed.csv": 'id,text\n007," red, shoes"\n \nx-1,"a ""b""\u2028ü"\n,NA',
+    "joined.csv": csv_of([("id", "text"), ROWS[0], ("id", "text"), *ROWS[1:]]),
+    "wide.csv": csv_of([("id", "text", "price, net", "token_ids"), *((*row, "9" * 200_000, "[]") for row in ROWS)]),
+    "net.csv": csv_of([("id", "text", '"a, b, c, d"'), *ROWS], delimiter=";"),
+    "capitals.ndjson": "\n".join(json.dumps({"ID": name, "Text": text}) for text, name in ITEMS),
     "tabs.tsv": csv_of([("id", "text"), *ROWS], delimiter="\t"),
     "one-line.json": json.dumps(OBJECTS),
     "indented.json": json.dumps([None, *OBJECTS, "", {}], indent=2, ensure_ascii=False) + "\n",
@@ -60,13 +65,20 @@ def test_a_line_of_text_is_kept_as_it_is():
     ]
 
 
+def test_spaces_and_commas_stay_text():
+    assert items_of("a.json", '["a", " ", "\\n", ""]') == [("a", None), (" ", None), ("\n", None)]
+    assert items_of("a.tsv", "text\n red, 9,") == [(" red, 9,", None)]
+    assert items_of("a.csv", 'text,id,"price, net"\n red,1,3') == [(" red", "1")]
+
+
 def test_parquet_has_text_or_token_ids():
     texts, names = zip(*ITEMS, strict=True)
     assert items_of("a.parquet", parquet_of(Text=[*texts, None], id=[*names, None], price=[1, 2, 3, None])) == ITEMS
     data = parquet_of(token_ids=[[1, 2], None, [3]], id=[17.0, float("nan"), None])
     assert items_of("a.parquet", data) == [([1, 2], "17"), ([3], None)]
+    assert items_of("a.parquet", parquet_of(text=["a"], id=[Decimal(17)])) == [("a", "17")]
     with pytest.raises(InputError, match=r"a\.parquet, row 2: An item needs either"):
-        items_of("a.parquet", parquet_of(text=["a", None], id=[1, 2]))
+        items_of("a.parquet", parquet_of(text=["a", None], sku=[1, 2]))
     with pytest.raises(InputError, match=r"Cannot read a\.parquet as Parquet"):
         items_of("a.parquet", data[:-9])
 
@@ -88,7 +100,10 @@ def test_token_ids_in_a_cell(cell):
         ("a.csv", 'text\na\n"b\nc', 3, "not valid CSV"),
         ("a.csv", "id,text\n1,a\n2,", 3, "needs either text or token_ids"),
         ("a.csv", "text,note\na,\n,b", 3, "needs either text or token_ids"),
-        ("a.csv", "text,token_ids\na,1", 2, "not both"),
+        ("a.csv", "text,token_ids\na,1", 2, "has both"),
+        ("a.csv", "id, text\n1, a", 1, "a space is part of a cell's text"),
+        ("a.csv", "text,,\nred, shoes,", 2, "more cells than the header"),
+        ("a.tsv", 'id\ttext\n1\t"big sale\n2\tboots\n3\tmonitor 27"', 2, "takes in the next lines"),
         ("a.csv", "token_ids\n1 2\n1 -2", 3, "a list of whole numbers"),
         ("a.json", '{"a": "b"}', 1, "must be a JSON list"),
         ("a.json", '[\n"a",\n5\n]', 3, "The row is 5"),

@@ -10,6 +10,7 @@ from adamk.compiler import fingerprint
 from adamk.compiler.build_cache import BuildCache
 from adamk.config import load_deployment
 from adamk.store.places import remembered_weights
+from adamk.store.sealed import SealedCache
 from tests.artifact.samples import read_tree
 
 ALL = ["judge", "pack"]
@@ -116,7 +117,7 @@ def test_an_entry_that_would_run_code_is_a_miss(toy):
 
 
 def test_the_entries_that_went_unused_for_longest_make_room(toy, monkeypatch):
-    monkeypatch.setattr("adamk.compiler.build_cache._MOST_BYTES", 2500)
+    monkeypatch.setattr("adamk.compiler.build_cache._ENTRIES", SealedCache("builds", 2500))
     cache = cache_of(toy)
     for name in "abac":
         cache.cached(name, lambda: os.urandom(1000))

@@ -8,6 +8,7 @@ import yaml
 
 from adamk.artifact.store import open_artifact
 from adamk.cli.main import main
+from adamk.compiler import deploy as deploying
 from adamk.config import load_deployment
 from adamk.errors import CheckError, InputError
 from tests.checkpoint.samples import write_tokenizer
@@ -43,7 +44,7 @@ def test_a_new_catalogue_moves_nothing_else(days, capsys):
     capsys.readouterr()
     main(["diff", str(old.path), str(folder / "app.yaml"), "--format", "json"])
     diff = json.loads(capsys.readouterr().out)
-    assert diff["config"] == [{"key": "catalogues.ads", "old": monday[2], "new": tuesday[2]}]
+    assert diff["config"] == [{"key": "catalogues.ads", "old": f"csv@{monday[2]}", "new": f"csv@{tuesday[2]}"}]
     assert (diff["rebuild"]["kernels"], diff["rebuild"]["weights"]) == ([], False)
 
 
@@ -53,7 +54,7 @@ def test_the_lock_and_the_digest_cover_it(days, tmp_path, capsys):
     assert deploy(copy, "--locked").digest == new.digest
     write_catalogue(copy / "ads.csv", "c", "3")
     assert main(["deploy", "-f", str(copy / "app.yaml"), "--locked"]) == CheckError.exit_code
-    assert "catalogues.ads: locked sha256:" in capsys.readouterr().err
+    assert "catalogues.ads: locked csv@sha256:" in capsys.readouterr().err
 
     (layer := copy / "out" / new.path.name / LAYER).unlink()
     layer.write_bytes(old.read(LAYER))
@@ -61,9 +62,23 @@ def test_the_lock_and_the_digest_cover_it(days, tmp_path, capsys):
         open_artifact(copy / "out" / new.path.name)
 
 
+def test_the_lock_records_the_file_that_was_built(days, tmp_path, monkeypatch):
+    copy, build = shutil.copytree(days[0], tmp_path / "copy"), deploying.build_deployment
+
+    def overtaken(*arguments, **options):
+        result = build(*arguments, **options)
+        write_catalogue(copy / "ads.csv", "c", "3")
+        return result
+
+    monkeypatch.setattr(deploying, "build_deployment", overtaken)
+    built = deploy(copy)
+    assert yaml.safe_load((copy / "app.lock").read_text())["config"]["catalogues"] == built.catalogues
+
+
 def test_a_server_follows_its_artifact_while_the_model_is_the_same(days, tmp_path):
     folder, (monday, old), (tuesday, new) = days
     copy = shutil.copytree(folder, tmp_path / "copy")
+    without = deploy(copy, "catalogues.ads=null", "--update")
     write_catalogue(copy / "ads.csv", "c", "3")
     write_tokenizer(copy / "model", "sentencepiece")
     other = deploy(copy)
@@ -77,6 +92,8 @@ def test_a_server_follows_its_artifact_while_the_model_is_the_same(days, tmp_pat
         assert offered(served) == monday
         release(new)
         assert tuesday[2] in reload() and offered(served) == tuesday
+        release(without)
+        assert "names other catalogues" in reload()
         release(other)
         assert "another tokenizer" in reload() and offered(served) == tuesday
 

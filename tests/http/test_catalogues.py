@@ -91,7 +91,7 @@ def test_a_new_file_is_taken_without_dropping_a_request_and_a_bad_one_is_not(art
         with ThreadPoolExecutor() as pool:
             clients = [pool.submit(ask) for _ in range(2)]
             try:
-                assert f"ads now has 1 items ({tuesday[2]})" in reload()
+                assert f"ads now has 1 item of up to 7 tokens ({tuesday[2]})" in reload()
             finally:
                 done.set()
             assert all({monday[:2]} <= client.result() <= {monday[:2], tuesday[:2]} for client in clients)

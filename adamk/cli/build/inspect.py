@@ -104,8 +104,8 @@ def _print_contents(artifact: Artifact) -> None:
         model = f", of {artifact.draft.plan.model.parameters:,} parameters" if artifact.draft else ""
         count = f"{speculation.tokens} tokens a round" if speculation.tokens else "as many tokens as pay"
         report.field("draft", f"{speculation.draft}{model}; {count}")
-    for name, digest in artifact.catalogues.items():
-        report.field("catalogue", f"{name}, from a file with the digest", digest)
+    for name, source in artifact.catalogues.items():
+        report.field("items", f"the catalogue {name}, from", source)
     limits = {name: value for name, value in asdict(artifact.slo).items() if name.endswith("_ms") and value is not None}
     if limits:
         report.field("SLO", f"{report.settings(limits)}, at percentile {artifact.slo.percentile:g}")

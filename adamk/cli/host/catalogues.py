@@ -33,7 +33,8 @@ class CatalogueLoader:
             if name in self._files:
                 raise InputError(f"--choice-list names {name} twice. Give each list its own name.")
             self._files[name] = file
-        self._require_distinct(artifact)
+        if both := sorted(self._files.keys() & artifact.catalogues.keys()):
+            raise InputError(f"--choice-list names {both[0]}, which the artifact has too. Give the file another name.")
         self._unbuilt = {name: CatalogueFile.read(file) for name, file in self._files.items()}
         self._asked: SimpleQueue[None] = SimpleQueue()
         self._encoder_settings = ""
@@ -52,7 +53,7 @@ class CatalogueLoader:
                     progress.begin("catalogue")
                     data = stored_catalogue(self._unbuilt.pop(name), encoder, progress.advance)
                     catalogues[name] = Catalogue.from_bytes(data)
-                    progress.end(f"{name}: {catalogues[name].items:,} items")
+                    progress.end(f"{name}: {catalogues[name].summary()}")
         return catalogues
 
     def ask(self) -> None:
@@ -74,19 +75,16 @@ class CatalogueLoader:
                 continue
             offer(catalogues)
             for name, catalogue in catalogues.items():
-                logger.info("The catalogue %s now has %d items (%s).", name, catalogue.items, catalogue.digest)
+                logger.info("The catalogue %s now has %s (%s).", name, catalogue.summary(), catalogue.digest)
 
     def _newest(self) -> Artifact:
         """What the command line's ARTIFACT names now, checked as at the start."""
         old, new = self._artifact, open_named(self._args.artifact, self._args)
         if (new.model_config, new.weight_files, new.text_files) != (old.model_config, old.weight_files, old.text_files):
             raise InputError(f"{new.digest} is for other weights or another tokenizer. Restart the server to take it.")
-        self._require_distinct(new)
+        if (new.max_context, new.catalogues.keys()) != (old.max_context, old.catalogues.keys()):
+            raise InputError(f"{new.digest} names other catalogues, or has another context. Restart the server.")
         return new
-
-    def _require_distinct(self, artifact: Artifact) -> None:
-        if both := sorted(self._files.keys() & artifact.catalogues.keys()):
-            raise InputError(f"--choice-list names {both[0]}, which the artifact has too. Give the file another name.")
 
     def _build(self, file: Path) -> bytes:
         """In another process: seconds of Python here would slow every request down."""
@@ -102,7 +100,7 @@ class CatalogueLoader:
                     raise error
                 return ours.recv_bytes()
         except (EOFError, OSError):
-            raise UnavailableError(f"The process that builds {file} died. It may have run out of memory.") from None
+            raise UnavailableError(f"The process that builds {file} was stopped, or ran out of memory.") from None
         finally:
             process.join()
 

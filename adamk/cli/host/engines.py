@@ -81,7 +81,7 @@ def serve_command(
 
 def serve_commands(artifact: Artifact, spell: Spell = os.path.abspath) -> dict[str, str]:
     """By engine, for each that the artifact has the files for. None if the plugins do not serve its model."""
-    if unserved_features(artifact):
+    if unserved_features(artifact) or artifact.catalogues:
         return {}
     engines = [engine for engine in ENGINES if engine != "trtllm" or trtllm.has_plugin(artifact)]
     return {engine: str(serve_command(engine, artifact, spell=spell)) for engine in engines}

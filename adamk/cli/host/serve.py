@@ -146,7 +146,8 @@ def load(server: Server, artifact: Artifact, args: Namespace, catalogues: Catalo
     tokenizer, notes = _tokenizer(service, args.weights == "random")
     gpu_bytes = None if args.device == "cpu" else partial(torch.cuda.memory_reserved, args.device)
     notes = server.start(service, tokenizer, gpu_bytes) + notes
-    server.offer(catalogues.load(ItemEncoder(tokenizer, artifact.graph.vocabulary, service.end_tokens)))
+    encoder = ItemEncoder(tokenizer, artifact.graph.vocabulary, service.end_tokens, artifact.max_context)
+    server.offer(catalogues.load(encoder))
     return notes
 
 
