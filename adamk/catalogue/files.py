@@ -23,7 +23,7 @@ _NUMBERS = re.compile(r"[\[(]?\s*([0-9]{1,18}(?:[\s,]+[0-9]{1,18})*)[\s,]*[\])]?
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _EXACT_FLOATS = 2**53
 _ROW_NUMBERS = ("", "__index_level_0__")
-"""The column in which pandas numbers even its empty rows."""
+"""The column in which pandas numbers even its empty rows: in CSV, and in Parquet."""
 _PARQUET_ROWS = 8192
 _JSON = json.JSONDecoder(object_pairs_hook=lambda pairs: {key.strip().lower(): value for key, value in pairs})
 
@@ -150,12 +150,13 @@ def _csv_rows(file: CatalogueFile) -> _Rows:
                 header, names = cells, _columns(file, line, cells)
                 if len(names) > 1 and all(name.startswith(" ") for name in cells[1 : len(names)]):
                     raise csv.Error(f"a space is part of a cell's text. Remove those after {delimiter!r} in all rows")
-            elif any(map(str.strip, cells[len(names) :])):
+            elif len(cells) > len(names) and any(map(str.strip, cells[len(names) :])):
                 raise csv.Error(f"it has more cells than the header. Put text with {delimiter!r} in double quotes")
             elif delimiter == "\t" and reader.line_num > line:
                 raise csv.Error('a double quote takes in the next lines. Quote that cell, and double each " in it')
             else:
-                row = {name: cell for name, cell in zip(names, cells, strict=False) if name not in _ROW_NUMBERS}
+                row = dict(zip(names, cells, strict=False))
+                row.pop(_ROW_NUMBERS[0], None)
                 yield line, row if row.get(_TOKENS, "0").strip("[] ") else row | {_TOKENS: None}
             line = reader.line_num + 1
     except csv.Error as error:
@@ -251,11 +252,13 @@ def _tokens(value: Any) -> list[int]:
 
 
 def _id(value: Any) -> str | None:
+    if isinstance(value, str):
+        return _text(value) or None
     if _is_blank(value):
         return None
     # One empty row turns a column of whole numbers into floats in pandas.
     if type(value) is int or (type(value) is float and value.is_integer() and abs(value) < _EXACT_FLOATS):
         return str(int(value))
-    if isinstance(value, str | Decimal | UUID):
-        return _text(str(value))
+    if isinstance(value, Decimal | UUID):
+        return str(value)
     raise ValueError(f"Its {_ID} must be a string or a whole number.")
