@@ -44,8 +44,9 @@ def test_every_imported_package_is_a_declared_dependency():
         return re.match(r"[\w.-]+", requirement)[0].lower().replace("_", "-")
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    # An import contract keeps the tune extra inside adamk.tune.
-    declared = set(map(canonical, project["dependencies"] + project["optional-dependencies"]["tune"]))
+    # Import contracts keep each of these extras inside the code that asks for it.
+    extras = project["optional-dependencies"]
+    declared = set(map(canonical, project["dependencies"] + extras["tune"] + extras["parquet"]))
     imported = set()
     for path in (ROOT / "adamk").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
@@ -56,6 +57,6 @@ def test_every_imported_package_is_a_declared_dependency():
     providers = packages_distributions()
     # triton comes with each CUDA build of torch, at the version that torch needs.
     # An engine's plugin imports that engine, which has an extra of its name.
-    engines = {"tensorrt_llm", "vllm"} & project["optional-dependencies"].keys()
+    engines = {"tensorrt_llm", "vllm"} & extras.keys()
     outside = imported - sys.stdlib_module_names - {"adamk", "triton"} - engines
     assert {name for name in outside if declared.isdisjoint(map(canonical, providers.get(name, [])))} == set()

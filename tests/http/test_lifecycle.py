@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from adamk.cli.host import serve
+from adamk.cli.host.catalogues import CatalogueLoader
 from adamk.errors import CheckError
 from adamk.runtime.http import dispatcher
 from adamk.store.places import last_time
@@ -53,10 +54,11 @@ def sent(served, body, declared_extra=0):
 
 
 def test_it_listens_on_loopback_and_is_ready_only_after_a_decode(artifact, gate, pool):
-    assert (arguments(artifact).host, arguments(artifact).api_key) == ("127.0.0.1", None)
+    args = arguments(artifact)
+    assert (args.host, args.api_key) == ("127.0.0.1", None)
     gate.shut()
     with listening(artifact) as served:
-        loading = pool.submit(serve.load, served.server, artifact, arguments(artifact))
+        loading = pool.submit(serve.load, served.server, artifact, args, CatalogueLoader(artifact, args))
         eventually(lambda: gate.reached)
         assert health(served) == (503, "starting") and served.metric("ready") == 0
         assert served.post(**LONG).status_code == served.http.get("/v1/models").status_code == 503

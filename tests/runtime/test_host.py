@@ -40,7 +40,8 @@ def install(monkeypatch, card, free=1 << 30, reserved=0, allocated=0):
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     monkeypatch.setattr(host, "describe", lambda _: card)
-    monkeypatch.setattr(model, "load_model", lambda *_: SimpleNamespace(device=torch.device("cpu")))
+    cpu = torch.device("cpu")
+    monkeypatch.setattr(model, "load_model", lambda artifact, *_: SimpleNamespace(artifact=artifact, device=cpu))
     monkeypatch.setattr(engine, "Engine", lambda *_: "loaded")
 
 
