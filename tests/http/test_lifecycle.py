@@ -176,7 +176,8 @@ def test_draining_finishes_what_is_open_and_refuses_the_rest(artifact, gate, poo
         assert served.post(**LONG).headers["connection"] == "close" and not waiting.done()
         gate.open()
         assert waiting.result() is None
-    assert [len(each.result()) for each in streams] == [10] * 3
+        served.server.close()
+        assert [len(each.result()) for each in streams] == [10] * 3
 
 
 @pytest.mark.parametrize(("seconds", "signals"), [("0.05", 1), ("1000", 2)])
