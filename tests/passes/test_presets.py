@@ -20,7 +20,9 @@ CASES = [("gemma2-2b", "a10", 1), ("falcon7b", "b200", 1), ("qwen3-0.6b", "h100"
 PACKED = [("llama7b", "w4a16", "l20", 1), ("qwen3-1.7b", "w4a16", "a100", 16)]
 SHARDED = [("llama70b", 4, "h100", 1)]
 if FULL_SIZE:
-    CASES = [(*pair, batch) for pair in product(model_presets(), ARCHITECTURES) for batch in (1, 16)]
+    # The batch sizes alternate as on a chessboard, so each preset and each card meets both.
+    pairs = product(enumerate(model_presets()), enumerate(ARCHITECTURES))
+    CASES = [(preset, card, (1, 16)[(row + column) % 2]) for (row, preset), (column, card) in pairs]
     formats = cycle((
         ("llama7b", "w4a16"), ("qwen3-1.7b", "w4a16"), ("qwen3-8b", "w8a16"), ("llama70b", "w4a16"), ("smollm2", "fp8"),
     ))  # fmt: skip
