@@ -11,6 +11,7 @@ from typing import Any
 
 from adamk.bench.peers.steps import Delivery, request_shape, require_distinct_tokens, step_ms, timed_steps
 from adamk.errors import CheckError
+from adamk.store.writing import write_file
 
 _SAMPLES = 5
 
@@ -99,9 +100,7 @@ def _decode(engine: Any, prompts: dict[str, list[int]], tokens: int) -> list[Del
 
 
 def _write(result: Result, file: Path) -> None:
-    partial = file.with_suffix(".partial")
-    partial.write_text(json.dumps(asdict(result)))
-    partial.replace(file)
+    write_file(file, json.dumps(asdict(result)).encode())
 
 
 def main(job_file: str, result_file: str) -> None:
