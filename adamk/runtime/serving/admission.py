@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.plan import Plan
+from adamk.runtime.runner import ModelRunner
+from adamk.runtime.serving.speculation import StepMs
 
 _SHORTEST_CONTEXT = 128
 
@@ -71,3 +74,20 @@ def describe(limit: BatchLimit, most_rows: int, max_context: int, budget_ms: flo
     rows_by_reach = {reach: rows for rows, reach in limit.longest.items()}
     steps = ", ".join(f"{rows} up to {reach:,} tokens" for reach, rows in rows_by_reach.items())
     return [f"The SLO leaves {budget_ms:.3g} ms for a step, which limits the requests that run at once: {steps}."]
+
+
+def step_ms_of(runner: ModelRunner) -> StepMs:
+    """A CPU goes by the plan, and so makes the choices that the artifact's GPU would."""
+    return runner.step_ms if runner.cache.device.type == "cuda" else partial(predicted_ms, runner.artifact.plan)
+
+
+def step_times(runner: ModelRunner) -> StepMs:
+    """For any number of rows, on a line from the shortest context to the longest."""
+    longest, measure = runner.artifact.max_context, step_ms_of(runner)
+    ends = {size: (measure(size, 1), measure(size, longest)) for size in runner.kernels}
+
+    def step_ms(rows: int, context: int) -> float:
+        least, most = ends[runner.batch_for(rows)]
+        return least + (most - least) * context / longest
+
+    return step_ms

@@ -93,10 +93,10 @@ class _Seating:
 
 
 class Executor:
-    def __init__(self, runner: ModelRunner, draft: ModelRunner | None = None) -> None:
+    def __init__(self, runner: ModelRunner, draft: DraftModel | None = None) -> None:
         seats, self._device, self._width = runner.capacity.rows, runner.cache.device, runner.row_pages
         self.runner = runner
-        self.draft = DraftModel(draft, seats) if draft else None
+        self.draft = draft
         self.steps = dict.fromkeys(runner.kernels, 0)
         """How many decode steps each batch size has run."""
         self.depth = 2 if self._device.type == "cuda" else 1

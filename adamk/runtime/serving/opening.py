@@ -1,8 +1,6 @@
 """Puts a service together from an artifact, weights and a device, and warms it up."""
 
-import time
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,13 +18,14 @@ from adamk.runtime.model import Given, Model, loading, open_model, with_draft
 from adamk.runtime.runner import Capacity, ModelRunner
 from adamk.runtime.serving import admission
 from adamk.runtime.serving.api import MAX_LOGPROBS, Event, Options, Sampling, Service
+from adamk.runtime.serving.drafting import forced_speculation, open_drafter, timed_speculation
 from adamk.runtime.serving.executor import Executor
 from adamk.runtime.serving.loop import EngineLoop
 from adamk.runtime.serving.pages import PagePool
 from adamk.runtime.serving.scheduler import Scheduler
 from adamk.runtime.serving.sequences import CheckedRequest
 from adamk.runtime.serving.service import Parts, ThreadedService
-from adamk.runtime.serving.speculation import Speculation, StepMs
+from adamk.runtime.serving.speculation import Speculation
 
 _PREFIX_ROOM = {"cuda": 3, "cpu": 1}
 """The most pages that are added for prefixes, as a multiple of what the batch needs."""
@@ -66,8 +65,8 @@ def _prepare(model: Model, options: Options) -> Parts:
         runner, notes = executor.runner, _helper_notes(executor.runner)
         _warm_up(executor)
 
-    budget_ms = admission.step_budget_ms(artifact)
-    limit = admission.batch_limit(list(runner.kernels), rows, artifact.max_context, budget_ms, _step_ms(runner))
+    budget_ms, step_ms = admission.step_budget_ms(artifact), admission.step_ms_of(runner)
+    limit = admission.batch_limit(list(runner.kernels), rows, artifact.max_context, budget_ms, step_ms)
     if budget_ms is not None:
         notes += admission.describe(limit, rows, artifact.max_context, budget_ms)
     reuse, short_context = options.prefix_reuse, artifact.graph.short_context
@@ -79,43 +78,13 @@ def _prepare(model: Model, options: Options) -> Parts:
 
 def open_executor(model: Model, capacity: Capacity, cuda_graphs: bool) -> Executor:
     runner = model.runner(capacity, cuda_graphs)
-    drafting = None
-    if draft := model.draft:
-        drafting = draft.runner(replace(capacity, rows=min(capacity.rows, draft.artifact.largest_batch)), cuda_graphs)
     with loading(model.device):
-        return Executor(runner, drafting)
+        return Executor(runner, open_drafter(model, runner, cuda_graphs))
 
 
 def speculation_of(executor: Executor) -> Speculation | None:
     """On a GPU this times the kernels, so call it before any page is in use."""
-    runner, artifact = executor.runner, executor.runner.artifact
-    if not runner.tree_rows:
-        return None
-    tokens = artifact.record.deployment.speculation.tokens
-    draft_ms = _step_times(executor.draft.runner) if executor.draft else None
-    clock = time.perf_counter if runner.cache.device.type == "cuda" else None
-    return Speculation(
-        runner.tree_rows, _step_times(runner), tokens, admission.step_budget_ms(artifact), draft_ms, clock
-    )
-
-
-def _step_ms(runner: ModelRunner) -> StepMs:
-    """A CPU goes by the plan, and so makes the choices that the artifact's GPU would."""
-    return (
-        runner.step_ms if runner.cache.device.type == "cuda" else partial(admission.predicted_ms, runner.artifact.plan)
-    )
-
-
-def _step_times(runner: ModelRunner) -> StepMs:
-    """For any number of rows, on a line from the shortest context to the longest."""
-    longest, measure = runner.artifact.max_context, _step_ms(runner)
-    ends = {size: (measure(size, 1), measure(size, longest)) for size in runner.kernels}
-
-    def step_ms(rows: int, context: int) -> float:
-        least, most = ends[runner.batch_for(rows)]
-        return least + (most - least) * context / longest
-
-    return step_ms
+    return timed_speculation(executor.runner, executor.draft)
 
 
 def _pool_pages(model: Model, options: Options, rows: int) -> int:
@@ -171,15 +140,10 @@ def _warm_up(executor: Executor) -> None:
         longest = min(capacity.chunk_tokens, runner.artifact.max_context - 1, cache.pages * cache.page_tokens - 1)
         run([[0] * longest], _EVERYTHING, PrefixTree.of([[0, 0]]))
         if runner.tree_rows and runner.artifact.max_context >= 8:
-            draft_ms = _untimed if executor.draft else None
             for sampling in (_EVERYTHING, Sampling()):
                 tree = None if executor.draft else PrefixTree.of([[0] * 4])  # It forces a draft.
-                run([[0] * 3], sampling, tree, Speculation(runner.tree_rows, _untimed, 2, draft_ms=draft_ms))
+                run([[0] * 3], sampling, tree, forced_speculation(runner, executor.draft))
     executor.steps = dict.fromkeys(executor.steps, 0)
-
-
-def _untimed(rows: int, context: int) -> float:
-    return 1
 
 
 def _helper_notes(runner: ModelRunner) -> list[str]:

@@ -219,7 +219,7 @@ class Scheduler:
         for sequence, draft, count in zip(step.sequences, step.drafts, kept, strict=True):
             if draft and self._speculation.uses_model(sequence) and not sequence.ended:
                 first = sequence.drafted // self._page_tokens
-                sequence.drafted = sequence.length - 1 + min(count, len(draft) - 1)  # It never reads its last token.
+                sequence.drafted = self._speculation.cached_positions(sequence, len(draft), count)
                 self._pool.drafted.update(sequence.pages[first : sequence.drafted // self._page_tokens])
         return [own[: 1 + count] for own, count in zip(results, kept, strict=True)]
 

@@ -53,6 +53,10 @@ class Speculation:
     def uses_model(self, sequence: SequenceState) -> bool:
         return self.draft_ms is not None and not sequence.request.tree
 
+    def cached_positions(self, sequence: SequenceState, count: int, kept: int) -> int:
+        """The draft model's, after a round that kept so many of `count` tokens. Call before the sequence changes."""
+        return sequence.length - 1 + min(kept, count - 1)  # It never reads its last token.
+
     def drafts(self, sequences: Sequence[SequenceState], room: Sequence[int]) -> list[list[int]]:
         """For each sequence at most its `room` of tokens, or no list at all if a plain step is better."""
         self._began = self.clock() if self.clock else 0
