@@ -204,6 +204,8 @@ class Target:
     """As in `BatchSpec`. No kernel depends on it, nor on the next."""
     draft_bytes: tuple[int, int] = (0, 0)
     """A draft model's weights, and what it caches for each token."""
+    taps: tuple[int, ...] = ()
+    """The layers whose input the kernels keep for a draft. The number of layers stands for the last one's output."""
 
     @property
     def step_rows(self) -> tuple[int, ...]:
