@@ -11,6 +11,7 @@ Quantization = Literal["w4a16", "w8a16", "fp8"]
 GPU_COUNTS = (1, 2, 4, 8)
 MOST_ROWS = 32
 """In one step."""
+WIDEST_BEAM = 256
 _ADAPTIVE_ROWS = (4, 8, 16)
 DRAFT_FOLDER = "DRAFT_FOLDER"
 

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from adamk.errors import InputError, UnavailableError
+from adamk.spec import WIDEST_BEAM
 
 if TYPE_CHECKING:
     from adamk.artifact.artifact import Artifact
@@ -105,6 +106,22 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Beam:
+    """Asks for the likeliest outputs, by beam search."""
+
+    width: int
+    """How many outputs are kept after each token, and the most that are given."""
+    length_penalty: float = 0
+    """A score is divided by the number of its tokens to this power. Above 0, that favours long outputs."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.width, bool) or not isinstance(self.width, int) or not 1 <= self.width <= WIDEST_BEAM:
+            raise ParameterError("width", f"A beam's width must be from 1 to {WIDEST_BEAM}, not {self.width!r}.")
+        if not isinstance(self.length_penalty, int | float) or not -4 <= self.length_penalty <= 4:
+            raise ParameterError("length_penalty", f"length_penalty must be from -4 to 4, not {self.length_penalty!r}.")
+
+
+@dataclass(frozen=True)
 class Request:
     id: str
     """Unique among the open requests."""
@@ -125,6 +142,8 @@ class Request:
     """Only requests with the same one reuse each other's prefixes. Give each of your own clients another."""
     conversation_scope: str | None = None
     """Within this scope, a prompt that starts with a whole earlier prompt and its reply also reuses their pages."""
+    beam: Beam | None = None
+    """With it the request has a single event, which holds `ranked`. `sampling` must be the default."""
 
 
 @dataclass(frozen=True)
@@ -145,21 +164,36 @@ class Admission:
 
 
 @dataclass(frozen=True)
+class Ranked:
+    """One output of a beam search."""
+
+    token_ids: tuple[int, ...]
+    """Without an end token. For an item of a catalogue, `ItemTree.ids(token_ids)` gives the operator's ids."""
+    score: float
+    """The sum of its tokens' log probabilities under the model's whole distribution, with `end_token`'s."""
+    finish_reason: Literal["stop", "length"]
+    end_token: int | None = None
+    """The token that ended it, which counts as generated. A choice has one only if it is the start of another."""
+
+
+@dataclass(frozen=True)
 class Event:
     """A request's events come in order, and exactly one of them, the last, has a `finish_reason`."""
 
     request: str
     token: int | None
-    """None with `cancelled` and `error`."""
+    """None with `cancelled` and `error`, and in a beam search."""
     finish_reason: FinishReason | None = None
     is_end_token: bool = False
     """The token is an end token or one of `stop_tokens`: it counts as generated, and has no place in the text."""
     logprobs: Logprobs | None = None
     admission: Admission | None = None
-    """Set on the first token."""
+    """Set on the first token, or with `ranked`."""
     error: str | None = None
     same_step: bool = False
     """The token came from the same pass of the model as the one before it, which had been drafted."""
+    ranked: Sequence[Ranked] = ()
+    """A beam search's outputs: distinct, best first, and at least one. `finish_reason` is that of the best."""
 
 
 @dataclass(frozen=True)
