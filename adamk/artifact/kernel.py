@@ -34,6 +34,8 @@ class KernelInfo:
     """In a traced kernel, scratch ends with this many int32 times, in nanoseconds, for each block."""
     choices_offset: int = 0
     """In a mixture of experts, where scratch holds the last step's choices: int32 [layers, batch, top]."""
+    taps: tuple[int, ...] = ()
+    """The layers whose input it can keep for a draft. The number of layers stands for the last one's output."""
 
     @property
     def takes_trees(self) -> bool:
@@ -81,9 +83,11 @@ class Arguments:
     """For each rank, this one included, the addresses of its scratch and its logits."""
     ancestors: int = 0
     """For each row, 64 bits: the earlier rows that it sees. They have the positions just before its own, in their
-    order, and the cache has the rest. 0 if no row sees another."""
+    order, and the cache has the rest. 0 if no row sees another. A bidirectional graph may see later rows too."""
     slots: int = 0
     """With `ancestors`: for each row, the t at which its key and value are stored."""
+    taps: int = 0
+    """With `KernelInfo.taps`: `[pages, page_tokens, taps, hidden size]`, by the keys' tables. 0 keeps none."""
 
 
 RANK_ARGUMENTS = ("rank", "peers")

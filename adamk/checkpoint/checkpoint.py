@@ -17,12 +17,14 @@ from adamk.checkpoint.experts import cut_stored, routers_of, stored_names, unfus
 from adamk.checkpoint.files import TEXT_FILES, Files, choose_weight_files, refuse_other_formats, some, stored_tensors
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.headers import FLOATS, StoredTensor
+from adamk.checkpoint.heads import HEAD_KEY, head_kind, head_of, match_head, read_head
 from adamk.checkpoint.quantisation.matrices import SCALE, one_storage, take_matrices
 from adamk.checkpoint.quantisation.methods import scheme_of
 from adamk.checkpoint.quantisation.settings import KEY, Scheme, Storage, settings_in, settings_in_config
 from adamk.checkpoint.requested import requested_formats
 from adamk.errors import InputError
-from adamk.graph import Graph
+from adamk.graph import Graph, Op
+from adamk.graph.heads import DraftHead
 from adamk.graph.quantised import HEAD, linears, with_formats
 from adamk.spec import DType, ModelSpec
 
@@ -50,11 +52,17 @@ class Checkpoint:
     """What the operator wrote."""
     scheme: Scheme | None = field(default=None, repr=False, compare=False)
     """None unless the checkpoint is quantised."""
+    lm_head: tuple[Op, ...] = field(default=(), repr=False)
+    """For a draft head that has none of its own, the ops after its model's last norm."""
+
+    @property
+    def head(self) -> DraftHead | None:
+        return head_of(self.config)
 
     @property
     def architecture(self) -> dict[str, Any]:
-        """The config of the 16-bit model."""
-        return {key: value for key, value in self.config.items() if key != KEY}
+        """The config of the 16-bit model, or of a draft head's trunk."""
+        return {key: value for key, value in self.config.items() if key not in (KEY, HEAD_KEY)}
 
     @property
     def max_positions(self) -> int:
@@ -97,7 +105,9 @@ class Checkpoint:
 
     def account_for(self, graph: Graph) -> None:
         """Raises InputError if a tensor is missing, left over or misshapen. Without weights, there is none to check."""
-        if self.source and self.tensors:
+        if self.source and self.tensors and self.head:
+            match_head(self.head, graph, self.tensors, self.source.label)
+        elif self.source and self.tensors:
             match_tensors(graph, self.tensors, self.source, self.scheme)
 
     def _storages(self, graph: Graph, scheme: Scheme) -> dict[str, Storage]:
@@ -121,12 +131,12 @@ class Checkpoint:
         return {name: storage for name, storage in found.items() if storage}
 
 
-def open_checkpoint(model: ModelSpec) -> Checkpoint:
-    """Reads settings and headers, never weights."""
-    return replace(_open(model), asked=model)
+def open_checkpoint(model: ModelSpec, drafts_for: Checkpoint | None = None) -> Checkpoint:
+    """Reads settings and headers, never weights. Only as a draft for another model may it be a draft head."""
+    return replace(_open(model, drafts_for), asked=model)
 
 
-def _open(model: ModelSpec) -> Checkpoint:
+def _open(model: ModelSpec, drafts_for: Checkpoint | None) -> Checkpoint:
     if model.architecture is not None:
         where = f"The preset {model.name}"
         preset = _describe(model.architecture, where, {}, model.dtype)
@@ -142,7 +152,7 @@ def _open(model: ModelSpec) -> Checkpoint:
 
     path = Path(os.path.expanduser(model.source))
     if os.path.exists(path):
-        local = _read(Folder(path), model.dtype)
+        local = _read(Folder(path), model.dtype, drafts_for)
         ignored = (f"model.revision is ignored, as {path} is a folder.",) if model.revision else ()
         return replace(local, folder=path.resolve(), notes=local.notes + ignored)
     if not _HUB_ID.fullmatch(model.source) or os.path.isdir(path.parent):
@@ -151,7 +161,7 @@ def _open(model: ModelSpec) -> Checkpoint:
     from adamk.checkpoint.hub import open_repository  # The hub's client takes a quarter of a second to import.
 
     repository = open_repository(model.source, model.revision)
-    return replace(_read(repository, model.dtype), hub_id=model.source, revision=repository.commit)
+    return replace(_read(repository, model.dtype, drafts_for), hub_id=model.source, revision=repository.commit)
 
 
 def end_tokens_in(files: Files) -> set[int]:
@@ -160,7 +170,7 @@ def end_tokens_in(files: Files) -> set[int]:
     return {token for name in names for token in end_tokens(files.json(name), f"{files.label}/{name}")}
 
 
-def _read(files: Files, wanted: DType | None) -> Checkpoint:
+def _read(files: Files, wanted: DType | None, drafts_for: Checkpoint | None) -> Checkpoint:
     if "config.json" not in files.names:
         if not any(name.startswith("model") and name.endswith(".safetensors") for name in files.names):
             refuse_other_formats(files)
@@ -169,6 +179,8 @@ def _read(files: Files, wanted: DType | None) -> Checkpoint:
         raise InputError(f"{files.label} has no config.json. {advice}")
 
     raw, where = files.json("config.json"), f"{files.label}/config.json"
+    if drafts_for and head_kind(raw):
+        return _read_head(files, raw, where, drafts_for)
     settings = settings_in(files)
     _describe(raw, where, {}, wanted).with_settings(*settings)  # First, so that a method is refused by its name.
     names, notes = choose_weight_files(files)
@@ -178,6 +190,17 @@ def _read(files: Files, wanted: DType | None) -> Checkpoint:
         refuse_packed(tensors, files.label)
     ends = tuple(sorted(end_tokens_in(files)))
     return replace(described, end_tokens=ends, notes=described.notes + notes, source=files)
+
+
+def _read_head(files: Files, raw: Mapping[str, Any], where: str, model: Checkpoint) -> Checkpoint:
+    """It runs in its model's dtype, and at all of its model's positions."""
+    names, notes = choose_weight_files(files)
+    tensors = stored_tensors(files, names)
+    trunk, head = read_head(raw, tensors, model.config, where)
+    described = _describe(trunk, where, tensors, model.dtype)
+    positions = max(described.config.get("max_position_embeddings", 1), model.max_positions)
+    config = dict(sorted({**described.config, "max_position_embeddings": positions, HEAD_KEY: head}.items()))
+    return replace(described, config=config, notes=described.notes + notes, source=files)
 
 
 def _describe(

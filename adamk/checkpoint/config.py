@@ -32,8 +32,8 @@ _NEEDED_SIZES: Mapping[str, tuple[str, ...]] = {
 }
 # Drafts for speculative decoding often give their target's model_type.
 _DRAFT_KEYS = (
-    "dflash_config", "draft_vocab_size", "eagle_aux_hidden_state_layer_ids", "eagle_config", "medusa_num_heads",
-    "speculators_config", "speculators_model_type",
+    "dflash_config", "draft_head", "draft_vocab_size", "eagle_aux_hidden_state_layer_ids", "eagle_config",
+    "medusa_num_heads", "speculators_config", "speculators_model_type",
 )  # fmt: skip
 _DRAFT_NAME = re.compile(r"(?i:eagle|dflash|dspark|medusa|speculator)|Draft|MTP|_mtp")
 NOT_A_DRAFT = "A draft only guesses tokens for another model, and cannot run alone. Use the model that it was made for."

@@ -1,6 +1,7 @@
 """A draft model as a deployment of its own, made to suit its target. Its artifact lies inside the target's."""
 
 from dataclasses import dataclass, replace
+from math import prod
 
 from adamk.artifact.record import WeightFile
 from adamk.checkpoint import Checkpoint, open_checkpoint
@@ -9,9 +10,13 @@ from adamk.checkpoint.config import NOT_A_DRAFT
 from adamk.compiler.target import resolve_target
 from adamk.config import load_deployment, model_presets
 from adamk.errors import InputError
+from adamk.graph import Graph, cost
+from adamk.graph.codecs import ELEMENT_BYTES
+from adamk.graph.ops import Collective, Norm
 from adamk.spec import DRAFT_FOLDER, BatchSpec, Deployment, ModelSpec, SpeculationSpec, Target
 
 _TOKENIZER = "tokenizer.json"
+_OTHER_KIND = "adamk does not run that kind. Use an EAGLE-3 or DFlash draft, a whole smaller model, or lookup."
 _PADDING_SHARE = 0.01
 """Models with one tokenizer pad their vocabularies to different sizes."""
 
@@ -35,28 +40,57 @@ def open_draft(deployment: Deployment, checkpoint: Checkpoint, target: Target) -
     if is_preset:
         model = load_deployment([f"model={speculation.draft}"], default_gpu=deployment.gpu).model
     try:
-        own = open_checkpoint(model := replace(model, revision=speculation.revision))
+        own = open_checkpoint(model := replace(model, revision=speculation.revision), checkpoint)
         _require_match(own, checkpoint, target)
         # Hosts have no way to name a draft's folder, so its weights always travel with the artifact.
         bundled = deployment.bundle_weights or bool(own.folder and own.tensors)
         own = with_weights(own) if bundled else own
     except InputError as error:
-        reason = str(error).replace(NOT_A_DRAFT, "adamk does not run that kind. Use lookup, or a whole smaller model.")
+        reason = str(error).replace(NOT_A_DRAFT, _OTHER_KIND)
         raise InputError(f"speculation.draft: {reason.removeprefix('model.source: ')}") from None
     # Each sequence that has a draft takes two rows of its target's step or more, and its draft begins with up to two.
     sizes = tuple(sorted({min(size, deployment.tree_rows[-1] // 2) for size in deployment.batch.sizes}))
+    head = own.head
+    in_blocks = deployment.tree_rows if head and head.block else ()
     built = Deployment(
         name=model.name,
         version="0",
         model=model,
         gpu=replace(deployment.gpu, count=1),
-        batch=BatchSpec(sizes, target.max_context, target.page_tokens, cache_tokens=target.max_context),
+        batch=BatchSpec(in_blocks or sizes, target.max_context, target.page_tokens, cache_tokens=target.max_context),
         pipeline=deployment.pipeline,
         bundle_weights=bundled,
-        speculation=SpeculationSpec("lookup", tokens=1),
+        speculation=SpeculationSpec() if head else SpeculationSpec("lookup", tokens=1),
     )
     name = speculation.draft if is_preset else own.hub_id or DRAFT_FOLDER
-    return Draft(built, own, resolve_target(built, own), replace(speculation, draft=name, revision=own.revision))
+    resolved = resolve_target(built, own)
+    resolved = replace(resolved, tree_rows=in_blocks, taps=head.own_taps) if head else resolved
+    return Draft(built, own, resolved, replace(speculation, draft=name, revision=own.revision))
+
+
+def with_lm_head(draft: Draft, graph: Graph) -> Draft:
+    """For a draft head that has none of its own. `graph` is its model's, or one rank's."""
+    norm, *ops = graph.epilogue
+    if not norm.is_a(Norm) or any(op.is_a(Collective) for op in ops):
+        cause = "is divided among the cards" if norm.is_a(Norm) else "is quantised in activation order"
+        raise InputError(
+            f"speculation.draft: The draft uses the model's output matrix, and cannot where that {cause}. "
+            "Choose a draft that has its own, as EAGLE-3's do."
+        )
+    return replace(draft, checkpoint=replace(draft.checkpoint, lm_head=tuple(ops)))
+
+
+def with_room_for(target: Target, draft: Draft, graph: Graph) -> Target:
+    """The model's, with what its draft needs of it. `graph` is the draft's."""
+    token_bytes = cost.cache_bytes(graph, 1, 1, 1)
+    if not (head := draft.checkpoint.head):
+        return replace(target, draft_bytes=(cost.weight_bytes(graph), token_bytes))
+    shapes = head.tensors(graph)
+    # The runtime holds the layers' matrices for keys and values a second time, end to end.
+    copied = (shape for name, shape in shapes.items() if ".k_proj." in name or ".v_proj." in name)
+    weight_bytes = sum(map(prod, (*shapes.values(), *copied))) * ELEMENT_BYTES
+    token_bytes += len(head.taps + head.own_taps) * graph.prologue[-1].width * ELEMENT_BYTES
+    return replace(target, draft_bytes=(weight_bytes, token_bytes), taps=head.taps)
 
 
 def _require_match(draft: Checkpoint, model: Checkpoint, target: Target) -> None:
@@ -72,6 +106,8 @@ def _require_match(draft: Checkpoint, model: Checkpoint, target: Target) -> None
         raise InputError(
             f"Token {number} is {ours[number]!r} in the draft and {theirs[number]!r} in the model. {remedy}"
         )
+    if draft.head:  # Its sizes have been matched already.
+        return
     own, wanted = draft.config.get("vocab_size"), model.config.get("vocab_size")
     if own and wanted and abs(own - wanted) > _PADDING_SHARE * wanted:
         raise InputError(f"The draft has a vocabulary of {own:,} tokens, and the model one of {wanted:,}. {remedy}")

@@ -19,7 +19,7 @@ from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.generation import sampling_notes
 from adamk.compiler.build_cache import BuildCache
 from adamk.compiler.catalogues import catalogue_layers, open_catalogues, recorded
-from adamk.compiler.draft import Draft, open_draft
+from adamk.compiler.draft import Draft, open_draft, with_lm_head, with_room_for
 from adamk.compiler.pass_runner import Progress, Runner
 from adamk.compiler.target import resolve_target
 from adamk.errors import DoesNotFitError, InputError
@@ -147,9 +147,13 @@ def _runners(
     """The model's and its draft's. The draft is planned first, as its memory counts in the model's plan."""
     if draft is None:
         return Runner(deployment, checkpoint, target, dump, progress), None
+    from adamk.ir.opgraph import OpGraph
+
+    if (head := draft.checkpoint.head) and not head.own_lm_head:
+        draft = with_lm_head(draft, Runner(deployment, checkpoint, target, None, Progress()).value(OpGraph).graph)
     drafting = Runner(draft.deployment, draft.checkpoint, draft.target, dump and dump / DRAFT, _ForDraft(progress))
-    memory, held = drafting.value(Plan).memory, -(-target.max_context // target.page_tokens) * target.page_tokens
-    target = replace(target, draft_bytes=(memory.weight_bytes, memory.cache_bytes // held))
+    target = with_room_for(target, draft, drafting.value(OpGraph).graph)
+    drafting.value(Plan)
     return Runner(deployment, checkpoint, target, dump, progress), drafting
 
 

@@ -87,6 +87,11 @@ class Graph:
         return next((op.attrs["short_context"] for op in self.body if "short_context" in op.attrs), None)
 
     @property
+    def bidirectional(self) -> bool:
+        """Whether some layer's rows see later rows."""
+        return any("bidirectional" in op.attrs for op in self.body)
+
+    @property
     def ranks(self) -> int:
         """The cards that share the step."""
         return max(int(op.attrs.get("ranks", 1)) for op in (*self.prologue, *self.body, *self.epilogue))

@@ -7,7 +7,7 @@ from math import isfinite
 from adamk.errors import InputError
 from adamk.graph.blocks import CARRIED, Graph
 from adamk.graph.op import LAYER, OPS, Invalid, Op, require
-from adamk.graph.ops import ExpertProduct, Product, Route
+from adamk.graph.ops import ExpertProduct, Given, Product, Route
 
 
 def validate(graph: Graph) -> None:
@@ -30,7 +30,8 @@ def validate(graph: Graph) -> None:
             _check_run(block, carried, graph.layers)
             require(block[-1].width == carried[CARRIED], "a block's result must be as wide as its input")
             require(sum(bool(op.definition.state(op, 0)) for op in block) <= 1, "a block may keep only one state")
-        require(all(op.inputs for op in (*graph.body, *graph.epilogue)), "an embedding must be in the prologue")
+        sources = (op for op in (*graph.body, *graph.epilogue) if not op.inputs)
+        require(all(op.is_a(Given) and graph.layers == 1 for op in sources), "an embedding must be in the prologue")
         shapes = {(state.heads, state.head_dim) for state in graph.states.values()}
         require(len(shapes) == 1, "some layer must keep keys and values, and all that do must keep the same heads")
         tops = {tuple(op.attrs["top"] for op in block if op.is_a(Route)) for block in graph.blocks}

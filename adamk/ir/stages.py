@@ -223,6 +223,8 @@ class Attention(_Stage):
     scale: float
     windows: tuple[int, ...]
     cap: float | None = None
+    bidirectional: tuple[int, ...] = ()
+    """For each layer, unless none is."""
 
     @property
     def group(self) -> int:

@@ -27,5 +27,7 @@ class Capture:
             return capture(*reads)
 
         graph = checkpoint.quantised(cache.cached((self.name, reads), captured))
+        if head := checkpoint.head:
+            graph = head.step(graph, checkpoint.lm_head)
         checkpoint.account_for(graph)
         return OpGraph.from_graph(graph)

@@ -18,14 +18,28 @@ class PagedCache:
     written may hold anything, NaN included, so no reader may let them count.
     """
 
+    tapped: Sequence[int] = ()
+    """The layers whose input is kept for a draft. The number of layers stands for the last one's output."""
+    taps: Tensor | None = None
+    """Those, as `[page * page_tokens + slot, tap, hidden size]`. One more place at the end takes prefill's padding."""
+
     def __init__(
-        self, graph: Graph, pages: int, page_tokens: int, device: torch.device | str, dtype: torch.dtype | None = None
+        self,
+        graph: Graph,
+        pages: int,
+        page_tokens: int,
+        device: torch.device | str,
+        dtype: torch.dtype | None = None,
+        tapped: Sequence[int] = (),
     ) -> None:
         parts, heads, head_dim = graph.cache_shape
         shape = (parts, 2, pages, heads, page_tokens, head_dim)
-        pool = torch.zeros(shape, dtype=dtype or torch_dtype(graph.dtype), device=device)
+        self.pool = pool = torch.zeros(shape, dtype=dtype or torch_dtype(graph.dtype), device=device)
         self.keys: Sequence[Tensor] = pool[:, 0].unbind()
         self.values: Sequence[Tensor] = pool[:, 1].unbind()
+        if tapped:
+            self.tapped = tapped
+            self.taps = pool.new_zeros((pages * page_tokens + 1, len(tapped), graph.prologue[-1].width))
 
     @classmethod
     def over(cls, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Self:
@@ -45,6 +59,11 @@ class PagedCache:
     @property
     def device(self) -> torch.device:
         return self.keys[0].device
+
+    def keep(self, layer: int, places: Tensor, hidden: Tensor) -> None:
+        """A layer's input, if it is tapped. A token's place is `page * page_tokens + slot`, or -1 for padding."""
+        if self.taps is not None and layer in self.tapped:
+            self.taps[:, self.tapped.index(layer)][places] = hidden
 
     def fork(self, lengths: Sequence[int], tables: Sequence[range]) -> None:
         """Each row takes that many of the last row's positions, which has the most pages.

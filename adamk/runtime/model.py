@@ -12,13 +12,17 @@ from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.checkpoint.headers import FLOATS, StoredTensor
+from adamk.checkpoint.heads import head_of
 from adamk.errors import DoesNotFitError, UnavailableError
+from adamk.graph import cost
+from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.graph.quantised import own_copies
 from adamk.registry import obtain
 from adamk.runtime.rebuild import require_runnable
 from adamk.runtime.runner import Capacity, ModelRunner, open_runner
 from adamk.runtime.weights.dtypes import tensor_types, torch_dtype
 from adamk.runtime.weights.given import adopt_weights, random_weights, usable
+from adamk.runtime.weights.heads import head_weights
 from adamk.runtime.weights.sources import OTHER_WAYS, FoundWeights, TokenizerSource, find_weights
 from adamk.runtime.weights.streaming import stream_weights
 
@@ -47,6 +51,14 @@ class Model:
     def device(self) -> torch.device:
         return next(iter(self.weights.values())).device
 
+    @property
+    def page_bytes(self) -> int:
+        """Of a page of the KV cache, with the hidden states and the draft's page that go with it."""
+        artifact, element_bytes = self.artifact, next(iter(self.weights.values())).element_size()
+        tapped = len(artifact.kernels[0].taps) * artifact.graph.prologue[-1].width
+        elements = cost.cache_bytes(artifact.graph, 1, 1, 1) // ELEMENT_BYTES + tapped
+        return elements * element_bytes * artifact.page_tokens + (self.draft.page_bytes if self.draft else 0)
+
     def runner(self, capacity: Capacity, cuda_graphs: bool) -> ModelRunner:
         with loading(self.device):
             if self.group:
@@ -73,13 +85,21 @@ def with_draft(model: Model) -> Model:
         return model
     try:
         with loading(model.device):
-            return replace(model, draft=load_model(draft, "random" if model.is_random else None, model.device))
+            return replace(model, draft=_load_draft(draft, model))
     except UnavailableError as error:  # The output is the same without it, and the SLO's verdict too.
         note = (
             "The draft model is not in use, so drafts are looked up instead. To do without the hub, deploy with "
             f"bundle_weights=true, or name the draft's folder. {str(error).removesuffix(OTHER_WAYS).strip()}"
         )
         return replace(model, notes=(*model.notes, note))
+
+
+def _load_draft(draft: Artifact, model: Model) -> Model:
+    if not (head := head_of(draft.model_config)):
+        return load_model(draft, "random" if model.is_random else None, model.device)
+    found = None if model.is_random else find_weights(draft, None)
+    weights = head_weights(head, draft.graph, found, model.artifact.graph, model.weights)
+    return Model(draft, weights, model.tokenizers, model.end_tokens, (), is_random=model.is_random)
 
 
 @contextmanager

@@ -113,8 +113,8 @@ class ModelRunner:
             choices += [self.prefill.expert_choices()] if self.artifact.graph.route else []
         return choices
 
-    def inputs(self, rows: Sequence[Row]) -> StepInputs:
-        """For a step with a row for each token. A row's tokens follow each other as a chain."""
+    def inputs(self, rows: Sequence[Row], blocks: bool = False) -> StepInputs:
+        """For a step with a row for each token. A row's tokens are a chain, or in `blocks` all see each other."""
         count, width = sum(len(row.tokens) for row in rows), self.row_pages
         sizes = [2 * count, count, count, count, count * width]
         words = np.zeros(sum(sizes), dtype=np.int32)
@@ -122,7 +122,8 @@ class ModelRunner:
         first = 0
         for row in rows:
             own = slice(first, first + len(row.tokens))
-            ancestors.view(np.uint64)[own] = [(1 << at) - (1 << first) for at in range(own.start, own.stop)]
+            seen = ((1 << own.stop) - (1 << at) if blocks else 1 << at for at in range(own.start, own.stop))
+            ancestors.view(np.uint64)[own] = [mask - (1 << first) for mask in seen]
             tokens[own], slots[own] = row.tokens, range(row.start, row.end)
             tables.reshape(count, width)[own, : len(row.pages)] = row.pages[:width]
             first = own.stop
@@ -190,7 +191,9 @@ def bind_kernel(
     collectives: Collectives | None = None,
 ) -> OwnKernel:
     if cache.device.type == "cuda":
-        return Megakernel(info, artifact.read(info.cubin), artifact.graph, weights, cache.keys, cache.values)
+        return Megakernel(
+            info, artifact.read(info.cubin), artifact.graph, weights, cache.keys, cache.values, cache.taps
+        )
     interpreter = Interpreter(artifact.graph, weights, cache, collectives)
     return InterpretedKernel(interpreter, info.batch, info.max_context, info.takes_trees)
 
@@ -204,7 +207,7 @@ def open_runner(
 ) -> ModelRunner:
     """On the weights' device."""
     graph, table, sizes = artifact.graph, next(iter(weights.values())), [info.batch for info in artifact.kernels]
-    cache = PagedCache(graph, capacity.pages, artifact.page_tokens, table.device, table.dtype)
+    cache = PagedCache(graph, capacity.pages, artifact.page_tokens, table.device, table.dtype, artifact.kernels[0].taps)
     largest = min(size for size in sizes if size >= capacity.rows)
     infos = sorted(
         (info for info in artifact.kernels if info.batch <= largest or info.takes_trees), key=lambda info: info.batch

@@ -117,7 +117,8 @@ def _assert_cache(rig, schedule, forest, log):
                     if unit.row not in forest.live:
                         continue
                     length, ancestors = forest.lengths[unit.row], len(forest.paths[unit.row]) - 1
-                    for position in unit.reads(length, phase.stage.windows[layer], ancestors):
+                    later = len(forest.later(unit.row)) * sum(phase.stage.bidirectional[layer : layer + 1])
+                    for position in unit.reads(length, phase.stage.windows[layer], ancestors, later):
                         claimed[sm, False].update(entry(layer, unit, position))
                     if unit.writes:
                         claimed[sm, True].update(entry(layer, unit, forest.slots[unit.row]))

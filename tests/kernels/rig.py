@@ -53,7 +53,7 @@ class Rig:
     def __init__(
         self, graph, device="cpu", batch=1, max_context=160, code_path="bulk", sms=None, page_tokens=32,
         interleaved=False, alter=lambda schedule: schedule, shorter=(), trace=False, lean=False, ranks=1,
-        trees=False, **pin,
+        trees=False, taps=(), **pin,
     ):  # fmt: skip
         """`shorter` adds ranges of contexts, each as its upper end and its pins. `ranks` share the card's SMs."""
         self.graph, self.device, self.batch, self.max_context = graph, device, batch, max_context
@@ -62,7 +62,9 @@ class Rig:
         if ranks > 1:
             sharding = sharding_of(graph, ranks)
             graph, gpu = sharding.graph, gpu if device == "cpu" or sms else replace(gpu, sms=gpu.sms // ranks)
-        target = Target(gpu, graph.dtype, (batch,), max_context, page_tokens, pin, tree_rows=(batch,) * trees)
+        target = Target(
+            gpu, graph.dtype, (batch,), max_context, page_tokens, pin, tree_rows=(batch,) * trees, taps=taps
+        )
         self.schedules = [alter(schedule) for schedule in schedules_of(graph, target)]
         for context, pins in reversed(shorter):
             self.schedules.insert(0, schedules_of(graph, replace(target, max_context=context, pin=pins))[-1])
@@ -71,14 +73,14 @@ class Rig:
         pages = batch * width + 3
         order = torch.randperm(pages, generator=torch.Generator().manual_seed(0))
         self.tables = order[: batch * width].view(batch, width).int().to(device)
-        self.cache = PagedCache(self.graph, pages, page_tokens, device)
+        self.cache = PagedCache(self.graph, pages, page_tokens, device, tapped=taps)
         if interleaved:  # unless "heads first", tokens lie outside heads; unless "apart", a key's value follows it
             _, heads, _, size = self.cache.keys[0].shape
             pool = self.cache.keys[0].new_empty(len(graph.states), pages, page_tokens, heads, 2, size).transpose(2, 3)
             pool = pool.contiguous() if interleaved == "heads first" else pool
             halves = pool[..., 0, :].unbind(), pool[..., 1, :].unbind()
             self.cache.keys, self.cache.values = halves[::-1] if interleaved == "apart" else halves
-        self.exact = PagedCache(self.graph, pages, page_tokens, device, torch.float32)
+        self.exact = PagedCache(self.graph, pages, page_tokens, device, torch.float32, taps)
         if device == "cpu":
             kind, image = EmulatedKernel, compile_for_host(program)
         elif target.gpu.code_path == "cp.async":
@@ -89,7 +91,7 @@ class Rig:
         if ranks > 1:
             self.kernel = Ranks(info, image, sharding, self.weights, self.cache)
         else:
-            self.kernel = kind(info, image, graph, self.weights, self.cache.keys, self.cache.values)
+            self.kernel = kind(info, image, graph, self.weights, self.cache.keys, self.cache.values, self.cache.taps)
 
     def pools(self, cache):
         return (*cache.keys, *cache.values)

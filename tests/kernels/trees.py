@@ -56,8 +56,12 @@ class Forest:
     def live(self):
         return [row for row, path in enumerate(self.paths) if path]
 
+    def later(self, row):
+        """The later rows that it sees."""
+        return []
+
     def tree(self, device):
-        ancestors = [sum(1 << row for row in path[:-1]) for path in self.paths]
+        ancestors = [sum(1 << it for it in (*path[:-1], *self.later(row))) for row, path in enumerate(self.paths)]
         return Tree(torch.tensor(ancestors, device=device), torch.tensor(self.slots, dtype=torch.int32, device=device))
 
     def fill(self, rig, seed=0):

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from adamk.graph.op import Attr, Definition, DeviceCode, Op, PagedState, Site, require
+from adamk.spec import MOST_ROWS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -69,7 +70,10 @@ class Rope(Definition):
 
 
 class Attention(Definition):
-    """Causal, over its layer's state. With `cap`, a scaled score s becomes cap * tanh(s / cap)."""
+    """Causal, over its layer's state. With `cap`, a scaled score s becomes cap * tanh(s / cap).
+
+    In a layer that is `bidirectional`, a row also sees the later rows that its step names, as a block draft's do.
+    """
 
     kind = "attention"
     inputs = ("q", "k", "v")
@@ -80,6 +84,7 @@ class Attention(Definition):
         Attr("scale", float),
         Attr("windows", int, "per layer"),
         Attr("cap", float, optional=True),
+        Attr("bidirectional", int, "per layer", optional=True),
     )
 
     def check(self, op: Op, widths: Sequence[int]) -> None:
@@ -90,6 +95,9 @@ class Attention(Definition):
         require([*widths, op.width] == wanted, f"q, k, v and the result must have widths {wanted}")
         require(min(op.attrs["windows"]) >= 0, "a window must not be negative")
         require(op.attrs.get("cap", 1) > 0, "cap must be positive")
+        for both_ways, window in zip(op.attrs.get("bidirectional", ()), op.attrs["windows"], strict=False):
+            require(both_ways in (0, 1), "bidirectional must be 0 or 1")
+            require(not both_ways or not 0 < window < MOST_ROWS, f"a bidirectional window must hold {MOST_ROWS} rows")
 
     def forward(self, op: Op, site: Site, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (x.reshape(len(x), -1, op.attrs["head_dim"]) for x in (q, k, v))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from adamk.graph.codecs import ELEMENT_BYTES, INDICES
 from adamk.graph.op import Attr, Definition, Op, Site, require
+from adamk.spec import MOST_ROWS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,6 +30,18 @@ class Embedding(Definition):
 
     def bytes_read(self, op: Op, weight_bytes: int, rows: int, experts: float) -> int:
         return rows * op.width * ELEMENT_BYTES
+
+
+class Given(Embedding):
+    """A draft's input. Its table is no weight: before each step, the runtime writes a line into it for each row."""
+
+    kind = "given"
+
+    def check(self, op: Op, widths: Sequence[int]) -> None:
+        require(op.weights[0].shape == (MOST_ROWS, op.width), f"the table must be [{MOST_ROWS}, {op.width}]")
+
+    def forward(self, op: Op, site: Site, table: Tensor) -> Tensor:
+        return table[: len(site.tokens)]
 
 
 class Product(Definition):

@@ -6,6 +6,7 @@
 //
 // In a tree, the row's ancestors are new too. Their keys and values arrive as its own do, and take the places in the
 // tiles that they would have in the cache. So a row gives the same bits as if its path had been decoded token by token.
+// In a bidirectional layer, the later rows that it sees lie between its ancestors and itself.
 #pragma once
 #include "ops/attention_tile.cuh"
 #include "ops/elementwise.cuh"
@@ -18,17 +19,22 @@ template <class S, class K> struct AttentionUnit {
   static_assert(K::PAGE_TOKENS % TILE_TOKENS == 0, "a tile lies within one page");
   static_assert(2 * S::FRAME_TILES * RUN_BYTES <= K::FRAME_BYTES, "a frame holds its tiles");
   int row, kv_head, head_set, split;
-  Span seen;   // the earlier tokens in view; the row's own position is seen.end
+  Span seen;   // the other tokens in view; the row's own place is seen.end
   int cached;  // the positions from here on are rows of this step
   Span tiles;  // this split's share, counted from token 0
 
-  DEV AttentionUnit(u32 index, int window) {
+  DEV AttentionUnit(u32 index, int layer) {
+    int window = S::window(layer);
     split = index % S::SPLITS, index /= S::SPLITS;
     head_set = index % HEAD_SETS, index /= HEAD_SETS;
     kv_head = index % S::KV_HEADS, row = index / S::KV_HEADS;
     int length = greatest(Launch<K>::length(row), 1);
     seen = {window ? greatest(length - window, 0) : 0, length - 1};
     cached = seen.end - (TAKES_TREES<K> ? bit_count(Launch<K>::ancestors(row)) : 0);
+    if constexpr (SEES_LATER<K>) {
+      int later = bit_count(Launch<K>::ancestors(row) >> row);
+      cached += later, seen.end += S::bidirectional(layer) * later;
+    }
     u32 first = (u32)seen.begin / TILE_TOKENS, count = (u32)seen.end / TILE_TOKENS + 1 - first;
     tiles = {int(first + count * split / S::SPLITS), int(first + count * (split + 1) / S::SPLITS)};
   }
@@ -46,7 +52,8 @@ template <class S, class K> struct AttentionUnit {
   // The whole warp calls this.
   DEV int row_at(int position, int lane) const {
     if constexpr (!TAKES_TREES<K>) return row;
-    u32 path = Launch<K>::ancestors(row) | 1u << row;
+    if (SEES_LATER<K> && position == seen.end) return row;
+    u32 path = Launch<K>::ancestors(row) | !SEES_LATER<K> << row;
     return lane_maximum(bit_count(path & ((1u << lane) - 1)) == position - cached ? lane : 0);
   }
 
@@ -74,7 +81,7 @@ template <class S, class K> DEV void load_cache(Loader<K>& loader, Span units) {
   loader.enter(units, S::LOAD_SITE);
 #pragma unroll 1
   for (int index = units.begin; index < units.end; index++) {
-    Unit unit(index, S::window(loader.layer()));
+    Unit unit(index, loader.layer());
 #pragma unroll 1
     for (int first = unit.tiles.begin; first < unit.tiles.end; first += S::FRAME_TILES) {
       int tile = first + lane / 2, token = tile * TILE_TOKENS + (paired ? lane % 2 * TILE_TOKENS / 2 : 0);
@@ -113,9 +120,10 @@ template <class S, class K> struct Attention {
       bool value = TAKES_TREES<K> ? i >= heads && (i - heads) % 2 : i > heads;
       bool keeps = i >= heads && row == unit.row && unit.head_set == 0 && c.length(row);
       u64 entry = keeps ? unit.address(c, value, c.slot(row, position)) : 0;
-      if (i < heads) S::query(c, head, row, unit.first_head() + i, position);
-      else if (value) S::value(c, head, row, unit.kv_head, position);
-      else S::key(c, head, row, unit.kv_head, position);
+      int turned = SEES_LATER<K> ? greatest(c.length(row) - 1, 0) : position;
+      if (i < heads) S::query(c, head, row, unit.first_head() + i, turned);
+      else if (value) S::value(c, head, row, unit.kv_head, turned);
+      else S::key(c, head, row, unit.kv_head, turned);
       u16* staged = shared<u16>(i < heads ? QUERIES + i * D * 2 : new_key(position) + value * D * 2);
       head.template for_each<Type>([&](int column, u16 bits) {
         staged[column] = bits;
@@ -186,7 +194,7 @@ template <class S, class K> DEV void attend(Consumer<K>& c, Span units) {
 #pragma unroll 1
   for (int index = units.begin; index < units.end; index++) {
     c.renumber(index + c.layer());
-    Attention<S, K> attention{c, {(u32)index, S::window(c.layer())}};
+    Attention<S, K> attention{c, {(u32)index, c.layer()}};
     attention.receive();
     c.sync();
     if (index == units.begin) c.has_input();

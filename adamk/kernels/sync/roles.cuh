@@ -6,6 +6,8 @@
 
 // Whether a row may continue earlier rows of its step.
 template <class K> constexpr bool TAKES_TREES = requires { K::TREE; };
+// Whether it may see later rows too, as those of a block draft do.
+template <class K> constexpr bool SEES_LATER = requires { K::BIDIRECTIONAL; };
 
 // Copied into shared memory once, so that no op waits on global memory for an address or a length.
 template <class K> struct Launch {
@@ -15,7 +17,7 @@ template <class K> struct Launch {
   static DEV u32& number() { return shared<u32>(K::INPUTS)[2 * K::BATCH]; }  // counted on the device, so graphs replay
   static DEV u32& refused() { return shared<u32>(K::INPUTS)[2 * K::BATCH + 1]; }
 
-  // A bit for each earlier row that this one sees.
+  // A bit for each other row that this one sees.
   static DEV u32 ancestors(int row) {
     if constexpr (TAKES_TREES<K>) return shared<u32>(K::TREE)[row];
     else return 0;
@@ -28,13 +30,14 @@ template <class K> struct Launch {
   }
 };
 
-// False if the row sees a later one, has more ancestors than positions, or would overwrite a cached token.
+// False if the row sees one that it may not, has more ancestors than positions, or would overwrite a cached token.
 // Only some kernels' Args have these fields, so its type is a parameter.
 template <class K, class TreeArgs> DEV bool read_tree(const TreeArgs& args, int row, int length) {
   bool given = length && args.ancestors;
   u64 ancestors = given ? reinterpret_cast<const u64*>(args.ancestors)[row] : 0;
   int slot = given ? reinterpret_cast<const int*>(args.slots)[row] : length - 1;
   if (row < K::BATCH) shared<u32>(K::TREE)[row] = ancestors, shared<int>(K::TREE)[K::BATCH + row] = slot;
+  if constexpr (SEES_LATER<K>) ancestors &= ~(((1ull << least(args.rows, K::BATCH)) - 1) >> row + 1 << row + 1);
   int cached = length - 1 - bit_count(ancestors);
   return !given || (ancestors >> row == 0 && 0 <= cached && cached <= slot && slot < (int)args.longest);
 }

@@ -45,11 +45,11 @@ class Unit:
         """The new token's key and value, unless its row is idle."""
         return self.has_new_token and self.leads
 
-    def reads(self, length: int, window: int, ancestors: int = 0) -> range:
+    def reads(self, length: int, window: int, ancestors: int = 0, later: int = 0) -> range:
         """The positions that it loads, in whole tiles as far as the first that is a row of the step."""
         new = max(length, 1) - 1
         first = (max(new + 1 - window, 0) if window else 0) // TILE_TOKENS
-        count = new // TILE_TOKENS + 1 - first
+        count = (new + later) // TILE_TOKENS + 1 - first
         begin, end = (TILE_TOKENS * (first + count * split // self.splits) for split in (self.split, self.split + 1))
         return range(min(begin, new - ancestors), min(end, new - ancestors))
 
@@ -64,15 +64,16 @@ def check_cache(schedule: Schedule) -> None:
             for window in set(phase.stage.windows):
                 for length in {1, min(TILE_TOKENS + 1, schedule.context), schedule.context}:
                     for ancestors in {0, (min(schedule.batch, length) - 1) * schedule.takes_trees}:
-                        _check_view(phase, units, length, window, ancestors)
+                        for later in {0, (schedule.batch - 1 - ancestors) * bool(phase.stage.bidirectional)}:
+                            _check_view(phase, units, length, window, ancestors, later)
 
 
-def _check_view(phase: AttendPhase, units: list[Unit], length: int, window: int, ancestors: int) -> None:
+def _check_view(phase: AttendPhase, units: list[Unit], length: int, window: int, ancestors: int, later: int) -> None:
     spans = defaultdict(list)
     for unit in units:
-        spans[unit.row, unit.heads].append(unit.reads(length, window, ancestors))
+        spans[unit.row, unit.heads].append(unit.reads(length, window, ancestors, later))
     oldest = max(length - window, 0) if window else 0
     for own in spans.values():
-        joined = all(earlier.stop == later.start for earlier, later in pairwise(own))
+        joined = all(one.stop == other.start for one, other in pairwise(own))
         covered = joined and own[0].start <= oldest and own[-1].stop == length - 1 - ancestors
         require(covered, f"the splits of {phase.stage.name} do not read each cached token in view exactly once")

@@ -161,9 +161,9 @@ def _unit(name: str, sm: int, phase: AttendPhase, words: _Words, number: int, tr
     reads = [words.in_row(stage.query.input, row, heads)]
     if unit.has_new_token:
         reads += [words.in_row(link, row, run_of(*columns)) for link in inputs]
-    # Any earlier row may be an ancestor, and lie in any split.
-    earlier = replace(words, rows=range(row if trees else 0))
-    ancestors = tuple(earlier.in_all_rows(words.version(link), link.width, *columns) for link in inputs if earlier.rows)
+    # Any earlier row may be an ancestor, and lie in any split. Bidirectional attention may see any row.
+    others = replace(words, rows=range(0) if not trees else words.rows if stage.bidirectional else range(row))
+    ancestors = tuple(others.in_all_rows(words.version(link), link.width, *columns) for link in inputs if others.rows)
     records = sum(run_of(0, size + 2) << (head * splits + split) * (size + 2) for head in range(first, last))
     output = words.in_row(phase.output, row, heads if splits == 1 else records)
     return Task(name, sm, tuple(reads), (), (output,), possible=ancestors)

@@ -81,4 +81,5 @@ def describe(schedules: Sequence[Schedule], program: Program, target: Target, re
         waits=program.waits,
         trace_marks=program.trace_marks,
         choices_offset=program.choices_offset,
+        taps=target.taps,
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from adamk.graph import Op
+from adamk.graph import CARRIED, Op
 from adamk.graph.ops import Elementwise
 from adamk.ir.layout import Tiling
 from adamk.ir.stages import Epilogue
@@ -57,6 +57,9 @@ def epilogue_lines(
             assert special
             define(op.output, special(op, inputs[0]))
     lines += [f"if (mine) {symbols.channel(out)}.publish(row, column, {names[out.value]});" for out in epilogue.outputs]
+    for out in epilogue.outputs:
+        if symbols.taps and out.buffer == CARRIED:
+            lines.append(f"if (mine) {symbols.keep_tap(out, names[out.value])};")
     if epilogue.logits:
         offer = "share_logit" if epilogue.op("all_gather") else "offer_logit"
         lines.append(f"{offer}(c, row, column, mine, {names[epilogue.logits]});")

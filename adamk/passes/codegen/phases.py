@@ -2,6 +2,7 @@
 
 from adamk.graph import Op
 from adamk.graph.codecs import ELEMENT_BYTES
+from adamk.graph.ops import Given
 from adamk.ir.schedule import (
     AttendPhase,
     EmbedPhase,
@@ -41,7 +42,7 @@ def _embed(phase: EmbedPhase, symbols: Symbols) -> PhaseCode:
     op, epilogue = phase.stage.op, phase.stage.epilogue
     body = ["constexpr bool mine = true;", *epilogue_lines(epilogue, {op.output: "value"}, symbols, lambda _: "0")]
     members = [
-        constants(WIDTH=op.width),
+        constants(WIDTH=op.width, **({"BY_ROW": 1} if op.is_a(Given) else {})),
         f"static DEV u64 table({CONSUMER}) {{ return {symbols.weight(op.weights[0])}; }}",
         *block(f"static DEV void finish({CONSUMER}, int row, int column, float value)", body),
     ]
@@ -124,6 +125,10 @@ def attend(phase: AttendPhase, symbols: Symbols, workspace: int) -> PhaseCode:
             [f"c.warm({symbols.weight(gain)}, {gain.shape[0] * ELEMENT_BYTES});" for gain in gains],
         ),
     ]
+    if stage.bidirectional:
+        members += [
+            f"static DEV int bidirectional(int layer) {{ return {symbols.table(stage.bidirectional)}[layer]; }}"
+        ]
     for name, head in inputs.items():
         opening = f"static DEV void {name}({CONSUMER}, HeadVector<HEAD_DIM>& head, int row, int index, int position)"
         members += block(opening, _head_input(head, symbols))

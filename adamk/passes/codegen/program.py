@@ -46,9 +46,10 @@ def generate(
     graph: Graph, schedules: Sequence[Schedule], target: Target, trace: bool = False, lean: bool = False
 ) -> Program:
     """`schedules` are in order of context. A `lean` kernel trades a few reads of shared memory for registers."""
-    resources = Resources(graph, schedules[0].batch)
+    resources = Resources(graph, schedules[0].batch, target.taps)
     resources.headers.add("sync/all_reduce.cuh" if graph.ranks > 1 else "ops/argmax.cuh")
     unused = {*kernel.RANK_ARGUMENTS * (graph.ranks == 1), *kernel.TREE_ARGUMENTS * (not schedules[0].takes_trees)}
+    unused |= set() if target.taps else {"taps"}
     arguments = tuple(field.name for field in fields(kernel.Arguments) if field.name not in unused)
     if schedules[0].takes_trees:
         resources.waits[kernel.BAD_LENGTH] += ", or does not go with its row's ancestors and slot"
@@ -138,6 +139,7 @@ def _constants(graph: Graph, schedule: Schedule, target: Target, symbols: Symbol
         constants(PAUSE_CYCLES=ring.pause_cycles),
         constants(LAYERS=schedule.layers, TAGS_PER_LAUNCH=schedule.tags_per_launch, LAUNCHES=symbols.allocate(4)),
         region_constants({region.name: region.offset for region in schedule.regions}),
+        *[constants(BIDIRECTIONAL=1)] * (graph.bidirectional and schedule.takes_trees),
         *_expert_constants(graph, symbols),
         *_rank_constants(graph.ranks, schedule.batch, symbols),
     ]

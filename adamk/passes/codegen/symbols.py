@@ -18,8 +18,8 @@ _LINE_BYTES = 128
 class Resources:
     """What the schedules in one kernel share."""
 
-    def __init__(self, graph: Graph, batch: int) -> None:
-        self.pointers = PointerTable(graph)
+    def __init__(self, graph: Graph, batch: int, taps: Sequence[int]) -> None:
+        self.pointers, self.taps = PointerTable(graph), taps
         self.waits = ["nothing"] * 3
         self.waits[BAD_LENGTH] = "a length is negative, or more than the tables or max_context allow"
         self.waits[BAD_TOKEN] = "a token id is outside the vocabulary"
@@ -67,7 +67,7 @@ class Symbols(Tables):
 
     def __init__(self, resources: Resources, schedule: Schedule) -> None:
         super().__init__()
-        self.pointers, self.headers = resources.pointers, resources.headers
+        self.pointers, self.headers, self.taps = resources.pointers, resources.headers, resources.taps
         self.site, self.allocate = resources.site, resources.allocate
         self.choices_offset, self.batch = resources.choices_offset, schedule.batch
         self._schedule = schedule
@@ -77,8 +77,14 @@ class Symbols(Tables):
                 self._declare_buffer(link, schedule)
 
     def channel(self, link: Link) -> str:
-        version = " + ".join(["c.layer()"] * link.per_layer + [str(link.offset)] * bool(link.offset)) or "0"
-        return f"Channel<{self._buffers[link.buffer]}, K>(c, {version})"
+        return f"Channel<{self._buffers[link.buffer]}, K>(c, {_version(link)})"
+
+    def keep_tap(self, hidden: Link, value: str) -> str:
+        """The carried value's version is the number of the layer that reads it."""
+        self.headers.add("ops/taps.cuh")
+        places = [self.taps.index(layer) if layer in self.taps else -1 for layer in range(self._schedule.layers + 1)]
+        place = f"{self.table(places)}[{_version(hidden)}]"
+        return f"keep_tap<{len(self.taps)}, {hidden.width}>(c, {place}, row, column, {value})"
 
     def all_reduce(self, all_reduce: Op, section: Section) -> str:
         value, schedule = all_reduce.output, self._schedule
@@ -152,6 +158,10 @@ def optional_real(name: str, value: float | None) -> list[str]:
 
 def block(opening: str, lines: Iterable[str], closing: str = "}") -> list[str]:
     return [f"{opening} {{".lstrip(), *(f"  {line}" if line else "" for line in lines), closing]
+
+
+def _version(link: Link) -> str:
+    return " + ".join(["c.layer()"] * link.per_layer + [str(link.offset)] * bool(link.offset)) or "0"
 
 
 def _pointer(first: int, per_layer: int) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from adamk.errors import InputError
 from adamk.graph import CARRIED, Graph, Op
 from adamk.graph.codecs import SLAB_ROWS
-from adamk.graph.ops import Collective, Elementwise, ExpertProduct, Norm, Product
+from adamk.graph.ops import Collective, Elementwise, ExpertProduct, Given, Norm, Product
 from adamk.ir.layout import COPY_COLUMNS
 from adamk.ir.stages import (
     WEIGH,
@@ -48,8 +48,9 @@ def fused_stages(graph: Graph, chosen_only: bool = True) -> tuple[Stage, ...]:
     stages = (*fused("prologue", graph.prologue), *body, *fused("epilogue", graph.epilogue))
     check_collectives(graph, stages)
     for stage in stages:
-        if isinstance(stage, Embedding) and stage.op.weights[0].shape[0] != graph.vocabulary:
-            raise InputError(f"{stage.op.weights[0].name} and the head disagree on the size of the vocabulary.")
+        table = stage.op.weights[0] if isinstance(stage, Embedding) and not stage.op.is_a(Given) else None
+        if table and table.shape[0] != graph.vocabulary:
+            raise InputError(f"{table.name} and the head disagree on the size of the vocabulary.")
     return stages
 
 
@@ -75,7 +76,7 @@ class _Fusion:
         for op in self.ops:
             if op.output in self.fused:
                 continue
-            if op.kind == "embedding":
+            if op.kind == "embedding" or op.is_a(Given):
                 self.fused.add(op.output)
                 stages.append(Embedding(op.output, self.section, op, self._epilogue([op], self._follow([op]))))
             elif op.is_a(Product):
@@ -176,9 +177,8 @@ class _Fusion:
         query, key, value = (self._head_input(name, size) for name in op.inputs)
         self.fused.add(op.output)
         shape = {name: op.attrs[name] for name in ("heads", "kv_heads", "head_dim", "scale", "windows")}
-        return Attention(
-            op.output, self.section, query, key, value, self._publish(op), **shape, cap=op.attrs.get("cap")
-        )
+        shape |= {name: op.attrs[name] for name in ("cap", "bidirectional") if name in op.attrs}
+        return Attention(op.output, self.section, query, key, value, self._publish(op), **shape)
 
     def _head_input(self, name: str, size: int) -> HeadInput:
         ops: list[Op] = []

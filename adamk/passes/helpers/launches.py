@@ -7,7 +7,7 @@ from typing import cast
 
 from adamk.artifact.helpers import Launch, LaunchKind, Prefill
 from adamk.graph import CARRIED, Graph, Op, Weight
-from adamk.graph.ops import Collective, Elementwise, Embedding, Norm, Product, Route, Selection
+from adamk.graph.ops import Collective, Elementwise, Norm, Product, Route, Selection
 from adamk.ir.layout import LANES
 from adamk.passes.codegen.symbols import Tables, block, constants, optional_real, real
 from adamk.passes.helpers.source import REDUCTION_BYTES, Source, generate_unpackers, kernel
@@ -77,7 +77,7 @@ def groups_of(ops: Sequence[Op]) -> list[Group]:
         elif op.is_a(Selection):
             flush(op.inputs)
             pending.append(op)
-        elif op.is_a(Embedding, Elementwise) or (op.is_a(Norm) and op.definition.reach(op) == op.width):
+        elif op.kind == "embedding" or op.is_a(Elementwise) or (op.is_a(Norm) and op.definition.reach(op) == op.width):
             pending.append(op)
         else:
             raise UncoveredError(op.output)

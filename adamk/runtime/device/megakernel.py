@@ -30,7 +30,9 @@ class Tree(NamedTuple):
     """Lets rows of a step continue other rows, as a chain or with branches. A row's length counts its ancestors."""
 
     ancestors: Tensor
-    """int64. Bit i is set if the row comes after row i in its sequence. Row i is an earlier one, and is not idle."""
+    """int64. Bit i is set if the row comes after row i in its sequence. Row i is an earlier one, and is not idle.
+
+    For a bidirectional graph, it is also set for the later rows that the row sees. Its length does not count those."""
     slots: Tensor
     """int32. The position in the row's table whose place its key and value take. No two rows may share a place."""
 
@@ -49,8 +51,10 @@ class Megakernel:
         weights: Mapping[str, Tensor],
         keys: Sequence[Tensor],
         values: Sequence[Tensor],
+        taps: Tensor | None = None,
     ) -> None:
-        self.info = info
+        """`taps` is as in `PagedCache`."""
+        self.info, self._taps = info, taps
         self.timeout_us = TIMEOUT_US
         self._device = device = keys[0].device
         self._binding = bind(info, graph, weights, keys, values)
@@ -130,6 +134,7 @@ class Megakernel:
             peers=0 if self._peers is None else self._peers.data_ptr(),
             ancestors=tree.ancestors.data_ptr() if tree else 0,
             slots=tree.slots.data_ptr() if tree else 0,
+            taps=0 if self._taps is None else self._taps.data_ptr(),
         )
         packed = [getattr(arguments, name) for name in self.info.arguments]
         self._launcher.launch(self.info.blocks, self.info.threads, packed, cooperative=True)

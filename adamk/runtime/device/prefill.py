@@ -132,8 +132,11 @@ class FusedPrefill:
     def _run(self, tokens: int) -> None:
         hidden = self._section(self._launches.prologue, {}, tokens)
         blocks = [[it for it in self._launches.body if it.block == block] for block in range(len(self._graph.blocks))]
+        places = self._inputs[self._parts["places"]][:tokens]
+        self._cache.keep(0, places, hidden)
         for layer, block in enumerate(self._graph.layer_blocks):
             hidden = self._section(blocks[block], {CARRIED: hidden}, tokens, layer)
+            self._cache.keep(layer + 1, places, hidden)
         last = hidden.index_select(0, self._inputs[self._parts["last"]])
         self._logits.copy_(self._section(self._launches.epilogue, {CARRIED: last}, len(last)))
 

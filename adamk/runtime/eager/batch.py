@@ -31,6 +31,8 @@ class Row:
     """Where another engine keeps the values in other pages than the keys."""
     slots: Sequence[int] = ()
     """In a tree: the positions whose places in the cache hold the row's last tokens, its ancestors and then its own."""
+    later_slots: Sequence[int] = ()
+    """The same for the later rows of its step that it sees in a bidirectional layer."""
 
     @property
     def end(self) -> int:
@@ -54,8 +56,9 @@ class Batch:
         self.last = (torch.tensor([len(row.tokens) for row in rows]).cumsum(0) - 1).to(device)
         """Where each row's last token lies."""
         self.places = [self._places(row).to(device) for row in rows]
-        """For each row, `[3, row.end]`: the key's page, the value's page and the slot of every position so far."""
-        self.new_places = torch.cat([at[:, row.start :] for row, at in zip(rows, self.places, strict=True)], dim=1)
+        """For each row, `[3, n]`: the key's page, the value's page and the slot of every position that it may see."""
+        new = [at[:, row.start : row.end] for row, at in zip(rows, self.places, strict=True)]
+        self.new_places = torch.cat(new, dim=1)
         self._rotations: dict[object, tuple[Tensor, Tensor]] = {}
 
     def rotation(self, rope: Op, layer: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -70,17 +73,17 @@ class Batch:
         return self._rotations[tables, scale]
 
     def _places(self, row: Row) -> Tensor:
-        positions = torch.arange(row.end)
-        positions[row.end - len(row.slots) :] = torch.tensor(row.slots, dtype=positions.dtype)
+        positions = torch.arange(row.end + len(row.later_slots))
+        positions[row.end - len(row.slots) :] = torch.tensor([*row.slots, *row.later_slots], dtype=positions.dtype)
         page_tokens = self.cache.page_tokens
         tables = torch.tensor([row.pages, row.value_pages or row.pages])
         return torch.cat((tables[:, positions // page_tokens], (positions % page_tokens)[None]))
 
 
-def attend(
-    batch: Batch, part: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, cap: float | None
-) -> Tensor:
-    """Appends k and v to a part of the cache, then lets each token see `window` positions, or with 0 all so far."""
+def attend(batch: Batch, attention: Op, layer: int, part: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Appends k and v to a part of the cache, then lets each token see the positions in the layer's window."""
+    scale, window, cap = attention.attrs["scale"], attention.attrs["windows"][layer], attention.attrs.get("cap")
+    both_ways = "bidirectional" in attention.attrs and attention.attrs["bidirectional"][layer]
     keys, values = batch.cache.keys[part], batch.cache.values[part]
     key_pages, value_pages, slots = batch.new_places
     keys[key_pages, :, slots] = k
@@ -90,9 +93,9 @@ def attend(
     by_row = zip(batch.rows, batch.places, *(torch.split(x, counts) for x in (q, k, v)), strict=True)
     mixed = []
     for row, places, queries, seen_keys, seen_values in by_row:
-        if row.start:
+        if row.start or row.later_slots:
             # Slot by slot, never whole pages: a mask cannot hide a NaN.
-            key_pages, value_pages, slots = places[:, _first_seen(row.start, window) :]
+            key_pages, value_pages, slots = places[:, _first_seen(row.start, window) : None if both_ways else row.end]
             seen_keys, seen_values = keys[key_pages, :, slots], values[value_pages, :, slots]
         mixed.append(_attend_row(queries, seen_keys, seen_values, scale, window, cap))
     return torch.cat(mixed)

@@ -42,8 +42,7 @@ class _Site:
         return self.batch.rotation(rope, self.layer, dtype)
 
     def attend(self, attention: Op, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        part, window = self.graph.cache_part(self.layer), self.graph.states[self.layer].window
-        return attend(self.batch, part, q, k, v, attention.attrs["scale"], window, attention.attrs.get("cap"))
+        return attend(self.batch, attention, self.layer, self.graph.cache_part(self.layer), q, k, v)
 
     def exchange(self, collective: Op, x: Tensor) -> Tensor:
         return self.collectives[collective.kind](x)
@@ -86,9 +85,12 @@ class Interpreter:
 
     def _logits(self, batch: Batch, choices: Tensor | None) -> Tensor:
         hidden = self._run(self.graph.prologue, {}, batch)
+        places = batch.new_places[0] * self.cache.page_tokens + batch.new_places[2]
+        self.cache.keep(0, places, hidden)
         for layer in range(self.graph.layers):
             given = None if choices is None else choices[layer]
             hidden = self._run(self.graph.layer(layer), {CARRIED: hidden}, batch, layer, given)
+            self.cache.keep(layer + 1, places, hidden)
         return self._run(self.graph.epilogue, {CARRIED: hidden[batch.last]}, batch).float()
 
     def _run(
@@ -146,7 +148,8 @@ class InterpretedKernel:
         if tree:
             check_tree(self._takes_trees, tokens, tree, advance)
         longest = min(self._max_context, tables.shape[1] * self._interpreter.cache.page_tokens)
-        if ((lengths < 0) | (lengths > longest)).any() or (tree and not _fits(tree, lengths, longest)):
+        both_ways = self._interpreter.graph.bidirectional
+        if ((lengths < 0) | (lengths > longest)).any() or (tree and not _fits(tree, lengths, longest, both_ways)):
             self.fault.fill_(BAD_LENGTH)
         elif (((tokens < 0) | (tokens >= self.logits.shape[1])) & (lengths > 0)).any():
             self.fault.fill_(BAD_TOKEN)
@@ -154,9 +157,7 @@ class InterpretedKernel:
             self.next_tokens.fill_(NOT_FINITE)
         elif live := [row for row, length in enumerate(lengths.tolist()) if length]:
             keys, values = tables.tolist(), (tables if value_tables is None else value_tables).tolist()
-            rows = [
-                Row([int(tokens[i])], int(lengths[i]) - 1, keys[i], 0, values[i], _path_slots(tree, i)) for i in live
-            ]
+            rows = [Row([int(tokens[i])], int(lengths[i]) - 1, keys[i], 0, values[i], *_slots(tree, i)) for i in live]
             self.logits[live] = logits = self._interpreter.forward(rows)
             self.next_tokens[live] = chosen = tokens.new_tensor(greedy(logits))
             if advance:
@@ -177,8 +178,10 @@ class InterpretedKernel:
         self.fault.zero_()
 
 
-def _fits(tree: Tree, lengths: Tensor, longest: int) -> bool:
-    rows = enumerate(zip(lengths.tolist(), tree.ancestors.tolist(), tree.slots.tolist(), strict=True))
+def _fits(tree: Tree, lengths: Tensor, longest: int, both_ways: bool) -> bool:
+    later = [(1 << len(lengths)) - (2 << row) if both_ways else 0 for row in range(len(lengths))]
+    earlier = [seen & ~others for seen, others in zip(tree.ancestors.tolist(), later, strict=True)]
+    rows = enumerate(zip(lengths.tolist(), earlier, tree.slots.tolist(), strict=True))
     return all(
         ancestors >> row == 0 and 0 <= length - 1 - ancestors.bit_count() <= slot < longest
         for row, (length, ancestors, slot) in rows
@@ -186,8 +189,10 @@ def _fits(tree: Tree, lengths: Tensor, longest: int) -> bool:
     )
 
 
-def _path_slots(tree: Tree | None, row: int) -> list[int]:
+def _slots(tree: Tree | None, row: int) -> tuple[list[int], list[int]]:
+    """Of the row's path, and of the later rows that it sees."""
     if tree is None:
-        return []
-    path = int(tree.ancestors[row]) | 1 << row
-    return [slot for other, slot in enumerate(tree.slots.tolist()) if path >> other & 1]
+        return [], []
+    mask = int(tree.ancestors[row]) | 1 << row
+    seen = [(other, slot) for other, slot in enumerate(tree.slots.tolist()) if mask >> other & 1]
+    return [slot for other, slot in seen if other <= row], [slot for other, slot in seen if other > row]

@@ -4,10 +4,13 @@ Its KV cache has its target's page numbers, and is filled only when a sequence i
 request's own seed and settings, so where the two models nearly agree they draw the same token.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from adamk.graph.heads import DraftHead
 from adamk.runtime.device.streams import upload
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.runner import ModelRunner, OwnKernel
@@ -17,14 +20,44 @@ from adamk.runtime.serving.speculation import FIRST_ROWS
 
 
 class DraftModel:
-    def __init__(self, runner: ModelRunner, seats: int) -> None:
-        self.runner = runner
+    """A smaller model or a draft head."""
+
+    head: DraftHead | None = None
+
+    def __init__(self, runner: ModelRunner) -> None:
+        self.runner, self._device = runner, runner.cache.device
         self._kernels = [kernel for kernel in runner.kernels.values() if isinstance(kernel, OwnKernel)]
-        self._device, self._vocabulary = runner.cache.device, runner.artifact.graph.vocabulary
-        self._sampler = Sampler(seats, self._vocabulary, self._device, runner.helpers)
 
     def draft(self, counts: dict[SequenceState, int]) -> Tensor:
         """That many tokens for each sequence, end to end. It never waits for the device."""
+        raise NotImplementedError
+
+    def faults(self) -> Tensor:
+        """If one is not 0, `check` raises."""
+        return torch.stack([kernel.fault for kernel in self._kernels])
+
+    def check(self) -> None:
+        for kernel in self._kernels:
+            self.runner.check(kernel)
+
+    @staticmethod
+    def _text(sequence: SequenceState, start: int) -> list[int]:
+        prompt = sequence.request.prompt
+        return [*prompt[start:], *sequence.tokens[max(start - len(prompt), 0) :]]
+
+    def _end_to_end(self, drawn: Tensor, rows: Sequence[SequenceState], counts: dict[SequenceState, int]) -> Tensor:
+        """From `[depth, row]`."""
+        places = [at * len(rows) + rows.index(each) for each, count in counts.items() for at in range(count)]
+        return drawn.flatten()[upload(np.array(places), self._device)]
+
+
+class SmallerModel(DraftModel):
+    def __init__(self, runner: ModelRunner, seats: int) -> None:
+        super().__init__(runner)
+        self._vocabulary = runner.artifact.graph.vocabulary
+        self._sampler = Sampler(seats, self._vocabulary, self._device, runner.helpers)
+
+    def draft(self, counts: dict[SequenceState, int]) -> Tensor:
         sequences = sorted(counts, key=counts.__getitem__, reverse=True)  # so that those which go on are the first rows
         runner, greedy = self.runner, all(is_greedy(sequence.request) for sequence in sequences)
         rows = [self._caught_up(sequence) for sequence in sequences]
@@ -46,22 +79,12 @@ class DraftModel:
                     sequences[:live], seats[:live], kernel.logits[:live], kernel.next_tokens[:live], tokens[:live]
                 )
             drawn.append(tokens.clone())
-        places = [at * len(rows) + sequences.index(each) for each, count in counts.items() for at in range(count)]
-        return torch.cat(drawn)[upload(np.array(places), self._device)]
-
-    def faults(self) -> Tensor:
-        """If one is not 0, `check` raises."""
-        return torch.stack([kernel.fault for kernel in self._kernels])
-
-    def check(self) -> None:
-        for kernel in self._kernels:
-            self.runner.check(kernel)
+        return self._end_to_end(torch.stack(drawn), sequences, counts)
 
     def _caught_up(self, sequence: SequenceState) -> Row:
         """The tokens that its cache lacks. All but the last few go through prefill now."""
-        start, prompt = sequence.drafted, sequence.request.prompt
-        text = [*prompt[start:], *sequence.tokens[max(start - len(prompt), 0) :]]
-        tokens = [min(token, self._vocabulary - 1) for token in text]
+        start = sequence.drafted
+        tokens = [min(token, self._vocabulary - 1) for token in self._text(sequence, start)]
         if len(tokens) <= FIRST_ROWS:
             return Row(tokens, start, sequence.pages)
         self.runner.fill(Row(tokens[:-1], start, sequence.pages, following=1))

@@ -3,10 +3,12 @@
 import time
 from dataclasses import replace
 
+from adamk.checkpoint.heads import head_of
 from adamk.runtime.model import Model
 from adamk.runtime.runner import ModelRunner
 from adamk.runtime.serving import admission
-from adamk.runtime.serving.draft_model import DraftModel
+from adamk.runtime.serving.draft_heads import DFlash, Eagle
+from adamk.runtime.serving.draft_model import DraftModel, SmallerModel
 from adamk.runtime.serving.speculation import Speculation
 
 
@@ -15,7 +17,10 @@ def open_drafter(model: Model, runner: ModelRunner, cuda_graphs: bool) -> DraftM
     if not (draft := model.draft):
         return None
     capacity = replace(runner.capacity, rows=min(runner.capacity.rows, draft.artifact.largest_batch))
-    return DraftModel(draft.runner(capacity, cuda_graphs), runner.capacity.rows)
+    own = draft.runner(capacity, cuda_graphs)
+    if not (head := head_of(draft.artifact.model_config)):
+        return SmallerModel(own, runner.capacity.rows)
+    return (DFlash if head.block else Eagle)(head, own, draft.weights, runner)
 
 
 def timed_speculation(runner: ModelRunner, drafter: DraftModel | None) -> Speculation | None:
@@ -24,14 +29,15 @@ def timed_speculation(runner: ModelRunner, drafter: DraftModel | None) -> Specul
         return None
     draft_ms = admission.step_times(drafter.runner) if drafter else None
     clock = time.perf_counter if runner.cache.device.type == "cuda" else None
-    return Speculation(
-        runner.tree_rows, admission.step_times(runner), spec.tokens, admission.step_budget_ms(artifact), draft_ms, clock
-    )
+    step_ms, budget_ms = admission.step_times(runner), admission.step_budget_ms(artifact)
+    head = drafter.head if drafter else None
+    return Speculation(runner.tree_rows, step_ms, spec.tokens, budget_ms, draft_ms, clock, head)
 
 
 def forced_speculation(runner: ModelRunner, drafter: DraftModel | None) -> Speculation:
     """Drafts two tokens, whatever that takes."""
-    return Speculation(runner.tree_rows, _untimed, 2, draft_ms=_untimed if drafter else None)
+    plain = Speculation(runner.tree_rows, _untimed, 2)
+    return replace(plain, draft_ms=_untimed, head=drafter.head) if drafter else plain
 
 
 def _untimed(rows: int, context: int) -> float:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice, repeat
 from math import inf
 
+from adamk.graph.heads import DraftHead
 from adamk.runtime.serving.lookup import Lookup
 from adamk.runtime.serving.sequences import SequenceState
 
@@ -19,6 +20,8 @@ _LOSS_SHARE, _MOST_CREDIT = 0.015, 10
 """Rounds may lose this share of plain decoding's time. What they have not lost is saved up, to this many steps."""
 _PREFILL_STEPS, _PREFILL_TOKENS = 4, 200
 """Assumed: a draft model's prefill takes as long as the first many of its steps, and one more for so many tokens."""
+_HEAD_TOKENS = 1000
+"""Assumed: a draft head caches so many tokens in the time of one of its steps."""
 _HOST_MS, _HOST_SHARE, _HOST_RETURN = 0.2, 0.2, 0.005
 """The estimate of the host's time at first, how far a round moves it, and how far a plain step moves it back. Without
 the last, one slow spell could end all rounds, and with them all measuring."""
@@ -44,17 +47,25 @@ class Speculation:
     """A draft model's. Without one, drafts are looked up."""
     clock: Callable[[], float] | None = None
     """In seconds. With it, rounds are judged by the time that they really took."""
+    head: DraftHead | None = None
+    """If the draft model is one."""
     host_ms: float = _HOST_MS
     """What a round takes beyond its kernels: unlike a plain step, it is queued only once the last has come back."""
     _began: float = 0
     _credit: float = _MOST_CREDIT
     """In plain steps."""
 
+    @property
+    def _longest_draft(self) -> int:
+        return (self.head.block if self.head and self.head.block else self.sizes[-1]) - 1
+
     def uses_model(self, sequence: SequenceState) -> bool:
         return self.draft_ms is not None and not sequence.request.tree
 
     def cached_positions(self, sequence: SequenceState, count: int, kept: int) -> int:
         """The draft model's, after a round that kept so many of `count` tokens. Call before the sequence changes."""
+        if self.head:  # The model's hidden states replace what it has cached for its own guesses.
+            return sequence.length - 2
         return sequence.length - 1 + min(kept, count - 1)  # It never reads its last token.
 
     def drafts(self, sequences: Sequence[SequenceState], room: Sequence[int]) -> list[list[int]]:
@@ -124,20 +135,23 @@ class Speculation:
         return best_count
 
     def _round_ms(self, rows: int, modelled: int, depth: int, longest: int) -> float:
-        """A draft model takes `depth` steps over `modelled` sequences."""
-        drafting = depth * self.draft_ms(modelled, longest) if self.draft_ms and depth else 0
+        """A draft model takes `depth` steps over `modelled` sequences, or one over their blocks."""
+        steps, own_rows = (1, rows) if self.head and self.head.block else (depth, modelled)
+        drafting = steps * self.draft_ms(own_rows, longest) if self.draft_ms and depth else 0
         return drafting + self.step_ms(next(size for size in self.sizes if size >= rows), longest) + self.host_ms
 
     def _prefill_ms(self, sequence: SequenceState, length: int) -> float:
         assert self.draft_ms
         lacking = length - sequence.drafted
+        if self.head:  # What one round leaves it to do counts as the host's time.
+            return self.draft_ms(1, 1) * lacking / _HEAD_TOKENS if lacking > self.sizes[-1] + 1 else 0
         return self.draft_ms(1, 1) * (_PREFILL_STEPS + lacking / _PREFILL_TOKENS) if lacking > FIRST_ROWS else 0
 
     def _likely(self, sequence: SequenceState) -> Iterator[tuple[int, float]]:
         """Tokens, each with the chance that all up to it are right. None ends the output: no row need follow that."""
         guesses: Iterator[tuple[int, float]]
         if self.uses_model(sequence):
-            guesses = repeat((ON_DEVICE, sequence.acceptance.chance))
+            guesses = repeat((ON_DEVICE, sequence.acceptance.chance), self._longest_draft)
         elif tree := sequence.request.tree:  # Where the allowed outputs leave no choice, the draft is certain.
             guesses = ((token, 1.0) for token in tree.forced(sequence.node))
         else:

@@ -12,9 +12,10 @@ from adamk.checkpoint.accounting import Stored, find_tensors, scheme_in
 from adamk.checkpoint.checkpoint import end_tokens_in
 from adamk.checkpoint.compare import require_same_model
 from adamk.checkpoint.config import canonical_config
-from adamk.checkpoint.files import TEXT_FILES, VOCABULARIES, Files, choose_weight_files, some
+from adamk.checkpoint.files import TEXT_FILES, VOCABULARIES, Files, choose_weight_files, some, stored_tensors
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.generation import generation_notes
+from adamk.checkpoint.heads import head_of, match_head
 from adamk.checkpoint.hub import open_repository
 from adamk.checkpoint.quantisation.settings import SETTINGS_FILES
 from adamk.checkpoint.tokenizer import Tokenizer, load_tokenizer
@@ -116,7 +117,7 @@ class TokenizerSource:
             hub_id = self._artifact.hub_id
         else:
             _check_text_files(self._artifact, folder)
-        own = _config(folder) if self._artifact.text_files is None else None
+        own = _config(self._artifact, folder) if self._artifact.text_files is None else None
         return load_tokenizer(folder, own or self._artifact.model_config, hub_id)
 
 
@@ -130,15 +131,20 @@ def _download(artifact: Artifact, hub_id: str) -> Folder:
         raise UnavailableError(f"The weights are out of reach. {error} {OTHER_WAYS}") from None
 
 
-def _config(files: Files) -> dict[str, object] | None:
-    if "config.json" not in files.names:
+def _config(artifact: Artifact, files: Files) -> dict[str, object] | None:
+    """A draft head's is not compared: it has none but the weights of its build."""
+    if "config.json" not in files.names or head_of(artifact.model_config):
         return None
     return canonical_config(files.json("config.json"), f"{files.label}/config.json")
 
 
-def _check(artifact: Artifact, files: Files) -> dict[str, Stored]:
-    config = _config(files)
-    tensors = find_tensors(artifact.whole_graph, files, artifact.model_config)
+def _check(artifact: Artifact, files: Files) -> Mapping[str, Stored]:
+    config = _config(artifact, files)
+    tensors: Mapping[str, Stored]
+    if head := head_of(artifact.model_config):
+        tensors = match_head(head, artifact.graph, stored_tensors(files, choose_weight_files(files)[0]), files.label)
+    else:
+        tensors = find_tensors(artifact.whole_graph, files, artifact.model_config)
     if isinstance(files, Folder) and files.path == artifact.own_weights():
         return tensors  # Opening the artifact checked them.
     if artifact.weight_files:
@@ -151,7 +157,7 @@ def _check(artifact: Artifact, files: Files) -> dict[str, Stored]:
 
 def _config_notes(artifact: Artifact, folder: Folder) -> tuple[str, ...]:
     """With the very weights of its build an artifact is right, but whoever edited config.json expects a change."""
-    if artifact.weight_files and (config := _config(folder)):
+    if artifact.weight_files and (config := _config(artifact, folder)):
         try:
             require_same_model(artifact.model_config, config, f"{folder.label}/config.json")
         except InputError as difference:
