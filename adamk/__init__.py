@@ -61,7 +61,7 @@ def load(
     weights: str | PathLike[str] | Mapping[str, Tensor] | None = None,
     device: str = "cuda",
 ) -> Engine:
-    """An engine with `generate` and `stream`. `artifact` is a folder, a digest or the result of `build`.
+    """An engine with `generate`, `stream` and `beam_search`. `artifact` is a folder, a digest or what `build` gave.
 
     `weights` is a checkpoint folder, `"random"` or tensors by name. Without it, the folder that the artifact was
     built from is used, then the model hub.

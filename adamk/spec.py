@@ -103,6 +103,12 @@ class SpeculationSpec:
 
 
 @dataclass(frozen=True)
+class BeamSpec:
+    width: int | None = None
+    """The widest beam to compile and plan for."""
+
+
+@dataclass(frozen=True)
 class SloSpec:
     tpot_ms: float | None = None
     ttft_ms: float | None = None
@@ -178,9 +184,28 @@ class Deployment:
     catalogues: Mapping[str, str] = field(default_factory=dict)
     """By name, each one's file. An artifact records `FORMAT@DIGEST` of the file instead."""
 
+    beam: BeamSpec = BeamSpec()
+
     @property
     def tree_rows(self) -> tuple[int, ...]:
-        """The sizes of the steps that verify drafts. Ascending."""
+        """The sizes of the steps that verify drafts or score beams. Ascending."""
+        return tuple(sorted({*self._draft_rows, *self._beam_rows}))
+
+    @property
+    def beam_pages(self) -> int:
+        """What the beams of the SLO's request take beside its prompt, wherever in a page that ends."""
+        written = min(self.slo.output_tokens, self.batch.max_context or self.slo.output_tokens) - 1
+        return (self.beam.width or 0) * (-(-(written - 1) // self.batch.page_tokens) + 1) if written else 0
+
+    @property
+    def _beam_rows(self) -> tuple[int, ...]:
+        """For one search, and for a full batch of them or a small tree."""
+        if (width := self.beam.width) is None:
+            return ()
+        return min(width, MOST_ROWS), min(max(width * self.batch.sizes[-1], _ADAPTIVE_ROWS[-1]), MOST_ROWS)
+
+    @property
+    def _draft_rows(self) -> tuple[int, ...]:
         if self.speculation.draft == "none":
             return ()
         if self.speculation.tokens is None:

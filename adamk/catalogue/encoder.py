@@ -8,6 +8,7 @@ from functools import cached_property
 from tokenizers import Tokenizer as Backend
 
 from adamk.catalogue.files import Content
+from adamk.catalogue.tree import PrefixTree
 from adamk.checkpoint.tokenizer import Tokenizer
 from adamk.errors import InputError
 
@@ -37,6 +38,15 @@ class ItemEncoder:
     def of_settings(cls, settings: str) -> "ItemEncoder":
         backend, *rest = json.loads(settings)
         return cls(Tokenizer(Backend.from_str(backend), {}, None, "the tokenizer"), *rest)
+
+    def tree(self, items: Sequence[Content], continues: bool) -> PrefixTree:
+        """`continues` says whether the output follows other text."""
+        if not all(items):
+            raise InputError("No choice may be empty.")
+        paths = self.continuing(items)
+        if not continues and self.tokenizer.hides_first_space:
+            paths = [path for _, path in self.opening(items, paths)]
+        return PrefixTree.of(paths, self.end_tokens)
 
     def continuing(self, items: Sequence[Content]) -> list[list[int]]:
         """Each item's tokens where it follows other text."""

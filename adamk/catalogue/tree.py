@@ -7,17 +7,28 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from adamk.artifact.helpers import Node
 from adamk.errors import InputError
+from adamk.spec import WIDEST_BEAM
 
 _TOKEN, _CHILDREN = map(Node._fields.index, ("token", "children"))
 _OUTSIDE = "A choice has a token id outside the model's vocabulary."
 _WORD = np.dtype(">i4")
 """With the high byte first, paths sort as bytes. A list of a million tokens then holds the GIL for milliseconds."""
+
+
+class Level(NamedTuple):
+    """The nodes at one depth that have children. Each takes a row of a step, which scores its children."""
+
+    widest: int
+    """The most children that one has."""
+    subtrees: tuple[int, ...]
+    """How many such nodes lie in each one's subtree, itself included. Only the `WIDEST_BEAM` largest, descending."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +71,21 @@ class PrefixTree:
     @cached_property
     def widest(self) -> int:
         return int(self.nodes[:, _CHILDREN].max())
+
+    @cached_property
+    def levels(self) -> tuple[Level, ...]:
+        """From the root's down, one for each token of the longest output."""
+        counts, start, end = [], 0, 1
+        for _ in range(self.depth):
+            counts.append(children := self.nodes[start:end, _CHILDREN])
+            start, end = end, end + int(children.sum())
+        levels, sizes = list[Level](), np.zeros(0, np.int64)
+        for children in reversed(counts):
+            below = np.diff(np.append(0, sizes.cumsum())[children.cumsum()], prepend=0) if levels else 0
+            sizes = (children > 0).astype(np.int64) + below
+            largest = np.sort(sizes[sizes > 0])[::-1][:WIDEST_BEAM]
+            levels.append(Level(int(children.max()), tuple(largest.tolist())))
+        return tuple(reversed(levels))
 
     def child(self, node: int, token: int) -> int:
         _, first, children = self.nodes[node].tolist()

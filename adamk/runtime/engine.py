@@ -1,4 +1,4 @@
-"""What `adamk.load` gives: greedy generation from text or token ids."""
+"""What `adamk.load` gives: greedy generation and beam search, from text or token ids."""
 
 import threading
 from collections import Counter, deque
@@ -12,19 +12,24 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
+from adamk.catalogue.catalogue import ItemTree
+from adamk.catalogue.tree import PrefixTree
 from adamk.errors import CheckError, InputError
+from adamk.runtime.choices import Choices, ChoiceTrees
 from adamk.runtime.detokenizer import Detokenizer, context_of
 from adamk.runtime.model import Given, Model, open_model, with_draft
 from adamk.runtime.prompts import Prompt, checked_tokens, new_token_limit, prompt_tokens
 from adamk.runtime.runner import Capacity
-from adamk.runtime.serving.api import Event, Options
+from adamk.runtime.serving.api import Beam, Event, Options, Ranked, Request
 from adamk.runtime.serving.loop import EngineLoop
-from adamk.runtime.serving.opening import open_executor, speculation_of
+from adamk.runtime.serving.opening import open_executor, planned_pages, planner_of, speculation_of
 from adamk.runtime.serving.scheduler import Scheduler
-from adamk.runtime.serving.sequences import CheckedRequest
+from adamk.runtime.serving.sequences import CheckedRequest, checked_request, with_search
 
 FinishReason = Literal["stop", "length"]
 _MAX_TOKENS = 128
+_SEARCH_TOKENS = 16
+"""Every beam takes pages for all its tokens, so free text is short unless the caller asks for more."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,23 @@ class Piece:
     """Set on the last piece."""
 
 
+@dataclass(frozen=True)
+class RankedItem:
+    """One output of a beam search."""
+
+    token_ids: list[int]
+    """Without an end token."""
+    text: str | None
+    """As in `Completion`, but a choice's text has the names of its special tokens."""
+    score: float
+    """The sum of its tokens' log probabilities. An end token counts in free text, and where a choice starts another."""
+    finish_reason: FinishReason
+    item_ids: list[str] = field(default_factory=list)
+    """The ids that a catalogue gives the item."""
+    steps: int = field(default=0, compare=False)
+    """The steps that the whole search took after the prompt."""
+
+
 class Engine:
     """Serves one call at a time; other threads wait. A new call ends any stream that is still open."""
 
@@ -64,11 +86,12 @@ class Engine:
         # A CPU has no shapes to keep fixed, and gives transformers' bits if a prompt is one pass.
         most = rows * artifact.max_context
         chunk_tokens = min(Options.chunk_tokens, most) if model.device.type == "cuda" else most
-        capacity = Capacity(artifact.cache_pages, rows, chunk_tokens)
+        capacity = Capacity(planned_pages(artifact, rows), rows, chunk_tokens)
         self.executor = open_executor(model, capacity, cuda_graphs)
         self.runner = self.executor.runner
         self._speculation = speculation_of(self.executor)
         self._model = model
+        self._choices = ChoiceTrees(model)
         self._lock = threading.Lock()
         self._turn = 0  # Counts calls. The cache's pages belong to the latest.
 
@@ -114,6 +137,42 @@ class Engine:
             request = self._request(prompt, max_tokens, ignore_eos, chat)
             return self._pieces(request, self._detokenizer(prompt, request, chat))
 
+    def beam_search(
+        self,
+        prompt: Prompt,
+        width: int,
+        *,
+        choices: Choices | PrefixTree | None = None,
+        max_tokens: int | None = None,
+        length_penalty: float = 0,
+        ignore_eos: bool = False,
+        chat: bool = False,
+    ) -> list[RankedItem]:
+        """The `width` likeliest outputs that a beam of that width finds, best first. There may be fewer.
+
+        `choices` restricts them to a list of texts or of token ids, to a catalogue's file, or to the artifact's
+        catalogue of that name. `max_tokens` is by default the longest choice's, or 16 for free text.
+        """
+        with self._lock:
+            beam, tokenizers = Beam(width, length_penalty), self._model.tokenizers
+            tokens = prompt_tokens(prompt, chat, self.artifact, tokenizers)
+            tree = choices if isinstance(choices, PrefixTree | None) else self._choices.of(choices, not chat)
+            if max_tokens is None:
+                max_tokens = tree.depth if tree else _SEARCH_TOKENS
+            asked = Request("", tokens, max_tokens, ignore_eos=ignore_eos, choices=tree)
+            request = checked_request(asked, self.artifact, self._model.end_tokens | tokenizers.end_tokens)
+            request = with_search(request, beam, planner_of(self.executor))
+            self._turn += 1
+            (event,) = self._events([request])
+        items: dict[object, RankedItem] = {}
+        for ranked in event.ranked:
+            text = self._text(ranked, prompt, request, chat)
+            ids = tree.ids(ranked.token_ids) if isinstance(tree, ItemTree) else []
+            item = RankedItem(list(ranked.token_ids), text, ranked.score, ranked.finish_reason, ids, event.steps)
+            # At the start of a text, some tokenizers can spell one choice in two ways.
+            items.setdefault((text, *ids) if tree and chat else ranked.token_ids, item)
+        return list(items.values())
+
     def teacher_force(self, prompt_ids: Sequence[int], forced_ids: Sequence[int]) -> Tensor:
         """Prefills the prompt, then decodes each forced token. Gives float32 `[len(forced_ids), vocabulary]` logits."""
         with self._lock:
@@ -137,12 +196,19 @@ class Engine:
     def _detokenizer(self, prompt: Prompt, request: CheckedRequest, chat: bool) -> Detokenizer | None:
         if (tokenizer := self._model.tokenizers.at_hand()) is None:
             return None
-        continues = isinstance(prompt, str) and not chat
-        return Detokenizer(tokenizer, context_of(tokenizer, request.prompt) if continues else ())
+        continues = (isinstance(prompt, str) or request.tree) and not chat
+        context = context_of(tokenizer, request.prompt) if continues else ()
+        return Detokenizer(tokenizer.literal if request.tree else tokenizer, context)
+
+    def _text(self, ranked: Ranked, prompt: Prompt, request: CheckedRequest, chat: bool) -> str | None:
+        if (text := self._detokenizer(prompt, request, chat)) is None:
+            return None
+        return "".join(text.add(token, at == len(ranked.token_ids)) for at, token in enumerate(ranked.token_ids, 1))
 
     def _events(self, requests: Sequence[CheckedRequest]) -> Iterator[Event]:
         events = deque[Event]()
-        loop = EngineLoop(Scheduler.plain(self.runner, self._speculation), self.executor, events.extend)
+        scheduler = Scheduler.plain(self.runner, self._speculation, self.executor.launcher.routes)
+        loop = EngineLoop(scheduler, self.executor, events.extend)
         for request in requests:
             loop.scheduler.add(request)
         while self._advance(loop):

@@ -11,8 +11,8 @@ from adamk.runtime import Engine
 from adamk.runtime.device.megakernel import NOT_FINITE
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.serving.executor import PendingStep
-from adamk.runtime.serving.scheduler import Step
 from adamk.runtime.serving.sequences import CheckedRequest, SequenceState
+from adamk.runtime.serving.steps import Step
 from adamk.verify.logits import rank, steps_for
 
 _SECONDS = 20

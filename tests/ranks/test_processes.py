@@ -62,6 +62,17 @@ def test_ranks_verify_drafts(whole, exact, tmp_path):
     assert min(each.steps for each in drafted) < 59
 
 
+def test_ranks_search_in_trees_and_in_wide_passes(whole, exact, tmp_path):
+    searching = write_artifact(tmp_path, batch_sizes=(1, 2), max_context=250, beam_width=40)
+    choices, alone = [[5, 6, 7, 8], [5, 6, 9], [10, 11, 12]], adamk.load(searching, exact, "cpu")
+    with adamk.load(divided(searching, 2), exact, "cpu") as engine:
+        for asked in ({"max_tokens": 4}, {"choices": choices}):
+            ours, theirs = (each.beam_search(PROMPTS[2][:14], 40, **asked) for each in (engine, alone))
+            assert [item.token_ids for item in ours] == [item.token_ids for item in theirs]
+            assert [item.score for item in ours] == pytest.approx([item.score for item in theirs], abs=1e-4)
+        assert {size: count for size, count in engine.executor.steps.items() if count} == {32: 1, 41: 3}
+
+
 def test_four_ranks_generate_what_one_card_does_until_one_is_killed(whole, exact):
     alone, engine = (adamk.load(artifact, exact, "cpu") for artifact in (whole, divided(whole, 4)))
     assert engine.generate_batch(PROMPTS, 6) == alone.generate_batch(PROMPTS, 6)

@@ -4,8 +4,9 @@ from random import Random
 
 import torch
 
-from adamk.runtime.serving.api import Sampling
+from adamk.runtime.serving.api import Beam, Sampling
 from tests.models import OTHER_FAMILIES, tiny_model
+from tests.serving.beam_contract import assert_ranked
 from tests.serving.clients import serving
 
 SHORT, CONTEXT = 40, 96
@@ -17,7 +18,8 @@ TEXT = Random(0).choices(range(3, CONFIG["vocab_size"]), k=CONTEXT)
 class Reference:
     """transformers in float32, given each length of a text anew."""
 
-    def __init__(self, weights):
+    def __init__(self, weights, margin=0):
+        self.margin = margin
         self._model = tiny_model(CONFIG)
         self._model.load_state_dict({name: tensor.float().cpu() for name, tensor in weights.items()})
 
@@ -26,6 +28,11 @@ class Reference:
         with torch.no_grad():
             texts = (torch.tensor([[*prompt, *tokens[:count]]]) for count in range(len(tokens)))
             return torch.stack([self._model(text, use_cache=False).logits[0, -1] for text in texts])
+
+    def following(self, prompt, paths):
+        """The logits after each of some paths of one length."""
+        with torch.no_grad():
+            return self._model(torch.tensor([[*prompt, *path] for path in paths]), use_cache=False).logits[:, -1]
 
     def assert_greedy(self, prompt, tokens, margin):
         logits = self.logits(prompt, tokens)
@@ -59,3 +66,17 @@ def assert_the_service_goes_by_each_length(artifact, weights, device, margin):
         assert client.generate([TEXT[: SHORT - 4]], 10, choices=[choice]) == [choice]
         figures = client.service.statistics()
         assert figures.pages_used == 0 and figures.cached_prompt_tokens > 0
+
+
+def assert_searches_go_by_each_length(artifact, weights, device, margin):
+    """They end before the threshold, cross it at each depth, and begin after it."""
+    reference, choices = Reference(weights, margin), [TEXT[50:55], [*TEXT[50:52], 7, 8], [9, 10, 11], [12]]
+    with serving(artifact, weights, device, chunk_tokens=24) as client:
+        requests = [
+            client.request(TEXT[:length], 5, beam=Beam(3), choices=own)
+            for length in range(SHORT - 5, SHORT + 2)
+            for own in (None, choices)
+        ]
+        for request, events in zip(requests, client.run(*requests), strict=True):
+            assert_ranked(reference, request, events, client.service.end_tokens)
+        assert client.service.statistics().pages_used == 0

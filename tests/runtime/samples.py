@@ -9,7 +9,7 @@ from adamk.artifact.record import GRAPH as GRAPH_FILE
 from adamk.artifact.record import MODEL_CONFIG, WEIGHT_INDEX, WeightIndex
 from adamk.artifact.store import open_artifact
 from adamk.checkpoint import open_checkpoint
-from adamk.spec import BatchSpec, ModelSpec, SpeculationSpec
+from adamk.spec import BatchSpec, BeamSpec, ModelSpec, SpeculationSpec
 from adamk.store.places import remember_folder
 from tests.artifact.samples import sample_bundle, write_sample
 from tests.checkpoint.samples import CONFIG, GRAPH
@@ -28,7 +28,15 @@ def write_artifact(parent, checkpoint=None, *shape, **options):
 
 
 def bundle_of(
-    checkpoint, graph=GRAPH, batch_sizes=(1,), max_context=40, plan=None, page_tokens=16, speculation=None, draft=None
+    checkpoint,
+    graph=GRAPH,
+    batch_sizes=(1,),
+    max_context=40,
+    plan=None,
+    page_tokens=16,
+    speculation=None,
+    draft=None,
+    beam_width=None,
 ):
     sample = sample_bundle(plan=plan)
     deployment = replace(
@@ -36,6 +44,7 @@ def bundle_of(
         model=ModelSpec("tiny", checkpoint.hub_id, checkpoint.revision, graph.dtype),
         batch=BatchSpec(batch_sizes, max_context, page_tokens),
         speculation=speculation or SpeculationSpec(),
+        beam=BeamSpec(beam_width),
     )
     (kernel,) = sample.record.kernels
     kernels = tuple(

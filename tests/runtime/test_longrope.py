@@ -53,6 +53,11 @@ def test_no_draft_and_no_chain_of_verify_crosses_the_threshold(artifact, checkpo
     assert chains and not any(check.faults for _, check in chains)
 
 
+def test_beam_search_goes_by_each_length(artifact, checkpoint, tmp_path):
+    searching = write_artifact(tmp_path, checkpoint, artifact.graph, (1, 4), CONTEXT, beam_width=3)
+    longrope.assert_searches_go_by_each_length(searching, tiny_model(CONFIG).state_dict(), "cpu", margin=1e-4)
+
+
 def test_verify_passes_it(artifact):
     engine = adamk.load(artifact, device="cpu")
     assert not check_logits(engine).faults

@@ -32,6 +32,10 @@ class Reference:
         rows = [Row(prompt, 0, [0]), *(Row([token], len(prompt) + i, [0]) for i, token in enumerate(tokens[:-1]))]
         return self._interpreter.forward(rows)
 
+    def following(self, prompt, paths):
+        """The logits after each of some paths. A row that starts its sequence reads nothing from the cache."""
+        return self._interpreter.forward([Row([*prompt, *path], 0, [0]) for path in paths])
+
     def assert_greedy(self, prompt, tokens):
         logits = self.logits(prompt, tokens)
         shortfall = logits.amax(-1) - logits[range(len(tokens)), tokens]

@@ -19,7 +19,7 @@ from adamk.runtime.ranks.collectives import LinkError, host_store, require_backe
 from adamk.runtime.ranks.parts import WholeWeights, parts_of
 from adamk.runtime.ranks.processes import CAUSE_S, Followers
 from adamk.runtime.ranks.rank import Rank
-from adamk.runtime.runner import Capacity, ModelRunner
+from adamk.runtime.runner import Capacity, Kernel, ModelRunner
 from adamk.runtime.weights.given import adopt_weights
 from adamk.runtime.weights.sources import find_weights
 
@@ -67,6 +67,14 @@ class RankGroup:
         self.call(Rank.connect, self.call(Rank.prepare, capacity))
         kernels = {batch: _SharedKernel(self, batch) for batch in self.leader.runner.kernels}
         return replace(self.leader.runner, kernels=kernels, prefill=self, group=self)
+
+    def wide_passes(self) -> dict[int, Kernel]:
+        """As `wide_passes`, for the runner that was made last."""
+        return {size: _SharedKernel(self, size) for size in self.call(Rank.widen)[0]}
+
+    def copy_pages(self, sources: Tensor, targets: Tensor, slots: range) -> None:
+        """As `copy_pages`. The pages are int32."""
+        self.queue(Rank.copy_pages, (len(sources), len(targets)), slots, pages=(sources, targets))
 
     def fork(self, lengths: Sequence[int], tables: Sequence[range]) -> None:
         """As `PagedCache.fork`."""

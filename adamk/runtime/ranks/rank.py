@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,11 +15,13 @@ from adamk.runtime.device.megakernel import Megakernel, Tree
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.kv_cache import room_for_cache
 from adamk.runtime.model import loading, usable_device
+from adamk.runtime.page_copy import copy_pages
 from adamk.runtime.ranks.collectives import Collectives, join_store
 from adamk.runtime.ranks.parts import Part, load_parts
 from adamk.runtime.runner import Capacity, ModelRunner, open_runner
 from adamk.runtime.weights.dtypes import torch_dtype
 from adamk.runtime.weights.sources import FoundWeights
+from adamk.runtime.wide import wide_passes
 
 if TYPE_CHECKING:
     from adamk.runtime.ranks.peers import Exported, PeerMemory
@@ -84,11 +87,27 @@ class Rank:
             kernel.connect(self._number, [(scratch, logits) for scratch, logits in each])
         self.settle()
 
+    def widen(self) -> list[int]:
+        """Adds any wide passes to its runner's kernels, and gives their sizes."""
+        assert self._collectives
+        with loading(self.device):
+            wide = wide_passes(self.runner, self.weights, False, self._collectives.by_kind)
+        self.runner = replace(self.runner, kernels={**self.runner.kernels, **wide})
+        return list(wide)
+
     def prefill(self, rows: Sequence[Row]) -> Tensor:
         return self.runner.prefill.forward(rows)
 
     def fork(self, lengths: Sequence[int], tables: Sequence[range]) -> None:
         self.runner.cache.fork(lengths, tables)
+
+    def copy_pages(self, counts: tuple[int, int], slots: range, pages: Sequence[Tensor] = ()) -> None:
+        """Only the first rank has the `pages`: so many sources, and so many targets."""
+        assert self._collectives
+        message = torch.cat(list(pages)) if pages else torch.zeros(sum(counts), dtype=torch.int32, device=self.device)
+        self._collectives.broadcast(message)
+        sources, targets = torch.split(message, list(counts))
+        copy_pages(self.runner.cache, sources, targets, slots)
 
     def step(
         self, batch: int, shape: tuple[int, int], advance: bool, has_tree: bool, inputs: Sequence[Tensor] = ()

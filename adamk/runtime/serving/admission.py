@@ -1,15 +1,21 @@
-"""How large a batch the SLO allows."""
+"""What steps take, and how large a batch the SLO allows."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.plan import Plan
+from adamk.runtime.eager.batch import Row
 from adamk.runtime.runner import ModelRunner
+from adamk.runtime.serving.routes import Routes
+from adamk.runtime.serving.sequences import CheckedRequest
 from adamk.runtime.serving.speculation import StepMs
+from adamk.spec import WIDEST_BEAM
 
 _SHORTEST_CONTEXT = 128
+_TIMED_PREFILLS = 3
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,16 @@ class BatchLimit:
 
     def allows(self, rows: int, longest: int) -> bool:
         return longest <= self.longest.get(rows, 0)
+
+
+def rows_fit(requests: Sequence[CheckedRequest], routes: Routes | None) -> bool:
+    """Whether the beams of these requests can share steps with each other and with the rest. A lone request can."""
+    if len(requests) == 1 or not (beams := sum(request.most_rows for request in requests if request.search)):
+        return True
+    if beams > WIDEST_BEAM:  # A step holds the logits of all its rows.
+        return False
+    rows, longest = sum(request.most_rows for request in requests), max(request.longest for request in requests)
+    return routes is None or routes.budget_ms is None or routes.ms(rows, longest) <= routes.budget_ms
 
 
 def step_budget_ms(artifact: Artifact) -> float | None:
@@ -81,9 +97,9 @@ def step_ms_of(runner: ModelRunner) -> StepMs:
     return runner.step_ms if runner.cache.device.type == "cuda" else partial(predicted_ms, runner.artifact.plan)
 
 
-def step_times(runner: ModelRunner) -> StepMs:
+def step_times(runner: ModelRunner, measure: StepMs | None = None) -> StepMs:
     """For any number of rows, on a line from the shortest context to the longest."""
-    longest, measure = runner.artifact.max_context, step_ms_of(runner)
+    longest, measure = runner.artifact.max_context, measure or step_ms_of(runner)
     ends = {size: (measure(size, 1), measure(size, longest)) for size in runner.kernels}
 
     def step_ms(rows: int, context: int) -> float:
@@ -91,3 +107,27 @@ def step_times(runner: ModelRunner) -> StepMs:
         return least + (most - least) * context / longest
 
     return step_ms
+
+
+def routes_of(runner: ModelRunner) -> Routes:
+    """With kernels that take trees on a GPU, this times the kernels and prefill: call it before any page is in use."""
+    artifact, sizes, trees = runner.artifact, list(runner.kernels), runner.tree_rows
+    step_ms = step_times(runner, None if trees else partial(predicted_ms, artifact.plan))
+    return Routes(sizes, trees, step_ms, _prefill_ms(runner) if trees else 0, step_budget_ms(artifact))
+
+
+def _prefill_ms(runner: ModelRunner) -> float:
+    """For the few tokens that a step could take instead. So few are bound by the weights, and all take as long."""
+    artifact = runner.artifact
+    if runner.cache.device.type != "cuda":
+        return artifact.plan.latency.ttft.predicted_ms if artifact.plan.latency else 0
+    count = min(runner.tree_rows[-1], runner.capacity.chunk_tokens, artifact.max_context)
+    row = Row([token % artifact.graph.vocabulary for token in range(count)], 0, range(runner.row_pages))
+    kernel, times = runner.kernels[runner.tree_rows[-1]], []
+    for _ in range(_TIMED_PREFILLS):
+        kernel.check()
+        start = time.perf_counter()
+        runner.prefill.forward([row])
+        kernel.check()
+        times.append((time.perf_counter() - start) * 1e3)
+    return min(times)

@@ -194,6 +194,8 @@ class Event:
     """The token came from the same pass of the model as the one before it, which had been drafted."""
     ranked: Sequence[Ranked] = ()
     """A beam search's outputs: distinct, best first, and at least one. `finish_reason` is that of the best."""
+    steps: int = 0
+    """With `ranked`: the steps that the search took after its prompt."""
 
 
 @dataclass(frozen=True)

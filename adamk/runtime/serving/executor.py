@@ -6,11 +6,17 @@ a step of an unchanged batch uploads nothing, and if all its rows are greedy it 
 A round of speculation is queued whole: any draft model's steps, and then the step that verifies. Every row draws the
 token that plain decoding would draw there, and the scheduler keeps those that the draft foresaw. Rejected rows lie past
 the sequence's length, and are never read.
+
+A mixed step has the rows of beam searches or the chains of short prompts beside those of decoding sequences. Its inputs
+are put together on the device, and may take several launches.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from math import isnan
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -19,13 +25,19 @@ from torch import Tensor
 from adamk.runtime.device.megakernel import NOT_FINITE
 from adamk.runtime.device.streams import download, upload, upload_into
 from adamk.runtime.eager.batch import Row
-from adamk.runtime.runner import Kernel, ModelRunner
+from adamk.runtime.page_copy import copy_pages
+from adamk.runtime.runner import Kernel, ModelRunner, StepInputs
 from adamk.runtime.serving.api import Logprobs
+from adamk.runtime.serving.beam.frontier import Frontier, candidates_of
 from adamk.runtime.serving.draft_model import DraftModel
+from adamk.runtime.serving.launcher import Launcher, Scored
 from adamk.runtime.serving.sampler import Sampler, is_greedy
-from adamk.runtime.serving.scheduler import Step
 from adamk.runtime.serving.sequences import SequenceState
 from adamk.runtime.serving.speculation import ON_DEVICE
+from adamk.runtime.serving.steps import Step
+
+_Found = Mapping[SequenceState, Sequence[Tensor]]
+"""For each beam search, what `Frontier.advance` gave."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +65,8 @@ class PendingStep:
     tokens: Tensor
     logprobs: Sequence[Tensor] = ()
     """The chosen tokens', then the likeliest tokens' and their ids."""
-    kernel: Kernel | None = None
+    kernels: Sequence[Kernel] = ()
+    found: _Found = field(default_factory=dict)
     drafted: _Drafted | None = None
 
     def wait(self) -> tuple[list[int], list[Logprobs | None]]:
@@ -62,8 +75,10 @@ class PendingStep:
         if self.drafted:
             self.drafted.fill(self.step.drafts)
         tokens = self.tokens.tolist()
-        if self.kernel and NOT_FINITE in tokens:
-            self.kernel.check()  # A fault looks the same, and has an error of its own.
+        self.step.candidates.update((search, list(map(candidates_of, own))) for search, own in self.found.items())
+        if NOT_FINITE in tokens or any(isnan(own[0][0].score) for own in self.step.candidates.values()):
+            for kernel in self.kernels:
+                kernel.check()  # A fault looks the same, and has an error of its own.
         if not self.logprobs:
             return tokens, [None] * len(tokens)
         reports: list[Logprobs | None] = []
@@ -93,11 +108,12 @@ class _Seating:
 
 
 class Executor:
-    def __init__(self, runner: ModelRunner, draft: DraftModel | None = None) -> None:
+    def __init__(self, runner: ModelRunner, launcher: Launcher, draft: DraftModel | None = None) -> None:
         seats, self._device, self._width = runner.capacity.rows, runner.cache.device, runner.row_pages
         self.runner = runner
         self.draft = draft
-        self.steps = dict.fromkeys(runner.kernels, 0)
+        self.launcher = launcher
+        self.steps = dict.fromkeys(launcher.kernels, 0)
         """How many decode steps each batch size has run."""
         self.depth = 2 if self._device.type == "cuda" else 1
         """The most steps worth having in flight. On a CPU, a launch does the work itself."""
@@ -109,22 +125,80 @@ class Executor:
         self._rows = torch.zeros(seats * (2 + self._width), dtype=torch.int32, device=self._device)
         self._seating: _Seating | None = None
         self._after_round = False
+        self._frontiers: WeakKeyDictionary[SequenceState, Frontier] = WeakKeyDictionary()
+        self._copy_pages = runner.group.copy_pages if runner.group else partial(copy_pages, runner.cache)
 
     def launch(self, step: Step) -> PendingStep:
         if step.rows:
             return self._launch_prefill(step)
+        if step.chains or step.searches:
+            return self._launch_mixed(step)
         return self._launch_round(step) if step.drafts else self._launch_decode(step)
 
     def _launch_prefill(self, step: Step) -> PendingStep:
         sequences = step.sequences
         logits = self.runner.prefill.forward(step.rows)[: len(sequences)]
         self._park()  # now, as a seat that the last step used may be one of these sequences'
+        if any(sequence.replayed for sequence in sequences):
+            logits = logits.clone()  # Its beams go through prefill too.
         chosen, tokens = torch.zeros((2, len(sequences)), dtype=torch.int32, device=self._device)
-        if sequences:
+        found = self._begin_searches(sequences, Scored(logits, chosen))
+        if len(found) < len(sequences):
             seats = self._sampler.begin(sequences)
             self._sampler.sample(sequences, seats, logits.contiguous(), chosen, tokens)
             self._parked[seats] = tokens
-        return self._pending(step, logits, chosen, _most_logprobs(sequences), None)
+        return self._pending(step, logits, chosen, _most_logprobs(sequences), found=found)
+
+    def _launch_mixed(self, step: Step) -> PendingStep:
+        sequences, ending = step.sequences, sum(not row.following for row in step.chains)
+        decoding, starting = sequences[: len(sequences) - ending], sequences[len(sequences) - ending :]
+        self._park()
+        parts = [self._frontiers[search].inputs() for search in step.searches]
+        parts += [self._newest_tokens(decoding)] if decoding else []
+        parts += [self.runner.inputs(step.chains)] if step.chains else []
+        context = max([*(it.length - 1 for it in (*sequences, *step.searches)), *(row.end for row in step.chains)])
+        scored, sizes = self.launcher.queue(parts, context)
+        for size in sizes:
+            self.steps[size] += 1
+        found = {it: self._frontiers[it].advance(*own) for it, own in zip(step.searches, scored, strict=False)}
+
+        drawing = scored[len(step.searches) :] or [Scored(*(tensor[:0] for tensor in scored[0]))]
+        if step.chains:
+            last = upload(np.cumsum([len(row.tokens) for row in step.chains])[:ending] - 1, self._device)
+            drawing[-1] = Scored(*(tensor[last] for tensor in drawing[-1]))
+            found |= self._begin_searches(starting, drawing[-1])
+        logits, chosen = map(torch.cat, zip(*drawing, strict=True))
+        if any(not sequence.ranking for sequence in sequences):
+            if starting:
+                self._sampler.begin(starting)
+            seats, tokens = self._seats(sequences), torch.empty_like(chosen)
+            self._sampler.sample(sequences, seats, logits, chosen, tokens)
+            self._parked[seats] = tokens
+        kernels = [self.launcher.kernels[size] for size in dict.fromkeys(sizes)]
+        return self._pending(step, logits, chosen, _most_logprobs(sequences), kernels, found)
+
+    def _newest_tokens(self, sequences: Sequence[SequenceState]) -> StepInputs:
+        self._restore_seats(sequences)
+        inputs = self.runner.inputs([Row([0], sequence.length - 2, sequence.pages) for sequence in sequences])
+        return inputs._replace(tokens=self._parked[self._seats(sequences)])
+
+    def _seats(self, sequences: Sequence[SequenceState]) -> Tensor:
+        return upload(np.array([sequence.seat for sequence in sequences], dtype=np.int32), self._device)
+
+    def _begin_searches(self, sequences: Sequence[SequenceState], prompts: Scored) -> dict[SequenceState, list[Tensor]]:
+        """For those of `sequences` that are beam searches. `prompts` has a row for each of them all."""
+        found = {}
+        for row, sequence in enumerate(sequences):
+            if ranking := sequence.ranking:
+                request = sequence.request
+                nodes = self._sampler.nodes_of(request.tree) if request.tree else None
+                frontier = Frontier(request, sequence.pages, nodes, self.runner, self._copy_pages)
+                self._frontiers[sequence] = frontier
+                if sequence.replayed:
+                    found[sequence] = frontier.advance(frontier.replay(ranking.beams))
+                else:
+                    found[sequence] = frontier.advance(*(tensor[row : row + 1] for tensor in prompts))
+        return found
 
     def _launch_decode(self, step: Step) -> PendingStep:
         seating = self._seating
@@ -137,7 +211,7 @@ class Executor:
         if not seating.greedy:
             self._sampler.sample(step.sequences, seating.seats, seating.logits, seating.chosen, seating.tokens)
         self.steps[seating.batch] += 1
-        return self._pending(step, seating.logits, seating.chosen, seating.logprobs, kernel)
+        return self._pending(step, seating.logits, seating.chosen, seating.logprobs, [kernel])
 
     def _launch_round(self, step: Step) -> PendingStep:
         self._seating, self._after_round, owners = None, True, step.owners
@@ -157,7 +231,7 @@ class Executor:
         if self.draft and tokens is not None:
             drafted = _Drafted(self.draft, download(tokens), download(self.draft.faults()))
         self.steps[batch] += 1
-        return replace(self._pending(step, logits, chosen, _most_logprobs(step.sequences), kernel), drafted=drafted)
+        return replace(self._pending(step, logits, chosen, _most_logprobs(step.sequences), [kernel]), drafted=drafted)
 
     def _restore_seats(self, sequences: Sequence[SequenceState]) -> None:
         """A round leaves them out of date. A sequence with a token still on the device has been prefilled since."""
@@ -196,7 +270,13 @@ class Executor:
         )
 
     def _pending(
-        self, step: Step, logits: Tensor, chosen: Tensor, top: int | None, kernel: Kernel | None
+        self,
+        step: Step,
+        logits: Tensor,
+        chosen: Tensor,
+        top: int | None,
+        kernels: Sequence[Kernel] = (),
+        found: _Found | None = None,
     ) -> PendingStep:
         reports = []
         if top is not None:
@@ -204,9 +284,10 @@ class Executor:
             own = logprobs.gather(-1, chosen.clamp(min=0).long()[:, None])
             reports = [download(part) for part in (own, *logprobs.topk(min(max(top, 1), logits.shape[-1])))]
         tokens = download(chosen)
+        found = {search: list(map(download, own)) for search, own in (found or {}).items()}
         done = self._backend.Event()
         done.record()
-        return PendingStep(step, done, tokens, reports, kernel)
+        return PendingStep(step, done, tokens, reports, kernels, found)
 
 
 def _pages(sequences: Sequence[SequenceState]) -> int:

@@ -1,6 +1,8 @@
 """Puts a service together from an artifact, weights and a device, and warms it up."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,15 +19,18 @@ from adamk.runtime.kv_cache import room_for_cache
 from adamk.runtime.model import Given, Model, loading, open_model, with_draft
 from adamk.runtime.runner import Capacity, ModelRunner
 from adamk.runtime.serving import admission
-from adamk.runtime.serving.api import MAX_LOGPROBS, Event, Options, Sampling, Service
+from adamk.runtime.serving.api import MAX_LOGPROBS, Beam, Event, Options, ParameterError, Sampling, Service
+from adamk.runtime.serving.beam.plan import SearchPlanner
 from adamk.runtime.serving.drafting import forced_speculation, open_drafter, timed_speculation
 from adamk.runtime.serving.executor import Executor
+from adamk.runtime.serving.launcher import Launcher
 from adamk.runtime.serving.loop import EngineLoop
 from adamk.runtime.serving.pages import PagePool
 from adamk.runtime.serving.scheduler import Scheduler
-from adamk.runtime.serving.sequences import CheckedRequest
+from adamk.runtime.serving.sequences import CheckedRequest, with_search
 from adamk.runtime.serving.service import Parts, ThreadedService
 from adamk.runtime.serving.speculation import Speculation
+from adamk.runtime.wide import wide_passes
 
 _PREFIX_ROOM = {"cuda": 3, "cpu": 1}
 """The most pages that are added for prefixes, as a multiple of what the batch needs."""
@@ -70,16 +75,32 @@ def _prepare(model: Model, options: Options) -> Parts:
     if budget_ms is not None:
         notes += admission.describe(limit, rows, artifact.max_context, budget_ms)
     reuse, short_context = options.prefix_reuse, artifact.graph.short_context
+    speculation, routes = speculation_of(executor), executor.launcher.routes
     scheduler = Scheduler(
-        PagePool(pages), artifact.page_tokens, limit, chunk_tokens, reuse, short_context, speculation_of(executor)
+        PagePool(pages), artifact.page_tokens, limit, chunk_tokens, reuse, short_context, speculation, routes
     )
-    return Parts(scheduler, executor, notes)
+    return Parts(scheduler, executor, planner_of(executor), notes)
 
 
 def open_executor(model: Model, capacity: Capacity, cuda_graphs: bool) -> Executor:
     runner = model.runner(capacity, cuda_graphs)
     with loading(model.device):
-        return Executor(runner, open_drafter(model, runner, cuda_graphs))
+        wide = model.group.wide_passes() if model.group else wide_passes(runner, model.weights, cuda_graphs)
+        widened = replace(runner, kernels={**runner.kernels, **wide})
+        launcher = Launcher(widened.kernels, admission.routes_of(widened))
+        return Executor(runner, launcher, open_drafter(model, runner, cuda_graphs))
+
+
+def planner_of(executor: Executor) -> SearchPlanner:
+    return SearchPlanner(executor.runner.artifact, executor.runner.capacity.pages, executor.launcher.routes)
+
+
+def planned_pages(artifact: Artifact, rows: int) -> int:
+    """The KV cache that the plan counts, for a batch of so many rows."""
+    deployment = artifact.record.deployment
+    if deployment.batch.cache_tokens:
+        return artifact.cache_pages
+    return rows * -(-artifact.max_context // artifact.page_tokens) + deployment.beam_pages
 
 
 def speculation_of(executor: Executor) -> Speculation | None:
@@ -99,7 +120,7 @@ def _pool_pages(model: Model, options: Options, rows: int) -> int:
                 f"{device} has {free / 2**30:.1f} GiB for it. Ask for a smaller one."
             )
         return pages
-    needed = rows * -(-artifact.max_context // page_tokens)
+    needed = planned_pages(artifact, rows)
     if not options.prefix_reuse:
         return needed
     spare_pages = (spare - artifact.plan.memory.working_bytes) // page_bytes - needed
@@ -143,7 +164,22 @@ def _warm_up(executor: Executor) -> None:
             for sampling in (_EVERYTHING, Sampling()):
                 tree = None if executor.draft else PrefixTree.of([[0] * 4])  # It forces a draft.
                 run([[0] * 3], sampling, tree, forced_speculation(runner, executor.draft))
+        if width := runner.artifact.record.deployment.beam.width:
+            _warm_up_searches(executor, width)
     executor.steps = dict.fromkeys(executor.steps, 0)
+
+
+def _warm_up_searches(executor: Executor, width: int) -> None:
+    """Free text, a wide tree and a small one each take other operations."""
+    runner, planner = executor.runner, planner_of(executor)
+    loop = EngineLoop(Scheduler.plain(runner, routes=planner.routes), executor, lambda _: None)
+    firsts = range(min(width + 1, runner.artifact.graph.vocabulary))
+    trees = None, PrefixTree.of([[token, 0, 0] for token in firsts]), PrefixTree.of([[0, 0, 0]])
+    for number, tree in enumerate(trees if runner.artifact.max_context > 3 else ()):
+        with suppress(ParameterError):  # The operator may have chosen a cache that holds only narrower beams.
+            loop.scheduler.add(with_search(CheckedRequest(str(number), [0], 3, tree=tree), Beam(width), planner))
+    while loop.turn():
+        pass
 
 
 def _helper_notes(runner: ModelRunner) -> list[str]:

@@ -92,10 +92,14 @@ class Sampler:
         tensors = (logits, seats, self._settings, self._counts, self._scratch, chosen, tokens)
         self._kernel.launch(len(sequences), self._threads, SamplerArguments(*(tensor.data_ptr() for tensor in tensors)))
 
+    def nodes_of(self, tree: PrefixTree) -> Tensor:
+        """Its one copy on the device, which lasts as long as the tree."""
+        if tree not in self._trees:
+            self._trees[tree] = upload(tree.nodes, self._device)
+        return self._trees[tree]
+
     def _settings_of(self, sequence: SequenceState) -> Settings:
         request, sampling = sequence.request, sequence.request.sampling
-        if request.tree and request.tree not in self._trees:
-            self._trees[request.tree] = upload(request.tree.nodes, self._device)
         return Settings(
             coldness=1 / min(sampling.temperature, _HOTTEST) if _is_random(sampling) else 0,
             top_p=sampling.top_p,
@@ -104,7 +108,7 @@ class Sampler:
             repetition_penalty=sampling.repetition_penalty,
             top_k=sampling.top_k if sampling.top_k < self._vocabulary else 0,
             seed=request.seed,
-            tree=self._trees[request.tree].data_ptr() if request.tree else 0,
+            tree=self.nodes_of(request.tree).data_ptr() if request.tree else 0,
             node=sequence.node,
             drawn=len(sequence.tokens),
         )

@@ -9,44 +9,27 @@ import sys
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import islice, takewhile
 
 from adamk.runtime.device.megakernel import NOT_FINITE
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.runner import ModelRunner
-from adamk.runtime.serving.admission import BatchLimit
+from adamk.runtime.serving.admission import BatchLimit, rows_fit
 from adamk.runtime.serving.api import Admission, Event, FinishReason, Logprobs, Statistics
-from adamk.runtime.serving.pages import Conversations, PagePool, page_keys
+from adamk.runtime.serving.beam.ranking import Candidate, Ranking
+from adamk.runtime.serving.pages import PagePool
+from adamk.runtime.serving.prefixes import Prefixes
+from adamk.runtime.serving.routes import Routes
 from adamk.runtime.serving.sequences import CheckedRequest, SequenceState
 from adamk.runtime.serving.speculation import Speculation
+from adamk.runtime.serving.steps import Step
 
 _NOT_FINITE = (
     "The logits for new token {} are not finite. Either the weights hold NaN or infinity, or a value overflowed: "
     "fp16 ends at 65,504, so build such a model with model.dtype=bf16."
 )
 _Drawn = tuple[int, Logprobs | None]
-
-
-@dataclass(frozen=True)
-class Step:
-    """A pass of the model: prefill over `rows`, or without them a decode of each sequence's newest token."""
-
-    sequences: Sequence[SequenceState]
-    """Those that get a token. In prefill they own the first rows, and one more row may hold part of a prompt."""
-    rows: Sequence[Row] = ()
-    drafts: Sequence[list[int]] = ()
-    """In a round of speculation: for each sequence, the tokens that follow its newest as further rows.
-
-    A draft model's are `ON_DEVICE` until the step has come back.
-    """
-
-    @property
-    def owners(self) -> Sequence[SequenceState]:
-        """The sequence of each token that is drawn."""
-        if not self.drafts:
-            return self.sequences
-        return [owner for owner, draft in zip(self.sequences, self.drafts, strict=True) for _ in range(1 + len(draft))]
 
 
 class Scheduler:
@@ -61,11 +44,15 @@ class Scheduler:
         reuse: bool,
         short_context: int | None = None,
         speculation: Speculation | None = None,
+        routes: Routes | None = None,
     ) -> None:
-        """A sequence that outgrows `short_context` goes through prefill again, as `Graph.short_context` asks."""
+        """A sequence that outgrows `short_context` goes through prefill again, as `Graph.short_context` asks.
+
+        Without `routes`, every prompt goes through prefill.
+        """
         self._pool = pool
         self._short_context = short_context or sys.maxsize
-        self._conversations = Conversations(page_tokens, pool.pages)
+        self._prefixes = Prefixes(pool, page_tokens, self._short_context)
         self._page_tokens = page_tokens
         self._limit = limit
         self._chunk_tokens = chunk_tokens
@@ -75,21 +62,26 @@ class Scheduler:
         self._running: list[SequenceState] = []
         self._free_seats = list(reversed(range(limit.rows)))
         self._speculation = speculation
+        self._routes = routes
         self._just_prefilled = self._verifying = self._waited = False
         self._in_flight = self._preemptions = self._drafts = self._draft_tokens = 0
         self._accepted = [0] * (speculation.sizes[-1] - 1 if speculation else 0)
         self._prompt_tokens = self._cached_tokens = self._generated = self._chunks = self._non_finite = 0
 
     @classmethod
-    def plain(cls, runner: ModelRunner, speculation: Speculation | None = None) -> "Scheduler":
+    def plain(
+        cls, runner: ModelRunner, speculation: Speculation | None = None, routes: Routes | None = None
+    ) -> "Scheduler":
         """With no SLO to hold the batch back, and no reuse of prefixes."""
         artifact, capacity = runner.artifact, runner.capacity
         limit = BatchLimit(dict.fromkeys(range(1, capacity.rows + 1), artifact.max_context))
         pool, short_context = PagePool(capacity.pages), artifact.graph.short_context
-        return cls(pool, artifact.page_tokens, limit, capacity.chunk_tokens, False, short_context, speculation)
+        routes = routes and replace(routes, budget_ms=None)
+        return cls(pool, artifact.page_tokens, limit, capacity.chunk_tokens, False, short_context, speculation, routes)
 
     def add(self, request: CheckedRequest) -> None:
-        self._waiting.append(self._sequence(request, self._reuse))
+        self._waiting.append(sequence := self._sequence(request, self._reuse))
+        self._prefixes.name(sequence)
 
     def cancel(self, name: str) -> list[Event]:
         if (sequence := self._sequences.get(name)) is None:
@@ -100,7 +92,7 @@ class Scheduler:
     def plan(self) -> Step | None:
         """The caller must launch what this gives. Prefill and decode take turns while both have work."""
         decoding = [sequence for sequence in self._running if self._can_decode(sequence)]
-        step = None if decoding and self._just_prefilled else self._plan_prefill()
+        step = None if decoding and self._just_prefilled else self._plan_prompts(decoding)
         if step is None and decoding and not self._verifying:
             step = self._plan_decode(decoding)
         if step:
@@ -108,6 +100,10 @@ class Scheduler:
             self._in_flight += 1
             for sequence in step.sequences:
                 sequence.launched += 1
+            for sequence in step.searches:
+                plan = sequence.request.search
+                assert plan
+                sequence.launched = len(plan.beams) if sequence.launched == plan.last_step else sequence.launched + 1
         return step
 
     def land(self, step: Step, tokens: Sequence[int], logprobs: Sequence[Logprobs | None]) -> list[Event]:
@@ -119,7 +115,7 @@ class Scheduler:
             results = self._verified(step, results)
         events = []
         for sequence, own in zip(step.sequences, results, strict=True):
-            for at, (token, reported) in enumerate(own):
+            for at, (token, reported) in enumerate(() if sequence.ranking else own):
                 if at and sequence.ended:
                     break
                 if at:
@@ -129,6 +125,8 @@ class Scheduler:
                     events += self._fail(sequence)
                 elif not sequence.ended:
                     events.append(self._append(sequence, token, reported, same_step=at > 0))
+        for sequence, depths in step.candidates.items():
+            events += self._rank(sequence, depths)
         return events
 
     def statistics(self) -> Statistics:
@@ -155,24 +153,13 @@ class Scheduler:
     ) -> SequenceState:
         context = [*request.prompt, *tokens]
         sequence = SequenceState(request, shares_pages, context, launched=len(tokens), tokens=list(tokens), node=node)
-        if shares_pages:
-            if request.conversation_scope is not None:
-                sequence.keys = self._conversations.find(self._scope(sequence, request.conversation_scope), context)
-            sequence.keys = self._keys(sequence, context)
+        if request.search:
+            sequence.ranking = Ranking(request.search.beam, request.max_tokens, request.end_tokens, bool(request.tree))
         self._sequences[request.id] = sequence
         return sequence
 
-    def _scope(self, sequence: SequenceState, name: str) -> tuple[str, bool]:
-        """The same tokens give other pages in a long sequence."""
-        return name, len(sequence.context) > self._short_context
-
-    def _keys(self, sequence: SequenceState, tokens: Sequence[int]) -> list[bytes]:
-        """Those that the sequence has, and its own for the further whole pages."""
-        own = page_keys(tokens, self._page_tokens, self._scope(sequence, sequence.request.cache_scope))
-        return [*sequence.keys, *own[len(sequence.keys) :]]
-
     def _can_decode(self, sequence: SequenceState) -> bool:
-        outgrown = len(sequence.context) <= self._short_context < sequence.length
+        outgrown = sequence.first_length <= self._short_context < sequence.length
         return (
             sequence.prefilled == len(sequence.context)
             and sequence.launched < sequence.request.max_tokens
@@ -180,7 +167,7 @@ class Scheduler:
         )
 
     def _plan_decode(self, decoding: list[SequenceState]) -> Step | None:
-        while sum(self._lacking(sequence, sequence.length) for sequence in decoding) > self._pool.free:
+        while not self._can_grow(decoding):
             if self._in_flight:
                 return None
             self._preemptions += 1
@@ -188,8 +175,8 @@ class Scheduler:
             decoding = [sequence for sequence in decoding if sequence is not youngest]
         for sequence in decoding:
             self._grow(sequence, sequence.length)
-        if not (speculation := self._speculation):
-            return Step(decoding)
+        if not (speculation := self._speculation) or any(sequence.ranking for sequence in decoding):
+            return _decode_step(decoding)
         if self._in_flight and speculation.tokens and len(decoding) < speculation.sizes[-1]:
             return None
         waited, self._waited = self._waited, False
@@ -229,7 +216,13 @@ class Scheduler:
         short = self._short_context if sequence.length <= self._short_context else held
         return min(held, short, sequence.request.longest) - sequence.length
 
+    def _can_grow(self, decoding: Sequence[SequenceState]) -> bool:
+        return sum(self._lacking(sequence, sequence.length) for sequence in decoding) <= self._pool.free
+
     def _lacking(self, sequence: SequenceState, positions: int) -> int:
+        """A beam search takes all its pages at once."""
+        if plan := sequence.request.search:
+            return plan.pages - len(sequence.pages)
         return max(-(-positions // self._page_tokens) - len(sequence.pages), 0)
 
     def _grow(self, sequence: SequenceState, positions: int) -> None:
@@ -238,36 +231,58 @@ class Scheduler:
             assert taken
             sequence.pages = [*sequence.pages, *taken[0]]
 
-    def _restart(self, sequence: SequenceState, shares_pages: bool) -> None:
-        """It is the next to go through prefill, with the tokens that it has. Its client sees only a pause."""
+    def _restart(self, sequence: SequenceState, shares_pages: bool, ranking: Ranking | None = None) -> None:
+        """It is the next to go through prefill, with the tokens that it has. Its client sees only a pause.
+
+        A beam search begins anew, unless it keeps its `ranking`.
+        """
         self._end(sequence)
         again = self._sequence(sequence.request, shares_pages, sequence.tokens, sequence.node)
+        if ranking:
+            again.ranking, again.launched, again.replayed = ranking, ranking.depth, ranking.depth
         if shares_pages == sequence.shares_pages:  # Its own pages are no reuse of a prefix.
             again.first_admission = sequence.first_admission or sequence.admission
+        self._prefixes.name(again)
         self._waiting.appendleft(again)
 
-    def _plan_prefill(self) -> Step | None:
-        sequences, rows, room = [], [], self._chunk_tokens
+    def _plan_prompts(self, decoding: list[SequenceState]) -> Step | None:
+        """Prefill, or where that is quicker a decode step that takes the prompts as chains of rows."""
         # Only the newest can be part way through its prompt.
         newest = self._running[-1] if self._running else None
         sequence = newest if newest and newest.prefilled < len(newest.context) else self._admit()
+        if sequence is None:
+            return None
+        chain_room = self._chain_room(sequence, decoding)
+        rows, room = dict[SequenceState, Row](), min(chain_room or self._chunk_tokens, self._chunk_tokens)
         while sequence:
-            end = min(sequence.prefilled + room, len(sequence.context))
-            row = Row(
-                sequence.context[sequence.prefilled : end],
-                sequence.prefilled,
-                sequence.pages,
-                len(sequence.context) - end,
-            )
-            rows.append(row)
-            whole = slice(row.start // self._page_tokens, row.end // self._page_tokens)
-            self._pool.publish(sequence.pages[whole], sequence.keys[whole])
-            sequence.prefilled, room = row.end, room - len(row.tokens)
-            if not row.following:
-                sequences.append(sequence)
+            start, end = sequence.prefilled, min(sequence.prefilled + room, len(sequence.context))
+            rows[sequence] = row = Row(sequence.context[start:end], start, sequence.pages, sequence.first_length - end)
+            sequence.prefilled, room = end, room - len(row.tokens)
+            if not chain_room:  # Prefill stores all its keys before it reads any, so a later row may share these pages.
+                self._prefixes.publish(sequence, row)
             sequence = self._admit() if room else None
-        self._chunks += bool(rows)
-        return Step(sequences, rows) if rows else None
+        ended = [sequence for sequence in rows if sequence.prefilled == len(sequence.context)]
+        if not chain_room:
+            self._chunks += 1
+            return Step(ended, list(rows.values()))
+        for sequence, row in rows.items():
+            self._prefixes.publish(sequence, row)
+        beside = decoding if not self._verifying and self._can_grow(decoding) else []
+        for sequence in beside:
+            self._grow(sequence, sequence.length)
+        return _decode_step(beside, ended, list(rows.values()))
+
+    def _chain_room(self, first: SequenceState, decoding: Sequence[SequenceState]) -> int:
+        """The rows that prompts get in a decode step, or 0 if they go through prefill. It judges all that may join."""
+        if not self._routes or not self._routes.tree_sizes:
+            return 0
+        prompts = [first, *islice(self._waiting, len(self._free_seats))]
+        # A kernel turns each row by its own length, and a long prompt's early positions must turn as long ones.
+        if any(sequence.prefilled < self._short_context < sequence.first_length for sequence in prompts):
+            return 0
+        tokens = sum(len(sequence.context) - sequence.prefilled for sequence in prompts)
+        context = max(sequence.length for sequence in (*prompts, *decoding))
+        return self._routes.chain_room(tokens, sum(sequence.rows for sequence in decoding), context)
 
     def _admit(self) -> SequenceState | None:
         if not self._waiting or not self._free_seats:
@@ -276,6 +291,8 @@ class Scheduler:
         request = sequence.request
         longest = max(other.request.longest for other in (sequence, *self._running))
         if not self._limit.allows(len(self._running) + 1, longest):
+            return None
+        if not rows_fit([other.request for other in (sequence, *self._running)], self._routes):
             return None
         # The prompt's last token is always computed: its logits are not cached.
         reusable = sequence.keys[: (len(sequence.context) - 1) // self._page_tokens]
@@ -295,10 +312,7 @@ class Scheduler:
 
     def _append(self, sequence: SequenceState, token: int, logprobs: Logprobs | None, same_step: bool) -> Event:
         request = sequence.request
-        admission = None if sequence.tokens else sequence.first_admission or sequence.admission
-        if admission:
-            self._prompt_tokens += len(request.prompt)
-            self._cached_tokens += admission.cached_tokens
+        admission = None if sequence.tokens else self._count_prompt(sequence)
         self._generated += 1
         sequence.tokens.append(token)
         is_end = complete = token in request.end_tokens
@@ -310,18 +324,37 @@ class Scheduler:
         )
         if reason:
             self._end(sequence)
-            if sequence.shares_pages and request.conversation_scope is not None:
-                # A chat template may end the reply with another token than the model did.
-                reply = sequence.tokens[:-1] if is_end and sequence.tokens[:-1] else sequence.tokens
-                self._conversations.add(
-                    self._scope(sequence, request.conversation_scope), [*request.prompt, *reply], sequence.keys
-                )
+            self._prefixes.note_conversation(sequence)
         elif len(request.prompt) + len(sequence.tokens) == self._short_context + 1:
             self._restart(sequence, sequence.shares_pages)
         return Event(request.id, token, reason, is_end, logprobs, admission, same_step=same_step)
 
+    def _rank(self, sequence: SequenceState, depths: Sequence[Sequence[Candidate]]) -> list[Event]:
+        request, ranking = sequence.request, sequence.ranking
+        assert ranking
+        if not ranking.add(depths):
+            return self._fail(sequence)
+        if sequence.ended:
+            return []
+        if not ranking.is_complete:
+            if len(request.prompt) + ranking.depth == self._short_context + 1:
+                self._restart(sequence, sequence.shares_pages, ranking)
+            return []
+        self._end(sequence)
+        self._generated += sum(len(each.token_ids) + (each.end_token is not None) for each in ranking.best)
+        reason, admission = ranking.best[0].finish_reason, self._count_prompt(sequence)
+        return [Event(request.id, None, reason, admission=admission, ranked=tuple(ranking.best), steps=ranking.steps)]
+
+    def _count_prompt(self, sequence: SequenceState) -> Admission:
+        admission = sequence.first_admission or sequence.admission
+        assert admission
+        self._prompt_tokens += len(sequence.request.prompt)
+        self._cached_tokens += admission.cached_tokens
+        return admission
+
     def _fail(self, sequence: SequenceState) -> list[Event]:
-        in_prefill = len(sequence.request.prompt) + len(sequence.tokens) == len(sequence.context)
+        generated = sequence.ranking.depth if sequence.ranking else len(sequence.tokens)
+        in_prefill = len(sequence.request.prompt) + generated == sequence.first_length
         if in_prefill:  # Even if it has been cancelled: others must not inherit what may be NaN.
             self._pool.withdraw(sequence.pages)
         if sequence.ended:
@@ -332,17 +365,21 @@ class Scheduler:
             return []
         self._end(sequence)
         self._non_finite += 1
-        return [Event(sequence.request.id, None, "error", error=_NOT_FINITE.format(len(sequence.tokens) + 1))]
+        return [Event(sequence.request.id, None, "error", error=_NOT_FINITE.format(generated + 1))]
 
     def _end(self, sequence: SequenceState) -> None:
         sequence.ended = True
         del self._sequences[sequence.request.id]
         if sequence.admission is None:
             return self._waiting.remove(sequence)
-        cached = len(sequence.request.prompt) + len(sequence.tokens) - 1
-        if sequence.shares_pages and cached // self._page_tokens > len(sequence.keys):  # for the next turn of a chat
-            sequence.keys = self._keys(sequence, [*sequence.request.prompt, *sequence.tokens[:-1]])
-            self._pool.publish(sequence.pages, sequence.keys)
+        self._prefixes.publish_reply(sequence)
         self._running.remove(sequence)
         self._free_seats.append(sequence.seat)
         self._pool.release(sequence.pages)
+
+
+def _decode_step(
+    decoding: Sequence[SequenceState], starting: Sequence[SequenceState] = (), chains: Sequence[Row] = ()
+) -> Step:
+    ordinary = [sequence for sequence in decoding if not sequence.ranking]
+    return Step([*ordinary, *starting], chains=chains, searches=[sequence for sequence in decoding if sequence.ranking])

@@ -4,7 +4,7 @@ import operator
 import secrets
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import blake2b
 
@@ -16,7 +16,9 @@ from adamk.catalogue.tree import PrefixTree
 from adamk.errors import InputError
 from adamk.runtime.prompts import checked_prompt, new_token_limit
 from adamk.runtime.serving.acceptance import Acceptance
-from adamk.runtime.serving.api import Admission, ParameterError, Request, Sampling
+from adamk.runtime.serving.api import Admission, Beam, ParameterError, Request, Sampling
+from adamk.runtime.serving.beam.plan import SearchPlan, SearchPlanner
+from adamk.runtime.serving.beam.ranking import Ranking
 from adamk.runtime.serving.lookup import Lookup
 
 _MODEL_PRIOR = 0.7
@@ -35,11 +37,17 @@ class CheckedRequest:
     cache_scope: str = ""
     conversation_scope: str | None = None
     submitted: float = field(default_factory=time.perf_counter)
+    search: SearchPlan | None = None
 
     @property
     def longest(self) -> int:
         """The positions that it caches: the last token is never fed back."""
         return len(self.prompt) + self.max_tokens - 1
+
+    @property
+    def most_rows(self) -> int:
+        """That it has in any step, without drafts."""
+        return self.search.most_rows if self.search else 1
 
     @cached_property
     def seed(self) -> int:
@@ -81,7 +89,21 @@ class SequenceState:
     """The positions that a draft model has cached."""
     acceptance: Acceptance = field(default_factory=lambda: Acceptance(_MODEL_PRIOR))
     """Of a draft model's tokens."""
+    ranking: Ranking | None = None
+    """A beam search's. `launched` then counts the tokens of each beam, and `tokens` stays empty."""
+    replayed: int = 0
+    """The tokens that its beams had in an earlier attempt. They go through prefill after the context."""
     ended: bool = False
+
+    @property
+    def first_length(self) -> int:
+        """When this attempt began."""
+        return len(self.context) + self.replayed
+
+    @property
+    def rows(self) -> int:
+        """In its next step, without drafts."""
+        return self.request.search.rows(self.launched) if self.request.search else 1
 
     @property
     def length(self) -> int:
@@ -90,6 +112,7 @@ class SequenceState:
 
 
 def checked_request(request: Request, artifact: Artifact, end_tokens: frozenset[int]) -> CheckedRequest:
+    """One with a beam must also go through `with_search`."""
     try:
         prompt = checked_prompt(request.prompt, artifact)
     except InputError as error:
@@ -110,6 +133,13 @@ def checked_request(request: Request, artifact: Artifact, end_tokens: frozenset[
     ends = tree.end_tokens if tree else ends if request.ignore_eos else ends | end_tokens
     scopes = request.cache_scope, request.conversation_scope
     return CheckedRequest(request.id, prompt, max_tokens, request.sampling, ends, tree, *scopes)
+
+
+def with_search(request: CheckedRequest, beam: Beam, planner: SearchPlanner) -> CheckedRequest:
+    if changed := [name for name, value in vars(request.sampling).items() if value != getattr(Sampling, name)]:
+        raise ParameterError(changed[0], f"Beam search ranks by the model's own scores, so leave {changed[0]} out.")
+    plan = planner.plan(beam, len(request.prompt), request.max_tokens, request.tree)
+    return replace(request, max_tokens=len(plan.beams), search=plan)
 
 
 def _tree(choices: Sequence[Sequence[int]] | PrefixTree, vocabulary: int, end_tokens: frozenset[int]) -> PrefixTree:

@@ -21,10 +21,11 @@ from adamk.runtime.serving.api import (
     Request,
     Statistics,
 )
+from adamk.runtime.serving.beam.plan import SearchPlanner
 from adamk.runtime.serving.executor import Executor
 from adamk.runtime.serving.loop import EngineLoop
 from adamk.runtime.serving.scheduler import Scheduler
-from adamk.runtime.serving.sequences import CheckedRequest, checked_request
+from adamk.runtime.serving.sequences import CheckedRequest, checked_request, with_search
 from adamk.runtime.weights.sources import TokenizerSource
 
 _SWITCH_INTERVAL_S = 1e-4
@@ -37,6 +38,7 @@ class Parts:
 
     scheduler: Scheduler
     executor: Executor
+    planner: SearchPlanner
     notes: Sequence[str]
 
 
@@ -92,7 +94,7 @@ class ThreadedService:
         atexit.register(self.close)  # A daemon that is inside PyTorch when the interpreter ends aborts the process.
 
     def submit(self, requests: Sequence[Request]) -> None:
-        checked = [checked_request(request, self.artifact, self.end_tokens) for request in requests]
+        checked = list(map(self._checked, requests))
         ids = {request.id for request in checked}
         with self._state:
             if self._refusal:
@@ -145,6 +147,14 @@ class ThreadedService:
             self._watchdog.join(1 if self.failure else None)
         if self.rank_group:
             self.rank_group.close()
+
+    def _checked(self, request: Request) -> CheckedRequest:
+        checked = checked_request(request, self.artifact, self.end_tokens)
+        if request.beam is None:
+            return checked
+        if self.parts is None:
+            raise NotServingError(self._refusal or "The engine has not started.")
+        return with_search(checked, request.beam, self.parts.planner)
 
     def _run(self, ready: Future[None]) -> None:
         interval = sys.getswitchinterval()

@@ -1,0 +1,55 @@
+"""Names a sequence's pages, so that later prompts which start alike find them."""
+
+from collections.abc import Sequence
+
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.serving.pages import Conversations, PagePool, page_keys
+from adamk.runtime.serving.sequences import SequenceState
+
+
+class Prefixes:
+    """A sequence that does not share its pages has no keys, and leaves nothing here."""
+
+    def __init__(self, pool: PagePool, page_tokens: int, short_context: int) -> None:
+        self._pool = pool
+        self._page_tokens = page_tokens
+        self._short_context = short_context
+        self._conversations = Conversations(page_tokens, pool.pages)
+
+    def name(self, sequence: SequenceState) -> None:
+        """Gives a new sequence the keys of its context."""
+        if not sequence.shares_pages:
+            return
+        if (scope := sequence.request.conversation_scope) is not None:
+            sequence.keys = self._conversations.find(self._scope(sequence, scope), sequence.context)
+        sequence.keys = self._keys(sequence, sequence.context)
+
+    def publish(self, sequence: SequenceState, row: Row) -> None:
+        """The pages that a row of its context completes."""
+        whole = slice(row.start // self._page_tokens, row.end // self._page_tokens)
+        self._pool.publish(sequence.pages[whole], sequence.keys[whole])
+
+    def publish_reply(self, sequence: SequenceState) -> None:
+        """For the next turn of a chat."""
+        cached = len(sequence.request.prompt) + len(sequence.tokens) - 1
+        if sequence.shares_pages and cached // self._page_tokens > len(sequence.keys):
+            sequence.keys = self._keys(sequence, [*sequence.request.prompt, *sequence.tokens[:-1]])
+            self._pool.publish(sequence.pages, sequence.keys)
+
+    def note_conversation(self, sequence: SequenceState) -> None:
+        """Call once its reply is complete, and published."""
+        request, tokens = sequence.request, sequence.tokens
+        if sequence.shares_pages and request.conversation_scope is not None:
+            # A chat template may end the reply with another token than the model did.
+            reply = tokens[:-1] if tokens[-1] in request.end_tokens and tokens[:-1] else tokens
+            scope = self._scope(sequence, request.conversation_scope)
+            self._conversations.add(scope, [*request.prompt, *reply], sequence.keys)
+
+    def _scope(self, sequence: SequenceState, name: str) -> tuple[str, bool]:
+        """The same tokens give other pages in a long sequence."""
+        return name, sequence.first_length > self._short_context
+
+    def _keys(self, sequence: SequenceState, tokens: Sequence[int]) -> list[bytes]:
+        """Those that the sequence has, and its own for the further whole pages."""
+        own = page_keys(tokens, self._page_tokens, self._scope(sequence, sequence.request.cache_scope))
+        return [*sequence.keys, *own[len(sequence.keys) :]]

@@ -1,0 +1,35 @@
+"""What the scheduler asks of the device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.serving.beam.ranking import Candidate
+from adamk.runtime.serving.sequences import SequenceState
+
+
+@dataclass(frozen=True)
+class Step:
+    """A pass of the model: prefill over `rows`, or without them a decode of each sequence's newest token."""
+
+    sequences: Sequence[SequenceState]
+    """Those that get a token. In prefill they own the first rows, and one more row may hold part of a prompt."""
+    rows: Sequence[Row] = ()
+    drafts: Sequence[list[int]] = ()
+    """In a round of speculation: for each sequence, the tokens that follow its newest as further rows.
+
+    A draft model's are `ON_DEVICE` until the step has come back.
+    """
+    chains: Sequence[Row] = ()
+    """Prompts that a decode step takes in place of prefill. Those that end here are the last of `sequences`."""
+    searches: Sequence[SequenceState] = ()
+    """The beam searches that a decode step takes further. A search is among `sequences` only as its prompt ends."""
+    candidates: dict[SequenceState, list[list[Candidate]]] = field(default_factory=dict)
+    """Once the step has come back: each search's, for every depth that was scored."""
+
+    @property
+    def owners(self) -> Sequence[SequenceState]:
+        """The sequence of each token that is drawn."""
+        if not self.drafts:
+            return self.sequences
+        return [owner for owner, draft in zip(self.sequences, self.drafts, strict=True) for _ in range(1 + len(draft))]
