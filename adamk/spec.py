@@ -227,9 +227,14 @@ class Target:
     tree_rows: tuple[int, ...] = ()
     """The sizes of the steps in which a row may continue other rows."""
     cache_tokens: int | None = None
-    """As in `BatchSpec`. No kernel depends on it, nor on the next."""
+    """As in `BatchSpec`. No kernel depends on it, nor on the next four."""
     draft_bytes: tuple[int, int] = (0, 0)
     """A draft model's weights, and what it caches for each token."""
+    catalogue_bytes: int = 0
+    """The prefix trees of the artifact's catalogues, on the GPU."""
+    beam_width: int | None = None
+    beam_pages: int = 0
+    """As in `Deployment`. Without `cache_tokens`, the KV cache has so many more."""
     taps: tuple[int, ...] = ()
     """The layers whose input the kernels keep for a draft. The number of layers stands for the last one's output."""
 

@@ -8,6 +8,8 @@ from typing import Any, Literal
 from adamk.artifact.encoding import decode
 
 Verdict = Literal["no-slo", "meets", "misses", "impossible"]
+_OPTIONAL = (("memory", "catalogue_bytes"), ("latency", "beam_width"))
+"""Written only where they apply, so that they move no other deployment's digest."""
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,9 @@ class Memory:
 
     weight_bytes: int
     cache_bytes: int
-    """KV pages for `batch.cache_tokens`, or else for the largest batch at `max_context`."""
+    """KV pages for `batch.cache_tokens`, or else for the largest batch at `max_context` and the widest beam."""
     working_bytes: int
-    """The CUDA context, the kernel's scratch, and prefill's activations and one unpacked matrix."""
+    """The CUDA context, the kernel's scratch, prefill's activations and one unpacked matrix, and beams' logits."""
     needed_bytes: int
     available_bytes: int
     plugin_bytes: int = 0
@@ -38,6 +40,8 @@ class Memory:
     """In a mixture of experts, those of the resident `weight_bytes` that one token reads."""
     draft_bytes: int = 0
     """A draft model's weights and KV pages. They are part of `needed_bytes`."""
+    catalogue_bytes: int = 0
+    """The prefix trees of the artifact's catalogues, and a second one while the largest is replaced. Also a part."""
 
     @property
     def fits(self) -> bool:
@@ -105,6 +109,8 @@ class Latency:
     ttft: Time
     """Its prediction, which is also part of `request`, rests on assumed figures for prefill."""
     request: Time
+    beam_width: int | None = None
+    """With it, the request is a beam search that runs alone."""
 
     @property
     def times(self) -> dict[str, Time]:
@@ -152,7 +158,11 @@ class Plan:
         return {"plan.json": (dumps(self.to_json(), indent=2) + "\n").encode()}
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        data = asdict(self)
+        for part, key in _OPTIONAL:
+            if data[part] and not data[part][key]:
+                del data[part][key]
+        return data
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Plan":

@@ -1,7 +1,7 @@
 """Settles the defaults that depend on the checkpoint, and checks that a tuning record holds for them."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from math import isclose
 
 from adamk.artifact.encoding import lasting_digest
@@ -32,6 +32,16 @@ def resolve_target(deployment: Deployment, checkpoint: Checkpoint) -> Target:
             f"batch.cache_tokens is {batch.cache_tokens}, which cannot hold one sequence of batch.max_context="
             f"{max_context}. Raise the one, or lower the other."
         )
+    beam_pages = replace(deployment, batch=replace(batch, max_context=max_context)).beam_pages
+    if beam_pages and batch.cache_tokens is not None:
+        slo, page_tokens = deployment.slo, batch.page_tokens
+        needed = (min(slo.prompt_tokens, max_context) // page_tokens + beam_pages) * page_tokens
+        if batch.cache_tokens < needed:
+            raise InputError(
+                f"batch.cache_tokens is {batch.cache_tokens}, and a beam of {deployment.beam.width} over "
+                f"slo.output_tokens={slo.output_tokens} takes {needed} with its prompt. Raise the one, or lower "
+                "beam.width or slo.output_tokens."
+            )
     record = deployment.search.record
     # Sorted, so that the order in which the operator wrote the pins cannot reach the artifact.
     pin = dict(sorted({**(record.pin if record else {}), **deployment.search.pin}.items()))
@@ -45,6 +55,8 @@ def resolve_target(deployment: Deployment, checkpoint: Checkpoint) -> Target:
         record,
         deployment.tree_rows,
         batch.cache_tokens,
+        beam_width=deployment.beam.width,
+        beam_pages=beam_pages,
     )
     if record:
         _check_target(record, target)

@@ -18,6 +18,7 @@ from adamk.errors import InputError
 from adamk.presets import CONF
 from adamk.spec import (
     BatchSpec,
+    BeamSpec,
     Deployment,
     GpuSpec,
     ModelSpec,
@@ -62,6 +63,7 @@ def load_deployment(
         pipeline=tuple(untyped(tree.nearest(("pipeline", "passes")), ("pipeline", "passes"))),
         bundle_weights=config.bundle_weights,
         speculation=_speculation(config.speculation, tree),
+        beam=BeamSpec(config.beam.width),
         catalogues={
             name: str(tree.nearest(("catalogues", name)).origin.locate(file))
             for name, file in sorted(config.catalogues.items())

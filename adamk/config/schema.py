@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from adamk.config.cards import REGISTERS, SMEM_BYTES
-from adamk.spec import GPU_COUNTS, MOST_ROWS, BatchSpec, CodePath, DType, GpuSpec, Quantization, SloSpec
+from adamk.spec import GPU_COUNTS, MOST_ROWS, WIDEST_BEAM, BatchSpec, CodePath, DType, GpuSpec, Quantization, SloSpec
 
 NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?"
 
@@ -125,6 +125,7 @@ SpeltDType = Annotated[
     ),
 ]
 DraftTokens = Annotated[int, Field(ge=1, lt=MOST_ROWS)]
+BeamWidth = Annotated[int, Field(ge=1, le=WIDEST_BEAM)]
 _FORMATS = "w4a16, w8a16, fp8 or none. A quantised checkpoint's own format needs no key"
 RuleQuantization = Annotated[Literal[Quantization, "none"], _one_of(_QUANTIZATIONS, _FORMATS)]
 SpeltQuantization = Annotated[Quantization | None, _one_of({**_QUANTIZATIONS, "none": None}, _FORMATS)]
@@ -190,6 +191,10 @@ class Speculation(Section):
     tokens: DraftTokens | None = _key("Drafts this many tokens in a round. By default as many as pay, or none.")
 
 
+class Beam(Section):
+    width: BeamWidth | None = _key(f"The widest beam to compile and plan for, up to {WIDEST_BEAM}.")
+
+
 class Slo(Section):
     tpot_ms: Milliseconds | None = _key("Time per output token, such as 25, 25ms or 0.025s.")
     ttft_ms: Milliseconds | None = _key("Time to the first token.")
@@ -223,6 +228,7 @@ class Config(Section):
     speculation: Speculation = _key(
         "Verifies several drafted tokens in one step. The output stays the same.", Speculation()
     )
+    beam: Beam = _key("Beam search. With a width, slo.request_ms is for a whole search.", Beam())
     slo: Slo = _key("Latency targets at the largest batch and max_context. A build that misses one is refused.", Slo())
     search: Search = _key("Steers the choice of schedules.", Search())
     pipeline: Pipeline = _key("The compiler's passes: a name, a YAML file or a list.", ...)

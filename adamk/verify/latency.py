@@ -1,4 +1,7 @@
-"""Times the SLO's request by the clock, as a plan predicts it: prefilled alone, then decoded in a full batch."""
+"""Times the SLO's request by the clock, as a plan predicts it: prefilled alone, then decoded in a full batch.
+
+With `beam.width`, the whole request is a beam search that runs alone.
+"""
 
 from collections import deque
 from dataclasses import dataclass
@@ -35,6 +38,7 @@ class RequestTime:
     first_token: Latency
     whole: Latency | None
     """None unless slo.request_ms is set, as decoding is most of the wait."""
+    beam_width: int | None = None
 
 
 def time_requests(engine: Engine) -> RequestTime:
@@ -47,7 +51,7 @@ def time_requests(engine: Engine) -> RequestTime:
             f"{artifact.max_context}, so it cannot be timed. Build with a larger batch.max_context, or a smaller "
             "slo.prompt_tokens or slo.output_tokens."
         )
-    batch = artifact.largest_batch
+    batch, width = artifact.largest_batch, artifact.record.deployment.beam.width
     workload = random_workload(engine.graph, engine.runner.cache, batch, artifact.max_context, artifact.max_context)
     tables, executor = workload.tables.tolist(), engine.executor
     prompt = Random(0).choices(range(engine.graph.vocabulary), k=slo.prompt_tokens)
@@ -65,6 +69,8 @@ def time_requests(engine: Engine) -> RequestTime:
             executor.launch(Step([], [chunk]))
         _finite(executor.launch(Step(rows[:1], [last])))
         first_ms, pending = (perf_counter() - start) * 1e3, deque[PendingStep]()
+        if width and steps:
+            return first_ms, _search_ms(engine, prompt, width)
         for _ in range(steps):
             pending.append(executor.launch(Step(rows)))
             if len(pending) == executor.depth:
@@ -84,7 +90,14 @@ def time_requests(engine: Engine) -> RequestTime:
         Latency(rank(list(each), 50), rank(list(each), slo.percentile)) for each in zip(*times, strict=True)
     )
     judged = None if slo.request_ms is None else whole
-    return RequestTime(slo.prompt_tokens, slo.output_tokens, len(times), slo.percentile, first, judged)
+    return RequestTime(slo.prompt_tokens, slo.output_tokens, len(times), slo.percentile, first, judged, width)
+
+
+def _search_ms(engine: Engine, prompt: list[int], width: int) -> float:
+    """Over free text that never ends, which has every beam in every step, and the most tokens to choose from."""
+    tokens, start = engine.artifact.slo.output_tokens, perf_counter()
+    engine.beam_search(prompt, width, max_tokens=tokens, ignore_eos=True)
+    return (perf_counter() - start) * 1e3
 
 
 def _finite(step: PendingStep) -> None:

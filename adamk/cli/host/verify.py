@@ -187,9 +187,10 @@ def _time_requests(args: Namespace, engine: Engine) -> list[Goal]:
     if slo.ttft_ms is None and slo.request_ms is None:
         return []
     time = time_requests(engine)
+    beams = f" in each of {time.beam_width} beams" if time.beam_width else ""
     for label, key, allowed, latency, tokens in (
         ("prefill", "ttft_ms", slo.ttft_ms, time.first_token, ""),
-        ("request", "request_ms", slo.request_ms, time.whole, f" and {time.output_tokens} new ones"),
+        ("request", "request_ms", slo.request_ms, time.whole, f" and {time.output_tokens} new ones{beams}"),
     ):
         if latency is None:
             continue

@@ -18,7 +18,7 @@ from adamk.graph.quantised import HEAD, linears, unquantised, with_formats
 from adamk.ir.choices import Pins
 from adamk.ir.stages import Stages
 from adamk.passes.fuse import fuse
-from adamk.passes.plan.estimates import GIB, latency_of, limit_ms, memory_of
+from adamk.passes.plan.estimates import GIB, beam_rows, latency_of, limit_ms, memory_of
 from adamk.passes.search.costs import costs_for, shipped_timings
 from adamk.passes.search.searcher import Searcher
 from adamk.passes.search.space import Space
@@ -40,43 +40,54 @@ class Trial:
     slo: SloSpec
 
     def could_pass(self, target: Target) -> bool:
-        """If its kernel ran at the limit."""
+        """If its kernels ran at the limit."""
         graph = self.stages.graph
         step_ms = limit_ms(graph, target.gpu, target.batch_sizes[-1], target.max_context)
-        return memory_of(graph, target).fits and not self._latency(target, step_ms).missed
+        return memory_of(graph, target).fits and self._meets(target, [step_ms, 0])
 
     def passes(self, target: Target) -> bool:
         """True is certain. False may be wrong for a target that a whole search would only just bring within the SLO."""
-        step_ms = self._slowest_ms(target) if self.could_pass(target) else None
-        return step_ms is not None and not self._latency(target, step_ms).missed
+        times = self._seed_times(target)
+        return times is not None and self._meets(target, times)
 
     def passes_when_searched(self, target: Target) -> bool:
         """As `passes`, but a near miss gets the whole search."""
-        seed_ms = self._slowest_ms(target) if self.could_pass(target) else None
-        if seed_ms is None or self._latency(target, seed_ms * _NEAR).missed:
+        times = self._seed_times(target)
+        if times is None or not self._meets(target, [time * _NEAR for time in times]):
             return False
-        if not self._latency(target, seed_ms).missed:
-            return True
-        largest = replace(target, batch_sizes=target.batch_sizes[-1:])
-        searcher = Searcher(solve(self.stages, largest), largest, costs_for(target.gpu))
-        best = searcher.ranked(target.batch_sizes[-1], target.max_context)[0]
-        return not self._latency(target, best.predicted_ms).missed
+        return self._meets(target, times) or self._meets(target, [self._best_ms(it) for it in _judged(target)])
+
+    def _seed_times(self, target: Target) -> list[float] | None:
+        """For each of the kernels that are judged. None if it cannot pass."""
+        if not self.could_pass(target):
+            return None
+        times = [self._slowest_ms(each) for each in _judged(target)]
+        return None if None in times else [time for time in times if time is not None]
+
+    def _best_ms(self, target: Target) -> float:
+        searcher = Searcher(solve(self.stages, target), target, costs_for(target.gpu))
+        return searcher.ranked(target.batch_sizes[-1], target.max_context)[0].predicted_ms
 
     def _slowest_ms(self, target: Target) -> float | None:
         """The best of some of the search's seeds. The search scores them all, so its winner is no slower."""
         pins, costs = Pins(target.pin), costs_for(target.gpu)
-        largest = replace(target, batch_sizes=target.batch_sizes[-1:])  # a smaller batch fits wherever this one does
         for page_bytes, warps in product(pins.values("page_bytes"), pins.values("consumer_warps")):
-            narrow = replace(largest, pin={**target.pin, "page_bytes": page_bytes, "consumer_warps": warps})
+            narrow = replace(target, pin={**target.pin, "page_bytes": page_bytes, "consumer_warps": warps})
             with suppress(DoesNotFitError, InputError):
                 space = Space(solve(self.stages, narrow), narrow, costs, target.batch_sizes[-1], target.max_context)
                 if times := [space.simulation(seed).predict_ms(costs) for seed in space.seeds()]:
                     return round(min(times), 6)
         return None
 
-    def _latency(self, target: Target, step_ms: float) -> Latency:
+    def _meets(self, target: Target, times: Sequence[float]) -> bool:
+        """`times` are those of the kernels that are judged."""
         calibrated = target.gpu.count == 1 and shipped_timings(target.gpu) is not None
-        return latency_of(self.stages.graph, target, self.slo, step_ms, calibrated)
+        return not latency_of(self.stages.graph, target, self.slo, times[0], calibrated, times[-1]).missed
+
+
+def _judged(target: Target) -> list[Target]:
+    """For the largest batch alone, as a smaller one fits wherever it does. Then for any beam's kernel."""
+    return [replace(target, batch_sizes=(rows,)) for rows in (target.batch_sizes[-1], beam_rows(target)) if rows]
 
 
 def advise(
@@ -120,7 +131,8 @@ def _smaller_workloads(trial: Trial, target: Target) -> Iterator[str]:
 def _smaller_cache(trial: Trial, target: Target) -> Iterator[str]:
     """In whole contexts."""
     held = ceil(target.cache_tokens / target.max_context) if target.cache_tokens else target.batch_sizes[-1]
-    counts = range(held - 1, 0, -1)
+    searched = trial.slo.prompt_tokens + target.beam_pages * target.page_tokens if target.beam_pages else 1
+    counts = range(held - 1, ceil(searched / target.max_context) - 1, -1)
 
     def with_room_for(count: int) -> Target:
         return replace(target, cache_tokens=count * target.max_context)

@@ -9,7 +9,7 @@ from adamk.graph import Graph, cost
 from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.graph.quantised import own_copies
 from adamk.ir.layout import round_up
-from adamk.spec import GpuSpec, SloSpec, Target
+from adamk.spec import MOST_ROWS, GpuSpec, SloSpec, Target
 
 GIB = 2**30
 CONTEXT_BYTES = 768 * 2**20
@@ -22,6 +22,9 @@ PREFILL_STREAM_SHARE, PREFILL_TENSOR_SHARE, PREFILL_OP_MS = 0.8, 0.5, 0.03
 """Assumed, not measured: the shares of the datasheet that PyTorch's prefill reaches, and its launches for an op."""
 PREFILL_LINK_SHARE = 0.5
 """Assumed too: the share of a link's rate that prefill's collectives reach."""
+CHOICE_PASSES, CHOICE_MS = 6, 0.2
+"""Assumed too: how often the choice of the next beams moves their logits, and what its small operations take."""
+_LOGIT_BYTES, _LOGIT_COPIES, _PAGE_COPY_BYTES = 4, 4, 64 * 2**20
 
 
 def memory_of(graph: Graph, target: Target) -> Memory:
@@ -32,19 +35,34 @@ def memory_of(graph: Graph, target: Target) -> Memory:
     # Prefill of one full row keeps up to four of the widest values alive.
     working = CONTEXT_BYTES + 4 * context * cost.widest_value(graph) * ELEMENT_BYTES
     working += unpack_scratch_bytes(graph) + NCCL_BYTES * (graph.ranks > 1)
+    beam_tokens = 0 if target.cache_tokens else target.beam_pages * target.page_tokens
+    if width := target.beam_width:
+        cache += beam_tokens * _token_bytes(graph)
+        working += _LOGIT_COPIES * _logit_bytes(graph, width + batch) + _PAGE_COPY_BYTES
+        working += unpack_scratch_bytes(graph) * (width > MOST_ROWS)
     copy = sum(map(cost.tensor_bytes(graph).__getitem__, own_copies(graph))) if graph.ranks == 1 else 0
     active = cost.active_bytes(graph) if graph.route else None
-    draft = target.draft_bytes[0] + target.draft_bytes[1] * held[0] * round_up(held[1], target.page_tokens)
-    needed = weights + cache + working + draft
-    return Memory(weights, cache, working, needed, target.gpu.memory_bytes, copy, active, draft)
+    draft_tokens = held[0] * round_up(held[1], target.page_tokens) + beam_tokens
+    draft = target.draft_bytes[0] + target.draft_bytes[1] * draft_tokens
+    needed = weights + cache + working + draft + target.catalogue_bytes
+    return Memory(weights, cache, working, needed, target.gpu.memory_bytes, copy, active, draft, target.catalogue_bytes)
+
+
+def _token_bytes(graph: Graph) -> int:
+    return cost.cache_bytes(graph, 1, 1, 1)
+
+
+def _logit_bytes(graph: Graph, rows: int) -> int:
+    return rows * graph.vocabulary * _LOGIT_BYTES
 
 
 def explain_misfit(memory: Memory, target: Target) -> str:
     who = "It" if target.gpu.count == 1 else f"Each of the {target.gpu.count} cards"
-    draft = f"{memory.draft_bytes / GIB:.1f} for the draft, " * bool(memory.draft_bytes)
+    parts = {"the draft": memory.draft_bytes, "catalogues": memory.catalogue_bytes}
+    others = "".join(f"{size / GIB:.1f} for {name}, " for name, size in parts.items() if size)
     return (
         f"{who} needs {memory.needed_bytes / GIB:.1f} GiB ({memory.weight_bytes / GIB:.1f} of weights, "
-        f"{memory.cache_bytes / GIB:.1f} of KV cache, {draft}{memory.working_bytes / GIB:.1f} to work in) and "
+        f"{memory.cache_bytes / GIB:.1f} of KV cache, {others}{memory.working_bytes / GIB:.1f} to work in) and "
         f"{target.gpu.product} has {memory.available_bytes / GIB:.1f} GiB: "
         f"{(memory.needed_bytes - memory.available_bytes) / GIB:.2f} GiB too much."
     )
@@ -54,22 +72,17 @@ def limit_ms(graph: Graph, gpu: GpuSpec, batch: int, context: int) -> float:
     return round(cost.step_bytes(graph, batch, context) / gpu.bandwidth_gb_s / 1e6, 6)
 
 
-def latency_of(graph: Graph, target: Target, slo: SloSpec, step_ms: float, calibrated: bool) -> Latency:
-    """One prompt is prefilled alone, and then decodes in a full batch, at `step_ms` a token."""
+def latency_of(
+    graph: Graph, target: Target, slo: SloSpec, step_ms: float, calibrated: bool, beams_ms: float = 0
+) -> Latency:
+    """One prompt is prefilled alone, and then decodes in a full batch, at `step_ms` a token.
+
+    With a beam, the request is a search that runs alone instead, and `beams_ms` is for a step of `beam_rows`.
+    """
     gpu, batch, context = target.gpu, target.batch_sizes[-1], target.max_context
     step_limit = limit_ms(graph, gpu, batch, context)
-    reading = limit_ms(graph, gpu, 1, 0)
-    computing = cost.prefill_flops(graph, slo.prompt_tokens) / gpu.tensor_tflops / 1e9
-    launching = PREFILL_OP_MS * len(list(graph.layer_ops()))
-    sending = _prefill_link_bytes(graph, slo.prompt_tokens) / gpu.link_gb_s / 1e6
-    first_limit = max(reading, computing, sending)
-    # Prefill reads a packed matrix and writes it in 16 bits, and then its product reads that.
-    packed, unpacked = (size / gpu.bandwidth_gb_s / 1e6 for size in _packed_matrix_bytes(graph))
-    streamed = reading
-    if experts := cost.expected_experts(graph, slo.prompt_tokens):  # A prompt meets more of them than a token does.
-        streamed = cost.step_bytes(graph, 1, 0, experts) / gpu.bandwidth_gb_s / 1e6
-    products = max((max(streamed, packed) - packed + unpacked) / PREFILL_STREAM_SHARE, computing / PREFILL_TENSOR_SHARE)
-    first = max((packed + unpacked) / PREFILL_STREAM_SHARE + products + sending / PREFILL_LINK_SHARE, launching)
+    first_limit, first = _prefill_ms(graph, gpu, slo.prompt_tokens)
+    each_limit, each = _search_step_ms(graph, target, slo, beams_ms) if target.beam_width else (step_limit, step_ms)
     steps = slo.output_tokens - 1
     return Latency(
         batch=batch,
@@ -79,8 +92,48 @@ def latency_of(graph: Graph, target: Target, slo: SloSpec, step_ms: float, calib
         margin=MARGINS[calibrated],
         tpot=Time(step_limit, step_ms, slo.tpot_ms),
         ttft=Time(round(first_limit, 6), round(first, 6), slo.ttft_ms),
-        request=Time(round(first_limit + steps * step_limit, 6), round(first + steps * step_ms, 6), slo.request_ms),
+        request=Time(round(first_limit + steps * each_limit, 6), round(first + steps * each, 6), slo.request_ms),
+        beam_width=target.beam_width,
     )
+
+
+def beam_rows(target: Target) -> int:
+    """Of the kernel that scores the widest beam, in several launches if need be. 0 without a beam."""
+    return min(target.beam_width or 0, MOST_ROWS)
+
+
+def search_context(target: Target, slo: SloSpec) -> int:
+    return min(slo.prompt_tokens + slo.output_tokens - 1, target.max_context)
+
+
+def _search_step_ms(graph: Graph, target: Target, slo: SloSpec, beams_ms: float) -> tuple[float, float]:
+    """The limit, which reads the prompt's cache once, and the prediction by the quickest route."""
+    gpu, width, context = target.gpu, target.beam_width or 0, search_context(target, slo)
+    wide_limit, wide_ms = _prefill_ms(graph, gpu, width)
+    limit = max(limit_ms(graph, gpu, 1, min(slo.prompt_tokens, context)), wide_limit)
+    scoring = -(-width // MOST_ROWS) * beams_ms
+    bytes_a_ms = gpu.bandwidth_gb_s * 1e6 * PREFILL_STREAM_SHARE
+    if width > MOST_ROWS:
+        scoring = min(scoring, wide_ms + width * context * _token_bytes(graph) / bytes_a_ms)
+    # On average half of a page is copied, which reads and writes it twice.
+    moved = CHOICE_PASSES * _logit_bytes(graph, width) + 2 * width * target.page_tokens * _token_bytes(graph)
+    return limit, max(scoring + moved / bytes_a_ms + CHOICE_MS, limit)
+
+
+def _prefill_ms(graph: Graph, gpu: GpuSpec, tokens: int) -> tuple[float, float]:
+    """The limit and the prediction."""
+    reading = limit_ms(graph, gpu, 1, 0)
+    computing = cost.prefill_flops(graph, tokens) / gpu.tensor_tflops / 1e9
+    launching = PREFILL_OP_MS * len(list(graph.layer_ops()))
+    sending = _prefill_link_bytes(graph, tokens) / gpu.link_gb_s / 1e6
+    # Prefill reads a packed matrix and writes it in 16 bits, and then its product reads that.
+    packed, unpacked = (size / gpu.bandwidth_gb_s / 1e6 for size in _packed_matrix_bytes(graph))
+    streamed = reading
+    if experts := cost.expected_experts(graph, tokens):  # A prompt meets more of them than a token does.
+        streamed = cost.step_bytes(graph, 1, 0, experts) / gpu.bandwidth_gb_s / 1e6
+    products = max((max(streamed, packed) - packed + unpacked) / PREFILL_STREAM_SHARE, computing / PREFILL_TENSOR_SHARE)
+    working = (packed + unpacked) / PREFILL_STREAM_SHARE + products + sending / PREFILL_LINK_SHARE
+    return max(reading, computing, sending), max(working, launching)
 
 
 def _packed_matrix_bytes(graph: Graph) -> tuple[int, int]:
@@ -107,10 +160,11 @@ def verdict_of(memory: Memory, latency: Latency) -> Verdict:
 def reasons_for(memory: Memory, latency: Latency, target: Target, calibrated: bool) -> Iterator[str]:
     if not memory.fits:
         yield explain_misfit(memory, target)
+    request = f"A search of width {latency.beam_width} with" if latency.beam_width else "A request of"
     subjects = {
         "tpot_ms": f"A token at batch {latency.batch} and context {latency.context}",
         "ttft_ms": f"The first token of a prompt of {latency.prompt_tokens}",
-        "request_ms": f"A request of {latency.prompt_tokens} tokens in and {latency.output_tokens} out",
+        "request_ms": f"{request} {latency.prompt_tokens} tokens in and {latency.output_tokens} out",
     }
     for key, time in latency.times.items():
         if time.slo_ms is None:

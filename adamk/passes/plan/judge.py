@@ -12,7 +12,15 @@ from adamk.ir.layout import GROUP_ROWS
 from adamk.ir.opgraph import OpGraph
 from adamk.ir.schedule import AttendPhase, ProjectPhase, Proven, Schedule, Winner
 from adamk.passes.plan.advice import Trial, advise
-from adamk.passes.plan.estimates import latency_of, limit_ms, memory_of, reasons_for, verdict_of
+from adamk.passes.plan.estimates import (
+    beam_rows,
+    latency_of,
+    limit_ms,
+    memory_of,
+    reasons_for,
+    search_context,
+    verdict_of,
+)
 from adamk.passes.shard import require_sharded
 from adamk.spec import Deployment, GpuSpec, Target
 
@@ -33,7 +41,9 @@ class Judge:
         variants = tuple(_variant(graph, target.gpu, winner) for winner in schedules.winners)
         memory = memory_of(graph, target)
         judged = [variant for variant in variants if variant.batch == target.batch_sizes[-1]][-1]
-        latency = latency_of(graph, target, slo, judged.predicted_ms, schedules.calibrated)
+        beams = (it for it in variants if it.batch == beam_rows(target) and it.context >= search_context(target, slo))
+        beams_ms = next((variant.predicted_ms for variant in beams), 0)
+        latency = latency_of(graph, target, slo, judged.predicted_ms, schedules.calibrated, beams_ms)
         refused = not memory.fits or latency.missed
         formats = Counter(map(str, graph.formats().values()))
         active = cost.active_parameters(whole) if whole.route else None
