@@ -12,6 +12,8 @@ GPU_COUNTS = (1, 2, 4, 8)
 MOST_ROWS = 32
 """In one step."""
 WIDEST_BEAM = 256
+PAGE_COPY_BYTES = 64 * 2**20
+"""Beams copy their keys and values through about this much memory."""
 _ADAPTIVE_ROWS = (4, 8, 16)
 DRAFT_FOLDER = "DRAFT_FOLDER"
 

@@ -7,6 +7,7 @@ import pytest
 from adamk.artifact import helpers
 from tests.serving import helper_cases as cases
 from tests.serving.helper_rig import PrefillRig, assert_unpacks_exactly, helpers_for
+from tests.serving.wide_rig import assert_a_wide_pass_matches
 
 
 @cache
@@ -21,6 +22,10 @@ def test_prefill_matches_float32(case):
     rig = PrefillRig(graph, "cpu", helpers_of(case), 80, page_tokens)
     for counts in passes:
         rig.assert_matches(counts)
+
+
+def test_a_wide_pass_matches_float32():
+    assert_a_wide_pass_matches(cases.PREFILLS["rearranged"][0], "cpu", helpers_of("rearranged"), rows=35)
 
 
 @pytest.mark.parametrize("case", cases.PACKED)

@@ -11,6 +11,7 @@ from adamk.runtime.device.megakernel import NOT_FINITE
 from adamk.runtime.serving.admission import BatchLimit
 from adamk.runtime.serving.loop import EngineLoop
 from adamk.runtime.serving.pages import PagePool
+from adamk.runtime.serving.routes import Routes
 from adamk.runtime.serving.scheduler import Scheduler
 from adamk.runtime.serving.sequences import CheckedRequest
 from adamk.runtime.serving.speculation import Speculation
@@ -43,13 +44,15 @@ def continuation(request, short_context=None):
 
 
 class Bench:
-    def __init__(self, pages=64, longest=None, chunk=64, depth=2, reuse=True, short_context=None, speculation=None):
+    def __init__(
+        self, pages=64, longest=None, chunk=64, depth=2, reuse=True, short_context=None, speculation=None, routes=None
+    ):
         self.short_context = short_context
         self.limit, self.chunk = BatchLimit(longest or dict.fromkeys(range(1, 5), 64)), chunk
-        self.scheduler = Scheduler(PagePool(pages), PAGE, self.limit, chunk, reuse, short_context, speculation)
+        self.scheduler = Scheduler(PagePool(pages), PAGE, self.limit, chunk, reuse, short_context, speculation, routes)
         self.depth, self.loop = depth, EngineLoop(self.scheduler, self, self.deliver)
         self.events, self.log = defaultdict(list), []
-        self.memory, self.newest, self.rounds = {}, {}, 0
+        self.memory, self.newest, self.rounds, self.chained = {}, {}, 0, 0
 
     def deliver(self, events):
         for event in events:
@@ -62,6 +65,10 @@ class Bench:
         places = [(pages[position // PAGE], position % PAGE) for position in range(start + len(tokens))]
         self.memory.update(zip(places[start:], [POISON] * len(tokens) if POISON in tokens else tokens, strict=True))
         return next_token([self.memory[place] for place in places])
+
+    def chain(self, row):
+        self.chained += 1
+        return [self.feed([token], at, row.pages) for at, token in enumerate(row.tokens, row.start)][-1]
 
     def launch(self, step):
         assert len({sequence.seat for sequence in step.sequences}) == len(step.sequences)
@@ -81,14 +88,17 @@ class Bench:
                     tokens.append(self.feed([token], at, sequence.pages))
             return SimpleNamespace(step=step, wait=lambda: (tokens, [None] * len(tokens)))
         else:
-            known = (sequence for sequence in step.sequences if sequence.seat not in self.newest)
+            decoding = step.sequences[: len(step.sequences) - sum(not row.following for row in step.chains)]
+            known = (sequence for sequence in decoding if sequence.seat not in self.newest)
             self.newest |= {it.seat: it.tokens[it.launched - 2] for it in known}
-            starts = [len(sequence.request.prompt) + sequence.launched - 2 for sequence in step.sequences]
-            assert self.limit.allows(len(step.sequences), max(starts) + 1)
-            self.log.append(f"step {''.join(sequence.request.id for sequence in step.sequences)}")
-            tokens = [
-                self.feed([self.newest[j.seat]], at, j.pages) for j, at in zip(step.sequences, starts, strict=True)
-            ]
+            starts = [len(sequence.request.prompt) + sequence.launched - 2 for sequence in decoding]
+            assert not decoding or self.limit.allows(len(decoding), max(starts) + 1)
+            chains = "".join(f" +{len(row.tokens)}" for row in step.chains)
+            self.log.append(f"step {''.join(sequence.request.id for sequence in decoding)}{chains}")
+            tokens = [self.feed([self.newest[j.seat]], at, j.pages) for j, at in zip(decoding, starts, strict=True)]
+            # In a kernel, no row can count on another sequence's having been stored.
+            tokens += reversed([self.chain(row) for row in reversed(step.chains)])
+            tokens = tokens[: len(step.sequences)]
         self.newest |= {sequence.seat: max(token, 0) for sequence, token in zip(step.sequences, tokens, strict=True)}
         return SimpleNamespace(step=step, wait=lambda: (tokens, [None] * len(tokens)))
 
@@ -109,6 +119,16 @@ def test_the_next_step_is_launched_before_the_last_token_is_handled():
 def test_the_chunks_of_a_long_prompt_take_turns_with_decode():
     launches = Bench(chunk=8).run(CheckedRequest("a", [1] * 3, 5), CheckedRequest("b", [2] * 20, 2))
     assert launches == ["prefill [3, 5]", "step a", "prefill [8]", "step a", "prefill [7]", "step ab", "step a"]
+
+
+def test_short_prompts_join_a_decode_step_and_a_burst_of_them_shares_prefill():
+    requests = [CheckedRequest(name, [ord(name) % 9] * count, 3) for name, count in zip("abc", (3, 9, 2), strict=True)]
+    routes = Routes([8], [8], lambda *_: 1, prefill_ms=1.5)
+    assert Bench(routes=routes).run(*requests)[0] == "prefill [3, 9, 2]"
+    bench = Bench(routes=routes)
+    bench.scheduler.add(requests[0])
+    bench.loop.turn()
+    assert bench.run(requests[1]) == ["step  +3", "step a", "step a +7", "step  +2", "step b", "step b"]
 
 
 def test_a_request_that_would_outgrow_the_slo_waits_and_is_not_overtaken():
@@ -201,11 +221,12 @@ def test_whatever_the_mix_each_request_gets_what_it_would_alone(seed):
 
 def test_after_many_rounds_with_joins_and_pauses_nothing_has_drifted_or_leaked():
     """ADAMK_TEST_ROUNDS=100000 runs that many."""
-    rounds = pauses = seed = 0
+    rounds = pauses = chained = seed = 0
     while rounds < int(os.environ.get("ADAMK_TEST_ROUNDS", 3000)):
         bench = assert_a_mix_is_right(seed := seed + 3, turns=500)
         rounds, pauses = rounds + bench.rounds, pauses + bench.scheduler.statistics().preemptions
-    assert pauses > rounds / 200
+        chained += bench.chained
+    assert pauses > rounds / 200 and chained > rounds / 50
 
 
 def assert_a_mix_is_right(seed, turns):
@@ -219,7 +240,9 @@ def assert_a_mix_is_right(seed, turns):
         Speculation([4, 16], lambda rows, _: 5 + rows / 9),
     )
     pages, speculation = random.choice((12, 13, 16, 40)), (fixed, adaptive, None)[seed % 3]
-    bench = Bench(pages, longest, random.randint(1, 40), random.randint(1, 2), seed % 5 > 0, short_context, speculation)
+    routes = Routes([4, 16], [4, 16], lambda *_: 1, prefill_ms=1.5) if seed % 4 < 2 else None
+    chunk, depth = random.randint(1, 40), random.randint(1, 2)
+    bench = Bench(pages, longest, chunk, depth, seed % 5 > 0, short_context, speculation, routes)
     stems, requests, cancelled = [random.choices(range(13), k=24) for _ in range(2)], [], set()
     for _ in range(turns):
         if (dice := random.random()) < 0.15:

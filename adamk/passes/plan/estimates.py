@@ -9,7 +9,7 @@ from adamk.graph import Graph, cost
 from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.graph.quantised import own_copies
 from adamk.ir.layout import round_up
-from adamk.spec import MOST_ROWS, GpuSpec, SloSpec, Target
+from adamk.spec import MOST_ROWS, PAGE_COPY_BYTES, GpuSpec, SloSpec, Target
 
 GIB = 2**30
 CONTEXT_BYTES = 768 * 2**20
@@ -24,7 +24,7 @@ PREFILL_LINK_SHARE = 0.5
 """Assumed too: the share of a link's rate that prefill's collectives reach."""
 CHOICE_PASSES, CHOICE_MS = 6, 0.2
 """Assumed too: how often the choice of the next beams moves their logits, and what its small operations take."""
-_LOGIT_BYTES, _LOGIT_COPIES, _PAGE_COPY_BYTES = 4, 4, 64 * 2**20
+_LOGIT_BYTES, _LOGIT_COPIES = 4, 4
 
 
 def memory_of(graph: Graph, target: Target) -> Memory:
@@ -38,7 +38,7 @@ def memory_of(graph: Graph, target: Target) -> Memory:
     beam_tokens = 0 if target.cache_tokens else target.beam_pages * target.page_tokens
     if width := target.beam_width:
         cache += beam_tokens * _token_bytes(graph)
-        working += _LOGIT_COPIES * _logit_bytes(graph, width + batch) + _PAGE_COPY_BYTES
+        working += _LOGIT_COPIES * _logit_bytes(graph, width + batch) + PAGE_COPY_BYTES
         working += unpack_scratch_bytes(graph) * (width > MOST_ROWS)
     copy = sum(map(cost.tensor_bytes(graph).__getitem__, own_copies(graph))) if graph.ranks == 1 else 0
     active = cost.active_bytes(graph) if graph.route else None

@@ -1,0 +1,61 @@
+"""Beam search and the chains of short prompts on a real card."""
+
+import pytest
+import torch
+
+import adamk
+from adamk.catalogue.tree import PrefixTree
+from adamk.runtime.serving.api import Beam
+from adamk.runtime.serving.opening import planner_of
+from adamk.runtime.serving.scheduler import Scheduler
+from adamk.runtime.serving.sequences import CheckedRequest, with_search
+from adamk.runtime.weights.given import random_weights
+from tests.gpu.test_serving import build_tiny
+from tests.graphs import decoder
+from tests.serving import beam_contract, chain_contract, contract
+from tests.serving.clients import serving
+from tests.serving.helper_rig import helpers_for
+from tests.serving.wide_rig import assert_a_wide_pass_matches
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def artifact(tmp_path_factory):
+    return build_tiny(tmp_path_factory.mktemp("tiny"), "cuda", "beam.width=40")
+
+
+@pytest.mark.parametrize("check", [*beam_contract.CHECKS, *chain_contract.CHECKS])
+def test_contract(check, artifact, monkeypatch):
+    weights = random_weights(artifact.graph, "cpu")
+    if check in chain_contract.CHECKS:
+        chain_contract.slow_prefill_down(monkeypatch)
+
+    def open_client(poisoned=None, **options):
+        return serving(artifact, contract.with_poison(weights, poisoned), "cuda", **options)
+
+    check(open_client, contract.Reference(artifact.graph, weights, margin=0.03))
+
+
+@pytest.mark.parametrize("graphed", [False, True])
+def test_a_wide_pass_matches_float32(graphed):
+    graph = decoder(2048, 6144, 16, 8, 128, layers=1, vocabulary=32000, head_norm=True)
+    assert_a_wide_pass_matches(graph, "cuda", helpers_for(graph, "cuda"), rows=256, graphed=graphed)
+
+
+@pytest.mark.parametrize("choices", [None, beam_contract.GRID, beam_contract.UNEVEN])
+def test_a_whole_search_is_queued_without_waiting_for_the_card(artifact, choices):
+    engine = adamk.load(artifact, "random")
+    executor, tree, events = engine.executor, choices and PrefixTree.of(choices, [0, 2]), []
+    request = with_search(CheckedRequest("", contract.prompt_of(14), 5, tree=tree), Beam(40), planner_of(executor))
+    scheduler, pending = Scheduler.plain(engine.runner), []
+    scheduler.add(request)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        while step := scheduler.plan():
+            pending.append(executor.launch(step))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    for each in pending:
+        events += scheduler.land(each.step, *each.wait())
+    assert len(events[0].ranked) == min(40, len(choices or range(40)))
