@@ -33,13 +33,18 @@ class Tokenizer:
         chat_template: str | None,
         label: str,
         folder: Folder | None = None,
+        tool_template: str | None = None,
     ) -> None:
-        """`names` has the special tokens by their roles, such as `eos_token`."""
+        """`names` has the special tokens by their roles, such as `eos_token`.
+
+        Some checkpoints have a second chat template, `tool_template`, for chats with tools.
+        """
         backend.no_truncation()  # Trainers leave both in the file.
         backend.no_padding()
         self.backend = backend
         self.names = names
         self.chat_template = chat_template
+        self.tool_template = tool_template
         self.label = label
         self.folder = folder
         self.added: Mapping[int, AddedToken] = dict(sorted(backend.get_added_tokens_decoder().items()))
@@ -81,7 +86,14 @@ class Tokenizer:
     @cached_property
     def literal(self) -> "Tokenizer":
         """For decoding: every added token, special or not, reads as its own name."""
-        backend = self.variant(AddedToken(token.content, normalized=False) for token in self.added.values())
+        return self.showing(self.special)
+
+    def showing(self, tokens: frozenset[int]) -> "Tokenizer":
+        """For decoding: these special tokens read as their own names."""
+        hidden = self.special - tokens
+        backend = self.variant(
+            AddedToken(it.content, normalized=False, special=token in hidden) for token, it in self.added.items()
+        )
         if self.backend.decoder is not None:
             backend.decoder = self.backend.decoder
         return Tokenizer(backend, {}, None, self.label)
@@ -158,7 +170,8 @@ def load_tokenizer(folder: Folder, config: Mapping[str, Any], hub_id: str | None
         backend, names = _converted(folder, config, hub_id) if text is None else (Backend.from_str(text), {})
         names |= _token_names(backend, settings, config)
         _add_declared_tokens(backend, settings, names.values())
-        return Tokenizer(backend, names, _default_template(settings), hub_id or folder.label, folder)
+        default, for_tools = _template(settings, "default"), _template(settings, "tool_use")
+        return Tokenizer(backend, names, default, hub_id or folder.label, folder, for_tools)
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         reason = " ".join(str(error).split())
         if "trust_remote_code" in reason:
@@ -209,12 +222,11 @@ def _add_declared_tokens(backend: Backend, settings: Mapping[str, Any], named: I
     backend.add_special_tokens([name for name in named if name not in known and backend.token_to_id(name) is not None])
 
 
-def _default_template(settings: Mapping[str, Any]) -> str | None:
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        template = {each["name"]: each["template"] for each in template}
-    if isinstance(template, dict):
-        template = template.get("default")
+def _template(settings: Mapping[str, Any], name: str) -> str | None:
+    templates = settings.get("chat_template")
+    if isinstance(templates, list):
+        templates = {each["name"]: each["template"] for each in templates}
+    template = (templates if isinstance(templates, dict) else {"default": templates}).get(name)
     return str(template) if template else None
 
 
