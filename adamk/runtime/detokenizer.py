@@ -17,9 +17,9 @@ class StopStrings:
     def __bool__(self) -> bool:
         return bool(self._strings)
 
-    def find(self, text: str) -> int | None:
-        """Where the first of them starts."""
-        return min((start for string in self._strings if (start := text.find(string)) >= 0), default=None)
+    def find(self, text: str) -> tuple[int, str] | None:
+        """The first of them, and where it starts."""
+        return min(((start, string) for string in self._strings if (start := text.find(string)) >= 0), default=None)
 
     def safe_length(self, text: str) -> int:
         """How much of a text without any of them can be let out: the rest may be the beginning of one."""
@@ -55,8 +55,8 @@ class Detokenizer:
         self._hidden: list[tuple[int, str]] = []  # Names of special tokens, with their places from `_withheld` on.
         self.decoded = 0
         """The characters that have settled."""
-        self.stopped = False
-        """Whether a stop string has ended the text. No token may follow."""
+        self.stopped: str | None = None
+        """The stop string that has ended the text. No token may follow."""
 
     def add(self, token: int, last: bool = False, is_end_token: bool = False) -> str:
         """The text that has become certain: none in the middle of a character, and all the rest when `last`."""
@@ -86,11 +86,11 @@ class Detokenizer:
         """A stop string counts in the text that the client gets, and in that text with special tokens spelt out."""
         ending = text + self._unsettled  # What later tokens could still change is final if the text ends here.
         found = [stops.find(ending)]
-        if self._hidden and (start := stops.find(self._spelt(ending))) is not None:
-            found.append(self._visible(start))
-        if starts := [start for start in found if start is not None]:
-            self.stopped = True
-            return ending[: min(starts)]
+        if self._hidden and (spelt_out := stops.find(self._spelt(ending))):
+            found.append((self._visible(spelt_out[0]), spelt_out[1]))
+        if any(found):
+            start, self.stopped = min(filter(None, found))
+            return ending[:start]
         length = len(text) if last else stops.safe_length(text)
         if self._hidden and not last:
             safe = stops.safe_length(self._spelt(text))

@@ -5,6 +5,7 @@ import pytest
 from adamk.runtime.eager.interpreter import InterpretedKernel
 from tests.checkpoint.samples import read, write_checkpoint, write_tokenizer
 from tests.http.harness import TEMPLATE, running
+from tests.http.scripts import scripted
 from tests.runtime.samples import write_artifact
 
 
@@ -65,3 +66,11 @@ def gate(monkeypatch):
     monkeypatch.setattr(InterpretedKernel, "step", gated)
     yield gate
     gate.open()
+
+
+@pytest.fixture(scope="module")
+def actor(tmp_path_factory, checkpoint):
+    """See `scripted`. It takes the API keys `one` and `two`."""
+    with scripted(tmp_path_factory.mktemp("actor"), read(checkpoint), "--api-key", "one", "--api-key", "two") as actor:
+        actor.http.headers["authorization"] = "Bearer one"
+        yield actor

@@ -18,7 +18,7 @@ def test_the_figures_agree_with_usage(served, artifact):
     assert served.http.get("/health_generate").status_code == 200  # A probe is no request.
     served.answer(prompt="abc", n=2, max_tokens=5, ignore_eos=True)
     served.events(prompt="a", guided_choice=["abc"])
-    served.post(prompt="a", echo=True)
+    served.post(prompt="a", best_of=2)
     response = served.http.get("/metrics")
     assert response.headers["content-type"].startswith("text/plain; version=0.0.4")
     for name, labels, expected in (

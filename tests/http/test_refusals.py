@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from adamk.cli.main import main
-from adamk.runtime.http.responses import ResponseEncoder
+from adamk.runtime.http.apis.completions import CompletionEncoder
 from adamk.runtime.http.schema import ChatBody, CompletionBody
 from adamk.store.places import last_time
 from tests.checkpoint.samples import read, write_checkpoint, write_json, write_tokenizer
@@ -26,7 +26,8 @@ def saying(**message):
 
 
 REFUSED = [
-    (TEXT | {"echo": True}, "echo", "not supported. Leave it out, or set it to false"),
+    (CHAT | {"echo": True}, "echo", "not supported. Leave it out, or set it to false"),
+    (TEXT | {"echo": True, "logprobs": 0}, "echo", "With logprobs"),
     (TEXT | {"best_of": 2}, "best_of", "not supported"),
     (TEXT | {"suffix": "x"}, "suffix", "not supported"),
     (TEXT | {"logit_bias": {"1": 5}}, "logit_bias", "not supported"),
@@ -34,13 +35,15 @@ REFUSED = [
     (TEXT | {"temprature": 0}, "temprature", "Did you mean temperature?"),
     (TEXT | {"stream": True, "stream_options": {"other": 1}}, "stream_options.other", "not supported"),
     (TEXT | {"structured_outputs": {"regex": "a"}}, "structured_outputs.regex", "not supported"),
-    (CHAT | {"tools": [{"type": "function"}]}, "tools", "not supported"),
+    (TEXT | {"structured_outputs": {"json": {}}}, "structured_outputs.json", "needs a grammar"),
+    (TEXT | {"structured_outputs": {}}, "structured_outputs", "should have a choice"),
+    (CHAT | {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "template takes no tools"),
     (CHAT | {"response_format": {"type": "json_object"}}, "response_format", "not supported"),
     (CHAT | {"reasoning_effort": "low"}, "reasoning_effort", "not supported"),
     (CHAT | {"prompt": "a"}, "prompt", "not supported"),
-    (saying(content=None, tool_calls=[{"id": "1"}]), "messages[0].tool_calls", "not supported"),
+    (saying(content=None, tool_calls=[{"id": "1"}]), "messages[0].tool_calls[0].function", "is required"),
     (saying(content=[{"type": "image_url", "image_url": {}}]), "messages[0].content[0].type", '"image_url"'),
-    (saying(role="tool"), "messages[0].role", "'assistant'"),
+    (saying(role="function"), "messages[0].role", "'assistant'"),
     (saying(content=None), "messages[0].content", "is required"),
     (saying(content="refuse"), "messages", "failed: not refuse"),
     (CHAT | {"messages": []}, "messages", "at least 1"),
@@ -56,6 +59,7 @@ REFUSED = [
     (TEXT | {"prompt": [1, 320]}, "prompt", "320, outside the vocabulary, 0 to 319"),
     (TEXT | {"prompt": [[1], [-1]]}, "prompt", "-1, outside"),
     (TEXT | {"max_tokens": 0}, "max_tokens", "greater than or equal to 1. It is 0"),
+    (TEXT | {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "leave nothing"),
     (TEXT | {"max_tokens": "5"}, "max_tokens", 'integer. It is "5"'),
     (TEXT | {"logprobs": True}, "logprobs", "integer"),
     (TEXT | {"temperature": -1}, "temperature", "0 or more"),
@@ -144,11 +148,11 @@ def test_the_key_guards_the_api_and_not_the_probes(guarded):
     with pytest.raises(openai.AuthenticationError):
         guarded.openai("open-sesam").models.list()
     routes = {route.path: route.methods for route in guarded.server.app.routes}
-    assert len(routes) == 8
+    assert len(routes) == 14
     for path, methods in routes.items():
         for header in (b"", b"Bearer", b"open-sesame", b"Basic open-sesame", b"Bearer \xe9"):
             response = guarded.http.request(min(methods), path, headers={"authorization": header})
-            assert response.status_code == (401 if path.startswith("/v1") else 200), path
+            assert response.status_code == (200 if path.startswith(("/health", "/version", "/metrics")) else 401), path
 
 
 def test_an_oversized_body_gets_a_413_with_the_limit(guarded):
@@ -177,7 +181,7 @@ def test_the_log_holds_no_prompt_and_no_output(served, caplog, monkeypatch):
         assert served.post(prompt=secret, **{secret: 1}).status_code == 400
         assert served.post(prompt=secret, model=secret).status_code == 404
         assert served.http.post(f"/v1/completions?prompt={secret}", content=secret).status_code == 400
-        monkeypatch.setattr(ResponseEncoder, "whole", buggy)
+        monkeypatch.setattr(CompletionEncoder, "whole", buggy)
         assert served.post(prompt=secret, max_tokens=1).status_code == 500
         served.http.get("/health")
     assert f"{name} status=200 prompt_tokens=8 completion_tokens=7 first_token_ms=" in caplog.text

@@ -1,4 +1,4 @@
-"""`adamk serve`: the OpenAI API in front of an artifact."""
+"""`adamk serve`: the APIs of OpenAI and Anthropic in front of an artifact."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--api-key",
         action="append",
         metavar="KEY",
-        help=f"required of every request to /v1; repeat it for tenants (default: ${_KEY_VARIABLE}, one a line)",
+        help=f"required of all but probes and metrics; repeat it for tenants (default: ${_KEY_VARIABLE}, one a line)",
     )
     for name, (default, convert, metavar, meaning) in _LIMITS.items():
         add(f"--{name.replace('_', '-')}", type=convert, metavar=metavar, help=f"{meaning} (default: {default})")

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP server in front of the serving engine."""
+"""The HTTP server in front of the serving engine, with the APIs of OpenAI and Anthropic."""

@@ -2,24 +2,24 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import TypeVar
 from uuid import uuid4
 
 from adamk.checkpoint.tokenizer import Tokenizer
-from adamk.runtime.detokenizer import Detokenizer
 from adamk.runtime.http.metrics import Metrics
 from adamk.runtime.http.parsing import ParsedRequest, RequestParser
+from adamk.runtime.http.pieces import PartReader, Piece, Usage, piece_of
 from adamk.runtime.http.problems import Problem, log_bug, unavailable
-from adamk.runtime.http.responses import Piece, piece_of
-from adamk.runtime.http.schema import Body
 from adamk.runtime.http.settings import Settings
 from adamk.runtime.http.uploads import LARGEST_BODIES
 from adamk.runtime.serving.api import Event, QueueFullError, Request, Service
+
+T = TypeVar("T")
 
 _SMALL_BODY_BYTES = 2048
 """These take less time to read than to hand to a thread and back. Larger ones would hold up other requests' tokens."""
@@ -29,39 +29,29 @@ _POLL_S = 0.01
 
 
 class Reply:
-    def __init__(self, parsed: ParsedRequest, tokenizer: Tokenizer, metrics: Metrics, arrival_s: float) -> None:
+    def __init__(self, parsed: ParsedRequest, metrics: Metrics, arrival_s: float) -> None:
         self.parsed = parsed
         self.problem: Problem | None = None
         self.first_token_s: float | None = None
         """Since its arrival."""
-        self.open = {
-            request.id: _Sample(choice, parsed.detokenizer(choice, tokenizer))
-            for choice, request in enumerate(parsed.requests)
-        }
+        self.usage = Usage(parsed.prompt_tokens)
+        self.open = {request.id: _Sample(choice, parsed) for choice, request in enumerate(parsed.requests)}
         """The samples that have not ended, by the engine's id."""
         self._metrics = metrics
         self._arrival_s = arrival_s
         self._pieces: list[Piece] = []
-        self._new_tokens = self._cached_tokens = 0
         self._waiter: asyncio.Future[None] | None = None
 
     @property
     def is_over(self) -> bool:
         return not self.open or self.problem is not None
 
-    @property
-    def usage(self) -> dict[str, Any]:
-        return {
-            "prompt_tokens": (prompt_tokens := self.parsed.prompt_tokens),
-            "completion_tokens": self._new_tokens,
-            "total_tokens": prompt_tokens + self._new_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
-        }
-
     def add(self, event: Event, now_s: float) -> bool:
         """Takes a token, and says whether it ends its sample."""
         sample, metrics = self.open[event.request], self._metrics
         piece = piece_of(sample.choice, event, sample.detokenizer)
+        if sample.reader:
+            piece = sample.reader.parted(piece, event.is_end_token, self.usage)
         self._pieces.append(piece)
         if sample.tokens:
             metrics.between_tokens.observe(now_s - sample.last_s)
@@ -70,7 +60,7 @@ class Reply:
             self._begin(piece.choice, event, now_s)
         sample.last_s = now_s
         sample.tokens += 1
-        self._new_tokens += 1
+        self.usage.completion_tokens += 1
         metrics.generation_tokens += 1
         if piece.finish_reason:
             del self.open[event.request]
@@ -106,12 +96,11 @@ class Reply:
             self._metrics.queued.observe(event.admission.queue_s)
         if choice % self.parsed.body.n == 0:  # A prompt counts once, however many samples it has.
             self._metrics.prompt_tokens += len(self.parsed.requests[choice].prompt)
-            self._cached_tokens += event.admission.cached_tokens if event.admission else 0
+            self.usage.cached_tokens += event.admission.cached_tokens if event.admission else 0
 
 
 class Dispatcher:
     def __init__(self, service: Service, tokenizer: Tokenizer, settings: Settings, metrics: Metrics) -> None:
-        self.tokenizer = tokenizer
         self.parser = RequestParser(service, tokenizer, settings)
         self._service = service
         self._metrics = metrics
@@ -121,9 +110,9 @@ class Dispatcher:
         self._waiting: Counter[int] = Counter()
         self._most_bytes = LARGEST_BODIES * settings.max_body_bytes
 
-    async def read(self, name: str, content: bytes, kind: type[Body], key: int) -> ParsedRequest:
+    async def read(self, content: bytes, reader: Callable[[bytes], T]) -> T:
         if len(content) <= _SMALL_BODY_BYTES:
-            return self.parser.read(name, content, kind, key)
+            return reader(content)
         size = ((len(content) // _SMALL_BODY_BYTES).bit_length() - 1) // _SIZE_BITS
         if self._waiting[size] >= (limit := max(min(self.parser.capacity, self._most_bytes // len(content)), 2)):
             raise QueueFullError(
@@ -131,14 +120,14 @@ class Dispatcher:
             )
         self._waiting[size] += 1
         try:
-            return await asyncio.wrap_future(self._readers[size].submit(self.parser.read, name, content, kind, key))
+            return await asyncio.wrap_future(self._readers[size].submit(reader, content))
         finally:
             self._waiting[size] -= 1
 
     @contextmanager
     def submitted(self, parsed: ParsedRequest, arrival_s: float) -> Iterator[Reply]:
         """However the block ends, the engine is then rid of the request."""
-        reply = Reply(parsed, self.tokenizer, self._metrics, arrival_s)
+        reply = Reply(parsed, self._metrics, arrival_s)
         self._service.submit(parsed.requests)
         self._open.update(dict.fromkeys(reply.open, reply))
         try:
@@ -159,7 +148,7 @@ class Dispatcher:
                 try:
                     if reply.add(event, now_s):
                         del self._open[event.request]
-                        if event.finish_reason is None:  # A stop string.
+                        if event.finish_reason is None:  # A stop string, or the only call allowed.
                             self._service.cancel(event.request)
                 except Exception as error:  # The step's other requests must still get their tokens.
                     self.fail(reply, log_bug(error))
@@ -208,8 +197,9 @@ def _problem_of(event: Event) -> Problem:
 
 
 class _Sample:
-    def __init__(self, choice: int, detokenizer: Detokenizer) -> None:
+    def __init__(self, choice: int, parsed: ParsedRequest) -> None:
         self.choice = choice
-        self.detokenizer = detokenizer
+        self.detokenizer = parsed.detokenizer(choice)
+        self.reader = PartReader(parsed.rules, self.detokenizer) if parsed.rules else None
         self.tokens = 0
         self.first_s = self.last_s = 0.0

@@ -1,19 +1,21 @@
 """Turns a request's body into work for the engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from adamk.checkpoint.chat import ChatTemplate
 from adamk.checkpoint.generation import is_greedy_by_default, sampling_defaults
 from adamk.checkpoint.tokenizer import Tokenizer
 from adamk.errors import InputError
 from adamk.runtime.detokenizer import Detokenizer, StopStrings, context_of
+from adamk.runtime.http.chats import Chats, ReplyRules
 from adamk.runtime.http.choices import ChoiceLists
-from adamk.runtime.http.problems import Problem, invalid
-from adamk.runtime.http.schema import Body, ChatBody, CompletionBody, parse
+from adamk.runtime.http.grammars import refuse_grammars
+from adamk.runtime.http.problems import Problem, invalid, unsupported
+from adamk.runtime.http.prompts import Prompts
+from adamk.runtime.http.schema import Body, ChatBody, CompletionBody, Generation
 from adamk.runtime.http.settings import Settings
 from adamk.runtime.serving.api import ParameterError, Request, Sampling, Service
 
@@ -22,41 +24,44 @@ _COMPLETION_TOKENS = 16
 """OpenAI's default. A chat, and an answer from a list, have the rest of the context."""
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 """Between a request's samples. At 1, the second sample of one seed would be the first of the next."""
-_CHARACTERS_A_TOKEN = 16
-"""Few texts have more."""
 
 
 @dataclass(frozen=True)
 class ParsedRequest:
+    given: Generation
+    """As the client sent it. `body` is its translation."""
     body: Body
     requests: Sequence[Request]
     """One for each choice of the answer: a prompt's `n` samples, then the next prompt's."""
+    tokenizer: Tokenizer
+    """It shows the special tokens that the answer needs."""
     stops: StopStrings
     contexts: Sequence[Sequence[int]]
     """For each prompt, as `context_of` gives it. Empty where the answer starts a text."""
+    echoes: Sequence[str]
+    """For each prompt, its text, if the answer repeats that."""
+    rules: ReplyRules | None
+    """Set if the answer may hold reasoning or calls."""
 
     @property
     def prompt_tokens(self) -> int:
         return sum(len(request.prompt) for request in self.requests[:: self.body.n])
 
-    def detokenizer(self, choice: int, tokenizer: Tokenizer) -> Detokenizer:
-        """An item of a list is given whole, with any special tokens in it."""
-        tokenizer = tokenizer if self.requests[choice].choices is None else tokenizer.literal
-        return Detokenizer(tokenizer, self.contexts[choice // self.body.n], self.stops)
+    def detokenizer(self, choice: int) -> Detokenizer:
+        return Detokenizer(self.tokenizer, self.contexts[choice // self.body.n], self.stops)
 
 
 class RequestParser:
     """May be used from several threads."""
 
     def __init__(self, service: Service, tokenizer: Tokenizer, settings: Settings) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._names = settings.names
-        self._context = service.artifact.max_context
-        self._vocabulary = service.artifact.graph.vocabulary
         self._service = service
         self._max_queue = settings.max_queue
         self._share_prefixes = settings.share_prefixes
-        self._template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
+        self.prompts = Prompts(service.artifact.max_context, service.artifact.graph.vocabulary)
+        self.chats = Chats(tokenizer)
         self._is_greedy = tokenizer.folder is not None and is_greedy_by_default(tokenizer.folder)
         self.choices = ChoiceLists(service, tokenizer)
         self._defaults = {"temperature": 1.0, **(sampling_defaults(tokenizer.folder) if tokenizer.folder else {})}
@@ -73,44 +78,62 @@ class RequestParser:
         """The sequences that can be open at once."""
         return self._max_queue + self._service.statistics().batch_limit
 
-    def read(self, name: str, content: bytes, kind: type[Body], key: int) -> ParsedRequest:
+    def read(self, name: str, given: Generation, key: int) -> ParsedRequest:
         """`key` is the number of the request's API key."""
-        body = parse(content, kind)
-        if body.model is not None:
-            self.check_model(body.model)
-        if body.stream_options.include_usage and not body.stream:
+        with given.in_own_words():
+            return self._read(name, given, given.translated(), key)
+
+    def _read(self, name: str, given: Generation, body: Body, key: int) -> ParsedRequest:
+        self.check_model(body.model)
+        refuse_grammars(body)
+        if not body.stream and (body.stream_options.include_usage or body.stream_options.continuous_usage_stats):
             raise invalid("stream_options", "stream_options needs stream to be true.")
-        self._check_ids("stop_token_ids", body.stop_token_ids)
-        settings = self._defaults | {it: value for it in _SAMPLING if (value := getattr(body, it)) is not None}
-        if self._is_greedy and body.temperature is None and body.top_p in (None, 1) and (body.top_k or 0) < 2:
-            settings["temperature"] = 0
-        restricted = any((body.structured_outputs, body.guided_choice, body.choice_list is not None))
+        self.prompts.check_ids("stop_token_ids", body.stop_token_ids)
+        sampling, rules = self._sampling_of(body), None
+        echoes: list[str] = []
         if isinstance(body, ChatBody):
-            if body.top_logprobs and not body.logprobs:
-                raise invalid("top_logprobs", "top_logprobs needs logprobs to be true.")
-            sampling = _sampling(settings | {"logprobs": body.top_logprobs if body.logprobs else None})
             self._check_count(1, body.n)
-            prompts, continues = [self._chat_prompt(body)], body.continue_final_message and body.messages[-1].text != ""
-            max_tokens = body.max_completion_tokens or body.max_tokens or self._context
+            max_tokens = body.max_completion_tokens or body.max_tokens
+            chat = self.chats.render(body)
+            prompts = [self.prompts.of_text("messages", chat.text, chat.encode, self.prompts.kept(body, max_tokens))]
+            continues, rules = chat.continues, None if body.is_restricted else chat.rules
         else:
             assert isinstance(body, CompletionBody)
-            sampling = _sampling(settings | {"logprobs": body.logprobs})
-            prompts, continues = self._prompts(body), True
-            max_tokens = body.max_tokens or (self._context if restricted else _COMPLETION_TOKENS)
+            max_tokens = body.max_tokens or (None if body.is_restricted else _COMPLETION_TOKENS)
+            (prompts, echoes), continues = self._completion_prompts(body, max_tokens), True
 
-        contexts = [context_of(self._tokenizer, prompt) if continues else () for prompt in prompts]
-        if restricted:  # Nothing may cut the answer short, or put part of a character before it.
-            contexts = [context[: len(self._tokenizer.word)] for context in contexts]
+        contexts = [context_of(self.tokenizer, prompt) if continues else () for prompt in prompts]
+        if body.is_restricted:  # Nothing may cut the answer short, or put part of a character before it.
+            contexts = [context[: len(self.tokenizer.word)] for context in contexts]
         scopes, seed = self._scopes(name, body, key), sampling.seed
         catalogue = self.choices.named(body)  # Once, since it may be replaced at any time.
         requests: list[Request] = []
         samples = [sampling if seed is None else replace(sampling, seed=seed + i * _SEED_STRIDE) for i in range(body.n)]
-        ends = body.ignore_eos, frozenset(body.stop_token_ids)
+        stop_tokens = frozenset(body.stop_token_ids).union(rules.ends if rules and not body.ignore_eos else ())
+        limit, ends = max_tokens or self.prompts.context, (body.ignore_eos, stop_tokens)
         for prompt, context in zip(prompts, contexts, strict=True):
             choices = catalogue.tree(bool(context)) if catalogue else self.choices.of(body, bool(context), scopes[0])
             for sample in samples:
-                requests.append(Request(f"{name}-{len(requests)}", prompt, max_tokens, sample, *ends, choices, *scopes))
-        return ParsedRequest(body, requests, StopStrings(() if restricted else body.stop), contexts)
+                requests.append(Request(f"{name}-{len(requests)}", prompt, limit, sample, *ends, choices, *scopes))
+
+        tokenizer = rules.tokenizer if rules else self.tokenizer
+        if body.is_restricted or not body.skip_special_tokens:  # An item of a list is given whole.
+            tokenizer = self.tokenizer.literal
+        stops = StopStrings(() if body.is_restricted else body.stop)
+        return ParsedRequest(given, body, requests, tokenizer, stops, contexts, echoes, rules)
+
+    def _sampling_of(self, body: Body) -> Sampling:
+        settings = self._defaults | {it: value for it in _SAMPLING if (value := getattr(body, it)) is not None}
+        if self._is_greedy and body.temperature is None and body.top_p in (None, 1) and (body.top_k or 0) < 2:
+            settings["temperature"] = 0
+        if isinstance(body, CompletionBody):
+            if body.echo and body.logprobs is not None:
+                raise unsupported("echo", "With logprobs it would need the prompt's own. Leave one of the two out.")
+            return _sampling(settings | {"logprobs": body.logprobs})
+        assert isinstance(body, ChatBody)
+        if body.top_logprobs and not body.logprobs:
+            raise invalid("top_logprobs", "top_logprobs needs logprobs to be true.")
+        return _sampling(settings | {"logprobs": body.top_logprobs if body.logprobs else None})
 
     def _scopes(self, name: str, body: Body, key: int) -> tuple[str, str | None]:
         """As in `Request`. One that names no scope shares a prefix only among its own samples and prompts."""
@@ -119,74 +142,32 @@ class RequestParser:
         labels = [label or "" for label in (body.cache_salt, body.prompt_cache_key, body.user)]
         return (ascii((key, *labels)), None) if any(labels) else (name, str(key))
 
-    def check_model(self, name: str) -> None:
-        if name not in self._names:
+    def check_model(self, name: str | None) -> None:
+        if name is not None and name not in self._names:
             message = f"The model {name[:80]!r} does not exist. This server has {', '.join(map(repr, self._names))}."
             raise Problem(404, "model_not_found", message, "model")
 
-    def _prompts(self, body: CompletionBody) -> list[list[int]]:
+    def _completion_prompts(self, body: CompletionBody, max_tokens: int | None) -> tuple[list[list[int]], list[str]]:
+        """With their texts, if `echo` asks for them."""
         many = isinstance(body.prompt, list) and body.prompt and isinstance(body.prompt[0], str | list)
         given = body.prompt if many else [body.prompt]
         self._check_count(len(given), body.n)
-        prompts, encode = [], partial(self._tokenizer.encode, special_tokens=body.add_special_tokens)
+        encode = partial(self.tokenizer.encode, special_tokens=body.add_special_tokens)
+        decode = (self.tokenizer if body.skip_special_tokens else self.tokenizer.literal).decode
+        prompts, echoes, kept = [], [], self.prompts.kept(body, max_tokens)
         for prompt in given:
             if isinstance(prompt, str):
-                prompts.append(self._encode("prompt", prompt, encode))
+                tokens = self.prompts.of_text("prompt", prompt, encode, kept)
             elif isinstance(prompt, list) and set(map(type, prompt)) <= {int}:
-                prompts.append(self._checked("prompt", prompt))
+                tokens = self.prompts.of_ids("prompt", prompt, kept)
             else:
                 raise invalid("prompt", "prompt should be a string, a list of token ids, or a list of either.")
-        return prompts
-
-    def _chat_prompt(self, body: ChatBody) -> list[int]:
-        if not self._template:
-            raise invalid("messages", "The model has no chat template, so it takes no messages. Use /v1/completions.")
-        if body.continue_final_message and body.add_generation_prompt:
-            raise invalid("add_generation_prompt", "Set only one of add_generation_prompt and continue_final_message.")
-        messages = [
-            {"role": message.role, "content": message.text} | ({} if message.name is None else {"name": message.name})
-            for message in body.messages
-        ]
-        variables = ({"documents": body.documents} if body.documents else {}) | body.chat_template_kwargs
-        opens_turn = body.add_generation_prompt is not False and not body.continue_final_message
-        try:
-            text = self._template.render(messages, variables, opens_turn, body.continue_final_message)
-        except InputError as error:
-            parameter = (
-                "chat_template_kwargs" if body.chat_template_kwargs else "documents" if variables else "messages"
-            )
-            raise invalid(parameter, f"{parameter}: {error}") from None
-        return self._encode("messages", text, self._template.encode)
-
-    def _encode(self, parameter: str, text: str, encode: Callable[[str], list[int]]) -> list[int]:
-        # Megabytes take seconds to tokenise, and their beginning already shows that they cannot fit.
-        length = _CHARACTERS_A_TOKEN * self._context
-        while length < len(text):
-            if len(encode(text[:length])) > 2 * self._context:
-                raise self._overlong(parameter, f"more than {self._context}")
-            length *= 2
-        return self._checked(parameter, encode(text))
-
-    def _checked(self, parameter: str, tokens: list[int]) -> list[int]:
-        if not tokens:
-            raise invalid(parameter, "The prompt is empty. Give some text or at least one token id.")
-        if len(tokens) >= self._context:
-            raise self._overlong(parameter, str(len(tokens)))
-        self._check_ids(parameter, tokens)
-        return tokens
-
-    def _overlong(self, parameter: str, count: str) -> Problem:
-        message = (
-            f"This model's maximum context length is {self._context} tokens, of which at least one must be new. "
-            f"The prompt has {count} tokens. Shorten it."
-        )
-        return Problem(400, "context_length_exceeded", message, parameter)
-
-    def _check_ids(self, parameter: str, tokens: Sequence[int]) -> None:
-        for token in (min(tokens), max(tokens)) if tokens else ():
-            if not 0 <= token < self._vocabulary:
-                message = f"{parameter} has the token id {token}, outside the vocabulary, 0 to {self._vocabulary - 1}."
-                raise invalid(parameter, message)
+            prompts.append(tokens)
+            if body.echo and isinstance(prompt, str) and (kept is None or len(tokens) < kept.length):
+                echoes.append(prompt)
+            elif body.echo:  # If it ends in the middle of a character, the answer has that character.
+                echoes.append(decode(tokens).rstrip("\N{REPLACEMENT CHARACTER}"))
+        return prompts, echoes
 
     def _check_count(self, prompts: int, n: int) -> None:
         """A 429 would have the client try for ever."""

@@ -1,4 +1,4 @@
-"""Why a request gets no answer, as OpenAI's clients expect it. Nothing that a client or the model wrote is logged."""
+"""Why a request gets no answer. Nothing that a client or the model wrote is logged."""
 
 import logging
 import traceback
@@ -24,15 +24,20 @@ class Problem(Exception):
         self.parameter = parameter
 
     def body(self) -> dict[str, Any]:
+        """As OpenAI's clients expect it."""
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         return {"error": {"message": str(self), "type": kind, "param": self.parameter, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))
+    def response(self, body: dict[str, Any] | None = None) -> JSONResponse:
+        return JSONResponse(body or self.body(), self.status, _HEADERS.get(self.status))
 
 
 def invalid(parameter: str, message: str) -> Problem:
     return Problem(400, "invalid_value", message, parameter)
+
+
+def missing(parameter: str) -> Problem:
+    return Problem(400, "missing_parameter", f"The parameter {parameter} is required.", parameter)
 
 
 def unsupported(parameter: str, advice: str = "Leave it out.") -> Problem:

@@ -4,8 +4,10 @@ This is a plain ASGI endpoint: a token's way to the socket has no generator, tas
 """
 
 import asyncio
+import re
 import time
 from collections.abc import Sequence
+from functools import cache
 from hmac import compare_digest
 from time import perf_counter
 from typing import Any, Literal
@@ -19,13 +21,15 @@ from starlette.types import Receive, Scope, Send
 
 from adamk.artifact.artifact import Artifact
 from adamk.errors import UnavailableError
+from adamk.runtime.http.apis.encoder import Encoder
+from adamk.runtime.http.apis.openapi import openapi
+from adamk.runtime.http.apis.table import ENDPOINTS, Endpoint, Generating
 from adamk.runtime.http.dispatcher import Dispatcher, Reply
 from adamk.runtime.http.metrics import Metrics
 from adamk.runtime.http.problems import Problem, disconnected, invalid, log_bug, requests_logger, unavailable
-from adamk.runtime.http.responses import DONE, ResponseEncoder, event
-from adamk.runtime.http.schema import Body, ChatBody, CompletionBody
 from adamk.runtime.http.settings import Settings
 from adamk.runtime.http.uploads import Uploads
+from adamk.runtime.http.validation import parse
 from adamk.runtime.serving.api import NotServingError, ParameterError, QueueFullError
 from adamk.version import __version__
 
@@ -44,6 +48,8 @@ _STREAM_HEADERS = (
 )
 _QUICK_PIECES = 256
 """A longer answer is put together on a thread."""
+_REQUEST_ID = re.compile(r"[!-~]{1,200}")
+"""A client's own goes into the log, where it must not pass for other words or lines."""
 
 
 class AppState:
@@ -73,8 +79,8 @@ class AppState:
 
 def make_app(state: AppState) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    for path, kind in (("/v1/completions", CompletionBody), ("/v1/chat/completions", ChatBody)):
-        app.router.routes.append(Route(path, _Generate(state, kind), methods=["POST"]))
+    for endpoint in ENDPOINTS:
+        app.router.routes.append(Route(endpoint.path, _Post(state, endpoint), methods=["POST"]))
     _add_models(app, state)
     _add_probes(app, state)
 
@@ -85,11 +91,17 @@ def make_app(state: AppState) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
-        message = (
-            f"There is no route {request.method} {request.url.path}. "
-            "The API is POST /v1/completions, POST /v1/chat/completions and GET /v1/models."
-        )
-        return JSONResponse(Problem(error.status_code, "no_route", message).body(), error.status_code, error.headers)
+        message = f"There is no route {request.method} {request.url.path}. GET /openapi.json lists the routes."
+        problem = Problem(error.status_code, "no_route", message)
+        endpoint = next((each for each in ENDPOINTS if request.url.path.startswith(each.path)), ENDPOINTS[0])
+        return JSONResponse(endpoint.error(problem), error.status_code, error.headers)
+
+    described = cache(lambda: openapi(app))
+
+    @app.get("/openapi.json", summary="This description")
+    def description(request: Request) -> Response:  # Not async, so that it runs on a thread: it takes milliseconds.
+        _check_key(request, state.settings.api_keys)
+        return JSONResponse(described())
 
     return app
 
@@ -101,13 +113,13 @@ def _add_models(app: FastAPI, state: AppState) -> None:
         own = {"max_model_len": state.artifact.max_context, "digest": state.artifact.digest}
         return {"id": name, "object": "model", "created": created, "owned_by": "adamk", **own}
 
-    @app.get("/v1/models")
+    @app.get("/v1/models", summary="The model's names")
     async def models(request: Request) -> Response:
         _check_key(request, state.settings.api_keys)
         state.ready_dispatcher()  # Many scripts wait for this route in place of /health.
         return JSONResponse({"object": "list", "data": [card(name) for name in state.settings.names]})
 
-    @app.get("/v1/models/{name:path}")
+    @app.get("/v1/models/{name:path}", summary="One of the model's names")
     async def model(request: Request, name: str) -> Response:
         _check_key(request, state.settings.api_keys)
         state.ready_dispatcher().parser.check_model(name)
@@ -115,23 +127,23 @@ def _add_models(app: FastAPI, state: AppState) -> None:
 
 
 def _add_probes(app: FastAPI, state: AppState) -> None:
-    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.api_route("/health", methods=["GET", "HEAD"], summary="Whether the server is ready")
     async def health() -> Response:
         return JSONResponse({"status": (status := state.status)}, 200 if status == "ready" else 503)
 
-    @app.api_route("/health_generate", methods=["GET", "HEAD"])
+    @app.api_route("/health_generate", methods=["GET", "HEAD"], summary="Whether the engine makes tokens")
     async def health_generate() -> Response:
         if state.status == "ready":
             await state.ready_dispatcher().prove_alive()
         return await health()
 
-    @app.get("/version")
+    @app.get("/version", summary="The version of adamk, and the digests of what it serves")
     async def version() -> Response:
         named = state.dispatcher.parser.choices.catalogues if state.dispatcher else {}
         catalogues = {name: catalogue.digest for name, catalogue in named.items()}
         return JSONResponse({"version": __version__, "digest": state.artifact.digest, "catalogues": catalogues})
 
-    @app.get("/metrics")
+    @app.get("/metrics", summary="Prometheus metrics")
     def metrics() -> Response:  # Not async, so that it runs on a thread: it takes milliseconds.
         return Response(state.metrics.text(), media_type=_PROMETHEUS_TEXT)
 
@@ -140,33 +152,39 @@ def _check_key(request: Request, keys: Sequence[str]) -> int:
     """Gives the number of the request's key, from 1, or 0 if the server has none."""
     if not keys:
         return 0
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    matches = [compare_digest(given.strip().encode("latin-1"), key.encode()) for key in keys]
-    if scheme.lower() != "bearer" or not any(matches):
-        raise Problem(401, "invalid_api_key", "The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
-    return matches.index(True) + 1
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    for given in (bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")):
+        matches = [compare_digest(given.strip().encode("latin-1"), key.encode()) for key in keys]
+        if any(matches):
+            return matches.index(True) + 1
+    message = "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
+    raise Problem(401, "invalid_api_key", message)
 
 
-class _Generate:
-    def __init__(self, state: AppState, kind: type[Body]) -> None:
+class _Post:
+    def __init__(self, state: AppState, endpoint: Endpoint) -> None:
         self._state = state
-        self._kind = kind
+        self._endpoint = endpoint
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._state.open_requests += 1
         try:
-            await _Call(self._state, self._kind, Request(scope, receive), send).run()
+            await _Call(self._state, self._endpoint, Request(scope, receive), send).run()
         finally:
             self._state.open_requests -= 1
 
 
 class _Call:
-    def __init__(self, state: AppState, kind: type[Body], request: Request, send: Send) -> None:
-        self._state, self._kind, self._request, self._send = state, kind, request, send
+    def __init__(self, state: AppState, endpoint: Endpoint, request: Request, send: Send) -> None:
+        self._state, self._endpoint, self._request, self._send = state, endpoint, request, send
         self._arrival_s = perf_counter()
-        self._name = f"{'chatcmpl' if kind is ChatBody else 'cmpl'}-{uuid4().hex}"
+        self._name = f"{endpoint.prefix}{uuid4().hex}"
+        """Never the client's id, since it names the engine's requests and their cache scope."""
+        given = request.headers.get("x-request-id", "")
+        self._id = given if _REQUEST_ID.fullmatch(given) else self._name
         self._reply: Reply | None = None
-        self._streaming = False
+        self._stream_encoder: Encoder | None = None
+        """Set once a stream has begun."""
 
     async def run(self) -> None:
         problem = None
@@ -175,22 +193,26 @@ class _Call:
         except Exception as error:
             problem = _as_problem(error)
             self._state.metrics.failed(problem.status)
-            if self._streaming:
-                await self._write(event(problem.body()) + DONE, more=False)
+            if self._stream_encoder:
+                await self._write(self._stream_encoder.failure(problem), more=False)
             else:
-                await self._respond(problem.response())
+                await self._respond(problem.response(self._endpoint.error(problem)))
         self._log(problem)
 
     async def _answer(self) -> None:
-        settings = self._state.settings
+        settings, endpoint = self._state.settings, self._endpoint
         key = _check_key(self._request, settings.api_keys)
         # The body first: a 503 closes the connection, and unread bytes would make that a reset.
         content = await self._state.uploads.read(self._request)
         dispatcher = self._state.ready_dispatcher()
-        parsed = await dispatcher.read(self._name, content, self._kind, key)
+        parser = dispatcher.parser
+        if not isinstance(endpoint, Generating):
+            answer = await dispatcher.read(content, lambda it: JSONResponse(endpoint.answer(parser, it)))
+            return await self._respond(answer)
+        parsed = await dispatcher.read(content, lambda it: parser.read(self._name, parse(it, endpoint.body), key))
         del content
         with dispatcher.submitted(parsed, self._arrival_s) as self._reply:
-            encoder = ResponseEncoder(self._name, settings.names[0], parsed, dispatcher.tokenizer)
+            encoder = endpoint.encoder(self._name, settings.names[0], parsed, self._reply.usage)
             watcher = asyncio.create_task(self._watch(dispatcher, self._reply))
             try:
                 await (self._stream if parsed.body.stream else self._collect)(self._reply, encoder)
@@ -202,10 +224,10 @@ class _Call:
             pass
         dispatcher.fail(reply, disconnected())
 
-    async def _stream(self, reply: Reply, encoder: ResponseEncoder) -> None:
-        headers = [*_STREAM_HEADERS, (b"x-request-id", self._name.encode())]
+    async def _stream(self, reply: Reply, encoder: Encoder) -> None:
+        headers = [*_STREAM_HEADERS, *((name.encode(), self._id.encode()) for name in self._endpoint.id_headers)]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        self._streaming = True
+        self._stream_encoder = encoder
         while True:
             chunks = "".join(map(encoder.chunk, await reply.pieces()))
             if reply.is_over:
@@ -214,29 +236,31 @@ class _Call:
         if reply.problem:
             await self._write(chunks, more=True)
             raise reply.problem
-        await self._write(chunks + encoder.ending(reply.usage), more=False)
+        await self._write(chunks + encoder.ending(), more=False)
 
-    async def _collect(self, reply: Reply, encoder: ResponseEncoder) -> None:
+    async def _collect(self, reply: Reply, encoder: Encoder) -> None:
         pieces = await reply.pieces()
         if reply.problem:
             raise reply.problem
         if len(pieces) > _QUICK_PIECES:
-            content = await asyncio.to_thread(encoder.whole, pieces, reply.usage)
+            content = await asyncio.to_thread(encoder.whole, pieces)
         else:
-            content = encoder.whole(pieces, reply.usage)
+            content = encoder.whole(pieces)
         await self._respond(Response(content, media_type="application/json"))
 
     async def _write(self, text: str, more: bool) -> None:
         await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
     async def _respond(self, response: Response) -> None:
-        response.headers["x-request-id"] = self._name
+        response.headers.update(dict.fromkeys(self._endpoint.id_headers, self._id))
         await response(self._request.scope, self._request.receive, self._send)
 
     def _log(self, problem: Problem | None) -> None:
         words = [self._name, f"status={problem.status} code={problem.code}" if problem else "status=200"]
+        if self._id != self._name:
+            words.append(f"request_id={self._id}")
         if reply := self._reply:
-            words += [f"{key}={reply.usage[key]}" for key in ("prompt_tokens", "completion_tokens")]
+            words += [f"{key}={getattr(reply.usage, key)}" for key in ("prompt_tokens", "completion_tokens")]
             if reply.first_token_s is not None:
                 words.append(f"first_token_ms={reply.first_token_s * 1e3:.2f}")
         requests_logger.info("%s total_ms=%.2f", " ".join(words), (perf_counter() - self._arrival_s) * 1e3)

@@ -1,22 +1,22 @@
-"""The bodies of requests. Nothing in them is passed over in silence, and null is the same as leaving a key out."""
+"""The bodies of completions and chat completions. The other APIs' requests are translated into the latter."""
 
-import json
-from codecs import BOM_UTF8
-from collections.abc import Mapping
-from difflib import get_close_matches
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import ErrorDetails, PydanticCustomError, from_json
+from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic_core import PydanticCustomError
 
-from adamk.runtime.http.problems import Problem, invalid, unsupported
+from adamk.checkpoint.tool_calls import NAME
+from adamk.runtime.http.problems import Problem
+from adamk.runtime.http.validation import List, Neutral, Object, or_text
 from adamk.runtime.serving.api import MAX_LOGPROBS
-
-T = TypeVar("T")
 
 MAX_CHOICES, MAX_CHOICE_CHARACTERS = 10_000, 1_000_000
 """For a list that comes with a request."""
-_QUOTED_CHARACTERS = 80
+MAX_TOOLS, MAX_TOOL_VALUES, MAX_TOOL_DEPTH = 256, 20_000, 32
+"""The last two count the JSON values in a request's list of tools, and how deeply they nest."""
 
 
 def _within_size(choices: list[str]) -> list[str]:
@@ -25,52 +25,57 @@ def _within_size(choices: list[str]) -> list[str]:
     return choices
 
 
-_List = Annotated[list[T], Field(fail_fast=True)]
-_Count = Annotated[int, Field(ge=1)]
+def _within_tool_limits(tools: object) -> object:
+    if isinstance(tools, list) and len(tools) > MAX_TOOLS:
+        raise PydanticCustomError("too_long", f"List should have at most {MAX_TOOLS} tools")
+    level, values = [tools], 0
+    for _ in range(MAX_TOOL_DEPTH + 1):
+        nested = [it.values() if isinstance(it, dict) else it for it in level if isinstance(it, dict | list)]
+        if (values := values + sum(map(len, nested))) > MAX_TOOL_VALUES:
+            raise PydanticCustomError("too_long", f"List should have at most {MAX_TOOL_VALUES} JSON values in all")
+        if not (level := [value for each in nested for value in each]):
+            return tools
+    raise PydanticCustomError("too_long", f"List should nest at most {MAX_TOOL_DEPTH} levels deep")
+
+
+TOOL_LIMITS = BeforeValidator(_within_tool_limits)
+Count = Annotated[int, Field(ge=1)]
+ToolName = Annotated[str, Field(pattern=f"^{NAME}$", max_length=128)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Stops = Annotated[List[Annotated[str, Field(max_length=256)]], Field(max_length=32)]
 _Text = Annotated[str, Field(min_length=1)]
-_Choices = Annotated[_List[_Text], Field(min_length=1, max_length=MAX_CHOICES), AfterValidator(_within_size)]
-_Stop = Annotated[str, Field(max_length=256)]
-_Stops = Annotated[_List[_Stop], Field(max_length=32), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+_Choices = Annotated[List[_Text], Field(min_length=1, max_length=MAX_CHOICES), AfterValidator(_within_size)]
 _TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-_Neutral = Mapping[str, tuple[object, ...]]
 
 
-class _Object(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", frozen=True, allow_inf_nan=False)
-
-    neutral: ClassVar[_Neutral] = {}
-    """Parameters that are not supported, with the values that ask for nothing. Many clients always send those."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_idle_keys(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return {key: value for key, value in given.items() if value not in (None, *cls.neutral.get(key, ()))}
-
-
-class StreamOptions(_Object):
-    neutral: ClassVar[_Neutral] = {"continuous_usage_stats": (False,), "include_obfuscation": (False,)}
+class StreamOptions(Object):
+    neutral: ClassVar[Neutral] = {"include_obfuscation": (False,)}
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class StructuredOutputs(_Object):
-    choice: _Choices
+class StructuredOutputs(Object):
+    choice: _Choices | None = None
+    json_schema: Any = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    grammar: str | None = None
 
 
-class Body(_Object):
-    """What both routes take. The engine checks the ranges of the sampling settings."""
+class ResponseFormat(Object):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: dict[str, Any] | None = None
 
-    neutral: ClassVar[_Neutral] = {
-        "best_of": (1,), "echo": (False,), "include_stop_str_in_output": (False,), "length_penalty": (1,),
-        "logit_bias": ({},), "min_p": (0,), "min_tokens": (0,), "priority": (0,), "skip_special_tokens": (True,),
-        "response_format": ({"type": "text"},), "use_beam_search": (False,),
-    }  # fmt: skip
+
+class Generation(Object):
+    """What every API that generates takes, under the same names. The engine checks the sampling settings' ranges."""
+
+    own_names: ClassVar[Mapping[str, str]] = {}
+    """For a pattern of a translation's parameters, what this API calls them."""
 
     model: str | None = None
-    max_tokens: _Count | None = None
-    n: _Count = 1
+    stream: bool = False
     temperature: float | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
     top_p: float | None = None
@@ -78,103 +83,142 @@ class Body(_Object):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    stop: _Stops = Field(default_factory=list)
-    stop_token_ids: _List[int] = Field(default_factory=list)
     ignore_eos: bool = False
-    stream: bool = False
+    cache_salt: str | None = None
+
+    def translated(self) -> "Body":
+        raise NotImplementedError
+
+    @contextmanager
+    def in_own_words(self) -> Iterator[None]:
+        """A problem with the translation then names a parameter that the client has sent."""
+        try:
+            yield
+        except Problem as problem:
+            for pattern, name in self.own_names.items():
+                if match := re.fullmatch(pattern, problem.parameter or ""):
+                    message = str(problem).replace(match[0], own := match.expand(name), 1)
+                    raise Problem(problem.status, problem.code, message, own) from None
+            raise
+
+    def shared(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Generation.model_fields}
+
+
+class Body(Generation):
+    """The one kind of request that the server works on."""
+
+    neutral: ClassVar[Neutral] = {
+        "best_of": (1,), "include_stop_str_in_output": (False,), "length_penalty": (1,), "logit_bias": ({},),
+        "min_p": (0,), "min_tokens": (0,), "priority": (0,), "use_beam_search": (False,),
+    }  # fmt: skip
+
+    max_tokens: Count | None = None
+    n: Count = 1
+    stop: Annotated[Stops, or_text(Stops, lambda text: text)] = Field(default_factory=list)
+    stop_token_ids: List[int] = Field(default_factory=list)
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs | None = None
     guided_choice: _Choices | None = None
     choice_list: str | None = None
-    cache_salt: str | None = None
     prompt_cache_key: str | None = None
     user: str | None = None
-    """Only requests that agree in these three reuse each other's prefixes."""
+    """Only requests that agree in these two and in `cache_salt` reuse each other's prefixes."""
     metadata: dict[str, str] | None = None
     safety_identifier: str | None = None
-    """These two are the caller's own labels. They ask for nothing."""
+    store: bool = False
+    """These three are for the caller's own records. They cannot change the answer."""
+
+    def translated(self) -> "Body":
+        return self
+
+    @property
+    def is_restricted(self) -> bool:
+        return any((self.structured_outputs, self.guided_choice, self.choice_list is not None))
 
 
 class CompletionBody(Body):
-    neutral: ClassVar[_Neutral] = {**Body.neutral, "suffix": ("",)}
+    neutral: ClassVar[Neutral] = {**Body.neutral, "suffix": ("",)}
 
     prompt: Any
     """Any of four shapes, for which pydantic's messages would be no help."""
+    echo: bool = False
     logprobs: _TopCount | None = None
     add_special_tokens: bool = True
 
 
-class TextPart(_Object):
+class TextPart(Object):
     type: Literal["text"]
     text: str
 
 
-def _as_parts(content: object) -> object:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+def text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
 
 
-class Message(_Object):
-    neutral: ClassVar[_Neutral] = {"annotations": ([],), "tool_calls": ([],)}
+class Function(Object):
+    name: ToolName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[_List[TextPart], BeforeValidator(_as_parts)]
+
+class Tool(Object):
+    type: Literal["function"]
+    function: Function
+
+
+class CalledFunction(Object):
+    name: ToolName
+    arguments: str = ""
+
+
+class ToolCall(Object):
+    id: str
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: int | None = None
+    """Clients that put a streamed call together leave it in."""
+
+
+class Message(Object):
+    neutral: ClassVar[Neutral] = {"annotations": ([],)}
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[List[TextPart], or_text(list[TextPart], text_part)] | None = None
     name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    """DeepSeek's name for `reasoning`."""
+    tool_calls: List[ToolCall] = Field(default_factory=list)
+    tool_call_id: str | None = None
 
     @property
     def text(self) -> str:
-        return "\n".join(part.text for part in self.content)
+        return "\n".join(part.text for part in self.content or ())
 
 
 class ChatBody(Body):
-    neutral: ClassVar[_Neutral] = {
-        **Body.neutral, "add_special_tokens": (False,), "function_call": ("none",), "functions": ([],),
-        "modalities": (["text"],), "service_tier": ("auto", "default"), "store": (False,),
-        # Without tools, these two have nothing to choose from.
-        "tools": ([],), "tool_choice": ("none", "auto"), "parallel_tool_calls": (False, True),
+    neutral: ClassVar[Neutral] = {
+        **Body.neutral, "add_special_tokens": (False,), "echo": (False,), "function_call": ("none",),
+        "functions": ([],), "modalities": (["text"],), "service_tier": ("auto", "default"),
     }  # fmt: skip
 
-    messages: Annotated[_List[Message], Field(min_length=1)]
-    max_completion_tokens: _Count | None = None
+    messages: Annotated[List[Message], Field(min_length=1)]
+    max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: _TopCount = 0
+    tools: Annotated[List[Tool], TOOL_LIMITS] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    include_reasoning: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    documents: _List[dict[str, Any]] | None = None
+    documents: List[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-
-
-def parse(content: bytes, kind: type[Body]) -> Body:
-    try:
-        given = from_json(content.removeprefix(BOM_UTF8), allow_inf_nan=False)
-    except ValueError as error:
-        raise Problem(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
-    if not isinstance(given, dict):
-        raise Problem(400, "invalid_json", "The body must be a JSON object.")
-    try:
-        return kind.model_validate(given)
-    except ValidationError as error:
-        # A missing key is often the result of another fault: a misspelt one, or a tool call in place of content.
-        raise _explain(min(error.errors(include_url=False), key=lambda e: e["type"] == "missing"), kind) from None
-
-
-def _explain(error: ErrorDetails, kind: type[Body]) -> Problem:
-    parameter = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"])[1:]
-    parameter = _clipped(parameter)
-    if error["type"] == "extra_forbidden":
-        if values := kind.neutral.get(parameter):
-            return unsupported(parameter, f"Leave it out, or set it to {json.dumps(values[0])}.")
-        if close := get_close_matches(parameter, kind.model_fields, 1, cutoff=0.85):
-            return unsupported(parameter, f"Did you mean {close[0]}?")
-        return unsupported(parameter)
-    if error["type"] == "missing":
-        return Problem(400, "missing_parameter", f"The parameter {parameter} is required.", parameter)
-    reason = "should be an object" if error["type"] == "model_type" else error["msg"].partition(" ")[2]
-    given = "" if isinstance(error["input"], list | dict) else f" It is {_clipped(json.dumps(error['input']))}."
-    if error["type"] == "too_long" and "choice" in parameter:
-        given = " Load a longer list when the server starts, with --choice-list."
-    return invalid(parameter, f"{parameter} {reason.replace(' after validation', '')}.{given}")
-
-
-def _clipped(text: str) -> str:
-    return text if len(text) <= _QUOTED_CHARACTERS else f"{text[:_QUOTED_CHARACTERS]}..."
