@@ -53,8 +53,7 @@ def read_head(
     normed = any("q_norm" in name for name in stored) if stored else layer.get("model_type") == "qwen3"
     trunk |= {"model_type": "qwen3" if kind == "dflash" or normed else "llama", "tie_word_embeddings": False}
     trunk["vocab_size"] = raw.get("draft_vocab_size") or layer["vocab_size"]
-    sliding = [name == "sliding_attention" for name in layer.get("layer_types") or ()]
-    sliding = sliding if any(sliding) else [False] * layer["num_hidden_layers"]
+    sliding = _sliding(layer, where)
     fields = {
         "kind": kind,
         "vocabulary": layer["vocab_size"],
@@ -89,7 +88,7 @@ def match_head(
             )
     if extra := sorted(name for name in stored.keys() - {*needed, OFFSETS} if not _UNUSED.fullmatch(name)):
         raise InputError(
-            f"{label} holds the tensor {some(extra)}, which no {head.kind} draft has. adamk does not run this variant."
+            f"{label} holds the tensor {some(extra)}, which no {head.label} draft has. adamk does not run this variant."
         )
     return {name: stored[name] for name in needed}
 
@@ -106,6 +105,16 @@ def _section(raw: Mapping[str, Any], key: str, where: str) -> Mapping[str, Any]:
     if not isinstance(section := raw.get(key) or {}, Mapping):
         raise InputError(f"{where}: '{key}' must be an object.")
     return section
+
+
+def _sliding(layer: Mapping[str, Any], where: str) -> list[bool]:
+    """Some configs list their model's layers, which is harmless unless one has a window."""
+    types, count = layer.get("layer_types"), layer["num_hidden_layers"]
+    if "sliding_attention" not in str(types):
+        return [False] * count
+    if not isinstance(types, list) or len(types) != count:
+        raise InputError(f"{where}: 'layer_types' must name each of its {count} layers.")
+    return [name == "sliding_attention" for name in types]
 
 
 def _require_same_sizes(raw: Mapping[str, Any], layer: Mapping[str, Any], model: Mapping[str, Any], where: str) -> None:

@@ -12,7 +12,7 @@ from adamk.config import load_deployment, model_presets
 from adamk.errors import InputError
 from adamk.graph import Graph, cost
 from adamk.graph.codecs import ELEMENT_BYTES
-from adamk.graph.ops import Collective, Norm
+from adamk.graph.ops import Collective, Given, Norm
 from adamk.spec import DRAFT_FOLDER, BatchSpec, Deployment, ModelSpec, SpeculationSpec, Target
 
 _TOKENIZER = "tokenizer.json"
@@ -88,7 +88,9 @@ def with_room_for(target: Target, draft: Draft, graph: Graph) -> Target:
     shapes = head.tensors(graph)
     # The runtime holds the layers' matrices for keys and values a second time, end to end.
     copied = (shape for name, shape in shapes.items() if ".k_proj." in name or ".v_proj." in name)
-    weight_bytes = sum(map(prod, (*shapes.values(), *copied))) * ELEMENT_BYTES
+    inputs = (op.weights[0].shape for op, _ in graph.unrolled() if op.is_a(Given))
+    rope_table = target.max_context, 2 * graph.cache_shape[2]
+    weight_bytes = sum(map(prod, (*shapes.values(), *copied, *inputs, rope_table))) * ELEMENT_BYTES
     token_bytes += len(head.taps + head.own_taps) * graph.prologue[-1].width * ELEMENT_BYTES
     return replace(target, draft_bytes=(weight_bytes, token_bytes), taps=head.taps)
 

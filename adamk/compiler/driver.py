@@ -152,8 +152,11 @@ def _runners(
     if (head := draft.checkpoint.head) and not head.own_lm_head:
         draft = with_lm_head(draft, Runner(deployment, checkpoint, target, None, Progress()).value(OpGraph).graph)
     drafting = Runner(draft.deployment, draft.checkpoint, draft.target, dump and dump / DRAFT, _ForDraft(progress))
+    try:
+        drafting.value(Plan)
+    except InputError as error:
+        raise InputError(f"speculation.draft: {error}") from None
     target = with_room_for(target, draft, drafting.value(OpGraph).graph)
-    drafting.value(Plan)
     return Runner(deployment, checkpoint, target, dump, progress), drafting
 
 

@@ -44,6 +44,10 @@ class DraftHead:
     """EAGLE-3's variants, as the speculators package names them."""
 
     @property
+    def label(self) -> str:
+        return "DFlash" if self.block else "EAGLE-3"
+
+    @property
     def own_taps(self) -> tuple[int, ...]:
         """EAGLE-3's next step reads its one layer's output."""
         return () if self.block else (1,)

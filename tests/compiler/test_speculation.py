@@ -113,7 +113,7 @@ def test_a_draft_on_the_hub_is_held_at_its_commit(work, tmp_path):
         ({}, "bytes", "Token 3 is '!' in the draft and '▁' in the model"),
         ({"vocab_size": 400}, None, "a vocabulary of 400 tokens, and the model one of 300"),
         ({"max_position_embeddings": 32}, None, "only 32 positions"),
-        ({"architectures": ["LlamaForCausalLMEagle3"]}, None, "adamk does not run that kind"),
+        ({"architectures": ["MedusaModel"]}, None, "adamk does not run that kind"),
     ],
 )
 def test_a_draft_that_does_not_match_is_refused_with_the_reason(work, tmp_path, config, tokenizer, reason):

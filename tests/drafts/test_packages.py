@@ -189,11 +189,11 @@ def continued(model, count, seed, prompt_tokens=4, new_tokens=20):
     return model.generate(prompts, attention_mask=torch.ones_like(prompts), **options).tolist()
 
 
-def train(head, loss_of, texts, steps=150):
+def train(head, loss_of, texts, steps=150, batch=8):
     optimiser, random = torch.optim.AdamW([it for it in head.parameters() if it.requires_grad], 1e-2), Random(0)
     for _ in range(steps):
         optimiser.zero_grad()
-        loss_of(random.sample(texts, 8)).backward()
+        loss_of(random.sample(texts, batch)).backward()
         optimiser.step()
     return head
 
@@ -247,7 +247,7 @@ def test_a_trained_dflash_keeps_as_many_tokens_as_in_its_authors_package(model, 
     head, random = z_lab(model, block_size=4), Random(1)
 
     def loss_of(texts):
-        tokens, hidden, *_ = packed(model, texts * 4, [2, 4])
+        tokens, hidden, *_ = packed(model, texts, [2, 4])
         start = random.randrange(4, 20)
         block = torch.full((len(tokens), 4), head.mask_token_id)
         block[:, 0] = tokens[:, start]
@@ -255,7 +255,7 @@ def test_a_trained_dflash_keeps_as_many_tokens_as_in_its_authors_package(model, 
         logits = model.lm_head(output[:, 1:])
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, start + 1 : start + 4].flatten())
 
-    train(head, loss_of, continued(model, 200, "training"))
+    train(head, loss_of, continued(model, 200, "training"), steps=300, batch=32)
     monkeypatch.setattr("torch.cuda.synchronize", lambda: None)
     texts = continued(model, 8, "test")
     runs = [dflash_generate(head, model, torch.tensor([text[:4]]), 20, None, return_stats=True) for text in texts]

@@ -40,7 +40,8 @@ def helpers_for(graph, device, page_tokens=16):
 
 
 def pools_of(cache):
-    return (*cache.keys, *cache.values)
+    """Without the place where padding's hidden states go."""
+    return (*cache.keys, *cache.values, *([cache.taps[:-1]] if cache.tapped else []))
 
 
 def assert_as_close_as_pytorch(fused, plain, exact, where):
@@ -76,7 +77,8 @@ class PrefillRig:
         self.tables = torch.randperm(pages, generator=generator)[2:].view(self.ROWS, width).tolist()
         self.prompts = torch.randint(graph.vocabulary, (self.ROWS, context), generator=generator).tolist()
         weights = random_weights(graph, device)
-        self.caches = [PagedCache(graph, pages, page_tokens, device, dtype) for dtype in (None, None, torch.float32)]
+        types, tapped = (None, None, torch.float32), (graph.layers, 0)
+        self.caches = [PagedCache(graph, pages, page_tokens, device, dtype, tapped) for dtype in types]
         for cache in self.caches:
             for pool in pools_of(cache):
                 pool.fill_(torch.nan)

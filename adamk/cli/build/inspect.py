@@ -3,16 +3,19 @@
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from dataclasses import asdict
+from math import prod
 from pathlib import Path
 from typing import Any
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.plan import Variant
+from adamk.checkpoint.heads import head_of
 from adamk.cli.host.engines import serve_commands
 from adamk.cli.options import add_artifact_options, open_named, path
 from adamk.cli.terminal import report
 from adamk.cli.terminal.output import Destination, print_json, printable, stderr, stdout
 from adamk.errors import InputError
+from adamk.graph.heads import OFFSETS
 from adamk.store.places import remembered_weights
 from adamk.view import wording
 from adamk.view.trace import read_trace
@@ -101,7 +104,7 @@ def _print_contents(artifact: Artifact) -> None:
     report.field("KV cache", f"up to {artifact.max_context} tokens a row, in pages of {artifact.page_tokens}")
     report.field("weights", *_weights(artifact))
     if (speculation := artifact.record.deployment.speculation).draft != "none":
-        model = f", of {artifact.draft.plan.model.parameters:,} parameters" if artifact.draft else ""
+        model = _draft_model(artifact.draft) if artifact.draft else ""
         count = f"{speculation.tokens} tokens a round" if speculation.tokens else "as many tokens as pay"
         report.field("draft", f"{speculation.draft}{model}; {count}")
     for name, source in artifact.catalogues.items():
@@ -111,6 +114,13 @@ def _print_contents(artifact: Artifact) -> None:
         report.field("SLO", f"{report.settings(limits)}, at percentile {artifact.slo.percentile:g}")
     outside = (f"{target} {version or '(no version)'}" for target, version in tools.passes.items())
     report.field("built by", ", ".join((f"adamk {tools.adamk}", f"NVRTC {tools.nvrtc}", *outside)))
+
+
+def _draft_model(draft: Artifact) -> str:
+    if not (head := head_of(draft.model_config)):
+        return f", of {draft.plan.model.parameters:,} parameters"
+    parameters = sum(prod(shape) for name, shape in head.tensors(draft.graph).items() if name != OFFSETS)
+    return f", {head.label} of {parameters:,} parameters, on the inputs of layers {', '.join(map(str, head.taps))}"
 
 
 def _weights(artifact: Artifact) -> list[str]:
