@@ -40,6 +40,12 @@ def context_of(tokenizer: Tokenizer, prompt: Sequence[int]) -> Sequence[int]:
     return [*tokenizer.word, *tail[first:]]
 
 
+def whole_texts(tokenizer: Tokenizer, context: Sequence[int], replies: Sequence[Sequence[int]]) -> list[str]:
+    """What a `Detokenizer` would make of each, several times as quickly."""
+    given = len(tokenizer.decode(context).rstrip("\N{REPLACEMENT CHARACTER}"))
+    return [tokenizer.decode([*context, *reply])[given:] for reply in replies]
+
+
 class Detokenizer:
     """The pieces join to what the tokens add to `context`, without special tokens, and up to the first stop string."""
 

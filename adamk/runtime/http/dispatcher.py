@@ -13,7 +13,7 @@ from uuid import uuid4
 from adamk.checkpoint.tokenizer import Tokenizer
 from adamk.runtime.http.metrics import Metrics
 from adamk.runtime.http.parsing import ParsedRequest, RequestParser
-from adamk.runtime.http.pieces import PartReader, Piece, Usage, piece_of
+from adamk.runtime.http.pieces import PartReader, Piece, Usage, piece_of, ranked_pieces
 from adamk.runtime.http.problems import Problem, log_bug, unavailable
 from adamk.runtime.http.settings import Settings
 from adamk.runtime.http.uploads import LARGEST_BODIES
@@ -35,7 +35,8 @@ class Reply:
         self.first_token_s: float | None = None
         """Since its arrival."""
         self.usage = Usage(parsed.prompt_tokens)
-        self.open = {request.id: _Sample(choice, parsed) for choice, request in enumerate(parsed.requests)}
+        firsts = parsed.choices[:: parsed.body.n if parsed.body.use_beam_search else 1]
+        self.open = {parsed.request_of(choice).id: _Sample(choice, parsed) for choice in firsts}
         """The samples that have not ended, by the engine's id."""
         self._metrics = metrics
         self._arrival_s = arrival_s
@@ -72,6 +73,22 @@ class Reply:
             self._wake()
         return piece.finish_reason is not None
 
+    def add_ranked(self, event: Event, now_s: float) -> bool:
+        """Takes the one event of a beam search, which counts as one sequence with all its outputs' tokens."""
+        assert event.finish_reason
+        first, metrics = self.open[event.request].choice, self._metrics
+        pieces = ranked_pieces(first, event.ranked, self.parsed, self.usage)
+        self._pieces += pieces
+        self._begin(first, event, now_s)
+        self.usage.completion_tokens += (tokens := sum(len(piece.tokens) for piece in pieces))
+        metrics.generation_tokens += tokens
+        del self.open[event.request]
+        metrics.succeeded(event.finish_reason)
+        metrics.whole.observe(now_s - self._arrival_s)
+        if self.parsed.body.stream or not self.open:
+            self._wake()
+        return True
+
     def fail(self, problem: Problem) -> None:
         if not self.is_over:
             self.problem = problem
@@ -95,7 +112,7 @@ class Reply:
         if event.admission:
             self._metrics.queued.observe(event.admission.queue_s)
         if choice % self.parsed.body.n == 0:  # A prompt counts once, however many samples it has.
-            self._metrics.prompt_tokens += len(self.parsed.requests[choice].prompt)
+            self._metrics.prompt_tokens += len(self.parsed.request_of(choice).prompt)
             self.usage.cached_tokens += event.admission.cached_tokens if event.admission else 0
 
 
@@ -142,11 +159,11 @@ class Dispatcher:
                 # A probe's, or a token that was under way when its request was cancelled.
                 if event.finish_reason and (probe := self._probes.get(event.request)) and not probe.done():
                     probe.set_result(event)
-            elif event.token is None:
+            elif event.token is None and not event.ranked:
                 self.fail(reply, _problem_of(event))
             else:
                 try:
-                    if reply.add(event, now_s):
+                    if reply.add_ranked(event, now_s) if event.ranked else reply.add(event, now_s):
                         del self._open[event.request]
                         if event.finish_reason is None:  # A stop string, or the only call allowed.
                             self._service.cancel(event.request)

@@ -10,6 +10,7 @@ from adamk.checkpoint.generation import is_greedy_by_default, sampling_defaults
 from adamk.checkpoint.tokenizer import Tokenizer
 from adamk.errors import InputError
 from adamk.runtime.detokenizer import Detokenizer, StopStrings, context_of
+from adamk.runtime.http.beams import beam_of
 from adamk.runtime.http.chats import Chats, ReplyRules
 from adamk.runtime.http.choices import ChoiceLists
 from adamk.runtime.http.grammars import refuse_grammars
@@ -21,7 +22,7 @@ from adamk.runtime.serving.api import ParameterError, Request, Sampling, Service
 
 _SAMPLING = ("temperature", "top_k", "top_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty")
 _COMPLETION_TOKENS = 16
-"""OpenAI's default. A chat, and an answer from a list, have the rest of the context."""
+"""OpenAI's default. A chat without a beam, and an answer from a list, have the rest of the context."""
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 """Between a request's samples. At 1, the second sample of one seed would be the first of the next."""
 
@@ -32,7 +33,8 @@ class ParsedRequest:
     """As the client sent it. `body` is its translation."""
     body: Body
     requests: Sequence[Request]
-    """One for each choice of the answer: a prompt's `n` samples, then the next prompt's."""
+    """One for each choice of the answer: a prompt's `n` samples, then the next prompt's. A beam search has
+    only one for each prompt."""
     tokenizer: Tokenizer
     """It shows the special tokens that the answer needs."""
     stops: StopStrings
@@ -45,7 +47,15 @@ class ParsedRequest:
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(len(request.prompt) for request in self.requests[:: self.body.n])
+        return sum(len(self.request_of(choice).prompt) for choice in self.choices[:: self.body.n])
+
+    @property
+    def choices(self) -> range:
+        """Each prompt has `n` of them. A beam search that finds fewer outputs leaves its last ones out."""
+        return range(len(self.contexts) * self.body.n)
+
+    def request_of(self, choice: int) -> Request:
+        return self.requests[choice // self.body.n if self.body.use_beam_search else choice]
 
     def detokenizer(self, choice: int) -> Detokenizer:
         return Detokenizer(self.tokenizer, self.contexts[choice // self.body.n], self.stops)
@@ -89,11 +99,13 @@ class RequestParser:
         if not body.stream and (body.stream_options.include_usage or body.stream_options.continuous_usage_stats):
             raise invalid("stream_options", "stream_options needs stream to be true.")
         self.prompts.check_ids("stop_token_ids", body.stop_token_ids)
-        sampling, rules = self._sampling_of(body), None
+        beam, rules = beam_of(body), None
+        sampling = Sampling() if beam else self._sampling_of(body)
         echoes: list[str] = []
         if isinstance(body, ChatBody):
-            self._check_count(1, body.n)
-            max_tokens = body.max_completion_tokens or body.max_tokens
+            self._check_count(1, body)
+            by_default = _COMPLETION_TOKENS if beam and not body.is_restricted else None
+            max_tokens = body.max_completion_tokens or body.max_tokens or by_default
             chat = self.chats.render(body)
             prompts = [self.prompts.of_text("messages", chat.text, chat.encode, self.prompts.kept(body, max_tokens))]
             continues, rules = chat.continues, None if body.is_restricted else chat.rules
@@ -113,8 +125,9 @@ class RequestParser:
         limit, ends = max_tokens or self.prompts.context, (body.ignore_eos, stop_tokens)
         for prompt, context in zip(prompts, contexts, strict=True):
             choices = catalogue.tree(bool(context)) if catalogue else self.choices.of(body, bool(context), scopes[0])
-            for sample in samples:
-                requests.append(Request(f"{name}-{len(requests)}", prompt, limit, sample, *ends, choices, *scopes))
+            for sample in [sampling] if beam else samples:
+                own_name = f"{name}-{len(requests)}"
+                requests.append(Request(own_name, prompt, limit, sample, *ends, choices, *scopes, beam))
 
         tokenizer = rules.tokenizer if rules else self.tokenizer
         if body.is_restricted or not body.skip_special_tokens:  # An item of a list is given whole.
@@ -151,7 +164,7 @@ class RequestParser:
         """With their texts, if `echo` asks for them."""
         many = isinstance(body.prompt, list) and body.prompt and isinstance(body.prompt[0], str | list)
         given = body.prompt if many else [body.prompt]
-        self._check_count(len(given), body.n)
+        self._check_count(len(given), body)
         encode = partial(self.tokenizer.encode, special_tokens=body.add_special_tokens)
         decode = (self.tokenizer if body.skip_special_tokens else self.tokenizer.literal).decode
         prompts, echoes, kept = [], [], self.prompts.kept(body, max_tokens)
@@ -169,8 +182,9 @@ class RequestParser:
                 echoes.append(decode(tokens).rstrip("\N{REPLACEMENT CHARACTER}"))
         return prompts, echoes
 
-    def _check_count(self, prompts: int, n: int) -> None:
+    def _check_count(self, prompts: int, body: Body) -> None:
         """A 429 would have the client try for ever."""
+        n = 1 if body.use_beam_search else body.n
         if prompts * n > self._max_queue and prompts * n > (limit := self.capacity):
             message = f"The prompts times n make {prompts * n} sequences, and the server holds at most {limit} at once."
             raise invalid("n" if n > 1 else "prompt", message)

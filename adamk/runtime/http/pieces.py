@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from adamk.catalogue.catalogue import ItemTree
 from adamk.checkpoint.replies import Part, ReplyParser
 from adamk.checkpoint.tool_calls import SPECIAL, Call
-from adamk.runtime.detokenizer import Detokenizer
+from adamk.runtime.detokenizer import Detokenizer, whole_texts
 from adamk.runtime.http.chats import ReplyRules
-from adamk.runtime.serving.api import Event, Logprobs
+from adamk.runtime.http.parsing import ParsedRequest
+from adamk.runtime.serving.api import Event, Logprobs, Ranked
 
 
 class Piece(NamedTuple):
@@ -23,6 +25,14 @@ class Piece(NamedTuple):
     stop_string: str | None
     parts: Sequence[Part] | None = None
     """They stand in place of `text`, if the answer may hold reasoning or calls."""
+    ranked: Ranked | None = None
+    """Set if the piece is a whole output of a beam search. `token` is then its last."""
+
+    @property
+    def tokens(self) -> Sequence[int]:
+        if not self.ranked:
+            return (self.token,)
+        return self.ranked.token_ids if self.ranked.end_token is None else (*self.ranked.token_ids, self.token)
 
 
 @dataclass
@@ -39,6 +49,34 @@ def piece_of(choice: int, event: Event, detokenizer: Detokenizer) -> Piece:
     text = detokenizer.add(event.token, event.finish_reason is not None, event.is_end_token)
     stop = detokenizer.stopped
     return Piece(choice, event.token, text, "stop" if stop else event.finish_reason, event.logprobs, offset, stop)
+
+
+def ranked_pieces(first: int, outputs: Sequence[Ranked], parsed: ParsedRequest, usage: Usage) -> list[Piece]:
+    """One for each output of a beam search, from the choice `first` on."""
+    context, tree = parsed.contexts[first // parsed.body.n], parsed.request_of(first).choices
+    found = list(zip(outputs, whole_texts(parsed.tokenizer, context, [it.token_ids for it in outputs]), strict=True))
+    if tree is not None and not context:  # At the start of a text, some tokenizers can spell one item in two ways.
+        best: dict[object, tuple[Ranked, str]] = {}
+        for output, text in found:
+            ids = tree.ids(output.token_ids) if isinstance(tree, ItemTree) else ()
+            best.setdefault((text, *ids), (output, text))
+        found = list(best.values())
+    pieces = []
+    for choice, (output, text) in enumerate(found, first):
+        last = output.token_ids[-1] if output.end_token is None else output.end_token
+        piece = Piece(choice, last, text, output.finish_reason, None, 0, None, None, output)
+        pieces.append(_with_parts(piece, parsed, usage) if parsed.rules else piece)
+    return pieces
+
+
+def _with_parts(whole: Piece, parsed: ParsedRequest, usage: Usage) -> Piece:
+    assert parsed.rules and whole.ranked
+    reader, parts = PartReader(parsed.rules, detokenizer := parsed.detokenizer(whole.choice)), list[Part]()
+    for count, token in enumerate(tokens := whole.tokens, 1):
+        reason = whole.ranked.finish_reason if count == len(tokens) else None
+        event = Event("", token, reason, is_end_token=count > len(whole.ranked.token_ids))
+        parts += reader.parted(piece_of(whole.choice, event, detokenizer), event.is_end_token, usage).parts or ()
+    return whole._replace(parts=parts)
 
 
 class PartReader:

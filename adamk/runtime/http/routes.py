@@ -270,6 +270,8 @@ def _as_problem(error: Exception) -> Problem:
     match error:
         case Problem():
             return error
+        case ParameterError(parameter="width"):
+            return invalid("n", f"n is the width of the beam. {error}")
         case ParameterError():
             return invalid(error.parameter, str(error))
         case QueueFullError():

@@ -109,12 +109,14 @@ class Body(Generation):
     """The one kind of request that the server works on."""
 
     neutral: ClassVar[Neutral] = {
-        "best_of": (1,), "include_stop_str_in_output": (False,), "length_penalty": (1,), "logit_bias": ({},),
-        "min_p": (0,), "min_tokens": (0,), "priority": (0,), "use_beam_search": (False,),
+        "best_of": (1,), "include_stop_str_in_output": (False,), "logit_bias": ({},), "min_p": (0,),
+        "min_tokens": (0,), "priority": (0,),
     }  # fmt: skip
 
     max_tokens: Count | None = None
     n: Count = 1
+    use_beam_search: bool = False
+    length_penalty: float | None = None
     stop: Annotated[Stops, or_text(Stops, lambda text: text)] = Field(default_factory=list)
     stop_token_ids: List[int] = Field(default_factory=list)
     stream_options: StreamOptions = StreamOptions()

@@ -1,5 +1,6 @@
 """The answers of OpenAI's completions and chat completions, whole or as server-sent events."""
 
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -29,21 +30,21 @@ class CompletionEncoder(Encoder):
         self._opening = f'data: {encode(self._head)[:-1]},"choices":['
         options = parsed.body.stream_options
         self._closing = '],"usage":null}\n\n' if options.include_usage else "]}\n\n"
-        self._counts = [0] * len(parsed.requests) if options.continuous_usage_stats else None
+        self._counts = [0] * len(parsed.choices) if options.continuous_usage_stats else None
         self._begun: set[int] = set()
-        self._calls = [0] * len(parsed.requests)
+        self._calls = [0] * len(parsed.choices)
         self._items: dict[int, tuple[ItemTree, list[int]]] = {
-            choice: (request.choices, [])
-            for choice, request in enumerate(parsed.requests)
-            if isinstance(request.choices, ItemTree) and len(request.choices.id_nodes)
+            choice: (tree, [])
+            for choice in parsed.choices
+            if isinstance(tree := parsed.request_of(choice).choices, ItemTree) and len(tree.id_nodes)
         }
         """By choice, where the catalogue has ids: its tree, and the tokens so far."""
 
     def chunk(self, piece: Piece) -> str:
         closing = self._closing
         if self._counts:  # As in vLLM, these figures are the choice's own.
-            self._counts[piece.choice] += 1
-            prompt, new = len(self._parsed.requests[piece.choice].prompt), self._counts[piece.choice]
+            self._counts[piece.choice] += len(piece.tokens)
+            prompt, new = len(self._parsed.request_of(piece.choice).prompt), self._counts[piece.choice]
             counts = f'"prompt_tokens":{prompt},"completion_tokens":{new},"total_tokens":{prompt + new}'
             closing = f'],"usage":{{{counts}}}}}\n\n'
         return f"{self._opening}{self._choice((piece,), piece.text)}{closing}"
@@ -56,11 +57,11 @@ class CompletionEncoder(Encoder):
         return event(problem.body()) + _DONE
 
     def whole(self, pieces: Sequence[Piece]) -> str:
-        outputs: list[list[Piece]] = [[] for _ in self._parsed.requests]
+        outputs: list[list[Piece]] = [[] for _ in self._parsed.choices]
         for piece in pieces:
             outputs[piece.choice].append(piece)
         # One at a time, since the encoder keeps the GIL until it is done.
-        choices = ",".join(self._choice(own, "".join(piece.text for piece in own)) for own in outputs)
+        choices = ",".join(self._choice(own, "".join(piece.text for piece in own)) for own in outputs if own)
         return f'{encode(self._head)[:-1]},"choices":[{choices}],"usage":{encode(self._counted())}}}'
 
     def _counted(self) -> dict[str, Any]:
@@ -92,13 +93,15 @@ class CompletionEncoder(Encoder):
         else:
             content = f'"text":{encode(self._echo(last.choice) + text if first else text)}'
         if body.return_token_ids:
-            content += f',"token_ids":{encode([piece.token for piece in pieces])}'
+            content += f',"token_ids":{encode([token for piece in pieces for token in piece.tokens])}'
             if first:
-                content += f',"prompt_token_ids":{encode(self._parsed.requests[last.choice].prompt)}'
+                content += f',"prompt_token_ids":{encode(self._parsed.request_of(last.choice).prompt)}'
         if self._items:
             tree, tokens = self._items[last.choice]
-            tokens += (piece.token for piece in pieces)
+            tokens += (token for piece in pieces for token in piece.tokens)
             content += f',"item_ids":{encode(tree.ids(tokens))}' if reason else ""
+        if last.ranked:
+            content += f',"score":{last.ranked.score if math.isfinite(last.ranked.score) else _IMPOSSIBLE}'
         logprobs = "null"
         if last.logprobs:
             logprobs = encode((self._chat_logprobs if self._chat else self._text_logprobs)(pieces))

@@ -1,0 +1,28 @@
+"""Reads a request's beam search, and refuses the parameters that a search would have to pass over."""
+
+from adamk.runtime.http.problems import invalid, unsupported
+from adamk.runtime.http.schema import Body, ChatBody, CompletionBody
+from adamk.runtime.serving.api import Beam
+
+_IDLE = {
+    "temperature": (0, 1), "top_k": (0, -1), "top_p": (1,), "presence_penalty": (0,), "frequency_penalty": (0,),
+    "repetition_penalty": (1,),
+}  # fmt: skip
+"""The values that agree with a search, which draws nothing and scores by the model's own distribution."""
+
+
+def beam_of(body: Body) -> Beam | None:
+    if not body.use_beam_search:
+        if body.length_penalty not in (None, 0, 1):  # vLLM's clients send its default, which is 1.
+            raise invalid("length_penalty", "length_penalty needs use_beam_search to be true.")
+        return None
+    asked = {name: getattr(body, name) not in (None, *idle) for name, idle in _IDLE.items()}
+    asked["stop"] = any(body.stop) and not body.is_restricted
+    if isinstance(body, CompletionBody):
+        asked["logprobs"] = body.logprobs is not None
+    elif isinstance(body, ChatBody):
+        asked |= {"logprobs": body.logprobs, "top_logprobs": body.top_logprobs > 0}
+        asked["tools"] = bool(body.tools) and body.tool_choice != "none"
+    for name in filter(asked.get, asked):
+        raise unsupported(name, "A beam search cannot apply it. Leave out one of the two.")
+    return Beam(body.n, body.length_penalty or 0)
