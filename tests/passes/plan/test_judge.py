@@ -11,7 +11,9 @@ from adamk.artifact.plan import Plan
 from adamk.checkpoint import open_checkpoint
 from adamk.compiler import RefusedError
 from adamk.compiler.driver import enforce
+from adamk.compiler.target import resolve_target
 from adamk.config import gpu_presets, load_deployment
+from adamk.errors import InputError
 from adamk.ir.opgraph import OpGraph
 from adamk.ir.schedule import Proven
 from adamk.passes.fuse import fuse
@@ -47,8 +49,9 @@ def plan_of(model, *overrides, tuning=None):
     checkpoint, batch = open_checkpoint(deployment.model), deployment.batch
     graph = checkpoint.quantised(GRAPHS[model])
     target = Target(deployment.gpu, graph.dtype, batch.sizes, batch.max_context, 32, deployment.search.pin, tuning)
-    target = replace(target, cache_tokens=batch.cache_tokens)
+    target = replace(target, cache_tokens=batch.cache_tokens, tree_rows=deployment.tree_rows)
     schedules = searched(graph, target)
+    target = replace(target, beam_width=deployment.beam.width, beam_pages=deployment.beam_pages)
     return Judge().run(OpGraph.from_graph(graph), Proven(schedules, 0), deployment, checkpoint, target)
 
 
@@ -229,3 +232,29 @@ def test_a_window_shortens_the_prefill_of_a_long_prompt():
     target, slo = Target(CARDS["l20"], "bf16", (1,), 2**16), replace(SloSpec(), prompt_tokens=2**15)
     whole, windowed = (latency_of(decoder(windows=w), target, slo, 1, False).ttft for w in ([0, 0], [64, 64]))
     assert windowed.limit_ms < whole.limit_ms / 10
+
+
+SEARCH = ("gpu=h100", "batch.max_context=128", "slo.prompt_tokens=64", "slo.output_tokens=3", *QUICK)
+
+
+def test_a_beam_has_its_kernel_and_its_pages_and_the_request_is_its_whole_search():
+    plain, wide = plan_of("small", *SEARCH), plan_of("small", *SEARCH, "beam.width=64")
+    assert [variant.batch for variant in wide.variants] == [1, 32]
+    assert wide.memory.cache_bytes == plain.memory.cache_bytes // 4 * (4 + 64 * 2)
+    assert wide.memory.working_bytes > plain.memory.working_bytes
+    assert (wide.latency.tpot, wide.latency.ttft) == (plain.latency.tpot, plain.latency.ttft)
+    assert wide.latency.request.predicted_ms > wide.latency.ttft.predicted_ms + 4 * wide.variants[-1].predicted_ms
+    assert Plan.from_json(wide.to_json()) == wide and "beam_width" not in plain.to_json()["latency"]
+
+    goal = f"slo.request_ms={wide.latency.request.predicted_ms}"
+    missed = plan_of("small", *SEARCH, "beam.width=64", goal)
+    assert (plan_of("small", *SEARCH, goal).verdict, missed.verdict) == ("meets", "misses")
+    assert "A search of width 64 with 64 tokens in and 3 out" in missed.reasons[0]
+    for remedy in (remedies(missed)[0], remedies(missed)[-1]):
+        assert plan_of("small", *SEARCH, "beam.width=64", goal, *remedy).verdict == "meets", remedy
+
+
+def test_a_cache_that_cannot_hold_the_slos_search_is_refused():
+    deployment = load_deployment(["model=llama7b", *SEARCH, "beam.width=4", "batch.cache_tokens=319"])
+    with pytest.raises(InputError, match=r"a beam of 4 over slo\.output_tokens=3 takes 320"):
+        resolve_target(deployment, open_checkpoint(deployment.model))

@@ -1,0 +1,73 @@
+"""The benchmark of beam search, and `verify` of a search's time, with a tiny model on the CPU."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+import adamk
+from adamk.artifact.store import open_artifact
+from adamk.bench import beam
+from adamk.cli.main import main
+from adamk.runtime.serving.beam import frontier
+from adamk.spec import SloSpec
+from adamk.verify.latency import time_requests
+from tests.artifact.samples import write_sample
+from tests.runtime.samples import bundle_of, preset
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def artifact(tmp_path, monkeypatch):
+    bundle, slo = bundle_of(preset(), beam_width=6), SloSpec(request_ms=1e5, prompt_tokens=14, output_tokens=3)
+    record = replace(bundle.record, deployment=replace(bundle.record.deployment, slo=slo))
+    artifact = open_artifact(write_sample(tmp_path, replace(bundle, record=record)))
+    monkeypatch.setattr(beam, "prepare", lambda lines, *_: [artifact] * len(lines))
+    return artifact
+
+
+def bench(capsys, *words):
+    code = main(["bench", "--device", "cpu", "--json", *words])
+    return code, json.loads(capsys.readouterr().out)
+
+
+def test_the_lines_are_the_two_published_shapes_or_the_width_that_is_named():
+    def shapes(*arguments):
+        lines = beam.deployments_of(*arguments, CPU)
+        return [(it.model.name, it.beam.width, it.slo.prompt_tokens, it.batch.max_context) for it in lines]
+
+    assert shapes([], None) == [("qwen3-1.7b", 20, 64, 67), ("qwen3-1.7b", 256, 1000, 1003)]
+    assert shapes(["+model=smollm2", "beam.width=8"], 30) == [("smollm2", 8, 30, 33)]
+
+
+def test_a_search_is_timed_and_beams_that_read_the_wrong_keys_fail_it(artifact, capsys, monkeypatch):
+    words = "--beam", "beam.width=6", "--items", "3000"
+    code, result = bench(capsys, *words)
+    (line,) = result["beam"]
+    assert (code, line["width"], line["prompt_tokens"], line["items"], line["steps"]) == (0, 6, 14, 3000, 2)
+    assert line["request_ms"] > 0
+    original = frontier.Frontier.__init__
+    monkeypatch.setattr(frontier.Frontier, "__init__", lambda *given: original(*given[:-1], lambda *_: None))
+    assert bench(capsys, *words)[0] == 4
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--items", "5"], "Add --beam"),
+        (["--beam", "--paper"], "with --paper"),
+        (["--beam", "--items", "99999999"], "Lower --items"),
+    ],
+)
+def test_what_it_cannot_measure_is_refused(artifact, capsys, words, message):
+    code, result = bench(capsys, *words)
+    assert code == 2 and message in result["error"]["message"]
+
+
+def test_verify_times_a_whole_search(artifact):
+    engine = adamk.load(artifact, "random", "cpu")
+    time = time_requests(engine)
+    assert time.beam_width == 6 and time.whole.median_ms > 0
+    assert engine.executor.steps[6] == 2 * time.requests and not engine.executor.steps[1]
