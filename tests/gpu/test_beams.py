@@ -15,7 +15,7 @@ from tests.graphs import decoder
 from tests.serving import beam_contract, chain_contract, contract
 from tests.serving.clients import serving
 from tests.serving.helper_rig import helpers_for
-from tests.serving.wide_rig import assert_a_wide_pass_matches
+from tests.serving.wide_rig import assert_a_prompts_scores_match, assert_a_wide_pass_matches
 
 pytestmark = pytest.mark.gpu
 
@@ -38,9 +38,11 @@ def test_contract(check, artifact, monkeypatch):
 
 
 @pytest.mark.parametrize("graphed", [False, True])
-def test_a_wide_pass_matches_float32(graphed):
+def test_a_wide_pass_and_a_prompts_scores_match_float32(graphed):
     graph = decoder(2048, 6144, 16, 8, 128, layers=1, vocabulary=32000, head_norm=True)
-    assert_a_wide_pass_matches(graph, "cuda", helpers_for(graph, "cuda"), rows=256, graphed=graphed)
+    helpers = helpers_for(graph, "cuda")
+    assert_a_wide_pass_matches(graph, "cuda", helpers, rows=256, graphed=graphed)
+    assert_a_prompts_scores_match(graph, "cuda", helpers)
 
 
 @pytest.mark.parametrize("choices", [None, beam_contract.GRID, beam_contract.UNEVEN])

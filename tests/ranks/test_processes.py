@@ -18,6 +18,7 @@ from adamk.runtime import Engine
 from adamk.runtime.ranks import collectives
 from adamk.runtime.ranks.rank import Rank
 from adamk.runtime.serving.api import NotServingError, Sampling
+from adamk.runtime.serving.sequences import CheckedRequest
 from adamk.spec import SpeculationSpec
 from tests.checkpoint.samples import read, tensors, write_checkpoint, write_tokenizer
 from tests.http.harness import eventually, running
@@ -62,7 +63,7 @@ def test_ranks_verify_drafts(whole, exact, tmp_path):
     assert min(each.steps for each in drafted) < 59
 
 
-def test_ranks_search_in_trees_and_in_wide_passes(whole, exact, tmp_path):
+def test_ranks_search_in_trees_and_in_wide_passes_and_score_a_prompt(exact, tmp_path):
     searching = write_artifact(tmp_path, batch_sizes=(1, 2), max_context=250, beam_width=40)
     choices, alone = [[5, 6, 7, 8], [5, 6, 9], [10, 11, 12]], adamk.load(searching, exact, "cpu")
     with adamk.load(divided(searching, 2), exact, "cpu") as engine:
@@ -71,6 +72,9 @@ def test_ranks_search_in_trees_and_in_wide_passes(whole, exact, tmp_path):
             assert [item.token_ids for item in ours] == [item.token_ids for item in theirs]
             assert [item.score for item in ours] == pytest.approx([item.score for item in theirs], abs=1e-4)
         assert {size: count for size, count in engine.executor.steps.items() if count} == {32: 1, 41: 3}
+        request = CheckedRequest("", PROMPTS[2], 1, Sampling(prompt_logprobs=0))
+        ours, theirs = ([it.chosen for it in next(each._events([request])).prompt_logprobs] for each in (engine, alone))
+        assert len(ours) == 24 and ours == pytest.approx(theirs, abs=1e-4)
 
 
 def test_four_ranks_generate_what_one_card_does_until_one_is_killed(whole, exact):

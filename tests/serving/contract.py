@@ -12,7 +12,7 @@ import torch
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
-from adamk.runtime.serving.api import Sampling
+from adamk.runtime.serving.api import ParameterError, Sampling
 from tests.serving.clients import tokens_of
 from tests.serving.helper_cases import assert_distributed, probabilities
 
@@ -131,6 +131,51 @@ def penalties_count_the_prompt_and_the_reply(open_client, reference):
                 assert scores.max() - scores[tokens[step]] <= reference.margin
 
 
+def a_bias_and_a_least_length_change_the_draw_and_not_its_logprobs(open_client, reference):
+    prompt, stop = prompt_of(8), frozenset({77})
+    with open_client() as client:
+        requests = [
+            client.request(
+                prompt, 9, sampling=Sampling(logit_bias={77: 100, 78: 50}, min_tokens=5, logprobs=0), stop_tokens=stop
+            ),
+            client.request(
+                prompt,
+                9,
+                sampling=Sampling(temperature=1e30, min_tokens=8),
+                stop_tokens=frozenset(range(1, VOCABULARY)),
+            ),
+            client.request(prompt, 9),
+        ]
+        biased, hot, plain = client.run(*requests)
+        assert tokens_of(biased) == [78] * 5 + [77] and biased[-1].finish_reason == "stop"
+        expected = reference.logits(prompt, tokens_of(biased)).log_softmax(-1)[range(6), tokens_of(biased)]
+        assert [event.logprobs.chosen for event in biased] == pytest.approx(expected.tolist(), abs=reference.margin)
+        assert tokens_of(hot)[:8] == [0] * 8
+        reference.assert_greedy(prompt, tokens_of(plain))
+        for name, value in (("logit_bias", {VOCABULARY: 1}), ("logit_bias", {"5": 1}), ("min_tokens", 10)):
+            with pytest.raises(ParameterError, match=name):
+                client.service.submit([client.request(prompt, 9, sampling=Sampling(**{name: value}))])
+
+
+def a_prompts_own_logprobs_come_with_its_first_token(open_client, reference):
+    long, sampling = prompt_of(150), Sampling(prompt_logprobs=2)
+    with open_client() as client:
+        beside = client.request(long[:40], 4)
+        requests = [client.request(prompt, 3, sampling=sampling) for prompt in (long, long[:1], long[:33])]
+        ordinary, *results = client.run(beside, *requests)
+        reference.assert_greedy(beside.prompt, tokens_of(ordinary))
+        expected = reference.following([], [long[:count] for count in range(1, 150)]).log_softmax(-1)
+        for request, (first, *later) in zip(requests, results, strict=True):
+            reference.assert_greedy(request.prompt, tokens_of([first, *later]))
+            assert not any(event.prompt_logprobs for event in (*later, *ordinary))
+            for token, own, row in zip(
+                request.prompt[1:], first.prompt_logprobs, expected[: len(request.prompt) - 1], strict=True
+            ):
+                found, wanted = [own.chosen, *(value for _, value in own.top)], [row[token], *row.topk(2).values]
+                assert found == pytest.approx(list(map(float, wanted)), abs=reference.margin)
+        assert_idle(client)
+
+
 def a_drawn_token_is_what_the_next_step_reads(open_client, reference):
     with open_client() as client:
         prompts = [prompt_of(7), prompt_of(20), prompt_of(11)]
@@ -214,13 +259,14 @@ def logits_that_are_not_finite_fail_only_their_request(open_client, reference):
             client.request([*healthy, drawn, 5], 10),
             client.request(healthy, 10, choices=[[healthy[0], drawn, 4, 4, 4]]),
             client.request(healthy, 10),
+            client.request([drawn, *prompt_of(140)], 2, sampling=Sampling(prompt_logprobs=0)),
         ]
-        in_prefill, in_decode, unharmed = client.run(*requests)
-        assert [event.finish_reason for event in in_prefill] == ["error"]
+        in_prefill, in_decode, unharmed, scored = client.run(*requests)
+        assert [event.finish_reason for event in (*in_prefill, *scored)] == ["error"] * 2
         assert tokens_of(in_decode) == [healthy[0], drawn] and "new token 3 are not finite" in in_decode[-1].error
         assert unharmed[-1].finish_reason == "length"
         reference.assert_greedy(healthy, tokens_of(unharmed))
-        assert client.service.statistics().non_finite == 2
+        assert client.service.statistics().non_finite == 3
         assert_all_greedy(client, reference, [healthy[:9], healthy], 3)  # on pages that hold NaN
 
 
@@ -240,6 +286,8 @@ CHECKS = [
     shared_prefixes_reuse_their_pages,
     logprobs_are_the_models_own,
     penalties_count_the_prompt_and_the_reply,
+    a_bias_and_a_least_length_change_the_draw_and_not_its_logprobs,
+    a_prompts_own_logprobs_come_with_its_first_token,
     a_drawn_token_is_what_the_next_step_reads,
     a_seed_repeats_and_no_seed_does_not,
     first_tokens_have_the_models_distribution,

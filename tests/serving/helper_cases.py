@@ -127,7 +127,23 @@ def top_k_and_top_p_cut_between_neighbouring_floats(vocabulary, device, helpers)
         assert set(SamplerRig(samplings, vocabulary, device, helpers).draw(logits)) == set(best[:kept]), settings
 
 
+def min_p_keeps_what_transformers_does_after_a_bias_a_penalty_and_choices(vocabulary, device, helpers):
+    from transformers import MinPLogitsWarper
+
+    logits, allowed = torch.linspace(0, 0.5, vocabulary), [3, 4, 5, 6, 7]
+    settings = {"temperature": 2, "min_p": 0.4, "repetition_penalty": 4, "logit_bias": {3: 4, 4: 1.5, 6: -1, 9: 50}}
+    samplings, tree = [Sampling(seed=seed, **settings) for seed in range(60)], PrefixTree.of([[it] for it in allowed])
+    scores = logits[allowed] + torch.tensor([4, 1.5, 0, -1, 0])
+    scores[0] /= 4
+    kept = MinPLogitsWarper(0.4)(None, scores[None] / 2)[0].isfinite().tolist()
+    rig = SamplerRig(samplings, vocabulary, device, helpers, prompt=[3], tree=tree)
+    assert set(rig.draw(logits)) == {token for token, keeps in zip(allowed, kept, strict=True) if keeps} == {3, 4, 5, 7}
+    logits[0] = torch.inf
+    assert set(SamplerRig(samplings[:1], vocabulary, device, helpers).draw(logits)) == {-1}
+
+
 SAMPLER_CHECKS = [
+    min_p_keeps_what_transformers_does_after_a_bias_a_penalty_and_choices,
     top_k_and_top_p_cut_between_neighbouring_floats,
     draws_match_pytorch,
     draws_follow_the_prefix_tree,

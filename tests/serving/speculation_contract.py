@@ -72,6 +72,14 @@ def an_output_ends_inside_a_draft_where_it_would_without(open_client, reference,
         assert_idle(client)
 
 
+def a_least_length_counts_the_tokens_of_a_draft(open_client, reference, open_plain):
+    with open_client() as client:
+        for least in (6, 7, 9):
+            sampling = Sampling(logit_bias={77: 100, 78: 50}, min_tokens=least)
+            (events,) = client.run(client.request([78] * 9, 30, sampling=sampling, stop_tokens=frozenset({77})))
+            assert tokens_of(events) == [78] * least + [77] and any(event.same_step for event in events)
+
+
 def tokens_that_the_choices_force_share_a_step(open_client, reference, open_plain):
     choices = [(10, 11, 12, 13, 20, 21), (10, 11, 12, 13, 30), (10, 11, 12, 13, 30, 31, 32), (99, 98)]
     with open_client() as client:
@@ -107,6 +115,7 @@ CHECKS = [
     greedy_output_is_the_models_own,
     seeds_penalties_and_logprobs_give_what_plain_decoding_does,
     an_output_ends_inside_a_draft_where_it_would_without,
+    a_least_length_counts_the_tokens_of_a_draft,
     tokens_that_the_choices_force_share_a_step,
     a_rejected_row_that_is_not_finite_harms_nobody,
     paused_requests_go_on_where_they_were,

@@ -7,7 +7,7 @@ import pytest
 from adamk.artifact import helpers
 from tests.serving import helper_cases as cases
 from tests.serving.helper_rig import PrefillRig, assert_unpacks_exactly, helpers_for
-from tests.serving.wide_rig import assert_a_wide_pass_matches
+from tests.serving.wide_rig import assert_a_prompts_scores_match, assert_a_wide_pass_matches
 
 
 @cache
@@ -22,6 +22,10 @@ def test_prefill_matches_float32(case):
     rig = PrefillRig(graph, "cpu", helpers_of(case), 80, page_tokens)
     for counts in passes:
         rig.assert_matches(counts)
+
+
+def test_a_prompts_scores_match_float32():
+    assert_a_prompts_scores_match(cases.PREFILLS["rearranged"][0], "cpu", helpers_of("rearranged"))
 
 
 def test_a_wide_pass_matches_float32():

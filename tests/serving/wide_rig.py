@@ -1,8 +1,9 @@
-"""A wide pass beside PyTorch: on a GPU, or with "cpu" on the emulator."""
+"""A wide pass and the scoring of a prompt, beside PyTorch: on a GPU, or with "cpu" on the emulator."""
 
 import torch
 
 from adamk.runtime.eager.batch import Row
+from adamk.runtime.scoring import FusedScores
 from adamk.runtime.weights.given import random_weights
 from adamk.runtime.wide import WidePass
 from tests.serving.helper_rig import PrefillRig, assert_as_close_as_pytorch, pools_of
@@ -25,3 +26,16 @@ def assert_a_wide_pass_matches(graph, device, helpers, rows, graphed=False):
         assert_as_close_as_pytorch(*results, "a wide pass")
     for pool, exact in zip(pools_of(rig.caches[0]), pools_of(rig.caches[2]), strict=True):
         assert torch.equal(pool.isnan(), exact.isnan())
+
+
+def assert_a_prompts_scores_match(graph, device, helpers):
+    """The second pass is the shorter, and lies in a smaller bucket."""
+    rig = PrefillRig(graph, device, helpers, 48)
+    scores, prompt = (
+        FusedScores(graph, random_weights(graph, device), rig.caches[0], helpers, 32, 32, 48),
+        rig.prompts[0],
+    )
+    for start, end in ((0, 21), (21, 26)):
+        singles = [Row([prompt[at]], at, rig.tables[0]) for at in range(start, end)]
+        logits = scores.forward([Row(prompt[start:end], start, rig.tables[0])])
+        assert_as_close_as_pytorch(logits, *(eager.forward(singles) for eager in rig.references), f"from {start}")

@@ -85,6 +85,11 @@ class RankGroup:
         logits: Tensor = self.queue(Rank.prefill, rows)
         return logits
 
+    def score(self, row: Row) -> Tensor:
+        """As `PromptScorer.score`."""
+        logits: Tensor = self.queue(Rank.score, row)
+        return logits
+
     def expert_choices(self) -> Tensor:
         """All ranks choose alike."""
         return self.leader.runner.prefill.expert_choices()

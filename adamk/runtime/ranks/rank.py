@@ -19,6 +19,7 @@ from adamk.runtime.page_copy import copy_pages
 from adamk.runtime.ranks.collectives import Collectives, join_store
 from adamk.runtime.ranks.parts import Part, load_parts
 from adamk.runtime.runner import Capacity, ModelRunner, open_runner
+from adamk.runtime.scoring import PromptScorer
 from adamk.runtime.weights.dtypes import torch_dtype
 from adamk.runtime.weights.sources import FoundWeights
 from adamk.runtime.wide import wide_passes
@@ -67,6 +68,7 @@ class Rank:
         assert self._collectives
         with loading(self.device):
             self.runner = open_runner(self._artifact, self.weights, capacity, False, self._collectives.by_kind)
+        self._scorer = PromptScorer(self.runner, self.weights, self._collectives.by_kind)
         self._megakernels = [kernel for kernel in self.runner.kernels.values() if isinstance(kernel, Megakernel)]
         if not self._megakernels:
             return []
@@ -97,6 +99,9 @@ class Rank:
 
     def prefill(self, rows: Sequence[Row]) -> Tensor:
         return self.runner.prefill.forward(rows)
+
+    def score(self, row: Row) -> Tensor:
+        return self._scorer.score(row)
 
     def fork(self, lengths: Sequence[int], tables: Sequence[range]) -> None:
         self.runner.cache.fork(lengths, tables)

@@ -71,7 +71,11 @@ class Options:
 
 @dataclass(frozen=True)
 class Sampling:
-    """Applied in this order: penalties, the request's choices, temperature, top-k, top-p. The default is greedy."""
+    """The default is greedy.
+
+    They apply in this order: the bias and `min_tokens`, penalties, the request's choices, temperature, min-p, top-k and
+    top-p.
+    """
 
     temperature: float = 0
     top_k: int = 0
@@ -88,6 +92,14 @@ class Sampling:
     """As in transformers: it counts the prompt too."""
     logprobs: int | None = None
     """How many of the likeliest tokens to report beside the chosen one. None reports nothing."""
+    min_p: float = 0
+    """Keeps only the tokens that are at least this share as likely as the likeliest."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
+    """By token id, what is added to its logit: from -100 to 100."""
+    min_tokens: int = 0
+    """No end token, and none of the request's `stop_tokens`, is drawn until there are so many new tokens."""
+    prompt_logprobs: int | None = None
+    """As `logprobs`, for the prompt's tokens. The whole prompt is then computed, even if it is cached."""
 
     def __post_init__(self) -> None:
         for name, holds, wanted in (
@@ -98,9 +110,16 @@ class Sampling:
             ("frequency_penalty", -2 <= self.frequency_penalty <= 2, "from -2 to 2"),
             ("repetition_penalty", 0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"),
             ("logprobs", self.logprobs is None or 0 <= self.logprobs <= MAX_LOGPROBS, f"from 0 to {MAX_LOGPROBS}"),
+            ("prompt_logprobs", 0 <= (self.prompt_logprobs or 0) <= MAX_LOGPROBS, f"from 0 to {MAX_LOGPROBS}"),
+            ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
+            ("min_tokens", self.min_tokens >= 0, "0 or more"),
         ):
             if not holds:
                 raise ParameterError(name, f"{name} must be {wanted}, not {getattr(self, name)}.")
+        for token, bias in self.logit_bias.items():
+            if not -100 <= bias <= 100:
+                raise ParameterError("logit_bias", f"The bias of token {token} must be from -100 to 100, not {bias}.")
+        object.__setattr__(self, "logit_bias", dict(self.logit_bias))  # The caller may go on to change its own.
         if self.seed == -1:
             object.__setattr__(self, "seed", None)
 
@@ -148,7 +167,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Logprobs:
-    """Of the model's own distribution, before penalties, choices and temperature."""
+    """Of the model's own distribution, before the bias, penalties, choices and temperature."""
 
     chosen: float
     top: tuple[tuple[int, float], ...]
@@ -196,6 +215,8 @@ class Event:
     """A beam search's outputs: distinct, best first, and at least one. `finish_reason` is that of the best."""
     steps: int = 0
     """With `ranked`: the steps that the search took after its prompt."""
+    prompt_logprobs: Sequence[Logprobs] = ()
+    """On the first token, if they were asked for: those of every prompt token but the first, which has none."""
 
 
 @dataclass(frozen=True)

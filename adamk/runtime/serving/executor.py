@@ -11,7 +11,7 @@ A mixed step has the rows of beam searches or the chains of short prompts beside
 are put together on the device, and may take several launches.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from math import isnan
@@ -31,6 +31,7 @@ from adamk.runtime.serving.api import Logprobs
 from adamk.runtime.serving.beam.frontier import Frontier, candidates_of
 from adamk.runtime.serving.draft_model import DraftModel
 from adamk.runtime.serving.launcher import Launcher, Scored
+from adamk.runtime.serving.logprobs import PendingLogprobs
 from adamk.runtime.serving.sampler import Sampler, is_greedy
 from adamk.runtime.serving.sequences import SequenceState
 from adamk.runtime.serving.speculation import ON_DEVICE
@@ -63,11 +64,11 @@ class PendingStep:
     step: Step
     done: Any
     tokens: Tensor
-    logprobs: Sequence[Tensor] = ()
-    """The chosen tokens', then the likeliest tokens' and their ids."""
+    logprobs: PendingLogprobs | None = None
     kernels: Sequence[Kernel] = ()
     found: _Found = field(default_factory=dict)
     drafted: _Drafted | None = None
+    prompt_logprobs: PendingLogprobs | None = None
 
     def wait(self) -> tuple[list[int], list[Logprobs | None]]:
         """A token and its log probabilities for each row. Raises if the device has failed."""
@@ -79,15 +80,12 @@ class PendingStep:
         if NOT_FINITE in tokens or any(isnan(own[0][0].score) for own in self.step.candidates.values()):
             for kernel in self.kernels:
                 kernel.check()  # A fault looks the same, and has an error of its own.
+        if self.prompt_logprobs and self.step.scoring:
+            counts = [self.step.scoring.request.sampling.prompt_logprobs] * len(self.prompt_logprobs.chosen)
+            self.step.prompt_logprobs.extend(filter(None, self.prompt_logprobs.read(counts)))
         if not self.logprobs:
             return tokens, [None] * len(tokens)
-        reports: list[Logprobs | None] = []
-        for sequence, chosen, top, ids in zip(
-            self.step.owners, *(part.tolist() for part in self.logprobs), strict=True
-        ):
-            count = sequence.request.sampling.logprobs
-            reports.append(None if count is None else Logprobs(chosen[0], tuple(zip(ids, top, strict=True))[:count]))
-        return tokens, reports
+        return tokens, self.logprobs.read([sequence.request.sampling.logprobs for sequence in self.step.owners])
 
 
 @dataclass(frozen=True)
@@ -108,7 +106,10 @@ class _Seating:
 
 
 class Executor:
-    def __init__(self, runner: ModelRunner, launcher: Launcher, draft: DraftModel | None = None) -> None:
+    def __init__(
+        self, runner: ModelRunner, launcher: Launcher, score: Callable[[Row], Tensor], draft: DraftModel | None = None
+    ) -> None:
+        """`score` is as in `PromptScorer`."""
         seats, self._device, self._width = runner.capacity.rows, runner.cache.device, runner.row_pages
         self.runner = runner
         self.draft = draft
@@ -125,6 +126,7 @@ class Executor:
         self._rows = torch.zeros(seats * (2 + self._width), dtype=torch.int32, device=self._device)
         self._seating: _Seating | None = None
         self._after_round = False
+        self._score = score
         self._frontiers: WeakKeyDictionary[SequenceState, Frontier] = WeakKeyDictionary()
         self._copy_pages = runner.group.copy_pages if runner.group else partial(copy_pages, runner.cache)
 
@@ -137,7 +139,11 @@ class Executor:
 
     def _launch_prefill(self, step: Step) -> PendingStep:
         sequences = step.sequences
-        logits = self.runner.prefill.forward(step.rows)[: len(sequences)]
+        if step.scoring:
+            logits, scores = self._scored(step.scoring, step.rows[0])
+        else:
+            logits, scores = self.runner.prefill.forward(step.rows), None
+        logits = logits[: len(sequences)]
         self._park()  # now, as a seat that the last step used may be one of these sequences'
         if any(sequence.replayed for sequence in sequences):
             logits = logits.clone()  # Its beams go through prefill too.
@@ -147,7 +153,17 @@ class Executor:
             seats = self._sampler.begin(sequences)
             self._sampler.sample(sequences, seats, logits.contiguous(), chosen, tokens)
             self._parked[seats] = tokens
-        return self._pending(step, logits, chosen, _most_logprobs(sequences), found=found)
+        pending = self._pending(step, logits, chosen, _most_logprobs(sequences), found=found)
+        return replace(pending, prompt_logprobs=scores)
+
+    def _scored(self, sequence: SequenceState, row: Row) -> tuple[Tensor, PendingLogprobs]:
+        """The logits of the row's last token, and the log probabilities of the prompt's tokens after its first."""
+        logits, following = self._score(row), sequence.context[row.start + 1 : row.end + 1]
+        tokens, top = (
+            upload(np.array(following, dtype=np.int64), self._device),
+            sequence.request.sampling.prompt_logprobs,
+        )
+        return logits[-1:], PendingLogprobs.of(logits[: len(following)], tokens, top or 0)
 
     def _launch_mixed(self, step: Step) -> PendingStep:
         sequences, ending = step.sequences, sum(not row.following for row in step.chains)
@@ -278,11 +294,7 @@ class Executor:
         kernels: Sequence[Kernel] = (),
         found: _Found | None = None,
     ) -> PendingStep:
-        reports = []
-        if top is not None:
-            logprobs = logits.log_softmax(-1)
-            own = logprobs.gather(-1, chosen.clamp(min=0).long()[:, None])
-            reports = [download(part) for part in (own, *logprobs.topk(min(max(top, 1), logits.shape[-1])))]
+        reports = None if top is None else PendingLogprobs.of(logits, chosen, top)
         tokens = download(chosen)
         found = {search: list(map(download, own)) for search, own in (found or {}).items()}
         done = self._backend.Event()

@@ -18,6 +18,7 @@ from adamk.runtime.device.streams import reserve_staging
 from adamk.runtime.kv_cache import room_for_cache
 from adamk.runtime.model import Given, Model, loading, open_model, with_draft
 from adamk.runtime.runner import Capacity, ModelRunner
+from adamk.runtime.scoring import PromptScorer
 from adamk.runtime.serving import admission
 from adamk.runtime.serving.api import MAX_LOGPROBS, Beam, Event, Options, ParameterError, Sampling, Service
 from adamk.runtime.serving.beam.plan import SearchPlanner
@@ -88,7 +89,8 @@ def open_executor(model: Model, capacity: Capacity, cuda_graphs: bool) -> Execut
         wide = model.group.wide_passes() if model.group else wide_passes(runner, model.weights, cuda_graphs)
         widened = replace(runner, kernels={**runner.kernels, **wide})
         launcher = Launcher(widened.kernels, admission.routes_of(widened))
-        return Executor(runner, launcher, open_drafter(model, runner, cuda_graphs))
+        score = model.group.score if model.group else PromptScorer(runner, model.weights).score
+        return Executor(runner, launcher, score, open_drafter(model, runner, cuda_graphs))
 
 
 def planner_of(executor: Executor) -> SearchPlanner:

@@ -5,6 +5,7 @@ and the largest probability over waiting time wins. So a row's draws depend on n
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -24,11 +25,23 @@ _COLDEST, _HOTTEST = 1e-5, 1e30
 _LAYOUT = np.dtype([(name, "f8" if kind is float else "i8") for name, kind in Settings.__annotations__.items()])
 _NODE, _DRAWN = map(Settings._fields.index, ("node", "drawn"))
 _WORD = 0xFFFFFFFF
+_NEVER = -1e35
+"""The logit of a token that is ruled out. An infinite one would count as a fault. Whatever the penalties and the
+temperature, this one stays finite and has no weight."""
 
 
 def is_greedy(request: CheckedRequest) -> bool:
     """Whether the largest logit decides, which the megakernel finds by itself."""
-    return not (_is_random(request.sampling) or _is_penalised(request.sampling) or request.tree)
+    sampling = request.sampling
+    return not (_is_random(sampling) or _is_penalised(sampling) or _is_edited(sampling) or request.tree)
+
+
+class _Edits(NamedTuple):
+    """What a request changes in its logits, on the device."""
+
+    biased: Tensor
+    biases: Tensor
+    end_tokens: Tensor
 
 
 class Sampler:
@@ -38,6 +51,7 @@ class Sampler:
         self._settings = torch.zeros((seats, len(Settings._fields)), dtype=torch.int64, device=device)
         self._counts = torch.zeros((seats, vocabulary), dtype=torch.int32, device=device)
         self._trees: WeakKeyDictionary[PrefixTree, Tensor] = WeakKeyDictionary()
+        self._edits: WeakKeyDictionary[SequenceState, _Edits] = WeakKeyDictionary()
         self._kernel = None
         if helpers:
             info = helpers.info.sampler
@@ -85,6 +99,8 @@ class Sampler:
         self, sequences: Sequence[SequenceState], seats: Tensor, logits: Tensor, chosen: Tensor, tokens: Tensor
     ) -> None:
         """The tensors are contiguous, have a row for each of `sequences`, and are as in `SamplerArguments`."""
+        if any(_is_edited(sequence.request.sampling) for sequence in sequences):
+            logits = self._edited(sequences, seats, logits)
         if self._kernel is None:
             chosen.copy_(torch.where(chosen == NOT_FINITE, NOT_FINITE, self._drawn(sequences, seats.long(), logits)))
             tokens.copy_(chosen.clamp(min=0))
@@ -113,24 +129,53 @@ class Sampler:
             drawn=len(sequence.tokens),
         )
 
-    def _drawn(self, sequences: Sequence[SequenceState], seats: Tensor, logits: Tensor) -> Tensor:
-        """What the kernel does, in PyTorch. A stage that no row asks for is left out."""
-        finite = logits.isfinite().all(-1)
-        samplings = [sequence.request.sampling for sequence in sequences]
-        words = self._settings[seats]
-        reals = words.view(torch.float64).float()
-        column = {
-            name: (reals if kind is float else words)[:, index, None]
-            for index, (name, kind) in enumerate(Settings.__annotations__.items())
-        }
-        scores = torch.where(finite[:, None], logits, 0)
-        if counted := any(map(_is_penalised, samplings)):
+    def _edited(self, sequences: Sequence[SequenceState], seats: Tensor, logits: Tensor) -> Tensor:
+        """A copy with the settings applied that the kernel does not know. A logit that is not finite stays so."""
+        edited, words = logits.clone(), self._settings[seats]
+        for row, sequence in enumerate(sequences):
+            sampling = sequence.request.sampling
+            if sampling.logit_bias:
+                edits = self._edits_of(sequence)
+                edited[row].index_add_(0, edits.biased, edits.biases)
+            if len(sequence.tokens) < sampling.min_tokens:  # The device may be further on.
+                ends = self._edits_of(sequence).end_tokens
+                edited[row][ends] = edited[row][ends].masked_fill(words[row, _DRAWN] < sampling.min_tokens, _NEVER)
+        shares = np.array([[sequence.request.sampling.min_p] for sequence in sequences], dtype=np.float32)
+        if shares.any():
+            scores, _ = self._scores(sequences, seats, words, edited)
+            edited.masked_fill_(weights_of(scores, _columns(words)["coldness"]) < upload(shares, self._device), _NEVER)
+        return torch.where(logits.isfinite(), edited, logits)
+
+    def _edits_of(self, sequence: SequenceState) -> _Edits:
+        """A draft model's vocabulary may end before its target's."""
+        if sequence not in self._edits:
+            request = sequence.request
+            bias = {token: value for token, value in request.sampling.logit_bias.items() if token < self._vocabulary}
+            ends = [token for token in request.end_tokens if 0 <= token < self._vocabulary]
+            arrays = np.array([*bias], np.int64), np.array([*bias.values()], np.float32), np.array(ends, np.int64)
+            self._edits[sequence] = _Edits(*(upload(array, self._device) for array in arrays))
+        return self._edits[sequence]
+
+    def _scores(
+        self, sequences: Sequence[SequenceState], seats: Tensor, words: Tensor, logits: Tensor
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """A copy of the logits after penalties and choices, and by row what `_children` gives for its choices."""
+        scores = torch.where(logits.isfinite().all(-1, keepdim=True), logits, 0)
+        if any(_is_penalised(sequence.request.sampling) for sequence in sequences):
+            column = _columns(words)
             penalties = (column[f"{kind}_penalty"] for kind in ("presence", "frequency", "repetition"))
             scores = penalised(scores, self._counts[seats], *penalties)
         trees = {row: tree for row, sequence in enumerate(sequences) if (tree := sequence.request.tree)}
         branches = {row: self._children(tree, words[row, _NODE, None]) for row, tree in trees.items()}
         for row, children in branches.items():
             scores[row].masked_fill_(children == 0, -torch.inf)
+        return scores, branches
+
+    def _drawn(self, sequences: Sequence[SequenceState], seats: Tensor, logits: Tensor) -> Tensor:
+        """What the kernel does, in PyTorch. A stage that no row asks for is left out."""
+        samplings, words = [sequence.request.sampling for sequence in sequences], self._settings[seats]
+        column = _columns(words)
+        scores, branches = self._scores(sequences, seats, words, logits)
         tokens = scores.argmax(-1)
         if any(map(_is_random, samplings)):
             coldness = column["coldness"]
@@ -143,9 +188,9 @@ class Sampler:
         for row, children in branches.items():
             words[row, _NODE, None] = children.gather(0, tokens[row, None])
         self._settings[seats] = words
-        if counted:
+        if any(map(_is_penalised, samplings)):
             self._counts[seats, tokens] += 2
-        return torch.where(finite, tokens, NOT_FINITE)
+        return torch.where(logits.isfinite().all(-1), tokens, NOT_FINITE)
 
     def _children(self, tree: PrefixTree, node: Tensor) -> Tensor:
         """For each token, the node that it leads to from this one, or 0."""
@@ -154,6 +199,19 @@ class Sampler:
         offsets = torch.arange(tree.widest, device=self._device)
         numbers: Tensor = (first + offsets) * (offsets < count)
         return numbers.new_zeros(self._vocabulary).index_add_(0, nodes[numbers, 0], numbers)
+
+
+def _columns(words: Tensor) -> dict[str, Tensor]:
+    """Some seats' settings, by name."""
+    reals = words.view(torch.float64).float()
+    return {
+        name: (reals if kind is float else words)[:, index, None]
+        for index, (name, kind) in enumerate(Settings.__annotations__.items())
+    }
+
+
+def _is_edited(sampling: Sampling) -> bool:
+    return bool(sampling.logit_bias or sampling.min_tokens or (sampling.min_p and _is_random(sampling)))
 
 
 def _is_random(sampling: Sampling) -> bool:

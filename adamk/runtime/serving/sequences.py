@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from adamk.artifact.artifact import Artifact
 from adamk.catalogue.tree import PrefixTree
 from adamk.errors import InputError
-from adamk.runtime.prompts import checked_prompt, new_token_limit
+from adamk.runtime.eager.batch import Row
+from adamk.runtime.prompts import checked_prompt, checked_tokens, new_token_limit
 from adamk.runtime.serving.acceptance import Acceptance
-from adamk.runtime.serving.api import Admission, Beam, ParameterError, Request, Sampling
+from adamk.runtime.serving.api import Admission, Beam, Logprobs, ParameterError, Request, Sampling
 from adamk.runtime.serving.beam.plan import SearchPlan, SearchPlanner
 from adamk.runtime.serving.beam.ranking import Ranking
 from adamk.runtime.serving.lookup import Lookup
@@ -93,12 +94,18 @@ class SequenceState:
     """A beam search's. `launched` then counts the tokens of each beam, and `tokens` stays empty."""
     replayed: int = 0
     """The tokens that its beams had in an earlier attempt. They go through prefill after the context."""
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
     ended: bool = False
 
     @property
     def first_length(self) -> int:
         """When this attempt began."""
         return len(self.context) + self.replayed
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether it needs the logits of every prompt token, which no cached page can give."""
+        return self.request.sampling.prompt_logprobs is not None and not self.tokens
 
     @property
     def rows(self) -> int:
@@ -109,6 +116,11 @@ class SequenceState:
     def length(self) -> int:
         """With the tokens that have been asked of the device."""
         return len(self.request.prompt) + self.launched
+
+    def next_row(self, most: int) -> Row:
+        """Of its context. Those tokens then count as prefilled."""
+        start, self.prefilled = self.prefilled, min(self.prefilled + most, len(self.context))
+        return Row(self.context[start : self.prefilled], start, self.pages, self.first_length - self.prefilled)
 
 
 def checked_request(request: Request, artifact: Artifact, end_tokens: frozenset[int]) -> CheckedRequest:
@@ -121,9 +133,10 @@ def checked_request(request: Request, artifact: Artifact, end_tokens: frozenset[
         max_tokens = new_token_limit(request.max_tokens, len(prompt), artifact.max_context)
     except InputError as error:
         raise ParameterError("max_tokens", str(error)) from None
-    for name in ("top_k", "seed", "logprobs"):
+    for name in ("top_k", "seed", "logprobs", "prompt_logprobs", "min_tokens"):
         if not isinstance(value := getattr(request.sampling, name), int | None):
             raise ParameterError(name, f"{name} must be a whole number, not {value!r}.")
+    _check_limits(request, artifact.graph.vocabulary)
     tree = None if request.choices is None else _tree(request.choices, artifact.graph.vocabulary, end_tokens)
     if tree and tree.depth > max_tokens:
         cause = "max_tokens" if tree.depth > request.max_tokens else "prompt"
@@ -136,10 +149,22 @@ def checked_request(request: Request, artifact: Artifact, end_tokens: frozenset[
 
 
 def with_search(request: CheckedRequest, beam: Beam, planner: SearchPlanner) -> CheckedRequest:
-    if changed := [name for name, value in vars(request.sampling).items() if value != getattr(Sampling, name)]:
+    settings, defaults = vars(replace(request.sampling, seed=None)), vars(Sampling())
+    if changed := [name for name, value in settings.items() if value != defaults[name]]:
         raise ParameterError(changed[0], f"Beam search ranks by the model's own scores, so leave {changed[0]} out.")
     plan = planner.plan(beam, len(request.prompt), request.max_tokens, request.tree)
     return replace(request, max_tokens=len(plan.beams), search=plan)
+
+
+def _check_limits(request: Request, vocabulary: int) -> None:
+    try:
+        checked_tokens(request.sampling.logit_bias, vocabulary)
+    except InputError as error:
+        raise ParameterError("logit_bias", f"logit_bias: {error}") from None
+    if (least := request.sampling.min_tokens) > request.max_tokens:
+        raise ParameterError("min_tokens", f"min_tokens is {least}, which is above max_tokens, {request.max_tokens}.")
+    if least and request.choices is not None:
+        raise ParameterError("min_tokens", "A choice ends where its tokens do, so leave min_tokens out.")
 
 
 def _tree(choices: Sequence[Sequence[int]] | PrefixTree, vocabulary: int, end_tokens: frozenset[int]) -> PrefixTree:

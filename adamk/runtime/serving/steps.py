@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from adamk.runtime.eager.batch import Row
+from adamk.runtime.serving.api import Logprobs
 from adamk.runtime.serving.beam.ranking import Candidate
 from adamk.runtime.serving.sequences import SequenceState
 
@@ -26,6 +27,10 @@ class Step:
     """The beam searches that a decode step takes further. A search is among `sequences` only as its prompt ends."""
     candidates: dict[SequenceState, list[list[Candidate]]] = field(default_factory=dict)
     """Once the step has come back: each search's, for every depth that was scored."""
+    scoring: SequenceState | None = None
+    """It owns the only row of prefill, and wants its prompt's log probabilities."""
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    """Once the step has come back: those of the prompt's tokens that follow that row's."""
 
     @property
     def owners(self) -> Sequence[SequenceState]:

@@ -1,0 +1,55 @@
+"""Prefill that gives the logits of every token, a few tokens at a time, for a prompt's own log probabilities."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from adamk.runtime.device.prefill import FusedPrefill
+from adamk.runtime.eager.batch import Batch, Row
+from adamk.runtime.eager.interpreter import Collectives, Interpreter
+from adamk.runtime.runner import ModelRunner
+
+SCORED_TOKENS = 128
+"""The most in one pass. Memory holds the logits of so many, however long the prompt is."""
+
+
+class PromptScorer:
+    """It takes no memory until it is first used."""
+
+    def __init__(
+        self, runner: ModelRunner, weights: Mapping[str, Tensor], collectives: Collectives | None = None
+    ) -> None:
+        self._runner, self._weights, self._collectives = runner, weights, collectives
+
+    def score(self, row: Row) -> Tensor:
+        """Queues a pass of prefill. Gives float32 `[tokens, vocabulary]`, which the next call may overwrite."""
+        return self._prefill.forward([row])
+
+    @cached_property
+    def _prefill(self) -> FusedPrefill | Interpreter:
+        artifact, cache, helpers = self._runner.artifact, self._runner.cache, self._runner.helpers
+        if not (helpers and helpers.info.prefill):
+            return _InterpretedScores(artifact.graph, self._weights, cache, self._collectives)
+        shape = SCORED_TOKENS, SCORED_TOKENS, artifact.max_context
+        return FusedScores(artifact.graph, self._weights, cache, helpers, *shape, self._collectives)
+
+
+class FusedScores(FusedPrefill):
+    """Each token counts as a row's last, so it needs room for as many rows as tokens."""
+
+    def forward(self, rows: Sequence[Row]) -> Tensor:
+        super().forward(rows)
+        return self._logits[: self._tokens]
+
+    def _describe(self, rows: Sequence[Row]) -> int:
+        tokens = super()._describe(rows)
+        torch.arange(tokens, out=self._inputs[self._parts["last"]][:tokens])
+        return tokens
+
+
+class _InterpretedScores(Interpreter):
+    def _logits(self, batch: Batch, choices: Tensor | None) -> Tensor:
+        batch.last = torch.arange(len(batch.tokens), device=batch.tokens.device)
+        return super()._logits(batch, choices)
