@@ -107,6 +107,12 @@ def _mistral_calls(text: str, schemas: Schemas) -> list[Call]:
     return [_call(*_whole(rf"({NAME})(?:\[CALL_ID\]\w*)?\[ARGS\](.*)", text).groups())]
 
 
+def _harmony_calls(text: str, schemas: Schemas) -> list[Call]:
+    header, _, arguments = text.partition("<|message|>")
+    recipient = re.search(rf"\bto=functions\.({NAME})", header)
+    return [_call(recipient and recipient[1], arguments)]
+
+
 def _gemma_calls(text: str, schemas: Schemas) -> list[Call]:
     """JSON, but for bare keys and for strings that have a token as their quote, and no escapes."""
     name, arguments = _whole(rf"call:({NAME})(\{{.*)", text).groups()
@@ -239,10 +245,8 @@ LLAMA = CallFormat(
     ("<|eom_id|>",),
 )  # fmt: skip
 HARMONY = CallFormat(
-    "to=functions.f<|channel|>commentary", "<|channel|>", "<|end|>", "",
-    lambda text, _: [_call(*_whole(rf".*?\bto=functions\.({NAME}).*?<\|message\|>(.*)", text).groups())],
-    _in_json_string,
-)  # fmt: skip
+    "to=functions.f<|channel|>commentary", "<|channel|>", "<|end|>", "", _harmony_calls, _in_json_string
+)
 """gpt-oss's. A call is a whole message, with the tool's name in its header."""
 
 CALL_FORMATS = (HERMES, PHI, QWEN_XML, GLM, GEMMA, MISTRAL, MISTRAL_LIST, HARMONY, LLAMA)

@@ -79,3 +79,8 @@ def test_a_refusal_names_this_apis_parameter(actor):
         with pytest.raises(openai.BadRequestError) as refusal:
             actor.openai("one").responses.create(**ASK | body)
         assert refusal.value.param == parameter, refusal.value
+
+
+def test_a_number_that_the_answer_could_not_repeat_is_refused(actor):
+    content = json.dumps(ASK).replace('"integer"', "1e999")
+    assert "finite numbers" in actor.http.post("/v1/responses", content=content).json()["error"]["message"]

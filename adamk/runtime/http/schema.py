@@ -1,5 +1,6 @@
 """The bodies of completions and chat completions. The other APIs' requests are translated into the latter."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -35,6 +36,8 @@ def _within_tool_limits(tools: object) -> object:
             raise PydanticCustomError("too_long", f"List should have at most {MAX_TOOL_VALUES} JSON values in all")
         if not (level := [value for each in nested for value in each]):
             return tools
+        if math.inf in level or -math.inf in level:  # As 1e999 is read. An answer that repeats it would not be JSON.
+            raise PydanticCustomError("finite_number", "List should have only finite numbers")
     raise PydanticCustomError("too_long", f"List should nest at most {MAX_TOOL_DEPTH} levels deep")
 
 
