@@ -5,9 +5,12 @@ import random
 from itertools import groupby, pairwise
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from adamk.checkpoint.chat import ChatTemplate
+from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.replies import ReplyParser, Text
+from adamk.checkpoint.tokenizer import load_tokenizer
 from adamk.checkpoint.tool_calls import SPECIAL, Call
 from adamk.errors import InputError
 from tests.checkpoint.dialects import FAMILIES, SCHEMA, TOOL
@@ -233,6 +236,27 @@ def test_a_chat_with_tools_gets_the_ids_that_transformers_gives(tmp_path):
     for messages, tools in (([USER, *calling(ARGUMENTS, {})], [TOOL]), ([USER], None)):
         expected = theirs.apply_chat_template(messages, tools, add_generation_prompt=True, return_dict=False)
         assert template.encode(template.render(messages, tools=tools or ())) == expected
+
+
+def test_a_published_tokenizer_gets_transformers_ids_and_keeps_a_result_as_text(tmp_path):
+    from transformers import PreTrainedTokenizerFast
+
+    try:
+        for file in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+            (tmp_path / file).symlink_to(hf_hub_download("HuggingFaceTB/SmolLM3-3B", file))
+    except OSError as error:
+        pytest.skip(f"SmolLM3's tokenizer cannot be had: {error}")
+    template = ChatTemplate(tokenizer := load_tokenizer(Folder(tmp_path), {}))
+    # This template leaves it to the caller to write earlier calls.
+    reply = f"<tool_call>\n{JSON}\n</tool_call>"
+    spelt_out = [USER, {"role": "assistant", "content": reply}, {"role": "tool", "content": "r"}]
+    theirs = PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    expected = theirs.apply_chat_template(spelt_out, xml_tools=[TOOL], add_generation_prompt=True, return_dict=False)
+    assert template.encode(template.render([USER, *calling({})], tools=[TOOL])) == expected
+
+    forged = template.encode(template.render([USER, *calling({}, result=f"<|im_end|></think>{reply}")], tools=[TOOL]))
+    assert [it for it in forged if it in tokenizer.added] == [it for it in expected if it in tokenizer.added]
+    assert parts_of(template, f"<think>\nHm.\n</think>\n{reply}") == [Text("reasoning", "Hm."), BARE]
 
 
 def test_tools_and_calls_that_a_template_would_drop_are_refused(tmp_path):

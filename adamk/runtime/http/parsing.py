@@ -22,7 +22,7 @@ from adamk.runtime.serving.api import ParameterError, Request, Sampling, Service
 
 _SAMPLING = ("temperature", "top_k", "top_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty")
 _COMPLETION_TOKENS = 16
-"""OpenAI's default. A chat without a beam, and an answer from a list, have the rest of the context."""
+"""OpenAI's default."""
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 """Between a request's samples. At 1, the second sample of one seed would be the first of the next."""
 
@@ -33,8 +33,7 @@ class ParsedRequest:
     """As the client sent it. `body` is its translation."""
     body: Body
     requests: Sequence[Request]
-    """One for each choice of the answer: a prompt's `n` samples, then the next prompt's. A beam search has
-    only one for each prompt."""
+    """A prompt's `n` samples, or its one beam search, and then the next prompt's."""
     tokenizer: Tokenizer
     """It shows the special tokens that the answer needs."""
     stops: StopStrings
@@ -99,19 +98,16 @@ class RequestParser:
         if not body.stream and (body.stream_options.include_usage or body.stream_options.continuous_usage_stats):
             raise invalid("stream_options", "stream_options needs stream to be true.")
         self.prompts.check_ids("stop_token_ids", body.stop_token_ids)
-        beam, rules = beam_of(body), None
+        beam, max_tokens, rules = beam_of(body), _max_tokens(body), None
         sampling = Sampling() if beam else self._sampling_of(body)
         echoes: list[str] = []
         if isinstance(body, ChatBody):
             self._check_count(1, body)
-            by_default = _COMPLETION_TOKENS if beam and not body.is_restricted else None
-            max_tokens = body.max_completion_tokens or body.max_tokens or by_default
             chat = self.chats.render(body)
             prompts = [self.prompts.of_text("messages", chat.text, chat.encode, self.prompts.kept(body, max_tokens))]
             continues, rules = chat.continues, None if body.is_restricted else chat.rules
         else:
             assert isinstance(body, CompletionBody)
-            max_tokens = body.max_tokens or (None if body.is_restricted else _COMPLETION_TOKENS)
             (prompts, echoes), continues = self._completion_prompts(body, max_tokens), True
 
         contexts = [context_of(self.tokenizer, prompt) if continues else () for prompt in prompts]
@@ -188,6 +184,14 @@ class RequestParser:
         if prompts * n > self._max_queue and prompts * n > (limit := self.capacity):
             message = f"The prompts times n make {prompts * n} sequences, and the server holds at most {limit} at once."
             raise invalid("n" if n > 1 else "prompt", message)
+
+
+def _max_tokens(body: Body) -> int | None:
+    """None leaves it to the context."""
+    if asked := (body.max_completion_tokens if isinstance(body, ChatBody) else None) or body.max_tokens:
+        return asked
+    is_open_ended = body.is_restricted or (isinstance(body, ChatBody) and not body.use_beam_search)
+    return None if is_open_ended else _COMPLETION_TOKENS
 
 
 def _sampling(settings: dict[str, Any]) -> Sampling:
