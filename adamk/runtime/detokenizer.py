@@ -49,9 +49,13 @@ def whole_texts(tokenizer: Tokenizer, context: Sequence[int], replies: Sequence[
 class Detokenizer:
     """The pieces join to what the tokens add to `context`, without special tokens, and up to the first stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = (), stops: StopStrings | None = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, context: Sequence[int] = (), stops: StopStrings | None = None, min_tokens: int = 0
+    ) -> None:
+        """No stop string is looked for in the first `min_tokens`."""
         self._tokenizer = tokenizer
-        self._stops = stops
+        self._stops = None if min_tokens else stops
+        self._later_stops, self._spared = stops, min_tokens
         # A word's leading space depends on what precedes it, so the last piece's tokens are decoded again with it.
         self._tokens = list(context)
         self._given = len(context)
@@ -74,6 +78,10 @@ class Detokenizer:
         else:
             text = self._decode(token, last)
         self.decoded += len(text)
+        if self._spared:
+            self._spared -= 1
+            self._stops = None if self._spared else self._later_stops
+            return text
         return self._up_to_stop(self._stops, self._withheld + text, last) if self._stops else text
 
     def _decode(self, token: int, last: bool) -> str:

@@ -65,3 +65,14 @@ def test_the_model_picks_from_a_list(smollm2):
     cities = {"guided_choice": [" Berlin", " Paris, of course", " Madrid"]}
     (choice,) = client.completions.create(prompt="The capital of France is", **GREEDY, extra_body=cities).choices
     assert (choice.text, choice.finish_reason) == (" Paris, of course", "stop")
+
+
+def test_an_echoed_prompt_has_transformers_log_probabilities(smollm2):
+    client, tokenizer, model = smollm2
+    inputs = tokenizer(prompt := "The capital of France is Paris.", return_tensors="pt")
+    logits = model(**inputs).logits[0, :-1].float()
+    expected = logits.log_softmax(-1).gather(1, inputs.input_ids[0, 1:, None])[:, 0].tolist()
+    (choice,) = client.completions.create(prompt=prompt, **GREEDY, echo=True, logprobs=1, max_tokens=0).choices
+    assert (choice.text, "".join(choice.logprobs.tokens)) == (prompt, prompt)
+    assert choice.logprobs.token_logprobs[0] is None
+    assert choice.logprobs.token_logprobs[1:] == pytest.approx(expected, abs=1e-3)

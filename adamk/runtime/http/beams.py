@@ -6,7 +6,7 @@ from adamk.runtime.serving.api import Beam
 
 _IDLE = {
     "temperature": (0, 1), "top_k": (0, -1), "top_p": (1,), "presence_penalty": (0,), "frequency_penalty": (0,),
-    "repetition_penalty": (1,),
+    "repetition_penalty": (1,), "min_p": (0,), "min_tokens": (0,), "logit_bias": ({},), "prompt_logprobs": (),
 }  # fmt: skip
 """The values that agree with a search, which draws nothing and scores by the model's own distribution."""
 

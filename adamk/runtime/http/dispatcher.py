@@ -13,7 +13,7 @@ from uuid import uuid4
 from adamk.checkpoint.tokenizer import Tokenizer
 from adamk.runtime.http.metrics import Metrics
 from adamk.runtime.http.parsing import ParsedRequest, RequestParser
-from adamk.runtime.http.pieces import PartReader, Piece, Usage, piece_of, ranked_pieces
+from adamk.runtime.http.pieces import PartReader, Piece, Usage, closing_pieces, piece_of
 from adamk.runtime.http.problems import Problem, log_bug, unavailable
 from adamk.runtime.http.settings import Settings
 from adamk.runtime.http.uploads import LARGEST_BODIES
@@ -38,6 +38,7 @@ class Reply:
         firsts = parsed.choices[:: parsed.body.n if parsed.body.use_beam_search else 1]
         self.open = {parsed.request_of(choice).id: _Sample(choice, parsed) for choice in firsts}
         """The samples that have not ended, by the engine's id."""
+        self._has_one_event = parsed.body.use_beam_search or parsed.body.max_tokens == 0
         self._metrics = metrics
         self._arrival_s = arrival_s
         self._pieces: list[Piece] = []
@@ -49,11 +50,13 @@ class Reply:
 
     def add(self, event: Event, now_s: float) -> bool:
         """Takes a token, and says whether it ends its sample."""
+        if self._has_one_event:
+            return self._add_all(event, now_s)
         sample, metrics = self.open[event.request], self._metrics
         piece = piece_of(sample.choice, event, sample.detokenizer)
         if sample.reader:
             piece = sample.reader.parted(piece, event.is_end_token, self.usage)
-        self._pieces.append(piece)
+        self._pieces.append(piece._replace(prompt_logprobs=event.prompt_logprobs) if event.prompt_logprobs else piece)
         if sample.tokens:
             metrics.between_tokens.observe(now_s - sample.last_s)
         else:
@@ -73,22 +76,6 @@ class Reply:
             self._wake()
         return piece.finish_reason is not None
 
-    def add_ranked(self, event: Event, now_s: float) -> bool:
-        """Takes the one event of a beam search, which counts as one sequence with all its outputs' tokens."""
-        assert event.finish_reason
-        first, metrics = self.open[event.request].choice, self._metrics
-        pieces = ranked_pieces(first, event.ranked, self.parsed, self.usage)
-        self._pieces += pieces
-        self._begin(first, event, now_s)
-        self.usage.completion_tokens += (tokens := sum(len(piece.tokens) for piece in pieces))
-        metrics.generation_tokens += tokens
-        del self.open[event.request]
-        metrics.succeeded(event.finish_reason)
-        metrics.whole.observe(now_s - self._arrival_s)
-        if self.parsed.body.stream or not self.open:
-            self._wake()
-        return True
-
     def fail(self, problem: Problem) -> None:
         if not self.is_over:
             self.problem = problem
@@ -101,6 +88,21 @@ class Reply:
             await self._waiter
         pieces, self._pieces = self._pieces, []
         return pieces
+
+    def _add_all(self, event: Event, now_s: float) -> bool:
+        """A beam search counts as one sequence with all its outputs' tokens."""
+        first, metrics = self.open[event.request].choice, self._metrics
+        pieces = closing_pieces(first, event, self.parsed, self.usage)
+        self._pieces += pieces
+        self._begin(first, event, now_s)
+        self.usage.completion_tokens += (tokens := sum(len(piece.tokens) for piece in pieces))
+        metrics.generation_tokens += tokens
+        del self.open[event.request]
+        metrics.succeeded(str(pieces[0].finish_reason))
+        metrics.whole.observe(now_s - self._arrival_s)
+        if self.parsed.body.stream or not self.open:
+            self._wake()
+        return True
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
@@ -163,7 +165,7 @@ class Dispatcher:
                 self.fail(reply, _problem_of(event))
             else:
                 try:
-                    if reply.add_ranked(event, now_s) if event.ranked else reply.add(event, now_s):
+                    if reply.add(event, now_s):
                         del self._open[event.request]
                         if event.finish_reason is None:  # A stop string, or the only call allowed.
                             self._service.cancel(event.request)

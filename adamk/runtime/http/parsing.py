@@ -1,5 +1,6 @@
 """Turns a request's body into work for the engine."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,13 +15,16 @@ from adamk.runtime.http.beams import beam_of
 from adamk.runtime.http.chats import Chats, ReplyRules
 from adamk.runtime.http.choices import ChoiceLists
 from adamk.runtime.http.grammars import refuse_grammars
-from adamk.runtime.http.problems import Problem, invalid, unsupported
+from adamk.runtime.http.problems import Problem, invalid
 from adamk.runtime.http.prompts import Prompts
 from adamk.runtime.http.schema import Body, ChatBody, CompletionBody, Generation
 from adamk.runtime.http.settings import Settings
 from adamk.runtime.serving.api import ParameterError, Request, Sampling, Service
 
-_SAMPLING = ("temperature", "top_k", "top_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty")
+_SAMPLING = (
+    "temperature", "top_k", "top_p", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty",
+    "min_tokens", "prompt_logprobs",
+)  # fmt: skip
 _COMPLETION_TOKENS = 16
 """OpenAI's default."""
 _SEED_STRIDE = 0x9E3779B97F4A7C15
@@ -53,11 +57,15 @@ class ParsedRequest:
         """Each prompt has `n` of them. A beam search that finds fewer outputs leaves its last ones out."""
         return range(len(self.contexts) * self.body.n)
 
+    @property
+    def scores_prompt(self) -> bool:
+        return self.requests[0].sampling.prompt_logprobs is not None
+
     def request_of(self, choice: int) -> Request:
         return self.requests[choice // self.body.n if self.body.use_beam_search else choice]
 
     def detokenizer(self, choice: int) -> Detokenizer:
-        return Detokenizer(self.tokenizer, self.contexts[choice // self.body.n], self.stops)
+        return Detokenizer(self.tokenizer, self.contexts[choice // self.body.n], self.stops, self.body.min_tokens)
 
 
 class RequestParser:
@@ -133,11 +141,16 @@ class RequestParser:
 
     def _sampling_of(self, body: Body) -> Sampling:
         settings = self._defaults | {it: value for it in _SAMPLING if (value := getattr(body, it)) is not None}
+        if not all(re.fullmatch("[0-9]{1,10}", token) for token in body.logit_bias):
+            raise invalid("logit_bias", "The keys of logit_bias should be token ids.")
+        settings["logit_bias"] = {int(token): bias for token, bias in body.logit_bias.items()}
+        if body.stream and body.prompt_logprobs is not None:
+            raise invalid("prompt_logprobs", "prompt_logprobs needs stream to be false.")
         if self._is_greedy and body.temperature is None and body.top_p in (None, 1) and (body.top_k or 0) < 2:
             settings["temperature"] = 0
         if isinstance(body, CompletionBody):
             if body.echo and body.logprobs is not None:
-                raise unsupported("echo", "With logprobs it would need the prompt's own. Leave one of the two out.")
+                settings["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
             return _sampling(settings | {"logprobs": body.logprobs})
         assert isinstance(body, ChatBody)
         if body.top_logprobs and not body.logprobs:
@@ -172,7 +185,8 @@ class RequestParser:
             else:
                 raise invalid("prompt", "prompt should be a string, a list of token ids, or a list of either.")
             prompts.append(tokens)
-            if body.echo and isinstance(prompt, str) and (kept is None or len(tokens) < kept.length):
+            is_whole = isinstance(prompt, str) and (kept is None or len(tokens) < kept.length)
+            if body.echo and is_whole and body.logprobs is None:  # Tokens have their offsets in the decoded text.
                 echoes.append(prompt)
             elif body.echo:  # If it ends in the middle of a character, the answer has that character.
                 echoes.append(decode(tokens).rstrip("\N{REPLACEMENT CHARACTER}"))
@@ -188,6 +202,10 @@ class RequestParser:
 
 def _max_tokens(body: Body) -> int | None:
     """None leaves it to the context."""
+    if body.max_tokens == 0:
+        if body.is_restricted or body.use_beam_search or body.min_tokens:
+            raise invalid("max_tokens", "max_tokens of 0 leaves no room for a list's item, a beam or min_tokens.")
+        return 1
     if asked := (body.max_completion_tokens if isinstance(body, ChatBody) else None) or body.max_tokens:
         return asked
     is_open_ended = body.is_restricted or (isinstance(body, ChatBody) and not body.use_beam_search)
@@ -196,4 +214,5 @@ def _max_tokens(body: Body) -> int | None:
 
 def _sampling(settings: dict[str, Any]) -> Sampling:
     # Both -1 and 0 are in use for "every token".
-    return Sampling(**settings | {"top_k": max(settings.get("top_k", 0), 0)})
+    settings = settings | {"top_k": max(settings.get("top_k", 0), 0)}
+    return Sampling(**settings)

@@ -16,7 +16,8 @@ from adamk.runtime.serving.api import Event, Logprobs, Ranked
 
 class Piece(NamedTuple):
     choice: int
-    token: int
+    token: int | None
+    """None if no token was asked for."""
     text: str
     finish_reason: str | None
     logprobs: Logprobs | None
@@ -27,12 +28,14 @@ class Piece(NamedTuple):
     """They stand in place of `text`, if the answer may hold reasoning or calls."""
     ranked: Ranked | None = None
     """Set if the piece is a whole output of a beam search. `token` is then its last."""
+    prompt_logprobs: Sequence[Logprobs] = ()
+    """On a choice's first piece."""
 
     @property
     def tokens(self) -> Sequence[int]:
-        if not self.ranked:
-            return (self.token,)
-        return self.ranked.token_ids if self.ranked.end_token is None else (*self.ranked.token_ids, self.token)
+        if ranked := self.ranked:
+            return ranked.token_ids if ranked.end_token is None else (*ranked.token_ids, ranked.end_token)
+        return () if self.token is None else (self.token,)
 
 
 @dataclass
@@ -51,7 +54,15 @@ def piece_of(choice: int, event: Event, detokenizer: Detokenizer) -> Piece:
     return Piece(choice, event.token, text, "stop" if stop else event.finish_reason, event.logprobs, offset, stop)
 
 
-def ranked_pieces(first: int, outputs: Sequence[Ranked], parsed: ParsedRequest, usage: Usage) -> list[Piece]:
+def closing_pieces(first: int, event: Event, parsed: ParsedRequest, usage: Usage) -> list[Piece]:
+    """For a request that has only one event: a beam search, or one that only scores its prompt."""
+    if event.ranked:
+        return _ranked_pieces(first, event.ranked, parsed, usage)
+    # The engine cannot do without drawing a token, which nobody sees.
+    return [Piece(first, None, "", "length", event.logprobs, 0, None, prompt_logprobs=event.prompt_logprobs)]
+
+
+def _ranked_pieces(first: int, outputs: Sequence[Ranked], parsed: ParsedRequest, usage: Usage) -> list[Piece]:
     """One for each output of a beam search, from the choice `first` on."""
     context, tree = parsed.contexts[first // parsed.body.n], parsed.request_of(first).choices
     found = list(zip(outputs, whole_texts(parsed.tokenizer, context, [it.token_ids for it in outputs]), strict=True))
@@ -90,7 +101,7 @@ class PartReader:
 
     def parted(self, piece: Piece, is_end_token: bool, usage: Usage) -> Piece:
         rules, parser, reason = self._rules, self._parser, piece.finish_reason
-        if piece.token in rules.markers and not is_end_token:
+        if piece.token is not None and piece.token in rules.markers and not is_end_token:
             self._markers.append(self._detokenizer.decoded - len(rules.tokenizer.added[piece.token].content))
         text, was_reasoning = self._flagged(piece.text), parser.is_reasoning
         parts = parser.end(text, is_cut_off=not is_end_token) if reason else parser.add(text)

@@ -47,7 +47,7 @@ _STREAM_HEADERS = (
     (b"x-accel-buffering", b"no"),
 )
 _QUICK_PIECES = 256
-"""A longer answer is put together on a thread."""
+"""A longer answer, or one with a prompt's log probabilities, is put together on a thread."""
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
 """A client's own goes into the log, where it must not pass for other words or lines."""
 
@@ -228,9 +228,11 @@ class _Call:
         headers = [*_STREAM_HEADERS, *((name.encode(), self._id.encode()) for name in self._endpoint.id_headers)]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         self._stream_encoder = encoder
+        is_slow = reply.parsed.scores_prompt
         while True:
-            chunks = "".join(map(encoder.chunk, await reply.pieces()))
-            if reply.is_over:
+            chunking, is_over = map(encoder.chunk, await reply.pieces()), reply.is_over
+            chunks = await asyncio.to_thread("".join, chunking) if is_slow else "".join(chunking)
+            if is_over:
                 break
             await self._write(chunks, more=True)
         if reply.problem:
@@ -242,7 +244,7 @@ class _Call:
         pieces = await reply.pieces()
         if reply.problem:
             raise reply.problem
-        if len(pieces) > _QUICK_PIECES:
+        if len(pieces) > _QUICK_PIECES or reply.parsed.scores_prompt:
             content = await asyncio.to_thread(encoder.whole, pieces)
         else:
             content = encoder.whole(pieces)

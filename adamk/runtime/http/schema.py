@@ -16,6 +16,7 @@ from adamk.runtime.serving.api import MAX_LOGPROBS
 
 MAX_CHOICES, MAX_CHOICE_CHARACTERS = 10_000, 1_000_000
 """For a list that comes with a request."""
+MAX_BIASES = 1024
 MAX_TOOLS, MAX_TOOL_VALUES, MAX_TOOL_DEPTH = 256, 20_000, 32
 """The last two count the JSON values in a request's list of tools, and how deeply they nest."""
 
@@ -82,6 +83,8 @@ class Generation(Object):
     temperature: float | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
     top_p: float | None = None
+    min_p: float = 0
+    logit_bias: Annotated[dict[str, float], Field(max_length=MAX_BIASES)] = Field(default_factory=dict)
     seed: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
@@ -111,12 +114,11 @@ class Generation(Object):
 class Body(Generation):
     """The one kind of request that the server works on."""
 
-    neutral: ClassVar[Neutral] = {
-        "best_of": (1,), "include_stop_str_in_output": (False,), "logit_bias": ({},), "min_p": (0,),
-        "min_tokens": (0,), "priority": (0,),
-    }  # fmt: skip
+    neutral: ClassVar[Neutral] = {"best_of": (1,), "include_stop_str_in_output": (False,), "priority": (0,)}
 
     max_tokens: Count | None = None
+    min_tokens: int = 0
+    prompt_logprobs: _TopCount | None = None
     n: Count = 1
     use_beam_search: bool = False
     length_penalty: float | None = None
@@ -152,6 +154,7 @@ class CompletionBody(Body):
 
     prompt: Any
     """Any of four shapes, for which pydantic's messages would be no help."""
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
     echo: bool = False
     logprobs: _TopCount | None = None
     add_special_tokens: bool = True

@@ -3,27 +3,31 @@
 import math
 import time
 from collections.abc import Sequence
-from typing import Any
 from uuid import uuid4
 
 from adamk.catalogue.catalogue import ItemTree
 from adamk.checkpoint.replies import Part, Text
 from adamk.checkpoint.tool_calls import Call
-from adamk.runtime.http.apis.encoder import Encoder, encode, event
+from adamk.runtime.http.apis.encoder import Encoder, Json, encode, event
+from adamk.runtime.http.apis.logprobs import (
+    IMPOSSIBLE,
+    Scored,
+    chat_logprobs,
+    prompt_logprobs,
+    scored_prompt,
+    text_logprobs,
+)
 from adamk.runtime.http.parsing import ParsedRequest
 from adamk.runtime.http.pieces import Piece, Usage
 from adamk.runtime.http.problems import Problem
-from adamk.runtime.http.schema import ChatBody
+from adamk.runtime.http.schema import ChatBody, CompletionBody
 
 _DONE = "data: [DONE]\n\n"
-_IMPOSSIBLE = -9999.0
-"""OpenAI's log probability for what JSON cannot hold."""
 
 
 class CompletionEncoder(Encoder):
     def __init__(self, name: str, model: str, parsed: ParsedRequest, usage: Usage) -> None:
         super().__init__(name, model, parsed, usage)
-        self._tokenizer = parsed.tokenizer
         self._chat = isinstance(parsed.body, ChatBody)
         kind = "text_completion" if not self._chat else f"chat.completion{'.chunk' * parsed.body.stream}"
         self._head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
@@ -62,9 +66,10 @@ class CompletionEncoder(Encoder):
             outputs[piece.choice].append(piece)
         # One at a time, since the encoder keeps the GIL until it is done.
         choices = ",".join(self._choice(own, "".join(piece.text for piece in own)) for own in outputs if own)
-        return f'{encode(self._head)[:-1]},"choices":[{choices}],"usage":{encode(self._counted())}}}'
+        prompt = self._prompt_logprobs(outputs[0][0]) if self._chat else ""
+        return f'{encode(self._head)[:-1]},"choices":[{choices}]{prompt},"usage":{encode(self._counted())}}}'
 
-    def _counted(self) -> dict[str, Any]:
+    def _counted(self) -> Json:
         usage, rules = self._usage, self._parsed.rules
         counts = {
             "prompt_tokens": usage.prompt_tokens,
@@ -92,6 +97,8 @@ class CompletionEncoder(Encoder):
             content = f'"{kind}":{{{role}{said}{refusal}}}'
         else:
             content = f'"text":{encode(self._echo(last.choice) + text if first else text)}'
+            if first:
+                content += self._prompt_logprobs(pieces[0])
         if body.return_token_ids:
             content += f',"token_ids":{encode([token for piece in pieces for token in piece.tokens])}'
             if first:
@@ -101,10 +108,10 @@ class CompletionEncoder(Encoder):
             tokens += (token for piece in pieces for token in piece.tokens)
             content += f',"item_ids":{encode(tree.ids(tokens))}' if reason else ""
         if last.ranked:
-            content += f',"score":{last.ranked.score if math.isfinite(last.ranked.score) else _IMPOSSIBLE}'
+            content += f',"score":{last.ranked.score if math.isfinite(last.ranked.score) else IMPOSSIBLE}'
         logprobs = "null"
         if last.logprobs:
-            logprobs = encode((self._chat_logprobs if self._chat else self._text_logprobs)(pieces))
+            logprobs = encode(self._logprobs(pieces, first))
         ending = encode(reason) if reason else "null"
         return f'{{"index":{last.choice},{content},"logprobs":{logprobs},"finish_reason":{ending}}}'
 
@@ -124,46 +131,23 @@ class CompletionEncoder(Encoder):
             fields += f',"reasoning":{encode(texts["reasoning"])}'
         return f'{fields},"tool_calls":{encode(calls)}' if calls else fields
 
-    def _chat_logprobs(self, pieces: Sequence[Piece]) -> dict[str, Any]:
-        def entry(token: int, logprob: float) -> dict[str, Any]:
-            content = self._tokenizer.token_bytes(token)
-            return {"token": _spelling(content), "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(content)}
+    def _logprobs(self, pieces: Sequence[Piece], is_first: bool) -> Json:
+        body, choice, tokenizer = self._parsed.body, pieces[0].choice, self._parsed.tokenizer
+        before = len(self._echo(choice))
+        scored = [Scored(it.token, it.logprobs, before + it.offset) for it in pieces if it.token is not None]
+        if not isinstance(body, CompletionBody):
+            return chat_logprobs(tokenizer, scored)
+        if body.echo and is_first:
+            scored[:0] = scored_prompt(tokenizer, self._parsed.request_of(choice).prompt, pieces[0].prompt_logprobs)
+        return text_logprobs(tokenizer, scored, body.logprobs or 0)
 
-        return {
-            "content": [
-                entry(piece.token, piece.logprobs.chosen)
-                | {"top_logprobs": [entry(*top) for top in piece.logprobs.top]}
-                for piece in pieces
-                if piece.logprobs
-            ],
-            "refusal": None,
-        }
-
-    def _text_logprobs(self, pieces: Sequence[Piece]) -> dict[str, Any]:
-        def spelt(token: int) -> str:
-            return _spelling(self._tokenizer.token_bytes(token))
-
-        def likeliest(pairs: Sequence[tuple[int, float]]) -> dict[str, float]:
-            top: dict[str, float] = {}
-            for token, logprob in pairs:
-                top.setdefault(spelt(token), max(logprob, _IMPOSSIBLE))  # Two tokens may be spelt alike.
-            return top
-
-        known = [(piece.token, piece.logprobs) for piece in pieces if piece.logprobs]
-        return {
-            "tokens": [spelt(token) for token, _ in known],
-            "token_logprobs": [max(logprobs.chosen, _IMPOSSIBLE) for _, logprobs in known],
-            "top_logprobs": [likeliest([*logprobs.top, (token, logprobs.chosen)]) for token, logprobs in known],
-            "text_offset": [piece.offset for piece in pieces],
-        }
+    def _prompt_logprobs(self, first: Piece) -> str:
+        if (count := self._parsed.body.prompt_logprobs) is None:
+            return ""
+        prompt = self._parsed.request_of(first.choice).prompt
+        places = prompt_logprobs(self._parsed.tokenizer, prompt, first.prompt_logprobs, count)
+        return f',"prompt_logprobs":[{",".join(map(encode, places))}]'
 
 
-def _tool_call(call: Call) -> dict[str, Any]:
+def _tool_call(call: Call) -> Json:
     return {"id": f"call_{uuid4().hex}", "type": "function", "function": call._asdict()}
-
-
-def _spelling(content: bytes) -> str:
-    try:
-        return content.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in content)
