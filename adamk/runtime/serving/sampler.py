@@ -142,7 +142,7 @@ class Sampler:
                 edited[row][ends] = edited[row][ends].masked_fill(words[row, _DRAWN] < sampling.min_tokens, _NEVER)
         shares = np.array([[sequence.request.sampling.min_p] for sequence in sequences], dtype=np.float32)
         if shares.any():
-            scores, _ = self._scores(sequences, seats, words, edited)
+            scores, _ = self._scores(sequences, seats, words, edited.clone())
             edited.masked_fill_(weights_of(scores, _columns(words)["coldness"]) < upload(shares, self._device), _NEVER)
         return torch.where(logits.isfinite(), edited, logits)
 
@@ -157,10 +157,9 @@ class Sampler:
         return self._edits[sequence]
 
     def _scores(
-        self, sequences: Sequence[SequenceState], seats: Tensor, words: Tensor, logits: Tensor
+        self, sequences: Sequence[SequenceState], seats: Tensor, words: Tensor, scores: Tensor
     ) -> tuple[Tensor, dict[int, Tensor]]:
-        """A copy of the logits after penalties and choices, and by row what `_children` gives for its choices."""
-        scores = torch.where(logits.isfinite().all(-1, keepdim=True), logits, 0)
+        """After penalties and choices, and by row what `_children` gives for its choices. It may change `scores`."""
         if any(_is_penalised(sequence.request.sampling) for sequence in sequences):
             column = _columns(words)
             penalties = (column[f"{kind}_penalty"] for kind in ("presence", "frequency", "repetition"))
@@ -174,8 +173,8 @@ class Sampler:
     def _drawn(self, sequences: Sequence[SequenceState], seats: Tensor, logits: Tensor) -> Tensor:
         """What the kernel does, in PyTorch. A stage that no row asks for is left out."""
         samplings, words = [sequence.request.sampling for sequence in sequences], self._settings[seats]
-        column = _columns(words)
-        scores, branches = self._scores(sequences, seats, words, logits)
+        column, finite = _columns(words), logits.isfinite().all(-1)
+        scores, branches = self._scores(sequences, seats, words, torch.where(finite[:, None], logits, 0))
         tokens = scores.argmax(-1)
         if any(map(_is_random, samplings)):
             coldness = column["coldness"]
@@ -190,7 +189,7 @@ class Sampler:
         self._settings[seats] = words
         if any(map(_is_penalised, samplings)):
             self._counts[seats, tokens] += 2
-        return torch.where(logits.isfinite().all(-1), tokens, NOT_FINITE)
+        return torch.where(finite, tokens, NOT_FINITE)
 
     def _children(self, tree: PrefixTree, node: Tensor) -> Tensor:
         """For each token, the node that it leads to from this one, or 0."""
