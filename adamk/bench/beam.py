@@ -32,6 +32,7 @@ MODEL = "qwen3-1.7b"
 SHAPES = ((20, 64), (256, 1000))
 """Each line's width, and the tokens of its prompt."""
 ITEMS, ITEM_TOKENS = 1_000_000, 3
+_CHECKED_OUTPUTS = 20
 _CODES = 256
 """The tokens that may stand at each place of an item, as in a semantic id."""
 
@@ -126,8 +127,7 @@ def time_search(artifact: Artifact, items: int, device: torch.device) -> SearchT
         request_ms = round_ms(search, device)
     finally:
         service.close()
-    checked = [event.ranked[place] for place in (0, len(event.ranked) // 2, -1)]
-    error = _error(graph, weights, prompt, checked)
+    error = _error(graph, weights, prompt, event.ranked[:: -(-len(event.ranked) // _CHECKED_OUTPUTS)])
     return SearchTime(artifact.model_name, format_name(graph), width, count, items, event.steps, request_ms, error)
 
 
