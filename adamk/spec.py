@@ -186,7 +186,7 @@ class Deployment:
     catalogues: Mapping[str, str] = field(default_factory=dict)
     """By name, each one's file. An artifact records `FORMAT@DIGEST` of the file instead."""
 
-    beam: BeamSpec = BeamSpec()
+    beam: BeamSpec = field(default=BeamSpec(), metadata={"optional": True})
 
     @property
     def tree_rows(self) -> tuple[int, ...]:

@@ -30,7 +30,7 @@ def lasting_digest(value: Any, always: Container[str] = ()) -> str:
         whole = _plain(item)
         if isinstance(whole, str) or not is_dataclass(item):
             return whole
-        kept = (f.name for f in fields(item) if f.name in always or whole[f.name] != default_of(f))
+        kept = (f.name for f in fields(item) if f.name in always or getattr(item, f.name) != default_of(f))
         return {name: whole[name] for name in kept}
 
     return digest_of(encode(json.loads(json.dumps(value, default=plain))))
@@ -58,10 +58,15 @@ def _plain(value: Any) -> dict[str, Any] | str:
     if hasattr(value, "parse"):
         return str(value)
     if is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in fields(value)}
+        return {field.name: getattr(value, field.name) for field in fields(value) if _is_written(value, field)}
     if isinstance(value, Mapping):
         return dict(value)
     raise TypeError(f"{type(value).__name__} has no JSON form")
+
+
+def _is_written(value: Any, field: Field[Any]) -> bool:
+    """An optional field is left out at its default, so that it moves no digest of those who do not use it."""
+    return not field.metadata.get("optional") or getattr(value, field.name) != default_of(field)
 
 
 def _decode(kind: Any, data: Any, where: str) -> Any:

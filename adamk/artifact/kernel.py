@@ -1,6 +1,6 @@
 """How a compiled kernel is launched: all that the runtime knows about a cubin."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from adamk.spec import CodePath
 
@@ -34,7 +34,7 @@ class KernelInfo:
     """In a traced kernel, scratch ends with this many int32 times, in nanoseconds, for each block."""
     choices_offset: int = 0
     """In a mixture of experts, where scratch holds the last step's choices: int32 [layers, batch, top]."""
-    taps: tuple[int, ...] = ()
+    taps: tuple[int, ...] = field(default=(), metadata={"optional": True})
     """The layers whose input it can keep for a draft. The number of layers stands for the last one's output."""
 
     @property

@@ -85,7 +85,7 @@ class BuildCache(PassCache):
             [checkpoint.weight_files(), checkpoint.text_files()] if reads_weights else None,
             bundled_hashes(checkpoint) if deployment.bundle_weights and kind == "artifact" else None,
             self._draft and self._draft._whole(kind),
-            self._catalogues if kind == "artifact" else None,
+            [self._catalogues, checkpoint.text_files()] if self._catalogues else None,
         ]
 
     def _get(self, reads: object) -> bytes | None:

@@ -1,6 +1,7 @@
 """A deployment's catalogues as layers of its artifact. No pass sees them, so a new one changes no kernel."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from adamk.artifact.manifest import catalogue_path
@@ -24,6 +25,16 @@ def open_catalogues(deployment: Deployment, checkpoint: Checkpoint) -> dict[str,
 def recorded(files: Mapping[str, CatalogueFile]) -> dict[str, str]:
     """`Deployment.catalogues` as an artifact records it."""
     return {name: f"{file.format}@{file.digest}" for name, file in files.items()}
+
+
+def with_room_for_trees(target: Target, layers: Mapping[str, bytes]) -> Target:
+    """In whole MiB, so that a day's changes seldom move the plan. A server holds two copies of one that it replaces."""
+    if not layers:
+        return target
+    from adamk.catalogue.catalogue import Catalogue
+
+    sizes = [sum(tree.nodes.nbytes for tree in Catalogue.from_bytes(data).trees) for data in layers.values()]
+    return replace(target, catalogue_bytes=-(-(sum(sizes) + max(sizes)) // 2**20) * 2**20)
 
 
 def catalogue_layers(

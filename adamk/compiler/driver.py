@@ -18,7 +18,7 @@ from adamk.checkpoint.files import VOCABULARIES
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.generation import sampling_notes
 from adamk.compiler.build_cache import BuildCache
-from adamk.compiler.catalogues import catalogue_layers, open_catalogues, recorded
+from adamk.compiler.catalogues import catalogue_layers, open_catalogues, recorded, with_room_for_trees
 from adamk.compiler.draft import Draft, open_draft, with_lm_head, with_room_for
 from adamk.compiler.pass_runner import Progress, Runner
 from adamk.compiler.target import resolve_target
@@ -60,12 +60,16 @@ def plan_deployment(deployment: Deployment, *, dump: Path | None = None, progres
     """The plan, whatever its verdict."""
     progress = progress or Progress()
     checkpoint, target = open_target(deployment, progress)
+    if deployment.catalogues and deployment.bundle_weights:
+        checkpoint = with_weights(checkpoint)  # for its tokenizer
     draft = open_draft(deployment, checkpoint, target)
     deployment = replace(deployment, speculation=draft.settled) if draft else deployment
+    catalogues = open_catalogues(deployment, checkpoint)
     deployment = replace(deployment, catalogues={})
-    cache = BuildCache(deployment, checkpoint, draft)
+    cache = BuildCache(deployment, checkpoint, draft, recorded(catalogues))
     plan = None if dump else cache.plan()
     if plan is None:
+        target = with_room_for_trees(target, catalogue_layers(catalogues, checkpoint, target, progress))
         plan = _runners(deployment, checkpoint, target, draft, dump, progress)[0].value(Plan)
         cache.keep_plan(plan)
     return plan
@@ -106,11 +110,12 @@ def build_deployment(
             require_writable(out)  # Saves a build that could not be kept.
         except OSError as error:
             raise cannot_write(out, "--out", error) from error
+        layers = catalogue_layers(catalogues, checkpoint, target, progress)
+        target = with_room_for_trees(target, layers)
         runner, drafting = _runners(deployment, checkpoint, target, draft, dump, progress)
         plan = runner.value(Plan)
         cache.keep_plan(plan)
         enforce(plan, allow_miss)
-        layers = catalogue_layers(catalogues, checkpoint, target, progress)
         bundle = runner.bundle().with_draft(drafting.bundle()) if drafting else runner.bundle()
         bundle = bundle.with_catalogues(recorded(catalogues), layers) if catalogues else bundle
         record, digest, files = bundle.record, bundle.digest, dict(bundle.contents())

@@ -53,9 +53,10 @@ class Runner:
             Target: target,
             PassCache: cache,
         }
-        self._keys: dict[type, str | None] = {
-            Target: digest_of(encode(replace(target, cache_tokens=None, draft_bytes=(0, 0))))
-        }
+        compiled = replace(
+            target, cache_tokens=None, draft_bytes=(0, 0), catalogue_bytes=0, beam_width=None, beam_pages=0
+        )
+        self._keys: dict[type, str | None] = {Target: digest_of(encode(compiled))}
         """What stands for a value in the cache's keys. A pass is cached if all that it needs has one."""
         self._dump = dump
         self._progress = progress

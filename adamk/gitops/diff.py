@@ -27,7 +27,7 @@ _BESIDE_THE_KERNELS = (
     "name", "version", "bundle_weights", "slo", "batch.sizes", "model.name", "model.source", "model.revision",
     "batch.cache_tokens", "catalogues", "speculation", "gpu.name", "gpu.product", "gpu.memory_bytes",
     "checkpoint.draft", "checkpoint.origin", "checkpoint.files", "checkpoint.end_tokens",
-    "checkpoint.config.bos_token_id", "checkpoint.config.eos_token_id", "checkpoint.config.pad_token_id",
+    "checkpoint.config.bos_token_id", "checkpoint.config.eos_token_id", "checkpoint.config.pad_token_id", "beam",
 )  # fmt: skip
 Pair = tuple[float | None, float | None]
 """A figure on the old side and on the new. None where that side has no such thing."""

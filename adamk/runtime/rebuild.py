@@ -62,6 +62,7 @@ def deploy_command(record: Record, config: Mapping[str, Any], folder: Path | Non
         ("speculation.draft", deployment.speculation.draft, "none"),
         ("speculation.revision", deployment.speculation.revision, None),
         ("speculation.tokens", deployment.speculation.tokens, None),
+        ("beam.width", deployment.beam.width, None),
         *((f"catalogues.{name}", "FILE", None) for name in deployment.catalogues),
         ("bundle_weights", str(deployment.bundle_weights).lower(), "false"),
         *((f"slo.{field.name}", getattr(deployment.slo, field.name), field.default) for field in fields(SloSpec)),

@@ -40,10 +40,11 @@ def count(number: int) -> str:
 
 def conditions(latency: Latency, key: str) -> str:
     """What one of `TIMES` is for."""
+    beams = f", width {latency.beam_width}" if latency.beam_width else ""
     return {
         "tpot_ms": f"batch {latency.batch}, context {latency.context}",
         "ttft_ms": f"a prompt of {latency.prompt_tokens}",
-        "request_ms": f"{latency.prompt_tokens} in, {latency.output_tokens} out",
+        "request_ms": f"{latency.prompt_tokens} in, {latency.output_tokens} out{beams}",
     }[key]
 
 

@@ -48,6 +48,18 @@ def test_a_new_catalogue_moves_nothing_else(days, capsys):
     assert (diff["rebuild"]["kernels"], diff["rebuild"]["weights"]) == ([], False)
 
 
+def test_the_plan_counts_it_and_an_unused_beam_leaves_no_trace(days, capsys):
+    folder, _, (_, artifact) = days
+    assert b"beam" not in artifact.read("plan.json") and b'"beam"' not in artifact.read("adamk.json")
+    capsys.readouterr()
+    assert main(["plan", "-f", str(folder / "app.yaml"), "--json", "slo.tpot_ms=1000"]) == 0
+    memory = json.loads(capsys.readouterr().out)["memory"]
+    assert memory["catalogue_bytes"] == artifact.plan.memory.catalogue_bytes == 2**20
+    assert memory["needed_bytes"] == sum(
+        memory[f"{part}_bytes"] for part in ("weight", "cache", "working", "catalogue")
+    )
+
+
 def test_the_lock_and_the_digest_cover_it(days, tmp_path, capsys):
     folder, (_, old), (_, new) = days
     copy = shutil.copytree(folder, tmp_path / "copy")
