@@ -9,7 +9,7 @@ CodePath = Literal["bulk", "cp.async"]
 Quantization = Literal["w4a16", "w8a16", "fp8"]
 
 GPU_COUNTS = (1, 2, 4, 8)
-MOST_ROWS = 32
+MOST_ROWS = 64
 """In one step."""
 WIDEST_BEAM = 256
 PAGE_COPY_BYTES = 64 * 2**20

@@ -70,7 +70,9 @@ SUITE = (
     Case("gemma2-2b", ("+model=gemma2-2b",), 512, 0.85, 0.93, lead=1),
     Case("qwen3-30b-a3b", ("+model=qwen3-30b-a3b",), 512, 0.60, 0.80, lead=1),
     Case("qwen3-8b-tree16", ("+model=qwen3-8b", _LOOKUP, "speculation.tokens=15"), 512, 0.90, 0.96, only_trees=True),
+    Case("qwen3-8b-tree64", ("+model=qwen3-8b", _LOOKUP, "speculation.tokens=63"), 512, 0.75, 0.90, only_trees=True),
     Case("qwen3-8b-batch32", ("+model=qwen3-8b", "batch=32"), 512, 0.87, 0.94),
+    Case("qwen3-8b-batch64", ("+model=qwen3-8b", "batch=64"), 512, 0.80, 0.92),
     Case("qwen3-8b-w4a16-batch16", ("+model=qwen3-8b", _W4A16, "batch=16"), 512, 0.78, 0.88),
     Case("qwen3-30b-a3b-batch16", ("+model=qwen3-30b-a3b", "batch=16"), 512, 0.85, 0.92),
 )

@@ -31,6 +31,8 @@ CHOICES = {
     "counted": Choice((0, 1), (0, 1)),
     "direct": Choice((0, 1), (0, 1)),
     "digits": Choice((0, 1), (1, 0)),
+    "full_tiles": Choice((0, 1), (0, 1)),
+    "batch_splits": Choice((1, 2, 4), (1, 2, 4)),
     "chunk_buffers": Choice(range(2, 9), (2, 3, 4)),
     "attention_heads": Choice(range(1, 9), range(1, 9)),
     "attention_splits": Choice(range(1, 33), (1, 2, 3, 4, 5, 6, 8, 11, 16, 22, 32)),

@@ -20,6 +20,8 @@ QUAD_ROWS = 4
 DIGITS = 3
 """The bytes of an activation that is multiplied as a whole number."""
 TILE_TOKENS = 16
+MEASURED_ROWS = 32
+"""The cost model was fitted to steps of at most this many rows, without full tiles or splits of the batch."""
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -28,6 +30,11 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
+
+
+def split_rows(batch: int, splits: int) -> int:
+    """The batch rows that one warp multiplies."""
+    return batch if splits == 1 else round_up(ceil_div(batch, splits), 2 * QUAD_ROWS)
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,10 @@ class ProjectionTiling:
     """Where layers differ in format: `tile_columns` for each of the stage's formats after the commonest."""
     direct: int = 0
     """1 if a chunk of the input lies in registers, not in shared memory. Its tagged words are then halves."""
+    full_tiles: int = 0
+    """1 if 16-bit weights fill whole tensor-core instructions, as packed ones do. Tiles then have 16 rows or more."""
+    batch_splits: int = 1
+    """The consumer warps form this many sets, each for a part of the batch. Above 1, it needs counted chunks."""
 
     @property
     def counted(self) -> bool:

@@ -22,6 +22,8 @@ TILING_CHOICES = (
     "chunk_buffers",
     "digits",
     "direct",
+    "full_tiles",
+    "batch_splits",
 )
 """The fields that tell a projection's tilings apart."""
 _PINS = {"frame_bytes": "page_bytes", "frames": "pages", "prefetch_frames": "prefetch_pages"}
@@ -260,11 +262,10 @@ class Schedule:
 
     @property
     def paired_buffers(self) -> frozenset[str]:
-        """Those whose 16-bit rows lie in pairs, which suits a direct gather for packed weights."""
+        """Those whose 16-bit rows lie in pairs, which suits a direct gather for packed weights or full tiles."""
         phases = (phase for phase in self.phases if isinstance(phase, ProjectPhase) and phase.tiling.direct)
-        return frozenset(
-            s.stage.input.buffer for s in phases if s.stage.codecs[0].packed and s.stage.sharing(self.batch) > 1
-        )
+        in_octets = (phase.stage for phase in phases if phase.stage.codecs[0].packed or phase.tiling.full_tiles)
+        return frozenset(stage.input.buffer for stage in in_octets if stage.sharing(self.batch) > 1)
 
     def versions(self, buffer: str) -> int:
         """How many a launch writes."""

@@ -25,8 +25,8 @@ from tests.models import tiny_model
 from tests.serving.contract import VOCABULARY, prompt_of
 
 pytestmark = pytest.mark.skipif("ADAMK_TEST_DRAFTS" not in os.environ, reason="run by .ci/drafts")
-PROMPTS = [prompt_of(1), prompt_of(15), prompt_of(45)]
-SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 32, "use_sliding_window": True}
+PROMPTS = [prompt_of(1), prompt_of(15), prompt_of(75)]
+SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64, "use_sliding_window": True}
 
 
 @pytest.fixture(scope="module")

@@ -31,7 +31,7 @@ def test_hidden_states_are_kept(case):
 @pytest.mark.parametrize("case", BLOCKS)
 def test_a_blocks_rows_see_each_other(case):
     graph, options = BLOCKS[case]
-    rig = Rig(graph, "cuda", trees=True, max_context=80, **options)
+    rig = Rig(graph, "cuda", trees=True, max_context=112, **options)
     heads.assert_blocks_match(rig, count=10)
     heads.assert_rows_beyond_the_step_are_refused(rig)
 

@@ -36,7 +36,17 @@ CASES = {
     "a mixture whose blocks differ": (
         patterned(mixture(decoder(layers=3)), [0, 1, 0], without_rope(mixture(decoder(layers=3)).body)), {}, [[20], [2]]
     ),
-    "the most rows, in direct gathers": (
+    "64 rows in full tiles, gathered directly, in two ranges": (
+        decoder(hidden=256, heads=2, kv_heads=1, layers=1, vocabulary=90),
+        {"batch": 64, "direct": 1, "max_context": 48, "shorter": [(16, {"batch_splits": 2})]},
+        [[*range(17), *[9] * 46, 40], [*[16] * 64]],
+    ),
+    "41 rows in four splits of which one is empty, ragged chunks, fp16, cp.async, some weights packed": (
+        packed(decoder(hidden=328, inner=136, heads=2, kv_heads=1, layers=1, dtype="fp16"), None, o_proj=INT4),
+        {"batch": 41, "batch_splits": 4, "code_path": "cp.async", "chunk_columns": 256, "page_bytes": 8192},
+        [[(23 * row) % 61 for row in range(41)]],
+    ),
+    "32 rows in direct gathers": (
         decoder(hidden=256, layers=1), {"batch": 32, "direct": 1, "max_context": 48}, [[*range(32)], [40] * 17]
     ),
     "27 rows of 4 bits in fp16, cp.async": (

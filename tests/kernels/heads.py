@@ -31,9 +31,12 @@ TAPS = {
     "EAGLE-3's step": (eagle(decoder(layers=1, bias=True)), {"batch": 3, "taps": (1,)}),
 }
 BLOCKS = {
-    "the most rows": (dflash(decoder(layers=1, head_norm=True), (0,), (1,)), {"batch": 32, "attention_splits": 1}),
+    "the most rows": (
+        dflash(decoder(layers=1, heads=2, kv_heads=1, head_norm=True), (0,), (1,)),
+        {"batch": 64, "attention_splits": 1},
+    ),
     "causal and windowed layers among them, in splits, fp16, cp.async": (
-        dflash(decoder(layers=3, dtype="fp16"), (32, 5, 0), (1, 0, 1)),
+        dflash(decoder(layers=3, dtype="fp16"), (64, 5, 0), (1, 0, 1)),
         {"batch": 9, "attention_splits": 3, "code_path": "cp.async", "page_tokens": 16},
     ),
 }

@@ -21,7 +21,7 @@ def test_hidden_states_are_kept(case):
 @pytest.mark.parametrize("case", heads.BLOCKS)
 def test_a_blocks_rows_see_each_other(case):
     graph, options = heads.BLOCKS[case]
-    rig = Rig(graph, trees=True, max_context=80, **options)
+    rig = Rig(graph, trees=True, max_context=112, **options)
     heads.assert_blocks_match(rig, count=4)
     heads.assert_rows_beyond_the_step_are_refused(rig)
     for blocks in (heads.whole_block(rig.batch, 14), heads.draw_blocks(Random(1), rig)):

@@ -64,20 +64,23 @@ def draw_packing(random, layers):
     return {"usual": usual, "ordered": random.random() < 0.4, "logits": other(), **others}
 
 
-def draw_pins(random):
+def draw_pins(random, batch):
+    """Many rows in many splits of attention would outlast the emulator's patience."""
+    counts = SMALL_VALUES | ({"attention_splits": 3} if batch > 16 else {})
     return {
-        name: random.choice(choice.allowed[: SMALL_VALUES.get(name)])
+        name: random.choice(choice.allowed[: counts.get(name)])
         for name, choice in CHOICES.items()
         if name in ALWAYS_PINNED or random.random() < 0.5
     }
 
 
 def draw_options(random, context, sm_counts):
+    batch = random.choice((1, 1, 2, 3, 4, 5, random.randint(6, 16), random.randint(17, 64)))
     return {
-        "batch": random.choice((1, 1, 2, 3, 4, 5, random.randint(6, 16))), "max_context": context,
+        "batch": batch, "max_context": context,
         "sms": random.choice(sm_counts), "page_tokens": random.choice((16, 32, 64, 256)),
-        "interleaved": random.choice((False, False, True, "heads first", "apart")), **draw_pins(random),
-        "shorter": [(random.randint(1, context - 1), draw_pins(random))] if random.random() < 0.2 else [],
+        "interleaved": random.choice((False, False, True, "heads first", "apart")), **draw_pins(random, batch),
+        "shorter": [(random.randint(1, context - 1), draw_pins(random, batch))] if random.random() < 0.2 else [],
     }  # fmt: skip
 
 

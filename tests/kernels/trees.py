@@ -12,7 +12,7 @@ from tests.graphs import decoder, mixture, packed
 from tests.kernels.rig import TOLERANCES, distance
 
 CASES = {
-    "the most rows": (decoder(layers=1), {"batch": 32, "attention_splits": 1, "max_context": 64}),
+    "the most rows": (decoder(layers=1, heads=2, kv_heads=1), {"batch": 64, "attention_splits": 2, "max_context": 96}),
     "splits, head norms, fp16, cp.async": (
         decoder(dtype="fp16", bias=True, head_norm=True),
         {"batch": 6, "attention_splits": 3, "code_path": "cp.async", "page_tokens": 16, "max_context": 64},
@@ -62,7 +62,10 @@ class Forest:
 
     def tree(self, device):
         ancestors = [sum(1 << it for it in (*path[:-1], *self.later(row))) for row, path in enumerate(self.paths)]
-        return Tree(torch.tensor(ancestors, device=device), torch.tensor(self.slots, dtype=torch.int32, device=device))
+        return Tree(
+            torch.tensor(ancestors, dtype=torch.uint64).view(torch.int64).to(device),
+            torch.tensor(self.slots, dtype=torch.int32, device=device),
+        )
 
     def fill(self, rig, seed=0):
         """Every row's table gets a copy of its sequence's cached tokens."""

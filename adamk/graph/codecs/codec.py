@@ -57,8 +57,11 @@ class Codec:
     def decode(self, stored: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return stored
 
-    def tiles(self, digits: bool) -> Tiles:
-        return Tiles("DenseTiles", "product/tile_product.cuh")
+    def tiles(self, digits: bool, full: bool) -> Tiles:
+        """The arguments are a `ProjectionTiling`'s. Each holds where the codec has such a product."""
+        return (
+            Tiles("FullTiles", "product/full_product.cuh") if full else Tiles("DenseTiles", "product/tile_product.cuh")
+        )
 
 
 class _Indices(Codec):

@@ -125,7 +125,7 @@ class WeightFormat(Codec):
     def takes_digits(self) -> bool:
         return self.codes != "fp8"
 
-    def tiles(self, digits: bool) -> Tiles:
+    def tiles(self, digits: bool, full: bool) -> Tiles:
         kind = "digit" if digits and self.takes_digits else "packed"
         return Tiles(f"{kind.capitalize()}Tiles<{self.device_name}>", f"product/{kind}_product.cuh", self.device_struct)
 

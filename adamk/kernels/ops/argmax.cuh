@@ -11,6 +11,7 @@ template <class K> DEV u64& best_key(int warp, int row) { return shared<u64>(K::
 
 template <class K> DEV void clear_best(Consumer<K>& c) {
   if (c.lane < K::BATCH) best_key<K>(c.warp, c.lane) = 0;
+  if (K::BATCH > LANES && c.lane + LANES < K::BATCH) best_key<K>(c.warp, c.lane + LANES) = 0;
   sync_warp();
 }
 
@@ -31,25 +32,15 @@ template <class K> DEV void fence_results() {
   else fence();
 }
 
-// The last SM to get here does the rest, so nobody waits, and every SM has read the inputs that `advance` overwrites.
-template <class K> DEV void choose_tokens(Consumer<K>& c) {
-  const Args& args = c.args;
-  c.sync();
-  c.mark();
-  if (c.warp) return;
-  int row = c.lane;
-  u64 slot = args.scratch + BEST_OFFSET + row * 8;
-  if (row < K::BATCH) {
-    u64 key = 0;
+template <class K> DEV void offer_best(Consumer<K>& c, int row, u64 slot) {
+  u64 key = 0;
 #pragma unroll
-    for (int warp = 0; warp < c.WARPS; warp++) key = key < best_key<K>(warp, row) ? best_key<K>(warp, row) : key;
-    atomic_maximum(slot, key);
-  }
-  fence_results<K>();
-  sync_warp();
-  u32 earlier = from_lane(c.lane ? 0u : atomic_add(args.scratch + ARRIVALS_OFFSET, 1), 0);
-  if (earlier < K::SMS - 1 || row >= K::BATCH) return;
-  fence_results<K>();
+  for (int warp = 0; warp < c.WARPS; warp++) key = key < best_key<K>(warp, row) ? best_key<K>(warp, row) : key;
+  atomic_maximum(slot, key);
+}
+
+template <class K> DEV void choose_token(Consumer<K>& c, int row, u64 slot) {
+  const Args& args = c.args;
   u64 key = atomic_take(slot);
   if constexpr (SHARDED<K>) key = best_of_ranks(c, row, key);
   int token = has_fault(args) || key >> 32 == NOT_FINITE ? -1 : (int)~(u32)key;
@@ -58,5 +49,25 @@ template <class K> DEV void choose_tokens(Consumer<K>& c) {
     reinterpret_cast<int*>(args.tokens)[row] = greatest(token, 0);
     reinterpret_cast<int*>(args.lengths)[row] = token < 0 ? 0 : c.length(row) + 1;
   }
+}
+
+// The last SM to get here does the rest, so nobody waits, and every SM has read the inputs that `advance` overwrites.
+template <class K> DEV void choose_tokens(Consumer<K>& c) {
+  const Args& args = c.args;
+  c.sync();
+  c.mark();
+  if (c.warp) return;
+  int row = c.lane;
+  u64 slot = args.scratch + BEST_OFFSET + row * 8;
+  bool has_second = K::BATCH > LANES && row + LANES < K::BATCH;
+  if (row < K::BATCH) offer_best(c, row, slot);
+  if (has_second) offer_best(c, row + LANES, slot + LANES * 8);
+  fence_results<K>();
+  sync_warp();
+  u32 earlier = from_lane(c.lane ? 0u : atomic_add(args.scratch + ARRIVALS_OFFSET, 1), 0);
+  if (earlier < K::SMS - 1 || row >= K::BATCH) return;
+  fence_results<K>();
+  choose_token(c, row, slot);
+  if (has_second) choose_token(c, row + LANES, slot + LANES * 8);
   if (row == 0) store_relaxed(args.scratch + ARRIVALS_OFFSET, 0), store_relaxed(args.scratch + K::LAUNCHES, c.number() + 1);
 }

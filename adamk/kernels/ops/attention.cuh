@@ -30,9 +30,9 @@ template <class S, class K> struct AttentionUnit {
     kv_head = index % S::KV_HEADS, row = index / S::KV_HEADS;
     int length = greatest(Launch<K>::length(row), 1);
     seen = {window ? greatest(length - window, 0) : 0, length - 1};
-    cached = seen.end - (TAKES_TREES<K> ? bit_count(Launch<K>::ancestors(row)) : 0);
+    cached = seen.end - (TAKES_TREES<K> ? row_count(Launch<K>::ancestors(row)) : 0);
     if constexpr (SEES_LATER<K>) {
-      int later = bit_count(Launch<K>::ancestors(row) >> row);
+      int later = row_count(Launch<K>::ancestors(row) >> row);
       cached += later, seen.end += S::bidirectional(layer) * later;
     }
     u32 first = (u32)seen.begin / TILE_TOKENS, count = (u32)seen.end / TILE_TOKENS + 1 - first;
@@ -53,8 +53,9 @@ template <class S, class K> struct AttentionUnit {
   DEV int row_at(int position, int lane) const {
     if constexpr (!TAKES_TREES<K>) return row;
     if (SEES_LATER<K> && position == seen.end) return row;
-    u32 path = Launch<K>::ancestors(row) | !SEES_LATER<K> << row;
-    return lane_maximum(bit_count(path & ((1u << lane) - 1)) == position - cached ? lane : 0);
+    RowMask<K> one = 1, path = Launch<K>::ancestors(row) | one * !SEES_LATER<K> << row;
+    auto if_at = [&](int other) { return row_count(path & ((one << other) - 1)) == position - cached ? other : 0; };
+    return lane_maximum(K::BATCH > LANES ? greatest(if_at(lane), if_at(lane + LANES)) : if_at(lane));
   }
 
   // Whether each key is followed by its value. The two are then copied together, and a tile in two halves.

@@ -75,17 +75,19 @@ template <int BIASES, int INPUTS> struct Operands {
 template <class S, class K> struct Projection {
   using Gather = typename S::template Gather<S>;
   using Chunk = typename Gather::Chunk;
-  using Sums = typename S::Tiles::template Sums<S, K>;
-  static constexpr int WARPS = K::CONSUMER_WARPS, QUADS = Sums::QUADS, GROUPS = Sums::GROUPS;
+  using Grid = WarpGrid<S, K>;
+  using Sums = typename S::Tiles::template Sums<typename Grid::Stage, typename Grid::Schedule>;
+  static constexpr int WARPS = K::CONSUMER_WARPS, COLUMN_WARPS = Grid::COLUMN_WARPS, QUADS = Sums::QUADS, GROUPS = Sums::GROUPS;
   static constexpr int STRIPS = ceil_div(S::PARTS * S::BLOCK_OUTPUTS, S::TILE_ROWS);
   // Between chunks the sums wait where the input is not: in shared memory, or in registers, which takes an unrolled loop.
   static constexpr bool CHUNKED = S::CHUNK_COLUMNS < S::COLUMNS, DIRECT = HELD<decltype(Chunk().from(0))>;
   static constexpr bool HOLDS_SUMS = CHUNKED && !DIRECT;
   // A warp gathers the columns that it multiplies, unless tiles start where another warp than the first has a unit.
-  static constexpr bool WARPS_SHARE_INPUTS = S::TILE_COLUMNS < S::COLUMNS && S::TILE_COLUMNS % (WARPS * UNIT_COLUMNS) != 0;
+  static constexpr bool WARPS_SHARE_INPUTS = S::TILE_COLUMNS < S::COLUMNS && S::TILE_COLUMNS % (COLUMN_WARPS * UNIT_COLUMNS) != 0;
   // In the epilogue a warp takes 32 outputs of one batch row at a time.
   static constexpr int ROW_WARPS = ceil_div(S::BLOCK_OUTPUTS, LANES), TURNS = ceil_div(ROW_WARPS * S::BATCH, WARPS);
   static_assert(STRIPS * S::TILE_ROWS <= S::PARTIAL_STRIDE, "the warps' partial sums lie apart");
+  static_assert(Grid::SPLITS == 1 || (S::CHUNK_BUFFERS > 0 && !DIRECT), "only counted chunks in shared memory go by splits");
   static_assert(HOLDS_SUMS || !S::PARTIALS_REUSE_ACTIVATIONS, "partial sums may replace only activations that are dead");
 
   Consumer<K>& c;
@@ -131,7 +133,7 @@ template <class S, class K> struct Projection {
       float sums[S::PARTS], scale = Norm<S, K>::output_scale(row);
 #pragma unroll
       for (int part = 0; part < S::PARTS; part++)
-        sums[part] = empty ? 0.f : scale * sum_of<WARPS>([&](int warp) { return partials(warp, row)[part * count + index]; });
+        sums[part] = empty ? 0.f : scale * sum_of<COLUMN_WARPS>([&](int warp) { return partials(warp, row)[part * count + index]; });
       if constexpr (SENDING) S::send(c, row, first + index, mine, sums, operands[turn]);
       else S::finish(c, row, first + index, mine, sums, operands[turn]);
     });
@@ -146,23 +148,26 @@ template <class S, class K> struct Projection {
     }
   }
 
+  // Of this lane's sums.
+  DEV int row(int quad) const { return Grid::first_row(c.warp) + quad * QUAD_ROWS + c.lane % 4; }
+
   DEV void store_partial(int strip, int group, int quad, float sum, bool adds = false) {
-    float* mine = partials(0, 0) + opaque((c.warp * S::BATCH + c.lane % 4) * S::PARTIAL_STRIDE + c.lane / 4);
+    float* mine = partials(0, 0) + opaque((Grid::column_warp(c.warp) * S::BATCH + row(0)) * S::PARTIAL_STRIDE + c.lane / 4);
     int place = quad * QUAD_ROWS * S::PARTIAL_STRIDE + strip * S::TILE_ROWS + group * GROUP_ROWS;
-    if (quad * QUAD_ROWS + c.lane % 4 < S::BATCH) mine[place] = adds ? mine[place] + sum : sum;
+    if (row(quad) < S::BATCH) mine[place] = adds ? mine[place] + sum : sum;
   }
 
   DEV void multiply(Held& held, const Chunk& activations, int chunk, int rows) {
     float scales[QUADS];
 #pragma unroll
-    for (int quad = 0; quad < QUADS; quad++) scales[quad] = Norm<S, K>::chunk_scale(c.warp, least(quad * QUAD_ROWS + c.lane % 4, S::BATCH - 1));
+    for (int quad = 0; quad < QUADS; quad++) scales[quad] = Norm<S, K>::chunk_scale(Grid::column_warp(c.warp), least(row(quad), S::BATCH - 1));
     int columns = S::COLUMNS % S::CHUNK_COLUMNS ? least(S::CHUNK_COLUMNS, S::COLUMNS - chunk) : S::CHUNK_COLUMNS;
 #pragma unroll(HOLDS_SUMS ? STRIPS : 1)
     for (int strip = 0; strip < (HOLDS_SUMS ? STRIPS : ceil_div(rows, S::TILE_ROWS)); strip++) {
       Sums sums;
       if (!HOLDS_SUMS || strip * S::TILE_ROWS < rows) {
         auto add_tile = [&](int left) {
-          sums.add(c.take_frame(S::FRAME_SITE), activations.from(left), least(S::TILE_COLUMNS, columns - left), c.warp, c.lane);
+          sums.add(c.take_frame(S::FRAME_SITE), activations.from(left), least(S::TILE_COLUMNS, columns - left), Grid::column_warp(c.warp), c.lane);
           c.ring.release();
         };
         if constexpr (DIRECT) {

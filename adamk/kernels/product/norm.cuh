@@ -1,10 +1,10 @@
 // The RMS norm before a projection. A gather applies the gain; the scale, which needs every warp's sum of squares,
 // is applied to the outputs.
 #pragma once
-#include "core/basics.cuh"
+#include "product/warp_grid.cuh"
 
 template <class S, class K> struct Norm {
-  static constexpr int WARPS = K::CONSUMER_WARPS;
+  static constexpr int WARPS = WarpGrid<S, K>::COLUMN_WARPS;
   // Unnormed values times a gain could leave fp16's range, so each warp first divides its own by their RMS.
   static constexpr bool RESCALED = S::NORMED && K::Type::NARROW_RANGE && !S::Tiles::IN_DIGITS;
 

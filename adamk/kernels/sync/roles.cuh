@@ -9,6 +9,16 @@ template <class K> constexpr bool TAKES_TREES = requires { K::TREE; };
 // Whether it may see later rows too, as those of a block draft do.
 template <class K> constexpr bool SEES_LATER = requires { K::BIDIRECTIONAL; };
 
+// A bit for each row of a step.
+template <bool WIDE> struct RowBits { using Type = u32; };
+template <> struct RowBits<true> { using Type = u64; };
+template <class K> using RowMask = typename RowBits<(K::BATCH > LANES)>::Type;
+DEV int row_count(u32 mask) { return bit_count(mask); }
+DEV int row_count(u64 mask) { return bit_count((u32)mask) + bit_count(mask >> 32); }
+
+// Where a warp has a lane for each row, it takes this many turns.
+template <class K> constexpr int ROW_TURNS = ceil_div(K::BATCH, LANES);
+
 // Copied into shared memory once, so that no op waits on global memory for an address or a length.
 template <class K> struct Launch {
   static DEV u64 pointer(int index) { return shared<u64>(K::POINTERS)[index]; }
@@ -18,14 +28,14 @@ template <class K> struct Launch {
   static DEV u32& refused() { return shared<u32>(K::INPUTS)[2 * K::BATCH + 1]; }
 
   // A bit for each other row that this one sees.
-  static DEV u32 ancestors(int row) {
-    if constexpr (TAKES_TREES<K>) return shared<u32>(K::TREE)[row];
+  static DEV RowMask<K> ancestors(int row) {
+    if constexpr (TAKES_TREES<K>) return shared<RowMask<K>>(K::TREE)[row];
     else return 0;
   }
 
   // The place in its table that the row's key and value go to.
   static DEV int slot(int row, int position) {
-    if constexpr (TAKES_TREES<K>) return shared<int>(K::TREE)[K::BATCH + row];
+    if constexpr (TAKES_TREES<K>) return shared<int>(K::TREE)[ROW_TURNS<K> * K::BATCH + row];
     else return position;
   }
 };
@@ -36,9 +46,9 @@ template <class K, class TreeArgs> DEV bool read_tree(const TreeArgs& args, int 
   bool given = length && args.ancestors;
   u64 ancestors = given ? reinterpret_cast<const u64*>(args.ancestors)[row] : 0;
   int slot = given ? reinterpret_cast<const int*>(args.slots)[row] : length - 1;
-  if (row < K::BATCH) shared<u32>(K::TREE)[row] = ancestors, shared<int>(K::TREE)[K::BATCH + row] = slot;
-  if constexpr (SEES_LATER<K>) ancestors &= ~(((1ull << least(args.rows, K::BATCH)) - 1) >> row + 1 << row + 1);
-  int cached = length - 1 - bit_count(ancestors);
+  if (row < K::BATCH) shared<RowMask<K>>(K::TREE)[row] = ancestors, shared<int>(K::TREE)[ROW_TURNS<K> * K::BATCH + row] = slot;
+  if constexpr (SEES_LATER<K>) ancestors &= ~(~0ull >> 64 - greatest(least(args.rows, K::BATCH), 1) & ~1ull << row);
+  int cached = length - 1 - row_count((RowMask<K>)ancestors);
   return !given || (ancestors >> row == 0 && 0 <= cached && cached <= slot && slot < (int)args.longest);
 }
 
@@ -47,31 +57,40 @@ template <class K> DEV void fail_rows(const Args& args) {
 }
 
 // Picks the range of contexts. Every thread of every SM finds the same.
-DEV u32 longest_row(const Args& args) {
-  return lane_maximum(lane_index() < (int)args.rows ? reinterpret_cast<const u32*>(args.lengths)[lane_index()] : 0);
+template <int BATCH> DEV u32 longest_row(const Args& args) {
+  auto length = [&](int row) { return row < (int)args.rows ? reinterpret_cast<const u32*>(args.lengths)[row] : 0; };
+  u32 first = length(lane_index()), second = BATCH > LANES ? length(lane_index() + LANES) : 0;
+  return lane_maximum(first < second ? second : first);
+}
+
+// A whole warp calls this, with a row in each lane.
+template <class K, bool AGAIN = false> DEV void read_rows(const Args& args, int row) {
+  using L = Launch<K>;
+  bool given = row < K::BATCH && row < (int)args.rows;
+  int length = given ? reinterpret_cast<const int*>(args.lengths)[row] : 0;
+  int token = given ? reinterpret_cast<const int*>(args.tokens)[row] : 0;
+  u32 number = load_relaxed(args.scratch + K::LAUNCHES);
+  bool earlier = has_fault(args);
+  if (length == 0) token = 0;
+  bool bad_length = (u32)length > (u32)args.longest, bad_token = (u32)token >= K::VOCABULARY;
+  if constexpr (TAKES_TREES<K>) bad_length |= !read_tree<K>(args, row, length);
+  if (bad_length || bad_token) report_fault(args, bad_length ? BAD_LENGTH : BAD_TOKEN, 0);
+  bool refused = any_lane(earlier || bad_length || bad_token);
+  if (row < K::BATCH) L::length(row) = length, L::token(row) = token;
+  if (row == AGAIN * LANES) L::number() = number, L::refused() = refused || (AGAIN && L::refused());
 }
 
 // False if an input is out of range or an earlier launch has failed: the block must then leave at once.
 template <class K> DEV bool begin_launch(const Args& args) {
-  static_assert(K::BATCH <= LANES && BEST_OFFSET + K::BATCH * 8 <= HEADER_BYTES, "a lane and a word of the header serve each row");
+  static_assert(K::BATCH <= 64 && BEST_OFFSET + K::BATCH * 8 <= HEADER_BYTES, "a bit of a mask and a word of the header serve each row");
   static_assert(K::SMS <= 1 << FAULT_LAYER_SHIFT && K::LAYERS < 1 << FAULT_SITE_SHIFT - FAULT_LAYER_SHIFT, "a fault word holds the SM and the layer");
   static_assert(K::FRAMES <= THREADS_IN_BLOCK && K::IN_FLIGHT <= K::FRAMES, "a thread sets up each frame's barriers");
   static_assert((u64)K::BATCH * K::VOCABULARY * 4 < 1ull << 32, "a logit's offset has 32 bits");
   using L = Launch<K>;
   int tid = thread_index();
   if (tid < LANES) {
-    bool given = tid < K::BATCH && tid < (int)args.rows;
-    int length = given ? reinterpret_cast<const int*>(args.lengths)[tid] : 0;
-    int token = given ? reinterpret_cast<const int*>(args.tokens)[tid] : 0;
-    u32 number = load_relaxed(args.scratch + K::LAUNCHES);
-    bool earlier = has_fault(args);
-    if (length == 0) token = 0;
-    bool bad_length = (u32)length > (u32)args.longest, bad_token = (u32)token >= K::VOCABULARY;
-    if constexpr (TAKES_TREES<K>) bad_length |= !read_tree<K>(args, tid, length);
-    if (bad_length || bad_token) report_fault(args, bad_length ? BAD_LENGTH : BAD_TOKEN, 0);
-    bool refused = any_lane(earlier || bad_length || bad_token);
-    if (tid < K::BATCH) L::length(tid) = length, L::token(tid) = token;
-    if (tid == 0) L::number() = number, L::refused() = refused;
+    read_rows<K>(args, tid);
+    if constexpr (K::BATCH > LANES) read_rows<K, true>(args, tid + LANES);
   } else {
     for (int i = tid - LANES; i < K::POINTER_COUNT; i += THREADS_IN_BLOCK - LANES)
       shared<u64>(K::POINTERS)[i] = read_only<u64>(args.pointers + i * 8);

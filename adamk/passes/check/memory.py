@@ -9,7 +9,18 @@ from itertools import combinations, pairwise
 from adamk.graph import Graph
 from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.graph.op import require
-from adamk.ir.layout import DIGITS, LANES, QUAD_ROWS, TILE_TOKENS, UNIT_COLUMNS, PointerTable, Region, round_up
+from adamk.ir.layout import (
+    DIGITS,
+    GROUP_ROWS,
+    LANES,
+    QUAD_ROWS,
+    TILE_TOKENS,
+    UNIT_COLUMNS,
+    PointerTable,
+    Region,
+    round_up,
+    split_rows,
+)
 from adamk.ir.schedule import AttendPhase, NormalisePhase, ProjectPhase, RoutePhase, Schedule, phase_name
 from adamk.spec import GpuSpec
 
@@ -35,7 +46,7 @@ def check_memory(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> None:
         "pointers": len(PointerTable(graph).names) * 8,
         "progress": 8,
         "inputs": (2 * schedule.batch + 2) * 4,
-        "tree": schedule.batch * 8 * schedule.takes_trees,
+        "tree": schedule.batch * (12 if schedule.batch > LANES else 8) * schedule.takes_trees,
         "best_keys": schedule.batch * ring.consumer_warps * 8,
         "routes": schedule.batch * graph.route.width * 4 if graph.route else 0,
     }
@@ -66,7 +77,7 @@ def _check_routes(schedule: Schedule) -> None:
 
 
 def _check_projection(phase: ProjectPhase, schedule: Schedule) -> None:
-    stage, tiling, warps = phase.stage, phase.tiling, schedule.ring.consumer_warps
+    stage, tiling, warps = phase.stage, phase.tiling, schedule.ring.consumer_warps // phase.tiling.batch_splits
     batch = stage.sharing(schedule.batch)
     name, one_chunk = stage.name, tiling.chunk_columns >= stage.columns
     _check_tiles(phase, schedule)
@@ -78,7 +89,11 @@ def _check_projection(phase: ProjectPhase, schedule: Schedule) -> None:
     # Only a chunked product of inputs in shared memory keeps its sums in registers to the end.
     live = (one_chunk or tiling.direct) and tiling.partials_reuse_activations
     require(not live, f"in {name} partial sums overwrite activations that are still live")
-    activation_rows = tiling.chunk_buffers * (batch + bool(stage.norm)) if tiling.counted else batch
+    splits = tiling.batch_splits
+    even = splits == 1 or (tiling.counted and not tiling.direct and warps % 2 == 0)
+    require(even and warps * splits == schedule.ring.consumer_warps, f"the warps cannot split the batch of {name}")
+    chunk_rows = splits * (split_rows(batch, splits) + bool(stage.norm))
+    activation_rows = tiling.chunk_buffers * chunk_rows if tiling.counted else batch
     if tiling.direct:
         require(not tiling.digits and stage.columns % UNIT_COLUMNS == 0, f"{name} cannot gather into registers")
         activation_rows = bool(stage.norm)  # its gains
@@ -93,14 +108,18 @@ def _check_projection(phase: ProjectPhase, schedule: Schedule) -> None:
 
 def _check_tiles(phase: ProjectPhase, schedule: Schedule) -> None:
     stage, tiling, ring, name = phase.stage, phase.tiling, schedule.ring, phase.stage.name
+    round_columns = ring.consumer_warps // tiling.batch_splits * UNIT_COLUMNS
     widths = (tiling.tile_columns, *tiling.rarer_tile_columns)
     require(len(widths) == len(stage.codecs), f"{name} lacks a tile for one of its formats")
     for codec, columns in zip(stage.codecs, widths, strict=True):
         require(codec.size_bytes(tiling.tile_rows, columns) <= ring.frame_bytes, f"a tile of {name} overruns its frame")
-        even = tiling.tile_rows % codec.product_rows == 0 and tiling.tile_rows <= LANES
+        even = (
+            tiling.tile_rows % max(codec.product_rows, 2 * GROUP_ROWS * tiling.full_tiles) == 0
+            and tiling.tile_rows <= LANES
+        )
         require(even, f"{name} has a tile of uneven height")
         # A warp multiplies the columns that it gathered, unless experts' ends forbid it and no gather scales them.
-        aligned = columns == stage.columns or columns % (ring.consumer_warps * UNIT_COLUMNS) == 0
+        aligned = columns == stage.columns or columns % round_columns == 0
         own = stage.norm or tiling.digits or tiling.direct
         plain = not (own or columns % codec.unit_columns)
         shared = plain and stage.matrix_columns < stage.columns
@@ -109,7 +128,7 @@ def _check_tiles(phase: ProjectPhase, schedule: Schedule) -> None:
         require(inside, f"a tile of {name} straddles two experts")
         whole = tiling.chunk_columns >= stage.columns or tiling.chunk_columns % columns == 0
         require(whole, f"a tile of {name} straddles two chunks")
-    even = tiling.chunk_columns >= stage.columns or tiling.chunk_columns % (ring.consumer_warps * UNIT_COLUMNS) == 0
+    even = tiling.chunk_columns >= stage.columns or tiling.chunk_columns % round_columns == 0
     require(even, f"the warps' shares of a chunk overrun it in {name}")
     if stage.packed:
         starts = (tiling.block_outputs, *(bound for bound in phase.bounds if bound < stage.outputs))

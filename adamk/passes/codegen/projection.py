@@ -6,6 +6,7 @@ from functools import partial
 
 from adamk.graph import Op
 from adamk.graph.codecs import ELEMENT_BYTES, Codec
+from adamk.ir.layout import ProjectionTiling
 from adamk.ir.schedule import ProjectPhase
 from adamk.ir.stages import WEIGH, Projection, Segment
 from adamk.passes.codegen.phase_code import CONSUMER, EITHER_ROLE, PhaseCode, epilogue_lines, paging
@@ -32,7 +33,8 @@ def project(phase: ProjectPhase, symbols: Symbols, workspace: int) -> PhaseCode:
             PARTIAL_STRIDE=tiling.partial_stride,
             PARTIALS_REUSE_ACTIVATIONS=tiling.partials_reuse_activations,
         ),
-        *_tiles(stage.codecs[0], tiling.tile_columns, tiling.digits, symbols),
+        *[constants(BATCH_SPLITS=tiling.batch_splits)] * (tiling.batch_splits > 1),
+        *_tiles(stage.codecs[0], tiling.tile_columns, tiling, symbols),
         *paging(stage.name, "weights", tiling, symbols, workspace),
         f"using Fetched = Operands<PARTS, {stage.side_inputs}>;",
         f"template <class S> using Gather = {kind.capitalize()}Gather<S, K>;",
@@ -42,7 +44,7 @@ def project(phase: ProjectPhase, symbols: Symbols, workspace: int) -> PhaseCode:
         *_epilogues(stage, symbols),
     ]
     rarer = tuple(
-        _tiles(*each, tiling.digits, symbols) for each in zip(stage.codecs[1:], tiling.rarer_tile_columns, strict=True)
+        _tiles(*each, tiling, symbols) for each in zip(stage.codecs[1:], tiling.rarer_tile_columns, strict=True)
     )
     places = [stage.codecs.index(codec) for codec in stage.layer_codecs]
     selector = symbols.table(places) + "[c.layer()]" if rarer else ""
@@ -137,8 +139,8 @@ def _matrix_row(linear: Op) -> str:
     return f"({start} + column)" if run == stride else f"({start} + column / {run} * {stride} + column % {run})"
 
 
-def _tiles(codec: Codec, columns: int, digits: int, symbols: Symbols) -> list[str]:
-    tiles = codec.tiles(bool(digits))
+def _tiles(codec: Codec, columns: int, tiling: ProjectionTiling, symbols: Symbols) -> list[str]:
+    tiles = codec.tiles(bool(tiling.digits), bool(tiling.full_tiles))
     symbols.headers.add(tiles.header)
     if tiles.declaration and tiles.declaration not in symbols.declarations:
         symbols.declarations.append(tiles.declaration)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.ir.dag import RING, Node
-from adamk.ir.layout import DIGITS, LANES, QUAD_ROWS, TILE_TOKENS, ceil_div, round_up
+from adamk.ir.layout import DIGITS, LANES, QUAD_ROWS, TILE_TOKENS, ceil_div, round_up, split_rows
 from adamk.ir.schedule import (
     AttendPhase,
     EmbedPhase,
@@ -90,7 +90,9 @@ class Lowering:
     def _block(self, phase: ProjectPhase, share: int, outputs: int, gathers: bool) -> list[Node]:
         stage, tiling, sms = phase.stage, phase.tiling, len(phase.bounds) - 1
         rows, digits = stage.parts * outputs, _in_digits(phase)
-        repeats = ceil_div(self.batch, 2 if digits else QUAD_ROWS)
+        # Every split of the batch reads the weights. A full tile takes two quads in the time that another takes one.
+        splits, full = tiling.batch_splits, tiling.full_tiles and not stage.codecs[0].packed
+        repeats = ceil_div(split_rows(self.batch, splits), 2 if digits else QUAD_ROWS << full)
         strips, widths = ceil_div(rows, tiling.tile_rows), _chunk_widths(stage.columns, tiling.chunk_columns)
         buffers = tiling.chunk_buffers or 1
         # The layer that is played stands for all: it has the commonest format's tiles, and the mean of the bytes.
@@ -107,9 +109,9 @@ class Lowering:
             mean = size * stage.outputs // (share * sms)
             broken = pieces * (columns < stage.matrix_columns)
             loads[columns] = Node("load", addresses, (RING,), frames, size, mean, copies, broken)
-            weights = codec.size_bytes(strips * tiling.tile_rows, columns)
+            weights = splits * codec.size_bytes(strips * tiling.tile_rows, columns)
             inputs = strips * columns * self.batch * (DIGITS if digits else ELEMENT_BYTES) * (not tiling.direct)
-            codes = strips * tiling.tile_rows * columns * codec.packed
+            codes = splits * strips * tiling.tile_rows * columns * codec.packed
             products[columns] = [
                 Node("product", (RING, _activations(buffer)), _SUMS, frames, weights, inputs, repeats, 0, codes, digits)
                 for buffer in range(min(buffers, len(widths)))
@@ -132,9 +134,8 @@ class Lowering:
         tiling, source = phase.tiling, (phase.stage.input.buffer,)
         if tiling.direct:
             # Lanes past the batch read its last row again.
-            size = (
-                round_up(self.batch, QUAD_ROWS * (2 if phase.stage.codecs[0].packed else 1)) * columns * ELEMENT_BYTES
-            )
+            in_octets = phase.stage.codecs[0].packed or tiling.full_tiles
+            size = round_up(self.batch, QUAD_ROWS << in_octets) * columns * ELEMENT_BYTES
             yield Node("fetch", source, (_activations(0),), 0, size, size * bool(phase.stage.norm), int(chunk == 0))
             return
         if not tiling.counted:

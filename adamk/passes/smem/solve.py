@@ -11,7 +11,7 @@ from typing import ClassVar
 from adamk.errors import DoesNotFitError, InputError
 from adamk.graph import Op
 from adamk.ir.choices import MOST_FEEDER_WARPS, Pins
-from adamk.ir.layout import LANES, Layout, Layouts, PointerTable, Region, Tiling, extent, round_up
+from adamk.ir.layout import LANES, Layout, Layouts, PointerTable, Region, Tiling, ceil_div, extent, round_up
 from adamk.ir.stages import Attention, Projection, Stages
 from adamk.passes.smem.tilings import ALIGNMENT, Budget, pack, tilings
 from adamk.spec import MOST_ROWS, Target
@@ -126,7 +126,7 @@ def _fixed_regions(budget: Budget, frames: int, pointers: int, route: Op | None)
         pointers=pointers * 8,
         progress=8,
         inputs=(2 * budget.batch + 2) * 4,
-        **({"tree": budget.batch * 8} if budget.takes_trees else {}),
+        **({"tree": budget.batch * (4 + 4 * ceil_div(budget.batch, LANES))} if budget.takes_trees else {}),
         best_keys=round_up(budget.batch * budget.warps * 8, ALIGNMENT),
         **({"routes": round_up(budget.batch * route.width * 4, ALIGNMENT)} if route else {}),
     )

@@ -12,6 +12,7 @@ from adamk.ir.layout import (
     DIGITS,
     GROUP_ROWS,
     LANES,
+    MEASURED_ROWS,
     QUAD_ROWS,
     TILE_TOKENS,
     UNIT_COLUMNS,
@@ -21,6 +22,7 @@ from adamk.ir.layout import (
     Tiling,
     ceil_div,
     round_up,
+    split_rows,
 )
 from adamk.ir.stages import Attention, Projection, Stage
 from adamk.spec import Target
@@ -49,6 +51,18 @@ class Budget:
     batch: int
     pins: Pins
     target: Target
+    batch_splits: int = 1
+    full_tiles: int = 0
+    """As in `ProjectionTiling`."""
+
+    @property
+    def round_columns(self) -> int:
+        """A unit for each warp of a split."""
+        return self.warps // self.batch_splits * UNIT_COLUMNS
+
+    @property
+    def warp_rows(self) -> int:
+        return split_rows(self.batch, self.batch_splits)
 
     @property
     def takes_trees(self) -> bool:
@@ -67,10 +81,24 @@ def pack(start: int = 0, **sizes: int) -> tuple[Region, ...]:
 def tilings(stage: Stage, budget: Budget) -> tuple[Tiling, ...]:
     match stage:
         case Projection():
-            return tuple(dict.fromkeys(_projection_tilings(stage, replace(budget, batch=stage.sharing(budget.batch)))))
+            budgets = _products(stage, replace(budget, batch=stage.sharing(budget.batch)))
+            return tuple(dict.fromkeys(tiling for each in budgets for tiling in _projection_tilings(stage, each)))
         case Attention():
             return tuple(dict.fromkeys(_attention_tilings(stage, budget)))
     return ()
+
+
+def _products(stage: Projection, budget: Budget) -> Iterator[Budget]:
+    """Full tiles and splits are searched only for many rows. A pin on either holds where it is possible."""
+    pins, many = budget.pins, budget.batch > MEASURED_ROWS
+    full = pins.values("full_tiles")[-1] if many else pins.get("full_tiles") or 0
+    full *= not all(codec.packed for codec in stage.codecs)
+    splits = pins.values("batch_splits") if many or pins.get("batch_splits") else (1,)
+    staged = pins.get("counted") != 0 and not pins.get("direct")
+    # A record of packed weights spans two warps' units.
+    possible = (count for count in splits if staged and 2 * count <= budget.warps and count < budget.batch)
+    for count in tuple(possible) or (1,):
+        yield replace(budget, batch_splits=count, full_tiles=full)
 
 
 def _projection_tilings(stage: Projection, budget: Budget) -> Iterator[ProjectionTiling]:
@@ -78,7 +106,7 @@ def _projection_tilings(stage: Projection, budget: Budget) -> Iterator[Projectio
         columns, *others = (_widest_tile(stage, codec, rows, stage.columns, budget) for codec in stage.codecs)
         if not columns or not all(others):
             continue
-        least = lcm(columns, budget.warps * UNIT_COLUMNS)  # a chunk starts with a tile, where warp 0 has a unit
+        least = lcm(columns, budget.round_columns)  # a chunk starts with a tile, where warp 0 has a unit
         chunks = [stage.columns, *(least << i for i in range(4) if least << i < stage.columns)]
         if limit := budget.pins.get("chunk_columns"):
             chunks = [stage.columns if stage.columns <= limit else min(max(limit // least, 1) * least, chunks[0])]
@@ -92,7 +120,7 @@ def _projection_tilings(stage: Projection, budget: Budget) -> Iterator[Projectio
 
 def _widest_tile(stage: Projection, codec: Codec, rows: int, columns: int, budget: Budget) -> int:
     """For a chunk of `columns`. 0 if no tile of this height fits a frame."""
-    if rows % codec.product_rows:
+    if rows % max(codec.product_rows, 2 * GROUP_ROWS * budget.full_tiles):
         return 0
     if stage.matrix_columns < stage.columns:
         run, unit = gcd(columns, stage.matrix_columns), max(it.unit_columns for it in stage.codecs)
@@ -100,7 +128,7 @@ def _widest_tile(stage: Projection, codec: Codec, rows: int, columns: int, budge
         return next((width for width in range(widest, 0, -unit) if run % width == 0), 0)
     if codec.size_bytes(rows, columns) <= budget.frame_bytes:
         return columns
-    round_columns = budget.warps * UNIT_COLUMNS  # a tile starts where warp 0 has a unit
+    round_columns = budget.round_columns  # a tile starts where warp 0 has a unit
     return budget.frame_bytes // codec.size_bytes(rows, round_columns) * round_columns
 
 
@@ -109,7 +137,7 @@ def _rarer_tiles(stage: Projection, budget: Budget, rows: int, chunk: int) -> It
     for codec in stage.codecs[1:]:
         columns = _widest_tile(stage, codec, rows, chunk, budget)
         while chunk < stage.columns and chunk % columns:
-            columns -= budget.warps * UNIT_COLUMNS
+            columns -= budget.round_columns
         yield columns
 
 
@@ -129,10 +157,10 @@ class Gather(NamedTuple):
 def _block_sizes(stage: Projection, budget: Budget, rows: int, chunk: int, gather: Gather, granule: int) -> list[int]:
     """The largest block that the registers allow, and smaller ones that take less workspace."""
     spare = budget.registers - FIXED_REGISTERS - registers_needed(stage, budget, rows, chunk, gather)
-    most = max(MOST_EPILOGUE_TURNS * budget.warps // budget.batch, 1) * LANES
+    most = max(MOST_EPILOGUE_TURNS * min(budget.batch_splits, 2) * budget.warps // budget.batch, 1) * LANES
     most = min(most, (budget.pins.get("block_rows") or MOST_BLOCK_ROWS) // stage.parts)
     if chunk < stage.columns and not gather.direct:
-        strips = min(MOST_UNROLLED_STRIPS, spare // (rows // GROUP_ROWS * ceil_div(budget.batch, QUAD_ROWS)))
+        strips = min(MOST_UNROLLED_STRIPS, spare // (rows // GROUP_ROWS * ceil_div(budget.warp_rows, QUAD_ROWS)))
         most = min(most, strips * rows // stage.parts)
     most -= most % stage.slab_rows
     if spare < 0 or most < 1:
@@ -148,15 +176,15 @@ def _tiling(
 ) -> ProjectionTiling:
     buffers, digits, direct = gather
     row_bytes = round_up(chunk, UNIT_COLUMNS) * (DIGITS if digits else ELEMENT_BYTES)
-    if stage.packed and budget.batch > QUAD_ROWS:
+    if (stage.packed or budget.full_tiles) and budget.batch > QUAD_ROWS:
         row_bytes += BANK_SHIFT_BYTES
-    gain_rows = bool(stage.norm)
-    activation_rows = gain_rows if direct else buffers * (budget.batch + gain_rows) if buffers else budget.batch
+    gain_rows, splits = bool(stage.norm), budget.batch_splits
+    activation_rows = gain_rows if direct else buffers * splits * (budget.warp_rows + gain_rows) or budget.batch
     stride = round_up(stage.parts * outputs, rows) | GROUP_ROWS  # an odd multiple of 8 spreads a store over the banks
     sums, activations, partials = pack(
-        norm_sums=2 * budget.batch * budget.warps * 4 if stage.norm or digits else 0,
+        norm_sums=2 * budget.batch * budget.warps // splits * 4 if stage.norm or digits else 0,
         activations=activation_rows * row_bytes,
-        partials=budget.warps * budget.batch * stride * 4,
+        partials=budget.warps // splits * budget.batch * stride * 4,
     )
     # Sums leave their registers after the last chunk's product, when the activations are dead.
     reuse = chunk < stage.columns and not direct and budget.pins.get("page_reuse") != 0
@@ -165,7 +193,8 @@ def _tiling(
     regions = (sums, activations, partials)
     choices = (rows, columns, chunk, outputs, granule, buffers, digits)
     rarer = tuple(_rarer_tiles(stage, budget, rows, chunk))
-    return ProjectionTiling(*choices, gather_rows(budget, chunk), row_bytes, stride, reuse, regions, rarer, direct)
+    later = (rarer, direct, budget.full_tiles, splits)
+    return ProjectionTiling(*choices, gather_rows(budget, chunk), row_bytes, stride, reuse, regions, *later)
 
 
 def _attention_tilings(stage: Attention, budget: Budget) -> Iterator[AttentionTiling]:
@@ -194,6 +223,10 @@ def _attention_tilings(stage: Attention, budget: Budget) -> Iterator[AttentionTi
 def gathers(stage: Projection, budget: Budget, chunk: int, tiles: Sequence[int]) -> Iterator[Gather]:
     """A pin on digits or on a direct gather holds where they are possible."""
     pins = budget.pins
+    depths = dict.fromkeys(min(depth, ceil_div(stage.columns, chunk)) for depth in pins.values("chunk_buffers"))
+    if budget.batch_splits > 1:
+        yield from (Gather(depth, 0, 0) for depth in depths)
+        return
     # Digits are scaled by each warp, and registers are its own, so it must multiply the columns that it gathered.
     own_columns = all(tile == stage.columns or tile % (budget.warps * UNIT_COLUMNS) == 0 for tile in tiles)
     offset = stage.norm.attrs.get("offset", 1) if stage.norm else 1
@@ -211,8 +244,7 @@ def gathers(stage: Projection, budget: Budget, chunk: int, tiles: Sequence[int])
                 if not (counted and halves and pins.get("counted") is None):  # Halves are quicker.
                     yield Gather(counted, 0, 1)
             elif counted:
-                depths = (min(depth, ceil_div(stage.columns, chunk)) for depth in pins.values("chunk_buffers"))
-                yield from (Gather(depth, 0, 0) for depth in dict.fromkeys(depths))
+                yield from (Gather(depth, 0, 0) for depth in depths)
             else:
                 yield from (Gather(0, each, 0) for each in (pins.values("digits") if digits else (0,)))
 
@@ -228,8 +260,12 @@ def gather_rows(budget: Budget, chunk: int) -> int:
 
 def registers_needed(stage: Projection, budget: Budget, tile_rows: int, chunk: int, gather: Gather) -> int:
     """For each thread's arrays, while it gathers or multiplies."""
-    quads, units = ceil_div(budget.batch, QUAD_ROWS), ceil_div(chunk, budget.warps * UNIT_COLUMNS)
-    multiplying = 4 * max(4, tile_rows // GROUP_ROWS * quads) + UNPACKING_REGISTERS * stage.packed
+    quads, units = ceil_div(budget.warp_rows, QUAD_ROWS), ceil_div(chunk, budget.round_columns)
+    sums = tile_rows // GROUP_ROWS * quads
+    multiplying = 4 * max(4, sums) + UNPACKING_REGISTERS * stage.packed
+    # Whole instructions leave no spare sums. Beside packed weights, a group's sums wait for their scale.
+    if budget.full_tiles or (budget.batch_splits > 1 and all(codec.packed for codec in stage.codecs)):
+        multiplying = sums + (UNPACKING_REGISTERS + 2 * quads) * stage.packed
     if gather.direct:
         return _held_registers(stage, budget, chunk) + max(multiplying - DIRECT_SAVING, 0)
     if gather.chunk_buffers:
@@ -240,6 +276,6 @@ def registers_needed(stage: Projection, budget: Budget, tile_rows: int, chunk: i
 
 
 def _held_registers(stage: Projection, budget: Budget, chunk: int) -> int:
-    """Those that a direct gather fills. A product of packed weights takes batch rows in eights."""
-    rows = round_up(budget.batch, 2 * QUAD_ROWS if stage.packed else QUAD_ROWS)
+    """Those that a direct gather fills. A product of packed weights or full tiles takes batch rows in eights."""
+    rows = round_up(budget.batch, 2 * QUAD_ROWS if stage.packed or budget.full_tiles else QUAD_ROWS)
     return rows * ceil_div(chunk, budget.warps * UNIT_COLUMNS)

@@ -180,7 +180,7 @@ class InterpretedKernel:
 
 def _fits(tree: Tree, lengths: Tensor, longest: int, both_ways: bool) -> bool:
     later = [(1 << len(lengths)) - (2 << row) if both_ways else 0 for row in range(len(lengths))]
-    earlier = [seen & ~others for seen, others in zip(tree.ancestors.tolist(), later, strict=True)]
+    earlier = [seen % 2**64 & ~others for seen, others in zip(tree.ancestors.tolist(), later, strict=True)]
     rows = enumerate(zip(lengths.tolist(), earlier, tree.slots.tolist(), strict=True))
     return all(
         ancestors >> row == 0 and 0 <= length - 1 - ancestors.bit_count() <= slot < longest

@@ -63,7 +63,7 @@ class StepCounters:
         """
         if not finite:
             next_tokens = torch.maximum(next_tokens, self._least_token)
-        if self._helper:
+        if self._helper and len(next_tokens) <= COUNTER_THREADS:
             arguments = CounterArguments(
                 fault=fault.data_ptr(),
                 next_tokens=next_tokens.data_ptr(),
