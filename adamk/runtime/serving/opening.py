@@ -11,8 +11,6 @@ import torch
 from adamk.artifact.artifact import Artifact
 from adamk.catalogue.tree import PrefixTree
 from adamk.errors import CheckError, DoesNotFitError, InputError
-from adamk.graph import cost
-from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.registry import obtain
 from adamk.runtime.device.streams import reserve_staging
 from adamk.runtime.kv_cache import room_for_cache
@@ -112,7 +110,7 @@ def speculation_of(executor: Executor) -> Speculation | None:
 
 def _pool_pages(model: Model, options: Options, rows: int) -> int:
     artifact, page_tokens, device = model.artifact, model.artifact.page_tokens, model.device
-    page_bytes = sum(map(_page_bytes, filter(None, (model, model.draft))))
+    page_bytes = model.page_bytes
     free, spare = model.group.room() if model.group else room_for_cache(device)
     if tokens := options.cache_tokens or artifact.record.deployment.batch.cache_tokens:
         pages = -(-tokens // page_tokens)
@@ -127,11 +125,6 @@ def _pool_pages(model: Model, options: Options, rows: int) -> int:
         return needed
     spare_pages = (spare - artifact.plan.memory.working_bytes) // page_bytes - needed
     return needed + max(0, min(needed * _PREFIX_ROOM[device.type], spare_pages // 2))
-
-
-def _page_bytes(model: Model) -> int:
-    element_bytes = next(iter(model.weights.values())).element_size()
-    return cost.cache_bytes(model.artifact.graph, 1, 1, model.artifact.page_tokens) * element_bytes // ELEMENT_BYTES
 
 
 def _warm_up(executor: Executor) -> None:
