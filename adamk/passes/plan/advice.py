@@ -18,7 +18,7 @@ from adamk.graph.quantised import HEAD, linears, unquantised, with_formats
 from adamk.ir.choices import Pins
 from adamk.ir.stages import Stages
 from adamk.passes.fuse import fuse
-from adamk.passes.plan.estimates import GIB, beam_rows, latency_of, limit_ms, memory_of
+from adamk.passes.plan.estimates import GIB, beam_rows, has_measured_rows, latency_of, limit_ms, memory_of
 from adamk.passes.search.costs import costs_for, shipped_timings
 from adamk.passes.search.searcher import Searcher
 from adamk.passes.search.space import Space
@@ -81,7 +81,7 @@ class Trial:
 
     def _meets(self, target: Target, times: Sequence[float]) -> bool:
         """`times` are those of the kernels that are judged."""
-        calibrated = target.gpu.count == 1 and shipped_timings(target.gpu) is not None
+        calibrated = target.gpu.count == 1 and shipped_timings(target.gpu) is not None and has_measured_rows(target)
         return not latency_of(self.stages.graph, target, self.slo, times[0], calibrated, times[-1]).missed
 
 

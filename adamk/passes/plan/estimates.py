@@ -8,7 +8,7 @@ from adamk.artifact.plan import Latency, Memory, Time, Verdict
 from adamk.graph import Graph, cost
 from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.graph.quantised import own_copies
-from adamk.ir.layout import round_up
+from adamk.ir.layout import MEASURED_ROWS, round_up
 from adamk.spec import MOST_ROWS, PAGE_COPY_BYTES, GpuSpec, SloSpec, Target
 
 GIB = 2**30
@@ -157,6 +157,11 @@ def verdict_of(memory: Memory, latency: Latency) -> Verdict:
     return "meets" if any(time.slo_ms is not None for time in latency.times.values()) else "no-slo"
 
 
+def has_measured_rows(target: Target) -> bool:
+    """Whether the steps that the SLO is judged on are no larger than those that calibrations are fitted to."""
+    return max(*target.batch_sizes, target.beam_width or 0) <= MEASURED_ROWS
+
+
 def reasons_for(memory: Memory, latency: Latency, target: Target, calibrated: bool) -> Iterator[str]:
     if not memory.fits:
         yield explain_misfit(memory, target)
@@ -175,6 +180,7 @@ def reasons_for(memory: Memory, latency: Latency, target: Target, calibrated: bo
             continue
         basis = "" if key == "tpot_ms" else " from assumed figures for prefill"
         uncalibrated = "an uncalibrated card" if target.gpu.count == 1 else "several cards, which are not calibrated,"
+        uncalibrated = uncalibrated if has_measured_rows(target) else f"more than {MEASURED_ROWS} rows"
         card = "" if calibrated else f" for {uncalibrated}"
         yield (
             f"{subjects[key]} is predicted{basis} to take {_ms(time.predicted_ms, time.slo_ms)}. With the margin of "

@@ -14,6 +14,7 @@ from adamk.ir.schedule import AttendPhase, ProjectPhase, Proven, Schedule, Winne
 from adamk.passes.plan.advice import Trial, advise
 from adamk.passes.plan.estimates import (
     beam_rows,
+    has_measured_rows,
     latency_of,
     limit_ms,
     memory_of,
@@ -43,7 +44,8 @@ class Judge:
         judged = [variant for variant in variants if variant.batch == target.batch_sizes[-1]][-1]
         beams = (it for it in variants if it.batch == beam_rows(target) and it.context >= search_context(target, slo))
         beams_ms = next((variant.predicted_ms for variant in beams), 0)
-        latency = latency_of(graph, target, slo, judged.predicted_ms, schedules.calibrated, beams_ms)
+        calibrated = schedules.calibrated and has_measured_rows(target)
+        latency = latency_of(graph, target, slo, judged.predicted_ms, calibrated, beams_ms)
         refused = not memory.fits or latency.missed
         formats = Counter(map(str, graph.formats().values()))
         active = cost.active_parameters(whole) if whole.route else None
@@ -55,9 +57,9 @@ class Judge:
             gpu=target.gpu.name,
             memory=memory,
             variants=variants,
-            calibrated=schedules.calibrated,
+            calibrated=calibrated,
             verdict=verdict_of(memory, latency),
-            reasons=tuple(reasons_for(memory, latency, target, schedules.calibrated)),
+            reasons=tuple(reasons_for(memory, latency, target, calibrated)),
             advice=advise(trial, whole, checkpoint, target, memory, latency) if refused else (),
             latency=latency,
             gpus=graph.ranks,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from adamk.errors import InputError
-from adamk.ir.layout import MEASURED_ROWS, Layouts
+from adamk.ir.layout import Layouts
 from adamk.ir.schedule import Schedules, Winner
 from adamk.passes.search.costs import UNCALIBRATED, Costs, shipped_timings, timings_from
 from adamk.passes.search.searcher import BEAM_WIDTH, Searcher
@@ -31,5 +31,5 @@ class Search:
         for batch in target.step_rows:
             tuned = [variant for variant in (tuning.variants if tuning else ()) if variant.batch == batch]
             winners += [searcher.given(batch, v.context, v.choices) for v in tuned] or searcher.variants(batch)
-        calibrated = timings is not None and layouts.stages.graph.ranks == 1 and target.step_rows[-1] <= MEASURED_ROWS
+        calibrated = timings is not None and layouts.stages.graph.ranks == 1
         return Schedules(layouts.stages, tuple(winners), calibrated)
