@@ -119,7 +119,7 @@ class Artifact:
 
     @property
     def batch_kernels(self) -> tuple[KernelInfo, ...]:
-        """Those of `batch.sizes`, ascending. The others only verify drafts, or serve a batch that is not full."""
+        """Those of `batch.sizes`, ascending. The others take drafts and beams, or a batch that is not full."""
         return tuple(kernel for kernel in self.kernels if kernel.batch in self.record.deployment.batch.sizes)
 
     @property

@@ -58,6 +58,8 @@ class Folder:
             return build(json.loads(self.read(name), object_hook=object_hook))
         except (ValueError, OverflowError, RecursionError) as error:
             raise damaged(self.path, name, f"is not valid ({error})") from error
+        except InputError as error:
+            raise InputError(f"{self.path / name}: {error}") from None
 
     def contents(self) -> dict[str, Content]:
         """What another folder, an archive or a registry needs to hold the same artifact."""

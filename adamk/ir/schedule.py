@@ -26,6 +26,8 @@ TILING_CHOICES = (
     "batch_splits",
 )
 """The fields that tell a projection's tilings apart."""
+_UNSAID = (("full_tiles", 0), ("batch_splits", 1))
+"""Only many rows have other values for these choices, so plans and tuning records leave them out."""
 _PINS = {"frame_bytes": "page_bytes", "frames": "pages", "prefetch_frames": "prefetch_pages"}
 """Pins and tuning records call a frame a page, as the paper does."""
 
@@ -246,7 +248,7 @@ class Schedule:
         for phase in self.phases:
             if isinstance(phase, ProjectPhase):
                 choices |= {f"{phase.stage.name}.{name}": getattr(phase.tiling, name) for name in TILING_CHOICES}
-        return choices
+        return {name: value for name, value in choices.items() if (name.rpartition(".")[2], value) not in _UNSAID}
 
     @property
     def packed_buffers(self) -> frozenset[str]:

@@ -76,6 +76,6 @@ def test_a_chain_that_forgets_its_ancestors_is_found(tmp_path, monkeypatch):
     artifact = with_ranges(open_artifact(write_artifact(tmp_path, drafted=4)), (1, 96), (5, 96))
     engine = adamk.load(artifact, "random", "cpu")
     assert [(case.chained, check.faults) for case, check in check_variants(engine)] == [(False, []), (True, [])]
-    monkeypatch.setattr("adamk.runtime.eager.interpreter._path_slots", lambda tree, row: [0] * row)
+    monkeypatch.setattr("adamk.runtime.eager.interpreter._slots", lambda tree, row: ([0] * row, []))
     with pytest.raises(CheckError, match="At a chain of 5 rows, context 96: The logits"):
         _verify_variants(Namespace(json=False), engine)

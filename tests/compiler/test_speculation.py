@@ -129,7 +129,7 @@ def test_a_draft_that_does_not_match_is_refused_with_the_reason(work, tmp_path, 
     [
         ("", SpeculationSpec(), ()),
         ("speculation.draft=Lookup batch=1,24", SpeculationSpec("lookup"), (4, 8, 16, 24)),
-        ("speculation.draft=ngram speculation.tokens=4 batch=1,2,8", SpeculationSpec("lookup", 4), (5, 10, 32)),
+        ("speculation.draft=ngram speculation.tokens=4 batch=1,8,16", SpeculationSpec("lookup", 4), (5, 40, 64)),
         ("speculation.draft=off speculation.tokens=4", SpeculationSpec(), ()),
         ("speculation.draft=Qwen3_0.6B", SpeculationSpec("qwen3-0.6b"), (4, 8, 16)),
         ("speculation.draft=acme/small speculation.revision=v2", SpeculationSpec("acme/small", None, "v2"), (4, 8, 16)),

@@ -105,7 +105,7 @@ def test_a_file_never_picks_up_a_folder_from_the_working_directory(write):
         ("slo: {tpot_ms: 1}\nslo.tpot_ms: 2", 4, "slo.tpot_ms is set twice"),
         ("slo:\n  ttft_ms: 1\n  tpot_sm: 5", 5, r"Did you mean slo.tpot_ms\?"),
         ("slo:\ntpot_ms: 5", 4, r"Did you mean slo.tpot_ms\?"),
-        ("batch:\n  sizes:\n    - 1\n    - 64", 6, "batch.sizes.1 is '64': expected at most 32"),
+        ("batch:\n  sizes:\n    - 1\n    - 128", 6, "batch.sizes.1 is '128': expected at most 64"),
         ("slo:\n\ttpot_ms: 5", 4, "not tabs"),
         ("name:\xa0ranker\nversion: 1", 4, "Line 3 has a no-break space"),
         ("name: a\x00b", 3, r"U\+0000"),

@@ -109,7 +109,7 @@ def test_they_agree_on_any_value(key, value):
         ({"batch": 8}, True),
         ({"batch": [1, 8]}, True),
         ({"batch": "1,8"}, True),
-        ({"batch": 33}, False),
+        ({"batch": 65}, False),
         ({"search": "x"}, False),
         ({"search.pin.pages": 4}, True),
         ({"search.pin.pages": "many"}, False),

@@ -160,7 +160,7 @@ def test_references_name_other_keys():
         ("slo.tpot_ms=1e999", "finite"),
         ("slo.percentile=0.99", "such as 99"),
         ("batch=0", "at least 1"),
-        ("batch.sizes=[1,33]", "at most 32"),
+        ("batch.sizes=[1,65]", "at most 64"),
         ("batch.sizes=[]", "at least one"),
         ("batch.sizes=[1,8", "bad YAML"),
         ("batch.sizes=[1,", "Put quotes around"),

@@ -12,6 +12,7 @@ from adamk.artifact.artifact import Artifact
 from adamk.artifact.plan import Latency, Plan, Variant
 from adamk.cli.host.engines import ENGINES, serve_commands
 from adamk.cli.terminal.output import printable, stdout, wrapped
+from adamk.ir.layout import MEASURED_ROWS
 from adamk.spec import Deployment
 from adamk.view import wording
 from adamk.view.wording import count, milliseconds, size
@@ -106,6 +107,8 @@ def print_plan(plan: Plan, explain: bool = True) -> None:
         _print_latency(plan.latency)
     stdout.print()
     cards = "this card" if plan.gpus == 1 else "several cards"
+    if not plan.calibrated and plan.variants[-1].batch > MEASURED_ROWS:
+        cards += f" for {plan.variants[-1].batch} rows"
     basis = f"Predictions are {'calibrated' if plan.calibrated else 'not calibrated'} on {cards}"
     if plan.latency:
         basis += f", and must meet an SLO with {plan.latency.margin:.0%} to spare. {wording.PREFILL_NOTE}"

@@ -239,7 +239,7 @@ def check_inputs(batch: int, device: torch.device, tokens: Tensor, lengths: Tens
 
 def check_tree(takes_trees: bool, tokens: Tensor, tree: Tree, advance: bool) -> None:
     if not takes_trees:
-        raise InputError("The kernel takes one row for each sequence. Those of an artifact that speculates take trees.")
+        raise InputError("The kernel takes one row for each sequence. Those for speculation or beams take trees.")
     if advance:
         raise InputError("A step with a tree cannot advance: which of its rows are kept is the caller's choice.")
     for name, tensor, dtype in zip(Tree._fields, tree, (torch.int64, torch.int32), strict=True):

@@ -239,7 +239,8 @@ SEARCH = ("gpu=h100", "batch.max_context=128", "slo.prompt_tokens=64", "slo.outp
 
 def test_a_beam_has_its_kernel_and_its_pages_and_the_request_is_its_whole_search():
     plain, wide = plan_of("small", *SEARCH), plan_of("small", *SEARCH, "beam.width=64")
-    assert [variant.batch for variant in wide.variants] == [1, 32]
+    assert [variant.batch for variant in wide.variants] == [1, 64]
+    assert plain.calibrated and not wide.calibrated
     assert wide.memory.cache_bytes == plain.memory.cache_bytes // 4 * (4 + 64 * 2)
     assert wide.memory.working_bytes > plain.memory.working_bytes
     assert (wide.latency.tpot, wide.latency.ttft) == (plain.latency.tpot, plain.latency.ttft)
