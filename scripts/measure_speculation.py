@@ -2,13 +2,17 @@
 
 python scripts/measure_speculation.py acceptance    # trained weights; any machine that reaches the model hub
 python scripts/measure_speculation.py rounds        # random weights; a GPU
+python scripts/measure_speculation.py rounds --drafts plain "DFlash, 15 tokens" --keep 5
 """
 
 import argparse
+import json
 import time
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from random import Random
+from tempfile import TemporaryDirectory
 
 import torch
 
@@ -16,9 +20,11 @@ import adamk
 from adamk.artifact.artifact import Artifact
 from adamk.bench.kernel import release_memory
 from adamk.bench.prepare import processes
+from adamk.config import load_deployment
 from adamk.measure.local import build_in_cache, local_deployment
 from adamk.runtime.serving import open_service
-from adamk.runtime.serving.api import Event, Request, Sampling
+from adamk.runtime.serving.api import Event, Logprobs, Request, Sampling
+from adamk.runtime.serving.executor import PendingStep
 
 _CONTEXT, _PROMPT_TOKENS, _NEW_TOKENS, _REPEATS = 1024, 256, 512, 2
 _SMALL, _LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
@@ -47,7 +53,19 @@ _ROUNDS = {
     "lookup": ("speculation.draft=lookup",),
     "qwen3-0.6b, 3 tokens": ("speculation.draft=qwen3-0.6b", "speculation.tokens=3"),
     "qwen3-0.6b": ("speculation.draft=qwen3-0.6b",),
+    "EAGLE-3, 3 tokens": ("speculation.draft={heads}/eagle3", "speculation.tokens=3"),
+    "EAGLE-3": ("speculation.draft={heads}/eagle3",),
+    "DFlash, 15 tokens": ("speculation.draft={heads}/dflash", "speculation.tokens=15"),
+    "DFlash": ("speculation.draft={heads}/dflash",),
 }
+_HEADS = {
+    "eagle3": {
+        "architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1,
+        "draft_vocab_size": 32000,
+    },
+    "dflash": {"architectures": ["DFlashDraftModel"], "num_hidden_layers": 5, "block_size": 16, "mask_token_id": 0},
+}  # fmt: skip
+"""How their config.json differs from the model's. For qwen3-8b, that gives the sizes of the published heads."""
 
 
 def build(device: torch.device, overrides: Sequence[str]) -> str:
@@ -69,10 +87,28 @@ def acceptance(device: torch.device) -> None:
             print(f"{draft}, {name}: {figures}", flush=True)
 
 
+def force_acceptance(count: int) -> None:
+    """Takes the first drafted tokens for right. The output then means nothing, but a round does all of its work."""
+    wait = PendingStep.wait
+
+    def forced(pending: PendingStep) -> tuple[list[int], list[Logprobs | None]]:
+        tokens, logprobs = wait(pending)
+        for draft in pending.step.drafts:  # There is one sequence.
+            draft[:count] = tokens[: min(count, len(draft))]
+        return tokens, logprobs
+
+    PendingStep.wait = forced  # type: ignore[method-assign, assignment]
+
+
 def rounds(device: torch.device, model: str, names: Sequence[str]) -> None:
     """With random weights, only the times mean anything: what is accepted says nothing of a trained model."""
-    with processes(len(names)) as pool:
-        paths = list(pool.map(partial(build, device), ([f"+model={model}", *_ROUNDS[name]] for name in names)))
+    architecture = load_deployment([f"+model={model}", "+gpu=h100"]).model.architecture or {}
+    with processes(len(names)) as pool, TemporaryDirectory() as heads:
+        for kind, settings in _HEADS.items():
+            Path(heads, kind).mkdir()
+            Path(heads, kind, "config.json").write_text(json.dumps({**architecture, **settings}))
+        overrides = ([f"+model={model}", *(word.format(heads=heads) for word in _ROUNDS[name])] for name in names)
+        paths = list(pool.map(partial(build, device), overrides))
     print("draft, sampling: ms a step, tokens a step, ms a token")
     for name, path in zip(names, paths, strict=True):
         _time_requests(name, path, device)
@@ -100,6 +136,10 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=("acceptance", "rounds"))
     parser.add_argument("--model", default="qwen3-8b", help="a preset of the Qwen3 family, for rounds")
     parser.add_argument("--drafts", nargs="+", choices=_ROUNDS, default=list(_ROUNDS))
+    parser.add_argument("--keep", type=int, help="for rounds: forces so many drafted tokens to be kept in each")
     args = parser.parse_args()
+    if args.keep:
+        print(f"{args.keep} drafted tokens are kept by force, so the times for a token are derived from that.")
+        force_acceptance(args.keep)
     here = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     acceptance(here) if args.what == "acceptance" else rounds(here, args.model, args.drafts)

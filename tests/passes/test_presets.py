@@ -1,5 +1,6 @@
 """Presets compile for every architecture with no spills. ADAMK_TEST_ALL_PRESETS=1 tries every pair, as CI does."""
 
+from dataclasses import replace
 from functools import cache
 from itertools import cycle, product
 
@@ -12,6 +13,7 @@ from adamk.passes.capture import Capture
 from adamk.passes.check import prove
 from adamk.passes.codegen.build import compile_kernel
 from adamk.passes.shard import shard
+from adamk.spec import MOST_ROWS
 from tests.passes.shapes import CARDS, best, target
 from tests.sizes import FULL_SIZE
 
@@ -59,8 +61,14 @@ def test_a_sharded_preset_compiles_without_spills(preset, count, card, batch):
     assert_no_spills(shard(graph_of(preset), count), card, batch)
 
 
-def assert_no_spills(graph, card, batch):
-    wanted = target(graph, card, batch, context=2048)
+@pytest.mark.skipif(not FULL_SIZE, reason="set ADAMK_TEST_ALL_PRESETS=1")
+@pytest.mark.parametrize("card", ["l20", "h100"])
+def test_a_tree_of_the_most_rows_fits_without_spills(card):
+    assert_no_spills(graph_of("qwen3-8b"), card, MOST_ROWS, tree_rows=(MOST_ROWS,))
+
+
+def assert_no_spills(graph, card, batch, tree_rows=()):
+    wanted = replace(target(graph, card, batch, context=2048), tree_rows=tree_rows)
     schedule = best(graph, wanted)
     prove(schedule, graph, wanted.gpu)
     built = compile_kernel(graph, [schedule], wanted)

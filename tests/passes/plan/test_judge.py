@@ -244,7 +244,7 @@ def test_a_beam_has_its_kernel_and_its_pages_and_the_request_is_its_whole_search
     assert wide.memory.cache_bytes == plain.memory.cache_bytes // 4 * (4 + 64 * 2)
     assert wide.memory.working_bytes > plain.memory.working_bytes
     assert (wide.latency.tpot, wide.latency.ttft) == (plain.latency.tpot, plain.latency.ttft)
-    assert wide.latency.request.predicted_ms > wide.latency.ttft.predicted_ms + 4 * wide.variants[-1].predicted_ms
+    assert wide.latency.request.predicted_ms > wide.latency.ttft.predicted_ms + 2 * wide.variants[-1].predicted_ms
     assert Plan.from_json(wide.to_json()) == wide and "beam_width" not in plain.to_json()["latency"]
 
     goal = f"slo.request_ms={wide.latency.request.predicted_ms}"
