@@ -17,8 +17,8 @@ _NEUTRAL: Mapping[str, object] = {
     "num_beams": 1, "penalty_alpha": 0, "repetition_penalty": 1, "sequence_bias": [], "stop_strings": [],
     "suppress_tokens": [], "watermarking_config": None,
 }  # fmt: skip
-_SAMPLING_NEUTRAL = {**_NEUTRAL, "epsilon_cutoff": 0, "eta_cutoff": 0, "min_p": 0, "typical_p": 1}
-_DEFAULTS = ("temperature", "top_k", "top_p", "repetition_penalty")
+_SAMPLING_NEUTRAL = {**_NEUTRAL, "epsilon_cutoff": 0, "eta_cutoff": 0, "typical_p": 1}
+_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def generation_notes(files: Files) -> tuple[str, ...]:

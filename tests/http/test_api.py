@@ -102,6 +102,14 @@ def test_do_sample_false_is_greedy_unless_the_request_asks_to_sample(tmp_path, e
     assert any("do_sample false" in note for note in served.notes)
 
 
+def test_min_p_defaults_to_the_checkpoints(tmp_path):
+    folder = write_tokenizer(write_checkpoint(tmp_path / "model"), "bytes")
+    write_json(folder / "generation_config.json", {"temperature": 3.0, "min_p": 1})
+    with running(write_artifact(tmp_path, read(folder))) as served:
+        assert ids_of(served, seed=1) == ids_of(served, seed=1, min_p=1) != ids_of(served, seed=1, min_p=0)
+    assert any(note.endswith("temperature 3.0, min_p 1.") for note in served.notes)
+
+
 def test_answers_have_every_field_that_the_specification_requires(served):
     labels = {"metadata": {"run": "7"}, "safety_identifier": "a", "prompt_cache_key": "b", "stop": "", "top_p": 0}
     chat = served.answer(messages=USER, max_tokens=2, logprobs=True, top_logprobs=1, **labels)

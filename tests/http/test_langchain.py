@@ -6,6 +6,7 @@ from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 
 from tests.http.scripts import CALLS, OSLO, ROME
+from tests.http.test_grammars import Trip
 
 
 @tool
@@ -14,10 +15,21 @@ def weather(city: str, days: int = 1) -> str:
     return f"{days} wet in {city}"
 
 
-@pytest.mark.parametrize("use_responses_api", [False, True])
-def test_bound_tools_are_called_and_answered(actor, monkeypatch, use_responses_api):
+@pytest.fixture(autouse=True)
+def _no_tracing(monkeypatch):
     for name in ("LANGSMITH_TRACING", "LANGSMITH_TRACING_V2", "LANGCHAIN_TRACING_V2"):
         monkeypatch.setenv(name, "false")
+
+
+@pytest.mark.parametrize("use_responses_api", [False, True])
+def test_structured_output_has_its_type(served, use_responses_api):
+    settings = {"model": "tiny", "api_key": "none", "max_retries": 0, "use_responses_api": use_responses_api}
+    model = ChatOpenAI(base_url=f"{served.url}/v1", **settings).with_structured_output(Trip)
+    assert isinstance(model.invoke("Hi"), Trip)
+
+
+@pytest.mark.parametrize("use_responses_api", [False, True])
+def test_bound_tools_are_called_and_answered(actor, use_responses_api):
     settings = {"model": "m", "api_key": "one", "max_retries": 0, "use_responses_api": use_responses_api}
     model = ChatOpenAI(base_url=f"{actor.url}/v1", **settings).bind_tools([weather])
     question = HumanMessage("Weather?")

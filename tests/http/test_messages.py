@@ -97,7 +97,7 @@ def test_errors_have_anthropics_shape(actor, monkeypatch):
     for key, body, kind, words in (
         ("three", {}, "authentication_error", "x-api-key"),
         ("one", {"model": "other"}, "not_found_error", "'other'"),
-        ("one", {"tool_choice": {"type": "any"}}, "invalid_request_error", "needs a grammar"),
+        ("one", {"tool_choice": {"type": "tool", "name": "f"}}, "invalid_request_error", "one of the tools"),
         (
             "one",
             {"output_config": {"format": {"type": "json_schema"}}},

@@ -67,10 +67,10 @@ def test_a_refusal_names_this_apis_parameter(actor):
     for body, parameter in (
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"background": True}, "background"),
-        ({"text": {"format": {"type": "json_object"}}}, "text.format"),
-        ({"tool_choice": "required"}, "tool_choice"),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format"),
+        ({"tool_choice": {"type": "function", "name": "f"}}, "tool_choice"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
-        ({"tools": [ASK["tools"][0] | {"strict": True}]}, "tools[0].strict"),
+        ({"tools": [ASK["tools"][0] | {"strict": True, "parameters": {"not": {}}}]}, "tools[0].parameters"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
         ({"input": [USER | {"content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
         ({"input": [{"type": "function_call_output", "call_id": "a", "output": ""}]}, "input[].call_id"),

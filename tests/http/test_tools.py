@@ -114,10 +114,7 @@ def history(arguments="{}", answered="1"):
 
 def test_what_cannot_be_honoured_gets_a_400_that_says_why(actor):
     for body, parameter, words in (
-        (CHAT | {"tool_choice": "required"}, "tool_choice", "needs a grammar"),
-        (CHAT | {"tool_choice": TOOL}, "tool_choice", "needs a grammar"),
         (CHAT | {"tool_choice": "any"}, "tool_choice", "'auto'"),
-        (tool_with(strict=True), "tools[0].function.strict", "needs a grammar"),
         (tool_with(name="a b"), "tools[0].function.name", "pattern"),
         (CHAT | {"tools": [TOOL, TOOL]}, "tools", "the name weather"),
         (CHAT | {"guided_choice": ["a"]}, "tools", "cannot call"),

@@ -11,6 +11,7 @@ from typing import TypeVar
 from uuid import uuid4
 
 from adamk.checkpoint.tokenizer import Tokenizer
+from adamk.runtime.http.grammar_compiler import GrammarCompiler
 from adamk.runtime.http.metrics import Metrics
 from adamk.runtime.http.parsing import ParsedRequest, RequestParser
 from adamk.runtime.http.pieces import PartReader, Piece, Usage, closing_pieces, piece_of
@@ -121,6 +122,7 @@ class Reply:
 class Dispatcher:
     def __init__(self, service: Service, tokenizer: Tokenizer, settings: Settings, metrics: Metrics) -> None:
         self.parser = RequestParser(service, tokenizer, settings)
+        self.grammars = GrammarCompiler(service, tokenizer)
         self._service = service
         self._metrics = metrics
         self._open: dict[str, Reply] = {}
@@ -200,6 +202,7 @@ class Dispatcher:
             del self._probes[request.id]
 
     def close(self) -> None:
+        self.grammars.close()
         for reader in list(self._readers.values()):
             reader.shutdown(wait=False, cancel_futures=True)
 

@@ -14,7 +14,7 @@ from adamk.runtime.detokenizer import Detokenizer, StopStrings, context_of
 from adamk.runtime.http.beams import beam_of
 from adamk.runtime.http.chats import Chats, ReplyRules
 from adamk.runtime.http.choices import ChoiceLists
-from adamk.runtime.http.grammars import refuse_grammars
+from adamk.runtime.http.grammars import Grammar, answer_of, grammar_of
 from adamk.runtime.http.problems import Problem, invalid
 from adamk.runtime.http.prompts import Prompts
 from adamk.runtime.http.schema import Body, ChatBody, CompletionBody, Generation
@@ -47,6 +47,8 @@ class ParsedRequest:
     """For each prompt, its text, if the answer repeats that."""
     rules: ReplyRules | None
     """Set if the answer may hold reasoning or calls."""
+    grammar: Grammar | None = None
+    """It is yet to be compiled, and the requests to get their matchers."""
 
     @property
     def prompt_tokens(self) -> int:
@@ -102,11 +104,11 @@ class RequestParser:
 
     def _read(self, name: str, given: Generation, body: Body, key: int) -> ParsedRequest:
         self.check_model(body.model)
-        refuse_grammars(body)
+        answer = answer_of(body)
         if not body.stream and (body.stream_options.include_usage or body.stream_options.continuous_usage_stats):
             raise invalid("stream_options", "stream_options needs stream to be true.")
         self.prompts.check_ids("stop_token_ids", body.stop_token_ids)
-        beam, max_tokens, rules = beam_of(body), _max_tokens(body), None
+        beam, max_tokens, rules = beam_of(body), _max_tokens(body, answer is not None), None
         sampling = Sampling() if beam else self._sampling_of(body)
         echoes: list[str] = []
         if isinstance(body, ChatBody):
@@ -118,9 +120,12 @@ class RequestParser:
             assert isinstance(body, CompletionBody)
             (prompts, echoes), continues = self._completion_prompts(body, max_tokens), True
 
+        grammar = grammar_of(body, answer, rules, continues)
         contexts = [context_of(self.tokenizer, prompt) if continues else () for prompt in prompts]
         if body.is_restricted:  # Nothing may cut the answer short, or put part of a character before it.
             contexts = [context[: len(self.tokenizer.word)] for context in contexts]
+        elif answer:  # The text is just what the grammar has seen, with any leading space.
+            contexts = [self.tokenizer.word] * len(prompts)
         scopes, seed = self._scopes(name, body, key), sampling.seed
         catalogue = self.choices.named(body)  # Once, since it may be replaced at any time.
         requests: list[Request] = []
@@ -137,7 +142,7 @@ class RequestParser:
         if body.is_restricted or not body.skip_special_tokens:  # An item of a list is given whole.
             tokenizer = self.tokenizer.literal
         stops = StopStrings(() if body.is_restricted else body.stop)
-        return ParsedRequest(given, body, requests, tokenizer, stops, contexts, echoes, rules)
+        return ParsedRequest(given, body, requests, tokenizer, stops, contexts, echoes, rules, grammar)
 
     def _sampling_of(self, body: Body) -> Sampling:
         settings = self._defaults | {it: value for it in _SAMPLING if (value := getattr(body, it)) is not None}
@@ -200,7 +205,7 @@ class RequestParser:
             raise invalid("n" if n > 1 else "prompt", message)
 
 
-def _max_tokens(body: Body) -> int | None:
+def _max_tokens(body: Body, has_format: bool) -> int | None:
     """None leaves it to the context."""
     if body.max_tokens == 0:
         if body.is_restricted or body.use_beam_search or body.min_tokens:
@@ -208,7 +213,7 @@ def _max_tokens(body: Body) -> int | None:
         return 1
     if asked := (body.max_completion_tokens if isinstance(body, ChatBody) else None) or body.max_tokens:
         return asked
-    is_open_ended = body.is_restricted or (isinstance(body, ChatBody) and not body.use_beam_search)
+    is_open_ended = body.is_restricted or has_format or (isinstance(body, ChatBody) and not body.use_beam_search)
     return None if is_open_ended else _COMPLETION_TOKENS
 
 

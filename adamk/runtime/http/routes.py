@@ -211,6 +211,8 @@ class _Call:
             return await self._respond(answer)
         parsed = await dispatcher.read(content, lambda it: parser.read(self._name, parse(it, endpoint.body), key))
         del content
+        if parsed.grammar:
+            parsed = await dispatcher.grammars.compiled(parsed, parser.capacity)
         with dispatcher.submitted(parsed, self._arrival_s) as self._reply:
             encoder = endpoint.encoder(self._name, settings.names[0], parsed, self._reply.usage)
             watcher = asyncio.create_task(self._watch(dispatcher, self._reply))

@@ -18,7 +18,9 @@ MAX_CHOICES, MAX_CHOICE_CHARACTERS = 10_000, 1_000_000
 """For a list that comes with a request."""
 MAX_BIASES = 1024
 MAX_TOOLS, MAX_TOOL_VALUES, MAX_TOOL_DEPTH = 256, 20_000, 32
-"""The last two count the JSON values in a request's list of tools, and how deeply they nest."""
+"""The last two count the JSON values in a request's list of tools or in its schema, and how deeply they nest."""
+MAX_SCHEMA_CHARACTERS, MAX_GRAMMAR_CHARACTERS = 200_000, 50_000
+"""The second is for a regex too."""
 
 
 def _within_size(choices: list[str]) -> list[str]:
@@ -30,16 +32,23 @@ def _within_size(choices: list[str]) -> list[str]:
 def _within_tool_limits(tools: object) -> object:
     if isinstance(tools, list) and len(tools) > MAX_TOOLS:
         raise PydanticCustomError("too_long", f"List should have at most {MAX_TOOLS} tools")
-    level, values = [tools], 0
+    if excess := excess_of(tools):
+        raise PydanticCustomError("too_long", f"List should {excess}")
+    return tools
+
+
+def excess_of(value: object) -> str | None:
+    """The limit that some JSON breaks, in words that follow "should"."""
+    level, values = [value], 0
     for _ in range(MAX_TOOL_DEPTH + 1):
         nested = [it.values() if isinstance(it, dict) else it for it in level if isinstance(it, dict | list)]
         if (values := values + sum(map(len, nested))) > MAX_TOOL_VALUES:
-            raise PydanticCustomError("too_long", f"List should have at most {MAX_TOOL_VALUES} JSON values in all")
+            return f"have at most {MAX_TOOL_VALUES} JSON values in all"
         if not (level := [value for each in nested for value in each]):
-            return tools
+            return None
         if math.inf in level or -math.inf in level:  # As 1e999 is read. An answer that repeats it would not be JSON.
-            raise PydanticCustomError("finite_number", "List should have only finite numbers")
-    raise PydanticCustomError("too_long", f"List should nest at most {MAX_TOOL_DEPTH} levels deep")
+            return "have only finite numbers"
+    return f"nest at most {MAX_TOOL_DEPTH} levels deep"
 
 
 TOOL_LIMITS = BeforeValidator(_within_tool_limits)
@@ -49,6 +58,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Stops = Annotated[List[Annotated[str, Field(max_length=256)]], Field(max_length=32)]
 _Text = Annotated[str, Field(min_length=1)]
 _Choices = Annotated[List[_Text], Field(min_length=1, max_length=MAX_CHOICES), AfterValidator(_within_size)]
+_Grammar = Annotated[str, Field(min_length=1, max_length=MAX_GRAMMAR_CHARACTERS)]
 _TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
@@ -63,13 +73,34 @@ class StructuredOutputs(Object):
     choice: _Choices | None = None
     json_schema: Any = Field(None, alias="json")
     json_object: bool = False
-    regex: str | None = None
-    grammar: str | None = None
+    regex: _Grammar | None = None
+    grammar: _Grammar | None = None
+
+
+class NamedSchema(Object):
+    json_schema: dict[str, Any] = Field(alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool = False
+    """The schema is enforced either way."""
 
 
 class ResponseFormat(Object):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: dict[str, Any] | None = None
+    json_schema: NamedSchema | None = None
+
+
+class FlatFormat(Object):
+    """A `ResponseFormat`, as the responses and the messages write it."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: dict[str, Any] | None = Field(None, alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+    def nested(self) -> dict[str, Any]:
+        return {"type": self.type, "json_schema": None if self.json_schema is None else {"schema": self.json_schema}}
 
 
 class Generation(Object):
@@ -83,7 +114,7 @@ class Generation(Object):
     temperature: float | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
     top_p: float | None = None
-    min_p: float = 0
+    min_p: float | None = None
     logit_bias: Annotated[dict[str, float], Field(max_length=MAX_BIASES)] = Field(default_factory=dict)
     seed: int | None = None
     presence_penalty: float | None = None
@@ -146,7 +177,9 @@ class Body(Generation):
 
     @property
     def is_restricted(self) -> bool:
-        return any((self.structured_outputs, self.guided_choice, self.choice_list is not None))
+        """To a list."""
+        listed = self.structured_outputs and self.structured_outputs.choice
+        return any((listed, self.guided_choice, self.choice_list is not None))
 
 
 class CompletionBody(Body):

@@ -22,6 +22,7 @@ from adamk.spec import WIDEST_BEAM
 if TYPE_CHECKING:
     from adamk.artifact.artifact import Artifact
     from adamk.catalogue.tree import PrefixTree
+    from adamk.runtime.serving.grammar import Matcher
     from adamk.runtime.weights.sources import TokenizerSource
 
 MAX_LOGPROBS = 20
@@ -73,8 +74,8 @@ class Options:
 class Sampling:
     """The default is greedy.
 
-    They apply in this order: the bias and `min_tokens`, penalties, the request's choices, temperature, min-p, top-k and
-    top-p.
+    They apply in this order: the bias and `min_tokens`, penalties, the request's choices or grammar, temperature,
+    min-p, top-k and top-p.
     """
 
     temperature: float = 0
@@ -163,6 +164,9 @@ class Request:
     """Within this scope, a prompt that starts with a whole earlier prompt and its reply also reuses their pages."""
     beam: Beam | None = None
     """With it the request has a single event, which holds `ranked`. `sampling` must be the default."""
+    matcher: Matcher | None = None
+    """The output follows this one's grammar, and uses it up. It ends with `stop` on the token after which nothing can
+    come, or on one of the matcher's end tokens, even with `ignore_eos`."""
 
 
 @dataclass(frozen=True)

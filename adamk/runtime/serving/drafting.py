@@ -1,6 +1,7 @@
 """Sets speculation up for an artifact: who drafts, and what its rounds take."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from adamk.checkpoint.heads import head_of
@@ -9,7 +10,7 @@ from adamk.runtime.runner import ModelRunner
 from adamk.runtime.serving import admission
 from adamk.runtime.serving.draft_heads import DFlash, Eagle
 from adamk.runtime.serving.draft_model import DraftModel, SmallerModel
-from adamk.runtime.serving.speculation import Speculation
+from adamk.runtime.serving.speculation import Speculation, StepMs
 
 
 def open_drafter(model: Model, runner: ModelRunner, cuda_graphs: bool) -> DraftModel | None:
@@ -28,16 +29,27 @@ def timed_speculation(runner: ModelRunner, drafter: DraftModel | None) -> Specul
     if (spec := artifact.record.deployment.speculation).draft == "none":
         return None
     draft_ms = admission.step_times(drafter.runner) if drafter else None
-    clock = time.perf_counter if runner.cache.device.type == "cuda" else None
     step_ms, budget_ms = admission.step_times(runner), admission.step_budget_ms(artifact)
     head = drafter.head if drafter else None
-    return Speculation(runner.tree_rows, step_ms, spec.tokens, budget_ms, draft_ms, clock, head)
+    return Speculation(runner.tree_rows, step_ms, spec.tokens, budget_ms, draft_ms, _clock(runner), head)
+
+
+def grammar_speculation(runner: ModelRunner, step_ms: StepMs) -> Speculation | None:
+    """For an artifact without a draft. If it has kernels that take trees, they take what grammars force."""
+    if not runner.tree_rows:
+        return None
+    budget_ms = admission.step_budget_ms(runner.artifact)
+    return Speculation(runner.tree_rows, step_ms, budget_ms=budget_ms, clock=_clock(runner), guesses=False)
 
 
 def forced_speculation(runner: ModelRunner, drafter: DraftModel | None) -> Speculation:
     """Drafts two tokens, whatever that takes."""
     plain = Speculation(runner.tree_rows, _untimed, 2)
     return replace(plain, draft_ms=_untimed, head=drafter.head) if drafter else plain
+
+
+def _clock(runner: ModelRunner) -> Callable[[], float] | None:
+    return time.perf_counter if runner.cache.device.type == "cuda" else None
 
 
 def _untimed(rows: int, context: int) -> float:

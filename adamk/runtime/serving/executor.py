@@ -1,4 +1,4 @@
-"""Queues the scheduler's steps on the device, and never waits for it but in `PendingStep.wait`.
+"""Queues the scheduler's steps on the device, and waits for it only in `PendingStep.wait` and for masked drafts.
 
 Each sequence's newest token stays on the device: in its row while the batch is unchanged, else parked in its seat. So
 a step of an unchanged batch uploads nothing, and if all its rows are greedy it is one launch and one small download.
@@ -9,6 +9,8 @@ the sequence's length, and are never read.
 
 A mixed step has the rows of beam searches or the chains of short prompts beside those of decoding sequences. Its inputs
 are put together on the device, and may take several launches.
+
+Every kind of step is a pass of the model and then a draw. Masks are made between the two, while the pass runs.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -32,6 +34,7 @@ from adamk.runtime.serving.beam.frontier import Frontier, candidates_of
 from adamk.runtime.serving.draft_model import DraftModel
 from adamk.runtime.serving.launcher import Launcher, Scored
 from adamk.runtime.serving.logprobs import PendingLogprobs
+from adamk.runtime.serving.masks import masked
 from adamk.runtime.serving.sampler import Sampler, is_greedy
 from adamk.runtime.serving.sequences import SequenceState
 from adamk.runtime.serving.speculation import ON_DEVICE
@@ -88,6 +91,10 @@ class PendingStep:
         return tokens, self.logprobs.read([sequence.request.sampling.logprobs for sequence in self.step.owners])
 
 
+_Pass = tuple[Tensor, Callable[[Tensor], PendingStep]]
+"""The logits that a queued pass will give, and what queues the rest of its step, drawing from those or from a copy."""
+
+
 @dataclass(frozen=True)
 class _Seating:
     """The sequences of a decode step, with views of the buffers that are cut to their rows."""
@@ -131,13 +138,24 @@ class Executor:
         self._copy_pages = runner.group.copy_pages if runner.group else partial(copy_pages, runner.cache)
 
     def launch(self, step: Step) -> PendingStep:
+        """For a step without grammars."""
+        logits, draw = self._launch_pass(step)
+        return draw(logits)
+
+    def launch_masked(self, step: Step) -> Callable[[], PendingStep]:
+        """Queues the pass, and gives what queues the draw. Call that once all earlier steps have landed, and before
+        the next launch."""
+        logits, draw = self._launch_pass(step)
+        return lambda: draw(masked(step, logits))
+
+    def _launch_pass(self, step: Step) -> _Pass:
         if step.rows:
             return self._launch_prefill(step)
         if step.chains or step.searches:
             return self._launch_mixed(step)
         return self._launch_round(step) if step.drafts else self._launch_decode(step)
 
-    def _launch_prefill(self, step: Step) -> PendingStep:
+    def _launch_prefill(self, step: Step) -> _Pass:
         sequences = step.sequences
         if step.scoring:
             logits, scores = self._scored(step.scoring, step.rows[0])
@@ -149,12 +167,16 @@ class Executor:
             logits = logits.clone()  # Its beams go through prefill too.
         chosen, tokens = torch.zeros((2, len(sequences)), dtype=torch.int32, device=self._device)
         found = self._begin_searches(sequences, Scored(logits, chosen))
-        if len(found) < len(sequences):
-            seats = self._sampler.begin(sequences)
-            self._sampler.sample(sequences, seats, logits.contiguous(), chosen, tokens)
-            self._parked[seats] = tokens
-        pending = self._pending(step, logits, chosen, _most_logprobs(sequences), found=found)
-        return replace(pending, prompt_logprobs=scores)
+
+        def draw(allowed: Tensor) -> PendingStep:
+            if len(found) < len(sequences):
+                seats = self._sampler.begin(sequences)
+                self._sampler.sample(sequences, seats, allowed.contiguous(), chosen, tokens)
+                self._parked[seats] = tokens
+            pending = self._pending(step, logits, chosen, _most_logprobs(sequences), found=found)
+            return replace(pending, prompt_logprobs=scores)
+
+        return logits, draw
 
     def _scored(self, sequence: SequenceState, row: Row) -> tuple[Tensor, PendingLogprobs]:
         """The logits of the row's last token, and the log probabilities of the prompt's tokens after its first."""
@@ -165,7 +187,7 @@ class Executor:
         )
         return logits[-1:], PendingLogprobs.of(logits[: len(following)], tokens, top or 0)
 
-    def _launch_mixed(self, step: Step) -> PendingStep:
+    def _launch_mixed(self, step: Step) -> _Pass:
         sequences, ending = step.sequences, sum(not row.following for row in step.chains)
         decoding, starting = sequences[: len(sequences) - ending], sequences[len(sequences) - ending :]
         self._park()
@@ -184,14 +206,18 @@ class Executor:
             drawing[-1] = Scored(*(tensor[last] for tensor in drawing[-1]))
             found |= self._begin_searches(starting, drawing[-1])
         logits, chosen = map(torch.cat, zip(*drawing, strict=True))
-        if any(not sequence.ranking for sequence in sequences):
-            if starting:
-                self._sampler.begin(starting)
-            seats, tokens = self._seats(sequences), torch.empty_like(chosen)
-            self._sampler.sample(sequences, seats, logits, chosen, tokens)
-            self._parked[seats] = tokens
-        kernels = [self.launcher.kernels[size] for size in dict.fromkeys(sizes)]
-        return self._pending(step, logits, chosen, _most_logprobs(sequences), kernels, found)
+
+        def draw(allowed: Tensor) -> PendingStep:
+            if any(not sequence.ranking for sequence in sequences):
+                if starting:
+                    self._sampler.begin(starting)
+                seats, tokens = self._seats(sequences), torch.empty_like(chosen)
+                self._sampler.sample(sequences, seats, allowed, chosen, tokens)
+                self._parked[seats] = tokens
+            kernels = [self.launcher.kernels[size] for size in dict.fromkeys(sizes)]
+            return self._pending(step, logits, chosen, _most_logprobs(sequences), kernels, found)
+
+        return logits, draw
 
     def _newest_tokens(self, sequences: Sequence[SequenceState]) -> StepInputs:
         self._restore_seats(sequences)
@@ -216,7 +242,7 @@ class Executor:
                     found[sequence] = frontier.advance(*(tensor[row : row + 1] for tensor in prompts))
         return found
 
-    def _launch_decode(self, step: Step) -> PendingStep:
+    def _launch_decode(self, step: Step) -> _Pass:
         seating = self._seating
         if seating is None or seating.sequences != step.sequences or seating.pages != _pages(step.sequences):
             self._park()
@@ -224,30 +250,47 @@ class Executor:
             seating = self._seating = self._seat(step.sequences)
         kernel = self.runner.kernels[seating.batch]
         kernel.step(seating.tokens, seating.lengths, seating.tables, advance=True)
-        if not seating.greedy:
-            self._sampler.sample(step.sequences, seating.seats, seating.logits, seating.chosen, seating.tokens)
         self.steps[seating.batch] += 1
+        return seating.logits, partial(self._draw_seated, step, seating, kernel)
+
+    def _draw_seated(self, step: Step, seating: _Seating, kernel: Kernel, allowed: Tensor) -> PendingStep:
+        if not seating.greedy:
+            self._sampler.sample(step.sequences, seating.seats, allowed, seating.chosen, seating.tokens)
         return self._pending(step, seating.logits, seating.chosen, seating.logprobs, [kernel])
 
-    def _launch_round(self, step: Step) -> PendingStep:
+    def _launch_round(self, step: Step) -> _Pass:
         self._seating, self._after_round, owners = None, True, step.owners
         chains = zip(step.sequences, step.drafts, strict=True)
         rows = [Row([sequence.tokens[-1], *draft], sequence.length - 2, sequence.pages) for sequence, draft in chains]
         counts = {it: len(draft) for it, draft in zip(step.sequences, step.drafts, strict=True) if ON_DEVICE in draft}
         tokens = self.draft.draft(counts) if self.draft and counts else None  # first, so that the device has work
-        inputs, batch, drafted = self.runner.inputs(rows), self.runner.batch_for(len(owners), tree=True), None
+        inputs, batch, early = self.runner.inputs(rows), self.runner.batch_for(len(owners), tree=True), None
         if tokens is not None:
             places = np.flatnonzero([token == ON_DEVICE for row in rows for token in row.tokens])
             inputs.tokens[upload(places, self._device)] = tokens.clamp_(max=self.runner.artifact.graph.vocabulary - 1)
+        if tokens is not None and any(sequence.request.matcher for sequence in counts):
+            early, arrived = self._drafted(tokens), self._backend.Event()
+            arrived.record()
         kernel = self.runner.queue(inputs, batch)
         logits, chosen = kernel.logits[: len(owners)], kernel.next_tokens[: len(owners)]
-        if not all(is_greedy(sequence.request) for sequence in step.sequences):
-            seats = self._sampler.begin(step.sequences, step.drafts, inputs.tokens)
-            self._sampler.sample(owners, seats, logits, chosen, torch.empty_like(chosen))
-        if self.draft and tokens is not None:
-            drafted = _Drafted(self.draft, download(tokens), download(self.draft.faults()))
         self.steps[batch] += 1
-        return replace(self._pending(step, logits, chosen, _most_logprobs(step.sequences), [kernel]), drafted=drafted)
+        if early:  # The masks need the drafts. The device goes on to verify them meanwhile.
+            arrived.synchronize()
+            early.fill(step.drafts)
+
+        def draw(allowed: Tensor) -> PendingStep:
+            if not _kernel_decides(step.sequences):
+                seats = self._sampler.begin(step.sequences, step.drafts, inputs.tokens)
+                self._sampler.sample(owners, seats, allowed, chosen, torch.empty_like(chosen))
+            drafted = None if early or tokens is None else self._drafted(tokens)
+            pending = self._pending(step, logits, chosen, _most_logprobs(step.sequences), [kernel])
+            return replace(pending, drafted=drafted)
+
+        return logits, draw
+
+    def _drafted(self, tokens: Tensor) -> _Drafted:
+        assert self.draft
+        return _Drafted(self.draft, download(tokens), download(self.draft.faults()))
 
     def _restore_seats(self, sequences: Sequence[SequenceState]) -> None:
         """A round leaves them out of date. A sequence with a token still on the device has been prefilled since."""
@@ -275,7 +318,7 @@ class Executor:
             sequences=sequences,
             pages=_pages(sequences),
             batch=batch,
-            greedy=all(is_greedy(sequence.request) for sequence in sequences),
+            greedy=_kernel_decides(sequences),
             logprobs=_most_logprobs(sequences),
             seats=seats,
             tokens=self._parked.index_select(0, seats),
@@ -300,6 +343,10 @@ class Executor:
         done = self._backend.Event()
         done.record()
         return PendingStep(step, done, tokens, reports, kernels, found)
+
+
+def _kernel_decides(sequences: Sequence[SequenceState]) -> bool:
+    return all(is_greedy(sequence.request) and not sequence.request.matcher for sequence in sequences)
 
 
 def _pages(sequences: Sequence[SequenceState]) -> int:

@@ -1,6 +1,7 @@
 """The one decode loop, which `generate`, `stream` and the server all turn: schedule, launch, wait, report.
 
-It keeps the device fed, by launching a step before it handles the results of the last.
+It keeps the device fed, by launching a step before it handles the results of the last. A grammar's mask needs those
+results, so such a step is queued in two parts: its pass of the model first, and its draw once the last has landed.
 """
 
 from collections import deque
@@ -17,6 +18,7 @@ class EngineLoop:
         self._executor = executor
         self._deliver = deliver
         self._pending: deque[PendingStep] = deque()
+        self._draw: Callable[[], PendingStep] | None = None
         self._events: list[Event] = []
 
     def cancel(self, request: str) -> None:
@@ -25,11 +27,19 @@ class EngineLoop:
     def turn(self) -> bool:
         """Launches what fits, and waits for the oldest step. False if there was none."""
         depth = self._executor.depth
-        while len(self._pending) < depth and (step := self.scheduler.plan()):
+        if self._draw and not self._pending:
+            self._pending.append(self._draw())
+            self._draw = None
+        while len(self._pending) < depth and not self._draw and (step := self.scheduler.plan()):
             # Delivering wakes a thread that competes for the GIL, so a quick launch goes first.
             if step.rows or depth == 1:
                 self.flush()
-            self._pending.append(self._executor.launch(step))
+            if not self.scheduler.needs_masks(step):
+                self._pending.append(self._executor.launch(step))
+            elif self._pending:
+                self._draw = self._executor.launch_masked(step)
+            else:
+                self._pending.append(self._executor.launch_masked(step)())
         self.flush()
         if not self._pending:
             return False

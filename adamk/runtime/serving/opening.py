@@ -20,7 +20,7 @@ from adamk.runtime.scoring import PromptScorer
 from adamk.runtime.serving import admission
 from adamk.runtime.serving.api import MAX_LOGPROBS, Beam, Event, Options, ParameterError, Sampling, Service
 from adamk.runtime.serving.beam.plan import SearchPlanner
-from adamk.runtime.serving.drafting import forced_speculation, open_drafter, timed_speculation
+from adamk.runtime.serving.drafting import forced_speculation, grammar_speculation, open_drafter, timed_speculation
 from adamk.runtime.serving.executor import Executor
 from adamk.runtime.serving.launcher import Launcher
 from adamk.runtime.serving.loop import EngineLoop
@@ -74,7 +74,8 @@ def _prepare(model: Model, options: Options) -> Parts:
     if budget_ms is not None:
         notes += admission.describe(limit, rows, artifact.max_context, budget_ms)
     reuse, short_context = options.prefix_reuse, artifact.graph.short_context
-    speculation, routes = speculation_of(executor), executor.launcher.routes
+    routes = executor.launcher.routes
+    speculation = speculation_of(executor) or grammar_speculation(runner, routes.step_ms)
     scheduler = Scheduler(
         PagePool(pages), artifact.page_tokens, limit, chunk_tokens, reuse, short_context, speculation, routes
     )

@@ -24,6 +24,8 @@ class Roster:
         self.running: list[SequenceState] = []
         """The oldest first."""
         self.free_seats = list(reversed(range(limit.rows)))
+        self.grammars = 0
+        """How many of the sequences have one."""
         self.prefixes = Prefixes(pool, page_tokens, short_context)
         self._pool = pool
         self._page_tokens = page_tokens
@@ -97,6 +99,7 @@ class Roster:
     def end(self, sequence: SequenceState) -> None:
         sequence.ended = True
         del self._sequences[sequence.request.id]
+        self.grammars -= sequence.request.matcher is not None
         if sequence.admission is None:
             return self.waiting.remove(sequence)
         self.prefixes.publish_reply(sequence)
@@ -112,4 +115,5 @@ class Roster:
         if request.search:
             sequence.ranking = Ranking(request.search.beam, request.max_tokens, request.end_tokens, bool(request.tree))
         self._sequences[request.id] = sequence
+        self.grammars += request.matcher is not None
         return sequence

@@ -25,7 +25,7 @@ _COLDEST, _HOTTEST = 1e-5, 1e30
 _LAYOUT = np.dtype([(name, "f8" if kind is float else "i8") for name, kind in Settings.__annotations__.items()])
 _NODE, _DRAWN = map(Settings._fields.index, ("node", "drawn"))
 _WORD = 0xFFFFFFFF
-_NEVER = -1e35
+NEVER = -1e35
 """The logit of a token that is ruled out. An infinite one would count as a fault. Whatever the penalties and the
 temperature, this one stays finite and has no weight."""
 
@@ -139,11 +139,11 @@ class Sampler:
                 edited[row].index_add_(0, edits.biased, edits.biases)
             if len(sequence.tokens) < sampling.min_tokens:  # The device may be further on.
                 ends = self._edits_of(sequence).end_tokens
-                edited[row][ends] = edited[row][ends].masked_fill(words[row, _DRAWN] < sampling.min_tokens, _NEVER)
+                edited[row][ends] = edited[row][ends].masked_fill(words[row, _DRAWN] < sampling.min_tokens, NEVER)
         shares = np.array([[sequence.request.sampling.min_p] for sequence in sequences], dtype=np.float32)
         if shares.any():
             scores, _ = self._scores(sequences, seats, words, edited.clone())
-            edited.masked_fill_(weights_of(scores, _columns(words)["coldness"]) < upload(shares, self._device), _NEVER)
+            edited.masked_fill_(weights_of(scores, _columns(words)["coldness"]) < upload(shares, self._device), NEVER)
         return torch.where(logits.isfinite(), edited, logits)
 
     def _edits_of(self, sequence: SequenceState) -> _Edits:

@@ -29,6 +29,7 @@ _NOT_FINITE = (
     "The logits for new token {} are not finite. Either the weights hold NaN or infinity, or a value overflowed: "
     "fp16 ends at 65,504, so build such a model with model.dtype=bf16."
 )
+_GRAMMAR_FAILED = "The grammar failed at new token {}: {}"
 _Drawn = tuple[int, Logprobs | None]
 
 
@@ -101,6 +102,9 @@ class Scheduler:
                 sequence.launched = len(plan.beams) if sequence.launched == plan.last_step else sequence.launched + 1
         return step
 
+    def needs_masks(self, step: Step) -> bool:
+        return self._roster.grammars > 0 and any(sequence.request.matcher for sequence in step.sequences)
+
     def land(self, step: Step, tokens: Sequence[int], logprobs: Sequence[Logprobs | None]) -> list[Event]:
         """Takes what was drawn for each row."""
         self._in_flight -= 1
@@ -164,8 +168,13 @@ class Scheduler:
             decoding = [sequence for sequence in decoding if sequence is not youngest]
         for sequence in decoding:
             self._roster.grow(sequence, sequence.length)
-        if not (speculation := self._speculation) or any(sequence.ranking for sequence in decoding):
+        speculation = self._speculation
+        if not (speculation and (speculation.guesses or self._roster.grammars)) or any(it.ranking for it in decoding):
             return _decode_step(decoding)
+        if self._roster.grammars:
+            for sequence in decoding:
+                if matcher := sequence.request.matcher:  # It has not seen a token that is in flight.
+                    sequence.forced = matcher.forced()[sequence.launched - len(sequence.tokens) :]
         if self._in_flight and speculation.tokens and len(decoding) < speculation.sizes[-1]:
             return None
         waited, self._waited = self._waited, False
@@ -250,6 +259,12 @@ class Scheduler:
 
     def _append(self, sequence: SequenceState, token: int, logprobs: Logprobs | None, same_step: bool) -> Event:
         request = sequence.request
+        if matcher := request.matcher:
+            matcher.advance(token)
+            if matcher.error:
+                self._roster.end(sequence)
+                error = _GRAMMAR_FAILED.format(len(sequence.tokens) + 1, matcher.error)
+                return Event(request.id, None, "error", error=error)
         admission = None if sequence.tokens else self._count_prompt(sequence)
         scores = () if sequence.tokens else tuple(sequence.prompt_logprobs)
         self._generated += 1
@@ -258,6 +273,8 @@ class Scheduler:
         if request.tree:
             sequence.node = request.tree.child(sequence.node, token)
             complete |= request.tree.is_leaf(sequence.node)
+        elif matcher:
+            complete |= matcher.is_complete
         reason: FinishReason | None = (
             "stop" if complete else "length" if len(sequence.tokens) == request.max_tokens else None
         )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import blake2b
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,9 @@ from adamk.runtime.serving.api import Admission, Beam, Logprobs, ParameterError,
 from adamk.runtime.serving.beam.plan import SearchPlan, SearchPlanner
 from adamk.runtime.serving.beam.ranking import Ranking
 from adamk.runtime.serving.lookup import Lookup
+
+if TYPE_CHECKING:
+    from adamk.runtime.serving.grammar import Matcher
 
 _MODEL_PRIOR = 0.7
 
@@ -39,6 +43,8 @@ class CheckedRequest:
     conversation_scope: str | None = None
     submitted: float = field(default_factory=time.perf_counter)
     search: SearchPlan | None = None
+    matcher: "Matcher | None" = None
+    """It has seen the tokens that have come back, in this attempt and in earlier ones."""
 
     @property
     def longest(self) -> int:
@@ -85,6 +91,8 @@ class SequenceState:
     """The new tokens that have been asked of the device. `tokens` holds those that have come back."""
     tokens: list[int] = field(default_factory=list)
     node: int = 0
+    forced: Sequence[int] = ()
+    """What its grammar was known to force next, when drafts were last chosen."""
     lookup: Lookup | None = None
     drafted: int = 0
     """The positions that a draft model has cached."""
@@ -144,8 +152,11 @@ def checked_request(request: Request, artifact: Artifact, end_tokens: frozenset[
         raise ParameterError(cause, f"The longest choice has {tree.depth} tokens, and {room}.")
     ends = frozenset(map(operator.index, request.stop_tokens))
     ends = tree.end_tokens if tree else ends if request.ignore_eos else ends | end_tokens
+    if matcher := request.matcher:
+        _check_grammar(request, matcher, artifact.graph.vocabulary)
+        ends |= matcher.end_tokens
     scopes = request.cache_scope, request.conversation_scope
-    return CheckedRequest(request.id, prompt, max_tokens, request.sampling, ends, tree, *scopes)
+    return CheckedRequest(request.id, prompt, max_tokens, request.sampling, ends, tree, *scopes, matcher=matcher)
 
 
 def with_search(request: CheckedRequest, beam: Beam, planner: SearchPlanner) -> CheckedRequest:
@@ -165,6 +176,15 @@ def _check_limits(request: Request, vocabulary: int) -> None:
         raise ParameterError("min_tokens", f"min_tokens is {least}, which is above max_tokens, {request.max_tokens}.")
     if least and request.choices is not None:
         raise ParameterError("min_tokens", "A choice ends where its tokens do, so leave min_tokens out.")
+
+
+def _check_grammar(request: Request, matcher: "Matcher", vocabulary: int) -> None:
+    if request.choices is not None or request.beam:
+        raise ParameterError("matcher", "A grammar goes with neither choices nor a beam search.")
+    if matcher.vocabulary != vocabulary:
+        raise ParameterError("matcher", f"The grammar is for {matcher.vocabulary} tokens, not for {vocabulary}.")
+    if request.sampling.min_tokens:
+        raise ParameterError("min_tokens", "The grammar decides where the output may end, so leave min_tokens out.")
 
 
 def _tree(choices: Sequence[Sequence[int]] | PrefixTree, vocabulary: int, end_tokens: frozenset[int]) -> PrefixTree:

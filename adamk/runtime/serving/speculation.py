@@ -49,6 +49,8 @@ class Speculation:
     """In seconds. With it, rounds are judged by the time that they really took."""
     head: DraftHead | None = None
     """If the draft model is one."""
+    guesses: bool = True
+    """Without, only the tokens that a grammar forces are drafted."""
     host_ms: float = _HOST_MS
     """What a round takes beyond its kernels: unlike a plain step, it is queued only once the last has come back."""
     _began: float = 0
@@ -60,7 +62,7 @@ class Speculation:
         return (self.head.block if self.head and self.head.block else self.sizes[-1]) - 1
 
     def uses_model(self, sequence: SequenceState) -> bool:
-        return self.draft_ms is not None and not sequence.request.tree
+        return self.draft_ms is not None and not sequence.request.tree and not sequence.forced
 
     def cached_positions(self, sequence: SequenceState, count: int, kept: int) -> int:
         """The draft model's, after a round that kept so many of `count` tokens. Call before the sequence changes."""
@@ -152,6 +154,8 @@ class Speculation:
         guesses: Iterator[tuple[int, float]]
         if self.uses_model(sequence):
             guesses = repeat((ON_DEVICE, sequence.acceptance.chance), self._longest_draft)
+        elif sequence.forced or not self.guesses:
+            guesses = zip(sequence.forced, repeat(1.0))
         elif tree := sequence.request.tree:  # Where the allowed outputs leave no choice, the draft is certain.
             guesses = ((token, 1.0) for token in tree.forced(sequence.node))
         else:

@@ -8,7 +8,17 @@ from pydantic import Field
 
 from adamk.runtime.http.apis.encoder import Block, BlockEncoder, Json
 from adamk.runtime.http.problems import Problem, invalid
-from adamk.runtime.http.schema import TOOL_LIMITS, ChatBody, Count, Effort, Generation, Stops, ToolName, text_part
+from adamk.runtime.http.schema import (
+    TOOL_LIMITS,
+    ChatBody,
+    Count,
+    Effort,
+    FlatFormat,
+    Generation,
+    Stops,
+    ToolName,
+    text_part,
+)
 from adamk.runtime.http.validation import BY_TYPE, List, Neutral, Object, or_text, validated
 
 _ERRORS = {
@@ -87,7 +97,7 @@ class Thinking(Object):
 
 class OutputConfig(Object):
     effort: Effort | None = None
-    format: dict[str, Any] | None = None
+    format: FlatFormat | None = None
 
 
 class Metadata(Object):
@@ -98,7 +108,7 @@ class CountBody(Generation, _Cacheable):
     neutral: ClassVar[Neutral] = {"service_tier": ("auto", "standard_only")}
     own_names: ClassVar[Mapping[str, str]] = {
         r"messages.*\.tool_call_id": "messages[].content[].tool_use_id", "reasoning_effort": "output_config.effort",
-        "response_format": "output_config.format", r"(tools\[\d+\])\.function(.*)": r"\1\2",
+        "response_format.*": "output_config.format", r"(tools\[\d+\])\.function(.*)": r"\1\2",
     }  # fmt: skip
 
     messages: Annotated[List[Turn], Field(min_length=1)]
@@ -136,7 +146,7 @@ class CountBody(Generation, _Cacheable):
             "user": self.metadata.user_id,
         }
         if (form := self.output_config.format) is not None:
-            chat["response_format"] = {"type": "json_schema", "json_schema": form}
+            chat["response_format"] = form.nested()
         return validated(self.shared() | chat, ChatBody)
 
 

@@ -11,7 +11,17 @@ from adamk.runtime.http.apis.encoder import Block, BlockEncoder, Json
 from adamk.runtime.http.parsing import ParsedRequest
 from adamk.runtime.http.pieces import Usage
 from adamk.runtime.http.problems import Problem, unsupported
-from adamk.runtime.http.schema import TOOL_LIMITS, ChatBody, Count, Effort, Function, Generation, Stops, ToolName
+from adamk.runtime.http.schema import (
+    TOOL_LIMITS,
+    ChatBody,
+    Count,
+    Effort,
+    FlatFormat,
+    Function,
+    Generation,
+    Stops,
+    ToolName,
+)
 from adamk.runtime.http.validation import BY_TYPE, List, Neutral, Object, or_text, validated
 
 _Status = Literal["in_progress", "completed", "incomplete"]
@@ -86,7 +96,7 @@ class Reasoning(Object):
 class TextOptions(Object):
     neutral: ClassVar[Neutral] = {"format": ({"type": "text"},), "verbosity": ("medium",)}
 
-    format: dict[str, Any] | None = None
+    format: FlatFormat | None = None
 
 
 class ResponsesBody(Generation):
@@ -96,7 +106,7 @@ class ResponsesBody(Generation):
     }  # fmt: skip
     own_names: ClassVar[Mapping[str, str]] = {
         r"messages.*\.arguments": "input[].arguments", r"messages.*\.tool_call_id": "input[].call_id",
-        "messages": "input", "reasoning_effort": "reasoning.effort", "response_format": "text.format",
+        "messages": "input", "reasoning_effort": "reasoning.effort", "response_format.*": "text.format",
         r"(tools\[\d+\])\.function(.*)": r"\1\2",
     }  # fmt: skip
 
@@ -129,8 +139,10 @@ class ResponsesBody(Generation):
             "tools": [{"type": "function", "function": tool.model_dump(exclude={"type"})} for tool in self.tools],
             "reasoning_effort": self.reasoning.effort,
         }
+        if isinstance(choice := self.tool_choice, dict):
+            chat["tool_choice"] = {"type": choice.get("type"), "function": {"name": choice.get("name")}}
         if (form := self.text.format) is not None:
-            chat["response_format"] = {"type": "json_schema", "json_schema": form}
+            chat["response_format"] = form.nested()
         return validated(self.shared() | chat, ChatBody)
 
 
@@ -218,10 +230,12 @@ class ResponsesEncoder(BlockEncoder):
     def _response(self, status: _Status) -> Json:
         given, sampling = self._parsed.given, self._parsed.requests[0].sampling
         repeated = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "tool_choice"}
+        assert isinstance(given, ResponsesBody)
+        form = given.text.format.model_dump(by_alias=True, exclude_none=True) if given.text.format else {"type": "text"}
         return {
             "id": self._name, "object": "response", "created_at": self._created, "model": self._model,
             "status": status, "error": None, "incomplete_details": None, "output": [], "usage": None, "store": False,
-            "temperature": sampling.temperature, "top_p": sampling.top_p, "text": {"format": {"type": "text"}},
+            "temperature": sampling.temperature, "top_p": sampling.top_p, "text": {"format": form},
             **given.model_dump(include={*repeated, "tools"}),
         }  # fmt: skip
 

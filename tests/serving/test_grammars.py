@@ -1,0 +1,96 @@
+"""Grammars on the CPU, with each kind of draft and with none."""
+
+from functools import partial
+from itertools import count
+
+import pytest
+
+from adamk.errors import InputError
+from adamk.runtime.serving import grammar, service
+from adamk.runtime.serving.executor import Executor, PendingStep
+from adamk.runtime.serving.loop import EngineLoop
+from adamk.runtime.weights.given import random_weights
+from adamk.spec import SpeculationSpec
+from tests.drafts import samples as heads
+from tests.runtime.samples import preset, write_artifact
+from tests.serving import contract, draft_contract, grammar_contract
+from tests.serving.clients import serving
+from tests.serving.grammar_contract import PIECES, RECORD, drawn_outputs, matcher_of
+from tests.serving.test_draft_model import with_draft
+
+BUILDS = {"plain": {}, "trees": {"beam_width": 8}, "lookup": {"speculation": SpeculationSpec("lookup", 5)}}
+
+
+@pytest.fixture(autouse=True)
+def _two_steps_in_flight(monkeypatch):
+    """As on a GPU."""
+
+    def loop(scheduler, executor, deliver):
+        executor.depth = 2
+        return EngineLoop(scheduler, executor, deliver)
+
+    monkeypatch.setattr(service, "EngineLoop", loop)
+
+
+@pytest.fixture(scope="module", params=[*BUILDS, "draft model"])
+def open_built(request, artifact, weights, tmp_path_factory):
+    folder, shape = tmp_path_factory.mktemp("grammars"), (contract.BATCH_SIZES, contract.CONTEXT)
+    if request.param not in BUILDS:
+        built = with_draft(folder, artifact.graph, artifact.graph)
+        return partial(draft_contract.drafting, built, weights, draft_contract.disturbed(weights))
+    built = write_artifact(folder, preset(eos_token_id=[0, 2]), artifact.graph, *shape, **BUILDS[request.param])
+    return partial(serving, built, weights)
+
+
+@pytest.mark.parametrize("check", grammar_contract.CHECKS)
+def test_contract(check, open_built, reference):
+    check(open_built, reference)
+
+
+def test_speculation_changes_no_draw(open_built, open_client):
+    with open_built() as client, open_client() as plain:
+        assert drawn_outputs(client) == drawn_outputs(plain)
+
+
+@pytest.mark.parametrize("kind", heads.HEADS)
+def test_a_draft_head_changes_no_draw(tmp_path, kind):
+    config, tensors = heads.HEADS[kind]
+    built = heads.artifact_with(heads.write_head(tmp_path / "head", config, tensors()))
+    plain = write_artifact(tmp_path / "plain", preset(), heads.GRAPH, contract.BATCH_SIZES, contract.CONTEXT)
+    weights = {name: tensor.float() for name, tensor in random_weights(heads.GRAPH, "cpu").items()}
+    with serving(built, weights) as client, serving(plain, weights) as other:
+        assert drawn_outputs(client) == drawn_outputs(other)
+        figures = client.service.statistics()
+        assert 0 < sum(figures.accepted_tokens) < figures.draft_tokens
+
+
+def test_a_pass_is_queued_before_the_last_step_is_awaited_and_its_mask_after(open_client, monkeypatch):
+    order = []
+
+    def note(kind, name, letter):
+        method = getattr(kind, name)
+        monkeypatch.setattr(kind, name, lambda *given: order.append(letter) or method(*given))
+
+    with open_client() as client:
+        request = client.request([5], 3, matcher=matcher_of(RECORD))
+        note(Executor, "launch_masked", "p")
+        note(grammar.Matcher, "masks", "m")
+        note(PendingStep, "wait", "w")
+        client.run(request)
+    assert "".join(order) == "pm" + "pwm" * 2 + "w"
+
+
+def test_a_grammar_that_stays_slow_fails(monkeypatch):
+    matcher, token = matcher_of("a+"), PIECES.index(b"a")
+    monkeypatch.setattr(grammar, "thread_time", partial(next, count(step=0.1)))
+    for _ in range(5):
+        matcher.advance(token)
+    assert matcher.error is None
+    for _ in range(10):
+        matcher.advance(token)
+    assert "ms a token" in matcher.error and not matcher.masks()
+
+
+def test_a_grammar_that_allows_nothing_is_refused():
+    with pytest.raises(InputError, match="No token can continue"):
+        matcher_of("[éè]")
