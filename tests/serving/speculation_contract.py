@@ -8,6 +8,7 @@ from random import Random
 import pytest
 
 from adamk.runtime.serving.api import Sampling
+from tests.serving import grammar_contract
 from tests.serving.clients import tokens_of
 from tests.serving.contract import CONTEXT, VOCABULARY, assert_all_greedy, assert_idle, prompt_of
 
@@ -111,6 +112,16 @@ def paused_requests_go_on_where_they_were(open_client, reference, open_plain):
             assert client.service.statistics().preemptions
 
 
+def grammars_hold_and_give_what_plain_decoding_does(open_client, reference, open_plain):
+    """On a GPU a near-tie may part the two, so there most of them must agree."""
+    for check in grammar_contract.CHECKS:
+        check(open_client, reference)
+    with open_client() as client, open_plain() as plain:
+        outputs = map(grammar_contract.drawn_outputs, (client, plain))
+        same = [drafted == own for drafted, own in zip(*outputs, strict=True)]
+    assert all(same) if reference.margin < 1e-3 else sum(same) > len(same) / 2, same
+
+
 CHECKS = [
     greedy_output_is_the_models_own,
     seeds_penalties_and_logprobs_give_what_plain_decoding_does,
@@ -119,4 +130,5 @@ CHECKS = [
     tokens_that_the_choices_force_share_a_step,
     a_rejected_row_that_is_not_finite_harms_nobody,
     paused_requests_go_on_where_they_were,
+    grammars_hold_and_give_what_plain_decoding_does,
 ]

@@ -1,4 +1,4 @@
-"""Grammars on the CPU, with each kind of draft and with none."""
+"""Grammars on the CPU, without drafts and with a head's. The contract of speculation has the other drafts."""
 
 from functools import partial
 from itertools import count
@@ -10,15 +10,13 @@ from adamk.runtime.serving import grammar, service
 from adamk.runtime.serving.executor import Executor, PendingStep
 from adamk.runtime.serving.loop import EngineLoop
 from adamk.runtime.weights.given import random_weights
-from adamk.spec import SpeculationSpec
 from tests.drafts import samples as heads
 from tests.runtime.samples import preset, write_artifact
-from tests.serving import contract, draft_contract, grammar_contract
+from tests.serving import contract, grammar_contract
 from tests.serving.clients import serving
 from tests.serving.grammar_contract import PIECES, RECORD, drawn_outputs, matcher_of
-from tests.serving.test_draft_model import with_draft
 
-BUILDS = {"plain": {}, "trees": {"beam_width": 8}, "lookup": {"speculation": SpeculationSpec("lookup", 5)}}
+BUILDS = {"plain": {}, "trees": {"beam_width": 8}}
 
 
 @pytest.fixture(autouse=True)
@@ -32,12 +30,9 @@ def _two_steps_in_flight(monkeypatch):
     monkeypatch.setattr(service, "EngineLoop", loop)
 
 
-@pytest.fixture(scope="module", params=[*BUILDS, "draft model"])
+@pytest.fixture(scope="module", params=BUILDS)
 def open_built(request, artifact, weights, tmp_path_factory):
     folder, shape = tmp_path_factory.mktemp("grammars"), (contract.BATCH_SIZES, contract.CONTEXT)
-    if request.param not in BUILDS:
-        built = with_draft(folder, artifact.graph, artifact.graph)
-        return partial(draft_contract.drafting, built, weights, draft_contract.disturbed(weights))
     built = write_artifact(folder, preset(eos_token_id=[0, 2]), artifact.graph, *shape, **BUILDS[request.param])
     return partial(serving, built, weights)
 
@@ -47,7 +42,8 @@ def test_contract(check, open_built, reference):
     check(open_built, reference)
 
 
-def test_speculation_changes_no_draw(open_built, open_client):
+@pytest.mark.parametrize("open_built", ["trees"], indirect=True)
+def test_forced_tokens_that_share_a_step_change_no_draw(open_built, open_client):
     with open_built() as client, open_client() as plain:
         assert drawn_outputs(client) == drawn_outputs(plain)
 
