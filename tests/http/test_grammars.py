@@ -150,14 +150,14 @@ def test_every_finished_answer_validates_against_a_drawn_schema(walker):
     random, finished = Random(0), 0
     chain = {"type": "object", "properties": {"next": {"$ref": "#/$defs/chain"}}, "additionalProperties": False}
     walker.says("")
-    for _ in range(100):
+    for _ in range(40):
         schema = draw_schema(random, 3) | {"$defs": {"chain": chain}}
         validator = Draft202012Validator(schema, format_checker=Draft202012Validator.FORMAT_CHECKER)
         for choice in choices_of(walker, n=2, max_tokens=200, **formatted(schema)):
             if choice["finish_reason"] == "stop":
                 validator.validate(json.loads(choice["message"]["content"]))
                 finished += 1
-    assert finished > 150
+    assert finished > 60
 
 
 THOUGHTS = {

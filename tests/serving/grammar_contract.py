@@ -96,9 +96,9 @@ def a_grammar_that_fails_midway_fails_only_its_request(open_client, reference):
         assert_idle(client)
 
 
-def drawn_outputs(client):
-    """Under `RECORD`, with each of `SAMPLINGS`. Speculation must not change them."""
-    requests = [client.request(prompt_of(7, n), 60, sampling=it) for n, it in enumerate(SAMPLINGS)]
+def drawn_outputs(client, samplings=SAMPLINGS):
+    """Under `RECORD`, with each sampling. Speculation must not change them."""
+    requests = [client.request(prompt_of(7, n), 60, sampling=it) for n, it in enumerate(samplings)]
     results = client.run(*(replace(request, matcher=matcher_of(RECORD)) for request in requests))
     for events in results:
         assert re.fullmatch(RECORD, text_of(events))

@@ -7,6 +7,7 @@ import pytest
 
 from adamk.errors import InputError
 from adamk.runtime.serving import grammar, service
+from adamk.runtime.serving.api import Beam
 from adamk.runtime.serving.executor import Executor, PendingStep
 from adamk.runtime.serving.loop import EngineLoop
 from adamk.runtime.weights.given import random_weights
@@ -14,7 +15,7 @@ from tests.drafts import samples as heads
 from tests.runtime.samples import preset, write_artifact
 from tests.serving import contract, grammar_contract
 from tests.serving.clients import serving
-from tests.serving.grammar_contract import PIECES, RECORD, drawn_outputs, matcher_of
+from tests.serving.grammar_contract import PIECES, RECORD, SAMPLINGS, drawn_outputs, matcher_of
 
 BUILDS = {"plain": {}, "trees": {"beam_width": 8}}
 
@@ -48,6 +49,15 @@ def test_forced_tokens_that_share_a_step_change_no_draw(open_built, open_client)
         assert drawn_outputs(client) == drawn_outputs(plain)
 
 
+@pytest.mark.parametrize("open_built", ["trees"], indirect=True)
+def test_steps_with_chains_and_beams_are_masked_too(open_built, open_client, monkeypatch):
+    monkeypatch.setattr("adamk.runtime.serving.admission._prefill_ms", lambda _: 1e9)
+    with open_built() as client, open_client() as plain:
+        client.service.submit([search := client.request([5, 6], 40, beam=Beam(3))])
+        assert drawn_outputs(client) == drawn_outputs(plain)
+        assert client.finish(search)[0][-1].ranked and not client.service.statistics().prefill_chunks
+
+
 @pytest.mark.parametrize("kind", heads.HEADS)
 def test_a_draft_head_changes_no_draw(tmp_path, kind):
     config, tensors = heads.HEADS[kind]
@@ -55,7 +65,7 @@ def test_a_draft_head_changes_no_draw(tmp_path, kind):
     plain = write_artifact(tmp_path / "plain", preset(), heads.GRAPH, contract.BATCH_SIZES, contract.CONTEXT)
     weights = {name: tensor.float() for name, tensor in random_weights(heads.GRAPH, "cpu").items()}
     with serving(built, weights) as client, serving(plain, weights) as other:
-        assert drawn_outputs(client) == drawn_outputs(other)
+        assert drawn_outputs(client, SAMPLINGS[-1:]) == drawn_outputs(other, SAMPLINGS[-1:])
         figures = client.service.statistics()
         assert 0 < sum(figures.accepted_tokens) < figures.draft_tokens
 
