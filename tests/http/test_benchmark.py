@@ -43,7 +43,7 @@ def test_the_command_measures_a_real_server_that_reads_a_checkpoint(sample, caps
     assert [(f["measure"], f["prompt_tokens"], f["output_tokens"], f["streams"]) for f in result["served"]] == [
         ("start", None, None, None),
         ("first_token", 64, 1, 1),
-        *((measure, 88, 8, 1) for measure in ("per_token", "token_gap", "sampled_per_token")),
+        *((measure, 88, 8, 1) for measure in ("per_token", "token_gap", "sampled_per_token", "schema_per_token")),
         *((measure, 64, 8, 2) for measure in ("throughput", "loaded_token_gap")),
         ("request", 64, 12, 1),
     ]
@@ -69,6 +69,7 @@ def test_figures_follow_from_the_times_of_the_tokens():
     }.items():
         figure = figures[measure]
         assert (figure.median, figure.samples, figure.kernel, figure.baseline) == pytest.approx(expected)
+    assert figures["schema_per_token"].free == figures["per_token"].median
 
 
 @pytest.mark.parametrize(
@@ -78,6 +79,7 @@ def test_figures_follow_from_the_times_of_the_tokens():
         (Must(over_kernel_us=60, tail=0.15), {"kernel": 0.95}, {"kernel": 0.93}),
         (Must(over_kernel_us=60, tail=0.15), {"p99": 1.14}, {"p99": 1.16}),
         (Must(share_of_kernel=0.92), {"median": 0.93}, {"median": 0.91}),
+        (Must(over_free=0.03), {"free": 0.98}, {"free": 0.96}),
     ],
 )
 def test_a_must_is_judged(must, passing, failing):

@@ -11,8 +11,9 @@ from adamk.errors import InputError
 from adamk.verify.logits import rank
 
 Measure = Literal[
-    "start", "first_token", "per_token", "token_gap", "sampled_per_token", "throughput", "loaded_token_gap", "request"
-]
+    "start", "first_token", "per_token", "token_gap", "sampled_per_token", "schema_per_token", "throughput",
+    "loaded_token_gap", "request",
+]  # fmt: skip
 Unit = Literal["s", "ms", "tokens/s"]
 PAPER = Shape(64, 12)
 CONTEXT = 512
@@ -29,6 +30,8 @@ class Must:
     tail: float | None = None
     """How far p99 may lie above the median, as a share of it."""
     share_of_kernel: float | None = None
+    over_free: float | None = None
+    """How far the median may lie above that of free text, as a share of it."""
 
     def text(self, unit: Unit) -> str:
         parts = (
@@ -36,6 +39,7 @@ class Must:
             self.over_kernel_us and f"kernel + {self.over_kernel_us:g} us",
             self.tail and f"p99 + {self.tail:.0%}",
             self.share_of_kernel and f"{self.share_of_kernel:.0%} of kernel",
+            self.over_free and f"free + {self.over_free:.0%}",
         )
         return ", ".join(part for part in parts if part)
 
@@ -57,6 +61,8 @@ class Figure:
     baseline: float | None = None
     """With the steps of the fastest PyTorch baseline in place of the server's."""
     must: Must | None = None
+    free: float | None = None
+    """For a figure under a schema, the same without one."""
 
     @property
     def met(self) -> bool | None:
@@ -71,6 +77,8 @@ class Figure:
             checks.append(self.p99 is not None and self.p99 <= self.median * (1 + must.tail))
         if must.share_of_kernel is not None:
             checks.append(self.kernel is not None and self.median >= self.kernel * must.share_of_kernel)
+        if must.over_free is not None:
+            checks.append(self.free is not None and self.median <= self.free * (1 + must.over_free))
         return all(checks)
 
     def to_json(self) -> dict[str, Any]:
@@ -123,14 +131,17 @@ def case_for(artifact: Artifact, device_type: str, context: int | None, streams:
 _PER_TOKEN = Must(over_kernel_us=60, tail=0.15)
 
 SUITE: Mapping[str, Case] = {
-    "llama3.2-1b": Case(overrides=("+model=llama3.2-1b",), single=_SINGLE, musts={"per_token": _PER_TOKEN}),
+    "llama3.2-1b": Case(
+        overrides=("+model=llama3.2-1b",), single=_SINGLE,
+        musts={"per_token": _PER_TOKEN, "schema_per_token": Must(over_free=0.1)},
+    ),
     "llama7b": Case(
         overrides=("+model=llama7b",), prompts=(_LONG_PROMPT,), single=_SINGLE, from_disk=True,
         musts={"per_token": _PER_TOKEN, "first_token": Must(at_most=40), "start": Must(at_most=20)},
     ),
     "qwen3-8b": Case(
-        overrides=("+model=qwen3-8b", "batch=16"), many=Shape(64, 896, 16),
-        musts={"throughput": Must(share_of_kernel=0.92)},
+        overrides=("+model=qwen3-8b", "batch=16"), single=_SINGLE, many=Shape(64, 896, 16),
+        musts={"schema_per_token": Must(over_free=0.03), "throughput": Must(share_of_kernel=0.92)},
     ),
     "qwen3-1.7b": Case(
         overrides=("+model=qwen3-1.7b",), prompts=(64,), paper=True, musts={"first_token": Must(at_most=6)}

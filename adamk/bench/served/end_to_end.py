@@ -25,6 +25,14 @@ _MAX_CONTEXT = 2048
 """A deployment's default."""
 _PACES = {"cuda": Pace(warm_up=1, fewest=2, most=200, seconds=6), "cpu": Pace(warm_up=0, fewest=2, most=5, seconds=1)}
 _SAMPLED = {"temperature": 0.8, "top_p": 0.95}
+_FIELDS = {
+    "name": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "role": {"enum": ["author", "editor", "reader"]},
+    "active": {"type": "boolean"},
+}
+_RECORD = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS), "additionalProperties": False}
+"""Every value has a limit, so that random weights too get from one to the next."""
 
 
 @dataclass(frozen=True)
@@ -93,10 +101,15 @@ def figures_of(model: str, load: Load, case: Case, alone: Alone) -> Iterator[Fig
         yield figure("first_token", shape, [each.first_ms for each in timings(shape)])
     if single := case.single:
         requests = timings(single)
-        yield figure("per_token", single, [each.per_token_ms for each in requests], alone.single)
+        yield (free := figure("per_token", single, [each.per_token_ms for each in requests], alone.single))
         yield figure("token_gap", single, [gap for each in requests for gap in each.gaps_ms], alone.single)
         requests = timings(replace(single, sampling=_SAMPLED))
         yield figure("sampled_per_token", single, [each.per_token_ms for each in requests], alone.single)
+        requests = timings(
+            replace(single, schema={"type": "array", "items": _RECORD, "minItems": single.output_tokens})
+        )
+        held = figure("schema_per_token", single, [each.per_token_ms for each in requests], alone.single)
+        yield replace(held, free=free.median)
     if many := case.many:
         assert alone.many is not None
         rounds = load.rounds(many)

@@ -24,6 +24,8 @@ class Shape:
     output_tokens: int
     streams: int = 1
     sampling: Mapping[str, float] = field(default_factory=lambda: {"temperature": 0})
+    schema: Mapping[str, Any] | None = None
+    """Its answers must be longer than `output_tokens`."""
 
     @property
     def context(self) -> int:
@@ -122,7 +124,8 @@ def _body(prompt: str | list[int], shape: Shape) -> dict[str, Any]:
     plain = {"top_k": 0, "top_p": 1, "repetition_penalty": 1}  # Whatever the checkpoint's own defaults are.
     stream = {"stream": True, "stream_options": {"include_usage": True}}
     fixed = {"prompt": prompt, "max_tokens": shape.output_tokens, "ignore_eos": True}
-    return {**fixed, **plain, **stream, **shape.sampling}
+    form = {"structured_outputs": {"json": shape.schema}} if shape.schema else {}
+    return {**fixed, **plain, **stream, **form, **shape.sampling}
 
 
 def _usage(reply: Reply) -> Mapping[str, int]:
