@@ -22,14 +22,23 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(scope="module")
 def artifact(tmp_path_factory):
-    return build_tiny(tmp_path_factory.mktemp("tiny"), "cuda", "beam.width=40")
+    return build_tiny(tmp_path_factory.mktemp("tiny"), "cuda", "beam.width=80")
+
+
+@pytest.fixture(scope="module")
+def narrow(tmp_path_factory):
+    """Its largest kernel has the 32 rows that `chain_contract` counts on."""
+    return build_tiny(tmp_path_factory.mktemp("tiny"), "cuda", "beam.width=8")
 
 
 @pytest.mark.parametrize("check", [*beam_contract.CHECKS, *chain_contract.CHECKS])
-def test_contract(check, artifact, monkeypatch):
+def test_contract(check, artifact, narrow, monkeypatch):
     weights = random_weights(artifact.graph, "cpu")
     if check in chain_contract.CHECKS:
+        artifact = narrow
         chain_contract.slow_prefill_down(monkeypatch)
+    else:  # The prompts of one chain share no pages, and the checks count those that are shared.
+        monkeypatch.setattr("adamk.runtime.serving.admission._prefill_ms", lambda _: 0)
 
     def open_client(poisoned=None, **options):
         return serving(artifact, contract.with_poison(weights, poisoned), "cuda", **options)

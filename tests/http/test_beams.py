@@ -68,7 +68,8 @@ def test_the_reasoning_of_each_output_comes_apart(actor, monkeypatch):
 def test_what_a_search_cannot_do_gets_a_400(shop):
     for body, parameter in (
         ({"n": 257}, "n"),
-        ({"n": 256, "max_tokens": 60}, "n"),
+        ({"n": 33, "max_tokens": 1}, "n"),
+        ({"n": 32, "max_tokens": 60}, "n"),
         ({"temperature": 0.5}, "temperature"),
         ({"top_k": 5}, "top_k"),
         ({"logprobs": 0}, "logprobs"),

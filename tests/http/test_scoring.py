@@ -49,3 +49,23 @@ def test_min_p_and_min_tokens_reach_the_draw(served):
     assert tokens(logit_bias={"2": 100, "70": 50}, min_tokens=2) == [70, 70, 2]
     (choice,) = served.answer(prompt=PROMPT, logit_bias={"70": 100}, stop="d", min_tokens=3)["choices"]
     assert (choice["text"], choice["finish_reason"]) == ("ddd", "stop")
+
+
+def test_the_scores_in_one_answer_are_limited(served, artifact, monkeypatch):
+    monkeypatch.setattr("adamk.runtime.http.parsing._MOST_SCORES", 0)
+    body = {"prompt": PROMPT * (artifact.max_context // 4 - 1), "max_tokens": 0, "prompt_logprobs": 20}
+    response = served.post(**body, n=2)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "n")
+    assert len(served.answer(**body)["choices"][0]["prompt_logprobs"]) == len(body["prompt"])
+
+
+@pytest.mark.parametrize("number", [2**31, 2**63, 10**30, -(10**30)])
+def test_no_number_fails_the_engine(served, number):
+    names = ["min_tokens", "top_k", "seed", "prompt_logprobs", "logprobs", "truncate_prompt_tokens", "n", "min_p"]
+    bodies = [{name: number} for name in names] + [{"stop_token_ids": [number], "min_tokens": 1}]
+    bodies += [{"logit_bias": {str(number): 1}}, {"logit_bias": {"70": number}}]
+    beam = {"use_beam_search": True, "temperature": 0}
+    bodies += [beam | {"length_penalty": number}, beam | {"stop_token_ids": [number]}, beam]
+    for body in bodies:
+        asked = {"prompt": PROMPT * 9, "max_tokens": max(number, 2), "temperature": 1} | body
+        assert served.post(**asked).status_code in (200, 400), body

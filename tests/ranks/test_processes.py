@@ -64,14 +64,14 @@ def test_ranks_verify_drafts(whole, exact, tmp_path):
 
 
 def test_ranks_search_in_trees_and_in_wide_passes_and_score_a_prompt(exact, tmp_path):
-    searching = write_artifact(tmp_path, batch_sizes=(1, 2), max_context=250, beam_width=40)
+    searching = write_artifact(tmp_path, batch_sizes=(1, 2), max_context=250, beam_width=80)
     choices, alone = [[5, 6, 7, 8], [5, 6, 9], [10, 11, 12]], adamk.load(searching, exact, "cpu")
     with adamk.load(divided(searching, 2), exact, "cpu") as engine:
         for asked in ({"max_tokens": 4}, {"choices": choices}):
-            ours, theirs = (each.beam_search(PROMPTS[2][:14], 40, **asked) for each in (engine, alone))
+            ours, theirs = (each.beam_search(PROMPTS[2][:14], 80, **asked) for each in (engine, alone))
             assert [item.token_ids for item in ours] == [item.token_ids for item in theirs]
             assert [item.score for item in ours] == pytest.approx([item.score for item in theirs], abs=1e-4)
-        assert {size: count for size, count in engine.executor.steps.items() if count} == {32: 1, 41: 3}
+        assert {size: count for size, count in engine.executor.steps.items() if count} == {64: 1, 81: 3}
         request = CheckedRequest("", PROMPTS[2], 1, Sampling(prompt_logprobs=0))
         ours, theirs = ([it.chosen for it in next(each._events([request])).prompt_logprobs] for each in (engine, alone))
         assert len(ours) == 24 and ours == pytest.approx(theirs, abs=1e-4)

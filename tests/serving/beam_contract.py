@@ -84,7 +84,7 @@ def assert_all_ranked(client, reference, *requests):
 
 def a_catalogue_is_ranked_wherever_its_prompt_ends_in_a_page(open_client, reference):
     with open_client(cache_tokens=ROOMY) as client:
-        for length, width in ((1, 1), (14, 5), (15, 20), (16, 3), (17, 40), (CONTEXT - 3, 2)):
+        for length, width in ((1, 1), (14, 5), (15, 20), (16, 3), (17, 70), (CONTEXT - 3, 2)):
             assert_all_ranked(client, reference, client.request(prompt_of(length), 3, beam=Beam(width), choices=GRID))
 
 

@@ -21,7 +21,7 @@ from tests.serving.clients import serving
 
 BUILDS = {
     "plain kernels": (1, {}),
-    "trees and wide passes": (2, {"beam_width": 40, "speculation": SpeculationSpec("lookup")}),
+    "trees and wide passes": (2, {"beam_width": 80, "speculation": SpeculationSpec("lookup")}),
 }
 """How many steps are in flight, and what the artifact is built with."""
 END = 5

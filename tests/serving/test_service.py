@@ -15,7 +15,7 @@ from adamk.cli.main import main
 from adamk.errors import CheckError, DoesNotFitError, InputError
 from adamk.runtime.eager.interpreter import InterpretedKernel
 from adamk.runtime.serving import open_service
-from adamk.runtime.serving.api import NotServingError, ParameterError, QueueFullError, Request, Sampling
+from adamk.runtime.serving.api import Beam, NotServingError, ParameterError, QueueFullError, Request, Sampling
 from adamk.runtime.serving.service import ThreadedService
 from adamk.runtime.weights.given import random_weights
 from tests.graphs import decoder
@@ -216,3 +216,12 @@ def test_nothing_is_taken_before_the_start(artifact, weights):
 def test_options_that_cannot_work_are_refused(open_client, options, kind, cause):
     with pytest.raises(kind, match=cause), open_client(**options):
         pytest.fail("It started.")
+
+
+def test_work_that_the_plan_did_not_count_is_refused_on_a_full_card(open_client, monkeypatch):
+    monkeypatch.setattr("adamk.runtime.serving.opening.spare_bytes", lambda _: 2**16)
+    with open_client() as client:
+        for asked in ({"beam": Beam(2)}, {"sampling": Sampling(prompt_logprobs=0)}):
+            with pytest.raises(ParameterError, match="MiB to spare"):
+                client.service.submit([client.request([5, 6], 2, **asked)])
+        assert len(client.generate([[5, 6]], 2)[0]) == 2

@@ -15,6 +15,7 @@ _MEASURES = {
     "per_token": "per output token",
     "token_gap": "between tokens",
     "sampled_per_token": "per sampled token",
+    "schema_per_token": "per token under a schema",
     "throughput": "throughput",
     "loaded_token_gap": "between tokens",
     "request": "whole request",

@@ -19,12 +19,13 @@ from adamk.runtime.http.problems import Problem, invalid
 from adamk.runtime.http.prompts import Prompts
 from adamk.runtime.http.schema import Body, ChatBody, CompletionBody, Generation
 from adamk.runtime.http.settings import Settings
-from adamk.runtime.serving.api import ParameterError, Request, Sampling, Service
+from adamk.runtime.serving.api import MAX_LOGPROBS, ParameterError, Request, Sampling, Service
 
 _SAMPLING = (
     "temperature", "top_k", "top_p", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty",
     "min_tokens", "prompt_logprobs",
 )  # fmt: skip
+_MOST_SCORES = 2**19
 _COMPLETION_TOKENS = 16
 """OpenAI's default."""
 _SEED_STRIDE = 0x9E3779B97F4A7C15
@@ -108,7 +109,7 @@ class RequestParser:
         if not body.stream and (body.stream_options.include_usage or body.stream_options.continuous_usage_stats):
             raise invalid("stream_options", "stream_options needs stream to be true.")
         self.prompts.check_ids("stop_token_ids", body.stop_token_ids)
-        beam, max_tokens, rules = beam_of(body), _max_tokens(body, answer is not None), None
+        beam, max_tokens, rules = beam_of(body, self._service.artifact), _max_tokens(body, answer is not None), None
         sampling = Sampling() if beam else self._sampling_of(body)
         echoes: list[str] = []
         if isinstance(body, ChatBody):
@@ -121,6 +122,8 @@ class RequestParser:
             (prompts, echoes), continues = self._completion_prompts(body, max_tokens), True
 
         grammar = grammar_of(body, answer, rules, continues)
+        if sampling.prompt_logprobs is not None:
+            self._check_scores(sum(map(len, prompts)) * body.n * (sampling.prompt_logprobs + 1), body)
         contexts = [context_of(self.tokenizer, prompt) if continues else () for prompt in prompts]
         if body.is_restricted:  # Nothing may cut the answer short, or put part of a character before it.
             contexts = [context[: len(self.tokenizer.word)] for context in contexts]
@@ -196,6 +199,12 @@ class RequestParser:
             elif body.echo:  # If it ends in the middle of a character, the answer has that character.
                 echoes.append(decode(tokens).rstrip("\N{REPLACEMENT CHARACTER}"))
         return prompts, echoes
+
+    def _check_scores(self, count: int, body: Body) -> None:
+        """Every sample repeats its prompt's, and the whole answer is held in memory. One prompt always fits."""
+        if count > (limit := max(_MOST_SCORES, self.prompts.context * (MAX_LOGPROBS + 1))):
+            message = f"The prompts times n have {count} log probabilities, and an answer holds at most {limit}."
+            raise invalid("n" if body.n > 1 else "prompt", message)
 
     def _check_count(self, prompts: int, body: Body) -> None:
         """A 429 would have the client try for ever."""

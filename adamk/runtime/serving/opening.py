@@ -22,6 +22,7 @@ from adamk.runtime.serving.api import MAX_LOGPROBS, Beam, Event, Options, Parame
 from adamk.runtime.serving.beam.plan import SearchPlanner
 from adamk.runtime.serving.drafting import forced_speculation, grammar_speculation, open_drafter, timed_speculation
 from adamk.runtime.serving.executor import Executor
+from adamk.runtime.serving.headroom import spare_bytes
 from adamk.runtime.serving.launcher import Launcher
 from adamk.runtime.serving.loop import EngineLoop
 from adamk.runtime.serving.pages import PagePool
@@ -79,7 +80,7 @@ def _prepare(model: Model, options: Options) -> Parts:
     scheduler = Scheduler(
         PagePool(pages), artifact.page_tokens, limit, chunk_tokens, reuse, short_context, speculation, routes
     )
-    return Parts(scheduler, executor, planner_of(executor), notes)
+    return Parts(scheduler, executor, planner_of(executor), notes, spare_bytes(model.device))
 
 
 def open_executor(model: Model, capacity: Capacity, cuda_graphs: bool) -> Executor:

@@ -139,7 +139,8 @@ class Sampler:
                 edited[row].index_add_(0, edits.biased, edits.biases)
             if len(sequence.tokens) < sampling.min_tokens:  # The device may be further on.
                 ends = self._edits_of(sequence).end_tokens
-                edited[row][ends] = edited[row][ends].masked_fill(words[row, _DRAWN] < sampling.min_tokens, NEVER)
+                least = min(sampling.min_tokens, sequence.request.max_tokens)  # A client's number may not fit 64 bits.
+                edited[row][ends] = edited[row][ends].masked_fill(words[row, _DRAWN] < least, NEVER)
         shares = np.array([[sequence.request.sampling.min_p] for sequence in sequences], dtype=np.float32)
         if shares.any():
             scores, _ = self._scores(sequences, seats, words, edited.clone())

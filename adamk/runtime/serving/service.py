@@ -23,6 +23,7 @@ from adamk.runtime.serving.api import (
 )
 from adamk.runtime.serving.beam.plan import SearchPlanner
 from adamk.runtime.serving.executor import Executor
+from adamk.runtime.serving.headroom import check_headroom
 from adamk.runtime.serving.loop import EngineLoop
 from adamk.runtime.serving.scheduler import Scheduler
 from adamk.runtime.serving.sequences import CheckedRequest, checked_request, with_search
@@ -40,6 +41,8 @@ class Parts:
     executor: Executor
     planner: SearchPlanner
     notes: Sequence[str]
+    spare_bytes: int
+    """Of the device's memory."""
 
 
 class ThreadedService:
@@ -150,11 +153,10 @@ class ThreadedService:
 
     def _checked(self, request: Request) -> CheckedRequest:
         checked = checked_request(request, self.artifact, self.end_tokens)
-        if request.beam is None:
-            return checked
         if self.parts is None:
             raise NotServingError(self._refusal or "The engine has not started.")
-        return with_search(checked, request.beam, self.parts.planner)
+        check_headroom(request, self.artifact, self.parts.spare_bytes)
+        return with_search(checked, request.beam, self.parts.planner) if request.beam else checked
 
     def _run(self, ready: Future[None]) -> None:
         interval = sys.getswitchinterval()

@@ -1,0 +1,43 @@
+"""Refuses a request whose working memory the plan has not counted and the card cannot spare.
+
+Running out in the middle of a step would fail every request.
+"""
+
+import torch
+
+from adamk.artifact.artifact import Artifact
+from adamk.artifact.helpers import unpack_scratch_bytes
+from adamk.graph import cost
+from adamk.runtime.kv_cache import room_for_cache
+from adamk.runtime.scoring import SCORED_TOKENS
+from adamk.runtime.serving.api import ParameterError, Request
+from adamk.spec import PAGE_COPY_BYTES
+
+_COPIES, _FLOAT_BYTES = 4, 4
+"""Of a row's logits, and of its widest activation."""
+
+
+def spare_bytes(device: torch.device) -> int:
+    """With what PyTorch holds for reuse."""
+    if device.type != "cuda":
+        return room_for_cache(device)[0]
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def check_headroom(request: Request, artifact: Artifact, spare: int) -> None:
+    graph, planned = artifact.graph, artifact.record.deployment.beam.width or 0
+    if request.beam and request.beam.width > planned:
+        parameter, work = "width", f"A beam of {request.beam.width}"
+        needed = _COPIES * request.beam.width * graph.vocabulary * _FLOAT_BYTES + PAGE_COPY_BYTES
+    elif request.sampling.prompt_logprobs is not None:
+        parameter, work = "prompt_logprobs", "Scoring a prompt"
+        row_bytes = (graph.vocabulary + cost.widest_value(graph)) * _FLOAT_BYTES
+        needed = _COPIES * SCORED_TOKENS * row_bytes + unpack_scratch_bytes(graph)
+    else:
+        return
+    if needed > spare:
+        raise ParameterError(
+            parameter,
+            f"{work} takes {needed / 2**20:,.0f} MiB to work in, and this server has {spare / 2**20:,.0f} MiB to "
+            "spare. Its operator can make room with a smaller KV cache.",
+        )
