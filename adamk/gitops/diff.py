@@ -11,6 +11,7 @@ from adamk.artifact.artifact import Artifact
 from adamk.artifact.manifest import MANIFEST
 from adamk.artifact.plan import Plan
 from adamk.artifact.store import open_stored
+from adamk.checkpoint.heads import head_of
 from adamk.compiler import Progress, plan_deployment
 from adamk.compiler.deploy import Source
 from adamk.compiler.inputs import Change, Inputs, changes, installed_tools
@@ -19,7 +20,6 @@ from adamk.config.presets import is_file_name
 from adamk.errors import InputError
 from adamk.registry import Access, Reference, fetch_description, is_reference, obtain
 from adamk.registry.sources import find_layout
-from adamk.spec import Deployment
 from adamk.store.places import place
 
 # No pass between capture and codegen reads these. A change to any other key is taken to change every kernel.
@@ -180,7 +180,7 @@ class Diff:
 
     def _kernels(self) -> tuple[int, ...]:
         old, new = self.old, self.new
-        before, after = (_takes_trees(side.inputs.deployment) for side in (old, new))
+        before, after = (_kernel_kinds(side.inputs) for side in (old, new))
         sizes = tuple(sorted(after))
         if old.kernel_digest and old.kernel_digest == new.kernel_digest:
             return ()
@@ -204,6 +204,8 @@ class Diff:
         )
 
 
-def _takes_trees(deployment: Deployment) -> dict[int, bool]:
-    """By the rows of each kernel."""
-    return dict.fromkeys(deployment.batch.sizes, False) | dict.fromkeys(deployment.tree_rows, True)
+def _kernel_kinds(inputs: Inputs) -> dict[int, tuple[bool, tuple[int, ...]]]:
+    """By the rows of each kernel: whether it takes trees, and the hidden states that it keeps for a draft head."""
+    deployment, head = inputs.deployment, head_of(inputs.draft.architecture) if inputs.draft else None
+    sizes = (*deployment.batch.sizes, *deployment.tree_rows)
+    return {size: (size in deployment.tree_rows, head.taps if head else ()) for size in sizes}

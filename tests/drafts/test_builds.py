@@ -100,6 +100,18 @@ def test_the_head_travels_in_the_artifact(built, tmp_path, empty_cache, capsys):
     assert "cannot run alone" in " ".join(capsys.readouterr().err.split())
 
 
+def test_diff_knows_that_a_head_changes_every_kernel(built, capsys):
+    file = built.path.parents[1] / "lookup.yaml"
+    pins = {"pin": {"page_bytes": 16384, "loader_warps": 4}}
+    lookup = {"defaults": [{"gpu": "l20"}], "model": {"source": "./model"}, "gpu": {"sms": 3}, "search": pins}
+    lookup |= {"batch": {"max_context": CONTEXT, "page_tokens": 16}, "speculation": {"draft": "lookup", "tokens": 3}}
+    file.write_text(json.dumps(lookup))
+    assert main(["diff", str(built.path), str(file), "--json"]) in (0, 1)
+    diff = json.loads(capsys.readouterr().out)
+    assert all(change["key"].startswith(("speculation.", "checkpoint.draft.", "name")) for change in diff["config"])
+    assert diff["rebuild"]["kernels"] == [1, 4]
+
+
 def test_dflash_shares_a_packed_output_matrix(tmp_path):
     graph = packed(GRAPH, None, logits="int8/g64/sym/bf16")
     graph = replace(graph, epilogue=(graph.epilogue[0], _untied(graph.epilogue[1])))

@@ -23,7 +23,6 @@ from adamk.runtime.serving.draft_model import DraftModel
 from adamk.runtime.serving.sampler import Sampler, is_greedy
 from adamk.runtime.serving.sequences import SequenceState
 from adamk.runtime.serving.speculation import ON_DEVICE
-from adamk.spec import MOST_ROWS
 
 _NEVER = -1e30
 """The logit of a token that the head's vocabulary lacks. The sampler takes an infinite one for a fault."""
@@ -37,7 +36,8 @@ class _Head(DraftModel):
         assert model.cache.taps is not None
         graph = runner.artifact.graph
         self.head, self._weights, self._taps = head, weights, model.cache.taps
-        self._sampler = Sampler(max(model.capacity.rows, MOST_ROWS), head.vocabulary, self._device, model.helpers)
+        seats = max([model.capacity.rows, *runner.tree_rows])
+        self._sampler = Sampler(seats, head.vocabulary, self._device, model.helpers)
         self._eps = graph.epilogue[0].attrs["eps"]
         self._tokens = torch.arange(graph.vocabulary, device=self._device) + weights.get(OFFSETS, 0)
 
