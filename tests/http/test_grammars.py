@@ -234,6 +234,15 @@ def test_the_other_apis_name_a_tool(walker):
         assert Trip(**walker.http.post("/v1/messages", json=body).json()["content"][-1]["input"])
 
 
+def test_the_llguidance_of_another_engine_is_refused(artifact, monkeypatch):
+    monkeypatch.setattr("adamk.runtime.http.grammar_compiler.version", lambda _: "1.7.5")
+    with running(artifact) as served:
+        response = served.post(prompt="a", **formatted({"type": "object"}))
+        assert (response.status_code, response.json()["error"]["param"]) == (400, "response_format")
+        assert "llguidance, 1.7.5, is too old" in response.text
+        assert served.post(prompt="a", max_tokens=1).status_code == 200
+
+
 def test_what_cannot_be_honoured_gets_a_400_that_says_why(walker):
     unique, deep = {"type": "array", "uniqueItems": True}, '{"items":' * MAX_TOOL_DEPTH + "[0]" + "}" * MAX_TOOL_DEPTH
     regex, continued = {"structured_outputs": {"regex": "a"}}, [*USER, {"role": "assistant", "content": "{"}]

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import re
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from adamk.checkpoint.tokenizer import Tokenizer
@@ -12,12 +14,14 @@ from adamk.errors import InputError
 from adamk.runtime.http.grammar_trial import tried_lark
 from adamk.runtime.http.grammars import Grammar, Source
 from adamk.runtime.http.parsing import ParsedRequest
-from adamk.runtime.http.problems import Problem, invalid
+from adamk.runtime.http.problems import Problem, invalid, unsupported
 from adamk.runtime.serving.api import QueueFullError, Service
 
 if TYPE_CHECKING:
     from adamk.runtime.serving.grammar import Vocabulary
 
+_LOWEST_LLGUIDANCE = (1, 9, 1)
+"""Earlier ones can hang. vLLM and TensorRT-LLM pin those, and adamk must install beside them."""
 _THREADS = 2
 """So that one slow grammar holds up no other."""
 _STACK_BYTES = 512 * 2**20
@@ -57,7 +61,7 @@ class GrammarCompiler:
     def _compiled(self, parsed: ParsedRequest) -> ParsedRequest:
         assert parsed.grammar
         with self._making:
-            vocabulary = self._vocabulary = self._vocabulary or self._new_vocabulary()
+            vocabulary = self._vocabulary = self._vocabulary or self._new_vocabulary(parsed.grammar)
         ends = self._service.end_tokens.union(parsed.rules.ends if parsed.rules else ())
         joined = _joined(parsed.grammar)
         try:
@@ -67,7 +71,12 @@ class GrammarCompiler:
         requests = [replace(request, matcher=it) for request, it in zip(parsed.requests, matchers, strict=True)]
         return replace(parsed, requests=requests)
 
-    def _new_vocabulary(self) -> "Vocabulary":
+    def _new_vocabulary(self, grammar: Grammar) -> "Vocabulary":
+        installed = version("llguidance")
+        if tuple(map(int, re.findall(r"\d+", installed)[:3])) < _LOWEST_LLGUIDANCE:
+            parameter = next(iter(grammar.sources.values())).parameter
+            remedy = "Its operator can install adamk[grammars], in an environment without vLLM or TensorRT-LLM."
+            raise unsupported(parameter, f"This server's llguidance, {installed}, is too old for it. {remedy}")
         from adamk.runtime.serving.grammar import Vocabulary
 
         tokenizer, ends = self._tokenizer, self._service.end_tokens
