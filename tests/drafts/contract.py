@@ -8,7 +8,7 @@ from tests.serving.contract import CONTEXT, assert_all_greedy, assert_idle, prom
 
 def a_draft_depends_only_on_its_text(open_client, reference, tolerance):
     """Not on its neighbours, on chunks, on pauses, or on the guesses of earlier rounds."""
-    with watching() as drafts, open_client(cache_tokens=CONTEXT, chunk_tokens=24, prefix_reuse=False) as client:
+    with open_client(cache_tokens=CONTEXT, chunk_tokens=24, prefix_reuse=False) as client, watching() as drafts:
         assert_all_greedy(client, reference, [prompt_of(1), prompt_of(250)], 9)
         assert_all_greedy(client, reference, [prompt_of(29 + n) for n in range(5)], 40)
         assert client.service.statistics().preemptions
@@ -17,7 +17,7 @@ def a_draft_depends_only_on_its_text(open_client, reference, tolerance):
 
 def it_reads_the_hidden_states_of_a_reused_prefix(open_client, reference, tolerance):
     stem = prompt_of(40)
-    with watching() as drafts, open_client() as client:
+    with open_client() as client, watching() as drafts:
         client.generate([stem], 1)  # Nothing is drafted for this one, so the second finds only the hidden states.
         for seed in range(2):
             assert_all_greedy(client, reference, [stem + prompt_of(3, seed)], 5)
