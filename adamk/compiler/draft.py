@@ -82,7 +82,7 @@ def with_lm_head(draft: Draft, graph: Graph) -> Draft:
 
 def with_room_for(target: Target, draft: Draft, graph: Graph) -> Target:
     """The model's, with what its draft needs of it. `graph` is the draft's."""
-    token_bytes = cost.cache_bytes(graph, 1, 1, 1)
+    token_bytes = cost.token_bytes(graph)
     if not (head := draft.checkpoint.head):
         return replace(target, draft_bytes=(cost.weight_bytes(graph), token_bytes))
     shapes = head.tensors(graph)

@@ -4,6 +4,9 @@ from math import prod
 
 from adamk.graph.blocks import Graph
 from adamk.graph.ops import ExpertProduct
+from adamk.spec import PAGE_COPY_BYTES
+
+_LOGIT_BYTES, _LOGIT_COPIES = 4, 4
 
 
 def tensor_bytes(graph: Graph) -> dict[str, int]:
@@ -17,9 +20,23 @@ def weight_bytes(graph: Graph) -> int:
     return sum(tensor_bytes(graph).values())
 
 
+def token_bytes(graph: Graph) -> int:
+    """What the KV cache keeps of one token."""
+    return sum(it.token_bytes for it in graph.states.values())
+
+
 def cache_bytes(graph: Graph, batch: int, context: int, page_tokens: int) -> int:
     """The KV pages that `batch` rows of `context` tokens occupy."""
-    return batch * -(-context // page_tokens) * page_tokens * sum(it.token_bytes for it in graph.states.values())
+    return batch * -(-context // page_tokens) * page_tokens * token_bytes(graph)
+
+
+def logit_bytes(graph: Graph, rows: int) -> int:
+    return rows * graph.vocabulary * _LOGIT_BYTES
+
+
+def search_bytes(graph: Graph, rows: int) -> int:
+    """What a beam search works in: copies of a step's logits, and room to copy pages through."""
+    return _LOGIT_COPIES * logit_bytes(graph, rows) + PAGE_COPY_BYTES
 
 
 def step_bytes(graph: Graph, batch: int, context: int, experts: float | None = None) -> int:

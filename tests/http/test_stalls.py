@@ -9,6 +9,7 @@ from select import select
 
 import pytest
 
+from adamk.catalogue.encoder import ItemEncoder
 from adamk.runtime.http import server
 from adamk.runtime.http.choices import ChoiceLists
 from adamk.runtime.http.schema import MAX_CHOICE_CHARACTERS, MAX_CHOICES
@@ -121,7 +122,7 @@ def test_a_list_past_the_stated_size_is_refused_before_it_is_encoded(served, mon
 
 
 def test_large_lists_hold_up_neither_smaller_requests_nor_the_probes(served, monkeypatch):
-    tree, begun, released = ChoiceLists._tree, threading.Event(), threading.Event()
+    tree, begun, released = ItemEncoder.tree, threading.Event(), threading.Event()
 
     def held(self, strings, continues):
         if len(strings) > 1000:
@@ -129,7 +130,7 @@ def test_large_lists_hold_up_neither_smaller_requests_nor_the_probes(served, mon
             assert released.wait(60)
         return tree(self, strings, continues)
 
-    monkeypatch.setattr(ChoiceLists, "_tree", held)
+    monkeypatch.setattr(ItemEncoder, "tree", held)
     strings = [f"item {number:020}" for number in range(MAX_CHOICES)]
     with ThreadPoolExecutor() as pool:
         large = [pool.submit(served.answer, prompt="a", guided_choice=strings[first:]) for first in range(3)]

@@ -9,7 +9,7 @@ from adamk.graph import Graph, cost
 from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.graph.quantised import own_copies
 from adamk.ir.layout import MEASURED_ROWS, round_up
-from adamk.spec import MOST_ROWS, PAGE_COPY_BYTES, GpuSpec, SloSpec, Target
+from adamk.spec import MOST_ROWS, GpuSpec, SloSpec, Target
 
 GIB = 2**30
 CONTEXT_BYTES = 768 * 2**20
@@ -24,7 +24,6 @@ PREFILL_LINK_SHARE = 0.5
 """Assumed too: the share of a link's rate that prefill's collectives reach."""
 CHOICE_PASSES, CHOICE_MS = 6, 0.2
 """Assumed too: how often the choice of the next beams moves their logits, and what its small operations take."""
-_LOGIT_BYTES, _LOGIT_COPIES = 4, 4
 
 
 def memory_of(graph: Graph, target: Target) -> Memory:
@@ -37,8 +36,8 @@ def memory_of(graph: Graph, target: Target) -> Memory:
     working += unpack_scratch_bytes(graph) + NCCL_BYTES * (graph.ranks > 1)
     beam_tokens = 0 if target.cache_tokens else target.beam_pages * target.page_tokens
     if width := target.beam_width:
-        cache += beam_tokens * _token_bytes(graph)
-        working += _LOGIT_COPIES * _logit_bytes(graph, width + batch) + PAGE_COPY_BYTES
+        cache += beam_tokens * cost.token_bytes(graph)
+        working += cost.search_bytes(graph, width + batch)
         working += unpack_scratch_bytes(graph) * (width > MOST_ROWS)
     copy = sum(map(cost.tensor_bytes(graph).__getitem__, own_copies(graph))) if graph.ranks == 1 else 0
     active = cost.active_bytes(graph) if graph.route else None
@@ -46,14 +45,6 @@ def memory_of(graph: Graph, target: Target) -> Memory:
     draft = target.draft_bytes[0] + target.draft_bytes[1] * draft_tokens
     needed = weights + cache + working + draft + target.catalogue_bytes
     return Memory(weights, cache, working, needed, target.gpu.memory_bytes, copy, active, draft, target.catalogue_bytes)
-
-
-def _token_bytes(graph: Graph) -> int:
-    return cost.cache_bytes(graph, 1, 1, 1)
-
-
-def _logit_bytes(graph: Graph, rows: int) -> int:
-    return rows * graph.vocabulary * _LOGIT_BYTES
 
 
 def explain_misfit(memory: Memory, target: Target) -> str:
@@ -114,9 +105,9 @@ def _search_step_ms(graph: Graph, target: Target, slo: SloSpec, beams_ms: float)
     scoring = -(-width // MOST_ROWS) * beams_ms
     bytes_a_ms = gpu.bandwidth_gb_s * 1e6 * PREFILL_STREAM_SHARE
     if width > MOST_ROWS:
-        scoring = min(scoring, wide_ms + width * context * _token_bytes(graph) / bytes_a_ms)
+        scoring = min(scoring, wide_ms + width * context * cost.token_bytes(graph) / bytes_a_ms)
     # On average half of a page is copied, which reads and writes it twice.
-    moved = CHOICE_PASSES * _logit_bytes(graph, width) + 2 * width * target.page_tokens * _token_bytes(graph)
+    moved = CHOICE_PASSES * cost.logit_bytes(graph, width) + 2 * width * target.page_tokens * cost.token_bytes(graph)
     return limit, max(scoring + moved / bytes_a_ms + CHOICE_MS, limit)
 
 

@@ -1,6 +1,6 @@
 """The lists that an output can be restricted to: the operator's catalogues, and those that requests bring."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
 
 from adamk.catalogue.catalogue import Catalogue
@@ -19,8 +19,8 @@ _REMEMBERED_LISTS = 8
 class ChoiceLists:
     def __init__(self, service: Service, tokenizer: Tokenizer) -> None:
         self.catalogues: Mapping[str, Catalogue] = {}
-        self._encoder = ItemEncoder(tokenizer, service.artifact.graph.vocabulary, service.end_tokens)
-        self._remembered = lru_cache(_REMEMBERED_LISTS)(lambda _, strings, continues: self._tree(strings, continues))
+        encoder = ItemEncoder(tokenizer, service.artifact.graph.vocabulary, service.end_tokens)
+        self._remembered = lru_cache(_REMEMBERED_LISTS)(lambda _, strings, continues: encoder.tree(strings, continues))
 
     def named(self, body: Body) -> Catalogue | None:
         if len(ways := _ways(body)) > 1:
@@ -40,12 +40,6 @@ class ChoiceLists:
         except InputError as error:
             (way,) = _ways(body)
             raise invalid(way, f"{way}: {error}") from None
-
-    def _tree(self, strings: Sequence[str], continues: bool) -> PrefixTree:
-        paths = self._encoder.continuing(strings)
-        if not continues and self._encoder.tokenizer.hides_first_space:
-            paths = [path for _, path in self._encoder.opening(strings, paths)]
-        return PrefixTree.of(paths, self._encoder.end_tokens)
 
 
 def _ways(body: Body) -> list[str]:

@@ -20,12 +20,9 @@ from adamk.runtime.device.streams import upload
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.runner import Kernel, ModelRunner
 from adamk.runtime.serving.draft_model import DraftModel
-from adamk.runtime.serving.sampler import Sampler, is_greedy
+from adamk.runtime.serving.sampler import NEVER, Sampler, is_greedy
 from adamk.runtime.serving.sequences import SequenceState
 from adamk.runtime.serving.speculation import ON_DEVICE
-
-_NEVER = -1e30
-"""The logit of a token that the head's vocabulary lacks. The sampler takes an infinite one for a fault."""
 
 
 class _Head(DraftModel):
@@ -94,7 +91,7 @@ class _Head(DraftModel):
     def _drawn(self, owners: Sequence[SequenceState], seats: Tensor, logits: Tensor) -> Tensor:
         """With the request's own seed and settings, so where head and model nearly agree they draw the same token."""
         if OFFSETS in self._weights:
-            logits = logits.new_full((len(logits), self.head.vocabulary), _NEVER).index_copy_(1, self._tokens, logits)
+            logits = logits.new_full((len(logits), self.head.vocabulary), NEVER).index_copy_(1, self._tokens, logits)
         tokens = torch.zeros(len(logits), dtype=torch.int32, device=self._device)
         self._sampler.sample(owners, seats, logits, torch.zeros_like(tokens), tokens)
         return tokens

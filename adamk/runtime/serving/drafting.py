@@ -24,12 +24,12 @@ def open_drafter(model: Model, runner: ModelRunner, cuda_graphs: bool) -> DraftM
     return (DFlash if head.block else Eagle)(head, own, draft.weights, runner)
 
 
-def timed_speculation(runner: ModelRunner, drafter: DraftModel | None) -> Speculation | None:
+def timed_speculation(runner: ModelRunner, drafter: DraftModel | None, step_ms: StepMs) -> Speculation | None:
     artifact = runner.artifact
     if (spec := artifact.record.deployment.speculation).draft == "none":
         return None
     draft_ms = admission.step_times(drafter.runner) if drafter else None
-    step_ms, budget_ms = admission.step_times(runner), admission.step_budget_ms(artifact)
+    budget_ms = admission.step_budget_ms(artifact)
     head = drafter.head if drafter else None
     return Speculation(runner.tree_rows, step_ms, spec.tokens, budget_ms, draft_ms, _clock(runner), head)
 

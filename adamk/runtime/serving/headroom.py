@@ -11,10 +11,9 @@ from adamk.graph import cost
 from adamk.runtime.kv_cache import room_for_cache
 from adamk.runtime.scoring import SCORED_TOKENS
 from adamk.runtime.serving.api import ParameterError, Request
-from adamk.spec import PAGE_COPY_BYTES
 
 _COPIES, _FLOAT_BYTES = 4, 4
-"""Of a row's logits, and of its widest activation."""
+"""Of a scored token's logits, and of its widest activation."""
 
 
 def spare_bytes(device: torch.device) -> int:
@@ -28,7 +27,7 @@ def check_headroom(request: Request, artifact: Artifact, spare: int) -> None:
     graph, planned = artifact.graph, artifact.record.deployment.beam.width or 0
     if request.beam and request.beam.width > planned:
         parameter, work = "width", f"A beam of {request.beam.width}"
-        needed = _COPIES * request.beam.width * graph.vocabulary * _FLOAT_BYTES + PAGE_COPY_BYTES
+        needed = cost.search_bytes(graph, request.beam.width)
     elif request.sampling.prompt_logprobs is not None:
         parameter, work = "prompt_logprobs", "Scoring a prompt"
         row_bytes = (graph.vocabulary + cost.widest_value(graph)) * _FLOAT_BYTES

@@ -106,8 +106,8 @@ def planned_pages(artifact: Artifact, rows: int) -> int:
 
 
 def speculation_of(executor: Executor) -> Speculation | None:
-    """On a GPU this times the kernels, so call it before any page is in use."""
-    return timed_speculation(executor.runner, executor.draft)
+    """On a GPU this times a draft model's kernels, so call it before any page is in use."""
+    return timed_speculation(executor.runner, executor.draft, executor.launcher.routes.step_ms)
 
 
 def _pool_pages(model: Model, options: Options, rows: int) -> int:
