@@ -19,7 +19,19 @@ pytestmark = pytest.mark.skipif(
     not FOLDER.is_dir(), reason="needs the published configs, which are kept outside the repository"
 )
 NAMES = sorted(path.parent.name for path in FOLDER.glob("*/config.json")) or ["absent"]
-REFUSED = {"mamba-2.8b": r"\(MambaMixer\): .*conv1d"}
+REFUSED = {
+    "devstral-small-2-24b": "no causal language model of this type",
+    "gemma-4-26b-a4b": "rope_type 'proportional'",
+    "glm-4.7-flash": "rope_interleave is set",
+    "gpt-oss-20b": r"quantised \(mxfp4\)",
+    "llama-3.1-8b-nvfp4": r"quantised \(modelopt\)",
+    "mamba-2.8b": r"\(MambaMixer\): .*conv1d",
+    "nemotron-3-nano-30b-a3b": r"\(NemotronHMamba2Mixer\): .*conv1d",
+    "phi-4-mini": "partial_rotary_factor is 0.75",
+    **dict.fromkeys(("qwen3-8b-dflash", "qwen3-8b-eagle3"), "describes a draft model .* cannot run alone"),
+    **dict.fromkeys(("qwen3.5-0.8b", "qwen3.5-9b", "qwen3.5-27b", "qwen3.5-35b-a3b"), "partial_rotary_factor is 0.25"),
+}
+"""What adamk cannot compile as a model, with the reason that it gives. tests/drafts opens the two drafts as drafts."""
 
 
 def listed_parameters(name):
