@@ -31,6 +31,8 @@ class Inputs:
     """The same for what `bundle_weights` takes from the checkpoint as it is: the weights, the tokenizer and more."""
     text_files: Mapping[str, str]
     """The same for the tokenizer, the chat template and the sampling defaults, which go with the weights."""
+    weight_bytes: int
+    """The size of the files in `weights`."""
     draft: "Inputs | None" = None
 
     @classmethod
@@ -40,7 +42,8 @@ class Inputs:
         bundled.pop("config.json", None)
         files = _digests(artifact.weight_files), bundled, _digests(artifact.text_files or {})
         draft = cls.of_artifact(artifact.draft) if artifact.draft else None
-        return cls(record.deployment, record.model_origin, artifact.model_config, record.end_tokens, *files, draft)
+        model = record.model_origin, artifact.model_config, record.end_tokens
+        return cls(record.deployment, *model, *files, _size(artifact.weight_files), draft)
 
     @classmethod
     def of_deployment(cls, deployment: Deployment, checkpoint: Checkpoint) -> "Inputs":
@@ -51,8 +54,9 @@ class Inputs:
         settled = replace(deployment, model=checkpoint.settled(), batch=batch, catalogues=catalogues)
         origin = origin_of(deployment.model, checkpoint.hub_id)
         bundled = _digests(bundled_hashes(checkpoint)) if deployment.bundle_weights else {}
-        files = _digests(checkpoint.weight_files()), bundled, _digests(checkpoint.text_files() or {})
-        own = cls(settled, origin, checkpoint.config, checkpoint.end_tokens, *files)
+        weights = checkpoint.weight_files()
+        files = _digests(weights), bundled, _digests(checkpoint.text_files() or {})
+        own = cls(settled, origin, checkpoint.config, checkpoint.end_tokens, *files, _size(weights))
         if draft := open_draft(deployment, checkpoint, target):
             settled = replace(settled, speculation=draft.settled)
             return replace(own, deployment=settled, draft=cls.of_deployment(draft.deployment, draft.checkpoint))
@@ -78,6 +82,10 @@ class Inputs:
 
 def _digests(files: Mapping[str, WeightFile]) -> dict[str, str]:
     return {name: f"sha256:{file.sha256}" for name, file in files.items()}
+
+
+def _size(files: Mapping[str, WeightFile]) -> int:
+    return sum(file.size for file in files.values())
 
 
 def installed_tools(deployment: Deployment) -> dict[str, Any]:

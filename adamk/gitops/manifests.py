@@ -8,6 +8,7 @@ from adamk.artifact.encoding import digest_of, encode
 from adamk.config.yaml_text import to_yaml
 from adamk.errors import InputError
 from adamk.gitops.rollout import Release, Rollout
+from adamk.gitops.scaling import INSTANCE, Scaling
 from adamk.spec import GpuSpec
 
 MARK = "# Written by `adamk render`"
@@ -20,6 +21,10 @@ _TRUST, _CREDENTIALS, _WEIGHTS = "/etc/adamk/trust", "/etc/adamk/registry", "/we
 _PRODUCT = "nvidia.com/gpu.product"
 _CORES, _MEMORY_GIB = 2, 8
 """For each GPU, since each has a process."""
+_SPARE_GIB = 2
+"""Of disk, for kernels, the tokenizer, logs and /tmp."""
+_ENGINE_TYPE = ("inference.networking.k8s.io/engine-type", "llm-d.ai/engine-type")
+"""The endpoint picker's label, before and since it moved to llm-d."""
 _PROBE_SECONDS = 5
 _UNLIST_SECONDS = 5
 """A terminating pod still gets requests until every proxy has heard of it, so SIGTERM waits this long."""
@@ -37,7 +42,7 @@ def manifests(release: Release, rollout: Rollout) -> list[Json]:
     deployment = release.deployment
     name = rollout.name or object_name(deployment.name)
     # A Deployment's selector can never change, so nothing of the version or the card is in it.
-    selector = {"app.kubernetes.io/name": "adamk", "app.kubernetes.io/instance": name}
+    selector = {"app.kubernetes.io/name": "adamk", INSTANCE: name}
 
     def item(api: str, kind: str, name: str = name, annotations: Json | None = None, **body: object) -> Json:
         metadata = {"name": name, "namespace": rollout.namespace, "labels": selector, "annotations": annotations}
@@ -51,14 +56,18 @@ def manifests(release: Release, rollout: Rollout) -> list[Json]:
 
     annotations = {"adamk/name": deployment.name, "adamk/version": deployment.version}
     annotations["adamk/digest"] = str(release.reference.digest)
-    scraping = {"prometheus.io/scrape": "true", "prometheus.io/port": str(PORT), "prometheus.io/path": "/metrics"}
+    server = rollout.server
+    scraping = {"prometheus.io/scrape": "true", "prometheus.io/port": str(PORT)}
+    scraping["prometheus.io/path"] = server.metrics_path
+    version = {"app.kubernetes.io/version": _label_value(deployment.version)}
     pod = {
-        "labels": selector | {"app.kubernetes.io/version": _label_value(deployment.version)},
+        "labels": selector | version | dict.fromkeys(_ENGINE_TYPE, server.engine_type),
         "annotations": annotations | ({} if rollout.pod_monitor else scraping),
     }
     pace = {"maxSurge": int(rollout.surge), "maxUnavailable": int(not rollout.surge)}
     spec = {
-        "replicas": rollout.replicas,
+        # Each sync would undo what an autoscaler has set.
+        **({} if rollout.max_replicas else {"replicas": rollout.replicas}),
         "selector": {"matchLabels": selector},
         "strategy": {"type": "RollingUpdate", "rollingUpdate": pace},
         # As long again for the pull, which no probe times.
@@ -72,12 +81,32 @@ def manifests(release: Release, rollout: Rollout) -> list[Json]:
     items.append(item("v1", "Service", spec={"selector": selector, "ports": ports}))
 
     pods = {"selector": {"matchLabels": selector}}
-    if rollout.replicas > 1:
+    if rollout.isolated:
+        items.append(item("networking.k8s.io/v1", "NetworkPolicy", spec=_isolation(selector, rollout)))
+    if (rollout.max_replicas or rollout.replicas) > 1:
         items.append(item("policy/v1", "PodDisruptionBudget", spec=pods | {"maxUnavailable": 1}))
     if rollout.pod_monitor:
-        endpoints = {"podMetricsEndpoints": [{"port": "http", "path": "/metrics"}]}
-        items.append(item("monitoring.coreos.com/v1", "PodMonitor", spec={**pods, **endpoints}))
+        endpoints = {"podMetricsEndpoints": [{"port": "http", "path": server.metrics_path}]}
+        monitor = {**pods, **endpoints, "podTargetLabels": [INSTANCE]}
+        items.append(item("monitoring.coreos.com/v1", "PodMonitor", spec=monitor))
+    if most := rollout.max_replicas:
+        scaling = Scaling(name, server, rollout.replicas, most, rollout.queue_target, deployment.batch.sizes[-1])
+        if rollout.keda and rollout.namespace:
+            scaled = scaling.scaled_object(rollout.keda, rollout.namespace)
+            items.append(item("keda.sh/v1alpha1", "ScaledObject", spec=scaled))
+        else:
+            items.append(item("autoscaling/v2", "HorizontalPodAutoscaler", spec=scaling.horizontal_pod_autoscaler()))
     return items
+
+
+def _isolation(selector: Json, rollout: Rollout) -> Json:
+    """The kubelet's probes pass any policy."""
+    peers: list[Json] = [{"podSelector": {}}]
+    if names := list(rollout.allowed_namespaces):
+        named = {"key": "kubernetes.io/metadata.name", "operator": "In", "values": names}
+        peers.append({"namespaceSelector": {"matchExpressions": [named]}})
+    rule = {"from": peers, "ports": [{"protocol": "TCP", "port": PORT}]}
+    return {"podSelector": {"matchLabels": selector}, "policyTypes": ["Ingress"], "ingress": [rule]}
 
 
 def manifests_text(items: list[Json]) -> str:
@@ -116,6 +145,7 @@ def _pod_spec(release: Release, rollout: Rollout, trust: str | None) -> Json:
     """`trust` names the ConfigMap with the public key and the certificates."""
     gpus = release.deployment.gpu.count
     requests = {"cpu": rollout.cpu or str(_CORES * gpus), "memory": rollout.memory or f"{_MEMORY_GIB * gpus}Gi"}
+    requests["ephemeral-storage"] = rollout.disk or f"{_disk_gib(release, rollout)}Gi"
     health = {"httpGet": {"path": "/health", "port": "http"}, "periodSeconds": _PROBE_SECONDS, "timeoutSeconds": 4}
     pull = _pull(release, rollout).to_json(rollout.image) | {"resources": {"requests": requests}}
     serve = _serve(release, rollout).to_json(rollout.image) | {
@@ -143,22 +173,41 @@ def _pod_spec(release: Release, rollout: Rollout, trust: str | None) -> Json:
         },
         "initContainers": [pull],
         "containers": [serve],
-        "volumes": _volumes(rollout, trust, gpus),
+        "volumes": _volumes(rollout, trust, _shares_memory(release, rollout)),
     }
     return {key: value for key, value in spec.items() if value is not None}
 
 
+def _disk_gib(release: Release, rollout: Rollout) -> int:
+    """What a pod writes to its node's disk. The kubelet first evicts the pods that use more than they request."""
+    if rollout.store_claim or rollout.store_host_path:
+        return _SPARE_GIB
+    mounted = rollout.weights_claim and not release.deployment.bundle_weights
+    return _SPARE_GIB + -(-(release.draft_bytes() + (0 if mounted else release.weight_bytes())) // 2**30)
+
+
+def _shares_memory(release: Release, rollout: Rollout) -> bool:
+    """NCCL, and the processes of another engine, need more than the 64 MiB that a container gets."""
+    return release.deployment.gpu.count > 1 or rollout.engine is not None
+
+
 def _nodes(release: Release, rollout: Rollout) -> Json:
-    labels = [*map(_product_label, rollout.gpu_products)] or product_labels(release.deployment.gpu)
-    if not all(labels):
+    """The operator's labels replace the card's, since Karpenter starts no node for a label that it does not know."""
+    products = [*map(_product_label, rollout.gpu_products)]
+    if not (products or rollout.node_labels):
+        products = product_labels(release.deployment.gpu)
+    if not all(products):
         raise InputError(
             "The card's name gives no node label. Give --gpu-product, with the name that nvidia-smi shows."
         )
-    if len(labels) == 1:
-        return {"nodeSelector": {_PRODUCT: labels[0]}}
-    terms = [{"matchExpressions": [{"key": _PRODUCT, "operator": "In", "values": labels}]}]
-    nodes = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
-    return {"affinity": {"nodeAffinity": nodes}}
+    wanted: dict[str, list[str]] = {}
+    for key, value in dict.fromkeys((*((_PRODUCT, product) for product in products), *rollout.node_labels)):
+        wanted.setdefault(key, []).append(value)
+    if all(len(values) == 1 for values in wanted.values()):
+        return {"nodeSelector": {key: value for key, (value,) in wanted.items()}}
+    expressions = [{"key": key, "operator": "In", "values": values} for key, values in wanted.items()]
+    nodes = {"nodeSelectorTerms": [{"matchExpressions": expressions}]}
+    return {"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": nodes}}}
 
 
 def _pull(release: Release, rollout: Rollout) -> _Container:
@@ -178,10 +227,12 @@ def _pull(release: Release, rollout: Rollout) -> _Container:
 
 
 def _serve(release: Release, rollout: Rollout) -> _Container:
-    deployment = release.deployment
+    deployment, server = release.deployment, rollout.server
     # By digest, from the store that the pull has filled: this container gets no registry credentials.
-    arguments = [str(release.reference.digest), "--host=0.0.0.0", f"--port={PORT}"]
-    container = _Container("serve", [*arguments, f"--drain-seconds={rollout.drain_seconds}", *rollout.serve_arguments])
+    arguments = [str(release.reference.digest), "--host=0.0.0.0", f"--port={PORT}", *server.arguments]
+    if server.drain_option:
+        arguments.append(f"{server.drain_option}{rollout.drain_seconds}")
+    container = _Container("serve", [*arguments, *rollout.serve_arguments])
     if rollout.public_key:
         container.arguments.append(f"--key={_TRUST}/{_KEY_FILE}")
         container.mount("trust", _TRUST)
@@ -194,10 +245,11 @@ def _serve(release: Release, rollout: Rollout) -> _Container:
             "A pod would find no weights: the artifact holds none, and names no hub id. Build it with "
             "bundle_weights: true, or give the volume that holds the checkpoint with --weights-claim."
         )
-    if deployment.gpu.count > 1:
-        # NCCL needs more than the 64 MiB that a container gets.
+    if _shares_memory(release, rollout):
         container.mounts.append({"name": "shm", "mountPath": "/dev/shm"})
     container.env.append(_variable("HF_HOME", "/data/hub"))
+    if rollout.engine:  # PyTorch's compiler asks for the user's name, and an engine's image has no user of this id.
+        container.env.append(_variable("USER", "adamk"))
     for name, secret, key in (
         ("ADAMK_API_KEY", rollout.api_key_secret, "api-key"),
         ("HF_TOKEN", rollout.hub_token_secret, "token"),
@@ -207,7 +259,7 @@ def _serve(release: Release, rollout: Rollout) -> _Container:
     return container
 
 
-def _volumes(rollout: Rollout, trust: str | None, gpus: int) -> list[Json]:
+def _volumes(rollout: Rollout, trust: str | None, shared_memory: bool) -> list[Json]:
     store: Json = {"emptyDir": {}}
     if rollout.store_claim:
         store = {"persistentVolumeClaim": {"claimName": rollout.store_claim}}
@@ -215,7 +267,7 @@ def _volumes(rollout: Rollout, trust: str | None, gpus: int) -> list[Json]:
         # A folder that the kubelet made would belong to root, so it must be there already.
         store = {"hostPath": {"path": rollout.store_host_path, "type": "Directory"}}
     volumes: list[Json] = [{"name": "data", **store}, {"name": "tmp", "emptyDir": {}}]
-    if gpus > 1:
+    if shared_memory:
         volumes.append({"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "1Gi"}})
     if trust:
         volumes.append({"name": "trust", "configMap": {"name": trust}})

@@ -2,24 +2,46 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
+from adamk.artifact.plan import Plan
+from adamk.artifact.store import open_stored
+from adamk.compiler import Progress
 from adamk.compiler.deploy import Source
 from adamk.compiler.inputs import Inputs
 from adamk.errors import InputError
 from adamk.gitops.diff import described, is_deployment_file
+from adamk.gitops.servers import SERVERS, Server
 from adamk.registry import Access, Reference, is_reference
 from adamk.spec import Deployment
+from adamk.store.places import place as place_in_store
 
 
 @dataclass(frozen=True)
 class Release:
-    deployment: Deployment
-    """As the artifact records it."""
+    inputs: Inputs
     reference: Reference
     """By digest."""
+    plan: Callable[[], Plan]
+    """For a deployment file whose artifact is not at hand, this plans it."""
+
+    @property
+    def deployment(self) -> Deployment:
+        """As the artifact records it."""
+        return self.inputs.deployment
+
+    def planned_replicas(self) -> int | None:
+        return None
+
+    def weight_bytes(self) -> int:
+        """Of the checkpoint's files. A preset records none, and its checkpoint is 16-bit."""
+        return self.inputs.weight_bytes or 2 * self.plan().model.parameters
+
+    def draft_bytes(self) -> int:
+        return (self.inputs.draft.weight_bytes or self.plan().memory.draft_bytes) if self.inputs.draft else 0
 
 
 @dataclass(frozen=True)
@@ -29,14 +51,24 @@ class Rollout:
     image: str
     name: str | None
     namespace: str | None
+    engine: str | None
     replicas: int
+    """With `max_replicas`, the least."""
+    max_replicas: int | None
+    queue_target: int
+    keda: str | None
+    """The address of the Prometheus that KEDA asks."""
+    allowed_namespaces: tuple[str, ...]
     surge: bool
     drain_seconds: int
     startup_seconds: int
     cpu: str | None
     memory: str | None
     """None for either goes by the number of GPUs."""
+    disk: str | None
+    """None goes by the weights."""
     gpu_products: tuple[str, ...]
+    node_labels: tuple[tuple[str, str], ...]
     runtime_class: str | None
     pod_monitor: bool
     public_key: str | None
@@ -52,6 +84,15 @@ class Rollout:
     store_host_path: str | None
     """Where the local store outlives a pod. With neither, each pod pulls everything."""
     serve_arguments: tuple[str, ...]
+
+    @property
+    def server(self) -> Server:
+        return SERVERS[self.engine]
+
+    @property
+    def isolated(self) -> bool:
+        """Whether only some namespaces may reach the pods."""
+        return bool(self.allowed_namespaces) or not (self.api_key_secret and self.server.key_guards_all)
 
 
 def read_pem(path: Path, kind: str, option: str) -> str:
@@ -78,10 +119,17 @@ def find_release(
     if is_file:
         source = Source.load(overrides, Path(os.path.expanduser(word)))
         inputs = Inputs.of_deployment(source.deployment, source.checkpoint())
-        deployment, digest = inputs.deployment, source.require_current(inputs).digest
+        digest = source.require_current(inputs).digest
+        plan: Callable[[], Plan] = cache(partial(_plan_of, source, digest))
     else:
         artifact = described(word, overrides, access, place)
-        deployment, digest = artifact.record.deployment, artifact.digest
+        inputs, digest, plan = Inputs.of_artifact(artifact), artifact.digest, lambda: artifact.plan
     if place.digest not in (None, digest):
         raise InputError(f"--repository names {place.digest}, but {word} is {digest}. Give only HOST/PATH.")
-    return Release(deployment, place.pinned(digest))
+    return Release(inputs, place.pinned(digest), plan)
+
+
+def _plan_of(source: Source, digest: str) -> Plan:
+    if os.path.isdir(place_in_store("artifacts", digest)):
+        return open_stored(digest, whole=False).plan
+    return source.plan(Progress())

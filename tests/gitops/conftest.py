@@ -7,6 +7,7 @@ from adamk.cli.main import main
 from adamk.compiler.inputs import Inputs
 from tests.artifact.samples import write_sample
 from tests.compiler.toy import toy_in
+from tests.gitops.pods import CERTIFICATE, PRIVATE, PUBLIC
 
 
 @pytest.fixture
@@ -20,6 +21,14 @@ def toy(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     return Inputs.of_artifact(open_artifact(write_sample(tmp_path_factory.mktemp("sample"))))
+
+
+@pytest.fixture
+def sample(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cosign.pub").write_text(PUBLIC)
+    (tmp_path / "ca.pem").write_text(PRIVATE + CERTIFICATE)
+    return write_sample(tmp_path)
 
 
 @pytest.fixture

@@ -4,6 +4,16 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+PLACES = ("--repository", "registry.example.com/models/ranker", "--image", "registry.example.com/adamk:0.1.0")
+PUBLIC = "-----BEGIN PUBLIC KEY-----\nMFkw\n-----END PUBLIC KEY-----\n"
+CERTIFICATE, PRIVATE = PUBLIC.replace("PUBLIC KEY", "CERTIFICATE"), PUBLIC.replace("PUBLIC", "EC PRIVATE")
+EVERYTHING = [
+    "--namespace=prod", "--replicas=3", "--no-surge", "--drain-seconds=90", "--startup-seconds=601", "--cpu=500m",
+    "--memory=16Gi", "--runtime-class=nvidia", "--key=cosign.pub", "--ca-file=ca.pem", "--plain-http",
+    "--pull-secret=registry", "--api-key-secret=api", "--hub-token-secret=hub", "--weights-claim=models/llama/7b",
+    "--store-claim=store", "--serve-arg=--max-queue=64", "--gpu-product=NVIDIA L20 (x)", "--gpu-product=NVIDIA-L20",
+]  # fmt: skip
+
 
 def kinds(items):
     return {item["kind"]: item for item in items}

@@ -1,5 +1,7 @@
 import re
+import shutil
 from argparse import ArgumentParser
+from dataclasses import replace
 from importlib import import_module
 
 import kubernetes_validate
@@ -8,32 +10,18 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from adamk.artifact.encoding import encode
+from adamk.artifact.record import WEIGHT_INDEX, WeightFile, WeightIndex
 from adamk.artifact.store import open_artifact
+from adamk.cache import cache_folder
+from adamk.cli.host.engines import require_suitable_flags
 from adamk.cli.main import COMMANDS
 from adamk.config import gpu_presets
 from adamk.gitops import manifests
-from tests.artifact.samples import on_several_cards, sample_bundle, write_sample
+from tests.artifact.samples import on_several_cards, sample_bundle, sample_plan, write_sample
 from tests.config.test_properties import examples
-from tests.gitops.pods import container_words, kinds, pod_of, probed_paths
-from tests.http.harness import listening
-
-PLACES = ("--repository", "registry.example.com/models/ranker", "--image", "registry.example.com/adamk:0.1.0")
-PUBLIC = "-----BEGIN PUBLIC KEY-----\nMFkw\n-----END PUBLIC KEY-----\n"
-CERTIFICATE, PRIVATE = PUBLIC.replace("PUBLIC KEY", "CERTIFICATE"), PUBLIC.replace("PUBLIC", "EC PRIVATE")
-EVERYTHING = [
-    "--namespace=prod", "--replicas=3", "--no-surge", "--drain-seconds=90", "--startup-seconds=601", "--cpu=500m",
-    "--memory=16Gi", "--runtime-class=nvidia", "--key=cosign.pub", "--ca-file=ca.pem", "--plain-http",
-    "--pull-secret=registry", "--api-key-secret=api", "--hub-token-secret=hub", "--weights-claim=models/llama/7b",
-    "--store-claim=store", "--serve-arg=--max-queue=64", "--gpu-product=NVIDIA L20 (x)", "--gpu-product=NVIDIA-L20",
-]  # fmt: skip
-
-
-@pytest.fixture
-def sample(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "cosign.pub").write_text(PUBLIC)
-    (tmp_path / "ca.pem").write_text(PRIVATE + CERTIFICATE)
-    return write_sample(tmp_path)
+from tests.gitops.pods import CERTIFICATE, EVERYTHING, PLACES, PUBLIC, container_words, kinds, pod_of, probed_paths
+from tests.http.harness import listening, metric
 
 
 def parsed(container):
@@ -60,9 +48,9 @@ def test_the_least_is_valid_and_pinned(sample, adamk):
     printed = adamk("render", sample, *PLACES)
     items = list(yaml.safe_load_all(printed.out))
     check(items)
-    assert (
-        list(kinds(items)) == ["Deployment", "Service"] and items == adamk("render", sample, *PLACES, "--json")["items"]
-    )
+    assert list(kinds(items)) == ["Deployment", "Service", "NetworkPolicy"]
+    assert items == adamk("render", sample, *PLACES, "--json")["items"]
+    assert kinds(items)["Deployment"]["spec"]["replicas"] == 1
     pod = pod_of(items)
     pull, serve = parsed(pod["initContainers"][0]), parsed(pod["containers"][0])
     assert pull.reference == f"registry.example.com/models/ranker@{sample_bundle().digest}"
@@ -144,10 +132,110 @@ def test_a_pod_gets_every_gpu_of_a_sharded_deployment(tmp_path, adamk):
     render = ("render", write_sample(tmp_path, on_several_cards(4)), *PLACES, "--json")
     check(items := adamk(*render)["items"])
     (serve,) = pod_of(items)["containers"]
-    assert serve["resources"] == {"requests": {"cpu": "8", "memory": "32Gi"}, "limits": {"nvidia.com/gpu": "4"}}
+    requests = {"cpu": "8", "memory": "32Gi", "ephemeral-storage": "3Gi"}
+    assert serve["resources"] == {"requests": requests, "limits": {"nvidia.com/gpu": "4"}}
     assert {"name": "shm", "mountPath": "/dev/shm"} in serve["volumeMounts"]
-    (serve,) = pod_of(adamk(*render, "--cpu=3", "--memory=5Gi")["items"])["containers"]
-    assert serve["resources"]["requests"] == {"cpu": "3", "memory": "5Gi"}
+    (serve,) = pod_of(adamk(*render, "--cpu=3", "--memory=5Gi", "--disk=1Ti")["items"])["containers"]
+    assert serve["resources"]["requests"] == {"cpu": "3", "memory": "5Gi", "ephemeral-storage": "1Ti"}
+
+
+def test_pods_request_the_disk_that_they_download_to(tmp_path, adamk):
+    def disk(files, *words):
+        plan = sample_plan()
+        bundle = sample_bundle(plan=replace(plan, model=replace(plan.model, parameters=7 * 10**9)))
+        index = WeightIndex({name: WeightFile("ab" * 32, size) for name, size in files.items()}, {})
+        bundle = replace(bundle, layers={**bundle.layers, WEIGHT_INDEX: encode(index)})
+        pod = pod_of(adamk("render", write_sample(tmp_path, bundle), *PLACES, *words, "--json")["items"])
+        containers = pod["initContainers"] + pod["containers"]
+        (asked,) = {each["resources"]["requests"]["ephemeral-storage"] for each in containers}
+        return asked
+
+    files = {"a.safetensors": 20 << 30, "b.safetensors": (10 << 30) + 1}
+    assert (disk(files), disk({})) == ("33Gi", "16Gi")
+    for elsewhere in ("--weights-claim=models", "--store-claim=store", "--store-host-path=/var/adamk"):
+        assert disk(files, elsewhere) == "2Gi"
+
+
+def test_labels_choose_nodes_in_place_of_the_card(sample, adamk):
+    def pod(*words):
+        check(items := adamk("render", sample, *PLACES, *words, "--json")["items"])
+        return pod_of(items)
+
+    pool, kind = "--node-selector=karpenter.sh/nodepool=gpu", "--node-selector=node.kubernetes.io/instance-type="
+    assert pod(pool, pool)["nodeSelector"] == {"karpenter.sh/nodepool": "gpu"}
+    assert pod(pool, "--gpu-product=L4")["nodeSelector"].keys() == {"karpenter.sh/nodepool", "nvidia.com/gpu.product"}
+    (required,) = pod(pool, f"{kind}p5.4xlarge", f"{kind}p5.48xlarge")["affinity"]["nodeAffinity"].values()
+    (term,) = required["nodeSelectorTerms"]
+    assert [each["values"] for each in term["matchExpressions"]] == [["gpu"], ["p5.4xlarge", "p5.48xlarge"]]
+
+
+@pytest.mark.parametrize(
+    ("words", "others", "note"),
+    [
+        ([], [], "The server has no API key"),
+        (["--allow-namespace=gateway", "--allow-namespace=monitoring"], ["gateway", "monitoring"], None),
+        (["--api-key-secret=api"], None, None),
+        (["--api-key-secret=api", "--allow-namespace=gateway"], ["gateway"], None),
+        (["--api-key-secret=api", "--engine=vllm"], [], "routes that take no API key"),
+    ],
+)
+def test_a_server_that_a_key_does_not_guard_is_closed_to_other_namespaces(sample, adamk, words, others, note):
+    printed = adamk("render", sample, *PLACES, *words)
+    check(items := list(yaml.safe_load_all(printed.out)))
+    assert note in printed.err if note else "--allow-namespace" not in printed.err
+    if others is None:
+        assert "NetworkPolicy" not in kinds(items)
+        return
+    policy = kinds(items)["NetworkPolicy"]["spec"]
+    ((own, *named),) = (rule["from"] for rule in policy["ingress"])
+    assert policy["podSelector"] == kinds(items)["Deployment"]["spec"]["selector"] and own == {"podSelector": {}}
+    assert [name for peer in named for name in peer["namespaceSelector"]["matchExpressions"][0]["values"]] == others
+
+
+def test_autoscalers_ask_for_metrics_that_the_server_has(sample, adamk):
+    words = ("render", sample, *PLACES, "--namespace=prod", "--replicas=2", "--max-replicas=9", "--json")
+    check(items := adamk(*words, "--queue-target=5")["items"])
+    own = kinds(items)["HorizontalPodAutoscaler"]["spec"]
+    targets = {each["pods"]["metric"]["name"]: each["pods"]["target"]["averageValue"] for each in own["metrics"]}
+    assert targets == {"adamk:num_requests_waiting": "5", "adamk:num_requests_running": "750m"}
+    found = kinds(adamk(*words, "--keda=http://prometheus.monitoring:9090/", "--pod-monitor")["items"])
+    keda = found["ScaledObject"]["spec"]
+    assert (own["minReplicas"], own["maxReplicas"]) == (keda["minReplicaCount"], keda["maxReplicaCount"]) == (2, 9)
+    assert "replicas" not in found["Deployment"]["spec"] and "HorizontalPodAutoscaler" not in found
+    assert found["PodMonitor"]["spec"]["podTargetLabels"] == ["app.kubernetes.io/instance"]
+    queue, batch = (trigger["metadata"] for trigger in keda["triggers"])
+    assert (queue["serverAddress"], queue["threshold"]) == ("http://prometheus.monitoring:9090", "2")
+    assert batch["query"] == 'sum(adamk:num_requests_running{namespace="prod",app_kubernetes_io_instance="tiny"})'
+    with listening(open_artifact(sample)) as loading:
+        text = loading.http.get("/metrics").text
+    waiting, refused = re.findall(r"adamk:\w+", queue["query"])
+    assert waiting in targets and {metric(text, name) for name in targets} == {metric(text, refused, status="429")} == {
+        0
+    }
+
+
+@pytest.mark.parametrize(
+    ("engine", "kind", "path", "queue", "word"),
+    [
+        ("vllm", "vllm", "/metrics", "vllm:num_requests_waiting", "--shutdown-timeout=60"),
+        (
+            "trtllm",
+            "trtllm-serve",
+            "/prometheus/metrics",
+            "trtllm_num_requests_waiting",
+            "--set=return_perf_metrics=true",
+        ),
+    ],
+)
+def test_pods_run_either_engine(sample, adamk, engine, kind, path, queue, word):
+    words = f"--engine={engine}", "--max-replicas=2", "--serve-arg=--engine-arg=--seed=1"
+    check(items := adamk("render", sample, *PLACES, *words, "--json")["items"])
+    serve, found = parsed(pod_of(items)["containers"][0]), kinds(items)
+    require_suitable_flags(serve, has_key=False)
+    assert serve.engine == engine and {word, "--seed=1"} <= set(serve.engine_arg) and probed_paths(items)[1] == path
+    labels = found["Deployment"]["spec"]["template"]["metadata"]["labels"]
+    assert labels["inference.networking.k8s.io/engine-type"] == labels["llm-d.ai/engine-type"] == kind
+    assert found["HorizontalPodAutoscaler"]["spec"]["metrics"][0]["pods"]["metric"]["name"] == queue
 
 
 def test_cards_go_by_the_drivers_names():
@@ -165,6 +253,8 @@ def test_a_deployment_file_is_rendered_from_its_lock(toy, adamk):
     adamk(*render)
     first = (toy.folder / "k8s/toy.yaml").read_text()
     assert adamk(*render, "--json")["digest"] == digest and f"ranker@{digest}" in first and toy.passes_run() == []
+    shutil.rmtree(cache_folder())
+    adamk(*render)
     toy.write_weights(1)
     assert "model.safetensors" in adamk(*render, code=4).err
     assert (toy.folder / "k8s/toy.yaml").read_text() == first
@@ -191,6 +281,18 @@ def test_a_deployment_file_is_rendered_from_its_lock(toy, adamk):
         (["--serve-arg=--api-key=sesame"], "give --api-key-secret"),
         (["--serve-arg=--port=8000"], "cannot set --port"),
         (["--serve-arg=--engine=vllm"], "cannot set --engine"),
+        (["--serve-arg=--engine-arg=--seed=1"], "is for another engine"),
+        (["--engine=vllm", "--serve-arg=--max-queue=1"], "is for the built-in engine"),
+        (["--engine=trtllm", "--api-key-secret=api"], "checks no API key"),
+        (["--node-selector", "pool"], "a node's label"),
+        (["--node-selector", "pool=a b"], "a node's label"),
+        (["--allow-namespace", "a,b"], "lower-case"),
+        (["--keda", "prometheus:9090", "--max-replicas=2"], "an address"),
+        (["--keda", "http://prometheus", "--max-replicas=2"], "needs --namespace"),
+        (["--keda", "http://prometheus"], "Add --max-replicas"),
+        (["--queue-target=3"], "Add --max-replicas"),
+        (["--replicas=3", "--max-replicas=2"], "--replicas is 3"),
+        (["--replicas=0", "--max-replicas=2"], "1 or more"),
         (["--store-host-path", "var/adamk"], "an absolute path"),
         (["--store-host-path", "/var/adamk", "--store-claim", "store"], "not allowed with"),
         (["gpu=l4"], "Overrides apply to a deployment file"),

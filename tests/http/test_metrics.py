@@ -4,6 +4,7 @@ import pytest
 
 from adamk.artifact.store import open_artifact
 from adamk.runtime.http.metrics import Metrics
+from adamk.runtime.serving.api import Statistics
 from tests.bench.samples import write_artifact
 from tests.http.harness import metric
 
@@ -43,6 +44,16 @@ def test_the_figures_agree_with_usage(served, artifact):
     assert first + gaps == pytest.approx(whole) and first > metric(response.text, "request_queue_time_seconds_sum") > 0
     for name in ALIKE_IN_OTHER_ENGINES:
         assert f"# TYPE adamk:{name} " in response.text
+
+
+def test_a_gateway_finds_the_load_under_the_names_of_vllm(artifact):
+    """The names and labels are the defaults of the inference extension's `core-metrics-extractor`."""
+    metrics = Metrics(artifact, "tiny", lambda: True)
+    metrics.statistics = lambda: Statistics(running=3, waiting=5, pages=40, pages_used=10)
+    text = metrics.text().decode()
+    names = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"
+    assert [metric(text, f"vllm:{name}", model_name="tiny") for name in names] == [3, 5, 0.25]
+    assert metric(text, "vllm:cache_config_info", block_size=str(artifact.page_tokens), num_gpu_blocks="40") == 1
 
 
 def test_histograms_have_an_edge_at_the_slo_and_resolve_fractions_of_a_millisecond(tmp_path):

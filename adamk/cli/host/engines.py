@@ -88,9 +88,7 @@ def serve_commands(artifact: Artifact, spell: Spell = os.path.abspath) -> dict[s
 
 
 def _trtllm(artifact: Artifact, model: str, folder: Path | None, listening: Listening, spell: Spell) -> Command:
-    name, *aliases = listening.names or [artifact.name]
-    if aliases:
-        raise InputError("TensorRT-LLM takes one --served-model-name, and no aliases.")
+    (name,) = listening.names or [artifact.name]
     flags = {
         "hf_revision": None if folder else artifact.revision,
         "custom_module_dirs": spell(artifact.path / trtllm.PACKAGE),
@@ -140,7 +138,8 @@ ENGINES = {
 
 
 def serve_with_engine(args: Namespace, api_key: str | None) -> NoReturn:
-    _refuse_flags(args, api_key)
+    if args.engine == "vllm" and "adamk" not in os.environ.get("VLLM_PLUGINS", "adamk").split(","):
+        raise InputError("VLLM_PLUGINS leaves adamk out, so vLLM would not load the plugin. Add adamk to it.")
     hidden = _device(args.device) | ({"VLLM_API_KEY": api_key} if api_key else {})  # Out of `ps` and the log.
     ENGINES[args.engine].require_installed()
     with opened_artifact(args) as artifact:
@@ -163,7 +162,12 @@ def serve_with_engine(args: Namespace, api_key: str | None) -> NoReturn:
         _become(Command([*command.words, *(args.engine_arg or ())], command.environment), hidden, artifact)
 
 
-def _refuse_flags(args: Namespace, api_key: str | None) -> None:
+def require_suitable_flags(args: Namespace, has_key: bool) -> None:
+    """`args` are those of `adamk serve`, with or without --engine."""
+    if not args.engine:
+        if args.engine_arg:
+            raise InputError("--engine-arg is for another engine. Add --engine trtllm or vllm, or leave it out.")
+        return
     title = ENGINES[args.engine].title
     for name in _BUILT_IN_ONLY:
         if (value := getattr(args, name)) is not None and value is not False and value != []:
@@ -172,13 +176,13 @@ def _refuse_flags(args: Namespace, api_key: str | None) -> None:
             )
     if args.weights == "random":
         raise InputError(f"--weights random is for the built-in engine. {title} needs a checkpoint's folder.")
-    if args.engine == "trtllm" and api_key:
+    if args.engine == "trtllm" and has_key:
         raise InputError(
             "TensorRT-LLM checks no API key, so --api-key or ADAMK_API_KEY would protect nothing. Leave both unset, "
             "and put a proxy in front."
         )
-    if args.engine == "vllm" and "adamk" not in os.environ.get("VLLM_PLUGINS", "adamk").split(","):
-        raise InputError("VLLM_PLUGINS leaves adamk out, so vLLM would not load the plugin. Add adamk to it.")
+    if args.engine == "trtllm" and len(set(args.served_model_name or ())) > 1:
+        raise InputError("TensorRT-LLM takes one --served-model-name, and no aliases.")
 
 
 def _device(name: str) -> dict[str, str]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from adamk.artifact.artifact import Artifact
-from adamk.cli.host.engines import ENGINES, serve_with_engine
+from adamk.cli.host.engines import ENGINES, require_suitable_flags, serve_with_engine
 from adamk.cli.options import add_artifact_options, add_engine_options, opened_artifact, path, seconds, whole_number
 from adamk.cli.terminal.output import print_error, print_note
 from adamk.errors import AdamkError, InputError
@@ -96,12 +96,11 @@ def execute(args: Namespace) -> None:
     previous |= {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGHUP)}
     try:
         keys = _api_keys(args)  # Before a pull takes its time.
+        require_suitable_flags(args, has_key=bool(keys))
         if args.engine:
             if keys[1:]:
                 raise InputError("Another engine shares its prefix cache among all keys. Give --engine one API key.")
             serve_with_engine(args, keys[0] if keys else None)
-        if args.engine_arg:
-            raise InputError("--engine-arg is for another engine. Add --engine trtllm or vllm, or leave it out.")
         with opened_artifact(args) as artifact:
             _serve(artifact, args)
     finally:

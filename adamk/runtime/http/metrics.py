@@ -12,6 +12,8 @@ from adamk.version import __version__
 
 PREFIX = "adamk:"
 _MODEL = "model_name"
+_ROUTED_BY = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+"""Gateways and autoscalers look for these under vLLM's prefix, and a gateway takes a pod without them for full."""
 _STEPS = (1, 1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, 4, 4.5, 5, 6, 7, 8, 9)
 _FINE_MS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, *_STEPS, 10, 12.5, 15, 17.5, 20, 25, 30, 40, 50, 75, 100)
 _COARSE_MS = (150, 200, 300, 500, 750, 1e3, 2e3, 5e3, 1e4, 3e4, 6e4, 3e5)
@@ -87,6 +89,11 @@ class Metrics(Collector):
                 family = kind(PREFIX + name, meaning, labels=[_MODEL])
                 family.add_metric([self._model], value)
                 yield family
+        for name, meaning, value in gauges:
+            if name in _ROUTED_BY:
+                yield self._as_vllm(name, meaning, value)
+        cache = {"block_size": str(artifact.page_tokens), "num_gpu_blocks": str(now.pages)}
+        yield self._as_vllm("cache_config_info", "The tokens of a page, and the pages in the pool.", 1, **cache)
         steps = CounterMetricFamily(f"{PREFIX}decode_steps", "By the variant's batch size.", labels=[_MODEL, "batch"])
         for batch in sorted({kernel.batch for kernel in artifact.kernels}):
             steps.add_metric([self._model, str(batch)], now.steps.get(batch, 0))
@@ -96,6 +103,11 @@ class Metrics(Collector):
         for position, count in enumerate(now.accepted_tokens):
             accepted.add_metric([self._model, str(position)], count)
         yield accepted
+
+    def _as_vllm(self, name: str, meaning: str, value: float, **labels: str) -> Metric:
+        family = GaugeMetricFamily(f"vllm:{name}", meaning, labels=[_MODEL, *labels])
+        family.add_metric([self._model, *labels.values()], value)
+        return family
 
     def _histogram(self, name: str, meaning: str, slo_ms: float | None) -> Histogram:
         # Rounded, so that 4.1 ms is le="0.0041".

@@ -161,7 +161,7 @@ def test_render(shell, digest):
     line = "adamk render sample.yaml --repository registry.example.com/models/ranker --image adamk:0.1.0"
     plain = shell(f"{line} --json")
     assert (plain["digest"], plain["reference"]) == (digest, f"registry.example.com/models/ranker@{digest}")
-    assert [item["kind"] for item in plain["items"]] == ["Deployment", "Service"]
+    assert [item["kind"] for item in plain["items"]] == ["Deployment", "Service", "NetworkPolicy"]
     assert plain["items"][0]["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] == 60 + 15
 
     Path("cosign.pub").write_text(UNUSED_KEY)
