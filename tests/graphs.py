@@ -143,6 +143,37 @@ def longrope(graph, short_context):
     return replace(graph, body=tuple(changed(op) if op.kind == "rope" else op for op in graph.body))
 
 
+def paired(block, turned, interleaved=False, period=None):
+    """Rope on a head's first columns, as in Phi-4 and GLM-4. With `period`, the queries grow as Ministral 3's do."""
+
+    def changed(op):
+        if op.kind == "rope":
+            attrs = {"frequencies": op.attrs["frequencies"][: turned // 2], "turned": turned, "scale": 1.25}
+            return [replace(op, attrs={**op.attrs, **attrs, **({"interleaved": 1} if interleaved else {})})]
+        if op.kind == "attention" and period:
+            grown = Op("position_scale", op.inputs[:1], "grown", op.width, attrs={"growth": 0.4, "period": period})
+            return [grown, replace(op, inputs=(grown.output, *op.inputs[1:]))]
+        return [op]
+
+    return tuple(each for op in block for each in changed(op))
+
+
+def with_pairings(graph):
+    """Three layers, for heads of 96. The second's pairs lie an odd number of columns apart."""
+    blocks = paired(graph.body, 72, period=6), paired(graph.body, 54), paired(graph.body, 80, interleaved=True)
+    return replace(graph, pattern=(0, 1, 2)).with_blocks(blocks)
+
+
+def dense_first(graph):
+    """Experts in all layers but the first."""
+
+    def renamed(op):
+        weights = tuple(replace(it, name=it.name.replace(".mlp.", ".mlp.experts.")) for it in op.weights)
+        return replace(op, weights=weights) if op.kind.startswith("expert") else op
+
+    return patterned(graph, [0, *[1] * (graph.layers - 1)], list(map(renamed, mixture(graph).body)))
+
+
 def mixture(graph, experts=8, top=2, normalise=1):
     """As Mixtral: each of the MLP's matrices becomes a stack of experts."""
     hidden, norm = graph.body[-1].width, "post_attention_layernorm"

@@ -70,6 +70,22 @@ OTHER_FAMILIES = {
             "long_factor": [2.0 + pair for pair in range(8)],
         },
     },
+    "phi4": _SHAPE | {
+        "model_type": "phi3", "architectures": ["Phi3ForCausalLM"], "pad_token_id": 0, "partial_rotary_factor": 0.75,
+        "max_position_embeddings": 16384, "original_max_position_embeddings": 4096, "tie_word_embeddings": True,
+        "rope_scaling": {
+            "type": "longrope", "short_factor": [1 + pair / 4 for pair in range(6)],
+            "long_factor": [2.0 + pair for pair in range(6)],
+        },
+    },
+    # The queries' scale grows every 6 positions.
+    "ministral3": _SHAPE | {
+        "model_type": "ministral3", "architectures": ["Ministral3ForCausalLM"], "head_dim": 16,
+        "rope_parameters": {
+            "rope_type": "yarn", "rope_theta": 1e6, "factor": 48.0, "original_max_position_embeddings": 6,
+            "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4,
+        },
+    },
     "arcee": _LLAMA | {"model_type": "arcee", "architectures": ["ArceeForCausalLM"], "hidden_act": "relu2"},
     "smollm3": _SHAPE | {
         "model_type": "smollm3", "architectures": ["SmolLM3ForCausalLM"], "num_hidden_layers": 4, "pad_token_id": 0,
@@ -92,6 +108,21 @@ OTHER_FAMILIES = {
 }  # fmt: skip
 """Not built like a Llama. The GPU tests build each of these in one dtype only."""
 
+
+def _variation(kind, **settings):
+    plain = {key: value for key, value in _SHAPE.items() if key != "hidden_act"}
+    return plain | {"model_type": kind, "pad_token_id": 0, **settings}
+
+
+VARIATIONS = {
+    "glm4": _variation("glm4", head_dim=32),  # interleaved rope on half of each head
+    "cohere": _variation("cohere"),  # interleaved rope, and a LayerNorm that is written out
+    "nemotron": _variation("nemotron"),  # a LayerNorm with a gain of 1 + weight
+    "phi2": _variation("phi", partial_rotary_factor=0.375),  # three pairs, and a GELU that is written out
+    "olmo2": _variation("olmo2"),  # norms over all heads of q and k, and after attention and the MLP
+}
+"""Relatives that differ in small ways. Fewer tests take these."""
+
 MIXTURES = {
     "mixtral": _SHAPE | {
         "model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "intermediate_size": 128,
@@ -105,6 +136,7 @@ MIXTURES = {
     },
 }  # fmt: skip
 """Their transformers models hold gate and up in one tensor, so their weights must go through `adopt_weights`."""
+DENSE_FIRST = MIXTURES["qwen3-moe"] | {"num_hidden_layers": 3, "mlp_only_layers": [0], "moe_intermediate_size": 256}
 
 
 def tiny_model(config, seed=0):

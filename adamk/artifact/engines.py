@@ -12,18 +12,23 @@ import yaml
 from adamk.artifact.artifact import Artifact
 from adamk.errors import CheckError, InputError
 
+WRAPPER = "multimodal_type"
+"""In an artifact's config, the `model_type` of the checkpoint that holds this text model."""
 _UNSERVED = {
     "slice": "fused matrices in its checkpoint",
     "layer_norm": "LayerNorm",
     "offset": "norms with a gain of 1 + weight",
     "cap": "a soft cap on attention",
     "tables": "a rope for each kind of layer",
+    "turned": "rope on a part of each head",
+    "interleaved": "interleaved rope",
+    WRAPPER: "a multimodal checkpoint around it",
     "pattern": "layers of several kinds",
     "longrope": "longrope",
     "route": "a mixture of experts",
     "all_reduce": "its weights divided among several GPUs (gpu.count)",
 }
-"""By an op's kind, one of its attrs, the rope's type, or a field of the graph."""
+"""By an op's kind, one of its attrs, the rope's type, a key of the config, or a field of the graph."""
 _SERVED = {
     "add",
     "attention",
@@ -68,6 +73,7 @@ _KNOWN_OPTIONS: dict[str, Any] = {
 def unserved_features(artifact: Artifact) -> list[str]:
     marks = {mark for op in artifact.graph.body for mark in (op.kind, *op.attrs)}
     marks |= {"pattern"} if artifact.graph.pattern else set()
+    marks |= {WRAPPER} & artifact.model_config.keys()
     rope_type = artifact.model_config.get("rope_parameters", {}).get("rope_type")
     others = sorted({op.kind for op in artifact.graph.body} - _SERVED - _UNSERVED.keys())
     named = [name for mark, name in _UNSERVED.items() if mark in marks or mark == rope_type]

@@ -4,30 +4,30 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from logging import CRITICAL
+from math import prod
 from typing import Any
 
+from torch.fx import Node
 from transformers.utils import logging
 
 from adamk.capture.attention import check_against_cache
 from adamk.capture.decode import DecodeStep
 from adamk.capture.export import export
-from adamk.capture.frequencies import Rope, ropes_of
+from adamk.capture.frequencies import Rope, check_pairs, ropes_of
 from adamk.capture.layers import representatives
 from adamk.capture.match import match_all
-from adamk.capture.model import Model, Unsupported, build_model, parse_config
+from adamk.capture.model import Model, Unsupported, build_model, noting, parse_config, require_causal
 from adamk.capture.roll import roll
+from adamk.capture.trace import Match, shape_of
 from adamk.errors import InputError
-from adamk.graph import Graph
+from adamk.graph import Graph, Op
 from adamk.spec import DType
 
 
 def capture(config: Mapping[str, Any], dtype: DType, max_context: int = 1) -> Graph:
     """`max_context` matters only to longrope."""
     try:
-        with _quiet():
-            parsed = parse_config(config)
-            ropes = ropes_of(parsed.get_text_config(), max_context)
-            return capture_model(build_model(parsed), ropes, dtype)
+        return _capture(config, dtype, max_context)
     except Unsupported as error:
         raise InputError(
             f"config.json: model_type {config.get('model_type')!r} cannot be compiled: {error}\n"
@@ -36,8 +36,31 @@ def capture(config: Mapping[str, Any], dtype: DType, max_context: int = 1) -> Gr
         ) from error
 
 
-def capture_model(model: Model, ropes: tuple[Rope, ...], dtype: DType) -> Graph:
-    """Uses the model up: the layers that need no export are emptied."""
+def obstacles_to(config: Mapping[str, Any]) -> list[str]:
+    """The clauses of `capture`'s refusal. Empty if there is none."""
+    obstacles: list[str] = []
+    with noting(obstacles):
+        _capture(config, "bf16", 1)
+    return list(dict.fromkeys(obstacles))
+
+
+def _capture(config: Mapping[str, Any], dtype: DType, max_context: int) -> Graph:
+    obstacles: list[str] = []
+    with _quiet(), noting(obstacles):
+        parsed, ropes = parse_config(config), None
+        with noting(obstacles):
+            ropes = ropes_of(parsed.get_text_config(), max_context)
+        model = build_model(parsed)
+        with noting(obstacles):
+            require_causal(model)
+        graph = capture_model(model, ropes, dtype)
+        if not obstacles:
+            return graph
+    raise Unsupported(*obstacles)
+
+
+def capture_model(model: Model, ropes: tuple[Rope, ...] | None, dtype: DType) -> Graph:
+    """Uses the model up: the layers that need no export are emptied. `ropes` is None if they are refused already."""
     module = DecodeStep(model.module, with_cache=True)
     try:
         stand_ins = representatives(model, module)
@@ -45,19 +68,38 @@ def capture_model(model: Model, ropes: tuple[Rope, ...], dtype: DType) -> Graph:
         _name_missing_ops(model, ropes)
         raise
     trace = export(model, module, stand_ins, ropes)
-    graph = roll(trace, match_all(trace), stand_ins.layers, dtype)
-    check_against_cache(model, [state.window for state in graph.states.values()])
+    matches, obstacles = match_all(trace)
+    graph = None
+    if not obstacles:
+        with noting(obstacles):
+            graph = roll(trace, matches, stand_ins.layers, dtype)
+            check_against_cache(model, [state.window for state in graph.states.values()])
+    with noting(obstacles):
+        check_pairs(model.config, ropes or (), [it.attrs for it in matches.values() if it.kind == "rope"])
+    if obstacles or not graph:
+        raise Unsupported(*obstacles, *_sizes_beyond_kernel(matches))
     return graph
 
 
-def _name_missing_ops(model: Model, ropes: tuple[Rope, ...]) -> None:
+def _sizes_beyond_kernel(matches: Mapping[Node, Match]) -> Iterator[str]:
+    """Later passes would refuse these, once the other obstacles were out of the way."""
+    ops = [Op(it.kind, (), "", prod(shape_of(node)), it.weights, it.attrs) for node, it in matches.items()]
+    yield from filter(None, (op.definition.beyond_kernel(op) for op in ops))
+    heads = sorted({f"{op.attrs['kv_heads']} of {op.attrs['head_dim']}" for op in ops if op.kind == "attention"})
+    if len(heads) > 1:
+        yield f"its layers keep different KV heads ({' and '.join(heads)}), and the cache has one shape for all"
+
+
+def _name_missing_ops(model: Model, ropes: tuple[Rope, ...] | None) -> None:
     """A model that cannot take our cache, such as a recurrent one, may trace without. Its ops make a better refusal."""
     module = DecodeStep(model.module, with_cache=False)
     try:
         trace = export(model, module, representatives(model, module), ropes)
     except Unsupported:
         return
-    match_all(trace)
+    matches, obstacles = match_all(trace)
+    if obstacles:
+        raise Unsupported(*obstacles, *_sizes_beyond_kernel(matches))
 
 
 @contextmanager

@@ -79,7 +79,9 @@ def _op(*inputs: Any) -> None:
 def _weighted_sum(node: Node) -> tuple[Node, Node] | None:
     """The sum of `top` rows, each times a number. Gives the rows and the numbers."""
     match call(node):
-        case ("sum", terms, [int() as axis], *_) if is_plain(terms) and axis in (-2, len(shape_of(terms)) - 2):
+        case ("sum", terms, [int() as axis], *_) if is_plain(terms) and shape_of(terms)[1:]:
+            if axis not in (-2, len(shape_of(terms)) - 2):
+                return None
             product, top = view_of(terms), shape_of(terms)[-2]
             for parts, weights in either_way(product.root, "mul") if product.whole else ():
                 if isinstance(parts, Node) and isinstance(weights, Node) and shape_of(weights)[-2:] == (top, 1):

@@ -27,7 +27,7 @@ _FRESH = {"add", "div", "linear", "matmul", "mul"}
 """Operators whose result shares its memory with nothing."""
 
 
-def export(model: Model, module: DecodeStep, stand_ins: StandIns, ropes: tuple[Rope, ...]) -> Trace:
+def export(model: Model, module: DecodeStep, stand_ins: StandIns, ropes: tuple[Rope, ...] | None) -> Trace:
     names = model.tensor_names()  # First: a weight that layers share is named after one that may be emptied.
     for index, layer in enumerate(model.layers):
         if index not in stand_ins.layers:

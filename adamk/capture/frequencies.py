@@ -6,7 +6,7 @@ transformers' own but for the last bit of torch's `pow`. The rope pattern checks
 
 import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,16 +56,22 @@ def ropes_of(config: Any, max_context: int) -> tuple[Rope, ...]:
         if sets:  # transformers has added its defaults for each type of layer, and would ignore what was given.
             raise Unsupported("it has a rope for each type of layer: give rope_parameters an entry for each")
         sets = [parameters]
-    for each in sets:
-        if each.get("rope_type") not in _KINDS:
-            raise Unsupported(f"rope_type {each.get('rope_type')!r} is not one of {', '.join(_KINDS)}")
-        # Some of transformers' models ignore these two keys, and so would not compute what was trained.
-        if (share := each.get("partial_rotary_factor")) not in (None, 1):
-            raise Unsupported(f"partial_rotary_factor is {share}, and rope must turn the whole head")
-    for key in ("rope_interleaved", "rope_interleave"):
-        if getattr(config, key, False):
-            raise Unsupported(f"{key} is set, and rope must pair each column with the one half a head away")
+    if unknown := [each.get("rope_type") for each in sets if each.get("rope_type") not in _KINDS]:
+        raise Unsupported(*(f"rope_type {kind!r} is not one of {', '.join(_KINDS)}" for kind in unknown))
     return tuple(Rope(each, getattr(config, "max_position_embeddings", None) or 0, max_context) for each in sets)
+
+
+def check_pairs(config: Any, ropes: Sequence[Rope], found: Sequence[Mapping[str, Any]]) -> None:
+    """`found` has each rope op's attrs. Some models' code ignores these keys, and so is not what was trained."""
+    obstacles = []
+    if found and not any("turned" in attrs for attrs in found):
+        shares = {each.parameters.get("partial_rotary_factor") or 1 for each in ropes} - {1}
+        obstacles += [f"partial_rotary_factor is {it}, but transformers turns the whole head" for it in sorted(shares)]
+    if found and not any("interleaved" in attrs for attrs in found):
+        keys = (key for key in ("rope_interleaved", "rope_interleave") if getattr(config, key, False))
+        obstacles += [f"{key} is set, but transformers pairs each column with the one half a head away" for key in keys]
+    if obstacles:
+        raise Unsupported(*obstacles)
 
 
 def float32(value: float) -> float:

@@ -1,4 +1,4 @@
-"""Covers every node that reaches the logits with a pattern, or refuses the model with a list of what is left."""
+"""Covers every node that reaches the logits with a pattern, and lists what is left."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -9,8 +9,7 @@ from torch.fx import Node
 from adamk.capture import patterns
 from adamk.capture.attention import attention
 from adamk.capture.experts import marked
-from adamk.capture.model import Unsupported
-from adamk.capture.rope import rope
+from adamk.capture.rope import position_scale, rope
 from adamk.capture.trace import Match, NearMiss, Trace, bare, mutates, name_of
 from adamk.capture.view import is_plain, view_of
 
@@ -20,8 +19,9 @@ PATTERNS: tuple[Pattern, ...] = (
     marked,
     attention,
     rope,
-    patterns.rms_norm,
+    position_scale,
     patterns.layer_norm,
+    patterns.rms_norm,
     patterns.embedding,
     patterns.linear,
     patterns.activation,
@@ -31,8 +31,11 @@ PATTERNS: tuple[Pattern, ...] = (
 """The first that fits is taken, so a pattern comes before those of its parts."""
 
 
-def match_all(trace: Trace) -> dict[Node, Match]:
-    """The ops by the node that gives their result, in the graph's order. Their inputs are keys too."""
+def match_all(trace: Trace) -> tuple[dict[Node, Match], list[str]]:
+    """The ops by the node that gives their result, in the graph's order, and a clause on what is left, if anything is.
+
+    If nothing is, the ops' inputs are keys too.
+    """
     matches: dict[Node, Match] = {}
     # A write in place changes values that no edge leads to, and so can a node that hides a graph of its own.
     missing = {node: name_of(node) for node in trace.graph.nodes if mutates(node) or _hides_a_graph(node)}
@@ -62,10 +65,9 @@ def match_all(trace: Trace) -> dict[Node, Match]:
             missing[node] = found.name if found else name_of(node)
         inputs = found.inputs if found else node.all_input_nodes
         wanted.update(view_of(it).root for it in inputs if trace.is_activation(bare(it)))
-    if missing:
-        ordered = ((node, missing[node]) for node in trace.graph.nodes if node in missing)
-        raise Unsupported("no op matches these parts of its decode step:" + _listing(trace, ordered))
-    return {node: matches[node] for node in trace.graph.nodes if node in matches}
+    ordered = ((node, missing[node]) for node in trace.graph.nodes if node in missing)
+    obstacles = ["no op matches these parts of its decode step:" + _listing(trace, ordered)] if missing else []
+    return {node: matches[node] for node in trace.graph.nodes if node in matches}, obstacles
 
 
 def _hides_a_graph(node: Node) -> bool:

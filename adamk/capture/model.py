@@ -15,12 +15,26 @@ import transformers
 from torch import Tensor, nn
 from transformers.integrations import hub_kernels
 
+from adamk.errors import listed
+
 MAX_LAYERS = 1024
 """Far above any published model. A mistyped count would otherwise take hours and all of memory to build."""
 
 
 class Unsupported(Exception):
-    """Why the model cannot be captured: a clause that follows "cannot be compiled:"."""
+    """Why the model cannot be captured. Each argument is an obstacle: a clause that follows "cannot be compiled:"."""
+
+    def __str__(self) -> str:
+        return listed(list(dict.fromkeys(self.args)))
+
+
+@contextmanager
+def noting(obstacles: list[str]) -> Iterator[None]:
+    """Goes on after a refusal, so that one message can name all that is in the way."""
+    try:
+        yield
+    except Unsupported as error:
+        obstacles += error.args
 
 
 @dataclass(frozen=True)
@@ -87,20 +101,23 @@ def build_model(parsed: Any) -> Model:
                 trust_remote_code=False,
             )
         model = Model.of(module)
-    own, names = type(module).__name__, parsed.architectures
+    for part in module.modules():
+        if type(part).__name__ == "GraniteMoeParallelExperts":
+            raise Unsupported(f"transformers {transformers.__version__} cannot trace it; install 5.13 or later")
+        # Not every version can trace a change of frequencies with the length, so the step is that of a short sequence.
+        if getattr(part, "rope_type", None) in ("dynamic", "longrope"):
+            part.rope_type = "default"
+    return model
+
+
+def require_causal(model: Model) -> None:
+    own, names = type(model.module).__name__, model.module.config.architectures
     # Trainers and older checkpoints spell the start of the name in their own ways.
     if names and not any(name.endswith((own, "ForCausalLM", "ForConditionalGeneration")) for name in names):
         raise Unsupported(
             f"'architectures' names {names[0]}, which is not a causal language model: a classifier, a reward model "
             f'or an embedding model generates no text. If the weights are those of one, set it to ["{own}"]'
         )
-    for part in module.modules():
-        if type(part).__name__ == "GraniteMoeParallelExperts":
-            raise Unsupported(f"transformers {transformers.__version__} cannot trace it; install 5.13 or later")
-        # Not every version can trace its change to the long factors, so the step is that of a short sequence.
-        if getattr(part, "rope_type", None) == "longrope":
-            part.rope_type = "default"
-    return model
 
 
 def parse_config(config: Mapping[str, Any]) -> Any:

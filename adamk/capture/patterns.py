@@ -1,12 +1,12 @@
 """The patterns of the simple ops. A pattern looks back from the node that would give the op's result."""
 
 from dataclasses import replace
-from math import isfinite, prod
+from math import isfinite, pi, prod, sqrt
 from typing import Any
 
 from torch.fx import Node
 
-from adamk.capture.trace import Match, Trace, call, either_way, shape_of
+from adamk.capture.trace import Match, Trace, beside, call, either_way, shape_of
 from adamk.capture.view import view_of
 from adamk.graph import Weight
 
@@ -44,12 +44,35 @@ def _linear(trace: Trace, x: Node, matrix: Node, bias: Node | None) -> Match | N
 
 
 def layer_norm(trace: Trace, node: Node) -> Match | None:
+    """torch's own op, or written out: an RMS norm of x - mean(x), which the model may work out more than once."""
     match call(node):
         case ("layer_norm", x, [width], gain, bias, float() as eps, _) if prod(shape_of(x)) == width:
-            weights = [trace.weight(gain), *([] if bias is None else [trace.weight(bias)])]
+            weight, offset = _gain(trace, gain)
+            weights = [weight, *([] if bias is None else [trace.weight(bias)])]
             if trace.is_activation(x) and all(weights):
-                return Match("layer_norm", (x,), tuple(filter(None, weights)), {"eps": eps})
+                return Match("layer_norm", (x,), tuple(filter(None, weights)), _norm_attrs(eps, offset))
+    found = rms_norm(trace, node)
+    if found and (x := _uncentred(found.inputs[0])) and prod(shape_of(x)) == shape_of(x)[-1]:
+        return replace(found, kind="layer_norm", inputs=(x,))
     return None
+
+
+def _uncentred(node: Any) -> Node | None:
+    match call(node):
+        case ("sub", Node() as x, mean, 1) if _averaged(mean) is x:
+            return x
+    return None
+
+
+def _averaged(mean: Any) -> Node | None:
+    match call(mean):
+        case ("mean", Node() as x, [axis], True, _) if axis in (-1, len(shape_of(x)) - 1):
+            return x
+    return None
+
+
+def _norm_attrs(eps: float, offset: float) -> dict[str, float]:
+    return {"eps": eps} | ({"offset": offset} if offset else {})
 
 
 def rms_norm(trace: Trace, node: Node) -> Match | None:
@@ -63,7 +86,7 @@ def rms_norm(trace: Trace, node: Node) -> Match | None:
             if weight and trace.is_activation(x) and weight.shape == shape_of(x)[-1:]:
                 eps = _rms_eps(trace, x, factor)
                 if eps is not None:
-                    return Match("rms_norm", (x,), (weight,), {"eps": eps} | ({"offset": offset} if offset else {}))
+                    return Match("rms_norm", (x,), (weight,), _norm_attrs(eps, offset))
     return None
 
 
@@ -78,10 +101,11 @@ def _rms_eps(trace: Trace, x: Node, factor: Any) -> float | None:
     match call(factor):
         case ("rsqrt", total) | ("pow", total, -0.5):
             for mean, eps in either_way(total, "add"):
-                match call(mean):
-                    case ("mean", squares, [axis], True, _) if axis in (-1, len(shape_of(x)) - 1):
-                        if call(squares) in (("pow", x, 2), ("square", x), ("mul", x, x)):
-                            return trace.number(eps)
+                match call(_averaged(mean)):
+                    case ("pow", same, 2) | ("square", same) if call(same) == call(x) and (same is x or _uncentred(x)):
+                        return trace.number(eps)
+                    case ("mul", a, b) if a is b is x:
+                        return trace.number(eps)
     return None
 
 
@@ -95,6 +119,17 @@ def activation(trace: Trace, node: Node) -> Match | None:
             match call(rectified):
                 case ("relu", x):
                     return Match("relu2", (x,))
+    return _written_gelu(node)
+
+
+def _written_gelu(node: Node) -> Match | None:
+    """0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3)))"""
+    for halved, gate in either_way(node, "mul"):
+        match call(beside(gate, "add", 1)):
+            case ("tanh", scaled) if x := beside(halved, "mul", 0.5):
+                for same, cubic in either_way(beside(scaled, "mul", sqrt(2 / pi)), "add"):
+                    if same is x and call(beside(cubic, "mul", 0.044715)) == ("pow", x, 3):
+                        return Match("gelu_tanh", (x,))
     return None
 
 

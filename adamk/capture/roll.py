@@ -11,6 +11,7 @@ from adamk.capture.model import Unsupported
 from adamk.capture.trace import Match, Trace, shape_of
 from adamk.capture.view import view_of
 from adamk.graph import CARRIED, LAYER, Graph, Op
+from adamk.graph.ops import Rope
 from adamk.spec import DType
 
 
@@ -38,7 +39,6 @@ def roll(trace: Trace, matches: Mapping[Node, Match], stand_ins: Sequence[int], 
             replace(op, attrs={**op.attrs, "windows": windows}) if op.kind == "attention" else op for op in body
         )
     _share_rope_tables(bodies, stand_ins)
-    _require_one_kind_of_mlp(trace, bodies)
     blocks = [
         bodies[layer] for layer in sorted(bodies) if all(bodies[layer] != bodies[it] for it in bodies if it < layer)
     ]
@@ -102,7 +102,7 @@ class _Run:
 def _share_rope_tables(bodies: dict[int, tuple[Op, ...]], stand_ins: Sequence[int]) -> None:
     """Where a rope's frequencies differ between layers, gives it all the tables, and each layer's number among them."""
     for place, ops in enumerate(zip(*(bodies[layer] for layer in stand_ins), strict=False)):
-        if any(op.kind != "rope" or "short_context" in op.attrs for op in ops):
+        if any(op.kind != "rope" or "short_context" in op.attrs for op in ops) or len(set(map(Rope.pairing, ops))) > 1:
             continue
         tables = list(dict.fromkeys(op.attrs["frequencies"] for op in ops))
         if len(tables) > 1:
@@ -111,13 +111,6 @@ def _share_rope_tables(bodies: dict[int, tuple[Op, ...]], stand_ins: Sequence[in
             for layer, body in bodies.items():
                 op = replace(body[place], attrs={**body[place].attrs, **shared})
                 bodies[layer] = (*body[:place], op, *body[place + 1 :])
-
-
-def _require_one_kind_of_mlp(trace: Trace, bodies: Mapping[int, Sequence[Op]]) -> None:
-    first = {any(op.kind == "route" for op in body): layer for layer, body in sorted(bodies.items(), reverse=True)}
-    if len(first) > 1:
-        sparse, dense = (f"{trace.layers_path}.{first[routed]}" for routed in (True, False))
-        raise Unsupported(f"it mixes dense and sparse layers: {sparse} has experts, and {dense} has none")
 
 
 def _avoiding(taken: set[str], run: Sequence[Op]) -> tuple[Op, ...]:

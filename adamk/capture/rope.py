@@ -1,17 +1,41 @@
-"""The pattern of rope: x * cos + partner(x) * sin, where the tables follow from the position."""
+"""The patterns of the ops that follow the position. Rope is x * cos + partner(x) * sin, with tables of the position."""
 
 import torch
 from torch.fx import Node
 
 from adamk.capture.frequencies import Frequencies
-from adamk.capture.trace import Match, NearMiss, Trace, either_way, shape_of
-from adamk.capture.view import view_of
+from adamk.capture.trace import Match, NearMiss, Trace, bare, beside, call, either_way, name_of, shape_of
+from adamk.capture.view import is_plain, numbered, view_of
 
 TOLERANCE = 1e-5
 """Relative. transformers blends scaled frequencies in float32, which costs a few of its 6e-8 steps times the factor."""
 
 
 def rope(trace: Trace, node: Node) -> Match | NearMiss | None:
+    match call(node):
+        case ("cat", [Node() as turned, Node() as passed], axis) if axis in (-1, len(shape_of(node)) - 1):
+            return _partial(trace, bare(turned), passed)
+    return _whole(trace, node)
+
+
+def _partial(trace: Trace, turned: Node, passed: Node) -> Match | NearMiss | None:
+    """A head's first columns turned, and then its others as they were."""
+    found, rest, heads = _whole(trace, turned), view_of(passed), bare(passed)
+    while name_of(heads) in ("chunk", "getitem", "narrow", "slice", "split", "split_with_sizes"):
+        heads = bare(heads.args[0])
+        if is_plain(heads) and shape_of(heads)[-1] > shape_of(passed)[-1]:
+            break
+    if found is None or (start := view_of(found.inputs[0])).root is not rest.root:
+        return None
+    if not torch.cat([start.numbers, rest.numbers], dim=-1).equal(view_of(heads).numbers):
+        return None
+    if isinstance(found, NearMiss):
+        return NearMiss(found.name, (heads,))
+    sizes = {"head_dim": shape_of(heads)[-1], "turned": shape_of(turned)[-1]}
+    return Match("rope", (heads,), attrs={**found.attrs, **sizes})
+
+
+def _whole(trace: Trace, node: Node) -> Match | NearMiss | None:
     for straight, crossed in either_way(node, "add"):
         for x, cos in either_way(straight, "mul"):
             for partner, sin in either_way(crossed, "mul"):
@@ -34,24 +58,45 @@ def _rotation(trace: Trace, x: Node, partner: Node, cos: Node, sin: Node) -> Mat
         return None
     low, high = columns.numbers.chunk(2, dim=-1)
     even, odd = columns.numbers[..., 0::2], columns.numbers[..., 1::2]
-    if partners.numbers.equal(torch.cat([-high, low], dim=-1)):
-        for each in trace.ropes:
-            frequencies, scale = each.turns(head_dim)
-            positions = {0, 1, 2, 97, 5003, max(each.max_positions - 1, 0)}
-            if all(_tables_agree(trace, cos, sin, position, frequencies, scale) for position in positions):
-                return Match("rope", (x,), attrs=each.attrs(head_dim))
-        return NearMiss("rope with angles that rope_parameters does not describe", (x,))
-    if partners.numbers.equal(torch.stack([-odd, even], dim=-1).flatten(-2)):
-        return NearMiss("interleaved rope", (x,))
-    return None
+    interleaved = not partners.numbers.equal(torch.cat([-high, low], dim=-1))
+    if interleaved and not partners.numbers.equal(torch.stack([-odd, even], dim=-1).flatten(-2)):
+        return None
+    for each in trace.ropes or ():
+        frequencies, scale = each.turns(head_dim)
+        by_column = tuple(it for it in frequencies for _ in "ab") if interleaved else frequencies * 2
+        positions = {0, 1, 2, 97, 5003, max(each.max_positions - 1, 0)}
+        if all(_tables_agree(trace, cos, sin, position, by_column, scale) for position in positions):
+            return Match("rope", (x,), attrs=each.attrs(head_dim) | ({"interleaved": 1} if interleaved else {}))
+    angles = "that rope_parameters does not describe" if trace.ropes is not None else "of another rope_type"
+    return NearMiss(f"rope with angles {angles}", (x,))
 
 
 def _tables_agree(trace: Trace, cos: Node, sin: Node, position: int, frequencies: Frequencies, scale: float) -> bool:
     """At position 1 the sine of a slow pair is its frequency, so a relative tolerance tests even the slowest."""
-    angles = position * torch.tensor(frequencies * 2, dtype=torch.float64)
+    angles = position * torch.tensor(frequencies, dtype=torch.float64)
     for table, wanted in ((cos, angles.cos()), (sin, angles.sin())):
         found = trace.evaluate(table, position)
         allowed = TOLERANCE * scale * (angles + wanted.abs())
         if found.shape[-1:] != angles.shape or not ((found - scale * wanted).abs() <= allowed).all():
             return False
     return True
+
+
+def position_scale(trace: Trace, node: Node) -> Match | None:
+    """x * (1 + growth * log(1 + floor(position / period)))"""
+    for x, factor in either_way(node, "mul"):
+        if trace.is_activation(x) and trace.is_table(factor) and numbered(factor).numel() == 1:
+            for grown, growth in either_way(beside(view_of(factor).root, "add", 1), "mul"):
+                match call(grown), trace.number(growth):
+                    case ("log", periods), float() as number if period := _period(trace, beside(periods, "add", 1)):
+                        return Match("position_scale", (x,), attrs={"growth": number, "period": period})
+    return None
+
+
+def _period(trace: Trace, periods: Node | None) -> int | None:
+    match call(periods):
+        case ("floor", quotient):
+            match call(quotient):
+                case ("div", Node() as position, int() as period) if view_of(position).root is trace.position:
+                    return period if view_of(position).whole else None
+    return None

@@ -73,6 +73,11 @@ def either_way(value: Any, operator: str) -> Iterator[tuple[Any, Any]]:
             yield from ((a, b), (b, a))
 
 
+def beside(value: Any, operator: str, constant: float) -> Node | None:
+    """The other operand of an `add` or a `mul` with this number."""
+    return next((x for x, other in either_way(value, operator) if other == constant), None)
+
+
 @dataclass(frozen=True)
 class Match:
     """The op that a node and those before it amount to. Its result is the node's, flattened."""
@@ -101,7 +106,8 @@ class Trace:
     weights: Mapping[Node, str]
     """The checkpoint's name for each parameter."""
     constants: Mapping[Node, Tensor]
-    ropes: tuple[Rope, ...]
+    ropes: tuple[Rope, ...] | None
+    """None if they are of a kind that is refused."""
     layers_path: str
 
     @property

@@ -25,6 +25,7 @@ from adamk.graph.quantised import HEAD
 from adamk.spec import DType
 
 _BASE = "model."
+_OLD_HEAD = "embed_out.weight"  # GPT-NeoX was published with this name.
 
 # Tables that older versions of transformers saved, and that every version works out from config.json.
 _HARMLESS = re.compile(r".*\brotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)")
@@ -144,6 +145,8 @@ def _match_plain(
     if not any(name.startswith(_BASE) for name in stored):  # Saved from the base model, which has no head around it.
         stored = {_BASE + name if _BASE + name in needed else name: tensor for name, tensor in stored.items()}
 
+    if _OLD_HEAD in stored and _OLD_HEAD not in needed and HEAD not in stored:
+        stored[HEAD] = stored.pop(_OLD_HEAD)
     table = graph.prologue[0].weights[0].name
     if HEAD in stored and HEAD not in needed:
         # A tied pair may be stored under either name, or under both.

@@ -10,6 +10,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from adamk.artifact.engines import WRAPPER
 from adamk.artifact.record import WeightFile
 from adamk.checkpoint.accounting import match_tensors, refuse_packed
 from adamk.checkpoint.config import canonical_config, declared_dtype, end_tokens
@@ -19,10 +20,10 @@ from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.headers import FLOATS, StoredTensor
 from adamk.checkpoint.heads import HEAD_KEY, head_kind, head_of, match_head, read_head
 from adamk.checkpoint.quantisation.matrices import SCALE, one_storage, take_matrices
-from adamk.checkpoint.quantisation.methods import scheme_of
+from adamk.checkpoint.quantisation.methods import UnreadMethod, scheme_of
 from adamk.checkpoint.quantisation.settings import KEY, Scheme, Storage, settings_in, settings_in_config
 from adamk.checkpoint.requested import requested_formats
-from adamk.errors import InputError
+from adamk.errors import InputError, listed
 from adamk.graph import Graph, Op
 from adamk.graph.heads import DraftHead
 from adamk.graph.quantised import HEAD, linears, with_formats
@@ -182,7 +183,7 @@ def _read(files: Files, wanted: DType | None, drafts_for: Checkpoint | None) -> 
     if drafts_for and head_kind(raw):
         return _read_head(files, raw, where, drafts_for)
     settings = settings_in(files)
-    _describe(raw, where, {}, wanted).with_settings(*settings)  # First, so that a method is refused by its name.
+    _check_method(_describe(raw, where, {}, wanted), *settings)  # First, so that it is refused by its name.
     names, notes = choose_weight_files(files)
     tensors = stored_tensors(files, names)
     described = _describe(raw, where, tensors, wanted).with_settings(*settings)
@@ -190,6 +191,18 @@ def _read(files: Files, wanted: DType | None, drafts_for: Checkpoint | None) -> 
         refuse_packed(tensors, files.label)
     ends = tuple(sorted(end_tokens_in(files)))
     return replace(described, end_tokens=ends, notes=described.notes + notes, source=files)
+
+
+def _check_method(described: Checkpoint, settings: Mapping[str, Any], where: str) -> None:
+    """Nobody should fetch another checkpoint, only to learn that the model is refused in any format."""
+    try:
+        described.with_settings(settings, where)
+    except UnreadMethod as error:
+        from adamk.capture import obstacles_to  # torch and transformers take seconds to import.
+
+        if others := obstacles_to(described.architecture):
+            raise InputError(f"The model cannot be compiled: {listed([str(error), *others])}") from None
+        raise
 
 
 def _read_head(files: Files, raw: Mapping[str, Any], where: str, model: Checkpoint) -> Checkpoint:
@@ -213,6 +226,8 @@ def _describe(
             f"{where} names code of its own ('auto_map'), which adamk never runs. "
             f"The model is built as transformers defines '{config['model_type']}'."
         )
+    if WRAPPER in config:
+        notes.append(f"Only the text model of this '{config[WRAPPER]}' checkpoint runs, so it takes no image or sound.")
     config = dict(sorted({**config, "dtype": _TORCH_NAMES[dtype]}.items()))
     return Checkpoint(config, dtype, tuple(sorted(end_tokens(raw, where))), tuple(notes), tensors=tensors)
 

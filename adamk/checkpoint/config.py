@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from adamk.checkpoint.multimodal import levels, text_config
 from adamk.checkpoint.quantisation.settings import CONFIG_KEYS
 from adamk.errors import InputError
 
@@ -26,7 +27,7 @@ _NULLABLE = frozenset({
 _SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size")
 _EXPERT_SIZES = (*_SIZES, "num_local_experts", "num_experts_per_tok")
 _NEEDED_SIZES: Mapping[str, tuple[str, ...]] = {
-    **dict.fromkeys(("gemma2", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3"), _SIZES),
+    **dict.fromkeys(("gemma2", "granite", "llama", "ministral3", "mistral", "phi3", "qwen2", "qwen3"), _SIZES),
     **dict.fromkeys(("granitemoe", "mixtral"), _EXPERT_SIZES),
     "qwen3_moe": tuple(key.replace("intermediate", "moe_intermediate") for key in _EXPERT_SIZES),
 }
@@ -82,11 +83,11 @@ _RULES: tuple[tuple[str, Callable[[Any], bool], type, tuple[str, ...]], ...] = (
 
 
 def canonical_config(raw: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """The architecture alone, with sorted keys and the rotary settings under `rope_parameters`."""
+    """The text model's architecture alone, with sorted keys and the rotary settings under `rope_parameters`."""
     _refuse_draft(raw, where)
     if "model_type" not in raw:
         raise InputError(f"{where} has no 'model_type'. Use the config.json that transformers saves with the model.")
-    kept = {key: value for key, value in raw.items() if key not in _DROPPED and key[:1] != "_"}
+    kept = {key: value for key, value in text_config(raw, where).items() if key not in _DROPPED and key[:1] != "_"}
     config = _typed(_with_expert_count(_respelled(kept), where), where)
     _check_sizes(config, where)
     for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
@@ -108,6 +109,7 @@ def config_file(config: Mapping[str, Any]) -> bytes:
 
 def declared_dtype(raw: Mapping[str, Any], where: str) -> str | None:
     """The type that config.json gives its weights, as torch names it."""
+    raw = next((it for it in levels(raw) if it.get("dtype") or it.get("torch_dtype")), raw)
     given = {key: str(raw[key]).removeprefix("torch.") for key in ("dtype", "torch_dtype") if raw.get(key) is not None}
     for key, name in given.items():
         if name not in ("float16", "bfloat16", "float32", "float64", "auto"):
@@ -118,7 +120,7 @@ def declared_dtype(raw: Mapping[str, Any], where: str) -> str | None:
 
 def end_tokens(settings: Mapping[str, Any], where: str) -> set[int]:
     """The ids under `eos_token_id` in a config.json or a generation_config.json."""
-    given = settings.get("eos_token_id")
+    given = next((it["eos_token_id"] for it in levels(settings) if it.get("eos_token_id") is not None), None)
     ids = [] if given is None else given if isinstance(given, list | tuple) else [given]
     if not all(map(_is_whole, ids)):
         raise InputError(f"{where}: 'eos_token_id' is {json.dumps(given)}. It must be a token id or a list of them.")

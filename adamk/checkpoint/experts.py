@@ -38,7 +38,7 @@ def stacks_of(graph: Graph) -> dict[str, tuple[int, ...]]:
 def routers_of(graph: Graph) -> dict[str, tuple[int, ...]]:
     """As `stacks_of`."""
     weight = router(graph)
-    return {weight.in_layer(layer): weight.shape for layer in range(graph.layers)} if weight else {}
+    return {weight.in_layer(layer): weight.shape for layer in graph.routed_layers} if weight else {}
 
 
 def stored_names(graph: Graph, mentioned: Iterable[str]) -> dict[str, tuple[str, ...]]:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from adamk.artifact.record import WeightFile
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.headers import StoredTensor, plain_name
+from adamk.checkpoint.multimodal import text_names
 from adamk.errors import InputError
 
 _SINGLE = "model.safetensors"
@@ -76,14 +77,17 @@ def choose_weight_files(files: Files) -> tuple[tuple[str, ...], tuple[str, ...]]
 
 
 def stored_tensors(files: Files, names: Sequence[str]) -> dict[str, StoredTensor]:
-    """Every tensor in these files, by its plain name."""
+    """Every tensor of the text model in these files, by its plain name."""
     tensors: dict[str, StoredTensor] = {}
-    for file in names:
-        header = files.header(file)
+    headers = {file: files.header(file) for file in names}
+    own = text_names([plain_name(name) for header in headers.values() for name in header])
+    for file, header in headers.items():
         if not header:
             raise InputError(f"{files.label}/{file} holds no tensors. Save the model again, gathered on one process.")
         for stored_name, tensor in header.items():
-            if (name := plain_name(stored_name)) in tensors:
+            if (name := own.get(plain_name(stored_name))) is None:
+                continue
+            if name in tensors:
                 raise InputError(
                     f"{files.label} holds the tensor '{name}' twice, in {tensors[name].file} and in {file}. "
                     "Save the model again into an empty folder."

@@ -78,8 +78,12 @@ class Graph:
 
     @property
     def route(self) -> Op | None:
-        """In a mixture of experts, the route op. Every block has one, and they choose equally many."""
+        """In a mixture of experts, the route op. Where several blocks have one, they choose equally many."""
         return next((op for op in self.body if op.is_a(Route)), None)
+
+    @property
+    def routed_layers(self) -> tuple[int, ...]:
+        return tuple(layer for op, layer in self.layer_ops() if op.is_a(Route))
 
     @property
     def short_context(self) -> int | None:

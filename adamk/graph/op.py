@@ -95,8 +95,11 @@ class Site(Protocol):
     @property
     def tokens(self) -> Tensor: ...
 
+    @property
+    def positions(self) -> Tensor: ...
+
     def rotation(self, rope: Op, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, `[tokens, 1, head_dim]`."""
+        """Cosines and sines, `[tokens, 1, pairs]`."""
 
     def attend(self, attention: Op, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Over the layer's state, to which it first adds k and v. All are `[tokens, heads, head_dim]`."""
@@ -155,6 +158,10 @@ class Definition:
         """Raises `Invalid`. `widths` are the inputs'. The operands' number and the attrs' types are right."""
         require(set(widths) <= {op.width}, f"inputs of width {list(widths)} cannot give width {op.width}")
 
+    def beyond_kernel(self, op: Op) -> str | None:
+        """A clause that names a size which is valid, but which the kernel does not take."""
+        return None
+
     def forward(self, op: Op, site: Site, *operands: Any, **_: Any) -> Tensor:
         """Its meaning. The operands are its inputs, `[tokens, width]`, and then its weights, decoded.
 
@@ -185,6 +192,10 @@ class Definition:
     def flops(self, op: Op, layer: int, tokens: int, experts: float) -> int:
         """On the tensor cores, for a prompt whose tokens choose that many experts each."""
         return 0
+
+    def device_name(self, op: Op) -> str:
+        """On heads, the device function that takes this op."""
+        return self.kind
 
     def device_arguments(self, op: Op, code: DeviceCode) -> list[str]:
         """What its device function takes after the inputs."""

@@ -34,8 +34,8 @@ def validate(graph: Graph) -> None:
         require(all(op.is_a(Given) and graph.layers == 1 for op in sources), "an embedding must be in the prologue")
         shapes = {(state.heads, state.head_dim) for state in graph.states.values()}
         require(len(shapes) == 1, "some layer must keep keys and values, and all that do must keep the same heads")
-        tops = {tuple(op.attrs["top"] for op in block if op.is_a(Route)) for block in graph.blocks}
-        require(len(tops) == 1 and len(tops.pop()) <= 1, "every block or none must have one route, with the same top")
+        tops = {tuple(op.attrs["top"] for op in block if op.is_a(Route)) for block in graph.blocks} - {()}
+        require(sum(map(len, tops)) <= 1, "a block may have one route, and all routes must have the same top")
         _check_tensors(graph)
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from adamk.graph import CARRIED
-from adamk.measure.dense import apply, rotation
+from adamk.graph.ops import Positional
+from adamk.measure.dense import apply, by_position
 from adamk.measure.joining import Call, JoinedRun, Joiner, merge_siblings
 from adamk.measure.products import Operand, product_names
 from adamk.measure.reference import distance
@@ -37,8 +38,8 @@ class TorchStep:
         )
 
         def own(call: Call, layer: int) -> Sequence[Operand]:
-            if call.ops[0].kind == "rope":
-                return rotation(call.ops[0], workload.context - 1, workload.device, layer)
+            if call.ops[0].is_a(Positional):
+                return by_position(call.ops[0], workload.context - 1, workload.device, layer)
             if call.ops[0].kind == "attention":
                 return [tensor.to(joiner.dtype) for tensor in workload.in_view(layer)]
             if call.ops[0].kind == "route":

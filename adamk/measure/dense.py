@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adamk.graph import Op
-from adamk.graph.ops import ExpertProduct, Rope
+from adamk.graph.ops import ExpertProduct, PositionScale, Rope
 from adamk.measure.products import times
 
 _NOWHERE: Any = None
@@ -21,7 +21,7 @@ _NOWHERE: Any = None
 
 
 def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
-    """Inputs are [batch, width]. Operands are the op's weights, rope's `rotation`, or attention's keys and values.
+    """Inputs are [batch, width]. Operands are the op's weights, those `by_position`, or attention's keys and values.
 
     A linear op's first may be any `Matrix`, and a stack is one of `stacks`. A route may have experts to use in place
     of its own, with -1 for none.
@@ -36,7 +36,9 @@ def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
     if op.kind == "rms_norm":
         return _rms_norm(x, operands[0], op.attrs["eps"], op.attrs.get("offset"))
     if op.kind == "rope":
-        return _rope(x, *operands)
+        return _rope(x, op, *operands)
+    if op.kind == "position_scale":
+        return torch.mul(x[:, None].float(), operands[0]).to(x.dtype).flatten(1)
     if op.kind == "attention":
         return _attend(inputs[0], inputs[1], inputs[2], operands[0], operands[1], op)
     if op.kind == "route":
@@ -46,8 +48,10 @@ def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
     return op.definition.forward(op, _NOWHERE, *inputs, *operands)
 
 
-def rotation(op: Op, position: int | Tensor, device: torch.device, layer: int) -> tuple[Tensor, Tensor]:
-    """The cosines and sines of a rope op: for a sequence's last token, or at a [batch, 1, 1] tensor of those."""
+def by_position(op: Op, position: int | Tensor, device: torch.device, layer: int) -> tuple[Tensor, ...]:
+    """Rope's cosines and sines, or a scale: for a sequence's last token, or at a [batch, 1, 1] tensor of those."""
+    if op.kind == "position_scale":
+        return (PositionScale.factors(op, torch.as_tensor(position, device=device)),)
     short, long = (torch.tensor(Rope.frequencies(op, layer, it), device=device) for it in (1, sys.maxsize))
     is_short = torch.as_tensor(position, device=device) < op.attrs.get("short_context", 0)
     angles = torch.where(is_short, short, long) * position
@@ -76,7 +80,9 @@ def _experts(x: Tensor, route: Tensor, stack: Any, summed: bool) -> Tensor:
     return (parts * weights[..., None]).sum(1).to(x.dtype) if summed else parts.flatten(1)
 
 
-def _rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rope(x: Tensor, op: Op, cos: Tensor, sin: Tensor) -> Tensor:
+    if op.attrs.keys() & {"turned", "interleaved"}:
+        return Rope.turn(op, x.float(), cos, sin).to(x.dtype)
     a, b = x.view(x.shape[0], -1, 2 * cos.shape[-1]).float().chunk(2, -1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype).flatten(1)
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from adamk.graph import CARRIED, Op, Weight
 from adamk.graph.codecs import INDICES
 from adamk.graph.codecs.packing import dequantise
-from adamk.graph.ops import ExpertProduct
-from adamk.measure.dense import apply, rotation
+from adamk.graph.ops import ExpertProduct, Positional
+from adamk.measure.dense import apply, by_position
 from adamk.measure.products import ExactStack
 from adamk.measure.workload import Workload
 from adamk.runtime.eager.near_ties import followed
@@ -50,8 +50,8 @@ def float32_logits(weights: Mapping[str, Tensor], workload: Workload) -> Tensor:
     graph = workload.graph
 
     def operands(op: Op, layer: int) -> Sequence[Any]:
-        if op.kind == "rope":
-            return rotation(op, workload.context - 1, workload.device, layer)
+        if op.is_a(Positional):
+            return by_position(op, workload.context - 1, workload.device, layer)
         if op.kind == "attention":
             return [tensor.float() for tensor in workload.in_view(layer)]
         if op.kind == "embedding" or op.definition.codec is INDICES:

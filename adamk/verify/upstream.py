@@ -48,17 +48,17 @@ class Following(TorchFunctionMode):
     A float32 pass checks the choices. Let the 16-bit one go first: it shows how far rounding moves each token's scores.
     """
 
-    def __init__(self, choices: Tensor) -> None:
-        """`choices` is [layers, tokens, top]."""
+    def __init__(self, choices: Tensor, layers: Sequence[int]) -> None:
+        """`choices` is [layers, tokens, top], and `layers` are those with experts."""
         super().__init__()
-        self._choices = choices
-        self._layer = self._first = 0
+        self._choices, self._layers = choices, layers
+        self._routed = self._first = 0
         self._router: tuple[Tensor, ...] = ()
         self._rounded: dict[tuple[int, int, int], Tensor] = {}
 
     def at(self, first: int) -> "Following":
         """For a pass that starts with this token."""
-        self._layer, self._first = 0, first
+        self._routed, self._first = 0, first
         return self
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -71,8 +71,8 @@ class Following(TorchFunctionMode):
         return result
 
     def _next_choices(self) -> Tensor:
-        (x, router, scores), layer = self._router, self._layer
-        self._layer += 1
+        (x, router, scores), layer = self._router, self._layers[self._routed]
+        self._routed += 1
         given = self._choices[layer, self._first : self._first + len(scores)].to(scores.device, torch.long)
         if scores.dtype != torch.float32:
             self._rounded[layer, self._first, len(scores)] = scores

@@ -18,7 +18,7 @@ from adamk.runtime.weights.given import adopt_weights
 from tests.capture.harness import capture_config
 from tests.graphs import attention_of
 from tests.loading import load_weights
-from tests.models import MIXTURES, OTHER_FAMILIES, save_tiny, tiny_model
+from tests.models import DENSE_FIRST, MIXTURES, OTHER_FAMILIES, save_tiny, tiny_model
 
 MIXTRAL, QWEN = MIXTURES["mixtral"], MIXTURES["qwen3-moe"]
 GRANITE = OTHER_FAMILIES["granite"] | {
@@ -29,6 +29,7 @@ OLD_GRANITE = Version(transformers.__version__) < Version("5.13")
 needs_new_granite = pytest.mark.skipif(OLD_GRANITE, reason="this version of transformers cannot trace Granite MoE")
 CONFIGS = MIXTURES | {
     "the softmax of the top": pytest.param(GRANITE, marks=needs_new_granite),
+    "a dense first layer": DENSE_FIRST,
     "weights that do not add up to 1": QWEN | {"norm_topk_prob": False, "num_experts_per_tok": 1},
 }
 
@@ -102,7 +103,6 @@ REFUSED = {
     "'norm_topk_prob' is \"false\"": QWEN | {"norm_topk_prob": "false"},
     "has no 'num_local_experts'": without(MIXTRAL, "num_local_experts"),
     "has no 'moe_intermediate_size'": without(QWEN, "moe_intermediate_size"),
-    "mixes dense and sparse layers: model.layers.1 has experts": QWEN | {"decoder_sparse_step": 2},
     "shared experts beside the routed ones": QWEN | {"model_type": "qwen2_moe"},
     "a router that is more than a softmax and a top-k": MIXTRAL | {"model_type": "phimoe"},
 }

@@ -16,7 +16,7 @@ from adamk.passes.fuse import fuse
 from adamk.spec import ModelSpec
 from tests.capture.harness import capture_config, capture_folder, distance, published, run_pass
 from tests.graphs import attention_of, decoder
-from tests.models import FAMILIES, OTHER_FAMILIES, save_tiny, tiny_model
+from tests.models import FAMILIES, OTHER_FAMILIES, VARIATIONS, save_tiny, tiny_model
 
 GOLDEN = Path(__file__).with_name("qwen3.mlir")
 FLOAT32_NOISE = 1e-5
@@ -31,7 +31,7 @@ VARIANTS = {
         "layer_types": [f"{kind}_attention" for kind in ("full", "full", "sliding", "full", "full")],
     },
 }  # fmt: skip
-MODELS = FAMILIES | OTHER_FAMILIES | VARIANTS
+MODELS = FAMILIES | OTHER_FAMILIES | VARIATIONS | VARIANTS
 
 
 def ops_of(graph, kind):
@@ -89,6 +89,16 @@ def test_a_window_that_is_off_shows_from_the_first_length_past_it(window, last_e
     graph = replace(graph, body=tuple(wrong if op.kind == "attention" else op for op in graph.body))
     assert distance(graph, model, last_equal) < FLOAT32_NOISE
     assert distance(graph, model, last_equal + 1) > 1000 * FLOAT32_NOISE
+
+
+def test_devstrals_queries_grow_as_transformers_says_up_to_its_longest_context():
+    from transformers.models.ministral3.modeling_ministral3 import get_llama_4_attn_scale
+
+    config = OTHER_FAMILIES["ministral3"]
+    rope = config["rope_parameters"] | {"original_max_position_embeddings": 8192, "llama_4_scaling_beta": 0.1}
+    (op,) = ops_of(capture_config(config | {"rope_parameters": rope}).graph, "position_scale")
+    positions = torch.arange(393216)
+    assert op.definition.factors(op, positions).equal(get_llama_4_attn_scale(positions[None], 0.1, 8192).flatten())
 
 
 def test_constant_multipliers_become_scales():

@@ -32,7 +32,6 @@ CONFIGS = {
     "low_freq_factor": {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}},
     "partial_rotary_factor is 0.5": {"partial_rotary_factor": 0.5},
     "rope_interleaved is set": {"rope_interleaved": True},
-    r"\(HeliumAttention\): interleaved rope": {"model_type": "helium", "head_dim": 16},
     r"layers.\*.mlp.act_fn \(ReLU\): relu": {"hidden_act": "relu"},
     "newact": {"hidden_act": "newact"},
     "neither causal nor a sliding window": {"is_causal": False},
@@ -66,6 +65,18 @@ def test_a_model_with_another_head_or_none(name):
 @pytest.mark.parametrize("names", [["LLaMAForCausalLM"], ["FSDPLlamaForCausalLM"], [], None])
 def test_other_spellings_of_a_causal_model_are_not_refused(names):
     assert capture_config(LLAMA | {"architectures": names}).graph == capture_config(LLAMA).graph
+
+
+def test_a_refusal_lists_every_obstacle(tmp_path):
+    changes = {
+        "rope_scaling": {"type": "dynamic", "factor": 2.0}, "hidden_act": "relu", "head_dim": 24,
+        "architectures": ["LlamaForSequenceClassification"], "quantization_config": {"quant_method": "hqq"},
+    }  # fmt: skip
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | changes))
+    with pytest.raises(InputError, match="there are 5 obstacles") as refusal:
+        capture_folder(tmp_path)
+    for obstacle in ("(hqq)", "rope_type 'dynamic'", "not a causal language model", "(ReLU): relu", "head_dim is 24"):
+        assert obstacle in str(refusal.value)
 
 
 def test_alibi():

@@ -213,7 +213,10 @@ def test_transformers_reads_public_configs_as_it_reads_their_canonical_form():
             with pytest.raises(InputError, match=REFUSED[path.parent.name]):
                 read(path.parent)
             continue
-        theirs = AutoConfig.from_pretrained(path.parent, trust_remote_code=False).to_dict()
+        whole = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+        theirs = whole.get_text_config().to_dict()
+        if whole.get_text_config() is not whole:
+            theirs |= {"multimodal_type": whole.model_type, "architectures": whole.architectures}
         ours = AutoConfig.for_model(**read(path.parent).config).to_dict()
         if "rope_theta" in theirs:  # A family without rope leaves the setting as it was spelled.
             theirs["rope_parameters"] = {"rope_theta": theirs["rope_theta"], "rope_type": "default"}

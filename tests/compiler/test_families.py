@@ -82,6 +82,8 @@ def test_the_reference_and_the_baseline_agree_with_the_interpreter(family):
     ("family", "feature"),
     [
         ("phi3", "fused matrices.* and longrope"),
+        ("phi4", "rope on a part of each head.*"),
+        ("ministral3", "the op position_scale"),
         ("falcon7b", "LayerNorm"),
         ("gemma2", "soft cap"),
         ("gemma3", "rope"),

@@ -20,16 +20,14 @@ pytestmark = pytest.mark.skipif(
 )
 NAMES = sorted(path.parent.name for path in FOLDER.glob("*/config.json")) or ["absent"]
 REFUSED = {
-    "devstral-small-2-24b": "no causal language model of this type",
-    "gemma-4-26b-a4b": "rope_type 'proportional'",
-    "glm-4.7-flash": "rope_interleave is set",
-    "gpt-oss-20b": r"quantised \(mxfp4\)",
+    "gemma-4-26b-a4b": "(?s)rope_type 'proportional'.*Gemma4TextRouter.*head_dim is 512",
+    "glm-4.7-flash": r"(?s)\(Glm4MoeLiteAttention\).*a router that is more than",
+    "gpt-oss-20b": r"(?s)quantised \(mxfp4\).*\(GptOssAttention\).*\(GptOssExperts\)",
     "llama-3.1-8b-nvfp4": r"quantised \(modelopt\)",
     "mamba-2.8b": r"\(MambaMixer\): .*conv1d",
     "nemotron-3-nano-30b-a3b": r"\(NemotronHMamba2Mixer\): .*conv1d",
-    "phi-4-mini": "partial_rotary_factor is 0.75",
     **dict.fromkeys(("qwen3-8b-dflash", "qwen3-8b-eagle3"), "describes a draft model .* cannot run alone"),
-    **dict.fromkeys(("qwen3.5-0.8b", "qwen3.5-9b", "qwen3.5-27b", "qwen3.5-35b-a3b"), "partial_rotary_factor is 0.25"),
+    **dict.fromkeys(("qwen3.5-0.8b", "qwen3.5-9b", "qwen3.5-27b", "qwen3.5-35b-a3b"), r"GatedDeltaNet\): .*conv1d"),
 }
 """What adamk cannot compile as a model, with the reason that it gives. tests/drafts opens the two drafts as drafts."""
 

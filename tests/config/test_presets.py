@@ -23,6 +23,9 @@ MODELS = {
     "qwen3-8b": ("qwen3-8b", 8_190_735_360),
     "smollm2": ("smollm2-135m-instruct", 134_515_008),
     "phi3-mini": ("phi-3-mini-4k-instruct", 3_821_079_552),
+    "phi4-mini": ("phi-4-mini", 3_836_021_760),
+    "devstral-24b": ("devstral-small-2-24b", 23_572_403_200),
+    "ministral3-8b": (None, 8_489_553_920),
     "falcon7b": ("falcon-7b-instruct", 6_921_720_704),
     "falcon40b": ("falcon-40b", 41_303_293_952),
     "gemma2-2b": ("gemma-2-2b-it", 2_614_341_888),
@@ -60,14 +63,21 @@ def test_a_preset_has_the_published_parameter_count(name):
     assert model.num_parameters() == MODELS[name][1]
 
 
-@pytest.mark.parametrize("name", MODELS)
+def test_ministral_3_is_what_transformers_gives_by_default():
+    require_same_model(canonical_config(architecture("ministral3-8b"), "ours"), {"model_type": "ministral3"}, "theirs")
+
+
+@pytest.mark.parametrize("name", [name for name, (folder, _) in MODELS.items() if folder])
 def test_a_preset_means_what_the_published_config_means(name):
     path = PUBLISHED / MODELS[name][0] / "config.json"
     if not path.is_file():
         pytest.skip("the published config.json files are not beside the checkout")
     ours = transformers_config(architecture(name)).to_dict()
-    theirs = transformers_config(json.loads(path.read_text())).to_dict()
+    theirs = (whole := transformers_config(json.loads(path.read_text()))).get_text_config().to_dict()
     keys = ours.keys() - UNUSED
+    if whole.get_text_config() is not whole:
+        keys -= {"architectures", "dtype", "quantization_config"}
+        del theirs["rope_parameters"]["type"]
     assert {key: ours[key] for key in keys} == {key: theirs[key] for key in keys}
     configs = (canonical_config(it, name) for it in (architecture(name), json.loads(path.read_text())))
     require_same_model(*configs, str(path))

@@ -19,9 +19,10 @@ from safetensors.torch import save_file
 import adamk
 from adamk.errors import UnavailableError
 from tests.gpu.cut_smollm2 import HUB_ID, cut
-from tests.models import FAMILIES, MIXTURES, OTHER_FAMILIES, save_tiny
+from tests.models import DENSE_FIRST, FAMILIES, MIXTURES, OTHER_FAMILIES, VARIATIONS, save_tiny
 from tests.quantised import write_awq, write_gptq
 
+_CONFIGS = FAMILIES | OTHER_FAMILIES | VARIATIONS | MIXTURES | {"dense-first": DENSE_FIRST}
 VALUES = "values.safetensors"
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -57,7 +58,7 @@ FULL_SIZE = {
     "llama7b-cp.async": Recipe(("+model=llama7b", *_L20_PATH)),
 }
 TINY = {f"{family}-{dtype}": Recipe(family=family, dtype=dtype) for family in FAMILIES for dtype in DTYPES}
-TINY |= {f"{family}-bf16": Recipe(family=family) for family in OTHER_FAMILIES}
+TINY |= {f"{family}-bf16": Recipe(family=family) for family in (*OTHER_FAMILIES, *VARIATIONS, "dense-first")}
 TINY |= {f"{family}-{dtype}": Recipe(family=family, dtype=dtype) for family in MIXTURES for dtype in DTYPES}
 _SHORT = "batch.max_context=512"
 _W4A16 = ("model.quantization=w4a16", _SHORT)
@@ -71,6 +72,11 @@ PACKED = {
     "packed-smollm2-awq": Recipe((_SHORT,), cut=True, convert=partial(write_awq, group=64)),
 }
 _FOUR_LAYERS = "model.architecture.num_hidden_layers=4"
+LONG = {
+    f"{name}-4-layers": Recipe((f"+model={name}", _FOUR_LAYERS, "batch.sizes=[1,4]", f"batch.max_context={context}"))
+    for name, context in (("phi4-mini", 4352), ("devstral-24b", 8448), ("ministral3-8b", 16640))
+}
+"""Each is a little longer than the length at which its positions are scaled anew."""
 EXPERTS = {
     "qwen3-30b-a3b-4-layers": Recipe(("+model=qwen3-30b-a3b", _FOUR_LAYERS, _SHORT)),
     "mixtral-4-layers": Recipe(("+model=mixtral", _FOUR_LAYERS, _SHORT)),
@@ -78,6 +84,7 @@ EXPERTS = {
 }
 RECIPES = {
     **EXPERTS,
+    **LONG,
     "qwen3-moe-batches": Recipe(("batch.sizes=[2,8]", "slo.ttft_ms=1000", "slo.prompt_tokens=100"), "qwen3-moe"),
     "packed-qwen2.5-1.5b-batch16": Recipe(("+model=qwen2.5-1.5b", *_W4A16, "batch=16", "slo.ttft_ms=100")),
     **PACKED,
@@ -119,7 +126,7 @@ def _build(recipe, gpu, folder: Path):
         overrides = tuple({word.partition("=")[0]: word for word in (*gpu, *overrides)}.values())
     try:
         if recipe.family:
-            config = (FAMILIES | OTHER_FAMILIES | MIXTURES)[recipe.family]
+            config = _CONFIGS[recipe.family]
             weights = str(save_tiny(folder / "checkpoint", config, dtype=DTYPES[recipe.dtype]))
             overrides += (f"model.source={weights}", f"model.dtype={recipe.dtype}")
         if recipe.cut:

@@ -45,7 +45,7 @@ REFUSED = [
     (CHAT | {"reasoning_effort": "low"}, "reasoning_effort", "not supported"),
     (CHAT | {"prompt": "a"}, "prompt", "not supported"),
     (saying(content=None, tool_calls=[{"id": "1"}]), "messages[0].tool_calls[0].function", "is required"),
-    (saying(content=[{"type": "image_url", "image_url": {}}]), "messages[0].content[0].type", '"image_url"'),
+    (saying(content=[{"type": "image_url", "image_url": {}}]), "messages[0].content[0].type", "takes only text"),
     (saying(role="function"), "messages[0].role", "'assistant'"),
     (saying(content=None), "messages[0].content", "is required"),
     (saying(content="refuse"), "messages", "failed: not refuse"),

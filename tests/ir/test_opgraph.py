@@ -158,7 +158,7 @@ BROKEN = {
     "each block a layer": patterned(decoder(), [0, 0], without_rope(decoder().body)),
     "give each layer a block": replace(decoder(), pattern=(0, 1)),
     "keep the same heads": patterned(decoder(), [0, 1], decoder(kv_heads=4).body),
-    "every block or none": patterned(decoder(), [0, 1], mixture(decoder()).body),
+    "the same top": patterned(mixture(decoder(), top=3), [0, 1], mixture(decoder()).body),
     "dtype is fp32": replace(decoder(), dtype="fp32"),
     "each need an op": replace(decoder(), epilogue=()),
 }

@@ -47,6 +47,7 @@ def test_other_arrangements_cut_a_projection_and_keep_it_before_its_reader():
     [
         ({"head_dim": 100}, "head_dim is 100; the kernel needs a multiple of 16, up to 256"),
         ({"head_dim": 272}, "head_dim is 272"),
+        ({"head_dim": 24, "inner": 250}, "2 obstacles.\n- head_dim is 24.*\n- .*down_proj.weight has 250 columns"),
         ({"inner": 250}, r"down_proj.weight has 250 columns; the kernel needs a multiple of 8"),
     ],
 )
@@ -63,12 +64,13 @@ def test_a_norm_after_a_branch_is_a_stage_with_the_residual():
     assert (down.name, late.norms, late.epilogue.ops) == ("mlp.down_proj", (norm,), body[-1:])
 
 
-def test_a_norm_across_all_heads_is_refused_by_name():
+def test_a_norm_across_all_heads_is_a_stage_before_attention():
     graph = decoder(head_norm=True)
     wide = (Weight("q_norm.weight", (128,)),)
     body = tuple(replace(op, weights=wide) if op.output == "self_attn.q_norm" else op for op in graph.body)
-    with pytest.raises(InputError, match=r"`self_attn\.q_norm`"):
-        fuse(replace(graph, body=body))
+    _, norm, attention, *_ = (stage for stage in fuse(replace(graph, body=body)).stages if stage.section == "body")
+    assert (norm.name, attention.query.input.value) == ("self_attn.q_norm",) * 2
+    assert [op.kind for op in attention.key.ops] == ["rms_norm", "rope"]
 
 
 def changed(graph, name, *ops):

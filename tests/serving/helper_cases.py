@@ -11,7 +11,7 @@ from adamk.graph import CARRIED, Op
 from adamk.graph.codecs import WeightFormat
 from adamk.graph.quantised import linears, with_formats
 from adamk.runtime.serving.api import Sampling
-from tests.graphs import decoder, fused, longrope, parallel, sandwiched
+from tests.graphs import decoder, fused, longrope, parallel, sandwiched, with_pairings
 from tests.serving.helper_rig import SamplerRig
 
 
@@ -57,6 +57,9 @@ PREFILLS = {
     ),
     "widest heads": (decoder(heads=1, kv_heads=1, head_dim=256, layers=1, vocabulary=9001), 64, [[66], [3, 4]]),
     "longrope": (longrope(decoder(hidden=72, inner=40, layers=1), 20), 16, [[18, 19, 30]]),
+    "rope on parts of heads and interleaved, queries that grow": (
+        with_pairings(decoder(hidden=72, inner=40, layers=3, heads=2, kv_heads=1, head_dim=96)), 16, [[17, 3], [2, 5]],
+    ),
     "rearranged": (rearranged(), 16, [[17, 3]]),
     "fused matrices": (fused(decoder(hidden=72, inner=40, bias=True, layers=1)), 16, [[17, 3]]),
     "LayerNorms, parallel branches": (parallel(decoder(hidden=72, head_dim=16), norms=2), 16, [[17, 3]]),

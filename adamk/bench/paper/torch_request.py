@@ -14,8 +14,9 @@ from torch.nn.attention import sdpa_kernel
 
 from adamk.errors import InputError
 from adamk.graph import CARRIED, Graph
+from adamk.graph.ops import Positional
 from adamk.measure.baseline import Operands, run_block, run_calls
-from adamk.measure.dense import rotation
+from adamk.measure.dense import by_position
 from adamk.measure.joining import JoinedRun, Joiner, merge_siblings
 from adamk.runtime.eager.interpreter import ATTENTION_KERNELS
 
@@ -49,9 +50,9 @@ class TorchRequest:
         for end in range(length, length + output_tokens):
             positions = torch.arange(0 if end == length else end - 1, end, device=device)
             turns = {
-                index: rotation(call.ops[0], positions.repeat(batch).view(-1, 1, 1), device, 0)
+                index: by_position(call.ops[0], positions.repeat(batch).view(-1, 1, 1), device, 0)
                 for index, call in enumerate(self._body.calls)
-                if call.ops[0].kind == "rope"
+                if call.ops[0].is_a(Positional)
             }
             operands: list[Operands] = [[turns.get(index, own) for index, own in enumerate(each)] for each in layers]
             self._passes.append((positions, end, operands))

@@ -1,11 +1,13 @@
 """The scheme of each `quant_method`."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from adamk.checkpoint.multimodal import wrapped_name
 from adamk.checkpoint.quantisation.settings import OTHER_CHECKPOINT, Layout, Scheme, Settings, Storage
 from adamk.errors import InputError
 from adamk.graph.codecs import WHOLE_ROW, Codes, ScaleType, WeightFormat
@@ -19,8 +21,22 @@ _PATTERN = "re:"
 
 def scheme_of(values: Mapping[str, Any], dtype: DType, where: str) -> Scheme:
     """For settings in canonical form. Raises InputError for any that adamk cannot follow."""
-    settings = Settings(values, where)
-    match method := values.get("quant_method"):
+    scheme, mentioned = _scheme(Settings(values, where), dtype), json.dumps(values)
+
+    def storage_of(module: str) -> Storage | None:
+        """In a multimodal checkpoint, the settings name the wrapper's modules, and the head in either way."""
+        storage = scheme.storage_of(wrapped_name(module, mentioned))
+        return storage and scheme.storage_of(module) if module == _HEAD else storage
+
+    return replace(scheme, storage_of=storage_of)
+
+
+class UnreadMethod(InputError):
+    """The weights are quantised by a method that adamk does not read."""
+
+
+def _scheme(settings: Settings, dtype: DType) -> Scheme:
+    match method := settings.values.get("quant_method"):
         case "gptq":
             return _gptq(settings)
         case "awq":
@@ -29,9 +45,9 @@ def scheme_of(values: Mapping[str, Any], dtype: DType, where: str) -> Scheme:
             return _fp8(settings)
         case "compressed-tensors":
             return _compressed(settings, dtype)
-    raise InputError(
-        f"{where} says that the weights are quantised ({method or 'method not named'}). adamk reads gptq, awq, "
-        f"compressed-tensors and fp8. {OTHER_CHECKPOINT}"
+    raise UnreadMethod(
+        f"{settings.where} says that the weights are quantised ({method or 'method not named'}). adamk reads gptq, "
+        f"awq, compressed-tensors and fp8. {OTHER_CHECKPOINT}"
     )
 
 

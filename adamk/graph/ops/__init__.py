@@ -1,12 +1,12 @@
 """The definitions of the ops. Passes tell them apart by the families named here."""
 
-from adamk.graph.ops.attention import Attention, Rope
+from adamk.graph.ops.attention import Attention, Positional, PositionScale, Rope
 from adamk.graph.ops.collectives import Collective
 from adamk.graph.ops.elementwise import Elementwise
 from adamk.graph.ops.norms import Norm
 from adamk.graph.ops.products import Embedding, ExpertProduct, Given, Product, Route, Selection
 
 __all__ = [
-    "Attention", "Collective", "Elementwise", "Embedding", "ExpertProduct", "Given", "Norm", "Product", "Rope",
-    "Route", "Selection",
+    "Attention", "Collective", "Elementwise", "Embedding", "ExpertProduct", "Given", "Norm", "PositionScale",
+    "Positional", "Product", "Rope", "Route", "Selection",
 ]  # fmt: skip

@@ -1,4 +1,4 @@
-"""Rope and attention."""
+"""Attention, and the ops that tell it the positions."""
 
 from __future__ import annotations
 
@@ -11,9 +11,20 @@ from adamk.spec import MOST_ROWS
 if TYPE_CHECKING:
     from torch import Tensor
 
+LARGEST_HEAD = 256
 
-class Rope(Definition):
+
+class Positional(Definition):
+    """What it does to a head depends on the token's position."""
+
+    on_heads = True
+
+
+class Rope(Positional):
     """Turns columns i and i + head_dim / 2 of each head by position * frequencies[i], and multiplies by `scale`.
+
+    With `turned`, that many columns at the start of a head stand for the head, and the others pass unchanged. With
+    `interleaved`, the pairs are columns 2 i and 2 i + 1.
 
     The angle is a float32 product, in radians. Where layers differ, `frequencies` has several tables end to end, and
     `tables` has each layer's number among them. With `short_context` (longrope), every position of a sequence that is
@@ -28,13 +39,20 @@ class Rope(Definition):
         Attr("tables", int, "per layer", optional=True),
         Attr("long_frequencies", float, "many", optional=True),
         Attr("short_context", int, optional=True),
+        Attr("turned", int, optional=True),
+        Attr("interleaved", int, optional=True),
     )
-    on_heads = True
+
+    @staticmethod
+    def pairing(op: Op) -> tuple[int, int]:
+        """How many of a head's columns are turned, and how far apart the two of a pair lie."""
+        turned = op.attrs.get("turned", op.attrs["head_dim"])
+        return turned, 1 if op.attrs.get("interleaved") else turned // 2
 
     @staticmethod
     def frequencies(op: Op, layer: int, length: int) -> tuple[float, ...]:
         """One layer's table, for a sequence of `length` tokens."""
-        size = op.attrs["head_dim"] // 2
+        size = Rope.pairing(op)[0] // 2
         first = op.attrs["tables"][layer] * size if "tables" in op.attrs else 0
         name = "long_frequencies" if length > op.attrs.get("short_context", length) else "frequencies"
         return tuple(op.attrs[name][first : first + size])
@@ -44,20 +62,32 @@ class Rope(Definition):
         head_dim, tables, count = op.attrs["head_dim"], op.attrs.get("tables", (0,)), len(op.attrs["frequencies"])
         require(head_dim > 0 and op.width % head_dim == 0, f"head_dim {head_dim} does not divide width {op.width}")
         require(min(tables) >= 0, "tables are numbered from 0")
-        require(2 * count == head_dim * (max(tables) + 1), "there must be one frequency for each two columns of a head")
+        turned, _ = self.pairing(op)
+        require(0 < turned <= head_dim and turned % 2 == 0, f"{turned} of a head's columns cannot be turned in pairs")
+        require(2 * count == turned * (max(tables) + 1), "there must be one frequency for each two columns of a head")
         paired = len(op.attrs.get("long_frequencies", ())) == count * ("short_context" in op.attrs)
         require(paired, "short_context and a long frequency for each frequency go together")
 
     def forward(self, op: Op, site: Site, x: Tensor) -> Tensor:
+        return self.turn(op, x, *site.rotation(op, x.dtype))
+
+    @staticmethod
+    def turn(op: Op, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """The tables end in an axis with a number for each pair."""
         import torch
 
-        cos, sin = site.rotation(op, x.dtype)
+        turned, distance = Rope.pairing(op)
         heads = x.reshape(len(x), -1, op.attrs["head_dim"])
-        low, high = heads.chunk(2, dim=-1)
-        return (heads * cos + torch.cat((-high, low), dim=-1) * sin).flatten(1)
+        a, b = torch.unflatten(heads[..., :turned], -1, (-1, 2, distance)).unbind(-2)
+        cos, sin = (torch.unflatten(table, -1, (-1, distance)) for table in (cos, sin))
+        pairs = torch.stack((a * cos - b * sin, b * cos + a * sin), dim=-2).flatten(2)
+        return (torch.cat((pairs, heads[..., turned:]), dim=-1) if turned < heads.shape[-1] else pairs).flatten(1)
 
     def reach(self, op: Op) -> int:
         return int(op.attrs["head_dim"])
+
+    def device_name(self, op: Op) -> str:
+        return "rope" if self.pairing(op) == (op.attrs["head_dim"], op.attrs["head_dim"] // 2) else "paired_rope"
 
     def device_arguments(self, op: Op, code: DeviceCode) -> list[str]:
         table = code.table(tuple(map(float, op.attrs["frequencies"])))
@@ -65,8 +95,32 @@ class Rope(Definition):
             long = code.table(tuple(map(float, op.attrs["long_frequencies"])))
             table = f"({code.length} > {op.attrs['short_context']} ? {long} : {table})"
         if "tables" in op.attrs:
-            table += f" + {code.table(op.attrs['tables'])}[{code.layer}] * {op.attrs['head_dim'] // 2}"
-        return [table, code.real(op.attrs["scale"]), code.position]
+            table += f" + {code.table(op.attrs['tables'])}[{code.layer}] * {self.pairing(op)[0] // 2}"
+        pairing = ["Pairing{{{}, {}}}".format(*self.pairing(op))] * (self.device_name(op) != self.kind)
+        return [table, code.real(op.attrs["scale"]), code.position, *pairing]
+
+
+class PositionScale(Positional):
+    """Multiplies by 1 + growth * ln(1 + position // period), which keeps attention sharp in a long context."""
+
+    kind = "position_scale"
+    attrs = (Attr("growth", float), Attr("period", int))
+
+    @staticmethod
+    def factors(op: Op, positions: Tensor) -> Tensor:
+        """In float32."""
+        factors: Tensor = 1 + op.attrs["growth"] * (1 + positions // op.attrs["period"]).float().log()
+        return factors
+
+    def check(self, op: Op, widths: Sequence[int]) -> None:
+        super().check(op, widths)
+        require(op.attrs["period"] > 0, "period must be positive")
+
+    def forward(self, op: Op, site: Site, x: Tensor) -> Tensor:
+        return x * self.factors(op, site.positions)[:, None].to(x.dtype)
+
+    def device_arguments(self, op: Op, code: DeviceCode) -> list[str]:
+        return [f"position_factor({code.real(op.attrs['growth'])}, {op.attrs['period']}, {code.position})"]
 
 
 class Attention(Definition):
@@ -98,6 +152,11 @@ class Attention(Definition):
         for both_ways, window in zip(op.attrs.get("bidirectional", ()), op.attrs["windows"], strict=False):
             require(both_ways in (0, 1), "bidirectional must be 0 or 1")
             require(not both_ways or not 0 < window < MOST_ROWS, f"a bidirectional window must hold {MOST_ROWS} rows")
+
+    def beyond_kernel(self, op: Op) -> str | None:
+        if (size := op.attrs["head_dim"]) % 16 or size > LARGEST_HEAD:
+            return f"head_dim is {size}; the kernel needs a multiple of 16, up to {LARGEST_HEAD}"
+        return None
 
     def forward(self, op: Op, site: Site, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (x.reshape(len(x), -1, op.attrs["head_dim"]) for x in (q, k, v))

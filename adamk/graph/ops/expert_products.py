@@ -1,6 +1,6 @@
 """Which experts a token goes to, and products with them. Tokens are sorted by expert, so each matrix is read once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import prod
 
@@ -91,3 +91,10 @@ def route_to(chosen: Tensor, scores: Tensor, normalise: bool) -> Tensor:
     wide = scores.float()
     weights = wide.gather(1, chosen).softmax(-1) if normalise else wide.softmax(-1).gather(1, chosen)
     return torch.cat((chosen.float(), weights), dim=1)
+
+
+def choices_of(routes: Mapping[int, Tensor], layers: int) -> Tensor:
+    """From each routed layer's route to int32 `[layers, tokens, top]`, with zeros for a layer without experts."""
+    chosen = {layer: route.chunk(2, dim=1)[0] for layer, route in routes.items()}
+    none = torch.zeros_like(next(iter(chosen.values())))
+    return torch.stack([chosen.get(layer, none) for layer in range(layers)]).int()

@@ -41,9 +41,11 @@ class RmsNorm(Norm):
 
 
 class LayerNorm(Norm):
+    """`offset` is added to the gain."""
+
     kind = "layer_norm"
     weights = ("gain", "bias?")
-    attrs = (Attr("eps", float),)
+    attrs = (Attr("eps", float), Attr("offset", float, optional=True))
     divisible = False
 
     def check(self, op: Op, widths: Sequence[int]) -> None:
@@ -53,4 +55,5 @@ class LayerNorm(Norm):
     def forward(self, op: Op, site: Site, x: Tensor, gain: Tensor, bias: Tensor | None = None) -> Tensor:
         from torch.nn.functional import layer_norm
 
+        gain = gain + op.attrs["offset"] if "offset" in op.attrs else gain
         return layer_norm(x, (op.width,), gain, bias, op.attrs["eps"])

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
     from adamk.graph.ops.expert_products import Stack
 
+MOST_EXPERTS, MOST_CHOSEN = 256, 32
+"""An expert's number takes the place of a word's tag, and a lane of one warp holds each choice."""
+
 
 class Embedding(Definition):
     kind = "embedding"
@@ -154,6 +157,12 @@ class ExpertLinear(ExpertProduct):
 
     def widths(self, top: int, rows: int, columns: int) -> tuple[int, int]:
         return columns, top * rows
+
+    def beyond_kernel(self, op: Op) -> str | None:
+        count, rows, _ = op.weights[0].shape
+        if (top := op.width // rows) > MOST_CHOSEN or count > MOST_EXPERTS:
+            return f"the model chooses {top} of {count} experts; the kernel takes up to {MOST_CHOSEN} of {MOST_EXPERTS}"
+        return None
 
     def forward(self, op: Op, site: Site, x: Tensor, route: Tensor, stack: Stack) -> Tensor:
         from adamk.graph.ops.expert_products import expert_linear

@@ -2,6 +2,7 @@
 // the op's device arguments, and fetches what it needs then, before the head has arrived.
 #pragma once
 #include "ops/head_vector.cuh"
+#include "ops/positions.cuh"
 
 template <int D, class Type> struct HeadScale {
   float factor;
@@ -13,6 +14,8 @@ template <int D, class Type> struct HeadScale {
     for (auto& pair : head.x) pair[0] *= factor, pair[1] *= factor;
   }
 };
+
+template <int D, class Type> using HeadPositionScale = HeadScale<D, Type>;
 
 template <int D, class Type> struct HeadRmsNorm {
   using Head = HeadVector<D>;
@@ -42,11 +45,7 @@ template <int D, class Type> struct HeadRope {
   DEV HeadRope(const Head& head, const float* frequencies, float scale, int position) {
 #pragma unroll
     for (int pair = 0; pair < Head::PAIRS; pair++) {
-      // Rounded to float32 as in training. The hardware's sine is accurate only near 0, so whole turns come off
-      // first, with 2 pi split into two floats.
-      float angle = exact_product((float)position, read_only<float>((u64)(frequencies + head.column(pair, 0))));
-      float turns = rintf(angle * 0.15915494309189535f);
-      sine_cosine(fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)), sines[pair], cosines[pair]);
+      rope_angle(frequencies + head.column(pair, 0), position, sines[pair], cosines[pair]);
       sines[pair] *= scale, cosines[pair] *= scale;
     }
   }
@@ -57,6 +56,40 @@ template <int D, class Type> struct HeadRope {
       float a = head.x[pair][0], b = head.x[pair][1];
       head.x[pair][0] = a * cosines[pair] - b * sines[pair];
       head.x[pair][1] = b * cosines[pair] + a * sines[pair];
+    }
+  }
+};
+
+// Any other pairs than those that a lane holds: each column fetches its partner from another lane.
+template <int D, class Type> struct HeadPairedRope {
+  using Head = HeadVector<D>;
+  static constexpr int COUNT = 2 * Head::PAIRS;
+  Pairing pairing;
+  float sines[COUNT], cosines[COUNT];
+
+  // Whether any lane's number i is turned.
+  DEV bool reaches(int i) const { return pairing.turns(i / 2 * LANES + i % 2 * Head::HALF); }
+
+  DEV HeadPairedRope(const Head& head, const float* frequencies, float scale, int position, Pairing pairing) : pairing(pairing) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+      if (reaches(i)) pairing.factors(frequencies, scale, position, head.column(i / 2, i % 2), sines[i], cosines[i]);
+  }
+
+  DEV void operator()(Head& head) const {
+    const Head before = head;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+      if (!reaches(i)) continue;
+      u32 column = head.column(i / 2, i % 2), partner = pairing.partner(column), place = partner % Head::HALF;
+      float other = 0;
+#pragma unroll
+      for (int j = 0; j < COUNT; j++) {
+        if (pairing.distance == 1 ? j != i : !reaches(j)) continue;
+        float offered = from_lane(before.x[j / 2][j % 2], place % LANES);
+        if (place / LANES * 2 + partner / Head::HALF == j) other = offered;
+      }
+      if (head.owns(i / 2) && pairing.turns(column)) head.x[i / 2][i % 2] = before.x[i / 2][i % 2] * cosines[i] + other * sines[i];
     }
   }
 };

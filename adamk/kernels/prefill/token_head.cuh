@@ -1,6 +1,7 @@
 // Prefill's ops on one head of one token, which a warp holds. Each rounds where PyTorch does.
 #pragma once
 #include "core/words.cuh"
+#include "ops/positions.cuh"
 
 template <class Type, int D> struct TokenHead {
   // A lane holds two neighbouring columns, and the two that rope pairs with them, half a head on.
@@ -33,6 +34,8 @@ template <class Type, int D> struct TokenHead {
     for (int i = 0; i < TURNS * 4; i++) x[i] = rounded<Type>(x[i] * factor);
   }
 
+  DEV void position_scale(float factor) { scale(rounded<Type>(factor)); }
+
   DEV void rms_norm(u64 gains, float epsilon, float offset = 0) {
     TokenHead gain(gains);
     float squares = sum_over_lanes(sum_of<TURNS * 4>([&](int i) { return x[i] * x[i]; }));
@@ -45,15 +48,34 @@ template <class Type, int D> struct TokenHead {
 #pragma unroll
     for (int i = 0; i < TURNS * 2; i++) {
       if (!holds(i / 2)) continue;
-      // As in ops/head_ops.cuh, whole turns come off before the hardware's sine.
-      float angle = exact_product((float)position, read_only<float>((u64)(frequencies + column(i / 2) + i % 2)));
-      float turns = rintf(angle * 0.15915494309189535f), sine, cosine;
-      sine_cosine(fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)), sine, cosine);
+      float sine, cosine;
+      rope_angle(frequencies + column(i / 2) + i % 2, position, sine, cosine);
       sine = rounded<Type>(sine * factor), cosine = rounded<Type>(cosine * factor);
       int at = i / 2 * 4 + i % 2;
       float a = x[at], b = x[at + 2];
       x[at] = rounded<Type>(rounded<Type>(a * cosine) - rounded<Type>(b * sine));
       x[at + 2] = rounded<Type>(rounded<Type>(b * cosine) + rounded<Type>(a * sine));
+    }
+  }
+
+  // As HeadPairedRope in ops/head_ops.cuh.
+  DEV void paired_rope(const float* frequencies, float factor, int position, Pairing pairing) {
+    auto lowest = [](int i) { return i / 4 * 2 * LANES + i / 2 % 2 * (D / 2) + i % 2; };  // the column of lane 0
+    const TokenHead before = *this;
+#pragma unroll
+    for (int i = 0; i < TURNS * 4; i++) {
+      if (!pairing.turns(lowest(i))) continue;
+      u32 own = lowest(i) + 2 * lane_index(), partner = pairing.partner(own), place = partner % (D / 2);
+      float other = before.x[i ^ 1], sine, cosine;
+#pragma unroll
+      for (int j = 0; j < TURNS * 4; j++) {
+        if (pairing.distance == 1 || !pairing.turns(lowest(j))) continue;
+        float offered = from_lane(before.x[j], place / 2 % LANES);
+        if (place / (2 * LANES) * 4 + partner / (D / 2) * 2 + place % 2 == j) other = offered;
+      }
+      if (!holds(i / 4) || !pairing.turns(own)) continue;
+      pairing.factors(frequencies, factor, position, own, sine, cosine);
+      x[i] = rounded<Type>(rounded<Type>(x[i] * rounded<Type>(cosine)) + rounded<Type>(other * rounded<Type>(sine)));
     }
   }
 };

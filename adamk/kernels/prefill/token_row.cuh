@@ -93,12 +93,12 @@ template <class Type, int WIDTH, int THREADS, int BLOCKS> struct TokenRow {
     return of([&](int i) { return offset ? (offset + gain.x[i]) * (a.x[i] * factor) : gain.x[i] * rounded<Type>(a.x[i] * factor); });
   }
 
-  static DEV TokenRow layer_norm(const TokenRow& a, u64 gains, float epsilon) { return layer_norm(a, gains, 0, epsilon); }
+  static DEV TokenRow layer_norm(const TokenRow& a, u64 gains, float epsilon, float offset = 0) { return layer_norm(a, gains, u64{}, epsilon, offset); }
 
-  static DEV TokenRow layer_norm(const TokenRow& a, u64 gains, u64 biases, float epsilon) {
+  static DEV TokenRow layer_norm(const TokenRow& a, u64 gains, u64 biases, float epsilon, float offset = 0) {
     TokenRow gain = load(gains, 0), bias = biases ? load(biases, 0) : TokenRow{};
     float mean = mean_of([&](int i) { return a.x[i]; });
     float factor = inverse_root(mean_of([&](int i) { return column(i / RUN) < WIDTH ? (a.x[i] - mean) * (a.x[i] - mean) : 0.f; }) + epsilon);
-    return of([&](int i) { return (a.x[i] - mean) * factor * gain.x[i] + bias.x[i]; });
+    return of([&](int i) { return (a.x[i] - mean) * factor * (offset ? rounded<Type>(offset + gain.x[i]) : gain.x[i]) + bias.x[i]; });
   }
 };

@@ -16,7 +16,7 @@ from adamk.ir.schedule import (
 from adamk.ir.stages import HeadInput
 from adamk.passes.codegen.phase_code import CONSUMER, EITHER_ROLE, PhaseCode, epilogue_lines, paging
 from adamk.passes.codegen.projection import project
-from adamk.passes.codegen.symbols import Symbols, block, constants, optional_real, real
+from adamk.passes.codegen.symbols import Symbols, block, constants, optional_real, real, type_name
 
 
 def phase_code(phase: Phase, symbols: Symbols, workspace: int) -> PhaseCode:
@@ -145,7 +145,7 @@ def _head_input(head: HeadInput, symbols: Symbols) -> list[str]:
 
 def _head_op(op: Op, symbols: Symbols) -> str:
     arguments = ", ".join(["head", *op.definition.device_arguments(op, symbols)])
-    return f"Head{type(op.definition).__name__}<HEAD_DIM, K::Type>({arguments})"
+    return f"{type_name(op.definition.device_name(op), 'Head')}<HEAD_DIM, K::Type>({arguments})"
 
 
 def join(phase: JoinPhase, symbols: Symbols) -> PhaseCode:

@@ -3,7 +3,8 @@
 A hand-over costs about a microsecond, so only the ops that need every SM's results start a stage: linear ops,
 attention and reordering. A norm joins the linear ops that read it, elementwise ops join what they follow, and ops on
 heads join attention. A projection applies its norm's scale last, to its sums. That cannot be done for a LayerNorm, with
-its mean and bias, or for a norm that is added to the residual, so those start a stage too. So does a route.
+its mean and bias, or for a norm that is added to the residual or spans several heads, so those start a stage too. So
+does a route.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,6 @@ from adamk.errors import InputError
 from adamk.graph import CARRIED, Graph, Op
 from adamk.graph.codecs import SLAB_ROWS
 from adamk.graph.ops import Collective, Elementwise, ExpertProduct, Given, Norm, Product
-from adamk.ir.layout import COPY_COLUMNS
 from adamk.ir.stages import (
     WEIGH,
     Attention,
@@ -32,13 +32,12 @@ from adamk.ir.stages import (
     projection_name,
 )
 from adamk.passes.fuse.arrange import interleaved, merged
-from adamk.passes.fuse.rewrites import check_collectives, experts_of, weighed, without_slices
-
-LARGEST_HEAD = 256
+from adamk.passes.fuse.rewrites import check_collectives, check_sizes, experts_of, weighed, without_slices
 
 
 def fused_stages(graph: Graph, chosen_only: bool = True) -> tuple[Stage, ...]:
     """`chosen_only` is as in `Experts`."""
+    check_sizes(graph)
     buffers: dict[str, int] = {}
 
     def fused(section: Section, ops: Sequence[Op]) -> list[Stage]:
@@ -101,15 +100,13 @@ class _Fusion:
     def _stands_alone(self, op: Op) -> bool:
         if not op.is_a(Norm) or op.definition.reach(op) != op.width:
             return False
-        readers = (other for other in self.ops if op.output in other.inputs)
-        return op.kind != "rms_norm" or any(it.is_a(Elementwise) and not it.definition.on_heads for it in readers)
+        is_head = any(it.kind == "attention" and it.attrs["head_dim"] == op.width for it in self.ops)
+        readers = (it for it in self.ops if op.output in it.inputs and not it.is_a(Product))
+        on_heads = (is_head and (it.definition.on_heads or it.kind == "attention") for it in readers)
+        return op.kind != "rms_norm" or not all(on_heads)
 
     def _normalise(self, first: Op) -> Normalise:
         link = self._read(first.inputs[0])
-        if link.width % COPY_COLUMNS:
-            raise InputError(
-                f"{first.weights[0].name} has {link.width} columns; the kernel needs a multiple of {COPY_COLUMNS}."
-            )
         norms = [op for op in self.ops if op.inputs == first.inputs and self._stands_alone(op)]
         name = "+".join(op.output for op in norms)
         return Normalise(name, self.section, link, tuple(norms), self._epilogue(norms, self._follow(norms)))
@@ -127,10 +124,6 @@ class _Fusion:
                 raise _refusal(norm)
             self.fused.add(norm.output)
         link = self._read(norm.inputs[0] if norm else source)
-        if link.width % COPY_COLUMNS:
-            raise InputError(
-                f"{first.weights[0].name} has {link.width} columns; the kernel needs a multiple of {COPY_COLUMNS}."
-            )
         for op in linears:
             # Rows of several matrices share a tile, which only whole slabs can.
             if len(linears) > 1 and is_packed(op) and op.width % SLAB_ROWS:
@@ -172,8 +165,6 @@ class _Fusion:
 
     def _attention(self, op: Op) -> Attention:
         size = op.attrs["head_dim"]
-        if size % 16 or size > LARGEST_HEAD:
-            raise InputError(f"head_dim is {size}; the kernel needs a multiple of 16, up to {LARGEST_HEAD}.")
         query, key, value = (self._head_input(name, size) for name in op.inputs)
         self.fused.add(op.output)
         shape = {name: op.attrs[name] for name in ("heads", "kv_heads", "head_dim", "scale", "windows")}

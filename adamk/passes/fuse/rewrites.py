@@ -3,15 +3,28 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from adamk.errors import InputError
+from adamk.errors import InputError, listed
 from adamk.graph import Graph, Op
 from adamk.graph.codecs import RECORD_COLUMNS, SLAB_ROWS
-from adamk.graph.ops import Collective, Elementwise
-from adamk.ir.layout import LANES, UNIT_COLUMNS
+from adamk.graph.ops import Collective, Elementwise, Norm, Product
+from adamk.ir.layout import COPY_COLUMNS, UNIT_COLUMNS
 from adamk.ir.stages import WEIGH, Experts, Projection, Stage, is_packed
 
-MOST_EXPERTS = 256
-"""An expert's number takes the place of a word's tag."""
+
+def check_sizes(graph: Graph) -> None:
+    """Refuses all that the kernel does not take at once."""
+    found = []
+    for op in (*graph.prologue, *graph.body, *graph.epilogue):
+        found.append(op.definition.beyond_kernel(op))
+        if op.is_a(Product) or (op.is_a(Norm) and op.definition.reach(op) == op.width):
+            weight, unit = op.weights[0], COPY_COLUMNS
+            if op.kind == "expert_sum":
+                unit = RECORD_COLUMNS if is_packed(op) else UNIT_COLUMNS
+            if (columns := weight.shape[-1]) % unit:
+                each = "each expert in " * (op.kind == "expert_sum")
+                found.append(f"{each}{weight.name} has {columns} columns; the kernel needs a multiple of {unit}")
+    if obstacles := list(dict.fromkeys(filter(None, found))):
+        raise InputError(f"The model cannot be compiled: {listed(obstacles)}")
 
 
 def without_slices(ops: Sequence[Op]) -> tuple[Op, ...]:
@@ -53,15 +66,8 @@ def weighed(ops: Sequence[Op], chosen_only: bool) -> tuple[Op, ...]:
 
 def experts_of(op: Op, route: Op, chosen_only: bool) -> Experts:
     stack = op.weights[0]
-    count, rows, columns = stack.shape
+    _, rows, columns = stack.shape
     side_by_side = op.kind == "expert_sum"
-    if count > MOST_EXPERTS or route.attrs["top"] > LANES:
-        raise InputError(
-            f"The model chooses {route.attrs['top']} of {count} experts; the kernel takes up to {LANES} of "
-            f"{MOST_EXPERTS}."
-        )
-    if side_by_side and columns % (unit := RECORD_COLUMNS if is_packed(op) else UNIT_COLUMNS):
-        raise InputError(f"Each expert in {stack.name} has {columns} columns; the kernel needs a multiple of {unit}.")
     return Experts(route.output, side_by_side, columns if side_by_side else rows, chosen_only)
 
 

@@ -200,7 +200,8 @@ def _heads(group: Attention, entry: str, kind: str, page_tokens: int) -> Generat
             f"u64 offset = ((u64)token * {count} + head) * {size * 2};",
             f"Head x(args.input{index} + offset);",
         ]
-        lines += (f"x.{op.kind}({', '.join(op.definition.device_arguments(op, code))});" for op in chain.ops)
+        for op in chain.ops:
+            lines.append(f"x.{op.definition.device_name(op)}({', '.join(op.definition.device_arguments(op, code))});")
         return block(f"{'else ' * bool(index)}if (unit < {first + count})", [*lines, ending])
 
     q, k, v = group.chains

@@ -24,11 +24,12 @@ def rewritten(graph: Graph, ranks: int) -> Sharding:
         return Sharding(graph, graph, {})
     cuts: dict[str, Cut] = {}
     found: dict[str, Cut | None] = {}
-    blocks = []
+    blocks: list[tuple[Op, ...]] = []
     for block in graph.blocks:
         shares, own = shares_in(block, ranks), dict[str, Cut]()
         partial = {op.output for op in block if op.is_a(Product) and op.inputs[0] in shares}
-        blocks.append(_with_sums(list(_Narrowing(block, shares, own).ops()), partial, ranks))
+        names = [op.output for op in blocks[0] if op.kind == "all_reduce"] if blocks else []
+        blocks.append(_with_sums(list(_Narrowing(block, shares, own).ops()), partial, ranks, names))
         for name in (weight.name for op in block for weight in op.weights):
             if found.setdefault(name, own.get(name)) != own.get(name):
                 raise Invalid(f"its kinds of block would cut {name} in different ways")
@@ -136,12 +137,14 @@ def _regrouped(form: WeightFormat, matrix: Weight, kept: int) -> WeightFormat:
     return replace(form, group=group)
 
 
-def _with_sums(ops: Sequence[Op], partial: set[str], ranks: int) -> tuple[Op, ...]:
+def _with_sums(ops: Sequence[Op], partial: set[str], ranks: int, names: Sequence[str]) -> tuple[Op, ...]:
+    """The sums take `names` in turn, so that all layers use the same buffers for them, whatever their blocks."""
     readers = {op.output: [other for other in ops if op.output in other.inputs] for op in ops}
     for op in ops:
         if op.kind == "add" and all(name in partial and readers[name] == [op] for name in op.inputs):
             partial = partial - set(op.inputs) | {op.output}
     summed = {name: f"{name}.all_reduce" for name in partial}
+    summed |= zip((op.output for op in ops if op.output in partial), names, strict=False)
     result = []
     for op in ops:
         result.append(replace(op, inputs=tuple(summed.get(name, name) for name in op.inputs)))

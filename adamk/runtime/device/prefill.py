@@ -26,7 +26,7 @@ from adamk.artifact.helpers import (
 )
 from adamk.graph import CARRIED, LAYER, Graph
 from adamk.graph.codecs import SLAB_ROWS, WeightFormat
-from adamk.graph.ops.expert_products import PackedStack, Stack, expert_linear, expert_sum, highest, route_to
+from adamk.graph.ops.expert_products import PackedStack, Stack, choices_of, expert_linear, expert_sum, highest, route_to
 from adamk.runtime.device.helper_kernels import Helpers
 from adamk.runtime.device.streams import Run, captured, upload_into
 from adamk.runtime.eager.batch import Row
@@ -96,7 +96,7 @@ class FusedPrefill:
 
     def expert_choices(self) -> Tensor:
         """As `Interpreter.expert_choices`."""
-        return torch.stack([route[: self._tokens].chunk(2, dim=1)[0] for route in self._routes.values()]).int()
+        return choices_of(self._routes, self._graph.layers)[:, : self._tokens]
 
     def _tile_groups(self, tokens: int) -> int:
         """Each row may end in a part of a tile."""

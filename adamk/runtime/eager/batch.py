@@ -62,12 +62,12 @@ class Batch:
         self._rotations: dict[object, tuple[Tensor, Tensor]] = {}
 
     def rotation(self, rope: Op, layer: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Cosines and sines for a rope op, `[tokens, 1, head_dim]`, worked out once for all layers."""
+        """Cosines and sines for a rope op, `[tokens, 1, pairs]`, worked out once for all layers."""
         tables, scale = tuple(Rope.frequencies(rope, layer, row.length) for row in self.rows), rope.attrs["scale"]
         if (tables, scale) not in self._rotations:
             counts = torch.tensor([len(row.tokens) for row in self.rows])
-            both_halves = torch.tensor([table * 2 for table in tables], dtype=torch.float32)
-            frequencies = both_halves.repeat_interleave(counts, dim=0).to(self.positions.device)
+            by_row = torch.tensor(tables, dtype=torch.float32)
+            frequencies = by_row.repeat_interleave(counts, dim=0).to(self.positions.device)
             angles = (self.positions[:, None].float() * frequencies)[:, None]
             self._rotations[tables, scale] = (angles.cos() * scale).to(dtype), (angles.sin() * scale).to(dtype)
         return self._rotations[tables, scale]

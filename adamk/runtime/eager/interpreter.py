@@ -12,7 +12,7 @@ from adamk.artifact.kernel import BAD_LENGTH, BAD_TOKEN
 from adamk.errors import CheckError, DoesNotFitError
 from adamk.graph import CARRIED, Graph, Op, Weight
 from adamk.graph.ops import ExpertProduct
-from adamk.graph.ops.expert_products import PackedStack, route_to
+from adamk.graph.ops.expert_products import PackedStack, choices_of, route_to
 from adamk.runtime.device.megakernel import NOT_FINITE, Tree, check_inputs, check_tree
 from adamk.runtime.eager.batch import Batch, Row, attend
 from adamk.runtime.eager.near_ties import followed
@@ -37,6 +37,10 @@ class _Site:
     @property
     def tokens(self) -> Tensor:
         return self.batch.tokens
+
+    @property
+    def positions(self) -> Tensor:
+        return self.batch.positions
 
     def rotation(self, rope: Op, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         return self.batch.rotation(rope, self.layer, dtype)
@@ -81,7 +85,7 @@ class Interpreter:
 
     def expert_choices(self) -> Tensor:
         """The last pass's, as int32 `[layers, tokens, top]`."""
-        return torch.stack([route.chunk(2, dim=1)[0] for route in self._chosen.values()]).int()
+        return choices_of(self._chosen, self.graph.layers)
 
     def _logits(self, batch: Batch, choices: Tensor | None) -> Tensor:
         hidden = self._run(self.graph.prologue, {}, batch)

@@ -17,6 +17,8 @@ Neutral = Mapping[str, tuple[object, ...]]
 BY_TYPE = Field(discriminator="type")
 
 _QUOTED_CHARACTERS = 80
+_MEDIA = ("image", "image_url", "input_image", "audio_url", "input_audio", "video_url")
+_ONLY_TEXT = "Of a multimodal checkpoint, adamk runs the text model alone. Leave out images, sound and video."
 
 
 class Object(BaseModel):
@@ -59,9 +61,22 @@ def validated(given: dict[str, Any], kind: type[Kind]) -> Kind:
     try:
         return kind.model_validate(given)
     except ValidationError as error:
+        if found := next(_media(given, ""), None):
+            place, medium = map(_clipped, found)
+            raise invalid(place, f'{place} is "{medium}", but this server takes only text. {_ONLY_TEXT}') from None
         # A missing key is often the result of another fault, such as a misspelt one.
         first = min(error.errors(include_url=False), key=lambda each: each["type"] == "missing")
         raise _explain(first, _clipped("".join(_path(first, given))[1:]), kind) from None
+
+
+def _media(part: Any, place: str) -> Iterator[tuple[str, str]]:
+    """The place and the type of each image, sound or video in the messages of any of the APIs."""
+    if isinstance(part, dict):
+        if part.get("type") in _MEDIA:
+            yield f"{place}type", part["type"]
+        for key in ("messages", "input", "content", "output"):
+            for index, item in enumerate(part[key] if isinstance(part.get(key), list) else ()):
+                yield from _media(item, f"{place}{key}[{index}].")
 
 
 def _path(error: ErrorDetails, value: Any) -> Iterator[str]:
