@@ -7,6 +7,7 @@ from typing import Any, Literal
 DType = Literal["fp16", "bf16"]
 CodePath = Literal["bulk", "cp.async"]
 Quantization = Literal["w4a16", "w8a16", "fp8"]
+Packing = Literal["auto", "lossless", "none"]
 
 GPU_COUNTS = (1, 2, 4, 8)
 MOST_ROWS = 64
@@ -76,6 +77,8 @@ class ModelSpec:
     head_quantization: Quantization | None = None
     quantization_rules: tuple[QuantizationRule, ...] | None = None
     """A later rule wins."""
+    packing: Packing = field(default="auto", metadata={"optional": True})
+    """Whether kernels read losslessly packed copies of the bf16 matrices."""
 
 
 @dataclass(frozen=True)
@@ -229,7 +232,7 @@ class Target:
     tree_rows: tuple[int, ...] = ()
     """The sizes of the steps in which a row may continue other rows."""
     cache_tokens: int | None = None
-    """As in `BatchSpec`. No kernel depends on it, nor on the next four."""
+    """As in `BatchSpec`. It and the next four bear on kernels only through `packable`."""
     draft_bytes: tuple[int, int] = (0, 0)
     """A draft model's weights, and what it caches for each token."""
     catalogue_bytes: int = 0
@@ -239,6 +242,11 @@ class Target:
     """As in `Deployment`. Without `cache_tokens`, the KV cache has so many more."""
     taps: tuple[int, ...] = ()
     """The layers whose input the kernels keep for a draft. The number of layers stands for the last one's output."""
+    packing: Packing = "none"
+    packable: tuple[str, ...] = ()
+    """The matrices of which kernels may read packed copies, as the ops name them. With `lossless`, they must."""
+    reserved_bytes: int = 0
+    """For a draft, what its model takes of the card. It bears only on `packable`."""
 
     @property
     def step_rows(self) -> tuple[int, ...]:

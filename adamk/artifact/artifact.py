@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -57,7 +57,7 @@ class Artifact:
         named = re.fullmatch(f"{re.escape(stem)}([0-9a-f]{{{SHORT_DIGEST}}})", path.name)
         if named and not folder.digest.startswith(f"sha256:{named[1]}"):
             raise damaged(path, MANIFEST, "does not match the digest in the folder's name")
-        for kernel in record.kernels:
+        for kernel in (*record.kernels, *record.plain_kernels):
             if kernel.cubin not in folder.blobs:
                 raise damaged(path, kernel.cubin, "is not listed in the manifest")
         graph = folder.parse(GRAPH, graph_from_json)
@@ -116,6 +116,12 @@ class Artifact:
     @property
     def kernels(self) -> tuple[KernelInfo, ...]:
         return self.record.kernels
+
+    def without_copies(self) -> "Artifact":
+        """With kernels that read the weights as they are: for another engine's, or where packed copies have no room."""
+        plain = {kernel.batch: kernel for kernel in self.record.plain_kernels}
+        kernels = tuple(plain.get(kernel.batch, kernel) for kernel in self.kernels)
+        return replace(self, record=replace(self.record, kernels=kernels, plain_kernels=())) if plain else self
 
     @property
     def batch_kernels(self) -> tuple[KernelInfo, ...]:

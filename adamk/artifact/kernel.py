@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 
 from adamk.spec import CodePath
 
+LOSSLESS_COPY = ".lossless"
+"""In `KernelInfo.pointers`, it ends the name of a matrix's losslessly packed copy. The runtime makes those."""
+
 
 @dataclass(frozen=True)
 class KernelInfo:
@@ -40,6 +43,11 @@ class KernelInfo:
     @property
     def takes_trees(self) -> bool:
         return set(TREE_ARGUMENTS) <= set(self.arguments)
+
+    @property
+    def packed(self) -> tuple[str, ...]:
+        """The matrices of which it reads packed copies."""
+        return tuple(name.removesuffix(LOSSLESS_COPY) for name in self.pointers if name.endswith(LOSSLESS_COPY))
 
 
 def cache_pointer_names(layer: int) -> tuple[str, str]:

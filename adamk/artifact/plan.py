@@ -21,6 +21,8 @@ class ModelSize:
     """How many matrices are packed in each format, such as `int4/g128/sym/fp16`."""
     active_parameters: int | None = None
     """In a mixture of experts, all but the experts that a token passes over."""
+    packing: Literal["lossless", "none"] = "none"
+    """Whether any kernel reads losslessly packed copies. A variant's choices say in which of its stages."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Memory:
     """A draft model's weights and KV pages. They are part of `needed_bytes`."""
     catalogue_bytes: int = 0
     """The prefix trees of the artifact's catalogues, and a second one while the largest is replaced. Also a part."""
+    packed_bytes: int = 0
+    """The losslessly packed copies, which lie beside the weights. Also a part. A plugin makes none."""
 
     @property
     def fits(self) -> bool:
@@ -78,7 +82,7 @@ class Variant:
     context: int
     """The upper end of the range of lengths that the variant serves."""
     limit_ms: float
-    """One card's bytes in a step over its datasheet bandwidth."""
+    """One card's bytes in a step, packed or not as it reads them, over its datasheet bandwidth."""
     predicted_ms: float
     smem_bytes: int
     smem_peaks: SmemPeaks
@@ -86,6 +90,8 @@ class Variant:
     candidates_scored: int
     runners_up: tuple[Candidate, ...]
     """The best of the candidates that lost, best first."""
+    plain_ms: float | None = None
+    """Predicted for the kernel without packed copies, where the artifact has one with a range that ends here too."""
 
 
 @dataclass(frozen=True)

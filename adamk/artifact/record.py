@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from adamk.artifact.kernel import KernelInfo
@@ -55,6 +55,8 @@ class Record:
     kernels: tuple[KernelInfo, ...]
     kernel_digest: str
     """Covers the cubins and how they are launched, and nothing else."""
+    plain_kernels: tuple[KernelInfo, ...] = field(default=(), metadata={"optional": True})
+    """For each of `kernels` that reads losslessly packed copies, one that reads none."""
 
     def folder_name(self, digest: str) -> str:
         deployment = self.deployment

@@ -48,7 +48,9 @@ class Bench:
         check_context(artifact, context)
         release_memory()
         self._progress.begin("weights")
-        tensors = dict(open_model(artifact, weights, self._device).weights)
+        model = open_model(artifact, weights, self._device)
+        artifact, tensors = model.artifact, dict(model.weights)
+        del model  # Each step packs its own copies, which leaves their room to the reference and the baselines.
         if weights == "random":
             scale_embedding(artifact.graph, tensors)
         self._progress.end(f"{artifact.model_name} in {format_name(artifact.graph)}")
@@ -99,6 +101,7 @@ class Bench:
         return Row(
             model=artifact.model_name,
             format=format_name(artifact.graph),
+            packing="lossless" if info.packed else "none",
             batch=batch,
             tree_rows=info.batch if workload.tree else None,
             context=workload.context,
@@ -194,6 +197,10 @@ def predicted_ms(artifact: Artifact, batch: int, context: int) -> float | None:
         if search.record:
             target = replace(target, pin={**search.record.pin, **search.pin})
             costs = Costs(gpu, Timings(**search.record.timings))
+        if packed := {name for info in artifact.kernels if info.batch == batch for name in info.packed}:
+            weights = ((weight, layer) for op, layer in artifact.graph.unrolled() for weight in op.weights)
+            packable = {weight.name for weight, layer in weights if weight.in_layer(layer) in packed}
+            target = replace(target, packing="auto", packable=tuple(sorted(packable)))
         searcher = Searcher(solve(fuse(artifact.graph), target), target, costs)
         schedule = searcher.from_choices(batch, variant.context, variant.choices)
     except (AdamkError, TypeError):  # the latter for another version's timings

@@ -70,6 +70,7 @@ def plugin_rows(artifact: Artifact, weights: str | None, context: int, device: t
     require_servable(artifact)
     check_context(artifact, context)
     release_memory()
+    artifact = artifact.without_copies()
     tensors = open_model(artifact, weights, device).weights
     if weights == "random":
         scale_embedding(artifact.graph, tensors)

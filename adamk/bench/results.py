@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from math import isfinite
 from traceback import format_exc
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from adamk.artifact.artifact import Artifact
 from adamk.errors import AdamkError, CheckError, UnavailableError
@@ -29,7 +29,7 @@ class Row:
     smem_bytes: int
     step_ms: float
     limit_ms: float
-    """The step's bytes over the read rate of the same run."""
+    """The step's bytes in `format` over the read rate of the same run. Lossless packing can beat it."""
     error: float
     repeatable: bool
     """Whether the steps before and after the timed ones gave the same bits."""
@@ -49,6 +49,7 @@ class Row:
     peers: Mapping[str, float] = field(default_factory=dict)
     """Other engines' milliseconds for a step of as many rows, by name."""
     peer_failures: tuple[str, ...] = ()
+    packing: Literal["lossless", "none"] = "none"
 
     @property
     def rows(self) -> int:

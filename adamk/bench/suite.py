@@ -9,6 +9,7 @@ from adamk.spec import Deployment, SearchSpec
 
 _L20_PATH = ("gpu.code_path=cp.async", "gpu.smem_bytes=101376")
 _W4A16 = "model.quantization=w4a16"
+_UNPACKED = "model.packing=none"
 _LOOKUP = "speculation.draft=lookup"
 ARMS: Mapping[str, Mapping[str, int]] = {
     "searched": {},
@@ -48,23 +49,25 @@ class Case:
 
 _LLAMA_LIKE = (
     Case("llama7b", ("+model=llama7b",), 512, 0.94, 0.97),
-    Case("llama3.2-1b", ("+model=llama3.2-1b",), 512, 0.91, 0.95),
-    Case("qwen3-1.7b", ("+model=qwen3-1.7b",), 512, 0.86),
+    Case("llama3.2-1b", ("+model=llama3.2-1b",), 512, 1.08, 1.18),
+    Case("qwen3-1.7b", ("+model=qwen3-1.7b",), 512, 1.07, 1.18),
     Case("qwen3-0.6b", ("+model=qwen3-0.6b",), 512, 0.73, 0.85),
     Case("llama3-8b-long", ("+model=llama3-8b",), 8192, 0.92, 0.96),
-    Case("qwen3-8b-batch8", ("+model=qwen3-8b", "batch=8"), 512, 0.88, 0.93),
+    Case("qwen3-8b", ("+model=qwen3-8b",), 512, 1.20, 1.27),
+    Case("qwen3-8b-batch8", ("+model=qwen3-8b", "batch=8"), 512, 1.12, 1.22),
     Case("qwen3-8b-batch16", ("+model=qwen3-8b", "batch=16"), 512, 0.82, 0.90),
     Case("qwen3-1.7b-batch8", ("+model=qwen3-1.7b", "batch=8"), 512, 0.72, 0.85),
     Case("llama7b-l20", ("+model=llama7b", *_L20_PATH), 512, 0.85),
     Case("llama7b-l20-batch8", ("+model=llama7b", "batch=8", *_L20_PATH), 512, 0.78, 0.88),
     Case("llama7b-w4a16", ("+model=llama7b", _W4A16), 512, 0.78, 0.90, lead=1.5),
     Case("llama70b-w4a16", ("+model=llama70b", _W4A16), 512, 0.85, 0.93, lead=1),
-    Case("qwen3-1.7b-w4a16", ("+model=qwen3-1.7b", _W4A16), 512, 0.60, 0.78, lead=1.5),
+    Case("qwen3-1.7b-w4a16", ("+model=qwen3-1.7b", _W4A16), 512, 0.75, 0.85, lead=1.5),
     Case("qwen2.5-1.5b-w4a16", ("+model=qwen2.5-1.5b", _W4A16), 512, 0.56, 0.75, lead=1.5),
     Case("qwen3-1.7b-w4a16-batch16", ("+model=qwen3-1.7b", _W4A16, "batch=16"), 512, 0.50, 0.70),
 )
 SUITE = (
     *_LLAMA_LIKE,
+    Case("qwen3-8b-unpacked", ("+model=qwen3-8b", _UNPACKED), 512, 0.94, 0.97),
     Case("falcon7b", ("+model=falcon7b",), 512, 0.90, 0.96, lead=1),
     Case("falcon40b", ("+model=falcon40b",), 512, 0.88, 0.96, lead=1, least_memory_gb=100),
     Case("gemma2-2b", ("+model=gemma2-2b",), 512, 0.85, 0.93, lead=1),

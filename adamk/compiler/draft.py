@@ -63,7 +63,7 @@ def open_draft(deployment: Deployment, checkpoint: Checkpoint, target: Target) -
         speculation=SpeculationSpec() if head else SpeculationSpec("lookup", tokens=1),
     )
     name = speculation.draft if is_preset else own.hub_id or DRAFT_FOLDER
-    resolved = resolve_target(built, own)
+    resolved = replace(resolve_target(built, own), packing=target.packing if own.dtype == "bf16" else "none")
     resolved = replace(resolved, tree_rows=in_blocks, taps=head.own_taps) if head else resolved
     return Draft(built, own, resolved, replace(speculation, draft=name, revision=own.revision))
 
@@ -80,11 +80,11 @@ def with_lm_head(draft: Draft, graph: Graph) -> Draft:
     return replace(draft, checkpoint=replace(draft.checkpoint, lm_head=tuple(ops)))
 
 
-def with_room_for(target: Target, draft: Draft, graph: Graph) -> Target:
-    """The model's, with what its draft needs of it. `graph` is the draft's."""
+def with_room_for(target: Target, draft: Draft, graph: Graph, packed_bytes: int = 0) -> Target:
+    """The model's, with what its draft needs of it. `graph` and the packed copies are the draft's."""
     token_bytes = cost.token_bytes(graph)
     if not (head := draft.checkpoint.head):
-        return replace(target, draft_bytes=(cost.weight_bytes(graph), token_bytes))
+        return replace(target, draft_bytes=(cost.weight_bytes(graph) + packed_bytes, token_bytes))
     shapes = head.tensors(graph)
     # The runtime holds the layers' matrices for keys and values a second time, end to end.
     copied = (shape for name, shape in shapes.items() if ".k_proj." in name or ".v_proj." in name)
@@ -92,7 +92,7 @@ def with_room_for(target: Target, draft: Draft, graph: Graph) -> Target:
     rope_table = target.max_context, 2 * graph.cache_shape[2]
     weight_bytes = sum(map(prod, (*shapes.values(), *copied, *inputs, rope_table))) * ELEMENT_BYTES
     token_bytes += len(head.taps + head.own_taps) * graph.prologue[-1].width * ELEMENT_BYTES
-    return replace(target, draft_bytes=(weight_bytes, token_bytes), taps=head.taps)
+    return replace(target, draft_bytes=(weight_bytes + packed_bytes, token_bytes), taps=head.taps)
 
 
 def _require_match(draft: Checkpoint, model: Checkpoint, target: Target) -> None:

@@ -153,15 +153,19 @@ def _runners(
     if draft is None:
         return Runner(deployment, checkpoint, target, dump, progress), None
     from adamk.ir.opgraph import OpGraph
+    from adamk.passes.plan.packing import most_bytes
 
+    graph = Runner(deployment, checkpoint, target, None, Progress()).value(OpGraph).graph
     if (head := draft.checkpoint.head) and not head.own_lm_head:
-        draft = with_lm_head(draft, Runner(deployment, checkpoint, target, None, Progress()).value(OpGraph).graph)
-    drafting = Runner(draft.deployment, draft.checkpoint, draft.target, dump and dump / DRAFT, _ForDraft(progress))
+        draft = with_lm_head(draft, graph)
     try:
-        drafting.value(Plan)
+        own = Runner(draft.deployment, draft.checkpoint, draft.target, None, Progress()).value(OpGraph).graph
+        beside = replace(draft.target, reserved_bytes=most_bytes(graph, with_room_for(target, draft, own)))
+        drafting = Runner(draft.deployment, draft.checkpoint, beside, dump and dump / DRAFT, _ForDraft(progress))
+        packed_bytes = drafting.value(Plan).memory.packed_bytes
     except InputError as error:
         raise InputError(f"speculation.draft: {error}") from None
-    target = with_room_for(target, draft, drafting.value(OpGraph).graph)
+    target = with_room_for(target, draft, own, packed_bytes)
     return Runner(deployment, checkpoint, target, dump, progress), drafting
 
 

@@ -15,6 +15,7 @@ from adamk.compiler.target import check_graph, check_timings, explain_refusal
 from adamk.errors import InputError
 from adamk.ir.opgraph import OpGraph
 from adamk.ir.schedule import Schedules
+from adamk.ir.stages import Stages
 from adamk.passes.base import NO_CACHE, Pass, PassCache, Value
 from adamk.passes.pipeline import load_passes, run_pass
 from adamk.spec import Deployment, Target
@@ -53,10 +54,7 @@ class Runner:
             Target: target,
             PassCache: cache,
         }
-        compiled = replace(
-            target, cache_tokens=None, draft_bytes=(0, 0), catalogue_bytes=0, beam_width=None, beam_pages=0
-        )
-        self._keys: dict[type, str | None] = {Target: digest_of(encode(compiled))}
+        self._keys: dict[type, str | None] = {Target: _key_of(target)}
         """What stands for a value in the cache's keys. A pass is cached if all that it needs has one."""
         self._dump = dump
         self._progress = progress
@@ -96,6 +94,15 @@ class Runner:
             self._progress.end(value.summary() + " (cached)" * (self._cache.hits > hits))
             if (record := self._values[Target].tuning) and self._done == self._last_to_give(OpGraph):
                 check_graph(record, self._values[OpGraph].graph, self._values[Deployment].model.name)
+            if self._done == self._last_to_give(Stages):
+                self._settle_packing()
+
+    def _settle_packing(self) -> None:
+        """Here, so that the slow passes are keyed by what may be packed, and not by all that takes memory."""
+        from adamk.passes.plan.packing import with_packable  # a build with nothing to do imports no pass
+
+        target = self._values[Target] = with_packable(self._values[Stages], self._values[Target])
+        self._keys[Target] = _key_of(target)
 
     def _cached(self, pass_: Pass) -> Value:
         """Another package's pass may read more than its inputs. What it gives is known only if that is a graph."""
@@ -114,6 +121,11 @@ class Runner:
             if pass_.gives is Schedules and (target := self._values[Target]).tuning:
                 raise explain_refusal(target.tuning, target, error) from None
             raise
+
+
+def _key_of(target: Target) -> str:
+    bare = replace(target, cache_tokens=None, draft_bytes=(0, 0), catalogue_bytes=0, beam_width=None, beam_pages=0)
+    return digest_of(encode(replace(bare, reserved_bytes=0, packing=target.packing if target.packable else "none")))
 
 
 def _dump(folder: Path, value: Value) -> None:

@@ -57,6 +57,7 @@ def resolve_target(deployment: Deployment, checkpoint: Checkpoint) -> Target:
         batch.cache_tokens,
         beam_width=deployment.beam.width,
         beam_pages=beam_pages,
+        packing=deployment.model.packing,
     )
     if record:
         _check_target(record, target)

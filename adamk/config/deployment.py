@@ -171,7 +171,7 @@ def _model(model: schema.Model, node: Node) -> ModelSpec:
         QuantizationRule(rule.quantization, rule.layers, rule.modules and tuple(map(str.strip, rule.modules)))
         for rule in model.quantization_rules or ()
     )
-    formats = model.quantization, model.head_quantization, rules or None
+    formats = model.quantization, model.head_quantization, rules or None, model.packing
     return ModelSpec(name, source, model.revision, model.dtype, architecture, *formats)
 
 

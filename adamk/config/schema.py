@@ -4,12 +4,23 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from adamk.config.cards import REGISTERS, SMEM_BYTES
-from adamk.spec import GPU_COUNTS, MOST_ROWS, WIDEST_BEAM, BatchSpec, CodePath, DType, GpuSpec, Quantization, SloSpec
+from adamk.spec import (
+    GPU_COUNTS,
+    MOST_ROWS,
+    WIDEST_BEAM,
+    BatchSpec,
+    CodePath,
+    DType,
+    GpuSpec,
+    Packing,
+    Quantization,
+    SloSpec,
+)
 
 NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?"
 
@@ -128,6 +139,7 @@ DraftTokens = Annotated[int, Field(ge=1, lt=MOST_ROWS)]
 BeamWidth = Annotated[int, Field(ge=1, le=WIDEST_BEAM)]
 _FORMATS = "w4a16, w8a16, fp8 or none. A quantised checkpoint's own format needs no key"
 RuleQuantization = Annotated[Literal[Quantization, "none"], _one_of(_QUANTIZATIONS, _FORMATS)]
+SpeltPacking = Annotated[Packing, _one_of({name: name for name in get_args(Packing)}, "auto, lossless or none")]
 SpeltQuantization = Annotated[Quantization | None, _one_of({**_QUANTIZATIONS, "none": None}, _FORMATS)]
 
 
@@ -157,6 +169,9 @@ class Model(Section):
     )
     head_quantization: SpeltQuantization = _key("The same for the head, which model.quantization leaves alone.")
     quantization_rules: tuple[Rule, ...] | None = _key("Other formats for some layers or modules. A later rule wins.")
+    packing: SpeltPacking = _key(
+        "lossless, none, or auto: decodes from bf16 weights in 12 bits where that gains and there is room.", "auto"
+    )
 
 
 class Gpu(Section):

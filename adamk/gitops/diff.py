@@ -189,6 +189,8 @@ class Diff:
         beside = tuple(f"{key}." for key in _BESIDE_THE_KERNELS)
         if not all(f"{change.key}.".startswith(beside) for change in self.config):
             return sizes
+        if old.plan.memory.packed_bytes != new.plan.memory.packed_bytes:  # The room decides what is packed.
+            return sizes
         return tuple(size for size in sizes if before.get(size) != after[size])
 
     def _weights(self) -> bool:

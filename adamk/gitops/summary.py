@@ -16,6 +16,7 @@ _MEMORY = {
     "active_bytes": "of them read for a token",
     "cache_bytes": "KV cache",
     "working_bytes": "working",
+    "packed_bytes": "packed copies",
     "draft_bytes": "draft",
     "needed_bytes": "needed",
     "available_bytes": "on the card",

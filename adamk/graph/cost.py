@@ -1,9 +1,11 @@
 """The bytes that a graph keeps and moves, and its arithmetic: the one source for plans, benchmarks and host checks."""
 
+from collections.abc import Collection
 from math import prod
 
 from adamk.graph.blocks import Graph
-from adamk.graph.ops import ExpertProduct
+from adamk.graph.codecs import LOSSLESS
+from adamk.graph.ops import ExpertProduct, Product
 from adamk.spec import PAGE_COPY_BYTES
 
 _LOGIT_BYTES, _LOGIT_COPIES = 4, 4
@@ -18,6 +20,11 @@ def tensor_bytes(graph: Graph) -> dict[str, int]:
 def weight_bytes(graph: Graph) -> int:
     """Resident weights, with a tied head counted once."""
     return sum(tensor_bytes(graph).values())
+
+
+def copy_bytes(graph: Graph, packed: Collection[str]) -> int:
+    """The losslessly packed copies of the matrices that the ops name so."""
+    return sum(_copy_sizes(graph, packed).values())
 
 
 def token_bytes(graph: Graph) -> int:
@@ -39,12 +46,15 @@ def search_bytes(graph: Graph, rows: int) -> int:
     return _LOGIT_COPIES * logit_bytes(graph, rows) + PAGE_COPY_BYTES
 
 
-def step_bytes(graph: Graph, batch: int, context: int, experts: float | None = None) -> int:
+def step_bytes(
+    graph: Graph, batch: int, context: int, experts: float | None = None, packed: Collection[str] = ()
+) -> int:
     """What one step must read: every weight that it needs, once, and the keys and values in view.
 
     `experts` is how many different ones a layer's rows choose. By default they all choose alike, which is the least.
+    The matrices in `packed` are read from their copies.
     """
-    sizes, experts = tensor_bytes(graph), experts or _top(graph)
+    sizes, experts = tensor_bytes(graph) | _copy_sizes(graph, packed), experts or _top(graph)
     weights = sum(
         op.definition.bytes_read(op, sizes[weight.in_layer(layer)], batch, experts)
         for op, layer in graph.unrolled()
@@ -81,6 +91,15 @@ def expected_experts(graph: Graph, tokens: int) -> float | None:
 def widest_value(graph: Graph) -> int:
     """The most 16-bit numbers that prefill holds in one tensor for a token. Experts' parts are added in float32."""
     return max(op.width * (2 * _top(graph) if op.kind == "expert_sum" else 1) for op in graph.body)
+
+
+def _copy_sizes(graph: Graph, packed: Collection[str]) -> dict[str, int]:
+    matrices = ((op.weights[0], layer) for op, layer in graph.unrolled() if op.is_a(Product)) if packed else ()
+    return {
+        matrix.in_layer(layer): LOSSLESS.size_bytes(*matrix.shape)
+        for matrix, layer in matrices
+        if matrix.name in packed and not any(matrix.formats)
+    }
 
 
 def _top(graph: Graph) -> int:

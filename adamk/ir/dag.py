@@ -41,6 +41,8 @@ class Node(NamedTuple):
     """The weights that a product unpacks."""
     digits: bool = False
     """Whether a gather gives digits, or a product takes them. Such a product repeats for each two batch rows."""
+    lossless: bool = False
+    """Whether a product's codes are those of lossless packing."""
 
 
 @dataclass(frozen=True)

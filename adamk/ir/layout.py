@@ -1,10 +1,10 @@
 """How a block's shared memory is divided: a ring of frames, fixed tables, and a workspace that each stage reuses."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 
-from adamk.artifact.kernel import cache_pointer_names
+from adamk.artifact.kernel import LOSSLESS_COPY, cache_pointer_names
 from adamk.graph import LAYER, Graph, Weight
 from adamk.ir.stages import Stages
 
@@ -77,6 +77,8 @@ class ProjectionTiling:
     """1 if 16-bit weights fill whole tensor-core instructions, as packed ones do. Tiles then have 16 rows or more."""
     batch_splits: int = 1
     """The consumer warps form this many sets, each for a part of the batch. Above 1, it needs counted chunks."""
+    lossless: int = 0
+    """1 if the stage reads losslessly packed copies of its matrices."""
 
     @property
     def counted(self) -> bool:
@@ -122,6 +124,8 @@ class Layouts:
     stages: Stages
     capacity_bytes: int
     by_batch: Mapping[int, tuple[Layout, ...]]
+    plain: "Layouts | None" = None
+    """Where matrices may be packed losslessly: the layouts as they are if none may."""
 
     def summary(self) -> str:
         return f"frame layouts within {self.capacity_bytes // 1024} KiB: {sum(map(len, self.by_batch.values()))}"
@@ -137,25 +141,27 @@ class Layouts:
 class PointerTable:
     """The kernel's table of addresses: the tensors outside the loop, then one equal run for each layer.
 
-    Where a layer's block lacks a tensor of the run, the table's first tensor fills its place.
+    Where a layer's block lacks a tensor of the run, the table's first tensor fills its place. The matrices in `packed`
+    have a second address, of their losslessly packed copy.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        weights = dict.fromkeys(w.name for op in (*graph.prologue, *graph.body, *graph.epilogue) for w in op.weights)
+    def __init__(self, graph: Graph, packed: Collection[str] = ()) -> None:
+        own = dict.fromkeys(w.name for op in (*graph.prologue, *graph.body, *graph.epilogue) for w in op.weights)
+        weights = [*own, *(name + LOSSLESS_COPY for name in own if name in packed)]
         self._once = [name for name in weights if LAYER not in name]
         self._repeated = [name for name in weights if LAYER in name]
         known = {*graph.tensors(), *(name for layer in graph.states for name in cache_pointer_names(layer))}
         self.names = tuple(self._once) + tuple(
-            name if name in known else self._once[0]
+            name if name.removesuffix(LOSSLESS_COPY) in known else self._once[0]
             for layer in range(graph.layers)
             for name in (*(it.replace(LAYER, str(layer)) for it in self._repeated), *cache_pointer_names(layer))
         )
 
-    def weight(self, weight: Weight) -> tuple[int, int]:
+    def weight(self, weight: Weight, packed: bool = False) -> tuple[int, int]:
         """The index in layer 0, and what each layer adds to it."""
-        if weight.name in self._once:
-            return self._once.index(weight.name), 0
-        return self._in_layer(self._repeated.index(weight.name))
+        if (name := weight.name + LOSSLESS_COPY * packed) in self._once:
+            return self._once.index(name), 0
+        return self._in_layer(self._repeated.index(name))
 
     def cache(self, values: bool) -> tuple[int, int]:
         return self._in_layer(len(self._repeated) + values)

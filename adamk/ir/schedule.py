@@ -24,10 +24,11 @@ TILING_CHOICES = (
     "direct",
     "full_tiles",
     "batch_splits",
+    "lossless",
 )
 """The fields that tell a projection's tilings apart."""
-_UNSAID = (("full_tiles", 0), ("batch_splits", 1))
-"""Only many rows have other values for these choices, so plans and tuning records leave them out."""
+_UNSAID = (("full_tiles", 0), ("batch_splits", 1), ("lossless", 0))
+"""Plans and tuning records leave these out, as those of the first release did."""
 _PINS = {"frame_bytes": "page_bytes", "frames": "pages", "prefetch_frames": "prefetch_pages"}
 """Pins and tuning records call a frame a page, as the paper does."""
 
@@ -251,6 +252,12 @@ class Schedule:
         return {name: value for name, value in choices.items() if (name.rpartition(".")[2], value) not in _UNSAID}
 
     @property
+    def packed_matrices(self) -> frozenset[str]:
+        """Those of which it reads losslessly packed copies, as the graph's ops name them."""
+        stages = (phase.stage for phase in self.phases if isinstance(phase, ProjectPhase))
+        return frozenset(name for stage in stages if stage.lossless for name in stage.matrices)
+
+    @property
     def packed_buffers(self) -> frozenset[str]:
         """Those that some phase reads behind a counter."""
         return frozenset(s.stage.input.buffer for s in self.phases if isinstance(s, ProjectPhase) and s.tiling.counted)
@@ -304,6 +311,8 @@ class Schedules:
     winners: tuple[Winner, ...]
     """By batch size, then context."""
     calibrated: bool
+    plain: tuple[Winner, ...] = ()
+    """For each batch size whose winners read packed copies, the winners that read none."""
 
     def summary(self) -> str:
         return f"kept {len(self.winners)} of {sum(winner.candidates_scored for winner in self.winners):,} candidates"
@@ -351,6 +360,8 @@ class Kernels:
     sources: Mapping[str, str]
     """The generated CUDA and the headers that it includes, by path inside the artifact."""
     nvrtc_version: str
+    plain: tuple[KernelInfo, ...] = ()
+    """As in `Schedules`."""
 
     def summary(self) -> str:
         return "; ".join(

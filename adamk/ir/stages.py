@@ -1,13 +1,13 @@
 """The graph's ops fused into stages. Within a stage an SM works alone; between stages SMs hand values over."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
 from adamk.graph import Graph, Op
-from adamk.graph.codecs import DENSE, Codec
+from adamk.graph.codecs import DENSE, LOSSLESS, Codec
 
 Section = Literal["prologue", "body", "epilogue"]
 SECTIONS: tuple[Section, ...] = ("prologue", "body", "epilogue")
@@ -148,6 +148,8 @@ class Projection(_Stage):
     norm: Op | None
     segments: tuple[Segment, ...]
     experts: Experts | None = None
+    lossless: bool = False
+    """Whether it reads packed copies of its 16-bit matrices. A tiling chooses that; fusion never does."""
 
     @property
     def columns(self) -> int:
@@ -180,7 +182,7 @@ class Projection(_Stage):
 
     @cached_property
     def layer_codecs(self) -> tuple[Codec, ...]:
-        return layer_codecs(self.segments[0].parts[0])
+        return (LOSSLESS,) if self.lossless else layer_codecs(self.segments[0].parts[0])
 
     @cached_property
     def codecs(self) -> tuple[Codec, ...]:
@@ -194,6 +196,31 @@ class Projection(_Stage):
     @cached_property
     def slab_rows(self) -> int:
         return max(codec.slab_rows for codec in self.codecs)
+
+    @property
+    def quantised(self) -> bool:
+        return self.packed and not self.lossless
+
+    @property
+    def products(self) -> tuple[Op, ...]:
+        return tuple(op for segment in self.segments for op in segment.parts)
+
+    @property
+    def matrices(self) -> frozenset[str]:
+        return frozenset(op.weights[0].name for op in self.products)
+
+    @cached_property
+    def in_copies(self) -> "Projection":
+        return replace(self, lossless=True)
+
+    def can_pack(self, packable: Collection[str]) -> bool:
+        """No slab may hold rows of two parts or two experts, and no record columns of two."""
+        runs = [rows for op in self.products for rows in op.attrs.values()]
+        if self.experts or len(self.products) > 1:
+            runs += (op.weights[0].shape[-2] for op in self.products)
+        apart = self.matrix_columns == self.columns or self.matrix_columns % LOSSLESS.unit_columns == 0
+        apart &= not any(rows % LOSSLESS.slab_rows for rows in runs)
+        return apart and not self.packed and all(name in packable for name in self.matrices)
 
 
 def projection_name(segments: Sequence[Segment]) -> str:

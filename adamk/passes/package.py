@@ -39,6 +39,7 @@ class Package:
     ) -> Bundle:
         # A pass may have rewritten the graph since capture matched it to the checkpoint.
         checkpoint.account_for(graph.whole)
+        infos = (*kernels.infos, *kernels.plain)
         record = Record(
             deployment=_resolved(deployment, checkpoint, target),
             model_origin=origin_of(deployment.model, checkpoint.hub_id),
@@ -46,7 +47,8 @@ class Package:
             tools=Tools(__version__, kernels.nvrtc_version, outside_versions(deployment.pipeline)),
             host=_host_needs(target, plan, kernels),
             kernels=kernels.infos,
-            kernel_digest=digest_of(encode([(info, digest_of(kernels.cubins[info.cubin])) for info in kernels.infos])),
+            kernel_digest=digest_of(encode([(info, digest_of(kernels.cubins[info.cubin])) for info in infos])),
+            plain_kernels=kernels.plain,
         )
         index = WeightIndex(checkpoint.weight_files(), graph.whole.tensors(), checkpoint.text_files())
         bundled = bundled_files(checkpoint) if deployment.bundle_weights else {}
@@ -66,7 +68,7 @@ def _host_needs(target: Target, plan: Plan, kernels: Kernels) -> HostNeeds:
     return HostNeeds(
         arch=target.gpu.arch,
         sms=max(info.blocks for info in kernels.infos),
-        smem_bytes=max(info.smem_bytes for info in kernels.infos),
+        smem_bytes=max(info.smem_bytes for info in (*kernels.infos, *kernels.plain)),
         memory_bytes=plan.memory.needed_bytes,
         cuda=cuda,
         driver=_FIRST_DRIVER.get(cuda),

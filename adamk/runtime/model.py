@@ -23,6 +23,7 @@ from adamk.runtime.runner import Capacity, ModelRunner, open_runner
 from adamk.runtime.weights.dtypes import tensor_types, torch_dtype
 from adamk.runtime.weights.given import adopt_weights, random_weights, usable
 from adamk.runtime.weights.heads import head_weights
+from adamk.runtime.weights.lossless import NO_ROOM, Copies, beside_weights, copies_within, pass_through_codec
 from adamk.runtime.weights.sources import OTHER_WAYS, FoundWeights, TokenizerSource, find_weights
 from adamk.runtime.weights.streaming import stream_weights
 
@@ -46,6 +47,8 @@ class Model:
     """Where several cards share the model. The weights are then the first one's."""
     is_random: bool = False
     draft: "Model | None" = None
+    copies: Copies | None = None
+    """What the kernels read in place of the losslessly packed matrices."""
 
     @property
     def device(self) -> torch.device:
@@ -63,7 +66,7 @@ class Model:
         with loading(self.device):
             if self.group:
                 return self.group.runner(capacity)
-            return open_runner(self.artifact, self.weights, capacity, cuda_graphs)
+            return open_runner(self.artifact, self.weights, capacity, cuda_graphs, copies=self.copies)
 
 
 def open_model(artifact: str | Path | Artifact, weights: Given, device: str | torch.device) -> Model:
@@ -76,7 +79,16 @@ def open_model(artifact: str | Path | Artifact, weights: Given, device: str | to
         return open_ranks(artifact, weights, str(device))
     target = usable_device(artifact, str(device), weights if isinstance(weights, Mapping) else {})
     with loading(target):
-        return load_model(artifact, weights, target)
+        return with_copies(load_model(artifact, weights, target), beside_weights(artifact))
+
+
+def with_copies(model: Model, later_bytes: int) -> Model:
+    """Or else with the kernels that need none, if they would not leave `later_bytes` free."""
+    if not model.artifact.record.plain_kernels:
+        return model
+    if (copies := copies_within(model.artifact, model.weights, later_bytes)) is None:
+        return replace(model, artifact=model.artifact.without_copies(), notes=(*model.notes, NO_ROOM))
+    return replace(model, copies=copies)
 
 
 def with_draft(model: Model) -> Model:
@@ -85,7 +97,8 @@ def with_draft(model: Model) -> Model:
         return model
     try:
         with loading(model.device):
-            return replace(model, draft=_load_draft(draft, model))
+            held = draft.plan.memory.weight_bytes + draft.plan.memory.packed_bytes
+            return replace(model, draft=with_copies(_load_draft(draft, model), beside_weights(model.artifact) - held))
     except UnavailableError as error:  # The output is the same without it, and the SLO's verdict too.
         note = (
             "The draft model is not in use, so drafts are looked up instead. To do without the hub, deploy with "
@@ -146,6 +159,7 @@ def load_model(artifact: Artifact, given: Given, device: torch.device) -> Model:
     else:
         found = find_weights(artifact, given)
         weights = stream_weights(found.folder, found.tensors, graph, device, torch_dtype(graph.dtype))
+    pass_through_codec(artifact, weights)
     return model_of(artifact, weights, found, is_random=not (found or isinstance(given, Mapping)))
 
 

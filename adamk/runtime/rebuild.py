@@ -54,6 +54,7 @@ def deploy_command(record: Record, config: Mapping[str, Any], folder: Path | Non
         ("model.quantization", model.quantization, None),
         ("model.head_quantization", model.head_quantization, None),
         ("model.quantization_rules", json.dumps(list(map(asdict, model.quantization_rules or ()))), "[]"),
+        ("model.packing", model.packing, "auto"),
         ("gpu.count", deployment.gpu.count, 1),
         ("batch.sizes", f"[{','.join(map(str, batch.sizes))}]", "[1]"),
         ("batch.max_context", batch.max_context, None),

@@ -20,6 +20,7 @@ from adamk.runtime.device.streams import upload
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Collectives, InterpretedKernel, Interpreter
 from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.weights.lossless import Copies
 
 if TYPE_CHECKING:
     from adamk.runtime.ranks.group import RankGroup
@@ -85,6 +86,8 @@ class ModelRunner:
     prefill: Prefill
     helpers: Helpers | None
     group: "RankGroup | None" = None
+    copies: Copies | None = None
+    """The losslessly packed matrices that its kernels share."""
 
     @property
     def row_pages(self) -> int:
@@ -189,10 +192,11 @@ def bind_kernel(
     weights: Mapping[str, Tensor],
     cache: PagedCache,
     collectives: Collectives | None = None,
+    copies: Copies | None = None,
 ) -> OwnKernel:
     if cache.device.type == "cuda":
         return Megakernel(
-            info, artifact.read(info.cubin), artifact.graph, weights, cache.keys, cache.values, cache.taps
+            info, artifact.read(info.cubin), artifact.graph, weights, cache.keys, cache.values, cache.taps, copies
         )
     interpreter = Interpreter(artifact.graph, weights, cache, collectives)
     return InterpretedKernel(interpreter, info.batch, info.max_context, info.takes_trees)
@@ -204,6 +208,7 @@ def open_runner(
     capacity: Capacity,
     cuda_graphs: bool,
     collectives: Collectives | None = None,
+    copies: Copies | None = None,
 ) -> ModelRunner:
     """On the weights' device."""
     graph, table, sizes = artifact.graph, next(iter(weights.values())), [info.batch for info in artifact.kernels]
@@ -212,7 +217,7 @@ def open_runner(
     infos = sorted(
         (info for info in artifact.kernels if info.batch <= largest or info.takes_trees), key=lambda info: info.batch
     )
-    kernels = {info.batch: bind_kernel(artifact, info, weights, cache, collectives) for info in infos}
+    kernels = {info.batch: bind_kernel(artifact, info, weights, cache, collectives, copies) for info in infos}
     helpers = load_helpers(artifact, table.device)
     prefill: Prefill = Interpreter(graph, weights, cache, collectives)
     if helpers and helpers.info.prefill:
@@ -221,4 +226,4 @@ def open_runner(
         # On most cards, and for packed stacks on all, the experts' products wait for the host to read their counts.
         if cuda_graphs and not graph.route:
             prefill.capture()
-    return ModelRunner(artifact, capacity, cache, kernels, prefill, helpers)
+    return ModelRunner(artifact, capacity, cache, kernels, prefill, helpers, copies=copies)

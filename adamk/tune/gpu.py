@@ -17,6 +17,7 @@ from adamk.runtime.device import host
 from adamk.runtime.device.megakernel import Megakernel
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.given import random_weights
+from adamk.runtime.weights.lossless import Copies, packed_copies
 from adamk.spec import GpuSpec
 from adamk.tune.lab import Trial, compile_trial
 
@@ -62,6 +63,7 @@ class LocalCard:
         self._device, self._kernel_type = device, kernel_type
         self._graph: Graph | None = None
         self._weights: dict[str, Tensor] = {}
+        self._copies: Copies = {}
         self._inputs: dict[tuple[int, ...], _Input] = {}
 
     def read_gb_s(self) -> float:
@@ -82,7 +84,8 @@ class LocalCard:
     def _measure(self, trial: Trial, kernel: Any, length: int) -> float:
         given = self._input(trial, length)
         (info, cubin), cache = kernel, given.workload.cache
-        bound = self._kernel_type(info, cubin, trial.graph, self._weights, cache.keys, cache.values)
+        self._copies = {**self._copies, **packed_copies([info], self._weights, self._copies)}
+        bound = self._kernel_type(info, cubin, trial.graph, self._weights, cache.keys, cache.values, None, self._copies)
         step = KernelStep(bound, given.workload)
         first = step.logits()
         expected = given.expected
@@ -98,7 +101,7 @@ class LocalCard:
     def _input(self, trial: Trial, length: int) -> _Input:
         graph, batch, page_tokens = trial.graph, trial.schedule.batch, trial.target.page_tokens
         if graph != self._graph:
-            self._graph, self._weights, self._inputs = None, {}, {}
+            self._graph, self._weights, self._copies, self._inputs = None, {}, {}, {}
             torch.cuda.empty_cache()
             self._weights = random_weights(graph, self._device)
             scale_embedding(graph, self._weights)

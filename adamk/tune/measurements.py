@@ -92,6 +92,8 @@ class Probe:
     context: int
     older_path: bool = False
     """On a card with bulk copies, use cp.async and the shared memory of the cards that have only that."""
+    lossless: bool = False
+    """Whether its kernels read losslessly packed copies."""
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -120,6 +122,8 @@ PROBES = (
     Probe(Shape(1280, 3584, 20, 4, 64, 24, 64000), 4, 320),
     Probe(Shape(1280, 4096, 16, 8, 128, 24, 140000, head_norm=True), 1, 576),
     Probe(Shape(896, 2816, 12, 6, 128, 28, 140000, head_norm=True), 1, 1024),
+    Probe(Shape(4096, 9728, 32, 8, 128, 5, 40000, "bf16"), 8, 256, lossless=True),
+    Probe(Shape(2048, 5120, 16, 4, 128, 8, 96000, "bf16"), 1, 384, lossless=True),
     Probe(Shape(768, 2304, 12, 2, 64, 32, 96000), 1, 64),
 )
 

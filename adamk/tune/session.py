@@ -16,6 +16,7 @@ from adamk.graph.cost import cache_bytes, weight_bytes
 from adamk.ir.layout import Layouts
 from adamk.ir.opgraph import OpGraph
 from adamk.passes.fuse import fuse
+from adamk.passes.plan.packing import with_packable
 from adamk.passes.search import Search
 from adamk.passes.search.costs import Costs, Timings, costs_for
 from adamk.passes.smem import solve
@@ -145,7 +146,8 @@ def survey(lab: Lab, gpu: GpuSpec, probes: Sequence[Probe]) -> Iterator[Measurem
 def _target(probe: Probe, gpu: GpuSpec) -> Target:
     if probe.older_path and gpu.code_path == "bulk":
         gpu = replace(gpu, code_path="cp.async", smem_bytes=min(gpu.smem_bytes, SMEM_BYTES["8.9"]))
-    return Target(gpu, probe.shape.dtype, (probe.batch,), probe.context)
+    target = Target(gpu, probe.shape.dtype, (probe.batch,), probe.context)
+    return with_packable(fuse(probe.shape.graph()), replace(target, packing="lossless")) if probe.lossless else target
 
 
 def _explore(probe: Probe, target: Target) -> tuple[Candidate, list[Candidate], list[Candidate]]:

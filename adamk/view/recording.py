@@ -3,7 +3,7 @@
 import torch
 
 from adamk.artifact.artifact import Artifact
-from adamk.errors import InputError, UnavailableError
+from adamk.errors import DoesNotFitError, InputError, UnavailableError
 from adamk.measure.workload import Workload, random_workload
 from adamk.runtime import load
 from adamk.runtime.device.host import describe, select_device
@@ -23,7 +23,10 @@ def record(
     target = _gpu(device)
     engine = load(artifact, weights, target, cuda_graphs=False)
     cache, info = engine.runner.cache, next(info for info in artifact.kernels if info.batch == schedule.batch)
-    kernel = Megakernel(info, artifact.read(info.cubin), artifact.graph, engine.weights, cache.keys, cache.values)
+    if info not in engine.artifact.kernels:
+        raise DoesNotFitError(f"{target} has no room for the packed copies that the schedule reads. Free some memory.")
+    tensors = engine.weights, cache.keys, cache.values
+    kernel = Megakernel(info, artifact.read(info.cubin), artifact.graph, *tensors, None, engine.runner.copies)
     workload = random_workload(artifact.graph, cache, rows, context, info.max_context)
     subject = Subject(artifact.name, describe(target).product, digest, schedule.batch, rows, context)
     return sorted((sample(kernel, workload, subject, schedule) for _ in range(SAMPLES)), key=lambda t: t.duration_ns)

@@ -200,7 +200,7 @@ def test_an_ablations_table_sets_each_arm_against_the_searched_one(capsys):
 def test_rows_of_the_suite_are_picked_by_name():
     assert select([]) == SUITE
     assert [case.name for case in select(["qwen3-8b-batch16", "llama7b"])] == ["llama7b", "qwen3-8b-batch16"]
-    assert [case.must for case in select(["*w4a16*"])] == [0.78, 0.85, 0.60, 0.56, 0.50, 0.78]
+    assert [case.must for case in select(["*w4a16*"])] == [0.78, 0.85, 0.75, 0.56, 0.50, 0.78]
     assert len({case.name for case in SUITE}) == len(SUITE)
     for case in SUITE:
         assert local_deployment(case.overrides, case.context, CPU).batch.max_context == case.context

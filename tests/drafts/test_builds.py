@@ -58,7 +58,7 @@ def built(request, tmp_path_factory):
 
 
 def test_the_kernels_draft_what_pytorch_does(built, monkeypatch):
-    def emulated(artifact, info, weights, cache, _):
+    def emulated(artifact, info, weights, cache, *_):
         source = artifact.read(f"source/batch{info.batch}.cu").decode()
         image = compile_for_host(SimpleNamespace(source=source, headers=included_headers(source)))
         return EmulatedKernel(info, image, artifact.graph, weights, cache.keys, cache.values, cache.taps)

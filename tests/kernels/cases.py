@@ -12,12 +12,14 @@ from tests.graphs import (
     sandwiched,
     without_rope,
 )
+from tests.kernels.lossless import with_misfits
 
 INT4 = "int4/g128/sym/fp16"
 ALL_EXPERTS = 5
 """The arrangement of a `mixture` in which every row meets every expert."""
 EDGES = [[n] for n in (1, 2, 16, 17, 32, 33, 34, 160)]
 
+_LOSSLESS = {"lossless": True, "edit": with_misfits}
 _FIVE = decoder(layers=5, windows=[0, 0, 9, 0, 20])
 _FOUR = packed(decoder(layers=4), INT4)
 _NARROW = packed(decoder(layers=4, inner=136, heads=2), INT4).body
@@ -191,6 +193,26 @@ CASES = {
         mixture(decoder(inner=256), experts=5, top=2),
         {"batch": 3, "arrangement": 0, "direct": 1, "counted": 0, "consumer_warps": 4},
         [[40, 0, 3], [1, 66]],
+    ),
+    "lossless: one row, several tiles, a head with a last slab of 3 rows, two ranges": (
+        decoder(hidden=1096, inner=328, layers=1, bias=True),
+        {**_LOSSLESS, "page_bytes": 13312, "shorter": [(16, {"tile_rows": 32})]},
+        [[1], [40]],
+    ),
+    "lossless: eleven rows in registers, cp.async, beside 4 bits": (
+        packed(decoder(hidden=576, inner=832, heads=2, kv_heads=1, layers=1), None, o_proj=INT4),
+        {**_LOSSLESS, "batch": 11, "direct": 1, "consumer_warps": 4, "code_path": "cp.async"},
+        [[(23 * row) % 61 for row in range(11)]],
+    ),
+    "lossless: 64 rows in four splits": (
+        decoder(hidden=520, inner=136, heads=2, kv_heads=1, layers=1, vocabulary=90),
+        {**_LOSSLESS, "batch": 64, "batch_splits": 4, "max_context": 48},
+        [[*range(17), *[9] * 46, 40]],
+    ),
+    "lossless: two ranks of experts, two rows": (
+        mixture(decoder(inner=512, vocabulary=200, head_dim=64, layers=1), experts=5),
+        {**_LOSSLESS, "ranks": 2, "sms": 2, "batch": 2, "arrangement": 0},
+        [[9, 20]],
     ),
     "two ranks, biases, a head that stays whole": (decoder(bias=True, layers=3), {"ranks": 2}, [[1], [40], [17]]),
     "four ranks on two KV heads, a tied head in parts, five rows, two ranges, cp.async": (

@@ -9,6 +9,7 @@ from adamk.passes.codegen.build import describe
 from adamk.passes.codegen.nvrtc import compile_cubin, compile_ptx
 from adamk.passes.codegen.program import generate
 from adamk.passes.fuse import fuse
+from adamk.passes.plan.packing import with_packable
 from adamk.passes.search import Search
 from adamk.passes.shard import sharding_of
 from adamk.passes.smem import solve
@@ -53,11 +54,12 @@ class Rig:
     def __init__(
         self, graph, device="cpu", batch=1, max_context=160, code_path="bulk", sms=None, page_tokens=32,
         interleaved=False, alter=lambda schedule: schedule, shorter=(), trace=False, lean=False, ranks=1,
-        trees=False, taps=(), **pin,
+        trees=False, taps=(), lossless=False, edit=lambda weights: None, **pin,
     ):  # fmt: skip
         """`shorter` adds ranges of contexts, each as its upper end and its pins. `ranks` share the card's SMs."""
         self.graph, self.device, self.batch, self.max_context = graph, device, batch, max_context
         self.weights = random_weights(graph, device)
+        edit(self.weights)
         gpu = card(device, code_path, sms)
         if ranks > 1:
             sharding = sharding_of(graph, ranks)
@@ -65,6 +67,8 @@ class Rig:
         target = Target(
             gpu, graph.dtype, (batch,), max_context, page_tokens, pin, tree_rows=(batch,) * trees, taps=taps
         )
+        if lossless:
+            target = with_packable(fuse(graph), replace(target, packing="lossless"))
         self.schedules = [alter(schedule) for schedule in schedules_of(graph, target)]
         for context, pins in reversed(shorter):
             self.schedules.insert(0, schedules_of(graph, replace(target, max_context=context, pin=pins))[-1])

@@ -12,6 +12,8 @@ from adamk.config import load_deployment, model_presets
 from adamk.passes.capture import Capture
 from adamk.passes.check import prove
 from adamk.passes.codegen.build import compile_kernel
+from adamk.passes.fuse import fuse
+from adamk.passes.plan.packing import with_packable
 from adamk.passes.shard import shard
 from adamk.spec import MOST_ROWS
 from tests.passes.shapes import CARDS, best, target
@@ -21,6 +23,7 @@ ARCHITECTURES = ("a100", "a10", "l20", "h100", "b200", "rtx5090")
 CASES = [("gemma2-2b", "a10", 1), ("falcon7b", "b200", 1), ("qwen3-0.6b", "h100", 8), ("qwen3-30b-a3b", "rtx5090", 1)]
 PACKED = [("llama7b", "w4a16", "l20", 1), ("qwen3-1.7b", "w4a16", "a100", 16)]
 SHARDED = [("llama70b", 4, "h100", 1)]
+LOSSLESS = [("llama3.2-1b", "l20", 1)]
 if FULL_SIZE:
     # The batch sizes alternate as on a chessboard, so each preset and each card meets both.
     pairs = product(enumerate(model_presets()), enumerate(ARCHITECTURES))
@@ -32,6 +35,8 @@ if FULL_SIZE:
     PACKED += [("qwen2.5-1.5b", "fp8", "h100", 4), ("qwen3-30b-a3b", "w4a16", "l20", 1), ("mixtral", "fp8", "h100", 8)]
     counts = cycle((("llama70b", 8), ("mixtral", 2), ("falcon40b", 4)))
     SHARDED += [(*next(counts), card, batch) for card in ARCHITECTURES for batch in (1, 16)]
+    LOSSLESS += [("qwen3-8b", "h100", 8), ("qwen3-8b", "l20", 16), ("qwen3-30b-a3b", "a100", 1), ("smollm2", "a10", 4)]
+    LOSSLESS += [("qwen3-1.7b", "b200", 8), ("gemma2-2b", "rtx5090", 1)]
 
 
 @cache
@@ -61,15 +66,21 @@ def test_a_sharded_preset_compiles_without_spills(preset, count, card, batch):
     assert_no_spills(shard(graph_of(preset), count), card, batch)
 
 
+@pytest.mark.parametrize(("preset", "card", "batch"), LOSSLESS)
+def test_a_losslessly_packed_preset_compiles_without_spills(preset, card, batch):
+    assert_no_spills(graph_of(preset), card, batch, packing="lossless")
+
+
 @pytest.mark.skipif(not FULL_SIZE, reason="set ADAMK_TEST_ALL_PRESETS=1")
 @pytest.mark.parametrize("card", ["l20", "h100"])
 def test_a_tree_of_the_most_rows_fits_without_spills(card):
     assert_no_spills(graph_of("qwen3-8b"), card, MOST_ROWS, tree_rows=(MOST_ROWS,))
 
 
-def assert_no_spills(graph, card, batch, tree_rows=()):
-    wanted = replace(target(graph, card, batch, context=2048), tree_rows=tree_rows)
-    schedule = best(graph, wanted)
+def assert_no_spills(graph, card, batch, tree_rows=(), packing="none"):
+    wanted = replace(target(graph, card, batch, context=2048), tree_rows=tree_rows, packing=packing)
+    schedule = best(graph, with_packable(fuse(graph), wanted))
+    assert bool(schedule.packed_matrices) == (packing == "lossless")
     prove(schedule, graph, wanted.gpu)
     built = compile_kernel(graph, [schedule], wanted)
     assert built.local_bytes == 0

@@ -43,6 +43,7 @@ def _cells(row: Row) -> dict[str, str]:
     return {
         "row" if row.name else "model": printable(row.name or row.model),
         "format": row.format,
+        "packing": "" if row.packing == "none" else row.packing,
         "batch": str(row.batch),
         "tree": str(row.tree_rows or ""),
         "context": str(row.context),
@@ -69,7 +70,7 @@ def _print_table(gpu: str, rows: Sequence[Row], ablation: bool = False) -> None:
         searched = {row.shape: row.step_ms for row in rows if row.name == "searched"}
         for row, line in zip(rows, lines, strict=True):
             line["slower by"] = f"{row.step_ms / searched[row.shape] - 1:+.1%}" if row.shape in searched else ""
-    print_table(f"Measured on {gpu}", lines, ("row", "model", "format", "path"))
+    print_table(f"Measured on {gpu}", lines, ("row", "model", "format", "packing", "path"))
     if any(row.must is not None for row in rows):
         stdout.print(
             "`must` and `aim` are for an H100, and falcon40b's for an H200. A row must also beat PyTorch: at batch 1 "

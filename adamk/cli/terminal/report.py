@@ -88,6 +88,8 @@ def print_plan(plan: Plan, explain: bool = True) -> None:
     packed = (f"{number} {'matrix' if number == 1 else 'matrices'} in {form}" for form, number in model.formats.items())
     if model.formats:
         field("packed", ", ".join(packed))
+    if model.packing == "lossless":
+        field("lossless", *_packing_lines(plan))
     resident = f" resident ({size(memory.active_bytes)} active for a token)" if memory.active_bytes else ""
     field(
         "memory",
@@ -96,6 +98,8 @@ def print_plan(plan: Plan, explain: bool = True) -> None:
         f"weights {size(memory.weight_bytes)}{resident}, KV cache {size(memory.cache_bytes)}, "
         f"working {size(memory.working_bytes)}",
     )
+    if memory.packed_bytes:
+        field("", f"losslessly packed copies {size(memory.packed_bytes)}, beside the weights that prefill reads")
     if memory.draft_bytes:
         field("", f"the draft's weights and KV cache {size(memory.draft_bytes)}")
     if memory.plugin_bytes:
@@ -112,6 +116,10 @@ def print_plan(plan: Plan, explain: bool = True) -> None:
     basis = f"Predictions are {'calibrated' if plan.calibrated else 'not calibrated'} on {cards}"
     if plan.latency:
         basis += f", and must meet an SLO with {plan.latency.margin:.0%} to spare. {wording.PREFILL_NOTE}"
+    if memory.packed_bytes:
+        basis = (
+            f"{basis.removesuffix('.')}. The costs of lossless packing are assumed, unless a tuning record fits them"
+        )
     alike = ", for rows that all choose the same experts" * bool(memory.active_bytes and plan.variants[-1].batch > 1)
     field("basis", f"Limits come from the datasheet{alike}. {basis.removesuffix('.')}.")
     field("verdict", wording.VERDICTS[plan.verdict], style="green" if plan.verdict in ("no-slo", "meets") else "red")
@@ -127,6 +135,17 @@ def _short(path: Path) -> str:
     here = Path.cwd()
     text = str(path.relative_to(here) if path.is_relative_to(here) else path)
     return os.path.join(".", text) if text.startswith("-") else text
+
+
+def _packing_lines(plan: Plan) -> list[str]:
+    """For the longest contexts of each batch size."""
+    lines = []
+    for batch, variant in {variant.batch: variant for variant in plan.variants}.items():
+        if stages := [name.removesuffix(".lossless") for name in variant.choices if name.endswith(".lossless")]:
+            lines.append(f"batch {batch} packs {', '.join(stages)}")
+        if variant.plain_ms:
+            lines.append(f"unpacked, as in vLLM or TensorRT-LLM, it is predicted at {milliseconds(variant.plain_ms)}")
+    return lines
 
 
 def _print_variants(plan: Plan) -> None:

@@ -165,6 +165,7 @@ template <class S, class K> struct Projection {
 #pragma unroll(HOLDS_SUMS ? STRIPS : 1)
     for (int strip = 0; strip < (HOLDS_SUMS ? STRIPS : ceil_div(rows, S::TILE_ROWS)); strip++) {
       Sums sums;
+      if constexpr (requires { sums.rows; }) sums.rows = rows - strip * S::TILE_ROWS;
       if (!HOLDS_SUMS || strip * S::TILE_ROWS < rows) {
         auto add_tile = [&](int left) {
           sums.add(c.take_frame(S::FRAME_SITE), activations.from(left), least(S::TILE_COLUMNS, columns - left), Grid::column_warp(c.warp), c.lane);

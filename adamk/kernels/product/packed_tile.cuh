@@ -10,6 +10,24 @@ template <class F> struct PackedRows {
   static DEV constexpr u32 bytes(u32 columns) { return ceil_div(columns, RECORD_COLUMNS) * F::RECORD_BYTES; }
 };
 
+// A warp's units among the tile's first `columns`. A visit that picks registers by the unit needs them UNROLLED.
+template <class S, class K, bool UNROLLED, class Visit> DEV void for_each_unit(int first_column, int columns, Visit visit) {
+  constexpr int ROUND_COLUMNS = K::CONSUMER_WARPS * UNIT_COLUMNS, UNITS = ceil_div(S::TILE_COLUMNS, ROUND_COLUMNS);
+  constexpr bool RAGGED = S::COLUMNS % S::TILE_COLUMNS || S::TILE_COLUMNS % ROUND_COLUMNS;
+  // Without branches between them, one unit's loads overlap another's arithmetic.
+  if (!RAGGED || (UNITS - 1) * ROUND_COLUMNS + first_column < columns) {
+#pragma unroll
+    for (int unit = 0; unit < UNITS; unit++) visit(unit);
+  } else if constexpr (UNROLLED) {
+#pragma unroll
+    for (int unit = 0; unit < UNITS - 1; unit++)
+      if (unit * ROUND_COLUMNS + first_column < columns) visit(unit);
+  } else {
+#pragma unroll 1
+    for (int unit = 0; unit * ROUND_COLUMNS + first_column < columns; unit++) visit(unit);
+  }
+}
+
 template <class F, class S, class K> class PackedTile {
  public:
   static constexpr int GROUPS = S::TILE_ROWS / SLAB_ROWS, ROUND_COLUMNS = K::CONSUMER_WARPS * UNIT_COLUMNS;
@@ -28,22 +46,8 @@ template <class F, class S, class K> class PackedTile {
     zeros = shared<char>(frame + opaque(record + F::ZEROS + group * 2));
   }
 
-  // The warp's units among the tile's first `columns`. A visit that picks registers by the unit needs them UNROLLED.
   template <bool UNROLLED = false, class Visit> DEV void for_each_unit(int columns, Visit visit) const {
-    constexpr int UNITS = ceil_div(S::TILE_COLUMNS, ROUND_COLUMNS);
-    constexpr bool RAGGED = S::COLUMNS % S::TILE_COLUMNS || S::TILE_COLUMNS % ROUND_COLUMNS;
-    // Without branches between them, one unit's loads overlap another's arithmetic.
-    if (!RAGGED || (UNITS - 1) * ROUND_COLUMNS + first_column < columns) {
-#pragma unroll
-      for (int unit = 0; unit < UNITS; unit++) visit(unit);
-    } else if constexpr (UNROLLED) {
-#pragma unroll
-      for (int unit = 0; unit < UNITS - 1; unit++)
-        if (unit * ROUND_COLUMNS + first_column < columns) visit(unit);
-    } else {
-#pragma unroll 1
-      for (int unit = 0; unit * ROUND_COLUMNS + first_column < columns; unit++) visit(unit);
-    }
+    ::for_each_unit<S, K, UNROLLED>(first_column, columns, visit);
   }
 
   DEV Words words(int slab, int unit) const { return *reinterpret_cast<const Words*>(codes + at(slab, unit)); }

@@ -21,13 +21,15 @@ class Check:
 
     def run(self, schedules: Schedules, target: Target) -> Proven:
         graph, winners = schedules.stages.graph, schedules.winners
-        for batch in target.step_rows:
-            contexts = [winner.schedule.context for winner in winners if winner.schedule.batch == batch]
-            if contexts != sorted(set(contexts)) or contexts[-1:] != [target.max_context]:
-                raise CheckError(
-                    f"The ranges for batch {batch} end at {contexts}, and must rise to {target.max_context}."
-                )
-        return Proven(schedules, sum(prove(winner.schedule, graph, target.gpu) for winner in winners))
+        packing = {winner.schedule.batch for winner in winners if winner.schedule.packed_matrices}
+        for kernels, batches in ((winners, target.step_rows), (schedules.plain, sorted(packing))):
+            for batch in batches:
+                contexts = [winner.schedule.context for winner in kernels if winner.schedule.batch == batch]
+                if contexts != sorted(set(contexts)) or contexts[-1:] != [target.max_context]:
+                    raise CheckError(
+                        f"The ranges for batch {batch} end at {contexts}, and must rise to {target.max_context}."
+                    )
+        return Proven(schedules, sum(prove(it.schedule, graph, target.gpu) for it in (*winners, *schedules.plain)))
 
 
 def prove(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> int:

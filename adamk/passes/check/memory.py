@@ -43,7 +43,7 @@ def check_memory(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> None:
     tables = {
         "ring": ring.frames * ring.frame_bytes,
         "barriers": ring.frames * 16,
-        "pointers": len(PointerTable(graph).names) * 8,
+        "pointers": len(PointerTable(graph, schedule.packed_matrices).names) * 8,
         "progress": 8,
         "inputs": (2 * schedule.batch + 2) * 4,
         "tree": schedule.batch * (12 if schedule.batch > LANES else 8) * schedule.takes_trees,
@@ -124,12 +124,15 @@ def _check_tiles(phase: ProjectPhase, schedule: Schedule) -> None:
         plain = not (own or columns % codec.unit_columns)
         shared = plain and stage.matrix_columns < stage.columns
         require(aligned or shared, f"in {name} a warp would read columns that another is still gathering")
+        records = columns >= stage.columns or columns % codec.unit_columns == 0
+        require(records, f"a tile of {name} ends inside a record")
         inside = stage.matrix_columns == stage.columns or stage.matrix_columns % columns == 0
         require(inside, f"a tile of {name} straddles two experts")
         whole = tiling.chunk_columns >= stage.columns or tiling.chunk_columns % columns == 0
         require(whole, f"a tile of {name} straddles two chunks")
     even = tiling.chunk_columns >= stage.columns or tiling.chunk_columns % round_columns == 0
     require(even, f"the warps' shares of a chunk overrun it in {name}")
+    require(stage.lossless == bool(tiling.lossless), f"{name} is tiled for another form of its matrices")
     if stage.packed:
         starts = (tiling.block_outputs, *(bound for bound in phase.bounds if bound < stage.outputs))
         require(not any(start % stage.slab_rows for start in starts), f"a block of {name} starts inside a slab")

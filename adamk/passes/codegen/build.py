@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
 from typing import ClassVar
 
 from adamk.artifact.kernel import KernelInfo
@@ -28,16 +29,23 @@ class Codegen:
     """Whether the kernel records when each SM reaches each phase."""
 
     def run(self, proven: Proven, target: Target) -> Kernels:
-        def build(batch: int) -> Built:
-            schedules = [winner.schedule for winner in proven.schedules.winners if winner.schedule.batch == batch]
-            return compile_kernel(proven.schedules.stages.graph, schedules, target, self.trace)
+        def build(job: tuple[int, bool]) -> Built:
+            batch, plain = job
+            winners = proven.schedules.plain if plain else proven.schedules.winners
+            schedules = [winner.schedule for winner in winners if winner.schedule.batch == batch]
+            built = compile_kernel(proven.schedules.stages.graph, schedules, target, self.trace)
+            renamed = replace(built.info, cubin=f"kernels/batch{batch}-plain.cubin")
+            return replace(built, info=renamed) if plain else built
 
+        jobs = [(batch, False) for batch in target.step_rows]
+        jobs += dict.fromkeys((winner.schedule.batch, True) for winner in proven.schedules.plain)
         with ThreadPoolExecutor(MOST_COMPILERS) as pool:  # NVRTC releases the GIL
-            kernels = list(pool.map(build, target.step_rows))
-        sources = {f"source/batch{built.info.batch}.cu": built.program.source for built in kernels}
+            kernels = list(pool.map(build, jobs))
+        sources = {f"source/{PurePosixPath(built.info.cubin).stem}.cu": built.program.source for built in kernels}
         sources |= {f"source/{name}": text for built in kernels for name, text in built.program.headers.items()}
         cubins = {built.info.cubin: built.cubin for built in kernels}
-        return Kernels(tuple(built.info for built in kernels), cubins, sources, nvrtc_version())
+        infos, count = tuple(built.info for built in kernels), len(target.step_rows)
+        return Kernels(infos[:count], cubins, sources, nvrtc_version(), infos[count:])
 
 
 @dataclass(frozen=True)

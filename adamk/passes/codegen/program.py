@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from importlib.resources import files
 
 from adamk.artifact import kernel
+from adamk.errors import CheckError
 from adamk.graph import Graph
 from adamk.ir.layout import LANES
 from adamk.ir.schedule import PREFETCH_SHARE, Schedule, phase_name, written
@@ -46,7 +47,12 @@ def generate(
     graph: Graph, schedules: Sequence[Schedule], target: Target, trace: bool = False, lean: bool = False
 ) -> Program:
     """`schedules` are in order of context. A `lean` kernel trades a few reads of shared memory for registers."""
-    resources = Resources(graph, schedules[0].batch, target.taps)
+    packed = {name for schedule in schedules for name in schedule.packed_matrices}
+    resources = Resources(graph, schedules[0].batch, target.taps, packed)
+    # The proof saw each schedule alone, and all share one table.
+    room = min(region.size for schedule in schedules for region in schedule.regions if region.name == "pointers")
+    if room < len(resources.pointers.names) * 8:
+        raise CheckError(f"A schedule for batch {schedules[0].batch} has no room for the packed copies' addresses.")
     resources.headers.add("sync/all_reduce.cuh" if graph.ranks > 1 else "ops/argmax.cuh")
     unused = {*kernel.RANK_ARGUMENTS * (graph.ranks == 1), *kernel.TREE_ARGUMENTS * (not schedules[0].takes_trees)}
     unused |= set() if target.taps else {"taps"}

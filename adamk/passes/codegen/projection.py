@@ -60,7 +60,7 @@ def _addresses(stage: Projection, symbols: Symbols) -> list[str]:
         return f"Routes<K>::expert(c, {place})" if stage.row_by_row else place
 
     def weight_row(segment: Segment) -> list[str]:
-        matrix = _by_part([symbols.weight(op.weights[0]) for op in segment.parts])
+        matrix = _by_part([symbols.weight(op.weights[0], stage.lossless) for op in segment.parts])
         rows = [_matrix_row(op) for op in segment.parts]
         row = rows[0] if len(set(rows)) == 1 else f"({_by_part(rows)})"
         if experts and experts.chosen_only and not experts.side_by_side:

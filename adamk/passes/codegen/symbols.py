@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from adamk.artifact.kernel import BAD_LENGTH, BAD_TOKEN
 from adamk.graph import Graph, Op, Weight
@@ -18,8 +18,8 @@ _LINE_BYTES = 128
 class Resources:
     """What the schedules in one kernel share."""
 
-    def __init__(self, graph: Graph, batch: int, taps: Sequence[int]) -> None:
-        self.pointers, self.taps = PointerTable(graph), taps
+    def __init__(self, graph: Graph, batch: int, taps: Sequence[int], packed: Collection[str]) -> None:
+        self.pointers, self.taps = PointerTable(graph, packed), taps
         self.waits = ["nothing"] * 3
         self.waits[BAD_LENGTH] = "a length is negative, or more than the tables or max_context allow"
         self.waits[BAD_TOKEN] = "a token id is outside the vocabulary"
@@ -100,8 +100,8 @@ class Symbols(Tables):
             self.declarations.append(f"struct {name} {{ {fields} }};")
         return f"AllReduce<{self._buffers[value + ' terms']}, K>(c)"
 
-    def weight(self, weight: Weight) -> str:
-        return _pointer(*self.pointers.weight(weight))
+    def weight(self, weight: Weight, packed: bool = False) -> str:
+        return _pointer(*self.pointers.weight(weight, packed))
 
     def cache(self, values: bool) -> str:
         return _pointer(*self.pointers.cache(values))

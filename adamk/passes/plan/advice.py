@@ -42,7 +42,7 @@ class Trial:
     def could_pass(self, target: Target) -> bool:
         """If its kernels ran at the limit."""
         graph = self.stages.graph
-        step_ms = limit_ms(graph, target.gpu, target.batch_sizes[-1], target.max_context)
+        step_ms = limit_ms(graph, target.gpu, target.batch_sizes[-1], target.max_context, target.packable)
         return memory_of(graph, target).fits and self._meets(target, [step_ms, 0])
 
     def passes(self, target: Target) -> bool:
@@ -96,7 +96,12 @@ def advise(
     """`whole` is the model's graph, where the trial's may be one rank's."""
     # A record holds for one card and one workload.
     untuned, drop = replace(target, tuning=None), " search.record=null" * (target.tuning is not None)
+    plain = replace(untuned, packable=())
+    # What `auto` packs depends on the room, and only ever gains. So whatever passes without copies passes with it.
+    untuned = plain if target.packing == "auto" else untuned
     advice = [f"{sentence}{drop}" for sentence in _smaller_workloads(trial, untuned)]
+    if untuned.packable and not memory.fits and trial.passes(plain):
+        advice.insert(0, f"Packing only the matrices that have room would pass: model.packing=auto{drop}")
     if not memory.fits:
         advice += (f"{sentence}{drop}" for sentence in _smaller_cache(trial, untuned))
     if not advice:

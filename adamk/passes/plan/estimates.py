@@ -1,6 +1,6 @@
 """A deployment's memory, its limits and predicted times, and the verdict on them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from math import prod
 
 from adamk.artifact.helpers import unpack_scratch_bytes
@@ -43,13 +43,18 @@ def memory_of(graph: Graph, target: Target) -> Memory:
     active = cost.active_bytes(graph) if graph.route else None
     draft_tokens = held[0] * round_up(held[1], target.page_tokens) + beam_tokens
     draft = target.draft_bytes[0] + target.draft_bytes[1] * draft_tokens
-    needed = weights + cache + working + draft + target.catalogue_bytes
-    return Memory(weights, cache, working, needed, target.gpu.memory_bytes, copy, active, draft, target.catalogue_bytes)
+    others = draft, target.catalogue_bytes, cost.copy_bytes(graph, target.packable)
+    needed = weights + cache + working + sum(others)
+    return Memory(weights, cache, working, needed, target.gpu.memory_bytes, copy, active, *others)
 
 
 def explain_misfit(memory: Memory, target: Target) -> str:
     who = "It" if target.gpu.count == 1 else f"Each of the {target.gpu.count} cards"
-    parts = {"the draft": memory.draft_bytes, "catalogues": memory.catalogue_bytes}
+    parts = {
+        "packed copies": memory.packed_bytes,
+        "the draft": memory.draft_bytes,
+        "catalogues": memory.catalogue_bytes,
+    }
     others = "".join(f"{size / GIB:.1f} for {name}, " for name, size in parts.items() if size)
     return (
         f"{who} needs {memory.needed_bytes / GIB:.1f} GiB ({memory.weight_bytes / GIB:.1f} of weights, "
@@ -59,8 +64,8 @@ def explain_misfit(memory: Memory, target: Target) -> str:
     )
 
 
-def limit_ms(graph: Graph, gpu: GpuSpec, batch: int, context: int) -> float:
-    return round(cost.step_bytes(graph, batch, context) / gpu.bandwidth_gb_s / 1e6, 6)
+def limit_ms(graph: Graph, gpu: GpuSpec, batch: int, context: int, packed: Collection[str] = ()) -> float:
+    return round(cost.step_bytes(graph, batch, context, packed=packed) / gpu.bandwidth_gb_s / 1e6, 6)
 
 
 def latency_of(
@@ -71,7 +76,7 @@ def latency_of(
     With a beam, the request is a search that runs alone instead, and `beams_ms` is for a step of `beam_rows`.
     """
     gpu, batch, context = target.gpu, target.batch_sizes[-1], target.max_context
-    step_limit = limit_ms(graph, gpu, batch, context)
+    step_limit = limit_ms(graph, gpu, batch, context, target.packable)
     first_limit, first = _prefill_ms(graph, gpu, slo.prompt_tokens)
     each_limit, each = _search_step_ms(graph, target, slo, beams_ms) if target.beam_width else (step_limit, step_ms)
     steps = slo.output_tokens - 1
@@ -101,7 +106,9 @@ def _search_step_ms(graph: Graph, target: Target, slo: SloSpec, beams_ms: float)
     """The limit, which reads the prompt's cache once, and the prediction by the quickest route."""
     gpu, width, context = target.gpu, target.beam_width or 0, search_context(target, slo)
     wide_limit, wide_ms = _prefill_ms(graph, gpu, width)
-    limit = max(limit_ms(graph, gpu, 1, min(slo.prompt_tokens, context)), wide_limit)
+    if target.packable:  # The kernel then reads fewer bytes than prefill does.
+        wide_limit = cost.prefill_flops(graph, width) / gpu.tensor_tflops / 1e9
+    limit = max(limit_ms(graph, gpu, 1, min(slo.prompt_tokens, context), target.packable), wide_limit)
     scoring = -(-width // MOST_ROWS) * beams_ms
     bytes_a_ms = gpu.bandwidth_gb_s * 1e6 * PREFILL_STREAM_SHARE
     if width > MOST_ROWS:

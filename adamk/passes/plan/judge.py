@@ -1,7 +1,8 @@
 """The pass that gives the plan."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from adamk.artifact.plan import ModelSize, Plan, SmemPeaks, Variant
@@ -39,7 +40,9 @@ class Judge:
     ) -> Plan:
         require_sharded(captured, target.gpu)
         graph, whole, schedules, slo = captured.graph, captured.whole, proven.schedules, deployment.slo
-        variants = tuple(_variant(graph, target.gpu, winner) for winner in schedules.winners)
+        variants = tuple(_variant(graph, target.gpu, winner, schedules.plain) for winner in schedules.winners)
+        packed = {name for winner in schedules.winners for name in winner.schedule.packed_matrices}
+        target = replace(target, packable=tuple(sorted(packed)))
         memory = memory_of(graph, target)
         judged = [variant for variant in variants if variant.batch == target.batch_sizes[-1]][-1]
         beams = (it for it in variants if it.batch == beam_rows(target) and it.context >= search_context(target, slo))
@@ -49,11 +52,10 @@ class Judge:
         refused = not memory.fits or latency.missed
         formats = Counter(map(str, graph.formats().values()))
         active = cost.active_parameters(whole) if whole.route else None
+        model = ModelSize(deployment.model.name, whole.parameters, graph.dtype, dict(sorted(formats.items())), active)
         trial = Trial(schedules.stages, slo)
         return Plan(
-            model=ModelSize(
-                deployment.model.name, whole.parameters, graph.dtype, dict(sorted(formats.items())), active
-            ),
+            model=replace(model, packing="lossless") if packed else model,
             gpu=target.gpu.name,
             memory=memory,
             variants=variants,
@@ -66,18 +68,20 @@ class Judge:
         )
 
 
-def _variant(graph: Graph, gpu: GpuSpec, winner: Winner) -> Variant:
+def _variant(graph: Graph, gpu: GpuSpec, winner: Winner, plain: Sequence[Winner]) -> Variant:
     schedule = winner.schedule
+    others = (it for it in plain if it.schedule.batch == schedule.batch and it.schedule.context == schedule.context)
     return Variant(
         batch=schedule.batch,
         context=schedule.context,
-        limit_ms=limit_ms(graph, gpu, schedule.batch, schedule.context),
+        limit_ms=limit_ms(graph, gpu, schedule.batch, schedule.context, schedule.packed_matrices),
         predicted_ms=winner.predicted_ms,
         smem_bytes=schedule.smem_bytes,
         smem_peaks=smem_peaks(schedule),
         choices=schedule.choices,
         candidates_scored=winner.candidates_scored,
         runners_up=winner.runners_up,
+        plain_ms=next((other.predicted_ms for other in others), None),
     )
 
 

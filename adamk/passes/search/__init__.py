@@ -1,5 +1,6 @@
 """Lowers candidate schedules to DAGs, simulates them, and keeps the fastest for each batch size and context range."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -8,7 +9,10 @@ from adamk.ir.layout import Layouts
 from adamk.ir.schedule import Schedules, Winner
 from adamk.passes.search.costs import UNCALIBRATED, Costs, shipped_timings, timings_from
 from adamk.passes.search.searcher import BEAM_WIDTH, Searcher
-from adamk.spec import Target
+from adamk.spec import Target, TunedVariant
+
+PACKING_GAIN = 1.02
+"""What packed copies must gain at some context, to be worth their memory and a second kernel."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +30,37 @@ class Search:
     def run(self, layouts: Layouts, target: Target) -> Schedules:
         tuning = target.tuning
         timings = timings_from(tuning.timings) if tuning and tuning.timings else shipped_timings(target.gpu)
-        searcher = Searcher(layouts, target, Costs(target.gpu, timings or UNCALIBRATED), self.beam_width)
+        costs = Costs(target.gpu, timings or UNCALIBRATED)
+        searcher = Searcher(layouts, target, costs, self.beam_width)
+        plain = layouts.plain and Searcher(layouts.plain, target, costs, self.beam_width)
         winners: list[Winner] = []
+        others: list[Winner] = []
         for batch in target.step_rows:
             tuned = [variant for variant in (tuning.variants if tuning else ()) if variant.batch == batch]
-            winners += [searcher.given(batch, v.context, v.choices) for v in tuned] or searcher.variants(batch)
+            if plain:
+                chosen, unpacked = _with_packing(searcher, plain, batch, tuned, target.packing == "lossless")
+                winners, others = winners + chosen, others + unpacked
+            else:
+                winners += _winners(searcher, batch, tuned)
         calibrated = timings is not None and layouts.stages.graph.ranks == 1
-        return Schedules(layouts.stages, tuple(winners), calibrated)
+        return Schedules(layouts.stages, tuple(winners), calibrated, tuple(others))
+
+
+def _winners(searcher: Searcher, batch: int, tuned: list[TunedVariant]) -> list[Winner]:
+    return [searcher.given(batch, variant.context, variant.choices) for variant in tuned] or searcher.variants(batch)
+
+
+def _with_packing(
+    packing: Searcher, plain: Searcher, batch: int, tuned: list[TunedVariant], forced: bool
+) -> tuple[list[Winner], list[Winner]]:
+    """The winners, and if those read packed copies, the ones that read none."""
+    if tuned and not forced:
+        with suppress(InputError):  # A record that was tuned with packing has other frames.
+            return _winners(plain, batch, tuned), []
+    found = _winners(packing, batch, tuned)
+    packs = any(winner.schedule.packed_matrices for winner in found)
+    if tuned or forced:
+        return found, plain.variants(batch) if packs else []
+    others = plain.variants(batch)
+    gains = [plain.predicted_ms(others, it.schedule.context) / it.predicted_ms for it in found]
+    return (found, others) if packs and max(gains) >= PACKING_GAIN and min(gains) >= 1 else (others, [])

@@ -109,6 +109,11 @@ class Timings:
     merge_turn: float = 100
     join_kib: float = 220
     join_split: float = 140
+    widen_kib: float = 14
+    widen_octet_codes: float = 5.4
+    """As for unpacking, where weights are packed losslessly. Assumed, from the instructions that the two take."""
+    widen_phase: float = 650
+    """What such a phase takes from the stream besides its bytes. Assumed, from a prototype's times on an H100."""
 
 
 UNCALIBRATED = Timings(stream_share=0.92)
@@ -167,6 +172,8 @@ class Costs:
             case "product":
                 if node.digits:
                     work = kib * t.digit_kib + node.codes / KIB * node.repeats * t.digit_duo_codes
+                elif node.lossless:
+                    work = kib * t.widen_kib + node.codes / KIB * ceil_div(node.repeats, 2) * t.widen_octet_codes
                 elif node.codes:
                     octets = ceil_div(node.repeats, 2)
                     work = kib * t.unpack_kib + node.codes / KIB * (t.unpack_codes + octets * t.unpack_octet_codes)

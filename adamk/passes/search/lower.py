@@ -112,8 +112,9 @@ class Lowering:
             weights = splits * codec.size_bytes(strips * tiling.tile_rows, columns)
             inputs = strips * columns * self.batch * (DIGITS if digits else ELEMENT_BYTES) * (not tiling.direct)
             codes = splits * strips * tiling.tile_rows * columns * codec.packed
+            work = frames, weights, inputs, repeats, 0, codes, digits, stage.lossless
             products[columns] = [
-                Node("product", (RING, _activations(buffer)), _SUMS, frames, weights, inputs, repeats, 0, codes, digits)
+                Node("product", (RING, _activations(buffer)), _SUMS, *work)
                 for buffer in range(min(buffers, len(widths)))
             ]
         nodes = []
@@ -141,7 +142,7 @@ class Lowering:
         if not tiling.counted:
             size, trips = self.batch * columns * WORD_BYTES, ceil_div(self.batch, tiling.gather_rows)
             # Costed as cheaply beside 16-bit weights, later rows led to schedules that measured up to 3% slower.
-            later = size - size // self.batch if phase.stage.packed else 0
+            later = size - size // self.batch if phase.stage.quantised else 0
             yield Node("gather", source, (_activations(0),), 0, size, later, trips, digits=_in_digits(phase))
             return
         buffers, chunks = tiling.chunk_buffers, ceil_div(phase.stage.columns, tiling.chunk_columns)

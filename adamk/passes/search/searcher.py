@@ -10,7 +10,7 @@ from adamk.ir.dag_dialect import dag_mlir
 from adamk.ir.layout import Layouts
 from adamk.ir.schedule import Schedule, Winner, phase_name
 from adamk.passes.search.costs import Costs
-from adamk.passes.search.simulate import timeline
+from adamk.passes.search.simulate import Simulation, timeline
 from adamk.passes.search.space import QUEUE, ROLES, Point, Space
 from adamk.spec import Target
 
@@ -55,6 +55,11 @@ class Searcher:
                 winners.insert(0, self._winner(space, scores))
                 longer = best
         return winners
+
+    def predicted_ms(self, winners: Iterable[Winner], context: int) -> float:
+        """Of the one of its own `variants` that serves this context."""
+        schedule = next(winner.schedule for winner in winners if winner.schedule.context >= context)
+        return Simulation(schedule, context, self._target.gpu.code_path == "bulk").predict_ms(self._costs)
 
     def from_choices(self, batch: int, context: int, choices: Mapping[str, int]) -> Schedule:
         space = self._space(batch, context)

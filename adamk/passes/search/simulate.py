@@ -71,6 +71,7 @@ class Player:
     def play(self, nodes: Sequence[Node]) -> list[tuple[float, float]]:
         """Plays one phase, and gives each node's start and end in nanoseconds."""
         times, load, held_back = [], 0, not self._ring.run_ahead
+        stalls = True
         for index, node in enumerate(nodes):
             if node.kind == "load":  # played together with the node that drains it
                 load = index
@@ -80,6 +81,8 @@ class Player:
             start = self._latest(node.reads)
             end = start + self.busy_ns(node)
             if node.frames:
+                if node.lossless and stalls:
+                    self._stream, stalls = self._stream + self._costs.timings.widen_phase, False
                 earliest, held_back = start if held_back else 0.0, False
                 for name in nodes[load].reads:
                     earliest = max(earliest, self._written[name])

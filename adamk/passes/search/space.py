@@ -177,7 +177,11 @@ class Space:
             return [None]
         options = self._layouts[point.layout].tilings.get(stage.name, ())
         ranked = sorted(options, key=lambda tiling: self._estimate_ns(stage, tiling, point.ring))
-        return [*ranked[: SHORTLIST * (3 if isinstance(stage, Attention) else 1)]]
+        if isinstance(stage, Attention):
+            return [*ranked[: SHORTLIST * 3]]
+        # The estimate cannot weigh fewer bytes against more work, so packed and plain tilings each have their places.
+        kinds = dict.fromkeys(map(_reads_copies, ranked))
+        return [tiling for kind in kinds for tiling in [it for it in ranked if _reads_copies(it) == kind][:SHORTLIST]]
 
     def _estimate_ns(self, stage: Stage, tiling: Tiling, ring: Ring) -> float:
         """The work of the consumers and some of the loaders', as if nothing overlapped and memory were instant."""
@@ -209,13 +213,18 @@ class Space:
         return self._nodes[key]
 
 
+def _reads_copies(tiling: Tiling) -> bool:
+    return isinstance(tiling, ProjectionTiling) and bool(tiling.lossless)
+
+
 def phases_of(stage: Stage, tiling: Tiling | None, batch: int, sms: int) -> tuple[Phase, ...]:
     if isinstance(stage, Embedding):
         return (EmbedPhase(stage, _spread(stage.op.width, sms)),)
     if isinstance(stage, Reorder):
         return (ReorderPhase(stage, _spread(stage.op.width, sms)),)
     if isinstance(stage, Projection) and isinstance(tiling, ProjectionTiling):
-        return (ProjectPhase(stage, _spread(stage.outputs, sms, tiling.row_granule), tiling),)
+        bounds = _spread(stage.outputs, sms, tiling.row_granule)
+        return (ProjectPhase(stage.in_copies if tiling.lossless else stage, bounds, tiling),)
     if isinstance(stage, Attention) and isinstance(tiling, AttentionTiling):
         units = batch * stage.kv_heads * ceil_div(stage.group, tiling.unit_heads) * tiling.splits
         attend = AttendPhase(stage, _spread(units, sms), tiling)

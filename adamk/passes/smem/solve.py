@@ -10,15 +10,18 @@ from typing import ClassVar
 
 from adamk.errors import DoesNotFitError, InputError
 from adamk.graph import Op
+from adamk.graph.codecs import LOSSLESS
 from adamk.ir.choices import MOST_FEEDER_WARPS, Pins
 from adamk.ir.layout import LANES, Layout, Layouts, PointerTable, Region, Tiling, ceil_div, extent, round_up
 from adamk.ir.stages import Attention, Projection, Stages
-from adamk.passes.smem.tilings import ALIGNMENT, Budget, pack, tilings
+from adamk.passes.smem.tilings import ALIGNMENT, Budget, least_tile_bytes, pack, tilings
 from adamk.spec import MOST_ROWS, Target
 
 MOST_REGISTERS = 255
 SPARE_REGISTERS = 4
 """Except for Hopper, ptxas spills when a tiling is allowed the very last ones."""
+_ROUND_BYTES = 12288
+"""The codes of 16 losslessly packed rows, in a unit for each of 8 warps."""
 
 
 @dataclass(frozen=True)
@@ -39,26 +42,29 @@ class _Shortfall:
 
 def solve(stages: Stages, target: Target) -> Layouts:
     pins = Pins(target.pin)
+    plain = solve(stages, replace(target, packable=())) if target.packable else None
     by_batch = {}
     for batch in target.step_rows:
         if batch > MOST_ROWS:
             raise InputError(f"batch.sizes has {batch}; the largest batch is {MOST_ROWS}.")
         outcomes = list(_outcomes(stages, target, batch, pins))
         by_batch[batch] = tuple(outcome for outcome in outcomes if isinstance(outcome, Layout))
+        if not by_batch[batch] and plain and target.packing == "auto":
+            by_batch[batch] = plain.by_batch[batch]
         if not by_batch[batch]:
             raise _explain([o for o in outcomes if isinstance(o, _Shortfall)], target, batch, pins)
-    return Layouts(stages, target.gpu.smem_bytes, by_batch)
+    return Layouts(stages, target.gpu.smem_bytes, by_batch, plain)
 
 
 def _outcomes(stages: Stages, target: Target, batch: int, pins: Pins) -> Iterator[Layout | _Shortfall]:
-    pointers, reuse = len(PointerTable(stages.graph).names), pins.get("page_reuse") != 0
+    pointers, reuse = len(PointerTable(stages.graph, target.packable).names), pins.get("page_reuse") != 0
     # Without reuse every stage has room of its own, so there is none for the stages of other arrangements.
     arrangements = stages.arrangements if reuse else stages.arrangements[:1]
     paged = {
         stage.name: stage for order in arrangements for stage in order if isinstance(stage, Projection | Attention)
     }
     needed = [stage.name for stage in stages.stages if stage.name in paged]
-    for frame_bytes, warps in product(_frame_sizes(stages, pins), pins.values("consumer_warps")):
+    for frame_bytes, warps in product(_frame_sizes(stages, pins, target), pins.values("consumer_warps")):
         budget = Budget(frame_bytes, warps, _registers(target, warps), batch, pins, target)
         options = {name: {t: extent(t.regions) for t in tilings(stage, budget)} for name, stage in paged.items()}
         if not all(options.values()):
@@ -81,13 +87,17 @@ def _outcomes(stages: Stages, target: Target, batch: int, pins: Pins) -> Iterato
                 )
 
 
-def _frame_sizes(stages: Stages, pins: Pins) -> Sequence[int]:
+def _frame_sizes(stages: Stages, pins: Pins, target: Target) -> Sequence[int]:
     """The usual sizes are for codes alone. Packed weights need room for their scales too."""
+    if pins.get("page_bytes"):
+        return pins.values("page_bytes")
     codecs = (stage.codecs[0] for stage in stages.stages if isinstance(stage, Projection))
-    growth = max(codec.growth for codec in codecs)
-    return [
-        size if pins.get("page_bytes") else round_up(int(size * growth), 1024) for size in pins.values("page_bytes")
-    ]
+    growth, sizes = max(codec.growth for codec in codecs), pins.values("page_bytes")
+    if target.packable:
+        # With the usual ones, these hold one to three rounds.
+        sizes = [*sizes, *[_ROUND_BYTES] * (least_tile_bytes(target.gpu) <= _ROUND_BYTES), 3 * _ROUND_BYTES]
+        growth = max(growth, LOSSLESS.growth)
+    return [round_up(int(size * growth), 1024) for size in sizes]
 
 
 _Options = Mapping[str, Mapping[Tiling, int]]

@@ -25,7 +25,7 @@ from adamk.ir.layout import (
     split_rows,
 )
 from adamk.ir.stages import Attention, Projection, Stage
-from adamk.spec import Target
+from adamk.spec import GpuSpec, Target
 
 ALIGNMENT = 128
 FIXED_REGISTERS = 72
@@ -40,6 +40,8 @@ BANK_SHIFT_BYTES = 16
 UNPACKING_REGISTERS = 16
 DIRECT_SAVING = 24
 """Of the registers that every stage is granted, those that only staged inputs need."""
+_SHORTEST_FRAME_NS = 600
+"""Loaders take about 430 ns to issue a frame. With less to spare than this leaves, they cannot refill the ring."""
 
 
 @dataclass(frozen=True)
@@ -81,11 +83,18 @@ def pack(start: int = 0, **sizes: int) -> tuple[Region, ...]:
 def tilings(stage: Stage, budget: Budget) -> tuple[Tiling, ...]:
     match stage:
         case Projection():
-            budgets = _products(stage, replace(budget, batch=stage.sharing(budget.batch)))
-            return tuple(dict.fromkeys(tiling for each in budgets for tiling in _projection_tilings(stage, each)))
+            shared = replace(budget, batch=stage.sharing(budget.batch))
+            ways = ((form, each) for form in _forms(stage, budget.target) for each in _products(form, shared))
+            return tuple(dict.fromkeys(tiling for way in ways for tiling in _projection_tilings(*way)))
         case Attention():
             return tuple(dict.fromkeys(_attention_tilings(stage, budget)))
     return ()
+
+
+def _forms(stage: Projection, target: Target) -> tuple[Projection, ...]:
+    if not stage.can_pack(target.packable):
+        return (stage,)
+    return (stage.in_copies,) if target.packing == "lossless" else (stage, stage.in_copies)
 
 
 def _products(stage: Projection, budget: Budget) -> Iterator[Budget]:
@@ -106,6 +115,8 @@ def _projection_tilings(stage: Projection, budget: Budget) -> Iterator[Projectio
         columns, *others = (_widest_tile(stage, codec, rows, stage.columns, budget) for codec in stage.codecs)
         if not columns or not all(others):
             continue
+        if stage.lossless and _too_small(stage, budget, rows, columns):
+            continue
         least = lcm(columns, budget.round_columns)  # a chunk starts with a tile, where warp 0 has a unit
         chunks = [stage.columns, *(least << i for i in range(4) if least << i < stage.columns)]
         if limit := budget.pins.get("chunk_columns"):
@@ -118,6 +129,16 @@ def _projection_tilings(stage: Projection, budget: Budget) -> Iterator[Projectio
                     yield _tiling(stage, budget, rows, columns, chunk, outputs, granule, gather)
 
 
+def least_tile_bytes(gpu: GpuSpec) -> float:
+    return _SHORTEST_FRAME_NS * gpu.bandwidth_gb_s / gpu.sms
+
+
+def _too_small(stage: Projection, budget: Budget, rows: int, columns: int) -> bool:
+    """For a layer, where a larger frame would hold more. The head has no hand-overs to catch up after."""
+    free = stage.section == "body" and 2 * columns <= stage.matrix_columns and not budget.pins.get("page_bytes")
+    return free and stage.codecs[0].size_bytes(rows, columns) < least_tile_bytes(budget.target.gpu)
+
+
 def _widest_tile(stage: Projection, codec: Codec, rows: int, columns: int, budget: Budget) -> int:
     """For a chunk of `columns`. 0 if no tile of this height fits a frame."""
     if rows % max(codec.product_rows, 2 * GROUP_ROWS * budget.full_tiles):
@@ -128,7 +149,7 @@ def _widest_tile(stage: Projection, codec: Codec, rows: int, columns: int, budge
         return next((width for width in range(widest, 0, -unit) if run % width == 0), 0)
     if codec.size_bytes(rows, columns) <= budget.frame_bytes:
         return columns
-    round_columns = budget.round_columns  # a tile starts where warp 0 has a unit
+    round_columns = lcm(budget.round_columns, codec.unit_columns)  # a tile starts where warp 0 has a unit
     return budget.frame_bytes // codec.size_bytes(rows, round_columns) * round_columns
 
 
@@ -193,7 +214,7 @@ def _tiling(
     regions = (sums, activations, partials)
     choices = (rows, columns, chunk, outputs, granule, buffers, digits)
     rarer = tuple(_rarer_tiles(stage, budget, rows, chunk))
-    later = (rarer, direct, budget.full_tiles, splits)
+    later = (rarer, direct, budget.full_tiles, splits, int(stage.lossless))
     return ProjectionTiling(*choices, gather_rows(budget, chunk), row_bytes, stride, reuse, regions, *later)
 
 
@@ -236,7 +257,7 @@ def gathers(stage: Projection, budget: Budget, chunk: int, tiles: Sequence[int])
     halves = holdable and budget.target.dtype == "bf16" and _sees_every_version(stage)
     digits = own_columns and budget.batch <= QUAD_ROWS and any(codec.takes_digits for codec in stage.codecs)
     # Elsewhere a direct gather was measured to gain nothing or to lose. With fewer rows, most lanes read in vain.
-    pays = budget.batch > QUAD_ROWS and (budget.target.gpu.code_path == "bulk" or stage.packed)
+    pays = budget.batch > QUAD_ROWS and (budget.target.gpu.code_path == "bulk" or stage.quantised)
     directs = pins.values("direct") if pays or pins.get("direct") else (0,)
     for counted in pins.values("counted"):
         for direct in directs if (holdable if counted else halves) else (0,):

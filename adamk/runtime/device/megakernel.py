@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from adamk.artifact import kernel
-from adamk.artifact.kernel import Arguments, KernelInfo, cache_pointer_names
+from adamk.artifact.kernel import LOSSLESS_COPY, Arguments, KernelInfo, cache_pointer_names
 from adamk.errors import CheckError, InputError
 from adamk.graph import Graph
 from adamk.runtime.weights.dtypes import tensor_types, torch_dtype
+from adamk.runtime.weights.lossless import Copies, packed_copies
 
 TIMEOUT_US = 2_000_000
 NOT_FINITE = -1
@@ -52,12 +53,13 @@ class Megakernel:
         keys: Sequence[Tensor],
         values: Sequence[Tensor],
         taps: Tensor | None = None,
+        copies: Copies | None = None,
     ) -> None:
-        """`taps` is as in `PagedCache`."""
+        """`taps` is as in `PagedCache`. It makes the packed copies that it reads, but for those in `copies`."""
         self.info, self._taps = info, taps
         self.timeout_us = TIMEOUT_US
         self._device = device = keys[0].device
-        self._binding = bind(info, graph, weights, keys, values)
+        self._binding = bind(info, graph, weights, keys, values, copies)
         self._launcher = self._load(cubin)
         if (resident := self._launcher.resident_blocks(info.threads)) < info.blocks:
             raise CheckError(f"The kernel needs {info.blocks} resident blocks, and this GPU holds {resident}.")
@@ -198,7 +200,12 @@ class Binding:
 
 
 def bind(
-    info: KernelInfo, graph: Graph, weights: Mapping[str, Tensor], keys: Sequence[Tensor], values: Sequence[Tensor]
+    info: KernelInfo,
+    graph: Graph,
+    weights: Mapping[str, Tensor],
+    keys: Sequence[Tensor],
+    values: Sequence[Tensor],
+    copies: Copies | None = None,
 ) -> Binding:
     parts, heads, head_dim = graph.cache_shape
     if len(keys) != parts or len(values) != parts:
@@ -220,10 +227,12 @@ def bind(
     *strides, last = (stride * first.element_size() for stride in first.stride())
     if last != first.element_size() or any(stride % COPY_ALIGNMENT for stride in strides):
         raise InputError(f"The KV pool's strides are {first.stride()}: each head must be one aligned run of memory.")
+    copies = packed_copies([info], weights, copies)
+    tensors |= {name + LOSSLESS_COPY: copy.records for name, copy in copies.items()}
     held = tuple(tensors[name] for name in info.pointers)
     pointers = torch.tensor([tensor.data_ptr() for tensor in held], dtype=torch.int64, device=first.device)
     page_stride, head_stride, token_stride = strides
-    return Binding(pointers, page_stride, head_stride, token_stride, held)
+    return Binding(pointers, page_stride, head_stride, token_stride, (*held, *(copy.spill for copy in copies.values())))
 
 
 def check_inputs(batch: int, device: torch.device, tokens: Tensor, lengths: Tensor, tables: Tensor) -> None:

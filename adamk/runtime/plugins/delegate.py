@@ -41,7 +41,7 @@ class Delegate:
             show_log()
         self.engine = engine
         self.settings = settings
-        self.artifact = obtain(settings.artifact)
+        self.artifact = obtain(settings.artifact).without_copies()  # The engine may change its weights in place.
         self.declined: str | None = None
         self.comparisons: list[Comparison] = []
         self.weights: Mapping[str, Tensor] = {}

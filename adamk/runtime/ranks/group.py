@@ -21,6 +21,7 @@ from adamk.runtime.ranks.processes import CAUSE_S, Followers
 from adamk.runtime.ranks.rank import Rank
 from adamk.runtime.runner import Capacity, Kernel, ModelRunner
 from adamk.runtime.weights.given import adopt_weights
+from adamk.runtime.weights.lossless import NO_ROOM
 from adamk.runtime.weights.sources import find_weights
 
 
@@ -170,7 +171,11 @@ def open_ranks(artifact: Artifact, given: Given, device: str) -> Model:
         else:
             group.call(Rank.load, found)
         group.join()
-        return replace(model_of(artifact, group.leader.weights, found, is_random=not (whole or found)), group=group)
+        model = replace(model_of(artifact, group.leader.weights, found, is_random=not (whole or found)), group=group)
+        if all(group.call(Rank.pack)):
+            return model
+        group.call(Rank.drop_copies)
+        return replace(model, artifact=artifact.without_copies(), notes=(*model.notes, NO_ROOM))
 
 
 def _devices(artifact: Artifact, name: str) -> list[torch.device]:

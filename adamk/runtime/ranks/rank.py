@@ -21,6 +21,7 @@ from adamk.runtime.ranks.parts import Part, load_parts
 from adamk.runtime.runner import Capacity, ModelRunner, open_runner
 from adamk.runtime.scoring import PromptScorer
 from adamk.runtime.weights.dtypes import torch_dtype
+from adamk.runtime.weights.lossless import Copies, beside_weights, copies_within, pass_through_codec
 from adamk.runtime.weights.sources import FoundWeights
 from adamk.runtime.wide import wide_passes
 
@@ -38,6 +39,7 @@ class Rank:
         self.weights: dict[str, Tensor] = {}
         self._artifact = artifact
         self._number = number
+        self._copies: Copies | None = None
         self._collectives: Collectives | None = None
         self._megakernels: list[Megakernel] = []
         self._peers: PeerMemory | None = None
@@ -54,6 +56,17 @@ class Rank:
         with loading(self.device):
             self.weights[name] = tensor.to(self.device, dtype if tensor.is_floating_point() else None)
 
+    def pack(self) -> bool:
+        """Whether its packed copies have room."""
+        with loading(self.device):
+            pass_through_codec(self._artifact, self.weights)
+            self._copies = copies_within(self._artifact, self.weights, beside_weights(self._artifact))
+        return self._copies is not None
+
+    def drop_copies(self) -> None:
+        """All ranks must run the same kernels."""
+        self._artifact, self._copies = self._artifact.without_copies(), None
+
     def join(self, port: int) -> None:
         self._collectives = Collectives(join_store(port), self._number, self._artifact.graph.ranks, self.device)
 
@@ -67,7 +80,9 @@ class Rank:
         """Makes its runner, whose collectives no CUDA graph holds. Gives what each of the kernels exposes."""
         assert self._collectives
         with loading(self.device):
-            self.runner = open_runner(self._artifact, self.weights, capacity, False, self._collectives.by_kind)
+            self.runner = open_runner(
+                self._artifact, self.weights, capacity, False, self._collectives.by_kind, self._copies
+            )
         self._scorer = PromptScorer(self.runner, self.weights, self._collectives.by_kind)
         self._megakernels = [kernel for kernel in self.runner.kernels.values() if isinstance(kernel, Megakernel)]
         if not self._megakernels:

@@ -1,0 +1,63 @@
+"""The losslessly packed copies that an artifact's kernels read. They are made on the device, from the weights."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from adamk.artifact.artifact import Artifact
+from adamk.artifact.kernel import KernelInfo
+from adamk.graph.codecs.lossless_packing import PackedMatrix, pack, unpack
+from adamk.runtime.kv_cache import room_for_cache
+
+Copies = Mapping[str, PackedMatrix]
+"""By the name of the matrix."""
+
+NO_ROOM = (
+    "The GPU has too little free memory for the losslessly packed copy of the weights, so the kernels read the 16-bit "
+    "ones. The weights' values are the same, and a step is slower than the plan predicts."
+)
+
+
+def packed_copies(kernels: Iterable[KernelInfo], weights: Mapping[str, Tensor], made: Copies | None = None) -> Copies:
+    """All that the kernels read. Those that are `made` already are not made again."""
+    made = made or {}
+    return {name: made[name] if name in made else pack(weights[name]) for name in _matrices(kernels)}
+
+
+def copies_within(artifact: Artifact, weights: Mapping[str, Tensor], later_bytes: int) -> Copies | None:
+    """None if they would not leave `later_bytes` free, unless the deployment insists on them. A CPU needs none."""
+    device = next(iter(weights.values())).device
+    if not reads_copies(device) or not _matrices(artifact.kernels):
+        return {}
+    if artifact.record.deployment.model.packing == "lossless":
+        return packed_copies(artifact.kernels, weights)
+    if room_for_cache(device)[0] < artifact.plan.memory.packed_bytes + later_bytes:
+        return None
+    try:
+        copies = packed_copies(artifact.kernels, weights)
+    except torch.OutOfMemoryError:
+        return None
+    return copies if room_for_cache(device)[0] >= later_bytes else None  # Spills take what no plan can foresee.
+
+
+def reads_copies(device: torch.device) -> bool:
+    """Whether the megakernel runs there."""
+    return device.type == "cuda"
+
+
+def beside_weights(artifact: Artifact) -> int:
+    """The bytes that the plan counts for all else."""
+    memory = artifact.plan.memory
+    return memory.needed_bytes - memory.weight_bytes - memory.packed_bytes
+
+
+def pass_through_codec(artifact: Artifact, weights: dict[str, Tensor]) -> None:
+    """On a CPU, replaces each matrix that a GPU would pack with what its copy unpacks to, one at a time."""
+    for name in _matrices(artifact.kernels):
+        if (weights[name].device.type, weights[name].dtype) == ("cpu", torch.bfloat16):
+            weights[name] = unpack(pack(weights[name]))
+
+
+def _matrices(kernels: Iterable[KernelInfo]) -> dict[str, None]:
+    return dict.fromkeys(name for info in kernels for name in info.packed)
