@@ -35,6 +35,7 @@ CHOICES = {
     "batch_splits": Choice((1, 2, 4), (1, 2, 4)),
     "chunk_buffers": Choice(range(2, 9), (2, 3, 4)),
     "attention_heads": Choice(range(1, 9), range(1, 9)),
+    "attention_rows": Choice((1, 2, 4, 8, 16, 32), (1, 2, 4, 8, 16, 32)),
     "attention_splits": Choice(range(1, 33), (1, 2, 3, 4, 5, 6, 8, 11, 16, 22, 32)),
     "run_ahead": Choice((0, 1), (1,)),
     "page_reuse": Choice((0, 1), (1,)),

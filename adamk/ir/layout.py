@@ -20,6 +20,8 @@ QUAD_ROWS = 4
 DIGITS = 3
 """The bytes of an activation that is multiplied as a whole number."""
 TILE_TOKENS = 16
+WARP_HEADS = 8
+"""Query heads in one tensor-core instruction."""
 MEASURED_ROWS = 32
 """The cost model was fitted to steps of at most this many rows, without full tiles or splits of the batch."""
 
@@ -35,6 +37,11 @@ def round_up(a: int, multiple: int) -> int:
 def split_rows(batch: int, splits: int) -> int:
     """The batch rows that one warp multiplies."""
     return batch if splits == 1 else round_up(ceil_div(batch, splits), 2 * QUAD_ROWS)
+
+
+def rows_in_a_warp(unit_rows: int, unit_heads: int) -> int:
+    """Of attention: a power of two, whose heads together fill at most one tensor-core instruction."""
+    return min(unit_rows, 1 << max(WARP_HEADS // unit_heads, 1).bit_length() - 1)
 
 
 @dataclass(frozen=True)
@@ -97,6 +104,16 @@ class AttentionTiling:
     frame_tiles: int
     record_stride: int
     regions: tuple[Region, ...]
+    unit_rows: int = 1
+    """Neighbouring rows that share that pass too, where they have the same pages. Above 1, it needs a tree's kernel."""
+
+    @property
+    def warp_rows(self) -> int:
+        return rows_in_a_warp(self.unit_rows, self.unit_heads)
+
+    @property
+    def takes_trees(self) -> bool:
+        return any(region.name == "paths" for region in self.regions)
 
 
 Tiling = ProjectionTiling | AttentionTiling

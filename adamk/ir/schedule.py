@@ -77,7 +77,7 @@ class ProjectPhase:
 
 @dataclass(frozen=True)
 class AttendPhase:
-    """An item is a unit: they are numbered by batch row, then KV head, set of query heads and split."""
+    """An item is a unit: they are numbered by set of batch rows, then KV head, set of query heads and split."""
 
     stage: Attention
     bounds: tuple[int, ...]
@@ -99,6 +99,8 @@ class JoinPhase:
     stage: Attention
     bounds: tuple[int, ...]
     splits: int
+    lane_splits: int = 1
+    """The most that one lane reads. More take fewer trips for many items, and longer ones."""
 
     @property
     def input(self) -> Link:
@@ -107,7 +109,7 @@ class JoinPhase:
     @property
     def item_lanes(self) -> int:
         """The lanes that work on one item."""
-        return 1 << (self.splits - 1).bit_length()
+        return 1 << (ceil_div(self.splits, self.lane_splits) - 1).bit_length()
 
 
 Phase = EmbedPhase | ReorderPhase | NormalisePhase | RoutePhase | ProjectPhase | AttendPhase | JoinPhase
@@ -120,15 +122,21 @@ def split_records(stage: Attention, splits: int) -> Link:
 
 
 def attention_choices(stage: Attention, tiling: AttentionTiling) -> dict[str, int]:
-    return {f"attention_splits{stage.suffix}": tiling.splits, f"attention_heads{stage.suffix}": tiling.unit_heads}
+    choices = {"attention_splits": tiling.splits, "attention_heads": tiling.unit_heads}
+    choices |= {"attention_rows": tiling.unit_rows} if tiling.takes_trees else {}
+    return {name + stage.suffix: value for name, value in choices.items()}
 
 
 def phase_name(phase: Phase) -> str:
     return f"join{phase.stage.suffix}" if isinstance(phase, JoinPhase) else phase.stage.name
 
 
+def shares(phase: Phase) -> Iterator[int]:
+    return map(int.__sub__, phase.bounds[1:], phase.bounds)
+
+
 def largest_share(phase: Phase) -> int:
-    return max(map(int.__sub__, phase.bounds[1:], phase.bounds))
+    return max(shares(phase))
 
 
 def written(phase: Phase) -> tuple[Link, ...]:
@@ -216,6 +224,10 @@ class Schedule:
     @property
     def takes_trees(self) -> bool:
         return any(region.name == "tree" for region in self.regions)
+
+    @property
+    def shares_tiles(self) -> bool:
+        return any(isinstance(phase, AttendPhase) and phase.tiling.unit_rows > 1 for phase in self.phases)
 
     @property
     def tags_per_launch(self) -> int:

@@ -1,8 +1,9 @@
 """The graph's ops fused into stages. Within a stage an SM works alone; between stages SMs hand values over."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import cached_property
 from typing import Literal
 
@@ -99,6 +100,10 @@ class Route(_Stage):
         return int(self.op.attrs["top"])
 
 
+Reading = Literal["row", "all", "step"]
+"""Which experts a projection reads: each row's own in turn, all that there are, or once each those of any row."""
+
+
 @dataclass(frozen=True)
 class Experts:
     """How a projection's stacks of experts act as one matrix each.
@@ -110,8 +115,13 @@ class Experts:
     side_by_side: bool
     size: int
     """The rows, or if side by side the columns, of one expert."""
-    chosen_only: bool
-    """Whether batch rows take turns, each with the experts that it chose. Otherwise all rows meet all experts."""
+    reading: Reading
+    count: int
+    top: int
+
+    def expected(self, batch: int) -> int:
+        """How many different ones a step's rows choose, if routing is uniform."""
+        return round(self.count * (1 - Fraction(self.count - self.top, self.count) ** batch))
 
 
 def layer_codecs(linear: Op) -> tuple[Codec, ...]:
@@ -153,7 +163,8 @@ class Projection(_Stage):
 
     @property
     def columns(self) -> int:
-        return self.input.width
+        """Where the step's experts are added up, those of one."""
+        return self.experts.size if self.experts and self.sums_step_experts else self.input.width
 
     @property
     def matrix_columns(self) -> int:
@@ -162,7 +173,29 @@ class Projection(_Stage):
 
     @property
     def row_by_row(self) -> bool:
-        return self.experts is not None and self.experts.chosen_only
+        return self.experts is not None and self.experts.reading == "row"
+
+    @property
+    def of_step_experts(self) -> bool:
+        return self.experts is not None and self.experts.reading == "step"
+
+    @property
+    def sums_step_experts(self) -> bool:
+        return self.experts is not None and self.experts.reading == "step" and self.experts.side_by_side
+
+    @property
+    def shared_by_routes(self) -> bool:
+        """Whether the routes decide which SM works out an output. `outputs` is then the fewest that there can be."""
+        return self.of_step_experts and not self.sums_step_experts
+
+    def is_chunked(self, chunk_columns: int) -> bool:
+        return chunk_columns < self.columns or self.sums_step_experts
+
+    def expected_share(self, share: int, batch: int) -> int:
+        """The outputs that an SM works out, given its share of `outputs`."""
+        if not (self.experts and self.shared_by_routes):
+            return share
+        return share * self.experts.expected(batch) // self.experts.top
 
     def sharing(self, batch: int) -> int:
         """The batch rows that share a pass over the weights."""
@@ -260,6 +293,10 @@ class Attention(_Stage):
 
 
 Stage = Embedding | Reorder | Normalise | Route | Projection | Attention
+
+
+def reads_step_experts(stages: Iterable[Stage]) -> bool:
+    return any(isinstance(stage, Projection) and stage.of_step_experts for stage in stages)
 
 
 def values_read(stage: Stage) -> set[str]:

@@ -40,7 +40,7 @@ struct Rendezvous {
 };
 
 // Accesses to global memory within `watched`, in order, for each two bytes. A phase's read is left out if the same phase
-// on the same SM has read those bytes since they were last written. Loaders are in phase -1.
+// on the same SM has read those bytes since they were last written. Loaders are in phase -1, and all their reads count.
 struct Access {
   long long address, sm, phase, writes;
 };
@@ -53,7 +53,7 @@ inline void note(long long address, int bytes, int sm, int phase, bool writes) {
   for (auto [begin, end] : watched)
     for (long long at = address; begin <= at && at < end && at < address + bytes; at += 2) {
       if (writes) readers.erase(at);
-      if (writes || readers[at].emplace(sm, phase).second) accesses.push_back({at, sm, phase, writes});
+      if (writes || phase < 0 || readers[at].emplace(sm, phase).second) accesses.push_back({at, sm, phase, writes});
     }
 }
 

@@ -137,6 +137,8 @@ DEV void sync_warp() { machine::meet(current->warp->meeting, 32); }
 DEV u32 lane_total(u32 mine) { return over_lanes(mine, [](u32 a, u32 b) { return a + b; }); }
 DEV int bit_count(u32 word) { return __builtin_popcount(word); }
 DEV u32 lane_maximum(u32 mine) { return over_lanes(mine, [](u32 a, u32 b) { return a < b ? b : a; }); }
+DEV u32 lane_union(u32 mine) { return over_lanes(mine, [](u32 a, u32 b) { return a | b; }); }
+DEV u32 lanes_where(bool mine) { return lane_union(u32(mine) << thread_index() % 32); }
 DEV bool any_lane(bool mine) { return lane_total(mine); }
 template <class T> DEV T from_lane(T mine, int lane) { return Mail<T>(mine)[lane]; }
 template <class T> DEV T from_partner(T mine, int distance) { return from_lane(mine, thread_index() ^ distance); }

@@ -29,6 +29,7 @@ def test_rows_match_their_paths(case):
     graph, options = trees.CASES[case]
     rig = Rig(graph, "cuda", trees=True, **options)
     trees.assert_random_forests_match(rig, count=20)
+    trees.assert_shared_pages_change_nothing(rig, count=20)
     for check in trees.CHECKS:
         check(rig)
 

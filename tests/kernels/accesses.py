@@ -1,11 +1,12 @@
 """Holds the check pass to the kernel: what it says that each task reads and writes, the emulator must have logged."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import pairwise
 
 import numpy as np
 
+from adamk.ir.layout import TILE_TOKENS
 from adamk.ir.schedule import AttendPhase, phase_name, written
 from adamk.passes.check.cache_entries import Unit
 from adamk.passes.check.tasks import LOGITS, tasks_of
@@ -25,7 +26,7 @@ def assert_proof_matches(rig, lengths, forest=None):
         )
         rig.fill(lengths)
         log = rig.kernel._launcher.log(watched, lambda: rig.step(forest.tokens, lengths))
-    _assert_hand_overs(rig, schedule, log)
+    _assert_hand_overs(rig, schedule, log, forest.live)
     _assert_cache(rig, schedule, forest, log)
 
 
@@ -63,8 +64,16 @@ def _words_by_address(rig, schedule):
     return words
 
 
-def _assert_hand_overs(rig, schedule, log):
-    words = _words_by_address(rig, schedule)
+def _unwritten(schedule, live):
+    """The idle rows' words between the step's experts."""
+    phases = (phase for phase in schedule.phases if getattr(phase.stage, "shared_by_routes", False))
+    idle = set(range(schedule.batch)) - set(live)
+    links = [link for phase in phases for link in written(phase)]
+    return {(link.buffer, row * link.width + at) for link in links for row in idle for at in range(link.width)}
+
+
+def _assert_hand_overs(rig, schedule, log, live):
+    words, unwritten = _words_by_address(rig, schedule), _unwritten(schedule, live)
     reads, writes = defaultdict(lambda: defaultdict(list)), defaultdict(dict)
     for time, (address, sm, run, is_write) in enumerate(log.tolist()):
         if (word := words.get(address)) and is_write:
@@ -74,52 +83,69 @@ def _assert_hand_overs(rig, schedule, log):
 
     written_at = {}
     for run, (index, layer) in enumerate(schedule.unrolled(schedule.layer_blocks)):
-        phase, by_sm, scattered = schedule.phases[index], defaultdict(list), set()
+        phase, by_sm, scattered, anywhere = schedule.phases[index], defaultdict(list), set(), []
         for task in tasks_of(schedule, phase, layer, schedule.layers):
             by_sm[task.sm].append(task)
         for sm, tasks in by_sm.items():
             read, wrote, where = reads.pop((run, sm), {}), writes.pop((run, sm), {}), tasks[0].name
-            assert wrote.keys() == _claimed(it for task in tasks for it in task.writes), f"the writes of {where}"
-            assert read.keys() <= _claimed(it for task in tasks for it in task.reads), f"the reads of {where}"
+            if tasks[0].anywhere:
+                anywhere += wrote
+            else:
+                assert wrote.keys() == _claimed(it for task in tasks for it in task.writes), f"the writes of {where}"
+            assert read.keys() <= _claimed(it for task in tasks for it in task.reads) - unwritten, (
+                f"the reads of {where}"
+            )
             for task in tasks:
-                times = [wrote[word] for word in _claimed(task.writes)] or [len(log)]
+                own = list(wrote) if task.anywhere else _claimed(task.writes)
+                times = [wrote[word] for word in own] or [len(log)]
                 for accesses, deadline in ((task.gated, min(times)), (task.streamed, max(times))):
                     for version, word in ((it.version, word) for it in accesses for word in _bits(it.words)):
+                        if (version[0], word) in unwritten:
+                            continue
                         arrived = written_at[version, word]
                         seen = any(arrived < time < deadline for time in read.get((version[0], word), ()))
                         assert seen, f"{task.name} has not read word {word} of {version} in time"
                 for it in task.writes:
-                    written_at |= {(it.version, word): wrote[it.version[0], word] for word in _bits(it.words)}
+                    written_at |= {(it.version, word): wrote[name, word] for name, word in own if name == it.version[0]}
             scattered |= read.keys()
+        moving = _claimed(it for tasks in by_sm.values() if tasks[0].anywhere for it in tasks[0].writes)
+        assert sorted(anywhere) == sorted(moving - unwritten), f"the writes of {phase_name(phase)}"
         assert _claimed(it for tasks in by_sm.values() for it in tasks[0].scattered) <= scattered, phase_name(phase)
     assert not reads and not writes, "an SM without a task touched a buffer"
 
 
 def _assert_cache(rig, schedule, forest, log):
-    """An entry is one head's key or value for one token. Any other access to the pool is a stray."""
-    real, claimed = defaultdict(set), defaultdict(set)
+    """An entry is one head's key or value for one token. Any other access to the pool is a stray.
+
+    A unit reads an entry once for each run of neighbouring rows that have it from one sequence.
+    """
+    real, claimed = defaultdict(Counter), defaultdict(Counter)
     outside = np.zeros(len(log), bool)
     for tensor in rig.kernel.exposed:
         outside |= (tensor.data_ptr() <= log[:, 0]) & (log[:, 0] < tensor.data_ptr() + tensor.nbytes)
     for address, sm, _, is_write in log[~outside].tolist():
-        real[sm, bool(is_write)].add(address)
+        real[sm, bool(is_write)][address] += 1
 
-    def entry(layer, unit, position):
+    def entry(layer, kv_head, root, position):
         page, slot = divmod(position, rig.cache.page_tokens)
         for pools in (rig.cache.keys, rig.cache.values):
-            head = pools[rig.graph.cache_part(layer)][rig.tables[forest.roots[unit.row], page], unit.kv_head, slot]
+            head = pools[rig.graph.cache_part(layer)][rig.tables[root, page], kv_head, slot]
             yield from range(head.data_ptr(), head.data_ptr() + head.nbytes, 2)
+
+    def needs(unit, row, window):
+        if row not in forest.live or row not in unit.rows:
+            return set()
+        tiles = unit.tiles(forest.lengths[row], window, len(forest.paths[row]) - 1)
+        return {(forest.roots[row], at) for at in range(forest.cached[row]) if at // TILE_TOKENS in tiles}
 
     for index, layer in schedule.unrolled(schedule.layer_blocks):
         if isinstance(phase := schedule.phases[index], AttendPhase):
+            window = phase.stage.windows[layer]
             for sm, span in enumerate(pairwise(phase.bounds)):
-                for unit in (Unit.of(phase, number) for number in range(*span)):
-                    if unit.row not in forest.live:
-                        continue
-                    length, ancestors = forest.lengths[unit.row], len(forest.paths[unit.row]) - 1
-                    later = len(forest.later(unit.row)) * sum(phase.stage.bidirectional[layer : layer + 1])
-                    for position in unit.reads(length, phase.stage.windows[layer], ancestors, later):
-                        claimed[sm, False].update(entry(layer, unit, position))
-                    if unit.writes:
-                        claimed[sm, True].update(entry(layer, unit, forest.slots[unit.row]))
+                for unit in (Unit.of(phase, number, rig.batch) for number in range(*span)):
+                    for row in set(unit.rows) & set(forest.live):
+                        for root, position in needs(unit, row, window) - needs(unit, row - 1, window):
+                            claimed[sm, False].update(entry(layer, unit.kv_head, root, position))
+                        if unit.writes:
+                            claimed[sm, True].update(entry(layer, unit.kv_head, forest.roots[row], forest.slots[row]))
     assert [key for key in {*real, *claimed} if real[key] != claimed[key]] == [], "the cache, by SM and by writing"

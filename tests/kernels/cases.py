@@ -17,6 +17,8 @@ from tests.kernels.lossless import with_misfits
 INT4 = "int4/g128/sym/fp16"
 ALL_EXPERTS = 5
 """The arrangement of a `mixture` in which every row meets every expert."""
+STEP_EXPERTS = 6
+"""The one that reads the experts of any row, once each."""
 EDGES = [[n] for n in (1, 2, 16, 17, 32, 33, 34, 160)]
 
 _LOSSLESS = {"lossless": True, "edit": with_misfits}
@@ -188,6 +190,27 @@ CASES = {
         packed(mixture(decoder(inner=128, layers=1), experts=256, top=1), INT4, router=None),
         {"batch": 2, "arrangement": 0, "counted": 0, "digits": 1, "sms": 11, "tile_rows": 32, "whole_tiles": 1},
         [[5, 9]],
+    ),
+    "the step's experts of 70, for six rows, some idle, in ragged chunks and several blocks": (
+        mixture(decoder(inner=320, layers=2), experts=70, top=3),
+        {
+            "batch": 6, "arrangement": STEP_EXPERTS, "chunk_columns": 256, "consumer_warps": 4, "page_bytes": 4096,
+            "tile_rows": 8, "block_rows": 32, "direct": 1, "counted": 0,
+        },
+        [[9, 1, 4, 33, 20, 2], [0, 7, 0, 3]],
+    ),
+    "the step's packed experts for 35 rows in fp16, cp.async, on SMs of which some have no share of them": (
+        packed(mixture(decoder(inner=128, layers=1, dtype="fp16"), experts=9, top=1), INT4, router=None),
+        {
+            "batch": 35, "arrangement": STEP_EXPERTS, "code_path": "cp.async", "sms": 9, "tile_rows": 32,
+            "whole_tiles": 1,
+        },
+        [[(5 * row) % 7 for row in range(35)]],
+    ),
+    "the step's experts, packed without loss": (
+        mixture(decoder(inner=256, layers=1), experts=5, top=2),
+        {**_LOSSLESS, "batch": 3, "arrangement": STEP_EXPERTS},
+        [[40, 0, 3]],
     ),
     "halves into registers for the experts of three rows": (
         mixture(decoder(inner=256), experts=5, top=2),

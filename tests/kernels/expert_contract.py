@@ -3,7 +3,7 @@
 import torch
 
 from tests.graphs import decoder, mixture
-from tests.kernels.cases import ALL_EXPERTS
+from tests.kernels.cases import ALL_EXPERTS, STEP_EXPERTS
 from tests.kernels.contract import (
     a_row_that_is_not_finite_fails_alone,
     changed,
@@ -14,6 +14,7 @@ GRAPH = mixture(decoder(dtype="fp16", inner=64, layers=1), experts=40, top=3)
 OPTIONS = {
     "each row's own": {"batch": 2, "max_context": 64, "arrangement": 0},
     "all at once": {"batch": 2, "max_context": 64, "arrangement": ALL_EXPERTS},
+    "the step's": {"batch": 2, "max_context": 64, "arrangement": STEP_EXPERTS},
 }
 ROUTER = "model.layers.0.mlp.router.weight"
 

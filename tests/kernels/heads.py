@@ -37,7 +37,7 @@ BLOCKS = {
     ),
     "causal and windowed layers among them, in splits, fp16, cp.async": (
         dflash(decoder(layers=3, dtype="fp16"), (64, 5, 0), (1, 0, 1)),
-        {"batch": 9, "attention_splits": 3, "code_path": "cp.async", "page_tokens": 16},
+        {"batch": 9, "attention_splits": 3, "attention_rows": 4, "code_path": "cp.async", "page_tokens": 16},
     ),
 }
 

@@ -1,6 +1,7 @@
 """Generated kernels, run on the emulator."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -27,7 +28,7 @@ def test_results_match_float32_and_accesses_match_the_proof(case):
     [
         ("Unit.has_new_token", property(lambda unit: unit.split == 0), "mixed of layer 0 .* has not read"),
         ("Unit.writes", property(lambda unit: unit.split == 0), "the cache"),
-        ("Unit.reads", lambda *_: range(0), "the cache"),
+        ("Unit.tiles", lambda *_: range(0), "the cache"),
     ],
 )
 def test_a_checker_that_has_drifted_from_the_kernel_is_found_out(split, monkeypatch, name, wrong, complaint):
@@ -61,6 +62,19 @@ def experts(request):
 @pytest.mark.parametrize("check", expert_contract.CHECKS)
 def test_contract_of_experts(experts, check):
     check(experts)
+
+
+@pytest.mark.parametrize("lengths", [[9, 9], [0, 9]])
+@pytest.mark.parametrize("experts", ["the step's"], indirect=True)
+def test_a_step_reads_the_experts_of_its_rows_once_each_and_no_others(experts, lengths):
+    stacks = [tensor for tensor in experts.weights.values() if tensor.dim() == 3]
+    experts.fill(lengths)
+    for tokens in ([4, 5], [4, 4]):
+        log = experts.kernel._launcher.log(stacks, partial(experts.step, tokens, lengths))
+        chosen = experts.kernel.expert_choices()[0, [length > 0 for length in lengths]].unique().tolist()
+        matrices = [stack[expert] for stack in stacks for expert in chosen]
+        wanted = [at for it in matrices for at in range(it.data_ptr(), it.data_ptr() + it.nbytes, 2)]
+        assert len(stacks) == 3 and sorted(log[:, 0].tolist()) == sorted(wanted)
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ import torch
 from adamk.errors import DoesNotFitError, InputError
 from adamk.ir.choices import CHOICES
 from tests.graphs import decoder, mixture, packed, parallel
-from tests.kernels.cases import ALL_EXPERTS
+from tests.kernels.cases import ALL_EXPERTS, STEP_EXPERTS
 from tests.kernels.rig import Rig
 
 DRAWS = 40
@@ -122,7 +122,10 @@ def draw_experts_or_ranks(random, device, code_path, sm_counts, scale, packs):
         shape |= {"heads": ranks * random.randint(1, 2), "kv_heads": random.choice((1, ranks))}
         shape["hidden"] = NARROWEST + shape["hidden"] % (512 * scale)
         shape["vocabulary"] -= shape["vocabulary"] % random.choice((1, 4))
-        options |= {"arrangement": random.choice((0, 0, 2, ALL_EXPERTS * routed)), "ranks": ranks}
+        arrangement = random.choice((0, 2, ALL_EXPERTS * routed, STEP_EXPERTS * routed))
+        options |= {"arrangement": arrangement, "ranks": ranks}
+        if arrangement == STEP_EXPERTS:
+            options.pop("prefetch_pages", None)
         if ranks > 1:
             options |= {"sms": options["sms"] and -(-options["sms"] // ranks), "interleaved": False}
         experts = random.choice((2, 5, 33) if options["arrangement"] == ALL_EXPERTS else (3, 8, 64, 130))

@@ -19,6 +19,7 @@ def test_rows_match_their_paths_and_accesses_match_the_proof(case):
     assert len(rig.schedules) == 1
     trees.assert_random_forests_match(rig, count=2)
     if "ranks" not in options:
+        trees.assert_shared_pages_change_nothing(rig, count=16 // rig.batch)
         for forest in (trees.chain(rig.batch, 14), trees.draw_forest(Random(1), rig)):
             assert_proof_matches(rig, forest.lengths, forest)
 

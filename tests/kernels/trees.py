@@ -9,23 +9,42 @@ import torch
 from adamk.errors import CheckError, InputError
 from adamk.runtime.device.megakernel import Tree
 from tests.graphs import decoder, mixture, packed
+from tests.kernels.cases import STEP_EXPERTS
 from tests.kernels.rig import TOLERANCES, distance
 
 CASES = {
-    "the most rows": (decoder(layers=1, heads=2, kv_heads=1), {"batch": 64, "attention_splits": 2, "max_context": 96}),
+    "the most rows": (
+        decoder(layers=1, heads=2, kv_heads=1),
+        {"batch": 64, "attention_splits": 2, "attention_rows": 32, "max_context": 96},
+    ),
     "splits, head norms, fp16, cp.async": (
         decoder(dtype="fp16", bias=True, head_norm=True),
-        {"batch": 6, "attention_splits": 3, "code_path": "cp.async", "page_tokens": 16, "max_context": 64},
+        {
+            "batch": 6,
+            "attention_splits": 3,
+            "attention_rows": 4,
+            "code_path": "cp.async",
+            "page_tokens": 16,
+            "max_context": 64,
+        },
     ),
     "windows shorter than a path, heads in two sets, a strided pool": (
         decoder(heads=22, kv_heads=2, head_dim=16, windows=[3, 20]),
-        {"batch": 7, "attention_splits": 2, "interleaved": True, "max_context": 64},
+        {
+            "batch": 7,
+            "attention_splits": 2,
+            "attention_rows": 4,
+            "attention_heads": 3,
+            "interleaved": True,
+            "page_tokens": 16,
+            "max_context": 64,
+        },
     ),
     "4 bits, direct gathers": (
         packed(decoder(layers=1), "int4/g128/sym/fp16"),
-        {"batch": 8, "direct": 1, "max_context": 64},
+        {"batch": 8, "direct": 1, "attention_rows": 1, "max_context": 64},
     ),
-    "a mixture": (mixture(decoder(layers=1)), {"batch": 4, "max_context": 64}),
+    "the step's experts": (mixture(decoder(layers=1)), {"batch": 4, "max_context": 64, "arrangement": STEP_EXPERTS}),
     "two ranks": (decoder(layers=1), {"batch": 4, "ranks": 2, "sms": 2, "max_context": 64}),
 }
 
@@ -137,6 +156,29 @@ def assert_random_forests_match(rig, count, seed=0):
     random = Random(seed)
     for forest in (chain(rig.batch, 13), *(draw_forest(random, rig) for _ in range(count))):
         assert_rows_match_their_paths(rig, forest)
+
+
+def assert_shared_pages_change_nothing(rig, count, seed=0):
+    """As in a beam, or behind a cached prompt: rows of any lengths have their first pages from an earlier row."""
+    random, page_tokens = Random(seed), rig.cache.page_tokens
+    for _ in range(count):
+        lengths = [random.choice((0, *[random.randint(1, rig.max_context)] * 7)) for _ in range(rig.batch)]
+        rig.fill(lengths, seed)
+        tokens, given, own = rig.inputs(list(range(3, 3 + rig.batch)), lengths)
+        tables = own.clone()
+        for row in range(1, rig.batch):
+            other = random.choice((row - 1, row - 1, random.randrange(row)))
+            whole = max(min(lengths[row], lengths[other]) - 1, 0) // page_tokens
+            pages = random.choice((whole, random.randint(0, whole)))
+            tables[row, :pages] = tables[other, :pages]
+            for pool in rig.pools(rig.cache):
+                pool[own[row, :pages]] = pool[tables[row, :pages]]
+        logits = []
+        for each in (own, tables):
+            rig.kernel.step(tokens, given, each)
+            rig.kernel.check()
+            logits.append(rig.kernel.logits[given > 0].clone())
+        assert torch.equal(*logits), f"{lengths} {tables}"
 
 
 def a_row_that_is_not_finite_fails_only_its_descendants(rig):

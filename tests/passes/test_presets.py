@@ -72,9 +72,9 @@ def test_a_losslessly_packed_preset_compiles_without_spills(preset, card, batch)
 
 
 @pytest.mark.skipif(not FULL_SIZE, reason="set ADAMK_TEST_ALL_PRESETS=1")
-@pytest.mark.parametrize("card", ["l20", "h100"])
-def test_a_tree_of_the_most_rows_fits_without_spills(card):
-    assert_no_spills(graph_of("qwen3-8b"), card, MOST_ROWS, tree_rows=(MOST_ROWS,))
+@pytest.mark.parametrize(("card", "form"), [("l20", "none"), ("l20", "w4a16"), ("h100", "none")])
+def test_a_tree_of_the_most_rows_fits_without_spills(card, form):
+    assert_no_spills(graph_of("qwen3-8b", f"model.quantization={form}"), card, MOST_ROWS, tree_rows=(MOST_ROWS,))
 
 
 def assert_no_spills(graph, card, batch, tree_rows=(), packing="none"):

@@ -68,10 +68,19 @@ def test_experts_load_only_after_their_route_which_is_then_critical():
     assert sum(load.size_bytes for load in loads) * 132 == pytest.approx(2 * 3 * 4096 * 14336 * 2, rel=0.03)
 
 
-@pytest.mark.parametrize(("batch", "row_by_row"), [(2, True), (8, False)])
-def test_a_batch_takes_all_experts_once_its_rows_would_take_more(batch, row_by_row):
+@pytest.mark.parametrize(("batch", "reading"), [(1, "row"), (4, "step")])
+def test_a_batch_reads_the_experts_that_it_chose_once_each(batch, reading):
     phases = best(MIXTRAL, target(MIXTRAL, "h200", batch, context=128)).phases
-    assert [phase.stage.row_by_row for phase in phases if getattr(phase.stage, "experts", None)] == [row_by_row] * 2
+    assert [phase.stage.experts.reading for phase in phases if getattr(phase.stage, "experts", None)] == [reading] * 2
+
+
+def test_a_tree_shares_its_cached_tokens_unless_that_slows_the_batch_that_its_kernel_also_serves():
+    def winner(**sizes):
+        return searcher(QWEN3_SMALL, replace(target(QWEN3_SMALL, batch=8), **sizes)).variants(8)[-1]
+
+    plain, both, tree = winner(), winner(tree_rows=(8,)), winner(tree_rows=(8,), batch_sizes=(1,))
+    assert tree.schedule.choices["attention_rows"] > 1
+    assert both.predicted_ms <= 1.01 * plain.predicted_ms < tree.predicted_ms
 
 
 def test_a_slower_link_between_ranks_is_predicted_to_cost_and_is_not_calibrated():

@@ -7,6 +7,7 @@ constexpr int LANES = 32;
 DEV constexpr int least(int a, int b) { return a < b ? a : b; }
 DEV constexpr int greatest(int a, int b) { return a < b ? b : a; }
 DEV constexpr int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
+DEV int lowest_bit(u32 bits) { return bit_count(~bits & bits - 1); }
 DEV int lane_index() { return thread_index() % LANES; }
 
 DEV uint4 either(bool first, uint4 a, uint4 b) { return {first ? a.x : b.x, first ? a.y : b.y, first ? a.z : b.z, first ? a.w : b.w}; }
@@ -14,6 +15,7 @@ DEV uint4 either(bool first, uint4 a, uint4 b) { return {first ? a.x : b.x, firs
 struct Span {
   int begin, end;
   DEV int size() const { return end - begin; }
+  DEV bool holds(int item) const { return begin <= item && item < end; }
 };
 
 // The sum over each run of WIDTH lanes, in a fixed order, given to all of them.

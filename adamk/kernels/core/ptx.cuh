@@ -130,6 +130,8 @@ struct Fp16 {
 
 DEV void sync_warp() { __syncwarp(); }
 DEV bool any_lane(bool mine) { return __any_sync(~0u, mine); }
+DEV u32 lanes_where(bool mine) { return __ballot_sync(~0u, mine); }
+DEV u32 lane_union(u32 mine) { return __reduce_or_sync(~0u, mine); }
 DEV u32 lane_total(u32 mine) { return __reduce_add_sync(~0u, mine); }
 DEV int bit_count(u32 word) { return __popc(word); }
 DEV u32 lane_maximum(u32 mine) { return __reduce_max_sync(~0u, mine); }

@@ -6,6 +6,7 @@
 #include "core/basics.cuh"
 
 constexpr int TILE_TOKENS = 16;
+constexpr u32 BOTH_HEADS = 3;
 constexpr float NO_SCORE = -1e30f;  // finite, so that differences of it are too
 
 // Where one token's key and value lie in shared memory.
@@ -42,7 +43,8 @@ template <int D, class Type> struct RunningSoftmax {
 
   // Lane i brings the tile's tokens i / 4 and i / 4 + 8. At least one of the 16 must count.
   // A score is its product times `scale`, or if CAPPED, `cap` times the tanh of that.
-  template <bool CAPPED = false> DEV void add(TokenRows upper, TokenRows lower, float scale, float cap = 0) {
+  // Only those of the lane's two heads that `takes` has a bit for take the tile. The others stay as they are, whatever it holds.
+  template <bool CAPPED> DEV void add(TokenRows upper, TokenRows lower, u32 takes, float scale, float cap = 0) {
     float products[2][4] = {};
     uint4 a[RUNS], b[RUNS];
     read_row(upper.key, a), read_row(lower.key, b);
@@ -62,18 +64,25 @@ template <int D, class Type> struct RunningSoftmax {
       float best = fmaxf(top[head], fmaxf(first, second));
 #pragma unroll
       for (int distance = 4; distance < LANES; distance *= 2) best = fmaxf(best, from_partner(best, distance));
-      decay[head] = power_of_two(top[head] - best), top[head] = best;
+      bool taken = takes >> head & 1;
+      decay[head] = taken ? power_of_two(top[head] - best) : 1.f, top[head] = taken ? best : top[head];
       weights[0][head] = power_of_two(first - best), weights[1][head] = power_of_two(second - best);
-      total[head] = total[head] * decay[head] + weights[0][head] + weights[1][head];
+      if (taken) total[head] = total[head] * decay[head] + weights[0][head] + weights[1][head];
     }
     u32 b0 = transposed(Type::pack(weights[0][0], weights[0][1])), b1 = transposed(Type::pack(weights[1][0], weights[1][1]));
+    auto mix = [&](float (&sums)[4], uint4 values) {
+      float added[4] = {sums[0], sums[1], sums[2], sums[3]};
+      Type::mma(added, values, b0, b1);
+#pragma unroll
+      for (int i = 0; i < 4; i++) sums[i] = takes >> i % 2 & 1 ? added[i] : sums[i];
+    };
 #pragma unroll
     for (int run = 0; run < RUNS; run++) {
 #pragma unroll
       for (int i = 0; i < 8; i++) mixed[run][i / 4][i % 4] *= decay[i % 2];
       uint4 u = a[run], v = b[run];
-      Type::mma(mixed[run][0], {transposed(u.x), transposed(u.y), transposed(v.x), transposed(v.y)}, b0, b1);
-      Type::mma(mixed[run][1], {transposed(u.z), transposed(u.w), transposed(v.z), transposed(v.w)}, b0, b1);
+      mix(mixed[run][0], {transposed(u.x), transposed(u.y), transposed(v.x), transposed(v.y)});
+      mix(mixed[run][1], {transposed(u.z), transposed(u.w), transposed(v.z), transposed(v.w)});
     }
   }
 

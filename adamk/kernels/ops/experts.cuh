@@ -19,14 +19,14 @@ template <class K> DEV Round round_of(int row) { return {row == 0, row == K::BAT
 
 template <class S, class K> DEV void load_experts(Loader<K>& loader, Span outputs) {
 #pragma unroll 1
-  for (loader.row = 0; loader.row < K::BATCH; loader.row++) load_weights<S>(loader, outputs, round_of<K>(loader.row));
+  for (loader.turn = 0; loader.turn < K::BATCH; loader.turn++) load_weights<S>(loader, outputs, round_of<K>(loader.turn));
 }
 
 template <class S, class K> DEV void project_experts(Consumer<K>& c, Span outputs) {
   Projection<S, K> projection{c};
 #pragma unroll 1
-  for (c.row = 0; c.row < K::BATCH; c.row++) {
-    if constexpr (K::BATCH > 1) c.renumber(c.row);
-    projection.run(outputs, round_of<K>(c.row));
+  for (c.turn = 0; c.turn < K::BATCH; c.turn++) {
+    if constexpr (K::BATCH > 1) c.renumber(c.turn);
+    projection.run(outputs, round_of<K>(c.turn));
   }
 }

@@ -8,7 +8,7 @@
 //
 // S::Tiles knows the weights' format: how their rows lie in memory, and how a frame of them is multiplied. S::BATCH is the
 // rows that share the frames. Where the input's columns belong to several experts, each has S::MATRIX_COLUMNS of them, a
-// whole number of tiles.
+// whole number of tiles. Where they are the step's experts, S::COLUMNS are one expert's, and each has its chunks in turn.
 #pragma once
 #include "sync/handover.cuh"
 #include "product/norm.cuh"
@@ -80,7 +80,8 @@ template <class S, class K> struct Projection {
   static constexpr int WARPS = K::CONSUMER_WARPS, COLUMN_WARPS = Grid::COLUMN_WARPS, QUADS = Sums::QUADS, GROUPS = Sums::GROUPS;
   static constexpr int STRIPS = ceil_div(S::PARTS * S::BLOCK_OUTPUTS, S::TILE_ROWS);
   // Between chunks the sums wait where the input is not: in shared memory, or in registers, which takes an unrolled loop.
-  static constexpr bool CHUNKED = S::CHUNK_COLUMNS < S::COLUMNS, DIRECT = HELD<decltype(Chunk().from(0))>;
+  static constexpr bool OVER_EXPERTS = requires(Chunk chunk) { chunk.matrices(); };
+  static constexpr bool CHUNKED = S::CHUNK_COLUMNS < S::COLUMNS || OVER_EXPERTS, DIRECT = HELD<decltype(Chunk().from(0))>;
   static constexpr bool HOLDS_SUMS = CHUNKED && !DIRECT;
   // A warp gathers the columns that it multiplies, unless tiles start where another warp than the first has a unit.
   static constexpr bool WARPS_SHARE_INPUTS = S::TILE_COLUMNS < S::COLUMNS && S::TILE_COLUMNS % (COLUMN_WARPS * UNIT_COLUMNS) != 0;
@@ -106,12 +107,13 @@ template <class S, class K> struct Projection {
       for_my_outputs(count, [&](int turn, int row, int index, bool) { S::fetch(c, row, first + index, operands[turn]); });
       if (first == outputs.begin && round.first) Gather::begin(c);
 #pragma unroll 1
-      for (int chunk = 0; chunk < S::COLUMNS; chunk += S::CHUNK_COLUMNS) {
+      for (int walked = 0; walked < columns_to_walk(activations); walked += S::CHUNK_COLUMNS) {
+        int chunk = OVER_EXPERTS ? (u32)walked % WHOLE_CHUNKS : walked;
         if constexpr (CHUNKED) c.renumber(chunk);
         if constexpr (WARPS_SHARE_INPUTS && CHUNKED) c.sync();
         if (CHUNKED || first == outputs.begin) Gather::run(c, chunk, activations);
         if constexpr (WARPS_SHARE_INPUTS) c.sync();
-        if (chunk == 0 && first == outputs.begin && round.first) c.has_input();
+        if (walked == 0 && first == outputs.begin && round.first) c.has_input();
         if (!round.empty) multiply(held, activations, chunk, S::PARTS * count);
       }
       if constexpr (CHUNKED) c.renumber(first);
@@ -126,6 +128,13 @@ template <class S, class K> struct Projection {
   }
 
  private:
+  static constexpr int WHOLE_CHUNKS = ceil_div(S::COLUMNS, S::CHUNK_COLUMNS) * S::CHUNK_COLUMNS;
+
+  static DEV int columns_to_walk(const Chunk& activations) {
+    if constexpr (OVER_EXPERTS) return activations.matrices() * WHOLE_CHUNKS;
+    else return S::COLUMNS;
+  }
+
   static DEV float* partials(int warp, int row) { return shared<float>(S::PARTIALS) + (warp * S::BATCH + row) * S::PARTIAL_STRIDE; }
 
   template <bool SENDING> DEV void end_block(const int& first, const int& count, const typename S::Fetched (&operands)[TURNS], bool empty) {
@@ -184,6 +193,7 @@ template <class S, class K> struct Projection {
       for (int i = 0; i < GROUPS * QUADS; i++) {
         int group = i / QUADS, quad = i % QUADS;
         float sum = sums.sum(group, quad) * scales[quad];
+        if constexpr (OVER_EXPERTS) sum = activations.has_row(quad * QUAD_ROWS + c.lane % 4) ? sum : 0.f;
         if constexpr (HOLDS_SUMS) held.sums[strip][group][quad] += sum;
         else store_partial(strip, group, quad, sum, CHUNKED && chunk > 0);
       }

@@ -19,9 +19,9 @@ template <class K> struct Routes {
   }
 
   // A prefetcher that lags may get a later layer's expert, for a frame that it is about to pass over.
-  static DEV u32 expert(Loader<K>& loader, int choice) {
+  static DEV u32 expert(Loader<K>& loader, int row, int choice) {
     u32 seen;
-    loader.ring.dog.expect(K::ROUTES_SITE, [&] { return (seen = word(loader.row, choice)) >> EXPERT_BITS > loader.layer() || (sleep_ns(20), false); });
+    loader.ring.dog.expect(K::ROUTES_SITE, [&] { return (seen = word(row, choice)) >> EXPERT_BITS > loader.layer() || (sleep_ns(20), false); });
     return seen & EXPERT_MASK;
   }
 

@@ -28,10 +28,7 @@ template <class K> struct Launch {
   static DEV u32& refused() { return shared<u32>(K::INPUTS)[2 * K::BATCH + 1]; }
 
   // A bit for each other row that this one sees.
-  static DEV RowMask<K> ancestors(int row) {
-    if constexpr (TAKES_TREES<K>) return shared<RowMask<K>>(K::TREE)[row];
-    else return 0;
-  }
+  static DEV RowMask<K> ancestors(int row) { return shared<RowMask<K>>(K::TREE)[row]; }
 
   // The place in its table that the row's key and value go to.
   static DEV int slot(int row, int position) {
@@ -105,7 +102,7 @@ template <class K> struct Loader : Launch<K> {
   const Args& args;
   RingWriter<K> ring;
   int phases = 0;
-  int row = 0;  // where rows take turns
+  int turn = 0;  // the row or the expert whose turn it is
 
   DEV explicit Loader(const Args& args) : args(args), ring{{args}} {}
   DEV int& layer() { return ring.dog.layer; }
@@ -140,7 +137,7 @@ template <class K> struct Consumer : Launch<K> {
   bool idle = false, was_idle = false;  // in this phase, and in the one before
   u32 held_tag = launch_tag();
   int marks = 0;
-  int row = 0;  // where rows take turns
+  int turn = 0;  // the row or the expert whose turn it is
 
   DEV explicit Consumer(const Args& args) : args(args), dog{args} {}
   DEV int& layer() { return dog.layer; }

@@ -15,6 +15,7 @@ from adamk.passes.check.tasks import LOGITS, Access, Task, Version, run_of, task
 
 _TAGS = 256
 """As in kernels/sync/handover.cuh."""
+_ALL_WORDS = -1
 _NONE: Version = ("", 0)
 Words = defaultdict[Version, int]
 
@@ -116,7 +117,7 @@ def _check_overwrites(order: Sequence[Task]) -> None:
     gathered: dict[int, tuple[Access, ...]] = defaultdict(tuple)
 
     def rivals(task: Task, write: Access, received: tuple[Access, ...]) -> list[Task]:
-        old = Access(previous[write.version], write.words)
+        old = Access(previous[write.version], _ALL_WORDS if task.anywhere else write.words)
         unfinished = knowledge(received).unfinished(old.version, users[old.version]) if users[old.version] else []
         # An epilogue may update a value in place: the thread that writes a word has just read it.
         in_place = old in task.streamed and not _overlap(task.gated + task.possible, old)

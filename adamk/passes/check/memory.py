@@ -21,7 +21,17 @@ from adamk.ir.layout import (
     round_up,
     split_rows,
 )
-from adamk.ir.schedule import AttendPhase, NormalisePhase, ProjectPhase, RoutePhase, Schedule, phase_name
+from adamk.ir.schedule import (
+    AttendPhase,
+    NormalisePhase,
+    ProjectPhase,
+    RoutePhase,
+    Schedule,
+    phase_name,
+    read_as_words,
+    shares,
+    written,
+)
 from adamk.spec import GpuSpec
 
 
@@ -46,7 +56,7 @@ def check_memory(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> None:
         "pointers": len(PointerTable(graph, schedule.packed_matrices).names) * 8,
         "progress": 8,
         "inputs": (2 * schedule.batch + 2) * 4,
-        "tree": schedule.batch * (12 if schedule.batch > LANES else 8) * schedule.takes_trees,
+        "tree": schedule.batch * (16 if schedule.batch > LANES else 12) * schedule.takes_trees,
         "best_keys": schedule.batch * ring.consumer_warps * 8,
         "routes": schedule.batch * graph.route.width * 4 if graph.route else 0,
     }
@@ -74,12 +84,28 @@ def _check_routes(schedule: Schedule) -> None:
             routed = busy
         elif isinstance(phase, ProjectPhase) and phase.stage.experts:
             require(busy <= routed, f"deadlock: {phase.stage.name} runs on an SM that has not chosen its experts")
+            if phase.stage.of_step_experts:
+                _check_step_experts(phase, schedule)
+
+
+def _check_step_experts(phase: ProjectPhase, schedule: Schedule) -> None:
+    stage, tiling, name = phase.stage, phase.tiling, phase.stage.name
+    require(not schedule.ring.prefetch_frames, f"deadlock: a prefetcher that lags would miscount the frames of {name}")
+    if stage.sums_step_experts:
+        require(tiling.counted and not tiling.direct, f"{name} needs counted chunks in shared memory")
+        return
+    tagged = {link.buffer for other in schedule.phases for link in read_as_words(other)} | schedule.halved_buffers
+    require(tagged.isdisjoint(link.buffer for link in written(phase)), f"{name} leaves old tags in idle rows")
+    busy = [share for share in shares(phase) if share]
+    granules = stage.outputs // tiling.row_granule
+    even = len(busy) == min(schedule.sms, granules) and not any(share % tiling.row_granule for share in busy)
+    require(even, f"the SMs that share the outputs of {name} are not those that the kernel counts on")
 
 
 def _check_projection(phase: ProjectPhase, schedule: Schedule) -> None:
     stage, tiling, warps = phase.stage, phase.tiling, schedule.ring.consumer_warps // phase.tiling.batch_splits
     batch = stage.sharing(schedule.batch)
-    name, one_chunk = stage.name, tiling.chunk_columns >= stage.columns
+    name, one_chunk = stage.name, not stage.is_chunked(tiling.chunk_columns)
     _check_tiles(phase, schedule)
     rows = round_up(stage.parts * tiling.block_outputs, tiling.tile_rows)
     require(tiling.partial_stride >= rows, f"the warps' partial sums overlap in {name}")
@@ -147,10 +173,15 @@ def _check_attention(phase: AttendPhase, schedule: Schedule) -> None:
         tiling.unit_heads <= 8 and tiling.splits <= LANES, "attention has more heads or splits than a warp can hold"
     )
     require(tiling.record_stride >= size + 2, "attention's records overlap")
+    require(tiling.takes_trees == schedule.takes_trees, "attention and the launch disagree on whether rows form trees")
+    held_rows = schedule.ring.consumer_warps * tiling.warp_rows
+    even = held_rows % tiling.unit_rows == 0 and tiling.unit_rows <= (LANES if tiling.takes_trees else 1)
+    require(even, f"attention's warps cannot be divided among {tiling.unit_rows} rows")
     new_tokens = schedule.batch if schedule.takes_trees else 1
     needs = {
-        "new_heads": (2 * new_tokens + tiling.unit_heads) * size * ELEMENT_BYTES,
-        "records": schedule.ring.consumer_warps * tiling.unit_heads * tiling.record_stride * 4,
+        "new_heads": (2 * new_tokens + tiling.unit_rows * tiling.unit_heads) * size * ELEMENT_BYTES,
+        "paths": tiling.unit_rows * schedule.batch * schedule.takes_trees,
+        "records": held_rows * tiling.unit_heads * tiling.record_stride * 4,
     }
     _check_regions("attention", tiling.regions, needs)
 

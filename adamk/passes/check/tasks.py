@@ -49,6 +49,8 @@ class Task:
     """A write and a streamed read, where each word is written after the one in its place is read."""
     possible: tuple[Access, ...] = ()
     """Gated reads that only some steps make. They must be safe, and prove nothing."""
+    anywhere: bool = False
+    """Whether data decides which of the phase's writes are this task's. They are read only behind a counter."""
 
     @property
     def reads(self) -> tuple[Access, ...]:
@@ -147,26 +149,28 @@ def _projection(name: str, sm: int, phase: ProjectPhase, words: _Words, begin: i
         start += segment.width
     whole = words.whole(stage.input)
     # With several blocks and chunks, the input is gathered again after the first block's outputs are out.
-    if end - begin > phase.tiling.block_outputs and phase.tiling.chunk_columns < stage.columns:
-        streamed.append(whole)
-    return Task(name, sm, (whole,), tuple(streamed), tuple(writes), gathers=True, paired=tuple(paired))
+    again = end - begin > phase.tiling.block_outputs and stage.is_chunked(phase.tiling.chunk_columns)
+    # So it is for each of the step's experts, of which an SM may have several.
+    streamed += [whole] * (again or stage.shared_by_routes)
+    accesses = (whole,), tuple(streamed), tuple(writes)
+    return Task(name, sm, *accesses, gathers=True, paired=tuple(paired), anywhere=stage.shared_by_routes)
 
 
 def _unit(name: str, sm: int, phase: AttendPhase, words: _Words, number: int, trees: bool) -> Task:
     stage, splits, size = phase.stage, phase.tiling.splits, phase.stage.head_dim
-    unit = Unit.of(phase, number)
-    row, split, first, last = unit.row, unit.split, unit.heads.start, unit.heads.stop
+    unit = Unit.of(phase, number, len(words.rows))
+    split, first, last = unit.split, unit.heads.start, unit.heads.stop
     heads = run_of(first * size, last * size)
     inputs, columns = (stage.key.input, stage.value.input), (unit.kv_head * size, (unit.kv_head + 1) * size)
-    reads = [words.in_row(stage.query.input, row, heads)]
+    reads = [words.in_row(stage.query.input, row, heads) for row in unit.rows]
     if unit.has_new_token:
-        reads += [words.in_row(link, row, run_of(*columns)) for link in inputs]
-    # Any earlier row may be an ancestor, and lie in any split. Bidirectional attention may see any row.
-    others = replace(words, rows=range(0) if not trees else words.rows if stage.bidirectional else range(row))
-    ancestors = tuple(others.in_all_rows(words.version(link), link.width, *columns) for link in inputs if others.rows)
+        reads += [words.in_row(link, row, run_of(*columns)) for link in inputs for row in unit.rows]
+    # Its own rows and any earlier one may lie in any split. Bidirectional attention may see any row.
+    seen = replace(words, rows=words.rows if stage.bidirectional else range(unit.rows.stop))
+    possible = tuple(seen.in_all_rows(words.version(link), link.width, *columns) for link in inputs if trees)
     records = sum(run_of(0, size + 2) << (head * splits + split) * (size + 2) for head in range(first, last))
-    output = words.in_row(phase.output, row, heads if splits == 1 else records)
-    return Task(name, sm, tuple(reads), (), (output,), possible=ancestors)
+    outputs = tuple(words.in_row(phase.output, row, heads if splits == 1 else records) for row in unit.rows)
+    return Task(name, sm, tuple(reads), (), outputs, possible=possible)
 
 
 def _joins(name: str, sm: int, phase: JoinPhase, words: _Words, begin: int, end: int) -> Iterator[Task]:

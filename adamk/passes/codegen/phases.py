@@ -98,8 +98,8 @@ def _route(phase: RoutePhase, symbols: Symbols) -> PhaseCode:
 
 
 def attend(phase: AttendPhase, symbols: Symbols, workspace: int) -> PhaseCode:
-    symbols.headers.add("ops/attention.cuh")
     stage, tiling = phase.stage, phase.tiling
+    symbols.headers.add("ops/tree_attention.cuh" if tiling.takes_trees else "ops/attention.cuh")
     window = str(stage.windows[0])
     if len(set(stage.windows)) > 1:
         window = symbols.table(stage.windows) + "[layer]"
@@ -132,6 +132,9 @@ def attend(phase: AttendPhase, symbols: Symbols, workspace: int) -> PhaseCode:
     for name, head in inputs.items():
         opening = f"static DEV void {name}({CONSUMER}, HeadVector<HEAD_DIM>& head, int row, int index, int position)"
         members += block(opening, _head_input(head, symbols))
+    if tiling.takes_trees:
+        rows = constants(UNIT_ROWS=tiling.unit_rows, WARP_ROWS=tiling.warp_rows)
+        return PhaseCode([rows, *members], "attend_trees", "load_shared_cache")
     return PhaseCode(members, "attend", "load_cache")
 
 

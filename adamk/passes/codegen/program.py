@@ -9,7 +9,7 @@ from adamk.artifact import kernel
 from adamk.errors import CheckError
 from adamk.graph import Graph
 from adamk.ir.layout import LANES
-from adamk.ir.schedule import PREFETCH_SHARE, Schedule, phase_name, written
+from adamk.ir.schedule import PREFETCH_SHARE, RoutePhase, Schedule, phase_name, written
 from adamk.ir.stages import SECTIONS
 from adamk.passes.codegen.phases import phase_code
 from adamk.passes.codegen.symbols import (
@@ -118,6 +118,7 @@ def _schedule_source(graph: Graph, schedule: Schedule, target: Target, symbols: 
     run = [
         *["Routes<K>::clear();"] * bool(graph.route),
         "if (!begin_launch<K>(args)) return;",
+        *["find_shared_tiles<K>(args);"] * schedule.shares_tiles,
         "const Span* share = SHARES[sm_index()];",
         *block("if (thread_index() < K::CONSUMER_WARPS * LANES)", [*consumers, "choose_tokens(c);"]),
         *block(f"else if (thread_index() < {schedule.ring.warps} * LANES)", loaders),
@@ -150,16 +151,17 @@ def _constants(graph: Graph, schedule: Schedule, target: Target, symbols: Symbol
         constants(LAYERS=schedule.layers, TAGS_PER_LAUNCH=schedule.tags_per_launch, LAUNCHES=symbols.allocate(4)),
         region_constants({region.name: region.offset for region in schedule.regions}),
         *[constants(BIDIRECTIONAL=1)] * (graph.bidirectional and schedule.takes_trees),
-        *_expert_constants(graph, symbols),
+        *_expert_constants(graph, schedule, symbols),
         *_rank_constants(graph.ranks, schedule.batch, symbols),
     ]
 
 
-def _expert_constants(graph: Graph, symbols: Symbols) -> list[str]:
+def _expert_constants(graph: Graph, schedule: Schedule, symbols: Symbols) -> list[str]:
     if not graph.route:
         return []
     site = symbols.site("the choice of experts")
-    return [constants(TOP=graph.route.attrs["top"], CHOICES=symbols.choices_offset, ROUTES_SITE=site)]
+    route = next(phase.stage for phase in schedule.phases if isinstance(phase, RoutePhase))
+    return [constants(EXPERTS=route.input.width, TOP=route.top, CHOICES=symbols.choices_offset, ROUTES_SITE=site)]
 
 
 def _rank_constants(ranks: int, batch: int, symbols: Symbols) -> list[str]:

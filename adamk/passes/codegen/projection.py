@@ -16,8 +16,10 @@ from adamk.passes.codegen.symbols import Symbols, block, constants, optional_rea
 def project(phase: ProjectPhase, symbols: Symbols, workspace: int) -> PhaseCode:
     stage, tiling = phase.stage, phase.tiling
     kind = "direct" if tiling.direct else "counted" if tiling.counted else "tagged"
-    symbols.headers |= {"ops/experts.cuh" if stage.experts else "ops/projection.cuh", f"product/{kind}_gather.cuh"}
-    source = f"one_row({symbols.channel(stage.input)}, c.row)" if stage.row_by_row else symbols.channel(stage.input)
+    kind = "expert" if stage.sums_step_experts else kind
+    header, consume, load = _functions(stage)
+    symbols.headers |= {header, f"product/{kind}_gather.cuh"}
+    source = f"one_row({symbols.channel(stage.input)}, c.turn)" if stage.row_by_row else symbols.channel(stage.input)
     members = [
         constants(BATCH=stage.sharing(symbols.batch), COLUMNS=stage.columns, MATRIX_COLUMNS=stage.matrix_columns),
         constants(PARTS=stage.parts, NORMED=stage.norm is not None),
@@ -48,8 +50,20 @@ def project(phase: ProjectPhase, symbols: Symbols, workspace: int) -> PhaseCode:
     )
     places = [stage.codecs.index(codec) for codec in stage.layer_codecs]
     selector = symbols.table(places) + "[c.layer()]" if rarer else ""
-    consume, load = ("project_experts", "load_experts") if stage.row_by_row else ("project", "load_weights")
+    if stage.experts and stage.shared_by_routes:
+        members.append(constants(EXPERT_OUTPUTS=stage.experts.size, GRANULE=tiling.row_granule))
     return PhaseCode(members, consume, load, rarer, selector)
+
+
+def _functions(stage: Projection) -> tuple[str, str, str]:
+    """A header, and its functions for the consumers and for the loaders."""
+    if stage.sums_step_experts:
+        return "ops/step_experts.cuh", "project", "load_expert_sum"
+    if stage.shared_by_routes:
+        return "ops/step_experts.cuh", "project_step_experts", "load_step_experts"
+    if stage.row_by_row:
+        return "ops/experts.cuh", "project_experts", "load_experts"
+    return "ops/projection.cuh", "project", "load_weights"
 
 
 def _addresses(stage: Projection, symbols: Symbols) -> list[str]:
@@ -57,15 +71,17 @@ def _addresses(stage: Projection, symbols: Symbols) -> list[str]:
     opening, experts = "template <class Tiles> static DEV u64", stage.experts
 
     def expert(place: str) -> str:
-        return f"Routes<K>::expert(c, {place})" if stage.row_by_row else place
+        return f"Routes<K>::expert(c, c.turn, {place})" if stage.row_by_row else place
 
     def weight_row(segment: Segment) -> list[str]:
         matrix = _by_part([symbols.weight(op.weights[0], stage.lossless) for op in segment.parts])
         rows = [_matrix_row(op) for op in segment.parts]
         row = rows[0] if len(set(rows)) == 1 else f"({_by_part(rows)})"
-        if experts and experts.chosen_only and not experts.side_by_side:
+        if experts and stage.of_step_experts:
+            row = f"(c.turn * {segment.width if experts.side_by_side else experts.size} + column)"
+        elif experts and stage.row_by_row and not experts.side_by_side:
             row = f"({expert(f'(u32)column / {experts.size}')} * {experts.size} + (u32)column % {experts.size})"
-        elif experts and experts.chosen_only and stage.matrix_columns == stage.columns:
+        elif stage.row_by_row and stage.matrix_columns == stage.columns:
             row = f"({expert('0')} * {segment.width} + column)"
         return [f"return ({matrix}) + (u64)({row} / Tiles::PIECE_ROWS) * Tiles::bytes(MATRIX_COLUMNS);"]
 
@@ -105,7 +121,10 @@ def _epilogues(stage: Projection, symbols: Symbols) -> list[str]:
         return epilogue_lines(epilogue, sums, symbols, lambda i: f"operands.inputs[{i}]", special)
 
     def function(name: str, parameters: str, emit: Callable[[Segment], list[str]]) -> list[str]:
-        body = [*["row = c.row;"] * stage.row_by_row, *_by_segment(stage, emit)]
+        body = [*["row = c.turn;"] * stage.row_by_row, *_by_segment(stage, emit)]
+        if body and stage.shared_by_routes:
+            chosen = ["int choice = StepExperts<K>::choice_of(row, c.turn);", "if (choice < 0) return;"]
+            body = [*chosen, "output += choice * EXPERT_OUTPUTS;", *body]
         return block(f"static DEV void {name}({CONSUMER}, int row, int output, {parameters})", body)
 
     results = "bool mine, const float (&sums)[PARTS], const Fetched& operands"
@@ -121,7 +140,7 @@ def _special(stage: Projection, symbols: Symbols, sending: bool, op: Op, operand
         return f"{exchange}.send(c, row, column, mine, {operand})" if sending else f"{exchange}.sum(c, row, column)"
     if op.kind == WEIGH and stage.experts:
         place = f"(u32)column / {stage.experts.size}"
-        if stage.experts.chosen_only:
+        if stage.experts.reading != "all":
             return f"Routes<K>::weight(row, {place}) * {operand}"
         return f"Routes<K>::weighed(row, {place}, {operand})"
     return operand  # An all-gather happens as the logit is stored.

@@ -22,6 +22,7 @@ from adamk.ir.stages import (
     Link,
     Normalise,
     Projection,
+    Reading,
     Reorder,
     Route,
     Section,
@@ -34,14 +35,15 @@ from adamk.ir.stages import (
 from adamk.passes.fuse.arrange import interleaved, merged
 from adamk.passes.fuse.rewrites import check_collectives, check_sizes, experts_of, weighed, without_slices
 
+_SUFFIXES = {"row": "", "all": " of all experts", "step": " of the step's experts"}
 
-def fused_stages(graph: Graph, chosen_only: bool = True) -> tuple[Stage, ...]:
-    """`chosen_only` is as in `Experts`."""
+
+def fused_stages(graph: Graph, reading: Reading = "row") -> tuple[Stage, ...]:
     check_sizes(graph)
     buffers: dict[str, int] = {}
 
     def fused(section: Section, ops: Sequence[Op]) -> list[Stage]:
-        return interleaved(_Fusion(graph, section, ops, chosen_only, buffers).run())
+        return interleaved(_Fusion(graph, section, ops, reading, buffers).run())
 
     body = merged([fused("body", block) for block in graph.blocks])
     stages = (*fused("prologue", graph.prologue), *body, *fused("epilogue", graph.epilogue))
@@ -57,11 +59,11 @@ class _Fusion:
     """Works through the ops of a block, the prologue or the epilogue in order."""
 
     def __init__(
-        self, graph: Graph, section: Section, ops: Sequence[Op], chosen_only: bool, buffers: dict[str, int]
+        self, graph: Graph, section: Section, ops: Sequence[Op], reading: Reading, buffers: dict[str, int]
     ) -> None:
         """`buffers` has their widths. Blocks share a buffer where they give a value of the same name and width."""
-        self.section, self.chosen_only, self.buffers = section, chosen_only, buffers
-        self.ops = weighed(without_slices(ops), chosen_only)
+        self.section, self.reading, self.buffers = section, reading, buffers
+        self.ops = weighed(without_slices(ops), reading)
         self.producers = {op.output: op for op in self.ops}
         self.fused: set[str] = set()
         self.links: dict[str, Link] = {}
@@ -116,7 +118,7 @@ class _Fusion:
         siblings = (op for op in self.ops if op.kind == first.kind and op.inputs == first.inputs)
         linears = [op for op in siblings if layer_codecs(op) == layer_codecs(first)]
         if first.is_a(ExpertProduct):
-            experts = experts_of(first, self.producers[first.inputs[1]], self.chosen_only)
+            experts = experts_of(first, self.producers[first.inputs[1]], self.reading)
             linears = [op for op in linears if op.width == first.width]
         norm = None if source in self.links else self.producers[source]
         if norm:
@@ -136,7 +138,7 @@ class _Fusion:
         by_parts: dict[int, list[Segment]] = {}
         for segment in segments:
             by_parts.setdefault(len(segment.parts), []).append(segment)
-        suffix = " of all experts" if experts and not experts.chosen_only else ""
+        suffix = _SUFFIXES[self.reading] if experts else ""
         return [
             Projection(projection_name(alike) + suffix, self.section, link, norm, tuple(alike), experts)
             for alike in by_parts.values()

@@ -8,7 +8,7 @@ from adamk.graph import Graph, Op
 from adamk.graph.codecs import RECORD_COLUMNS, SLAB_ROWS
 from adamk.graph.ops import Collective, Elementwise, Norm, Product
 from adamk.ir.layout import COPY_COLUMNS, UNIT_COLUMNS
-from adamk.ir.stages import WEIGH, Experts, Projection, Stage, is_packed
+from adamk.ir.stages import WEIGH, Experts, Projection, Reading, Stage, is_packed
 
 
 def check_sizes(graph: Graph) -> None:
@@ -42,14 +42,14 @@ def without_slices(ops: Sequence[Op]) -> tuple[Op, ...]:
     return tuple(own_rows(op) for op in ops if op.output not in fused)
 
 
-def weighed(ops: Sequence[Op], chosen_only: bool) -> tuple[Op, ...]:
-    """Unless `chosen_only`, the values between the experts' matrices grow to have a part for every expert."""
+def weighed(ops: Sequence[Op], reading: Reading) -> tuple[Op, ...]:
+    """Where all experts are read, the values between their matrices grow to have a part for each."""
     widths: dict[str, int] = {}
     changed = []
     for op in ops:
         if op.kind == "expert_linear":
             count, size, _ = op.weights[0].shape
-            widths[op.output] = op.width if chosen_only else count * size
+            widths[op.output] = count * size if reading == "all" else op.width
         elif op.kind == "expert_sum" and (source := op.inputs[0]) in widths:
             changed.append(Op(WEIGH, (source,), f"{op.output}.weighed", widths[source]))
             op = replace(op, inputs=(changed[-1].output, *op.inputs[1:]))
@@ -64,11 +64,11 @@ def weighed(ops: Sequence[Op], chosen_only: bool) -> tuple[Op, ...]:
     return tuple(changed)
 
 
-def experts_of(op: Op, route: Op, chosen_only: bool) -> Experts:
+def experts_of(op: Op, route: Op, reading: Reading) -> Experts:
     stack = op.weights[0]
-    _, rows, columns = stack.shape
+    count, rows, columns = stack.shape
     side_by_side = op.kind == "expert_sum"
-    return Experts(route.output, side_by_side, columns if side_by_side else rows, chosen_only)
+    return Experts(route.output, side_by_side, columns if side_by_side else rows, reading, count, route.attrs["top"])
 
 
 def check_collectives(graph: Graph, stages: Sequence[Stage]) -> None:

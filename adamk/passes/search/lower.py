@@ -16,6 +16,7 @@ from adamk.ir.schedule import (
     ReorderPhase,
     RoutePhase,
     largest_share,
+    shares,
     written,
 )
 
@@ -30,6 +31,8 @@ class Lowering:
     """The tokens in every row."""
     warps: int
     bulk: bool
+    tree: bool = False
+    """Whether the rows are a chain of one sequence, and not each a sequence."""
 
     def nodes(self, phase: Phase) -> tuple[Node, ...]:
         match phase:
@@ -76,11 +79,20 @@ class Lowering:
         )
 
     def _project(self, phase: ProjectPhase) -> list[Node]:
-        share, size = largest_share(phase), phase.tiling.block_outputs
-        first = min(size, share)
-        whole, rest = divmod(share - first, size)
+        stage, share = phase.stage, largest_share(phase)
+        if not (stage.experts and stage.shared_by_routes):
+            return self._round(phase, share, share)
+        # The busiest SM's outputs start inside one expert's, and each expert's are a round.
+        outputs = ceil_div(stage.expected_share(stage.outputs, self.batch), sum(map(bool, shares(phase))))
+        rounds = ceil_div(outputs, stage.experts.size) + 1
+        return self._round(phase, share, round_up(ceil_div(outputs, rounds), phase.tiling.row_granule)) * rounds
+
+    def _round(self, phase: ProjectPhase, share: int, outputs: int) -> list[Node]:
+        size = phase.tiling.block_outputs
+        first = min(size, outputs)
+        whole, rest = divmod(outputs - first, size)
         nodes = self._block(phase, share, first, gathers=True)
-        chunked = phase.tiling.chunk_columns < phase.stage.columns
+        chunked = phase.stage.is_chunked(phase.tiling.chunk_columns)
         if whole:
             nodes += self._block(phase, share, size, chunked) * whole
         if rest:
@@ -94,11 +106,13 @@ class Lowering:
         splits, full = tiling.batch_splits, tiling.full_tiles and not stage.codecs[0].packed
         repeats = ceil_div(split_rows(self.batch, splits), 2 if digits else QUAD_ROWS << full)
         strips, widths = ceil_div(rows, tiling.tile_rows), _chunk_widths(stage.columns, tiling.chunk_columns)
+        if stage.experts and stage.sums_step_experts:
+            widths *= stage.experts.expected(self.batch)
         buffers = tiling.chunk_buffers or 1
         # The layer that is played stands for all: it has the commonest format's tiles, and the mean of the bytes.
         codec, layers = stage.codecs[0], stage.layer_codecs
         pieces = ceil_div(rows, codec.slab_rows)
-        addresses = (stage.experts.route,) if stage.experts and stage.row_by_row else ()
+        addresses = (stage.experts.route,) if stage.experts and stage.experts.reading != "all" else ()
         # The search lowers tens of thousands of phases, so chunks of one width share their nodes.
         loads, products = {}, {}
         for columns in {widths[0], widths[-1]}:
@@ -106,7 +120,7 @@ class Lowering:
             frames = strips * tiles
             size = sum(each.size_bytes(rows, columns) * layers.count(each) for each in stage.codecs) // len(layers)
             copies = strips if self.bulk and tiling.tile_columns == stage.matrix_columns else pieces * tiles
-            mean = size * stage.outputs // (share * sms)
+            mean = size if stage.shared_by_routes else size * stage.outputs // (share * sms)
             broken = pieces * (columns < stage.matrix_columns)
             loads[columns] = Node("load", addresses, (RING,), frames, size, mean, copies, broken)
             weights = splits * codec.size_bytes(strips * tiling.tile_rows, columns)
@@ -121,7 +135,7 @@ class Lowering:
         for chunk, columns in enumerate(widths):
             nodes.append(loads[columns])
             if gathers:
-                nodes += self._gather(phase, chunk, columns)
+                nodes += self._gather(phase, chunk, len(widths), columns)
             nodes.append(products[columns][chunk % buffers])
         side_inputs = (link.buffer for segment in stage.segments for link in segment.epilogue.inputs)
         turns = ceil_div(ceil_div(outputs, LANES) * self.batch, self.warps)
@@ -131,7 +145,7 @@ class Lowering:
             nodes.append(Node("exchange", _STORES, _STORES, size_bytes=size, repeats=turns))
         return nodes
 
-    def _gather(self, phase: ProjectPhase, chunk: int, columns: int) -> Iterator[Node]:
+    def _gather(self, phase: ProjectPhase, chunk: int, chunks: int, columns: int) -> Iterator[Node]:
         tiling, source = phase.tiling, (phase.stage.input.buffer,)
         if tiling.direct:
             # Lanes past the batch read its last row again.
@@ -145,9 +159,11 @@ class Lowering:
             later = size - size // self.batch if phase.stage.quantised else 0
             yield Node("gather", source, (_activations(0),), 0, size, later, trips, digits=_in_digits(phase))
             return
-        buffers, chunks = tiling.chunk_buffers, ceil_div(phase.stage.columns, tiling.chunk_columns)
+        buffers, rows = tiling.chunk_buffers, self.batch
+        if (experts := phase.stage.experts) and phase.stage.sums_step_experts:
+            rows = ceil_div(self.batch * experts.top, experts.expected(self.batch))
         for ahead in range(chunk + buffers - 1 if chunk else 0, min(chunk + buffers, chunks)):
-            size = self.batch * tiling.chunk_columns * ELEMENT_BYTES
+            size = rows * tiling.chunk_columns * ELEMENT_BYTES
             yield Node("copy", source, (_activations(ahead % buffers),), size_bytes=size)
         if phase.stage.norm:
             held, size = (_activations(chunk % buffers),), round_up(self.batch, QUAD_ROWS) * columns * ELEMENT_BYTES
@@ -157,16 +173,25 @@ class Lowering:
         stage, tiling, sms = phase.stage, phase.tiling, len(phase.bounds) - 1
         tokens = sum(min(self.context, window or self.context) for window in stage.windows) // len(stage.windows)
         tiles = ceil_div(ceil_div(tokens, TILE_TOKENS), tiling.splits)
-        frames, token_bytes = ceil_div(tiles, tiling.frame_tiles), 2 * stage.head_dim * ELEMENT_BYTES
-        share, size = largest_share(phase), tiles * TILE_TOKENS * token_bytes
+        rows, token_bytes = min(tiling.unit_rows, self.batch), 2 * stage.head_dim * ELEMENT_BYTES
+        share, tile_bytes, heads = largest_share(phase), TILE_TOKENS * token_bytes, rows * tiling.unit_heads
+        sequences, loaded, new_tokens = self.batch, rows * tiles, rows
+        multiplied = loaded
+        if self.tree:
+            # Sets of rows count as reading from memory: with a set for each row, a tree took as long as a batch.
+            sequences, loaded = ceil_div(self.batch, rows), tiles
+            new_tiles = min(ceil_div(self.batch, TILE_TOKENS * tiling.splits), tiles)
+            new_tokens = max(rows, min(self.batch, new_tiles * TILE_TOKENS))
+            multiplied = (tiles - new_tiles) * ceil_div(rows, tiling.warp_rows) + new_tiles * rows
         # Sets of heads that share a KV head read the same tokens, and all but the first find them in L2.
-        mean = self.batch * stage.kv_heads * tokens * token_bytes // (share * sms)
+        mean = sequences * stage.kv_heads * tokens * token_bytes // (share * sms)
         inputs = tuple(head.input.buffer for head in (stage.query, stage.key, stage.value))
-        rounds, turns = ceil_div(tiles, self.warps), ceil_div(tiling.unit_heads * stage.head_dim, self.warps * LANES)
+        frames, rereads = ceil_div(loaded, tiling.frame_tiles), mean * (phase.head_sets - 1)
+        rounds, turns = ceil_div(multiplied, self.warps), ceil_div(heads * stage.head_dim, self.warps * LANES)
         unit = [
-            Node("load", (), (RING,), frames, size, mean, 2 * tiles),
-            Node("gather", inputs, (_activations(0),), repeats=ceil_div(tiling.unit_heads + 2, self.warps)),
-            Node("scan", (RING, _activations(0)), _SUMS, frames, size, mean * (phase.head_sets - 1), rounds),
+            Node("load", (), (RING,), frames, loaded * tile_bytes, mean, 2 * loaded),
+            Node("gather", inputs, (_activations(0),), repeats=ceil_div(heads + 2 * new_tokens, self.warps)),
+            Node("scan", (RING, _activations(0)), _SUMS, frames, multiplied * tile_bytes, rereads, rounds),
             Node("merge", _SUMS, _STORES, repeats=turns),
         ]
         return unit * share

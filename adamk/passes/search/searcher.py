@@ -86,7 +86,11 @@ class Searcher:
         return self._spaces[batch, context]
 
     def _score(self, space: Space, point: Point) -> float:
-        return round(space.simulation(point).predict_ms(self._costs), 6)
+        return round(sum(weight * self._ms(space, point, tree) for tree, weight in space.workloads.items()), 6)
+
+    def _ms(self, space: Space, point: Point, tree: bool = False) -> float:
+        """Plans give the time of a plain batch, which is the most that as many rows can take."""
+        return round(space.simulation(point, tree).predict_ms(self._costs), 6)
 
     def _search(self, space: Space, seeds: Iterable[Point], width: int | None = None) -> dict[Point, float]:
         scores = beam_search(space, seeds, lambda point: self._score(space, point), width or self._width)
@@ -109,22 +113,24 @@ class Searcher:
         nearest = {name: loser for (name, _), loser in reversed(rivals.items())}
         shown = list(dict.fromkeys((*nearest.values(), *rivals.values())))[:RUNNERS_UP]
         runners_up = tuple(
-            Candidate(space.schedule(loser).choices, scores[loser], self._lost_on(space, loser, best))
+            Candidate(space.schedule(loser).choices, self._ms(space, loser), self._lost_on(space, loser, best))
             for loser in sorted(shown, key=scores.__getitem__)
         )
-        return Winner(simulation.schedule, scores[best], dag_mlir(events), events, len(scores), runners_up)
+        return Winner(simulation.schedule, self._ms(space, best), dag_mlir(events), events, len(scores), runners_up)
 
     def _lost_on(self, space: Space, loser: Point, best: Point) -> str:
+        tree = False not in space.workloads
+        unit = "a step of one tree" if tree else "a token"
         theirs, ours = (
             dict(zip(map(phase_name, simulation.schedule.phases), simulation.phase_ns(self._costs), strict=True))
-            for simulation in (space.simulation(loser), space.simulation(best))
+            for simulation in (space.simulation(loser, tree), space.simulation(best, tree))
         )
         name = max(theirs, key=lambda phase: theirs[phase] - ours.get(phase, 0))
         if (extra_us := (theirs[name] - ours.get(name, 0)) / 1e3) < 0.05:
             return "It ties, and was found later."
         if name not in ours:
-            return f"It has a phase more, {name}, which takes {extra_us:.1f} µs a token."
-        return f"It loses most in {name}: {extra_us:.1f} µs a token."
+            return f"It has a phase more, {name}, which takes {extra_us:.1f} µs {unit}."
+        return f"It loses most in {name}: {extra_us:.1f} µs {unit}."
 
 
 def beam_search(

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ from adamk.ir.schedule import (
     Schedule,
     attention_choices,
 )
-from adamk.ir.stages import Attention, Embedding, Normalise, Projection, Reorder, Route, Stage
+from adamk.ir.stages import Attention, Embedding, Normalise, Projection, Reorder, Route, Stage, reads_step_experts
 from adamk.passes.search.costs import Costs
 from adamk.passes.search.lower import Lowering
 from adamk.passes.search.simulate import Simulation
@@ -35,6 +35,10 @@ SHORTLIST = 4
 """A projection's tilings that are simulated in full. A cheap estimate picks them."""
 _USUAL_QUEUE_BYTES = 48 * 1024
 _LONGEST_LEAD_BYTES = 144 * 1024
+_MOST_LANE_SPLITS = 8
+"""Each takes three registers."""
+_TREE_WEIGHT = 0.01
+"""Where one kernel serves both, a quicker tree may cost a plain batch at most this share of its time."""
 
 QUEUE, ROLES, ARRANGEMENT = "queue", "roles", "arrangement"
 """Decisions. Every other one is a stage's tiling, and goes by the stage's name in brackets."""
@@ -58,7 +62,7 @@ class Space:
         self._bulk = target.gpu.code_path == "bulk"
         self._packed = any(any(weight.formats) for op in layouts.stages.graph.body for weight in op.weights)
         self._phases: dict[tuple[str, Tiling | None], tuple[Phase, ...]] = {}
-        self._nodes: dict[tuple[int, int], tuple[Node, ...]] = {}
+        self._nodes: dict[tuple[int, int, bool], tuple[Node, ...]] = {}
         self._estimates: dict[tuple[str, int, int], float] = {}
 
     def decisions(self, point: Point) -> list[str]:
@@ -68,6 +72,9 @@ class Space:
     def seeds(self) -> Iterator[Point]:
         """Every layout, with the usual queue and the tilings that look best."""
         pins, arrangement = self._pins, self._pins.get("arrangement") or 0
+        # The step's experts want other layouts than each row's, so they have seeds of their own.
+        others = filter(self._of_step_experts, range(len(self._arrangements)))
+        starts = (arrangement, *others) if pins.get("arrangement") is None else (arrangement,)
         prefetch = pins.get("prefetch_pages") or 0
         loaders = pins.get("loader_warps") or MOST_FEEDER_WARPS - 1
         for index, layout in enumerate(self._layouts):
@@ -76,7 +83,8 @@ class Space:
             )
             sizes = (layout.frame_bytes, layout.frames, in_flight, loaders, layout.consumer_warps)
             ring = Ring(*sizes, prefetch, pins.values("pause_cycles")[0], pins.values("run_ahead")[0])
-            yield from self._arranged(Point(index, ring, arrangement, ()), arrangement)
+            for start in starts:
+                yield from self._arranged(Point(index, ring, start, ()), start)
 
     def neighbours(self, point: Point, decision: str, measured: bool = False) -> Iterator[Point]:
         """The other answers to one decision. If they will be `measured`, also those that the simulator misjudges."""
@@ -89,7 +97,8 @@ class Space:
         elif decision == ROLES:
             for loaders, frames in product(pins.values("loader_warps"), pins.values("prefetch_pages")):
                 other = replace(ring, loader_warps=loaders, prefetch_frames=frames)
-                if loaders + bool(frames) <= MOST_FEEDER_WARPS and (measured or not self._misjudged(other)):
+                possible = loaders + bool(frames) <= MOST_FEEDER_WARPS and self._suits(other, point.arrangement)
+                if possible and (measured or not self._misjudged(other)):
                     yield point._replace(ring=other)
         elif decision == ARRANGEMENT:
             for arrangement in range(len(self._arrangements)) if pins.get("arrangement") is None else ():
@@ -107,9 +116,16 @@ class Space:
         shape = self._batch, self._context, self._graph.layers, sms
         return Schedule(*shape, point.arrangement, point.ring, regions, phases, loads, self._graph.pattern)
 
-    def simulation(self, point: Point) -> Simulation:
-        warps = point.ring.consumer_warps
-        return Simulation(self.schedule(point), self._context, self._bulk, lambda phase: self._lower(phase, warps))
+    @property
+    def workloads(self) -> Mapping[bool, float]:
+        """What a step counts for in a candidate's score, by whether its rows are one sequence's."""
+        if self._batch not in self._target.tree_rows:
+            return {False: 1}
+        return {False: 1, True: _TREE_WEIGHT} if self._batch in self._target.batch_sizes else {True: 1}
+
+    def simulation(self, point: Point, tree: bool = False) -> Simulation:
+        lowering = Lowering(self._batch, self._context, point.ring.consumer_warps, self._bulk, tree)
+        return Simulation(self.schedule(point), self._context, self._bulk, partial(self._lower, lowering))
 
     def point(self, choices: Mapping[str, int]) -> Point:
         """The inverse of `Schedule.choices`. A choice that an earlier release lacked takes its field's default."""
@@ -122,6 +138,13 @@ class Space:
         raise InputError(
             f"No schedule for batch {self._batch} on {self._target.gpu.name} has the choices {dict(choices)}."
         )
+
+    def _of_step_experts(self, arrangement: int) -> bool:
+        return reads_step_experts(self._arrangements[arrangement])
+
+    def _suits(self, ring: Ring, arrangement: int) -> bool:
+        """A prefetcher may lag behind the routes, so it cannot count the frames of the step's experts."""
+        return not (ring.prefetch_frames and self._of_step_experts(arrangement))
 
     def _misjudged(self, ring: Ring) -> bool:
         """Whether such roles were measured to lose with bulk copies, where the simulator sees a gain. Pins overrule."""
@@ -163,6 +186,8 @@ class Space:
             raise InputError(
                 f"search.pin.arrangement is {arrangement}; this model has 0 to {len(self._arrangements) - 1}."
             )
+        if not self._suits(point.ring, arrangement):
+            return
         kept = {stage.name: t for stage, t in zip(self._arrangements[point.arrangement], point.tilings, strict=False)}
         tilings: list[Tiling | None] = []
         for stage in self._arrangements[arrangement]:
@@ -177,11 +202,11 @@ class Space:
             return [None]
         options = self._layouts[point.layout].tilings.get(stage.name, ())
         ranked = sorted(options, key=lambda tiling: self._estimate_ns(stage, tiling, point.ring))
-        if isinstance(stage, Attention):
-            return [*ranked[: SHORTLIST * 3]]
-        # The estimate cannot weigh fewer bytes against more work, so packed and plain tilings each have their places.
-        kinds = dict.fromkeys(map(_reads_copies, ranked))
-        return [tiling for kind in kinds for tiling in [it for it in ranked if _reads_copies(it) == kind][:SHORTLIST]]
+        kinds: dict[int, list[Tiling]] = {}
+        for tiling in ranked:
+            kinds.setdefault(_saving(tiling), []).append(tiling)
+        places = SHORTLIST * (3 if isinstance(stage, Attention) and len(kinds) == 1 else 1)
+        return [tiling for alike in kinds.values() for tiling in alike[:places]]
 
     def _estimate_ns(self, stage: Stage, tiling: Tiling, ring: Ring) -> float:
         """The work of the consumers and some of the loaders', as if nothing overlapped and memory were instant."""
@@ -206,15 +231,17 @@ class Space:
             self._phases[stage.name, tiling] = phases_of(stage, tiling, self._batch, self._target.gpu.sms)
         return self._phases[stage.name, tiling]
 
-    def _lower(self, phase: Phase, warps: int) -> tuple[Node, ...]:
-        key = (id(phase.stage if isinstance(phase, RoutePhase) else phase), warps)  # `_phases` keeps these alive
+    def _lower(self, lowering: Lowering, phase: Phase) -> tuple[Node, ...]:
+        alive = phase.stage if isinstance(phase, RoutePhase) else phase  # `_phases` keeps it so
+        key = (id(alive), lowering.warps, lowering.tree)
         if key not in self._nodes:
-            self._nodes[key] = Lowering(self._batch, self._context, warps, self._bulk).nodes(phase)
+            self._nodes[key] = lowering.nodes(phase)
         return self._nodes[key]
 
 
-def _reads_copies(tiling: Tiling) -> bool:
-    return isinstance(tiling, ProjectionTiling) and bool(tiling.lossless)
+def _saving(tiling: Tiling) -> int:
+    """The estimate cannot weigh fewer bytes against more work, so each way to save some has its own places."""
+    return tiling.lossless if isinstance(tiling, ProjectionTiling) else tiling.unit_rows
 
 
 def phases_of(stage: Stage, tiling: Tiling | None, batch: int, sms: int) -> tuple[Phase, ...]:
@@ -226,13 +253,15 @@ def phases_of(stage: Stage, tiling: Tiling | None, batch: int, sms: int) -> tupl
         bounds = _spread(stage.outputs, sms, tiling.row_granule)
         return (ProjectPhase(stage.in_copies if tiling.lossless else stage, bounds, tiling),)
     if isinstance(stage, Attention) and isinstance(tiling, AttentionTiling):
-        units = batch * stage.kv_heads * ceil_div(stage.group, tiling.unit_heads) * tiling.splits
+        row_sets, head_sets = ceil_div(batch, tiling.unit_rows), ceil_div(stage.group, tiling.unit_heads)
+        units = row_sets * stage.kv_heads * head_sets * tiling.splits
         attend = AttendPhase(stage, _spread(units, sms), tiling)
         if tiling.splits == 1:
             return (attend,)
         # Only SMs that attend join. An idle one would poll all through attention, and slow the rest.
         outputs = batch * stage.output.width
-        return attend, JoinPhase(stage, tuple(outputs * bound // units for bound in attend.bounds), tiling.splits)
+        bounds = tuple(outputs * bound // units for bound in attend.bounds)
+        return attend, JoinPhase(stage, bounds, tiling.splits, min(tiling.unit_rows, _MOST_LANE_SPLITS))
     if isinstance(stage, Normalise):
         return (NormalisePhase(stage, _within_rows(stage.width, batch, sms)),)
     if isinstance(stage, Route):

@@ -13,7 +13,7 @@ from adamk.graph import Op
 from adamk.graph.codecs import LOSSLESS
 from adamk.ir.choices import MOST_FEEDER_WARPS, Pins
 from adamk.ir.layout import LANES, Layout, Layouts, PointerTable, Region, Tiling, ceil_div, extent, round_up
-from adamk.ir.stages import Attention, Projection, Stages
+from adamk.ir.stages import Attention, Projection, Stages, reads_step_experts
 from adamk.passes.smem.tilings import ALIGNMENT, Budget, least_tile_bytes, pack, tilings
 from adamk.spec import MOST_ROWS, Target
 
@@ -60,6 +60,8 @@ def _outcomes(stages: Stages, target: Target, batch: int, pins: Pins) -> Iterato
     pointers, reuse = len(PointerTable(stages.graph, target.packable).names), pins.get("page_reuse") != 0
     # Without reuse every stage has room of its own, so there is none for the stages of other arrangements.
     arrangements = stages.arrangements if reuse else stages.arrangements[:1]
+    if batch == 1 and pins.get("arrangement") is None:  # One row's experts are the step's.
+        arrangements = tuple(order for order in arrangements if not reads_step_experts(order))
     paged = {
         stage.name: stage for order in arrangements for stage in order if isinstance(stage, Projection | Attention)
     }
@@ -67,7 +69,7 @@ def _outcomes(stages: Stages, target: Target, batch: int, pins: Pins) -> Iterato
     for frame_bytes, warps in product(_frame_sizes(stages, pins, target), pins.values("consumer_warps")):
         budget = Budget(frame_bytes, warps, _registers(target, warps), batch, pins, target)
         options = {name: {t: extent(t.regions) for t in tilings(stage, budget)} for name, stage in paged.items()}
-        if not all(options.values()):
+        if not all(options[name] for name, stage in paged.items() if not reads_step_experts([stage])):
             continue
         least = {name: round_up(min(options[name].values()), ALIGNMENT) for name in needed}
         workspace = max(least.values()) if reuse else sum(least.values())
@@ -136,7 +138,7 @@ def _fixed_regions(budget: Budget, frames: int, pointers: int, route: Op | None)
         pointers=pointers * 8,
         progress=8,
         inputs=(2 * budget.batch + 2) * 4,
-        **({"tree": budget.batch * (4 + 4 * ceil_div(budget.batch, LANES))} if budget.takes_trees else {}),
+        **({"tree": budget.batch * (8 + 4 * ceil_div(budget.batch, LANES))} if budget.takes_trees else {}),
         best_keys=round_up(budget.batch * budget.warps * 8, ALIGNMENT),
         **({"routes": round_up(budget.batch * route.width * 4, ALIGNMENT)} if route else {}),
     )

@@ -22,6 +22,7 @@ from adamk.ir.layout import (
     Tiling,
     ceil_div,
     round_up,
+    rows_in_a_warp,
     split_rows,
 )
 from adamk.ir.stages import Attention, Projection, Stage
@@ -38,6 +39,8 @@ WIDE_HEAD = 128
 BANK_SHIFT_BYTES = 16
 """Beside packed weights, batch rows a quad apart are read together. This much after each row parts their banks."""
 UNPACKING_REGISTERS = 16
+EXPERT_SET_REGISTERS = 12
+"""For the set of the step's experts, and the place in it."""
 DIRECT_SAVING = 24
 """Of the registers that every stage is granted, those that only staged inputs need."""
 _SHORTEST_FRAME_NS = 600
@@ -103,11 +106,13 @@ def _products(stage: Projection, budget: Budget) -> Iterator[Budget]:
     full = pins.values("full_tiles")[-1] if many else pins.get("full_tiles") or 0
     full *= not all(codec.packed for codec in stage.codecs)
     splits = pins.values("batch_splits") if many or pins.get("batch_splits") else (1,)
-    staged = pins.get("counted") != 0 and not pins.get("direct")
+    staged = (pins.get("counted") != 0 and not pins.get("direct")) or stage.sums_step_experts
     # A record of packed weights spans two warps' units.
     possible = (count for count in splits if staged and 2 * count <= budget.warps and count < budget.batch)
-    for count in tuple(possible) or (1,):
-        yield replace(budget, batch_splits=count, full_tiles=full)
+    # A frame of quantised weights is so wide that many rows of its input may not fit, so a tile may fill only a part.
+    parts = (1, 2, 4) if stage.quantised and budget.batch > MEASURED_ROWS // 2 else (1,)
+    for count, part in product(tuple(possible) or (1,), parts):
+        yield replace(budget, frame_bytes=budget.frame_bytes // part, batch_splits=count, full_tiles=full)
 
 
 def _projection_tilings(stage: Projection, budget: Budget) -> Iterator[ProjectionTiling]:
@@ -178,15 +183,17 @@ class Gather(NamedTuple):
 def _block_sizes(stage: Projection, budget: Budget, rows: int, chunk: int, gather: Gather, granule: int) -> list[int]:
     """The largest block that the registers allow, and smaller ones that take less workspace."""
     spare = budget.registers - FIXED_REGISTERS - registers_needed(stage, budget, rows, chunk, gather)
+    spare -= EXPERT_SET_REGISTERS * stage.of_step_experts
     most = max(MOST_EPILOGUE_TURNS * min(budget.batch_splits, 2) * budget.warps // budget.batch, 1) * LANES
     most = min(most, (budget.pins.get("block_rows") or MOST_BLOCK_ROWS) // stage.parts)
-    if chunk < stage.columns and not gather.direct:
+    if stage.is_chunked(chunk) and not gather.direct:
         strips = min(MOST_UNROLLED_STRIPS, spare // (rows // GROUP_ROWS * ceil_div(budget.warp_rows, QUAD_ROWS)))
         most = min(most, strips * rows // stage.parts)
     most -= most % stage.slab_rows
     if spare < 0 or most < 1:
         return []
-    share, whole = round_up(ceil_div(stage.outputs, budget.target.gpu.sms), granule), _whole_tile(stage, rows)
+    outputs, whole = stage.expected_share(stage.outputs, budget.batch), _whole_tile(stage, rows)
+    share = round_up(ceil_div(outputs, budget.target.gpu.sms), granule)
     fewest = ceil_div(share, most)
     counts = (fewest, 2 * fewest, 4 * fewest) if budget.batch > 1 else (fewest,)
     return [min(share, most, round_up(ceil_div(share, blocks), whole)) for blocks in counts]
@@ -208,7 +215,7 @@ def _tiling(
         partials=budget.warps // splits * budget.batch * stride * 4,
     )
     # Sums leave their registers after the last chunk's product, when the activations are dead.
-    reuse = chunk < stage.columns and not direct and budget.pins.get("page_reuse") != 0
+    reuse = stage.is_chunked(chunk) and not direct and budget.pins.get("page_reuse") != 0
     if reuse:
         partials = Region(partials.name, activations.offset, partials.size)
     regions = (sums, activations, partials)
@@ -229,23 +236,30 @@ def _attention_tilings(stage: Attention, budget: Budget) -> Iterator[AttentionTi
         return
     stride = stage.head_dim + 3  # the sums, the top score and the total, padded to spread heads over the banks
     new_tokens = budget.batch if budget.takes_trees else 1
-    for most in budget.pins.values("attention_heads"):
+    wanted_rows = budget.pins.values("attention_rows") if budget.takes_trees else (1,)
+    for most, most_rows in product(budget.pins.values("attention_heads"), wanted_rows):
         head_sets = ceil_div(stage.group, most)
         heads = ceil_div(stage.group, head_sets)
-        regions = pack(new_heads=(2 * new_tokens + heads) * head_bytes, records=budget.warps * heads * stride * 4)
+        rows = min(most_rows, budget.warps * rows_in_a_warp(most_rows, heads), 1 << (budget.batch - 1).bit_length())
+        regions = pack(
+            new_heads=(2 * new_tokens + rows * heads) * head_bytes,
+            records=budget.warps * rows_in_a_warp(rows, heads) * heads * stride * 4,
+            **({"paths": rows * budget.batch} if budget.takes_trees else {}),
+        )
         for splits in budget.pins.values("attention_splits"):
             # Splitting pays only while it puts idle SMs to work, or evens out a few units on each.
             if splits == 1 or budget.pins.get("attention_splits") or (
-                budget.batch * stage.kv_heads * head_sets * splits <= 4 * budget.target.gpu.sms
+                ceil_div(budget.batch, rows) * stage.kv_heads * head_sets * splits <= 4 * budget.target.gpu.sms
             ):  # fmt: skip
-                yield AttentionTiling(heads, splits, frame_tiles, stride, regions)
+                yield AttentionTiling(heads, splits, frame_tiles, stride, regions, rows)
 
 
 def gathers(stage: Projection, budget: Budget, chunk: int, tiles: Sequence[int]) -> Iterator[Gather]:
     """A pin on digits or on a direct gather holds where they are possible."""
     pins = budget.pins
-    depths = dict.fromkeys(min(depth, ceil_div(stage.columns, chunk)) for depth in pins.values("chunk_buffers"))
-    if budget.batch_splits > 1:
+    chunks = ceil_div(stage.columns, chunk) * (stage.experts.count if stage.experts and stage.sums_step_experts else 1)
+    depths = dict.fromkeys(min(depth, chunks) for depth in pins.values("chunk_buffers"))
+    if budget.batch_splits > 1 or stage.sums_step_experts:
         yield from (Gather(depth, 0, 0) for depth in depths)
         return
     # Digits are scaled by each warp, and registers are its own, so it must multiply the columns that it gathered.
