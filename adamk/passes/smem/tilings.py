@@ -139,7 +139,12 @@ def least_tile_bytes(gpu: GpuSpec) -> float:
 
 
 def _too_small(stage: Projection, budget: Budget, rows: int, columns: int) -> bool:
-    """For a layer, where a larger frame would hold more. The head has no hand-overs to catch up after."""
+    """For a layer, where a larger frame would hold more. The head has no hand-overs to catch up after.
+
+    The inputs of many rows may fit beside no other tile.
+    """
+    if budget.batch > MEASURED_ROWS:
+        return False
     free = stage.section == "body" and 2 * columns <= stage.matrix_columns and not budget.pins.get("page_bytes")
     return free and stage.codecs[0].size_bytes(rows, columns) < least_tile_bytes(budget.target.gpu)
 
