@@ -61,6 +61,7 @@ class Space:
         self._batch, self._context, self._pins = batch, context, Pins(target.pin)
         self._bulk = target.gpu.code_path == "bulk"
         self._packed = any(any(weight.formats) for op in layouts.stages.graph.body for weight in op.weights)
+        self._lossless = layouts.plain is not None
         self._phases: dict[tuple[str, Tiling | None], tuple[Phase, ...]] = {}
         self._nodes: dict[tuple[int, int, bool], tuple[Node, ...]] = {}
         self._estimates: dict[tuple[str, int, int], float] = {}
@@ -153,7 +154,8 @@ class Space:
         few_loaders = ring.loader_warps < MOST_FEEDER_WARPS - 1 and not self._pins.get("loader_warps")
         prefetches = ring.prefetch_frames > 0 and not self._pins.get("prefetch_pages")
         unsuited = self._batch > 1 or self._packed or ring.prefetch_frames * ring.frame_bytes > _LONGEST_LEAD_BYTES
-        return (few_loaders and (self._packed or ring.prefetch_frames > 0)) or (prefetches and unsuited)
+        in_slabs = self._packed or self._lossless  # Measured for quantised weights; packed copies are loaded alike.
+        return (few_loaders and (in_slabs or ring.prefetch_frames > 0)) or (prefetches and unsuited)
 
     def _find(self, choices: Mapping[str, int]) -> Point:
         ring = Ring.of(choices)
