@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 DType = Literal["fp16", "bf16"]
 CodePath = Literal["bulk", "cp.async"]
@@ -113,6 +113,31 @@ class BeamSpec:
     """The widest beam to compile and plan for."""
 
 
+class Arrival(NamedTuple):
+    """A request in some traffic."""
+
+    time: float
+    """Scaled so that the mean gap between requests is 1."""
+    prompt_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True)
+class RecordedTraffic:
+    """The requests that are replayed from a trace. An artifact holds them as one line of text, without the file."""
+
+    arrivals: tuple[Arrival, ...]
+    file: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        return " ".join(",".join(map(str, arrival)) for arrival in self.arrivals)
+
+    @classmethod
+    def parse(cls, text: str) -> "RecordedTraffic":
+        rows = (word.split(",") for word in text.split(" "))
+        return cls(tuple(Arrival(float(time), int(prompt), int(output)) for time, prompt, output in rows))
+
+
 @dataclass(frozen=True)
 class SloSpec:
     tpot_ms: float | None = None
@@ -121,6 +146,32 @@ class SloSpec:
     prompt_tokens: int = 512
     output_tokens: int = 64
     percentile: float = 99
+    requests_per_s: float | None = field(default=None, metadata={"optional": True})
+    """Over all replicas. None keeps the largest batch full."""
+    trace: RecordedTraffic | None = field(default=None, metadata={"optional": True})
+    """It is replayed at that rate, in place of random arrivals of one request."""
+
+    @property
+    def goals(self) -> dict[str, float]:
+        """The times that are set, by their keys."""
+        times = {"tpot_ms": self.tpot_ms, "ttft_ms": self.ttft_ms, "request_ms": self.request_ms}
+        return {key: ms for key, ms in times.items() if ms is not None}
+
+
+@dataclass(frozen=True)
+class PrefillRates:
+    """How near prefill comes to a card's datasheet. Three defaults are fitted to twelve first tokens on an H100."""
+
+    op_us: float = 3.43
+    """What each op of a layer adds to a pass."""
+    tensor_share: float = 0.523
+    """Of the tensor cores' rate, in the matrix products."""
+    attention_share: float = 0.126
+    """Of the same, in attention."""
+    stream_share: float = 0.9
+    """Of the bandwidth, in reading and unpacking weights. This default is assumed, and so is the next."""
+    launch_us: float = 30.0
+    """What the host takes to launch an op. A mixture's prefill has no CUDA graph to hide that."""
 
 
 @dataclass(frozen=True)
@@ -160,6 +211,7 @@ class Tuning:
     """Ascending by batch, then by context. They replace the search."""
     pin: Mapping[str, int] = field(default_factory=dict)
     """The pins that it was tuned under. They hold in every build that names it."""
+    prefill: PrefillRates | None = field(default=None, metadata={"optional": True})
 
 
 @dataclass(frozen=True)

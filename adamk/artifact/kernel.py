@@ -6,6 +6,8 @@ from adamk.spec import CodePath
 
 LOSSLESS_COPY = ".lossless"
 """In `KernelInfo.pointers`, it ends the name of a matrix's losslessly packed copy. The runtime makes those."""
+NOT_FINITE = -1
+"""Stands in for the token where a logit is NaN or infinite."""
 
 
 @dataclass(frozen=True)

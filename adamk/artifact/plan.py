@@ -6,7 +6,9 @@ from json import dumps, loads
 from typing import Any, Literal
 
 from adamk.artifact.encoding import decode
+from adamk.spec import PrefillRates
 
+PrefillBasis = Literal["assumed", "fitted", "measured"]
 Verdict = Literal["no-slo", "meets", "misses", "impossible"]
 _OPTIONAL = (("memory", "catalogue_bytes"), ("latency", "beam_width"))
 """Written only where they apply, so that they move no other deployment's digest."""
@@ -98,12 +100,15 @@ class Variant:
 class Time:
     limit_ms: float
     predicted_ms: float
+    """With no other request's prefill in the way, and no queue."""
     slo_ms: float | None
+    served_ms: float | None = None
+    """At the SLO's percentile under its traffic, with the margin on every step. It is worked out only for an SLO."""
 
 
 @dataclass(frozen=True)
 class Latency:
-    """Where an SLO is judged: at the largest batch and `max_context`, for the SLO's request."""
+    """For the SLO's request. It decodes at the largest batch and `max_context`, or with a rate, by itself."""
 
     batch: int
     context: int
@@ -113,10 +118,12 @@ class Latency:
     """The share of a prediction that must be to spare."""
     tpot: Time
     ttft: Time
-    """Its prediction, which is also part of `request`, rests on assumed figures for prefill."""
     request: Time
     beam_width: int | None = None
     """With it, the request is a beam search that runs alone."""
+    prefill: PrefillRates = field(default_factory=PrefillRates)
+    prefill_basis: PrefillBasis = "assumed"
+    """`fitted` is to a few first tokens on this kind of card, and `measured` is by `adamk tune`."""
 
     @property
     def times(self) -> dict[str, Time]:
@@ -125,7 +132,7 @@ class Latency:
 
     def needed_ms(self, time: Time) -> float:
         """The least SLO that `time` meets."""
-        return max(time.predicted_ms * (1 + self.margin), time.limit_ms)
+        return max(time.predicted_ms * (1 + self.margin) if time.served_ms is None else time.served_ms, time.limit_ms)
 
     @property
     def missed(self) -> list[str]:
@@ -135,6 +142,19 @@ class Latency:
     def ruled_out(self) -> list[str]:
         """Those of `missed` that no kernel could meet."""
         return [key for key, time in self.times.items() if time.slo_ms and time.limit_ms > time.slo_ms]
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What `slo.requests_per_s` calls for. Every step is taken to be slower by the margin."""
+
+    replicas: int
+    requests_per_s: float
+    """The most under which one replica holds the SLO."""
+    ttft_ms: float
+    tpot_ms: float
+    request_ms: float
+    """These three are at that rate, and at the SLO's percentile."""
 
 
 @dataclass(frozen=True)
@@ -155,6 +175,8 @@ class Plan:
     """None only where a pass from another package made the plan without it."""
     gpus: int = 1
     """The cards that share each step."""
+    capacity: Capacity | None = None
+    """With `slo.requests_per_s`, unless no number of replicas would meet the SLO."""
 
     def summary(self) -> str:
         each = f" on each of {self.gpus} cards" * (self.gpus > 1)

@@ -20,11 +20,11 @@ from adamk.errors import CheckError, InputError
 from adamk.graph import Graph
 from adamk.measure.local import local_deployment
 from adamk.measure.reference import without_tf32
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.serving import open_service
 from adamk.runtime.serving.api import Beam, Event, Options, Ranked, Request
+from adamk.scheduling.rows import Row
 from adamk.spec import BeamSpec, Deployment
 from adamk.verify.upstream import Dequantised
 

@@ -228,11 +228,13 @@ class RefusedError(DoesNotFitError):
         super().__init__(plan)
         self.plan = plan
 
-    def __str__(self) -> str:
+    @property
+    def headline(self) -> str:
         plan = self.plan
-        fault = "misses its SLO" if plan.memory.fits else "does not fit"
-        lines = [f"{plan.model.name} on {plan.gpu} {fault}.", *plan.reasons, *plan.advice]
-        return "\n  ".join(lines)
+        return f"{plan.model.name} on {plan.gpu} {'misses its SLO' if plan.memory.fits else 'does not fit'}."
+
+    def __str__(self) -> str:
+        return "\n  ".join([self.headline, *self.plan.reasons, *self.plan.advice])
 
 
 def passes(plan: Plan) -> bool:

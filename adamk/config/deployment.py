@@ -7,10 +7,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from adamk.artifact.encoding import digest_of
 from adamk.config import cards, presets, schema
 from adamk.config.compose import compose
 from adamk.config.layers import describes_card, flatten, resolve
 from adamk.config.nodes import Node, Origin, merge, nest, suggestion
+from adamk.config.traces import read_traffic
 from adamk.config.tuning import read_tuning
 from adamk.config.validate import check_keys, untyped, validate
 from adamk.config.yaml_text import read_file
@@ -58,7 +60,7 @@ def load_deployment(
         model=model,
         gpu=_gpu(tree.entries["gpu"]),
         batch=replace(BatchSpec(**config.batch.model_dump()), sizes=tuple(sorted(set(config.batch.sizes)))),
-        slo=SloSpec(**config.slo.model_dump()),
+        slo=_slo(config.slo, tree),
         search=SearchSpec(pins, record),
         pipeline=tuple(untyped(tree.nearest(("pipeline", "passes")), ("pipeline", "passes"))),
         bundle_weights=config.bundle_weights,
@@ -121,6 +123,15 @@ def _require_choices(tree: Node, file: Path | None) -> None:
         )
     if missing:
         raise InputError("\n".join(missing))
+
+
+def _slo(slo: schema.Slo, tree: Node) -> SloSpec:
+    spec, origin = SloSpec(**slo.model_dump(exclude={"trace"})), tree.nearest(("slo", "trace")).origin
+    if slo.trace is None:
+        return spec
+    if slo.requests_per_s is None:
+        raise origin.error("slo.trace gives the pattern of the requests, but not their rate. Add slo.requests_per_s.")
+    return replace(spec, trace=read_traffic(origin.locate(slo.trace)))
 
 
 def _speculation(speculation: schema.Speculation, tree: Node) -> SpeculationSpec:
@@ -217,8 +228,12 @@ def _gpu(node: Node) -> GpuSpec:
 
 
 def settings(deployment: Deployment) -> dict[str, Any]:
-    """Under the keys of a deployment file. `search.record` is null: a `Deployment` does not know its file."""
-    values = asdict(replace(deployment, search=replace(deployment.search, record=None)))
+    """Under the keys of a deployment file. `search.record` is null: a `Deployment` does not know its file.
+
+    `slo.trace` is the digest of the requests that are replayed.
+    """
+    values, trace = asdict(replace(deployment, search=replace(deployment.search, record=None))), deployment.slo.trace
+    values["slo"]["trace"] = trace and digest_of(str(trace).encode())
     return values | {"pipeline": {"passes": values["pipeline"]}}
 
 
@@ -230,6 +245,8 @@ def resolved(deployment: Deployment, record: Path | None, folder: Path | None) -
     if os.path.isabs(draft := deployment.speculation.draft):
         values["speculation"]["draft"] = _from(folder, Path(draft))
     values["catalogues"] = {name: _from(folder, Path(file)) for name, file in deployment.catalogues.items()}
+    if trace := deployment.slo.trace:
+        values["slo"]["trace"] = _from(folder, Path(trace.file))
     if record:
         values["search"]["record"] = _from(folder, record)
     return dict(_escaped(values))

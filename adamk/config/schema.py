@@ -113,6 +113,7 @@ Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Bytes = Annotated[int, Field(ge=1000, lt=2**63), BeforeValidator(_bytes)]
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+RequestRate = Annotated[Rate, Field(le=10**9)]
 Milliseconds = Annotated[Rate, BeforeValidator(_milliseconds)]
 Percentile = Annotated[float, Field(gt=1, le=100), BeforeValidator(_percentile)]
 BatchSize = Annotated[int, Field(ge=1, le=MOST_ROWS)]
@@ -211,12 +212,16 @@ class Beam(Section):
 
 
 class Slo(Section):
-    tpot_ms: Milliseconds | None = _key("Time per output token, such as 25, 25ms or 0.025s.")
+    tpot_ms: Milliseconds | None = _key("A request's mean time per output token, such as 25, 25ms or 0.025s.")
     ttft_ms: Milliseconds | None = _key("Time to the first token.")
     request_ms: Milliseconds | None = _key("Time for a whole request.")
     prompt_tokens: Count = _key("The prompt that those times are for.", SloSpec.prompt_tokens)
     output_tokens: Count = _key("The reply that those times are for.", SloSpec.output_tokens)
     percentile: Percentile = _key("The share of requests, in percent, that must meet them.", float(SloSpec.percentile))
+    requests_per_s: RequestRate | None = _key(
+        "The traffic over all replicas. Without it, the largest batch is kept full."
+    )
+    trace: Label | None = _key("A CSV or JSON Lines file of requests' times and lengths, to replay at that rate.")
 
 
 class Search(Section):
@@ -244,7 +249,7 @@ class Config(Section):
         "Verifies several drafted tokens in one step. The output stays the same.", Speculation()
     )
     beam: Beam = _key("Beam search. With a width, slo.request_ms is for a whole search.", Beam())
-    slo: Slo = _key("Latency targets at the largest batch and max_context. A build that misses one is refused.", Slo())
+    slo: Slo = _key("Latency targets under traffic. A build that misses one is refused.", Slo())
     search: Search = _key("Steers the choice of schedules.", Search())
     pipeline: Pipeline = _key("The compiler's passes: a name, a YAML file or a list.", ...)
     catalogues: dict[CatalogueName, Label] = _key(

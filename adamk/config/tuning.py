@@ -11,7 +11,7 @@ from adamk.config.schema import BatchSize, Count, Digest, Label, Rate, Section, 
 from adamk.config.validate import validate
 from adamk.config.yaml_text import read_file
 from adamk.errors import InputError
-from adamk.spec import CodePath, DType, TunedVariant, Tuning
+from adamk.spec import CodePath, DType, PrefillRates, TunedVariant, Tuning
 
 FORMAT_KEY, FORMAT = "adamk_tuning", 1
 
@@ -21,6 +21,7 @@ _COMMENTS = {
     "pin": "The pins that it was tuned under.",
     "budget": "The most candidates that were measured for each variant.",
     "timings": "The cost model's figures for the card.",
+    "prefill": "How near this model's prefill comes to the card's datasheet.",
     "variants": "The fastest schedule for each batch size, and for rows of up to `context` tokens.",
 }
 
@@ -31,6 +32,14 @@ class _Variant(Section):
     measured_ms: Rate
     predicted_ms: Rate
     choices: Annotated[dict[str, int], Field(min_length=1)]
+
+
+class _Prefill(Section):
+    op_us: Rate
+    tensor_share: Rate
+    attention_share: Rate
+    stream_share: Rate
+    launch_us: Rate
 
 
 class _Record(Section):
@@ -48,6 +57,7 @@ class _Record(Section):
     pin: dict[str, int] = Field(default_factory=dict)
     budget: Count
     timings: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]]
+    prefill: _Prefill | None = None
     variants: tuple[_Variant, ...]
 
 
@@ -69,14 +79,20 @@ def read_tuning(path: Path) -> Tuning:
         for variant in sorted(record.variants, key=lambda variant: (variant.batch, variant.context))
     )
     sizes = tuple(sorted(set(record.batch_sizes)))
-    return Tuning(**_sorted(record.model_dump() | {"batch_sizes": sizes, "variants": tuple(variants)}))
+    prefill = record.prefill and PrefillRates(**record.prefill.model_dump())
+    return Tuning(
+        **_sorted(record.model_dump() | {"batch_sizes": sizes, "prefill": prefill, "variants": tuple(variants)})
+    )
 
 
 def tuning_text(record: Tuning) -> str:
     values = asdict(record)
     values["variants"] = [{name: each[name] for name in _Variant.model_fields} for each in values["variants"]]
     parts = []
-    for name, value in [(FORMAT_KEY, FORMAT), *((name, values[name]) for name in _Record.model_fields)]:
+    for name, value in [
+        (FORMAT_KEY, FORMAT),
+        *((name, values[name]) for name in _Record.model_fields if values[name] is not None),
+    ]:
         comment = f"\n# {_COMMENTS[name]}\n" if name in _COMMENTS else ""
         flow = None if name == "batch_sizes" else False
         parts.append(comment + yaml.safe_dump({name: value}, default_flow_style=flow, sort_keys=False))

@@ -14,10 +14,10 @@ from adamk.artifact.kernel import KernelInfo
 from adamk.errors import CheckError
 from adamk.graph import PACKED_COPY, Graph
 from adamk.runtime.device.megakernel import Tree
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter, greedy
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.runner import Kernel, bind_kernel
+from adamk.scheduling.rows import Row
 
 # Wide enough that attention picks out some tokens, so that a wrong key shows in the logits.
 _CACHE_DEVIATION = 1.5

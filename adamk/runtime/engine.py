@@ -21,10 +21,10 @@ from adamk.runtime.model import Given, Model, open_model, with_draft
 from adamk.runtime.prompts import Prompt, checked_tokens, new_token_limit, prompt_tokens
 from adamk.runtime.runner import Capacity
 from adamk.runtime.serving.api import Beam, Event, Options, Ranked, Request
-from adamk.runtime.serving.loop import EngineLoop
-from adamk.runtime.serving.opening import open_executor, planned_pages, planner_of, speculation_of
-from adamk.runtime.serving.scheduler import Scheduler
-from adamk.runtime.serving.sequences import CheckedRequest, checked_request, with_search
+from adamk.runtime.serving.checks import checked_request, with_search
+from adamk.runtime.serving.opening import open_executor, plain_scheduler, planned_pages, planner_of, speculation_of
+from adamk.scheduling.loop import EngineLoop
+from adamk.scheduling.sequences import CheckedRequest
 
 FinishReason = Literal["stop", "length"]
 _MAX_TOKENS = 128
@@ -207,7 +207,7 @@ class Engine:
 
     def _events(self, requests: Sequence[CheckedRequest]) -> Iterator[Event]:
         events = deque[Event]()
-        scheduler = Scheduler.plain(self.runner, self._speculation, self.executor.launcher.routes)
+        scheduler = plain_scheduler(self.runner, self._speculation, self.executor.launcher.routes)
         loop = EngineLoop(scheduler, self.executor, events.extend)
         for request in requests:
             loop.scheduler.add(request)

@@ -46,6 +46,7 @@ def deploy_command(record: Record, config: Mapping[str, Any], folder: Path | Non
     """`config` is the model's config.json, and `folder` the checkpoint that this machine built from."""
     deployment = record.deployment
     model, batch = deployment.model, deployment.batch
+    slo = vars(deployment.slo) | {"trace": deployment.slo.trace and "FILE"}
     settings = [
         ("name", deployment.name, model.name),
         ("version", deployment.version, "0"),
@@ -66,7 +67,7 @@ def deploy_command(record: Record, config: Mapping[str, Any], folder: Path | Non
         ("beam.width", deployment.beam.width, None),
         *((f"catalogues.{name}", "FILE", None) for name in deployment.catalogues),
         ("bundle_weights", str(deployment.bundle_weights).lower(), "false"),
-        *((f"slo.{field.name}", getattr(deployment.slo, field.name), field.default) for field in fields(SloSpec)),
+        *((f"slo.{field.name}", slo[field.name], field.default) for field in fields(SloSpec)),
     ]
     words = [*_model_words(record, config, folder), f"+gpu={gpu_name}"]
     words += [f"{key}={value}" for key, value, default in settings if value != default]

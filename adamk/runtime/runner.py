@@ -17,10 +17,10 @@ from adamk.runtime.device.helper_kernels import Helpers, load_helpers
 from adamk.runtime.device.megakernel import Megakernel, Tree
 from adamk.runtime.device.prefill import FusedPrefill
 from adamk.runtime.device.streams import upload
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Collectives, InterpretedKernel, Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.lossless import Copies
+from adamk.scheduling.rows import Row
 
 if TYPE_CHECKING:
     from adamk.runtime.ranks.group import RankGroup

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from adamk.runtime.device.prefill import FusedPrefill
-from adamk.runtime.eager.batch import Batch, Row
+from adamk.runtime.eager.batch import Batch
 from adamk.runtime.eager.interpreter import Collectives, Interpreter
 from adamk.runtime.runner import ModelRunner
-
-SCORED_TOKENS = 128
-"""The most in one pass. Memory holds the logits of so many, however long the prompt is."""
+from adamk.scheduling.rows import SCORED_TOKENS, Row
 
 
 class PromptScorer:

@@ -11,10 +11,11 @@ from adamk.artifact.helpers import Tile
 from adamk.graph import Graph
 from adamk.runtime.device.helper_kernels import Helpers
 from adamk.runtime.device.megakernel import Tree, check_inputs
-from adamk.runtime.device.prefill import FusedPrefill, buckets_up_to
+from adamk.runtime.device.prefill import FusedPrefill
 from adamk.runtime.eager.interpreter import Collectives
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.runner import Kernel, ModelRunner, bind_kernel
+from adamk.scheduling.rows import buckets_up_to
 from adamk.spec import MOST_ROWS
 
 

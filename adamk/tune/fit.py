@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from adamk.passes.search.costs import Timings
+from adamk.spec import PrefillRates
 from adamk.tune.lab import workers
 from adamk.tune.measurements import Survey
 from adamk.tune.workers import log_predictions, lower
@@ -53,6 +54,7 @@ class Calibration:
     median_error: float
     worst_error: float
     timings: Mapping[str, float]
+    prefill: PrefillRates | None = None
 
     def text(self) -> str:
         """As a file of conf/calibration/."""

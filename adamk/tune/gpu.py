@@ -1,5 +1,6 @@
 """The card at hand: it checks a kernel on seeded random weights, and times it."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import isclose
@@ -18,8 +19,9 @@ from adamk.runtime.device.megakernel import Megakernel
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.given import random_weights
 from adamk.runtime.weights.lossless import Copies, packed_copies
-from adamk.spec import GpuSpec
+from adamk.spec import Deployment, GpuSpec
 from adamk.tune.lab import Trial, compile_trial
+from adamk.tune.prefill import TimedPass, time_passes
 
 MEASUREMENT_MS = 50
 
@@ -68,6 +70,12 @@ class LocalCard:
 
     def read_gb_s(self) -> float:
         return read_bytes_per_ms(self._device) / 1e6
+
+    def time_prefill(self, deployment: Deployment, context: int) -> list[TimedPass]:
+        self._graph, self._weights, self._copies, self._inputs = None, {}, {}, {}
+        gc.collect()
+        torch.cuda.empty_cache()
+        return time_passes(deployment, context, self._device)
 
     def measure(self, trial: Trial, kernel: Any, length: int) -> float:
         try:

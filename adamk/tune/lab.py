@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +14,8 @@ from adamk.graph import Graph
 from adamk.ir.schedule import Schedule
 from adamk.passes.check import prove
 from adamk.passes.codegen.build import compile_kernel
-from adamk.spec import Target
+from adamk.spec import Deployment, Target
+from adamk.tune.prefill import TimedPass
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class Card(Protocol):
 
     def measure(self, trial: Trial, kernel: Any, length: int) -> float:
         """A step's milliseconds with `length` tokens in every row, or CheckError if its logits are wrong."""
+
+    def time_prefill(self, deployment: Deployment, context: int) -> Sequence[TimedPass]:
+        """Passes of its model, at positions up to `context`."""
 
     def read_gb_s(self) -> float:
         """How fast a plain kernel reads the card's memory."""

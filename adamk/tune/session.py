@@ -20,10 +20,11 @@ from adamk.passes.plan.packing import with_packable
 from adamk.passes.search import Search
 from adamk.passes.search.costs import Costs, Timings, costs_for
 from adamk.passes.smem import solve
-from adamk.spec import Deployment, GpuSpec, Target, TunedVariant, Tuning
+from adamk.spec import Deployment, GpuSpec, PrefillRates, Target, TunedVariant, Tuning
 from adamk.tune.fit import Calibration, fit
 from adamk.tune.lab import Lab, Trial
 from adamk.tune.measurements import PROBES, Measurement, Probe, Survey
+from adamk.tune.prefill import fit_rates
 from adamk.tune.refine import Outcome, refine
 from adamk.tune.workers import Candidate, Space
 
@@ -85,6 +86,14 @@ def calibrate(
     calibration = fit(taken, lab.pool)
     progress.end(f"median error {calibration.median_error:.1%}, worst {calibration.worst_error:.1%}")
     return calibration
+
+
+def calibrate_prefill(lab: Lab, deployments: Sequence[Deployment], context: int, progress: Progress) -> PrefillRates:
+    progress.begin("prefill")
+    passes = [each for deployment in deployments for each in lab.card.time_prefill(deployment, context)]
+    rates, worst = fit_rates(passes)
+    progress.end(f"{len(passes)} passes of {', '.join(it.model.name for it in deployments)}; worst error {worst:.1%}")
+    return rates
 
 
 def tune(

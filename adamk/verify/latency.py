@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from random import Random
 from time import perf_counter
 
+from adamk.artifact.kernel import NOT_FINITE
 from adamk.errors import CheckError, InputError
 from adamk.measure.workload import random_workload
 from adamk.runtime import Engine
-from adamk.runtime.device.megakernel import NOT_FINITE
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.serving.executor import PendingStep
-from adamk.runtime.serving.sequences import CheckedRequest, SequenceState
-from adamk.runtime.serving.steps import Step
+from adamk.scheduling.rows import Row
+from adamk.scheduling.sequences import CheckedRequest, SequenceState
+from adamk.scheduling.steps import Step
 from adamk.verify.logits import rank, steps_for
 
 _SECONDS = 20

@@ -15,7 +15,7 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.measure.reference import distance, same_bits
 from adamk.runtime import Engine
-from adamk.runtime.eager.batch import Row
+from adamk.scheduling.rows import Row
 from adamk.verify.logits import LogitsCheck
 from adamk.verify.upstream import Following, Upstream
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from adamk.artifact.plan import Candidate, Latency, Plan, Variant
+from adamk.artifact.plan import Candidate, Capacity, Latency, Plan, Variant
 from adamk.spec import TunedVariant, Tuning
 
 VERDICTS = {
@@ -12,7 +12,11 @@ VERDICTS = {
     "impossible": "impossible",
 }
 TIMES = {"tpot_ms": "a token", "ttft_ms": "first token", "request_ms": "a request"}
-PREFILL_NOTE = "The first token and a request are predicted from assumed figures for prefill."
+PREFILL_NOTES = {
+    "assumed": "Prefill's figures are assumed.",
+    "fitted": "Prefill's figures are fitted to 12 measured times.",
+    "measured": "Prefill's figures are measured.",
+}
 _MOST_STAGE_CHANGES = 2
 
 
@@ -46,6 +50,10 @@ def conditions(latency: Latency, key: str) -> str:
         "ttft_ms": f"a prompt of {latency.prompt_tokens}",
         "request_ms": f"{latency.prompt_tokens} in, {latency.output_tokens} out{beams}",
     }[key]
+
+
+def replicas(capacity: Capacity) -> str:
+    return f"{capacity.replicas:,}, each good for {capacity.requests_per_s:g} requests a second"
 
 
 def contexts(plan: Plan, variant: Variant) -> str:

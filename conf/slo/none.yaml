@@ -2,3 +2,5 @@
 tpot_ms: null
 ttft_ms: null
 request_ms: null
+requests_per_s: null
+trace: null

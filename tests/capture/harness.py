@@ -10,9 +10,9 @@ import torch
 
 from adamk.checkpoint import open_checkpoint
 from adamk.passes.capture import Capture
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
+from adamk.scheduling.rows import Row
 from adamk.spec import GpuSpec, ModelSpec, Target
 
 _CARD = GpuSpec("card", "A card", "8.9", 92, 101376, 65536, 48 << 30, 864.0, 119.5, "cp.async")

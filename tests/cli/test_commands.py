@@ -1,10 +1,12 @@
 import json
 import re
 import shlex
+from queue import SimpleQueue
 
 import pytest
 
 from adamk.cli.main import main
+from adamk.cli.terminal import progress
 from tests.artifact.samples import CUBIN, on_several_cards, sample_bundle, write_sample
 
 
@@ -22,10 +24,21 @@ def test_deploy_tells_a_person_what_was_built_and_what_to_do_next(toy, adamk):
     assert re.search(r"judge .* s .*\n.* pack .* s ", text.err)
     for expected in ("Built tiny version 0 for NVIDIA L20", "needs 1.0 GiB of 45.0 GiB", "not calibrated"):
         assert expected in text.out
-    assert re.search(r"limit +predicted .*\n +1 +1-64 +1.25 ms +1.50 ms +88.0 KiB +176.0 KiB +50%\n", text.out)
-    inspect = next(line for line in text.out.splitlines() if "adamk inspect" in line)
-    assert "A host needs" in adamk(*shlex.split(inspect)[1:]).out
-    assert "Unchanged" in adamk("deploy", "-f", "toy.yaml").out
+    commands = re.findall("adamk (.*)", text.out)
+    assert [command.split()[0] for command in commands] == ["verify", "serve"] and len(text.out.splitlines()) <= 15
+    assert "shared" not in text.out
+    inspected = adamk("inspect", shlex.split(commands[0])[1]).out
+    assert re.search(r"limit +predicted .*\n +1 +1-64 +1.25 ms +1.50 ms +88.0 KiB +176.0 KiB +50%\n", inspected)
+    assert re.fullmatch("Unchanged: tiny .* in artifacts/tiny-.*\n", adamk("deploy", "-f", "toy.yaml").out)
+
+
+def test_a_step_that_goes_on_says_so_without_a_terminal(monkeypatch):
+    lines = SimpleQueue()
+    monkeypatch.setattr(progress, "_LINE_EVERY_S", 0.01)
+    monkeypatch.setattr(progress.stderr, "print", lambda text, **_: lines.put(text))
+    with progress.ProgressDisplay() as display:
+        display.begin("search")
+        assert re.fullmatch(" +search .* s  still running", lines.get(timeout=60))
 
 
 def test_several_cards_are_named_and_what_needs_one_says_so(tmp_path, adamk, capsys):
@@ -52,10 +65,11 @@ def test_a_refusal_exits_3_and_still_prints_the_plan(toy, adamk, needed_gib):
     planned = json.loads(adamk("plan", "-f", "toy.yaml", "--json", code=3).out)
     assert (planned["verdict"], planned.pop("error")["exit_code"]) == ("impossible", 3)
     assert json.loads(adamk("deploy", "-f", "toy.yaml", "--json", code=3).out)["plan"] == planned
-    assert "impossible" in adamk("plan", "-f", "toy.yaml", code=3).out
-    error = adamk("deploy", "-f", "toy.yaml", code=3).err
-    assert "It is over by a third." in error and "Try a larger card." in error
-    assert ("--allow-miss" in error) == (needed_gib == 1)
+    for command in ("plan", "deploy"):
+        text = adamk(command, "-f", "toy.yaml", code=3)
+        assert re.search(r"impossible\n +It is over by a third.\n +Try a larger card.\n$", text.out)
+        assert "Try a larger card." not in text.err
+    assert ("--allow-miss" in text.err) == (needed_gib == 1)
     adamk("deploy", "-f", "toy.yaml", "--allow-miss", code=0 if needed_gib == 1 else 3)
 
 

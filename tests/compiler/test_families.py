@@ -15,10 +15,10 @@ from adamk.measure.workload import random_workload
 from adamk.passes.check import prove
 from adamk.passes.fuse import fuse
 from adamk.runtime import load
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.plugins.fit import Host, check_host
+from adamk.scheduling.rows import Row
 from adamk.verify.logits import MAX_RATIO, check_logits
 from adamk.verify.upstream import Upstream
 from tests.capture.harness import capture_config

@@ -6,10 +6,10 @@ import torch
 import adamk
 from adamk.catalogue.tree import PrefixTree
 from adamk.runtime.serving.api import Beam
-from adamk.runtime.serving.opening import planner_of
-from adamk.runtime.serving.scheduler import Scheduler
-from adamk.runtime.serving.sequences import CheckedRequest, with_search
+from adamk.runtime.serving.checks import with_search
+from adamk.runtime.serving.opening import plain_scheduler, planner_of
 from adamk.runtime.weights.given import random_weights
+from adamk.scheduling.sequences import CheckedRequest
 from tests.gpu.test_serving import build_tiny
 from tests.graphs import decoder
 from tests.serving import beam_contract, chain_contract, contract
@@ -59,7 +59,7 @@ def test_a_whole_search_is_queued_without_waiting_for_the_card(artifact, choices
     engine = adamk.load(artifact, "random")
     executor, tree, events = engine.executor, choices and PrefixTree.of(choices, [0, 2]), []
     request = with_search(CheckedRequest("", contract.prompt_of(14), 5, tree=tree), Beam(40), planner_of(executor))
-    scheduler, pending = Scheduler.plain(engine.runner), []
+    scheduler, pending = plain_scheduler(engine.runner), []
     scheduler.add(request)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -14,10 +14,10 @@ from adamk.passes.search import Search
 from adamk.passes.shard import sharding_of
 from adamk.passes.smem import solve
 from adamk.runtime.device.megakernel import Megakernel
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.given import random_weights
+from adamk.scheduling.rows import Row
 from adamk.spec import GpuSpec, Target
 from tests.emulator import EmulatedKernel, compile_for_host
 from tests.kernels.ranks import Ranks

@@ -13,11 +13,11 @@ from adamk.artifact.graph import SHARDING, graph_to_json, sharding_to_json
 from adamk.artifact.record import GRAPH, RECORD
 from adamk.artifact.store import open_artifact
 from adamk.passes.shard import sharding_of
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.ranks.collectives import Collectives
 from adamk.runtime.ranks.parts import cut_weights
+from adamk.scheduling.rows import Row
 from adamk.store.places import remember_folder, remembered_folder
 from tests.artifact.samples import write_sample
 

@@ -71,8 +71,8 @@ def test_the_advice_counts_cards(graph, overrides, sentences):
 
 def test_a_slow_link_delays_the_first_token():
     slow = plan_of(SMALL, "gpu=l20", "gpu.count=4", "gpu.link_gb_s=0.01")
-    # 512 tokens of 512 columns, in 24 sums, of which a card sends three quarters twice.
-    assert slow.latency.ttft.limit_ms == pytest.approx(512 * 512 * 2 * 24 * 1.5 / 1e4)
+    # 192 tokens of 512 columns, in 24 sums, of which a card sends three quarters twice.
+    assert slow.latency.ttft.limit_ms == pytest.approx(192 * 512 * 2 * 24 * 1.5 / 1e4)
     assert slow.latency.ttft.predicted_ms > 2 * slow.latency.ttft.limit_ms
 
 

@@ -18,7 +18,7 @@ from adamk.runtime import Engine
 from adamk.runtime.ranks import collectives
 from adamk.runtime.ranks.rank import Rank
 from adamk.runtime.serving.api import NotServingError, Sampling
-from adamk.runtime.serving.sequences import CheckedRequest
+from adamk.scheduling.sequences import CheckedRequest
 from adamk.spec import SpeculationSpec
 from tests.checkpoint.samples import read, tensors, write_checkpoint, write_tokenizer
 from tests.http.harness import eventually, running

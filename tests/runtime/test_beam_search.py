@@ -15,8 +15,9 @@ from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.page_copy import copy_pages
 from adamk.runtime.serving.api import Beam
 from adamk.runtime.serving.beam.frontier import Frontier
+from adamk.runtime.serving.checks import with_search
 from adamk.runtime.serving.opening import planner_of
-from adamk.runtime.serving.sequences import CheckedRequest, with_search
+from adamk.scheduling.sequences import CheckedRequest
 from tests.checkpoint.samples import read, tensors, write_checkpoint, write_tokenizer
 from tests.runtime.samples import write_artifact
 from tests.serving.beam_contract import GRID, UNEVEN

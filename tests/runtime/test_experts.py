@@ -9,12 +9,12 @@ from adamk.errors import CheckError
 from adamk.graph.codecs import WeightFormat
 from adamk.graph.codecs.packing import unpack
 from adamk.graph.ops.expert_products import PackedStack, expert_linear, expert_sum, highest, route_to
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.eager.near_ties import followed
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.converting import quantise_packed
 from adamk.runtime.weights.given import random_weights
+from adamk.scheduling.rows import Row
 from tests.graphs import decoder, mixture
 
 FORM = WeightFormat.parse("int4/g32/asym/fp16")

@@ -9,10 +9,10 @@ from adamk.artifact.graph import graph_from_json, graph_to_json
 from adamk.errors import InputError
 from adamk.graph import Op
 from adamk.runtime.eager import batch
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.given import random_weights
+from adamk.scheduling.rows import Row
 from tests.graphs import decoder
 
 TOKENS = [(7 * i * i + 3) % 203 for i in range(50)]

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import adamk
+from adamk.artifact.kernel import NOT_FINITE
 from adamk.errors import CheckError
-from adamk.runtime.device.megakernel import NOT_FINITE
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import InterpretedKernel, greedy
+from adamk.scheduling.rows import Row
 from tests.checkpoint.samples import read, tensors, write_checkpoint
 from tests.runtime.samples import write_artifact
 

@@ -9,11 +9,11 @@ from adamk.checkpoint.requested import FORMATS
 from adamk.errors import InputError
 from adamk.graph import cost
 from adamk.graph.quantised import with_formats
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights import streaming
 from adamk.runtime.weights.given import adopt_weights, random_weights
+from adamk.scheduling.rows import Row
 from tests.checkpoint.samples import GRAPH, HEAD, TABLE, TIED, tensors, write_checkpoint
 from tests.graphs import decoder
 from tests.loading import load_weights

@@ -9,10 +9,10 @@ from random import Random
 import pytest
 import torch
 
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.serving.api import ParameterError, Sampling
+from adamk.scheduling.rows import Row
 from tests.serving.clients import tokens_of
 from tests.serving.helper_cases import assert_distributed, probabilities
 

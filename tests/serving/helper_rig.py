@@ -11,13 +11,13 @@ from adamk.passes.codegen.nvrtc import compile_cubin
 from adamk.passes.helpers.build import generate
 from adamk.runtime.device.helper_kernels import Helpers
 from adamk.runtime.device.prefill import FusedPrefill, Products
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.serving.sampler import Sampler
-from adamk.runtime.serving.sequences import CheckedRequest, SequenceState
 from adamk.runtime.weights.dtypes import torch_dtype
 from adamk.runtime.weights.given import random_weights
+from adamk.scheduling.rows import Row
+from adamk.scheduling.sequences import CheckedRequest, SequenceState
 from tests.emulator import EmulatedLauncher, compile_for_host
 from tests.kernels.rig import distance
 

@@ -98,7 +98,7 @@ def a_rejected_row_that_is_not_finite_harms_nobody(open_client, reference, open_
         (tokens,) = client.generate([prompt_of(12)], 12)
     poisoned = next(token for token in EVERY_TOKEN if token not in (*prompt_of(12), *tokens))
     with open_client(poisoned=poisoned) as client, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("adamk.runtime.serving.lookup.Lookup.guesses", lambda _: iter([(poisoned, 1.0)] * 3))
+        patch.setattr("adamk.scheduling.lookup.Lookup.guesses", lambda _: iter([(poisoned, 1.0)] * 3))
         assert_all_greedy(client, reference, [prompt_of(12)], 12)
         assert client.service.statistics().draft_tokens > 10
 

@@ -1,5 +1,6 @@
 from dataclasses import replace
 from random import Random
+from threading import Event
 from types import SimpleNamespace
 
 import pytest
@@ -7,10 +8,13 @@ import pytest
 from adamk.artifact.bundle import Bundle
 from adamk.artifact.plan import Latency, Time
 from adamk.artifact.store import open_artifact
-from adamk.runtime.serving.admission import batch_limit, step_budget_ms
+from adamk.runtime.serving.admission import step_budget_ms
+from adamk.runtime.serving.api import QueueFullError
+from adamk.scheduling.limits import batch_limit
 from adamk.spec import SloSpec
 from tests.artifact.samples import sample_plan, write_sample
-from tests.serving.clients import serving
+from tests.bench.samples import write_artifact
+from tests.serving.clients import PATIENCE_S, serving
 from tests.serving.contract import prompt_of
 
 
@@ -71,3 +75,18 @@ def test_a_service_keeps_to_its_artifacts_slo_and_says_so(artifact, weights, tmp
         assert client.service.statistics().steps == {1: 0, 2: 4, 4: 0}
         client.generate([prompt_of(127, seed) for seed in range(2)], 3)
         assert client.service.statistics().steps == {1: 4, 2: 4, 4: 0}
+
+
+def test_a_busy_service_refuses_at_once_what_would_be_late_and_an_idle_one_does_not(tmp_path):
+    """The sample's plan has 1.5 ms for a step, and the only seat is taken for 60 of them."""
+    with serving(open_artifact(write_artifact(tmp_path, ttft_ms=20)), "random") as client:
+        executor, go = client.service.parts.executor, Event()
+        launch = executor.launch
+        executor.launch = lambda step: go.wait(PATIENCE_S) and launch(step)
+        first = client.request([1, 2, 3], 60)
+        client.service.submit([first])
+        with pytest.raises(QueueFullError, match=r"within slo\.ttft_ms=20"):
+            client.service.submit([client.request([4, 5], 2)])
+        go.set()
+        client.finish(first)
+        assert len(client.generate([[4, 5]] * 20, 2)) == 20

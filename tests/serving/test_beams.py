@@ -10,7 +10,7 @@ from transformers import StoppingCriteria
 import adamk
 from adamk.capture import capture
 from adamk.runtime.serving import service
-from adamk.runtime.serving.loop import EngineLoop
+from adamk.scheduling.loop import EngineLoop
 from adamk.spec import SpeculationSpec
 from tests.checkpoint.samples import read
 from tests.models import FAMILIES, save_tiny, tiny_model

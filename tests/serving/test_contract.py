@@ -3,7 +3,7 @@
 import pytest
 
 from adamk.runtime.serving import service
-from adamk.runtime.serving.loop import EngineLoop
+from adamk.scheduling.loop import EngineLoop
 from tests.serving import contract
 
 

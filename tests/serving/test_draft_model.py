@@ -7,9 +7,9 @@ import pytest
 
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.serving.api import Sampling
-from adamk.runtime.serving.sequences import CheckedRequest, SequenceState
-from adamk.runtime.serving.speculation import Speculation
 from adamk.runtime.weights.given import random_weights
+from adamk.scheduling.sequences import CheckedRequest, SequenceState
+from adamk.scheduling.speculation import Speculation
 from adamk.spec import SpeculationSpec
 from tests.graphs import decoder
 from tests.runtime.samples import bundle_of, preset, write_artifact

@@ -6,7 +6,7 @@ import torch
 from adamk.artifact import helpers
 from adamk.graph.ops.expert_products import route_to
 from adamk.runtime.device import prefill
-from adamk.runtime.eager.batch import Row
+from adamk.scheduling.rows import Row
 from tests.graphs import decoder, mixture, packed
 from tests.serving.helper_rig import PrefillRig, helpers_for
 

@@ -9,8 +9,8 @@ from adamk.errors import InputError
 from adamk.runtime.serving import grammar, service
 from adamk.runtime.serving.api import Beam
 from adamk.runtime.serving.executor import Executor, PendingStep
-from adamk.runtime.serving.loop import EngineLoop
 from adamk.runtime.weights.given import random_weights
+from adamk.scheduling.loop import EngineLoop
 from tests.drafts import samples as heads
 from tests.runtime.samples import preset, write_artifact
 from tests.serving import contract, grammar_contract

@@ -12,7 +12,7 @@ from adamk.graph import Op
 from adamk.passes.helpers import Helpers
 from adamk.passes.helpers.build import generate
 from adamk.runtime.device.helper_kernels import read_helper_info
-from adamk.runtime.device.prefill import buckets_up_to
+from adamk.scheduling.rows import buckets_up_to
 from tests.artifact.samples import sample_bundle, write_sample
 from tests.graphs import decoder
 from tests.passes.shapes import LLAMA_7B, QWEN3_SMALL, target

@@ -3,12 +3,12 @@
 import pytest
 
 from adamk.runtime.serving import service
-from adamk.runtime.serving.admission import rows_fit
 from adamk.runtime.serving.api import Beam
-from adamk.runtime.serving.beam.plan import SearchPlan
-from adamk.runtime.serving.loop import EngineLoop
-from adamk.runtime.serving.routes import Routes
-from adamk.runtime.serving.sequences import CheckedRequest
+from adamk.scheduling.beam_plan import SearchPlan
+from adamk.scheduling.limits import rows_fit
+from adamk.scheduling.loop import EngineLoop
+from adamk.scheduling.routes import Routes
+from adamk.scheduling.sequences import CheckedRequest
 from adamk.spec import SpeculationSpec
 from tests.runtime.samples import preset, write_artifact
 from tests.serving import chain_contract, contract

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from adamk.runtime.device.megakernel import NOT_FINITE
-from adamk.runtime.serving.admission import BatchLimit
-from adamk.runtime.serving.loop import EngineLoop
-from adamk.runtime.serving.pages import PagePool
-from adamk.runtime.serving.routes import Routes
-from adamk.runtime.serving.scheduler import Scheduler
-from adamk.runtime.serving.sequences import CheckedRequest
-from adamk.runtime.serving.speculation import Speculation
+from adamk.artifact.kernel import NOT_FINITE
+from adamk.scheduling.limits import BatchLimit
+from adamk.scheduling.loop import EngineLoop
+from adamk.scheduling.pages import PagePool
+from adamk.scheduling.routes import Routes
+from adamk.scheduling.scheduler import Scheduler
+from adamk.scheduling.sequences import CheckedRequest
+from adamk.scheduling.speculation import Speculation
 from tests.serving.clients import tokens_of
 
 PAGE, POISON = 4, 99

@@ -6,9 +6,9 @@ from random import Random
 import pytest
 
 from adamk.runtime import load
-from adamk.runtime.serving.lookup import Lookup
-from adamk.runtime.serving.sequences import CheckedRequest, SequenceState
-from adamk.runtime.serving.speculation import Speculation
+from adamk.scheduling.lookup import Lookup
+from adamk.scheduling.sequences import CheckedRequest, SequenceState
+from adamk.scheduling.speculation import Speculation
 from adamk.spec import SpeculationSpec
 from tests.runtime.samples import preset, write_artifact
 from tests.serving import contract, speculation_contract

@@ -2,10 +2,10 @@
 
 import torch
 
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.scoring import FusedScores
 from adamk.runtime.weights.given import random_weights
 from adamk.runtime.wide import WidePass
+from adamk.scheduling.rows import Row
 from tests.serving.helper_rig import PrefillRig, assert_as_close_as_pytorch, pools_of
 
 

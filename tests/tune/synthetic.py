@@ -10,12 +10,15 @@ from adamk.passes.fuse import fuse
 from adamk.passes.search.costs import Costs, Timings
 from adamk.passes.search.simulate import Simulation
 from adamk.passes.smem import solve
-from adamk.spec import Target
+from adamk.scheduling.costs import PrefillCost, PrefillWork
+from adamk.spec import PrefillRates, Target
 from adamk.tune.measurements import Shape
+from adamk.tune.prefill import TimedPass, spans_up_to
 from adamk.tune.workers import Space
 
 H100 = gpu_presets()["h100"]
 SMALL = Shape(1024, 3072, 16, 4, 64, 16, 32000)
+HIDDEN_RATES = PrefillRates(op_us=6, tensor_share=0.4, attention_share=0.3, stream_share=0.7)
 
 
 def hidden_timings(seed=0):
@@ -45,6 +48,11 @@ class SyntheticCard:
     def measure(self, trial, kernel, length):
         self.seen.append(trial.schedule)
         return self.true_ms(trial.schedule, trial.target.gpu, length) * exp(self._random.gauss(0, self.noise))
+
+    def time_prefill(self, deployment, context):
+        work = PrefillWork(SMALL.graph(), deployment.gpu)
+        told, true = PrefillCost(work, PrefillRates()), PrefillCost(work, HIDDEN_RATES)
+        return [TimedPass(told, span, true.pass_ms([span])) for span in spans_up_to(context)]
 
     def read_gb_s(self):
         return 3000.0

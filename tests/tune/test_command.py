@@ -24,6 +24,7 @@ from adamk.config.tuning import read_tuning, tuning_text
 from adamk.errors import InputError
 from adamk.ir.layout import ProjectionTiling
 from adamk.passes.search.costs import Timings, shipped_timings
+from adamk.spec import PrefillRates
 from adamk.tune import lab, session
 from adamk.tune.measurements import PROBES, Survey
 from tests.bench.samples import CONFIG
@@ -113,6 +114,7 @@ def test_the_suggested_build_has_the_records_schedules_wherever_the_record_lies(
     Path("elsewhere.yml").write_text(yaml.safe_dump(yaml.safe_load(record.read_text()), sort_keys=True))
     again = adamk.build("gpu=h100", "search.record=elsewhere.yml", file="tiny.yaml")
     assert (again.digest, again.cached, again.plan.calibrated) == (digest, True, True)
+    assert again.plan.latency.prefill_basis == "measured" and again.plan.latency.prefill != PrefillRates()
     kept = read_tuning(record)
     assert again.artifact.record.deployment.search.record == kept
     assert [(v.choices, v.predicted_ms) for v in again.plan.variants] == [

@@ -13,10 +13,10 @@ from adamk.bench.results import as_json, logit_faults
 from adamk.graph import Graph
 from adamk.measure.reference import without_tf32
 from adamk.measure.workload import scale_embedding
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.given import random_weights
+from adamk.scheduling.rows import Row
 from adamk.verify.upstream import Dequantised
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 64, 12

@@ -90,7 +90,7 @@ class Load:
             async def one_round() -> list[Timing]:
                 bodies = [self._new_body(shape) for _ in connections]
                 posts = (each.post("/v1/completions", body) for each, body in zip(connections, bodies, strict=True))
-                return [_timing(reply, shape) for reply in await asyncio.gather(*posts)]
+                return [timing_of(reply, shape) for reply in await asyncio.gather(*posts)]
 
             deadline = perf_counter() + pace.seconds
             for _ in range(pace.warm_up):
@@ -106,21 +106,21 @@ class Load:
             prompt = self._random.choices(range(self._vocabulary), k=shape.prompt_tokens)
         else:
             prompt = "".join(self._random.choices(_WORDS, k=shape.prompt_tokens - self._added_tokens))
-        return _body(prompt, shape)
+        return body_of(prompt, shape)
 
     async def _probe(self) -> int | None:
         """How many more tokens a text has than words, if that does not depend on the words."""
         added = set()
         async with connect(self._url) as connection:
             for words in (_WORDS[:1], _WORDS):
-                body = _body("".join(words), Shape(len(words), 1))
+                body = body_of("".join(words), Shape(len(words), 1))
                 if (reply := await connection.post("/v1/completions", body)).status == 400:
                     return None
                 added.add(_usage(reply)["prompt_tokens"] - len(words))
         return added.pop() if len(added) == 1 and max(added) <= _SPECIAL_TOKENS else None
 
 
-def _body(prompt: str | list[int], shape: Shape) -> dict[str, Any]:
+def body_of(prompt: str | list[int], shape: Shape) -> dict[str, Any]:
     plain = {"top_k": 0, "top_p": 1, "repetition_penalty": 1}  # Whatever the checkpoint's own defaults are.
     stream = {"stream": True, "stream_options": {"include_usage": True}}
     fixed = {"prompt": prompt, "max_tokens": shape.output_tokens, "ignore_eos": True}
@@ -136,7 +136,7 @@ def _usage(reply: Reply) -> Mapping[str, int]:
     return usage
 
 
-def _timing(reply: Reply, shape: Shape) -> Timing:
+def timing_of(reply: Reply, shape: Shape) -> Timing:
     usage = _usage(reply)
     tokens_s = [arrival_s for arrival_s, event in reply.events() if event["choices"]]
     if (usage["prompt_tokens"], len(tokens_s)) != (shape.prompt_tokens, shape.output_tokens):

@@ -11,10 +11,9 @@ from adamk.cli.host.engines import serve_commands
 from adamk.cli.options import add_access_options, add_deployment_options, path
 from adamk.cli.ship.push import add_upload_options, print_next_steps, push_artifact
 from adamk.cli.terminal import report
-from adamk.cli.terminal.output import print_json, stdout
-from adamk.errors import AdamkError, InputError
+from adamk.cli.terminal.output import print_json
+from adamk.errors import AdamkError, DoesNotFitError, InputError
 from adamk.store.places import remembered_weights
-from adamk.view.wording import size
 
 if TYPE_CHECKING:
     from adamk.compiler.deploy import Deployed
@@ -52,9 +51,12 @@ def execute(args: Namespace) -> None:
     except RefusedError as refusal:
         if args.json:
             print_json({"plan": refusal.plan.to_json()})
+        else:
+            report.print_verdict(refusal.plan)
+        refused = refusal if args.json else DoesNotFitError(refusal.headline)
         if refusal.plan.memory.fits:
-            refusal.add_note("To build it all the same, add --allow-miss.")
-        raise
+            refused.add_note("To build it all the same, add --allow-miss.")
+        raise refused from None
     except StaleError as error:
         if args.json:
             print_json({"stale": [change.key for change in error.stale]})
@@ -102,28 +104,24 @@ def _push(artifact: Artifact, args: Namespace) -> str:
 
 
 def _print_summary(deployed: Deployed, pushed: str | None, args: Namespace) -> None:
-    result = deployed.result
-    artifact = result.artifact
-    if not result.cached:
-        stdout.print()
-    report.heading(f"{'Unchanged:' if result.cached else 'Built'} {report.title(artifact.record.deployment)}")
-    report.print_identity(artifact)
-    if deployed.lock:
+    artifact, cached = deployed.result.artifact, deployed.result.cached
+    title = report.title(artifact.record.deployment)
+    if cached:
+        lock = "; the lock is up to date" * bool(deployed.lock and not deployed.lock_written)
+        report.heading(f"Unchanged: {title}, in {report.short_path(artifact.path)}{lock}")
+    else:
+        report.heading(f"Built {title}")
+        report.print_identity(artifact)
+    if deployed.lock and (deployed.lock_written or not cached):
         state = "written; commit it" if deployed.lock_written else "up to date"
         report.verbatim("lock", [f"{report.short_path(deployed.lock)}, {state}"])
     if pushed:
         report.verbatim("pushed", [pushed])
-    for kernel in artifact.kernels:
-        report.field(
-            "kernel",
-            f"batch {kernel.batch}: {kernel.blocks} blocks, {size(kernel.smem_bytes)} shared memory, "
-            f"{artifact.gpu.arch}, {kernel.code_path}{', traced' if kernel.trace_marks else ''}",
-        )
-    report.print_plan(artifact.plan)
-    report.section("Next")
+    if not cached:
+        report.print_verdict(artifact.plan)
     if pushed:
         print_next_steps(pushed, artifact, args)
-    else:
+    elif not cached:
         _print_local_steps(artifact)
 
 
@@ -131,15 +129,8 @@ def _print_local_steps(artifact: Artifact) -> None:
     folder = report.short_path(artifact.path)
     has_weights = artifact.bundles_weights or artifact.hub_id or remembered_weights(artifact.digest)
     weights = "" if has_weights else " --weights DIR"
-    traced = any(kernel.trace_marks for kernel in artifact.kernels)
-    for purpose, command in (
-        ("see what is inside, and why; add --html FILE for a page of figures", f"inspect {folder}"),
-        *[("on the GPU: record a step's timeline", f"trace {folder} --out trace.json")] * traced,
-        ("on the GPU: check the host and the logits", f"verify {folder}{weights}"),
-        *[("on the GPU: measure a step", f"bench {folder}")] * (artifact.gpu.count == 1),
-        ("generate text; add --device cpu to try it without the GPU", f'run {folder}{weights} --prompt "Hello"'),
-        ("serve the OpenAI API", f"serve {folder}{weights}"),
-        ("upload it, for hosts to pull", f"push {folder} HOST/REPOSITORY"),
-    ):
-        report.command(purpose, f"adamk {command}")
-    report.print_engine_commands(artifact)
+    if any(kernel.trace_marks for kernel in artifact.kernels):
+        first = f"adamk trace {folder} --out trace.json"
+    else:
+        first = f"adamk verify {folder}{weights}"
+    report.verbatim("next", [first, f"adamk serve {folder}{weights}"])

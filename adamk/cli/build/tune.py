@@ -6,7 +6,7 @@ import re
 import shlex
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -98,11 +98,17 @@ def _open_card(name: str, overrides: Sequence[str], file: Path | None) -> tuple[
 
 
 def _write_calibration(args: Namespace, lab: Lab, gpu: GpuSpec, progress: Progress) -> None:
+    from adamk.tune.prefill import PROBE_CONTEXT, probes
+    from adamk.tune.session import calibrate_prefill
+
     out = args.out or Path(f"{_file_safe(gpu.name)}.calibration.yaml")
     _check_outputs(out, "median_error", args.measurements)
-    Destination(out, "--out").write(_calibrate(args, lab, gpu, progress).text().encode())
+    calibration = _calibrate(args, lab, gpu, progress)
+    Destination(out, "--out").write(calibration.text().encode())  # It is kept even if the probes below do not fit.
+    calibration = replace(calibration, prefill=calibrate_prefill(lab, probes(gpu), PROBE_CONTEXT, progress))
+    Destination(out, "--out").write(calibration.text().encode())
     if args.json:
-        print_json({"path": str(out)})
+        print_json({"path": str(out), "calibration": asdict(calibration)})
     else:
         stdout.print(f"Wrote {printable(str(out))}, in the format of conf/calibration/.", soft_wrap=True)
 
@@ -110,15 +116,16 @@ def _write_calibration(args: Namespace, lab: Lab, gpu: GpuSpec, progress: Progre
 def _write_record(args: Namespace, lab: Lab, gpu: GpuSpec, progress: Progress) -> None:
     from adamk.config import load_deployment
     from adamk.config.tuning import FORMAT_KEY, tuning_text
-    from adamk.tune.session import open_subject, tune
+    from adamk.tune.session import calibrate_prefill, open_subject, tune
 
     deployment = load_deployment(args.overrides, args.file, default_gpu=gpu, with_record=False)
     out = args.out or Path(f"{_file_safe(deployment.name)}-{_file_safe(gpu.name)}.tuning.yaml")
     _check_outputs(out, FORMAT_KEY, args.measurements)
     subject = open_subject(deployment, progress)
+    prefill = calibrate_prefill(lab, [deployment], subject.target.max_context, progress)
     timings = None if args.no_calibrate else _calibrate(args, lab, gpu, progress).timings
     record, outcomes = tune(lab, subject, timings, args.budget or DEFAULT_BUDGET, progress)
-    Destination(out, "--out").write(tuning_text(record).encode())
+    Destination(out, "--out").write(tuning_text(replace(record, prefill=prefill)).encode())
 
     words = ["-f", str(args.file)] if args.file else []
     words += [word for word in args.overrides if not re.match(r"[+~]*search\.record(=|$)", word)]
@@ -130,6 +137,7 @@ def _write_record(args: Namespace, lab: Lab, gpu: GpuSpec, progress: Progress) -
     if args.json:
         variants = [_evidence(outcome) for outcome in outcomes]
         print_json({"path": str(out), "budget": record.budget, "variants": variants, "command": command})
+        print_json({"prefill": asdict(prefill)})
     else:
         _print_table(gpu.product, outcomes)
         stdout.print(f"\nWrote {printable(str(out))}. Commit it, and build with it anywhere:", soft_wrap=True)

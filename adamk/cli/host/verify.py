@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from adamk.artifact.artifact import Artifact
 from adamk.cli.host.engines import ENGINES
-from adamk.cli.options import Once, add_artifact_options, add_engine_options, open_named, path
+from adamk.cli.options import Once, add_artifact_options, add_engine_options, open_named, path, whole_number
 from adamk.cli.terminal import report
 from adamk.cli.terminal.output import print_json, print_note
 from adamk.errors import CheckError, DoesNotFitError, InputError
 
 if TYPE_CHECKING:
+    import torch
+
     from adamk.runtime import Engine
     from adamk.verify.logits import Goal, LogitsCheck
 
@@ -33,6 +35,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--text", type=path, action=Once, metavar="FILE", help="measure the cost of quantisation on this text")
     add("--engine", choices=tuple(ENGINES), help="compare logits, written KV and time with this engine's own steps")
+    add(
+        "--seconds",
+        type=whole_number(1, 3600),
+        default=20,
+        metavar="S",
+        help="with slo.requests_per_s, about how long to send requests at each rate (default: 20)",
+    )
 
 
 def execute(args: Namespace) -> None:
@@ -63,12 +72,17 @@ def execute(args: Namespace) -> None:
             _verify_variants(args, engine)
         if artifact.whole_graph.formats():
             _verify_quality(args, engine)
-        _verify_time(args, engine)
+        goals = _time_alone(args, engine)
     except torch.OutOfMemoryError:
         raise DoesNotFitError(
             f"The artifact loads, but {device} has no room for the float32 reference beside it. Free some memory, or "
             "verify a build with a smaller batch.max_context or batch.sizes."
         ) from None
+    engine.close()
+    del engine  # A server needs the memory that it holds.
+    if artifact.slo.requests_per_s or (artifact.slo.goals and device.type == "cuda"):
+        goals = _time_traffic(args, artifact, goals)
+    _judge(args, artifact, goals, device)
 
 
 def _report(args: Namespace, label: str, text: str, result: dict[str, Any]) -> None:
@@ -157,22 +171,61 @@ def _verify_quality(args: Namespace, engine: Engine) -> None:
     _report(args, "quality", text, {"quantization": as_json(quality)})
 
 
-def _verify_time(args: Namespace, engine: Engine) -> None:
-    from adamk.verify.logits import Goal, slo_verdict, time_token
+def _time_alone(args: Namespace, engine: Engine) -> list[Goal]:
+    from adamk.verify.logits import Goal, time_token
 
     time, allowed = time_token(engine), engine.artifact.slo.tpot_ms
     measured = f"{time.percentile_ms:.3f} ms at p{time.percentile:g}, batch {time.batch} and context {time.context}"
     text = f"measured {measured} (median {time.median_ms:.3f} ms over {time.steps} steps)"
     _report(args, "a token", text, {"time": asdict(time)})
     goals = [] if allowed is None else [Goal("tpot_ms", allowed, time.percentile_ms)]
-    goals += _time_requests(args, engine)
+    return goals + _time_requests(args, engine)
 
-    verdict = slo_verdict(goals, engine.runner.cache.device)
+
+def _time_traffic(args: Namespace, artifact: Artifact, alone: list[Goal]) -> list[Goal]:
+    """Without a rate, the times `alone` count too: they are for the longest context, and for a beam search."""
+    from adamk.bench.kernel import release_memory
+    from adamk.bench.results import as_json
+    from adamk.bench.served.holding import highest_rate, measure_traffic, served
+    from adamk.verify.logits import Goal
+
+    slo, capacity, searches = artifact.slo, artifact.plan.capacity, artifact.record.deployment.beam.width
+    if searches and slo.requests_per_s:
+        _report(args, "traffic", "not measured for beam searches at a rate", {"traffic": None})
+        return alone
+    release_memory()
+    print_note("Starting a server, to send it the SLO's traffic.")
+    with served(artifact, args.weights, args.device) as server:
+        traffic = measure_traffic(server, artifact, args.seconds)
+        load = f"{traffic.requests_per_s:.3g} a second" if traffic.requests_per_s else "a full batch"
+        text = (
+            f"measured {traffic.ttft_ms:.1f} ms to the first token and {traffic.tpot_ms:.3f} ms a token at "
+            f"p{slo.percentile:g}, over {traffic.requests} requests at {load}; {traffic.refused} were refused"
+        )
+        _report(args, "traffic", text, {"traffic": as_json(traffic)})
+        if capacity:
+            print_note(f"Looking for the highest rate that holds the SLO, for about {args.seconds} s at each.")
+            rate = highest_rate(server, artifact, args.seconds)
+            text = (
+                f"measured {rate.measured or 0:g} requests a second over {rate.requests} requests, for which "
+                f"{rate.predicted or 0:g} are predicted; the plan counts on {capacity.requests_per_s:g}"
+            )
+            _report(args, "capacity", text, {"capacity": as_json(rate)})
+    least = {} if slo.requests_per_s else {goal.key: goal.measured_ms for goal in alone}
+    times = {key: 0 if searches and key == "request_ms" else getattr(traffic, key) for key in slo.goals}
+    return [Goal(key, allowed, max(times[key], least.get(key, 0))) for key, allowed in slo.goals.items()]
+
+
+def _judge(args: Namespace, artifact: Artifact, goals: list[Goal], device: torch.device) -> None:
+    from adamk.bench.results import as_json
+    from adamk.verify.logits import slo_verdict
+
+    verdict = slo_verdict(goals, device)
     judged = ", ".join(f"{'meets' if goal.met else 'misses'} slo.{goal.key}={goal.allowed_ms:g}" for goal in goals)
     text = {"no-slo": "none is set", "not-judged": "not judged on the CPU"}.get(verdict, judged)
-    _report(args, "SLO", text, {"verdict": verdict, "goals": [asdict(goal) for goal in goals]})
+    _report(args, "SLO", text, {"verdict": verdict, "goals": [as_json(goal) for goal in goals]})
     if verdict == "misses":
-        percentile, missed = engine.artifact.slo.percentile, [goal for goal in goals if not goal.met]
+        percentile, missed = artifact.slo.percentile, [goal for goal in goals if not goal.met]
         lines = [f"{g.measured_ms:.3f} ms at p{percentile:g} misses slo.{g.key}={g.allowed_ms:g}." for g in missed]
         remedies = ", ".join(dict.fromkeys(key for goal in missed for key in _LEVERS[goal.key]))
         advice = f"An SLO above what was measured would pass. To be faster, use a faster card or lower {remedies}."

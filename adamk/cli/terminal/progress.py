@@ -1,5 +1,6 @@
 """The progress of a build or a transfer, on standard error."""
 
+import threading
 import time
 from collections.abc import Iterable
 from typing import Self
@@ -17,7 +18,7 @@ from adamk.registry import TransferProgress
 from adamk.view.wording import size
 
 _NAME_WIDTH = 13
-_LINE_EVERY_S = 5
+_LINE_EVERY_S, _LONGEST_SILENCE_S = 5, 30
 
 
 class _Display:
@@ -36,24 +37,36 @@ class _Display:
 
 
 class ProgressDisplay(_Display, Progress):
-    """Without a terminal it prints only the finished lines."""
+    """Without a terminal it prints the finished lines, and now and then a line for a step that goes on."""
 
     def __init__(self) -> None:
         self._step = ""
         self._began = 0.0
         # Results stay on standard output even while the spinner turns.
         self._live = Live(console=stderr, transient=True, redirect_stdout=False, refresh_per_second=8)
+        self._share: float | None = None
+        self._ended = threading.Event()
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        super().__exit__()
 
     def begin(self, step: str) -> None:
         self._step, self._began = step, time.monotonic()
         self._live.update(Spinner("dots", Text(step)))
+        self._ended.set()
+        self._share, self._ended = None, threading.Event()
         if stderr.is_interactive:
             self._live.start()
+        else:
+            threading.Thread(target=self._remind, args=(self._ended,), name="adamk-progress", daemon=True).start()
 
     def advance(self, share: float) -> None:
+        self._share = share
         self._live.update(_with_bar(self._step, share, f"{share:.0%}"))
 
     def end(self, summary: str) -> None:
+        self._ended.set()
         self._live.update("")
         mark = "✓" if stderr.encoding.startswith("utf") else "+"
         head = Text.assemble(
@@ -67,6 +80,13 @@ class ProgressDisplay(_Display, Progress):
         line.add_column(overflow="fold")
         line.add_row(head, printable(summary))
         stderr.print(line)
+
+    def _remind(self, ended: threading.Event) -> None:
+        wait_s = _LINE_EVERY_S
+        while not ended.wait(wait_s):
+            share = "still running" if self._share is None else f"{self._share:.0%} done"
+            seconds, wait_s = time.monotonic() - self._began, min(2 * wait_s, _LONGEST_SILENCE_S)
+            stderr.print(f"  {self._step:<{_NAME_WIDTH}}{seconds:5.1f} s  {share}", soft_wrap=True)
 
 
 class TransferDisplay(_Display, TransferProgress):

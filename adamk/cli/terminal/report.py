@@ -80,8 +80,16 @@ def print_identity(artifact: Artifact) -> None:
     verbatim("digest", [artifact.digest])
 
 
-def print_plan(plan: Plan, explain: bool = True) -> None:
-    """`explain` adds the reasons and the advice, which a refusal carries in its own message."""
+def print_verdict(plan: Plan) -> None:
+    """In brief: what it rests on, its reasons, and what would pass."""
+    memory = plan.memory
+    copies = f", with {size(memory.packed_bytes)} of losslessly packed copies" * bool(memory.packed_bytes)
+    field("memory", _needs(plan) + copies)
+    _print_judgement(plan)
+
+
+def print_plan(plan: Plan) -> None:
+    """In full."""
     model, memory = plan.model, plan.memory
     active = f", {count(model.active_parameters)} of them active" if model.active_parameters else ""
     field("model", f"{model.name}: {count(model.parameters)} parameters in {model.dtype}{active}")
@@ -93,8 +101,7 @@ def print_plan(plan: Plan, explain: bool = True) -> None:
     resident = f" resident ({size(memory.active_bytes)} active for a token)" if memory.active_bytes else ""
     field(
         "memory",
-        f"needs {size(memory.needed_bytes)} of {size(memory.available_bytes)}"
-        + f" on each of {plan.gpus} cards" * (plan.gpus > 1),
+        _needs(plan),
         f"weights {size(memory.weight_bytes)}{resident}, KV cache {size(memory.cache_bytes)}, "
         f"working {size(memory.working_bytes)}",
     )
@@ -106,25 +113,10 @@ def print_plan(plan: Plan, explain: bool = True) -> None:
         field("", f"in vLLM or TensorRT-LLM, a packed copy of {size(memory.plugin_bytes)} joins the engine's weights")
     stdout.print()
     _print_variants(plan)
-    if plan.latency:
-        stdout.print()
-        _print_latency(plan.latency)
+    if memory.active_bytes and plan.variants[-1].batch > 1:
+        stdout.print("The limits are for rows that all choose the same experts.")
     stdout.print()
-    cards = "this card" if plan.gpus == 1 else "several cards"
-    if not plan.calibrated and plan.variants[-1].batch > MEASURED_ROWS:
-        cards += f" for {plan.variants[-1].batch} rows"
-    basis = f"Predictions are {'calibrated' if plan.calibrated else 'not calibrated'} on {cards}"
-    if plan.latency:
-        basis += f", and must meet an SLO with {plan.latency.margin:.0%} to spare. {wording.PREFILL_NOTE}"
-    if memory.packed_bytes:
-        basis = (
-            f"{basis.removesuffix('.')}. The costs of lossless packing are assumed, unless a tuning record fits them"
-        )
-    alike = ", for rows that all choose the same experts" * bool(memory.active_bytes and plan.variants[-1].batch > 1)
-    field("basis", f"Limits come from the datasheet{alike}. {basis.removesuffix('.')}.")
-    field("verdict", wording.VERDICTS[plan.verdict], style="green" if plan.verdict in ("no-slo", "meets") else "red")
-    if explain:
-        field("", *plan.reasons, *plan.advice)
+    _print_judgement(plan)
 
 
 def variant_name(plan: Plan, variant: Variant) -> str:
@@ -135,6 +127,29 @@ def _short(path: Path) -> str:
     here = Path.cwd()
     text = str(path.relative_to(here) if path.is_relative_to(here) else path)
     return os.path.join(".", text) if text.startswith("-") else text
+
+
+def _needs(plan: Plan) -> str:
+    each = f" on each of {plan.gpus} cards" * (plan.gpus > 1)
+    return f"needs {size(plan.memory.needed_bytes)} of {size(plan.memory.available_bytes)}{each}"
+
+
+def _print_judgement(plan: Plan) -> None:
+    cards = "this card" if plan.gpus == 1 else "several cards"
+    if not plan.calibrated and plan.variants[-1].batch > MEASURED_ROWS:
+        cards += f" for {plan.variants[-1].batch} rows"
+    basis = f"Steps are {'calibrated' if plan.calibrated else 'not calibrated'} on {cards}"
+    basis += ", and packing's costs are assumed unless tuned." if plan.memory.packed_bytes else "."
+    if latency := plan.latency:
+        _print_latency(latency)
+        basis += f" {wording.PREFILL_NOTES[latency.prefill_basis]}"
+        if latency.tpot.served_ms is not None:
+            basis += f" Times in traffic have a margin of {latency.margin:.0%}."
+    field("basis", basis)
+    field("verdict", wording.VERDICTS[plan.verdict], style="green" if plan.verdict in ("no-slo", "meets") else "red")
+    verbatim("", (*plan.reasons, *plan.advice))
+    if plan.capacity:
+        field("replicas", wording.replicas(plan.capacity))
 
 
 def _packing_lines(plan: Plan) -> list[str]:
@@ -166,14 +181,16 @@ def _print_variants(plan: Plan) -> None:
 
 
 def _print_latency(latency: Latency) -> None:
+    served = latency.tpot.served_ms is not None
     rows = (
         (
             wording.TIMES[key],
-            wording.conditions(latency, key),
             milliseconds(time.limit_ms),
             milliseconds(time.predicted_ms),
+            *[milliseconds(latency.needed_ms(time))] * served,
             "none" if time.slo_ms is None else f"{time.slo_ms:g} ms",
         )
         for key, time in latency.times.items()
     )
-    table(("time for", "with", "limit", "predicted", "SLO"), rows, left=2)
+    field("judged", f"{wording.conditions(latency, 'request_ms')}, at {wording.conditions(latency, 'tpot_ms')}")
+    table(("time for", "limit", "predicted", *["in traffic"] * served, "SLO"), rows, left=1)

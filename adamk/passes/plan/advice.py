@@ -18,12 +18,23 @@ from adamk.graph.quantised import HEAD, linears, unquantised, with_formats
 from adamk.ir.choices import Pins
 from adamk.ir.stages import Stages
 from adamk.passes.fuse import fuse
-from adamk.passes.plan.estimates import GIB, beam_rows, has_measured_rows, latency_of, limit_ms, memory_of
+from adamk.passes.plan.estimates import (
+    GIB,
+    beam_rows,
+    has_measured_rows,
+    holds_requests,
+    latency_of,
+    limit_ms,
+    memory_of,
+)
+from adamk.passes.plan.serving import Server
 from adamk.passes.search.costs import costs_for, shipped_timings
 from adamk.passes.search.searcher import Searcher
 from adamk.passes.search.space import Space
 from adamk.passes.shard import shardings
 from adamk.passes.smem import solve
+from adamk.scheduling.costs import KernelTime
+from adamk.scheduling.traffic import context_needed
 from adamk.spec import GPU_COUNTS, SloSpec, Target
 
 _NEAR = 0.8
@@ -43,21 +54,22 @@ class Trial:
         """If its kernels ran at the limit."""
         graph = self.stages.graph
         step_ms = limit_ms(graph, target.gpu, target.batch_sizes[-1], target.max_context, target.packable)
-        return memory_of(graph, target).fits and self._meets(target, [step_ms, 0])
+        fits = memory_of(graph, target).fits and holds_requests(self.slo, target)
+        return fits and not self.server(target, [step_ms, 0]).undisturbed.missed
 
     def passes(self, target: Target) -> bool:
         """True is certain. False may be wrong for a target that a whole search would only just bring within the SLO."""
-        times = self._seed_times(target)
+        times = self.seed_times(target)
         return times is not None and self._meets(target, times)
 
     def passes_when_searched(self, target: Target) -> bool:
         """As `passes`, but a near miss gets the whole search."""
-        times = self._seed_times(target)
+        times = self.seed_times(target)
         if times is None or not self._meets(target, [time * _NEAR for time in times]):
             return False
         return self._meets(target, times) or self._meets(target, [self._best_ms(it) for it in _judged(target)])
 
-    def _seed_times(self, target: Target) -> list[float] | None:
+    def seed_times(self, target: Target) -> list[float] | None:
         """For each of the kernels that are judged. None if it cannot pass."""
         if not self.could_pass(target):
             return None
@@ -79,10 +91,15 @@ class Trial:
                     return round(min(times), 6)
         return None
 
-    def _meets(self, target: Target, times: Sequence[float]) -> bool:
+    def server(self, target: Target, times: Sequence[float]) -> Server:
         """`times` are those of the kernels that are judged."""
         calibrated = target.gpu.count == 1 and shipped_timings(target.gpu) is not None and has_measured_rows(target)
-        return not latency_of(self.stages.graph, target, self.slo, times[0], calibrated, times[-1]).missed
+        kernel = KernelTime(target.batch_sizes[-1], target.max_context, times[0])
+        return Server(self.stages.graph, target, self.slo, [kernel], calibrated, times[-1])
+
+    def _meets(self, target: Target, times: Sequence[float]) -> bool:
+        server = self.server(target, times)
+        return not server.undisturbed.missed and not server.latency().missed
 
 
 def _judged(target: Target) -> list[Target]:
@@ -99,6 +116,8 @@ def advise(
     plain = replace(untuned, packable=())
     # What `auto` packs depends on the room, and only ever gains. So whatever passes without copies passes with it.
     untuned = plain if target.packing == "auto" else untuned
+    if not holds_requests(trial.slo, target):
+        return (_longer_context(trial, untuned, checkpoint, drop),)
     advice = [f"{sentence}{drop}" for sentence in _smaller_workloads(trial, untuned)]
     if untuned.packable and not memory.fits and trial.passes(plain):
         advice.insert(0, f"Packing only the matrices that have room would pass: model.packing=auto{drop}")
@@ -115,6 +134,16 @@ def advise(
         needed = (f"slo.{key}={_rounded_up(latency.needed_ms(latency.times[key]))}" for key in latency.missed)
         advice.append(f"A looser SLO would pass: {' '.join(needed)}")
     return (*advice, *narrower_weights(whole, trial.slo, checkpoint, untuned, drop))
+
+
+def _longer_context(trial: Trial, target: Target, checkpoint: Checkpoint, ending: str) -> str:
+    slo = trial.slo
+    if (least := context_needed(slo)) > checkpoint.max_positions:
+        return f"The model has only {checkpoint.max_positions} positions, so the requests must be shorter."
+    context = least if slo.trace else min(slo.prompt_tokens + slo.output_tokens, checkpoint.max_positions)
+    if (target.cache_tokens or context) >= context and trial.passes_when_searched(replace(target, max_context=context)):
+        return f"A longer context would pass: batch.max_context={context}{ending}"
+    return f"Plan again with batch.max_context={context}, although that alone was not found to pass."
 
 
 def _smaller_workloads(trial: Trial, target: Target) -> Iterator[str]:
@@ -150,8 +179,10 @@ def _smaller_cache(trial: Trial, target: Target) -> Iterator[str]:
 def _shorter_contexts(context: int, slo: SloSpec) -> list[int]:
     """Descending, four to a doubling. None is too short for a request that the operator has described."""
     lengths = slo.prompt_tokens, slo.output_tokens
-    described = slo.ttft_ms or slo.request_ms or lengths != (SloSpec.prompt_tokens, SloSpec.output_tokens)
-    least = sum(lengths) if described else SHORTEST_CONTEXT
+    described = (
+        slo.ttft_ms or slo.request_ms or slo.requests_per_s or lengths != (SloSpec.prompt_tokens, SloSpec.output_tokens)
+    )
+    least = context_needed(slo) if slo.trace else sum(lengths) if described else SHORTEST_CONTEXT
     rounds = {quarters << shift for shift in range(5, context.bit_length()) for quarters in range(4, 8)}
     return sorted((length for length in {least, *rounds} if least <= length < context), reverse=True)
 
@@ -190,7 +221,7 @@ def narrower_weights(whole: Graph, slo: SloSpec, checkpoint: Checkpoint, target:
     if not options:
         return []
     subject, _, graph = min(options, key=lambda option: step_bytes(option[2], 1, 0))
-    memory, latency = memory_of(graph, target), latency_of(graph, target, slo, 0, False)
+    memory, latency = memory_of(graph, target), latency_of(graph, target, slo, [KernelTime(1, 1, 0)], False)
     obstacles = ["memory"] * (not memory.fits) + [f"slo.{key}" for key in latency.ruled_out]
     outcome = f"{' and '.join(obstacles)} would still rule it out" if obstacles else "that was not found to pass"
     each = " on each card" * (target.gpu.count > 1)

@@ -16,14 +16,16 @@ from adamk.passes.plan.advice import Trial, advise
 from adamk.passes.plan.estimates import (
     beam_rows,
     has_measured_rows,
-    latency_of,
+    holds_requests,
     limit_ms,
     memory_of,
-    reasons_for,
     search_context,
     verdict_of,
 )
+from adamk.passes.plan.reasons import reasons_for
+from adamk.passes.plan.serving import Server
 from adamk.passes.shard import require_sharded
+from adamk.scheduling.costs import KernelTime
 from adamk.spec import Deployment, GpuSpec, Target
 
 
@@ -44,12 +46,15 @@ class Judge:
         packed = {name for winner in schedules.winners for name in winner.schedule.packed_matrices}
         target = replace(target, packable=tuple(sorted(packed)))
         memory = memory_of(graph, target)
-        judged = [variant for variant in variants if variant.batch == target.batch_sizes[-1]][-1]
+        kernels = [
+            KernelTime(it.batch, it.context, it.predicted_ms) for it in variants if it.batch in target.batch_sizes
+        ]
         beams = (it for it in variants if it.batch == beam_rows(target) and it.context >= search_context(target, slo))
         beams_ms = next((variant.predicted_ms for variant in beams), 0)
         calibrated = schedules.calibrated and has_measured_rows(target)
-        latency = latency_of(graph, target, slo, judged.predicted_ms, calibrated, beams_ms)
-        refused = not memory.fits or latency.missed
+        server, held = Server(graph, target, slo, kernels, calibrated, beams_ms), holds_requests(slo, target)
+        latency, capacity = server.judged() if held and memory.fits else (server.undisturbed, None)
+        refused = not memory.fits or latency.missed or not held
         formats = Counter(map(str, graph.formats().values()))
         active = cost.active_parameters(whole) if whole.route else None
         model = ModelSize(deployment.model.name, whole.parameters, graph.dtype, dict(sorted(formats.items())), active)
@@ -60,11 +65,12 @@ class Judge:
             memory=memory,
             variants=variants,
             calibrated=calibrated,
-            verdict=verdict_of(memory, latency),
-            reasons=tuple(reasons_for(memory, latency, target, calibrated)),
+            verdict=verdict_of(memory, latency, held),
+            reasons=tuple(reasons_for(memory, latency, capacity, target, slo)),
             advice=advise(trial, whole, checkpoint, target, memory, latency) if refused else (),
             latency=latency,
             gpus=graph.ranks,
+            capacity=capacity,
         )
 
 

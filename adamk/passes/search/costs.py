@@ -227,13 +227,17 @@ def timings_from(values: Mapping[str, float]) -> Timings:
     return replace(Timings(), **values)
 
 
-def shipped_timings(gpu: GpuSpec) -> Timings | None:
-    """A calibration holds for the card that it was measured on, whatever the operator calls it."""
+def shipped_calibration(gpu: GpuSpec) -> Mapping[str, Any]:
+    """It holds for the card that it was measured on, whatever the operator calls it. Empty for any other."""
     for path in sorted((CONF / "calibration").glob("*.yaml")):
-        calibration = _parsed(path.read_text(encoding="utf-8"))
+        calibration: Mapping[str, Any] = _parsed(path.read_text(encoding="utf-8"))
         if all(calibration[key] == getattr(gpu, key) for key in ("compute_capability", "sms", "bandwidth_gb_s")):
-            return timings_from(calibration["timings"])
-    return None
+            return calibration
+    return {}
+
+
+def shipped_timings(gpu: GpuSpec) -> Timings | None:
+    return timings_from(calibration["timings"]) if (calibration := shipped_calibration(gpu)) else None
 
 
 @cache

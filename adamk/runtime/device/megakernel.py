@@ -16,8 +16,6 @@ from adamk.runtime.weights.dtypes import tensor_types, torch_dtype
 from adamk.runtime.weights.lossless import Copies, packed_copies
 
 TIMEOUT_US = 2_000_000
-NOT_FINITE = -1
-"""Stands in for the token where a logit is NaN or infinite."""
 COPY_ALIGNMENT = 16
 
 

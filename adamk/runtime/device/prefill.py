@@ -29,20 +29,12 @@ from adamk.graph.codecs import SLAB_ROWS, WeightFormat
 from adamk.graph.ops.expert_products import PackedStack, Stack, choices_of, expert_linear, expert_sum, highest, route_to
 from adamk.runtime.device.helper_kernels import Helpers
 from adamk.runtime.device.streams import Run, captured, upload_into
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Collectives
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.dtypes import torch_dtype
+from adamk.scheduling.rows import Row, buckets_up_to
 
 _LANES = 32
-
-
-def buckets_up_to(tokens: int) -> list[int]:
-    """Few tokens are bound by reading the weights, so padding them is free. From 512 on, it adds a quarter at most."""
-    buckets = [16]
-    while (last := buckets[-1]) < tokens:
-        buckets.append(last + (last if last < 64 else 64 if last < 256 else max(128, 1 << last.bit_length() - 3)))
-    return [*buckets[:-1], tokens]
 
 
 class FusedPrefill:

@@ -1,7 +1,6 @@
 """The tokens of one pass through the graph, their places in the cache, and causal attention over it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,38 +9,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from adamk.graph import Op
 from adamk.graph.ops import Rope
 from adamk.runtime.kv_cache import PagedCache
+from adamk.scheduling.rows import Row as Row
 
 # Queries that need a mask go this many at a time, so that no mask grows with the square of the prompt.
 _MASKED_QUERIES = 1024
 _CAPPED_QUERIES = 128  # Under a soft cap, the scores of every head are held too.
-
-
-@dataclass(frozen=True)
-class Row:
-    """The next tokens of one sequence: a prompt, a part of one, or the single token of a decode step."""
-
-    tokens: Sequence[int]
-    start: int
-    """The position of the first of them. The cache holds the positions before it."""
-    pages: Sequence[int]
-    """The sequence's pages in order, enough for every position that it is to reach."""
-    following: int = 0
-    """The prompt's tokens that later passes will bring."""
-    value_pages: Sequence[int] | None = None
-    """Where another engine keeps the values in other pages than the keys."""
-    slots: Sequence[int] = ()
-    """In a tree: the positions whose places in the cache hold the row's last tokens, its ancestors and then its own."""
-    later_slots: Sequence[int] = ()
-    """The same for the later rows of its step that it sees in a bidirectional layer."""
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
-
-    @property
-    def length(self) -> int:
-        """Of the sequence, which decides longrope's frequencies."""
-        return self.end + self.following
 
 
 class Batch:

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from adamk.artifact.kernel import BAD_LENGTH, BAD_TOKEN
+from adamk.artifact.kernel import BAD_LENGTH, BAD_TOKEN, NOT_FINITE
 from adamk.errors import CheckError, DoesNotFitError
 from adamk.graph import CARRIED, Graph, Op, Weight
 from adamk.graph.ops import ExpertProduct
 from adamk.graph.ops.expert_products import PackedStack, choices_of, route_to
-from adamk.runtime.device.megakernel import NOT_FINITE, Tree, check_inputs, check_tree
-from adamk.runtime.eager.batch import Batch, Row, attend
+from adamk.runtime.device.megakernel import Tree, check_inputs, check_tree
+from adamk.runtime.eager.batch import Batch, attend
 from adamk.runtime.eager.near_ties import followed
 from adamk.runtime.kv_cache import PagedCache
+from adamk.scheduling.rows import Row
 
 # All but cuDNN's, which compiles a plan for every new prompt length.
 ATTENTION_KERNELS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)

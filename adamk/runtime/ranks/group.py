@@ -13,7 +13,6 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.errors import AdamkError, CheckError, InputError
 from adamk.runtime.device.megakernel import Tree
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.model import Given, Model, model_of
 from adamk.runtime.ranks.collectives import LinkError, host_store, require_backend
 from adamk.runtime.ranks.parts import WholeWeights, parts_of
@@ -23,6 +22,7 @@ from adamk.runtime.runner import Capacity, Kernel, ModelRunner
 from adamk.runtime.weights.given import adopt_weights
 from adamk.runtime.weights.lossless import NO_ROOM
 from adamk.runtime.weights.sources import find_weights
+from adamk.scheduling.rows import Row
 
 
 class RankGroup:

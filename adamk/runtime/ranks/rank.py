@@ -12,7 +12,6 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.errors import CheckError
 from adamk.runtime.device.megakernel import Megakernel, Tree
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.kv_cache import room_for_cache
 from adamk.runtime.model import loading, usable_device
 from adamk.runtime.page_copy import copy_pages
@@ -24,6 +23,7 @@ from adamk.runtime.weights.dtypes import torch_dtype
 from adamk.runtime.weights.lossless import Copies, beside_weights, copies_within, pass_through_codec
 from adamk.runtime.weights.sources import FoundWeights
 from adamk.runtime.wide import wide_passes
+from adamk.scheduling.rows import Row
 
 if TYPE_CHECKING:
     from adamk.runtime.ranks.peers import Exported, PeerMemory

@@ -1,53 +1,41 @@
-"""What steps take, and how large a batch the SLO allows."""
+"""What steps take on this host, and what the SLO leaves for them."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.plan import Plan
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.runner import ModelRunner
-from adamk.runtime.serving.routes import Routes
-from adamk.runtime.serving.sequences import CheckedRequest
-from adamk.runtime.serving.speculation import StepMs
-from adamk.spec import WIDEST_BEAM
+from adamk.scheduling.costs import KernelTime, PrefillCost, PrefillWork, StepCost
+from adamk.scheduling.limits import token_budget_ms
+from adamk.scheduling.pacing import Pacer
+from adamk.scheduling.routes import Routes
+from adamk.scheduling.rows import Row
+from adamk.scheduling.speculation import StepMs
+from adamk.spec import PrefillRates
 
-_SHORTEST_CONTEXT = 128
 _TIMED_PREFILLS = 3
 
 
-@dataclass(frozen=True)
-class BatchLimit:
-    longest: Mapping[int, int]
-    """By the number of rows, from 1 up: the longest that any of them may grow. A lone request always runs."""
-
-    @property
-    def rows(self) -> int:
-        return len(self.longest)
-
-    def allows(self, rows: int, longest: int) -> bool:
-        return longest <= self.longest.get(rows, 0)
-
-
-def rows_fit(requests: Sequence[CheckedRequest], routes: Routes | None) -> bool:
-    """Whether the beams of these requests can share steps with each other and with the rest. A lone request can."""
-    if len(requests) == 1 or not (beams := sum(request.most_rows for request in requests if request.search)):
-        return True
-    if beams > WIDEST_BEAM:  # A step holds the logits of all its rows.
-        return False
-    rows, longest = sum(request.most_rows for request in requests), max(request.longest for request in requests)
-    return routes is None or routes.budget_ms is None or routes.ms(rows, longest) <= routes.budget_ms
-
-
 def step_budget_ms(artifact: Artifact) -> float | None:
-    """What the SLO leaves for a decode step, by its time for a token and its time for a request."""
-    slo, latency = artifact.slo, artifact.plan.latency
-    budgets = [slo.tpot_ms] if slo.tpot_ms else []
-    if slo.request_ms and latency and latency.output_tokens > 1:
-        budgets.append(max(slo.request_ms - latency.ttft.predicted_ms, 0) / (latency.output_tokens - 1))
-    return min(budgets, default=None)
+    latency = artifact.plan.latency
+    request = (latency.ttft.predicted_ms, latency.output_tokens) if latency else (0, 1)
+    return token_budget_ms(artifact.slo, *request)
+
+
+def pacer_of(runner: ModelRunner) -> Pacer:
+    """It starts from the plan's times. On a GPU, the clock then corrects them."""
+    artifact, plan = runner.artifact, runner.artifact.plan
+    graph, gpu, rates = artifact.graph, artifact.gpu, plan.latency.prefill if plan.latency else PrefillRates()
+    prefill = PrefillCost(PrefillWork(graph, gpu), rates, runner.capacity.chunk_tokens)
+    steps = StepCost(graph, gpu, (KernelTime(it.batch, it.context, it.predicted_ms) for it in plan.variants))
+    return Pacer(prefill, steps.ms, step_budget_ms(artifact), artifact.slo.ttft_ms, clock_of(runner))
+
+
+def clock_of(runner: ModelRunner) -> Callable[[], float] | None:
+    """A CPU's times say nothing of the artifact's GPU."""
+    return time.perf_counter if runner.cache.device.type == "cuda" else None
 
 
 def predicted_ms(plan: Plan, batch: int, context: int) -> float:
@@ -55,41 +43,6 @@ def predicted_ms(plan: Plan, batch: int, context: int) -> float:
     ranges = [variant for variant in plan.variants if variant.batch >= batch and variant.context >= context]
     variant = ranges[0] if ranges else plan.variants[-1]
     return variant.predicted_ms * (1 + (plan.latency.margin if plan.latency else 0))
-
-
-def batch_limit(
-    sizes: Sequence[int],
-    most_rows: int,
-    max_context: int,
-    budget_ms: float | None,
-    step_ms: Callable[[int, int], float],
-) -> BatchLimit:
-    """`step_ms` is the time of a variant of that batch size, with every row at that context."""
-    contexts = [max_context]
-    while contexts[0] > _SHORTEST_CONTEXT:
-        contexts.insert(0, 1 << (contexts[0] - 1).bit_length() - 1)
-    longest = {1: max_context}
-    for size in sorted(sizes):
-        if len(longest) >= min(size, most_rows):
-            continue
-        reach = 0
-        for context in contexts:
-            if context > longest[len(longest)] or (budget_ms is not None and step_ms(size, context) > budget_ms):
-                break
-            reach = context
-        if not reach:
-            break
-        longest |= dict.fromkeys(range(len(longest) + 1, min(size, most_rows) + 1), reach)
-    return BatchLimit(longest)
-
-
-def describe(limit: BatchLimit, most_rows: int, max_context: int, budget_ms: float) -> list[str]:
-    """A note, if the SLO holds the batch back."""
-    if limit.allows(most_rows, max_context):
-        return []
-    rows_by_reach = {reach: rows for rows, reach in limit.longest.items()}
-    steps = ", ".join(f"{rows} up to {reach:,} tokens" for reach, rows in rows_by_reach.items())
-    return [f"The SLO leaves {budget_ms:.3g} ms for a step, which limits the requests that run at once: {steps}."]
 
 
 def step_ms_of(runner: ModelRunner) -> StepMs:

@@ -17,12 +17,12 @@ from torch.nn import functional
 from adamk.graph.heads import EMBEDDING, FC, FINAL_NORM, INPUT, JOINED, OFFSETS, DraftHead
 from adamk.graph.ops import Rope
 from adamk.runtime.device.streams import upload
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.runner import Kernel, ModelRunner
 from adamk.runtime.serving.draft_model import DraftModel
 from adamk.runtime.serving.sampler import NEVER, Sampler, is_greedy
-from adamk.runtime.serving.sequences import SequenceState
-from adamk.runtime.serving.speculation import ON_DEVICE
+from adamk.scheduling.rows import Row
+from adamk.scheduling.sequences import SequenceState
+from adamk.scheduling.speculation import ON_DEVICE
 
 
 class _Head(DraftModel):

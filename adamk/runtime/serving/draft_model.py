@@ -12,11 +12,11 @@ from torch import Tensor
 
 from adamk.graph.heads import DraftHead
 from adamk.runtime.device.streams import upload
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.runner import ModelRunner, OwnKernel
 from adamk.runtime.serving.sampler import Sampler, is_greedy
-from adamk.runtime.serving.sequences import SequenceState
-from adamk.runtime.serving.speculation import FIRST_ROWS
+from adamk.scheduling.rows import Row
+from adamk.scheduling.sequences import SequenceState
+from adamk.scheduling.speculation import FIRST_ROWS
 
 
 class DraftModel:

@@ -1,7 +1,5 @@
 """Sets speculation up for an artifact: who drafts, and what its rounds take."""
 
-import time
-from collections.abc import Callable
 from dataclasses import replace
 
 from adamk.checkpoint.heads import head_of
@@ -10,7 +8,7 @@ from adamk.runtime.runner import ModelRunner
 from adamk.runtime.serving import admission
 from adamk.runtime.serving.draft_heads import DFlash, Eagle
 from adamk.runtime.serving.draft_model import DraftModel, SmallerModel
-from adamk.runtime.serving.speculation import Speculation, StepMs
+from adamk.scheduling.speculation import Speculation, StepMs
 
 
 def open_drafter(model: Model, runner: ModelRunner, cuda_graphs: bool) -> DraftModel | None:
@@ -31,7 +29,7 @@ def timed_speculation(runner: ModelRunner, drafter: DraftModel | None, step_ms: 
     draft_ms = admission.step_times(drafter.runner) if drafter else None
     budget_ms = admission.step_budget_ms(artifact)
     head = drafter.head if drafter else None
-    return Speculation(runner.tree_rows, step_ms, spec.tokens, budget_ms, draft_ms, _clock(runner), head)
+    return Speculation(runner.tree_rows, step_ms, spec.tokens, budget_ms, draft_ms, admission.clock_of(runner), head)
 
 
 def grammar_speculation(runner: ModelRunner, step_ms: StepMs) -> Speculation | None:
@@ -39,17 +37,13 @@ def grammar_speculation(runner: ModelRunner, step_ms: StepMs) -> Speculation | N
     if not runner.tree_rows:
         return None
     budget_ms = admission.step_budget_ms(runner.artifact)
-    return Speculation(runner.tree_rows, step_ms, budget_ms=budget_ms, clock=_clock(runner), guesses=False)
+    return Speculation(runner.tree_rows, step_ms, budget_ms=budget_ms, clock=admission.clock_of(runner), guesses=False)
 
 
 def forced_speculation(runner: ModelRunner, drafter: DraftModel | None) -> Speculation:
     """Drafts two tokens, whatever that takes."""
     plain = Speculation(runner.tree_rows, _untimed, 2)
     return replace(plain, draft_ms=_untimed, head=drafter.head) if drafter else plain
-
-
-def _clock(runner: ModelRunner) -> Callable[[], float] | None:
-    return time.perf_counter if runner.cache.device.type == "cuda" else None
 
 
 def _untimed(rows: int, context: int) -> float:

@@ -24,9 +24,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from adamk.runtime.device.megakernel import NOT_FINITE
+from adamk.artifact.kernel import NOT_FINITE
 from adamk.runtime.device.streams import download, upload, upload_into
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.page_copy import copy_pages
 from adamk.runtime.runner import Kernel, ModelRunner, StepInputs
 from adamk.runtime.serving.api import Logprobs
@@ -36,9 +35,10 @@ from adamk.runtime.serving.launcher import Launcher, Scored
 from adamk.runtime.serving.logprobs import PendingLogprobs
 from adamk.runtime.serving.masks import masked
 from adamk.runtime.serving.sampler import Sampler, is_greedy
-from adamk.runtime.serving.sequences import SequenceState
-from adamk.runtime.serving.speculation import ON_DEVICE
-from adamk.runtime.serving.steps import Step
+from adamk.scheduling.rows import Row
+from adamk.scheduling.sequences import SequenceState
+from adamk.scheduling.speculation import ON_DEVICE
+from adamk.scheduling.steps import Step
 
 _Found = Mapping[SequenceState, Sequence[Tensor]]
 """For each beam search, what `Frontier.advance` gave."""

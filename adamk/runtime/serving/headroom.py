@@ -9,8 +9,8 @@ from adamk.artifact.artifact import Artifact
 from adamk.artifact.helpers import unpack_scratch_bytes
 from adamk.graph import cost
 from adamk.runtime.kv_cache import room_for_cache
-from adamk.runtime.scoring import SCORED_TOKENS
 from adamk.runtime.serving.api import ParameterError, Request
+from adamk.scheduling.rows import SCORED_TOKENS
 
 _COPIES, _FLOAT_BYTES = 4, 4
 """Of a scored token's logits, and of its widest activation."""

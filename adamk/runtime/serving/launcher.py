@@ -10,7 +10,7 @@ from torch import Tensor
 
 from adamk.runtime.device.megakernel import Tree
 from adamk.runtime.runner import Kernel, StepInputs
-from adamk.runtime.serving.routes import Routes
+from adamk.scheduling.routes import Routes
 
 
 class Scored(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from adamk.runtime.device.streams import upload
 from adamk.runtime.serving.sampler import NEVER
-from adamk.runtime.serving.steps import Step
+from adamk.scheduling.steps import Step
 
 _UNMASKED = -2
 """In a draft, it replaces a token whose row has no mask. No draw equals it, so that row is never kept."""

@@ -19,18 +19,21 @@ from adamk.runtime.runner import Capacity, ModelRunner
 from adamk.runtime.scoring import PromptScorer
 from adamk.runtime.serving import admission
 from adamk.runtime.serving.api import MAX_LOGPROBS, Beam, Event, Options, ParameterError, Sampling, Service
-from adamk.runtime.serving.beam.plan import SearchPlanner
+from adamk.runtime.serving.checks import with_search
 from adamk.runtime.serving.drafting import forced_speculation, grammar_speculation, open_drafter, timed_speculation
 from adamk.runtime.serving.executor import Executor
 from adamk.runtime.serving.headroom import spare_bytes
 from adamk.runtime.serving.launcher import Launcher
-from adamk.runtime.serving.loop import EngineLoop
-from adamk.runtime.serving.pages import PagePool
-from adamk.runtime.serving.scheduler import Scheduler
-from adamk.runtime.serving.sequences import CheckedRequest, with_search
 from adamk.runtime.serving.service import Parts, ThreadedService
-from adamk.runtime.serving.speculation import Speculation
 from adamk.runtime.wide import wide_passes
+from adamk.scheduling.beam_plan import SearchPlanner
+from adamk.scheduling.limits import BatchLimit, batch_limit, describe
+from adamk.scheduling.loop import EngineLoop
+from adamk.scheduling.pages import PagePool
+from adamk.scheduling.routes import Routes
+from adamk.scheduling.scheduler import Scheduler
+from adamk.scheduling.sequences import CheckedRequest
+from adamk.scheduling.speculation import Speculation
 
 _PREFIX_ROOM = {"cuda": 3, "cpu": 1}
 """The most pages that are added for prefixes, as a multiple of what the batch needs."""
@@ -71,14 +74,15 @@ def _prepare(model: Model, options: Options) -> Parts:
         _warm_up(executor)
 
     budget_ms, step_ms = admission.step_budget_ms(artifact), admission.step_ms_of(runner)
-    limit = admission.batch_limit(list(runner.kernels), rows, artifact.max_context, budget_ms, step_ms)
+    limit = batch_limit(list(runner.kernels), rows, artifact.max_context, budget_ms, step_ms)
     if budget_ms is not None:
-        notes += admission.describe(limit, rows, artifact.max_context, budget_ms)
+        notes += describe(limit, rows, artifact.max_context, budget_ms)
     reuse, short_context = options.prefix_reuse, artifact.graph.short_context
     routes = executor.launcher.routes
     speculation = speculation_of(executor) or grammar_speculation(runner, routes.step_ms)
+    pool, pacer = PagePool(pages), admission.pacer_of(runner)
     scheduler = Scheduler(
-        PagePool(pages), artifact.page_tokens, limit, chunk_tokens, reuse, short_context, speculation, routes
+        pool, artifact.page_tokens, limit, chunk_tokens, reuse, short_context, speculation, routes, pacer
     )
     return Parts(scheduler, executor, planner_of(executor), notes, spare_bytes(model.device))
 
@@ -91,6 +95,19 @@ def open_executor(model: Model, capacity: Capacity, cuda_graphs: bool) -> Execut
         launcher = Launcher(widened.kernels, admission.routes_of(widened))
         score = model.group.score if model.group else PromptScorer(runner, model.weights).score
         return Executor(runner, launcher, score, open_drafter(model, runner, cuda_graphs))
+
+
+def plain_scheduler(
+    runner: ModelRunner, speculation: Speculation | None = None, routes: Routes | None = None
+) -> Scheduler:
+    """With no SLO to hold the batch back, and no reuse of prefixes."""
+    artifact, capacity = runner.artifact, runner.capacity
+    limit = BatchLimit(dict.fromkeys(range(1, capacity.rows + 1), artifact.max_context))
+    pool, short_context = PagePool(capacity.pages), artifact.graph.short_context
+    routes = routes and replace(routes, budget_ms=None)
+    return Scheduler(
+        pool, artifact.page_tokens, limit, capacity.chunk_tokens, False, short_context, speculation, routes
+    )
 
 
 def planner_of(executor: Executor) -> SearchPlanner:
@@ -140,7 +157,7 @@ def _warm_up(executor: Executor) -> None:
         tree: PrefixTree | None = None,
         speculation: Speculation | None = None,
     ) -> None:
-        loop = EngineLoop(Scheduler.plain(runner, speculation), executor, events.extend)
+        loop = EngineLoop(plain_scheduler(runner, speculation), executor, events.extend)
         for index, prompt in enumerate(prompts):
             loop.scheduler.add(
                 CheckedRequest(str(index), prompt, tree.depth if tree else 5 if speculation else 2, sampling, tree=tree)
@@ -169,7 +186,7 @@ def _warm_up(executor: Executor) -> None:
 def _warm_up_searches(executor: Executor, width: int) -> None:
     """Free text, a wide tree and a small one each take other operations."""
     runner, planner = executor.runner, planner_of(executor)
-    loop = EngineLoop(Scheduler.plain(runner, routes=planner.routes), executor, lambda _: None)
+    loop = EngineLoop(plain_scheduler(runner, routes=planner.routes), executor, lambda _: None)
     firsts = range(min(width + 1, runner.artifact.graph.vocabulary))
     trees = None, PrefixTree.of([[token, 0, 0] for token in firsts]), PrefixTree.of([[0, 0, 0]])
     for number, tree in enumerate(trees if runner.artifact.max_context > 3 else ()):

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.helpers import SamplerArguments, Settings
+from adamk.artifact.kernel import NOT_FINITE
 from adamk.catalogue.tree import PrefixTree
 from adamk.runtime.device.helper_kernels import Helpers
-from adamk.runtime.device.megakernel import NOT_FINITE
 from adamk.runtime.device.streams import upload
 from adamk.runtime.serving.api import Sampling
-from adamk.runtime.serving.sequences import CheckedRequest, SequenceState
+from adamk.scheduling.sequences import CheckedRequest, SequenceState
 
 _COLDEST, _HOTTEST = 1e-5, 1e30
 """Below the one, a temperature is greedy. Above the other, float32 could not hold its inverse."""

@@ -21,13 +21,14 @@ from adamk.runtime.serving.api import (
     Request,
     Statistics,
 )
-from adamk.runtime.serving.beam.plan import SearchPlanner
+from adamk.runtime.serving.checks import checked_request, with_search
 from adamk.runtime.serving.executor import Executor
 from adamk.runtime.serving.headroom import check_headroom
-from adamk.runtime.serving.loop import EngineLoop
-from adamk.runtime.serving.scheduler import Scheduler
-from adamk.runtime.serving.sequences import CheckedRequest, checked_request, with_search
 from adamk.runtime.weights.sources import TokenizerSource
+from adamk.scheduling.beam_plan import SearchPlanner
+from adamk.scheduling.loop import EngineLoop
+from adamk.scheduling.scheduler import Scheduler
+from adamk.scheduling.sequences import CheckedRequest
 
 _SWITCH_INTERVAL_S = 1e-4
 """A launch gives the GIL up a few times. At Python's 5 ms, a busy thread would keep it for several steps each time."""
@@ -64,7 +65,7 @@ class ThreadedService:
         self._open: set[str] = set()
         self._undelivered = 0  # An id is free again before its last event is out; `drain` waits for the event.
         self._capacity = 0
-        self._unread = 0  # requests in the inbox
+        self._unread: list[CheckedRequest] = []  # those in the inbox
         self._refusal: str | None = "The engine has not started."
         self._draining = False
         self._delivering = threading.RLock()
@@ -109,9 +110,17 @@ class ThreadedService:
                     f"The queue is full: at most {self._capacity - self._options.max_queue:,} requests run and "
                     f"{self._options.max_queue:,} wait. Try again later."
                 )
+            # The samples of one prompt would wait for each other on any replica, so only the first is judged.
+            if checked and self.parts:
+                if not (first := self.parts.scheduler.accepted(checked[0], self._unread)):
+                    raise QueueFullError(
+                        "The server is too busy to give a first token within "
+                        f"slo.ttft_ms={self.artifact.slo.ttft_ms:g}. Try another replica, or try again later."
+                    )
+                checked[0] = first
             self._open |= ids
             self._undelivered += len(checked)
-            self._unread += len(checked)
+            self._unread += checked
             self._inbox.put(checked)
 
     def cancel(self, request: str) -> None:
@@ -125,7 +134,7 @@ class ThreadedService:
         figures = replace(self.parts.scheduler.statistics(), steps=dict(self.parts.executor.steps))
         if self.failure:
             return replace(figures, running=0, waiting=0, pages_used=0)
-        return replace(figures, waiting=figures.waiting + self._unread)
+        return replace(figures, waiting=figures.waiting + len(self._unread))
 
     def drain(self, timeout_s: float | None = None) -> bool:
         with self._state:
@@ -197,7 +206,7 @@ class ThreadedService:
                     for request in message:
                         loop.scheduler.add(request)
                     with self._state:
-                        self._unread -= len(message)
+                        del self._unread[: len(message)]
             self._turn_began = time.monotonic()
             busy = loop.turn()
 

@@ -21,6 +21,7 @@ from adamk.passes.plan import Judge
 from adamk.passes.plan.estimates import latency_of, limit_ms
 from adamk.passes.search import Search
 from adamk.passes.smem import solve
+from adamk.scheduling.costs import KernelTime
 from adamk.spec import SloSpec, Target, Tuning
 from tests.graphs import decoder
 
@@ -76,7 +77,7 @@ def test_llama_7b_on_an_l20_cannot_do_eight_rows_in_20_ms():
     assert round(plan.variants[-1].limit_ms, 1) == round(plan.latency.tpot.limit_ms, 1) == 25.2
     assert "limit of 25.2 ms" in plan.reasons[0]
     cards = {words[0] for words in remedies(plan) if words[0].startswith("gpu=")}
-    assert {"gpu=h100", "gpu=a100"} <= cards and not cards & {"gpu=l40s", "gpu=l4", "gpu=rtx4090"}
+    assert {"gpu=h100", "gpu=h200"} <= cards and not cards & {"gpu=a100", "gpu=l40s", "gpu=l4", "gpu=rtx4090"}
     # 6.48 billion weights of 4.125 bits, a 16-bit head of 0.26 GB, and 8.59 GB of keys and values.
     narrow = plan_of("llama7b", "gpu=l20", "batch.sizes=[8]", "slo.tpot_ms=20", "model.quantization=w4a16", *QUICK)
     assert round(narrow.latency.tpot.limit_ms, 1) == 14.1
@@ -163,16 +164,16 @@ def test_the_verdict_turns_at_the_limit_and_at_the_margin(key):
         plan = plan_of("small", *words, f"slo.{key}={slo_ms}")
         assert plan.verdict == verdict and bool(plan.advice) == (verdict != "meets")
         if verdict != "impossible":
-            assert "25% for an uncalibrated card" in plan.reasons[0]
-            assert ("assumed figures for prefill" in plan.reasons[0]) == (key != "tpot_ms")
+            assert (plan.latency.margin, plan.latency.prefill_basis) == (0.25, "assumed")
+            assert f"{'within' if verdict == 'meets' else 'over'} slo.{key}=" in plan.reasons[0]
 
 
 def test_a_tuned_card_has_the_narrow_margin_and_its_advice_drops_the_record():
     record = Tuning(**dict.fromkeys(Tuning.__dataclass_fields__) | {"timings": {"launch": 4000.0}, "variants": ()})
     words = ("gpu=l4", "batch.sizes=[4]", *QUICK)
-    predicted_ms = plan_of("small", *words, tuning=record).latency.tpot.predicted_ms
+    predicted_ms = plan_of("small", *words, "slo.tpot_ms=1000", tuning=record).latency.tpot.served_ms / 1.1
     meets, misses = (plan_of("small", *words, f"slo.tpot_ms={predicted_ms * x}", tuning=record) for x in (1.11, 1.09))
-    assert (meets.verdict, meets.calibrated, misses.verdict) == ("meets", True, "misses")
+    assert (meets.verdict, meets.latency.margin, misses.verdict) == ("meets", 0.1, "misses")
     assert len(remedies(misses)) > 3
     for remedy in remedies(misses):
         assert ("search.record=null" in remedy) != remedy[0].startswith("slo.")
@@ -223,14 +224,65 @@ def test_where_nothing_would_pass_the_advice_says_so():
     )
 
 
-def test_a_request_longer_than_the_context_is_pointed_out():
-    plan = plan_of("small", "gpu=l20", "batch.max_context=256", "slo.ttft_ms=1000", *QUICK)
-    assert "576 tokens is longer than batch.max_context=256" in plan.reasons[-1]
+def test_a_request_that_the_context_cannot_hold_is_never_judged():
+    words = ("gpu=l20", "batch.max_context=256", "slo.ttft_ms=1000", *QUICK)
+    plan = plan_of("small", *words)
+    assert (plan.verdict, plan.latency.prompt_tokens, plan.latency.output_tokens) == ("meets", 192, 64)
+    assert "cut to 192 tokens in and 64 out" in plan.reasons[-1]
+    words += ("slo.prompt_tokens=300", "slo.output_tokens=20")
+    plan = plan_of("small", *words)
+    assert (plan.verdict, remedies(plan)) == ("impossible", [["batch.max_context=320"]])
+    assert plan_of("small", *words, "batch.max_context=320").verdict == "meets"
+
+
+def test_a_token_in_a_full_batch_pays_for_its_neighbours_prefills(one_card):
+    plan = plan_of("llama7b", "gpu=l20", "batch.sizes=[8]", "slo.tpot_ms=40", *QUICK)
+    tpot, ttft = plan.latency.tpot, plan.latency.ttft
+    assert plan.verdict == "misses" and tpot.predicted_ms * 1.25 < 40
+    assert tpot.served_ms == pytest.approx(1.25 * (tpot.predicted_ms + 7 * ttft.predicted_ms / 63), rel=0.05)
+
+
+FLEET = ("gpu=l4", "batch.sizes=[4]", "slo.output_tokens=8", "slo.percentile=90", "slo.ttft_ms=12", *QUICK)
+
+
+def test_a_rate_gives_the_fewest_replicas_that_hold_the_slo(one_card):
+    plan, again = (plan_of("small", *FLEET, "slo.requests_per_s=5000") for _ in range(2))
+    capacity = plan.capacity
+    assert plan == again == Plan.from_json(plan.to_json()) and plan.verdict == "meets"
+    assert (capacity.replicas - 1) * capacity.requests_per_s < 5000 <= capacity.replicas * capacity.requests_per_s
+    assert plan.latency.ttft.predicted_ms * 1.25 < capacity.ttft_ms == plan.latency.ttft.served_ms <= 12
+    assert plan_of("small", *FLEET, "slo.requests_per_s=5000", "slo.ttft_ms=6").capacity.replicas > capacity.replicas
+
+    words = (*FLEET, "slo.requests_per_s=1", f"slo.ttft_ms={plan.latency.ttft.predicted_ms}")
+    missed = plan_of("small", *words)
+    assert (missed.verdict, missed.capacity) == ("misses", None)
+    looser = next(remedy for remedy in remedies(missed) if remedy[0].startswith("slo."))
+    assert plan_of("small", *words, *looser).capacity.replicas == 1
+
+
+def test_a_trace_with_bursts_needs_more_replicas_than_an_even_one(tmp_path):
+    def replicas(times):
+        (tmp_path / "trace.csv").write_text(
+            "time,prompt_tokens,output_tokens\n" + "".join(f"{t},512,8\n" for t in times)
+        )
+        return plan_of("small", *FLEET, "slo.requests_per_s=5000", f"slo.trace={tmp_path}/trace.csv").capacity.replicas
+
+    assert replicas(index // 10 * 100 + index % 10 for index in range(100)) > 3 * replicas(range(100))
+
+
+@pytest.mark.parametrize(("tokens", "measured_ms"), [(8192, 362), (30000, 3186)])
+def test_the_default_rates_give_the_first_tokens_that_they_were_fitted_to(tokens, measured_ms):
+    graph = decoder(4096, 12288, 32, 8, 128, layers=36, vocabulary=151936, head_norm=True)
+    target, slo = Target(CARDS["h100"], "bf16", (1,), 2**15), SloSpec(prompt_tokens=tokens)
+    latency = latency_of(graph, target, slo, [KernelTime(1, 1, 1)], True)
+    assert (latency.ttft.predicted_ms, latency.prefill_basis) == (pytest.approx(measured_ms, rel=0.11), "fitted")
 
 
 def test_a_window_shortens_the_prefill_of_a_long_prompt():
     target, slo = Target(CARDS["l20"], "bf16", (1,), 2**16), replace(SloSpec(), prompt_tokens=2**15)
-    whole, windowed = (latency_of(decoder(windows=w), target, slo, 1, False).ttft for w in ([0, 0], [64, 64]))
+    whole, windowed = (
+        latency_of(decoder(windows=w), target, slo, [KernelTime(1, 1, 1)], False).ttft for w in ([0, 0], [64, 64])
+    )
     assert windowed.limit_ms < whole.limit_ms / 10
 
 

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from adamk.runtime.device.megakernel import NOT_FINITE, Tree
+from adamk.artifact.kernel import NOT_FINITE
+from adamk.runtime.device.megakernel import Tree
 from adamk.runtime.device.streams import upload
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.runner import ModelRunner, StepInputs
-from adamk.runtime.serving.beam.ranking import Candidate, Path
-from adamk.runtime.serving.sequences import CheckedRequest
+from adamk.scheduling.beam_ranking import Candidate, Path
+from adamk.scheduling.rows import Row
+from adamk.scheduling.sequences import CheckedRequest
 
 CopyPages = Callable[[Tensor, Tensor, range], None]
 """As `copy_pages`, for a runner's cache."""

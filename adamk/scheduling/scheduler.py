@@ -7,23 +7,22 @@ pausing wait for the device, as both need a sequence's newest token.
 
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import islice
 from math import isfinite
 
-from adamk.runtime.device.megakernel import NOT_FINITE
-from adamk.runtime.eager.batch import Row
-from adamk.runtime.runner import ModelRunner
-from adamk.runtime.scoring import SCORED_TOKENS
-from adamk.runtime.serving.admission import BatchLimit
-from adamk.runtime.serving.api import Admission, Event, FinishReason, Logprobs, Statistics
-from adamk.runtime.serving.beam.ranking import Candidate
-from adamk.runtime.serving.pages import PagePool
-from adamk.runtime.serving.roster import Roster
-from adamk.runtime.serving.routes import Routes
-from adamk.runtime.serving.sequences import CheckedRequest, SequenceState
-from adamk.runtime.serving.speculation import Speculation
-from adamk.runtime.serving.steps import Step
+from adamk.artifact.kernel import NOT_FINITE
+from adamk.scheduling import forecast
+from adamk.scheduling.beam_ranking import Candidate
+from adamk.scheduling.events import Admission, Event, FinishReason, Logprobs, Statistics
+from adamk.scheduling.limits import BatchLimit
+from adamk.scheduling.pacing import Pacer
+from adamk.scheduling.pages import PagePool
+from adamk.scheduling.roster import Roster
+from adamk.scheduling.routes import Routes
+from adamk.scheduling.rows import SCORED_TOKENS, Row
+from adamk.scheduling.sequences import CheckedRequest, SequenceState
+from adamk.scheduling.speculation import Speculation
+from adamk.scheduling.steps import Step
 
 _NOT_FINITE = (
     "The logits for new token {} are not finite. Either the weights hold NaN or infinity, or a value overflowed: "
@@ -46,10 +45,11 @@ class Scheduler:
         short_context: int | None = None,
         speculation: Speculation | None = None,
         routes: Routes | None = None,
+        pacer: Pacer | None = None,
     ) -> None:
         """A sequence that outgrows `short_context` goes through prefill again, as `Graph.short_context` asks.
 
-        Without `routes`, every prompt goes through prefill.
+        Without `routes`, every prompt goes through prefill. Without a `pacer`, it does so at once, in whole chunks.
         """
         self._pool = pool
         self._short_context = short_context or sys.maxsize
@@ -60,24 +60,23 @@ class Scheduler:
         self._reuse = reuse
         self._speculation = speculation
         self._routes = routes
+        self._pacer = pacer
         self._just_prefilled = self._verifying = self._waited = False
         self._in_flight = self._preemptions = self._drafts = self._draft_tokens = 0
         self._accepted = [0] * (speculation.sizes[-1] - 1 if speculation else 0)
         self._prompt_tokens = self._cached_tokens = self._generated = self._chunks = self._non_finite = 0
 
-    @classmethod
-    def plain(
-        cls, runner: ModelRunner, speculation: Speculation | None = None, routes: Routes | None = None
-    ) -> "Scheduler":
-        """With no SLO to hold the batch back, and no reuse of prefixes."""
-        artifact, capacity = runner.artifact, runner.capacity
-        limit = BatchLimit(dict.fromkeys(range(1, capacity.rows + 1), artifact.max_context))
-        pool, short_context = PagePool(capacity.pages), artifact.graph.short_context
-        routes = routes and replace(routes, budget_ms=None)
-        return cls(pool, artifact.page_tokens, limit, capacity.chunk_tokens, False, short_context, speculation, routes)
-
     def add(self, request: CheckedRequest) -> None:
         self._roster.add(request, self._reuse)
+
+    def accepted(self, request: CheckedRequest, unread: Sequence[CheckedRequest] = ()) -> CheckedRequest | None:
+        """What to add, or None if the queue would make it miss the SLO. Any thread may ask.
+
+        `unread` have been accepted, and are yet to be added.
+        """
+        if not self._pacer or not self._pacer.ttft_ms:
+            return request
+        return forecast.accepted(self._roster, self._pacer, request, unread, self._reuse)
 
     def cancel(self, name: str) -> list[Event]:
         if (sequence := self._roster.find(name)) is None:
@@ -100,6 +99,8 @@ class Scheduler:
                 plan = sequence.request.search
                 assert plan
                 sequence.launched = len(plan.beams) if sequence.launched == plan.last_step else sequence.launched + 1
+            if self._pacer:
+                self._pacer.launch(step)
         return step
 
     def needs_masks(self, step: Step) -> bool:
@@ -108,6 +109,8 @@ class Scheduler:
     def land(self, step: Step, tokens: Sequence[int], logprobs: Sequence[Logprobs | None]) -> list[Event]:
         """Takes what was drawn for each row."""
         self._in_flight -= 1
+        if self._pacer:
+            self._pacer.land()
         drawn = zip(tokens, logprobs, strict=True)
         results = [list(islice(drawn, 1 + len(draft))) for draft in step.drafts] or [[each] for each in drawn]
         if step.drafts:
@@ -221,13 +224,16 @@ class Scheduler:
         sequence = newest if newest and newest.prefilled < len(newest.context) else self._roster.admit()
         if sequence is None:
             return None
+        chain_room = 0 if sequence.scores_prompt else self._chain_room(sequence, decoding)
+        room = min(SCORED_TOKENS if sequence.scores_prompt else chain_room or self._chunk_tokens, self._chunk_tokens)
+        if not (room := self._paced_room(sequence, decoding, room, bool(chain_room))):
+            return None
         if sequence.scores_prompt:
-            row = sequence.next_row(min(SCORED_TOKENS, self._chunk_tokens))
+            row = sequence.next_row(room)
             self._roster.prefixes.publish(sequence, row)
             self._chunks += 1
             return Step([] if row.following else [sequence], [row], scoring=sequence)
-        chain_room = self._chain_room(sequence, decoding)
-        rows, room = dict[SequenceState, Row](), min(chain_room or self._chunk_tokens, self._chunk_tokens)
+        rows = dict[SequenceState, Row]()
         while sequence and not sequence.scores_prompt:
             rows[sequence] = row = sequence.next_row(room)
             room -= len(row.tokens)
@@ -244,6 +250,20 @@ class Scheduler:
         for sequence in beside:
             self._roster.grow(sequence, sequence.length)
         return _decode_step(beside, ended, list(rows.values()))
+
+    def _paced_room(self, first: SequenceState, decoding: Sequence[SequenceState], room: int, chained: bool) -> int:
+        """How much of that room for prompts the next step may use. With 0, decoding goes first."""
+        if not (pacer := self._pacer):
+            return room
+        roster = self._roster
+        joining = [first, *islice(roster.waiting, len(roster.free_seats))]
+        prompts = [pacer.prompt(it, roster.prefixes.first_to_compute(it)) for it in joining]
+        added = min(room, sum(it.end - it.start for it in prompts)) if chained else len(joining)
+        pace = pacer.pace(sum(it.rows for it in decoding) + added, roster.limit.rows, [*decoding, *joining])
+        slack_ms = pacer.slack_ms(decoding, pace) if decoding else None
+        if chained:
+            return room if slack_ms is None or slack_ms >= 0 else 0
+        return min(room, pacer.room(prompts, slack_ms, pace.step_ms))
 
     def _chain_room(self, first: SequenceState, decoding: Sequence[SequenceState]) -> int:
         """The rows that prompts get in a decode step, or 0 if they go through prefill. It judges all that may join."""
@@ -281,6 +301,8 @@ class Scheduler:
         if reason:
             self._roster.end(sequence)
             self._roster.prefixes.note_conversation(sequence)
+            if self._pacer and request.end_tokens:
+                self._pacer.replies.note(len(sequence.tokens), complete)
         elif len(request.prompt) + len(sequence.tokens) == self._short_context + 1:
             self._roster.restart(sequence, sequence.shares_pages)
         return Event(

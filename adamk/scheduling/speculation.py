@@ -7,8 +7,8 @@ from itertools import islice, repeat
 from math import inf
 
 from adamk.graph.heads import DraftHead
-from adamk.runtime.serving.lookup import Lookup
-from adamk.runtime.serving.sequences import SequenceState
+from adamk.scheduling.lookup import Lookup
+from adamk.scheduling.sequences import SequenceState
 
 ON_DEVICE = -1
 """Stands for a token that the draft model is yet to draw."""

@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import Sequence
 from itertools import takewhile
 
-from adamk.runtime.serving.admission import BatchLimit, rows_fit
-from adamk.runtime.serving.api import Admission
-from adamk.runtime.serving.beam.ranking import Ranking
-from adamk.runtime.serving.pages import PagePool
-from adamk.runtime.serving.prefixes import Prefixes
-from adamk.runtime.serving.routes import Routes
-from adamk.runtime.serving.sequences import CheckedRequest, SequenceState
+from adamk.scheduling.beam_ranking import Ranking
+from adamk.scheduling.events import Admission
+from adamk.scheduling.limits import BatchLimit, rows_fit
+from adamk.scheduling.pages import PagePool
+from adamk.scheduling.prefixes import Prefixes
+from adamk.scheduling.routes import Routes
+from adamk.scheduling.sequences import CheckedRequest, SequenceState
 
 
 class Roster:
@@ -27,9 +27,10 @@ class Roster:
         self.grammars = 0
         """How many of the sequences have one."""
         self.prefixes = Prefixes(pool, page_tokens, short_context)
+        self.cache_tokens = pool.pages * page_tokens
         self._pool = pool
         self._page_tokens = page_tokens
-        self._limit = limit
+        self.limit = limit
         self._routes = routes
         self._sequences: dict[str, SequenceState] = {}
 
@@ -47,17 +48,15 @@ class Roster:
         sequence = self.waiting[0]
         request = sequence.request
         longest = max(other.request.longest for other in (sequence, *self.running))
-        if not self._limit.allows(len(self.running) + 1, longest):
+        if not self.limit.allows(len(self.running) + 1, longest):
             return None
         if not rows_fit([other.request for other in (sequence, *self.running)], self._routes):
             return None
-        # The prompt's last token is always computed: its logits are not cached.
-        reusable = () if sequence.scores_prompt else sequence.keys[: (len(sequence.context) - 1) // self._page_tokens]
         # Everyone keeps room for a page of new tokens, or the newcomer would be paused as soon as it was prefilled.
         own = self._lacking(sequence, min(len(sequence.context) + self._page_tokens, request.longest))
         own -= (count := self._lacking(sequence, len(sequence.context)))
         spare = own + sum(self._lacking(other, other.request.longest) > 0 for other in self.running)
-        if (taken := self._pool.take(count, reusable, spare)) is None:
+        if (taken := self._pool.take(count, self.prefixes.reusable(sequence), spare)) is None:
             return None
         sequence.pages, found = taken
         sequence.prefilled = found * self._page_tokens

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from adamk.runtime.serving.acceptance import Acceptance
+from adamk.scheduling.acceptance import Acceptance
 
 _PRIOR = (0.0, 0.2, 0.35, 0.5, 0.6, 0.65, 0.7, 0.75, 0.8)
 """How often a match of each length goes on, before the request has shown otherwise. Longer ones count as the last."""

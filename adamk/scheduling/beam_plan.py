@@ -11,8 +11,8 @@ from sys import maxsize
 
 from adamk.artifact.artifact import Artifact
 from adamk.catalogue.tree import PrefixTree
-from adamk.runtime.serving.api import Beam, ParameterError
-from adamk.runtime.serving.routes import Routes
+from adamk.scheduling.parameters import Beam, ParameterError
+from adamk.scheduling.routes import Routes
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from math import inf, isnan
 from typing import NamedTuple
 
-from adamk.runtime.serving.api import Beam, Ranked
+from adamk.scheduling.events import Ranked
+from adamk.scheduling.parameters import Beam
 
 
 class Candidate(NamedTuple):

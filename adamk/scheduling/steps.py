@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from adamk.runtime.eager.batch import Row
-from adamk.runtime.serving.api import Logprobs
-from adamk.runtime.serving.beam.ranking import Candidate
-from adamk.runtime.serving.sequences import SequenceState
+from adamk.scheduling.beam_ranking import Candidate
+from adamk.scheduling.events import Logprobs
+from adamk.scheduling.rows import Row
+from adamk.scheduling.sequences import SequenceState
 
 
 @dataclass(frozen=True)

@@ -6,19 +6,39 @@ results, so such a step is queued in two parts: its pass of the model first, and
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
-from adamk.runtime.serving.api import Event
-from adamk.runtime.serving.executor import Executor, PendingStep
-from adamk.runtime.serving.scheduler import Scheduler
+from adamk.scheduling.events import Event, Logprobs
+from adamk.scheduling.scheduler import Scheduler
+from adamk.scheduling.steps import Step
+
+
+class Pending(Protocol):
+    """A step that has been queued."""
+
+    @property
+    def step(self) -> Step: ...
+
+    def wait(self) -> tuple[Sequence[int], Sequence[Logprobs | None]]: ...
+
+
+class Device(Protocol):
+    """What the loop needs of an `Executor`."""
+
+    depth: int
+
+    def launch(self, step: Step) -> Pending: ...
+
+    def launch_masked(self, step: Step) -> Callable[[], Pending]: ...
 
 
 class EngineLoop:
-    def __init__(self, scheduler: Scheduler, executor: Executor, deliver: Callable[[Sequence[Event]], None]) -> None:
+    def __init__(self, scheduler: Scheduler, executor: Device, deliver: Callable[[Sequence[Event]], None]) -> None:
         self.scheduler = scheduler
         self._executor = executor
         self._deliver = deliver
-        self._pending: deque[PendingStep] = deque()
-        self._draw: Callable[[], PendingStep] | None = None
+        self._pending: deque[Pending] = deque()
+        self._draw: Callable[[], Pending] | None = None
         self._events: list[Event] = []
 
     def cancel(self, request: str) -> None:

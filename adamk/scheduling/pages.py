@@ -75,13 +75,18 @@ class PagePool:
     def free(self) -> int:
         return self.pages - self.used
 
-    def take(self, count: int, keys: Iterable[bytes] = (), spare: int = 0) -> tuple[list[int], int] | None:
-        """`count` pages, and how many of them, at the start, hold what `keys` name. None unless `spare` stay free."""
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages that hold what the first of the keys name."""
         pages = []
         for key in keys:
-            if key not in self._by_key:
+            if (page := self._by_key.get(key)) is None:
                 break
-            pages.append(self._by_key[key])
+            pages.append(page)
+        return pages
+
+    def take(self, count: int, keys: Iterable[bytes] = (), spare: int = 0) -> tuple[list[int], int] | None:
+        """`count` pages, and how many of them, at the start, hold what `keys` name. None unless `spare` stay free."""
+        pages = self.find(keys)
         found = len(pages)
         if count - sum(self._users[page] > 0 for page in pages) > self.free - spare:
             return None

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from adamk.runtime.eager.batch import Row
-from adamk.runtime.serving.pages import Conversations, PagePool, page_keys
-from adamk.runtime.serving.sequences import SequenceState
+from adamk.scheduling.pages import Conversations, PagePool, page_keys
+from adamk.scheduling.rows import Row
+from adamk.scheduling.sequences import SequenceState
 
 
 class Prefixes:
@@ -23,6 +23,16 @@ class Prefixes:
         if (scope := sequence.request.conversation_scope) is not None:
             sequence.keys = self._conversations.find(self._scope(sequence, scope), sequence.context)
         sequence.keys = self._keys(sequence, sequence.context)
+
+    def first_to_compute(self, sequence: SequenceState) -> int:
+        """The position at which prefill would go on with its context now."""
+        if sequence.admission:
+            return min(sequence.prefilled, len(sequence.context) - 1)
+        return len(self._pool.find(self.reusable(sequence))) * self._page_tokens
+
+    def reusable(self, sequence: SequenceState) -> Sequence[bytes]:
+        """The prompt's last token is always computed: its logits are not cached."""
+        return () if sequence.scores_prompt else sequence.keys[: (len(sequence.context) - 1) // self._page_tokens]
 
     def publish(self, sequence: SequenceState, row: Row) -> None:
         """The pages that a row of its context completes."""

@@ -1,0 +1,171 @@
+"""The scheduler under an SLO, on the simulated clock. The device takes 10% longer than the scheduler is told."""
+
+from collections import deque
+from dataclasses import replace
+from itertools import pairwise
+from math import inf
+from random import Random
+
+import pytest
+
+from adamk.config import gpu_presets
+from adamk.graph import cost
+from adamk.scheduling.capacity import capacity_of
+from adamk.scheduling.costs import KernelTime, PrefillCost, PrefillWork, StepCost
+from adamk.scheduling.simulation import Replica, Run
+from adamk.scheduling.traffic import arrivals_of, at_percentile, context_needed, counted, filling, request_of
+from adamk.spec import Arrival, PrefillRates, RecordedTraffic, SloSpec
+from tests.graphs import decoder
+
+H100 = gpu_presets()["h100"]
+QWEN3_8B = decoder(4096, 12288, 32, 8, 128, layers=36, vocabulary=151936)
+PREFILL = PrefillCost(PrefillWork(QWEN3_8B, H100), PrefillRates())
+CHAT = SloSpec(tpot_ms=15, ttft_ms=300, prompt_tokens=1500, output_tokens=50)
+
+
+def replica(slo=None, batch=16, context=4096, **changes):
+    kernel = KernelTime(batch, context, cost.step_bytes(QWEN3_8B, batch, context) / H100.bandwidth_gb_s / 0.95e6)
+    plain = Replica([batch], context, 32, batch * context // 32, PREFILL, StepCost(QWEN3_8B, H100, [kernel]).ms, 1.1)
+    return replace(plain, budget_ms=slo and slo.tpot_ms, ttft_ms=slo and slo.ttft_ms, **changes)
+
+
+def varied(arrivals, seed=0):
+    random = Random(seed)
+    return [
+        Arrival(
+            it.time, min(int(random.lognormvariate(6, 0.8)), 3000), min(int(random.lognormvariate(3.5, 0.8)) + 1, 300)
+        )
+        for it in arrivals
+    ]
+
+
+def at(times_ms, prompt, output):
+    """For `at_rate(..., 1000)`."""
+    return [Arrival(time, prompt, output) for time in times_ms]
+
+
+def test_a_lone_request_takes_its_prefill_and_its_steps():
+    it = replica()
+    (outcome,) = it.at_rate(at([7], 2500, 400), 1000)
+    assert outcome.times["ttft_ms"] == pytest.approx(1.1 * PREFILL.prompt_ms(0, 2500))
+    assert outcome.times["tpot_ms"] == pytest.approx(1.1 * it.step_ms(1, 2700), rel=1e-3)
+
+
+def test_in_a_full_batch_a_request_waits_for_each_neighbour_s_prefill():
+    it = replica()
+    times = at_percentile(counted(it.with_clients(filling(16, 1000, 150), 16), 16), 50)
+    expected = 1.1 * (it.step_ms(16, 1075) + 15 * PREFILL.prompt_ms(0, 1000) / 149)
+    assert times["tpot_ms"] == pytest.approx(expected, rel=0.03)
+
+
+@pytest.mark.parametrize("changes", [{}, {"max_tokens": 300}, {"pages": 128}, {"short_context": 512}], ids=str)
+def test_leaving_out_uneventful_steps_changes_no_time(changes, monkeypatch):
+    it, arrivals = replica(batch=4, **changes), varied(arrivals_of(CHAT, 4096, 60))
+    quick = it.at_rate(arrivals, 6)
+    monkeypatch.setattr(Run, "_coast", lambda _: None)
+    for ours, exact in zip(quick, it.at_rate(arrivals, 6), strict=True):
+        assert (ours.first, ours.last) == pytest.approx((exact.first, exact.last), abs=0.5)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_budget_for_a_token_covers_prefill_wherever_a_reply_ends(seed):
+    random = Random(seed)
+    slo, arrivals = SloSpec(tpot_ms=random.uniform(7, 12)), varied(arrivals_of(CHAT, 4096, 30), seed)
+    held, free = (replica(it, max_tokens=300).at_rate(arrivals, 100) for it in (slo, None))
+    assert at_percentile(held, 100)["tpot_ms"] <= slo.tpot_ms < at_percentile(free, 100)["tpot_ms"]
+
+
+@pytest.mark.parametrize(("slo", "most_ms"), [(None, 55), (SloSpec(tpot_ms=7), 30)])
+def test_a_long_prompt_comes_in_passes_that_are_sized_by_their_time(slo, most_ms, monkeypatch):
+    run, tokens_ms = Run(replica(slo, batch=2, context=16384)), []
+    deliver = run._loop._deliver
+    monkeypatch.setattr(Run, "_coast", lambda _: None)
+    run._loop._deliver = lambda events: (
+        deliver(events),
+        tokens_ms.extend(run.now_ms for it in events if it.request == "0"),
+    )
+    run.coming = deque([(0, Arrival(0, 10, 300)), (20, Arrival(0, 16000, 2))])
+    while run.turn():
+        pass
+    assert PREFILL.pass_ms([(15000, 16000)]) > 100
+    assert max(later - earlier for earlier, later in pairwise(tokens_ms)) < most_ms
+    assert run.outcomes[0].times["tpot_ms"] <= (slo.tpot_ms if slo else inf) and run.outcomes[1].last < inf
+
+
+def test_an_idle_replica_admits_what_cannot_meet_the_slo_and_a_busy_one_judges_its_wait():
+    outcomes = replica(CHAT, 2, 16384).at_rate(at([0, 1, 2500, 2501], 16000, 300), 1000)
+    assert [it.last < inf for it in outcomes] == [True, False, True, False]
+    assert outcomes[0].times["ttft_ms"] > CHAT.ttft_ms
+
+
+def test_a_burst_is_admitted_as_far_as_first_tokens_can_be_in_time():
+    burst = at([0, *[5000] * 12], 1500, 150)  # The first shows the scheduler how fast the device is.
+    outcomes = replica(CHAT).at_rate(burst, 1000)
+    admitted = [it for it in outcomes if it.last < inf]
+    assert admitted == outcomes[: len(admitted)] and len(admitted) >= 4
+    assert not any(it.missed(CHAT.goals) for it in admitted)
+    unguarded = replica(replace(CHAT, ttft_ms=None)).at_rate(burst, 1000)
+    assert unguarded[len(admitted) + 1].times["ttft_ms"] > CHAT.ttft_ms
+
+
+@pytest.mark.parametrize(
+    ("slo", "batch", "changes"),
+    [
+        (CHAT, 16, {}),
+        (SloSpec(tpot_ms=10, ttft_ms=100, prompt_tokens=200, output_tokens=20), 8, {}),
+        (SloSpec(tpot_ms=12, ttft_ms=400), 8, {"max_tokens": 300}),
+        (CHAT, 16, {"slowdown": 1.5}),
+    ],
+    ids=["long prompts", "short prompts", "lengths that vary", "a much slower device"],
+)
+def test_at_ten_times_capacity_admitted_requests_meet_the_slo_and_goodput_holds(slo, batch, changes):
+    it = replica(slo, batch, **changes)
+
+    def arrivals(count):
+        plain = arrivals_of(replace(slo, percentile=99.9), 4096, count)
+        return varied(plain) if it.max_tokens else plain
+
+    capacity, _ = capacity_of(it, arrivals(200), slo, 0.1)
+    goodputs = []
+    for times, count in ((1, 200), (2, 400), (10, 2000)):
+        outcomes = it.at_rate(arrivals(count), times * capacity)
+        admitted = [outcome for outcome in outcomes if outcome.last < inf]
+        found = at_percentile(admitted, slo.percentile)
+        assert all(found[key] <= ms for key, ms in slo.goals.items()), (times, found)
+        goodputs.append(sum(not outcome.missed(slo.goals) for outcome in admitted) / max(it.last for it in admitted))
+    assert len(admitted) < len(outcomes) / 3
+    assert goodputs[-1] >= 0.9 * max(goodputs)
+
+
+def test_the_capacity_of_one_seat_is_that_of_a_queue_with_one_server():
+    """Half of an M/D/1 queue's requests wait at all when it is busy half of the time."""
+    it, slo = replica(batch=1), SloSpec(prompt_tokens=100, output_tokens=20, percentile=50)
+    (alone,) = it.at_rate(at([0], 100, 20), 1)
+    slo = replace(slo, request_ms=alone.last * 1.0001)
+    capacity, _ = capacity_of(it, arrivals_of(slo, 4096), slo)
+    assert capacity * alone.last / 1e3 == pytest.approx(0.5, rel=0.1)
+    assert capacity_of(it, arrivals_of(slo, 4096, 20), replace(slo, request_ms=alone.last * 0.99)) is None
+
+
+@pytest.mark.parametrize(
+    ("lengths", "context", "judged", "needed"),
+    [
+        ((512, 64), 2048, (512, 64), 2),
+        ((512, 64), 256, (192, 64), 2),
+        ((512, 64), 64, (32, 32), 2),
+        ((2020, 64), 2048, (2020, 28), 2021),
+        ((512, 1900), 2048, (148, 1900), 1901),
+        ((4000, 100), 2048, (1948, 100), 4100),
+    ],
+)
+def test_the_request_that_is_judged_fits_the_context(lengths, context, judged, needed):
+    slo = SloSpec(prompt_tokens=lengths[0], output_tokens=lengths[1])
+    assert (request_of(slo, context), context_needed(slo)) == (judged, needed)
+
+
+def test_a_trace_is_replayed_without_the_requests_that_the_context_cannot_hold():
+    trace = RecordedTraffic(tuple(Arrival(float(index), 100 + index, 10) for index in range(100)))
+    slo = SloSpec(percentile=90, requests_per_s=1, trace=trace)
+    assert context_needed(slo) == 199
+    assert [it.prompt_tokens for it in arrivals_of(slo, 199)] == list(range(100, 190))
+    assert RecordedTraffic.parse(str(trace)) == trace
