@@ -69,17 +69,19 @@ class Model:
             return open_runner(self.artifact, self.weights, capacity, cuda_graphs, copies=self.copies)
 
 
-def open_model(artifact: str | Path | Artifact, weights: Given, device: str | torch.device) -> Model:
-    """The arguments are those of `adamk.load`."""
+def open_model(
+    artifact: str | Path | Artifact, weights: Given, device: str | torch.device, cache_tokens: int | None = None
+) -> Model:
+    """The first three arguments are those of `adamk.load`. `cache_tokens` is a KV cache in place of the plan's."""
     if not isinstance(artifact, Artifact):
         artifact = obtain(artifact)
     if artifact.sharding:
         from adamk.runtime.ranks.group import open_ranks
 
-        return open_ranks(artifact, weights, str(device))
+        return open_ranks(artifact, weights, str(device), cache_tokens)
     target = usable_device(artifact, str(device), weights if isinstance(weights, Mapping) else {})
     with loading(target):
-        return with_copies(load_model(artifact, weights, target), beside_weights(artifact))
+        return with_copies(load_model(artifact, weights, target), beside_weights(artifact, cache_tokens))
 
 
 def with_copies(model: Model, later_bytes: int) -> Model:
@@ -91,14 +93,15 @@ def with_copies(model: Model, later_bytes: int) -> Model:
     return replace(model, copies=copies)
 
 
-def with_draft(model: Model) -> Model:
+def with_draft(model: Model, cache_tokens: int | None = None) -> Model:
     """On the model's device, or its first. The weights are the draft's own, unless the model's are random."""
     if (draft := model.artifact.draft) is None:
         return model
     try:
         with loading(model.device):
             held = draft.plan.memory.weight_bytes + draft.plan.memory.packed_bytes
-            return replace(model, draft=with_copies(_load_draft(draft, model), beside_weights(model.artifact) - held))
+            later_bytes = beside_weights(model.artifact, cache_tokens) - held
+            return replace(model, draft=with_copies(_load_draft(draft, model), later_bytes))
     except UnavailableError as error:  # The output is the same without it, and the SLO's verdict too.
         note = (
             "The draft model is not in use, so drafts are looked up instead. To do without the hub, deploy with "

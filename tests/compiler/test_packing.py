@@ -119,6 +119,22 @@ def test_a_plugin_reads_the_engines_own_weights(built):
     assert not kernel.packed and built.read(kernel.cubin) != built.read(built.kernels[0].cubin)
 
 
+def on_a_card(built, monkeypatch, spare_bytes):
+    """As if `auto` had chosen its packing, and a GPU had this much more than the plan needs."""
+    deployment, memory = built.record.deployment, built.plan.memory
+    chosen = replace(built.record, deployment=replace(deployment, model=replace(deployment.model, packing="auto")))
+    monkeypatch.setattr(lossless, "reads_copies", lambda _: True)
+    free = memory.needed_bytes - memory.weight_bytes + spare_bytes
+    monkeypatch.setattr(lossless, "room_for_cache", lambda _: (free, free))
+    return replace(built, record=chosen)
+
+
+def test_copies_give_way_to_a_larger_cache(built, monkeypatch):
+    artifact = on_a_card(built, monkeypatch, spare_bytes=32 * cost.token_bytes(built.graph))
+    assert [bool(open_model(artifact, None, "cpu", tokens).copies) for tokens in (64, 65)] == [True, False]
+    assert open_model(built, None, "cpu", 65).copies
+
+
 @pytest.mark.parametrize("room", [True, False])
 def test_a_host_runs_the_kernels_that_it_has_room_for(built, monkeypatch, room):
     def emulated(artifact, info, weights, cache, _, copies):
@@ -128,11 +144,7 @@ def test_a_host_runs_the_kernels_that_it_has_room_for(built, monkeypatch, room):
         return EmulatedKernel(info, image, artifact.graph, weights, cache.keys, cache.values, copies=copies)
 
     expected = adamk.load(built, device="cpu").teacher_force([5, 9], [7])
-    deployment, memory = built.record.deployment, built.plan.memory
-    chosen = replace(built.record, deployment=replace(deployment, model=replace(deployment.model, packing="auto")))
     monkeypatch.setattr("adamk.runtime.runner.bind_kernel", emulated)
-    monkeypatch.setattr(lossless, "reads_copies", lambda _: True)
-    monkeypatch.setattr(lossless, "room_for_cache", lambda _: (memory.needed_bytes - memory.weight_bytes - (not room),))
-    engine = adamk.load(replace(built, record=chosen), device="cpu")
+    engine = adamk.load(on_a_card(built, monkeypatch, spare_bytes=room - 1), device="cpu")
     assert (lossless.NO_ROOM in engine.notes) != room
     assert distance(engine.teacher_force([5, 9], [7]), expected) < 2 * TOLERANCES["bf16"]  # Both round.

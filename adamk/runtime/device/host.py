@@ -124,6 +124,7 @@ def _is_slice(card: Card) -> bool:
 
 def check_memory(artifact: Artifact, card: Card, free_bytes: int) -> None:
     needed = cost.weight_bytes(artifact.graph) + artifact.plan.memory.cache_bytes + artifact.plan.memory.draft_bytes
+    needed -= artifact.draft.plan.memory.packed_bytes if artifact.draft else 0  # It can do without those.
     if needed > free_bytes:
         cause = "That is a MIG slice, which has only some of its card's memory. " * _is_slice(card)
         cause += "This process runs under MPS, which may limit it: see CUDA_MPS_PINNED_DEVICE_MEM_LIMIT. " * card.mps

@@ -20,7 +20,7 @@ from adamk.runtime.ranks.processes import CAUSE_S, Followers
 from adamk.runtime.ranks.rank import Rank
 from adamk.runtime.runner import Capacity, Kernel, ModelRunner
 from adamk.runtime.weights.given import adopt_weights
-from adamk.runtime.weights.lossless import NO_ROOM
+from adamk.runtime.weights.lossless import NO_ROOM, beside_weights
 from adamk.runtime.weights.sources import find_weights
 from adamk.scheduling.rows import Row
 
@@ -156,7 +156,7 @@ def _disband(leader: Rank, followers: Followers) -> None:
     followers.wait()
 
 
-def open_ranks(artifact: Artifact, given: Given, device: str) -> Model:
+def open_ranks(artifact: Artifact, given: Given, device: str, cache_tokens: int | None = None) -> Model:
     devices = _devices(artifact, device)
     require_backend(devices[0])
     whole = found = None
@@ -172,7 +172,7 @@ def open_ranks(artifact: Artifact, given: Given, device: str) -> Model:
             group.call(Rank.load, found)
         group.join()
         model = replace(model_of(artifact, group.leader.weights, found, is_random=not (whole or found)), group=group)
-        if all(group.call(Rank.pack)):
+        if all(group.call(Rank.pack, beside_weights(artifact, cache_tokens))):
             return model
         group.call(Rank.drop_copies)
         return replace(model, artifact=artifact.without_copies(), notes=(*model.notes, NO_ROOM))

@@ -20,7 +20,7 @@ from adamk.runtime.ranks.parts import Part, load_parts
 from adamk.runtime.runner import Capacity, ModelRunner, open_runner
 from adamk.runtime.scoring import PromptScorer
 from adamk.runtime.weights.dtypes import torch_dtype
-from adamk.runtime.weights.lossless import Copies, beside_weights, copies_within, pass_through_codec
+from adamk.runtime.weights.lossless import Copies, copies_within, pass_through_codec
 from adamk.runtime.weights.sources import FoundWeights
 from adamk.runtime.wide import wide_passes
 from adamk.scheduling.rows import Row
@@ -56,11 +56,11 @@ class Rank:
         with loading(self.device):
             self.weights[name] = tensor.to(self.device, dtype if tensor.is_floating_point() else None)
 
-    def pack(self) -> bool:
-        """Whether its packed copies have room."""
+    def pack(self, later_bytes: int) -> bool:
+        """Whether its packed copies leave so much free."""
         with loading(self.device):
             pass_through_codec(self._artifact, self.weights)
-            self._copies = copies_within(self._artifact, self.weights, beside_weights(self._artifact))
+            self._copies = copies_within(self._artifact, self.weights, later_bytes)
         return self._copies is not None
 
     def drop_copies(self) -> None:

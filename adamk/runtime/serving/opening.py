@@ -55,7 +55,7 @@ def open_service(
             f"A KV cache of {options.cache_tokens:,} tokens cannot hold one request at the artifact's context of "
             f"{artifact.max_context:,}."
         )
-    model = with_draft(open_model(artifact, weights, device))
+    model = with_draft(open_model(artifact, weights, device, options.cache_tokens), options.cache_tokens)
     return ThreadedService(model, options, partial(_prepare, model, options))
 
 

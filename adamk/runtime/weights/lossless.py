@@ -7,6 +7,8 @@ from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.kernel import KernelInfo
+from adamk.graph import cost
+from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.graph.codecs.lossless_packing import PackedMatrix, pack, unpack
 from adamk.runtime.kv_cache import room_for_cache
 
@@ -46,10 +48,16 @@ def reads_copies(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def beside_weights(artifact: Artifact) -> int:
-    """The bytes that the plan counts for all else."""
-    memory = artifact.plan.memory
-    return memory.needed_bytes - memory.weight_bytes - memory.packed_bytes
+def beside_weights(artifact: Artifact, cache_tokens: int | None = None) -> int:
+    """The bytes that the plan counts for all else, or would with a KV cache of so many tokens."""
+    memory, graph = artifact.plan.memory, artifact.graph
+    planned = memory.needed_bytes - memory.weight_bytes - memory.packed_bytes
+    if cache_tokens is None:
+        return planned
+    own = cost.token_bytes(graph)
+    tapped = len(artifact.kernels[0].taps) * graph.prologue[-1].width * ELEMENT_BYTES
+    drafted = cost.token_bytes(artifact.draft.graph) if artifact.draft else 0
+    return planned + (cache_tokens - memory.cache_bytes // own) * (own + tapped + drafted)
 
 
 def pass_through_codec(artifact: Artifact, weights: dict[str, Tensor]) -> None:
