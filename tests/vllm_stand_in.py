@@ -1,9 +1,11 @@
 """A stand-in for vLLM's GPU model runner, for machines that lack vLLM. It is not the engine.
 
 It calls a model as vLLM 0.35's does: a profiling pass, a warm-up and a full CUDA graph for each size, padded rows,
-and `compute_logits` outside the graphs. tests/vllm_engine runs the real one, which has no graphs on a CPU.
+prompts in piecewise graphs, and `compute_logits` outside the graphs. tests/vllm_engine runs the real one, which has no
+graphs and no speculation on a CPU.
 """
 
+import os
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,6 +28,7 @@ CONTEXT = Bag(attn_metadata=None, slot_mapping={}, is_padding=None, cudagraph_ru
 
 @dataclass
 class Metadata:
+    num_actual_tokens: int
     max_query_len: int
     query_start_loc: torch.Tensor
     max_seq_len: int
@@ -47,6 +50,7 @@ class Attention(nn.Module):
         if CONTEXT.attn_metadata is None:
             return torch.zeros_like(q)
         metadata, slots = CONTEXT.attn_metadata[self.layer_name], CONTEXT.slot_mapping[self.layer_name]
+        assert metadata.num_actual_tokens <= len(q)
         cache, tokens = self.kv_cache, torch.arange(len(q), device=q.device)
         size = cache.shape[2]
         # A token without a slot puts back what lies in a slot of the null block.
@@ -61,7 +65,7 @@ class Attention(nn.Module):
             keys, values = seen.repeat_interleave(q.shape[1] // k.shape[1], 1).chunk(2, -1)
             scores = torch.einsum("qhd,khd->hqk", q.float(), keys) * q.shape[-1] ** -0.5
             scores = scores.masked_fill(at > (tokens + length - starts[row + 1])[:, None], -1e30)
-            mine = (starts[row] <= tokens) & (tokens < starts[row + 1])
+            mine = (starts[row] <= tokens) & (tokens < starts[row + 1]) & (tokens < metadata.num_actual_tokens)
             found = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).to(q.dtype)
             mixed = torch.where(mine[:, None, None], found, mixed)
         return mixed
@@ -95,6 +99,9 @@ class Qwen3ForCausalLM(nn.Module):
 
     def forward(self, input_ids, positions, intermediate_tensors=None, inputs_embeds=None):
         config, size = self.config, self.config.head_dim
+        if CONTEXT.cudagraph_runtime_mode == Mode.PIECEWISE:
+            assert input_ids.data_ptr() == CONTEXT.ids.data_ptr(), "A graph reads the buffer that it was captured with."
+            CONTEXT.piecewise_runs += 1
         exponents = torch.arange(0, size, 2, device=positions.device).repeat(2) / size
         angles = positions[:, None, None] * torch.exp(-exponents * log(config.rope_parameters["rope_theta"]))
 
@@ -126,6 +133,9 @@ class DefaultModelState:
     def __init__(self, model):
         self.model = model
 
+    def preprocess_state(self):
+        pass
+
     def prepare_attn(self, input_batch, cudagraph_mode, metadata):
         return {attention.layer_name: metadata for attention in self.model.attentions}
 
@@ -144,13 +154,15 @@ def stand_in(version="0.35.0"):
         "vllm.forward_context": {"get_forward_context": lambda: CONTEXT},
         "vllm.platforms": {"current_platform": Bag(is_cuda=lambda: True)},
         "vllm.v1.worker.gpu.model_states.default": {"DefaultModelState": DefaultModelState},
+        "vllm.v1.core.sched.scheduler": {"Scheduler": type("Scheduler", (), {"update_from_output": lambda: None})},
         qwen3: {"Qwen3ForCausalLM": Qwen3ForCausalLM},
     }
     for name, content in contents.items():
         sys.modules[name] = ModuleType(name)
         vars(sys.modules[name]).update(content)
     try:
-        yield models
+        with mock.patch.dict(os.environ):
+            yield models
     finally:
         for name in contents:
             del sys.modules[name]
@@ -173,7 +185,10 @@ def engine_config(folder, dtype, max_model_len, backend="FLASH_ATTN"):
 
 
 class Runner:
-    """`step` takes tokens by request, a prompt for one that is new, and gives float32 logits in the same order."""
+    """`step` takes tokens by request, a prompt for one that is new, and gives float32 logits in the same order.
+
+    With a `speculative_config`, full graphs take a token and its draft for each request, and give logits for all.
+    """
 
     def __init__(self, config, weights, device, graph_sizes, block_size, order="LBNHC"):
         entry = sys.modules["vllm"].ModelRegistry.models["Qwen3ForCausalLM"]
@@ -185,6 +200,7 @@ class Runner:
         self.sizes, self.block_size, self.order = sorted(graph_sizes), block_size, ORDERS[order]
         self.longest, rows = config.model_config.max_model_len, self.sizes[-1]
         self.width = -(-self.longest // block_size)
+        self.each = 1 + getattr(config.speculative_config, "num_speculative_tokens", 0)
 
         def buffer(*shape, dtype=torch.int32):
             return torch.zeros(shape, dtype=dtype, device=device)
@@ -193,7 +209,7 @@ class Runner:
             buffer(rows * self.longest, dtype=t) for t in (torch.int32, *[torch.int64] * 2)
         )
         self.lengths, self.starts, self.tables = buffer(rows), buffer(rows + 1), buffer(rows, self.width)
-        self.hidden = buffer(rows, model.config.hidden_size, dtype=config.model_config.dtype)
+        self.hidden = buffer(rows * self.each, model.config.hidden_size, dtype=config.model_config.dtype)
         self._forward(None, rows, Mode.NONE)
         self.replace_cache(rows * self.width + 3)
 
@@ -210,16 +226,19 @@ class Runner:
         self.free = (1 + torch.randperm(blocks - 1, generator=torch.Generator().manual_seed(0))).tolist()
         self.blocks, self.cached, self.graphs = {}, {}, {}
         for size in reversed(self.sizes):
-            self._fill([1] * size, [0] * size, [-1] * size, [1] * size, list(range(size + 1)), [[]] * size)
-            metadata = self._prepare(size, size, 1, Mode.NONE)
-            self._forward(metadata, size, Mode.NONE)
-            self._forward(metadata, size, Mode.PIECEWISE)
-            self.graphs[size] = self._capture(metadata, size)
+            each, tokens = self.each, size * self.each
+            starts = list(range(0, tokens + 1, each))
+            self._fill([1] * tokens, [*range(each)] * size, [-1] * tokens, [each] * size, starts, [[]] * size)
+            metadata = self._prepare(size, tokens, each, Mode.NONE)
+            self._forward(metadata, tokens, Mode.NONE)
+            self._forward(metadata, tokens, Mode.PIECEWISE)
+            assert CONTEXT.piecewise_runs == 1, "The engine's layers must be in its piecewise graph."
+            self.graphs[size] = self._capture(metadata, tokens)
 
     @torch.inference_mode()
     def step(self, batch):
         ids, positions, slots, lengths, starts, tables = [], [], [], [], [0], []
-        decoding = all(request in self.cached and len(tokens) == 1 for request, tokens in batch.items())
+        decoding = all(request in self.cached and len(tokens) == self.each for request, tokens in batch.items())
         for request, tokens in batch.items():
             own, first = self.blocks.setdefault(request, []), self.cached.get(request, 0)
             self.cached[request] = end = first + len(tokens)
@@ -228,18 +247,21 @@ class Runner:
             slots += [own[at // self.block_size] * self.block_size + at % self.block_size for at in range(first, end)]
             lengths, starts, tables = [*lengths, end], [*starts, len(ids)], [*tables, own]
         size = next((size for size in self.sizes if size >= len(batch)), 0) if decoding else 0
-        padding = max(size - len(batch), 0)  # Such rows keep whatever token was in their place.
-        self._fill(
-            ids, positions, slots + [-1] * padding, lengths + [0] * padding, starts + [len(ids)] * padding, tables
-        )
+        padding, most = max(size - len(batch), 0), max(map(len, batch.values()))
+        # Rows that pad a graph keep whatever token was in their place.
+        count = size * self.each or (len(ids) if most == 1 else -(-len(ids) // 4) * 4)
+        slots += [-1] * (count - len(ids))
+        self._fill(ids, positions, slots, lengths + [0] * padding, starts + [len(ids)] * padding, tables)
+        self.state.preprocess_state()
         if size:
-            self._prepare(size, size, 1, Mode.FULL)
+            self._prepare(size, count, most, Mode.FULL)
             self.graphs[size]()
-            hidden = self.hidden[:size]
+            wanted = self.hidden[: len(ids)]
         else:
-            metadata = self._prepare(len(batch), len(ids), max(map(len, batch.values())), Mode.NONE)
-            hidden = self._forward(metadata, len(ids), Mode.NONE)
-        logits = self.model.compute_logits(hidden[self.starts[1 : len(batch) + 1].long() - 1])
+            mode = Mode.NONE if most == 1 else Mode.PIECEWISE
+            hidden = self._forward(self._prepare(len(batch), len(ids), most, mode, count), count, mode)
+            wanted = hidden[self.starts[1 : len(batch) + 1].long() - 1]
+        logits = self.model.compute_logits(wanted)
         result = logits.to(torch.float32, copy=True)
         logits.fill_(torch.nan)  # The sampler changes them in place.
         return result
@@ -259,14 +281,17 @@ class Runner:
         ):
             buffer[: len(values)] = torch.tensor(values)
 
-    def _prepare(self, rows, tokens, most, mode):
-        inputs = self.lengths[:rows], self.tables[:rows], self.slots[:tokens]
-        metadata = Metadata(most, self.starts[: rows + 1], self.longest, *inputs)
-        return self.state.prepare_attn(Bag(num_tokens_after_padding=tokens), mode, metadata)
+    def _prepare(self, rows, tokens, most, mode, padded=None):
+        inputs = self.lengths[:rows], self.tables[:rows], self.slots[: padded or tokens]
+        metadata = Metadata(tokens, most, self.starts[: rows + 1], self.longest, *inputs)
+        return self.state.prepare_attn(
+            Bag(num_tokens_after_padding=tokens, num_reqs_after_padding=rows), mode, metadata
+        )
 
     @torch.inference_mode()
     def _forward(self, metadata, tokens, mode):
         CONTEXT.attn_metadata, CONTEXT.cudagraph_runtime_mode = metadata, mode
+        CONTEXT.ids, CONTEXT.piecewise_runs = self.ids, 0
         CONTEXT.slot_mapping = {name: each.slot_mapping for name, each in (metadata or {}).items()}
         inputs = {"input_ids": self.ids[:tokens], "positions": self.positions[:tokens]}
         return self.model(**inputs, inputs_embeds=None, intermediate_tensors=None)

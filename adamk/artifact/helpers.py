@@ -15,7 +15,7 @@ HELPERS_CUBIN = "helpers/helpers.cubin"
 TILE_TOKENS = 16
 """The queries that one warp attends for."""
 COUNTER_THREADS = 32
-STOPPED = "adamk stopped the engine, because a megakernel step failed or its logits are not finite."
+STOPPED = "adamk stopped the engine, because a megakernel step failed."
 _PIECE_BYTES, _PIECE_ROWS = 128 << 20, 256
 
 LaunchKind = Literal[
@@ -148,24 +148,24 @@ class SamplerInfo:
 
 
 class CounterArguments(NamedTuple):
-    """One warp tells the host of a plugin's step. After a failed one it ends the CUDA context, saying `STOPPED`."""
+    """One thread tells the host of a plugin's step. After a fault it ends the CUDA context, saying `STOPPED`.
+
+    Only format 1's kernel reads `next_tokens`, `rows`, `finite`, `host_sound` and `host_lowest`. With zeros for them,
+    it does the same as today's.
+    """
 
     fault: int
-    next_tokens: int
     """The megakernel's."""
+    next_tokens: int
     rows: int
     finite: int
-    """Whether logits that are not finite fail the step."""
     steps: int
     """An int64 count on the device."""
     host_steps: int
-    """Its copy. This word and the int32 ones below are in pinned memory."""
+    """Its copy. This word and the next, an int32 that gets a fault, are in pinned memory."""
     host_fault: int
-    """Gets a fault."""
     host_sound: int
-    """Gets 0 if the logits fail a step that has no fault."""
     host_lowest: int
-    """Without `finite`, each row's word gets -1 if its token is."""
 
 
 @dataclass(frozen=True)

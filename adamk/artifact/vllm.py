@@ -13,6 +13,10 @@ ENVIRONMENT = {"VLLM_KV_CACHE_LAYOUT": "LBHNC"}
 def engine_options(artifact: Artifact) -> dict[str, Any]:
     """Keywords for `vllm.LLM`."""
     sizes = list(artifact.record.deployment.batch.sizes)
+    graphs: dict[str, Any] = {"decode_cudagraph_capture_request_sizes": sizes}
+    if not artifact.gpu.compute_capability.startswith("10."):
+        # vLLM's usual value. On these cards it would follow max_num_seqs down, and leave prompts without CUDA graphs.
+        graphs["max_cudagraph_capture_size"] = 512
     return {
         "dtype": {"fp16": "float16", "bf16": "bfloat16"}[artifact.graph.dtype],
         "max_model_len": artifact.max_context,
@@ -20,6 +24,6 @@ def engine_options(artifact: Artifact) -> dict[str, Any]:
         "max_num_seqs": sizes[-1],
         "attention_backend": "FLASH_ATTN",
         "disable_hybrid_kv_cache_manager": True,
-        "compilation_config": {"decode_cudagraph_capture_request_sizes": sizes},
+        "compilation_config": graphs,
         "enable_prefix_caching": False,  # vLLM reuses blocks across clients, which tells one what another has sent.
     }

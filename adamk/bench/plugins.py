@@ -89,8 +89,6 @@ def plugin_rows(artifact: Artifact, weights: str | None, context: int, device: t
 class EnginePool:
     pool: Pool
     step: Step
-    finite: bool
-    """As the adapter passes it to `Delegate.decode`."""
     looks_up: bool
     """Whether the logits reach the sampler by their rows' numbers."""
     memory: Tensor
@@ -113,7 +111,7 @@ def _time(
     sampled: list[Tensor] = []
 
     def whole() -> None:
-        logits = delegate.decode(step, finite=laid.finite)
+        logits = delegate.decode(step)
         sampled[:] = [look_up(logits, hidden) if laid.looks_up else logits]
 
     def alone() -> None:
@@ -152,7 +150,7 @@ def trtllm_pool(workload: Workload) -> EnginePool:
     views = [pages[2 * layer :][: len(pages) - 2 * (layers - 1)] for layer in range(layers)]
     offsets = torch.stack([workload.tables * 2 * layers + half for half in (0, 1)], dim=1)
     step = Step(workload.tokens, workload.lengths, offsets[:, 0], offsets[:, 1])
-    return EnginePool(Pool.of(views, views), step, finite=False, looks_up=False, memory=memory)
+    return EnginePool(Pool.of(views, views), step, looks_up=False, memory=memory)
 
 
 def vllm_pool(workload: Workload, tokens_outside: bool) -> EnginePool:
@@ -167,7 +165,7 @@ def vllm_pool(workload: Workload, tokens_outside: bool) -> EnginePool:
         own[..., :size], own[..., size:] = keys, values
     metadata = SimpleNamespace(seq_lens=workload.lengths, block_table=workload.tables)
     step = step_of(workload.tokens, metadata)
-    return EnginePool(pool_of(caches), step, finite=True, looks_up=True, memory=memory)
+    return EnginePool(pool_of(caches), step, looks_up=True, memory=memory)
 
 
 LAYOUTS: Mapping[str, Callable[[Workload], EnginePool]] = {

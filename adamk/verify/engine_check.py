@@ -58,7 +58,7 @@ class EngineCheck:
         _, report = self._run(timed=False, plugin=True)
         found = []
         for batch in self._artifact.record.deployment.batch.sizes:
-            steps = [step for step in report["comparisons"] if step["batch"] == batch]
+            steps = [step for step in report["comparisons"] if step["batch"] == batch and not step["chains"]]
             if len(steps) < 2:  # The first is the one at start-up.
                 raise CheckError(f"{report['engine']} never gave the plugin a decode-only batch of {batch}.")
             worst = (max(step[key] for step in steps) for key in ("longest", "logits", "keys", "values", "allowed"))

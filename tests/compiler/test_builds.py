@@ -120,8 +120,9 @@ def test_deploy_prints_the_commands_of_both_engines(plain, work, tmp_path, capsy
     (trtllm,), (vllm,) = ([line for line in lines if program in line] for program in ("trtllm-serve", "vllm"))
     assert Path(trtllm[trtllm.index("--custom_module_dirs") + 1], "__init__.py").is_file()
     assert "max_seq_len: 256\n" in Path(trtllm[trtllm.index("--config") + 1]).read_text()
-    assert vllm[:2] == [f"ADAMK_ARTIFACT=my builds/{plain.path.name}", "VLLM_KV_CACHE_LAYOUT=LBHNC"]
-    assert vllm[2:5] == ["vllm", "serve", str(work / "tiny")]
+    assert trtllm[0] == vllm[0] == "ADAMK_STRICT=1"
+    assert vllm[1:3] == [f"ADAMK_ARTIFACT=my builds/{plain.path.name}", "VLLM_KV_CACHE_LAYOUT=LBHNC"]
+    assert vllm[3:6] == ["vllm", "serve", str(work / "tiny")]
 
 
 def test_dump_has_a_folder_of_files_for_every_pass(plain, work):

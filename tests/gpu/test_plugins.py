@@ -8,10 +8,11 @@ import json
 import subprocess
 import sys
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace as Bag
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ from adamk.passes.codegen.build import describe
 from adamk.passes.codegen.program import generate
 from adamk.runtime.plugins import delegate, trtllm
 from adamk.runtime.weights.given import random_weights
-from adamk.spec import Target
+from adamk.spec import SpeculationSpec, Target
 from adamk.verify.logits import MAX_RATIO
 from adamk.verify.upstream import Upstream
 from tests import trtllm_stand_in, vllm_stand_in
@@ -73,6 +74,7 @@ def build_for(gpu, folder, quantised=False):
     else:
         (folder / "config.json").write_text(json.dumps(CONFIG))
     overrides = (f"model.source={folder}", f"batch.sizes={list(SIZES)}", "batch.max_context=2048")
+    overrides += ("speculation.draft=lookup", "speculation.tokens=1")
     artifact = adamk.build(*overrides, *gpu, out=folder / "out").artifact
     ends = sorted({variant.context for variant in artifact.plan.variants})
     assert len(ends) >= 2, "The kernels must have ranges of contexts to choose among."
@@ -86,13 +88,14 @@ def built(request, tmp_path_factory):
         gpu = [f"gpu.{name}={value}" for name, value in asdict(card("cuda")).items()]
         yield build_for(gpu, folder, quantised=request.param == "cuda-gptq")
         return
-    sample = samples.build(folder, "qwen3", SIZES, max_context=48)
+    sample = samples.build(folder, "qwen3", SIZES, max_context=48, speculation=SpeculationSpec("lookup", tokens=1))
     graph = sample.artifact.graph
     helpers = helpers_for(graph, "cpu")
 
     @cache
     def compiled(batch):
         target = Target(card("cpu"), graph.dtype, (batch,), 48, sample.artifact.page_tokens)
+        target = replace(target, tree_rows=(batch,) * (batch not in SIZES))
         schedules = schedules_of(graph, target)
         program = generate(graph, schedules, target, False)
         return describe(schedules, program, target, registers=0), compile_for_host(program)
@@ -107,7 +110,7 @@ def built(request, tmp_path_factory):
 
 
 @contextmanager
-def running(name, built, weights):
+def running(name, built, weights, drafts=None):
     """An engine with `step` and `finish`, which has captured its graphs and then replaced its cache; and its plugin."""
     kind, layout = name.split("-")
     artifact = built.artifact
@@ -126,6 +129,7 @@ def running(name, built, weights):
         with vllm_stand_in.stand_in():
             vllm_plugin.register()
             config = vllm_stand_in.engine_config(built.folder, torch.bfloat16, artifact.max_context)
+            config.speculative_config = drafts
             # Batches of 2 have a graph of the engine's own.
             runner = vllm_stand_in.Runner(config, weights, built.device, (*SIZES, 2), artifact.page_tokens, layout)
             runner.replace_cache(runner.pool.shape[1] + 5)
@@ -161,6 +165,7 @@ def test_replayed_steps_match_transformers(built, name):
 
         def step(decoding, **prompts):
             batch = {request: tokens(1) for request in decoding} | {key: tokens(n) for key, n in prompts.items()}
+            # No batch with a prompt is so short that a kernel for chains takes it.
             own = not prompts and not (name.startswith("vllm") and len(batch) == 2)
             path["kernel" if own else "engine"] += 1
             for (request, new), logits in zip(batch.items(), engine.step(batch), strict=True):
@@ -189,32 +194,63 @@ def test_replayed_steps_match_transformers(built, name):
     assert plugin.declined is None and {check.batch for check in plugin.comparisons} == set(SIZES)
     assert after.kernel_steps - before.kernel_steps == path["kernel"]
     assert after.engine_steps - before.engine_steps == path["engine"]
-    model = Upstream(built.artifact.model_config, weights)
     for own in (True, False):  # The engine's steps read what the kernel wrote, and the other way round.
         parts = [(texts[request], logits) for (request, by_kernel), logits in found.items() if by_kernel == own]
-        got = torch.stack([row for _, logits in parts for row in logits.values()])
-        exact, rounded = (
-            torch.cat([model.logits_at(text, list(logits), float32) for text, logits in parts])
-            for float32 in (True, False)
-        )
-        ours, theirs = distance(got, exact), distance(rounded, exact)
-        print(f"{name}, {'kernel' if own else 'engine'}: {ours:.4f} from float32; transformers {theirs:.4f}")
-        assert ours <= MAX_RATIO * theirs
+        assert_near_transformers(built, weights, parts, f"{name}, {'kernel' if own else 'engine'}")
 
 
-def fail_a_replay(path, folder, device, name, fault):
+def assert_near_transformers(built, weights, parts, label):
+    """Each part is a text, and logits by their position in it."""
+    model = Upstream(built.artifact.model_config, weights)
+    got = torch.stack([row for _, logits in parts for row in logits.values()])
+    exact, rounded = (
+        torch.cat([model.logits_at(text, list(logits), float32) for text, logits in parts]) for float32 in (True, False)
+    )
+    ours, theirs = distance(got, exact), distance(rounded, exact)
+    print(f"{label}: {ours:.4f} from float32; transformers {theirs:.4f}")
+    assert ours <= MAX_RATIO * theirs
+
+
+@pytest.mark.parametrize("name", ENGINES[:2])
+@pytest.mark.parametrize("built", ["cpu", ON_GPU], indirect=True, scope="module")
+def test_a_replay_whose_logits_are_not_finite_spares_the_other_rows(built, name):
+    with running(name, built, built.weights) as (engine, plugin):
+        engine.step({request: [5, 6, 7] for request in "abc"})
+        with torch.inference_mode():
+            if name.startswith("vllm"):
+                engine.pool[:, engine.blocks["b"]] = torch.nan
+            else:
+                manager = engine.manager
+                manager.pool.unflatten(0, (-1, manager.num_local_layers * 2))[manager.blocks["b"]] = torch.nan
+        logits = engine.step({request: [8] for request in "abc"})
+    assert logits[1].isnan().all() and logits[::2].isfinite().all() and plugin.report()["failure"] is None
+
+
+@pytest.mark.parametrize("built", ["cpu", ON_GPU], indirect=True, scope="module")
+def test_drafts_in_a_replay_and_short_prompts_match_transformers(built):
+    weights, texts, found = built.weights, {}, {}
+    drafts = Bag(method="ngram", num_speculative_tokens=1)
+    with running("vllm-LBHNC", built, weights, drafts) as (engine, plugin):
+        before = settled(plugin, built.device)
+        for batch in ({"a": [5, 6, 7]}, {"b": [*range(9, 14)], "a": [8]}, {"a": [1, 2], "b": [3, 4], "c": [*range(6)]}):
+            for (request, new), logits in zip(batch.items(), engine.step(batch), strict=True):
+                texts[request] = texts.get(request, []) + new
+                found.setdefault(request, {})[len(texts[request]) - 1] = logits
+        for request, logits in zip("cab", engine.step({request: [7, 9] for request in "cab"}).split(2), strict=True):
+            found[request] |= dict(enumerate(logits, len(texts[request])))
+            texts[request] = [*texts[request], 7, 9]
+        after = settled(plugin, built.device)
+    assert (after.kernel_steps - before.kernel_steps, after.engine_steps - before.engine_steps) == (3, 1)
+    assert_near_transformers(built, weights, [(texts[request], found[request]) for request in texts], "chains")
+
+
+def fail_a_replay(path, folder, device, name):
     """In a process of its own, since it ends the CUDA context."""
     built = Built(open_artifact(path), Path(folder), device, (0, 0))
     with running(name, built, built.weights) as (engine, _):
         engine.step({"a": [5, 6, 7]})
-        print("sampled", engine.step({"a": [8]}).argmax().item(), flush=True)
-        if fault == "nan":
-            with torch.inference_mode():
-                if name.startswith("vllm"):
-                    engine.pool[:, engine.blocks["a"]] = torch.nan
-                else:
-                    engine.manager.pool.fill_(torch.nan)
-        print("sampled", engine.step({"a": [9 if fault == "nan" else 2**30]}).argmax().item(), flush=True)
+        for token in (8, 2**30):
+            print("sampled", engine.step({"a": [token]}).argmax().item(), flush=True)
 
 
 @pytest.mark.parametrize("built", [ON_GPU], indirect=True)
@@ -223,10 +259,7 @@ def test_a_failed_replay_stops_the_engine_and_says_why(built):
     command = [sys.executable, "-c", code, built.artifact.path, built.folder, built.device]
     options = {"cwd": Path(__file__).parents[2], "text": True}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    causes = {"nan": "logits are not finite. If", "token": "The kernel refused its input"}
-    cases = [("vllm-LBNHC", "nan"), ("vllm-LBNHC", "token"), ("trtllm-v2", "nan")]
-    children = {case: subprocess.Popen([*command, *case], **options, **pipes) for case in cases}
-    for (_, fault), child in children.items():
+    for child in [subprocess.Popen([*command, name], **options, **pipes) for name in ENGINES[2:]]:
         output, log = child.communicate(timeout=120)
         assert child.returncode != 0 and output.count("sampled") == 1, log
-        assert "The engine must stop." in log and causes[fault] in log, log
+        assert "The engine must stop." in log and "The kernel refused its input" in log, log

@@ -40,10 +40,10 @@ def write_checkpoint(folder):
     return save_tiny(folder / "checkpoint", CONFIG)
 
 
-def build(folder, checkpoint=None, graph=None, weights=None):
+def build(folder, checkpoint=None, graph=None, weights=None, **options):
     checkpoint = checkpoint or write_checkpoint(folder)
     opened = open_checkpoint(ModelSpec("tiny", str(checkpoint)))
-    artifact = write_artifact(folder, opened, graph or capture_config(CONFIG).graph, SIZES, CONTEXT)
+    artifact = write_artifact(folder, opened, graph or capture_config(CONFIG).graph, SIZES, CONTEXT, **options)
     return Sample(artifact, checkpoint, weights or load_file(checkpoint / "model.safetensors"))
 
 

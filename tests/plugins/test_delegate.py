@@ -12,6 +12,7 @@ from dataclasses import replace
 from math import inf
 from operator import attrgetter
 from pathlib import Path
+from types import SimpleNamespace as Bag
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adamk.errors import CheckError, InputError
+from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.plugins.comparison import Comparison
 from adamk.runtime.plugins.settings import Settings
 from adamk.runtime.plugins.vllm import adapter
@@ -92,7 +94,8 @@ def setting(path, value):
     ("path", "value", "reason"),
     [
         ("parallel_config.tensor_parallel_size", 2, "tensor_parallel_size=2"),
-        ("speculative_config", object(), "speculative decoding"),
+        ("speculative_config", Bag(method="eagle3"), "speculative decoding other than"),
+        ("speculative_config", Bag(method="ngram"), "speculation.draft=lookup"),
         ("lora_config", object(), "LoRA"),
         ("kv_transfer_config", object(), "KV connector"),
         ("cache_config.cache_dtype", "fp8", "quantised KV cache"),
@@ -159,14 +162,22 @@ def test_another_version_is_left_alone(sample, caplog):
         pass
 
 
-def test_logits_that_are_not_finite_stop_the_engine(sample, tmp_path):
-    with engine(sample, ADAMK_REPORT=str(tmp_path / "report")) as runner:
-        runner.step({"a": [5, 6, 7]})
-        with torch.inference_mode():
-            runner.pool[:, runner.blocks["a"]] = torch.nan
-        with pytest.raises(CheckError, match="not finite"):
-            runner.step({"a": [8]})
-    assert "not finite" in json.loads((tmp_path / "report").read_text())["failure"]
+def test_a_row_with_one_infinite_logit_gets_nan_for_all_and_the_others_go_on(sample, monkeypatch):
+    """vLLM counts only NaN, and only after a grammar has masked some logits."""
+    with engine(sample) as runner:
+        runner.step({name: [5, 6, 7] for name in "abc"})
+        right = Interpreter.forward
+        monkeypatch.setattr(
+            Interpreter,
+            "forward",
+            lambda *both: right(*both).index_put((torch.tensor(1), torch.tensor(9)), torch.tensor(inf)),
+        )
+        logits = runner.step({name: [8] for name in "abc"})
+        monkeypatch.undo()
+        assert logits[1].isnan().all() and plugin_of(runner).report()["failure"] is None
+        torch.testing.assert_close(logits[::2], sample.logits([5, 6, 7, 8]).expand(2, -1), atol=1e-4, rtol=0)
+        runner.finish("a")
+        assert_decodes(sample, runner)
 
 
 def test_a_fault_stops_the_engine(sample):

@@ -40,13 +40,13 @@ class Built:
         return tokens[len(prompt) :]
 
 
-def build(folder, family, batch_sizes=(1, 4), max_context=48, quantization=None):
+def build(folder, family, batch_sizes=(1, 4), max_context=48, quantization=None, speculation=None):
     config = FAMILIES[family] | ({"hidden_size": 128, "intermediate_size": 128} if quantization else {})
     checkpoint = save_tiny(folder / "checkpoint", config, dtype=torch.float32)
     opened = open_checkpoint(ModelSpec("tiny", source=str(checkpoint)))
     packed = ModelSpec("tiny", str(checkpoint), quantization=quantization)
     graph = (run_pass(packed) if quantization else capture_config(config)).graph
-    plain = write_artifact(folder / "plain", opened, graph, batch_sizes, max_context)
+    plain = write_artifact(folder / "plain", opened, graph, batch_sizes, max_context, speculation=speculation)
     layers = {name: plain.read(name) for name in plain.folder.blobs if name not in (RECORD, MODELPACK)}
     target = Target(plain.gpu, plain.graph.dtype, batch_sizes, max_context, plain.page_tokens)
     artifact = open_artifact(write_sample(folder, TrtLlm().run(Bundle(plain.record, layers), target)))

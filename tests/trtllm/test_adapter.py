@@ -4,6 +4,7 @@ import json
 import logging
 import random
 import sys
+from itertools import chain
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ import torch
 from adamk.errors import CheckError, UnavailableError
 from adamk.runtime.plugins import delegate as binding
 from adamk.runtime.plugins.counters import Share
+from adamk.runtime.plugins.reporting import NOT_FINITE
 from adamk.runtime.plugins.trtllm import install
 from adamk.runtime.plugins.trtllm.launch import launch
+from adamk.spec import SpeculationSpec
 from tests.trtllm.samples import FLOAT32
 
 PROMPTS = [[5, 6, 7], list(range(20, 35)), [9], list(range(40, 70)), [3, 4]]
@@ -167,15 +170,42 @@ def test_batches_that_the_kernel_cannot_serve_go_to_the_engine(trtllm, built):
 
 
 @pytest.mark.parametrize("graphs", [True, False])
-def test_logits_that_are_not_finite_stop_the_engine_unless_it_is_warming_up(trtllm, built, graphs):
-    llm, delegate = start(trtllm, built(), **{} if graphs else {"cuda_graph_config": None})
-    llm.engine.step({0: [1, 2]})
-    llm.replace_cache(spare_blocks=3)  # Its warm-up decodes over NaN.
-    llm.engine.step({0: [1, 2]})
-    assert path_of(delegate, lambda: llm.engine.step({0: [3]})) == "kernel"
-    llm.engine.manager.pool.fill_(torch.nan)
-    with pytest.raises(CheckError, match="not finite"):
-        llm.engine.step({0: [4]})
+def test_logits_that_are_not_finite_fail_their_request_alone(trtllm, built, graphs):
+    """The second prompt fails on the engine's path. The third fails on the kernel's, at its second step."""
+    model = built("llama2")
+    llm, delegate = start(trtllm, model, **{} if graphs else {"cuda_graph_config": None})
+    good = [PROMPTS[0], PROMPTS[4]]
+    late = model.greedy(PROMPTS[1], 3)
+    expected = [model.greedy(prompt, 8) for prompt in good]
+    assert late[2] not in [*late[:2], *PROMPTS[1], *chain(*good, *expected)]
+    generate(trtllm, llm, PROMPTS[:4], 6)  # Every size is compared while the weights are sound.
+    llm.model.model.embed_tokens.weight[late[2]] = torch.nan
+    before, sampling = delegate.share, trtllm.SamplingParams(max_tokens=8)
+    results = llm.generate([good[0], [5, late[2], 6], PROMPTS[1], good[1]], sampling)
+    results += llm.generate([PROMPTS[1]], sampling)
+    assert [result.outputs[0].token_ids for result in results] == [expected[0], [], late, expected[1], late]
+    assert [result.error for result in results] == [None, NOT_FINITE, NOT_FINITE, None, NOT_FINITE]
+    assert delegate.declined is None and delegate.share.kernel_steps > before.kernel_steps
+
+
+def test_short_prompts_run_on_the_kernel_beside_decoding_rows(trtllm, built, monkeypatch):
+    monkeypatch.setenv("ADAMK_COMPARE", "1")
+    model = built(speculation=SpeculationSpec("lookup", tokens=5))
+    llm, delegate = start(trtllm, model, cuda_graph_config=None)
+    texts = {}
+    for batch, path in (
+        ({"a": [5, 6, 7]}, "kernel"),
+        ({"b": list(range(30)), "a": [8]}, "engine"),
+        ({"a": [9], "c": list(range(40, 59)), "b": [3], "d": [1, 2]}, "kernel"),  # c crosses a page's edge
+        ({"a": [1], "b": [2, 3, 4], "c": [3]}, "kernel"),  # so does b's next chunk
+        ({"a": [1], "b": [2], "c": [3]}, "engine"),
+    ):
+        found = []
+        assert path_of(delegate, lambda batch=batch, found=found: found.extend(llm.engine.step(batch))) == path
+        for (request, tokens), logits in zip(batch.items(), found, strict=True):
+            texts[request] = texts.get(request, []) + tokens
+            torch.testing.assert_close(logits, model.logits(texts[request]), atol=1e-4, rtol=0)
+    assert delegate.report()["chain_sizes"] == [6, 24] and delegate.declined is None
 
 
 def test_a_failed_step_stops_the_engine(trtllm, built):
@@ -197,6 +227,7 @@ def test_a_failed_step_stops_the_engine(trtllm, built):
         ({"lora_config": {}}, "lora_config"),
         ({"sparse_attention_config": {}}, "sparse_attention_config"),
         ({"torch_compile_config": {}}, "torch.compile"),
+        ({"torch_compile_config": {"compile_only_piecewise_graphs": True}}, "torch.compile"),
         ({"max_beam_width": 2}, "2 beams"),
         ({"max_seq_len": 49}, "sequences of 49 tokens"),
         ({"cache": {"tokens_per_block": 32}}, "hold 32 tokens"),
@@ -238,6 +269,16 @@ def test_strict_stops_the_engine_instead(trtllm, built, monkeypatch):
     monkeypatch.setenv("ADAMK_STRICT", "1")
     with pytest.raises(CheckError, match="2 beams"):
         start(trtllm, built(), max_beam_width=2)
+
+
+def test_strict_goes_on_stopping_an_engine_that_catches_the_error(trtllm, built, monkeypatch):
+    monkeypatch.setenv("ADAMK_STRICT", "1")
+    llm, _ = start(trtllm, built(), cuda_graph_config=None)
+    llm.model.model.frequencies = llm.model.model.frequencies * 2
+    llm.engine.step({0: list(range(20))})
+    for _ in range(2):
+        with pytest.raises(CheckError, match="written keys differ"):
+            llm.engine.step({0: [3]})
 
 
 def wrong_layouts():

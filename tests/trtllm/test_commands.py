@@ -8,6 +8,7 @@ import sys
 import tomllib
 from argparse import ArgumentParser
 from dataclasses import replace
+from importlib.metadata import EntryPoints
 from pathlib import Path
 
 import pytest
@@ -42,7 +43,7 @@ def serve(monkeypatch, tmp_path):
             main(["serve", *map(str, words)])
         return started.value.args
 
-    for name in ("ADAMK_API_KEY", "CUDA_VISIBLE_DEVICES", "VLLM_PLUGINS"):
+    for name in ("ADAMK_API_KEY", "CUDA_VISIBLE_DEVICES", "VLLM_PLUGINS", "ADAMK_STRICT"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(engines, "find_spec", lambda _: object())
     monkeypatch.setattr(shutil, "which", lambda name, path=None: name)
@@ -61,9 +62,9 @@ def test_the_printed_command_loads_the_plugin_through_the_shim(trtllm, built, ca
     model = built()
     monkeypatch.chdir(model.artifact.path.parent)
     assert main(["inspect", model.artifact.path.name]) == 0
-    (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("trtllm-serve "))
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("ADAMK_STRICT=1 trtllm-serve "))
     assert str(model.checkpoint.parent) not in line
-    delegate = serve.main(shlex.split(line)[1:], device="cpu").model.adamk.delegate
+    delegate = serve.main(shlex.split(line)[2:], device="cpu").model.adamk.delegate
     assert (delegate.artifact.digest, delegate.report()["batch_sizes"]) == (model.artifact.digest, [1, 4])
 
 
@@ -82,6 +83,25 @@ def test_serve_runs_what_is_printed(built, serve, capsys, engine):
     words, environment = serve(artifact.path, "--engine", engine)
     assert shlex.split(printed(artifact, capsys)[engine]) == [*map("=".join, environment.items()), *words]
     assert environment.get(settings.ARTIFACT) == (str(artifact.path) if engine == "vllm" else None)
+
+
+@pytest.mark.parametrize("engine", ["trtllm", "vllm"])
+def test_a_plugin_that_declines_stops_the_engine_unless_the_operator_says_otherwise(built, serve, monkeypatch, engine):
+    def strict(*words):
+        _, environment = serve(built().artifact.path, "--engine", engine, *words)
+        return settings.Settings.from_environment({settings.ARTIFACT: "x", **os.environ, **environment}).strict
+
+    assert strict() and not strict("--allow-fallback")
+    monkeypatch.setenv(settings.STRICT, "")
+    assert strict()
+    monkeypatch.setenv(settings.STRICT, "0")
+    assert not strict()
+
+
+def test_vllm_is_not_started_where_it_would_not_find_the_plugin(built, serve, monkeypatch, capsys):
+    monkeypatch.setattr(engines, "entry_points", lambda group: EntryPoints())
+    assert main(["serve", str(built().artifact.path), "--engine=vllm"]) == 5
+    assert "would not find the plugin" in " ".join(capsys.readouterr().err.split())
 
 
 def test_flags_are_passed_on(built, serve, capsys, monkeypatch):
@@ -112,6 +132,7 @@ def test_flags_are_passed_on(built, serve, capsys, monkeypatch):
         ("--engine=vllm", {"VLLM_PLUGINS": "other"}, 2, "VLLM_PLUGINS"),
         ("--engine=sglang", {}, 2, "invalid choice"),
         ("--engine-arg=--seed=1", {}, 2, "Add --engine"),
+        ("--allow-fallback", {}, 2, "Add --engine"),
     ],
 )
 def test_what_cannot_be_passed_on_is_refused(built, serve, capsys, monkeypatch, flags, variables, code, message):
@@ -125,7 +146,7 @@ def test_every_flag_of_serve_is_either_passed_on_or_refused():
 
     add_arguments(parser := ArgumentParser())
     used = "artifact weights device key ca_file plain_http host port served_model_name api_key engine engine_arg"
-    assert set(vars(parser.parse_args(["ARTIFACT"]))) == {*used.split(), *engines._BUILT_IN_ONLY}
+    assert set(vars(parser.parse_args(["ARTIFACT"]))) == {*used.split(), "allow_fallback", *engines._BUILT_IN_ONLY}
 
 
 def test_other_weights_are_refused_before_the_engine_starts(built, serve, capsys, tmp_path):

@@ -13,6 +13,7 @@ import yaml
 from adamk.artifact.engines import read_options
 from adamk.artifact.store import open_artifact
 from adamk.cli.main import main
+from adamk.gitops.servers import SERVERS
 from adamk.runtime.plugins.trtllm import install
 from adamk.store.places import lock, place
 from tests.trtllm.samples import FLOAT32
@@ -49,7 +50,8 @@ def test_serve_starts_the_first_releases_artifact_through_its_own_shim(tmp_path,
     )
     script.chmod(0o755)
     paths = {"PYTHONPATH": f"{FOLDER}:{ROOT}", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    words = ["serve", folder, "--engine=trtllm", "--port=0", f"--engine-arg=--config={tmp_path / 'options.yaml'}"]
+    words = ["serve", folder, "--port=0", f"--engine-arg=--config={tmp_path / 'options.yaml'}"]
+    words += SERVERS["trtllm"].arguments
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(
         [sys.executable, "-m", "adamk", *words], env=os.environ | paths, text=True, **pipes

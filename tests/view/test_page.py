@@ -148,7 +148,7 @@ def test_the_text_shows_ranges_and_peaks_within_80_columns(plain, capsys):
     assert main(["inspect", str(plain.path)]) == 0
     lines = capsys.readouterr().out.splitlines()[2:]
     # The engines' commands stay on one line each, to be copied.
-    assert max(len(line) for line in lines if not line.startswith(("trtllm-serve ", "ADAMK_ARTIFACT="))) <= 80
+    assert max(len(line) for line in lines if not line.startswith("ADAMK_STRICT=")) <= 80
     low = {}
     for variant in plain.plan.variants:
         contexts = f"{low.get(variant.batch, 0) + 1}-{variant.context}"

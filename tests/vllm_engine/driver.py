@@ -1,6 +1,5 @@
 """Runs in vLLM's environment: `python -m tests.vllm_engine.driver JOBS.json RESULTS.json`, an engine for each job."""
 
-import gc
 import json
 import os
 import sys
@@ -11,9 +10,10 @@ from unittest.mock import patch
 
 from adamk.artifact.store import open_artifact
 from adamk.artifact.vllm import engine_options
+from adamk.errors import CheckError
 from adamk.runtime.plugins.delegate import Delegate
-from adamk.runtime.plugins.vllm import adapter
-from tests.vllm_engine import shim
+from adamk.runtime.plugins.vllm import adapter, models
+from tests.vllm_engine import interfaces, shim
 
 
 def swapped(caches, pool_of=adapter.pool_of):
@@ -28,14 +28,24 @@ def run(job):
     with ExitStack() as stack:
         if job.get("asked", True):
             stack.enter_context(patch.dict(os.environ, ADAMK_ARTIFACT=job["artifact"]))
+        stack.enter_context(
+            patch.dict(os.environ, {f"ADAMK_{name.upper()}": "1" for name in ("strict", "compare") if name in job})
+        )
+        if name := job.get("unextended"):
+            stack.enter_context(patch.dict(models.STOCK))
+            stack.enter_context(patch.dict(vllm.ModelRegistry.models))
+            vllm.ModelRegistry.register_model(name, f"{models.STOCK.pop(name)}:{name}")
         if job.get("swap_keys_and_values"):
             stack.enter_context(patch.object(adapter, "pool_of", swapped))
         if job.get("skip_comparison"):
             stack.enter_context(patch.object(Delegate, "_compare", lambda *_, **__: True))
         options = engine_options(open_artifact(job["artifact"])) | job["options"]
-        engine = vllm.LLM(job["model"], skip_tokenizer_init=True, **options)
+        stack.callback(lambda: vllm.model_executor.model_loader.utils._MODEL_ARCH_BY_HASH.clear())
+        try:
+            engine = vllm.LLM(job["model"], skip_tokenizer_init=True, **options)
+        except CheckError as error:
+            return {"stopped": str(error)}
         stack.callback(engine.llm_engine.engine_core.shutdown)
-        stack.callback(vllm.model_executor.model_loader.utils._MODEL_ARCH_BY_HASH.clear)
         greedy = {"temperature": 0, "ignore_eos": True, "prompt_logprobs": 0, "logprobs": 0, "detokenize": False}
         settings = [vllm.SamplingParams(max_tokens=count, **greedy) for count in job["tokens"]]
         results = engine.generate([{"prompt_token_ids": ids} for ids in job["prompts"]], settings, use_tqdm=False)
@@ -65,6 +75,5 @@ if __name__ == "__main__":
     shim.install()
     results = {}
     for name, job in json.loads(Path(sys.argv[1]).read_text()).items():
-        results[name] = run(job)
-        gc.collect()
+        results[name] = interfaces.check(job["words"]) if "words" in job else run(job)
     Path(sys.argv[2]).write_text(json.dumps(results))

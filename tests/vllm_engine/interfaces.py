@@ -1,43 +1,62 @@
-"""Runs in vLLM's environment, on the words after `vllm serve`. Checks what only its GPU path would call."""
+"""Runs in vLLM's environment. Checks what only its GPU path would call."""
 
 import dataclasses
 import inspect
-import json
-import sys
 from types import SimpleNamespace as Bag
+from typing import get_args
 from unittest.mock import patch
 
-from tests.vllm_engine import shim
+from adamk.runtime.plugins.vllm.adapter import _LOOKUPS
+from adamk.runtime.plugins.vllm.models import model_state
+from tests.vllm_stand_in import Metadata
 
-if __name__ == "__main__":
-    shim.install()
-    from vllm.config import CUDAGraphMode
+
+def check(words):
+    """`words` follow `vllm serve`."""
     from vllm.entrypoints.common.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    _check_model_state()
+    parser = make_arg_parser(FlexibleArgumentParser())
+    args = parser.parse_args(words)
+    assert args.enable_prefix_caching is False
+    assert parser.parse_args([*words, "--enable-prefix-caching"]).enable_prefix_caching
+    ours, stock = _graphs(args.compilation_config, args.max_num_seqs), _graphs(type(args.compilation_config)(), 256)
+    found = {"context": args.max_model_len, "block_size": args.block_size, "backend": args.attention_backend}
+    prefill = [each.prefill_cudagraph_capture_token_sizes for each in (ours, stock)]
+    return found | {"graphs": ours.decode_cudagraph_capture_request_sizes, "prefill_graphs": prefill}
+
+
+def _graphs(compilation, max_num_seqs):
+    """With the sizes that vLLM would capture on a GPU."""
+    from vllm.config import CUDAGraphMode, VllmConfig
+
+    config = VllmConfig()
+    config.model_config, config.compilation_config = Bag(enforce_eager=False, is_diffusion=False), compilation
+    config.scheduler_config.max_num_seqs, config.scheduler_config.max_num_batched_tokens = max_num_seqs, 8192
+    compilation.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
+    config._set_cudagraph_sizes()
+    return compilation
+
+
+def _check_model_state():
+    from vllm.config import CUDAGraphMode
+    from vllm.config.speculative import SpeculativeMethod
     from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 
-    from adamk.runtime.plugins.vllm.models import model_state
-    from tests.vllm_stand_in import Metadata
-
     assert Metadata.__annotations__.keys() <= {field.name for field in dataclasses.fields(FlashAttentionMetadata)}
-    assert "num_tokens_after_padding" in InputBatch.__annotations__
+    assert {"num_tokens_after_padding", "num_reqs_after_padding"} <= InputBatch.__annotations__.keys()
+    assert set(_LOOKUPS) <= set(get_args(SpeculativeMethod))
 
     kind = resolve_model_state_cls(None, Bag(get_model_state_cls=model_state))
     (stock,) = kind.__bases__
     assert list(inspect.signature(stock.prepare_attn).parameters)[1:3] == ["input_batch", "cudagraph_mode"]
     state, announced = object.__new__(kind), []
-    state.model = Bag(adamk=Bag(expect=announced.append))
+    state.model = Bag(adamk=Bag(expect=lambda *both: announced.append(both)))
     with patch.object(stock, "prepare_attn"):
+        state.preprocess_state(None, (), None, None)
         for mode in (CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE, CUDAGraphMode.NONE):
-            state.prepare_attn(Bag(num_tokens_after_padding=4), mode, for_capture=False)
-    assert announced == [4, None, None]
-
-    parser = make_arg_parser(FlexibleArgumentParser())
-    args = parser.parse_args(sys.argv[1:])
-    assert args.enable_prefix_caching is False
-    assert parser.parse_args([*sys.argv[1:], "--enable-prefix-caching"]).enable_prefix_caching
-    graphs = args.compilation_config.decode_cudagraph_capture_request_sizes
-    found = {"context": args.max_model_len, "block_size": args.block_size, "backend": args.attention_backend}
-    print(json.dumps(found | {"graphs": graphs}))
+            state.prepare_attn(Bag(num_tokens_after_padding=8, num_reqs_after_padding=2), mode, for_capture=False)
+    assert announced == [((8, 2), False), (None, True), (None, True)]

@@ -4,7 +4,9 @@ The scheduler, the block manager, the loader, the models and the model runner st
 over pages laid out as vLLM's FLASH_ATTN backend documents them.
 """
 
+import gc
 import sys
+from functools import cache
 from importlib import import_module
 
 import torch
@@ -89,9 +91,11 @@ def attend(self, layer, queries, keys, values, cache, metadata, output, *scales,
     return output
 
 
+@cache
 def install():
     from vllm import _cpu_ops
     from vllm.model_executor.layers import utils
+    from vllm.model_executor.models import registry
     from vllm.platforms import CpuArchEnum
     from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.attention.backends import cpu_attn
@@ -107,6 +111,11 @@ def install():
     cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda **shapes: None
     cpu_attn.CPUAttentionBackendImpl.forward = attend
     cpu_attn.CPUAttentionBackendImpl.do_kv_cache_update = write_cache
+    # vLLM starts a process for each model class that it inspects, only so as not to initialise CUDA.
+    registry._run_in_subprocess = lambda function: function()
+    # It also collects all garbage a dozen times for each engine, which takes longer than the rest of a start.
+    collect = gc.collect
+    gc.collect = lambda generation=0: collect(0)
     _adapt_options()
 
 
@@ -120,7 +129,7 @@ def _adapt_options():
 
     def on_the_cpu(model, compilation_config, attention_backend="FLASH_ATTN", **options):
         assert attention_backend in adapter.BACKENDS
-        options |= {"enforce_eager": True, "distributed_executor_backend": "uni", "kv_cache_memory_bytes": 64 << 20}
+        options |= {"enforce_eager": True, "distributed_executor_backend": "uni", "kv_cache_memory_bytes": 16 << 20}
         return stock(model, compilation_config=compilation_config | {"custom_ops": ["none"]}, **options)
 
     vllm.LLM = on_the_cpu

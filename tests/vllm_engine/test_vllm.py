@@ -4,7 +4,6 @@ vLLM has an environment of its own: `ADAMK_TEST_VLLM=$(.ci/vllm-env) scripts/tes
 """
 
 import json
-import os
 import subprocess
 from pathlib import Path
 from random import Random
@@ -14,50 +13,33 @@ import torch
 
 from adamk.artifact.store import open_artifact
 from adamk.bench.peers import vllm_process
-from adamk.checkpoint import open_checkpoint
 from adamk.checkpoint.requested import FORMATS
 from adamk.cli.host import engines
 from adamk.cli.host.engines import serve_command
 from adamk.cli.main import main
 from adamk.graph.quantised import with_formats
-from adamk.spec import ModelSpec
+from adamk.spec import SpeculationSpec
 from adamk.verify import engine_check
 from tests.bench import samples as bench_samples
 from tests.capture.harness import capture_config
-from tests.models import FAMILIES, save_tiny, tiny_model
-from tests.runtime.samples import write_artifact
+from tests.models import save_tiny, tiny_model
+from tests.vllm_engine.samples import (
+    CONTEXT,
+    NEEDS_VLLM,
+    PAGE_TOKENS,
+    PYTHON,
+    SIZES,
+    build,
+    config_of,
+    log_probabilities,
+)
 
-PYTHON = os.environ.get("ADAMK_TEST_VLLM")
-pytestmark = pytest.mark.skipif(not PYTHON, reason="needs ADAMK_TEST_VLLM, a Python from .ci/vllm-env")
+pytestmark = NEEDS_VLLM
 
-ROOT = Path(__file__).parents[2]
 SERVED = ("llama3", "mistral", "qwen2-windowed", "qwen3")
-SIZES, CONTEXT, PAGE_TOKENS = (1, 2, 4), 96, 32
 # Five requests for four places: prompts join decoding rows, and the batch passes through 3, which is not compiled.
 PROMPTS = [Random(seed).choices(range(200), k=count) for seed, count in enumerate((29, 1, 60, 7, 33))]
 TOKENS = [12, 30, 24, 6, 9]
-
-
-@pytest.fixture(scope="module")
-def environment(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        settings = {
-            "VLLM_TARGET_DEVICE": "cpu",
-            "VLLM_HOST_IP": "127.0.0.1",  # Otherwise it looks its address up with a socket to a public one.
-            "VLLM_NO_USAGE_STATS": "1",
-            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-            "VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("vllm")),
-            "HF_HUB_OFFLINE": "1",
-            "OMP_NUM_THREADS": "1",
-            "PYTHONPATH": str(ROOT),
-        }
-        for name, value in settings.items():
-            patch.setenv(name, value)
-        yield
-
-
-def config_of(family):
-    return FAMILIES[family] | {"head_dim": 32, "tie_word_embeddings": family == "llama3"}
 
 
 @pytest.fixture(scope="module")
@@ -67,11 +49,13 @@ def models(tmp_path_factory):
     for name, family in {family: family for family in SERVED}.items() | {("packed", "qwen3")}:
         folder = tmp_path_factory.mktemp(name)
         checkpoint = save_tiny(folder / "checkpoint", config_of(family), dtype=torch.float32)
-        opened, graph = open_checkpoint(ModelSpec("tiny", str(checkpoint))), capture_config(config_of(family)).graph
+        graph = capture_config(config_of(family)).graph
         if name == "packed":
             graph = with_formats(graph, {name: FORMATS["w8a16"] for name in graph.tensors() if "o_proj" in name})
-        artifact = write_artifact(folder, opened, graph, SIZES, CONTEXT, page_tokens=PAGE_TOKENS)
-        found[name] = {"artifact": str(artifact.path), "model": str(checkpoint)}
+        found[name] = build(checkpoint, config_of(family), graph)
+    checkpoint, drafts = Path(found["llama3"]["model"]), SpeculationSpec("lookup", tokens=7)
+    found["chains"] = build(checkpoint, config_of("llama3"), speculation=drafts)
+    found["wide"] = build(checkpoint, config_of("llama3"), sizes=(64,))
     return found
 
 
@@ -86,32 +70,29 @@ def results(environment, models, tmp_path_factory):
         **{family: job(family) for family in SERVED},
         "packed": job("packed"),
         "chunked": job("llama3", {"max_num_batched_tokens": 4, "max_num_seqs": 2}),
+        "chains": job("chains", {"max_num_batched_tokens": 20}, compare=True),
+        "wide": job("wide", prompts=[[token, 7] for token in range(64)], tokens=[4] * 64),
         "swapped": job("llama3", swap_keys_and_values=True),
         "swapped, unchecked": job("llama3", swap_keys_and_values=True, skip_comparison=True),
         "other blocks": job("llama3", {"block_size": 64}),
         "longer": job("llama3", {"max_model_len": 128}),
         "other model": job("qwen3", artifact=models["llama3"]["artifact"]),
+        "other class": job("qwen3", strict=True, unextended="Qwen3ForCausalLM"),
+        "interfaces": {"words": serve_command("vllm", open_artifact(models["qwen3"]["artifact"])).words[2:]},
     }
     folder = tmp_path_factory.mktemp("jobs")
     (folder / "jobs").write_text(json.dumps(jobs))
-    run("-m", "tests.vllm_engine.driver", folder / "jobs", folder / "results")
-    return json.loads((folder / "results").read_text())
-
-
-def run(*arguments):
-    done = subprocess.run([PYTHON, *arguments], capture_output=True, text=True, check=False)
+    command = [PYTHON, "-m", "tests.vllm_engine.driver", folder / "jobs", folder / "results"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
-    return done.stdout
+    return json.loads((folder / "results").read_text())
 
 
 def assert_as_transformers(result, family):
     model = tiny_model(config_of(family))
     for prompt, count, tokens, logprobs in zip(PROMPTS, TOKENS, result["tokens"], result["logprobs"], strict=True):
-        with torch.no_grad():
-            chances = model(torch.tensor([prompt + tokens])).logits[0, :-1].log_softmax(-1)
-        assert len(tokens) == count and chances[len(prompt) - 1 :].argmax(-1).tolist() == tokens
-        expected = chances.gather(1, torch.tensor((prompt + tokens)[1:])[:, None])[:, 0]
-        torch.testing.assert_close(torch.tensor(logprobs), expected, atol=1e-3, rtol=0)
+        assert len(tokens) == count
+        torch.testing.assert_close(torch.tensor(logprobs), log_probabilities(model, prompt, tokens), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("family", SERVED)
@@ -127,6 +108,21 @@ def test_a_prompt_in_chunks_keeps_its_log_probabilities(results):
     """A chunk of one token is a decode step, and its logits are asked for twice."""
     assert_as_transformers(results["chunked"], "llama3")
     assert results["chunked"]["report"]["kernel_steps"] > 0
+
+
+def test_chunks_of_prompts_run_on_the_kernel_beside_decoding_rows(results):
+    """Every step was also compared with the engine's own, keys and values included."""
+    assert_as_transformers(results["chains"], "llama3")
+    report = results["chains"]["report"]
+    assert report["declined"] is None and 32 in report["chain_sizes"]
+    assert sum(step["chains"] and step["longest"] > PAGE_TOKENS for step in report["comparisons"]) >= 4
+
+
+def test_a_batch_of_64_runs_on_the_kernel(results):
+    result, model = results["wide"], tiny_model(config_of("llama3"))
+    for token, tokens in enumerate(result["tokens"]):
+        log_probabilities(model, [token, 7], tokens)
+    assert result["report"]["batch_sizes"] == [64] and result["report"]["kernel_steps"] >= 3
 
 
 def test_only_packed_matrices_are_copied(results):
@@ -163,10 +159,15 @@ def test_what_is_declined_is_served_by_the_engine(results, name, family, reason)
     assert_as_transformers(results[name], family)
 
 
-def test_vllm_takes_the_printed_command_and_the_model_state(environment, models):
-    words = serve_command("vllm", open_artifact(models["qwen3"]["artifact"])).words
-    parsed = json.loads(run("-m", "tests.vllm_engine.interfaces", *words[2:]).splitlines()[-1])
-    assert parsed == {"context": CONTEXT, "block_size": PAGE_TOKENS, "backend": "FLASH_ATTN", "graphs": list(SIZES)}
+def test_a_class_that_the_plugin_does_not_extend_stops_a_strict_engine(results):
+    assert "does not extend" in results["other class"]["stopped"]
+
+
+def test_vllm_takes_the_printed_command_and_the_model_state(results):
+    """Prompts keep the CUDA graphs that they have without adamk's options."""
+    parsed = {"context": CONTEXT, "block_size": PAGE_TOKENS, "backend": "FLASH_ATTN", "graphs": list(SIZES)}
+    ours, stock = results["interfaces"]["prefill_graphs"]
+    assert results["interfaces"] == parsed | {"prefill_graphs": [stock, stock]} and ours[-1] == 512
 
 
 def test_verify_compares_and_times_both_paths(environment, models, monkeypatch, capsys):

@@ -11,6 +11,7 @@ from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
@@ -26,6 +27,7 @@ from adamk.store.places import lock, mark, place, remembered_weights
 
 Spell = Callable[[Path], str]
 """How a path is written."""
+_STRICT = "ADAMK_STRICT"
 _BUILT_IN_ONLY = (
     "max_queue", "max_body_bytes", "drain_seconds", "choice_list", "no_request_log", "max_batch", "cache_tokens",
     "chunk_tokens", "stall_seconds", "no_prefix_reuse", "no_cuda_graphs", "share_prefixes", "upload_seconds",
@@ -76,7 +78,8 @@ def serve_command(
     """Without `weights`, the model is the folder that this machine knows, else the hub id, else DIR."""
     folder = weights or artifact.own_weights() or remembered_weights(artifact.digest)
     model = spell(folder) if folder else artifact.hub_id or "DIR"
-    return ENGINES[engine].command(artifact, model, folder, listening or Listening(), spell)
+    command = ENGINES[engine].command(artifact, model, folder, listening or Listening(), spell)
+    return Command(command.words, {_STRICT: "1", **command.environment})
 
 
 def serve_commands(artifact: Artifact, spell: Spell = os.path.abspath) -> dict[str, str]:
@@ -142,6 +145,8 @@ def serve_with_engine(args: Namespace, api_key: str | None) -> NoReturn:
         raise InputError("VLLM_PLUGINS leaves adamk out, so vLLM would not load the plugin. Add adamk to it.")
     hidden = _device(args.device) | ({"VLLM_API_KEY": api_key} if api_key else {})  # Out of `ps` and the log.
     ENGINES[args.engine].require_installed()
+    if args.engine == "vllm" and "adamk" not in entry_points(group="vllm.general_plugins").names:
+        raise UnavailableError("adamk runs from a folder, where vLLM would not find the plugin. Install it with pip.")
     with opened_artifact(args) as artifact:
         from adamk.runtime.weights.sources import find_weights
 
@@ -159,14 +164,18 @@ def serve_with_engine(args: Namespace, api_key: str | None) -> NoReturn:
         listening = Listening(args.host, args.port, list(dict.fromkeys(args.served_model_name or ())))
         command = serve_command(args.engine, artifact, weights.folder.path, listening)
         mark("served", artifact.digest)
-        _become(Command([*command.words, *(args.engine_arg or ())], command.environment), hidden, artifact)
+        # Only the operator's own word lets the engine serve without the megakernel.
+        strict = "0" if args.allow_fallback else os.environ.get(_STRICT) or "1"
+        environment = {**command.environment, _STRICT: strict}
+        _become(Command([*command.words, *(args.engine_arg or ())], environment), hidden, artifact)
 
 
 def require_suitable_flags(args: Namespace, has_key: bool) -> None:
     """`args` are those of `adamk serve`, with or without --engine."""
     if not args.engine:
-        if args.engine_arg:
-            raise InputError("--engine-arg is for another engine. Add --engine trtllm or vllm, or leave it out.")
+        if args.engine_arg or args.allow_fallback:
+            flag = "--engine-arg" if args.engine_arg else "--allow-fallback"
+            raise InputError(f"{flag} is for another engine. Add --engine trtllm or vllm, or leave it out.")
         return
     title = ENGINES[args.engine].title
     for name in _BUILT_IN_ONLY:

@@ -88,6 +88,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("another engine").add_argument
     add("--engine", choices=tuple(ENGINES), help="run TensorRT-LLM's or vLLM's server, with the plugin in it")
     add("--engine-arg", action="append", metavar="WORD", help="for that server, as in --engine-arg=--seed=1; repeats")
+    add("--allow-fallback", action="store_true", help="if the plugin declines, let that server go on without it")
 
 
 def execute(args: Namespace) -> None:

@@ -33,7 +33,8 @@ class Trial:
 
     step: Step
     engine: Callable[[], Tensor]
-    """Runs the step through the engine's own layers, which write its KV. Gives logits, a row for each row."""
+    """Runs the step through the engine's own layers, which write its KV. Gives logits for each sequence's last row,
+    in that row's place."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Comparison:
     strays: bool
     """Whether the paths left different bits in a last page's other slots."""
     allowed: float = MAX_DISTANCE
+    chains: bool = False
+    """Whether a sequence could have several rows."""
 
     def given_rounding(self, rounding: float) -> "Comparison":
         """For a step whose logits PyTorch itself, in 16 bits, gets only this near to float32.
@@ -78,7 +81,7 @@ def rows_to_compare(pool: Pool, step: Step) -> tuple[list[RowPages], list[RowPag
     """The live rows, and those of them that write to a page of their own. An engine's padding rows may share one."""
     live = live_rows(pool, step)
     users = Counter(page for row in live for page in row.key_pages.tolist())
-    return live, [row for row in live if users[int(row.key_pages[-1])] == 1]
+    return live, [row for row in live if all(users[page] == 1 for page in row.key_pages[row.first_written :].tolist())]
 
 
 def compare(
@@ -91,7 +94,7 @@ def compare(
         try:
             for row, pages in zip(live, before, strict=True):
                 blank = pages.clone()
-                blank[..., row.new_slot, :] = 0  # What an earlier run wrote must not pass for this one's.
+                blank[..., row.new_slots, :] = 0  # What an earlier run wrote must not pass for this one's.
                 row.set_last_pages(blank)
             return path().clone(), [row.last_pages() for row in own]
         finally:
@@ -101,12 +104,13 @@ def compare(
     (expected, engine_pages), (logits, kernel_pages) = outcome(trial.engine), outcome(kernel)
     far, strays = [], False
     for row, wanted, got in zip(own, engine_pages, kernel_pages, strict=True):
-        written = (_distance(got[half, ..., row.new_slot, :], wanted[half, ..., row.new_slot, :]) for half in (0, 1))
+        written = map(_distance, got[..., row.new_slots, :], wanted[..., row.new_slots, :])
         far.append((_distance(logits[row.row], expected[row.row, : logits.shape[1]]), *written))
-        got[..., row.new_slot, :] = wanted[..., row.new_slot, :]
+        got[..., row.new_slots, :] = wanted[..., row.new_slots, :]
         strays |= not torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))
     worst_logits, worst_keys, worst_values = map(max, zip(*far, strict=True))
-    return Comparison(trial.step.rows, max(row.length for row in own), worst_logits, worst_keys, worst_values, strays)
+    step, longest = trial.step, max(row.length for row in own)
+    return Comparison(step.rows, longest, worst_logits, worst_keys, worst_values, strays, chains=step.tree is not None)
 
 
 @contextmanager
@@ -157,7 +161,7 @@ def run_trial(
         return None
 
     def through_kernel() -> Tensor:
-        kernel.step(step.tokens, step.lengths, step.key_tables, value_tables=step.value_tables)
+        kernel.step(step.tokens, step.lengths, step.key_tables, value_tables=step.value_tables, tree=step.tree)
         if word := int(kernel.fault):
             raise CheckError(kernel.explain(word))
         return kernel.logits
@@ -177,7 +181,7 @@ def run_trial(
 
 
 def interpret(graph: Graph, weights: Mapping[str, Tensor], pool: Pool, step: Step, float32: bool = False) -> Tensor:
-    """Runs the step with PyTorch, and writes its keys and values to the pool. An idle row's logits are zeros."""
+    """Runs the step with PyTorch, and writes its keys and values to the pool. Only last rows get logits."""
     logits = torch.zeros((step.rows, graph.vocabulary), dtype=torch.float32, device=pool.device)
     if not (live := live_rows(pool, step)):
         return logits
@@ -186,12 +190,12 @@ def interpret(graph: Graph, weights: Mapping[str, Tensor], pool: Pool, step: Ste
     rows = []
     for row, first in zip(live, firsts, strict=True):
         row.copy_to(cache, first)
-        rows.append(Row([int(step.tokens[row.row])], row.length - 1, range(first, first + row.count)))
+        rows.append(Row(step.tokens[row.rows].tolist(), row.start, range(first, first + row.count)))
     logits[[row.row for row in live]] = Interpreter(graph, _Widened(weights) if float32 else weights, cache).forward(
         rows
     )
     for row, first in zip(live, firsts, strict=True):
-        row.take_new_token(cache, first)
+        row.take_new_tokens(cache, first)
     return logits
 
 

@@ -9,7 +9,7 @@ from adamk.artifact.helpers import COUNTER_THREADS, STOPPED, CounterArguments
 from adamk.runtime.device.helper_kernels import Helpers
 from adamk.runtime.plugins.pool import borrow
 
-_KERNEL_STEPS, _ENGINE_STEPS, _FAULT, _SOUND = range(4)
+_KERNEL_STEPS, _ENGINE_STEPS, _FAULT = range(3)
 
 
 @dataclass(frozen=True)
@@ -28,21 +28,18 @@ class StepCounters:
     """Words in pinned host memory, which the device writes as part of each step, and so of each CUDA graph.
 
     Reading them calls no CUDA: it is safe during a capture, and still works once a failed assertion has ended the
-    context. A helper kernel writes a megakernel step's words in one launch; without `helpers`, PyTorch takes four.
+    context. A helper kernel writes a megakernel step's words in one launch; without `helpers`, PyTorch takes three.
     """
 
     def __init__(self, device: torch.device, helpers: Helpers | None = None) -> None:
         self.device = device
-        self._warm_up = False
         self._on_gpu = device.type == "cuda"
         self._helper = helpers.load(helpers.info.counters, 0) if helpers and helpers.info.counters else None
         with torch.inference_mode(False):
             self._steps = torch.zeros((), dtype=torch.int64, device=device)
-            self._least_token = torch.full((), -1, dtype=torch.int32, device=device)
             counts = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=self._on_gpu)
-            status = torch.zeros(2, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu)
-        status[1] = 1
-        words = [*counts, *status]
+            fault = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu)
+        words = [*counts, *fault]
         self._host = [word.numpy() for word in words]
         # With unified addressing, the device reaches pinned memory at the host's address.
         self._device = [borrow(word.data_ptr(), word.shape, word.stride(), word.dtype, device) for word in words]
@@ -50,41 +47,21 @@ class StepCounters:
     def count_engine_step(self) -> None:
         self._device[_ENGINE_STEPS].add_(1)
 
-    def set_warm_up(self, warm_up: bool) -> None:
-        """The switch is a word on the device, since a graph that is captured in a warm-up goes on to serve."""
-        if warm_up != self._warm_up:
-            self._warm_up = warm_up
-            self._least_token.fill_(0 if warm_up else -1)
-
-    def count_kernel_step(self, fault: Tensor, next_tokens: Tensor, finite: bool) -> None:
-        """On a GPU, nothing runs that is queued behind a fault, or behind logits that are not finite.
-
-        The kernel gives the token -1 for either. Without `finite`, one more launch lets such logits pass in a warm-up.
-        """
-        if not finite:
-            next_tokens = torch.maximum(next_tokens, self._least_token)
-        if self._helper and len(next_tokens) <= COUNTER_THREADS:
-            arguments = CounterArguments(
+    def count_kernel_step(self, fault: Tensor) -> None:
+        """On a GPU, nothing runs that is queued behind a fault."""
+        if self._helper:
+            arguments = CounterArguments(*[0] * len(CounterArguments._fields))._replace(
                 fault=fault.data_ptr(),
-                next_tokens=next_tokens.data_ptr(),
-                rows=len(next_tokens),
-                finite=True,
                 steps=self._steps.data_ptr(),
                 host_steps=self._device[_KERNEL_STEPS].data_ptr(),
                 host_fault=self._device[_FAULT].data_ptr(),
-                host_sound=self._device[_SOUND].data_ptr(),
-                host_lowest=0,
             )
             self._helper.launch(1, COUNTER_THREADS, arguments)
             return
         self._device[_KERNEL_STEPS].add_(1)
         torch.add(fault, 0, out=self._device[_FAULT])  # A kernel, which a graph starts sooner than a copy.
-        lowest = next_tokens[0] if len(next_tokens) == 1 else next_tokens.amin()
-        sound = torch.bitwise_not(lowest, out=self._device[_SOUND])  # Only -1 gives 0.
         if self._on_gpu:
-            torch._assert_async(sound, STOPPED)
-            if not finite:  # A warm-up hides a fault's tokens too.
-                torch._assert_async(fault == 0, STOPPED)
+            torch._assert_async(fault == 0, STOPPED)
 
     @property
     def share(self) -> Share:
@@ -93,7 +70,3 @@ class StepCounters:
     @property
     def fault(self) -> int:
         return int(self._host[_FAULT])
-
-    @property
-    def failed(self) -> bool:
-        return self.fault != 0 or not self._host[_SOUND]

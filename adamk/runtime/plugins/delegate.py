@@ -27,11 +27,12 @@ from adamk.runtime.runner import OwnKernel, bind_kernel
 class Delegate:
     """One for each model of an engine. An adapter calls `start` once the weights are loaded, and then for each step:
 
-        if decode_only and delegate.accepts(rows, pool, trial):
+        if delegate.accepts(rows, pool, trial, chains):
             return delegate.decode(step)
         delegate.count_engine_step()
         return the_engines_own_forward()
 
+    With `chains`, a sequence may have several rows, as a draft or a short prompt has.
     What is asked during a CUDA graph's capture holds for its replays. After `decline`, nothing is accepted.
     """
 
@@ -48,12 +49,13 @@ class Delegate:
         self.own: Mapping[str, Tensor] = {}
         """Those of the weights that are not the engine's."""
         self._unpacked: Network | None = None
-        self._infos = {info.batch: info for info in self.artifact.batch_kernels}
+        self._batch_sizes = [info.batch for info in self.artifact.batch_kernels]
+        self.chain_sizes = sorted(info.batch for info in self.artifact.kernels if info.takes_trees)
         self._counters: StepCounters | None = None
         self._pool: Pool | None = None
         self._kernels: dict[int, OwnKernel] = {}
         self._retired: list[OwnKernel] = []  # A captured graph may still launch them. They hold no pool.
-        self._proven: set[int] = set()  # The batch sizes that matched the engine, on this pool.
+        self._proven: set[tuple[int, bool]] = set()  # The sizes that matched the engine on this pool, with `chains`.
         self._reporter = Reporter(settings.report)
 
     @classmethod
@@ -94,7 +96,10 @@ class Delegate:
                 self.weights, self.own, self._unpacked = {}, {}, None
             log.warning("The megakernel is not in use, and %s runs its own steps. %s", self.engine, reason)
             self._write_report()
-        if self.settings.strict:
+        self._stop_if_strict()
+
+    def _stop_if_strict(self) -> None:
+        if self.declined and self.settings.strict:
             raise CheckError(f"The megakernel cannot take over from {self.engine}. {self.declined}")
 
     @contextmanager
@@ -105,61 +110,64 @@ class Delegate:
         except AdamkError as error:
             self.decline(str(error))
 
-    def compiled(self, rows: int) -> bool:
+    def compiled(self, rows: int, chains: bool = False) -> bool:
         """Whether `accepts` can say yes to this many rows. It costs nothing."""
-        return self._counters is not None and self.declined is None and rows in self._infos
+        return self._counters is not None and self.declined is None and self._size(rows, chains) > 0
 
-    def accepts(self, rows: int, pool: Pool, trial: Callable[[], Trial]) -> bool:
-        """Whether a decode-only batch goes to `decode`.
+    def accepts(self, rows: int, pool: Pool, trial: Callable[[], Trial], chains: bool = False) -> bool:
+        """Whether a batch goes to `decode`.
 
-        A new pool is bound, and each batch size is first compared with the engine on it, by a `trial` of as many rows.
+        A new pool is bound, and each kernel is first compared with the engine on it, by a `trial` that suits it.
         The trial's pages are filled for the comparison and then put back, so they may be in use or hold anything.
         Neither can happen during a capture, so an engine must warm a batch size up before it captures it.
         """
-        if not self.compiled(rows):
+        if not self.compiled(rows, chains):
             return False
-        if pool == self._pool and rows in self._proven:
+        size = self._size(rows, chains)
+        if pool == self._pool and (size, chains) in self._proven:
             return True
-        if _capturing(pool.device):
-            self._reporter.once(WARNING, f"{self.engine} keeps batches of {rows}: it captured them with no warm-up.")
+        if capturing(pool.device):
+            reason = f"{self.engine} keeps batches of {rows}: it captured them with no warm-up."
+            if self.settings.strict:
+                self.decline(reason)
+            self._reporter.once(WARNING, reason)
             return False
         with self.declining(), torch.inference_mode():
             if pool != self._pool:
                 self._bind(pool)
-            if self._compare(trial(), seeded=True):
-                self._proven.add(rows)
+            if self._compare(trial(), size, seeded=True):
+                self._proven.add((size, chains))
                 self._announce()
-        return self.declined is None and rows in self._proven
+        return self.declined is None and (size, chains) in self._proven
 
-    def set_warm_up(self, warm_up: bool) -> None:
-        """Whether the engine is warming up. It holds until the next call, for replayed graphs too."""
-        if self._counters is not None and not _capturing(self._counters.device):
-            self._counters.set_warm_up(warm_up)
-
-    def decode(self, step: Step, engine: Callable[[], Tensor] | None = None, finite: bool = True) -> Tensor:
+    def decode(self, step: Step, engine: Callable[[], Tensor] | None = None) -> Tensor:
         """Queues an accepted step. Gives float32 `[rows, vocabulary]` logits, which the size's next step overwrites.
 
-        A failed step, or logits that are not finite, stop the engine before it samples: on a GPU by an assertion on
-        the device. For an engine that warms up over pages that it never wrote, `finite` is False, and such logits pass
-        during a warm-up. `engine` is as in a `Trial`, and runs only if the settings ask to compare every step.
+        A failed step stops the engine before it samples: on a GPU by an assertion on the device. A row with any logit
+        that is not finite gets NaN for all, which no grammar's mask can then hide, and its adapter fails its request.
+        `engine` is as in a `Trial`, and runs only if the settings ask to compare every step.
         """
         assert self._counters is not None
         self.check()
-        kernel = self._kernels[step.rows]
+        size = self._size(step.rows, step.tree is not None)
+        kernel = self._kernels[size]
+        logits = kernel.logits[: step.rows]
         with torch.inference_mode():
-            if self.settings.compare and engine and not _capturing(step.tokens.device):
+            if self.settings.compare and engine and not capturing(step.tokens.device):
                 with self.declining():
-                    self._compare(Trial(step, engine), seeded=False)
-            kernel.step(step.tokens, step.lengths, step.key_tables, value_tables=step.value_tables)
-            self._counters.count_kernel_step(kernel.fault, kernel.next_tokens, finite)
+                    self._compare(Trial(step, engine), size, seeded=False)
+            kernel.step(step.tokens, step.lengths, step.key_tables, value_tables=step.value_tables, tree=step.tree)
+            self._counters.count_kernel_step(kernel.fault)
+            logits.masked_fill_(kernel.next_tokens[: step.rows, None] < 0, torch.nan)
         self.check()
-        return kernel.logits
+        return logits
 
     def kernel(self, rows: int) -> OwnKernel:
         """The one that `decode` launches."""
         return self._kernels[rows]
 
     def count_engine_step(self) -> None:
+        self._stop_if_strict()  # An engine may catch what `decline` raised, and go on.
         if self._counters is not None:
             self._counters.count_engine_step()
 
@@ -178,15 +186,23 @@ class Delegate:
             {key: value if isfinite(value) else None for key, value in asdict(comparison).items()}
             for comparison in self.comparisons
         ]
+        proven = [] if self.declined else sorted(self._proven)
         return {
             "engine": self.engine,
             "artifact": self.artifact.digest,
-            "batch_sizes": [] if self.declined else sorted(self._proven),
+            "batch_sizes": [size for size, chains in proven if not chains],
+            "chain_sizes": [size for size, chains in proven if chains],
             "declined": self.declined,
             "failure": self._failure(),
             **asdict(self.share),
             "comparisons": comparisons,
         }
+
+    def _size(self, rows: int, chains: bool) -> int:
+        """Of the kernel for such a step, or 0."""
+        if chains:
+            return next((size for size in self.chain_sizes if size >= rows), 0)
+        return rows if rows in self._batch_sizes else 0
 
     def _bind(self, pool: Pool) -> None:
         self._pool, self._proven = None, set()
@@ -194,19 +210,20 @@ class Delegate:
         self._retired += self._kernels.values()
         with torch.inference_mode(False):  # The logits go to callers in either mode.
             self._kernels = {
-                batch: bind_kernel(self.artifact, info, self.weights, PagedCache.over(*pool.views()))
-                for batch, info in self._infos.items()
+                info.batch: bind_kernel(self.artifact, info, self.weights, PagedCache.over(*pool.views()))
+                for info in self.artifact.kernels
+                if info.batch in self._batch_sizes or info.takes_trees
             }
         self._pool = pool
 
-    def _compare(self, trial: Trial, seeded: bool) -> bool:
+    def _compare(self, trial: Trial, size: int, seeded: bool) -> bool:
         """False where the step has no row to compare. Raises on a mismatch."""
         assert self._pool is not None
         step = trial.step
         if (longest := int(step.lengths.max())) > self.artifact.max_context:
             raise InputError(f"A row has {longest:,} tokens, and the artifact's context {self.artifact.max_context:,}.")
         ours = self.artifact.graph, self.weights
-        comparison = run_trial(trial, self._kernels[step.rows], self._pool, ours, self._unpacked, seeded)
+        comparison = run_trial(trial, self._kernels[size], self._pool, ours, self._unpacked, seeded)
         if comparison is None:
             return False
         self.comparisons.append(comparison)
@@ -225,21 +242,20 @@ class Delegate:
         what = "The megakernel" if on_gpu else "On the CPU the megakernel is not in use: in its place, the graph"
         mebibytes = sum(tensor.nbytes for tensor in self.own.values()) / 2**20
         copy = f", with a packed copy of its own of {mebibytes:,.0f} MiB" if self.own else ""
+        chains = f", and any of up to {self.chain_sizes[-1]} tokens" if self.chain_sizes else ""
         self._reporter.once(
             INFO,
             f"{what} of {self.artifact.name} ({self.artifact.digest[:19]}) takes over {self.engine}'s decode-only "
-            f"batches of {', '.join(map(str, sorted(self._infos)))}, with up to {self.artifact.max_context:,} tokens "
-            f"a row, on the engine's weights and KV pages{copy}.",
+            f"batches of {', '.join(map(str, self._batch_sizes))}{chains}, with up to "
+            f"{self.artifact.max_context:,} tokens a row, on the engine's weights and KV pages{copy}.",
         )
         self._write_report()
 
     def _failure(self) -> str | None:
-        if self._counters is None or not self._counters.failed:
+        if self._counters is None or not (word := self._counters.fault):
             return None
-        if word := self._counters.fault:
-            # The word does not say which batch size it came from, and each numbers its waits by itself.
-            return " Or: ".join(dict.fromkeys(kernel.explain(word) for kernel in self._kernels.values()))
-        return "A step's logits are not finite. If the model runs in fp16, build and serve it in bf16."
+        # The word does not say which batch size it came from, and each numbers its waits by itself.
+        return " Or: ".join(dict.fromkeys(kernel.explain(word) for kernel in self._kernels.values()))
 
     def _attend(self, last: bool) -> None:
         """Runs on another thread."""
@@ -255,5 +271,5 @@ class Delegate:
         self._reporter.write(self.report)
 
 
-def _capturing(device: torch.device) -> bool:
+def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

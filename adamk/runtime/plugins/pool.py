@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from adamk.errors import InputError
+from adamk.runtime.device.megakernel import Tree
 from adamk.runtime.kv_cache import PagedCache
 
 
@@ -55,10 +56,31 @@ class Step:
     key_tables: Tensor
     """`[rows, pages of a row]`, in any row stride."""
     value_tables: Tensor
+    tree: Tree | None = None
+    """Only chains: a sequence's rows follow each other, and each sees all before it."""
 
     @property
     def rows(self) -> int:
         return len(self.tokens)
+
+
+def chains_of(tokens: Tensor, ends: Tensor, lengths: Tensor, key_tables: Tensor, value_tables: Tensor) -> Step:
+    """A step in which sequence i has the tokens from `ends[i - 1]` up to `ends[i]`. Any after the last end are idle.
+
+    `lengths` and the tables have a row for each sequence, and the lengths count all its new tokens. Nothing is read on
+    the host, so a CUDA graph can replay this with other ends.
+    """
+    rows = torch.arange(len(tokens), device=tokens.device)
+    ends = ends.long()
+    sequences = torch.searchsorted(ends, rows, right=True).clamp_(max=len(ends) - 1)
+    following = ends[sequences] - rows - 1
+    live = following >= 0
+    firsts = torch.searchsorted(sequences, sequences)
+    own_lengths = (lengths[sequences] - following) * live
+    ancestors = ((1 << rows) - (1 << firsts)) * live
+    keys = key_tables[sequences]
+    values = keys if value_tables is key_tables else value_tables[sequences]
+    return Step(tokens, own_lengths.int(), keys, values, Tree(ancestors, (own_lengths - 1).clamp_(min=0).int()))
 
 
 def borrow(
@@ -73,13 +95,19 @@ def borrow(
 
 
 class RowPages:
-    """The pages that hold one row of a step, up to and with the token being decoded."""
+    """The pages that hold one sequence of a step, up to and with the token of `row`, its last."""
 
-    def __init__(self, pool: Pool, step: Step, row: int) -> None:
+    def __init__(self, pool: Pool, step: Step, row: int, new: int) -> None:
         self.row = row
+        self.rows = slice(row + 1 - new, row + 1)
+        """All that are the sequence's."""
         self.length = int(step.lengths[row])
+        self.start = self.length - new
         self.count = -(-self.length // pool.page_tokens)
         self.key_pages, self.value_pages = (t[row, : self.count].long() for t in (step.key_tables, step.value_tables))
+        self.first_written, slot = divmod(self.start, pool.page_tokens)
+        self.new_slots = slice(slot, slot + new)
+        """Where the new tokens lie in `last_pages`."""
         self._page_tokens = pool.page_tokens
         self._keys, self._values = pool.views()
 
@@ -88,28 +116,28 @@ class RowPages:
         yield from ((view, self.key_pages) for view in self._keys)
         yield from ((view, self.value_pages) for view in self._values)
 
-    @property
-    def new_slot(self) -> int:
-        """Where the token being decoded lies in the last page."""
-        return (self.length - 1) % self._page_tokens
-
     def last_pages(self) -> Tensor:
-        """A copy: `[2, layers, kv_heads, page_tokens, head_dim]`."""
-        flat = torch.cat([view[pages[-1:]] for view, pages in self.parts()]).contiguous()
-        return flat.view(2, -1, *flat.shape[1:])
+        """A copy of those that the new tokens go to, end to end: `[2, layers, kv_heads, tokens, head_dim]`."""
+        flat = torch.stack([view[pages[self.first_written :]] for view, pages in self.parts()])
+        return torch.unflatten(flat.transpose(1, 2).flatten(2, 3), 0, (2, -1)).contiguous()
 
     def set_last_pages(self, content: Tensor) -> None:
-        for (view, pages), page in zip(self.parts(), content.flatten(0, 1), strict=True):
-            view[pages[-1:]] = page[None]
+        for (view, pages), part in zip(self.parts(), content.flatten(0, 1), strict=True):
+            view[pages[self.first_written :]] = part.unflatten(1, (-1, self._page_tokens)).transpose(0, 1)
 
     def copy_to(self, cache: PagedCache, first: int) -> None:
         for (view, pages), own in zip(self.parts(), (*cache.keys, *cache.values), strict=True):
             own[first : first + self.count] = view[pages]
 
-    def take_new_token(self, cache: PagedCache, first: int) -> None:
+    def take_new_tokens(self, cache: PagedCache, first: int) -> None:
+        positions = torch.arange(self.start, self.length, device=self.key_pages.device)
+        places, slots = positions // self._page_tokens, positions % self._page_tokens
         for (view, pages), own in zip(self.parts(), (*cache.keys, *cache.values), strict=True):
-            view[int(pages[-1]), :, self.new_slot] = own[first + self.count - 1, :, self.new_slot]
+            view[pages[places], :, slots] = own[first + places, :, slots].to(view.dtype)
 
 
 def live_rows(pool: Pool, step: Step) -> list[RowPages]:
-    return [RowPages(pool, step, row) for row, length in enumerate(step.lengths.tolist()) if length]
+    """One for each sequence."""
+    before = [mask.bit_count() for mask in step.tree.ancestors.tolist()] if step.tree else [0] * step.rows
+    rows = enumerate(zip(step.lengths.tolist(), before, [*before[1:], 0], strict=True))
+    return [RowPages(pool, step, row, seen + 1) for row, (length, seen, goes_on) in rows if length and not goes_on]

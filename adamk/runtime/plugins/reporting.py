@@ -14,6 +14,8 @@ from adamk.runtime.plugins.counters import Share
 
 log = logging.getLogger("adamk.plugin")
 
+NOT_FINITE = "Its logits are not finite. If the model runs in fp16, build and serve it in bf16."
+
 Report = Callable[[], Mapping[str, Any]]
 
 _POLL_S, _LOG_EVERY_S, _REPORT_EVERY_S = 0.1, 60, 1

@@ -31,6 +31,8 @@ class LlmArgs(Strict):
     pipeline_parallel_size: int = 1
     context_parallel_size: int = 1
     attn_backend: str = "TRTLLM"
+    return_perf_metrics: bool = False
+    enable_iter_perf_stats: bool = False
     skip_tokenizer_init: bool = False
     cuda_graph_config: CudaGraphConfig | None = CudaGraphConfig()
     kv_cache_config: KvCacheConfig = KvCacheConfig()

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from tensorrt_llm._torch import kv_cache
 from tensorrt_llm._torch.model_engine import ModelEngine
 from tensorrt_llm._torch.models.modeling_utils import get_registered_model_class, register_external_model_modules
+from tensorrt_llm._torch.pyexecutor.py_executor import LlmRequest, PyExecutor
 from transformers import AutoConfig
 
 
@@ -50,19 +51,10 @@ class Worker:
         engine.use(manager)
 
     def generate(self, inputs, sampling_params):
-        """One request joins at each step, so prompts and decoding share batches."""
         sampling = sampling_params if isinstance(sampling_params, list) else [sampling_params] * len(inputs)
-        waiting, batch, outputs = list(enumerate(inputs)), {}, [[] for _ in inputs]
-        while waiting or batch:
-            if waiting and len(batch) < self.args.max_batch_size:
-                batch.update([waiting.pop(0)])
-            for request, token in zip(list(batch), self.engine.step(batch).argmax(-1).tolist(), strict=True):
-                outputs[request].append(token)
-                batch[request] = [token]
-                if len(outputs[request]) == sampling[request].max_tokens:
-                    del batch[request]
-                    self.engine.finish(request)
-        return [SimpleNamespace(outputs=[SimpleNamespace(token_ids=tokens)]) for tokens in outputs]
+        requests = [LlmRequest(index, prompt, sampling[index].max_tokens) for index, prompt in enumerate(inputs)]
+        PyExecutor(self.engine, self.args.max_batch_size).run(requests)
+        return [SimpleNamespace(outputs=[SimpleNamespace(token_ids=each.sent)], error=each.error) for each in requests]
 
     def shutdown(self):
         self.engine.release()
@@ -118,5 +110,11 @@ def _load(folder, args, device, weights):
     stale, linear.weight = linear.weight, torch.nn.Parameter(linear.weight.clone(), requires_grad=False)
     stale.fill_(torch.nan)
     if args.torch_compile_config is not None:
-        model.model = torch.compile(model.model, backend="eager")
+        # Only the decoder is compiled, for all steps or for prefill alone (_torch/pyexecutor/engine/model_setup.py,
+        # 0a02f20b).
+        compiled = torch.compile(model.model, backend="eager")
+        if args.torch_compile_config.get("compile_only_piecewise_graphs"):
+            object.__setattr__(model.model, "compiled_model", compiled)
+        else:
+            model.model = compiled
     return model

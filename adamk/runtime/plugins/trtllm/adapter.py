@@ -1,4 +1,4 @@
-"""Offers the engine's weights, pages and decode-only batches to the binding layer.
+"""Offers the engine's weights, pages and batches to the binding layer.
 
 Token t of row b has its keys (kv = 0) or values (kv = 1) in the page at
 
@@ -10,23 +10,24 @@ where `mapping[layer]` is (p, j). A page is `[kv_heads, tokens_per_block, head_d
 import os
 import re
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.errors import CheckError, InputError
 from adamk.runtime.plugins.comparison import Trial
-from adamk.runtime.plugins.delegate import Delegate
+from adamk.runtime.plugins.delegate import Delegate, capturing
 from adamk.runtime.plugins.fit import Host
-from adamk.runtime.plugins.pool import Pool, Step
+from adamk.runtime.plugins.pool import Pool, Step, chains_of
 from adamk.runtime.plugins.settings import ARTIFACT
 from adamk.runtime.plugins.trtllm import environment
+from adamk.runtime.plugins.trtllm.failures import extend_executor
 
 _OTHER_INPUTS = ("inputs_embeds", "spec_metadata", "lora_params", "mrope_config")
 VERSIONS = ("1.3", "1.4")
@@ -50,7 +51,6 @@ class Adapter:
         self._manager: Callable[[], Any] = lambda: None
         self._pool: Pool | None = None
         self._offered: set[int] = set()
-        self._warm_up_thread: threading.Thread | None = None
 
     def loaded(self, model: Any) -> None:
         """Before the engine sizes its cache, so that a quantised model's packed copy is there to be measured."""
@@ -68,14 +68,15 @@ class Adapter:
         if self.delegate.declined is None:
             with self._declining():
                 step = self._offer(model, metadata, tokens, inputs)
-        # The engine warms up on the thread that builds it, and serves on another.
-        self._warm_up_thread = self._warm_up_thread or threading.current_thread()
-        self.delegate.set_warm_up(threading.current_thread() is self._warm_up_thread)
-        if step and self._pool and self.delegate.accepts(step.rows, self._pool, lambda: Trial(step, engine)):
-            # The engine replays each new graph over pages that were never written.
-            logits = self.delegate.decode(step, engine, finite=False)
-            # Only from a graph does the engine expect a buffer that the next step overwrites.
-            return logits if metadata.is_cuda_graph else logits.clone()
+        if step and self._pool:
+            last = _last_rows(metadata) if step.tree and not inputs.get("return_context_logits") else None
+            by_row = engine if last is None else lambda: _spread(engine(), last, step.rows)
+            if self.delegate.accepts(step.rows, self._pool, lambda: Trial(step, by_row), step.tree is not None):
+                logits = self.delegate.decode(step, by_row)
+                if last is not None:
+                    return logits[last]
+                # Only from a graph does the engine expect a buffer that the next step overwrites.
+                return logits if metadata.is_cuda_graph else logits.clone()
         self.delegate.count_engine_step()
         return engine()
 
@@ -89,9 +90,14 @@ class Adapter:
         check_beams(metadata)
         if tokens is None or any(_given(inputs.get(name)) for name in _OTHER_INPUTS):
             return None
+        chains = metadata.num_contexts > 0
         # Padding for a piecewise graph makes `tokens` the longer.
-        if metadata.num_contexts or len(tokens) != metadata.num_generations or not self.delegate.compiled(len(tokens)):
+        if len(tokens) != metadata.num_tokens or not self.delegate.compiled(len(tokens), chains):
             return None
+        if chains:
+            # Prompts of one token each would show no rope or history in a comparison.
+            plain = metadata.num_tokens == metadata.num_seqs
+            return None if plain or capturing(tokens.device) else chained_step_of(metadata, tokens)
         step = step_of(metadata, tokens)
         # A size is compared on its first batch. Some warm-ups decode position 0 alone, which shows no rope or history.
         if step.rows not in self._offered and not metadata.is_cuda_graph and int(step.lengths.max()) < 2:
@@ -102,6 +108,7 @@ class Adapter:
     def _start(self, model: Any) -> None:
         delegate = self.delegate
         check_version()
+        extend_executor()
         check_model(delegate.artifact, model)
         parameters = dict(model.named_parameters(remove_duplicate=False))
         # Weights that were reloaded in place keep their kernels, which the engine's graphs still launch.
@@ -120,7 +127,7 @@ class Adapter:
         with self.delegate.declining():
             try:
                 yield
-            except (AttributeError, LookupError, TypeError) as error:
+            except (AttributeError, ImportError, LookupError, TypeError) as error:
                 raise InputError(f"The engine is not built as the plugin expects: {error!r}.") from error
 
 
@@ -152,6 +159,22 @@ def step_of(metadata: Any, tokens: Tensor) -> Step:
     return Step(tokens, metadata.kv_lens_cuda[:rows], tables[:, 0], tables[:, 1])
 
 
+def chained_step_of(metadata: Any, tokens: Tensor) -> Step:
+    """For a batch with prompts, whose sequences come first."""
+    count = metadata.num_seqs
+    tables, lengths = metadata.kv_cache_block_offsets[0, :count], metadata.kv_lens_cuda[:count]
+    return chains_of(tokens, _last_rows(metadata) + 1, lengths, tables[:, 0], tables[:, 1])
+
+
+def _last_rows(metadata: Any) -> Tensor:
+    return torch.cumsum(metadata.seq_lens_cuda[: metadata.num_seqs], 0) - 1
+
+
+def _spread(logits: Tensor, last: Tensor, rows: int) -> Tensor:
+    """The engine gives a row for each sequence."""
+    return logits.new_zeros((rows, logits.shape[1])).index_copy_(0, last, logits)
+
+
 def check_version() -> None:
     version = sys.modules["tensorrt_llm"].__version__
     if ".".join(re.findall(r"\d+", version)[:2]) not in VERSIONS:
@@ -170,7 +193,7 @@ def check_model(artifact: Artifact, model: Any) -> None:
     for name, feature in _FEATURES.items():
         if getattr(config, name, None) is not None:
             raise InputError(f"The kernel has no {feature}.")
-    if hasattr(model.model, "_orig_mod"):
+    if hasattr(model.model, "_orig_mod") or hasattr(model.model, "compiled_model"):  # The second compiles only prefill.
         raise InputError("The model is under torch.compile. Leave torch_compile_config out.")
     if windows := [it.window for it in artifact.graph.states.values() if 0 < it.window < artifact.max_context]:
         raise InputError(

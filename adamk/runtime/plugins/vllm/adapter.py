@@ -17,12 +17,14 @@ from adamk.errors import CheckError, InputError
 from adamk.runtime.plugins.comparison import Trial
 from adamk.runtime.plugins.delegate import Delegate
 from adamk.runtime.plugins.fit import Host
-from adamk.runtime.plugins.pool import Pool, Step
+from adamk.runtime.plugins.pool import Pool, Step, chains_of
 from adamk.runtime.plugins.reporting import log
 
 _NULL_BLOCK, _NO_SLOT = 0, -1
 BACKENDS = {"FLASH_ATTN"}
 """Others lay their pages out differently, or keep their tables elsewhere."""
+_LOOKUPS = ("ngram", "ngram_gpu", "suffix")
+"""The ways to draft that need neither a second model nor the hidden states, which the kernel does not give."""
 _PARALLELISM = ("tensor", "pipeline", "data", "prefill_context", "decode_context")
 
 
@@ -32,9 +34,10 @@ class Adapter:
         self._config = config
         self._model_config = config.model_config.hf_config.to_dict()  # Building the model edits it.
         self._layers: list[Any] = []
-        self._numbered: dict[int, Tensor] = {}
+        self._numbered: Tensor | None = None
+        self._made_up = False  # Whether the current step is one of vLLM's warm-ups or captures.
         self._logits: Tensor | None = None  # The current step's, if it is the kernel's.
-        self._captured: dict[int, Tensor | None] = {}  # The same for each full CUDA graph, by its rows.
+        self._captured: dict[tuple[int, int], Tensor | None] = {}  # The same for each full CUDA graph, by its shape.
 
     def start(self, model: torch.nn.Module) -> None:
         self._layers = [module for module in model.modules() if hasattr(module, "get_attn_backend")]
@@ -46,14 +49,15 @@ class Adapter:
         if not self.delegate.settings.weights and os.path.isdir(settings.model):
             self.delegate.settings = replace(self.delegate.settings, weights=settings.model)
         with self.delegate.declining():
-            check_config(self._config, quantised=bool(self.delegate.artifact.graph.formats()))
+            check_config(self._config, bool(self.delegate.artifact.graph.formats()), bool(self.delegate.chain_sizes))
             check_layers(self._layers)
         device = next(iter(parameters.values())).device
         self.delegate.start(Host(device, settings.dtype, settings.max_model_len, config=self._model_config), parameters)
 
-    def expect(self, replayed_rows: int | None) -> None:
-        """Call before every step, with the rows of its full CUDA graph if it has one: a replay skips `forward`."""
-        self._logits = None if replayed_rows is None else self._captured.get(replayed_rows)
+    def expect(self, replayed: tuple[int, int] | None, made_up: bool) -> None:
+        """Call before every step, with the tokens and requests of any full CUDA graph: a replay skips `forward`."""
+        self._logits = None if replayed is None else self._captured.get(replayed)
+        self._made_up = made_up
 
     def decode(
         self,
@@ -65,14 +69,21 @@ class Adapter:
     ) -> Tensor | None:
         """The step's hidden states, or None if it is the engine's. `layers` and `head` are the engine's own path."""
         rows, mode = len(tokens), context.cudagraph_runtime_mode.name
-        logits = None
-        # A piecewise graph serves prompts too, whatever it is captured on. While vLLM profiles, it has no metadata.
-        if self.delegate.compiled(rows) and mode != "PIECEWISE" and context.attn_metadata:
-            logits = self._through_kernel(context, tokens, positions, lambda *inputs: head(layers(*inputs)))
+        self._logits = None
+        # While vLLM profiles, it has no metadata. Its piecewise graphs must hold its own layers.
+        if not context.attn_metadata or not self._layers or (mode == "PIECEWISE" and self._made_up):
+            return None
+        metadata = context.attn_metadata[self._layers[0].layer_name]
+        chains = metadata.max_query_len != 1 or len(metadata.seq_lens) != rows
+        if self.delegate.compiled(rows, chains):
+            self._logits = self._through_kernel(context, chains, tokens, positions, lambda *both: head(layers(*both)))
         if mode == "FULL":
-            self._captured[rows] = logits
-        self._logits = logits
-        return None if logits is None else self._numbered[rows]
+            self._captured[rows, len(metadata.seq_lens)] = self._logits
+        if self._logits is None or self._numbered is None:
+            return None
+        if mode == "NONE" and self._made_up:  # This may be the warm-up for a piecewise graph.
+            layers(tokens, positions)
+        return self._numbered[:rows]
 
     def leave_to_engine(self) -> None:
         self._logits = None
@@ -84,27 +95,30 @@ class Adapter:
         return None if self._logits is None else look_up(self._logits, hidden)
 
     def _through_kernel(
-        self, context: Any, tokens: Tensor, positions: Tensor, engine: Callable[[Tensor, Tensor], Tensor]
+        self, context: Any, chains: bool, tokens: Tensor, positions: Tensor, engine: Callable[[Tensor, Tensor], Tensor]
     ) -> Tensor | None:
         rows, pool = len(tokens), None
         metadata, *others = (context.attn_metadata[layer.layer_name] for layer in self._layers)
-        if metadata.max_query_len != 1 or len(metadata.seq_lens) != rows:
-            return None
         with self.delegate.declining():
             if any(other.block_table.data_ptr() != metadata.block_table.data_ptr() for other in others):
                 raise InputError("vLLM keeps several block tables. Give it --disable-hybrid-kv-cache-manager.")
             pool = pool_of([layer.kv_cache for layer in self._layers])
         if pool is None:
             return None
-        step, longest = step_of(tokens, metadata), self._config.model_config.max_model_len
-        if not self.delegate.accepts(
-            rows, pool, lambda: probe(context, metadata, step, pool.page_tokens, longest, engine)
-        ):
+        step, longest = step_of(tokens, metadata, chains), self._config.model_config.max_model_len
+
+        def trial() -> Trial:
+            room = min(pool.page_tokens, longest)
+            made = chain_probe(step, room) if chains else batch_probe(step, room, longest)
+            return _trial_of(context, metadata, made, pool.page_tokens, engine)
+
+        if not self.delegate.accepts(rows, pool, trial, chains):
             return None
-        if rows not in self._numbered:  # A size is first accepted outside a capture.
-            if not self._numbered and pool.shape[1] > 1 and pool.strides[2] != 2 * pool.shape[3]:
+        if self._numbered is None:  # A size is first accepted outside a capture.
+            if pool.shape[1] > 1 and pool.strides[2] != 2 * pool.shape[3]:
                 log.info("The kernel reads this KV layout token by token. VLLM_KV_CACHE_LAYOUT=LBHNC is faster.")
-            self._numbered[rows] = numbered(rows, self.delegate.artifact.graph.prologue[-1].width, pool)
+            artifact = self.delegate.artifact
+            self._numbered = numbered(max(it.batch for it in artifact.kernels), artifact.graph.prologue[-1].width, pool)
         # vLLM writes nothing for the rows of a warm-up, so there is nothing to compare with.
         eager = context.cudagraph_runtime_mode.name == "NONE"
         comparable = self.delegate.settings.compare and eager and bool((metadata.slot_mapping >= 0).all())
@@ -119,9 +133,13 @@ def pool_of(caches: Sequence[Tensor]) -> Pool:
     return Pool.of([cache[..., :size] for cache in caches], [cache[..., size:] for cache in caches])
 
 
-def step_of(tokens: Tensor, metadata: Any) -> Step:
+def step_of(tokens: Tensor, metadata: Any, chains: bool = False) -> Step:
     """Rows that pad a graph have the length 0. Those of a warm-up write to the null block, which no request reads."""
-    return Step(tokens.int(), metadata.seq_lens, metadata.block_table, metadata.block_table)
+    lengths, tables = metadata.seq_lens, metadata.block_table
+    if not chains:
+        return Step(tokens.int(), lengths, tables, tables)
+    # A drafter may pad a draft with -1, which is then rejected whatever its logits.
+    return chains_of(tokens.int().clamp(min=0), metadata.query_start_loc[1 : len(lengths) + 1], lengths, tables, tables)
 
 
 def numbered(rows: int, width: int, pool: Pool) -> Tensor:
@@ -135,67 +153,92 @@ def look_up(logits: Tensor, hidden: Tensor) -> Tensor:
     return logits.index_select(0, hidden.view(torch.int64)[:, 0])
 
 
-def probe(
-    context: Any, metadata: Any, step: Step, page_tokens: int, longest: int, engine: Callable[[Tensor, Tensor], Tensor]
-) -> Trial:
-    """A step as large as `step`. `engine` takes tokens and positions, and gives logits.
+def batch_probe(step: Step, page_tokens: int, longest: int) -> Step:
+    """A step as large as `step`, to compare the two paths on.
 
     Most of the pool has no memory behind it during start-up. So a row gets only the null block, which always has, and
     the block that its row of `step` writes to. Without any such block, the last one has the null block alone.
     """
     tables = torch.full_like(step.key_tables, _NULL_BLOCK)
-    lengths, slots = [0] * step.rows, [_NO_SLOT] * step.rows
+    lengths = [0] * step.rows
     for row, length in enumerate(step.lengths.tolist()):
         if length and longest > page_tokens and (block := int(step.key_tables[row, (length - 1) // page_tokens])):
             place = (page_tokens // 2 + row) % min(page_tokens, longest - page_tokens)
-            tables[row, 1], lengths[row], slots[row] = block, page_tokens + place + 1, block * page_tokens + place
+            tables[row, 1], lengths[row] = block, page_tokens + place + 1
     if not any(lengths):
-        lengths[-1] = min(page_tokens, longest)
-        slots[-1] = _NULL_BLOCK * page_tokens + lengths[-1] - 1
+        lengths[-1] = page_tokens
+    return Step(_probe_tokens(step.rows, tables), tables.new_tensor(lengths), tables, tables)
 
-    tokens = torch.arange(1, step.rows + 1, dtype=torch.int32, device=tables.device)
-    trial = Step(tokens, tables.new_tensor(lengths), tables, tables)
-    seen = trial.lengths.clamp(min=1)  # To vLLM, an idle row is one token that has no slot.
+
+def chain_probe(step: Step, page_tokens: int) -> Step:
+    """One chain, which ends the null block."""
+    count, tables = min(step.rows, page_tokens // 2), torch.full_like(step.key_tables[:1], _NULL_BLOCK)
+    ends, lengths = tables.new_tensor([count]), tables.new_tensor([page_tokens])
+    return chains_of(_probe_tokens(count, tables), ends, lengths, tables, tables)
+
+
+def _probe_tokens(count: int, like: Tensor) -> Tensor:
+    return torch.arange(1, count + 1, dtype=torch.int32, device=like.device)
+
+
+def _trial_of(
+    context: Any, metadata: Any, probe: Step, page_tokens: int, engine: Callable[[Tensor, Tensor], Tensor]
+) -> Trial:
+    """`engine` takes tokens and positions, and gives logits."""
+    seen = probe.lengths.clamp(min=1)  # To vLLM, an idle row is one token that has no slot.
+    positions = seen.long() - 1
+    blocks = probe.key_tables.gather(1, positions[:, None] // page_tokens)[:, 0]
+    slots = torch.where(probe.lengths > 0, blocks * page_tokens + positions % page_tokens, _NO_SLOT)
+    count = probe.rows if probe.tree else 1
     own = replace(
         metadata,
-        seq_lens=seen,
-        max_seq_len=max(metadata.max_seq_len, *lengths),
-        block_table=tables,
-        slot_mapping=metadata.slot_mapping.new_tensor(slots),
+        num_actual_tokens=probe.rows,
+        max_query_len=count,
+        query_start_loc=torch.arange(0, probe.rows + 1, count).to(metadata.query_start_loc),
+        seq_lens=seen[count - 1 :].clone(),
+        max_seq_len=max(metadata.max_seq_len, int(seen.max())),
+        block_table=probe.key_tables[count - 1 :].clone(),
+        slot_mapping=slots.to(metadata.slot_mapping),
         scheduler_metadata=None,  # FlashAttention's plan for other lengths; without one it makes its own
     )
 
     def through_engine() -> Tensor:
         try:
             with _metadata_replaced(context, own):
-                return engine(tokens, seen.long() - 1)
+                return engine(probe.tokens, positions)
         except Exception as error:
             raise InputError(f"vLLM could not run the step to compare with: {error!r}.") from error
 
-    return Trial(trial, through_engine)
+    return Trial(probe, through_engine)
 
 
 @contextmanager
 def _metadata_replaced(context: Any, metadata: Any) -> Iterator[None]:
-    before = context.attn_metadata, context.slot_mapping, context.is_padding
-    context.attn_metadata = dict.fromkeys(context.attn_metadata, metadata)
-    context.slot_mapping = dict.fromkeys(context.slot_mapping, metadata.slot_mapping)
-    context.is_padding = None if context.is_padding is None else torch.zeros_like(context.is_padding)
+    """Also without CUDA graphs, which would read their own buffers."""
+    padding = context.is_padding
+    changes = {
+        "attn_metadata": dict.fromkeys(context.attn_metadata, metadata),
+        "slot_mapping": dict.fromkeys(context.slot_mapping, metadata.slot_mapping),
+        "is_padding": None if padding is None else padding.new_zeros(len(metadata.slot_mapping)),
+        "cudagraph_runtime_mode": type(context.cudagraph_runtime_mode).NONE,
+    }
+    before = {name: getattr(context, name) for name in changes}
+    vars(context).update(changes)
     try:
         yield
     finally:
-        context.attn_metadata, context.slot_mapping, context.is_padding = before
+        vars(context).update(before)
 
 
-def check_config(config: Any, quantised: bool) -> None:
-    model, offload = config.model_config, config.offload_config
+def check_config(config: Any, quantised: bool, takes_chains: bool) -> None:
+    model, offload, drafts = config.model_config, config.offload_config, config.speculative_config
     for kind in _PARALLELISM:
         if (size := getattr(config.parallel_config, f"{kind}_parallel_size")) > 1:
             raise InputError(f"vLLM has {kind}_parallel_size={size}, and the artifact is built for one GPU.")
     unsupported = {
         "a pooling model": model.runner_type != "generate",
         "prompt embeddings": model.enable_prompt_embeds,
-        "speculative decoding": config.speculative_config is not None,
+        f"speculative decoding other than by {', '.join(_LOOKUPS)}": drafts and drafts.method not in _LOOKUPS,
         "LoRA": config.lora_config is not None,
         "a KV connector": config.kv_transfer_config is not None,
         "weights offloaded to the host": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
@@ -206,6 +249,10 @@ def check_config(config: Any, quantised: bool) -> None:
     }
     if found := [name for name, used in unsupported.items() if used]:
         raise InputError(f"The kernel cannot serve {' or '.join(found)}.")
+    if drafts and not takes_chains:
+        raise InputError(
+            "vLLM speculates, and the artifact has no kernel for drafts. Build with speculation.draft=lookup."
+        )
     if (mode := config.compilation_config.cudagraph_mode.name) in ("PIECEWISE", "FULL"):
         raise InputError(
             f"With cudagraph_mode={mode}, decode steps share their graphs with prompts. "

@@ -11,6 +11,7 @@ from adamk.runtime.plugins.delegate import Delegate
 from adamk.runtime.plugins.reporting import log, show_log
 from adamk.runtime.plugins.settings import Settings
 from adamk.runtime.plugins.vllm.adapter import Adapter
+from adamk.runtime.plugins.vllm.scheduling import extend_scheduler
 
 STOCK = {
     "TransformersForCausalLM": "vllm.model_executor.models.transformers",  # serves Llama and Qwen2
@@ -78,8 +79,17 @@ def model_state() -> type:
     class AnnouncingModelState(DefaultModelState):  # type: ignore[misc]
         """The one part of a model that runs before every step, even one that is replayed."""
 
+        _made_up = True
+
+        def preprocess_state(self, *arguments: Any, **keywords: Any) -> None:
+            """It comes first, and only for a batch of real requests."""
+            self._made_up = False
+            super().preprocess_state(*arguments, **keywords)
+
         def prepare_attn(self, input_batch: Any, cudagraph_mode: Any, *arguments: Any, **keywords: Any) -> Any:
-            self.model.adamk.expect(input_batch.num_tokens_after_padding if cudagraph_mode.name == "FULL" else None)
+            shape = input_batch.num_tokens_after_padding, input_batch.num_reqs_after_padding
+            self.model.adamk.expect(shape if cudagraph_mode.name == "FULL" else None, self._made_up)
+            self._made_up = True
             return super().prepare_attn(input_batch, cudagraph_mode, *arguments, **keywords)
 
     return AnnouncingModelState
@@ -90,14 +100,26 @@ def register_models() -> None:
     import vllm
 
     if not f"{vllm.__version__}.".startswith(f"{VERSION}."):
-        reason = f"The plugin is written for vLLM {VERSION}, and this is {vllm.__version__}."
-        if (settings := Settings.from_environment()) and settings.strict:
-            raise CheckError(f"The megakernel cannot take over from vLLM. {reason}")
-        show_log()
-        log.warning("The megakernel is not in use, and vLLM runs its own steps. %s", reason)
+        _decline(f"The plugin is written for vLLM {VERSION}, and this is {vllm.__version__}.")
         return
+    extend_scheduler(_check_architecture)
     for architecture, entry in list(vllm.ModelRegistry.models.items()):
         name = getattr(entry, "class_name", "")
         if name in STOCK and entry.module_name == STOCK[name]:
             # By name, so that the classes are imported only where a model runs, and CUDA is started only there.
             vllm.ModelRegistry.register_model(architecture, f"{__name__}:{name}")
+
+
+def _check_architecture(architecture: str) -> None:
+    """With any other class, nothing of the plugin runs that could decline."""
+    import vllm
+
+    if getattr(vllm.ModelRegistry.models.get(architecture), "module_name", None) != __name__:
+        _decline(f"vLLM serves {architecture} with a class that the plugin does not extend.")
+
+
+def _decline(reason: str) -> None:
+    if (settings := Settings.from_environment()) and settings.strict:
+        raise CheckError(f"The megakernel cannot take over from vLLM. {reason}")
+    show_log()
+    log.warning("The megakernel is not in use, and vLLM runs its own steps. %s", reason)

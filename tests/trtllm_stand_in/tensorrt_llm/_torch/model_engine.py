@@ -1,6 +1,5 @@
 """Calls the model as the engine does: warm-up, a CUDA graph for each batch size, padding, and two caches in turn."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -24,7 +23,6 @@ class ModelEngine:
         self.graph_sizes = sorted(args.cuda_graph_config.batch_sizes) if args.cuda_graph_config else []
         self.extra_inputs = {}
         """Further keywords for the model, such as `lora_params`."""
-        self._loop = ThreadPoolExecutor(1)
         self.release()
 
     def release(self):
@@ -34,10 +32,10 @@ class ModelEngine:
         self.manager = manager
         self.metadata = self._metadata(self.args.max_batch_size, False)
         longest = min(self.args.max_seq_len, manager.max_seq_len) - 1
-        self._step({0: [1] * longest})
+        self.step({0: [1] * longest})
         self.finish(0)
         self.cached[0] = 0  # A dummy request that decodes its very first token.
-        self._step({0: [1]})
+        self.step({0: [1]})
         self.finish(0)
         for size in reversed(self.graph_sizes):
             # Dummy requests, whose earlier tokens were never written.
@@ -49,13 +47,9 @@ class ModelEngine:
             for request in range(size):
                 self.finish(request)
 
+    @torch.inference_mode()
     def step(self, batch):
         """Logits for the next tokens of each request, in the order given. A request that is new brings its prompt."""
-        # The constructor warms up, and a thread of its own serves (_torch/pyexecutor/py_executor.py, 00458fc2).
-        return self._loop.submit(self._step, batch).result()
-
-    @torch.inference_mode()
-    def _step(self, batch):
         rows = sorted(batch.items(), key=lambda row: row[0] in self.cached and len(row[1]) == 1)
         contexts = sum(request not in self.cached or len(tokens) > 1 for request, tokens in rows)
         order = [[request for request, _ in rows].index(request) for request in batch]

@@ -1,4 +1,9 @@
-"""What the engine's own models share: their module names, fused weights, and way of being called."""
+"""What the engine's own models share: their module names, fused weights, and way of being called.
+
+Matrices are `[out, in]`, stacked as q, k, v and as gate, up (_torch/modules/linear.py, 00bbf71e). Rope turns each
+column with the one half a head away (_torch/models/modeling_qwen3.py, 034c3f0a). The logits are float32, for each
+sequence's last token unless all are asked for (_torch/modules/logits_processor.py, 0d4c7ac8).
+"""
 
 import importlib
 
