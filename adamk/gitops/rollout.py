@@ -34,7 +34,9 @@ class Release:
         return self.inputs.deployment
 
     def planned_replicas(self) -> int | None:
-        return None
+        """None without `slo.requests_per_s`, and where no number of replicas would hold the SLO."""
+        capacity = self.plan().capacity if self.deployment.slo.requests_per_s else None
+        return capacity.replicas if capacity else None
 
     def weight_bytes(self) -> int:
         """Of the checkpoint's files. A preset records none, and its checkpoint is 16-bit."""

@@ -11,16 +11,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from adamk.artifact.encoding import encode
+from adamk.artifact.plan import Capacity
 from adamk.artifact.record import WEIGHT_INDEX, WeightFile, WeightIndex
 from adamk.artifact.store import open_artifact
-from adamk.cache import cache_folder
 from adamk.cli.host.engines import require_suitable_flags
 from adamk.cli.main import COMMANDS
 from adamk.config import gpu_presets
 from adamk.gitops import manifests
+from adamk.spec import SloSpec
+from adamk.store.places import store_folder
 from tests.artifact.samples import on_several_cards, sample_bundle, sample_plan, write_sample
+from tests.checkpoint.samples import write_checkpoint
 from tests.config.test_properties import examples
 from tests.gitops.pods import CERTIFICATE, EVERYTHING, PLACES, PUBLIC, container_words, kinds, pod_of, probed_paths
+from tests.gitops.test_story import QUICK
 from tests.http.harness import listening, metric
 
 
@@ -156,6 +160,37 @@ def test_pods_request_the_disk_that_they_download_to(tmp_path, adamk):
         assert disk(files, elsewhere) == "2Gi"
 
 
+def test_replicas_come_from_the_plan(tmp_path, adamk):
+    def render(capacity, *words, code=0):
+        bundle = sample_bundle(plan=replace(sample_plan(), capacity=capacity))
+        deployment = replace(bundle.record.deployment, slo=SloSpec(tpot_ms=15, requests_per_s=200))
+        folder = write_sample(tmp_path, replace(bundle, record=replace(bundle.record, deployment=deployment)))
+        printed = adamk("render", folder, *PLACES, *words, code=code)
+        return kinds(yaml.safe_load_all(printed.out)), " ".join(printed.err.split())
+
+    seven = Capacity(7, 30.0, 200.0, 14.0, 2000.0)
+    found, said = render(seven)
+    assert found["Deployment"]["spec"]["replicas"] == 7 and "PodDisruptionBudget" in found and "plan" not in said
+    assert render(seven, "--max-replicas=9")[0]["HorizontalPodAutoscaler"]["spec"]["minReplicas"] == 7
+    found, said = render(seven, "--replicas=3")
+    assert found["Deployment"]["spec"]["replicas"] == 3 and "plan needs 7 replicas" in said
+    assert "the plan's replicas are 7" in render(seven, "--max-replicas=5", code=2)[1]
+    assert "Give --replicas N" in render(None, code=2)[1]
+
+
+def test_a_file_gives_the_same_replicas_with_its_artifact_and_without(tmp_path, monkeypatch, adamk):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ADAMK_CACHE", str(tmp_path / "cache"))
+    words = "slo.tpot_ms=5", "slo.ttft_ms=50", "slo.requests_per_s=5000", "slo.prompt_tokens=8", "slo.output_tokens=8"
+    adamk("init", "ranker.yaml", f"model.source={write_checkpoint(tmp_path / 'model')}", *QUICK, *words)
+    built = adamk("deploy", "-f", "ranker.yaml", "--json")
+    render = ("render", "ranker.yaml", *PLACES, "--weights-claim=models", "--json")
+    items = adamk(*render)["items"]
+    assert kinds(items)["Deployment"]["spec"]["replicas"] == open_artifact(built["path"]).plan.capacity.replicas > 1
+    shutil.rmtree(store_folder())
+    assert adamk(*render)["items"] == items
+
+
 def test_labels_choose_nodes_in_place_of_the_card(sample, adamk):
     def pod(*words):
         check(items := adamk("render", sample, *PLACES, *words, "--json")["items"])
@@ -253,8 +288,6 @@ def test_a_deployment_file_is_rendered_from_its_lock(toy, adamk):
     adamk(*render)
     first = (toy.folder / "k8s/toy.yaml").read_text()
     assert adamk(*render, "--json")["digest"] == digest and f"ranker@{digest}" in first and toy.passes_run() == []
-    shutil.rmtree(cache_folder())
-    adamk(*render)
     toy.write_weights(1)
     assert "model.safetensors" in adamk(*render, code=4).err
     assert (toy.folder / "k8s/toy.yaml").read_text() == first

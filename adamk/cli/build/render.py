@@ -161,6 +161,8 @@ def _require_whole_autoscaler(args: Namespace) -> None:
 
 def _replicas(args: Namespace, release: "Release") -> int:
     planned = release.planned_replicas()
+    if args.replicas is None and planned is None and release.deployment.slo.requests_per_s:
+        raise InputError("The plan gives no replicas, since no number of them would hold the SLO. Give --replicas N.")
     replicas: int = (planned or 1) if args.replicas is None else args.replicas
     most = args.max_replicas or replicas
     if most < replicas:
