@@ -78,11 +78,38 @@ class UnpackArguments(NamedTuple):
     """In a slab."""
 
 
+class ProductArguments(NamedTuple):
+    """A block multiplies some rows of a packed matrix with every token. All tensors are contiguous."""
+
+    packed: int
+    x: int
+    bias: int
+    """0 for none."""
+    result: int
+    tokens: int
+    rows: int
+    columns: int
+    """A multiple of 8."""
+
+
+@dataclass(frozen=True)
+class PackedProduct:
+    """A kernel that takes `ProductArguments`."""
+
+    entry: str
+    tokens: int
+    """The most that it takes."""
+    block_rows: int
+    smem_bytes: int
+
+
 @dataclass(frozen=True)
 class Unpacker:
     format: str
     entry: str
     threads: int
+    products: tuple[PackedProduct, ...] = ()
+    """For passes of few tokens, which need unpack nothing. The smallest comes first, and all have as many threads."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,12 @@ from tests.models import FAMILIES
 from tests.serving import contract
 from tests.serving import helper_cases as cases
 from tests.serving.clients import serving
-from tests.serving.helper_rig import PrefillRig, assert_unpacks_exactly, helpers_for
+from tests.serving.helper_rig import (
+    PrefillRig,
+    assert_few_tokens_need_no_unpacking,
+    assert_unpacks_exactly,
+    helpers_for,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -115,6 +120,11 @@ def test_prefill_matches_float32(case):
 @pytest.mark.parametrize("case", cases.PACKED)
 def test_unpacking_gives_the_bits_of_pytorch(case):
     assert_unpacks_exactly(cases.PACKED[case], "cuda", helpers_for(cases.PACKED[case], "cuda"))
+
+
+@pytest.mark.parametrize("case", cases.PACKED)
+def test_few_tokens_need_no_unpacking(case):
+    assert_few_tokens_need_no_unpacking(cases.PACKED[case], "cuda", helpers_for(cases.PACKED[case], "cuda"))
 
 
 @pytest.mark.parametrize("name", SHAPES)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import cycle
 from types import SimpleNamespace
 
 import torch
@@ -63,6 +64,20 @@ def assert_unpacks_exactly(graph, device, helpers):
         packed = pack(Quantised(codes, scales, zeros), form)
         expected = dequantise(packed, form, shape, torch_dtype(graph.dtype))
         assert torch.equal(products.unpack(packed.to(device), form, shape).cpu(), expected), f"{name} in {form}"
+
+
+def assert_few_tokens_need_no_unpacking(graph, device, helpers):
+    """Each result is that of the unpacked matrix, but for the order of a float32 sum and one rounding."""
+    weights, dtype = random_weights(graph, device), torch_dtype(graph.dtype)
+    generator, products = torch.Generator().manual_seed(0), Products(graph, helpers, torch.device(device))
+    products.unpack = None
+    aligned = {name: form for name, form in graph.formats().items() if graph.tensors()[name][1] % 8 == 0}
+    for (name, form), tokens in zip(aligned.items(), cycle((1, 16, 17, 64, 41))):
+        rows, columns = graph.tensors()[name]
+        x, bias = (torch.randn(shape, generator=generator).to(device, dtype) for shape in ((tokens, columns), (rows,)))
+        exact = x.double() @ dequantise(weights[name], form, (rows, columns), dtype).double().T + bias * (tokens % 2)
+        got = products.linear(name, x, weights[name], bias if tokens % 2 else None)
+        torch.testing.assert_close(got.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=2e-5, msg=name)
 
 
 class PrefillRig:

@@ -5,8 +5,14 @@ from functools import cache
 import pytest
 
 from adamk.artifact import helpers
+from tests.graphs import decoder, packed
 from tests.serving import helper_cases as cases
-from tests.serving.helper_rig import PrefillRig, assert_unpacks_exactly, helpers_for
+from tests.serving.helper_rig import (
+    PrefillRig,
+    assert_few_tokens_need_no_unpacking,
+    assert_unpacks_exactly,
+    helpers_for,
+)
 from tests.serving.wide_rig import assert_a_prompts_scores_match, assert_a_wide_pass_matches
 
 
@@ -37,12 +43,22 @@ def test_unpacking_gives_the_bits_of_pytorch(case):
     assert_unpacks_exactly(cases.PACKED[case], "cpu", helpers_of(case))
 
 
+@pytest.mark.parametrize("case", cases.PACKED)
+def test_few_tokens_need_no_unpacking(case):
+    assert_few_tokens_need_no_unpacking(cases.PACKED[case], "cpu", helpers_of(case))
+
+
+def test_a_product_of_few_tokens_takes_rows_longer_than_its_warps():
+    graph = packed(decoder(hidden=1160, inner=8, heads=1, kv_heads=1, layers=1), None, q_proj="int4/g64/asym/fp16")
+    assert_few_tokens_need_no_unpacking(graph, "cpu", helpers_for(graph, "cpu"))
+
+
 def test_a_matrix_larger_than_the_buffer_goes_in_pieces(monkeypatch):
     graph = cases.PACKED["packed, fp16"]
     monkeypatch.setattr(helpers, "_PIECE_BYTES", 1)
     monkeypatch.setattr(helpers, "_PIECE_ROWS", 56)
     assert helpers.unpack_scratch_bytes(graph) == 56 * 384 * 2
-    PrefillRig(graph, "cpu", helpers_of("packed, fp16"), 80).assert_matches([5, 2])
+    PrefillRig(graph, "cpu", helpers_of("packed, fp16"), 80).assert_matches([60, 7])
 
 
 @pytest.mark.parametrize("check", cases.SAMPLER_CHECKS)

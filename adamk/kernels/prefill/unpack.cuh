@@ -6,32 +6,44 @@
 #include "product/packed_codes.cuh"
 #include "core/words.cuh"
 
+constexpr int RECORD_RUNS = RECORD_COLUMNS / RUN_COLUMNS;
+
+// A lane's part of a record: 8 columns of each run, in row lane / 4.
+template <class F, class Type> class RecordWeights {
+ public:
+  DEV void load(u64 record) {
+#pragma unroll
+    for (int unit = 0; unit < 2; unit++)
+      load_words<UNIT_WORDS>(words + unit * UNIT_WORDS, record + (unit * LANES + lane_index()) * UNIT_WORDS * 4);
+#pragma unroll
+    for (int run = 0; run < RECORD_RUNS; run++) {
+      int group = run * RUN_COLUMNS / F::SCALE_COLUMNS * SLAB_ROWS + lane_index() / 4;
+      const char* bytes = reinterpret_cast<const char*>(record);
+      scales[run] = Exact::scale(bytes + F::SCALES + group * F::SCALE_BYTES) * Exact::GAIN;
+      offsets[run] = Exact::offset(bytes + F::ZEROS + group * 2);
+    }
+  }
+
+  DEV uint4 run(int index) const {
+    auto scaled = [&](u32 pair) { return Type::pack(Fp16::low(pair) * scales[index], Fp16::high(pair) * scales[index]); };
+    uint4 pairs = Exact::pairs(words + index * Exact::RUN_WORDS, offsets[index]);
+    return {scaled(pairs.x), scaled(pairs.y), scaled(pairs.z), scaled(pairs.w)};
+  }
+
+ private:
+  using Exact = Codes<F, Fp16>;
+  static constexpr int UNIT_WORDS = 2 * Exact::RUN_WORDS;
+  u32 words[2 * UNIT_WORDS], offsets[RECORD_RUNS];
+  float scales[RECORD_RUNS];
+};
+
 // `row_records` records make a slab.
 template <class F, class Type, int WARPS> DEV void unpack_records(u64 packed, u64 matrix, u32 records, u32 row_records) {
-  using Exact = Codes<F, Fp16>;
-  constexpr int RUNS = RECORD_COLUMNS / RUN_COLUMNS, UNIT_WORDS = 2 * Exact::RUN_WORDS;
   u32 index = sm_index() * WARPS + thread_index() / LANES;
   if (index >= records) return;
-  int row = lane_index() / 4;
-  u64 record = packed + (u64)index * F::RECORD_BYTES;
-  u32 words[2 * UNIT_WORDS], offsets[RUNS];
-  float scales[RUNS];
+  RecordWeights<F, Type> weights;
+  weights.load(packed + (u64)index * F::RECORD_BYTES);
+  u64 first = (((u64)(index / row_records) * SLAB_ROWS + lane_index() / 4) * row_records + index % row_records) * RECORD_COLUMNS;
 #pragma unroll
-  for (int unit = 0; unit < 2; unit++)
-    load_words<UNIT_WORDS>(words + unit * UNIT_WORDS, record + (unit * LANES + lane_index()) * UNIT_WORDS * 4);
-#pragma unroll
-  for (int run = 0; run < RUNS; run++) {
-    int group = run * RUN_COLUMNS / F::SCALE_COLUMNS * SLAB_ROWS + row;
-    const char* bytes = reinterpret_cast<const char*>(record);
-    scales[run] = Exact::scale(bytes + F::SCALES + group * F::SCALE_BYTES) * Exact::GAIN;
-    offsets[run] = Exact::offset(bytes + F::ZEROS + group * 2);
-  }
-  u64 first = (((u64)(index / row_records) * SLAB_ROWS + row) * row_records + index % row_records) * RECORD_COLUMNS;
-#pragma unroll
-  for (int run = 0; run < RUNS; run++) {
-    auto scaled = [&](u32 pair) { return Type::pack(Fp16::low(pair) * scales[run], Fp16::high(pair) * scales[run]); };
-    uint4 pairs = Exact::pairs(words + run * Exact::RUN_WORDS, offsets[run]);
-    u64 address = matrix + (first + run * RUN_COLUMNS + lane_index() % 4 * 8) * 2;
-    store(address, uint4{scaled(pairs.x), scaled(pairs.y), scaled(pairs.z), scaled(pairs.w)});
-  }
+  for (int run = 0; run < RECORD_RUNS; run++) store(matrix + (first + run * RUN_COLUMNS + lane_index() % 4 * 8) * 2, weights.run(run));
 }

@@ -1,17 +1,21 @@
-"""What every helper kernel's source is made of, and the kernels that unpack matrices for prefill."""
+"""What every helper kernel's source is made of, and prefill's kernels for quantised matrices."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from adamk.artifact.helpers import UnpackArguments, Unpacker
+from adamk.artifact.helpers import PackedProduct, ProductArguments, UnpackArguments, Unpacker
 from adamk.graph import Graph
-from adamk.graph.codecs import WeightFormat
+from adamk.graph.codecs import SLAB_ROWS, WeightFormat
 from adamk.ir.layout import LANES
 from adamk.passes.codegen.symbols import block
 
 REDUCTION_BYTES = 256
 """The shared memory of block_reduce.cuh: 8 bytes for each of 32 warps."""
-_WARPS = 8
+_WARPS, _SLABS = 8, 4
+_FEW_TOKENS = (16, 64)
+"""With 64, a block reads 32 bits of activations from L2 for each weight. Unpacking moves 36 through memory."""
+_SUMS_PADDING = 4
+"""It spreads a store of sums over the banks of shared memory."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +41,23 @@ def struct(name: str, types: Mapping[str, str]) -> str:
 
 
 def generate_unpackers(graph: Graph) -> tuple[tuple[Unpacker, ...], list[Source]]:
-    formats = sorted(set(graph.formats().values()), key=str)
-    unpackers = tuple(Unpacker(str(form), f"unpack_{index}", _WARPS * LANES) for index, form in enumerate(formats))
-    return unpackers, [_source(info, form, graph) for info, form in zip(unpackers, formats, strict=True)]
+    unpackers, sources, rows = [], list[Source](), _SLABS * SLAB_ROWS
+    for index, form in enumerate(sorted(set(graph.formats().values()), key=str)):
+        products = tuple(
+            PackedProduct(f"multiply_{index}_by_{tokens}", tokens, rows, _WARPS * tokens * (rows + _SUMS_PADDING) * 4)
+            for tokens in _FEW_TOKENS
+        )
+        unpackers.append(info := Unpacker(str(form), f"unpack_{index}", _WARPS * LANES, products))
+        sources += _sources(info, form, graph)
+    return tuple(unpackers), sources
 
 
-def _source(info: Unpacker, form: WeightFormat, graph: Graph) -> Source:
+def _sources(info: Unpacker, form: WeightFormat, graph: Graph) -> Iterator[Source]:
     arguments = ", ".join(f"args.{name}" for name in UnpackArguments._fields)
-    call = f"unpack_records<{form.device_name}, {graph.dtype.capitalize()}, {_WARPS}>({arguments});"
-    return kernel(info.entry, info.threads, "prefill/unpack.cuh", UnpackArguments._fields, [form.device_struct], [call])
+    types, declarations = f"{form.device_name}, {graph.dtype.capitalize()}, {_WARPS}", [form.device_struct]
+    call = f"unpack_records<{types}>({arguments});"
+    yield kernel(info.entry, info.threads, "prefill/unpack.cuh", UnpackArguments._fields, declarations, [call])
+    for product in info.products:
+        call = f"multiply_records<{types}, {_SLABS}, {product.tokens}, {product.block_rows + _SUMS_PADDING}>(args);"
+        header = "prefill/few_tokens.cuh"
+        yield kernel(product.entry, info.threads, header, ProductArguments._fields, declarations, [call])

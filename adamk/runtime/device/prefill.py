@@ -17,6 +17,7 @@ from torch.nn import functional
 from adamk.artifact.helpers import (
     TILE_TOKENS,
     Launch,
+    ProductArguments,
     Tile,
     UnpackArguments,
     padded_columns,
@@ -28,6 +29,7 @@ from adamk.graph import CARRIED, LAYER, Graph
 from adamk.graph.codecs import SLAB_ROWS, WeightFormat
 from adamk.graph.ops.expert_products import PackedStack, Stack, choices_of, expert_linear, expert_sum, highest, route_to
 from adamk.runtime.device.helper_kernels import Helpers
+from adamk.runtime.device.megakernel import COPY_ALIGNMENT
 from adamk.runtime.device.streams import Run, captured, upload_into
 from adamk.runtime.eager.interpreter import Collectives
 from adamk.runtime.kv_cache import PagedCache
@@ -182,6 +184,10 @@ class Products:
             WeightFormat.parse(info.format): (helpers.load(info.entry, 0), info.threads)
             for info in helpers.info.prefill.unpackers
         }
+        self._products = {
+            WeightFormat.parse(info.format): [(it, helpers.load(it.entry, it.smem_bytes)) for it in info.products]
+            for info in helpers.info.prefill.unpackers
+        }
         dtype = torch_dtype(graph.dtype)
         self._scratch = torch.empty(unpack_scratch_bytes(graph) // dtype.itemsize, dtype=dtype, device=device)
 
@@ -190,6 +196,13 @@ class Products:
         if (form := self._formats.get(name)) is None:
             return functional.linear(x, matrix, bias)
         rows, columns = self._shapes[name]
+        for product, kernel in self._products[form]:
+            if len(x) <= product.tokens and columns * x.element_size() % COPY_ALIGNMENT == 0:
+                x, result = x.contiguous(), x.new_empty((len(x), rows))
+                addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (matrix, x, bias, result))
+                arguments = ProductArguments._make((*addresses, len(x), rows, columns))
+                kernel.launch(-(-rows // product.block_rows), self._kernels[form][1], arguments)
+                return result
         step, pieces = unpacked_rows(columns), []
         for first in range(0, rows, step):
             last = min(first + step, rows)
