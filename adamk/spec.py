@@ -16,7 +16,7 @@ WIDEST_BEAM = 256
 PAGE_COPY_BYTES = 64 * 2**20
 """Beams copy their keys and values through about this much memory."""
 _ADAPTIVE_ROWS = (4, 8, 16)
-DRAFT_FOLDER = "DRAFT_FOLDER"
+DRAFT_FOLDER, ADAPTER_FOLDER = "DRAFT_FOLDER", "ADAPTER_FOLDER"
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,9 @@ class ModelSpec:
     head_quantization: Quantization | None = None
     quantization_rules: tuple[QuantizationRule, ...] | None = None
     """A later rule wins."""
+    adapter: str | None = field(default=None, kw_only=True, metadata={"optional": True})
+    """A LoRA adapter's folder or hub id. An artifact records a folder as ADAPTER_FOLDER."""
+    adapter_revision: str | None = field(default=None, kw_only=True, metadata={"optional": True})
     packing: Packing = field(default="auto", metadata={"optional": True})
     """Whether kernels read losslessly packed copies of the bf16 matrices."""
 

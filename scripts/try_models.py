@@ -56,6 +56,8 @@ random weights, and transformers saved it as a checkpoint.
 2. Its weights loaded, and on a CPU in float32 its logits were within {noise:g} of transformers', by relative distance.
 3. It passed the check of logits in `adamk verify --device cpu`.
 
+Cohere's wrappers leave out their text model's `logit_scale`, which adamk applies, so the script applies it for them.
+
 No GPU took part. A published model may have other settings or sizes, and be refused for those. *No op* names the
 modules that do something which adamk has no op for, and *not tried* means that the script could not make a tiny model.
 """
@@ -72,7 +74,9 @@ def tiny_config(kind: str) -> Any:
     if "mrope_section" in rope or re.search("_vl|glm4v|_ocr|omni", text.model_type):  # It divides a head among axes.
         pairs = int(SIZES["head_dim"] * rope.get("partial_rotary_factor", 1)) // 2
         sizes["rope_parameters"] = rope | {"mrope_section": [pairs // 2, pairs // 4, pairs // 4]}
-    return type(default)(text_config={"model_type": text.model_type, **sizes})
+    has_own_width = hasattr(getattr(default, "vision_config", None), "out_hidden_size")
+    tower = {"vision_config": {"out_hidden_size": SIZES["hidden_size"]}} if has_own_width else {}
+    return type(default)(text_config={"model_type": text.model_type, **sizes}, **tower)
 
 
 def tiny_model(kind: str, config: Any) -> Any:
@@ -138,6 +142,8 @@ def outcome(kind: str) -> str:
                 wanted = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
         except Exception:
             return "Not tried."
+        if config.get_text_config() is not config:
+            wanted *= getattr(config.get_text_config(), "logit_scale", None) or 1
         try:
             built = adamk.build(f"model.source={folder}", "gpu=l20", f"batch.max_context={TOKENS}", out=temporary)
             apart = distance(float32_logits(built.artifact, folder, tokens), wanted)

@@ -11,7 +11,7 @@ from adamk.artifact.encoding import decode
 from adamk.artifact.folder import Folder, damaged, open_folder
 from adamk.artifact.graph import SHARDING, graph_from_json, sharding_from_json
 from adamk.artifact.kernel import KernelInfo
-from adamk.artifact.manifest import DRAFT, MANIFEST, WEIGHTS, is_own_weight
+from adamk.artifact.manifest import DRAFT, MANIFEST, WEIGHTS, is_adapter_file, is_own_weight
 from adamk.artifact.plan import Plan
 from adamk.artifact.record import (
     GRAPH,
@@ -174,6 +174,11 @@ class Artifact:
     def read(self, path: str) -> bytes:
         """One of the artifact's files, checked against its digest."""
         return self.folder.read(path)
+
+    @property
+    def adapter_files(self) -> Mapping[str, str]:
+        """The digest of each of `model.adapter`'s files, by its name."""
+        return {Path(path).name: blob.digest for path, blob in self.folder.blobs.items() if is_adapter_file(path)}
 
     @property
     def bundles_weights(self) -> bool:

@@ -23,12 +23,13 @@ _UNSERVED = {
     "turned": "rope on a part of each head",
     "interleaved": "interleaved rope",
     WRAPPER: "a multimodal checkpoint around it",
+    "adapter": "an adapter, which the engine's own weights would lack",
     "pattern": "layers of several kinds",
     "longrope": "longrope",
     "route": "a mixture of experts",
     "all_reduce": "its weights divided among several GPUs (gpu.count)",
 }
-"""By an op's kind, one of its attrs, the rope's type, a key of the config, or a field of the graph."""
+"""By an op's kind, one of its attrs, the rope's type, a key of the config, or a field of the graph or the model."""
 _SERVED = {
     "add",
     "attention",
@@ -73,6 +74,7 @@ _KNOWN_OPTIONS: dict[str, Any] = {
 def unserved_features(artifact: Artifact) -> list[str]:
     marks = {mark for op in artifact.graph.body for mark in (op.kind, *op.attrs)}
     marks |= {"pattern"} if artifact.graph.pattern else set()
+    marks |= {"adapter"} if artifact.record.deployment.model.adapter else set()
     marks |= {WRAPPER} & artifact.model_config.keys()
     rope_type = artifact.model_config.get("rope_parameters", {}).get("rope_type")
     others = sorted({op.kind for op in artifact.graph.body} - _SERVED - _UNSERVED.keys())

@@ -17,6 +17,8 @@ MODELPACK = "modelpack.json"
 """Where the manifest's config blob lies on disk."""
 WEIGHTS = "weights"
 """The folder of the bundled weights and tokenizer. It is a checkpoint of its own."""
+ADAPTER = "adapter"
+"""The folder of `model.adapter`'s files."""
 DRAFT = "draft"
 """The folder of a draft model. It is an artifact of its own, and the outer manifest lists all its files too."""
 _CATALOGUE = re.compile(r"catalogues/[^/]+\.safetensors")
@@ -47,8 +49,8 @@ def is_plain_path(path: str) -> bool:
 
 
 def is_bundled(path: str) -> bool:
-    """Whether the file is a catalogue, or came from the model's checkpoint or its draft's. It may be large."""
-    return is_own_weight(path.removeprefix(f"{DRAFT}/")) or _CATALOGUE.fullmatch(path) is not None
+    """Whether the file is a catalogue, or came from the model's checkpoint, adapter or draft. It may be large."""
+    return is_own_weight(path.removeprefix(f"{DRAFT}/")) or is_adapter_file(path) or bool(_CATALOGUE.fullmatch(path))
 
 
 def catalogue_path(name: str) -> str:
@@ -57,6 +59,10 @@ def catalogue_path(name: str) -> str:
 
 def is_own_weight(path: str) -> bool:
     return path.startswith(f"{WEIGHTS}/")
+
+
+def is_adapter_file(path: str) -> bool:
+    return path.startswith(f"{ADAPTER}/")
 
 
 def is_digest(text: str) -> bool:

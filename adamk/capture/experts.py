@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch.fx import Node
 
-from adamk.capture.trace import Match, NearMiss, Trace, call, either_way, name_of, shape_of
+from adamk.capture.trace import Match, NearMiss, Trace, call, either_way, shape_of
 from adamk.capture.view import is_plain, numbered, view_of
 from adamk.graph import Weight
 
@@ -58,9 +58,7 @@ def _mark(trace: Trace, total: Node, parts: Node, weights: Node) -> None:
         reader.replace_input_with(value, made[half_number])
 
     stack = Weight(f"{down_stack.name}.weight", down_stack.shape)
-    summed: Match | NearMiss = Match("expert_sum", (gated, route), (stack,))
-    if _has_shared_experts(trace, total, source.root):
-        summed = NearMiss("shared experts beside the routed ones", summed.inputs)
+    summed = Match("expert_sum", (gated, route), (stack,))
     total.replace_all_uses_with(_insert(trace, total, shape_of(total), summed))
 
 
@@ -157,16 +155,3 @@ def _normalised(node: Node) -> Node | None:
                     node.target = torch.ops.aten.div.Tensor
                     return cast(Node, values)
     return None
-
-
-def _has_shared_experts(trace: Trace, total: Node, x: Node) -> bool:
-    """Whether the block that holds the experts has a matrix for x besides the router."""
-    block = trace.owner(total)[0].rpartition(".")[0]
-    readers = [
-        node
-        for node in trace.graph.nodes
-        if name_of(node) == "linear"
-        and f"{trace.owner(node)[0]}.".startswith(f"{block}.")
-        and view_of(node.all_input_nodes[0]).root is x
-    ]
-    return len(readers) > 1

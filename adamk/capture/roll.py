@@ -67,7 +67,7 @@ class _Run:
         self._name(result)
         if len(self.outside) > 1:
             raise Unsupported(f"more than one value passes into {where}")
-        return without_repeats(tuple(self.ops)), next(iter(self.outside), None)
+        return _branches_first(without_repeats(tuple(self.ops))), next(iter(self.outside), None)
 
     def _name(self, node: Node) -> str:
         if self.trace.layer(node) != self.layer:
@@ -97,6 +97,18 @@ class _Run:
         name = _unused(stem, {op.output for op in self.ops})
         self.ops.append(Op(match.kind, inputs, name, prod(shape_of(node)), weights, match.attrs))
         return name
+
+
+def _branches_first(ops: tuple[Op, ...]) -> tuple[Op, ...]:
+    """Respells (residual + a) + b as residual + (a + b), so that only the stage which overwrites it adds it."""
+    if not ops or (last := ops[-1]).kind != "add":
+        return ops
+    for inner in (op for op in ops if op.output in last.inputs and op.kind == "add" and op.inputs[0] == CARRIED):
+        others = [name for name in last.inputs if name != inner.output]
+        if others and not any(inner.output in op.inputs for op in ops[:-1]):
+            both = replace(inner, inputs=(inner.inputs[1], *others))
+            return (*(op for op in ops[:-1] if op is not inner), both, replace(last, inputs=(CARRIED, both.output)))
+    return ops
 
 
 def _share_rope_tables(bodies: dict[int, tuple[Op, ...]], stand_ins: Sequence[int]) -> None:

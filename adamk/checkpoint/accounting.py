@@ -151,7 +151,7 @@ def _match_plain(
     if HEAD in stored and HEAD not in needed:
         # A tied pair may be stored under either name, or under both.
         head = stored.pop(HEAD)
-        if not _same_values(stored.setdefault(table, head), head, files):
+        if not same_values(stored.setdefault(table, head), head, files):
             raise InputError(
                 f"{files.label} stores '{HEAD}' with other values than '{table}', but the model ties the two. "
                 "To use the stored head, set 'tie_word_embeddings' to false in config.json and build from that folder."
@@ -190,7 +190,7 @@ def _advice(missing: list[str], stored: Mapping[str, object], needed: Mapping[st
     return "Use the weights and the config.json of one and the same model."
 
 
-def _same_values(first: StoredTensor, second: StoredTensor, files: Files) -> bool:
+def same_values(first: StoredTensor, second: StoredTensor, files: Files) -> bool:
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
     if first == second or not isinstance(files, Folder):  # Weights on the hub are compared when they load.

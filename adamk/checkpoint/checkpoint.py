@@ -2,9 +2,8 @@
 
 import json
 import os
-import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -13,9 +12,19 @@ from typing import Any
 from adamk.artifact.engines import WRAPPER
 from adamk.artifact.record import WeightFile
 from adamk.checkpoint.accounting import match_tensors, refuse_packed
+from adamk.checkpoint.adapter import NEEDS_16_BITS, Adapter, open_adapter, text_folder
 from adamk.checkpoint.config import canonical_config, declared_dtype, end_tokens
 from adamk.checkpoint.experts import cut_stored, routers_of, stored_names, unfused
-from adamk.checkpoint.files import TEXT_FILES, Files, choose_weight_files, refuse_other_formats, some, stored_tensors
+from adamk.checkpoint.files import (
+    TEXT_FILES,
+    VOCABULARIES,
+    Files,
+    choose_weight_files,
+    is_hub_id,
+    refuse_other_formats,
+    some,
+    stored_tensors,
+)
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.headers import FLOATS, StoredTensor
 from adamk.checkpoint.heads import HEAD_KEY, head_kind, head_of, match_head, read_head
@@ -27,9 +36,8 @@ from adamk.errors import InputError, listed
 from adamk.graph import Graph, Op
 from adamk.graph.heads import DraftHead
 from adamk.graph.quantised import HEAD, linears, with_formats
-from adamk.spec import DType, ModelSpec
+from adamk.spec import ADAPTER_FOLDER, DType, ModelSpec
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _TORCH_NAMES: Mapping[DType, str] = {"fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -55,6 +63,7 @@ class Checkpoint:
     """None unless the checkpoint is quantised."""
     lm_head: tuple[Op, ...] = field(default=(), repr=False)
     """For a draft head that has none of its own, the ops after its model's last norm."""
+    adapter: Adapter | None = field(default=None, repr=False)
 
     @property
     def head(self) -> DraftHead | None:
@@ -89,7 +98,17 @@ class Checkpoint:
 
     def settled(self) -> ModelSpec:
         """As an artifact records it. A folder leaves no path: its config and its weights' hashes stand for it."""
-        return replace(self.asked, source=self.hub_id, revision=self.revision, dtype=self.dtype, architecture=None)
+        model = replace(self.asked, source=self.hub_id, revision=self.revision, dtype=self.dtype, architecture=None)
+        if self.adapter:
+            return replace(model, adapter=self.adapter.hub_id or ADAPTER_FOLDER, adapter_revision=self.adapter.revision)
+        return model
+
+    def text_folder(self) -> Folder | None:
+        """With the tokenizer that the artifact's digest covers. None if it covers none."""
+        names = self.text_files()
+        own = self.source.download(names) if self.source and names is not None else None
+        folder = text_folder(own, self.adapter) if self.adapter else own
+        return folder if folder and VOCABULARIES & folder.names else None
 
     def quantised(self, graph: Graph) -> Graph:
         """The captured graph with the formats that the checkpoint has, and those that the operator asks for."""
@@ -106,6 +125,10 @@ class Checkpoint:
 
     def account_for(self, graph: Graph) -> None:
         """Raises InputError if a tensor is missing, left over or misshapen. Without weights, there is none to check."""
+        if self.adapter and self.scheme:
+            raise InputError(NEEDS_16_BITS)
+        if self.adapter:
+            self.adapter.fitted(graph)
         if self.source and self.tensors and self.head:
             match_head(self.head, graph, self.tensors, self.source.label)
         elif self.source and self.tensors:
@@ -134,7 +157,13 @@ class Checkpoint:
 
 def open_checkpoint(model: ModelSpec, drafts_for: Checkpoint | None = None) -> Checkpoint:
     """Reads settings and headers, never weights. Only as a draft for another model may it be a draft head."""
-    return replace(_open(model, drafts_for), asked=model)
+    checkpoint = replace(_open(model, drafts_for), asked=model)
+    if not model.adapter:
+        return checkpoint
+    adapter = open_adapter(model.adapter, model.adapter_revision)
+    ends = tuple(sorted({*checkpoint.end_tokens, *end_tokens_in(adapter.files, ["generation_config.json"])}))
+    notes = (*checkpoint.notes, *adapter.notes(checkpoint.hub_id, checkpoint.revision))
+    return replace(checkpoint, adapter=adapter, end_tokens=ends, notes=notes)
 
 
 def _open(model: ModelSpec, drafts_for: Checkpoint | None) -> Checkpoint:
@@ -143,7 +172,7 @@ def _open(model: ModelSpec, drafts_for: Checkpoint | None) -> Checkpoint:
         preset = _describe(model.architecture, where, {}, model.dtype)
         preset = preset.with_settings(settings_in_config(model.architecture), where)
         # The config makes a folder's path absolute, so what lies in the working folder cannot reach the digest.
-        if not model.source or _HUB_ID.fullmatch(model.source):
+        if not model.source or is_hub_id(model.source):
             return replace(preset, hub_id=model.source, revision=model.revision)
         if not os.path.isdir(folder := Path(os.path.expanduser(model.source))):
             raise InputError(_no_such_folder(model.source))
@@ -156,7 +185,7 @@ def _open(model: ModelSpec, drafts_for: Checkpoint | None) -> Checkpoint:
         local = _read(Folder(path), model.dtype, drafts_for)
         ignored = (f"model.revision is ignored, as {path} is a folder.",) if model.revision else ()
         return replace(local, folder=path.resolve(), notes=local.notes + ignored)
-    if not _HUB_ID.fullmatch(model.source) or os.path.isdir(path.parent):
+    if not is_hub_id(model.source) or os.path.isdir(path.parent):
         raise InputError(_no_such_folder(model.source))
 
     from adamk.checkpoint.hub import open_repository  # The hub's client takes a quarter of a second to import.
@@ -165,10 +194,10 @@ def _open(model: ModelSpec, drafts_for: Checkpoint | None) -> Checkpoint:
     return replace(_read(repository, model.dtype, drafts_for), hub_id=model.source, revision=repository.commit)
 
 
-def end_tokens_in(files: Files) -> set[int]:
-    """Every end token in either file that may name some."""
-    names = (name for name in ("config.json", "generation_config.json") if name in files.names)
-    return {token for name in names for token in end_tokens(files.json(name), f"{files.label}/{name}")}
+def end_tokens_in(files: Files, names: Sequence[str] = ("config.json", "generation_config.json")) -> set[int]:
+    """Every end token in the files that may name some."""
+    present = (name for name in names if name in files.names)
+    return {token for name in present for token in end_tokens(files.json(name), f"{files.label}/{name}")}
 
 
 def _read(files: Files, wanted: DType | None, drafts_for: Checkpoint | None) -> Checkpoint:
@@ -259,7 +288,7 @@ def _no_such_folder(source: str) -> str:
         return f"model.source: {source} is a URL. Give a hub id as OWNER/NAME, or download it to a folder."
     path = Path(os.path.expanduser(source))
     missing = f"model.source: the folder {path} does not exist."
-    if _HUB_ID.fullmatch(source):
+    if is_hub_id(source):
         missing += f" It is not taken for a hub id, because there is a folder {path.parent} here."
     siblings = [sibling.name for sibling in path.parent.glob("*/")] if os.path.isdir(path.parent) else []
     if close := get_close_matches(path.name, sorted(siblings), n=1):

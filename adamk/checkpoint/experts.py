@@ -67,7 +67,7 @@ def unfused(graph: Graph, tensors: Mapping[str, T], label: str, cut: Callable[[T
     """With each fused tensor in its experts' matrices. `cut` takes a tensor, an expert, a part and their count."""
     found, shapes = dict(tensors), stacks_of(graph)
     for name, tensor in tensors.items() if shapes else ():
-        spelled = next((name.replace(old, new) for old, new in _OLD_FUSED.items() if old in name), name)
+        spelled = next((name.replace(old, new) for old, new in _OLD_FUSED.items() if _OLD_BLOCK + old in name), name)
         if not (fused := _FUSED_NAME.fullmatch(spelled)):
             continue
         stem, matrix, suffix = fused.groups()

@@ -72,7 +72,7 @@ def choose_weight_files(files: Files) -> tuple[tuple[str, ...], tuple[str, ...]]
         source = f"the files in {_INDEX}" if len(chosen) > 1 and _INDEX in files.names else some(chosen)
         notes.append(f"The weights are read from {source}; {some(unused)} in {files.label} is not used.")
     if "adapter_config.json" in files.names:
-        notes.append(f"{files.label} also holds an adapter, which is not applied: the full weights are used as stored.")
+        notes.append(f"{files.label} also holds an adapter, which is not applied unless model.adapter names it.")
     return tuple(chosen), tuple(notes)
 
 
@@ -100,9 +100,8 @@ def refuse_other_formats(files: Files) -> None:
     """Raises if the checkpoint has weights in a form that adamk does not read."""
     if "adapter_config.json" in files.names:
         raise InputError(
-            f"{files.label} holds a LoRA or other PEFT adapter (adapter_config.json), not a whole model. Merge it into "
-            "its base model: peft.AutoPeftModelForCausalLM.from_pretrained(FOLDER).merge_and_unload()"
-            ".save_pretrained(NEW_FOLDER)."
+            f"{files.label} holds a LoRA or other PEFT adapter (adapter_config.json), not a whole model. Give it as "
+            "model.adapter, and its base model as model.source."
         )
     if pickled := sorted(filter(_PICKLED.fullmatch, files.names)):
         raise InputError(
@@ -115,6 +114,10 @@ def refuse_other_formats(files: Files) -> None:
             f"{files.label} has its weights only as {some(foreign)}, which adamk does not read. "
             "Use the model's safetensors checkpoint."
         )
+
+
+def is_hub_id(text: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text, re.ASCII) is not None
 
 
 def some(names: Sequence[str], shown: int = 3) -> str:

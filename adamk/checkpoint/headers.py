@@ -6,9 +6,9 @@ The safetensors package maps whole files and does not give offsets, which stream
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 from adamk.errors import InputError
 
@@ -35,6 +35,11 @@ class StoredTensor:
     """Bytes from the start of the file."""
     size: int
     """In bytes."""
+
+    def cut(self, rows: slice) -> Self:
+        count, row_bytes = rows.stop - rows.start, self.size // self.shape[0]
+        offset = self.offset + rows.start * row_bytes
+        return replace(self, shape=(count, *self.shape[1:]), offset=offset, size=count * row_bytes)
 
 
 def plain_name(name: str) -> str:

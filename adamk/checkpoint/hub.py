@@ -69,12 +69,15 @@ class Repository:
         return Folder(self.snapshot)
 
 
-def open_repository(hub_id: str, revision: str | None) -> Repository:
-    """Pins a branch or tag to its commit. Without the hub, what earlier downloads left in its cache will do."""
-    with _reaching(hub_id, revision):
-        if not isinstance(try_to_load_from_cache(hub_id, "config.json", revision=revision), str):
+def open_repository(hub_id: str, revision: str | None, settings: str = "config.json") -> Repository:
+    """Pins a branch or tag to its commit. Without the hub, what earlier downloads left in its cache will do.
+
+    `settings` is a file that it must have.
+    """
+    with _reaching(hub_id, revision, settings):
+        if not isinstance(try_to_load_from_cache(hub_id, settings, revision=revision), str):
             _require_answer(hub_id, revision)
-        snapshot = Path(hf_hub_download(hub_id, "config.json", revision=revision)).parent
+        snapshot = Path(hf_hub_download(hub_id, settings, revision=revision)).parent
     commit = snapshot.name
     key = ("listing", hub_id, commit)
     if (listing := recall(*key)) is None or _is_masked(listing):
@@ -116,7 +119,7 @@ def _require_answer(hub_id: str, revision: str | None) -> None:
 
 
 @contextmanager
-def _reaching(hub_id: str, revision: str | None) -> Iterator[None]:
+def _reaching(hub_id: str, revision: str | None, settings: str = "config.json") -> Iterator[None]:
     """Turns the hub client's failures into ours."""
     try:
         yield
@@ -133,7 +136,8 @@ def _reaching(hub_id: str, revision: str | None) -> Iterator[None]:
     except errors.RevisionNotFoundError:
         raise InputError(f"{hub_id} has no revision '{revision}'. Give a branch, tag or commit that it has.") from None
     except errors.RemoteEntryNotFoundError:
-        raise InputError(f"{hub_id} has no config.json. Name a model saved by transformers.") from None
+        advice = "Name a model saved by transformers, or for model.adapter an adapter saved by peft."
+        raise InputError(f"{hub_id} has no {settings}. {advice}") from None
     except (errors.HFValidationError, errors.SafetensorsParsingError) as error:
         raise InputError(f"Cannot use {hub_id} from the model hub: {error}") from None
     except Exception as error:  # The client's HTTP library, and so its errors' classes, differ from version to version.

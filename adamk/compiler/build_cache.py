@@ -73,17 +73,19 @@ class BuildCache(PassCache):
 
     def _whole(self, kind: str) -> object:
         deployment, checkpoint = self._deployment, self._checkpoint
+        adapter = checkpoint.settled().adapter
         # Hashing weights is slow, and no built-in pass reads them on the way to the plan.
         reads_weights = kind == "artifact" or outside_entries(deployment.pipeline)
         return [
             kind,
-            replace(deployment, model=replace(deployment.model, source=checkpoint.hub_id)),
+            replace(deployment, model=replace(deployment.model, source=checkpoint.hub_id, adapter=adapter)),
             repr(deployment.pipeline),  # `encode` sorts keys, but a pass sees its options in the order written
             config_file(checkpoint.config).decode(),
             [checkpoint.dtype, checkpoint.max_positions, checkpoint.end_tokens, checkpoint.revision],
             {name: (tensor.dtype, tensor.shape) for name, tensor in checkpoint.tensors.items()},
             [checkpoint.weight_files(), checkpoint.text_files()] if reads_weights else None,
             bundled_hashes(checkpoint) if deployment.bundle_weights and kind == "artifact" else None,
+            checkpoint.adapter and [checkpoint.adapter.revision, checkpoint.adapter.hashes()],
             self._draft and self._draft._whole(kind),
             [self._catalogues, checkpoint.text_files()] if self._catalogues else None,
         ]

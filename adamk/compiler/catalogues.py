@@ -7,14 +7,13 @@ from pathlib import Path
 from adamk.artifact.manifest import catalogue_path
 from adamk.catalogue.files import CatalogueFile
 from adamk.checkpoint import Checkpoint
-from adamk.checkpoint.files import VOCABULARIES
 from adamk.compiler.pass_runner import Progress
 from adamk.errors import InputError
 from adamk.spec import Deployment, Target
 
 
 def open_catalogues(deployment: Deployment, checkpoint: Checkpoint) -> dict[str, CatalogueFile]:
-    if deployment.catalogues and VOCABULARIES.isdisjoint(checkpoint.text_files() or ()):
+    if deployment.catalogues and not checkpoint.text_folder():
         raise InputError(
             "catalogues need a tokenizer that the artifact's digest covers. Set model.source to a checkpoint with "
             "weights and a tokenizer, or bundle_weights=true for a preset. Or give `adamk serve` a --choice-list."
@@ -47,8 +46,8 @@ def catalogue_layers(
     from adamk.catalogue.encoder import ItemEncoder
     from adamk.checkpoint.tokenizer import load_tokenizer
 
-    assert checkpoint.source
-    folder = checkpoint.source.download(checkpoint.text_files() or ())
+    folder = checkpoint.text_folder()
+    assert folder
     tokenizer = load_tokenizer(folder, checkpoint.config, checkpoint.hub_id)
     end_tokens = {token for token in (*checkpoint.end_tokens, tokenizer.end_token) if token is not None}
     encoder, layers = ItemEncoder(tokenizer, checkpoint.config["vocab_size"], end_tokens, target.max_context), {}

@@ -87,6 +87,7 @@ class Source:
         stale = self.lock.stale(inputs)
         followed = (
             Change("model.revision", self.lock.follows, self.written.model.revision),
+            Change("model.adapter_revision", self.lock.adapter_follows, self.written.model.adapter_revision),
             Change("speculation.revision", self.lock.draft_follows, self.written.speculation.revision),
         )
         stale = stale or [change for change in followed if change.old != change.new]
@@ -128,6 +129,8 @@ def deploy(
     if checkpoint.revision:
         # The build opens the checkpoint again, and a branch may move in between.
         deployment = replace(deployment, model=replace(deployment.model, revision=checkpoint.revision))
+    if checkpoint.adapter and checkpoint.adapter.revision:
+        deployment = replace(deployment, model=replace(deployment.model, adapter_revision=checkpoint.adapter.revision))
     if (draft := open_draft(deployment, checkpoint, resolve_target(deployment, checkpoint))) and draft.settled.revision:
         deployment = replace(deployment, speculation=replace(deployment.speculation, revision=draft.settled.revision))
     accept = _acceptor(source, Inputs.of_deployment(deployment, checkpoint)) if locked else None
@@ -156,6 +159,7 @@ def _keep(source: Source, inputs: Inputs, result: BuildResult, overridden: bool,
     path, old, written = source.path, source.lock, source.written
     assert path is not None
     asked = {"follows": written.model.revision, "draft_follows": written.speculation.revision, "overridden": overridden}
+    asked |= {"adapter_follows": written.model.adapter_revision} if written.model.adapter else {}
     tools = asdict(result.artifact.record.tools)
     text = lock_text(inputs, {"digest": result.digest, "kernel_digest": result.kernel_digest, **asked, "tools": tools})
     new = lock_of(text)

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.content import Content
-from adamk.artifact.manifest import DRAFT
+from adamk.artifact.manifest import ADAPTER, DRAFT
 from adamk.artifact.plan import Plan
 from adamk.artifact.record import Record
 from adamk.artifact.store import keep, open_artifact
 from adamk.cache import cache_folder
 from adamk.checkpoint import Checkpoint, open_checkpoint
+from adamk.checkpoint.adapter import adapter_of
 from adamk.checkpoint.bundling import with_weights
 from adamk.checkpoint.files import VOCABULARIES
 from adamk.checkpoint.folder import Folder
@@ -187,6 +188,8 @@ def _obstacle_to_serving(artifact: Artifact) -> str | None:
     """Among the files that the digest covers, which no host can put right."""
     path = artifact.own_weights()
     names = Folder(path).names if path else artifact.text_files
+    if (adapter := adapter_of(artifact)) and not VOCABULARIES.isdisjoint(adapter.files.names):
+        path, names = artifact.path / ADAPTER, None
     if names is not None and VOCABULARIES.isdisjoint(names):
         return "The checkpoint has no tokenizer. Put the model's tokenizer.json beside the weights, and deploy again."
     if path:

@@ -33,6 +33,8 @@ class Inputs:
     """The same for the tokenizer, the chat template and the sampling defaults, which go with the weights."""
     weight_bytes: int
     """The size of the files in `weights`."""
+    adapter: Mapping[str, str]
+    """Digests of `model.adapter`'s files, by name."""
     draft: "Inputs | None" = None
 
     @classmethod
@@ -43,7 +45,7 @@ class Inputs:
         files = _digests(artifact.weight_files), bundled, _digests(artifact.text_files or {})
         draft = cls.of_artifact(artifact.draft) if artifact.draft else None
         model = record.model_origin, artifact.model_config, record.end_tokens
-        return cls(record.deployment, *model, *files, _size(artifact.weight_files), draft)
+        return cls(record.deployment, *model, *files, _size(artifact.weight_files), artifact.adapter_files, draft)
 
     @classmethod
     def of_deployment(cls, deployment: Deployment, checkpoint: Checkpoint) -> "Inputs":
@@ -56,7 +58,8 @@ class Inputs:
         bundled = _digests(bundled_hashes(checkpoint)) if deployment.bundle_weights else {}
         weights = checkpoint.weight_files()
         files = _digests(weights), bundled, _digests(checkpoint.text_files() or {})
-        own = cls(settled, origin, checkpoint.config, checkpoint.end_tokens, *files, _size(weights))
+        adapter = _digests(checkpoint.adapter.hashes()) if checkpoint.adapter else {}
+        own = cls(settled, origin, checkpoint.config, checkpoint.end_tokens, *files, _size(weights), adapter)
         if draft := open_draft(deployment, checkpoint, target):
             settled = replace(settled, speculation=draft.settled)
             return replace(own, deployment=settled, draft=cls.of_deployment(draft.deployment, draft.checkpoint))
@@ -76,6 +79,7 @@ class Inputs:
             "config": {key: value for key, value in self.architecture.items() if key != "dtype"},
             "end_tokens": list(self.end_tokens),
             "files": dict(sorted({**self.weights, **self.text_files, **self.bundled}.items())),
+            **({"adapter": dict(sorted(self.adapter.items()))} if self.adapter else {}),
             **({"draft": self.draft.checkpoint()} if self.draft else {}),
         }
 

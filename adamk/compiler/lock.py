@@ -38,6 +38,8 @@ class Lock(Section):
     """`model.revision` as it was written. `config` has the commit that it led to."""
     draft_follows: Label | None = None
     """The same for `speculation.revision`."""
+    adapter_follows: Label | None = None
+    """The same for `model.adapter_revision`."""
     overridden: Flag = False
     """Whether the command line had overrides."""
     tools: dict[str, Any]
@@ -53,7 +55,12 @@ class Lock(Section):
         ):
             deployment = replace(deployment, speculation=replace(speculation, revision=draft.get("revision")))
         model, locked = deployment.model, self.config.get("model")
-        if not isinstance(locked, dict) or (model.source, model.revision) != (locked.get("source"), self.follows):
+        if not isinstance(locked, dict):
+            return deployment
+        if model.adapter and (model.adapter, model.adapter_revision) == (locked.get("adapter"), self.adapter_follows):
+            model = replace(model, adapter_revision=locked.get("adapter_revision"))
+            deployment = replace(deployment, model=model)
+        if (model.source, model.revision) != (locked.get("source"), self.follows):
             return deployment
         # A preset never asks the hub for a commit, unless its weights are bundled.
         reads_hub = model.architecture is None or deployment.bundle_weights

@@ -182,8 +182,10 @@ def _model(model: schema.Model, node: Node) -> ModelSpec:
         QuantizationRule(rule.quantization, rule.layers, rule.modules and tuple(map(str.strip, rule.modules)))
         for rule in model.quantization_rules or ()
     )
+    adapter = _source(model.adapter, node.entries["adapter"].origin) if model.adapter else None
     formats = model.quantization, model.head_quantization, rules or None, model.packing
-    return ModelSpec(name, source, model.revision, model.dtype, architecture, *formats)
+    spec = ModelSpec(name, source, model.revision, model.dtype, architecture, *formats)
+    return replace(spec, adapter=adapter, adapter_revision=model.adapter_revision) if adapter else spec
 
 
 def _source(text: str, origin: Origin) -> str:
@@ -242,6 +244,8 @@ def resolved(deployment: Deployment, record: Path | None, folder: Path | None) -
     values = settings(deployment)
     if os.path.isabs(source := deployment.model.source or ""):
         values["model"]["source"] = _from(folder, Path(source))
+    if os.path.isabs(adapter := deployment.model.adapter or ""):
+        values["model"]["adapter"] = _from(folder, Path(adapter))
     if os.path.isabs(draft := deployment.speculation.draft):
         values["speculation"]["draft"] = _from(folder, Path(draft))
     values["catalogues"] = {name: _from(folder, Path(file)) for name, file in deployment.catalogues.items()}

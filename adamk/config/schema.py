@@ -170,6 +170,8 @@ class Model(Section):
     )
     head_quantization: SpeltQuantization = _key("The same for the head, which model.quantization leaves alone.")
     quantization_rules: tuple[Rule, ...] | None = _key("Other formats for some layers or modules. A later rule wins.")
+    adapter: Label | None = _key("A LoRA adapter's folder, relative to this file, or hub id. It is merged on loading.")
+    adapter_revision: Label | None = _key("A branch, tag or commit of that adapter on the hub.")
     packing: SpeltPacking = _key(
         "lossless, none, or auto: decodes from bf16 weights in 12 bits where that gains and there is room.", "auto"
     )

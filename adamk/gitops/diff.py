@@ -26,6 +26,7 @@ from adamk.store.places import place
 _BESIDE_THE_KERNELS = (
     "name", "version", "bundle_weights", "slo", "batch.sizes", "model.name", "model.source", "model.revision",
     "batch.cache_tokens", "catalogues", "speculation", "gpu.name", "gpu.product", "gpu.memory_bytes",
+    "model.adapter", "model.adapter_revision", "checkpoint.adapter",
     "checkpoint.draft", "checkpoint.origin", "checkpoint.files", "checkpoint.end_tokens",
     "checkpoint.config.bos_token_id", "checkpoint.config.eos_token_id", "checkpoint.config.pad_token_id", "beam",
 )  # fmt: skip
@@ -196,6 +197,8 @@ class Diff:
     def _weights(self) -> bool:
         old, new = self.old.inputs, self.new.inputs
         if any(change.key.startswith("checkpoint.draft.") for change in self.config) and new.draft:
+            return True
+        if old.adapter != new.adapter:
             return True
         if old.weights or new.weights:
             return set(old.weights.values()) != set(new.weights.values())

@@ -52,6 +52,7 @@ class Package:
         )
         index = WeightIndex(checkpoint.weight_files(), graph.whole.tensors(), checkpoint.text_files())
         bundled = bundled_files(checkpoint) if deployment.bundle_weights else {}
+        bundled |= checkpoint.adapter.contents() if checkpoint.adapter else {}
         bundle = Bundle(record, {MODEL_CONFIG: config_file(checkpoint.config), WEIGHT_INDEX: encode(index)}, bundled)
         for value in (graph, plan, kernels):
             bundle = bundle.with_files(value.files())

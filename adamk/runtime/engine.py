@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +15,7 @@ from adamk.artifact.artifact import Artifact
 from adamk.catalogue.catalogue import ItemTree
 from adamk.catalogue.tree import PrefixTree
 from adamk.errors import CheckError, InputError
+from adamk.registry import obtain
 from adamk.runtime.choices import Choices, ChoiceTrees
 from adamk.runtime.detokenizer import Detokenizer, context_of
 from adamk.runtime.model import Given, Model, open_model, with_draft
@@ -257,6 +258,12 @@ def load(
     graph with PyTorch and leaves the megakernel out. An artifact for several GPUs takes that card and the next ones,
     and starts a process for each of the others. Capturing prefill in CUDA graphs pays from the second prompt on.
     """
+    artifact = artifact if isinstance(artifact, Artifact) else obtain(artifact)
+    if isinstance(weights, Mapping) and artifact.record.deployment.model.adapter:
+        raise InputError(
+            "The artifact has a model.adapter, and nothing shows whether the given tensors have it merged already. "
+            "Give the base model's folder, or give merged tensors to an artifact without an adapter."
+        )
     model = with_draft(open_model(artifact, weights, device))
     with _current(model.device):
         return Engine(model, cuda_graphs)

@@ -51,6 +51,8 @@ def deploy_command(record: Record, config: Mapping[str, Any], folder: Path | Non
         ("name", deployment.name, model.name),
         ("version", deployment.version, "0"),
         ("model.revision", model.revision, None),
+        ("model.adapter", model.adapter, None),
+        ("model.adapter_revision", model.adapter_revision, None),
         ("model.dtype", model.dtype, None),
         ("model.quantization", model.quantization, None),
         ("model.head_quantization", model.head_quantization, None),

@@ -1,10 +1,8 @@
 """What quantisation costs: how far it moves the next token's distribution. Both sides are transformers in float32."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from random import Random
 
 import torch
 from torch import Tensor
@@ -15,17 +13,14 @@ from adamk.checkpoint.compare import require_same_model
 from adamk.checkpoint.config import canonical_config
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.headers import StoredTensor
-from adamk.checkpoint.tokenizer import Tokenizer
 from adamk.errors import InputError
 from adamk.graph import PACKED_COPY
 from adamk.graph.quantised import unquantised
 from adamk.runtime.weights.dtypes import torch_dtype
+from adamk.runtime.weights.sources import with_adapter
 from adamk.runtime.weights.streaming import Reader
+from adamk.verify.samples import PASS_TOKENS, Sample, Window
 from adamk.verify.upstream import Upstream
-
-_WINDOWS, _WINDOW_TOKENS = 4, 512
-_CHARACTERS_A_TOKEN = 8
-"""More than any tokenizer's mean, so that a window's stretch of text is long enough."""
 
 
 @dataclass(frozen=True)
@@ -39,15 +34,26 @@ class Quality:
     perplexity: float
     original_perplexity: float
 
+    def faults(self, max_kl: float | None, min_agreement: float | None) -> list[str]:
+        """A figure that is not a number passes no threshold."""
+        faults = []
+        if max_kl is not None and not self.kl_divergence <= max_kl:
+            faults.append(f"The KL divergence of {self.kl_divergence:.3g} is above --max-kl {max_kl:g}.")
+        if min_agreement is not None and not self.top1_agreement >= min_agreement:
+            share, least = self.top1_agreement, f"{100 * min_agreement:g}%"
+            faults.append(f"The top-1 agreement of {share:.1%} is below --min-agreement {least}.")
+        return faults
 
-def open_original(artifact: Artifact, path: Path) -> tuple[Folder, dict[str, Stored]]:
+
+def open_original(artifact: Artifact, path: Path) -> tuple[Folder, Mapping[str, Stored]]:
     """The 16-bit checkpoint that the artifact's was quantised from."""
     folder, where = Folder(path), f"{path}/config.json"
     if scheme_in(folder, artifact.whole_graph.dtype):
         raise InputError(f"{path} is quantised too. Give --original the model's 16-bit checkpoint.")
     if "config.json" in folder.names:
         require_same_model(artifact.model_config, canonical_config(folder.json("config.json"), where), where)
-    return folder, find_tensors(unquantised(artifact.whole_graph), folder)
+    graph = unquantised(artifact.whole_graph)
+    return folder, with_adapter(artifact, graph, find_tensors(graph, folder))
 
 
 def original_model(
@@ -68,69 +74,33 @@ def original_model(
     return Upstream.streamed(artifact.model_config, graph, device, read)
 
 
-@dataclass(frozen=True)
-class Sample:
-    label: str
-    windows: list[list[int]]
-    """All of one length."""
-
-
 def measure_quality(original: Upstream, quantised: Upstream, sample: Sample) -> Quality:
-    return compare(original.all_logits(sample.windows), quantised.all_logits(sample.windows), sample)
-
-
-def compare(original: Tensor, quantised: Tensor, sample: Sample) -> Quality:
-    """Logits are [windows, tokens, vocabulary]."""
-    by_token = torch.cat([_by_token(*each) for each in zip(original, quantised, sample.windows, strict=True)], dim=1)
-    divergence, agreement, *surprises = by_token.double().mean(1)
+    """A pass at a time, so a file of any length takes no more memory than a few pages."""
+    by_token = []
+    for windows in _passes(sample.windows):
+        # No scored token sees the padding, which comes after it.
+        padded = [[*it.tokens, *[0] * (len(windows[0].tokens) - len(it.tokens))] for it in windows]
+        logits = zip(original.all_logits(padded), quantised.all_logits(padded), windows, strict=True)
+        by_token += [_by_token(*each).cpu() for each in logits]
+        del logits
+    divergence, agreement, *surprises = (scores := torch.cat(by_token, dim=1)).double().mean(1)
     perplexities = (float(surprise.exp()) for surprise in surprises)
-    return Quality(sample.label, by_token.shape[1], float(divergence), float(agreement), *perplexities)
+    return Quality(sample.label, scores.shape[1], float(divergence), float(agreement), *perplexities)
 
 
-def _by_token(original: Tensor, quantised: Tensor, tokens: Sequence[int]) -> Tensor:
+def _passes(windows: Sequence[Window]) -> Iterator[list[Window]]:
+    """The longest comes first in each."""
+    ordered, first = sorted(windows, key=lambda it: -len(it.tokens)), 0
+    while first < len(ordered):
+        count = PASS_TOKENS // len(ordered[first].tokens)
+        yield ordered[first : first + count]
+        first += count
+
+
+def _by_token(original: Tensor, quantised: Tensor, window: Window) -> Tensor:
     """In the order of `Quality`."""
-    p, q = (logits[:-1].log_softmax(-1) for logits in (original, quantised))
-    following = torch.tensor(tokens[1:], device=p.device)[:, None]
+    places = torch.tensor(window.scored, device=original.device)
+    p, q = (logits[places - 1].log_softmax(-1) for logits in (original, quantised))
+    following = torch.tensor(window.tokens, device=p.device)[places, None]
     surprises = (-each.gather(1, following)[:, 0] for each in (q, p))
     return torch.stack([(p.exp() * (p - q)).sum(-1), (p.argmax(-1) == q.argmax(-1)).float(), *surprises])
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8")
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"Cannot read {path} as UTF-8 text: {getattr(error, 'strerror', error)}.") from None
-
-
-def sample_of(tokenizer: Tokenizer | None, vocabulary: int, positions: int, file: Path | None = None) -> Sample:
-    """Windows spread evenly over the file, or else over the English prose that comes with Python."""
-    size = min(_WINDOW_TOKENS, positions)
-    if file:
-        if tokenizer is None:
-            raise InputError("--text needs the model's tokenizer. Give --weights DIR with tokenizer.json in it.")
-        return Sample(str(file), _windows(read_text(file), tokenizer, vocabulary, size))
-    if tokenizer:
-        with suppress(InputError):  # from a tokenizer that is not for prose
-            return Sample("Python's language reference", _windows(_python_reference(), tokenizer, vocabulary, size))
-    random = Random(0)
-    return Sample("random tokens", [random.choices(range(vocabulary), k=size) for _ in range(_WINDOWS)])
-
-
-def _windows(text: str, tokenizer: Tokenizer, vocabulary: int, size: int) -> list[list[int]]:
-    stretch = size * _CHARACTERS_A_TOKEN
-    count = min(max(len(text) // stretch, 1), _WINDOWS)
-    starts = (len(text) * index // count for index in range(count))
-    windows = [tokenizer.encode(text[start : start + stretch])[:size] for start in starts]
-    if (shortest := min(map(len, windows))) < 2:
-        raise InputError("The text is too short to predict a token of. Give --text a few pages.")
-    if (largest := max(map(max, windows))) >= vocabulary:
-        raise InputError(f"The tokenizer gives the token {largest}, and the model has only {vocabulary}.")
-    return [window[:shortest] for window in windows]
-
-
-def _python_reference() -> str:
-    """Without its line breaks and indents."""
-    from pydoc_data.topics import topics
-
-    paragraphs = (paragraph for name in sorted(topics) for paragraph in topics[name].split("\n\n"))
-    return "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs if paragraph.strip())

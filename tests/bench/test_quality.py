@@ -11,7 +11,7 @@ from adamk.graph.codecs import WeightFormat
 from adamk.graph.quantised import HEAD, linears, with_formats
 from adamk.measure.reference import distance
 from adamk.verify.logits import check_logits
-from adamk.verify.quality import Sample, compare, sample_of
+from adamk.verify.samples import sample_of
 from adamk.verify.upstream import Upstream
 from tests.bench.samples import CONFIG, write_artifact
 from tests.bench.test_verify import verify
@@ -77,7 +77,7 @@ def test_the_cost_is_that_of_the_two_checkpoints(tmp_path, capsys, checkpoint, g
     assert "--original DIR" in " ".join(notes.split())
 
     code, result, _ = verify_with(capsys, artifact, folder, "--original", checkpoint)
-    tokens = sample_of(None, 203, 24).windows
+    tokens = [it.tokens for it in sample_of(None, 203, 24).windows]
     p, q = (
         logits_of(each, tokens)[:, :-1].flatten(0, 1) for each in (load_file(checkpoint / "model.safetensors"), values)
     )
@@ -107,30 +107,23 @@ def test_random_weights_have_no_cost_to_report(tmp_path, capsys):
     assert (code, result["logits"]["passed"], result["quantization"]) == (0, True, None)
 
 
-def test_equal_logits_cost_nothing():
-    logits = torch.randn((2, 5, 9), generator=torch.Generator().manual_seed(0))
-    quality = compare(logits, logits + 3, Sample("any", [[1] * 5] * 2))
-    assert (quality.kl_divergence, quality.top1_agreement) == (pytest.approx(0, abs=1e-6), 1)
-
-
 class Letters:
+    special = frozenset()
+
     def encode(self, text):
         return list(text.encode())
 
 
 def test_the_default_text_is_prose_unless_the_tokenizer_cannot_give_it():
     sample = sample_of(Letters(), 256, 4096)
-    assert (sample.label, list(map(len, sample.windows))) == ("Python's language reference", [512] * 4)
-    assert b" the " in b"".join(map(bytes, sample.windows))
+    assert (sample.label, [len(it.tokens) for it in sample.windows]) == ("Python's language reference", [512] * 4)
+    assert b" the " in b"".join(bytes(it.tokens) for it in sample.windows)
     assert sample_of(Letters(), 50, 4096).label == "random tokens"
 
 
-def test_windows_spread_over_a_file_and_shrink_to_a_short_one(tmp_path):
+def test_a_file_that_the_model_cannot_score(tmp_path):
     file = tmp_path / "text"
-    file.write_text("".join(letter * 100 for letter in "abcd"))
-    assert sample_of(Letters(), 128, 3, file).windows == [[letter] * 3 for letter in b"abcd"]
     file.write_text("ab")
-    assert sample_of(Letters(), 128, 512, file).windows == [[97, 98]]
     with pytest.raises(InputError, match="token 98"):
         sample_of(Letters(), 98, 512, file)
     file.write_text("a")

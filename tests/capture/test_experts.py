@@ -29,6 +29,10 @@ OLD_GRANITE = Version(transformers.__version__) < Version("5.13")
 needs_new_granite = pytest.mark.skipif(OLD_GRANITE, reason="this version of transformers cannot trace Granite MoE")
 CONFIGS = MIXTURES | {
     "the softmax of the top": pytest.param(GRANITE, marks=needs_new_granite),
+    "a shared expert": pytest.param(
+        GRANITE | {"model_type": "granitemoeshared", "architectures": None, "shared_intermediate_size": 32},
+        marks=needs_new_granite,
+    ),
     "a dense first layer": DENSE_FIRST,
     "weights that do not add up to 1": QWEN | {"norm_topk_prob": False, "num_experts_per_tok": 1},
 }
@@ -103,7 +107,7 @@ REFUSED = {
     "'norm_topk_prob' is \"false\"": QWEN | {"norm_topk_prob": "false"},
     "has no 'num_local_experts'": without(MIXTRAL, "num_local_experts"),
     "has no 'moe_intermediate_size'": without(QWEN, "moe_intermediate_size"),
-    "shared experts beside the routed ones": QWEN | {"model_type": "qwen2_moe"},
+    "Qwen2MoeSparseMoeBlock.: sigmoid, mul": QWEN | {"model_type": "qwen2_moe"},
     "a router that is more than a softmax and a top-k": MIXTRAL | {"model_type": "phimoe"},
 }
 

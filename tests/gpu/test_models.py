@@ -21,7 +21,7 @@ from adamk.runtime.weights.given import random_weights
 from adamk.verify.logits import MAX_RATIO, check_logits, check_tokens, teacher_forced
 from adamk.verify.upstream import Dequantised, Upstream
 from tests.gpu.host_memory import peak_growth_bytes
-from tests.gpu.model_builds import EXPERTS, FULL_SIZE, PACKED, TINY, VALUES, build_all, unpack
+from tests.gpu.model_builds import EXPERTS, FULL_SIZE, LONG, PACKED, TINY, VALUES, build_all, unpack
 
 pytestmark = pytest.mark.gpu
 
@@ -128,6 +128,18 @@ def test_verify_passes_a_mixtures_batches_and_times_its_prefill(built, capsys):
     code, result = command(capsys, "verify", built)
     assert code == 0, result
     assert {variant["batch"] for variant in result["variants"]} == {2, 8}
+
+
+@using(*LONG)
+def test_verify_passes_beyond_the_length_at_which_positions_are_scaled_anew(built, capsys):
+    code, result = command(capsys, "verify", built)
+    assert code == 0, result
+    engine = adamk.load(built.path, built.weights, DEVICE)
+    tokens = [(29 * place + 3) % engine.graph.vocabulary for place in range(engine.artifact.max_context)]
+    last = range(len(tokens) - 16, len(tokens))
+    ours = engine.teacher_force(tokens[: last.start], tokens[last.start :])
+    rounded, exact = (Upstream.of(engine).logits_at(tokens, last, float32) for float32 in (False, True))
+    assert distance(ours, exact) <= MAX_RATIO * distance(rounded, exact)
 
 
 @using("llama7b-cp.async")

@@ -2,6 +2,7 @@
 
 from tests.graphs import (
     decoder,
+    dense_first,
     fused,
     longrope,
     mixture,
@@ -10,6 +11,7 @@ from tests.graphs import (
     parallel,
     patterned,
     sandwiched,
+    with_pairings,
     without_rope,
 )
 from tests.kernels.lossless import with_misfits
@@ -151,6 +153,12 @@ CASES = {
     ),
     "longrope, with rows on both sides of its threshold": (
         longrope(decoder(layers=1), 40), {"batch": 3}, [[40, 41, 7], [90, 39]]
+    ),
+    "rope on parts of heads and interleaved, queries that grow, two rows": (
+        with_pairings(decoder(layers=3, heads=2, kv_heads=1, head_dim=96, inner=64)), {"batch": 2}, [[6, 7], [90, 13]]
+    ),
+    "two ranks, and a dense layer before the experts": (
+        dense_first(decoder(layers=3, inner=128)), {"ranks": 2, "sms": 2}, [[9], [20]]
     ),
     "fused matrices with biases, one of them packed": (
         packed(fused(decoder(bias=True, head_dim=96, heads=2, inner=136)), None, gate_up_proj=INT4), {}, [[1], [40]]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from adamk.artifact.artifact import Artifact
+from adamk.artifact.manifest import ADAPTER
 from adamk.artifact.plan import Variant
 from adamk.checkpoint.heads import head_of
 from adamk.cli.host.engines import serve_commands
@@ -128,6 +129,8 @@ def _weights(artifact: Artifact) -> list[str]:
     total = size(sum(file.size for file in files))
     hashed = f"{total} in {len(files)} file{'s' * (len(files) > 1)}, known by hash" if files else "no hashes recorded"
     lines = [f"{'bundled' if artifact.bundles_weights else 'not included'}; {hashed}"]
+    if artifact.adapter_files:
+        lines.append(f"merged on loading with the adapter in {ADAPTER}/, which is included")
     if folder := remembered_weights(artifact.digest):
         lines.append(f"on this machine at {folder}")
     if artifact.hub_id:

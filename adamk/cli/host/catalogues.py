@@ -80,7 +80,8 @@ class CatalogueLoader:
     def _newest(self) -> Artifact:
         """What the command line's ARTIFACT names now, checked as at the start."""
         old, new = self._artifact, open_named(self._args.artifact, self._args)
-        if (new.model_config, new.weight_files, new.text_files) != (old.model_config, old.weight_files, old.text_files):
+        before, now = ((it.model_config, it.weight_files, it.text_files, it.adapter_files) for it in (old, new))
+        if now != before:
             raise InputError(f"{new.digest} is for other weights or another tokenizer. Restart the server to take it.")
         if (new.max_context, new.catalogues.keys()) != (old.max_context, old.catalogues.keys()):
             raise InputError(f"{new.digest} names other catalogues, or has another context. Restart the server.")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
 from dataclasses import asdict
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 from adamk.artifact.artifact import Artifact
@@ -33,7 +35,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--original", type=path, action=Once, metavar="DIR", help="the 16-bit checkpoint that a quantised one came from"
     )
-    add("--text", type=path, action=Once, metavar="FILE", help="measure the cost of quantisation on this text")
+    add("--text", type=path, action=Once, metavar="FILE", help="measure quality on all this text, or these chats")
+    add("--max-kl", type=_nats, metavar="NATS", help="fail if quantisation moves the predictions by more")
+    add("--min-agreement", type=_share, metavar="SHARE", help="fail if fewer likeliest tokens stay, as in 95%%")
     add("--engine", choices=tuple(ENGINES), help="compare logits, written KV and time with this engine's own steps")
     add(
         "--seconds",
@@ -42,6 +46,20 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="S",
         help="with slo.requests_per_s, about how long to send requests at each rate (default: 20)",
     )
+
+
+def _nats(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (nats := float(text)) < inf:
+            return nats
+    raise ArgumentTypeError(f"expected a number of nats, 0 or more, such as 0.05, not {text!r}")
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (share := float(text[:-1]) / 100 if text.endswith("%") else float(text)) <= 1:
+            return share
+    raise ArgumentTypeError(f"expected a share such as 0.95 or 95%, not {text!r}")
 
 
 def execute(args: Namespace) -> None:
@@ -92,19 +110,24 @@ def _report(args: Namespace, label: str, text: str, result: dict[str, Any]) -> N
         print_json(result)
 
 
+def _threshold(args: Namespace) -> str | None:
+    return "--max-kl" if args.max_kl is not None else "--min-agreement" if args.min_agreement is not None else None
+
+
 def _check_quality_options(args: Namespace, artifact: Artifact) -> None:
     """Before the weights load, which takes a while."""
-    if not (flag := "--original" if args.original else "--text" if args.text else None):
+    if not (flag := "--original" if args.original else "--text" if args.text else _threshold(args)):
         return
     if not artifact.graph.formats():
         raise InputError(f"{flag} is for measuring what quantisation costs, and {artifact.name} has 16-bit weights.")
     if args.weights == "random" or args.engine:
         raise InputError(f"{flag} does not go with {'--engine' if args.engine else '--weights random'}. Leave one out.")
 
-    from adamk.verify.quality import open_original, read_text
+    from adamk.verify.quality import open_original
+    from adamk.verify.samples import read_records
 
     if args.text:
-        read_text(args.text)
+        read_records(args.text)
     if args.original:
         open_original(artifact, args.original)
 
@@ -149,7 +172,8 @@ def _check_json(check: LogitsCheck) -> dict[str, Any]:
 def _verify_quality(args: Namespace, engine: Engine) -> None:
     from adamk.bench.results import as_json
     from adamk.runtime.weights.sources import TokenizerSource, find_weights
-    from adamk.verify.quality import measure_quality, open_original, original_model, sample_of
+    from adamk.verify.quality import measure_quality, open_original, original_model
+    from adamk.verify.samples import RANDOM_TOKENS, sample_of
     from adamk.verify.upstream import Upstream
 
     if args.weights == "random":
@@ -159,9 +183,13 @@ def _verify_quality(args: Namespace, engine: Engine) -> None:
     folder, stored = open_original(artifact, args.original) if args.original else (found.folder, found.tensors)
     if not (original := original_model(artifact, folder, stored, engine.runner.cache.device)):
         text = "its cost is not measured, as the checkpoint came quantised; --original DIR gives the 16-bit one"
+        if flag := _threshold(args):
+            raise InputError(f"{flag} cannot be checked: {text}.")
         return _report(args, "quality", text, {"quantization": None})
     tokenizer = TokenizerSource(artifact, found).at_hand()
     sample = sample_of(tokenizer, engine.graph.vocabulary, artifact.max_context, args.text)
+    if sample.label == RANDOM_TOKENS and (flag := _threshold(args)):
+        raise InputError(f"{flag} means nothing on random tokens. Give --text FILE, and weights with their tokenizer.")
     quality = measure_quality(original, Upstream.of(engine), sample)
     text = (
         f"KL divergence {quality.kl_divergence:.3g} from the 16-bit weights, top-1 agreement "
@@ -169,6 +197,8 @@ def _verify_quality(args: Namespace, engine: Engine) -> None:
         f"over {quality.tokens:,} predictions on {quality.text}"
     )
     _report(args, "quality", text, {"quantization": as_json(quality)})
+    if faults := quality.faults(args.max_kl, args.min_agreement):
+        raise CheckError(" ".join([*faults, "Use more bits, or a checkpoint that was calibrated on such text."]))
 
 
 def _time_alone(args: Namespace, engine: Engine) -> list[Goal]:

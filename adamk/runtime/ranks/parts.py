@@ -131,12 +131,11 @@ def _own_rows(part: Part, found: FoundWeights, rank: int) -> StoredTensor | None
     stored = found.tensors[part.source]
     if not (isinstance(stored, StoredTensor) and len(stored.shape) == 2 and part.cut and len(part.cut.spans) == 1):
         return None
-    (span,), (rows, columns) = part.cut.spans, stored.shape
+    (span,), rows = part.cut.spans, stored.shape[0]
     if span.run != rows:
         return None
-    size = stored.size // span.parts
-    offset = stored.offset + span.part_of(rank, part.ranks) * size
-    return replace(stored, shape=(rows // span.parts, columns), offset=offset, size=size)
+    first = span.part_of(rank, part.ranks) * rows // span.parts
+    return stored.cut(slice(first, first + rows // span.parts))
 
 
 def _batches(parts: Mapping[str, Part], whole: Graph) -> Iterator[dict[str, Part]]:

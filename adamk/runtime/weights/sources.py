@@ -9,6 +9,7 @@ from pathlib import Path
 
 from adamk.artifact.artifact import Artifact
 from adamk.checkpoint.accounting import Stored, find_tensors, scheme_in
+from adamk.checkpoint.adapter import adapter_of, text_folder
 from adamk.checkpoint.checkpoint import end_tokens_in
 from adamk.checkpoint.compare import require_same_model
 from adamk.checkpoint.config import canonical_config
@@ -20,6 +21,7 @@ from adamk.checkpoint.hub import open_repository
 from adamk.checkpoint.quantisation.settings import SETTINGS_FILES
 from adamk.checkpoint.tokenizer import Tokenizer, load_tokenizer
 from adamk.errors import CheckError, InputError, UnavailableError
+from adamk.graph import Graph
 from adamk.store.places import remembered_folder, remembered_weights
 
 OTHER_WAYS = "Give the checkpoint's folder with --weights DIR, or use --weights random."
@@ -50,11 +52,16 @@ def find_weights(artifact: Artifact, given: str | Path | None) -> FoundWeights:
         folder = _download(artifact, hub_id)
     else:
         raise UnavailableError(f"The artifact holds no weights, and this machine knows of none for it. {OTHER_WAYS}")
-    tensors = _check(artifact, folder)
+    tensors = with_adapter(artifact, artifact.whole_graph, _check(artifact, folder))
     notes = (*choose_weight_files(folder)[1], *_config_notes(artifact, folder), *generation_notes(folder))
     if scheme := scheme_in(folder, artifact.graph.dtype, artifact.model_config):
         notes += scheme.notes
     return FoundWeights(folder, tensors, frozenset(end_tokens_in(folder)), notes, hub_id)
+
+
+def with_adapter(artifact: Artifact, graph: Graph, stored: Mapping[str, Stored]) -> Mapping[str, Stored]:
+    adapter = adapter_of(artifact)
+    return adapter.applied(graph, stored) if adapter else stored
 
 
 class TokenizerSource:
@@ -63,6 +70,7 @@ class TokenizerSource:
     def __init__(self, artifact: Artifact, weights: FoundWeights | None) -> None:
         self._artifact = artifact
         self._weights = weights
+        self._adapter = adapter_of(artifact)
         self._tokenizer: Tokenizer | None = None
         self._sought = False
 
@@ -88,6 +96,9 @@ class TokenizerSource:
         return self._tokenizer
 
     def _local(self) -> Tokenizer | None:
+        if self._adapter and not VOCABULARIES.isdisjoint(self._adapter.files.names):
+            folder = text_folder(self._weights.folder if self._weights else None, self._adapter)
+            return load_tokenizer(folder, self._artifact.model_config)
         if self._weights and VOCABULARIES & self._weights.folder.names:
             return self._open(self._weights.folder, self._weights.hub_id)
         for path in (self._artifact.own_weights(), remembered_folder(self._artifact.digest)):
@@ -118,6 +129,7 @@ class TokenizerSource:
         else:
             _check_text_files(self._artifact, folder)
         own = _config(self._artifact, folder) if self._artifact.text_files is None else None
+        folder = text_folder(folder, self._adapter) if self._adapter else folder
         return load_tokenizer(folder, own or self._artifact.model_config, hub_id)
 
 

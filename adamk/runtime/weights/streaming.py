@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from adamk.checkpoint.accounting import Stored, plain_experts
+from adamk.checkpoint.adapter import AdaptedTensor
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.headers import TYPES, StoredTensor
 from adamk.checkpoint.quantisation.matrices import StoredMatrix, StoredStack
@@ -20,6 +21,7 @@ from adamk.graph.codecs import WeightFormat
 from adamk.graph.codecs.packing import pack, row_pieces
 from adamk.graph.quantised import orderings
 from adamk.runtime.weights.converting import quantise, repack
+from adamk.runtime.weights.merging import merge
 
 # Stored bytes that wait on the device to be packed, or one matrix if that is more. A GPU's keep all readers busy.
 _WAITING_BYTES = {"cuda": 128 << 20, "cpu": 8 << 20}
@@ -88,11 +90,8 @@ def _quantising_jobs(source: StoredTensor, form: WeightFormat, order: Tensor | N
         values = parts["rows"] if order is None else parts["rows"].index_select(1, order)
         packed[slabs] = pack(quantise(values, form), form)
 
-    row_bytes = source.size // source.shape[0]
     for rows, slabs in row_pieces(source.shape, packed.device):
-        count, offset = rows.stop - rows.start, source.offset + rows.start * row_bytes
-        piece = replace(source, shape=(count, source.shape[1]), offset=offset, size=count * row_bytes)
-        yield _Job({"rows": piece}, partial(finish, slabs))
+        yield _Job({"rows": source.cut(rows)}, partial(finish, slabs))
 
 
 def _batches(jobs: Sequence[_Job], most_bytes: int) -> Iterator[list[_Job]]:
@@ -110,7 +109,7 @@ def _batches(jobs: Sequence[_Job], most_bytes: int) -> Iterator[list[_Job]]:
 
 
 class Reader:
-    """While one thread's piece crosses to the device, the others read theirs."""
+    """While one thread's piece crosses to the device, the others read theirs. It merges an adapter's changes."""
 
     def __init__(self, folder: Folder, device: torch.device) -> None:
         self.folder = folder
@@ -141,22 +140,31 @@ class Reader:
         jobs.sort(key=lambda job: (job[0].file, job[0].offset))
         self._wait()
         with ThreadPoolExecutor(self._threads) as pool:
-            list(pool.map(lambda job: self._read_piece(*job), jobs))
+            list(pool.map(lambda job: self._read_piece(*job, self.folder), jobs))
         self._wait()
+        for source, tensor in zip(stored, tensors, strict=True):
+            if isinstance(source, AdaptedTensor):
+                merge(source, tensor, partial(self._read_wide, source.adapter))
+
+    def _read_wide(self, folder: Folder, stored: StoredTensor) -> Tensor:
+        tensor = torch.empty(stored.shape, dtype=torch.float32, device=self.device)
+        for piece in _pieces(stored, tensor):
+            self._read_piece(*piece, folder)
+        return tensor
 
     def _wait(self) -> None:
         """The threads write on the default stream, and the caller may work on another."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def _read_piece(self, piece: StoredTensor, target: Tensor) -> None:
+    def _read_piece(self, piece: StoredTensor, target: Tensor, folder: Folder) -> None:
         buffer = self._buffers.get()
         try:
             content = buffer[: piece.size]
-            with self.folder.open(piece.file) as stream:
+            with folder.open(piece.file) as stream:
                 stream.seek(piece.offset)
                 if stream.readinto(content.numpy().data) != piece.size:
-                    path = self.folder.path / piece.file
+                    path = folder.path / piece.file
                     raise InputError(f"{path} was cut short while it was read. Try again once it is whole.")
             values = content.view(_stored_type(piece))
             # Another type is converted on the device. Either copy returns only when the buffer is free again.
