@@ -47,6 +47,7 @@ def test_auto_packs_a_large_model_and_keeps_the_plain_schedule():
 
 def test_auto_leaves_what_does_not_gain():
     assert not settled(decoder()).packable and not settled(LLAMA_7B).packable
+    assert not settled(decoder(576, 1536, 9, 3, 64, 30, 49152)).packable  # Its head would be padded to 768 columns.
     assert kinds(settled(packed(QWEN3_8B, "int4/g128/sym/fp16"))) == {"lm_head"}
     small_head = packed(decoder(4096, 12288, 32, 8, 128, 36, 1024), "int4/g128/sym/fp16")
     found = search(small_head, wanted := settled(small_head), beam_width=1)

@@ -8,6 +8,7 @@ import pytest
 import adamk
 from adamk.cli.main import main
 from adamk.graph.cost import step_bytes
+from adamk.graph.quantised import linears
 from adamk.view.schedules import read_schedules
 from tests.kernels.rig import card
 from tests.view.checks import assert_causal, assert_whole
@@ -22,6 +23,7 @@ def test_a_traced_step_is_whole_causal_and_between_the_limit_and_cudas_time(tmp_
     gpu = [f"gpu.{key}={value}" for key, value in asdict(card("cuda")).items()]
     artifact = adamk.build("+model=qwen3-0.6b", *gpu, "+pipeline=traced", out=tmp_path).artifact
     engine = adamk.load(artifact, "random", "cuda")
+    copies = artifact.kernels[0].packed
     for context in (100, artifact.max_context):
         file = tmp_path / f"{context}.json"
         capsys.readouterr()
@@ -35,6 +37,7 @@ def test_a_traced_step_is_whole_causal_and_between_the_limit_and_cudas_time(tmp_
         workload = random_workload(artifact.graph, engine.runner.cache, 1, context, artifact.max_context)
         step = bind_step(artifact, artifact.kernels[0], engine.weights, workload)
         # The quickest sample, as another process may share the card. CUDA's events also count the launch.
-        limit_ms = step_bytes(artifact.graph, 1, context) / artifact.gpu.bandwidth_gb_s / 1e6
+        packed = {it.name for _, it, layer in linears(artifact.graph) if it.in_layer(layer or 0) in copies}
+        limit_ms = step_bytes(artifact.graph, 1, context, packed=packed) / artifact.gpu.bandwidth_gb_s / 1e6
         assert limit_ms < min(result["samples_ms"]) < 1.1 * median_ms(step.launch, engine.runner.cache.device)
         assert main(["inspect", str(artifact.path), "--html", str(tmp_path / "page.html"), "--trace", str(file)]) == 0

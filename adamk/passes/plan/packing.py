@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from adamk.errors import InputError
 from adamk.graph import Graph, cost
-from adamk.graph.codecs import DENSE
+from adamk.graph.codecs import DENSE, LOSSLESS
 from adamk.graph.quantised import linears
 from adamk.ir.stages import Projection, Stages
 from adamk.passes.plan.estimates import memory_of
@@ -14,6 +14,8 @@ SPARE_SHARE = 0.1
 """Of the card, what `auto` leaves free: for cached prefixes, for spills, and for what the plan only allows for."""
 SMALLEST_BYTES = 4 << 20
 """A stage with less is bound by its hand-overs. On an H100, that is about one frame for each SM."""
+LARGEST_SHARE = 0.9
+"""Of a row's bytes. Rows are padded to whole records, so a short one may hardly shrink."""
 
 
 def with_packable(stages: Stages, target: Target) -> Target:
@@ -47,6 +49,8 @@ def _worthwhile(graph: Graph, stages: list[Projection], room: float) -> tuple[st
 
     names: set[str] = set()
     for stage in sorted(stages, key=lambda stage: (bool(stage.experts), -size(stage))):
-        if size(stage) >= SMALLEST_BYTES and cost.copy_bytes(graph, names | stage.matrices) <= room:
+        slab = LOSSLESS.slab_rows, stage.matrix_columns
+        shrinks = LOSSLESS.size_bytes(*slab) <= LARGEST_SHARE * DENSE.size_bytes(*slab)
+        if shrinks and size(stage) >= SMALLEST_BYTES and cost.copy_bytes(graph, names | stage.matrices) <= room:
             names |= stage.matrices
     return tuple(sorted(names))
