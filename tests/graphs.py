@@ -192,6 +192,16 @@ def mixture(graph, experts=8, top=2, normalise=1):
     return replace(graph, body=tuple(each for op in graph.body for each in changed(op)))
 
 
+def sigmoid_routed(graph):
+    bias = "model.layers.{layer}.mlp.router.bias"
+    widths = {op.output: op.width for op in graph.body}
+
+    def changed(op):
+        return replace(op, weights=(Weight(bias, (widths[op.inputs[0]],)),), attrs={**op.attrs, "scale": 1.8})
+
+    return replace(graph, body=tuple(changed(op) if op.kind == "route" else op for op in graph.body))
+
+
 def attention_of(graph):
     return next(op for op in graph.body if op.kind == "attention")
 

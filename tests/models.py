@@ -136,6 +136,12 @@ MIXTURES = {
     },
 }  # fmt: skip
 """Their transformers models hold gate and up in one tensor, so their weights must go through `adopt_weights`."""
+GLM_MOE = _SHAPE | {
+    "model_type": "glm4_moe", "architectures": ["Glm4MoeForCausalLM"], "head_dim": 32, "num_hidden_layers": 3,
+    "n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 256, "n_shared_experts": 1,
+    "first_k_dense_replace": 1, "routed_scaling_factor": 1.8, "partial_rotary_factor": 0.5, "attention_bias": True,
+}  # fmt: skip
+"""The sigmoid router, a shared expert and a dense first layer."""
 DENSE_FIRST = MIXTURES["qwen3-moe"] | {"num_hidden_layers": 3, "mlp_only_layers": [0], "moe_intermediate_size": 256}
 
 
@@ -158,6 +164,9 @@ def tiny_model(config, seed=0):
             parameter.data = noise * parameter.shape[-1] ** -0.5
         else:
             parameter.data = 0.3 * noise + parameter.data  # 1 for a gain, or 0 if the model adds the 1
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):  # bf16 cannot hold these differences.
+            buffer.copy_(40 + 0.1 * torch.randn(buffer.shape, generator=generator))
     return model.eval()
 
 

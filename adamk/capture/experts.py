@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch.fx import Node
 
-from adamk.capture.trace import Match, NearMiss, Trace, call, either_way, shape_of
+from adamk.capture.trace import Match, NearMiss, Trace, beside, call, either_way, name_of, shape_of
 from adamk.capture.view import is_plain, numbered, view_of
 from adamk.graph import Weight
 
@@ -47,8 +47,8 @@ def _mark(trace: Trace, total: Node, parts: Node, weights: Node) -> None:
     if not source.numbers.flatten().equal(numbered(source.root).flatten().repeat(top)) or not (halves := _halves(up)):
         return
 
-    other = NearMiss("a router that is more than a softmax and a top-k", (weights, chosen))
-    route = _insert(trace, up, (1, 2 * top), _route(weights, chosen) or other)
+    other = NearMiss("a router that is neither a softmax nor a biased sigmoid, with one top-k", (weights, chosen))
+    route = _insert(trace, up, (1, 2 * top), _route(weights, chosen) or _sigmoid_route(trace, weights, chosen) or other)
     experts, rows, columns = up_stack.shape
     stem, made = up_stack.name.removesuffix(_FUSED), []
     for half in _HALVES:
@@ -129,6 +129,38 @@ def _route(weights: Node, chosen: Node) -> Match | None:
     return Match("route", (scores,), attrs=attrs) if scores else None
 
 
+def _sigmoid_route(trace: Trace, weights: Node, chosen: Node) -> Match | None:
+    """The sigmoids of the top of sigmoid + bias, perhaps divided by their sum, and perhaps times a constant."""
+    scale = 1.0
+    for unscaled, factor in either_way(weights, "mul"):
+        if isinstance(factor, int | float):
+            weights, scale = unscaled, float(factor)
+    gathered = _normalised(weights, 1e-20) or _normalised(weights) or weights
+    match call(gathered), call(chosen):
+        case ("gather", gates, -1 | 1, places, _), ("getitem", picked, 1) if places is chosen:
+            match call(gates), call(picked):
+                case ("sigmoid", scores), ("topk", merits, top, -1 | 1, True, _) if len(shape_of(scores)) == 2:
+                    for same, added in either_way(_unmasked(merits), "add"):
+                        if same is gates and (bias := trace.weight(added)) and bias.shape == shape_of(scores)[1:]:
+                            attrs = {"top": top, "normalise": int(gathered is not weights), "scale": scale}
+                            return Match("route", (scores,), (bias,), attrs)
+    return None
+
+
+def _unmasked(merits: Node) -> Node:
+    """DeepSeek's router first keeps the best groups of experts. Most models that share its code keep every group."""
+    match call(merits):
+        case ("masked_fill", Node() as whole, mask, _):
+            match call(mask):
+                case ("bitwise_not", kept) if name_of(kept) == "to":
+                    match call(marks := view_of(kept.args[0]).root):
+                        case ("scatter_", _, 1, places, 1) if shape_of(places) == shape_of(marks):
+                            if name_of(places) == "getitem" and name_of(places.args[0]) == "topk" and places.args[1]:
+                                marks.target = torch.ops.aten.scatter.value
+                                return whole
+    return merits
+
+
 def _softmaxed(node: Node | None) -> Node | None:
     match call(node):
         case ("softmax", x, -1 | 1, _) if len(shape_of(x)) == 2:
@@ -146,12 +178,13 @@ def _top_of(values: Node, chosen: Node) -> Node | None:
     return None
 
 
-def _normalised(node: Node) -> Node | None:
-    """The values that the node divides by their sum. It may do so in place, if nothing else reads them."""
+def _normalised(node: Node, eps: float = 0) -> Node | None:
+    """The values that the node divides by their sum + eps. It may do so in place, if nothing else reads them."""
     match call(node):
-        case ("div" | "div_", Node() as values, total) if {it for it in values.users if it.users} == {node, total}:
+        case ("div" | "div_", Node() as values, divisor):
+            total, readers = beside(divisor, "add", eps) if eps else divisor, {it for it in values.users if it.users}
             match call(total):
-                case ("sum", same, [-1 | 1], True, _) if same is values:
+                case ("sum", same, [-1 | 1], True, _) if same is values and readers == {node, total}:
                     node.target = torch.ops.aten.div.Tensor
                     return cast(Node, values)
     return None

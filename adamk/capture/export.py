@@ -46,6 +46,8 @@ def export(model: Model, module: DecodeStep, stand_ins: StandIns, ropes: tuple[R
             arguments.append(node)
         elif spec.kind is InputKind.PARAMETER:
             weights[node] = names[id(model.module.get_parameter(path))]
+        elif spec.kind is InputKind.BUFFER and spec.persistent:
+            weights[node] = names[id(model.module.get_buffer(path))]
         elif path in model.buffers:
             constants[node] = model.buffers[path]
         elif type(literal := program.constants.get(spec.target or "")) is torch.Tensor and not literal.is_meta:

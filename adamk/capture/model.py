@@ -59,8 +59,10 @@ class Model:
         return list(self.module.get_submodule(self.layers_path))
 
     def tensor_names(self) -> dict[int, str]:
-        """By each parameter's id. A tied head has its first name, the embedding's, which is what checkpoints store."""
-        return {id(parameter): name for name, parameter in self.module.named_parameters()}
+        """By the id of each parameter and saved buffer. A tied head has the embedding's name, as in checkpoints."""
+        saved = self.module.state_dict().keys()
+        buffers = {id(buffer): name for name, buffer in self.module.named_buffers() if name in saved}
+        return buffers | {id(parameter): name for name, parameter in self.module.named_parameters()}
 
 
 @contextmanager

@@ -70,7 +70,7 @@ def match_tensors(
     graph: Graph, tensors: Mapping[str, StoredTensor], files: Files, scheme: Scheme | None
 ) -> dict[str, Stored]:
     """Where each of the graph's weights is stored. Orders are not: they follow from the matrices."""
-    tensors = unfused(graph, tensors, files.label, cut_stored)
+    tensors = unfused(graph, _without_draft(tensors, graph.layers), files.label, cut_stored)
     orders, stacks, names = graph.orders(), stacks_of(graph), stored_names(graph, tensors)
     wanted = {name: names.get(name, (name,)) for name in graph.tensors() if name not in orders}
     shapes = {it: shape[name in stacks :] for name, shape in graph.tensors().items() for it in wanted.get(name, ())}
@@ -80,6 +80,13 @@ def match_tensors(
         name: _stack({it: found[it] for it in parts}, files.label) if name in stacks else found[parts[0]]
         for name, parts in wanted.items()
     }
+
+
+def _without_draft(tensors: Mapping[str, StoredTensor], layers: int) -> dict[str, StoredTensor]:
+    """Some checkpoints hold a head that guesses further tokens (MTP). As in transformers, the model does without it."""
+    following = f"{_BASE}layers.{layers}."
+    heads = ("mtp.", *[following] * (f"{following}eh_proj.weight" in tensors))
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(heads)}
 
 
 def plain_experts(stored: Stored | None) -> list[StoredTensor]:

@@ -42,7 +42,7 @@ def routers_of(graph: Graph) -> dict[str, tuple[int, ...]]:
 
 
 def stored_names(graph: Graph, mentioned: Iterable[str]) -> dict[str, tuple[str, ...]]:
-    """For a stack, the name of each expert's matrix, and for a router, its own.
+    """For a stack, the name of each expert's matrix, and for a router or its bias, its own.
 
     They are spelled as in `mentioned`: a checkpoint's names, or the text of its settings.
     """
@@ -56,6 +56,8 @@ def stored_names(graph: Graph, mentioned: Iterable[str]) -> dict[str, tuple[str,
         return name.replace(".mlp.", f".{_OLD_BLOCK}.") if old_block else name
 
     names: dict[str, tuple[str, ...]] = {name: (spelled(name),) for name in routers_of(graph)}
+    biases = (bias.in_layer(layer) for bias in graph.route.weights for layer in graph.routed_layers)
+    names |= {name: (spelled(name),) for name in biases}
     for name, (experts, _, _) in stacks_of(graph).items():
         stem, _, matrix = spelled(name).removesuffix(".weight").rpartition(".")
         matrix = _OLD_MATRICES.get(matrix, matrix) if old_matrices else matrix

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
-from adamk.graph.codecs import INDICES, Codec, WeightFormat
+from adamk.graph.codecs import FLOAT32, INDICES, Codec, WeightFormat
 from adamk.graph.op import Op, PagedState
 from adamk.graph.ops import Route
 from adamk.spec import DType
@@ -102,8 +102,9 @@ class Graph:
 
     @property
     def parameters(self) -> int:
-        orders = self.orders()
-        own = (item for item in self.tensors().items() if item[0] not in orders and not item[0].endswith(PACKED_COPY))
+        """As transformers counts them, without orders and a router's bias."""
+        others = {name for name, codec in self.codecs().items() if codec in (INDICES, FLOAT32)}
+        own = (item for item in self.tensors().items() if item[0] not in others and not item[0].endswith(PACKED_COPY))
         return sum(prod(shape) for _, shape in own)
 
     def tensors(self) -> dict[str, tuple[int, ...]]:

@@ -18,6 +18,7 @@ from xdsl.dialects.builtin import (
     TensorType,
     bf16,
     f16,
+    f32,
     i32,
     i64,
 )
@@ -27,13 +28,14 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from adamk.graph import CARRIED, Graph, Op, Weight
-from adamk.graph.codecs import INDICES, WeightFormat
+from adamk.graph.codecs import FLOAT32, INDICES, Codec, WeightFormat
 from adamk.graph.op import Invalid, require
 from adamk.graph.validation import refusing, validate
 from adamk.ir.dialect import ADAMK, ROW_OPS, LoopOp, RowOp, WeightOp, YieldOp
 from adamk.spec import DType
 
 _ELEMENT_TYPES: dict[DType, Attribute] = {"fp16": f16, "bf16": bf16}
+_OWN_TYPES: dict[Codec, Attribute] = {INDICES: i32, FLOAT32: f32}
 _UNPACKED = "none"
 
 
@@ -83,7 +85,7 @@ def to_module(graph: Graph) -> ModuleOp:
 
 def _write(block: Block, ops: Sequence[Op], values: dict[str, SSAValue], dtype: DType) -> SSAValue:
     for op in ops:
-        element = i32 if op.definition.codec is INDICES else _ELEMENT_TYPES[dtype]
+        element = _OWN_TYPES.get(op.definition.codec, _ELEMENT_TYPES[dtype])
         weights = [_weight_op(weight, element) for weight in op.weights]
         operands = [values[name] for name in op.inputs] + [weight.result for weight in weights]
         made = ROW_OPS[op.kind].of(*operands, width=op.width, label=op.output, **op.attrs)
@@ -133,12 +135,12 @@ def _verify(module: ModuleOp) -> None:
 def _dtype(module: ModuleOp) -> DType:
     found = set()
     for op in module.walk():
-        indices = isinstance(op, RowOp) and op.definition().codec is INDICES
+        own = _OWN_TYPES.get(op.definition().codec) if isinstance(op, RowOp) else None
         for value in op.operands:
-            element = _type(value).element_type
-            is_order = indices and isinstance(value.owner, WeightOp)
-            require(is_order == (element == i32), "orders, and no other values, must be i32")
-            found |= set() if is_order else {element}
+            element, wanted = _type(value).element_type, own if isinstance(value.owner, WeightOp) else None
+            require((wanted == i32) == (element == i32), "orders, and no other values, must be i32")
+            require(wanted != f32 or element == f32, "a router's bias must be f32")
+            found |= set() if wanted else {element}
     for dtype, element in _ELEMENT_TYPES.items():
         if found == {element}:
             return dtype

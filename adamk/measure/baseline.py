@@ -45,7 +45,8 @@ class TorchStep:
             if call.ops[0].kind == "route":
                 # It still works out its own choices, which the compiler cannot know to be unused.
                 given = torch.full((workload.batch, call.ops[0].attrs["top"]), -1, device=workload.device)
-                return [given if workload.choices is None else given.copy_(workload.choices[layer])]
+                biases = [weights[it.in_layer(layer)] for it in call.ops[0].weights]
+                return [*biases, given if workload.choices is None else given.copy_(workload.choices[layer])]
             return joiner.operands(call, layer)
 
         def operands(block: JoinedRun, layer: int = 0) -> Operands:

@@ -23,8 +23,8 @@ _NOWHERE: Any = None
 def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
     """Inputs are [batch, width]. Operands are the op's weights, those `by_position`, or attention's keys and values.
 
-    A linear op's first may be any `Matrix`, and a stack is one of `stacks`. A route may have experts to use in place
-    of its own, with -1 for none.
+    A linear op's first may be any `Matrix`, and a stack is one of `stacks`. A route's last may be experts to use in
+    place of its own, with -1 for none.
     """
     x = inputs[0]
     if op.kind == "embedding":
@@ -42,7 +42,7 @@ def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
     if op.kind == "attention":
         return _attend(inputs[0], inputs[1], inputs[2], operands[0], operands[1], op)
     if op.kind == "route":
-        return _route(x, op, *operands)
+        return _route(x, op, operands[0] if op.weights else None, *operands[len(op.weights) :])
     if op.is_a(ExpertProduct):
         return _experts(x, inputs[1], operands[0], summed=op.kind == "expert_sum")
     return op.definition.forward(op, _NOWHERE, *inputs, *operands)
@@ -65,11 +65,15 @@ def _rms_norm(x: Tensor, gain: Tensor, eps: float, offset: float | None) -> Tens
     return ((normed * (gain.float() + offset)).to(x.dtype) if offset else normed.to(x.dtype) * gain).flatten(1)
 
 
-def _route(scores: Tensor, op: Op, given: Tensor | None = None) -> Tensor:
-    chosen = scores.topk(op.attrs["top"]).indices
+def _route(scores: Tensor, op: Op, bias: Tensor | None, given: Tensor | None = None) -> Tensor:
+    chosen = (scores if bias is None else scores.float().sigmoid() + bias).topk(op.attrs["top"]).indices
     if given is not None:
         chosen = torch.where(given < 0, chosen, given)
     wide = scores.float()
+    if bias is not None:
+        gates = wide.gather(1, chosen).sigmoid()
+        total = gates.sum(-1, keepdim=True) + 1e-20 if op.attrs["normalise"] else 1
+        return torch.cat([chosen.float(), op.attrs["scale"] * gates / total], 1)
     weights = wide.gather(1, chosen).softmax(-1) if op.attrs["normalise"] else wide.softmax(-1).gather(1, chosen)
     return torch.cat([chosen.float(), weights], 1)
 

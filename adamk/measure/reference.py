@@ -72,7 +72,7 @@ def float32_logits(weights: Mapping[str, Tensor], workload: Workload) -> Tensor:
             if op.kind == "route" and workload.choices is not None:
                 (scoring,) = (it for it in ops if it.output in op.inputs)
                 x, router = values[scoring.inputs[0]], operands(scoring, layer)[0]
-                own = [followed(workload.choices[layer], x, router, inputs[0], layer)]
+                own = [*own, followed(workload.choices[layer], x, router, inputs[0], layer, *own)]
             values[op.output] = apply(op, inputs, own).float()
             del own  # before the next op's weights are widened
         return values[ops[-1].output]

@@ -47,8 +47,10 @@ class Workload:
 
     @property
     def experts(self) -> float | None:
-        """How many different ones a layer reads, on average."""
-        return None if self.choices is None else fmean(len(set(it)) for it in self.choices.flatten(1).tolist())
+        """How many different ones a layer with experts reads, on average."""
+        if self.choices is None:
+            return None
+        return fmean(len(self.choices[layer].unique()) for layer in self.graph.routed_layers)
 
     def as_chain(self) -> "Workload":
         """The rows as one sequence's last tokens, each after the one before. No tree has more ancestors to fetch."""

@@ -95,7 +95,7 @@ def check_tokens(engine: Engine) -> tuple[list[int], list[int]]:
 def teacher_forced(engine: Engine, prompt: list[int], forced: list[int]) -> tuple[Tensor, Following | None]:
     """As the engine's `teacher_force`. For a mixture, also the experts that each token went to."""
     logits, choices = engine.runner.force(prompt, forced)
-    return logits, Following(torch.cat(choices, dim=1), engine.graph.routed_layers) if choices else None
+    return logits, Following(torch.cat(choices, dim=1), engine.graph) if choices else None
 
 
 def check_logits(engine: Engine) -> LogitsCheck:

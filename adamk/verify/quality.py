@@ -16,7 +16,7 @@ from adamk.checkpoint.headers import StoredTensor
 from adamk.errors import InputError
 from adamk.graph import PACKED_COPY
 from adamk.graph.quantised import unquantised
-from adamk.runtime.weights.dtypes import torch_dtype
+from adamk.runtime.weights.dtypes import tensor_types
 from adamk.runtime.weights.sources import with_adapter
 from adamk.runtime.weights.streaming import Reader
 from adamk.verify.samples import PASS_TOKENS, Sample, Window
@@ -66,10 +66,12 @@ def original_model(
     if graph.tensors().keys() - {*plain, *stacks}:
         return None
 
+    types = tensor_types(graph)
+
     def read(name: str, dtype: torch.dtype) -> Tensor:
         if name in stacks:
-            return reader.read_stacks([stacks[name]], torch_dtype(graph.dtype))[0].to(dtype)
-        return reader.read([plain[name]], torch_dtype(graph.dtype))[0].to(dtype)
+            return reader.read_stacks([stacks[name]], types[name][0])[0].to(dtype)
+        return reader.read([plain[name]], types[name][0])[0].to(dtype)
 
     return Upstream.streamed(artifact.model_config, graph, device, read)
 

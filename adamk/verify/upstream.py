@@ -48,37 +48,40 @@ class Following(TorchFunctionMode):
     A float32 pass checks the choices. Let the 16-bit one go first: it shows how far rounding moves each token's scores.
     """
 
-    def __init__(self, choices: Tensor, layers: Sequence[int]) -> None:
-        """`choices` is [layers, tokens, top], and `layers` are those with experts."""
+    def __init__(self, choices: Tensor, graph: Graph) -> None:
+        """`choices` is [layers, tokens, top]."""
         super().__init__()
-        self._choices, self._layers = choices, layers
+        self._choices, self._layers = choices, graph.routed_layers
+        self._has_bias = bool(graph.route and graph.route.weights)
         self._routed = self._first = 0
+        self._float32 = True
         self._router: tuple[Tensor, ...] = ()
         self._rounded: dict[tuple[int, int, int], Tensor] = {}
 
-    def at(self, first: int) -> "Following":
+    def at(self, first: int, float32: bool) -> "Following":
         """For a pass that starts with this token."""
-        self._routed, self._first = 0, first
+        self._routed, self._first, self._float32 = 0, first, float32
         return self
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.topk, Tensor.topk):
-            chosen = self._next_choices()
+        if func in (torch.topk, Tensor.topk) and args[0].shape == self._router[2].shape:  # Others pick among groups.
+            chosen = self._next_choices(args[0])
             return torch.return_types.topk((args[0].gather(1, chosen), chosen))
         result = func(*args, **(kwargs or {}))
         if func is functional.linear:
             self._router = args[0], args[1], result  # if it is the last before a topk
         return result
 
-    def _next_choices(self) -> Tensor:
+    def _next_choices(self, merits: Tensor) -> Tensor:
         (x, router, scores), layer = self._router, self._layers[self._routed]
         self._routed += 1
         given = self._choices[layer, self._first : self._first + len(scores)].to(scores.device, torch.long)
-        if scores.dtype != torch.float32:
+        if not self._float32:
             self._rounded[layer, self._first, len(scores)] = scores
             return given.clamp(0, len(router) - 1)
         moved = (self._rounded.get((layer, self._first, len(scores)), scores) - scores).abs().amax(-1)
-        return followed(given, x, router, scores, layer, _NOISE_ALLOWED * moved)
+        bias = merits - scores.sigmoid() if self._has_bias else None
+        return followed(given, x, router, scores, layer, bias, _NOISE_ALLOWED * moved)
 
 
 class Upstream:
@@ -147,7 +150,7 @@ class Upstream:
         """One pass over all the tokens, with the logits that follow each of the `last` ones."""
         ids = torch.tensor([token_ids], device=self._device)
         cache = DynamicCache()  # without a config, it keeps what has left a window too
-        with self._running(float32), following.at(0) if following else nullcontext():
+        with self._running(float32), following.at(0, float32) if following else nullcontext():
             logits = self._logits(ids, cache, last)
         layers: list[Any] = cache.layers
         keys, values = tuple(layer.keys[0] for layer in layers), tuple(layer.values[0] for layer in layers)
@@ -173,7 +176,7 @@ class Upstream:
                 ids = torch.tensor([token_ids[first : first + size]], device=self._device)
                 kept = [position - first for position in positions if 0 <= position - first < size]
                 keep = torch.tensor(kept or [0], device=self._device)
-                with following.at(first) if following else nullcontext():
+                with following.at(first, float32) if following else nullcontext():
                     logits = self._logits(ids, cache, keep)
                 found.append(logits[0, : len(kept)].float())
         return torch.cat(found)
@@ -230,6 +233,10 @@ def _with_fused(weights: Mapping[str, Tensor], fused: Mapping[str, Sequence[str]
 def _adopt(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[Tensor, str]:
     """Gives each parameter's name in `weights`. transformers decides what is tied: of two names, the first counts."""
     adopted: dict[Tensor, str] = {}
+    for name, buffer in list(model.named_buffers()):
+        if name in weights:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, nn.Parameter(buffer, requires_grad=False))
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     if odd := sorted(set(names.values()) ^ set(weights)):
         owner = "the artifact" if odd[0] in weights else "transformers"

@@ -101,7 +101,7 @@ def _check_mixture(engine: Engine, model: Upstream, case: Case, text: Sequence[i
     rows = []
     for row, start in enumerate(case.starts):
         own = torch.cat([prompt[:, :start], decoded[:, row :: len(case.starts)]], dim=1)
-        positions, following = range(start, start + case.steps), Following(own, engine.graph.routed_layers)
+        positions, following = range(start, start + case.steps), Following(own, engine.graph)
         rows.append([model.logits_at(text[: positions.stop], positions, wide, following) for wide in (False, True)])
     rounded, exact = (torch.stack(each, dim=1).flatten(0, 1) for each in zip(*rows, strict=True))
     distances = distance(logits, exact), distance(rounded, exact)

@@ -33,12 +33,12 @@ from tests.graphs import decoder, mixture, packed
 from tests.kernels import rig as kernels
 from tests.kernels.rig import SMALL_CARD
 from tests.mixtures import fused_tensors, published_tensors, write_checkpoint
-from tests.models import MIXTURES, OTHER_FAMILIES, tiny_model
+from tests.models import GLM_MOE, MIXTURES, OTHER_FAMILIES, tiny_model
 from tests.passes.shapes import best
 from tests.tune.test_gpu_card import compile_emulated
 
 CPU = torch.device("cpu")
-CONFIGS = OTHER_FAMILIES | MIXTURES
+CONFIGS = OTHER_FAMILIES | MIXTURES | {"glm4-moe": GLM_MOE}
 
 
 def artifact_of(family, folder, form=None, **options):
@@ -60,7 +60,7 @@ def test_each_family_gives_rows_that_count(family, tmp_path, known_rate):
         assert row.baselines and not row.baseline_failures and not row.faults
     assert one.limit_ms == step_bytes(artifact.graph, 1, 40) / 1e6
     # A benchmark knows which experts its rows chose.
-    assert (eight.limit_ms > step_bytes(artifact.graph, 8, 40) / 1e6) == (family in MIXTURES)
+    assert (eight.limit_ms > step_bytes(artifact.graph, 8, 40) / 1e6) == bool(artifact.graph.route)
 
 
 @pytest.mark.parametrize("batch", [1, 5])

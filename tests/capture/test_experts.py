@@ -4,21 +4,26 @@ import pytest
 import torch
 import transformers
 from packaging.version import Version
+from safetensors.torch import load_file, save_file
 from transformers.models.mixtral import modeling_mixtral
 
 from adamk.capture import capture
 from adamk.checkpoint.compare import require_same_model
 from adamk.checkpoint.config import canonical_config
-from adamk.errors import InputError
+from adamk.errors import CheckError, InputError
 from adamk.graph import cost
+from adamk.runtime import load
 from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.given import adopt_weights
+from adamk.verify.logits import check_logits
 from tests.capture.harness import capture_config
+from tests.checkpoint.samples import read
 from tests.graphs import attention_of
 from tests.loading import load_weights
-from tests.models import DENSE_FIRST, MIXTURES, OTHER_FAMILIES, save_tiny, tiny_model
+from tests.models import DENSE_FIRST, GLM_MOE, MIXTURES, OTHER_FAMILIES, save_tiny, tiny_model
+from tests.runtime.samples import write_artifact
 
 MIXTRAL, QWEN = MIXTURES["mixtral"], MIXTURES["qwen3-moe"]
 GRANITE = OTHER_FAMILIES["granite"] | {
@@ -34,6 +39,7 @@ CONFIGS = MIXTURES | {
         marks=needs_new_granite,
     ),
     "a dense first layer": DENSE_FIRST,
+    "the sigmoid router": GLM_MOE,
     "weights that do not add up to 1": QWEN | {"norm_topk_prob": False, "num_experts_per_tok": 1},
 }
 
@@ -69,6 +75,20 @@ def test_granites_names_load(tmp_path):
     assert b"block_sparse_moe.input_linear.weight" in (tmp_path / "model.safetensors").read_bytes()
     for name, tensor in adopt_weights(model.state_dict(), graph, torch.device("cpu")).items():
         assert torch.equal(loaded[name], tensor), name
+
+
+def test_a_routers_bias_stays_in_float32_and_verify_follows_it(tmp_path):
+    graph, model = capture_config(GLM_MOE).graph, tiny_model(GLM_MOE)
+    model.save_pretrained(tmp_path / "model")
+    file = tmp_path / "model" / "model.safetensors"
+    save_file(load_file(file) | {f"model.layers.3.{it}.weight": torch.ones(4) for it in ("eh_proj", "enorm")}, file)
+    engine = load(write_artifact(tmp_path, read(file.parent), graph, max_context=24), device="cpu")
+    bias = "model.layers.2.mlp.gate.e_score_correction_bias"
+    assert torch.equal(engine.weights[bias], model.get_buffer(bias))
+    assert not check_logits(engine).faults
+    engine.weights = {**engine.weights, bias: engine.weights[bias].flip(0)}
+    with pytest.raises(CheckError, match=r"In layer 2.*no near-tie"):
+        check_logits(engine)
 
 
 def test_active_weights_are_counted_apart():
@@ -108,7 +128,8 @@ REFUSED = {
     "has no 'num_local_experts'": without(MIXTRAL, "num_local_experts"),
     "has no 'moe_intermediate_size'": without(QWEN, "moe_intermediate_size"),
     "Qwen2MoeSparseMoeBlock.: sigmoid, mul": QWEN | {"model_type": "qwen2_moe"},
-    "a router that is more than a softmax and a top-k": MIXTRAL | {"model_type": "phimoe"},
+    "a router that is neither": MIXTRAL | {"model_type": "phimoe"},
+    "with one top-k": GLM_MOE | {"n_group": 2, "topk_group": 1},
 }
 
 

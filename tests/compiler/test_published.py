@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(
 NAMES = sorted(path.parent.name for path in FOLDER.glob("*/config.json")) or ["absent"]
 REFUSED = {
     "gemma-4-26b-a4b": "(?s)rope_type 'proportional'.*Gemma4TextRouter.*head_dim is 512",
-    "glm-4.7-flash": r"(?s)\(Glm4MoeLiteAttention\).*a router that is more than",
+    "glm-4.7-flash": r"\(Glm4MoeLiteAttention\): .*softmax",
     "gpt-oss-20b": r"(?s)quantised \(mxfp4\).*\(GptOssAttention\).*\(GptOssExperts\)",
     "llama-3.1-8b-nvfp4": r"quantised \(modelopt\)",
     "mamba-2.8b": r"\(MambaMixer\): .*conv1d",

@@ -19,10 +19,10 @@ from safetensors.torch import save_file
 import adamk
 from adamk.errors import UnavailableError
 from tests.gpu.cut_smollm2 import HUB_ID, cut
-from tests.models import DENSE_FIRST, FAMILIES, MIXTURES, OTHER_FAMILIES, VARIATIONS, save_tiny
+from tests.models import FAMILIES, GLM_MOE, MIXTURES, OTHER_FAMILIES, VARIATIONS, save_tiny
 from tests.quantised import write_awq, write_gptq
 
-_CONFIGS = FAMILIES | OTHER_FAMILIES | VARIATIONS | MIXTURES | {"dense-first": DENSE_FIRST}
+_CONFIGS = FAMILIES | OTHER_FAMILIES | VARIATIONS | MIXTURES | {"glm4-moe": GLM_MOE}
 VALUES = "values.safetensors"
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -58,7 +58,7 @@ FULL_SIZE = {
     "llama7b-cp.async": Recipe(("+model=llama7b", *_L20_PATH)),
 }
 TINY = {f"{family}-{dtype}": Recipe(family=family, dtype=dtype) for family in FAMILIES for dtype in DTYPES}
-TINY |= {f"{family}-bf16": Recipe(family=family) for family in (*OTHER_FAMILIES, *VARIATIONS, "dense-first")}
+TINY |= {f"{family}-bf16": Recipe(family=family) for family in (*OTHER_FAMILIES, *VARIATIONS, "glm4-moe")}
 TINY |= {f"{family}-{dtype}": Recipe(family=family, dtype=dtype) for family in MIXTURES for dtype in DTYPES}
 _SHORT = "batch.max_context=512"
 _W4A16 = ("model.quantization=w4a16", _SHORT)

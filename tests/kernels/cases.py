@@ -11,6 +11,7 @@ from tests.graphs import (
     parallel,
     patterned,
     sandwiched,
+    sigmoid_routed,
     with_pairings,
     without_rope,
 )
@@ -157,8 +158,11 @@ CASES = {
     "rope on parts of heads and interleaved, queries that grow, two rows": (
         with_pairings(decoder(layers=3, heads=2, kv_heads=1, head_dim=96, inner=64)), {"batch": 2}, [[6, 7], [90, 13]]
     ),
-    "two ranks, and a dense layer before the experts": (
-        dense_first(decoder(layers=3, inner=128)), {"ranks": 2, "sms": 2}, [[9], [20]]
+    "the sigmoid router over 70 experts, weights not normalised, three rows": (
+        sigmoid_routed(mixture(decoder(inner=64), experts=70, top=5, normalise=0)), {"batch": 3}, [[9, 0, 20]]
+    ),
+    "two ranks, and a dense layer before the experts of a sigmoid router": (
+        sigmoid_routed(dense_first(decoder(layers=3, inner=128))), {"ranks": 2, "sms": 2}, [[9], [20]]
     ),
     "fused matrices with biases, one of them packed": (
         packed(fused(decoder(bias=True, head_dim=96, heads=2, inner=136)), None, gate_up_proj=INT4), {}, [[1], [40]]

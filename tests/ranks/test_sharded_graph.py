@@ -21,7 +21,7 @@ from adamk.runtime.weights.dtypes import tensor_types
 from adamk.runtime.weights.given import adopt_weights, random_weights
 from tests.capture.harness import capture_config
 from tests.graphs import decoder, fused, mixture, packed, parallel, sandwiched
-from tests.models import DENSE_FIRST, FAMILIES, MIXTURES, OTHER_FAMILIES, tiny_model
+from tests.models import FAMILIES, GLM_MOE, MIXTURES, OTHER_FAMILIES, tiny_model
 from tests.ranks.samples import CPU, decoded, decoded_by_ranks, on_threads
 
 TOKENS, PROMPT = Random(0).choices(range(200), k=14), 11
@@ -40,7 +40,7 @@ CONFIGS = OTHER_FAMILIES | {
     "falcon7b": _ALL["falcon7b"] | {"hidden_size": 64, "num_attention_heads": 4},
     "falcon40b": _ALL["falcon40b"] | {"hidden_size": 128, "num_attention_heads": 8, "bias": True},
     "gemma2": _ALL["gemma2"] | _EVEN,
-    "dense first": DENSE_FIRST,
+    "glm4-moe": GLM_MOE,
     "mixtral": _ALL["mixtral"] | {"intermediate_size": 256},
     "qwen3-moe": _ALL["qwen3-moe"] | {"moe_intermediate_size": 256},
 }

@@ -1,5 +1,7 @@
 """A mixture's ops in PyTorch, and a reference that follows given choices."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -43,6 +45,17 @@ def test_grouped_products_are_each_tokens_own(data, experts, tokens, columns, at
     torch.testing.assert_close(expert_linear(x[:, 0], route, stack), each, atol=1e-4, rtol=0)
     torch.testing.assert_close(expert_sum(x.flatten(1), route, stack), total, atol=1e-4, rtol=0)
     assert max(sizes, default=0) <= at_once * 16
+
+
+def test_a_sigmoid_routers_near_ties_go_by_the_slope_at_each_score():
+    def follows(scores, bias):
+        given = torch.tensor([[1]]), torch.ones(1, 1), torch.ones(2, 1), torch.tensor([scores]), 0, torch.tensor(bias)
+        with suppress(CheckError):
+            return followed(*given).tolist() == [[1]]
+        return False
+
+    assert follows([0.0, 0.0], [0.02, 0.0]) and follows([3.0, 0.0], [0.0, 0.5])
+    assert not follows([0.0, 0.0], [0.1, 0.0]) and not follows([5.0, 5.0], [0.02, 0.0])
 
 
 def test_the_lower_number_wins_a_tie():

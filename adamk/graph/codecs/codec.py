@@ -76,4 +76,16 @@ class _Indices(Codec):
         return torch.int32
 
 
-DENSE, INDICES = Codec(), _Indices()
+class _Float32(Codec):
+    """For a few numbers that 16 bits would spoil."""
+
+    def size_bytes(self, *shape: int) -> int:
+        return prod(shape) * 4
+
+    def stored_type(self, dtype: torch.dtype) -> torch.dtype:
+        import torch
+
+        return torch.float32
+
+
+DENSE, FLOAT32, INDICES = Codec(), _Float32(), _Indices()

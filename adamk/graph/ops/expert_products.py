@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from adamk.graph.codecs import SLAB_ROWS, WeightFormat
 from adamk.graph.codecs.packing import piece_weights, unpack
+from adamk.graph.op import Op
 
 _ALIGNMENT = 16
 """Bytes. `grouped_mm` needs it of every address and stride."""
@@ -86,10 +87,25 @@ def highest(scores: Tensor, top: int) -> Tensor:
     return scores.sort(dim=-1, descending=True, stable=True).indices[:, :top]
 
 
-def route_to(chosen: Tensor, scores: Tensor, normalise: bool) -> Tensor:
-    """The value of a `route` op, in float32, which holds any expert's number."""
+def merits(scores: Tensor, bias: Tensor | None) -> Tensor:
+    """What a `route` op chooses by."""
+    return scores if bias is None else scores.float().sigmoid() + bias
+
+
+def route(op: Op, scores: Tensor, bias: Tensor | None = None) -> Tensor:
+    return route_to(
+        highest(merits(scores, bias), op.attrs["top"]), scores, op.attrs["normalise"], op.attrs.get("scale")
+    )
+
+
+def route_to(chosen: Tensor, scores: Tensor, normalise: bool, scale: float | None = None) -> Tensor:
+    """The value of a `route` op, in float32, which holds any expert's number. The sigmoid router has a `scale`."""
     wide = scores.float()
-    weights = wide.gather(1, chosen).softmax(-1) if normalise else wide.softmax(-1).gather(1, chosen)
+    if scale is not None:
+        gates = wide.sigmoid().gather(1, chosen)
+        weights = (gates / (gates.sum(-1, keepdim=True) + 1e-20) if normalise else gates) * scale
+    else:
+        weights = wide.gather(1, chosen).softmax(-1) if normalise else wide.softmax(-1).gather(1, chosen)
     return torch.cat((chosen.float(), weights), dim=1)
 
 

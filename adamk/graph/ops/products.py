@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import TYPE_CHECKING
 
-from adamk.graph.codecs import ELEMENT_BYTES, INDICES
+from adamk.graph.codecs import ELEMENT_BYTES, FLOAT32, INDICES
 from adamk.graph.op import Attr, Definition, Op, Site, require
 from adamk.spec import MOST_ROWS
 
@@ -112,11 +112,16 @@ class Route(Definition):
 
     The highest comes first, and in a tie the lower number. The weights are the softmax over all scores, or if
     `normalise` is 1, over the chosen ones.
+
+    With a `bias` and a `scale`, it is the sigmoid router. It chooses by sigmoid(score) + bias. The weights are the
+    sigmoids alone, divided by their sum if `normalise` is 1, times `scale`.
     """
 
     kind = "route"
     inputs = ("scores",)
-    attrs = (Attr("top", int), Attr("normalise", int))
+    weights = ("bias?",)
+    attrs = (Attr("top", int), Attr("normalise", int), Attr("scale", float, optional=True))
+    codec = FLOAT32
     divisible = False
 
     def check(self, op: Op, widths: Sequence[int]) -> None:
@@ -124,11 +129,13 @@ class Route(Definition):
         require(0 < top <= widths[0], f"{top} of {widths[0]} experts cannot be chosen")
         require(op.width == 2 * top, f"the result must have width {2 * top}: each expert's number, and its weight")
         require(op.attrs["normalise"] in (0, 1), "normalise must be 0 or 1")
+        paired = [it.shape for it in op.weights] == [(widths[0],)] * ("scale" in op.attrs)
+        require(paired, f"a scale and a bias of [{widths[0]}] go together")
 
-    def forward(self, op: Op, site: Site, scores: Tensor) -> Tensor:
-        from adamk.graph.ops.expert_products import highest, route_to
+    def forward(self, op: Op, site: Site, scores: Tensor, bias: Tensor | None = None) -> Tensor:
+        from adamk.graph.ops.expert_products import route
 
-        return route_to(highest(scores, op.attrs["top"]), scores, op.attrs["normalise"])
+        return route(op, scores, bias)
 
 
 class ExpertProduct(Product):

@@ -43,9 +43,20 @@ template <class S, class K> DEV void route_row(Consumer<K>& c, int row, bool rep
   auto input = S::input(c);
   auto expert_at = [&](int i) { return least(i * LANES + c.lane, S::EXPERTS - 1); };  // spare lanes repeat the last key
   u32 words[KEYS], keys[KEYS], key = 0, mine = 0;
+  constexpr bool SIGMOID = requires { S::SCALE; };
+  float biases[KEYS], gates[KEYS];
+  if constexpr (SIGMOID) {
+    // Only their differences count, and a large share that all have in common would leave a key few digits for those.
+#pragma unroll
+    for (int i = 0; i < KEYS; i++) biases[i] = read_only<float>(S::bias(c) + expert_at(i) * 4) - read_only<float>(S::bias(c));
+  }
   input.await(c, words, [&](int i) { return input.address(row, expert_at(i)); });
 #pragma unroll
-  for (int i = 0; i < KEYS; i++) keys[i] = ((words[i] >> 31 ? ~words[i] : words[i] | 1u << 31) & ~TAG_BITS) | (R::EXPERT_MASK - expert_at(i));
+  for (int i = 0; i < KEYS; i++) {
+    u32 merit = words[i];
+    if constexpr (SIGMOID) gates[i] = quotient(1.f, 1.f + power_of_two(-LOG2_E * untagged(merit))), merit = as_bits(gates[i] + biases[i]);
+    keys[i] = ((merit >> 31 ? ~merit : merit | 1u << 31) & ~TAG_BITS) | (R::EXPERT_MASK - expert_at(i));
+  }
 #pragma unroll
   for (int choice = 0; choice < K::TOP; choice++) {
     u32 ahead = 0;  // differences wrap, so the largest is that of the next key down
@@ -56,11 +67,20 @@ template <class S, class K> DEV void route_row(Consumer<K>& c, int row, bool rep
   }
   float score = untagged(mine >> 31 ? mine & ~(1u << 31) : ~mine), best = from_lane(score, 0);
   float share = c.lane < K::TOP ? power_of_two((score - best) * LOG2_E) : 0.f;
+  if constexpr (SIGMOID) {
+    u32 expert = ~mine & R::EXPERT_MASK;
+#pragma unroll
+    for (int i = 0; i < KEYS; i++) {
+      float gate = from_lane(gates[i], expert % LANES);
+      if (c.lane < K::TOP && expert / LANES == i) share = gate;
+    }
+  }
   // A score that is not finite must spoil the weights, whether or not its expert was chosen.
   float total = sum_over_lanes(S::NORMALISE * share + sum_of<KEYS>([&](int i) {
     float x = untagged(words[i]);
-    return (x - x) + (S::NORMALISE || i * LANES + c.lane >= S::EXPERTS ? 0.f : power_of_two((x - best) * LOG2_E));
+    return (x - x) + (SIGMOID || S::NORMALISE || i * LANES + c.lane >= S::EXPERTS ? 0.f : power_of_two((x - best) * LOG2_E));
   }));
+  if constexpr (SIGMOID) share *= S::SCALE, total += S::NORMALISE ? 1e-20f : 1.f;
   if (c.lane >= K::TOP) return;
   R::weight(row, c.lane) = quotient(share, total);
   if (reports) store(c.args.scratch + K::CHOICES + ((c.layer() * K::BATCH + row) * K::TOP + c.lane) * 4, ~mine & R::EXPERT_MASK);

@@ -94,6 +94,9 @@ def _route(phase: RoutePhase, symbols: Symbols) -> PhaseCode:
         constants(EXPERTS=phase.stage.input.width, NORMALISE=phase.stage.op.attrs["normalise"]),
         f"static DEV auto input({CONSUMER}) {{ return {symbols.channel(phase.stage.input)}; }}",
     ]
+    for bias in phase.stage.op.weights:
+        members += optional_real("SCALE", phase.stage.op.attrs["scale"])
+        members.append(f"static DEV u64 bias({CONSUMER}) {{ return {symbols.weight(bias)}; }}")
     return PhaseCode(members, "route")
 
 

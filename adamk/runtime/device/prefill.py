@@ -27,7 +27,7 @@ from adamk.artifact.helpers import (
 )
 from adamk.graph import CARRIED, LAYER, Graph
 from adamk.graph.codecs import SLAB_ROWS, WeightFormat
-from adamk.graph.ops.expert_products import PackedStack, Stack, choices_of, expert_linear, expert_sum, highest, route_to
+from adamk.graph.ops.expert_products import PackedStack, Stack, choices_of, expert_linear, expert_sum, route
 from adamk.runtime.device.helper_kernels import Helpers
 from adamk.runtime.device.megakernel import COPY_ALIGNMENT
 from adamk.runtime.device.streams import Run, captured, upload_into
@@ -166,9 +166,7 @@ class FusedPrefill:
 
     def _mixture(self, launch: Launch, names: Sequence[str], operands: Sequence[Tensor], layer: int) -> Tensor:
         if launch.kind == "route":
-            route = next(op for op in self._graph.layer(layer) if op.kind == "route")
-            chosen = highest(operands[0], route.attrs["top"])
-            self._routes[layer] = route_to(chosen, operands[0], route.attrs["normalise"])
+            self._routes[layer] = route(next(op for op in self._graph.layer(layer) if op.kind == "route"), *operands)
             return self._routes[layer]
         product = {"expert_linear": expert_linear, "expert_sum": expert_sum}[launch.kind]
         return product(operands[0], operands[1], self._products.stack(names[0], operands[2]))

@@ -107,13 +107,14 @@ class Interpreter:
             operands: list[Any] = [values[name] for name in op.inputs]
             operands += [self._operand(op, weight, layer, operands) for weight in op.weights]
             if given is not None and op.kind == "route":
-                values[op.output] = route_to(given, operands[0], op.attrs["normalise"])
+                values[op.output] = route_to(given, operands[0], op.attrs["normalise"], op.attrs.get("scale"))
             else:
                 values[op.output] = op.definition.forward(op, site, *operands)
             if op.kind == "route":
                 self._chosen[layer] = values[op.output]
             elif given is not None and self._route and op.output in self._route.inputs:
-                given = followed(given, operands[0], operands[1], values[op.output], layer)
+                biases = (self._weights[it.in_layer(layer)] for it in self._route.weights)
+                given = followed(given, operands[0], operands[1], values[op.output], layer, *biases)
             for name in op.inputs:
                 if last_reader[name] is op:  # A long prompt's values are large.
                     values.pop(name, None)

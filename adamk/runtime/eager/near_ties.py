@@ -8,21 +8,29 @@ import torch
 from torch import Tensor
 
 from adamk.errors import CheckError
-from adamk.graph.ops.expert_products import highest
+from adamk.graph.ops.expert_products import highest, merits
 
 NEAR_TIE = 0.2
 """In standard deviations of the scores. A 16-bit model's hidden values are up to 3% off, so the gap between two scores
 is 4% off, and this is five times that. An expert that is chosen at random lies about 1.5 below."""
 _TWO_ROUNDINGS = 2**-7
 """Of bf16 scores, relative to their size."""
+_KEY_STEPS = 2**-14
+"""The kernel compares the first 24 bits of a float32."""
 
 
 def followed(
-    given: Tensor, x: Tensor, router: Tensor, scores: Tensor, layer: int, noise: Tensor | None = None
+    given: Tensor,
+    x: Tensor,
+    router: Tensor,
+    scores: Tensor,
+    layer: int,
+    bias: Tensor | None = None,
+    noise: Tensor | None = None,
 ) -> Tensor:
     """`given` is `[tokens, top]`, and `scores` are x times the router. Raises CheckError unless it is a near-tie.
 
-    `noise` is a gap that rounding is known to explain, for each token.
+    `bias` is a sigmoid router's. `noise` is a gap that rounding is known to explain, for each token.
     """
     chosen, scores = given.to(scores.device, torch.long), scores.float()
     ascending = chosen.sort(-1).values
@@ -39,11 +47,19 @@ def followed(
     lowest, passed_over = scores.gather(1, chosen).amin(-1), scores.scatter(1, chosen, -torch.inf).amax(-1)
     allowed = NEAR_TIE * spread + _TWO_ROUNDINGS * lowest.abs()
     gaps, allowed = passed_over - lowest, allowed if noise is None else torch.maximum(allowed, noise)
+    if bias is not None:
+        # Each score may move by half of that, and what the move is worth depends on where it lies on the sigmoid.
+        def gap(move: Tensor) -> Tensor:
+            lowered, raised = merits(scores - move[:, None], bias), merits(scores + move[:, None], bias)
+            return lowered.scatter(1, chosen, -torch.inf).amax(-1) - raised.gather(1, chosen).amin(-1)
+
+        gaps = gap(torch.zeros_like(allowed))
+        allowed = gaps - gap(allowed / 2) + _KEY_STEPS * (1 + bias.max() - bias.min())
     if (wrong := gaps > allowed).any():
         token = int(wrong.int().argmax())
         raise CheckError(
             f"In layer {layer}, token {token} went to the experts {chosen[token].tolist()}, but the reference chooses "
-            f"{highest(scores, chosen.shape[1])[token].tolist()}. That is no near-tie: the scores are "
+            f"{highest(merits(scores, bias), chosen.shape[1])[token].tolist()}. That is no near-tie: the scores are "
             f"{gaps[token]:.3g} apart, and rounding explains {allowed[token]:.3g}."
         )
     return chosen

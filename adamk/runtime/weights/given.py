@@ -39,14 +39,16 @@ def random_weights(
             spreads[weight.in_layer(layer).removesuffix(PACKED_COPY)] = spread
 
     generator = torch.Generator(device)
-    formats, orders = graph.formats(), graph.orders()
+    formats, orders, types = graph.formats(), graph.orders(), tensor_types(graph)
 
     def draw(name: str, shape: tuple[int, ...]) -> Tensor:
         source = name.removesuffix(PACKED_COPY)
         generator.manual_seed(zlib.crc32(f"{seed} {source}".encode()))
         if name in orders:
             return torch.randperm(shape[0], generator=generator, dtype=torch.int32, device=device)
-        tensor = torch.empty(shape, dtype=torch_dtype(graph.dtype), device=device)
+        tensor = torch.empty(
+            shape, dtype=torch_dtype(graph.dtype) if name in formats else types[name][0], device=device
+        )
         tensor.normal_(*spreads[source], generator=generator)
         return quantise_packed(tensor, formats[name]) if name in formats else tensor
 

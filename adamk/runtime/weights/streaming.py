@@ -21,6 +21,7 @@ from adamk.graph.codecs import WeightFormat
 from adamk.graph.codecs.packing import pack, row_pieces
 from adamk.graph.quantised import orderings
 from adamk.runtime.weights.converting import quantise, repack
+from adamk.runtime.weights.dtypes import tensor_types
 from adamk.runtime.weights.merging import merge
 
 # Stored bytes that wait on the device to be packed, or one matrix if that is more. A GPU's keep all readers busy.
@@ -50,7 +51,10 @@ def stream_weights(
     weights, columns = _orders(reader, stored, graph)
 
     plain = {name: it for name in wanted if name not in formats and isinstance(it := stored.get(name), StoredTensor)}
-    weights |= zip(plain, reader.read(list(plain.values()), dtype), strict=True)
+    types = tensor_types(graph, dtype)
+    for wanted_type in {types[name][0] for name in plain}:
+        alike = {name: it for name, it in plain.items() if types[name][0] == wanted_type}
+        weights |= zip(alike, reader.read(list(alike.values()), wanted_type), strict=True)
     for name in plain.keys() & columns.keys():
         weights[name] = weights[name].index_select(-1, columns[name])
 
@@ -140,7 +144,7 @@ class Reader:
         jobs.sort(key=lambda job: (job[0].file, job[0].offset))
         self._wait()
         with ThreadPoolExecutor(self._threads) as pool:
-            list(pool.map(lambda job: self._read_piece(*job, self.folder), jobs))
+            list(pool.map(lambda job: self._read_piece(job[0], job[1], self.folder), jobs))
         self._wait()
         for source, tensor in zip(stored, tensors, strict=True):
             if isinstance(source, AdaptedTensor):
