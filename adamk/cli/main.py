@@ -21,6 +21,7 @@ COMMANDS = {
     "config": ("build", "print a deployment's resolved config, or the JSON Schema for editors"),
     "deploy": ("build", "build an artifact for a model and a GPU"),
     "plan": ("build", "show fit, limits and predicted latency; build nothing"),
+    "compare": ("build", "find the cheapest cards, batch size and weights for a workload"),
     "diff": ("build", "show what changes between two deployments or artifacts"),
     "inspect": ("build", "show what is inside an artifact and why it was chosen"),
     "push": ("ship", "upload an artifact to an OCI registry"),

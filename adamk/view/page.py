@@ -59,7 +59,7 @@ def render_page(artifact: Artifact, traces: Sequence[Trace] = ()) -> bytes:
         views.append(_view(artifact, variant, *schedules[variant.batch, variant.context]))
     # Without a trace, the variant that the SLO is judged on.
     opened = [view.anchor for view in views if view.measured] or [view.anchor for view in views[-1:]]
-    page = _environment().get_template("page.html").render(artifact=artifact, views=views, opened=opened)
+    page = environment().get_template("page.html").render(artifact=artifact, views=views, opened=opened)
     return page.encode(errors="replace")
 
 
@@ -86,8 +86,8 @@ def _view(artifact: Artifact, variant: Variant, schedule: Schedule, trace: Trace
     )
 
 
-def _environment() -> Environment:
-    environment = Environment(
+def environment() -> Environment:
+    pages = Environment(
         loader=PackageLoader("adamk.view"),
         autoescape=True,
         undefined=StrictUndefined,
@@ -95,6 +95,6 @@ def _environment() -> Environment:
         keep_trailing_newline=True,
     )
     units = {"size": wording.size, "milliseconds": wording.milliseconds, "microseconds": wording.microseconds}
-    environment.filters.update(units, percent=lambda share, digits=1: f"{share:.{digits}%}")
-    environment.globals.update(wording=wording, WIDTH=WIDTH, CAUSES=CAUSES)
-    return environment
+    pages.filters.update(units, percent=lambda share, digits=1: f"{share:.{digits}%}")
+    pages.globals.update(wording=wording, WIDTH=WIDTH, CAUSES=CAUSES)
+    return pages

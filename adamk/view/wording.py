@@ -1,9 +1,13 @@
 """Figures and a plan's parts in words, the same in the terminal and on the page."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from adamk.artifact.plan import Candidate, Capacity, Latency, Plan, Variant
-from adamk.spec import TunedVariant, Tuning
+from adamk.spec import SloSpec, TunedVariant, Tuning
+
+if TYPE_CHECKING:
+    from adamk.compiler.compare import Offer
 
 VERDICTS = {
     "no-slo": "fits; no SLO is set",
@@ -17,6 +21,10 @@ PREFILL_NOTES = {
     "fitted": "Prefill's figures are fitted to 12 measured times.",
     "measured": "Prefill's figures are measured.",
 }
+OFFER_COLUMNS = ("cost", "cards", "replicas", "requests/s each", "first token", "a token")
+OFFERS_NOTE = (
+    "These are rough predictions, with the margin; `adamk plan` gives closer ones. Quantised weights cost accuracy."
+)
 _MOST_STAGE_CHANGES = 2
 
 
@@ -54,6 +62,20 @@ def conditions(latency: Latency, key: str) -> str:
 
 def replicas(capacity: Capacity) -> str:
     return f"{capacity.replicas:,}, each good for {capacity.requests_per_s:g} requests a second"
+
+
+def workload(slo: SloSpec) -> str:
+    requests = "a trace's requests" if slo.trace else f"{slo.prompt_tokens} tokens in and {slo.output_tokens} out"
+    load = f"{slo.requests_per_s:g} a second" if slo.requests_per_s else "in a full batch"
+    goals = (f"{TIMES[key]} within {ms:g} ms" for key, ms in slo.goals.items())
+    return ", ".join((requests, load, *goals)) + f" at p{slo.percentile:g}" * bool(slo.goals)
+
+
+def offer(it: "Offer") -> tuple[str, ...]:
+    """Under `OFFER_COLUMNS`."""
+    cost, option = "no price" if it.cost is None else f"{it.cost:,.2f}", it.option
+    times = milliseconds(option.ttft_ms), milliseconds(option.tpot_ms)
+    return cost, f"{it.cards:,}", f"{option.replicas:,}", f"{option.requests_per_s:g}", *times
 
 
 def contexts(plan: Plan, variant: Variant) -> str:

@@ -13,10 +13,10 @@ from adamk.checkpoint.config import canonical_config
 from adamk.errors import CheckError, InputError
 from adamk.graph import cost
 from adamk.runtime import load
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.given import adopt_weights
+from adamk.scheduling.rows import Row
 from adamk.verify.logits import check_logits
 from tests.capture.harness import capture_config
 from tests.checkpoint.samples import read

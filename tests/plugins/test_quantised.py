@@ -7,11 +7,11 @@ import torch
 
 from adamk.errors import CheckError
 from adamk.graph.quantised import own_copies
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.plugins.comparison import MAX_DISTANCE
 from adamk.runtime.plugins.vllm import adapter
+from adamk.scheduling.rows import Row
 from adamk.spec import ModelSpec
 from tests import vllm_stand_in
 from tests.capture.harness import capture_folder, run_pass

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from adamk.errors import CheckError, DoesNotFitError
 from adamk.graph import Graph
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.plugins.pool import Pool, RowPages, Step, live_rows
 from adamk.runtime.runner import OwnKernel
+from adamk.scheduling.rows import Row
 
 MAX_DISTANCE = 0.08
 """Relative L2 between the two paths, each of which may be 0.04 from float32."""
