@@ -9,12 +9,12 @@ from adamk.artifact.bundle import Bundle
 from adamk.artifact.plan import Latency, Time
 from adamk.artifact.store import open_artifact
 from adamk.runtime.serving.admission import step_budget_ms
-from adamk.runtime.serving.api import QueueFullError
+from adamk.runtime.serving.api import Beam, QueueFullError, Sampling
 from adamk.scheduling.limits import batch_limit
 from adamk.spec import SloSpec
 from tests.artifact.samples import sample_plan, write_sample
 from tests.bench.samples import write_artifact
-from tests.serving.clients import PATIENCE_S, serving
+from tests.serving.clients import PATIENCE_S, serving, tokens_of
 from tests.serving.contract import prompt_of
 
 
@@ -90,3 +90,12 @@ def test_a_busy_service_refuses_at_once_what_would_be_late_and_an_idle_one_does_
         go.set()
         client.finish(first)
         assert len(client.generate([[4, 5]] * 20, 2)) == 20
+
+
+def test_beams_drafts_and_scored_prompts_are_paced_like_the_rest(tmp_path):
+    folder = write_artifact(tmp_path, sizes=(3,), drafted=2, tpot_ms=2, ttft_ms=1e6)
+    with serving(open_artifact(folder), "random") as client:
+        kinds = [{}, {"beam": Beam(3)}, {"sampling": Sampling(prompt_logprobs=1)}]
+        results = client.run(*(client.request(list(range(5, 45)), 6, **kind) for kind in kinds * 2))
+        assert [events[-1].finish_reason for events in results] == ["length"] * 6
+        assert tokens_of(results[0]) == tokens_of(results[3])

@@ -2,19 +2,27 @@
 
 import os
 from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, count
 from random import Random
 from types import SimpleNamespace
 
 import pytest
 
 from adamk.artifact.kernel import NOT_FINITE
+from adamk.config import gpu_presets
+from adamk.scheduling.costs import PrefillCost, PrefillWork
 from adamk.scheduling.limits import BatchLimit
 from adamk.scheduling.loop import EngineLoop
+from adamk.scheduling.pacing import Pacer
 from adamk.scheduling.pages import PagePool
 from adamk.scheduling.routes import Routes
 from adamk.scheduling.scheduler import Scheduler
 from adamk.scheduling.sequences import CheckedRequest
 from adamk.scheduling.speculation import Speculation
+from adamk.spec import PrefillRates
+from tests.graphs import decoder
 from tests.serving.clients import tokens_of
 
 PAGE, POISON = 4, 99
@@ -45,11 +53,13 @@ def continuation(request, short_context=None):
 
 class Bench:
     def __init__(
-        self, pages=64, longest=None, chunk=64, depth=2, reuse=True, short_context=None, speculation=None, routes=None
-    ):
+        self, pages=64, longest=None, chunk=64, depth=2, reuse=True, short_context=None, speculation=None, routes=None,
+        pacer=None,
+    ):  # fmt: skip
         self.short_context = short_context
         self.limit, self.chunk = BatchLimit(longest or dict.fromkeys(range(1, 5), 64)), chunk
-        self.scheduler = Scheduler(PagePool(pages), PAGE, self.limit, chunk, reuse, short_context, speculation, routes)
+        pool = PagePool(pages)
+        self.scheduler = Scheduler(pool, PAGE, self.limit, chunk, reuse, short_context, speculation, routes, pacer)
         self.depth, self.loop = depth, EngineLoop(self.scheduler, self, self.deliver)
         self.events, self.log = defaultdict(list), []
         self.memory, self.newest, self.rounds, self.chained = {}, {}, 0, 0
@@ -219,6 +229,22 @@ def test_whatever_the_mix_each_request_gets_what_it_would_alone(seed):
     assert_a_mix_is_right(seed, turns=300)
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_pacing_and_refusals_change_no_token(seed):
+    assert_a_mix_is_right(seed, turns=300, paced=True)
+
+
+def pacer_for(random, chunk):
+    """On a card so slow that a pass's time grows with every token. Any clock runs at random."""
+    work = PrefillWork(decoder(), replace(gpu_presets()["l4"], tensor_tflops=random.choice((0.002, 0.02))))
+    now_s = accumulate(random.uniform(0, 0.002) for _ in count())
+    clock = random.choice((None, partial(next, now_s)))
+    prefill = PrefillCost(work, PrefillRates(attention_share=0.01), chunk)
+    return Pacer(
+        prefill, lambda rows, _: 1 + rows / 20, random.choice((None, 0, 1.3, 3)), random.uniform(5, 200), clock
+    )
+
+
 def test_after_many_rounds_with_joins_and_pauses_nothing_has_drifted_or_leaked():
     """ADAMK_TEST_ROUNDS=100000 runs that many."""
     rounds = pauses = chained = seed = 0
@@ -229,7 +255,7 @@ def test_after_many_rounds_with_joins_and_pauses_nothing_has_drifted_or_leaked()
     assert pauses > rounds / 200 and chained > rounds / 50
 
 
-def assert_a_mix_is_right(seed, turns):
+def assert_a_mix_is_right(seed, turns, paced=False):
     random = Random(seed)
     longest = dict(
         enumerate([48, *sorted(random.choices((16, 32, 48, 48, 48), k=random.randrange(5)), reverse=True)], 1)
@@ -242,7 +268,8 @@ def assert_a_mix_is_right(seed, turns):
     pages, speculation = random.choice((12, 13, 16, 40)), (fixed, adaptive, None)[seed % 3]
     routes = Routes([4, 16], [4, 16], lambda *_: 1, prefill_ms=1.5) if seed % 4 < 2 else None
     chunk, depth = random.randint(1, 40), random.randint(1, 2)
-    bench = Bench(pages, longest, chunk, depth, seed % 5 > 0, short_context, speculation, routes)
+    pacer = pacer_for(random, chunk) if paced else None
+    bench = Bench(pages, longest, chunk, depth, seed % 5 > 0, short_context, speculation, routes, pacer)
     stems, requests, cancelled = [random.choices(range(13), k=24) for _ in range(2)], [], set()
     for _ in range(turns):
         if (dice := random.random()) < 0.15:
@@ -250,10 +277,11 @@ def assert_a_mix_is_right(seed, turns):
             prompt = random.choice(stems[-8:])[: random.choice((3, random.randrange(25)))] + tail
             name = str(len(requests))
             scopes = random.choice([{}, {"cache_scope": "other"}, {"cache_scope": name, "conversation_scope": ""}])
-            requests.append(
-                CheckedRequest(name, prompt, random.randint(1, 49 - len(prompt)), end_tokens=frozenset({0}), **scopes)
-            )
-            bench.scheduler.add(requests[-1])
+            most = random.randint(1, 49 - len(prompt))
+            request = CheckedRequest(name, prompt, most, end_tokens=frozenset({0}), submitted=0, **scopes)
+            if accepted := bench.scheduler.accepted(request):
+                requests.append(accepted)
+                bench.scheduler.add(accepted)
         elif dice < 0.2 and requests:
             cancelled.add(request := random.choice(requests[-6:]).id)
             bench.loop.cancel(request)
