@@ -1,6 +1,6 @@
 """Tries every language model in transformers, and writes the table: python scripts/try_models.py > docs/model-table.md
 
-Give model types as arguments to print only their rows. It takes about ten minutes on one core.
+Give model types as arguments to print only their rows. It takes ten to twenty minutes on one core.
 """
 
 import json
@@ -125,7 +125,8 @@ def outcome(kind: str) -> str:
     config = None
     with suppress(Exception):  # Model code raises anything at sizes that it does not expect.
         config = tiny_config(kind)
-    if config is None or "transformers cannot build" in (refused := refusal(config)):
+    # The small sizes themselves may be at fault, where a model has further ones that must agree with them.
+    if config is None or re.search("cannot build|cannot be traced", refused := refusal(config)):
         with suppress(Exception):
             if (refused := refusal(transformers.CONFIG_MAPPING[kind]())) and "cannot build" not in refused:
                 return refused

@@ -57,7 +57,8 @@ def stored_names(graph: Graph, mentioned: Iterable[str]) -> dict[str, tuple[str,
 
     names: dict[str, tuple[str, ...]] = {name: (spelled(name),) for name in routers_of(graph)}
     biases = (bias.in_layer(layer) for bias in graph.route.weights for layer in graph.routed_layers)
-    names |= {name: (spelled(name),) for name in biases}
+    beside_router = ".mlp.e_score_correction_bias" in text  # as in EXAONE
+    names |= {name: (spelled(name.replace(".gate.", ".") if beside_router else name),) for name in biases}
     for name, (experts, _, _) in stacks_of(graph).items():
         stem, _, matrix = spelled(name).removesuffix(".weight").rpartition(".")
         matrix = _OLD_MATRICES.get(matrix, matrix) if old_matrices else matrix
