@@ -4,6 +4,7 @@ The plugins read an engine's weights and cache in place, and have been written f
 """
 
 import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ import yaml
 
 from adamk.artifact.artifact import Artifact
 from adamk.errors import CheckError, InputError
+from adamk.graph import Graph
+from adamk.spec import ModelSpec
 
 WRAPPER = "multimodal_type"
 """In an artifact's config, the `model_type` of the checkpoint that holds this text model."""
@@ -71,21 +74,30 @@ _KNOWN_OPTIONS: dict[str, Any] = {
 }
 
 
-def unserved_features(artifact: Artifact) -> list[str]:
-    marks = {mark for op in artifact.graph.body for mark in (op.kind, *op.attrs)}
-    marks |= {"pattern"} if artifact.graph.pattern else set()
-    marks |= {"adapter"} if artifact.record.deployment.model.adapter else set()
-    marks |= {WRAPPER} & artifact.model_config.keys()
-    rope_type = artifact.model_config.get("rope_parameters", {}).get("rope_type")
-    others = sorted({op.kind for op in artifact.graph.body} - _SERVED - _UNSERVED.keys())
-    named = [name for mark, name in _UNSERVED.items() if mark in marks or mark == rope_type]
-    return named or [f"the op {kind}" for kind in others]
+def declined_features(graph: Graph, config: Mapping[str, Any], model: ModelSpec) -> tuple[str, ...]:
+    """What the model has that no plugin serves, on any host."""
+    marks = {mark for op in graph.body for mark in (op.kind, *op.attrs)}
+    marks |= {"pattern"} if graph.pattern else set()
+    marks |= {"adapter"} if model.adapter else set()
+    marks |= {WRAPPER} & config.keys()
+    rope_type = config.get("rope_parameters", {}).get("rope_type")
+    others = sorted({op.kind for op in graph.body} - _SERVED - _UNSERVED.keys())
+    named = tuple(name for mark, name in _UNSERVED.items() if mark in marks or mark == rope_type)
+    return named or tuple(f"the op {kind}" for kind in others)
+
+
+def unserved_features(artifact: Artifact) -> tuple[str, ...]:
+    return declined_features(artifact.graph, artifact.model_config, artifact.record.deployment.model)
 
 
 def require_servable(artifact: Artifact) -> None:
-    if features := unserved_features(artifact):
+    refuse_features(unserved_features(artifact))
+
+
+def refuse_features(declined: Sequence[str]) -> None:
+    if declined:
         raise InputError(
-            f"The model has {' and '.join(features)}, which the engine plugins do not serve. "
+            f"The model has {' and '.join(declined)}, which the engine plugins do not serve. "
             "Use `adamk serve` without --engine."
         )
 

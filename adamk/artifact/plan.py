@@ -177,6 +177,8 @@ class Plan:
     """The cards that share each step."""
     capacity: Capacity | None = None
     """With `slo.requests_per_s`, unless no number of replicas would meet the SLO."""
+    plugins_decline: tuple[str, ...] | None = None
+    """What the model has that the engine plugins do not serve. None where the plan does not say."""
 
     def summary(self) -> str:
         each = f" on each of {self.gpus} cards" * (self.gpus > 1)

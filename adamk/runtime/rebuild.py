@@ -12,6 +12,7 @@ import yaml
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.record import Record
 from adamk.checkpoint.config import canonical_config
+from adamk.checkpoint.quantisation.settings import KEY, settings_in_config
 from adamk.errors import CheckError
 from adamk.presets import CONF
 from adamk.spec import BatchSpec, SloSpec
@@ -97,5 +98,6 @@ def _is_shipped(name: str, source: str | None, config: Mapping[str, Any]) -> boo
     if path is None:
         return False
     preset = yaml.safe_load(path.read_text(encoding="utf-8"))
-    architecture = {key: value for key, value in config.items() if key != "dtype"}
-    return (source, architecture) == (preset["source"], canonical_config(preset["architecture"], str(path)))
+    own = {key: value for key, value in config.items() if key not in ("dtype", KEY)}, config.get(KEY, {})
+    shipped = canonical_config(preset["architecture"], str(path)), settings_in_config(preset["architecture"])
+    return (source, own) == (preset["source"], shipped)

@@ -178,6 +178,12 @@ def test_replicas_come_from_the_plan(tmp_path, adamk):
     assert "Give --replicas N" in render(None, code=2)[1]
 
 
+def test_no_pods_are_rendered_for_an_engine_that_would_decline(tmp_path, adamk):
+    folder = write_sample(tmp_path, sample_bundle(plan=replace(sample_plan(), plugins_decline=("LayerNorm",))))
+    assert "The model has LayerNorm" in adamk("render", folder, *PLACES, "--engine=vllm", code=2).err
+    assert "Deployment" in kinds(yaml.safe_load_all(adamk("render", folder, *PLACES).out))
+
+
 def test_a_file_gives_the_same_replicas_with_its_artifact_and_without(tmp_path, monkeypatch, adamk):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ADAMK_CACHE", str(tmp_path / "cache"))

@@ -24,6 +24,7 @@ def execute(args: Namespace) -> None:
         print_json(plan.to_json())
         return enforce(plan)
     report.heading(f"Plan for {report.title(source.deployment, 'on')}")
+    report.print_engines(plan)
     report.print_verdict(plan)
     if not passes(plan):
         raise DoesNotFitError(RefusedError(plan).headline)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from adamk.artifact.engines import refuse_features
 from adamk.cli.host import serve
 from adamk.cli.host.engines import ENGINES, require_suitable_flags
 from adamk.cli.options import Once, add_access_options, path, registry_access, whole_number
@@ -136,6 +137,8 @@ def execute(args: Namespace) -> None:
     if not words:
         raise InputError("Give what to roll out: a reference, an artifact, or a deployment file with its lock.")
     release = find_release(words[0], words[1:], bool(args.file), args.repository, registry_access(args))
+    if args.engine:
+        refuse_features(release.plan().plugins_decline or ())
     derived["replicas"] = _replicas(args, release)
     rollout = Rollout(**{field.name: (vars(args) | derived)[field.name] for field in fields(Rollout)})
     items = manifests(release, rollout)

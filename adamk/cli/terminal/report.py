@@ -88,6 +88,16 @@ def print_verdict(plan: Plan) -> None:
     _print_judgement(plan)
 
 
+def print_engines(plan: Plan) -> None:
+    memory = plan.memory
+    if plan.plugins_decline:
+        field("engines", f"vLLM and TensorRT-LLM decline it: it has {' and '.join(plan.plugins_decline)}")
+    elif memory.plugin_bytes:
+        field("engines", f"in vLLM or TensorRT-LLM, a packed copy of {size(memory.plugin_bytes)} joins their weights")
+    elif plan.plugins_decline is not None:
+        field("engines", "vLLM and TensorRT-LLM can run it on their own weights")
+
+
 def print_plan(plan: Plan) -> None:
     """In full."""
     model, memory = plan.model, plan.memory
@@ -109,8 +119,7 @@ def print_plan(plan: Plan) -> None:
         field("", f"losslessly packed copies {size(memory.packed_bytes)}, beside the weights that prefill reads")
     if memory.draft_bytes:
         field("", f"the draft's weights and KV cache {size(memory.draft_bytes)}")
-    if memory.plugin_bytes:
-        field("", f"in vLLM or TensorRT-LLM, a packed copy of {size(memory.plugin_bytes)} joins the engine's weights")
+    print_engines(plan)
     stdout.print()
     _print_variants(plan)
     if memory.active_bytes and plan.variants[-1].batch > 1:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from adamk.artifact.engines import declined_features
 from adamk.artifact.plan import ModelSize, Plan, SmemPeaks, Variant
 from adamk.checkpoint import Checkpoint
 from adamk.graph import Graph, cost
@@ -71,6 +72,7 @@ class Judge:
             latency=latency,
             gpus=graph.ranks,
             capacity=capacity,
+            plugins_decline=declined_features(graph, checkpoint.config, deployment.model),
         )
 
 

@@ -56,6 +56,13 @@ def plan_of(model, *overrides, tuning=None):
     return Judge().run(OpGraph.from_graph(graph), Proven(schedules, 0), deployment, checkpoint, target)
 
 
+def test_a_plan_says_whether_the_engine_plugins_take_the_model():
+    model = next(iter(GRAPHS))
+    assert plan_of(model, "gpu=h100").plugins_decline == ()
+    declined = plan_of(model, "gpu=h100", "model.cache_quantization=fp8").plugins_decline
+    assert declined == ("an FP8 KV cache (model.cache_quantization)",)
+
+
 def remedies(plan):
     """Each list of overrides that the advice says would pass."""
     offers = (sentence.partition("would pass: ")[2] for sentence in plan.advice)
