@@ -82,6 +82,8 @@ class ModelSpec:
     adapter_revision: str | None = field(default=None, kw_only=True, metadata={"optional": True})
     packing: Packing = field(default="auto", metadata={"optional": True})
     """Whether kernels read losslessly packed copies of the bf16 matrices."""
+    cache_quantization: Literal["fp8"] | None = field(default=None, metadata={"optional": True})
+    """None keeps keys and values in the model's type."""
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ _UNSERVED = {
     "layer_norm": "LayerNorm",
     "offset": "norms with a gain of 1 + weight",
     "cap": "a soft cap on attention",
+    "key_scales": "an FP8 KV cache (model.cache_quantization)",
     "tables": "a rope for each kind of layer",
     "turned": "rope on a part of each head",
     "interleaved": "interleaved rope",

@@ -10,6 +10,7 @@ from adamk.spec import Deployment, SearchSpec
 _L20_PATH = ("gpu.code_path=cp.async", "gpu.smem_bytes=101376")
 _W4A16 = "model.quantization=w4a16"
 _UNPACKED = "model.packing=none"
+_QWEN3_8B = ("+model=qwen3-8b", _UNPACKED)
 _LOOKUP = "speculation.draft=lookup"
 ARMS: Mapping[str, Mapping[str, int]] = {
     "searched": {},
@@ -67,17 +68,18 @@ _LLAMA_LIKE = (
 )
 SUITE = (
     *_LLAMA_LIKE,
-    Case("qwen3-8b-unpacked", ("+model=qwen3-8b", _UNPACKED), 512, 0.94, 0.97),
+    Case("qwen3-8b-fp8-cache", (*_QWEN3_8B, "model.cache_quantization=fp8"), 32768, 0.90, 0.96),
+    Case("qwen3-8b-unpacked", _QWEN3_8B, 512, 0.94, 0.97),
     Case("falcon7b", ("+model=falcon7b",), 512, 0.90, 0.96, lead=1),
     Case("falcon40b", ("+model=falcon40b",), 512, 0.88, 0.96, lead=1, least_memory_gb=100),
     Case("gemma2-2b", ("+model=gemma2-2b",), 512, 0.85, 0.93, lead=1),
     Case("qwen3-30b-a3b", ("+model=qwen3-30b-a3b",), 512, 0.60, 0.80, lead=1),
-    Case("qwen3-8b-tree16", ("+model=qwen3-8b", _LOOKUP, "speculation.tokens=15"), 512, 0.90, 0.96, only_trees=True),
-    Case("qwen3-8b-tree64", ("+model=qwen3-8b", _LOOKUP, "speculation.tokens=63"), 512, 0.75, 0.90, only_trees=True),
-    Case("qwen3-8b-batch32", ("+model=qwen3-8b", "batch=32"), 512, 0.87, 0.94),
-    Case("qwen3-8b-batch64", ("+model=qwen3-8b", "batch=64"), 512, 0.80, 0.92),
-    Case("qwen3-8b-w4a16-batch16", ("+model=qwen3-8b", _W4A16, "batch=16"), 512, 0.78, 0.88),
-    Case("qwen3-30b-a3b-batch16", ("+model=qwen3-30b-a3b", "batch=16"), 512, 0.85, 0.92),
+    Case("qwen3-8b-tree16", (*_QWEN3_8B, _LOOKUP, "speculation.tokens=15"), 512, 0.90, 0.96, only_trees=True),
+    Case("qwen3-8b-tree64", (*_QWEN3_8B, _LOOKUP, "speculation.tokens=63"), 512, 0.75, 0.90, only_trees=True),
+    Case("qwen3-8b-batch32", (*_QWEN3_8B, "batch=32"), 512, 0.87, 0.94),
+    Case("qwen3-8b-batch64", (*_QWEN3_8B, "batch=64"), 512, 0.80, 0.92),
+    Case("qwen3-8b-w4a16-batch16", (*_QWEN3_8B, _W4A16, "batch=16"), 512, 0.78, 0.88),
+    Case("qwen3-30b-a3b-batch16", ("+model=qwen3-30b-a3b", _UNPACKED, "batch=16"), 512, 0.85, 0.92),
 )
 
 

@@ -13,6 +13,7 @@ from adamk.artifact.engines import WRAPPER
 from adamk.artifact.record import WeightFile
 from adamk.checkpoint.accounting import match_tensors, refuse_packed
 from adamk.checkpoint.adapter import NEEDS_16_BITS, Adapter, open_adapter, text_folder
+from adamk.checkpoint.cache_scales import cache_scales
 from adamk.checkpoint.config import canonical_config, declared_dtype, end_tokens
 from adamk.checkpoint.experts import cut_stored, routers_of, stored_names, unfused
 from adamk.checkpoint.files import (
@@ -114,6 +115,8 @@ class Checkpoint:
         """The captured graph with the formats that the checkpoint has, and those that the operator asks for."""
         stored = self._storages(graph, self.scheme) if self.scheme else {}
         formats = requested_formats(graph, self.asked, {name: storage.form for name, storage in stored.items()})
+        if self.asked.cache_quantization:
+            graph = graph.with_cache_scales(*cache_scales(graph.layers, self.tensors, self.source))
         return with_formats(graph, formats, [name for name in stored if stored[name].ordered], untie=HEAD in stored)
 
     def with_settings(self, settings: Mapping[str, Any], where: str) -> "Checkpoint":

@@ -44,6 +44,9 @@ class Files(Protocol):
 
     def header(self, name: str) -> dict[str, StoredTensor]: ...
 
+    def content(self, tensor: StoredTensor) -> bytes:
+        """Of a small one."""
+
     def hashes(self, names: Sequence[str]) -> dict[str, WeightFile]: ...
 
     def download(self, names: Iterable[str]) -> Folder:

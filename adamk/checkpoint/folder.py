@@ -56,6 +56,11 @@ class Folder:
         with self.open(name) as stream:
             return read_header(stream, name, os.fstat(stream.fileno()).st_size, str(self.path / name))
 
+    def content(self, tensor: StoredTensor) -> bytes:
+        with self.open(tensor.file) as stream:
+            stream.seek(tensor.offset)
+            return stream.read(tensor.size)
+
     def hashes(self, names: Sequence[str]) -> dict[str, WeightFile]:
         with ThreadPoolExecutor() as pool:
             return dict(zip(names, pool.map(_hash_file, (self.path / name for name in names)), strict=True))

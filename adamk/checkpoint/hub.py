@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 
 from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
 
 from adamk.artifact.record import WeightFile
 from adamk.cache import recall, remember
@@ -50,6 +51,20 @@ class Repository:
             }
             remember(header, *key)
         return parse_header(header, name, self.listing[name][0], f"{self.hub_id}/{name}")
+
+    def content(self, tensor: StoredTensor) -> bytes:
+        if (self.snapshot / tensor.file).exists():
+            return Folder(self.snapshot).content(tensor)
+        key = ("content", self.hub_id, self.commit, tensor.file, tensor.offset, tensor.size)
+        if (content := recall(*key)) is None:
+            url = hf_hub_url(self.hub_id, tensor.file, revision=self.commit)
+            headers = build_hf_headers() | {"Range": f"bytes={tensor.offset}-{tensor.offset + tensor.size - 1}"}
+            with _reaching(self.hub_id, self.commit):
+                hf_raise_for_status(response := get_session().get(url, headers=headers))
+                if len(response.content) != tensor.size:
+                    raise OSError(f"it sent {len(response.content):,} bytes of {tensor.file} for {tensor.size}")
+            remember(content := response.content.hex(), *key)
+        return bytes.fromhex(content)
 
     def hashes(self, names: Sequence[str]) -> dict[str, WeightFile]:
         # The hub lists no SHA-256 for a file small enough for plain Git, and may mask those of a gated model.

@@ -140,6 +140,9 @@ DraftTokens = Annotated[int, Field(ge=1, lt=MOST_ROWS)]
 BeamWidth = Annotated[int, Field(ge=1, le=WIDEST_BEAM)]
 _FORMATS = "w4a16, w8a16, fp8 or none. A quantised checkpoint's own format needs no key"
 RuleQuantization = Annotated[Literal[Quantization, "none"], _one_of(_QUANTIZATIONS, _FORMATS)]
+SpeltCacheQuantization = Annotated[
+    Literal["fp8"] | None, _one_of({"fp8": "fp8", "fp8_e4m3": "fp8", "none": None}, "fp8 or none")
+]
 SpeltPacking = Annotated[Packing, _one_of({name: name for name in get_args(Packing)}, "auto, lossless or none")]
 SpeltQuantization = Annotated[Quantization | None, _one_of({**_QUANTIZATIONS, "none": None}, _FORMATS)]
 
@@ -175,6 +178,7 @@ class Model(Section):
     packing: SpeltPacking = _key(
         "lossless, none, or auto: decodes from bf16 weights in 12 bits where that gains and there is room.", "auto"
     )
+    cache_quantization: SpeltCacheQuantization = _key("fp8 halves the KV cache, and changes the output. Or none.")
 
 
 class Gpu(Section):

@@ -69,6 +69,16 @@ class Graph:
         state = next(iter(self.states.values()))
         return len(self.states), state.heads, state.head_dim
 
+    @property
+    def caches_fp8(self) -> bool:
+        return any(state.fp8 for state in self.states.values())
+
+    def with_cache_scales(self, keys: Sequence[float], values: Sequence[float]) -> "Graph":
+        """With an FP8 cache. Each has a scale for every layer."""
+        scales = {"key_scales": tuple(map(float, keys)), "value_scales": tuple(map(float, values))}
+        body = (replace(op, attrs={**op.attrs, **scales}) if op.kind == "attention" else op for op in self.body)
+        return replace(self, body=tuple(body))
+
     def cache_part(self, layer: int) -> int:
         return list(self.states).index(layer)
 

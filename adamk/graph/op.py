@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from adamk.graph.codecs import DENSE, ELEMENT_BYTES, Codec, WeightFormat
+from adamk.graph.codecs.fp8_cache import Fp8Cache
 
 if TYPE_CHECKING:
     import torch
@@ -80,10 +81,12 @@ class PagedState:
     head_dim: int
     window: int
     """The positions that a token sees, its own included, or 0 for all of them."""
+    fp8: tuple[Fp8Cache, Fp8Cache] | None = None
+    """How the keys and the values are stored, unless in the graph's type."""
 
     @property
     def token_bytes(self) -> int:
-        return 2 * self.heads * self.head_dim * ELEMENT_BYTES
+        return 2 * self.heads * self.head_dim * (1 if self.fp8 else ELEMENT_BYTES)
 
     def tokens_in_view(self, length: int) -> int:
         return min(length, self.window or length)

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal
 
 from adamk.graph import Graph, Op
-from adamk.graph.codecs import DENSE, LOSSLESS, Codec
+from adamk.graph.codecs import DENSE, ELEMENT_BYTES, LOSSLESS, Codec
 
 Section = Literal["prologue", "body", "epilogue"]
 SECTIONS: tuple[Section, ...] = ("prologue", "body", "epilogue")
@@ -285,6 +285,14 @@ class Attention(_Stage):
     cap: float | None = None
     bidirectional: tuple[int, ...] = ()
     """For each layer, unless none is."""
+    key_scales: tuple[float, ...] = ()
+    value_scales: tuple[float, ...] = ()
+    """For each layer, if the cache is FP8."""
+
+    @property
+    def token_bytes(self) -> int:
+        """Of one KV head's key and value."""
+        return 2 * self.head_dim * (1 if self.key_scales else ELEMENT_BYTES)
 
     @property
     def group(self) -> int:

@@ -73,6 +73,8 @@ def float32_logits(weights: Mapping[str, Tensor], workload: Workload) -> Tensor:
                 (scoring,) = (it for it in ops if it.output in op.inputs)
                 x, router = values[scoring.inputs[0]], operands(scoring, layer)[0]
                 own = [*own, followed(workload.choices[layer], x, router, inputs[0], layer, *own)]
+            if op.kind == "attention" and (fp8 := graph.states[layer].fp8):
+                inputs[1:] = (side.rounded(new) for side, new in zip(fp8, inputs[1:], strict=True))
             values[op.output] = apply(op, inputs, own).float()
             del own  # before the next op's weights are widened
         return values[ops[-1].output]

@@ -17,6 +17,7 @@ from adamk.runtime.device.megakernel import Tree
 from adamk.runtime.eager.interpreter import Interpreter, greedy
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.runner import Kernel, bind_kernel
+from adamk.runtime.weights.dtypes import torch_dtype
 from adamk.scheduling.rows import Row
 
 # Wide enough that attention picks out some tokens, so that a wrong key shows in the logits.
@@ -75,7 +76,11 @@ class Workload:
             rows = pages[self.tables.long()].transpose(1, 2).flatten(2, 3)
             return rows[:, :, first : self.context].clone(memory_format=torch.contiguous_format)
 
-        return gather(self.cache.keys[part]), gather(self.cache.values[part])
+        keys, values = gather(self.cache.keys[part]), gather(self.cache.values[part])
+        if fp8 := self.graph.states[layer].fp8:
+            dtype = torch_dtype(self.graph.dtype)
+            return fp8[0].decode(keys, dtype), fp8[1].decode(values, dtype)
+        return keys, values
 
 
 def random_workload(graph: Graph, cache: PagedCache, batch: int, context: int, max_context: int) -> Workload:
@@ -86,8 +91,12 @@ def random_workload(graph: Graph, cache: PagedCache, batch: int, context: int, m
     pages, _, page_tokens, _ = cache.keys[0].shape
     device = cache.keys[0].device
     generator = torch.Generator(device).manual_seed(1)
-    for tensor in (*cache.keys, *cache.values):
-        tensor.normal_(0, _CACHE_DEVIATION, generator=generator)
+    for side, pools in enumerate((cache.keys, cache.values)):
+        for state, pool in zip(graph.states.values(), pools, strict=True):
+            drawn = torch.empty_like(pool, dtype=torch.bfloat16) if state.fp8 else pool
+            drawn.normal_(0, _CACHE_DEVIATION, generator=generator)
+            if state.fp8:
+                pool.copy_(state.fp8[side].encode(drawn))
     shuffle = torch.Generator().manual_seed(2)
     row_pages = -(-max_context // page_tokens)
     tables = torch.randperm(pages, generator=shuffle)[torch.arange(batch * row_pages) % pages].view(batch, row_pages)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from adamk.graph import Graph
-from adamk.runtime.weights.dtypes import torch_dtype
+from adamk.runtime.weights.dtypes import cache_dtype, torch_dtype
 
 
 class PagedCache:
     """`keys` and `values` have a `[pages, kv_heads, page_tokens, head_dim]` tensor for each of `Graph.states`.
 
-    Keys are stored rotated. A sequence's position p lies in its page number p // page_tokens. Slots that it has not
-    written may hold anything, NaN included, so no reader may let them count.
+    Keys are stored rotated, and a state may say that both are FP8. A sequence's position p lies in its page number
+    p // page_tokens. Slots that it has not written may hold anything, NaN included, so no reader may let them count.
     """
 
     tapped: Sequence[int] = ()
@@ -34,12 +34,13 @@ class PagedCache:
     ) -> None:
         parts, heads, head_dim = graph.cache_shape
         shape = (parts, 2, pages, heads, page_tokens, head_dim)
-        self.pool = pool = torch.zeros(shape, dtype=dtype or torch_dtype(graph.dtype), device=device)
+        self.pool = pool = torch.zeros(shape, dtype=cache_dtype(graph, dtype), device=device)
         self.keys: Sequence[Tensor] = pool[:, 0].unbind()
         self.values: Sequence[Tensor] = pool[:, 1].unbind()
         if tapped:
             self.tapped = tapped
-            self.taps = pool.new_zeros((pages * page_tokens + 1, len(tapped), graph.prologue[-1].width))
+            places = (pages * page_tokens + 1, len(tapped), graph.prologue[-1].width)
+            self.taps = pool.new_zeros(places, dtype=dtype or torch_dtype(graph.dtype))
 
     @classmethod
     def over(cls, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Self:

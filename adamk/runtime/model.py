@@ -59,8 +59,8 @@ class Model:
         """Of a page of the KV cache, with the hidden states and the draft's page that go with it."""
         artifact, element_bytes = self.artifact, next(iter(self.weights.values())).element_size()
         tapped = len(artifact.kernels[0].taps) * artifact.graph.prologue[-1].width
-        elements = cost.token_bytes(artifact.graph) // ELEMENT_BYTES + tapped
-        return elements * element_bytes * artifact.page_tokens + (self.draft.page_bytes if self.draft else 0)
+        cached = cost.token_bytes(artifact.graph) * (1 if artifact.graph.caches_fp8 else element_bytes // ELEMENT_BYTES)
+        return (cached + tapped * element_bytes) * artifact.page_tokens + (self.draft.page_bytes if self.draft else 0)
 
     def runner(self, capacity: Capacity, cuda_graphs: bool) -> ModelRunner:
         with loading(self.device):

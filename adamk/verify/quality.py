@@ -29,10 +29,17 @@ class Quality:
     tokens: int
     """Those that were predicted."""
     kl_divergence: float
-    """The mean, in nats, from the 16-bit weights' distribution to the quantised ones'."""
+    """The mean, in nats, from the original's distribution to the quantised model's."""
     top1_agreement: float
     perplexity: float
     original_perplexity: float
+
+    def describe(self, original: str) -> str:
+        return (
+            f"KL divergence {self.kl_divergence:.3g} from {original}, top-1 agreement {self.top1_agreement:.1%}, "
+            f"perplexity {self.perplexity:.4g} against {self.original_perplexity:.4g}, over {self.tokens:,} "
+            f"predictions on {self.text}"
+        )
 
     def faults(self, max_kl: float | None, min_agreement: float | None) -> list[str]:
         """A figure that is not a number passes no threshold."""
@@ -83,11 +90,29 @@ def measure_quality(original: Upstream, quantised: Upstream, sample: Sample) -> 
         # No scored token sees the padding, which comes after it.
         padded = [[*it.tokens, *[0] * (len(windows[0].tokens) - len(it.tokens))] for it in windows]
         logits = zip(original.all_logits(padded), quantised.all_logits(padded), windows, strict=True)
-        by_token += [_by_token(*each).cpu() for each in logits]
+        by_token += [_by_token(p[_before(window)], q[_before(window)], window) for p, q, window in logits]
         del logits
+    return _mean(sample.label, by_token)
+
+
+def measure_cache_quality(model: Upstream, sample: Sample) -> dict[int, Quality]:
+    """By each window's length: `model`, which rounds its cache, against the same with a cache that does not."""
+    found = {}
+    for window in sample.windows:
+        exact, rounded = (it.logits_at(window.tokens, _before(window), True) for it in (model.caching({}), model))
+        found[len(window.tokens)] = _mean(sample.label, [_by_token(exact, rounded, window)])
+    return found
+
+
+def _before(window: Window) -> list[int]:
+    """The places whose logits predict the scored tokens."""
+    return [place - 1 for place in window.scored]
+
+
+def _mean(label: str, by_token: list[Tensor]) -> Quality:
     divergence, agreement, *surprises = (scores := torch.cat(by_token, dim=1)).double().mean(1)
     perplexities = (float(surprise.exp()) for surprise in surprises)
-    return Quality(sample.label, scores.shape[1], float(divergence), float(agreement), *perplexities)
+    return Quality(label, scores.shape[1], float(divergence), float(agreement), *perplexities)
 
 
 def _passes(windows: Sequence[Window]) -> Iterator[list[Window]]:
@@ -100,9 +125,8 @@ def _passes(windows: Sequence[Window]) -> Iterator[list[Window]]:
 
 
 def _by_token(original: Tensor, quantised: Tensor, window: Window) -> Tensor:
-    """In the order of `Quality`."""
-    places = torch.tensor(window.scored, device=original.device)
-    p, q = (logits[places - 1].log_softmax(-1) for logits in (original, quantised))
-    following = torch.tensor(window.tokens, device=p.device)[places, None]
+    """In the order of `Quality`, from the logits before each scored token."""
+    p, q = original.log_softmax(-1), quantised.log_softmax(-1)
+    following = torch.tensor([window.tokens[place] for place in window.scored], device=p.device)[:, None]
     surprises = (-each.gather(1, following)[:, 0] for each in (q, p))
-    return torch.stack([(p.exp() * (p - q)).sum(-1), (p.argmax(-1) == q.argmax(-1)).float(), *surprises])
+    return torch.stack([(p.exp() * (p - q)).sum(-1), (p.argmax(-1) == q.argmax(-1)).float(), *surprises]).cpu()

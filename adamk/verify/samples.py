@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import cycle, islice, takewhile
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -17,6 +17,7 @@ RANDOM_TOKENS = "random tokens"
 PASS_TOKENS = 2048
 """The most in one pass of a model, and so in a chat that is not cut."""
 _WINDOWS, _WINDOW_TOKENS = 4, 512
+_LENGTHS, _RECALLED_TOKENS = (512, 4096, 32768), 128
 _CHARACTERS_A_TOKEN = 8
 """More than any tokenizer's mean, so that a window's stretch of text is long enough."""
 _RECORDS = '{"messages": [...]}, {"prompt": ..., "completion": ...} or {"text": ...}'
@@ -39,7 +40,9 @@ class Sample:
     windows: list[Window]
 
 
-def sample_of(tokenizer: Tokenizer | None, vocabulary: int, positions: int, file: Path | None = None) -> Sample:
+def sample_of(
+    tokenizer: Tokenizer | None, vocabulary: int, positions: int, file: Path | None = None, windows: int = _WINDOWS
+) -> Sample:
     """Without a file, windows spread evenly over the English prose that comes with Python."""
     if file:
         if tokenizer is None:
@@ -48,12 +51,26 @@ def sample_of(tokenizer: Tokenizer | None, vocabulary: int, positions: int, file
     size = min(_WINDOW_TOKENS, positions)
     if tokenizer:
         text = _python_reference()
-        starts = (len(text) * index // _WINDOWS for index in range(_WINDOWS))
+        starts = (len(text) * index // windows for index in range(windows))
         with suppress(InputError):  # from a tokenizer that is not for prose
-            windows = [Window.of(tokenizer.encode(text[at : at + size * _CHARACTERS_A_TOKEN])[:size]) for at in starts]
-            return _checked(Sample("Python's language reference", windows), vocabulary)
+            found = [Window.of(tokenizer.encode(text[at : at + size * _CHARACTERS_A_TOKEN])[:size]) for at in starts]
+            return _checked(Sample("Python's language reference", found), vocabulary)
     random = Random(0)
-    return Sample(RANDOM_TOKENS, [Window.of(random.choices(range(vocabulary), k=size)) for _ in range(_WINDOWS)])
+    return Sample(RANDOM_TOKENS, [Window.of(random.choices(range(vocabulary), k=size)) for _ in range(windows)])
+
+
+def long_texts(tokenizer: Tokenizer | None, vocabulary: int, positions: int, file: Path | None = None) -> Sample:
+    """A window of each of a few lengths up to `positions`, whose end is scored.
+
+    Half of what is scored repeats the window's opening, so that predicting it takes the oldest cached tokens.
+    """
+    sample = sample_of(tokenizer, vocabulary, positions, file, windows=-(-positions // _WINDOW_TOKENS))
+    text = list(islice(cycle(token for window in sample.windows for token in window.tokens), positions))
+    windows = []
+    for length in (*(it for it in _LENGTHS if it < positions), positions):
+        recalled = min(_RECALLED_TOKENS, length // 4)
+        windows.append(Window.of(text[: length - recalled] + text[1 : 1 + recalled], length - max(2 * recalled, 1)))
+    return Sample(sample.label, windows)
 
 
 def read_records(path: Path) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from adamk.checkpoint.experts import FUSED
 from adamk.errors import CheckError
 from adamk.graph import PACKED_COPY, Graph
 from adamk.graph.codecs.packing import unpack
+from adamk.graph.op import PagedState
 from adamk.graph.quantised import HEAD, linears, orderings, unquantised
 from adamk.measure.reference import without_tf32
 from adamk.runtime import Engine
@@ -84,8 +85,23 @@ class Following(TorchFunctionMode):
         return followed(given, x, router, scores, layer, bias, _NOISE_ALLOWED * moved)
 
 
+class _RoundingCache(DynamicCache):
+    """Rounds keys and values as FP8 states store them. Without a config, it keeps what has left a window too."""
+
+    def __init__(self, states: Mapping[int, PagedState]) -> None:
+        super().__init__()
+        self._states = states
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        if (state := self._states.get(layer_idx)) and state.fp8:
+            key_states, value_states = state.fp8[0].rounded(key_states), state.fp8[1].rounded(value_states)
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+
+
 class Upstream:
     """Holds no copy of the weights, in either precision. With `read`, `weights` give only their shapes and type."""
+
+    _states: Mapping[int, PagedState] = {}
 
     def __init__(self, config: Mapping[str, Any], weights: Mapping[str, Tensor], read: Read | None = None) -> None:
         sample = next(iter(weights.values()))
@@ -119,7 +135,18 @@ class Upstream:
 
     @classmethod
     def of(cls, engine: Engine) -> "Upstream":
-        """On the engine's weights. Packed ones are dequantised, and divided ones read whole, as their module runs."""
+        """On the engine's weights, and with a cache that rounds as the engine's does."""
+        return cls._on_weights_of(engine).caching(engine.graph.states)
+
+    def caching(self, states: Mapping[int, PagedState]) -> "Upstream":
+        """The same model, with keys and values stored as these states say. `all_logits` stores none."""
+        other = copy.copy(self)
+        other._states = states
+        return other
+
+    @classmethod
+    def _on_weights_of(cls, engine: Engine) -> "Upstream":
+        """Packed ones are dequantised, and divided ones read whole, as their module runs."""
         artifact = engine.artifact
         graph, config = artifact.whole_graph, artifact.model_config
         if not (graph.formats() or engine.runner.group):
@@ -149,7 +176,7 @@ class Upstream:
     ) -> Forward:
         """One pass over all the tokens, with the logits that follow each of the `last` ones."""
         ids = torch.tensor([token_ids], device=self._device)
-        cache = DynamicCache()  # without a config, it keeps what has left a window too
+        cache = _RoundingCache(self._states)
         with self._running(float32), following.at(0, float32) if following else nullcontext():
             logits = self._logits(ids, cache, last)
         layers: list[Any] = cache.layers
@@ -170,7 +197,7 @@ class Upstream:
         self, token_ids: Sequence[int], positions: Sequence[int], float32: bool, following: Following | None, size: int
     ) -> Tensor:
         """So that a long text takes little memory."""
-        cache, found = DynamicCache(), []
+        cache, found = _RoundingCache(self._states), []
         with self._running(float32):
             for first in range(0, positions[-1] + 1, size):
                 ids = torch.tensor([token_ids[first : first + size]], device=self._device)

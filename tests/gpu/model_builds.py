@@ -68,6 +68,9 @@ PACKED = {
     "packed-smollm2-w4a16-8-bit-head": Recipe((*_W4A16, "model.head_quantization=w8a16"), cut=True),
     "packed-smollm2-w8a16": Recipe(("model.quantization=w8a16", _SHORT), cut=True),
     "packed-smollm2-fp8": Recipe(("model.quantization=fp8", _SHORT), cut=True),
+    "packed-smollm2-w8a16-fp8-cache": Recipe(
+        ("model.quantization=w8a16", "model.cache_quantization=fp8", _SHORT), cut=True
+    ),
     "packed-smollm2-gptq": Recipe((_SHORT,), cut=True, convert=partial(write_gptq, ordered=True)),
     "packed-smollm2-awq": Recipe((_SHORT,), cut=True, convert=partial(write_awq, group=64)),
 }

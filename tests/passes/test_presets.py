@@ -72,6 +72,12 @@ def test_a_losslessly_packed_preset_compiles_without_spills(preset, card, batch)
 
 
 @pytest.mark.skipif(not FULL_SIZE, reason="set ADAMK_TEST_ALL_PRESETS=1")
+@pytest.mark.parametrize(("preset", "card", "batch"), [("qwen3-8b", "h100", 1), ("qwen3-1.7b", "a100", 8)])
+def test_an_fp8_cache_compiles_without_spills(preset, card, batch):
+    assert_no_spills(graph_of(preset, "model.cache_quantization=fp8"), card, batch)
+
+
+@pytest.mark.skipif(not FULL_SIZE, reason="set ADAMK_TEST_ALL_PRESETS=1")
 @pytest.mark.parametrize(("card", "form"), [("l20", "none"), ("l20", "w4a16"), ("h100", "none")])
 def test_a_tree_of_the_most_rows_fits_without_spills(card, form):
     assert_no_spills(graph_of("qwen3-8b", f"model.quantization={form}"), card, MOST_ROWS, tree_rows=(MOST_ROWS,))

@@ -60,6 +60,10 @@ PREFILLS = {
     "rope on parts of heads and interleaved, queries that grow": (
         with_pairings(decoder(hidden=72, inner=40, layers=3, heads=2, kv_heads=1, head_dim=96)), 16, [[17, 3], [2, 5]],
     ),
+    "an FP8 cache": (
+        decoder(hidden=72, inner=40, head_dim=80, windows=[0, 9]).with_cache_scales((0.3, 0.02), (0.004, 1.7)), 16,
+        [[30, 9], [5, 17]],
+    ),
     "rearranged": (rearranged(), 16, [[17, 3]]),
     "fused matrices": (fused(decoder(hidden=72, inner=40, bias=True, layers=1)), 16, [[17, 3]]),
     "LayerNorms, parallel branches": (parallel(decoder(hidden=72, head_dim=16), norms=2), 16, [[17, 3]]),

@@ -116,6 +116,7 @@ class PrefillRig:
         for row, results in enumerate(zip(logits, *(eager.forward(rows) for eager in self.references), strict=True)):
             assert_as_close_as_pytorch(*results, f"row {row} of {counts}")
         for index, (pool, plain, exact) in enumerate(zip(*map(pools_of, self.caches), strict=True)):
+            pool, plain, exact = (each.float() for each in (pool, plain, exact))
             written = ~exact.isnan()
             assert torch.equal(~pool.isnan(), written), f"pool {index} after {counts}"
             assert_as_close_as_pytorch(pool[written], plain[written], exact[written], f"pool {index} after {counts}")

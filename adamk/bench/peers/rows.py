@@ -45,18 +45,20 @@ def beside_vllm(
 
 def _measure(held: _Held, outcomes: dict[int, float | str], device: torch.device, progress: Progress) -> None:
     """Rows of one model, format and context share an engine. A tree is set against a batch of as many rows."""
-    engines: dict[tuple[str, int], list[int]] = {}
+    engines: dict[tuple[str, int, bool], list[int]] = {}
     for index, (artifact, row) in enumerate(held):
         try:
-            engines.setdefault((json.dumps(model_config(artifact), sort_keys=True), row.context), []).append(index)
+            config = json.dumps(model_config(artifact), sort_keys=True)
+            engines.setdefault((config, row.context, artifact.graph.caches_fp8), []).append(index)
         except InputError as error:
             outcomes[index] = str(error)
     release_memory()
-    for (config, context), indices in engines.items():
+    for (config, context, fp8_cache), indices in engines.items():
         artifact, first = held[indices[0]]
         batches = sorted({held[index][1].rows for index in indices})
         progress.begin("peer")
-        result = time_vllm(Job(json.loads(config), artifact.graph.route is not None, context, batches), device)
+        job = Job(json.loads(config), artifact.graph.route is not None, context, batches, fp8_cache)
+        result = time_vllm(job, device)
         by_batch = dict(zip(batches, result.outcomes, strict=True))
         outcomes |= {index: by_batch[held[index][1].rows] for index in indices}
         times = (f"batch {n} " + ("failed" if isinstance(it, str) else f"{it:.3f} ms") for n, it in by_batch.items())

@@ -23,6 +23,7 @@ class Job:
     mixture: bool
     context: int
     batches: list[int]
+    fp8_cache: bool = False
 
 
 @dataclass
@@ -44,6 +45,7 @@ def engine_options(job: Job) -> dict[str, Any]:
         "max_num_seqs": max(job.batches),
         "compilation_config": {"decode_cudagraph_capture_request_sizes": job.batches},  # No batch is padded.
         "enable_prefix_caching": False,  # It would hash every block, for nothing.
+        **({"kv_cache_dtype": "fp8"} if job.fp8_cache else {}),
     }
 
 

@@ -112,6 +112,7 @@ class Scheme:
     def notes(self) -> tuple[str, ...]:
         others = " and ".join(self.unapplied)
         note = f"The checkpoint also quantises {others}. adamk runs it weight-only, and keeps all else in 16 bits."
+        note += " Only model.cache_quantization=fp8 gives the KV cache 8 bits." * ("the KV cache" in self.unapplied)
         return (note,) if others else ()
 
 

@@ -90,6 +90,8 @@ def execute(args: Namespace) -> None:
             _verify_variants(args, engine)
         if artifact.whole_graph.formats():
             _verify_quality(args, engine)
+        if artifact.graph.caches_fp8:
+            _verify_cache_quality(args, engine)
         goals = _time_alone(args, engine)
     except torch.OutOfMemoryError:
         raise DoesNotFitError(
@@ -118,7 +120,7 @@ def _check_quality_options(args: Namespace, artifact: Artifact) -> None:
     """Before the weights load, which takes a while."""
     if not (flag := "--original" if args.original else "--text" if args.text else _threshold(args)):
         return
-    if not artifact.graph.formats():
+    if not (artifact.graph.formats() or (artifact.graph.caches_fp8 and not args.original)):
         raise InputError(f"{flag} is for measuring what quantisation costs, and {artifact.name} has 16-bit weights.")
     if args.weights == "random" or args.engine:
         raise InputError(f"{flag} does not go with {'--engine' if args.engine else '--weights random'}. Leave one out.")
@@ -173,7 +175,7 @@ def _verify_quality(args: Namespace, engine: Engine) -> None:
     from adamk.bench.results import as_json
     from adamk.runtime.weights.sources import TokenizerSource, find_weights
     from adamk.verify.quality import measure_quality, open_original, original_model
-    from adamk.verify.samples import RANDOM_TOKENS, sample_of
+    from adamk.verify.samples import sample_of
     from adamk.verify.upstream import Upstream
 
     if args.weights == "random":
@@ -188,17 +190,40 @@ def _verify_quality(args: Namespace, engine: Engine) -> None:
         return _report(args, "quality", text, {"quantization": None})
     tokenizer = TokenizerSource(artifact, found).at_hand()
     sample = sample_of(tokenizer, engine.graph.vocabulary, artifact.max_context, args.text)
-    if sample.label == RANDOM_TOKENS and (flag := _threshold(args)):
-        raise InputError(f"{flag} means nothing on random tokens. Give --text FILE, and weights with their tokenizer.")
+    _require_text(args, sample.label)
     quality = measure_quality(original, Upstream.of(engine), sample)
-    text = (
-        f"KL divergence {quality.kl_divergence:.3g} from the 16-bit weights, top-1 agreement "
-        f"{quality.top1_agreement:.1%}, perplexity {quality.perplexity:.4g} against {quality.original_perplexity:.4g}, "
-        f"over {quality.tokens:,} predictions on {quality.text}"
-    )
-    _report(args, "quality", text, {"quantization": as_json(quality)})
+    _report(args, "quality", quality.describe("the 16-bit weights"), {"quantization": as_json(quality)})
     if faults := quality.faults(args.max_kl, args.min_agreement):
         raise CheckError(" ".join([*faults, "Use more bits, or a checkpoint that was calibrated on such text."]))
+
+
+def _verify_cache_quality(args: Namespace, engine: Engine) -> None:
+    from adamk.bench.results import as_json
+    from adamk.runtime.weights.sources import TokenizerSource, find_weights
+    from adamk.verify.quality import measure_cache_quality
+    from adamk.verify.samples import long_texts
+    from adamk.verify.upstream import Upstream
+
+    if args.weights == "random":
+        return _report(args, "cache", "its cost is not measured on random weights", {"cache_quantization": None})
+    artifact, found, faults = engine.artifact, [], []
+    tokenizer = TokenizerSource(artifact, find_weights(artifact, args.weights)).at_hand()
+    sample = long_texts(tokenizer, engine.graph.vocabulary, artifact.max_context, args.text)
+    _require_text(args, sample.label)
+    for context, quality in measure_cache_quality(Upstream.of(engine), sample).items():
+        found.append({"context": context} | as_json(quality))
+        text = f"at {context:,} tokens: {quality.describe('an exact cache')}"
+        _report(args, "cache", text, {"cache_quantization": found})
+        faults += [f"At {context:,} tokens: {fault}" for fault in quality.faults(args.max_kl, args.min_agreement)]
+    if faults:
+        raise CheckError(" ".join([*faults, "Leave model.cache_quantization out."]))
+
+
+def _require_text(args: Namespace, label: str) -> None:
+    from adamk.verify.samples import RANDOM_TOKENS
+
+    if label == RANDOM_TOKENS and (flag := _threshold(args)):
+        raise InputError(f"{flag} means nothing on random tokens. Give --text FILE, and weights with their tokenizer.")
 
 
 def _time_alone(args: Namespace, engine: Engine) -> list[Goal]:

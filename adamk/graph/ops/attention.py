@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from adamk.graph.codecs.fp8_cache import Fp8Cache
 from adamk.graph.op import Attr, Definition, DeviceCode, Op, PagedState, Site, require
 from adamk.spec import MOST_ROWS
 
@@ -127,6 +128,7 @@ class Attention(Definition):
     """Causal, over its layer's state. With `cap`, a scaled score s becomes cap * tanh(s / cap).
 
     In a layer that is `bidirectional`, a row also sees the later rows that its step names, as a block draft's do.
+    With `key_scales` and `value_scales`, the state is FP8, and a token sees even its own key and value as stored.
     """
 
     kind = "attention"
@@ -139,6 +141,8 @@ class Attention(Definition):
         Attr("windows", int, "per layer"),
         Attr("cap", float, optional=True),
         Attr("bidirectional", int, "per layer", optional=True),
+        Attr("key_scales", float, "per layer", optional=True),
+        Attr("value_scales", float, "per layer", optional=True),
     )
 
     def check(self, op: Op, widths: Sequence[int]) -> None:
@@ -149,6 +153,8 @@ class Attention(Definition):
         require([*widths, op.width] == wanted, f"q, k, v and the result must have widths {wanted}")
         require(min(op.attrs["windows"]) >= 0, "a window must not be negative")
         require(op.attrs.get("cap", 1) > 0, "cap must be positive")
+        require(("key_scales" in op.attrs) == ("value_scales" in op.attrs), "keys and values have scales together")
+        require(min((1, *op.attrs.get("key_scales", ()), *op.attrs.get("value_scales", ()))) > 0, "a scale is positive")
         for both_ways, window in zip(op.attrs.get("bidirectional", ()), op.attrs["windows"], strict=False):
             require(both_ways in (0, 1), "bidirectional must be 0 or 1")
             require(not both_ways or not 0 < window < MOST_ROWS, f"a bidirectional window must hold {MOST_ROWS} rows")
@@ -163,7 +169,10 @@ class Attention(Definition):
         return site.attend(op, q, k, v).flatten(1)
 
     def state(self, op: Op, layer: int) -> PagedState:
-        return PagedState(op.attrs["kv_heads"], op.attrs["head_dim"], op.attrs["windows"][layer])
+        attrs, fp8 = op.attrs, None
+        if "key_scales" in attrs:
+            fp8 = Fp8Cache(attrs["key_scales"][layer]), Fp8Cache(attrs["value_scales"][layer])
+        return PagedState(attrs["kv_heads"], attrs["head_dim"], attrs["windows"][layer], fp8)
 
     def reach(self, op: Op) -> int:
         return int(op.attrs["head_dim"])

@@ -126,6 +126,15 @@ struct Fp16 {
   }
 };
 
+#if __CUDA_ARCH__ >= 890
+#define CONVERTS_FP8
+// The word's two low bytes, as a pair of fp16.
+DEV u32 converted_fp8(u32 word) {
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"((u16)word));
+  return word;
+}
+#endif
+
 // ---- within a warp; all 32 lanes call these together ----
 
 DEV void sync_warp() { __syncwarp(); }

@@ -1,6 +1,6 @@
 // Runs of 16-bit values, moved between global memory and registers in the widest accesses that their length allows.
 #pragma once
-#include "core/basics.cuh"
+#include "core/fp8.cuh"
 
 template <class Type> DEV float rounded(float x) { return widen<Type>(narrow<Type>(x)); }
 
@@ -30,6 +30,22 @@ template <int WORDS, int SHARERS> struct Share {
   DEV void load(u64 vector, int sharer) {
 #pragma unroll
     for (int i = 0; i < WORDS; i += N) load_words<N>(words + i, vector + (i * SHARERS + sharer * N) * 4);
+  }
+
+  // The same columns of a vector of FP8.
+  template <class Type> DEV void load_fp8(u64 vector, int sharer) {
+#pragma unroll
+    for (int i = 0; i < WORDS; i += N) {
+      u32 bytes[2];
+      u64 address = vector + (i * SHARERS + sharer * N) * 2;
+      if constexpr (N == 1) bytes[0] = read_only<u16>(address);
+      else load_words<N / 2>(bytes, address);
+#pragma unroll
+      for (int j = 0; j < N; j++) {
+        u32 pair = fp8_to_fp16(bytes[j / 2] >> j % 2 * 16);
+        words[i + j] = Type::NARROW_RANGE ? pair : Type::pack(Fp16::low(pair), Fp16::high(pair));
+      }
+    }
   }
 
   DEV void save(u64 vector, int sharer) const {

@@ -33,9 +33,8 @@ template <class S, class K> DEV void load_cache(Loader<K>& loader, Span units) {
 
 template <class S, class K> struct RowAttention {
   using Unit = RowUnit<S, K>;
-  using Type = typename K::Type;
-  static constexpr int D = S::HEAD_DIM, WARPS = K::CONSUMER_WARPS;
-  static constexpr int NEW_KEY = S::NEW_HEADS, NEW_VALUE = NEW_KEY + D * 2, QUERIES = NEW_VALUE + D * 2;
+  static constexpr int D = S::HEAD_DIM, ROW_BYTES = Unit::ROW_BYTES, WARPS = K::CONSUMER_WARPS;
+  static constexpr int NEW_KEY = S::NEW_HEADS, NEW_VALUE = NEW_KEY + ROW_BYTES, QUERIES = NEW_VALUE + ROW_BYTES;
 
   Consumer<K>& c;
   Unit unit;
@@ -51,16 +50,12 @@ template <class S, class K> struct RowAttention {
       if (i < heads) S::query(c, head, row, unit.first_head() + i, position);
       else if (value) S::value(c, head, row, unit.kv_head, position);
       else S::key(c, head, row, unit.kv_head, position);
-      u16* staged = shared<u16>(i < heads ? QUERIES + i * D * 2 : NEW_KEY + value * D * 2);
-      head.template for_each<Type>([&](int column, u16 bits) {
-        staged[column] = bits;
-        if (keeps) store(entry + column * 2, bits);
-      });
+      Unit::stage(c, head, i < heads ? QUERIES + i * D * 2 : NEW_KEY + value * ROW_BYTES, i < heads, value, keeps, entry);
     }
   }
 
   DEV void scan() {
-    RunningSoftmax<D, Type> softmax(c.lane, QUERIES, unit.heads());
+    typename Unit::Softmax softmax(c.lane, QUERIES, unit.heads());
     int count = unit.tiles.size(), released = 0;
     bool paired = Unit::paired(c);
     auto pass_frames_before = [&](int frame) {
@@ -72,9 +67,9 @@ template <class S, class K> struct RowAttention {
       pass_frames_before(i / S::FRAME_TILES);
       int keys = c.take_frame(S::FRAME_SITE) + i % S::FRAME_TILES * 2 * Unit::RUN_BYTES;
       // A place outside the view may hold anything, so the nearest token in view is read instead, and not counted.
-      Unit::add(softmax, c.lane, BOTH_HEADS, [&](int place) {
+      Unit::add(c, softmax, BOTH_HEADS, [&](int place) {
         int first = (unit.tiles.begin + i) * TILE_TOKENS, token = least(greatest(first + place, unit.seen.begin), unit.seen.end);
-        int key = keys + ((token - first) * D * 2 << paired), value = key + (paired ? D * 2 : Unit::RUN_BYTES);
+        int key = keys + ((token - first) * ROW_BYTES << paired), value = key + (paired ? ROW_BYTES : Unit::RUN_BYTES);
         bool fresh = token == unit.seen.end;
         return TokenRows{fresh ? NEW_KEY : key, fresh ? NEW_VALUE : value, token == first + place};
       });
@@ -88,7 +83,7 @@ template <class S, class K> struct RowAttention {
     int warps = unit.tiles.size();
 #pragma unroll 1
     for (int i = c.tid; i < unit.heads() * D; i += c.THREADS)
-      unit.template publish<WARPS, S::UNIT_HEADS>(output, unit.first_row, 0, warps, (u32)i / D, (u32)i % D);
+      unit.template publish<WARPS, S::UNIT_HEADS>(output, c.layer(), unit.first_row, 0, warps, (u32)i / D, (u32)i % D);
   }
 };
 

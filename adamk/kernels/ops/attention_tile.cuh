@@ -3,7 +3,7 @@
 // Tokens, and then a value's columns, are the mma's 16 rows; heads are its 8 columns. Lane i holds heads
 // 2 * (i % 4) and the next. Scores are in units of log 2.
 #pragma once
-#include "core/basics.cuh"
+#include "core/fp8.cuh"
 
 constexpr int TILE_TOKENS = 16;
 constexpr u32 BOTH_HEADS = 3;
@@ -15,8 +15,11 @@ struct TokenRows {
   bool counts;
 };
 
-template <int D, class Type> struct RunningSoftmax {
+// With FP8, tokens have a byte for each number, and Type is Fp16.
+template <int D, class Type, bool FP8> struct RunningSoftmax {
   static constexpr int RUNS = ceil_div(D, 32), ROW_BYTES = D * 2;
+  // Whether a lane has its columns of two runs side by side, which are then one load of a token.
+  static constexpr bool TWINNED = FP8 && D % 128 == 0;
   int lane;
   uint4 queries[RUNS];
   float top[2] = {NO_SCORE, NO_SCORE}, total[2] = {}, mixed[RUNS][2][4] = {};
@@ -39,7 +42,39 @@ template <int D, class Type> struct RunningSoftmax {
     }
   }
 
-  DEV RunningSoftmax(int lane, int first_query, int heads) : lane(lane) { read_row(first_query + least(lane / 4, heads - 1) * ROW_BYTES, queries); }
+  // The first of the 8 columns that the nth of four lanes has of a run.
+  static DEV constexpr int column_of(int run, int nth) { return TWINNED ? run / 2 * 64 + nth * 16 + run % 2 * 8 : run * 32 + nth * 8; }
+
+  DEV void read_token(int row, uint4 (&runs)[RUNS]) const {
+    if constexpr (TWINNED) {
+      bool odd = lane / 4 % 2;
+      const uint4 *early = shared<uint4>(row + opaque(lane % 4 * 16 + odd * 64)), *late = shared<uint4>(row + opaque(lane % 4 * 16 + !odd * 64));
+#pragma unroll
+      for (int run = 0; run < RUNS; run += 4) {
+        uint4 a = early[run * 2], b = late[run * 2], low = either(odd, b, a), high = either(odd, a, b);
+        runs[run] = fp8_to_fp16(low.x, low.y), runs[run + 1] = fp8_to_fp16(low.z, low.w);
+        runs[run + 2] = fp8_to_fp16(high.x, high.y), runs[run + 3] = fp8_to_fp16(high.z, high.w);
+      }
+    } else if constexpr (FP8) {
+#pragma unroll
+      for (int run = 0; run < RUNS; run++) {
+        uint2 bytes = column_of(run, lane % 4) < D ? *shared<uint2>(row + column_of(run, lane % 4)) : uint2{0, 0};
+        runs[run] = fp8_to_fp16(bytes.x, bytes.y);
+      }
+    } else {
+      read_row(row, runs);
+    }
+  }
+
+  DEV RunningSoftmax(int lane, int first_query, int heads) : lane(lane) {
+    int row = first_query + least(lane / 4, heads - 1) * ROW_BYTES;
+    if constexpr (TWINNED) {
+#pragma unroll
+      for (int run = 0; run < RUNS; run++) queries[run] = *shared<uint4>(row + column_of(run, lane % 4) * 2);
+    } else {
+      read_row(row, queries);
+    }
+  }
 
   // Lane i brings the tile's tokens i / 4 and i / 4 + 8. At least one of the 16 must count.
   // A score is its product times `scale`, or if CAPPED, `cap` times the tanh of that.
@@ -47,13 +82,13 @@ template <int D, class Type> struct RunningSoftmax {
   template <bool CAPPED> DEV void add(TokenRows upper, TokenRows lower, u32 takes, float scale, float cap = 0) {
     float products[2][4] = {};
     uint4 a[RUNS], b[RUNS];
-    read_row(upper.key, a), read_row(lower.key, b);
+    read_token(upper.key, a), read_token(lower.key, b);
 #pragma unroll
     for (int run = 0; run < RUNS; run++) {
       Type::mma(products[0], {a[run].x, b[run].x, a[run].y, b[run].y}, queries[run].x, queries[run].y);
       Type::mma(products[1], {a[run].z, b[run].z, a[run].w, b[run].w}, queries[run].z, queries[run].w);
     }
-    read_row(upper.value, a), read_row(lower.value, b);
+    read_token(upper.value, a), read_token(lower.value, b);
 
     float weights[2][2], decay[2];
 #pragma unroll
@@ -100,11 +135,11 @@ template <int D, class Type> struct RunningSoftmax {
       if (head >= heads) continue;
       float* record = records + head * stride;
       if (row == 0) record[D] = top[i], record[D + 1] = total[i];
-      int first = row / 2 * 8 + row % 2;
+      int first = column_of(0, row / 2) + row % 2;
       float* mine = record + opaque(first);
 #pragma unroll
       for (int j = 0; j < RUNS * 4; j++) {
-        int column = j / 4 * 32 + j % 4 * 2;
+        int column = column_of(j / 4, 0) + j % 4 * 2;
         if (D % 32 == 0 || first + column < D) mine[column] = mixed[j / 4][j % 4 / 2][j % 2 * 2 + i];
       }
     }

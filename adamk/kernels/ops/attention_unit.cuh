@@ -7,9 +7,16 @@
 #include "ops/elementwise.cuh"
 #include "ops/head_ops.cuh"
 
+// The type that attention multiplies in. FP8 widens to fp16 at the least cost.
+template <bool FP8, class Own> struct Multiplying { using Type = Own; };
+template <class Own> struct Multiplying<true, Own> { using Type = Fp16; };
+
 template <class S, class K> struct AttentionUnit {
+  static constexpr bool FP8 = CACHES_FP8<S>;
+  using Type = typename Multiplying<FP8, typename K::Type>::Type;
+  using Softmax = RunningSoftmax<S::HEAD_DIM, Type, FP8>;
   static constexpr int D = S::HEAD_DIM, GROUP = S::HEADS / S::KV_HEADS, HEAD_SETS = ceil_div(GROUP, S::UNIT_HEADS);
-  static constexpr int ROW_BYTES = D * 2, RUN_BYTES = TILE_TOKENS * ROW_BYTES, PIECES = 2 * S::FRAME_TILES;
+  static constexpr int ROW_BYTES = FP8 ? D : D * 2, RUN_BYTES = TILE_TOKENS * ROW_BYTES, PIECES = 2 * S::FRAME_TILES;
   static_assert(D % 16 == 0 && D <= 256 && S::UNIT_HEADS <= 8, "a warp's registers hold up to 8 heads, in whole fragments");
   static_assert(K::PAGE_TOKENS % TILE_TOKENS == 0, "a tile lies within one page");
   static_assert(PIECES * RUN_BYTES <= K::FRAME_BYTES, "a frame holds its tiles");
@@ -50,17 +57,35 @@ template <class S, class K> struct AttentionUnit {
     else loader.ring.template fill_strided<PIECES, ROW_BYTES>(S::LOAD_SITE, piece, paired, loader.args.token_stride);
   }
 
+  // Puts a query, a new key or a new value into shared memory. The last two are as the cache has them, and go to any `entry` too.
+  static DEV void stage(Consumer<K>& c, const HeadVector<D>& head, int offset, bool is_query, bool is_value, bool keeps, u64 entry) {
+    if constexpr (FP8) {
+      float factor = is_value ? S::value_factor(c.layer()) : S::key_factor(c.layer());
+      if (!is_query) return head.for_each([&](int column, float x) {
+        unsigned char bits = shared<unsigned char>(offset)[column] = to_fp8(x * factor);
+        if (keeps) store(entry + column, bits);
+      });
+    }
+    u16* staged = shared<u16>(offset);
+    head.for_each([&](int column, float x) {
+      u16 bits = staged[column] = narrow<Type>(x);
+      if (!FP8 && keeps) store(entry + column * 2, bits);
+    });
+  }
+
   // `token_at` gives the TokenRows of a place in the tile.
-  template <class Softmax, class TokenAt> static DEV void add(Softmax& softmax, int lane, u32 takes, TokenAt token_at) {
-    TokenRows upper = token_at(lane / 4), lower = token_at(lane / 4 + 8);
-    if constexpr (requires { S::CAP; }) softmax.template add<true>(upper, lower, takes, S::SCALE / S::CAP, S::CAP * LOG2_E);
-    else softmax.template add<false>(upper, lower, takes, S::SCALE * LOG2_E);
+  template <class TokenAt> static DEV void add(Consumer<K>& c, Softmax& softmax, u32 takes, TokenAt token_at) {
+    TokenRows upper = token_at(c.lane / 4), lower = token_at(c.lane / 4 + 8);
+    float scale = S::SCALE;
+    if constexpr (FP8) scale *= S::key_scale(c.layer());
+    if constexpr (requires { S::CAP; }) softmax.template add<true>(upper, lower, takes, scale * (1 / S::CAP), S::CAP * LOG2_E);
+    else softmax.template add<false>(upper, lower, takes, scale * LOG2_E);
   }
 
   static DEV float* record(int index) { return shared<float>(S::RECORDS) + index * S::RECORD_STRIDE; }
 
   // Combines the records of the first `warps` of the row's WARPS, which lie APART. A split with no tokens publishes a weight of 0.
-  template <int WARPS, int APART, class Output> DEV void publish(const Output& output, int row, int first_record, int warps, int head, int column) const {
+  template <int WARPS, int APART, class Output> DEV void publish(const Output& output, int layer, int row, int first_record, int warps, int head, int column) const {
     auto of = [&](int warp) { return record(first_record + warp * APART + head); };
     float tops[WARPS], top = NO_SCORE, total = 0, mixed = 0;
 #pragma unroll
@@ -71,6 +96,7 @@ template <class S, class K> struct AttentionUnit {
       float weight = power_of_two(tops[warp] - top);
       if (warp < warps) total += weight * of(warp)[D + 1], mixed += weight * of(warp)[column];
     }
+    if constexpr (FP8) mixed *= S::value_scale(layer);
     head += first_head();
     if constexpr (S::SPLITS == 1) {
       output.publish(row, head * D + column, quotient(mixed, total));

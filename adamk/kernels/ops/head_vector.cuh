@@ -18,10 +18,10 @@ template <int D> struct HeadVector {
     for (int i = 0; i < 2 * PAIRS; i++) x[i / 2][i % 2] = owns(i / 2) ? untagged(words[i]) : 0.f;
   }
 
-  // Calls `visit` with each of this lane's columns and its 16 bits.
-  template <class Type, class Visit> DEV void for_each(Visit visit) const {
+  // Calls `visit` with each of this lane's columns and its value.
+  template <class Visit> DEV void for_each(Visit visit) const {
 #pragma unroll
     for (int i = 0; i < 2 * PAIRS; i++)
-      if (owns(i / 2)) visit(column(i / 2, i % 2), narrow<Type>(x[i / 2][i % 2]));
+      if (owns(i / 2)) visit(column(i / 2, i % 2), x[i / 2][i % 2]);
   }
 };

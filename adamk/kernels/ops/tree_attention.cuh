@@ -103,15 +103,14 @@ template <class S, class K> DEV void load_shared_cache(Loader<K>& loader, Span u
 
 template <class S, class K> struct TreeAttention {
   using Unit = TreeUnit<S, K>;
-  using Type = typename K::Type;
   static constexpr int D = S::HEAD_DIM, WARPS = K::CONSUMER_WARPS, ROW_WARPS = WARPS * S::WARP_ROWS / S::UNIT_ROWS;
   static constexpr int WARP_HEADS = S::WARP_ROWS * S::UNIT_HEADS;
-  static constexpr int QUERIES = S::NEW_HEADS + K::BATCH * D * 4;
+  static constexpr int ROW_BYTES = Unit::ROW_BYTES, QUERIES = S::NEW_HEADS + K::BATCH * 2 * ROW_BYTES;
 
   Consumer<K>& c;
   Unit unit;
 
-  static DEV int new_key(int row) { return S::NEW_HEADS + row * D * 4; }  // its value follows it
+  static DEV int new_key(int row) { return S::NEW_HEADS + row * 2 * ROW_BYTES; }  // its value follows it
   static DEV int query(int member, int head) { return QUERIES + (member * S::UNIT_HEADS + head) * D * 2; }
   // The row of the step that a member sees at so many positions past its cached tokens.
   static DEV unsigned char& path(int member, int depth) { return shared<unsigned char>(S::PATHS)[member * K::BATCH + depth]; }
@@ -131,17 +130,13 @@ template <class S, class K> struct TreeAttention {
       if (asks) S::query(c, head, row, unit.first_head() + i - member * heads, position);
       else if (value) S::value(c, head, row, unit.kv_head, position);
       else S::key(c, head, row, unit.kv_head, position);
-      u16* staged = shared<u16>(asks ? query(member, i - member * heads) : new_key(row) + value * D * 2);
-      head.template for_each<Type>([&](int column, u16 bits) {
-        staged[column] = bits;
-        if (keeps) store(entry + column * 2, bits);
-      });
+      Unit::stage(c, head, asks ? query(member, i - member * heads) : new_key(row) + value * ROW_BYTES, asks, value, keeps, entry);
     }
   }
 
   DEV void scan() {
     int first_member = (u32)c.warp / ROW_WARPS * S::WARP_ROWS, loaded = 0, released = 0;
-    RunningSoftmax<D, Type> softmax(c.lane, query(first_member, 0), WARP_HEADS);
+    typename Unit::Softmax softmax(c.lane, query(first_member, 0), WARP_HEADS);
     bool paired = Unit::paired(c);
     auto pass_frames_before = [&](int frame) {
 #pragma unroll 1
@@ -164,11 +159,11 @@ template <class S, class K> struct TreeAttention {
         }
         auto takes = [&](int head) { return together >> first_member >> (c.lane % 4 * 2 + head) / S::UNIT_HEADS & 1; };
         // A place outside the view may hold anything, so the nearest token in view is read instead, and not counted.
-        Unit::add(softmax, c.lane, S::WARP_ROWS > 1 ? takes(0) | takes(1) << 1 : BOTH_HEADS, [&](int place) {
+        Unit::add(c, softmax, S::WARP_ROWS > 1 ? takes(0) | takes(1) << 1 : BOTH_HEADS, [&](int place) {
           int token = least(greatest(first + place, view.seen.begin), view.seen.end);
           bool fresh = token >= view.cached;
-          int key = fresh ? new_key(path(member, token - view.cached)) : keys + ((token - first) * D * 2 << paired);
-          return TokenRows{key, key + (fresh || paired ? D * 2 : Unit::RUN_BYTES), token == first + place};
+          int key = fresh ? new_key(path(member, token - view.cached)) : keys + ((token - first) * ROW_BYTES << paired);
+          return TokenRows{key, key + (fresh || paired ? ROW_BYTES : Unit::RUN_BYTES), token == first + place};
         });
       }
     }
@@ -182,7 +177,7 @@ template <class S, class K> struct TreeAttention {
     for (u32 i = c.tid; i < unit.rows() * S::UNIT_HEADS * D; i += c.THREADS) {
       u32 member = i / (S::UNIT_HEADS * D), head = i / D % S::UNIT_HEADS;
       int record = member / S::WARP_ROWS * ROW_WARPS * WARP_HEADS + member % S::WARP_ROWS * S::UNIT_HEADS;
-      if (head < unit.heads()) unit.template publish<ROW_WARPS, WARP_HEADS>(output, unit.first_row + member, record, ROW_WARPS, head, i % D);
+      if (head < unit.heads()) unit.template publish<ROW_WARPS, WARP_HEADS>(output, c.layer(), unit.first_row + member, record, ROW_WARPS, head, i % D);
     }
   }
 

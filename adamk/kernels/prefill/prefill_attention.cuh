@@ -10,7 +10,7 @@
 
 template <class S> struct PrefillAttention {
   using Type = typename S::Type;
-  static constexpr int D = S::HEAD_DIM, KEYS = 16;
+  static constexpr int D = S::HEAD_DIM, KEYS = 16, ROW_BYTES = CACHES_FP8<S> ? D : D * 2;
   static_assert(TILE_TOKENS == 16 && S::PAGE_TOKENS % KEYS == 0, "a tile is one fragment, and a run of keys lies in one page");
   using Across = Share<D / 8, 4>;  // a query or a key, over the 4 lanes that hold a fragment's row
   using Along = Share<D / 16, 8>;  // a value or an output, over the 8 columns of a fragment
@@ -22,20 +22,28 @@ template <class S> struct PrefillAttention {
   float tops[2] = {-1e30f, -1e30f}, totals[2] = {};
   float sums[D / 8][4] = {};
 
+  float key_scale = 1, value_scale = 1;
+
+  template <class Part> static DEV void load(Part& part, u64 token, int sharer) {
+    if constexpr (CACHES_FP8<S>) part.template load_fp8<Type>(token, sharer);
+    else part.load(token, sharer);
+  }
+
   // In units of log 2.
-  static DEV float score(float product) {
+  DEV float score(float product) const {
+    product *= key_scale;
     if constexpr (requires { S::CAP; }) return op_tanh(product * (S::SCALE / S::CAP)) * (S::CAP * LOG2_E);
     else return product * (S::SCALE * LOG2_E);
   }
 
   // `keys` and `values` point at position `first`. Slots past `last` may hold NaN, so `last` is read in their place.
   DEV void add(u64 keys, u64 values, int first, int last, int window) {
-    auto offset = [&](int key) { return least(key, last - first) * D * 2; };
+    auto offset = [&](int key) { return least(key, last - first) * ROW_BYTES; };
     float scores[2][4] = {};
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       Across key;
-      key.load(keys + offset(quad + 8 * half), member);
+      load(key, keys + offset(quad + 8 * half), member);
 #pragma unroll
       for (int i = 0; i < D / 8; i += 2) {
         uint4 query{queries[0].words[i], queries[1].words[i], queries[0].words[i + 1], queries[1].words[i + 1]};
@@ -44,7 +52,7 @@ template <class S> struct PrefillAttention {
     }
     Along value[4];
 #pragma unroll
-    for (int i = 0; i < 4; i++) value[i].load(values + offset(2 * member + i % 2 + i / 2 * 8), quad);
+    for (int i = 0; i < 4; i++) load(value[i], values + offset(2 * member + i % 2 + i / 2 * 8), quad);
 
     u32 weights[2][2];
 #pragma unroll
@@ -79,7 +87,7 @@ template <class S> struct PrefillAttention {
 
   // The whole warp calls this.
   DEV void save(int row, bool wanted, u64 head) const {
-    float inverse = quotient(1.f, sum_over_lanes<4>(totals[row]));
+    float inverse = quotient(value_scale, sum_over_lanes<4>(totals[row]));
 #pragma unroll
     for (int column = 0; column < 2; column++) {
       Along output;
@@ -91,13 +99,14 @@ template <class S> struct PrefillAttention {
   }
 };
 
-template <class S> DEV void attend_tiles(u64 queries, u64 output, u64 tiles, u64 tables, u64 keys, u64 values, int window) {
+template <class S> DEV void attend_tiles(u64 queries, u64 output, u64 tiles, u64 tables, u64 keys, u64 values, int window, int layer = 0) {
   using Attention = PrefillAttention<S>;
   constexpr int D = S::HEAD_DIM, KEYS = Attention::KEYS;
   int head = sm_index() % S::HEADS, kv_head = head / (S::HEADS / S::KV_HEADS);
   Tile tile = reinterpret_cast<const Tile*>(tiles)[sm_index() / S::HEADS * S::WARPS + thread_index() / LANES];
   if (tile.tokens == 0) return;
   Attention attention;
+  if constexpr (CACHES_FP8<S>) attention.key_scale = S::key_scale(layer), attention.value_scale = S::value_scale(layer);
   auto head_of = [&](int query) { return ((u64)(tile.first + query) * S::HEADS + head) * D * 2; };
 #pragma unroll
   for (int row = 0; row < 2; row++) {
@@ -111,7 +120,7 @@ template <class S> DEV void attend_tiles(u64 queries, u64 output, u64 tiles, u64
   int first = greatest(tile.position - window + 1, 0) / KEYS * KEYS, page = page_of(first);
 #pragma unroll 1
   for (; first <= last; first += KEYS) {
-    u64 offset = (((u64)page * S::KV_HEADS + kv_head) * S::PAGE_TOKENS + first % S::PAGE_TOKENS) * D * 2;
+    u64 offset = (((u64)page * S::KV_HEADS + kv_head) * S::PAGE_TOKENS + first % S::PAGE_TOKENS) * Attention::ROW_BYTES;
     page = page_of(first + KEYS);  // a turn ahead, so that no load of keys waits for it
     attention.add(keys + offset, values + offset, first, last, window);
   }

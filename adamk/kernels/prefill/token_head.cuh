@@ -25,8 +25,20 @@ template <class Type, int D> struct TokenHead {
       if (holds(i / 2)) store(head + column(i / 2) * 2 + i % 2 * D, Type::pack(x[2 * i], x[2 * i + 1]));
   }
 
+  template <int KV_HEADS, int PAGE_TOKENS> static DEV u64 entry(int place, int kv_head) {
+    return ((u64)(place / PAGE_TOKENS) * KV_HEADS + kv_head) * PAGE_TOKENS + place % PAGE_TOKENS;
+  }
+
   template <int KV_HEADS, int PAGE_TOKENS> DEV void cache(u64 pool, int place, int kv_head) const {
-    if (place >= 0) save(pool + (((u64)(place / PAGE_TOKENS) * KV_HEADS + kv_head) * PAGE_TOKENS + place % PAGE_TOKENS) * D * 2);
+    if (place >= 0) save(pool + entry<KV_HEADS, PAGE_TOKENS>(place, kv_head) * D * 2);
+  }
+
+  // `factor` is the inverse of the layer's scale.
+  template <int KV_HEADS, int PAGE_TOKENS> DEV void cache(u64 pool, int place, int kv_head, float factor) const {
+    u64 head = pool + entry<KV_HEADS, PAGE_TOKENS>(place, kv_head) * D;
+#pragma unroll
+    for (int i = 0; i < TURNS * 2; i++)
+      if (place >= 0 && holds(i / 2)) store(head + column(i / 2) + i % 2 * (D / 2), u16(to_fp8(x[2 * i] * factor) | to_fp8(x[2 * i + 1] * factor) << 8));
   }
 
   DEV void scale(float factor) {

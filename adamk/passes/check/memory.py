@@ -166,7 +166,7 @@ def _check_tiles(phase: ProjectPhase, schedule: Schedule) -> None:
 
 def _check_attention(phase: AttendPhase, schedule: Schedule) -> None:
     tiling, size = phase.tiling, phase.stage.head_dim
-    frame_bytes = tiling.frame_tiles * 2 * TILE_TOKENS * size * ELEMENT_BYTES
+    frame_bytes = tiling.frame_tiles * TILE_TOKENS * phase.stage.token_bytes
     require(0 < frame_bytes <= schedule.ring.frame_bytes, "attention's tiles overrun their frame")
     require(2 * tiling.frame_tiles <= LANES, "a frame of attention has more pieces than a warp has lanes")
     require(
@@ -179,7 +179,7 @@ def _check_attention(phase: AttendPhase, schedule: Schedule) -> None:
     require(even, f"attention's warps cannot be divided among {tiling.unit_rows} rows")
     new_tokens = schedule.batch if schedule.takes_trees else 1
     needs = {
-        "new_heads": (2 * new_tokens + tiling.unit_rows * tiling.unit_heads) * size * ELEMENT_BYTES,
+        "new_heads": new_tokens * phase.stage.token_bytes + tiling.unit_rows * tiling.unit_heads * size * ELEMENT_BYTES,
         "paths": tiling.unit_rows * schedule.batch * schedule.takes_trees,
         "records": held_rows * tiling.unit_heads * tiling.record_stride * 4,
     }

@@ -119,6 +119,7 @@ def attend(phase: AttendPhase, symbols: Symbols, workspace: int) -> PhaseCode:
         *paging(stage.name, "cached tokens", tiling, symbols, workspace),
         f"static constexpr float SCALE = {real(stage.scale)};",
         *optional_real("CAP", stage.cap),
+        *symbols.cache_scales(stage.key_scales, stage.value_scales),
         f"static DEV int window(int layer) {{ return {window}; }}",
         f"{EITHER_ROLE} keys(Role& c) {{ return {symbols.cache(values=False)}; }}",
         f"{EITHER_ROLE} values(Role& c) {{ return {symbols.cache(values=True)}; }}",

@@ -50,6 +50,15 @@ class Tables:
     def real(self, value: float) -> str:
         return real(value)
 
+    def cache_scales(self, keys: Sequence[float], values: Sequence[float]) -> list[str]:
+        """For attention's struct: each layer's scales for an FP8 cache, if it has any, and their inverses."""
+        tables = {"key_scale": keys, "value_scale": values} if keys else {}
+        tables |= {name.replace("scale", "factor"): [1 / it for it in own] for name, own in tables.items()}
+        reads = {
+            name: real(own[0]) if len(set(own)) == 1 else f"{self.table(own)}[layer]" for name, own in tables.items()
+        }
+        return [f"static DEV float {name}(int layer) {{ return {read}; }}" for name, read in reads.items()]
+
     def table(self, entries: Sequence[float]) -> str:
         """Equal arrays share one. A warp reads one whole number together, but each lane its own real one."""
         whole = all(isinstance(it, int) for it in entries)

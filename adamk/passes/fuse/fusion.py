@@ -170,7 +170,8 @@ class _Fusion:
         query, key, value = (self._head_input(name, size) for name in op.inputs)
         self.fused.add(op.output)
         shape = {name: op.attrs[name] for name in ("heads", "kv_heads", "head_dim", "scale", "windows")}
-        shape |= {name: op.attrs[name] for name in ("cap", "bidirectional") if name in op.attrs}
+        optional = ("cap", "bidirectional", "key_scales", "value_scales")
+        shape |= {name: op.attrs[name] for name in optional if name in op.attrs}
         return Attention(op.output, self.section, query, key, value, self._publish(op), **shape)
 
     def _head_input(self, name: str, size: int) -> HeadInput:

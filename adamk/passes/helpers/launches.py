@@ -205,16 +205,19 @@ def _heads(group: Attention, entry: str, kind: str, page_tokens: int) -> Generat
         return block(f"{'else ' * bool(index)}if (unit < {first + count})", [*lines, ending])
 
     q, k, v = group.chains
-    cache = f"x.cache<{kv_heads}, {page_tokens}>(args.{{}}, place, head);"
+    scales = _cache_scales(group.op, code)
+    factor = ", S::{0}_factor(args.layer)" * bool(scales)
+    cache = f"x.cache<{kv_heads}, {page_tokens}>(args.{{0}}s, place, head{factor});"
     body = [
         f"int token = sm_index() / {launch.blocks};",
         f"int unit = sm_index() % {launch.blocks} * {_WARPS} + thread_index() / LANES;",
         "int position = read_only<int>(args.positions + token * 4), place = read_only<int>(args.places + token * 4);",
         *branch(0, q, 0, heads, "x.save(args.output0 + offset);"),
-        *branch(1, k, heads, kv_heads, cache.format("keys")),
-        *branch(2, v, heads + kv_heads, kv_heads, cache.format("values")),
+        *branch(1, k, heads, kv_heads, cache.format("key")),
+        *branch(2, v, heads + kv_heads, kv_heads, cache.format("value")),
     ]
     declarations = [f"using Head = TokenHead<{kind}, {size}>;", *code.declarations]
+    declarations += block("struct S", scales, "};") if scales else []
     return launch, kernel(
         launch.entry, launch.threads, "prefill/token_head.cuh", _arguments(launch), declarations, body
     )
@@ -222,20 +225,26 @@ def _heads(group: Attention, entry: str, kind: str, page_tokens: int) -> Generat
 
 def _attention(op: Op, entry: str, kind: str, page_tokens: int) -> Generated:
     heads, kv_heads, size = (op.attrs[name] for name in ("heads", "kv_heads", "head_dim"))
-    context = ("tiles", "tables", "keys", "values", "window")
+    scales = _cache_scales(op, tables := Tables())
+    context = ("tiles", "tables", "keys", "values", "window", *["layer"] * bool(scales))
     launch = Launch("attention", (_queries(op),), (), (op.output,), op.width, context, entry, _WARPS * LANES, heads)
     shape = [
         f"using Type = {kind};",
         constants(HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=size, PAGE_TOKENS=page_tokens, WARPS=_WARPS),
         f"static constexpr float SCALE = {real(op.attrs['scale'])};",
         *optional_real("CAP", op.attrs.get("cap")),
+        *scales,
     ]
     arguments = _arguments(launch)
     call = f"attend_tiles<S>({', '.join(f'args.{name}' for name in arguments)});"
-    declarations = block("struct S", shape, "};")
+    declarations = [*tables.declarations, *block("struct S", shape, "};")]
     return launch, kernel(
         launch.entry, launch.threads, "prefill/prefill_attention.cuh", arguments, declarations, [call]
     )
+
+
+def _cache_scales(attention: Op, tables: Tables) -> list[str]:
+    return tables.cache_scales(attention.attrs.get("key_scales", ()), attention.attrs.get("value_scales", ()))
 
 
 def _queries(attention: Op) -> str:

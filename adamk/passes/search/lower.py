@@ -173,7 +173,7 @@ class Lowering:
         stage, tiling, sms = phase.stage, phase.tiling, len(phase.bounds) - 1
         tokens = sum(min(self.context, window or self.context) for window in stage.windows) // len(stage.windows)
         tiles = ceil_div(ceil_div(tokens, TILE_TOKENS), tiling.splits)
-        rows, token_bytes = min(tiling.unit_rows, self.batch), 2 * stage.head_dim * ELEMENT_BYTES
+        rows, token_bytes = min(tiling.unit_rows, self.batch), stage.token_bytes
         share, tile_bytes, heads = largest_share(phase), TILE_TOKENS * token_bytes, rows * tiling.unit_heads
         sequences, loaded, new_tokens = self.batch, rows * tiles, rows
         multiplied = loaded
@@ -187,11 +187,12 @@ class Lowering:
         mean = sequences * stage.kv_heads * tokens * token_bytes // (share * sms)
         inputs = tuple(head.input.buffer for head in (stage.query, stage.key, stage.value))
         frames, rereads = ceil_div(loaded, tiling.frame_tiles), mean * (phase.head_sets - 1)
+        widened_bytes = TILE_TOKENS * 2 * stage.head_dim * ELEMENT_BYTES  # FP8 is taken to cost as much to scan.
         rounds, turns = ceil_div(multiplied, self.warps), ceil_div(heads * stage.head_dim, self.warps * LANES)
         unit = [
             Node("load", (), (RING,), frames, loaded * tile_bytes, mean, 2 * loaded),
             Node("gather", inputs, (_activations(0),), repeats=ceil_div(heads + 2 * new_tokens, self.warps)),
-            Node("scan", (RING, _activations(0)), _SUMS, frames, multiplied * tile_bytes, rereads, rounds),
+            Node("scan", (RING, _activations(0)), _SUMS, frames, multiplied * widened_bytes, rereads, rounds),
             Node("merge", _SUMS, _STORES, repeats=turns),
         ]
         return unit * share

@@ -232,7 +232,7 @@ def _tiling(
 
 def _attention_tilings(stage: Attention, budget: Budget) -> Iterator[AttentionTiling]:
     head_bytes = stage.head_dim * ELEMENT_BYTES
-    frame_tiles = min(budget.frame_bytes // (2 * TILE_TOKENS * head_bytes), LANES // 2)
+    frame_tiles = min(budget.frame_bytes // (TILE_TOKENS * stage.token_bytes), LANES // 2)
     if not frame_tiles:
         return
     # A thread holds an eighth of a head's columns for its query and each of two tokens, and twice that in sums.
@@ -247,7 +247,7 @@ def _attention_tilings(stage: Attention, budget: Budget) -> Iterator[AttentionTi
         heads = ceil_div(stage.group, head_sets)
         rows = min(most_rows, budget.warps * rows_in_a_warp(most_rows, heads), 1 << (budget.batch - 1).bit_length())
         regions = pack(
-            new_heads=(2 * new_tokens + rows * heads) * head_bytes,
+            new_heads=new_tokens * stage.token_bytes + rows * heads * head_bytes,
             records=budget.warps * rows_in_a_warp(rows, heads) * heads * stride * 4,
             **({"paths": rows * budget.batch} if budget.takes_trees else {}),
         )

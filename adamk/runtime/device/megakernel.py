@@ -12,7 +12,7 @@ from adamk.artifact import kernel
 from adamk.artifact.kernel import LOSSLESS_COPY, Arguments, KernelInfo, cache_pointer_names
 from adamk.errors import CheckError, InputError
 from adamk.graph import Graph
-from adamk.runtime.weights.dtypes import tensor_types, torch_dtype
+from adamk.runtime.weights.dtypes import cache_dtype, tensor_types
 from adamk.runtime.weights.lossless import Copies, packed_copies
 
 TIMEOUT_US = 2_000_000
@@ -219,7 +219,7 @@ def bind(
             raise InputError(f"{name} is not contiguous.")
     for layer, *pools in zip(graph.states, keys, values, strict=True):
         for name, pool in zip(cache_pointer_names(layer), pools, strict=True):
-            tensors[name] = _checked(name, pool, pool_shape, torch_dtype(graph.dtype), first.device)
+            tensors[name] = _checked(name, pool, pool_shape, cache_dtype(graph), first.device)
             if pool.stride() != first.stride():
                 raise InputError(f"{name} has strides {pool.stride()}, and the first layer's keys {first.stride()}.")
     *strides, last = (stride * first.element_size() for stride in first.stride())

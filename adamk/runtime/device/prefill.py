@@ -135,7 +135,7 @@ class FusedPrefill:
         self._logits.copy_(self._section(self._launches.epilogue, {CARRIED: last}, len(last)))
 
     def _section(self, launches: Sequence[Launch], values: dict[str, Tensor], tokens: int, layer: int = 0) -> Tensor:
-        keys, context = self._cache.keys[0], self._addresses | {"layer": layer}
+        context = self._addresses | {"layer": layer}
         if state := self._graph.states.get(layer):
             pools = (pool[self._graph.cache_part(layer)].data_ptr() for pool in (self._cache.keys, self._cache.values))
             context |= dict(zip(("keys", "values"), pools, strict=True), window=state.window)
@@ -151,8 +151,9 @@ class FusedPrefill:
                 outputs = [self._mixture(launch, names, operands, layer)]
             else:
                 # Attention leaves padding unwritten. Routed, stale values would change the experts' rounding.
-                make = keys.new_zeros if launch.kind == "attention" and self._graph.route else keys.new_empty
-                outputs = [make((tokens, launch.width)) for _ in launch.outputs]
+                make = torch.zeros if launch.kind == "attention" and self._graph.route else torch.empty
+                dtype, device = torch_dtype(self._graph.dtype), self._cache.device
+                outputs = [make((tokens, launch.width), dtype=dtype, device=device) for _ in launch.outputs]
                 blocks = launch.blocks * (self._tile_groups(tokens) if launch.kind == "attention" else tokens)
                 addresses = [tensor.data_ptr() for tensor in (*operands, *outputs)]
                 self._kernels[launch.entry].launch(

@@ -58,17 +58,22 @@ def attend(batch: Batch, attention: Op, layer: int, part: int, q: Tensor, k: Ten
     both_ways = "bidirectional" in attention.attrs and attention.attrs["bidirectional"][layer]
     keys, values = batch.cache.keys[part], batch.cache.values[part]
     key_pages, value_pages, slots = batch.new_places
-    keys[key_pages, :, slots] = k
-    values[value_pages, :, slots] = v
+    state = attention.definition.state(attention, layer)
+    if fp8 := state and state.fp8:
+        keys[key_pages, :, slots], values[value_pages, :, slots] = fp8[0].encode(k), fp8[1].encode(v)
+    else:
+        keys[key_pages, :, slots], values[value_pages, :, slots] = k, v
 
     counts = [len(row.tokens) for row in batch.rows]
     by_row = zip(batch.rows, batch.places, *(torch.split(x, counts) for x in (q, k, v)), strict=True)
     mixed = []
     for row, places, queries, seen_keys, seen_values in by_row:
-        if row.start or row.later_slots:
+        if row.start or row.later_slots or fp8:
             # Slot by slot, never whole pages: a mask cannot hide a NaN.
             key_pages, value_pages, slots = places[:, _first_seen(row.start, window) : None if both_ways else row.end]
             seen_keys, seen_values = keys[key_pages, :, slots], values[value_pages, :, slots]
+        if fp8:
+            seen_keys, seen_values = fp8[0].decode(seen_keys, q.dtype), fp8[1].decode(seen_values, q.dtype)
         mixed.append(_attend_row(queries, seen_keys, seen_values, scale, window, cap))
     return torch.cat(mixed)
 
