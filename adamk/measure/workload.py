@@ -51,7 +51,7 @@ class Workload:
         """How many different ones a layer with experts reads, on average."""
         if self.choices is None:
             return None
-        return fmean(len(self.choices[layer].unique()) for layer in self.graph.routed_layers)
+        return fmean(len(set(self.choices[layer].flatten().tolist())) for layer in self.graph.routed_layers)
 
     def as_chain(self) -> "Workload":
         """The rows as one sequence's last tokens, each after the one before. No tree has more ancestors to fetch."""

@@ -60,11 +60,12 @@ class Replica:
         return run.outcomes
 
     def with_clients(self, arrivals: Sequence[Arrival], clients: int) -> list[Outcome]:
-        run, rest = Run(replace(self, ttft_ms=None)), deque(arrivals)
+        run, rest = Run(replace(self, ttft_ms=None), clients=clients), deque(arrivals)
         while rest:
             for _ in range(min(clients - run.open, len(rest))):
                 run.submit(run.now_ms, rest.popleft())
             run.turn()
+        run.clients = 0
         while run.turn():
             pass
         return run.outcomes
@@ -94,6 +95,8 @@ class Run:
     open: int = 0
     missed: Counter[str] = field(default_factory=Counter)
     depth: int = 2
+    clients: int = 0
+    """Those that send a request as soon as their last has ended."""
 
     def __post_init__(self) -> None:
         it = self.replica
@@ -163,7 +166,7 @@ class Run:
             each.step.rows or each.step.sequences != step.sequences for each in self._queued
         ):
             return
-        if rows < min(self.open, self._seats):  # A prompt may join at any step.
+        if rows < min(max(self.open, self.clients), self._seats):  # A prompt may join at any step.
             return
         left = min(map(self._tokens_left, step.sequences))
         if short := it.short_context:

@@ -67,6 +67,15 @@ def test_leaving_out_uneventful_steps_changes_no_time(changes, monkeypatch):
         assert (ours.first, ours.last) == pytest.approx((exact.first, exact.last), abs=0.5)
 
 
+@pytest.mark.parametrize("clients", [2, 3, 8])
+def test_no_step_is_left_out_while_a_client_is_about_to_send(clients, monkeypatch):
+    it, arrivals = replica(batch=clients), filling(clients, 100, 90)
+    quick = it.with_clients(arrivals, clients)
+    monkeypatch.setattr(Run, "_coast", lambda _: None)
+    for ours, exact in zip(quick, it.with_clients(arrivals, clients), strict=True):
+        assert (ours.first, ours.last) == pytest.approx((exact.first, exact.last), abs=0.5)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_the_budget_for_a_token_covers_prefill_wherever_a_reply_ends(seed):
     random = Random(seed)
