@@ -24,11 +24,11 @@ from adamk.capture import obstacles_to
 from adamk.checkpoint.config import canonical_config
 from adamk.errors import AdamkError
 from adamk.measure.reference import distance
-from adamk.runtime.eager.batch import Row
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.sources import find_weights
 from adamk.runtime.weights.streaming import stream_weights
+from adamk.scheduling.rows import Row
 from adamk.verify.logits import MAX_RATIO, check_logits
 
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES

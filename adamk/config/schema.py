@@ -231,7 +231,7 @@ class Slo(Section):
 
 
 class Search(Section):
-    pin: dict[str, int | None] = _key("Choices that the search must take as given; `adamk plan` lists them.", {})
+    pin: dict[str, int | None] = _key("Choices that the search must take as given; `adamk inspect` lists them.", {})
     record: Label | None = _key("A file from `adamk tune`. Its measured schedules replace the search.")
 
 

@@ -55,7 +55,7 @@ def test_the_page_names_the_cards_the_active_parameters_and_the_formats(plain):
 def test_the_page_shows_every_variant(plain):
     page = Parsed(render_page(plain))
     assert [tag for tag, _ in page.tags].count("svg") == 4 * len(plain.plan.variants) >= 8
-    assert "not calibrated" in page.text and "assumed figures for prefill" in page.text
+    assert "not calibrated" in page.text and "figures are assumed" in page.text
     assert all(sentence in page.text for sentence in (*plain.plan.reasons, *plain.plan.advice))
     for variant in plain.plan.variants:
         assert f"{variant.smem_peaks.without_either:,} bytes" in page.text

@@ -85,7 +85,7 @@ def print_verdict(plan: Plan) -> None:
     memory = plan.memory
     copies = f", with {size(memory.packed_bytes)} of losslessly packed copies" * bool(memory.packed_bytes)
     field("memory", _needs(plan) + copies)
-    _print_judgement(plan)
+    _print_judgement(plan, wrap=False)
 
 
 def print_engines(plan: Plan) -> None:
@@ -125,7 +125,7 @@ def print_plan(plan: Plan) -> None:
     if memory.active_bytes and plan.variants[-1].batch > 1:
         stdout.print("The limits are for rows that all choose the same experts.")
     stdout.print()
-    _print_judgement(plan)
+    _print_judgement(plan, wrap=True)
 
 
 def variant_name(plan: Plan, variant: Variant) -> str:
@@ -143,7 +143,8 @@ def _needs(plan: Plan) -> str:
     return f"needs {size(plan.memory.needed_bytes)} of {size(plan.memory.available_bytes)}{each}"
 
 
-def _print_judgement(plan: Plan) -> None:
+def _print_judgement(plan: Plan, wrap: bool) -> None:
+    """Unless they `wrap`, the sentences take a line each, from which overrides can be copied."""
     cards = "this card" if plan.gpus == 1 else "several cards"
     if not plan.calibrated and plan.variants[-1].batch > MEASURED_ROWS:
         cards += f" for {plan.variants[-1].batch} rows"
@@ -156,7 +157,10 @@ def _print_judgement(plan: Plan) -> None:
             basis += f" Times in traffic have a margin of {latency.margin:.0%}."
     field("basis", basis)
     field("verdict", wording.VERDICTS[plan.verdict], style="green" if plan.verdict in ("no-slo", "meets") else "red")
-    verbatim("", (*plan.reasons, *plan.advice))
+    if wrap:
+        field("", *plan.reasons, *plan.advice)
+    else:
+        verbatim("", (*plan.reasons, *plan.advice))
     if plan.capacity:
         field("replicas", wording.replicas(plan.capacity))
 

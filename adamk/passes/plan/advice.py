@@ -39,6 +39,7 @@ from adamk.spec import GPU_COUNTS, SloSpec, Target
 
 _NEAR = 0.8
 """The share of a seed's time that a search is hoped to reach at best."""
+_LOOSENINGS = 5
 SHORTEST_CONTEXT = 128
 _COST = "Rounding costs accuracy, which `adamk verify` measures."
 
@@ -108,9 +109,10 @@ def _judged(target: Target) -> list[Target]:
 
 
 def advise(
-    trial: Trial, whole: Graph, checkpoint: Checkpoint, target: Target, memory: Memory, latency: Latency
+    trial: Trial, whole: Graph, checkpoint: Checkpoint, server: Server, memory: Memory, latency: Latency
 ) -> tuple[str, ...]:
     """`whole` is the model's graph, where the trial's may be one rank's."""
+    target = server.target
     # A record holds for one card and one workload.
     untuned, drop = replace(target, tuning=None), " search.record=null" * (target.tuning is not None)
     plain = replace(untuned, packable=())
@@ -131,9 +133,21 @@ def advise(
     else:
         advice.append("None of the other GPU presets was found to pass.")
     if memory.fits:
-        needed = (f"slo.{key}={_rounded_up(latency.needed_ms(latency.times[key]))}" for key in latency.missed)
-        advice.append(f"A looser SLO would pass: {' '.join(needed)}")
+        advice += _looser_slo(server, latency)
     return (*advice, *narrower_weights(whole, trial.slo, checkpoint, untuned, drop))
+
+
+def _looser_slo(server: Server, latency: Latency) -> Iterator[str]:
+    """The times depend on the SLO that a server paces itself by, so this may take a few rounds."""
+    needed: dict[str, str] = {}
+    for _ in range(_LOOSENINGS):
+        needed |= {key: _rounded_up(latency.needed_ms(latency.times[key])) for key in latency.missed}
+        goals = server.slo.goals | {key: float(ms) for key, ms in needed.items()}
+        tpot_ms, ttft_ms, request_ms = map(goals.get, latency.times)
+        slo = replace(server.slo, tpot_ms=tpot_ms, ttft_ms=ttft_ms, request_ms=request_ms)
+        if not (latency := replace(server, slo=slo).latency()).missed:
+            yield f"A looser SLO would pass: {' '.join(f'slo.{key}={ms}' for key, ms in needed.items())}"
+            return
 
 
 def _longer_context(trial: Trial, target: Target, checkpoint: Checkpoint, ending: str) -> str:

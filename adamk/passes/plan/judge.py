@@ -68,7 +68,7 @@ class Judge:
             calibrated=calibrated,
             verdict=verdict_of(memory, latency, held),
             reasons=tuple(reasons_for(memory, latency, capacity, target, slo)),
-            advice=advise(trial, whole, checkpoint, target, memory, latency) if refused else (),
+            advice=advise(trial, whole, checkpoint, server, memory, latency) if refused else (),
             latency=latency,
             gpus=graph.ranks,
             capacity=capacity,

@@ -57,23 +57,36 @@ class Server:
         if self.slo.requests_per_s:
             arrivals = arrivals_of(self.slo, self.target.max_context) if self.slo.trace else [Arrival(0, *request)]
             return _served(latency, at_percentile(self._replica.with_clients(arrivals, 1), self.slo.percentile))
-        outcomes = counted(self._replica.with_clients(filling(batch, *request), batch), batch)
-        times = at_percentile(outcomes, self.slo.percentile)
-        if self.target.beam_width:  # The request is then a search, which runs alone.
-            del times["request_ms"]
-        return _served(latency, times)
+        times = self._in_full_batch(self._replica)
+        free = _served(latency, times)
+        if free.missed or batch == 1 or self._budget_ms is None or self.slo.goals.keys() == {"tpot_ms"}:
+            return free
+        # The batch can be kept full. But a real server paces prefill, for which first tokens may wait longer.
+        paced = self._in_full_batch(replace(self._replica, budget_ms=self._budget_ms, slowdown=1))
+        return _served(latency, {key: max(ms, paced[key]) for key, ms in times.items()})
 
     def capacity(self, requests: int | None = None, precision: float = 0.02) -> Capacity | None:
         """For an SLO with a rate. Fewer `requests` give a rougher answer sooner."""
-        slo, latency = self.slo, self.undisturbed
+        slo = self.slo
         assert slo.requests_per_s
-        budget_ms = token_budget_ms(slo, latency.ttft.predicted_ms, latency.output_tokens)
-        replica = replace(self._replica, budget_ms=budget_ms, ttft_ms=slo.ttft_ms)
+        replica = replace(self._replica, budget_ms=self._budget_ms, ttft_ms=slo.ttft_ms)
         if not (found := capacity_of(replica, arrivals_of(slo, self.target.max_context, requests), slo, precision)):
             return None
         per_s, times = found[0], at_percentile(found[1], slo.percentile)
         replicas = ceil(round(slo.requests_per_s / per_s, 9))
         return Capacity(max(replicas, 1), per_s, **{key: round(ms, 6) for key, ms in times.items()})
+
+    def _in_full_batch(self, replica: Replica) -> dict[str, float]:
+        latency, batch = self.undisturbed, replica.batch
+        outcomes = replica.with_clients(filling(batch, latency.prompt_tokens, latency.output_tokens), batch)
+        times = at_percentile(counted(outcomes, batch), self.slo.percentile)
+        if self.target.beam_width:  # The request is then a search, which runs alone.
+            del times["request_ms"]
+        return times
+
+    @property
+    def _budget_ms(self) -> float | None:
+        return token_budget_ms(self.slo, self.undisturbed.ttft.predicted_ms, self.undisturbed.output_tokens)
 
     @property
     def _replica(self) -> Replica:

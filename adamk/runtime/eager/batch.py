@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from adamk.graph import Op
 from adamk.graph.ops import Rope
 from adamk.runtime.kv_cache import PagedCache
-from adamk.scheduling.rows import Row as Row
+from adamk.scheduling.rows import Row
 
 # Queries that need a mask go this many at a time, so that no mask grows with the square of the prompt.
 _MASKED_QUERIES = 1024

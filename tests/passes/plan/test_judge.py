@@ -249,6 +249,17 @@ def test_a_token_in_a_full_batch_pays_for_its_neighbours_prefills(one_card):
     assert tpot.served_ms == pytest.approx(1.25 * (tpot.predicted_ms + 7 * ttft.predicted_ms / 63), rel=0.05)
 
 
+def test_a_first_token_pays_for_the_pacing_that_a_tight_token_needs(one_card):
+    words = ("gpu=h100", "batch.sizes=[8]", "batch.max_context=1024", *QUICK)
+    words += ("slo.prompt_tokens=900", "slo.output_tokens=100")
+    free = plan_of("llama7b", *words, "slo.tpot_ms=1000").latency
+    words += (f"slo.tpot_ms={free.tpot.served_ms * 1.001}", f"slo.ttft_ms={free.ttft.served_ms * 1.001}")
+    plan = plan_of("llama7b", *words)
+    assert plan.latency.missed == ["ttft_ms"]
+    looser = next(remedy for remedy in remedies(plan) if remedy[0].startswith("slo."))
+    assert plan_of("llama7b", *words, *looser).verdict == "meets"
+
+
 FLEET = ("gpu=l4", "batch.sizes=[4]", "slo.output_tokens=8", "slo.percentile=90", "slo.ttft_ms=12", *QUICK)
 
 
