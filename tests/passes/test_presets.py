@@ -26,8 +26,12 @@ SHARDED = [("llama70b", 4, "h100", 1)]
 LOSSLESS = [("llama3.2-1b", "l20", 1)]
 if FULL_SIZE:
     # The batch sizes alternate as on a chessboard, so each preset and each card meets both.
-    pairs = product(enumerate(model_presets()), enumerate(ARCHITECTURES))
-    CASES = [(preset, card, (1, 16)[(row + column) % 2]) for (row, preset), (column, card) in pairs]
+    # Devstral and Ministral 3 differ from a Llama by one multiplication, so they take only some of the cards.
+    own = [("devstral-24b", "h100", 1), ("devstral-24b", "l20", 16), ("ministral3-8b", "a100", 16)]
+    own += [("phi4-mini", card, (16, 1)[column % 2]) for column, card in enumerate(ARCHITECTURES)]
+    others = [preset for preset in model_presets() if preset not in {name for name, _, _ in own}]
+    pairs = product(enumerate(others), enumerate(ARCHITECTURES))
+    CASES = [(preset, card, (1, 16)[(row + column) % 2]) for (row, preset), (column, card) in pairs] + own
     formats = cycle((
         ("llama7b", "w4a16"), ("qwen3-1.7b", "w4a16"), ("qwen3-8b", "w8a16"), ("llama70b", "w4a16"), ("smollm2", "fp8"),
     ))  # fmt: skip

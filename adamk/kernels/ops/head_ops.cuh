@@ -65,15 +65,16 @@ template <int D, class Type> struct HeadPairedRope {
   using Head = HeadVector<D>;
   static constexpr int COUNT = 2 * Head::PAIRS;
   Pairing pairing;
+  u32 zero;  // Columns that seem to depend on the position are not worked out early, to be held in registers.
   float sines[COUNT], cosines[COUNT];
 
   // Whether any lane's number i is turned.
   DEV bool reaches(int i) const { return pairing.turns(i / 2 * LANES + i % 2 * Head::HALF); }
 
-  DEV HeadPairedRope(const Head& head, const float* frequencies, float scale, int position, Pairing pairing) : pairing(pairing) {
+  DEV HeadPairedRope(const Head& head, const float* frequencies, float scale, int position, Pairing pairing) : pairing(pairing), zero((u32)position >> 31) {
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
-      if (reaches(i)) pairing.factors(frequencies, scale, position, head.column(i / 2, i % 2), sines[i], cosines[i]);
+      if (reaches(i)) pairing.factors(frequencies, scale, position, head.column(i / 2, i % 2) + zero, sines[i], cosines[i]);
   }
 
   DEV void operator()(Head& head) const {
@@ -81,7 +82,7 @@ template <int D, class Type> struct HeadPairedRope {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
       if (!reaches(i)) continue;
-      u32 column = head.column(i / 2, i % 2), partner = pairing.partner(column), place = partner % Head::HALF;
+      u32 column = head.column(i / 2, i % 2) + zero, partner = pairing.partner(column), place = partner % Head::HALF;
       float other = 0;
 #pragma unroll
       for (int j = 0; j < COUNT; j++) {
