@@ -68,12 +68,12 @@ _LLAMA_LIKE = (
 )
 SUITE = (
     *_LLAMA_LIKE,
-    Case("qwen3-8b-fp8-cache", (*_QWEN3_8B, "model.cache_quantization=fp8"), 32768, 0.90, 0.96),
-    Case("qwen3-8b-unpacked", _QWEN3_8B, 512, 0.94, 0.97),
     Case("falcon7b", ("+model=falcon7b",), 512, 0.90, 0.96, lead=1),
     Case("falcon40b", ("+model=falcon40b",), 512, 0.88, 0.96, lead=1, least_memory_gb=100),
     Case("gemma2-2b", ("+model=gemma2-2b",), 512, 0.85, 0.93, lead=1),
     Case("qwen3-30b-a3b", ("+model=qwen3-30b-a3b",), 512, 0.60, 0.80, lead=1),
+    Case("qwen3-8b-unpacked", _QWEN3_8B, 512, 0.94, 0.97),
+    Case("qwen3-8b-fp8-cache", (*_QWEN3_8B, "model.cache_quantization=fp8"), 32768, 0.90, 0.96),
     Case("qwen3-8b-tree16", (*_QWEN3_8B, _LOOKUP, "speculation.tokens=15"), 512, 0.90, 0.96, only_trees=True),
     Case("qwen3-8b-tree64", (*_QWEN3_8B, _LOOKUP, "speculation.tokens=63"), 512, 0.75, 0.90, only_trees=True),
     Case("qwen3-8b-batch32", (*_QWEN3_8B, "batch=32"), 512, 0.87, 0.94),

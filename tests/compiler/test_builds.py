@@ -113,9 +113,10 @@ def test_no_path_or_framework_version_is_in_the_artifact(plain, work):
             assert text.encode() not in data, name
 
 
-def test_deploy_prints_the_commands_of_both_engines(plain, work, tmp_path, capsys, monkeypatch):
+def test_inspect_prints_the_commands_of_both_engines(plain, work, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["deploy", f"model.source={work / 'tiny'}", *TARGET, "--out", "my builds"]) == 0
+    assert main(["inspect", f"my builds/{plain.path.name}"]) == 0
     lines = [shlex.split(line) for line in capsys.readouterr().out.splitlines() if "my builds" in line]
     (trtllm,), (vllm,) = ([line for line in lines if program in line] for program in ("trtllm-serve", "vllm"))
     assert Path(trtllm[trtllm.index("--custom_module_dirs") + 1], "__init__.py").is_file()

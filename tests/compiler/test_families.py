@@ -14,6 +14,7 @@ from adamk.measure.reference import float32_logits
 from adamk.measure.workload import random_workload
 from adamk.passes.check import prove
 from adamk.passes.fuse import fuse
+from adamk.passes.fuse.rewrites import without_slices
 from adamk.runtime import load
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
@@ -108,7 +109,7 @@ def test_a_quantised_falcon_builds_and_verifies(tmp_path):
 
 def test_a_packed_matrix_is_sliced_only_between_slabs():
     with pytest.raises(InputError, match=r"gate_up_proj.weight is packed, so its parts need multiples of 8 rows"):
-        fuse(packed(fused(decoder(inner=100)), "int4/g128/sym/fp16"))
+        without_slices(packed(fused(decoder(inner=100)), "int4/g128/sym/fp16").body)
 
 
 def test_parallel_branches_take_turns():

@@ -79,7 +79,7 @@ def test_a_host_needs_only_the_base_model_and_the_lock_covers_the_adapter(tmp_pa
     assert differing(adamk.load(built, base, "cpu").weights, MERGED) == []
 
 
-def test_the_lock_holds_an_adapter_from_the_hub_at_its_commit(tmp_path, base):
+def test_the_lock_holds_an_adapter_from_the_hub_at_its_commit(tmp_path, base, empty_cache):
     with serving(tmp_path / "downloads") as hub:
         commit = hub.publish(write_adapter(tmp_path / "first"))
         first = build(tmp_path, base, HUB_ID, "bundle_weights=true")

@@ -21,7 +21,7 @@ TOKENS = 3
 def drafting(artifact, weights, draft_weights, device="cpu", **options):
     with pytest.MonkeyPatch.context() as patch:
         draft = load_model(artifact.draft, draft_weights, torch.device(device))
-        patch.setattr("adamk.runtime.serving.opening.with_draft", lambda model: replace(model, draft=draft))
+        patch.setattr("adamk.runtime.serving.opening.with_draft", lambda model, _: replace(model, draft=draft))
         with serving(artifact, weights, device, **options) as client:
             yield client
 
