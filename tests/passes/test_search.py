@@ -167,6 +167,13 @@ def test_pins_hold_in_every_range(pin):
         assert pin.items() <= winner.schedule.choices.items()
 
 
+def test_choices_that_were_tuned_without_trees_serve_a_kernel_with_them():
+    plain = target(QWEN3_SMALL, batch=4, pin={"page_bytes": 16384, "pages": 6})
+    choices = best(QWEN3_SMALL, plain).choices
+    schedule = searcher(QWEN3_SMALL, replace(plain, tree_rows=(4,))).from_choices(4, 512, choices)
+    assert schedule.choices == choices | {"attention_rows": 1}
+
+
 def test_choices_name_one_schedule():
     finder = searcher(QWEN3_SMALL, target(QWEN3_SMALL, batch=4))
     winner = finder.ranked(4, 512)[0]

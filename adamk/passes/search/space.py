@@ -164,7 +164,8 @@ class Space:
 
         def chosen(stage: Stage, tiling: Tiling) -> bool:
             if isinstance(stage, Attention) and isinstance(tiling, AttentionTiling):
-                return attention_choices(stage, tiling).items() <= choices.items()
+                given = {f"attention_rows{stage.suffix}": AttentionTiling.unit_rows, **choices}
+                return attention_choices(stage, tiling).items() <= given.items()
             defaults = type(tiling)  # a dataclass keeps them on the class
             return all(
                 getattr(tiling, key) == choices.get(f"{stage.name}.{key}", getattr(defaults, key, None))
