@@ -222,6 +222,12 @@ def patterned(graph, pattern, *others):
     return replace(graph, pattern=tuple(pattern)).with_blocks([graph.body, *others])
 
 
+def two_shapes(**sizes):
+    """As Gemma 4: windowed layers around a full one, whose KV heads are fewer and of the largest size."""
+    sizes = {"layers": 3, "inner": 64, "windows": [20, 0, 20], "head_norm": True, **sizes}
+    return patterned(decoder(**sizes), [0, 1, 0], decoder(**sizes, kv_heads=1, head_dim=512).body)
+
+
 def _joined(graph, name, parts, groups=1):
     """One linear op in place of several, whose rows take turns in `groups` runs each."""
     ops = [op for op in graph.body if op.output in parts]

@@ -85,9 +85,6 @@ def _sizes_beyond_kernel(matches: Mapping[Node, Match]) -> Iterator[str]:
     """Later passes would refuse these, once the other obstacles were out of the way."""
     ops = [Op(it.kind, (), "", prod(shape_of(node)), it.weights, it.attrs) for node, it in matches.items()]
     yield from filter(None, (op.definition.beyond_kernel(op) for op in ops))
-    heads = sorted({f"{op.attrs['kv_heads']} of {op.attrs['head_dim']}" for op in ops if op.kind == "attention"})
-    if len(heads) > 1:
-        yield f"its layers keep different KV heads ({' and '.join(heads)}), and the cache has one shape for all"
 
 
 def _name_missing_ops(model: Model, ropes: tuple[Rope, ...] | None) -> None:

@@ -65,9 +65,18 @@ class Graph:
 
     @property
     def cache_shape(self) -> tuple[int, int, int]:
-        """The KV cache's parts, and the heads and head size that they all have."""
-        state = next(iter(self.states.values()))
-        return len(self.states), state.heads, state.head_dim
+        """The KV cache's parts, and the heads and head size that they all have. It needs `has_one_cache_shape`."""
+        (shape,) = set(self.cache_shapes)
+        return len(self.states), *shape
+
+    @property
+    def cache_shapes(self) -> tuple[tuple[int, int], ...]:
+        """The heads and the head size of each of the KV cache's parts."""
+        return tuple((state.heads, state.head_dim) for state in self.states.values())
+
+    @property
+    def has_one_cache_shape(self) -> bool:
+        return len(set(self.cache_shapes)) == 1
 
     @property
     def caches_fp8(self) -> bool:

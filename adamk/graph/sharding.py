@@ -6,6 +6,7 @@ from typing import Literal
 
 from adamk.errors import InputError
 from adamk.graph.blocks import Graph
+from adamk.graph.op import Weight
 from adamk.spec import GpuSpec
 
 HEAD_PART = ".part"
@@ -55,7 +56,13 @@ class Sharding:
     graph: Graph
     """What every rank runs."""
     cuts: Mapping[str, Cut]
-    """By the name of a weight of `graph`, with LAYER left in all names. The other weights stay whole."""
+    """By the name of a weight of `graph`, with LAYER left in all names. The other weights stay whole.
+
+    Where blocks cut a weight in different ways, it has an entry for each layer, with the layer's number in the key.
+    """
+
+    def cut_of(self, weight: Weight, layer: int) -> Cut | None:
+        return self.cuts.get(weight.in_layer(layer), self.cuts.get(weight.name))
 
 
 def require_one_card(gpu: GpuSpec, subject: str) -> None:

@@ -32,8 +32,8 @@ def validate(graph: Graph) -> None:
             require(sum(bool(op.definition.state(op, 0)) for op in block) <= 1, "a block may keep only one state")
         sources = (op for op in (*graph.body, *graph.epilogue) if not op.inputs)
         require(all(op.is_a(Given) and graph.layers == 1 for op in sources), "an embedding must be in the prologue")
-        shapes = {(state.heads, state.head_dim, bool(state.fp8)) for state in graph.states.values()}
-        require(len(shapes) == 1, "some layer must keep keys and values, and all that do must keep the same heads")
+        types = {bool(state.fp8) for state in graph.states.values()}
+        require(len(types) == 1, "some layer must keep keys and values, and all that do must keep them in one type")
         tops = {tuple(op.attrs["top"] for op in block if op.is_a(Route)) for block in graph.blocks} - {()}
         require(sum(map(len, tops)) <= 1, "a block may have one route, and all routes must have the same top")
         _check_tensors(graph)

@@ -1,6 +1,7 @@
 """The paged KV cache that prefill and the megakernel share."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from typing import Self
 
@@ -32,15 +33,20 @@ class PagedCache:
         dtype: torch.dtype | None = None,
         tapped: Sequence[int] = (),
     ) -> None:
-        parts, heads, head_dim = graph.cache_shape
-        shape = (parts, 2, pages, heads, page_tokens, head_dim)
-        self.pool = pool = torch.zeros(shape, dtype=cache_dtype(graph, dtype), device=device)
-        self.keys: Sequence[Tensor] = pool[:, 0].unbind()
-        self.values: Sequence[Tensor] = pool[:, 1].unbind()
+        stored, counts = cache_dtype(graph, dtype), Counter(graph.cache_shapes)
+        self.pools = [
+            torch.zeros((parts, 2, pages, heads, page_tokens, head_dim), dtype=stored, device=device)
+            for (heads, head_dim), parts in counts.items()
+        ]
+        """For each shape, the keys and then the values of the parts that have it."""
+        unused = dict(zip(counts, map(iter, self.pools), strict=True))
+        pairs = [next(unused[shape]) for shape in graph.cache_shapes]
+        self.keys: Sequence[Tensor] = tuple(pair[0] for pair in pairs)
+        self.values: Sequence[Tensor] = tuple(pair[1] for pair in pairs)
         if tapped:
             self.tapped = tapped
             places = (pages * page_tokens + 1, len(tapped), graph.prologue[-1].width)
-            self.taps = pool.new_zeros(places, dtype=dtype or torch_dtype(graph.dtype))
+            self.taps = torch.zeros(places, dtype=dtype or torch_dtype(graph.dtype), device=device)
 
     @classmethod
     def over(cls, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Self:
@@ -48,6 +54,12 @@ class PagedCache:
         cache = cls.__new__(cls)
         cache.keys, cache.values = keys, values
         return cache
+
+    @property
+    def pool(self) -> Tensor:
+        """The only one, where all parts have one shape."""
+        (pool,) = self.pools
+        return pool
 
     @property
     def pages(self) -> int:

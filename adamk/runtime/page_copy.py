@@ -9,7 +9,8 @@ from adamk.spec import PAGE_COPY_BYTES
 
 def copy_pages(cache: PagedCache, sources: Tensor, targets: Tensor, slots: range) -> None:
     """Each target page takes those slots from its source, or from the only one. A page may be both."""
-    pages = cache.pool.flatten(0, 1)[..., slots.start : slots.stop, :]
-    layer_bytes = len(sources) * pages[0, 0].numel() * pages.element_size()
-    for layers in torch.split(pages, max(PAGE_COPY_BYTES // layer_bytes, 1)):
-        layers[:, targets] = layers[:, sources]
+    for pool in cache.pools:
+        pages = pool.flatten(0, 1)[..., slots.start : slots.stop, :]
+        layer_bytes = len(sources) * pages[0, 0].numel() * pages.element_size()
+        for layers in torch.split(pages, max(PAGE_COPY_BYTES // layer_bytes, 1)):
+            layers[:, targets] = layers[:, sources]

@@ -157,7 +157,7 @@ BROKEN = {
     "must be ASCII": altered("out", output="é"),
     "each block a layer": patterned(decoder(), [0, 0], without_rope(decoder().body)),
     "give each layer a block": replace(decoder(), pattern=(0, 1)),
-    "keep the same heads": patterned(decoder(), [0, 1], decoder(kv_heads=4).body),
+    "keep them in one type": patterned(decoder(), [0, 1], decoder().with_cache_scales((1, 1), (1, 1)).body),
     "the same top": patterned(mixture(decoder(), top=3), [0, 1], mixture(decoder()).body),
     "dtype is fp32": replace(decoder(), dtype="fp32"),
     "each need an op": replace(decoder(), epilogue=()),

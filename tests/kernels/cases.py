@@ -12,6 +12,7 @@ from tests.graphs import (
     patterned,
     sandwiched,
     sigmoid_routed,
+    two_shapes,
     with_pairings,
     without_rope,
 )
@@ -58,6 +59,12 @@ CASES = {
     ),
     "27 rows of 4 bits in fp16, cp.async": (
         packed(decoder(layers=1, dtype="fp16"), INT4), {"batch": 27, "code_path": "cp.async"}, [[*range(27)]]
+    ),
+    "layers that differ in their heads, up to 512 wide, in splits": (
+        two_shapes(), {"batch": 2, "attention_splits": 2}, [[70, 1]]
+    ),
+    "layers that differ in their heads on two ranks, fp16, cp.async": (
+        two_shapes(heads=2, dtype="fp16"), {"ranks": 2, "sms": 2, "code_path": "cp.async"}, [[35]]
     ),
     "page edges": (decoder(), {"attention_splits": 1}, EDGES),
     "split attention, fp16, biases, head norms": (

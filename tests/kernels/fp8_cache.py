@@ -6,7 +6,7 @@ import torch
 
 from adamk.artifact.helpers import Tile
 from adamk.graph.codecs.fp8_cache import Fp8Cache
-from tests.graphs import decoder, sandwiched
+from tests.graphs import decoder, sandwiched, two_shapes
 from tests.kernels import trees
 from tests.kernels.rig import TOLERANCES, distance
 from tests.serving.helper_rig import helpers_for
@@ -22,6 +22,11 @@ CASES = {
         {"code_path": "cp.async", "interleaved": True},
         [[70], [17]],
     ),
+    "layers that differ in their heads": (
+        two_shapes(heads=2).with_cache_scales((0.3, 0.9, 1), (0.5, 0.7, 2)),
+        {},
+        [[40]],
+    ),
     "trees, heads of 256": (
         decoder(head_dim=256, heads=2, kv_heads=1, layers=1).with_cache_scales((0.5,), (2.0,)),
         {"batch": 4, "trees": True, "attention_rows": 4, "max_context": 64, "page_tokens": 16},
@@ -32,8 +37,9 @@ CASES = {
 
 def _new_entries(rig, lengths):
     """As the layers store them: keys, then values, each `[live rows, kv_heads, head_dim]`."""
-    entries = [trees.entries(rig, row, length - 1) for row, length in enumerate(lengths) if length]
-    return torch.stack(entries, dim=1).unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1)
+    places = [(row, *divmod(length - 1, rig.cache.page_tokens)) for row, length in enumerate(lengths) if length]
+    pools = (pool for pair in zip(rig.cache.keys, rig.cache.values, strict=True) for pool in pair)
+    return [torch.stack([pool[rig.tables[row, page], :, slot] for row, page, slot in places]) for pool in pools]
 
 
 def assert_matches(rig, lengths):

@@ -9,7 +9,6 @@ import torch
 from adamk.runtime.device.megakernel import Megakernel
 from adamk.runtime.ranks.parts import cut_weights
 from tests.emulator import EmulatedKernel, run_together
-from tests.graphs import attention_of
 
 
 class OnItsOwnSms(Megakernel):
@@ -26,14 +25,23 @@ class OnItsOwnSms(Megakernel):
 
 class Ranks:
     def __init__(self, info, image, sharding, weights, cache):
-        """Each rank works on its own heads of the whole model's cache."""
+        """Each rank works on its own heads of the whole model's cache, or where they must be contiguous, on a copy."""
         graph, on_gpu = sharding.graph, cache.device.type == "cuda"
-        own, every = (attention_of(each).attrs["kv_heads"] for each in (graph, sharding.whole))
         self.weights = [cut_weights(sharding, weights, rank) for rank in range(graph.ranks)]
-        self.kernels = []
+        self.kernels, self._copies = [], []
+
+        def own_heads(pool, rank, count):
+            view = pool[:, rank * pool.shape[1] // graph.ranks :][:, :count]
+            if graph.has_one_cache_shape:
+                return view
+            self._copies.append((view, view.clone(memory_format=torch.contiguous_format)))
+            return self._copies[-1][1]
+
         for rank, part in enumerate(self.weights):
-            first = rank * every // graph.ranks
-            keys, values = ([pool[:, first : first + own] for pool in pools] for pools in (cache.keys, cache.values))
+            keys, values = (
+                [own_heads(pool, rank, count) for pool, (count, _) in zip(pools, graph.cache_shapes, strict=True)]
+                for pools in (cache.keys, cache.values)
+            )
             kind = OnItsOwnSms if on_gpu else EmulatedKernel
             self.kernels.append(kind(info, image, graph, part, keys, values))
         peers = [tuple(tensor.data_ptr() for tensor in kernel.exposed) for kernel in self.kernels]
@@ -57,6 +65,8 @@ class Ranks:
 
     def step_each(self, inputs, tables, advance=False, steps=1, tree=None):
         """Each rank has its own tokens and lengths. Between `steps`, only the kernels keep the ranks in time."""
+        for view, copy in self._copies:
+            copy.copy_(view)
         if self._streams:
             torch.cuda.synchronize()
         for _ in range(steps):
@@ -65,6 +75,8 @@ class Ranks:
                     kernel.step(*inputs[rank], tables, advance, tree=tree)
         if self._streams:
             torch.cuda.synchronize()
+        for view, copy in self._copies:
+            view.copy_(copy)
 
     def check(self):
         for kernel in self.kernels:

@@ -8,7 +8,7 @@ import torch
 
 from adamk.errors import CheckError, InputError
 from adamk.runtime.device.megakernel import Tree
-from tests.graphs import decoder, mixture, packed
+from tests.graphs import decoder, mixture, packed, two_shapes
 from tests.kernels.cases import STEP_EXPERTS
 from tests.kernels.rig import TOLERANCES, distance
 
@@ -45,6 +45,7 @@ CASES = {
         {"batch": 8, "direct": 1, "attention_rows": 1, "max_context": 64},
     ),
     "the step's experts": (mixture(decoder(layers=1)), {"batch": 4, "max_context": 64, "arrangement": STEP_EXPERTS}),
+    "layers that differ in their heads": (two_shapes(heads=2), {"batch": 3, "attention_rows": 2, "max_context": 48}),
     "two ranks": (decoder(layers=1), {"batch": 4, "ranks": 2, "sms": 2, "max_context": 64}),
 }
 
@@ -122,7 +123,7 @@ def draw_forest(random, rig):
 
 def entries(rig, table, position):
     page, slot = divmod(position, rig.cache.page_tokens)
-    return torch.stack([pool[rig.tables[table, page], :, slot] for pool in rig.pools(rig.cache)])
+    return torch.cat([pool[rig.tables[table, page], :, slot].flatten() for pool in rig.pools(rig.cache)])
 
 
 def assert_rows_match_their_paths(rig, forest):

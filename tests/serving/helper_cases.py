@@ -11,7 +11,7 @@ from adamk.graph import CARRIED, Op
 from adamk.graph.codecs import WeightFormat
 from adamk.graph.quantised import linears, with_formats
 from adamk.runtime.serving.api import Sampling
-from tests.graphs import decoder, fused, longrope, parallel, sandwiched, with_pairings
+from tests.graphs import decoder, fused, longrope, parallel, sandwiched, two_shapes, with_pairings
 from tests.serving.helper_rig import SamplerRig
 
 
@@ -56,6 +56,11 @@ PREFILLS = {
         [[40, 5], [17, 1, 2]],
     ),
     "widest heads": (decoder(heads=1, kv_heads=1, head_dim=256, layers=1, vocabulary=9001), 64, [[66], [3, 4]]),
+    "layers that differ in their heads": (two_shapes(hidden=72, heads=2), 16, [[18], [5, 2]]),
+    "an FP8 cache with heads of 384": (
+        decoder(hidden=72, inner=40, heads=1, kv_heads=1, head_dim=384, layers=1).with_cache_scales((0.3,), (1.7,)), 16,
+        [[19]],
+    ),
     "longrope": (longrope(decoder(hidden=72, inner=40, layers=1), 20), 16, [[18, 19, 30]]),
     "rope on parts of heads and interleaved, queries that grow": (
         with_pairings(decoder(hidden=72, inner=40, layers=3, heads=2, kv_heads=1, head_dim=96)), 16, [[17, 3], [2, 5]],

@@ -12,7 +12,8 @@ from adamk.spec import MOST_ROWS
 if TYPE_CHECKING:
     from torch import Tensor
 
-LARGEST_HEAD = 256
+LARGEST_WHOLE_HEAD, HEAD_PART, LARGEST_HEAD = 256, 128, 512
+"""A warp holds a head whole up to the first size. A larger one passes through its registers in parts."""
 
 
 class Positional(Definition):
@@ -160,8 +161,12 @@ class Attention(Definition):
             require(not both_ways or not 0 < window < MOST_ROWS, f"a bidirectional window must hold {MOST_ROWS} rows")
 
     def beyond_kernel(self, op: Op) -> str | None:
-        if (size := op.attrs["head_dim"]) % 16 or size > LARGEST_HEAD:
-            return f"head_dim is {size}; the kernel needs a multiple of 16, up to {LARGEST_HEAD}"
+        size = op.attrs["head_dim"]
+        if size % (HEAD_PART if size > LARGEST_WHOLE_HEAD else 16) or size > LARGEST_HEAD:
+            return (
+                f"head_dim is {size}; the kernel needs a multiple of 16, up to {LARGEST_WHOLE_HEAD}, "
+                f"or of {HEAD_PART}, up to {LARGEST_HEAD}"
+            )
         return None
 
     def forward(self, op: Op, site: Site, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -16,13 +16,17 @@ struct TokenRows {
 };
 
 // With FP8, tokens have a byte for each number, and Type is Fp16.
+//
+// The sums of a head of over 256 columns take half of a thread's registers. Its queries then stay in shared memory, and they and
+// the tokens pass through the registers in parts.
 template <int D, class Type, bool FP8> struct RunningSoftmax {
-  static constexpr int RUNS = ceil_div(D, 32), ROW_BYTES = D * 2;
+  enum : int { PARTS = D > 256 ? D / 128 : 1, PART = D / PARTS, PART_BYTES = FP8 ? PART : PART * 2 };
+  static constexpr int RUNS = ceil_div(PART, 32), ROW_BYTES = D * 2;
   // Whether a lane has its columns of two runs side by side, which are then one load of a token.
   static constexpr bool TWINNED = FP8 && D % 128 == 0;
-  int lane;
+  int lane, query;
   uint4 queries[RUNS];
-  float top[2] = {NO_SCORE, NO_SCORE}, total[2] = {}, mixed[RUNS][2][4] = {};
+  float top[2] = {NO_SCORE, NO_SCORE}, total[2] = {}, mixed[PARTS * RUNS][2][4] = {};
 
   // A lane's 8 columns in each run of 32.
   DEV void read_row(int row, uint4 (&runs)[RUNS]) const {
@@ -68,6 +72,11 @@ template <int D, class Type, bool FP8> struct RunningSoftmax {
 
   DEV RunningSoftmax(int lane, int first_query, int heads) : lane(lane) {
     int row = first_query + least(lane / 4, heads - 1) * ROW_BYTES;
+    if constexpr (PARTS > 1) query = row;
+    else read_queries(row);
+  }
+
+  DEV void read_queries(int row) {
     if constexpr (TWINNED) {
 #pragma unroll
       for (int run = 0; run < RUNS; run++) queries[run] = *shared<uint4>(row + column_of(run, lane % 4) * 2);
@@ -82,9 +91,12 @@ template <int D, class Type, bool FP8> struct RunningSoftmax {
   template <bool CAPPED> DEV void add(TokenRows upper, TokenRows lower, u32 takes, float scale, float cap = 0) {
     float products[2][4] = {};
     uint4 a[RUNS], b[RUNS];
-    read_token(upper.key, a), read_token(lower.key, b);
+    if constexpr (PARTS == 1) read_token(upper.key, a), read_token(lower.key, b);
 #pragma unroll
-    for (int run = 0; run < RUNS; run++) {
+    for (int each = 0; each < PARTS * RUNS; each++) {
+      int part = each / RUNS, run = each % RUNS;
+      if constexpr (PARTS > 1)
+        if (run == 0) read_queries(query + part * PART * 2), read_token(upper.key + part * PART_BYTES, a), read_token(lower.key + part * PART_BYTES, b);
       Type::mma(products[0], {a[run].x, b[run].x, a[run].y, b[run].y}, queries[run].x, queries[run].y);
       Type::mma(products[1], {a[run].z, b[run].z, a[run].w, b[run].w}, queries[run].z, queries[run].w);
     }
@@ -112,10 +124,12 @@ template <int D, class Type, bool FP8> struct RunningSoftmax {
       for (int i = 0; i < 4; i++) sums[i] = takes >> i % 2 & 1 ? added[i] : sums[i];
     };
 #pragma unroll
-    for (int run = 0; run < RUNS; run++) {
+    for (int run = 0; run < PARTS * RUNS; run++) {
+      if constexpr (PARTS > 1)
+        if (run && run % RUNS == 0) read_token(upper.value + run / RUNS * PART_BYTES, a), read_token(lower.value + run / RUNS * PART_BYTES, b);
 #pragma unroll
       for (int i = 0; i < 8; i++) mixed[run][i / 4][i % 4] *= decay[i % 2];
-      uint4 u = a[run], v = b[run];
+      uint4 u = a[run % RUNS], v = b[run % RUNS];
       mix(mixed[run][0], {transposed(u.x), transposed(u.y), transposed(v.x), transposed(v.y)});
       mix(mixed[run][1], {transposed(u.z), transposed(u.w), transposed(v.z), transposed(v.w)});
     }
@@ -138,7 +152,7 @@ template <int D, class Type, bool FP8> struct RunningSoftmax {
       int first = column_of(0, row / 2) + row % 2;
       float* mine = record + opaque(first);
 #pragma unroll
-      for (int j = 0; j < RUNS * 4; j++) {
+      for (int j = 0; j < PARTS * RUNS * 4; j++) {
         int column = column_of(j / 4, 0) + j % 4 * 2;
         if (D % 32 == 0 || first + column < D) mine[column] = mixed[j / 4][j % 4 / 2][j % 2 * 2 + i];
       }

@@ -17,9 +17,11 @@ template <class S, class K> struct AttentionUnit {
   using Softmax = RunningSoftmax<S::HEAD_DIM, Type, FP8>;
   static constexpr int D = S::HEAD_DIM, GROUP = S::HEADS / S::KV_HEADS, HEAD_SETS = ceil_div(GROUP, S::UNIT_HEADS);
   static constexpr int ROW_BYTES = FP8 ? D : D * 2, RUN_BYTES = TILE_TOKENS * ROW_BYTES, PIECES = 2 * S::FRAME_TILES;
-  static_assert(D % 16 == 0 && D <= 256 && S::UNIT_HEADS <= 8, "a warp's registers hold up to 8 heads, in whole fragments");
+  static_assert(D % (D > 256 ? 128 : 16) == 0 && D <= 512 && S::UNIT_HEADS <= 8, "a warp's registers hold up to 8 heads, in whole fragments");
   static_assert(K::PAGE_TOKENS % TILE_TOKENS == 0, "a tile lies within one page");
   static_assert(PIECES * RUN_BYTES <= K::FRAME_BYTES, "a frame holds its tiles");
+  // The arguments have the strides of one shape. Where layers differ in shape, each one's pool is contiguous instead.
+  enum : bool { CONTIGUOUS = requires { S::CONTIGUOUS; } };
   int first_row, kv_head, head_set, split;
 
   DEV AttentionUnit(u32 index, int rows) {
@@ -33,6 +35,7 @@ template <class S, class K> struct AttentionUnit {
 
   // Whether each key is followed by its value. The two are then copied together, and a tile in two halves.
   template <class Role> static DEV bool paired(Role& role) {
+    if constexpr (CONTIGUOUS) return false;
     return role.args.key_tables == role.args.value_tables && S::values(role) == S::keys(role) + ROW_BYTES;
   }
 
@@ -41,6 +44,8 @@ template <class S, class K> struct AttentionUnit {
     const Args& args = role.args;
     u64 table = (value ? args.value_tables : args.key_tables) + row * args.table_stride;
     u32 page = read_only<u32>(table + (u32)token / K::PAGE_TOKENS * 4);
+    if constexpr (CONTIGUOUS)
+      return (value ? S::values(role) : S::keys(role)) + (((u64)page * S::KV_HEADS + kv_head) * K::PAGE_TOKENS + (u32)token % K::PAGE_TOKENS) * ROW_BYTES;
     return (value ? S::values(role) : S::keys(role)) + page * args.page_stride + kv_head * args.head_stride +
            (u32)token % K::PAGE_TOKENS * args.token_stride;
   }
@@ -53,7 +58,7 @@ template <class S, class K> struct AttentionUnit {
       piece.from = address(loader, row, lane % 2 && !paired, token);
       piece.bytes = least(TILE_TOKENS, (cached - token) << paired) * ROW_BYTES;
     }
-    if (loader.args.token_stride == ROW_BYTES << paired) loader.ring.template fill<PIECES, RUN_BYTES>(S::LOAD_SITE, piece);
+    if (CONTIGUOUS || loader.args.token_stride == ROW_BYTES << paired) loader.ring.template fill<PIECES, RUN_BYTES>(S::LOAD_SITE, piece);
     else loader.ring.template fill_strided<PIECES, ROW_BYTES>(S::LOAD_SITE, piece, paired, loader.args.token_stride);
   }
 

@@ -4,6 +4,9 @@
 // a block take neighbouring tiles of one head, so they share their keys in L1 and need no shared memory. Operands go
 // from global memory straight into tensor-core fragments: a product does not care in which order a head's columns
 // come, as long as both sides agree.
+//
+// A head of over 256 columns does not fit a warp's registers. Two blocks then work out the same scores, each for half of the
+// values' columns, and fetch the queries anew for every 16 keys, in parts.
 #pragma once
 #include "ops/elementwise.cuh"
 #include "core/words.cuh"
@@ -12,15 +15,17 @@ template <class S> struct PrefillAttention {
   using Type = typename S::Type;
   static constexpr int D = S::HEAD_DIM, KEYS = 16, ROW_BYTES = CACHES_FP8<S> ? D : D * 2;
   static_assert(TILE_TOKENS == 16 && S::PAGE_TOKENS % KEYS == 0, "a tile is one fragment, and a run of keys lies in one page");
-  using Across = Share<D / 8, 4>;  // a query or a key, over the 4 lanes that hold a fragment's row
-  using Along = Share<D / 16, 8>;  // a value or an output, over the 8 columns of a fragment
+  enum : int { KEY_PARTS = D > 256 ? D / 128 : 1, KEY_COLUMNS = D / KEY_PARTS, VALUE_PARTS = D > 256 ? 2 : 1, VALUE_COLUMNS = D / VALUE_PARTS };
+  using Across = Share<KEY_COLUMNS / 8, 4>;    // a query or a key, over the 4 lanes that hold a fragment's row
+  using Along = Share<VALUE_COLUMNS / 16, 8>;  // a value or an output, over the 8 columns of a fragment
 
   // A lane's sums are for queries `quad` and `quad` + 8, and for columns 2 * `member` and the next.
   int quad = lane_index() / 4, member = lane_index() % 4;
   Across queries[2];
+  u64 query_addresses[2];
   int positions[2];
   float tops[2] = {-1e30f, -1e30f}, totals[2] = {};
-  float sums[D / 8][4] = {};
+  float sums[VALUE_COLUMNS / 8][4] = {};
 
   float key_scale = 1, value_scale = 1;
 
@@ -40,14 +45,21 @@ template <class S> struct PrefillAttention {
   DEV void add(u64 keys, u64 values, int first, int last, int window) {
     auto offset = [&](int key) { return least(key, last - first) * ROW_BYTES; };
     float scores[2][4] = {};
+#pragma unroll 1
+    for (int part = 0; part < KEY_PARTS; part++) {
+      if constexpr (KEY_PARTS > 1) {
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-      Across key;
-      load(key, keys + offset(quad + 8 * half), member);
+        for (int row = 0; row < 2; row++) queries[row].load(query_addresses[row] + part * KEY_COLUMNS * 2, member);
+      }
 #pragma unroll
-      for (int i = 0; i < D / 8; i += 2) {
-        uint4 query{queries[0].words[i], queries[1].words[i], queries[0].words[i + 1], queries[1].words[i + 1]};
-        Type::mma(scores[half], query, key.words[i], key.words[i + 1]);
+      for (int half = 0; half < 2; half++) {
+        Across key;
+        load(key, keys + offset(quad + 8 * half) + part * (ROW_BYTES / KEY_PARTS), member);
+#pragma unroll
+        for (int i = 0; i < KEY_COLUMNS / 8; i += 2) {
+          uint4 query{queries[0].words[i], queries[1].words[i], queries[0].words[i + 1], queries[1].words[i + 1]};
+          Type::mma(scores[half], query, key.words[i], key.words[i + 1]);
+        }
       }
     }
     Along value[4];
@@ -71,11 +83,11 @@ template <class S> struct PrefillAttention {
       for (int i = 0; i < 4; i++) mine[i] = power_of_two(mine[i] - top), totals[row] += mine[i];
       weights[row][0] = Type::pack(mine[0], mine[1]), weights[row][1] = Type::pack(mine[2], mine[3]);
 #pragma unroll
-      for (int i = 0; i < D / 8; i++) sums[i][2 * row] *= fade, sums[i][2 * row + 1] *= fade;
+      for (int i = 0; i < VALUE_COLUMNS / 8; i++) sums[i][2 * row] *= fade, sums[i][2 * row + 1] *= fade;
     }
     uint4 fragment{weights[0][0], weights[1][0], weights[0][1], weights[1][1]};
 #pragma unroll
-    for (int i = 0; i < D / 8; i++) {
+    for (int i = 0; i < VALUE_COLUMNS / 8; i++) {
       // One column of two tokens, in a word.
       auto pair = [&](int token) {
         u32 a = value[token].words[i / 2], b = value[token + 1].words[i / 2];
@@ -92,7 +104,7 @@ template <class S> struct PrefillAttention {
     for (int column = 0; column < 2; column++) {
       Along output;
 #pragma unroll
-      for (int i = 0; i < D / 16; i++)
+      for (int i = 0; i < VALUE_COLUMNS / 16; i++)
         output.words[i] = Type::pack(sums[2 * i][2 * row + column] * inverse, sums[2 * i + 1][2 * row + column] * inverse);
       if (wanted) output.save(head, 2 * member + column);
     }
@@ -101,9 +113,9 @@ template <class S> struct PrefillAttention {
 
 template <class S> DEV void attend_tiles(u64 queries, u64 output, u64 tiles, u64 tables, u64 keys, u64 values, int window, int layer = 0) {
   using Attention = PrefillAttention<S>;
-  constexpr int D = S::HEAD_DIM, KEYS = Attention::KEYS;
-  int head = sm_index() % S::HEADS, kv_head = head / (S::HEADS / S::KV_HEADS);
-  Tile tile = reinterpret_cast<const Tile*>(tiles)[sm_index() / S::HEADS * S::WARPS + thread_index() / LANES];
+  constexpr int D = S::HEAD_DIM, KEYS = Attention::KEYS, PARTS = Attention::VALUE_PARTS;
+  int part = sm_index() % PARTS, head = sm_index() / PARTS % S::HEADS, kv_head = head / (S::HEADS / S::KV_HEADS);
+  Tile tile = reinterpret_cast<const Tile*>(tiles)[sm_index() / (PARTS * S::HEADS) * S::WARPS + thread_index() / LANES];
   if (tile.tokens == 0) return;
   Attention attention;
   if constexpr (CACHES_FP8<S>) attention.key_scale = S::key_scale(layer), attention.value_scale = S::value_scale(layer);
@@ -111,7 +123,8 @@ template <class S> DEV void attend_tiles(u64 queries, u64 output, u64 tiles, u64
 #pragma unroll
   for (int row = 0; row < 2; row++) {
     int query = least(attention.quad + 8 * row, tile.tokens - 1);
-    attention.queries[row].load(queries + head_of(query), attention.member);
+    if constexpr (Attention::KEY_PARTS > 1) attention.query_addresses[row] = queries + head_of(query);
+    else attention.queries[row].load(queries + head_of(query), attention.member);
     attention.positions[row] = tile.position + query;
   }
   int last = tile.position + tile.tokens - 1;
@@ -122,11 +135,11 @@ template <class S> DEV void attend_tiles(u64 queries, u64 output, u64 tiles, u64
   for (; first <= last; first += KEYS) {
     u64 offset = (((u64)page * S::KV_HEADS + kv_head) * S::PAGE_TOKENS + first % S::PAGE_TOKENS) * Attention::ROW_BYTES;
     page = page_of(first + KEYS);  // a turn ahead, so that no load of keys waits for it
-    attention.add(keys + offset, values + offset, first, last, window);
+    attention.add(keys + offset, values + offset + part * (Attention::ROW_BYTES / PARTS), first, last, window);
   }
 #pragma unroll
   for (int row = 0; row < 2; row++) {
     int query = attention.quad + 8 * row;
-    attention.save(row, query < tile.tokens, output + head_of(query));
+    attention.save(row, query < tile.tokens, output + head_of(query) + part * Attention::VALUE_COLUMNS * 2);
   }
 }

@@ -116,6 +116,7 @@ def attend(phase: AttendPhase, symbols: Symbols, workspace: int) -> PhaseCode:
             FRAME_TILES=tiling.frame_tiles,
             RECORD_STRIDE=tiling.record_stride,
         ),
+        *[constants(CONTIGUOUS=1)] * symbols.contiguous_cache,
         *paging(stage.name, "cached tokens", tiling, symbols, workspace),
         f"static constexpr float SCALE = {real(stage.scale)};",
         *optional_real("CAP", stage.cap),

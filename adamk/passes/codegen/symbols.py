@@ -20,6 +20,7 @@ class Resources:
 
     def __init__(self, graph: Graph, batch: int, taps: Sequence[int], packed: Collection[str]) -> None:
         self.pointers, self.taps = PointerTable(graph, packed), taps
+        self.contiguous_cache = not graph.has_one_cache_shape
         self.waits = ["nothing"] * 3
         self.waits[BAD_LENGTH] = "a length is negative, or more than the tables or max_context allow"
         self.waits[BAD_TOKEN] = "a token id is outside the vocabulary"
@@ -79,7 +80,7 @@ class Symbols(Tables):
         self.pointers, self.headers, self.taps = resources.pointers, resources.headers, resources.taps
         self.site, self.allocate = resources.site, resources.allocate
         self.choices_offset, self.batch = resources.choices_offset, schedule.batch
-        self._schedule = schedule
+        self.contiguous_cache, self._schedule = resources.contiguous_cache, schedule
         self._buffers: dict[str, str] = {}
         for link in (link for phase in schedule.phases for link in written(phase)):
             if link.buffer not in self._buffers:

@@ -8,6 +8,7 @@ from typing import cast
 from adamk.artifact.helpers import Launch, LaunchKind, Prefill
 from adamk.graph import CARRIED, Graph, Op, Weight
 from adamk.graph.ops import Collective, Elementwise, Norm, Product, Route, Selection
+from adamk.graph.ops.attention import LARGEST_WHOLE_HEAD
 from adamk.ir.layout import LANES
 from adamk.passes.codegen.symbols import Tables, block, constants, optional_real, real
 from adamk.passes.helpers.source import REDUCTION_BYTES, Source, generate_unpackers, kernel
@@ -227,7 +228,8 @@ def _attention(op: Op, entry: str, kind: str, page_tokens: int) -> Generated:
     heads, kv_heads, size = (op.attrs[name] for name in ("heads", "kv_heads", "head_dim"))
     scales = _cache_scales(op, tables := Tables())
     context = ("tiles", "tables", "keys", "values", "window", *["layer"] * bool(scales))
-    launch = Launch("attention", (_queries(op),), (), (op.output,), op.width, context, entry, _WARPS * LANES, heads)
+    blocks = heads * (2 if size > LARGEST_WHOLE_HEAD else 1)
+    launch = Launch("attention", (_queries(op),), (), (op.output,), op.width, context, entry, _WARPS * LANES, blocks)
     shape = [
         f"using Type = {kind};",
         constants(HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=size, PAGE_TOKENS=page_tokens, WARPS=_WARPS),

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import gcd
 
-from adamk.graph import CARRIED, Graph, Op, Weight
+from adamk.graph import CARRIED, LAYER, Graph, Op, Weight
 from adamk.graph.codecs import RECORD_COLUMNS, WeightFormat
 from adamk.graph.op import Invalid
 from adamk.graph.ops import Elementwise, ExpertProduct, Product
@@ -22,19 +22,31 @@ from adamk.ir.layout import COPY_COLUMNS, UNIT_COLUMNS
 def rewritten(graph: Graph, ranks: int) -> Sharding:
     if ranks == 1:
         return Sharding(graph, graph, {})
-    cuts: dict[str, Cut] = {}
-    found: dict[str, Cut | None] = {}
+    by_block: list[dict[str, Cut]] = []
     blocks: list[tuple[Op, ...]] = []
     for block in graph.blocks:
         shares, own = shares_in(block, ranks), dict[str, Cut]()
         partial = {op.output for op in block if op.is_a(Product) and op.inputs[0] in shares}
         names = [op.output for op in blocks[0] if op.kind == "all_reduce"] if blocks else []
         blocks.append(_with_sums(list(_Narrowing(block, shares, own).ops()), partial, ranks, names))
-        for name in (weight.name for op in block for weight in op.weights):
-            if found.setdefault(name, own.get(name)) != own.get(name):
-                raise Invalid(f"its kinds of block would cut {name} in different ways")
-        cuts |= own
+        by_block.append(own)
+    cuts = _joined_cuts(graph, by_block)
     return Sharding(graph, replace(graph.with_blocks(blocks), epilogue=_with_cut_head(graph, ranks, cuts)), cuts)
+
+
+def _joined_cuts(graph: Graph, by_block: Sequence[Mapping[str, Cut]]) -> dict[str, Cut]:
+    ways: dict[str, dict[int, Cut | None]] = {}
+    for op, layer in graph.layer_ops():
+        for weight in op.weights:
+            ways.setdefault(weight.name, {})[layer] = by_block[graph.layer_blocks[layer]].get(weight.name)
+    cuts = {name: cut for own in by_block for name, cut in own.items()}
+    for name, by_layer in ways.items():
+        if len(set(by_layer.values())) > 1:
+            if LAYER not in name:
+                raise Invalid(f"its kinds of block would cut {name} in different ways")
+            del cuts[name]
+            cuts |= {name.replace(LAYER, str(layer)): cut for layer, cut in by_layer.items() if cut}
+    return cuts
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from math import gcd, lcm
 from typing import NamedTuple
 
 from adamk.graph.codecs import ELEMENT_BYTES, Codec
+from adamk.graph.ops.attention import LARGEST_WHOLE_HEAD
 from adamk.ir.choices import Pins
 from adamk.ir.layout import (
     DIGITS,
@@ -236,7 +237,8 @@ def _attention_tilings(stage: Attention, budget: Budget) -> Iterator[AttentionTi
     if not frame_tiles:
         return
     # A thread holds an eighth of a head's columns for its query and each of two tokens, and twice that in sums.
-    spills = stage.head_dim > WIDE_HEAD and FIXED_REGISTERS + 5 * stage.head_dim // 8 > budget.registers
+    held = 5 * min(stage.head_dim, LARGEST_WHOLE_HEAD) // 8
+    spills = stage.head_dim > WIDE_HEAD and FIXED_REGISTERS + held > budget.registers
     if spills and not budget.pins.get("consumer_warps"):
         return
     stride = stage.head_dim + 3  # the sums, the top score and the total, padded to spread heads over the banks

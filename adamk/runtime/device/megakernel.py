@@ -39,6 +39,8 @@ class Tree(NamedTuple):
 class Megakernel:
     """`keys` and `values` have a `[pages, kv_heads, page_tokens, head_dim]` tensor for each layer, in any strides.
 
+    Those must be contiguous if the layers differ in shape.
+
     Steps share their scratch memory, so they must run one after another: on one stream, or in one CUDA graph.
     """
 
@@ -205,11 +207,10 @@ def bind(
     values: Sequence[Tensor],
     copies: Copies | None = None,
 ) -> Binding:
-    parts, heads, head_dim = graph.cache_shape
+    parts = len(graph.states)
     if len(keys) != parts or len(values) != parts:
         raise InputError(f"The KV pool has {len(keys)} layers, and the model {parts}.")
     first = keys[0]
-    pool_shape = (len(first), heads, info.page_tokens, head_dim)
     tensors: dict[str, Tensor] = {}
     for name, (dtype, shape) in tensor_types(graph).items():
         if name not in weights:
@@ -217,10 +218,14 @@ def bind(
         tensors[name] = _checked(name, weights[name], shape, dtype, first.device)
         if not weights[name].is_contiguous():
             raise InputError(f"{name} is not contiguous.")
-    for layer, *pools in zip(graph.states, keys, values, strict=True):
+    for (layer, state), *pools in zip(graph.states.items(), keys, values, strict=True):
+        pool_shape = (len(first), state.heads, info.page_tokens, state.head_dim)
         for name, pool in zip(cache_pointer_names(layer), pools, strict=True):
             tensors[name] = _checked(name, pool, pool_shape, cache_dtype(graph), first.device)
-            if pool.stride() != first.stride():
+            if not graph.has_one_cache_shape:
+                if not pool.is_contiguous():
+                    raise InputError(f"{name} must be contiguous, since the layers' keys and values differ in shape.")
+            elif pool.stride() != first.stride():
                 raise InputError(f"{name} has strides {pool.stride()}, and the first layer's keys {first.stride()}.")
     *strides, last = (stride * first.element_size() for stride in first.stride())
     if last != first.element_size() or any(stride % COPY_ALIGNMENT for stride in strides):

@@ -165,7 +165,7 @@ def parts_of(sharding: Sharding) -> dict[str, Part]:
     for op, layer in graph.unrolled():
         for weight in op.weights:
             name = weight.in_layer(layer)
-            cut = _in_layer(sharding.cuts[weight.name], layer) if weight.name in sharding.cuts else None
+            cut = _in_layer(general, layer) if (general := sharding.cut_of(weight, layer)) else None
             source = cut.source if cut else name
             form = weight.format_in(layer)
             parts[name] = Part(source, cut, graph.ranks, shapes[source], formats.get(source), form)
