@@ -5,7 +5,7 @@ mixture that is recognised gets a node for every op, with the op attached, befor
 """
 
 from math import prod
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import Node
@@ -31,20 +31,30 @@ def mark_experts(trace: Trace) -> None:
             _mark(trace, node, *found)
 
 
+class _Product(NamedTuple):
+    stack: Weight
+    """As `[experts, out, in]`, however the model holds it."""
+    chosen: Node
+    x: Node
+    bias: Weight | None = None
+
+
 def _mark(trace: Trace, total: Node, parts: Node, weights: Node) -> None:
     if not (down := _product(trace, parts)):
         return
-    down_stack, chosen, gated = down
+    down_stack, chosen, gated, down_bias = down
     ups = [
         (node, found)
         for node in trace.graph.nodes
-        if (found := _product(trace, node)) and found[1] is chosen and found[0].name.endswith(f".{_FUSED}")
+        if (found := _product(trace, node)) and found.chosen is chosen and found.stack.name.endswith(f".{_FUSED}")
     ]
     if len(ups) != 1 or not view_of(gated).whole:
         return
-    ((up, (up_stack, _, repeated)),) = ups
+    ((up, (up_stack, _, repeated, up_bias)),) = ups
+    if bool(up_bias) != bool(down_bias) or not (halves := _halves(up, interleaved=bool(up_bias))):
+        return
     top, source = prod(shape_of(chosen)), view_of(repeated)
-    if not source.numbers.flatten().equal(numbered(source.root).flatten().repeat(top)) or not (halves := _halves(up)):
+    if not source.numbers.flatten().equal(numbered(source.root).flatten().repeat(top)):
         return
 
     other = NearMiss("a router that is neither a softmax nor a biased sigmoid, with one top-k", (weights, chosen))
@@ -53,12 +63,14 @@ def _mark(trace: Trace, total: Node, parts: Node, weights: Node) -> None:
     stem, made = up_stack.name.removesuffix(_FUSED), []
     for half in _HALVES:
         stack = Weight(f"{stem}{half}.weight", (experts, rows // 2, columns))
-        made.append(_insert(trace, up, (top, rows // 2), Match("expert_linear", (source.root, route), (stack,))))
+        own = stack, *[Weight(f"{stem}{half}.bias", stack.shape[:2])] * bool(up_bias)
+        made.append(_insert(trace, up, (top, rows // 2), Match("expert_linear", (source.root, route), own)))
     for reader, value, half_number in halves:
         reader.replace_input_with(value, made[half_number])
 
     stack = Weight(f"{down_stack.name}.weight", down_stack.shape)
-    summed = Match("expert_sum", (gated, route), (stack,))
+    own = stack, *[Weight(f"{down_stack.name}.bias", stack.shape[:2])] * bool(down_bias)
+    summed = Match("expert_sum", (gated, route), own)
     total.replace_all_uses_with(_insert(trace, total, shape_of(total), summed))
 
 
@@ -89,22 +101,42 @@ def _weighted_sum(node: Node) -> tuple[Node, Node] | None:
     return None
 
 
-def _product(trace: Trace, node: Node) -> tuple[Weight, Node, Node] | None:
-    """stack[chosen] @ x, with a column of x for each chosen expert."""
+def _product(trace: Trace, node: Node) -> _Product | None:
+    """stack[chosen] @ x, with a column of x for each chosen expert; or x @ stack[chosen] + bias[chosen], with a row.
+
+    checkpoint/interleaved.py tells the two layouts apart by the bias, so there must be no third.
+    """
     match call(node):
-        case ("bmm", gathered, x) if shape_of(x)[-1] == 1:
-            match call(gathered):
-                case ("index", matrices, [Node() as index]) if stack := trace.weight(matrices):
-                    match call(index):
-                        case ("clamp", inner, 0, last) if last == stack.shape[0] - 1:
-                            index = inner
-                    return (stack, view.root, x) if (view := view_of(index)).whole else None
+        case ("bmm", gathered, x) if shape_of(x)[-1] == 1 and (found := _gathered(trace, gathered)):
+            return _Product(*found, x)
+        case ("add" | "add_", Node() as rows, Node() as biases, 1) if added := _gathered(trace, biases):
+            (bias, chosen), product = added, view_of(rows)
+            match call(product.root):
+                case ("bmm", x, gathered) if shape_of(x)[-2] == 1 and (found := _gathered(trace, gathered)):
+                    (experts, columns, size), name = found[0].shape, found[0].name
+                    private = product.whole and len(rows.users) == len(product.root.users) == 1
+                    own = found[1] is chosen and bias == Weight(f"{name}_bias", (experts, size))
+                    if private and own and shape_of(rows) == shape_of(biases):
+                        node.target = torch.ops.aten.add.Tensor
+                        return _Product(Weight(name, (experts, size, columns)), chosen, x, bias)
     return None
 
 
-def _halves(product: Node) -> list[tuple[Node, Node, int]]:
+def _gathered(trace: Trace, node: Node) -> tuple[Weight, Node] | None:
+    """weight[chosen]"""
+    match call(node):
+        case ("index", whole, [Node() as index]) if weight := trace.weight(whole):
+            match call(index):
+                case ("clamp", inner, 0, last) if last == weight.shape[0] - 1:
+                    index = inner
+            return (weight, view.root) if (view := view_of(index)).whole else None
+    return None
+
+
+def _halves(product: Node, interleaved: bool) -> list[tuple[Node, Node, int]]:
     """Each reader of the product, the view that it reads, and which half that is. Empty if one reads anything else."""
-    halves = numbered(product).squeeze(-1).chunk(2, dim=-1)
+    both = numbered(product).squeeze(-1)
+    halves = (both[..., 0::2], both[..., 1::2]) if interleaved else both.chunk(2, dim=-1)
     found, views = [], [product]
     for value in views:
         for reader in value.users:

@@ -25,6 +25,7 @@ PATTERNS: tuple[Pattern, ...] = (
     patterns.embedding,
     patterns.linear,
     patterns.activation,
+    patterns.clamped_swiglu,
     patterns.scale,
     patterns.elementwise,
 )

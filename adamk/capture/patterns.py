@@ -122,6 +122,21 @@ def activation(trace: Trace, node: Node) -> Match | None:
     return _written_gelu(node)
 
 
+def clamped_swiglu(trace: Trace, node: Node) -> Match | None:
+    """(clamp(up, -limit, limit) + 1) * (g * sigmoid(g * alpha)), where g is clamp(gate, max=limit)."""
+    for shifted, active in either_way(node, "mul"):
+        for clamped, share in either_way(active, "mul"):
+            match call(beside(shifted, "add", 1)), call(clamped), call(share):
+                case ("clamp", up, low, high), ("clamp", gate, None, int() | float() as limit), ("sigmoid", steeper):
+                    alike = trace.is_activation(up) and trace.is_activation(gate) and shape_of(up) == shape_of(gate)
+                    for same, constant in (
+                        either_way(steeper, "mul") if alike and (low, high) == (-limit, limit) else ()
+                    ):
+                        if same is clamped and (alpha := trace.number(constant)) is not None:
+                            return Match("clamped_swiglu", (gate, up), attrs={"alpha": alpha, "limit": float(limit)})
+    return None
+
+
 def _written_gelu(node: Node) -> Match | None:
     """0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3)))"""
     for halved, gate in either_way(node, "mul"):

@@ -1,5 +1,8 @@
 """The patterns of the ops that follow the position. Rope is x * cos + partner(x) * sin, with tables of the position."""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import torch
 from torch.fx import Node
 
@@ -14,8 +17,36 @@ TOLERANCE = 1e-5
 def rope(trace: Trace, node: Node) -> Match | NearMiss | None:
     match call(node):
         case ("cat", [Node() as turned, Node() as passed], axis) if axis in (-1, len(shape_of(node)) - 1):
-            return _partial(trace, bare(turned), passed)
+            return _in_halves(trace, turned, passed) or _partial(trace, bare(turned), passed)
     return _whole(trace, node)
+
+
+def _in_halves(trace: Trace, first: Node, second: Node) -> Match | NearMiss | None:
+    """low * cos - high * sin, and then high * cos + low * sin, with tables for half a head."""
+
+    def factors(product: Any) -> tuple[Any, Any] | None:
+        return next(
+            (it for it in either_way(product, "mul") if trace.is_activation(it[0]) and trace.is_table(it[1])), None
+        )
+
+    match call(first):
+        case ("sub", straight, crossed, 1) if (left := factors(straight)) and (right := factors(crossed)):
+            (low, cos), (high, sin) = left, right
+            if not any((factors(a), factors(b)) == ((high, cos), (low, sin)) for a, b in either_way(second, "add")):
+                return None
+            match call(low), call(high):
+                case ("getitem", halves, 0), ("getitem", same, 1) if halves is same and is_plain(
+                    x := bare(halves.args[0])
+                ):
+                    parts = view_of(low), view_of(high)
+                    whole = torch.cat([it.numbers for it in parts], dim=-1).equal(view_of(x).numbers)
+                    if (
+                        whole
+                        and parts[0].root is view_of(x).root
+                        and shape_of(low) == shape_of(high) == shape_of(first)
+                    ):
+                        return _with_angles(trace, x, cos, sin, lambda frequencies: frequencies, {})
+    return None
 
 
 def _partial(trace: Trace, turned: Node, passed: Node) -> Match | NearMiss | None:
@@ -61,12 +92,24 @@ def _rotation(trace: Trace, x: Node, partner: Node, cos: Node, sin: Node) -> Mat
     interleaved = not partners.numbers.equal(torch.cat([-high, low], dim=-1))
     if interleaved and not partners.numbers.equal(torch.stack([-odd, even], dim=-1).flatten(-2)):
         return None
+    if interleaved:
+        return _with_angles(
+            trace, x, cos, sin, lambda pairs: tuple(it for it in pairs for _ in "ab"), {"interleaved": 1}
+        )
+    return _with_angles(trace, x, cos, sin, lambda pairs: pairs * 2, {})
+
+
+def _with_angles(
+    trace: Trace, x: Node, cos: Node, sin: Node, spread: Callable[[Frequencies], Frequencies], attrs: Mapping[str, int]
+) -> Match | NearMiss:
+    """`spread` gives the frequency of each of the tables' columns from those of the pairs."""
+    head_dim = shape_of(x)[-1]
     for each in trace.ropes or ():
         frequencies, scale = each.turns(head_dim)
-        by_column = tuple(it for it in frequencies for _ in "ab") if interleaved else frequencies * 2
+        by_column = spread(frequencies)
         positions = {0, 1, 2, 97, 5003, max(each.max_positions - 1, 0)}
         if all(_tables_agree(trace, cos, sin, position, by_column, scale) for position in positions):
-            return Match("rope", (x,), attrs=each.attrs(head_dim) | ({"interleaved": 1} if interleaved else {}))
+            return Match("rope", (x,), attrs={**each.attrs(head_dim), **attrs})
     angles = "that rope_parameters does not describe" if trace.ropes is not None else "of another rope_type"
     return NearMiss(f"rope with angles {angles}", (x,))
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from adamk.checkpoint.headers import StoredTensor
+from adamk.checkpoint.interleaved import FUSED, deinterleaved
 from adamk.errors import InputError
 from adamk.graph import Graph
 from adamk.graph.ops import ExpertProduct
@@ -17,8 +18,6 @@ _OLD_MATRICES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _OLD_FUSED = {".input_linear.weight": ".experts.gate_up_proj", ".output_linear.weight": ".experts.down_proj"}
 _OLD_ROUTER = ".router.layer."
 _FUSED_NAME = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(|_scale_inv)")
-FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-"""The matrices whose rows follow one another in each expert of a fused tensor."""
 
 
 class _Shaped(Protocol):
@@ -68,6 +67,7 @@ def stored_names(graph: Graph, mentioned: Iterable[str]) -> dict[str, tuple[str,
 
 def unfused(graph: Graph, tensors: Mapping[str, T], label: str, cut: Callable[[T, int, int, int], T]) -> dict[str, T]:
     """With each fused tensor in its experts' matrices. `cut` takes a tensor, an expert, a part and their count."""
+    tensors = deinterleaved(graph, tensors, label)
     found, shapes = dict(tensors), stacks_of(graph)
     for name, tensor in tensors.items() if shapes else ():
         spelled = next((name.replace(old, new) for old, new in _OLD_FUSED.items() if _OLD_BLOCK + old in name), name)

@@ -14,7 +14,9 @@ from adamk.errors import InputError
 
 FLOATS = {"F16": ("float16", 2), "BF16": ("bfloat16", 2), "F32": ("float32", 4), "F64": ("float64", 8)}
 """The stored types that load, each with torch's name for it and its bytes."""
-TYPES = FLOATS | {"F8_E4M3": ("float8_e4m3fn", 1), "I8": ("int8", 1), "I32": ("int32", 4), "I64": ("int64", 8)}
+TYPES = FLOATS | {
+    "F8_E4M3": ("float8_e4m3fn", 1), "U8": ("uint8", 1), "I8": ("int8", 1), "I32": ("int32", 4), "I64": ("int64", 8),
+}  # fmt: skip
 """With those that quantised matrices use."""
 
 _LENGTH_BYTES = 8
@@ -40,6 +42,23 @@ class StoredTensor:
         count, row_bytes = rows.stop - rows.start, self.size // self.shape[0]
         offset = self.offset + rows.start * row_bytes
         return replace(self, shape=(count, *self.shape[1:]), offset=offset, size=count * row_bytes)
+
+
+@dataclass(frozen=True)
+class StridedTensor(StoredTensor):
+    """Some of a stored tensor's values, in any order. `size` reaches from the first to the last."""
+
+    strides: tuple[int, ...]
+    """In values."""
+
+    @classmethod
+    def of(cls, whole: StoredTensor, shape: tuple[int, ...], strides: tuple[int, ...], first: int) -> "StridedTensor":
+        value_bytes = TYPES[whole.dtype][1]
+        span = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+        return cls(whole.file, whole.dtype, shape, whole.offset + first * value_bytes, span * value_bytes, strides)
+
+    def cut(self, rows: slice) -> "StridedTensor":
+        return self.of(self, (rows.stop - rows.start, *self.shape[1:]), self.strides, rows.start * self.strides[0])
 
 
 def plain_name(name: str) -> str:

@@ -104,7 +104,7 @@ class Site(Protocol):
     def rotation(self, rope: Op, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Cosines and sines, `[tokens, 1, pairs]`."""
 
-    def attend(self, attention: Op, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, attention: Op, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         """Over the layer's state, to which it first adds k and v. All are `[tokens, heads, head_dim]`."""
 
     def exchange(self, collective: Op, x: Tensor) -> Tensor: ...

@@ -41,7 +41,7 @@ class TorchStep:
             if call.ops[0].is_a(Positional):
                 return by_position(call.ops[0], workload.context - 1, workload.device, layer)
             if call.ops[0].kind == "attention":
-                return [tensor.to(joiner.dtype) for tensor in workload.in_view(layer)]
+                return [tensor.to(joiner.dtype) for tensor in workload.in_view(layer)] + [*joiner.operands(call, layer)]
             if call.ops[0].kind == "route":
                 # It still works out its own choices, which the compiler cannot know to be unused.
                 given = torch.full((workload.batch, call.ops[0].attrs["top"]), -1, device=workload.device)

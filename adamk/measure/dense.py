@@ -21,7 +21,8 @@ _NOWHERE: Any = None
 
 
 def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
-    """Inputs are [batch, width]. Operands are the op's weights, those `by_position`, or attention's keys and values.
+    """Inputs are [batch, width]. Operands are the op's weights, those `by_position`, or attention's keys and values
+    and then its weights.
 
     A linear op's first may be any `Matrix`, and a stack is one of `stacks`. A route's last may be experts to use in
     place of its own, with -1 for none.
@@ -40,11 +41,11 @@ def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
     if op.kind == "position_scale":
         return torch.mul(x[:, None].float(), operands[0]).to(x.dtype).flatten(1)
     if op.kind == "attention":
-        return _attend(inputs[0], inputs[1], inputs[2], operands[0], operands[1], op)
+        return _attend(inputs[0], inputs[1], inputs[2], op, *operands)
     if op.kind == "route":
         return _route(x, op, operands[0] if op.weights else None, *operands[len(op.weights) :])
     if op.is_a(ExpertProduct):
-        return _experts(x, inputs[1], operands[0], summed=op.kind == "expert_sum")
+        return _experts(x, inputs[1], op.kind == "expert_sum", *operands)
     return op.definition.forward(op, _NOWHERE, *inputs, *operands)
 
 
@@ -78,9 +79,10 @@ def _route(scores: Tensor, op: Op, bias: Tensor | None, given: Tensor | None = N
     return torch.cat([chosen.float(), weights], 1)
 
 
-def _experts(x: Tensor, route: Tensor, stack: Any, summed: bool) -> Tensor:
+def _experts(x: Tensor, route: Tensor, summed: bool, stack: Any, bias: Tensor | None = None) -> Tensor:
     chosen, weights = route.chunk(2, 1)
     parts: Tensor = stack.times(x.view(len(x), chosen.shape[1] if summed else 1, -1), chosen.long())
+    parts = parts if bias is None else parts + bias[chosen.long()]
     return (parts * weights[..., None]).sum(1).to(x.dtype) if summed else parts.flatten(1)
 
 
@@ -91,14 +93,19 @@ def _rope(x: Tensor, op: Op, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype).flatten(1)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, op: Op) -> Tensor:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, op: Op, keys: Tensor, values: Tensor, sinks: Tensor | None = None
+) -> Tensor:
     """`keys` and `values` are [batch, kv_heads, tokens in view, head_dim]; the new token takes the last slot."""
     (batch, kv_heads, _, head_dim), scale = keys.shape, op.attrs["scale"]
     keys[:, :, -1] = k.view(batch, -1, head_dim)
     values[:, :, -1] = v.view(batch, -1, head_dim)
-    if cap := op.attrs.get("cap"):
+    if (cap := op.attrs.get("cap")) or sinks is not None:
         scores = (q.view(batch, kv_heads, -1, head_dim) @ keys.mT).float()
-        shares: Tensor = (torch.tanh(scores * (scale / cap)) * cap).softmax(-1)
+        scores = torch.tanh(scores * (scale / cap)) * cap if cap else scores * scale
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.float().view(1, kv_heads, -1, 1).expand(batch, -1, -1, -1)], -1)
+        shares: Tensor = scores.softmax(-1)[..., : keys.shape[2]]
         return (shares.to(q.dtype) @ values).reshape(batch, -1)
     mixed = F.scaled_dot_product_attention(q.view(batch, -1, 1, head_dim), keys, values, scale=scale, enable_gqa=True)
     return mixed.reshape(batch, -1)

@@ -97,11 +97,11 @@ class Joiner:
             sample = next(iter(biases.values()))
             return [matrix, torch.cat([biases.get(op.output, sample.new_zeros(op.width)) for op in ops])]
         if ops[0].is_a(ExpertProduct):  # Gate and up stay apart: there may be no room for a copy of either.
-            stack = ops[0].weights[0]
+            stack, bias = ops[0].weights[0], [stored(ops[0], 1)] if ops[0].weights[1:] else []
             if not (form := stack.format_in(layer)):
-                return [DenseStack(stored(ops[0]))]
+                return [DenseStack(stored(ops[0])), *bias]
             take = self._weights.pop if self._consume else self._weights.__getitem__
-            return [CodeStack.of(take(stack.in_layer(layer)), form, stack.shape)]
+            return [CodeStack.of(take(stack.in_layer(layer)), form, stack.shape), *bias]
         if ops[0].kind == "rms_norm" and len(ops) > 1:
             return [torch.cat([stored(op).expand(op.width // op.weights[0].shape[0], -1) for op in ops])]
         return [stored(ops[0], index) for index in range(len(ops[0].weights))]

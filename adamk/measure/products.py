@@ -2,9 +2,10 @@
 
 | Codes  | Tokens | Product                                                                                           |
 |--------|--------|---------------------------------------------------------------------------------------------------|
-| 4 bits | any    | `_weight_int4pack_mm`, which takes only bf16                                                      |
+| int4   | any    | `_weight_int4pack_mm`, which takes only bf16                                                      |
 | 8 bits | 1      | a sum that the compiler fuses with the unpacking                                                  |
 | 8 bits | more   | cuBLAS on a 16-bit copy, as PyTorch has no tensor-core kernel for 8-bit weights and 16-bit inputs |
+| FP4    | any    | the same                                                                                          |
 
 `times` takes x as [batch, top, in], or [batch, 1, in] for all alike, and the experts' numbers as [batch, top].
 """
@@ -17,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adamk.graph import Graph
-from adamk.graph.codecs import WeightFormat
+from adamk.graph.codecs import BLOCK_COLUMNS, WeightFormat, fp4
 from adamk.graph.codecs.packing import dequantise, unpack, unpack_codes
 
 _INNER_TILES = 8
@@ -83,23 +84,27 @@ class CodeStack:
     scales: Tensor
     """[experts, out, groups, 1]"""
     zeros: Tensor | int
-    bits: int
+    form: WeightFormat
 
     @classmethod
     def of(cls, packed: Tensor, form: WeightFormat, shape: tuple[int, ...]) -> "CodeStack":
         matrix = unpack_codes(packed, form)
-        codes = matrix.codes.view(*shape[:2], -1, form.scale_columns)
+        scales, size = matrix.scales, form.scale_columns
+        if matrix.blocks is not None:
+            scales, size = scales[:, :1] * matrix.blocks, BLOCK_COLUMNS
+        codes = matrix.codes.view(*shape[:2], -1, size)
         if form.bits == 4:
             low, high = codes.chunk(2, dim=-1)
             codes = low | high << 4
-        middle = 0 if form.codes == "fp8" else 1 << form.bits - 1
+        middle = 0 if form.floating else 1 << form.bits - 1
         zeros = middle if matrix.zeros is None else matrix.zeros.reshape(*shape[:2], -1, 1)
         codes = codes.view(torch.float8_e4m3fn) if form.codes == "fp8" else codes
-        return cls(codes, matrix.scales.reshape(*shape[:2], -1, 1), zeros, form.bits)
+        return cls(codes, scales.reshape(*shape[:2], -1, 1), zeros, form)
 
     def times(self, x: Tensor, chosen: Tensor) -> Tensor:
         codes, (groups, size) = self.codes[chosen], self.codes.shape[2:]
-        parts = (codes & 15, codes >> 4) if self.bits == 4 else (codes,)
+        parts: tuple[Tensor, ...] = (codes & 15, codes >> 4) if self.form.bits == 4 else (codes,)
+        parts = tuple(map(fp4.values_of, parts)) if self.form.is_fp4 else parts
         zeros = self.zeros[chosen] if isinstance(self.zeros, Tensor) else self.zeros
         padded = F.pad(x, (0, groups * len(parts) * size - x.shape[-1]))
         wide = padded.view(*x.shape[:2], 1, groups, len(parts), size).float()
@@ -115,20 +120,26 @@ def times(x: Tensor, matrix: Matrix) -> Tensor:
 
 
 def has_int4(graph: Graph) -> bool:
-    return any(form.bits == 4 for form in graph.formats().values())
+    return any(form.codes == "int4" for form in graph.formats().values())
 
 
 def product_names(graph: Graph, tokens: int) -> list[str]:
     """What multiplies the graph's packed matrices."""
-    names = {4: "int4pack_mm", 8: "fused unpacking" if tokens == 1 else "16-bit copies"}
-    return [names[bits] for bits in sorted({form.bits for form in graph.formats().values()})]
+
+    def name(form: WeightFormat, stack: bool) -> str:
+        if form.codes == "int4":
+            return "int4pack_mm"
+        return "fused unpacking" if (stack if form.is_fp4 else tokens == 1) else "16-bit copies"
+
+    shapes, formats = graph.tensors(), sorted(graph.formats().items(), key=lambda item: item[1].bits)
+    return list(dict.fromkeys(name(form, len(shapes[matrix]) > 2) for matrix, form in formats))
 
 
 def joined(
     parts: Sequence[tuple[Tensor, tuple[int, ...]]], form: WeightFormat, tokens: int, dtype: torch.dtype
 ) -> Matrix:
     """Packed matrices with their shapes, as one that has all their rows."""
-    if form.bits == 8 and tokens > 1:
+    if form.is_fp4 or (form.bits == 8 and tokens > 1):
         return torch.cat([unpack(packed, form, shape, dtype) for packed, shape in parts])
     unpacked = [(unpack_codes(packed, form), shape[0]) for packed, shape in parts]
     codes = torch.cat([matrix.codes[:rows] for matrix, rows in unpacked])

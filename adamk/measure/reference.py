@@ -53,11 +53,13 @@ def float32_logits(weights: Mapping[str, Tensor], workload: Workload) -> Tensor:
         if op.is_a(Positional):
             return by_position(op, workload.context - 1, workload.device, layer)
         if op.kind == "attention":
-            return [tensor.float() for tensor in workload.in_view(layer)]
+            return [tensor.float() for tensor in workload.in_view(layer)] + [widened(it, layer) for it in op.weights]
         if op.kind == "embedding" or op.definition.codec is INDICES:
             return [weights[op.weights[0].in_layer(layer)]]
         if op.is_a(ExpertProduct):
-            return [ExactStack(weights[it.in_layer(layer)], it.format_in(layer), it.shape) for it in op.weights]
+            stack, *bias = op.weights
+            exact = ExactStack(weights[stack.in_layer(layer)], stack.format_in(layer), stack.shape)
+            return [exact, *(widened(it, layer) for it in bias)]
         return [widened(weight, layer) for weight in op.weights]
 
     def widened(weight: Weight, layer: int) -> Tensor:

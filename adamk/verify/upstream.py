@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
-from adamk.checkpoint.experts import FUSED
+from adamk.checkpoint.interleaved import FUSED
 from adamk.errors import CheckError
 from adamk.graph import PACKED_COPY, Graph
 from adamk.graph.codecs.packing import unpack
@@ -108,8 +108,9 @@ class Upstream:
         self._device, self._dtype = sample.device, sample.dtype
         self._read = read or partial(_converted, weights)
         self._parts = _fused_experts(weights)
+        self._interleaved = any(name.endswith("_bias") for name in self._parts)
         if self._parts:
-            weights = _with_fused(weights, self._parts)
+            weights = _with_fused(weights, self._parts, self._interleaved)
         settings = AutoConfig.for_model(
             **copy.deepcopy({key: config[key] for key in config if key != "quantization_config"})
         )
@@ -223,7 +224,7 @@ class Upstream:
                 resting[parameter] = parameter.data
                 name = self._names[parameter]
                 parts = [self._read(part, dtype) for part in self._parts.get(name, [name])]
-                parameter.data = torch.cat(parts, dim=1) if parts[1:] else parts[0]
+                parameter.data = _joined(parts, self._interleaved) if name in self._parts else parts[0]
 
         def restore(module: nn.Module, *_: object) -> None:
             for parameter in module.parameters(recurse=False):
@@ -241,19 +242,35 @@ def _converted(weights: Mapping[str, Tensor], name: str, dtype: torch.dtype) -> 
 
 
 def _fused_experts(weights: Mapping[str, Tensor]) -> dict[str, list[str]]:
-    """The stacks that make up each of transformers' tensors of experts."""
+    """The stacks, or their biases, that make up each of transformers' tensors of experts."""
     stems = {name.rsplit(".", 2)[0] for name, tensor in weights.items() if tensor.ndim == 3}
     return {
-        f"{stem}.{name}": [f"{stem}.{it}.weight" for it in parts] for stem in stems for name, parts in FUSED.items()
+        f"{stem}.{name}{suffix}": [f"{stem}.{it}.{kind}" for it in parts]
+        for stem in stems
+        for name, parts in FUSED.items()
+        for suffix, kind in (("", "weight"), ("_bias", "bias"))
+        if f"{stem}.{parts[0]}.{kind}" in weights
     }
 
 
-def _with_fused(weights: Mapping[str, Tensor], fused: Mapping[str, Sequence[str]]) -> dict[str, Tensor]:
+def _joined(parts: Sequence[Tensor], interleaved: bool) -> Tensor:
+    """checkpoint/interleaved.py describes that layout."""
+    if not parts[1:]:
+        whole = parts[0]
+    else:
+        whole = torch.stack(list(parts), dim=2).flatten(1, 2) if interleaved else torch.cat(list(parts), dim=1)
+    return whole.mT if interleaved and whole.ndim == 3 else whole
+
+
+def _with_fused(
+    weights: Mapping[str, Tensor], fused: Mapping[str, Sequence[str]], interleaved: bool
+) -> dict[str, Tensor]:
     """In place of the stacks, tensors that have only the shape and the type."""
     found = dict(weights)
     for name, parts in fused.items():
-        first, *_ = (found.pop(part) for part in parts)
-        found[name] = first.new_empty(()).expand(len(first), len(parts) * first.shape[1], first.shape[2])
+        own = [found.pop(part) for part in parts]
+        shape = _joined([torch.empty(it.shape, device="meta") for it in own], interleaved).shape
+        found[name] = own[0].new_empty(()).expand(shape)
     return found
 
 

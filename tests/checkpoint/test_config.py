@@ -14,10 +14,7 @@ from adamk.spec import ModelSpec
 from tests.checkpoint.samples import CONFIG, read, write_checkpoint, write_json
 
 REAL = Path(__file__).parents[3] / "shared" / "configs"
-REFUSED = {
-    "qwen3-8b-eagle3": "draft model", "qwen3-8b-dflash": "draft model", "gpt-oss-20b": "mxfp4",
-    "llama-3.1-8b-nvfp4": "modelopt",
-}  # fmt: skip
+REFUSED = {"qwen3-8b-eagle3": "draft model", "qwen3-8b-dflash": "draft model"}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 
 

@@ -204,7 +204,12 @@ def test_a_checkpoint_that_quantises_more_than_weights_says_that_it_runs_weight_
         (FP8 | {"weight_block_size": [128]}, "'weight_block_size' is .128.. It must be a block's rows and columns"),
         (compressed(weights(), format="nvfp4-pack-quantized"), "'format' is .nvfp4"),
         (compressed(weights(), format="dense"), "'format' is .dense"),
-        (compressed(weights(type="float")), "'config_groups.group_0.weights.num_bits' is 4"),
+        (compressed(weights(type="float", group_size=128)), "'config_groups.group_0.weights.group_size' is 128"),
+        (compressed(weights(type="float", group_size=16)), "'format' is .pack-quantized"),
+        (compressed(weights(type="float", group_size=16, actorder="group")), "actorder' is .group"),
+        ({"quant_algo": "NVFP4_AWQ"}, "'quant_algo' is .NVFP4_AWQ"),
+        ({"quant_algo": "NVFP4", "group_size": 32}, "'group_size' is 32"),
+        ({"quant_algo": "MIXED_PRECISION"}, "'quantized_layers' is missing"),
         (compressed(weights(strategy="tensor_group")), "strategy' is .tensor_group"),
         (compressed(weights() | {"targets": ["Linear", "Embedding"]}), "keeps the embedding in 16 bits"),
         (compressed(weights(), sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
@@ -219,10 +224,10 @@ def test_anything_else_is_refused_by_name(quantisation, message):
         preset(quantisation)
 
 
-def test_modelopt_is_refused_by_name(tmp_path):
+def test_a_refusal_names_modelopts_own_file(tmp_path):
     write_json(tmp_path / "config.json", CONFIG)
-    write_json(tmp_path / "hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}})
-    with pytest.raises(InputError, match=r"hf_quant_config.json says .* \(modelopt\)"):
+    write_json(tmp_path / "hf_quant_config.json", {"quantization": {"quant_algo": "W4A16_AWQ"}})
+    with pytest.raises(InputError, match=r"hf_quant_config.json: 'quant_algo' is .W4A16_AWQ"):
         read(tmp_path)
 
 

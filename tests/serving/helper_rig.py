@@ -20,6 +20,7 @@ from adamk.runtime.weights.given import random_weights
 from adamk.scheduling.rows import Row
 from adamk.scheduling.sequences import CheckedRequest, SequenceState
 from tests.emulator import EmulatedLauncher, compile_for_host
+from tests.graph.test_fp4 import any_matrix
 from tests.kernels.rig import distance
 
 
@@ -61,7 +62,7 @@ def assert_unpacks_exactly(graph, device, helpers):
             codes[codes & 127 == 127] = 0  # NaN
         scales = torch.randn(groups, generator=generator) * 2.0 ** torch.randint(-18, 2, groups, generator=generator)
         zeros = None if form.symmetric else torch.randint((1 << form.bits) + 1, groups, generator=generator)
-        packed = pack(Quantised(codes, scales, zeros), form)
+        packed = pack(any_matrix(form, shape, generator) if form.is_fp4 else Quantised(codes, scales, zeros), form)
         expected = dequantise(packed, form, shape, torch_dtype(graph.dtype))
         assert torch.equal(products.unpack(packed.to(device), form, shape).cpu(), expected), f"{name} in {form}"
 

@@ -1,1 +1,1 @@
-"""Quantised checkpoints as GPTQ's and AWQ's tools, compressed-tensors and FP8 exporters write them."""
+"""Quantised checkpoints as GPTQ's and AWQ's tools, compressed-tensors, ModelOpt and others write them."""

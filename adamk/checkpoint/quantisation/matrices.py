@@ -9,13 +9,15 @@ from adamk.checkpoint.headers import FLOATS, StoredTensor
 from adamk.checkpoint.quantisation.settings import OTHER_CHECKPOINT, Scheme, Storage
 from adamk.errors import InputError
 from adamk.graph import Graph
-from adamk.graph.codecs import ScaleType, WeightFormat
+from adamk.graph.codecs import BLOCK_COLUMNS, ScaleType, WeightFormat
 from adamk.graph.quantised import linears
 
 Shape = tuple[int, ...]
+_Spellings = Mapping[str, Mapping[str, Collection[Shape]]]
+"""The names that a part of a matrix may have, and for each, its shapes in each type."""
 
 SCALE = re.compile(r".*[._](scales|scale|scale_inv)")
-FOR_ACTIVATIONS = re.compile(r".*\.(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)")
+FOR_ACTIVATIONS = re.compile(r".*\.(input|output|activation|q|k|v|kv|prob)_(scale|global_scale|zero_point)")
 """Tensors that only an engine which quantises activations or the KV cache reads."""
 _SCALE_TYPES: Mapping[str, ScaleType] = {"F16": "fp16", "BF16": "bf16", "F32": "fp32"}
 _WORD_BITS = 32
@@ -31,12 +33,16 @@ class StoredMatrix:
     zeros: StoredTensor | None
     groups: StoredTensor | None
     """`g_idx`: each column's group."""
+    blocks: StoredTensor | None
+    """NVFP4's scale for each 16 columns. `scales` is then the one of the whole matrix."""
 
     @property
     def form(self) -> WeightFormat:
         """The settings' format, unless the scales are of a type that its own could not hold."""
         form = self.storage.form
-        return form if form.scale_type == "fp32" else replace(form, scale_type=_SCALE_TYPES[self.scales.dtype])
+        return (
+            form if form.scale_type in ("fp32", "e8m0") else replace(form, scale_type=_SCALE_TYPES[self.scales.dtype])
+        )
 
 
 @dataclass(frozen=True)
@@ -101,7 +107,7 @@ def _take_matrix(
             "Use the weights and the config.json of one and the same checkpoint."
         )
 
-    def take(spellings: Mapping[str, Mapping[str, Collection[Shape]]], needed: bool) -> StoredTensor | None:
+    def take(spellings: _Spellings, needed: bool) -> StoredTensor | None:
         name = next((name for name in spellings if f"{module}.{name}" in tensors), None)
         if name is None:
             if needed:
@@ -121,20 +127,33 @@ def _take_matrix(
         return tensor
 
     needs = (True, True, storage.layout in ("gptq", "gptq_v2") or not storage.form.symmetric, storage.ordered)
-    codes, scales, zeros, groups = map(take, _parts(storage, *shape), needs)
+    parts = _fp4_parts(storage, *shape) if storage.form.is_fp4 else (*_parts(storage, *shape), {})
+    codes, scales, zeros, groups, blocks = map(take, parts, (*needs, bool(storage.form.block_bytes)))
     assert codes and scales
     tensors.pop(f"{module}.weight_shape", None)
-    return StoredMatrix(module, shape, storage, codes, scales, zeros, groups)
+    return StoredMatrix(module, shape, storage, codes, scales, zeros, groups, blocks)
 
 
 def _described(storage: Storage) -> str:
     form = storage.form
     group = f"groups of {form.group}" if form.group else "whole rows"
+    if form.is_fp4:
+        return f"{storage.layout}, {form}"
     return f"{storage.layout}, {form.codes}, {group}{', activation order' * storage.ordered}"
 
 
-def _parts(storage: Storage, rows: int, columns: int) -> Iterator[Mapping[str, Mapping[str, Collection[Shape]]]]:
-    """For the codes, scales, zero points and groups in turn: the shapes that each name may have in each type."""
+def _fp4_parts(storage: Storage, rows: int, columns: int) -> tuple[_Spellings, ...]:
+    """As `_parts`, and then for the blocks."""
+    library = storage.layout == "compressed-tensors"
+    codes = {"weight_packed" if library else "weight": {"U8": [(rows, -(-columns // 2))]}}
+    if not storage.form.block_bytes:
+        return codes, {"weight_scale": {"U8": [(rows, storage.form.groups(columns))]}}, {}, {}, {}
+    whole: _Spellings = {"weight_global_scale" if library else "weight_scale_2": {"F32": [(), (1,)]}}
+    return codes, whole, {}, {}, {"weight_scale": {"F8_E4M3": [(rows, -(-columns // BLOCK_COLUMNS))]}}
+
+
+def _parts(storage: Storage, rows: int, columns: int) -> Iterator[_Spellings]:
+    """For the codes, scales, zero points and groups in turn."""
     form = storage.form
     groups = form.groups(columns)
     row_words, column_words = (-(-count * form.bits // _WORD_BITS) for count in (rows, columns))

@@ -5,16 +5,22 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from adamk.checkpoint.multimodal import wrapped_name
 from adamk.checkpoint.quantisation.settings import OTHER_CHECKPOINT, Layout, Scheme, Settings, Storage
 from adamk.errors import InputError
-from adamk.graph.codecs import WHOLE_ROW, Codes, ScaleType, WeightFormat
+from adamk.graph.codecs import BLOCK_COLUMNS, MXFP4, NVFP4, WHOLE_ROW, Codes, ScaleType, WeightFormat
 from adamk.spec import DType
 
 _HEAD = "lm_head"
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
+_FP4_FORMATS = ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision")
+_ROW_FP8 = WeightFormat("fp8", WHOLE_ROW, True, "fp32")
+_ALGORITHMS = {"nvfp4": NVFP4, "w4a16_nvfp4": NVFP4, "fp8": _ROW_FP8, "fp8_per_channel_per_token": _ROW_FP8}
+"""ModelOpt's."""
+_MIXED = "mixed_precision"
 _SCALE_TYPES: dict[str, ScaleType] = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
 _PATTERN = "re:"
 
@@ -45,9 +51,13 @@ def _scheme(settings: Settings, dtype: DType) -> Scheme:
             return _fp8(settings)
         case "compressed-tensors":
             return _compressed(settings, dtype)
+        case "mxfp4":
+            return _mxfp4(settings)
+        case "modelopt":
+            return _modelopt(settings)
     raise UnreadMethod(
         f"{settings.where} says that the weights are quantised ({method or 'method not named'}). adamk reads gptq, "
-        f"awq, compressed-tensors and fp8. {OTHER_CHECKPOINT}"
+        f"awq, compressed-tensors, fp8, mxfp4 and modelopt. {OTHER_CHECKPOINT}"
     )
 
 
@@ -109,13 +119,51 @@ def _fp8(settings: Settings) -> Scheme:
         settings.choice(key, ("e4m3", "float8_e4m3fn"), "e4m3")
     if settings.values.get("weight_scale_semantics"):  # GPTQModel's files divide by a tensor that others multiply by.
         raise settings.error("weight_scale_semantics", f"adamk does not read GPTQModel's FP8. {OTHER_CHECKPOINT}")
-    default = Storage("fp8", WeightFormat("fp8", WHOLE_ROW, True, "fp32"))
+    default = Storage("fp8", _ROW_FP8)
     if settings.values.get("weight_block_size") is not None:
         rows, columns = settings.block("weight_block_size")
         default = Storage("fp8", settings.form("weight_block_size", "fp8", columns, True, "fp32"), block_rows=rows)
     skipped = [_HEAD, *settings.names("modules_to_not_convert"), *settings.names("ignored_layers")]
     unapplied = ("activations", *["the KV cache"] * bool(settings.values.get("kv_cache_scheme")))
     return Scheme(lambda module: None if any(_names(module, it) for it in skipped) else default, default, unapplied)
+
+
+def _mxfp4(settings: Settings) -> Scheme:
+    """As in transformers, it is for experts alone."""
+    storage, skipped = Storage("mxfp4", MXFP4), settings.names("modules_to_not_convert")
+
+    def storage_of(module: str) -> Storage | None:
+        return storage if ".experts." in module and not any(_names(module, it) for it in skipped) else None
+
+    return Scheme(storage_of, storage)
+
+
+def _modelopt(settings: Settings) -> Scheme:
+    mixed = settings.choice("quant_algo", (*_ALGORITHMS, _MIXED)) == _MIXED
+    layers = settings.inner("quantized_layers")
+    if mixed and not layers.values:
+        raise settings.error("quantized_layers", "It must give each quantised module's 'quant_algo'. Export it again.")
+    parts = {name: layers.inner(name) for name in layers.values} if mixed else {"": settings}
+    storages = {name: _modelopt_storage(part) for name, part in parts.items()}
+    skipped = [*settings.names("ignore"), *settings.names("exclude_modules")]
+
+    def storage_of(module: str) -> Storage | None:
+        """A name stands for all that its module holds."""
+        owners = [module.rsplit(".", depth)[0] for depth in range(module.count(".") + 1)]
+        if mixed:
+            return next((storages[owner] for owner in owners if owner in storages), None)
+        return None if any(fnmatchcase(owner, it) for owner in owners for it in skipped) else storages[""]
+
+    activations = any(part.values["quant_algo"].lower() != "w4a16_nvfp4" for part in parts.values())
+    cache = any(settings.values.get(key) for key in ("kv_cache_scheme", "kv_cache_quant_algo"))
+    return Scheme(storage_of, storages.get(""), (*["activations"] * activations, *["the KV cache"] * cache))
+
+
+def _modelopt_storage(settings: Settings) -> Storage:
+    form = _ALGORITHMS[settings.choice("quant_algo", tuple(_ALGORITHMS))]
+    if form.is_fp4:
+        settings.choice("group_size", (BLOCK_COLUMNS,), BLOCK_COLUMNS)
+    return Storage("modelopt", form)
 
 
 def _names(module: str, entry: str) -> bool:
@@ -135,8 +183,9 @@ def _compressed(settings: Settings, dtype: DType) -> Scheme:
         activations |= any(group.values.get(key) for key in ("input_activations", "output_activations"))
         storage = None
         if group.values.get("weights"):
-            (group if group.values.get("format") else settings).choice("format", _FORMATS)
             storage = _compressed_storage(group.inner("weights"), dtype)
+            formats = _FP4_FORMATS if storage.form.is_fp4 else _FORMATS
+            (group if group.values.get("format") else settings).choice("format", formats)
             if "Embedding" in group.names("targets"):
                 raise group.error("targets", f"adamk keeps the embedding in 16 bits. {OTHER_CHECKPOINT}")
         targets |= {target: (_matcher(group, "targets", target), storage) for target in group.names("targets")}
@@ -175,9 +224,12 @@ def _compressed_storage(weights: Settings, dtype: DType) -> Storage:
     if weights.choice("type", ("int", "float"), "int") == "int":
         codes = "int4" if weights.choice("num_bits", (4, 8), 8) == 4 else "int8"
     else:
-        weights.choice("num_bits", (8,), 8)
         weights.choice("symmetric", (True,), True)
     weights.choice("dynamic", (False,), False)
+    if codes == "fp8" and weights.choice("num_bits", (4, 8), 8) == 4:
+        form = {BLOCK_COLUMNS: NVFP4, MXFP4.group: MXFP4}[weights.choice("group_size", (BLOCK_COLUMNS, MXFP4.group))]
+        weights.choice("actorder", (False, "weight", "static"), False)
+        return Storage("compressed-tensors", form)
     scale_type: ScaleType = dtype  # The library keeps scales in the model's type.
     if weights.values.get("scale_dtype") is not None:
         spellings = tuple(prefix + name for prefix in ("", "torch.") for name in _SCALE_TYPES)

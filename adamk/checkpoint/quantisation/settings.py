@@ -11,7 +11,7 @@ from adamk.errors import InputError
 from adamk.graph.codecs import Codes, ScaleType, WeightFormat
 
 T = TypeVar("T")
-Layout = Literal["gptq", "gptq_v2", "awq", "compressed-tensors", "fp8"]
+Layout = Literal["gptq", "gptq_v2", "awq", "compressed-tensors", "fp8", "mxfp4", "modelopt"]
 
 KEY = "quantization_config"
 CONFIG_KEYS = (KEY, "compression_config", "quantization")
@@ -63,6 +63,8 @@ def settings_in(files: Files) -> tuple[dict[str, Any], str]:
 
 
 def _unnamed_method(key: str, given: Mapping[str, Any]) -> str | None:
+    if "quant_algo" in given or isinstance(given.get("quantization"), Mapping):
+        return "modelopt"
     if key == "compression_config" or "config_groups" in given:
         return "compressed-tensors"
     if given.get("load_in_4bit") or given.get("load_in_8bit"):
@@ -74,6 +76,8 @@ def _unnamed_method(key: str, given: Mapping[str, Any]) -> str | None:
 
 def _canonical(given: Mapping[str, Any], method: str | None) -> dict[str, Any]:
     """In a form that transformers reads too. Nested objects keep their order, which decides between patterns."""
+    if isinstance(inner := given.get("quantization"), Mapping):  # ModelOpt's own file has them a level down.
+        given = {**given, "quantization": None, **inner}
     settings = {key: value for key, value in given.items() if key not in _DROPPED and value is not None}
     if isinstance(meta := given.get("meta"), Mapping) and meta.get("static_groups"):  # Where GPTQModel puts it.
         settings.setdefault("static_groups", True)

@@ -80,3 +80,16 @@ class Relu2(Elementwise):
 
     def forward(self, op: Op, site: Site, x: Tensor) -> Tensor:
         return x.relu().square()
+
+
+class ClampedSwiglu(Elementwise):
+    """(up + 1) * gate * sigmoid(alpha * gate), with the gate at most `limit`, and up within it on both sides."""
+
+    kind = "clamped_swiglu"
+    inputs = ("gate", "up")
+    attrs = (Attr("alpha", float), Attr("limit", float))
+
+    def forward(self, op: Op, site: Site, gate: Tensor, up: Tensor) -> Tensor:
+        alpha, limit = float(op.attrs["alpha"]), float(op.attrs["limit"])
+        gate = gate.clamp(max=limit)
+        return (up.clamp(-limit, limit) + 1) * (gate * (gate * alpha).sigmoid())

@@ -39,24 +39,26 @@ class PackedStack:
 Stack = Tensor | PackedStack
 
 
-def expert_linear(x: Tensor, route: Tensor, stack: Stack) -> Tensor:
+def expert_linear(x: Tensor, route: Tensor, stack: Stack, bias: Tensor | None = None) -> Tensor:
     top = route.shape[1] // 2
-    return _products(x, top, route[:, :top], stack).view(len(x), -1)
+    return _products(x, top, route[:, :top], stack, bias).view(len(x), -1)
 
 
-def expert_sum(x: Tensor, route: Tensor, stack: Stack) -> Tensor:
+def expert_sum(x: Tensor, route: Tensor, stack: Stack, bias: Tensor | None = None) -> Tensor:
     chosen, weights = route.chunk(2, dim=1)
-    parts = _products(x.reshape(chosen.numel(), -1), 1, chosen, stack).view(*chosen.shape, -1)
+    parts = _products(x.reshape(chosen.numel(), -1), 1, chosen, stack, bias).view(*chosen.shape, -1)
     return (parts * weights[..., None]).sum(1).to(x.dtype)
 
 
-def _products(x: Tensor, uses: int, chosen: Tensor, stack: Stack) -> Tensor:
+def _products(x: Tensor, uses: int, chosen: Tensor, stack: Stack, bias: Tensor | None) -> Tensor:
     """A row for each choice. Each row of x serves `uses` choices in turn."""
     experts, order = chosen.flatten().int().sort(stable=True)
     numbers = torch.arange(stack.shape[0], dtype=torch.int32, device=x.device)
     ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
     rows = x.index_select(0, order // uses)
     products = _grouped(rows, stack, ends) if isinstance(stack, Tensor) else _in_pieces(rows, stack, ends)
+    if bias is not None:
+        products += bias.index_select(0, experts)
     return torch.empty_like(products).index_copy_(0, order, products)
 
 

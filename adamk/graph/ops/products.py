@@ -139,13 +139,17 @@ class Route(Definition):
 
 
 class ExpertProduct(Product):
-    """Its weight is a stack, `[experts, out, in]`, which is packed as one matrix of all the experts' rows."""
+    """Its weight is a stack, `[experts, out, in]`, which is packed as one matrix of all the experts' rows.
+
+    A bias is `[experts, out]`. It is part of an expert's product, and so comes before the route's weight.
+    """
 
     inputs = ("x", "route")
-    weights = ("stack",)
+    weights = ("stack", "bias?")
 
     def check(self, op: Op, widths: Sequence[int]) -> None:
         require(len(op.weights[0].shape) == 3, "the stack must be [experts, out, in]")
+        require(all(it.shape == op.weights[0].shape[:2] for it in op.weights[1:]), "the bias must be [experts, out]")
         wanted = self.widths(widths[1] // 2, *op.weights[0].shape[1:])
         require((widths[0], op.width) == wanted, f"x and the result need widths {list(wanted)}")
 
@@ -171,10 +175,10 @@ class ExpertLinear(ExpertProduct):
             return f"the model chooses {top} of {count} experts; the kernel takes up to {MOST_CHOSEN} of {MOST_EXPERTS}"
         return None
 
-    def forward(self, op: Op, site: Site, x: Tensor, route: Tensor, stack: Stack) -> Tensor:
+    def forward(self, op: Op, site: Site, x: Tensor, route: Tensor, stack: Stack, bias: Tensor | None = None) -> Tensor:
         from adamk.graph.ops.expert_products import expert_linear
 
-        return expert_linear(x, route, stack)
+        return expert_linear(x, route, stack, bias)
 
 
 class ExpertSum(ExpertProduct):
@@ -185,7 +189,7 @@ class ExpertSum(ExpertProduct):
     def widths(self, top: int, rows: int, columns: int) -> tuple[int, int]:
         return top * columns, rows
 
-    def forward(self, op: Op, site: Site, x: Tensor, route: Tensor, stack: Stack) -> Tensor:
+    def forward(self, op: Op, site: Site, x: Tensor, route: Tensor, stack: Stack, bias: Tensor | None = None) -> Tensor:
         from adamk.graph.ops.expert_products import expert_sum
 
-        return expert_sum(x, route, stack)
+        return expert_sum(x, route, stack, bias)

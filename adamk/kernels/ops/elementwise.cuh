@@ -15,3 +15,8 @@ DEV float op_gelu_tanh(float x) { return quotient(x, 1.f + power_of_two(-LOG2_E 
 DEV float op_tanh(float x) { return tanhf(x) + (x - x); }
 // A NaN must not come out as 0.
 DEV float op_relu2(float x) { return x < 0.f ? 0.f : x * x; }
+// A NaN must not come out as the limit.
+DEV float op_clamped_swiglu(float gate, float up, float alpha, float limit) {
+  gate = gate > limit ? limit : gate, up = up > limit ? limit : up < -limit ? -limit : up;
+  return (up + 1.f) * quotient(gate, 1.f + power_of_two(-LOG2_E * alpha * gate));
+}

@@ -20,7 +20,8 @@ template <class F, class Type> class RecordWeights {
       int group = run * RUN_COLUMNS / F::SCALE_COLUMNS * SLAB_ROWS + lane_index() / 4;
       const char* bytes = reinterpret_cast<const char*>(record);
       scales[run] = Exact::scale(bytes + F::SCALES + group * F::SCALE_BYTES) * Exact::GAIN;
-      offsets[run] = Exact::offset(bytes + F::ZEROS + group * 2);
+      if constexpr (HAS_BLOCKS<F>) offsets[run] = Exact::offset(bytes + Exact::block_at(run / 2, lane_index()) + run % 2);
+      else offsets[run] = Exact::offset(bytes + F::ZEROS + group * 2);
     }
   }
 

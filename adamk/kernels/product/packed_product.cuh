@@ -46,6 +46,8 @@ template <class F, class S, class K> struct PackedSums {
       u32 offsets[2] = {Unpack::offset(tile.stored_zero(top, unit, first)), Unpack::offset(tile.stored_zero(top + 1, unit, first))};
 #pragma unroll
       for (int run = first; run < first + Tile::SCALED_RUNS; run++) {
+        if (HAS_BLOCKS<F> && run > first)
+          offsets[0] = Unpack::offset(tile.stored_zero(top, unit, run)), offsets[1] = Unpack::offset(tile.stored_zero(top + 1, unit, run));
         uint4 upper = Unpack::pairs(words[0].run(run), offsets[0]), lower = Unpack::pairs(words[1].run(run), offsets[1]);
 #pragma unroll
         for (int octet = 0; octet < OCTETS; octet++) {

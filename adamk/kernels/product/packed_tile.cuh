@@ -43,7 +43,8 @@ template <class F, class S, class K> class PackedTile {
     int record = warp / 2 * F::RECORD_BYTES, group = warp % 2 * UNIT_COLUMNS / F::SCALE_COLUMNS * SLAB_ROWS + lane / 4;
     codes = shared<char>(frame + opaque(record + (warp % 2 * LANES + lane) * (int)sizeof(Words)));
     scales = shared<char>(frame + opaque(record + F::SCALES + group * F::SCALE_BYTES));
-    zeros = shared<char>(frame + opaque(record + F::ZEROS + group * 2));
+    if constexpr (HAS_BLOCKS<F>) zeros = shared<char>(frame + opaque(record + Codes<F, typename K::Type>::block_at(warp % 2, lane)));
+    else zeros = shared<char>(frame + opaque(record + F::ZEROS + group * 2));
   }
 
   template <bool UNROLLED = false, class Visit> DEV void for_each_unit(int columns, Visit visit) const {
@@ -54,7 +55,8 @@ template <class F, class S, class K> class PackedTile {
   DEV float scale(int slab, int unit, int run) const {
     return Codes<F, typename K::Type>::scale(scales + at(slab, unit) + run * SLAB_ROWS * F::SCALE_BYTES);
   }
-  DEV const char* stored_zero(int slab, int unit, int run) const { return zeros + at(slab, unit) + run * SLAB_ROWS * 2; }
+  // Or the stored block.
+  DEV const char* stored_zero(int slab, int unit, int run) const { return zeros + at(slab, unit) + run * (HAS_BLOCKS<F> ? 1 : SLAB_ROWS * 2); }
   DEV int zero(int slab, int unit, int run) const { return *reinterpret_cast<const u16*>(stored_zero(slab, unit, run)); }
 
  private:

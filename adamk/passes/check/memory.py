@@ -147,10 +147,9 @@ def _check_tiles(phase: ProjectPhase, schedule: Schedule) -> None:
         # A warp multiplies the columns that it gathered, unless experts' ends forbid it and no gather scales them.
         aligned = columns == stage.columns or columns % round_columns == 0
         own = stage.norm or tiling.digits or tiling.direct
-        plain = not (own or columns % codec.unit_columns)
-        shared = plain and stage.matrix_columns < stage.columns
+        shared = not (own or columns % UNIT_COLUMNS) and stage.matrix_columns < stage.columns
         require(aligned or shared, f"in {name} a warp would read columns that another is still gathering")
-        records = columns >= stage.columns or columns % codec.unit_columns == 0
+        records = columns >= stage.matrix_columns or columns % codec.unit_columns == 0
         require(records, f"a tile of {name} ends inside a record")
         inside = stage.matrix_columns == stage.columns or stage.matrix_columns % columns == 0
         require(inside, f"a tile of {name} straddles two experts")

@@ -38,7 +38,7 @@ def project(phase: ProjectPhase, symbols: Symbols, workspace: int) -> PhaseCode:
         *[constants(BATCH_SPLITS=tiling.batch_splits)] * (tiling.batch_splits > 1),
         *_tiles(stage.codecs[0], tiling.tile_columns, tiling, symbols),
         *paging(stage.name, "weights", tiling, symbols, workspace),
-        f"using Fetched = Operands<PARTS, {stage.side_inputs}>;",
+        f"using Fetched = {_operands(stage, symbols)};",
         f"template <class S> using Gather = {kind.capitalize()}Gather<S, K>;",
         f"static DEV auto input({CONSUMER}) {{ return {source}; }}",
         *_norm(stage.norm, symbols),
@@ -64,6 +64,27 @@ def _functions(stage: Projection) -> tuple[str, str, str]:
     if stage.row_by_row:
         return "ops/experts.cuh", "project_experts", "load_experts"
     return "ops/projection.cuh", "project", "load_weights"
+
+
+def _mixes_biases(stage: Projection) -> bool:
+    return bool(stage.experts and stage.experts.side_by_side) and any(op.weights[1:] for op in stage.products)
+
+
+def _operands(stage: Projection, symbols: Symbols) -> str:
+    if not _mixes_biases(stage):
+        return f"Operands<PARTS, {stage.side_inputs}>"
+    symbols.headers.add("ops/expert_bias.cuh")
+    return f"MixedOperands<K, PARTS, {stage.side_inputs}, BATCH == 1>"
+
+
+def _fetch_bias(stage: Projection, part: int, op: Op, symbols: Symbols) -> str:
+    bias, place, experts = symbols.weight(op.weights[1]), _matrix_row(op), stage.experts
+    if _mixes_biases(stage):
+        return f"operands.fetch_biases({part}, row, {bias} + column * {ELEMENT_BYTES}, {op.width * ELEMENT_BYTES});"
+    if experts and experts.reading != "all":
+        chosen = f"(Routes<K>::word(row, (u32)column / {experts.size}) & Routes<K>::EXPERT_MASK)"
+        place = f"({chosen if stage.row_by_row else 'c.turn'} * {experts.size} + (u32)column % {experts.size})"
+    return f"operands.biases[{part}] = read_only<u16>({bias} + {place} * {ELEMENT_BYTES});"
 
 
 def _addresses(stage: Projection, symbols: Symbols) -> list[str]:
@@ -97,21 +118,14 @@ def _epilogues(stage: Projection, symbols: Symbols) -> list[str]:
     """What the consumers call for each output: before the product, then to send an all-reduce's term, and last."""
 
     def fetch(segment: Segment) -> list[str]:
-        lines = [
-            f"operands.biases[{i}] = "
-            f"read_only<u16>({symbols.weight(op.weights[1])} + {_matrix_row(op)} * {ELEMENT_BYTES});"
-            for i, op in enumerate(segment.parts)
-            if op.weights[1:]
-        ]
+        lines = [_fetch_bias(stage, i, op, symbols) for i, op in enumerate(segment.parts) if op.weights[1:]]
         for i, link in enumerate(segment.epilogue.inputs):
             lines.append(f"operands.inputs[{i}] = {symbols.channel(link)}.peek(row, column);")
         return lines
 
     def lines_of(segment: Segment, sending: bool) -> list[str]:
-        sums = {
-            op.output: f"sums[{i}]" + f" + widen<K::Type>(operands.biases[{i}])" * len(op.weights[1:])
-            for i, op in enumerate(segment.parts)
-        }
+        bias = " + operands.bias({}, row)" if _mixes_biases(stage) else " + widen<K::Type>(operands.biases[{}])"
+        sums = {op.output: f"sums[{i}]" + bias.format(i) * len(op.weights[1:]) for i, op in enumerate(segment.parts)}
         epilogue = segment.epilogue
         if sending:
             if not (last := epilogue.op("all_reduce")):

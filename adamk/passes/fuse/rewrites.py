@@ -4,11 +4,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from adamk.errors import InputError, listed
-from adamk.graph import Graph, Op
+from adamk.graph import Graph, Op, Weight
 from adamk.graph.codecs import RECORD_COLUMNS, SLAB_ROWS
 from adamk.graph.ops import Collective, Elementwise, Norm, Product
 from adamk.ir.layout import COPY_COLUMNS, UNIT_COLUMNS
 from adamk.ir.stages import WEIGH, Experts, Projection, Reading, Stage, is_packed
+
+_WHOLE_ROW_BITS = 16384
+"""Sixteen such rows fill the largest frame."""
+
+
+def expert_unit(stack: Weight) -> int:
+    """What an `expert_sum`'s columns must be a multiple of. They may end inside a record if a tile holds whole rows."""
+    whole_rows = all(form and form.bits * stack.shape[-1] <= _WHOLE_ROW_BITS for form in stack.formats)
+    return RECORD_COLUMNS if any(stack.formats) and not whole_rows else UNIT_COLUMNS
 
 
 def check_sizes(graph: Graph) -> None:
@@ -19,7 +28,7 @@ def check_sizes(graph: Graph) -> None:
         if op.is_a(Product) or (op.is_a(Norm) and op.definition.reach(op) == op.width):
             weight, unit = op.weights[0], COPY_COLUMNS
             if op.kind == "expert_sum":
-                unit = RECORD_COLUMNS if is_packed(op) else UNIT_COLUMNS
+                unit = expert_unit(weight)
             if (columns := weight.shape[-1]) % unit:
                 each = "each expert in " * (op.kind == "expert_sum")
                 found.append(f"{each}{weight.name} has {columns} columns; the kernel needs a multiple of {unit}")

@@ -170,7 +170,7 @@ class FusedPrefill:
             self._routes[layer] = route(next(op for op in self._graph.layer(layer) if op.kind == "route"), *operands)
             return self._routes[layer]
         product = {"expert_linear": expert_linear, "expert_sum": expert_sum}[launch.kind]
-        return product(operands[0], operands[1], self._products.stack(names[0], operands[2]))
+        return product(operands[0], operands[1], self._products.stack(names[0], operands[2]), *operands[3:])
 
 
 class Products:

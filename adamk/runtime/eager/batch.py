@@ -13,7 +13,7 @@ from adamk.scheduling.rows import Row
 
 # Queries that need a mask go this many at a time, so that no mask grows with the square of the prompt.
 _MASKED_QUERIES = 1024
-_CAPPED_QUERIES = 128  # Under a soft cap, the scores of every head are held too.
+_UNFUSED_QUERIES = 128  # With a soft cap or sinks, the scores of every head are held too.
 
 
 class Batch:
@@ -52,7 +52,9 @@ class Batch:
         return torch.cat((tables[:, positions // page_tokens], (positions % page_tokens)[None]))
 
 
-def attend(batch: Batch, attention: Op, layer: int, part: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def attend(
+    batch: Batch, attention: Op, layer: int, part: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None
+) -> Tensor:
     """Appends k and v to a part of the cache, then lets each token see the positions in the layer's window."""
     scale, window, cap = attention.attrs["scale"], attention.attrs["windows"][layer], attention.attrs.get("cap")
     both_ways = "bidirectional" in attention.attrs and attention.attrs["bidirectional"][layer]
@@ -74,7 +76,7 @@ def attend(batch: Batch, attention: Op, layer: int, part: int, q: Tensor, k: Ten
             seen_keys, seen_values = keys[key_pages, :, slots], values[value_pages, :, slots]
         if fp8:
             seen_keys, seen_values = fp8[0].decode(seen_keys, q.dtype), fp8[1].decode(seen_values, q.dtype)
-        mixed.append(_attend_row(queries, seen_keys, seen_values, scale, window, cap))
+        mixed.append(_attend_row(queries, seen_keys, seen_values, scale, window, cap, sinks))
     return torch.cat(mixed)
 
 
@@ -82,31 +84,38 @@ def _first_seen(position: int, window: int) -> int:
     return max(0, position - window + 1) if window else 0
 
 
-def _attend_row(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, cap: float | None) -> Tensor:
+def _attend_row(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, cap: float | None, sinks: Tensor | None
+) -> Tensor:
     """The queries belong to the last of the keys' positions."""
-    past = len(k) - len(q)
-    if not cap and (len(q) == 1 or (past == 0 and _first_seen(len(q) - 1, window) == 0)):
+    past, fused = len(k) - len(q), not cap and sinks is None
+    if fused and (len(q) == 1 or (past == 0 and _first_seen(len(q) - 1, window) == 0)):
         return _product(q, k, v, scale, None)
 
     # The fused kernels take a mask or grouped heads, but not both.
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     positions = torch.arange(len(k), device=q.device)
     parts = []
-    step = _CAPPED_QUERIES if cap else _MASKED_QUERIES
+    step = _MASKED_QUERIES if fused else _UNFUSED_QUERIES
     for start in range(past, len(k), step):
         end = start + step
         seen = slice(_first_seen(start, window), end)
         distance = positions[start:end, None] - positions[seen]
         mask = (distance >= 0) & (distance < (window or len(k)))
         operands = q[start - past : end - past], k[seen], v[seen], scale, mask
-        parts.append(_capped_product(*operands, cap) if cap else _product(*operands))
+        parts.append(_product(*operands) if fused else _unfused_product(*operands, cap, sinks))
     return torch.cat(parts)
 
 
-def _capped_product(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor, cap: float) -> Tensor:
-    """No fused kernel of PyTorch's has a soft cap."""
-    scores = torch.tanh(q.transpose(0, 1) @ k.permute(1, 2, 0) * scale / cap) * cap
-    shares = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(q.dtype)
+def _unfused_product(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor, cap: float | None, sinks: Tensor | None
+) -> Tensor:
+    """No fused kernel of PyTorch's has a soft cap, or sinks."""
+    scores = q.transpose(0, 1) @ k.permute(1, 2, 0) * scale
+    scores = (torch.tanh(scores / cap) * cap if cap else scores).masked_fill(~mask, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat((scores, sinks[:, None, None].expand(-1, len(q), 1)), dim=-1)
+    shares = scores.softmax(-1, dtype=torch.float32)[..., : len(k)].to(q.dtype)
     return (shares @ v.transpose(0, 1)).transpose(0, 1)
 
 

@@ -46,8 +46,8 @@ class _Site:
     def rotation(self, rope: Op, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         return self.batch.rotation(rope, self.layer, dtype)
 
-    def attend(self, attention: Op, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return attend(self.batch, attention, self.layer, self.graph.cache_part(self.layer), q, k, v)
+    def attend(self, attention: Op, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
+        return attend(self.batch, attention, self.layer, self.graph.cache_part(self.layer), q, k, v, sinks)
 
     def exchange(self, collective: Op, x: Tensor) -> Tensor:
         return self.collectives[collective.kind](x)

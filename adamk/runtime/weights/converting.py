@@ -8,15 +8,20 @@ from torch.nn import functional
 
 from adamk.checkpoint.quantisation.matrices import StoredMatrix
 from adamk.errors import InputError
-from adamk.graph.codecs import WeightFormat
+from adamk.graph.codecs import BLOCK_COLUMNS, WeightFormat, fp4
 from adamk.graph.codecs.packing import SCALE_TYPES, Quantised, pack, row_pieces
 
 _FP8_MOST = 448.0
+_MANTISSA_BITS = 23
+_MANTISSA = (1 << _MANTISSA_BITS) - 1
+"""Of a float32."""
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 
 
 def quantise(matrix: Tensor, form: WeightFormat) -> Quantised:
     """Codes are chosen for the scales as they are stored, so the scales' rounding adds no error."""
+    if form.is_fp4:
+        return _to_fp4(matrix, form)
     rows, columns = matrix.shape
     size = form.group or columns
     groups = functional.pad(matrix.float(), (0, -columns % size)).view(rows, -1, size)
@@ -31,6 +36,22 @@ def quantise(matrix: Tensor, form: WeightFormat) -> Quantised:
     else:
         codes = (groups / steps).round_().add_(1 << form.bits - 1 if zeros is None else zeros).clamp_(0, top).byte()
     return Quantised(codes.view(rows, -1)[:, :columns], scales[..., 0], None if zeros is None else zeros[..., 0])
+
+
+def _to_fp4(matrix: Tensor, form: WeightFormat) -> Quantised:
+    (rows, columns), size = matrix.shape, BLOCK_COLUMNS if form.block_bytes else form.group
+    groups = functional.pad(matrix.float(), (0, -columns % size)).view(rows, -1, size)
+    reach, blocks = groups.abs().amax(-1) / fp4.LARGEST, None
+    if form.block_bytes:
+        scales = reach.amax(-1, keepdim=True) / _FP8_MOST
+        blocks = (reach / scales.masked_fill(scales == 0, 1)).clamp_(max=_FP8_MOST).to(torch.float8_e4m3fn).half()
+        steps = scales * blocks
+    else:
+        # Adding a full mantissa rounds up to a power of two, and leaves a scale that is not finite so.
+        bits = reach.nan_to_num(torch.inf, torch.inf).view(torch.int32)
+        steps = scales = (bits + _MANTISSA & ~_MANTISSA).view(torch.float32)
+    codes = fp4.nearest_codes(groups / steps.masked_fill(steps == 0, 1)[..., None])
+    return Quantised(codes.view(rows, -1)[:, :columns], scales, None, blocks)
 
 
 def quantise_packed(matrix: Tensor, form: WeightFormat, device: torch.device | str | None = None) -> Tensor:
@@ -52,9 +73,10 @@ def _rounded_up(scales: Tensor, dtype: torch.dtype) -> Tensor:
 def repack(
     matrix: StoredMatrix, parts: Mapping[str, Tensor], form: WeightFormat, order: Tensor | None, label: str
 ) -> Tensor:
-    """`parts` are the matrix's codes, scales and zeros as stored. `order` must sort its columns by group."""
+    """`parts` are the matrix's tensors as stored, by their fields. `order` must sort its columns by group."""
     where, device = f"{label}: '{matrix.module}'", parts["codes"].device
     scales = _spread(_scales(matrix, parts["scales"], form, where), matrix, form)
+    blocks = _blocks(parts["blocks"], where) if "blocks" in parts else None
     middle = torch.full((), 1 << form.bits - 1, device=device)
     points = _zeros(matrix, parts["zeros"], where) if "zeros" in parts else middle
     zeros = None if form.symmetric else _spread(points, matrix, form)
@@ -65,12 +87,14 @@ def repack(
     for rows, slabs in row_pieces(matrix.shape, device):
         codes = _codes(matrix, parts["codes"], rows)[:, : matrix.shape[1]]
         codes = codes.contiguous() if order is None else codes.index_select(1, order)
-        packed[slabs] = pack(Quantised(codes, scales[rows], None if zeros is None else zeros[rows]), form)
+        packed[slabs] = pack(
+            Quantised(codes, scales[rows], *(it if it is None else it[rows] for it in (zeros, blocks))), form
+        )
     return packed
 
 
 def _fields(words: Tensor, bits: int) -> Tensor:
-    """The unsigned numbers in each row of int32 words, from the lowest bits up."""
+    """The unsigned numbers in each row of words, from the lowest bits up."""
     octets = words.reshape(-1).contiguous().view(torch.uint8).view(len(words), -1)
     return octets if bits == 8 else torch.stack((octets & 15, octets >> 4), dim=-1).flatten(1)
 
@@ -87,13 +111,17 @@ def _codes(matrix: StoredMatrix, stored: Tensor, rows: slice) -> Tensor:
         return _awq_fields(stored[:, rows.start // 8 : -(-rows.stop // 8)]).T[: rows.stop - rows.start]
     if layout in ("gptq", "gptq_v2"):
         return _fields(stored[:, rows].T, bits)
-    if stored.dtype == torch.int32:
+    if stored.dtype in (torch.int32, torch.uint8):
         return _fields(stored[rows], bits)
     codes = stored[rows].view(torch.uint8)
     return codes + (1 << bits - 1) if stored.dtype == torch.int8 else codes
 
 
 def _scales(matrix: StoredMatrix, stored: Tensor, form: WeightFormat, where: str) -> Tensor:
+    if form.scale_type == "e8m0":
+        stored = (stored.int() << _MANTISSA_BITS).view(torch.float32)
+    elif form.block_bytes and matrix.storage.layout == "compressed-tensors":
+        stored = 1 / stored  # ModelOpt stores a factor, and this library a divisor.
     if not stored.isfinite().all():
         raise InputError(
             f"{where} has scales that are not finite. Quantise the model again, or use another checkpoint."
@@ -105,6 +133,15 @@ def _scales(matrix: StoredMatrix, stored: Tensor, form: WeightFormat, where: str
             "Build an artifact for these weights, with model.source set to their folder."
         )
     return scales.T if matrix.storage.layout in ("gptq", "gptq_v2", "awq") else scales
+
+
+def _blocks(stored: Tensor, where: str) -> Tensor:
+    blocks = stored.half()
+    if not (blocks >= 0).all():
+        raise InputError(
+            f"{where} has block scales that are negative or NaN. Quantise the model again, or use another checkpoint."
+        )
+    return blocks.abs_()
 
 
 def _zeros(matrix: StoredMatrix, stored: Tensor, where: str) -> Tensor:

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from adamk.checkpoint.experts import stacks_of, stored_names, unfused
 from adamk.checkpoint.files import some
+from adamk.checkpoint.interleaved import biased_stacks
 from adamk.errors import InputError
 from adamk.graph import PACKED_COPY, Graph
 from adamk.graph.codecs import WeightFormat
-from adamk.graph.ops import Norm
+from adamk.graph.ops import ExpertProduct, Norm
 from adamk.runtime.device.megakernel import COPY_ALIGNMENT
 from adamk.runtime.weights.converting import quantise_packed
 from adamk.runtime.weights.dtypes import tensor_types, torch_dtype
@@ -33,6 +34,10 @@ def random_weights(
                 spread = 1.0 - op.attrs.get("offset", 0.0), 0.1
             elif op.kind == "embedding":
                 spread = 0.0, 1.0
+            elif op.kind == "attention":  # A sink then takes a good share from hundreds of tokens.
+                spread = 4.0, 2.0
+            elif op.is_a(ExpertProduct) and weight is not op.weights[0]:
+                spread = 0.0, 0.3
             else:
                 spread = 0.0, weight.shape[-1] ** -0.5 if len(weight.shape) > 1 else 0.1
             # A tied table ends up with the head's scale. At 1, its logit for the input token would dwarf all others.
@@ -126,8 +131,8 @@ def take_experts(given: Mapping[str, Tensor], graph: Graph) -> tuple[dict[str, T
     In the first, such a stack is its first matrix repeated, which takes no memory.
     """
     shapes, experts = stacks_of(graph), {}
-    # transformers' down_proj is a stack as it is.
-    whole = {name.removesuffix(".weight"): name for name in shapes if name not in given}
+    # transformers' down_proj is a stack as it is, unless it has a bias.
+    whole = {name.removesuffix(".weight"): name for name in shapes.keys() - given.keys() - biased_stacks(graph).keys()}
     renamed = {whole.get(name, name): tensor for name, tensor in given.items()}
     tensors = unfused(graph, renamed, "The given mapping of weights", _cut)
     for name, sources in stored_names(graph, tensors).items():

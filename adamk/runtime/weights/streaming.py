@@ -13,7 +13,7 @@ from torch import Tensor
 from adamk.checkpoint.accounting import Stored, plain_experts
 from adamk.checkpoint.adapter import AdaptedTensor
 from adamk.checkpoint.folder import Folder
-from adamk.checkpoint.headers import TYPES, StoredTensor
+from adamk.checkpoint.headers import TYPES, StoredTensor, StridedTensor
 from adamk.checkpoint.quantisation.matrices import StoredMatrix, StoredStack
 from adamk.errors import InputError
 from adamk.graph import Graph
@@ -86,7 +86,8 @@ def stream_weights(
 
 
 def _parts(matrix: StoredMatrix) -> dict[str, StoredTensor]:
-    return {"codes": matrix.codes, "scales": matrix.scales, **({"zeros": matrix.zeros} if matrix.zeros else {})}
+    parts = {"codes": matrix.codes, "scales": matrix.scales, "zeros": matrix.zeros, "blocks": matrix.blocks}
+    return {name: part for name, part in parts.items() if part}
 
 
 def _quantising_jobs(source: StoredTensor, form: WeightFormat, order: Tensor | None, packed: Tensor) -> Iterator[_Job]:
@@ -162,6 +163,12 @@ class Reader:
             torch.cuda.synchronize(self.device)
 
     def _read_piece(self, piece: StoredTensor, target: Tensor, folder: Folder) -> None:
+        if isinstance(piece, StridedTensor):
+            span = torch.empty(piece.size // TYPES[piece.dtype][1], dtype=_stored_type(piece), device=self.device)
+            for part in _pieces(StoredTensor(piece.file, piece.dtype, span.shape, piece.offset, piece.size), span):
+                self._read_piece(*part, folder)
+            target.copy_(span.as_strided(piece.shape, piece.strides))
+            return
         buffer = self._buffers.get()
         try:
             content = buffer[: piece.size]
@@ -238,6 +245,9 @@ def _stored_type(stored: StoredTensor) -> torch.dtype:
 
 
 def _pieces(stored: StoredTensor, target: Tensor) -> Iterator[tuple[StoredTensor, Tensor]]:
+    if isinstance(stored, StridedTensor):  # It is read whole, and put in order on the device.
+        yield stored, target
+        return
     _, value_bytes = TYPES[stored.dtype]
     for number, part in enumerate(torch.split(target.view(-1), _BUFFER_BYTES // value_bytes)):
         offset = stored.offset + number * _BUFFER_BYTES
