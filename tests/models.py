@@ -142,6 +142,15 @@ GLM_MOE = _SHAPE | {
     "first_k_dense_replace": 1, "routed_scaling_factor": 1.8, "partial_rotary_factor": 0.5, "attention_bias": True,
 }  # fmt: skip
 """The sigmoid router, a shared expert and a dense first layer."""
+GPT_OSS = _SHAPE | {
+    "model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"], "head_dim": 32, "intermediate_size": 320,
+    "num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": 8, "swiglu_limit": 7.0, "rope_theta": 150000,
+    "rope_scaling": {
+        "rope_type": "yarn", "factor": 16.0, "beta_fast": 2.0, "beta_slow": 0.1, "truncate": False,
+        "original_max_position_embeddings": 16,
+    },
+}  # fmt: skip
+"""As in the published model, an expert ends inside a packed record, and its columns do not divide among cards."""
 DENSE_FIRST = MIXTURES["qwen3-moe"] | {"num_hidden_layers": 3, "mlp_only_layers": [0], "moe_intermediate_size": 256}
 
 
@@ -158,9 +167,13 @@ def tiny_model(config, seed=0):
         eager = {"attn_implementation": "eager"} if config.get("attn_logit_softcapping") else {}  # Others may drop it.
         model = AutoModelForCausalLM.from_config(settings, dtype=torch.float32, **eager)
     generator = torch.Generator().manual_seed(seed)
-    for _, parameter in sorted(model.named_parameters()):
+    for name, parameter in sorted(model.named_parameters()):
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim > 1:
+        if name.endswith(".sinks"):
+            parameter.data = 1 + noise
+        elif name.endswith("_proj_bias"):  # Some of gate and up then pass the limit of 7.
+            parameter.data = noise * (3 if "gate_up" in name else 1)
+        elif parameter.ndim > 1:
             parameter.data = noise * parameter.shape[-1] ** -0.5
         else:
             parameter.data = 0.3 * noise + parameter.data  # 1 for a gain, or 0 if the model adds the 1

@@ -22,6 +22,7 @@ _UNSERVED = {
     "layer_norm": "LayerNorm",
     "offset": "norms with a gain of 1 + weight",
     "cap": "a soft cap on attention",
+    "sinks": "attention sinks",
     "key_scales": "an FP8 KV cache (model.cache_quantization)",
     "tables": "a rope for each kind of layer",
     "turned": "rope on a part of each head",
@@ -33,7 +34,7 @@ _UNSERVED = {
     "route": "a mixture of experts",
     "all_reduce": "its weights divided among several GPUs (gpu.count)",
 }
-"""By an op's kind, one of its attrs, the rope's type, a key of the config, or a field of the graph or the model."""
+"""By an op's kind, one of its attrs or weights, the rope's type, a key of the config, or a field of the graph or the model."""
 _SERVED = {
     "add",
     "attention",
@@ -78,6 +79,7 @@ _KNOWN_OPTIONS: dict[str, Any] = {
 def declined_features(graph: Graph, config: Mapping[str, Any], model: ModelSpec) -> tuple[str, ...]:
     """What the model has that no plugin serves, on any host."""
     marks = {mark for op in graph.body for mark in (op.kind, *op.attrs)}
+    marks |= {"sinks" for op in graph.body if op.kind == "attention" and op.weights}
     marks |= {"pattern"} if graph.pattern else set()
     marks |= {"adapter"} if model.adapter else set()
     marks |= {WRAPPER} & config.keys()

@@ -1,7 +1,8 @@
-"""The pattern of attention, softmax(q @ cached(k).T * scale + mask) @ cached(v), with its soft cap and its window."""
+"""The pattern of attention, softmax(q @ cached(k).T * scale + mask) @ cached(v), with soft cap, sinks and window."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch.fx import Node
@@ -12,6 +13,7 @@ from adamk.capture.decode import SLOTS
 from adamk.capture.model import Model, Unsupported, blaming
 from adamk.capture.trace import Match, NearMiss, Trace, bare, call, either_way, shape_of
 from adamk.capture.view import numbered, view_of
+from adamk.graph import Weight
 
 _FAR = 2**31 - 1
 """The kernel counts positions in 32 bits, so a window that reaches this far back is none."""
@@ -20,12 +22,38 @@ _FAR = 2**31 - 1
 def attention(trace: Trace, node: Node) -> Match | NearMiss | None:
     match call(node):
         case ("matmul", shares, values):
-            match call(shares):
-                case ("softmax", masked, -1 | 3, _):
-                    for scores, mask in either_way(masked, "add"):
-                        if trace.is_activation(scores) and isinstance(mask, Node) and not trace.is_activation(mask):
-                            return _attention(trace, node, scores, mask, values)
+            masked, sinks = _softmaxed(trace, shares)
+            for scores, mask in either_way(masked, "add"):
+                if trace.is_activation(scores) and isinstance(mask, Node) and not trace.is_activation(mask):
+                    found = _attention(trace, node, scores, mask, values)
+                    return replace(found, weights=sinks) if isinstance(found, Match) else found
     return None
+
+
+def _softmaxed(trace: Trace, shares: Node) -> tuple[Node | None, tuple[Weight, ...]]:
+    """The scores that these are the softmax of, and any sinks: a last score for each head, whose share is dropped."""
+    match call(shares):
+        case ("softmax", scores, -1 | 3, _):
+            return _uncentred(scores), ()
+    kept = view_of(shares)
+    match call(kept.root):
+        case ("softmax", both, -1 | 3, _) if kept.numbers.equal(numbered(kept.root)[..., :-1]):
+            match call(_uncentred(both)):
+                case ("cat", [Node() as scores, Node() as last], -1 | 3) if (view := view_of(last)).whole:
+                    sinks = trace.weight(view.root)
+                    if sinks and shape_of(last) == (1, *sinks.shape, 1, 1):
+                        return scores, (sinks,)
+    return None, ()
+
+
+def _uncentred(scores: Node) -> Node:
+    """Taking the highest score off them all changes no softmax."""
+    match call(scores):
+        case ("sub", Node() as before, highest, 1):
+            match call(highest):
+                case ("getitem", found, 0) if call(found) in (("max", before, -1, True), ("max", before, 3, True)):
+                    return before
+    return scores
 
 
 def _attention(trace: Trace, node: Node, scores: Any, mask: Node, values: Node) -> Match | NearMiss | None:

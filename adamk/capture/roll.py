@@ -88,10 +88,10 @@ class _Run:
 
         own, general = (f"{self.trace.layers_path}.{index}." for index in (self.layer, LAYER))
         weights = tuple(replace(it, name=it.name.replace(own, general, 1)) for it in match.weights)
-        if weights:
-            stem = weights[0].name.removeprefix(general).removesuffix(".weight")
-        elif match.kind == "attention":
+        if match.kind == "attention":
             stem = "attention"
+        elif weights:
+            stem = weights[0].name.removeprefix(general).removesuffix(".weight")
         else:
             stem = f"{inputs[-1]}.{match.kind}"
         name = _unused(stem, {op.output for op in self.ops})

@@ -41,6 +41,8 @@ class Cut:
     | rows    | its part of each of `spans`, end to end. A bias counts as one column.                    |
     | columns | an equal run of them; with `order`, after that activation order of them has been undone. |
     | once    | all of it if it is the first, and else zeros: a bias that joins a sum over the ranks.    |
+
+    The ranks' parts of experts may reach past the tensor's end. Its last row then repeats, and its columns are zeros.
     """
 
     source: str

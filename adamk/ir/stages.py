@@ -7,7 +7,7 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Literal
 
-from adamk.graph import Graph, Op
+from adamk.graph import Graph, Op, Weight
 from adamk.graph.codecs import DENSE, ELEMENT_BYTES, LOSSLESS, Codec
 
 Section = Literal["prologue", "body", "epilogue"]
@@ -288,6 +288,8 @@ class Attention(_Stage):
     key_scales: tuple[float, ...] = ()
     value_scales: tuple[float, ...] = ()
     """For each layer, if the cache is FP8."""
+    sinks: tuple[Weight, ...] = ()
+    """One, or none."""
 
     @property
     def token_bytes(self) -> int:

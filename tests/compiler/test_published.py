@@ -22,7 +22,6 @@ NAMES = sorted(path.parent.name for path in FOLDER.glob("*/config.json")) or ["a
 REFUSED = {
     "gemma-4-26b-a4b": "(?s)rope_type 'proportional'.*Gemma4TextRouter.*head_dim is 512",
     "glm-4.7-flash": r"\(Glm4MoeLiteAttention\): .*softmax",
-    "gpt-oss-20b": r"\(GptOssAttention\)",
     "mamba-2.8b": r"\(MambaMixer\): .*conv1d",
     "nemotron-3-nano-30b-a3b": r"\(NemotronHMamba2Mixer\): .*conv1d",
     **dict.fromkeys(("qwen3-8b-dflash", "qwen3-8b-eagle3"), "describes a draft model .* cannot run alone"),

@@ -1,5 +1,6 @@
 """Kernels that both the emulator and a real GPU must get right. Each is (graph, rig options, lengths of each step)."""
 
+from tests.gpt_oss import like_gpt_oss, with_sinks
 from tests.graphs import (
     decoder,
     dense_first,
@@ -25,6 +26,7 @@ STEP_EXPERTS = 6
 """The one that reads the experts of any row, once each."""
 EDGES = [[n] for n in (1, 2, 16, 17, 32, 33, 34, 160)]
 
+_MXFP4 = dict.fromkeys(("gate_proj", "up_proj", "down_proj"), "mxfp4")
 _LOSSLESS = {"lossless": True, "edit": with_misfits}
 _FIVE = decoder(layers=5, windows=[0, 0, 9, 0, 20])
 _FOUR = packed(decoder(layers=4), INT4)
@@ -255,6 +257,29 @@ CASES = {
         mixture(decoder(inner=512, vocabulary=200, head_dim=64, layers=1), experts=5),
         {**_LOSSLESS, "ranks": 2, "sms": 2, "batch": 2, "arrangement": 0},
         [[9, 20]],
+    ),
+    "gpt-oss: sinks in splits, and biased MXFP4 experts that end inside a record": (
+        packed(like_gpt_oss(mixture(decoder(inner=320, windows=[9, 0]), experts=5, top=3)), None, **_MXFP4),
+        {"batch": 2, "arrangement": 0, "attention_splits": 3},
+        [[1, 0], [70, 18]],
+    ),
+    "gpt-oss: the step's experts for nine rows, sinks of heads in two sets, fp16, cp.async": (
+        packed(
+            like_gpt_oss(mixture(decoder(inner=192, heads=22, head_dim=16, layers=1, dtype="fp16"))), "nvfp4",
+            router=None, **_MXFP4,
+        ),
+        {"batch": 9, "arrangement": STEP_EXPERTS, "code_path": "cp.async", "attention_splits": 1},
+        [[(23 * row) % 61 for row in range(9)]],
+    ),
+    "gpt-oss: all experts on two ranks, which do not divide their columns": (
+        packed(like_gpt_oss(mixture(decoder(inner=320, layers=1, vocabulary=200), experts=3)), None, **_MXFP4),
+        {"ranks": 2, "sms": 2, "batch": 3, "arrangement": ALL_EXPERTS},
+        [[9, 0, 20]],
+    ),
+    "NVFP4 beside FP8 in several tiles, with sinks": (
+        packed(with_sinks(decoder(hidden=1168, inner=272, layers=1)), "nvfp4", v_proj="fp8/row/sym/fp32", logits="nvfp4"),
+        {"page_bytes": 10240},
+        [[1], [40]],
     ),
     "two ranks, biases, a head that stays whole": (decoder(bias=True, layers=3), {"ranks": 2}, [[1], [40], [17]]),
     "four ranks on two KV heads, a tied head in parts, five rows, two ranges, cp.async": (

@@ -14,7 +14,7 @@ def test_packing_keeps_every_weight(seed):
     torch.manual_seed(seed)
     kind = draw.choice(["int4", "int8", "fp8"])
     symmetric = kind == "fp8" or draw.random() < 0.5
-    form = WeightFormat(kind, draw.choice([0, 32, 64, 128, 256]), symmetric, draw.choice(list(SCALE_TYPES)))
+    form = WeightFormat(kind, draw.choice([0, 32, 64, 128, 256]), symmetric, draw.choice(["fp16", "bf16", "fp32"]))
     rows, columns = draw.randint(1, 40), 8 * draw.randint(1, 80)
     codes = torch.randint(1 << form.bits, (rows, columns), dtype=torch.uint8)
     if kind == "fp8":

@@ -11,6 +11,7 @@ from adamk.graph import CARRIED, Op
 from adamk.graph.codecs import WeightFormat
 from adamk.graph.quantised import linears, with_formats
 from adamk.runtime.serving.api import Sampling
+from tests.gpt_oss import with_sinks
 from tests.graphs import decoder, fused, longrope, parallel, sandwiched, two_shapes, with_pairings
 from tests.serving.helper_rig import SamplerRig
 
@@ -44,6 +45,7 @@ EVERY_FORMAT = (
 PACKED = {
     "packed, fp16": packed_in_turn(decoder(hidden=72, inner=300, bias=True, tied=True, dtype="fp16"), *EVERY_FORMAT),
     "packed, reordered": packed_in_turn(decoder(inner=260, head_norm=True), *EVERY_FORMAT[::-1], ordered=True),
+    "4-bit floats, sinks": packed_in_turn(with_sinks(decoder(hidden=144, inner=40, windows=[4, 0])), "mxfp4", "nvfp4"),
 }
 
 PREFILLS = {

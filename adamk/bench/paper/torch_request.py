@@ -35,6 +35,8 @@ class TorchRequest:
             raise InputError(f"The baseline needs attention windows of at least {length + output_tokens} tokens.")
         if graph.pattern or any(op.attrs.keys() & {"cap", "tables"} for op in graph.body):
             raise InputError("The baseline has neither soft caps on attention nor layers that differ.")
+        if any(op.kind == "attention" and op.weights for op in graph.body):
+            raise InputError("The baseline has no attention sinks.")
         joiner = Joiner(graph, weights, prompts.numel(), consume=True)
         self._prompts = prompts
         self._prologue, self._body, self._epilogue = map(merge_siblings, (graph.prologue, graph.body, graph.epilogue))

@@ -130,10 +130,12 @@ class Attention(Definition):
 
     In a layer that is `bidirectional`, a row also sees the later rows that its step names, as a block draft's do.
     With `key_scales` and `value_scales`, the state is FP8, and a token sees even its own key and value as stored.
+    A head's sink is one more score in its softmax, neither scaled nor capped, whose value is 0.
     """
 
     kind = "attention"
     inputs = ("q", "k", "v")
+    weights = ("sinks?",)
     attrs = (
         Attr("heads", int),
         Attr("kv_heads", int),
@@ -152,6 +154,7 @@ class Attention(Definition):
         require(heads % kv_heads == 0, f"{heads} heads cannot share {kv_heads} KV heads evenly")
         wanted = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim, heads * head_dim]
         require([*widths, op.width] == wanted, f"q, k, v and the result must have widths {wanted}")
+        require(all(it.shape == (heads,) for it in op.weights), f"the sinks must be [{heads}]")
         require(min(op.attrs["windows"]) >= 0, "a window must not be negative")
         require(op.attrs.get("cap", 1) > 0, "cap must be positive")
         require(("key_scales" in op.attrs) == ("value_scales" in op.attrs), "keys and values have scales together")
@@ -169,9 +172,9 @@ class Attention(Definition):
             )
         return None
 
-    def forward(self, op: Op, site: Site, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def forward(self, op: Op, site: Site, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         q, k, v = (x.reshape(len(x), -1, op.attrs["head_dim"]) for x in (q, k, v))
-        return site.attend(op, q, k, v).flatten(1)
+        return site.attend(op, q, k, v, sinks).flatten(1)
 
     def state(self, op: Op, layer: int) -> PagedState:
         attrs, fp8 = op.attrs, None

@@ -11,7 +11,10 @@
 template <bool FP8, class Own> struct Multiplying { using Type = Own; };
 template <class Own> struct Multiplying<true, Own> { using Type = Fp16; };
 
+template <class S> constexpr bool HAS_SINKS = requires { &S::sinks; };
+
 template <class S, class K> struct AttentionUnit {
+  using Stage = S;
   static constexpr bool FP8 = CACHES_FP8<S>;
   using Type = typename Multiplying<FP8, typename K::Type>::Type;
   using Softmax = RunningSoftmax<S::HEAD_DIM, Type, FP8>;
@@ -89,13 +92,21 @@ template <class S, class K> struct AttentionUnit {
 
   static DEV float* record(int index) { return shared<float>(S::RECORDS) + index * S::RECORD_STRIDE; }
 
+  // A sink counts once, in the first split. It waits in the spare place of the record that has its head's number.
+  DEV u16 fetch_sink(Consumer<K>& c) const { return read_only<u16>(S::sinks(c) + (first_head() + least(c.tid, heads() - 1)) * 2); }
+  DEV void keep_sink(Consumer<K>& c, u16 sink) const {
+    if (c.tid < heads()) record(c.tid)[D + 2] = widen<typename K::Type>(sink) * LOG2_E;
+  }
+
   // Combines the records of the first `warps` of the row's WARPS, which lie APART. A split with no tokens publishes a weight of 0.
   template <int WARPS, int APART, class Output> DEV void publish(const Output& output, int layer, int row, int first_record, int warps, int head, int column) const {
     auto of = [&](int warp) { return record(first_record + warp * APART + head); };
     float tops[WARPS], top = NO_SCORE, total = 0, mixed = 0;
 #pragma unroll
     for (int warp = 0; warp < WARPS; warp++) top = fmaxf(top, tops[warp] = warp < warps ? of(warp)[D] : NO_SCORE);
+    if constexpr (HAS_SINKS<S>) top = split ? top : fmaxf(top, record(head)[D + 2]);
     top = untagged(as_bits(top));  // so that a tag costs it no precision
+    if constexpr (HAS_SINKS<S>) total = split ? 0.f : power_of_two(record(head)[D + 2] - top);
 #pragma unroll
     for (int warp = 0; warp < WARPS; warp++) {
       float weight = power_of_two(tops[warp] - top);
@@ -121,7 +132,12 @@ template <class Attention, class K> DEV void attend_units(Consumer<K>& c, Span u
   for (int index = units.begin; index < units.end; index++) {
     c.renumber(index + c.layer());
     Attention attention{c, {(u32)index, c.layer()}};
-    attention.receive();
+    if constexpr (HAS_SINKS<typename Attention::Unit::Stage>) {
+      u16 sink = attention.unit.fetch_sink(c);
+      attention.receive(), attention.unit.keep_sink(c, sink);
+    } else {
+      attention.receive();
+    }
     c.sync();
     if (index == units.begin) c.has_input();
     attention.scan();

@@ -111,7 +111,7 @@ template <class S> struct PrefillAttention {
   }
 };
 
-template <class S> DEV void attend_tiles(u64 queries, u64 output, u64 tiles, u64 tables, u64 keys, u64 values, int window, int layer = 0) {
+template <class S> DEV void attend_tiles(u64 queries, u64 output, u64 tiles, u64 tables, u64 keys, u64 values, int window, int layer = 0, u64 sinks = 0) {
   using Attention = PrefillAttention<S>;
   constexpr int D = S::HEAD_DIM, KEYS = Attention::KEYS, PARTS = Attention::VALUE_PARTS;
   int part = sm_index() % PARTS, head = sm_index() / PARTS % S::HEADS, kv_head = head / (S::HEADS / S::KV_HEADS);
@@ -119,6 +119,11 @@ template <class S> DEV void attend_tiles(u64 queries, u64 output, u64 tiles, u64
   if (tile.tokens == 0) return;
   Attention attention;
   if constexpr (CACHES_FP8<S>) attention.key_scale = S::key_scale(layer), attention.value_scale = S::value_scale(layer);
+  if constexpr (requires { S::SINKS; }) {  // The four lanes of a query add up their totals, so one counts the sink.
+    float sink = widen<typename S::Type>(read_only<u16>(sinks + head * 2)) * LOG2_E, top = fmaxf(sink, attention.tops[0]);
+    attention.tops[0] = attention.tops[1] = top;
+    attention.totals[0] = attention.totals[1] = attention.member ? 0.f : power_of_two(sink - top);
+  }
   auto head_of = [&](int query) { return ((u64)(tile.first + query) * S::HEADS + head) * D * 2; };
 #pragma unroll
   for (int row = 0; row < 2; row++) {

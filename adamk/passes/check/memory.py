@@ -171,7 +171,7 @@ def _check_attention(phase: AttendPhase, schedule: Schedule) -> None:
     require(
         tiling.unit_heads <= 8 and tiling.splits <= LANES, "attention has more heads or splits than a warp can hold"
     )
-    require(tiling.record_stride >= size + 2, "attention's records overlap")
+    require(tiling.record_stride >= size + 2 + len(phase.stage.sinks), "attention's records overlap")
     require(tiling.takes_trees == schedule.takes_trees, "attention and the launch disagree on whether rows form trees")
     held_rows = schedule.ring.consumer_warps * tiling.warp_rows
     even = held_rows % tiling.unit_rows == 0 and tiling.unit_rows <= (LANES if tiling.takes_trees else 1)

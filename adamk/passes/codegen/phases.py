@@ -127,9 +127,10 @@ def attend(phase: AttendPhase, symbols: Symbols, workspace: int) -> PhaseCode:
         f"static DEV auto output({CONSUMER}) {{ return {symbols.channel(phase.output)}; }}",
         *block(
             "static DEV void warm(Loader<K>& c)",
-            [f"c.warm({symbols.weight(gain)}, {gain.shape[0] * ELEMENT_BYTES});" for gain in gains],
+            [f"c.warm({symbols.weight(gain)}, {gain.shape[0] * ELEMENT_BYTES});" for gain in (*gains, *stage.sinks)],
         ),
     ]
+    members += [f"static DEV u64 sinks({CONSUMER}) {{ return {symbols.weight(it)}; }}" for it in stage.sinks]
     if stage.bidirectional:
         members += [
             f"static DEV int bidirectional(int layer) {{ return {symbols.table(stage.bidirectional)}[layer]; }}"

@@ -172,7 +172,7 @@ class _Fusion:
         shape = {name: op.attrs[name] for name in ("heads", "kv_heads", "head_dim", "scale", "windows")}
         optional = ("cap", "bidirectional", "key_scales", "value_scales")
         shape |= {name: op.attrs[name] for name in optional if name in op.attrs}
-        return Attention(op.output, self.section, query, key, value, self._publish(op), **shape)
+        return Attention(op.output, self.section, query, key, value, self._publish(op), **shape, sinks=op.weights)
 
     def _head_input(self, name: str, size: int) -> HeadInput:
         ops: list[Op] = []

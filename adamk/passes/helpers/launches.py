@@ -227,18 +227,20 @@ def _heads(group: Attention, entry: str, kind: str, page_tokens: int) -> Generat
 def _attention(op: Op, entry: str, kind: str, page_tokens: int) -> Generated:
     heads, kv_heads, size = (op.attrs[name] for name in ("heads", "kv_heads", "head_dim"))
     scales = _cache_scales(op, tables := Tables())
-    context = ("tiles", "tables", "keys", "values", "window", *["layer"] * bool(scales))
+    context = ("tiles", "tables", "keys", "values", "window", *["layer"] * bool(scales or op.weights))
     blocks = heads * (2 if size > LARGEST_WHOLE_HEAD else 1)
-    launch = Launch("attention", (_queries(op),), (), (op.output,), op.width, context, entry, _WARPS * LANES, blocks)
+    launch = Launch("attention", (_queries(op),), _weights([op]), (op.output,), op.width, context, entry, _WARPS * LANES, blocks)
     shape = [
         f"using Type = {kind};",
         constants(HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=size, PAGE_TOKENS=page_tokens, WARPS=_WARPS),
         f"static constexpr float SCALE = {real(op.attrs['scale'])};",
         *optional_real("CAP", op.attrs.get("cap")),
         *scales,
+        *[constants(SINKS=1)] * len(op.weights),
     ]
     arguments = _arguments(launch)
-    call = f"attend_tiles<S>({', '.join(f'args.{name}' for name in arguments)});"
+    sinks_last = sorted(arguments, key=lambda name: name.startswith("weight"))
+    call = f"attend_tiles<S>({', '.join(f'args.{name}' for name in sinks_last)});"
     declarations = [*tables.declarations, *block("struct S", shape, "};")]
     return launch, kernel(
         launch.entry, launch.threads, "prefill/prefill_attention.cuh", arguments, declarations, [call]

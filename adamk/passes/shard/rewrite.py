@@ -12,11 +12,13 @@ from dataclasses import dataclass, replace
 from math import gcd
 
 from adamk.graph import CARRIED, LAYER, Graph, Op, Weight
-from adamk.graph.codecs import RECORD_COLUMNS, WeightFormat
+from adamk.graph.codecs import BLOCK_COLUMNS, RECORD_COLUMNS, WeightFormat
 from adamk.graph.op import Invalid
 from adamk.graph.ops import Elementwise, ExpertProduct, Product
 from adamk.graph.sharding import HEAD_PART, Cut, Sharding, Span
-from adamk.ir.layout import COPY_COLUMNS, UNIT_COLUMNS
+from adamk.ir.layout import COPY_COLUMNS
+from adamk.passes.fuse.rewrites import expert_unit
+from adamk.passes.shard.padding import with_padded_experts
 
 
 def rewritten(graph: Graph, ranks: int) -> Sharding:
@@ -24,7 +26,7 @@ def rewritten(graph: Graph, ranks: int) -> Sharding:
         return Sharding(graph, graph, {})
     by_block: list[dict[str, Cut]] = []
     blocks: list[tuple[Op, ...]] = []
-    for block in graph.blocks:
+    for block in (with_padded_experts(it, ranks) for it in graph.blocks):
         shares, own = shares_in(block, ranks), dict[str, Cut]()
         partial = {op.output for op in block if op.is_a(Product) and op.inputs[0] in shares}
         names = [op.output for op in blocks[0] if op.kind == "all_reduce"] if blocks else []
@@ -94,6 +96,10 @@ class _Narrowing:
             start = sum(map(self._width, slices[: slices.index(op)]))
             return replace(op, width=width, attrs={"start": start, "run": width, "stride": width})
         attrs = op.definition.attrs_of_part(op, [self._shares[name].parts for name in op.inputs])
+        if op.kind == "attention" and op.weights:  # Each head has its sink.
+            (sinks,), heads = op.weights, op.attrs["heads"]
+            self._cuts[sinks.name] = Cut(sinks.name, "rows", (self._span(op, heads, 0, heads, heads),))
+            op = replace(op, weights=(replace(sinks, shape=(attrs["heads"],)),))
         return replace(op, width=width, attrs=attrs)
 
     def _by_rows(self, op: Op) -> Op:
@@ -105,7 +111,8 @@ class _Narrowing:
             spans = (self._span(op, rows, 0, rows, rows),)
         kept = sum(span.size // span.parts for span in spans)
         self._cuts |= {weight.name: Cut(weight.name, "rows", spans) for weight in op.weights}
-        weights = replace(matrix, shape=(*experts, kept, columns)), *(replace(it, shape=(kept,)) for it in bias)
+        self._cuts |= {it.name: Cut(it.name, "columns") for it in bias if experts}
+        weights = replace(matrix, shape=(*experts, kept, columns)), *(replace(it, shape=(*experts, kept)) for it in bias)
         return replace(op, width=op.width // rows * kept, weights=weights)
 
     def _span(self, op: Op, size: int, start: int, run: int, stride: int) -> Span:
@@ -123,7 +130,9 @@ class _Narrowing:
                 # A rank's heads hold any number of each group's columns, which no packed format can describe.
                 matrix, undone = replace(matrix, formats=()), reorder.weights[0].name
         *rows, columns = matrix.shape
-        unit = COPY_COLUMNS if not op.is_a(ExpertProduct) else RECORD_COLUMNS if matrix.formats else UNIT_COLUMNS
+        unit = BLOCK_COLUMNS if any(form and form.block_bytes for form in matrix.formats) else COPY_COLUMNS
+        if op.is_a(ExpertProduct):
+            unit = expert_unit(replace(matrix, shape=(*rows, columns // ranks)))
         if columns % (ranks * unit):
             raise Invalid(
                 f"the {columns} columns of {matrix.name} do not divide into {ranks} multiples of {unit}, "

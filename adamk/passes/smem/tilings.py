@@ -156,6 +156,8 @@ def _widest_tile(stage: Projection, codec: Codec, rows: int, columns: int, budge
         return 0
     if stage.matrix_columns < stage.columns:
         run, unit = gcd(columns, stage.matrix_columns), max(it.unit_columns for it in stage.codecs)
+        if stage.matrix_columns % unit:  # An expert ends inside a record, so a tile has its whole rows.
+            return run if run == stage.matrix_columns and codec.size_bytes(rows, run) <= budget.frame_bytes else 0
         widest = min(budget.frame_bytes // codec.size_bytes(rows, unit) * unit, run)
         return next((width for width in range(widest, 0, -unit) if run % width == 0), 0)
     if codec.size_bytes(rows, columns) <= budget.frame_bytes:
@@ -241,7 +243,7 @@ def _attention_tilings(stage: Attention, budget: Budget) -> Iterator[AttentionTi
     spills = stage.head_dim > WIDE_HEAD and FIXED_REGISTERS + held > budget.registers
     if spills and not budget.pins.get("consumer_warps"):
         return
-    stride = stage.head_dim + 3  # the sums, the top score and the total, padded to spread heads over the banks
+    stride = stage.head_dim + 3  # the sums, the top score, the total and a sink; odd, to spread heads over the banks
     new_tokens = budget.batch if budget.takes_trees else 1
     wanted_rows = budget.pins.values("attention_rows") if budget.takes_trees else (1,)
     for most, most_rows in product(budget.pins.values("attention_heads"), wanted_rows):

@@ -7,10 +7,11 @@ from math import prod
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from adamk.checkpoint.headers import StoredTensor
 from adamk.graph import LAYER, Graph
-from adamk.graph.codecs import WeightFormat
+from adamk.graph.codecs import BLOCK_COLUMNS, WeightFormat
 from adamk.graph.codecs.packing import Quantised, pack, row_pieces, unpack, unpack_codes
 from adamk.graph.cost import tensor_bytes
 from adamk.graph.sharding import Cut, Sharding, Span
@@ -76,6 +77,7 @@ class Part:
     whole_shape: tuple[int, ...]
     whole_form: WeightFormat | None
     form: WeightFormat | None
+    shape: tuple[int, ...]
 
     @property
     def needs(self) -> set[str]:
@@ -92,12 +94,13 @@ class Part:
             return torch.zeros_like(tensor) if rank else tensor
         if cut.kind == "rows":
             rows = torch.cat([self._rows(span, weights, rank, tensor.device) for span in cut.spans])
+            rows.clamp_(max=self.whole_shape[-2:][0] - 1)
             if self.whole_form is None:
                 return tensor.index_select(max(tensor.dim() - 2, 0), rows)
             starts = torch.arange(0, prod(self.whole_shape[:-1]), self.whole_shape[-2], device=tensor.device)
             return self._repacked(tensor, (starts[:, None] + rows).flatten(), range(self.whole_shape[-1]))
 
-        kept = self.whole_shape[-1] // self.ranks
+        kept = self.shape[-1]
         columns = range(rank * kept, (rank + 1) * kept)
         if self.form:
             return self._repacked(tensor, torch.arange(prod(self.whole_shape[:-1]), device=tensor.device), columns)
@@ -105,7 +108,7 @@ class Part:
             tensor = unpack(tensor, self.whole_form, self.whole_shape, dtype)
         if cut.order:
             return tensor.index_select(-1, weights[cut.order].argsort()[columns.start : columns.stop])
-        return tensor[..., columns.start : columns.stop].clone(memory_format=torch.contiguous_format)
+        return _columns_of(tensor, columns)
 
     def _rows(self, span: Span, weights: Mapping[str, Tensor], rank: int, device: torch.device) -> Tensor:
         numbers = weights[span.order].long() if span.order else torch.arange(span.size, device=device)
@@ -116,14 +119,24 @@ class Part:
         assert self.whole_form and self.form
         whole = unpack_codes(packed, self.whole_form)
         firsts = torch.tensor(columns[:: self.form.group or len(columns)], device=packed.device)
-        groups = firsts // self.whole_form.scale_columns
+        width = self.whole_shape[-1]
+        groups = firsts.clamp(max=width - 1) // self.whole_form.scale_columns
+        own_blocks = range(columns.start // BLOCK_COLUMNS, -(-columns.stop // BLOCK_COLUMNS))
         result = packed.new_empty(self.form.stored_shape(len(rows), len(columns)))
         for some, slabs in row_pieces((len(rows), len(columns)), packed.device):
             at = rows[some]
             zeros = None if whole.zeros is None else whole.zeros[at][:, groups]
-            piece = Quantised(whole.codes[at, columns.start : columns.stop], whole.scales[at][:, groups], zeros)
+            blocks = None if whole.blocks is None else _columns_of(whole.blocks[at], own_blocks)
+            scales = whole.scales[at][:, groups] * (firsts < width)
+            piece = Quantised(_columns_of(whole.codes[at, :width], columns), scales, zeros, blocks)
             result[slabs] = pack(piece, self.form)
         return result
+
+
+def _columns_of(tensor: Tensor, columns: range) -> Tensor:
+    """A copy, with zeros past the tensor's end."""
+    own = tensor[..., columns.start : columns.stop]
+    return functional.pad(own, (0, len(columns) - own.shape[-1])).clone(memory_format=torch.contiguous_format)
 
 
 def _own_rows(part: Part, found: FoundWeights, rank: int) -> StoredTensor | None:
@@ -168,7 +181,7 @@ def parts_of(sharding: Sharding) -> dict[str, Part]:
             cut = _in_layer(general, layer) if (general := sharding.cut_of(weight, layer)) else None
             source = cut.source if cut else name
             form = weight.format_in(layer)
-            parts[name] = Part(source, cut, graph.ranks, shapes[source], formats.get(source), form)
+            parts[name] = Part(source, cut, graph.ranks, shapes[source], formats.get(source), form, weight.shape)
     return parts
 
 
