@@ -34,7 +34,7 @@ _UNSERVED = {
     "route": "a mixture of experts",
     "all_reduce": "its weights divided among several GPUs (gpu.count)",
 }
-"""By an op's kind, one of its attrs or weights, the rope's type, a key of the config, or a field of the graph or the model."""
+"""By an op's kind, attr or weight, the rope's type, a key of the config, or a field of the graph or the model."""
 _SERVED = {
     "add",
     "attention",

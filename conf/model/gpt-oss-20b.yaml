@@ -31,3 +31,4 @@ architecture:
   eos_token_id: 200002
   quantization_config:
     quant_method: mxfp4
+    modules_to_not_convert: [model.layers.*.self_attn, model.layers.*.mlp.router, model.embed_tokens, lm_head]

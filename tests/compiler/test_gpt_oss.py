@@ -61,7 +61,9 @@ def test_prefill_and_decoding_give_transformers_logits(graph):
     assert distance(interpreted(graph, adopt_weights(model.state_dict(), graph, CPU)), logits_of(model)) < 1e-5
 
 
-@pytest.mark.parametrize("part", ["sinks", "router.bias", "gate_up_proj_bias", "down_proj_bias", "o_proj.bias", "limit"])
+@pytest.mark.parametrize(
+    "part", ["sinks", "router.bias", "gate_up_proj_bias", "down_proj_bias", "o_proj.bias", "limit"]
+)
 def test_the_tiny_model_would_show_the_loss_of(part):
     model = tiny_model(GPT_OSS)
     wanted = logits_of(model)

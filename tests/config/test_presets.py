@@ -31,6 +31,7 @@ MODELS = {
     "gemma2-2b": ("gemma-2-2b-it", 2_614_341_888),
     "qwen3-30b-a3b": ("qwen3-30b-a3b-2507", 30_532_122_624),
     "mixtral": ("mixtral-8x7b", 46_702_792_704),
+    "gpt-oss-20b": ("gpt-oss-20b", 20_914_757_184),
 }
 # Keys that a decode step does not depend on.
 UNUSED = {
@@ -74,7 +75,7 @@ def test_a_preset_means_what_the_published_config_means(name):
         pytest.skip("the published config.json files are not beside the checkout")
     ours = transformers_config(architecture(name)).to_dict()
     theirs = (whole := transformers_config(json.loads(path.read_text()))).get_text_config().to_dict()
-    keys = ours.keys() - UNUSED
+    keys = ours.keys() - UNUSED - ({"dtype"} if theirs["dtype"] is None else set())
     if whole.get_text_config() is not whole:
         keys -= {"architectures", "dtype", "quantization_config"}
         del theirs["rope_parameters"]["type"]

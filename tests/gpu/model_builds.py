@@ -19,10 +19,10 @@ from safetensors.torch import save_file
 import adamk
 from adamk.errors import UnavailableError
 from tests.gpu.cut_smollm2 import HUB_ID, cut
-from tests.models import FAMILIES, GLM_MOE, MIXTURES, OTHER_FAMILIES, VARIATIONS, save_tiny
+from tests.models import FAMILIES, GLM_MOE, GPT_OSS, MIXTURES, OTHER_FAMILIES, VARIATIONS, save_tiny
 from tests.quantised import write_awq, write_gptq
 
-_CONFIGS = FAMILIES | OTHER_FAMILIES | VARIATIONS | MIXTURES | {"glm4-moe": GLM_MOE}
+_CONFIGS = FAMILIES | OTHER_FAMILIES | VARIATIONS | MIXTURES | {"gpt-oss": GPT_OSS, "glm4-moe": GLM_MOE}
 VALUES = "values.safetensors"
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -58,7 +58,7 @@ FULL_SIZE = {
     "llama7b-cp.async": Recipe(("+model=llama7b", *_L20_PATH)),
 }
 TINY = {f"{family}-{dtype}": Recipe(family=family, dtype=dtype) for family in FAMILIES for dtype in DTYPES}
-TINY |= {f"{family}-bf16": Recipe(family=family) for family in (*OTHER_FAMILIES, *VARIATIONS, "glm4-moe")}
+TINY |= {f"{family}-bf16": Recipe(family=family) for family in (*OTHER_FAMILIES, *VARIATIONS, "gpt-oss", "glm4-moe")}
 TINY |= {f"{family}-{dtype}": Recipe(family=family, dtype=dtype) for family in MIXTURES for dtype in DTYPES}
 _SHORT = "batch.max_context=512"
 _W4A16 = ("model.quantization=w4a16", _SHORT)
@@ -82,6 +82,7 @@ LONG = {
 """Each is a little longer than the length at which its positions are scaled anew."""
 EXPERTS = {
     "qwen3-30b-a3b-4-layers": Recipe(("+model=qwen3-30b-a3b", _FOUR_LAYERS, _SHORT)),
+    "gpt-oss-20b-4-layers": Recipe(("+model=gpt-oss-20b", _FOUR_LAYERS, _SHORT)),
     "mixtral-4-layers": Recipe(("+model=mixtral", _FOUR_LAYERS, _SHORT)),
     "packed-qwen3-30b-a3b-4-layers": Recipe(("+model=qwen3-30b-a3b", _FOUR_LAYERS, *_W4A16)),
 }

@@ -26,6 +26,7 @@ STEP_EXPERTS = 6
 """The one that reads the experts of any row, once each."""
 EDGES = [[n] for n in (1, 2, 16, 17, 32, 33, 34, 160)]
 
+_FP8 = "fp8/row/sym/fp32"
 _MXFP4 = dict.fromkeys(("gate_proj", "up_proj", "down_proj"), "mxfp4")
 _LOSSLESS = {"lossless": True, "edit": with_misfits}
 _FIVE = decoder(layers=5, windows=[0, 0, 9, 0, 20])
@@ -277,7 +278,7 @@ CASES = {
         [[9, 0, 20]],
     ),
     "NVFP4 beside FP8 in several tiles, with sinks": (
-        packed(with_sinks(decoder(hidden=1168, inner=272, layers=1)), "nvfp4", v_proj="fp8/row/sym/fp32", logits="nvfp4"),
+        packed(with_sinks(decoder(hidden=1168, inner=272, layers=1)), "nvfp4", v_proj=_FP8, logits="nvfp4"),
         {"page_bytes": 10240},
         [[1], [40]],
     ),

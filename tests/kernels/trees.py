@@ -8,6 +8,7 @@ import torch
 
 from adamk.errors import CheckError, InputError
 from adamk.runtime.device.megakernel import Tree
+from tests.gpt_oss import with_sinks
 from tests.graphs import decoder, mixture, packed, two_shapes
 from tests.kernels.cases import STEP_EXPERTS
 from tests.kernels.rig import TOLERANCES, distance
@@ -28,8 +29,8 @@ CASES = {
             "max_context": 64,
         },
     ),
-    "windows shorter than a path, heads in two sets, a strided pool": (
-        decoder(heads=22, kv_heads=2, head_dim=16, windows=[3, 20]),
+    "windows shorter than a path, heads in two sets, sinks, a strided pool": (
+        with_sinks(decoder(heads=22, kv_heads=2, head_dim=16, windows=[3, 20])),
         {
             "batch": 7,
             "attention_splits": 2,

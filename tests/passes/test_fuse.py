@@ -85,7 +85,7 @@ NO_PLACE = {
     "more experts than a tag numbers": (mixture(decoder(inner=64), experts=257), "2 of 257 experts; .* 32 of 256"),
     "more choices than lanes": (mixture(decoder(inner=64), experts=40, top=33), "33 of 40 experts"),
     "an expert narrower than a unit": (mixture(decoder(inner=96)), "has 96 columns; .* multiple of 64"),
-    "a packed expert inside a record": (packed(mixture(decoder(inner=192)), "int4/g64/sym/fp16"), "multiple of 128"),
+    "a long packed expert inside a record": (packed(mixture(decoder(inner=2880)), "fp8/g64/sym/fp16"), "of 128"),
     "a norm across experts": (
         changed(MIXTURE, "gate", Op("rms_norm", ("mlp.gate_proj",), "gate", 512, (Weight("gain", (512,)),))),
         "Only elementwise ops on the experts' own results",

@@ -21,7 +21,7 @@ from adamk.runtime.weights.dtypes import tensor_types
 from adamk.runtime.weights.given import adopt_weights, random_weights
 from tests.capture.harness import capture_config
 from tests.graphs import decoder, fused, mixture, packed, parallel, sandwiched
-from tests.models import FAMILIES, GLM_MOE, MIXTURES, OTHER_FAMILIES, tiny_model
+from tests.models import FAMILIES, GLM_MOE, GPT_OSS, MIXTURES, OTHER_FAMILIES, tiny_model
 from tests.ranks.samples import CPU, decoded, decoded_by_ranks, on_threads
 
 TOKENS, PROMPT = Random(0).choices(range(200), k=14), 11
@@ -41,6 +41,7 @@ CONFIGS = OTHER_FAMILIES | {
     "falcon40b": _ALL["falcon40b"] | {"hidden_size": 128, "num_attention_heads": 8, "bias": True},
     "gemma2": _ALL["gemma2"] | _EVEN,
     "glm4-moe": GLM_MOE,
+    "gpt-oss": GPT_OSS | {"intermediate_size": 448},
     "mixtral": _ALL["mixtral"] | {"intermediate_size": 256},
     "qwen3-moe": _ALL["qwen3-moe"] | {"moe_intermediate_size": 256},
 }
@@ -138,7 +139,8 @@ def _with_a_norm_over_all_heads(graph):
         (decoder(inner=250), 4, "250 columns of `mlp.gate_proj` do not divide", "1"),
         (decoder(inner=240), 4, "into 4 multiples of 8", "1 or 2"),
         (mixture(decoder(heads=8, inner=768)), 8, "into 8 multiples of 64", "1 or 2 or 4"),
-        (packed(mixture(decoder(inner=768)), FORMATS[0], router=None), 4, "into 4 multiples of 128", "1 or 2"),
+        (packed(mixture(decoder(inner=384)), FORMATS[0], router=None), 4, "into 4 multiples of 64", "1 or 2"),
+        (packed(decoder(inner=160), "nvfp4"), 4, "into 4 multiples of 16", "1 or 2"),
         (packed(decoder(inner=320), FORMATS[0]), 4, "groups of 128, and a card's 80 columns", "1 or 2"),
         (_with_a_norm_over_all_heads(decoder(head_norm=True)), 2, "q_norm` reaches over the columns", "1"),
     ],

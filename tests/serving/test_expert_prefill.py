@@ -17,7 +17,11 @@ GRAPH = mixture(decoder(hidden=72, inner=128, head_dim=16, layers=1), experts=3,
 
 @pytest.mark.parametrize(
     "graph",
-    [GRAPH, packed(sigmoid_routed(GRAPH), "int4/g32/asym/fp16", router=None), packed(like_gpt_oss(GRAPH), "mxfp4", router=None)],
+    [
+        GRAPH,
+        packed(sigmoid_routed(GRAPH), "int4/g32/asym/fp16", router=None),
+        packed(like_gpt_oss(GRAPH), "mxfp4", router=None),
+    ],
     ids=["bf16", "packed, sigmoid", "gpt-oss"],
 )
 def test_prefill_matches_float32(graph, monkeypatch):

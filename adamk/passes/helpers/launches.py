@@ -229,7 +229,9 @@ def _attention(op: Op, entry: str, kind: str, page_tokens: int) -> Generated:
     scales = _cache_scales(op, tables := Tables())
     context = ("tiles", "tables", "keys", "values", "window", *["layer"] * bool(scales or op.weights))
     blocks = heads * (2 if size > LARGEST_WHOLE_HEAD else 1)
-    launch = Launch("attention", (_queries(op),), _weights([op]), (op.output,), op.width, context, entry, _WARPS * LANES, blocks)
+    launch = Launch(
+        "attention", (_queries(op),), _weights([op]), (op.output,), op.width, context, entry, _WARPS * LANES, blocks
+    )
     shape = [
         f"using Type = {kind};",
         constants(HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=size, PAGE_TOKENS=page_tokens, WARPS=_WARPS),

@@ -28,7 +28,9 @@ def with_padded_experts(block: Sequence[Op], ranks: int) -> tuple[Op, ...]:
         if not inner or columns % UNIT_COLUMNS or not columns < padded <= _MOST_GROWTH * columns:
             continue
         # An integer code need not stand for 0, so added columns get groups of their own, with a scale of 0.
-        forms = (it if not it or it.floating else replace(it, group=gcd(it.group, UNIT_COLUMNS)) for it in stack.formats)
+        forms = (
+            it if not it or it.floating else replace(it, group=gcd(it.group, UNIT_COLUMNS)) for it in stack.formats
+        )
         ops[last.output] = replace(last, weights=(replace(_with_columns(stack, padded), formats=tuple(forms)), *bias))
         for op in inner:
             weights = tuple(replace(it, shape=(it.shape[0], padded, *it.shape[2:])) for it in op.weights)

@@ -112,7 +112,10 @@ class _Narrowing:
         kept = sum(span.size // span.parts for span in spans)
         self._cuts |= {weight.name: Cut(weight.name, "rows", spans) for weight in op.weights}
         self._cuts |= {it.name: Cut(it.name, "columns") for it in bias if experts}
-        weights = replace(matrix, shape=(*experts, kept, columns)), *(replace(it, shape=(*experts, kept)) for it in bias)
+        weights = (
+            replace(matrix, shape=(*experts, kept, columns)),
+            *(replace(it, shape=(*experts, kept)) for it in bias),
+        )
         return replace(op, width=op.width // rows * kept, weights=weights)
 
     def _span(self, op: Op, size: int, start: int, run: int, stride: int) -> Span:
