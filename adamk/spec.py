@@ -15,6 +15,7 @@ MOST_ROWS = 64
 WIDEST_BEAM = 256
 PAGE_COPY_BYTES = 64 * 2**20
 """Beams copy their keys and values through about this much memory."""
+_ADAPTIVE_CHAIN_ROWS = 8
 _ADAPTIVE_ROWS = (4, 8, 16)
 DRAFT_FOLDER, ADAPTER_FOLDER = "DRAFT_FOLDER", "ADAPTER_FOLDER"
 
@@ -254,6 +255,13 @@ class Deployment:
         return tuple(sorted({*self._draft_rows, *self._beam_rows}))
 
     @property
+    def chain_rows(self) -> int:
+        """The most rows that a sequence with recurrent state has in a step. Each takes a copy of that state."""
+        if self.speculation.draft == "none":
+            return 1
+        return min(1 + self.speculation.tokens, MOST_ROWS) if self.speculation.tokens else _ADAPTIVE_CHAIN_ROWS
+
+    @property
     def beam_pages(self) -> int:
         """What the beams of the SLO's request take beside its prompt, wherever in a page that ends."""
         written = min(self.slo.output_tokens, self.batch.max_context or self.slo.output_tokens) - 1
@@ -304,6 +312,8 @@ class Target:
     """The matrices of which kernels may read packed copies, as the ops name them. With `lossless`, they must."""
     reserved_bytes: int = 0
     """For a draft, what its model takes of the card. It bears only on `packable`."""
+    chain_rows: int = 1
+    """As in `Deployment`."""
 
     @property
     def step_rows(self) -> tuple[int, ...]:

@@ -239,3 +239,71 @@ def _joined(graph, name, parts, groups=1):
         made[op.output], start = [Op("slice", (name,), op.output, op.width, attrs=attrs)], start + attrs["run"]
     made[ops[0].output].insert(0, Op("linear", ops[0].inputs, name, width, tuple(weights)))
     return replace(graph, body=tuple(each for op in graph.body for each in made.get(op.output, [op])))
+
+
+def gated(graph):
+    """Attention's output is multiplied by a gate, as in Qwen3.5."""
+
+    def changed(op):
+        if op.output != "self_attn.o_proj":
+            return [op]
+        width, hidden = op.weights[0].shape[::-1]
+        matrix = Weight("model.layers.{layer}.self_attn.gate_proj.weight", (width, hidden))
+        return [
+            Op("linear", ("input_layernorm",), "self_attn.gate_proj", width, (matrix,)),
+            Op("sigmoid", ("self_attn.gate_proj",), "opening", width),
+            Op("mul", ("mixed", "opening"), "let_through", width),
+            replace(op, inputs=("let_through",)),
+        ]
+
+    return replace(graph, body=tuple(each for op in graph.body for each in changed(op)))
+
+
+def with_shared_expert(graph, inner=64):
+    """A small MLP beside a mixture's experts, behind a gate of one number."""
+    *body, last = graph.body
+
+    def linear(name, width, columns, source="post_attention_layernorm"):
+        return Op(
+            "linear", (source,), name, width, (Weight(f"model.layers.{{layer}}.{name}.weight", (width, columns)),)
+        )
+
+    shared = (
+        linear("shared_gate", 1, last.width),
+        Op("sigmoid", ("shared_gate",), "share", 1),
+        linear("shared_up", inner, last.width),
+        Op("silu", ("shared_up",), "shared_active", inner),
+        linear("shared_down", last.width, inner, "shared_active"),
+        Op("row_scale", ("share", "shared_down"), "shared", last.width),
+        Op("add", ("shared", last.inputs[1]), "all_experts", last.width),
+    )
+    return replace(graph, body=(*body, *shared, replace(last, inputs=(last.inputs[0], "all_experts"))))
+
+
+def hybrid(graph, pattern, heads=4, key_heads=2, key_dim=32, value_dim=64, taps=4, chain_rows=1):
+    """Gated DeltaNet in the layers where `pattern` has 1, and gated attention in the others."""
+    norm, hidden, stem = graph.body[0], graph.body[0].width, "model.layers.{layer}.linear_attn"
+    keys, values = key_heads * key_dim, heads * value_dim
+    widths = {"q": keys, "k": keys, "v": values, "z": values, "a": heads, "b": heads}
+    shapes = {
+        "conv1d.weight": (2 * keys + values, 1, taps),
+        "A_log": (heads,),
+        "dt_bias": (heads,),
+        "gain": (value_dim,),
+    }
+    weights = tuple(Weight(f"{stem}.{name}", shape) for name, shape in shapes.items())
+    attrs = {"heads": heads, "key_heads": key_heads, "eps": 1e-6, "copies": chain_rows + 1}
+
+    def linear(name, source, width, columns):
+        return Op("linear", (source,), f"{name}_proj", width, (Weight(f"{stem}.{name}_proj.weight", (width, columns)),))
+
+    projections = [linear(name, norm.output, width, hidden) for name, width in widths.items()]
+    block = (
+        norm,
+        *projections,
+        Op("gated_delta", tuple(op.output for op in projections), "recurred", values, weights, attrs),
+        linear("out", "recurred", hidden, values),
+        Op("add", (CARRIED, "out_proj"), "middle", hidden),
+        *graph.body[[op.output for op in graph.body].index("middle") + 1 :],
+    )
+    return patterned(gated(graph), pattern, block)

@@ -151,6 +151,21 @@ GPT_OSS = _SHAPE | {
     },
 }  # fmt: skip
 """As in the published model, an expert ends inside a packed record, and its columns do not divide among cards."""
+_HYBRID = _SHAPE | {
+    "num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"], "head_dim": 32,
+    "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 64,
+    "linear_conv_kernel_dim": 4, "rms_norm_eps": 1e-6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+}  # fmt: skip
+_SHARED_EXPERT = {
+    "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 96,
+}  # fmt: skip
+HYBRIDS = {
+    "qwen3.5": _HYBRID | {"model_type": "qwen3_5_text"},
+    "qwen3.5-moe": _HYBRID | _SHARED_EXPERT | {"model_type": "qwen3_5_moe_text"},
+    "qwen3-next": _HYBRID | _SHARED_EXPERT | {"model_type": "qwen3_next"},
+}
+"""Gated DeltaNet in some layers, and gated attention in the others."""
 DENSE_FIRST = MIXTURES["qwen3-moe"] | {"num_hidden_layers": 3, "mlp_only_layers": [0], "moe_intermediate_size": 256}
 
 
@@ -173,6 +188,8 @@ def tiny_model(config, seed=0):
             parameter.data = 1 + noise
         elif name.endswith("_proj_bias"):  # Some of gate and up then pass the limit of 7.
             parameter.data = noise * (3 if "gate_up" in name else 1)
+        elif name.endswith("A_log"):  # Some heads forget at once, and others remember the whole text.
+            parameter.data = torch.linspace(-5, 0, len(noise)) + 0.3 * noise
         elif parameter.ndim > 1:
             parameter.data = noise * parameter.shape[-1] ** -0.5
         else:

@@ -31,6 +31,7 @@ _UNSERVED = {
     "adapter": "an adapter, which the engine's own weights would lack",
     "pattern": "layers of several kinds",
     "longrope": "longrope",
+    "gated_delta": "recurrent layers",
     "route": "a mixture of experts",
     "all_reduce": "its weights divided among several GPUs (gpu.count)",
 }

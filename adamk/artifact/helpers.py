@@ -14,13 +14,18 @@ HELPERS_CUBIN = "helpers/helpers.cubin"
 
 TILE_TOKENS = 16
 """The queries that one warp attends for."""
+RUN_STOPS = 3
+"""A run tells a recurrent op of one row of a pass. It has the index of the row's first token, and the place that its
+state starts from, or -1 for zeros. So many stops follow, ascending: a count of tokens, and the place that takes the
+state after those. A count of 0 is no stop."""
 COUNTER_THREADS = 32
 STOPPED = "adamk stopped the engine, because a megakernel step failed."
 _PIECE_BYTES, _PIECE_ROWS = 128 << 20, 256
 
 LaunchKind = Literal[
-    "linear", "route", "expert_linear", "expert_sum", "all_reduce", "all_gather", "rows", "heads", "attention"
-]
+    "linear", "route", "expert_linear", "expert_sum", "all_reduce", "all_gather", "rows", "heads", "attention",
+    "runs",
+]  # fmt: skip
 
 
 class Tile(NamedTuple):
@@ -48,6 +53,8 @@ class Launch:
     | places            | each token's page * page_tokens + slot, or -1 for padding                 |
     | tiles, tables     | `Tile`s, and the pages of all rows end to end                             |
     | keys, values      | the layer's cache, contiguous `[pages, kv_heads, page_tokens, head_dim]`  |
+    | runs              | a run for each row, and then runs without stops                           |
+    | states            | the layer's recurrent state, float32 `[places, numbers]`                  |
     | window            | the layer's, as a number                                                  |
     """
 
@@ -61,7 +68,7 @@ class Launch:
     entry: str = ""
     threads: int = 0
     blocks: int = 0
-    """For each token; in attention, for each run of as many tiles as a block has warps."""
+    """For each token; in attention, for as many tiles as a block has warps; on runs, for each of those."""
     smem_bytes: int = 0
     block: int = 0
     """In `Prefill.body`, the graph's block that it belongs to."""

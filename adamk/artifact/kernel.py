@@ -57,6 +57,11 @@ def cache_pointer_names(layer: int) -> tuple[str, str]:
     return f"cache.{layer}.keys", f"cache.{layer}.values"
 
 
+def state_pointer_name(layer: int) -> str:
+    """The same for a recurrent state, which is float32 and starts with `[seats, copies, numbers]`."""
+    return f"cache.{layer}.state"
+
+
 @dataclass(frozen=True)
 class Arguments:
     """A kernel's one parameter. Addresses are on the device, strides are in bytes, and indices are int32.
@@ -98,6 +103,8 @@ class Arguments:
     """With `ancestors`: for each row, the t at which its key and value are stored."""
     taps: int = 0
     """With `KernelInfo.taps`: `[pages, page_tokens, taps, hidden size]`, by the keys' tables. 0 keeps none."""
+    seats: int = 0
+    """For each row, the seat that has its recurrent state. Only the kernel of a graph with such state takes this."""
 
 
 RANK_ARGUMENTS = ("rank", "peers")

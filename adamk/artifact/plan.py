@@ -48,6 +48,8 @@ class Memory:
     """The prefix trees of the artifact's catalogues, and a second one while the largest is replaced. Also a part."""
     packed_bytes: int = 0
     """The losslessly packed copies, which lie beside the weights. Also a part. A plugin makes none."""
+    state_bytes: int = field(default=0, metadata={"optional": True})
+    """The recurrent state of the largest batch and the widest beam. Also a part."""
 
     @property
     def fits(self) -> bool:

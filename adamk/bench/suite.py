@@ -73,6 +73,8 @@ SUITE = (
     Case("gemma2-2b", ("+model=gemma2-2b",), 512, 0.85, 0.93, lead=1),
     Case("qwen3-30b-a3b", ("+model=qwen3-30b-a3b",), 512, 0.60, 0.80, lead=1),
     Case("gpt-oss-20b", ("+model=gpt-oss-20b",), 512, 0.62, 0.80, lead=1),
+    Case("qwen3.5-9b", ("+model=qwen3.5-9b",), 512, 1.05, 1.20, lead=1),
+    Case("qwen3.5-35b-a3b", ("+model=qwen3.5-35b-a3b",), 512, 0.70, 0.90, lead=1),
     Case("qwen3-8b-unpacked", _QWEN3_8B, 512, 0.94, 0.97),
     Case("qwen3-8b-fp8-cache", (*_QWEN3_8B, "model.cache_quantization=fp8"), 32768, 0.90, 0.96),
     Case("qwen3-8b-tree16", (*_QWEN3_8B, _LOOKUP, "speculation.tokens=15"), 512, 0.90, 0.96, only_trees=True),

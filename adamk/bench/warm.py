@@ -30,7 +30,7 @@ def warm_up(
     with taking_turns(lock, device) as turn:
         with turn.taken():
             short = _one_layer_of_each_kind(graph)
-            cache = PagedCache(short, batch * -(-context // _PAGE_TOKENS), _PAGE_TOKENS, device)
+            cache = PagedCache(short, batch * -(-context // _PAGE_TOKENS), _PAGE_TOKENS, device, seats=batch)
             model = TorchStep(random_weights(short, device), random_workload(short, cache, batch, context, context))
         model.bind(backend=turn.backend(options))()
 

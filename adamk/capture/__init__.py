@@ -17,6 +17,7 @@ from adamk.capture.frequencies import Rope, check_pairs, ropes_of
 from adamk.capture.layers import representatives
 from adamk.capture.match import match_all
 from adamk.capture.model import Model, Unsupported, build_model, noting, parse_config, require_causal
+from adamk.capture.recurrent import mark_mixers
 from adamk.capture.roll import roll
 from adamk.capture.trace import Match, shape_of
 from adamk.errors import InputError
@@ -61,6 +62,7 @@ def _capture(config: Mapping[str, Any], dtype: DType, max_context: int) -> Graph
 
 def capture_model(model: Model, ropes: tuple[Rope, ...] | None, dtype: DType) -> Graph:
     """Uses the model up: the layers that need no export are emptied. `ropes` is None if they are refused already."""
+    mark_mixers(model)
     module = DecodeStep(model.module, with_cache=True)
     try:
         stand_ins = representatives(model, module)
@@ -73,7 +75,7 @@ def capture_model(model: Model, ropes: tuple[Rope, ...] | None, dtype: DType) ->
     if not obstacles:
         with noting(obstacles):
             graph = roll(trace, matches, stand_ins.layers, dtype)
-            check_against_cache(model, [state.window for state in graph.states.values()])
+            check_against_cache(model, {layer: state.window for layer, state in graph.states.items()})
     with noting(obstacles):
         check_pairs(model.config, ropes or (), [it.attrs for it in matches.values() if it.kind == "rope"])
     if obstacles or not graph:

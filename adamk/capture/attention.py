@@ -1,7 +1,7 @@
 """The pattern of attention, softmax(q @ cached(k).T * scale + mask) @ cached(v), with soft cap, sinks and window."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -130,12 +130,13 @@ def _measure(trace: Trace, seen: Node) -> int | None:
     return None if reach == 0 else 0 if reach > _FAR else reach
 
 
-def check_against_cache(model: Model, windows: Sequence[int]) -> None:
+def check_against_cache(model: Model, windows: Mapping[int, int]) -> None:
     """transformers also applies a window by dropping cache entries. If the two differ, it has no one answer."""
     with blaming("transformers cannot make its cache"):
         cache = DynamicCache(config=model.module.config)
     kept = [getattr(layer, "sliding_window", None) for layer in cache.layers]
-    for layer, (masked, cropped) in enumerate(zip(windows, kept, strict=False)):
+    for layer, cropped in enumerate(kept):
+        masked = windows.get(layer, cropped)
         if cropped and cropped != masked and cropped < getattr(model.config, "max_position_embeddings", _FAR):
             raise Unsupported(
                 f"in layer {layer}, transformers' cache keeps {cropped} positions but its mask shows "

@@ -36,6 +36,9 @@ class _MarkingCache(Cache):
     def get_seq_length(self, *_: Any, **__: Any) -> Any:
         return self.position
 
+    def has_previous_state(self, *_: Any, **__: Any) -> bool:
+        return True
+
     def get_query_offset(self, *_: Any, **__: Any) -> Any:
         return self.position
 

@@ -55,6 +55,7 @@ def export(model: Model, module: DecodeStep, stand_ins: StandIns, ropes: tuple[R
     token, position, first = arguments
     trace = Trace(program.graph, token, position, first, weights, constants, ropes, model.layers_path)
     mark_experts(trace)
+    drop_idle_writes(trace)
     return trace
 
 
@@ -90,6 +91,16 @@ def respell_private_writes(graph: fx.Graph) -> None:
             private = written.op == "call_function" and name_of(written) in _FRESH and len(written.users) == 1
             if private and shape_of(written) == shape_of(node):
                 node.target = _PLAIN[node.target]
+
+
+def drop_idle_writes(trace: Trace) -> None:
+    """A rope for images copies parts of its tables from those of other axes. For text, all axes have the same."""
+    for node in list(trace.graph.nodes):
+        match call(node):
+            case ("copy_", old, new, _) if trace.is_table(old) and trace.is_table(new):
+                if all(trace.evaluate(old, at).equal(trace.evaluate(new, at)) for at in (1, 97, 5003)):
+                    node.replace_all_uses_with(node.all_input_nodes[0])
+                    trace.graph.erase_node(node)
 
 
 @contextmanager

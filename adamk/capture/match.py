@@ -9,6 +9,7 @@ from torch.fx import Node
 from adamk.capture import patterns
 from adamk.capture.attention import attention
 from adamk.capture.experts import marked
+from adamk.capture.recurrent import recurrent
 from adamk.capture.rope import position_scale, rope
 from adamk.capture.trace import Match, NearMiss, Trace, bare, mutates, name_of
 from adamk.capture.view import is_plain, view_of
@@ -18,6 +19,7 @@ Pattern = Callable[[Trace, Node], Match | NearMiss | None]
 PATTERNS: tuple[Pattern, ...] = (
     marked,
     attention,
+    recurrent,
     rope,
     position_scale,
     patterns.layer_norm,

@@ -111,7 +111,7 @@ def _rms_eps(trace: Trace, x: Node, factor: Any) -> float | None:
 
 def activation(trace: Trace, node: Node) -> Match | None:
     match call(node):
-        case ("silu" | "tanh" as kind, x) | ("gelu" as kind, x, "none"):
+        case ("sigmoid" | "silu" | "tanh" as kind, x) | ("gelu" as kind, x, "none"):
             return Match(kind, (x,))
         case ("gelu", x, "tanh"):
             return Match("gelu_tanh", (x,))
@@ -153,6 +153,9 @@ def elementwise(trace: Trace, node: Node) -> Match | None:
         for a, b in either_way(node, kind):
             if trace.is_activation(a) and trace.is_activation(b) and shape_of(a) == shape_of(b):
                 return Match(kind, (a, b))
+    for factor, x in either_way(node, "mul"):
+        if trace.is_activation(factor) and trace.is_activation(x) and prod(shape_of(factor)) == 1:
+            return Match("row_scale", (factor, x))
     return None
 
 

@@ -11,7 +11,7 @@ from adamk.capture.model import Unsupported
 from adamk.capture.trace import Match, Trace, shape_of
 from adamk.capture.view import view_of
 from adamk.graph import CARRIED, LAYER, Graph, Op
-from adamk.graph.ops import Rope
+from adamk.graph.ops import Attention, Recurrent, Rope
 from adamk.spec import DType
 
 
@@ -25,20 +25,24 @@ def roll(trace: Trace, matches: Mapping[Node, Match], stand_ins: Sequence[int], 
         if result is None or trace.layer(result) != layer:
             raise Unsupported(f"what follows {where} does not simply take its result")
         bodies[layer], result = _Run(trace, matches, layer).read(result, where)
-        if (found := sum(op.kind == "attention" for op in bodies[layer])) != 1:
-            raise Unsupported(f"{where} has {found} attention ops, and a layer must have one")
+        if (found := sum(op.is_a(Attention, Recurrent) for op in bodies[layer])) != 1:
+            raise Unsupported(f"{where} has {found} attention or recurrent ops, and a layer must have one")
     if result is None:
         raise Unsupported("its first layer does not read the embedding")
     prologue, _ = _Run(trace, matches, None).read(result, "the ops before the layers")
     if not prologue or not epilogue:
         raise Unsupported("it needs an embedding before its layers and a head after them")
 
-    windows = tuple(op.attrs["windows"][0] for layer in stand_ins for op in bodies[layer] if op.kind == "attention")
+    if not any(op.is_a(Attention) for body in bodies.values() for op in body):
+        raise Unsupported("none of its layers has attention, and some layer must")
+    windows = tuple(sum(op.attrs["windows"][0] for op in bodies[layer] if op.is_a(Attention)) for layer in stand_ins)
     for layer, body in bodies.items():
         bodies[layer] = tuple(
             replace(op, attrs={**op.attrs, "windows": windows}) if op.kind == "attention" else op for op in body
         )
     _share_rope_tables(bodies, stand_ins)
+    if any(op.is_a(Recurrent) for body in bodies.values() for op in body):
+        bodies = {layer: _with_named_residual(body) for layer, body in bodies.items()}
     blocks = [
         bodies[layer] for layer in sorted(bodies) if all(bodies[layer] != bodies[it] for it in bodies if it < layer)
     ]
@@ -88,8 +92,8 @@ class _Run:
 
         own, general = (f"{self.trace.layers_path}.{index}." for index in (self.layer, LAYER))
         weights = tuple(replace(it, name=it.name.replace(own, general, 1)) for it in match.weights)
-        if match.kind == "attention":
-            stem = "attention"
+        if match.kind in ("attention", "gated_delta"):
+            stem = match.kind
         elif weights:
             stem = weights[0].name.removeprefix(general).removesuffix(".weight")
         else:
@@ -123,6 +127,16 @@ def _share_rope_tables(bodies: dict[int, tuple[Op, ...]], stand_ins: Sequence[in
             for layer, body in bodies.items():
                 op = replace(body[place], attrs={**body[place].attrs, **shared})
                 bodies[layer] = (*body[:place], op, *body[place + 1 :])
+
+
+def _with_named_residual(ops: tuple[Op, ...]) -> tuple[Op, ...]:
+    """A sum is named after its branch. Under one name, what follows it is the same in blocks whose mixers differ."""
+    sums = [op.output for op in ops[:-1] if op.kind == "add" and op.inputs[0] == CARRIED]
+    names = dict.fromkeys(sums[:1], _unused("residual", {op.output for op in ops}))
+    return tuple(
+        replace(op, inputs=tuple(names.get(it, it) for it in op.inputs), output=names.get(op.output, op.output))
+        for op in ops
+    )
 
 
 def _avoiding(taken: set[str], run: Sequence[Op]) -> tuple[Op, ...]:

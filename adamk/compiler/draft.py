@@ -82,6 +82,8 @@ def with_lm_head(draft: Draft, graph: Graph) -> Draft:
 
 def with_room_for(target: Target, draft: Draft, graph: Graph, packed_bytes: int = 0) -> Target:
     """The model's, with what its draft needs of it. `graph` and the packed copies are the draft's."""
+    if graph.recurrences:
+        raise InputError("A draft model cannot have recurrent layers. Choose one with attention only, or lookup.")
     token_bytes = cost.token_bytes(graph)
     if not (head := draft.checkpoint.head):
         return replace(target, draft_bytes=(cost.weight_bytes(graph) + packed_bytes, token_bytes))

@@ -58,6 +58,7 @@ def resolve_target(deployment: Deployment, checkpoint: Checkpoint) -> Target:
         beam_width=deployment.beam.width,
         beam_pages=beam_pages,
         packing=deployment.model.packing,
+        chain_rows=deployment.chain_rows,
     )
     if record:
         _check_target(record, target)

@@ -15,6 +15,7 @@ _MEMORY = {
     "weight_bytes": "weights",
     "active_bytes": "of them read for a token",
     "cache_bytes": "KV cache",
+    "state_bytes": "recurrent state",
     "working_bytes": "working",
     "packed_bytes": "packed copies",
     "draft_bytes": "draft",

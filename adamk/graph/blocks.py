@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
-from adamk.graph.codecs import FLOAT32, INDICES, Codec, WeightFormat
-from adamk.graph.op import Op, PagedState
-from adamk.graph.ops import Route
+from adamk.graph.codecs import INDICES, Codec, WeightFormat
+from adamk.graph.op import Op, PagedState, RecurrentState
+from adamk.graph.ops import Recurrent, Route
 from adamk.spec import DType
 
 CARRIED = "hidden"
@@ -62,6 +62,21 @@ class Graph:
     def states(self) -> Mapping[int, PagedState]:
         """By layer, for those that keep one. The KV cache has a part for each, in this order."""
         return {layer: state for op, layer in self.layer_ops() if (state := op.definition.state(op, layer))}
+
+    @cached_property
+    def recurrences(self) -> Mapping[int, RecurrentState]:
+        """By layer, for those that keep a recurrent state. A seat has a part for each, in this order."""
+        return {layer: state for op, layer in self.layer_ops() if (state := op.definition.recurrent_state(op))}
+
+    @property
+    def chain_rows(self) -> int | None:
+        """With recurrent state, the most rows that one sequence may have in a step."""
+        return min((state.copies - 1 for state in self.recurrences.values()), default=None)
+
+    def with_chain_rows(self, rows: int) -> "Graph":
+        copies = {"copies": rows + 1}
+        body = (replace(op, attrs={**op.attrs, **copies}) if op.is_a(Recurrent) else op for op in self.body)
+        return replace(self, body=tuple(body))
 
     @property
     def cache_shape(self) -> tuple[int, int, int]:
@@ -122,7 +137,8 @@ class Graph:
     @property
     def parameters(self) -> int:
         """As transformers counts them, without orders and a router's bias."""
-        others = {name for name, codec in self.codecs().items() if codec in (INDICES, FLOAT32)}
+        biases = (it.in_layer(layer) for op, layer in self.layer_ops() if op.is_a(Route) for it in op.weights)
+        others = {*self.orders(), *biases}
         own = (item for item in self.tensors().items() if item[0] not in others and not item[0].endswith(PACKED_COPY))
         return sum(prod(shape) for _, shape in own)
 

@@ -37,6 +37,16 @@ def cache_bytes(graph: Graph, batch: int, context: int, page_tokens: int) -> int
     return batch * -(-context // page_tokens) * page_tokens * token_bytes(graph)
 
 
+def seat_bytes(graph: Graph) -> int:
+    """The recurrent state of one sequence, in all its copies."""
+    return sum(it.copies * it.copy_bytes for it in graph.recurrences.values())
+
+
+def recurrent_bytes(graph: Graph) -> int:
+    """What a row moves of that in a step: it reads one copy, and writes another."""
+    return sum(2 * it.copy_bytes for it in graph.recurrences.values())
+
+
 def logit_bytes(graph: Graph, rows: int) -> int:
     return rows * graph.vocabulary * _LOGIT_BYTES
 
@@ -49,7 +59,7 @@ def search_bytes(graph: Graph, rows: int) -> int:
 def step_bytes(
     graph: Graph, batch: int, context: int, experts: float | None = None, packed: Collection[str] = ()
 ) -> int:
-    """What one step must read: every weight that it needs, once, and the keys and values in view.
+    """What one step must move: every weight that it needs, once, the keys and values in view, and recurrent state.
 
     `experts` is how many different ones a layer's rows choose. By default they all choose alike, which is the least.
     The matrices in `packed` are read from their copies.
@@ -60,12 +70,13 @@ def step_bytes(
         for op, layer in graph.unrolled()
         for weight in op.weights
     )
-    return weights + batch * sum(it.tokens_in_view(context) * it.token_bytes for it in graph.states.values())
+    cached = sum(it.tokens_in_view(context) * it.token_bytes for it in graph.states.values())
+    return weights + batch * (cached + recurrent_bytes(graph))
 
 
 def active_bytes(graph: Graph) -> int:
     """The weights that one token reads. Of a stack, those are its chosen experts, and of an embedding, one row."""
-    return step_bytes(graph, 1, 0)
+    return step_bytes(graph, 1, 0) - recurrent_bytes(graph)
 
 
 def active_parameters(graph: Graph) -> int:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from adamk.graph.codecs import DENSE, ELEMENT_BYTES, Codec, WeightFormat
@@ -92,6 +93,35 @@ class PagedState:
         return min(length, self.window or length)
 
 
+@dataclass(frozen=True)
+class RecurrentState:
+    """Float32 numbers that a sequence keeps in its seat, however long it is: matrices, and then a tail.
+
+    A seat has several copies, and the state before position p is in copy p % copies. So a step overwrites nothing that
+    it reads, and the rows of a rejected draft need no undoing. Before position 0 the state is zero, whatever is stored.
+    """
+
+    matrices: tuple[int, int, int]
+    """Their shape: one for each head."""
+    tail: tuple[int, int]
+    """A convolution's last inputs, the oldest first."""
+    copies: int
+
+    @property
+    def numbers(self) -> int:
+        """In one copy."""
+        return prod(self.matrices) + prod(self.tail)
+
+    @property
+    def copy_bytes(self) -> int:
+        return 4 * self.numbers
+
+    def parts(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of the matrices and the tail, in a tensor whose last axis is one copy."""
+        size, outer = prod(self.matrices), state.shape[:-1]
+        return state[..., :size].view(*outer, *self.matrices), state[..., size:].view(*outer, *self.tail)
+
+
 class Site(Protocol):
     """What a pass in PyTorch offers an op beside its operands."""
 
@@ -106,6 +136,9 @@ class Site(Protocol):
 
     def attend(self, attention: Op, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         """Over the layer's state, to which it first adds k and v. All are `[tokens, heads, head_dim]`."""
+
+    def recur(self, advance: Callable[..., tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> Tensor:
+        """Calls `advance` with each sequence's state in the layer and its part of the inputs, and keeps the new one."""
 
     def exchange(self, collective: Op, x: Tensor) -> Tensor: ...
 
@@ -185,7 +218,11 @@ class Definition:
         return op.attrs
 
     def state(self, op: Op, layer: int) -> PagedState | None:
-        """What it keeps of each sequence from one step to the next."""
+        """What it keeps of each token of a sequence from one step to the next."""
+        return None
+
+    def recurrent_state(self, op: Op) -> RecurrentState | None:
+        """What it keeps of a sequence as a whole."""
         return None
 
     def bytes_read(self, op: Op, weight_bytes: int, rows: int, experts: float) -> int:

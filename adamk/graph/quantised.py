@@ -27,7 +27,10 @@ def router(graph: Graph) -> Weight | None:
 
 
 def linears(graph: Graph) -> Iterator[tuple[str, Weight, int | None]]:
-    """Each matrix or stack but the router, as it runs: its name, the weight, and its layer (None for the head)."""
+    """Each matrix or stack as it runs: its name, the weight, and its layer (None for the head).
+
+    The router is left out, and so is a matrix of one row, such as the gate of a shared expert.
+    """
     table, kept = graph.prologue[0].weights[0].name, router(graph)
     runs = [
         (graph.prologue, None),
@@ -35,7 +38,7 @@ def linears(graph: Graph) -> Iterator[tuple[str, Weight, int | None]]:
         (graph.epilogue, None),
     ]
     for ops, layer in runs:
-        for weight in (op.weights[0] for op in ops if op.is_a(Product) and op.weights[0] != kept):
+        for weight in (op.weights[0] for op in ops if op.is_a(Product) and op.weights[0] != kept and op.width > 1):
             yield _checkpoint_name(weight, layer or 0, table), weight, layer
 
 

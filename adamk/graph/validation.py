@@ -29,11 +29,14 @@ def validate(graph: Graph) -> None:
                 require(names.count(name) == 1, f"two values are called {name}")
             _check_run(block, carried, graph.layers)
             require(block[-1].width == carried[CARRIED], "a block's result must be as wide as its input")
-            require(sum(bool(op.definition.state(op, 0)) for op in block) <= 1, "a block may keep only one state")
+            states = (op.definition.state(op, 0) or op.definition.recurrent_state(op) for op in block)
+            require(sum(map(bool, states)) <= 1, "a block may keep only one state")
         sources = (op for op in (*graph.body, *graph.epilogue) if not op.inputs)
         require(all(op.is_a(Given) and graph.layers == 1 for op in sources), "an embedding must be in the prologue")
         types = {bool(state.fp8) for state in graph.states.values()}
         require(len(types) == 1, "some layer must keep keys and values, and all that do must keep them in one type")
+        copies = {state.copies for state in graph.recurrences.values()}
+        require(len(copies) <= 1, "all recurrent states must have equally many copies")
         tops = {tuple(op.attrs["top"] for op in block if op.is_a(Route)) for block in graph.blocks} - {()}
         require(sum(map(len, tops)) <= 1, "a block may have one route, and all routes must have the same top")
         _check_tensors(graph)

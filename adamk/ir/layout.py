@@ -4,8 +4,9 @@ import json
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 
-from adamk.artifact.kernel import LOSSLESS_COPY, cache_pointer_names
+from adamk.artifact.kernel import LOSSLESS_COPY, cache_pointer_names, state_pointer_name
 from adamk.graph import LAYER, Graph, Weight
+from adamk.graph.op import RecurrentState
 from adamk.ir.stages import Stages
 
 LANES = 32
@@ -22,6 +23,8 @@ DIGITS = 3
 TILE_TOKENS = 16
 WARP_HEADS = 8
 """Query heads in one tensor-core instruction."""
+STATE_ROWS = 4
+"""The rows of a recurrent matrix that a warp takes at a time: a group."""
 MEASURED_ROWS = 32
 """The cost model was fitted to steps of at most this many rows, without full tiles or splits of the batch."""
 
@@ -116,7 +119,22 @@ class AttentionTiling:
         return any(region.name == "paths" for region in self.regions)
 
 
-Tiling = ProjectionTiling | AttentionTiling
+@dataclass(frozen=True)
+class RecurrenceTiling:
+    frame_groups: int
+    """The groups of a matrix's rows in one frame."""
+    chain_rows: int
+    """The most rows of one sequence in a step. Above 1, it needs a tree's kernel."""
+    regions: tuple[Region, ...]
+
+
+Tiling = ProjectionTiling | AttentionTiling | RecurrenceTiling
+
+
+def record_bytes(state: RecurrentState) -> int:
+    """What a recurrent stage keeps of one token for one head: two vectors along its rows, one across, and its gates."""
+    _, rows, columns = state.matrices
+    return (2 * columns + rows + 4) * 4
 
 
 def extent(regions: tuple[Region, ...]) -> int:
@@ -159,7 +177,7 @@ class PointerTable:
     """The kernel's table of addresses: the tensors outside the loop, then one equal run for each layer.
 
     Where a layer's block lacks a tensor of the run, the table's first tensor fills its place. The matrices in `packed`
-    have a second address, of their losslessly packed copy.
+    have a second address, of their losslessly packed copy. A recurrent state takes the place of a layer's keys.
     """
 
     def __init__(self, graph: Graph, packed: Collection[str] = ()) -> None:
@@ -168,10 +186,16 @@ class PointerTable:
         self._once = [name for name in weights if LAYER not in name]
         self._repeated = [name for name in weights if LAYER in name]
         known = {*graph.tensors(), *(name for layer in graph.states for name in cache_pointer_names(layer))}
+        known |= set(map(state_pointer_name, graph.recurrences))
+
+        def states(layer: int) -> tuple[str, str]:
+            keys, values = cache_pointer_names(layer)
+            return state_pointer_name(layer) if layer in graph.recurrences else keys, values
+
         self.names = tuple(self._once) + tuple(
             name if name.removesuffix(LOSSLESS_COPY) in known else self._once[0]
             for layer in range(graph.layers)
-            for name in (*(it.replace(LAYER, str(layer)) for it in self._repeated), *cache_pointer_names(layer))
+            for name in (*(it.replace(LAYER, str(layer)) for it in self._repeated), *states(layer))
         )
 
     def weight(self, weight: Weight, packed: bool = False) -> tuple[int, int]:

@@ -8,8 +8,19 @@ from dataclasses import asdict, dataclass, fields
 from adamk.artifact.kernel import KernelInfo
 from adamk.artifact.plan import Candidate
 from adamk.ir.dag import Event
-from adamk.ir.layout import AttentionTiling, ProjectionTiling, Region, ceil_div, extent
-from adamk.ir.stages import Attention, Embedding, Link, Normalise, Projection, Reorder, Route, Section, Stages
+from adamk.ir.layout import AttentionTiling, ProjectionTiling, RecurrenceTiling, Region, ceil_div, extent
+from adamk.ir.stages import (
+    Attention,
+    Embedding,
+    Link,
+    Normalise,
+    Projection,
+    Recurrence,
+    Reorder,
+    Route,
+    Section,
+    Stages,
+)
 
 PREFETCH_SHARE = 0.9
 """The prefetcher's pace, as a share of the datasheet's bandwidth: a little under what a card really reads."""
@@ -112,7 +123,18 @@ class JoinPhase:
         return 1 << (ceil_div(self.splits, self.lane_splits) - 1).bit_length()
 
 
-Phase = EmbedPhase | ReorderPhase | NormalisePhase | RoutePhase | ProjectPhase | AttendPhase | JoinPhase
+@dataclass(frozen=True)
+class RecurPhase:
+    """An item is one head in one batch row."""
+
+    stage: Recurrence
+    bounds: tuple[int, ...]
+    tiling: RecurrenceTiling
+
+
+Phase = EmbedPhase | ReorderPhase | NormalisePhase | RoutePhase | ProjectPhase | AttendPhase | JoinPhase | RecurPhase
+TiledPhase = ProjectPhase | AttendPhase | RecurPhase
+"""Those that take frames."""
 
 
 def split_records(stage: Attention, splits: int) -> Link:
@@ -147,7 +169,7 @@ def written(phase: Phase) -> tuple[Link, ...]:
             return tuple(link for segment in phase.stage.segments for link in segment.epilogue.outputs)
         case AttendPhase():
             return (phase.output,)
-        case JoinPhase() | ReorderPhase():
+        case JoinPhase() | ReorderPhase() | RecurPhase():
             return (phase.stage.output,)
         case RoutePhase():
             return ()
@@ -165,9 +187,17 @@ def read_as_words(phase: Phase) -> tuple[Link, ...]:
             side_inputs = (link for segment in phase.stage.segments for link in segment.epilogue.inputs)
             return (*side_inputs, *(() if phase.tiling.counted or phase.tiling.direct else (phase.stage.input,)))
         case AttendPhase():
-            return tuple(head.input for head in (phase.stage.query, phase.stage.key, phase.stage.value))
+            heads = (head.input for head in (phase.stage.query, phase.stage.key, phase.stage.value))
+            return (*heads, *gates_of(phase))
         case JoinPhase():
-            return (phase.input,)
+            return (phase.input, *gates_of(phase))
+        case RecurPhase():
+            return phase.stage.inputs
+
+
+def gates_of(phase: AttendPhase | JoinPhase) -> tuple[Link, ...]:
+    """Attention's gate, in the phase that publishes its output."""
+    return (phase.stage.gate,) if phase.stage.gate and written(phase) == (phase.stage.output,) else ()
 
 
 @dataclass(frozen=True)
@@ -249,7 +279,7 @@ class Schedule:
 
     @property
     def smem_bytes(self) -> int:
-        tiled = (phase for phase in self.phases if isinstance(phase, ProjectPhase | AttendPhase))
+        tiled = (phase for phase in self.phases if isinstance(phase, TiledPhase))
         return self.workspace + max(extent(phase.tiling.regions) for phase in tiled)
 
     @property

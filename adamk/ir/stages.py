@@ -9,6 +9,7 @@ from typing import Literal
 
 from adamk.graph import Graph, Op, Weight
 from adamk.graph.codecs import DENSE, ELEMENT_BYTES, LOSSLESS, Codec
+from adamk.graph.op import RecurrentState
 
 Section = Literal["prologue", "body", "epilogue"]
 SECTIONS: tuple[Section, ...] = ("prologue", "body", "epilogue")
@@ -290,6 +291,8 @@ class Attention(_Stage):
     """For each layer, if the cache is FP8."""
     sinks: tuple[Weight, ...] = ()
     """One, or none."""
+    gate: Link | None = None
+    """What the output is multiplied by."""
 
     @property
     def token_bytes(self) -> int:
@@ -302,7 +305,22 @@ class Attention(_Stage):
         return self.heads // self.kv_heads
 
 
-Stage = Embedding | Reorder | Normalise | Route | Projection | Attention
+@dataclass(frozen=True)
+class Recurrence(_Stage):
+    op: Op
+    inputs: tuple[Link, ...]
+    output: Link
+
+    @cached_property
+    def state(self) -> RecurrentState:
+        state = self.op.definition.recurrent_state(self.op)
+        assert state
+        return state
+
+
+Stage = Embedding | Reorder | Normalise | Route | Projection | Attention | Recurrence
+Tiled = Projection | Attention | Recurrence
+"""Those that take frames."""
 
 
 def reads_step_experts(stages: Iterable[Stage]) -> bool:
@@ -321,7 +339,10 @@ def values_read(stage: Stage) -> set[str]:
             side_inputs = (link.value for segment in stage.segments for link in segment.epilogue.inputs)
             return {stage.input.value, *side_inputs, *([stage.experts.route] if stage.experts else [])}
         case Attention():
-            return {head.input.value for head in (stage.query, stage.key, stage.value)}
+            heads = (head.input for head in (stage.query, stage.key, stage.value))
+            return {link.value for link in (*heads, stage.gate) if link}
+        case Recurrence():
+            return {link.value for link in stage.inputs}
 
 
 def values_written(stage: Stage) -> set[str]:
@@ -330,7 +351,7 @@ def values_written(stage: Stage) -> set[str]:
             return {link.value for link in stage.epilogue.outputs}
         case Projection():
             return {link.value for segment in stage.segments for link in segment.epilogue.outputs}
-        case Reorder() | Attention():
+        case Reorder() | Attention() | Recurrence():
             return {stage.output.value}
         case Route():
             return {stage.op.output}
@@ -373,6 +394,8 @@ def _describe(stage: Stage) -> str:
             segments = (f"{kinds(*s.parts, *s.epilogue.ops)} [{s.width}]" for s in stage.segments)
             packed = "".join(f", {form}" for form in stage.codecs if form.packed)
             return f"{stage.input.value} [{stage.columns}] {kinds(stage.norm)} -> " + " | ".join(segments) + packed
+        case Recurrence():
+            return " | ".join(link.value for link in stage.inputs) + f" -> {stage.op.kind} {list(stage.state.matrices)}"
         case Attention():
             inputs = (f"{head.input.value} {kinds(*head.ops)}" for head in (stage.query, stage.key, stage.value))
             return " | ".join(inputs) + f" -> attention [{stage.heads}/{stage.kv_heads} x {stage.head_dim}]"

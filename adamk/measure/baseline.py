@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from adamk.graph import CARRIED
-from adamk.graph.ops import Positional
+from adamk.graph.ops import Positional, Recurrent
 from adamk.measure.dense import apply, by_position
 from adamk.measure.joining import Call, JoinedRun, Joiner, merge_siblings
 from adamk.measure.products import Operand, product_names
@@ -42,6 +42,8 @@ class TorchStep:
                 return by_position(call.ops[0], workload.context - 1, workload.device, layer)
             if call.ops[0].kind == "attention":
                 return [tensor.to(joiner.dtype) for tensor in workload.in_view(layer)] + [*joiner.operands(call, layer)]
+            if call.ops[0].is_a(Recurrent):
+                return [*(weights[it.in_layer(layer)] for it in call.ops[0].weights), *workload.recurrent_state(layer)]
             if call.ops[0].kind == "route":
                 # It still works out its own choices, which the compiler cannot know to be unused.
                 given = torch.full((workload.batch, call.ops[0].attrs["top"]), -1, device=workload.device)

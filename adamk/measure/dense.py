@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adamk.graph import Op
-from adamk.graph.ops import ExpertProduct, PositionScale, Rope
+from adamk.graph.ops import ExpertProduct, GatedDelta, PositionScale, Rope
+from adamk.graph.ops.recurrent import LENGTH_EPS
 from adamk.measure.products import times
 
 _NOWHERE: Any = None
@@ -25,7 +26,7 @@ def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
     and then its weights.
 
     A linear op's first may be any `Matrix`, and a stack is one of `stacks`. A route's last may be experts to use in
-    place of its own, with -1 for none.
+    place of its own, with -1 for none. A recurrent op's last two are its state, and room for the next.
     """
     x = inputs[0]
     if op.kind == "embedding":
@@ -42,6 +43,8 @@ def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
         return torch.mul(x[:, None].float(), operands[0]).to(x.dtype).flatten(1)
     if op.kind == "attention":
         return _attend(inputs[0], inputs[1], inputs[2], op, *operands)
+    if op.kind == "gated_delta":
+        return _gated_delta(op, inputs, *operands)
     if op.kind == "route":
         return _route(x, op, operands[0] if op.weights else None, *operands[len(op.weights) :])
     if op.is_a(ExpertProduct):
@@ -91,6 +94,24 @@ def _rope(x: Tensor, op: Op, cos: Tensor, sin: Tensor) -> Tensor:
         return Rope.turn(op, x.float(), cos, sin).to(x.dtype)
     a, b = x.view(x.shape[0], -1, 2 * cos.shape[-1]).float().chunk(2, -1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype).flatten(1)
+
+
+def _gated_delta(op: Op, inputs: Sequence[Tensor], *operands: Tensor) -> Tensor:
+    (heads, key_heads, key_dim, _), state = GatedDelta.sizes(op), GatedDelta().recurrent_state(op)
+    *joined, z, a, b = (x.float() for x in inputs)
+    convolution, log_rate, step_bias, gain, before, after = operands
+    (matrices, tail), (new_matrices, new_tail) = state.parts(before), state.parts(after)
+    window = torch.cat([tail, torch.cat(joined, 1)[:, None]], 1)
+    new_tail.copy_(window[:, 1:])
+    q, k, v = torch.split(F.silu((window * convolution[:, 0].T).sum(1)), [x.shape[1] for x in joined], 1)
+    q, k = (x.reshape(len(x), key_heads, 1, -1).repeat_interleave(heads // key_heads, 1) for x in (q, k))
+    q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + LENGTH_EPS) for x in (q, k))
+    decayed = matrices * torch.exp(-log_rate.exp() * F.softplus(a + step_bias))[..., None, None]
+    written = b.sigmoid()[..., None] * (v.reshape(len(v), heads, -1) - (decayed * k).sum(-1))
+    updated = decayed + written[..., None] * k
+    new_matrices.copy_(updated)
+    normed = _rms_norm((updated * q).sum(-1).flatten(1) * key_dim**-0.5, gain, op.attrs["eps"], None)
+    return (normed * F.silu(z)).to(inputs[0].dtype)
 
 
 def _attend(

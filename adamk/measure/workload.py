@@ -22,6 +22,7 @@ from adamk.scheduling.rows import Row
 
 # Wide enough that attention picks out some tokens, so that a wrong key shows in the logits.
 _CACHE_DEVIATION = 1.5
+_STATE_DEVIATION = 0.1
 _DEEP_LAYERS, _DEEP_DEVIATION = 40, 4
 
 
@@ -37,6 +38,8 @@ class Workload:
     choices: Tensor | None = None
     """The experts that the measured step chose, [layers, batch, top]. The reference and the baselines use the same."""
     tree: Tree | None = None
+    seats: Tensor | None = None
+    """With recurrent state."""
 
     @property
     def batch(self) -> int:
@@ -54,18 +57,28 @@ class Workload:
         return fmean(len(set(self.choices[layer].flatten().tolist())) for layer in self.graph.routed_layers)
 
     def as_chain(self) -> "Workload":
-        """The rows as one sequence's last tokens, each after the one before. No tree has more ancestors to fetch."""
-        slots = torch.arange(self.context - self.batch, self.context, dtype=torch.int32, device=self.device)
-        ancestors = (1 << torch.arange(self.batch, device=self.device)) - 1
-        tables = self.tables[:1].repeat(self.batch, 1)
-        return replace(self, lengths=slots + 1, tables=tables, choices=None, tree=Tree(ancestors, slots))
+        """The rows as one sequence's last tokens, each after the one before. No tree has more ancestors to fetch.
+
+        Where recurrent state allows no chain so long, there are several.
+        """
+        size, rows = min(self.graph.chain_rows or self.batch, self.batch), torch.arange(self.batch, device=self.device)
+        firsts, slots = rows - rows % size, (self.context - size + rows % size).int()
+        tree, seats = Tree((1 << rows) - (1 << firsts), slots), None if self.seats is None else self.seats[firsts]
+        return replace(self, lengths=slots + 1, tables=self.tables[firsts], choices=None, tree=tree, seats=seats)
 
     def alone(self, row: int) -> "Workload":
         """One row as a plain step. In a chain, the cache must hold the rows before it."""
         own = slice(row, row + 1)
         choices = None if self.choices is None else self.choices[:, own]
         inputs = self.tokens[own], self.lengths[own], self.tables[own]
-        return Workload(self.graph, self.cache, int(self.lengths[row]), *inputs, choices)
+        seats = None if self.seats is None else self.seats[own]
+        return Workload(self.graph, self.cache, int(self.lengths[row]), *inputs, choices, seats=seats)
+
+    def recurrent_state(self, layer: int) -> tuple[Tensor, Tensor]:
+        """Copies of each row's recurrent state in a layer: the one that it starts from, and room for the next."""
+        assert self.cache.recurrent and self.seats is not None
+        state = self.cache.recurrent.states[layer][self.cache.recurrent.places(self.seats, self.context - 1)]
+        return state if self.context > 1 else torch.zeros_like(state), torch.empty_like(state)
 
     def in_view(self, layer: int) -> tuple[Tensor, Tensor]:
         """Contiguous copies of the keys and values that a layer sees: [batch, kv_heads, tokens, head_dim]."""
@@ -97,19 +110,23 @@ def random_workload(graph: Graph, cache: PagedCache, batch: int, context: int, m
             drawn.normal_(0, _CACHE_DEVIATION, generator=generator)
             if state.fp8:
                 pool.copy_(state.fp8[side].encode(drawn))
+    for recurrent in cache.recurrent.states.values() if cache.recurrent else ():
+        recurrent.normal_(0, _STATE_DEVIATION, generator=generator)
     shuffle = torch.Generator().manual_seed(2)
     row_pages = -(-max_context // page_tokens)
     tables = torch.randperm(pages, generator=shuffle)[torch.arange(batch * row_pages) % pages].view(batch, row_pages)
     tokens = torch.randint(graph.vocabulary, (batch,), generator=shuffle)
     lengths = torch.full((batch,), context)
     tokens, lengths, tables = (tensor.to(device, torch.int32) for tensor in (tokens, lengths, tables))
-    return Workload(graph, cache, context, tokens, lengths, tables)
+    seats = cache.recurrent.in_turn(batch) if cache.recurrent else None
+    return Workload(graph, cache, context, tokens, lengths, tables, seats=seats)
 
 
 def own_workload(artifact: Artifact, weights: Mapping[str, Tensor], batch: int, context: int) -> Workload:
     """In a new cache of just its size, beside the weights."""
     table, page_tokens = next(iter(weights.values())), artifact.page_tokens
-    cache = PagedCache(artifact.graph, batch * -(-context // page_tokens), page_tokens, table.device, table.dtype)
+    pages = batch * -(-context // page_tokens)
+    cache = PagedCache(artifact.graph, pages, page_tokens, table.device, table.dtype, seats=batch)
     return random_workload(artifact.graph, cache, batch, context, context)
 
 
@@ -135,9 +152,9 @@ def prefill(weights: Mapping[str, Tensor], workload: Workload) -> None:
     A trained model leans on what it cached for its first token. Without that, any bf16 result can be 50% from float32.
     """
     interpreter, random = Interpreter(workload.graph, weights, workload.cache), Random(3)
-    for pages in workload.tables.tolist():
+    for seat, pages in enumerate(workload.tables.tolist()):
         if tokens := random.choices(range(workload.graph.vocabulary), k=workload.context - 1):
-            interpreter.forward([Row(tokens, 0, pages)])
+            interpreter.forward([Row(tokens, 0, pages, seat=seat)])
 
 
 class KernelStep:
@@ -146,11 +163,11 @@ class KernelStep:
     def __init__(self, kernel: Kernel, workload: Workload) -> None:
         self._kernel = kernel
         self._inputs = workload.tokens, workload.lengths, workload.tables
-        self._tree = workload.tree
+        self._tree, self._seats = workload.tree, workload.seats
         self.expert_choices = kernel.expert_choices
 
     def launch(self) -> None:
-        self._kernel.step(*self._inputs, tree=self._tree)
+        self._kernel.step(*self._inputs, tree=self._tree, seats=self._seats)
 
     def logits(self) -> Tensor:
         """Runs a step to its end, and raises CheckError if it or an earlier one went wrong."""

@@ -26,7 +26,7 @@ class Capture:
 
             return capture(*reads)
 
-        graph = checkpoint.quantised(cache.cached((self.name, reads), captured))
+        graph = checkpoint.quantised(cache.cached((self.name, reads), captured)).with_chain_rows(target.chain_rows)
         if head := checkpoint.head:
             graph = head.step(graph, checkpoint.lm_head)
         checkpoint.account_for(graph)

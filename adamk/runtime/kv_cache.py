@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from adamk.graph import Graph
+from adamk.runtime.recurrent_cache import RecurrentCache
 from adamk.runtime.weights.dtypes import cache_dtype, torch_dtype
 
 
@@ -23,6 +24,8 @@ class PagedCache:
     """The layers whose input is kept for a draft. The number of layers stands for the last one's output."""
     taps: Tensor | None = None
     """Those, as `[page * page_tokens + slot, tap, hidden size]`. One more place at the end takes prefill's padding."""
+    recurrent: RecurrentCache | None = None
+    """Where some layers keep a recurrent state in place of keys and values."""
 
     def __init__(
         self,
@@ -32,7 +35,11 @@ class PagedCache:
         device: torch.device | str,
         dtype: torch.dtype | None = None,
         tapped: Sequence[int] = (),
+        seats: int = 1,
+        snapshots: int = 0,
     ) -> None:
+        if graph.recurrences:
+            self.recurrent = RecurrentCache(graph, seats, snapshots, device)
         stored, counts = cache_dtype(graph, dtype), Counter(graph.cache_shapes)
         self.pools = [
             torch.zeros((parts, 2, pages, heads, page_tokens, head_dim), dtype=stored, device=device)

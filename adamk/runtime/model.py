@@ -143,7 +143,7 @@ def usable_device(artifact: Artifact, name: str, given: Mapping[str, Tensor]) ->
 def _check_host_memory(artifact: Artifact) -> None:
     """The system would let the allocations through, and kill the process once they fill."""
     memory = artifact.plan.memory
-    needed = (memory.weight_bytes + memory.cache_bytes) * artifact.gpu.count + memory.draft_bytes
+    needed = (memory.weight_bytes + memory.cache_bytes + memory.state_bytes) * artifact.gpu.count + memory.draft_bytes
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > installed:
         raise DoesNotFitError(

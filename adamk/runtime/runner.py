@@ -41,7 +41,14 @@ class Kernel(Protocol):
     def next_tokens(self) -> Tensor: ...
 
     def step(
-        self, tokens: Tensor, lengths: Tensor, tables: Tensor, advance: bool = False, *, tree: Tree | None = None
+        self,
+        tokens: Tensor,
+        lengths: Tensor,
+        tables: Tensor,
+        advance: bool = False,
+        *,
+        tree: Tree | None = None,
+        seats: Tensor | None = None,
     ) -> None: ...
 
     def expert_choices(self) -> Tensor: ...
@@ -64,6 +71,8 @@ class StepInputs(NamedTuple):
     lengths: Tensor
     tables: Tensor
     tree: Tree | None
+    seats: Tensor | None = None
+    """With recurrent state."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +81,8 @@ class Capacity:
     rows: int
     chunk_tokens: int
     """The most tokens in one pass of prefill."""
+    snapshots: int = 0
+    """Of recurrent state, for prefixes."""
 
 
 @dataclass(frozen=True)
@@ -103,9 +114,10 @@ class ModelRunner:
 
     def chunks(self, row: Row) -> list[Row]:
         size, count = self.capacity.chunk_tokens, len(row.tokens)
+        following = {at: max(count - at - size, 0) + row.following for at in range(0, count, size)}
         return [
-            Row(row.tokens[at : at + size], row.start + at, row.pages, max(count - at - size, 0) + row.following)
-            for at in range(0, count, size)
+            Row(row.tokens[at : at + size], row.start + at, row.pages, left, seat=row.seat)
+            for at, left in following.items()
         ]
 
     def fill(self, row: Row) -> list[Tensor]:
@@ -119,26 +131,28 @@ class ModelRunner:
     def inputs(self, rows: Sequence[Row], blocks: bool = False) -> StepInputs:
         """For a step with a row for each token. A row's tokens are a chain, or in `blocks` all see each other."""
         count, width = sum(len(row.tokens) for row in rows), self.row_pages
-        sizes = [2 * count, count, count, count, count * width]
+        sizes = [2 * count, count, count, count, count * width, count if self.cache.recurrent else 0]
         words = np.zeros(sum(sizes), dtype=np.int32)
-        ancestors, slots, tokens, lengths, tables = np.split(words, list(accumulate(sizes[:-1])))
+        ancestors, slots, tokens, lengths, tables, seats = np.split(words, list(accumulate(sizes[:-1])))
         first = 0
-        for row in rows:
+        for index, row in enumerate(rows):
             own = slice(first, first + len(row.tokens))
             seen = ((1 << own.stop) - (1 << at) if blocks else 1 << at for at in range(own.start, own.stop))
             ancestors.view(np.uint64)[own] = [mask - (1 << first) for mask in seen]
             tokens[own], slots[own] = row.tokens, range(row.start, row.end)
             tables.reshape(count, width)[own, : len(row.pages)] = row.pages[:width]
-            first = own.stop
+            seats[own], first = index if row.seat is None else row.seat, own.stop
         lengths[:] = slots + 1
         parts = torch.split(upload(words, self.cache.device), sizes)
         tree = Tree(parts[0].view(torch.int64), parts[1]) if count > len(rows) else None
-        return StepInputs(parts[2], parts[3], parts[4].view(count, width), tree)
+        return StepInputs(
+            parts[2], parts[3], parts[4].view(count, width), tree, parts[5] if self.cache.recurrent else None
+        )
 
     def queue(self, inputs: StepInputs, batch: int | None = None) -> Kernel:
         """Starts a step of that size, or of the smallest that holds it."""
         kernel = self.kernels[batch or self.batch_for(len(inputs.tokens), bool(inputs.tree))]
-        kernel.step(inputs.tokens, inputs.lengths, inputs.tables, tree=inputs.tree)
+        kernel.step(inputs.tokens, inputs.lengths, inputs.tables, tree=inputs.tree, seats=inputs.seats)
         return kernel
 
     def decode(self, rows: Sequence[Row], batch: int | None = None) -> tuple[Tensor, list[Tensor]]:
@@ -168,12 +182,12 @@ class ModelRunner:
         tokens = torch.arange(batch, dtype=torch.int32, device=self.cache.device) % self.artifact.graph.vocabulary
         pages = torch.arange(batch * self.row_pages, dtype=torch.int32, device=self.cache.device) % self.cache.pages
         inputs = tokens, torch.full_like(tokens, context), pages.view(batch, -1)
-        rounds = []
+        seats, rounds = self.cache.recurrent.in_turn(batch) if self.cache.recurrent else None, []
         for _ in range(_TIMED_ROUNDS):
             kernel.check()
             start = time.perf_counter()
             for _ in range(_TIMED_STEPS):
-                kernel.step(*inputs)
+                kernel.step(*inputs, seats=seats)
             kernel.check()
             rounds.append(time.perf_counter() - start)
         return min(rounds) / _TIMED_STEPS * 1000
@@ -195,9 +209,8 @@ def bind_kernel(
     copies: Copies | None = None,
 ) -> OwnKernel:
     if cache.device.type == "cuda":
-        return Megakernel(
-            info, artifact.read(info.cubin), artifact.graph, weights, cache.keys, cache.values, cache.taps, copies
-        )
+        tensors = weights, cache.keys, cache.values, cache.taps
+        return Megakernel(info, artifact.read(info.cubin), artifact.graph, *tensors, copies, cache.recurrent)
     interpreter = Interpreter(artifact.graph, weights, cache, collectives)
     return InterpretedKernel(interpreter, info.batch, info.max_context, info.takes_trees)
 
@@ -212,7 +225,9 @@ def open_runner(
 ) -> ModelRunner:
     """On the weights' device."""
     graph, table, sizes = artifact.graph, next(iter(weights.values())), [info.batch for info in artifact.kernels]
-    cache = PagedCache(graph, capacity.pages, artifact.page_tokens, table.device, table.dtype, artifact.kernels[0].taps)
+    seats = capacity.rows + (artifact.record.deployment.beam.width or 1) - 1  # A search's first lane has its own seat.
+    kept = artifact.kernels[0].taps, seats, capacity.snapshots
+    cache = PagedCache(graph, capacity.pages, artifact.page_tokens, table.device, table.dtype, *kept)
     largest = min(size for size in sizes if size >= capacity.rows)
     infos = sorted(
         (info for info in artifact.kernels if info.batch <= largest or info.takes_trees), key=lambda info: info.batch

@@ -38,10 +38,17 @@ class WidePass(FusedPrefill):
         self._numbers = torch.arange(rows, dtype=torch.int32, device=cache.device)
 
     def step(
-        self, tokens: Tensor, lengths: Tensor, tables: Tensor, advance: bool = False, *, tree: Tree | None = None
+        self,
+        tokens: Tensor,
+        lengths: Tensor,
+        tables: Tensor,
+        advance: bool = False,
+        *,
+        tree: Tree | None = None,
+        seats: Tensor | None = None,
     ) -> None:
         """As `Megakernel.step`, but nothing checks the lengths and the token ids."""
-        assert not advance and tree is None
+        assert not advance and tree is None and seats is None
         check_inputs(len(self.logits), self._cache.device, tokens, lengths, tables)
         page_tokens, rows, live = self._cache.page_tokens, self._numbers[: len(tokens)], lengths > 0
         positions = (lengths - 1).clamp(min=0)
@@ -75,9 +82,12 @@ class WidePass(FusedPrefill):
 def wide_passes(
     runner: ModelRunner, weights: Mapping[str, Tensor], cuda_graphs: bool, collectives: Collectives | None = None
 ) -> dict[int, Kernel]:
-    """By their rows, ascending. There are none unless the artifact's widest beam outgrows its kernels."""
+    """By their rows, ascending. There are none unless the artifact's widest beam outgrows its kernels.
+
+    Nor are there any with recurrent state.
+    """
     artifact, cache, helpers = runner.artifact, runner.cache, runner.helpers
-    if (width := artifact.record.deployment.beam.width or 0) <= MOST_ROWS:
+    if (width := artifact.record.deployment.beam.width or 0) <= MOST_ROWS or cache.recurrent:
         return {}
     rows = width + runner.capacity.rows - 1
     sizes = [size for size in buckets_up_to(rows) if size > MOST_ROWS]

@@ -30,6 +30,8 @@ class SearchPlan:
     """The most rows that this can take."""
     lane_rows: int = 0
     """The most of those that are below one beam, with its own."""
+    takes_seats: bool = False
+    """Whether its lanes have recurrent state. There are seats for the lanes of one search at a time."""
 
     @cached_property
     def lanes(self) -> int:
@@ -78,7 +80,9 @@ class SearchPlanner:
             ways = [self.artifact.graph.vocabulary] * (max_tokens - 1)
             beams = list(accumulate(ways, lambda alive, more: min(alive * more, beam.width), initial=1))
         plain = SearchPlan(beam, beams, prompt_tokens, self.artifact.page_tokens)
-        plans = [plain, *(self._shortcuts(plain, tree) if tree else ())]
+        if self.artifact.graph.recurrences:
+            plain = self._seated(plain)
+        plans = [plain, *(self._shortcuts(plain, tree) if tree and not self.artifact.graph.recurrences else ())]
         if not (held := [plan for plan in plans if plan.pages <= self.cache_pages]):
             raise ParameterError(
                 "width",
@@ -87,6 +91,15 @@ class SearchPlanner:
                 "beam or fewer tokens, or deploy with beam.width or a larger batch.cache_tokens.",
             )
         return min(held, key=self._ms) if held[1:] else held[0]
+
+    def _seated(self, plan: SearchPlan) -> SearchPlan:
+        if plan.lanes > (width := self.artifact.record.deployment.beam.width or 1):
+            raise ParameterError(
+                "width",
+                f"Each beam of this model needs a recurrent state of its own, and the artifact has room for {width}. "
+                f"Ask for a narrower beam, or deploy with beam.width={plan.beam.width}.",
+            )
+        return replace(plan, takes_seats=plan.lanes > 1)
 
     def _shortcuts(self, plain: SearchPlan, tree: PrefixTree) -> Iterator[SearchPlan]:
         """For each depth from which one step can take all that any beams may have below them."""

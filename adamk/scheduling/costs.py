@@ -15,6 +15,8 @@ from adamk.spec import GpuSpec, PrefillRates
 
 _LINK_SHARE = 0.5
 """Assumed: the share of a link's rate that prefill's collectives reach."""
+_SCANNED_A_MS = 2e7
+"""Assumed, from the scan's instructions: the numbers of a recurrent matrix that an SM takes a token through."""
 
 Span = tuple[int, int]
 """The positions of one sequence that a pass takes: the first, and the one after the last."""
@@ -35,6 +37,12 @@ class PrefillWork:
     def token_ms(self) -> float:
         """The matrix products of one token."""
         return cost.prefill_flops(self.graph, 1) / self.gpu.tensor_tflops / 1e9 - self.attention_ms([(0, 1)])
+
+    @cached_property
+    def scan_ms(self) -> float:
+        """For one token to pass through the recurrent matrices, which does not use the tensor cores."""
+        numbers = sum(prod(state.matrices) for state in self.graph.recurrences.values())
+        return numbers / (self.gpu.sms * _SCANNED_A_MS)
 
     @cached_property
     def link_ms(self) -> float:
@@ -111,7 +119,7 @@ class PrefillCost:
         unpacking, reading = (ms / rates.stream_share for ms in work.reading_ms(tokens))
         # Reading and arithmetic overlap, but not wholly where they take about as long.
         products = hypot(reading, tokens * work.token_ms / rates.tensor_share)
-        others = work.ops * rates.op_us / 1e3 + unpacking + tokens * work.link_ms / _LINK_SHARE
+        others = work.ops * rates.op_us / 1e3 + unpacking + tokens * (work.link_ms / _LINK_SHARE + work.scan_ms)
         return max(products + others, work.ops * rates.launch_us / 1e3 if work.graph.route else 0)
 
 
@@ -128,6 +136,7 @@ class StepCost:
         self._token_ms = defaultdict[int, float](float)  # By the window: to read a token in all the layers with it.
         for state in graph.states.values():
             self._token_ms[state.window] += state.token_bytes / gpu.bandwidth_gb_s / 1e6
+        self._row_ms = cost.recurrent_bytes(graph) / gpu.bandwidth_gb_s / 1e6
         self._uncached = [it._replace(ms=max(it.ms - self._cache_ms(it.batch, it.context), 0)) for it in kernels]
         self._most_rows = max(kernel.batch for kernel in self._uncached)
         self._longest = max(kernel.context for kernel in self._uncached)
@@ -139,4 +148,5 @@ class StepCost:
         return -(-rows // self._most_rows) * uncached + self._cache_ms(rows, context)
 
     def _cache_ms(self, rows: int, context: int) -> float:
-        return rows * sum(ms * min(context, window or context) for window, ms in self._token_ms.items())
+        cached = sum(ms * min(context, window or context) for window, ms in self._token_ms.items())
+        return rows * (cached + self._row_ms)

@@ -29,6 +29,8 @@ def rows_fit(requests: Sequence[CheckedRequest], routes: Routes | None) -> bool:
     """Whether the beams of these requests can share steps with each other and with the rest. A lone request can."""
     if len(requests) == 1 or not (beams := sum(request.most_rows for request in requests if request.search)):
         return True
+    if sum(bool(request.search and request.search.takes_seats) for request in requests) > 1:
+        return False
     if beams > WIDEST_BEAM:  # A step holds the logits of all its rows.
         return False
     rows, longest = sum(request.most_rows for request in requests), max(request.longest for request in requests)

@@ -1,16 +1,20 @@
 """Names a sequence's pages, so that later prompts which start alike find them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from adamk.scheduling.pages import Conversations, PagePool, page_keys
 from adamk.scheduling.rows import Row
 from adamk.scheduling.sequences import SequenceState
+from adamk.scheduling.snapshots import Snapshots
 
 
 class Prefixes:
     """A sequence that does not share its pages has no keys, and leaves nothing here."""
 
-    def __init__(self, pool: PagePool, page_tokens: int, short_context: int) -> None:
+    def __init__(self, pool: PagePool, page_tokens: int, short_context: int, snapshots: Snapshots | None) -> None:
+        """A model with recurrent state has `snapshots`."""
+        self._snapshots = snapshots
         self._pool = pool
         self._page_tokens = page_tokens
         self._short_context = short_context
@@ -31,8 +35,37 @@ class Prefixes:
         return len(self._pool.find(self.reusable(sequence))) * self._page_tokens
 
     def reusable(self, sequence: SequenceState) -> Sequence[bytes]:
-        """The prompt's last token is always computed: its logits are not cached."""
-        return () if sequence.scores_prompt else sequence.keys[: (len(sequence.context) - 1) // self._page_tokens]
+        """The keys of the pages that it may take from others."""
+        keys = self._candidates(sequence)
+        return keys[: self._snapshots.reach(keys[: len(self._pool.find(keys))])] if self._snapshots else keys
+
+    def resume(self, sequence: SequenceState) -> None:
+        """Call once it has its pages, and `prefilled` counts those that it has found."""
+        if self._snapshots:
+            sequence.shared = len(self._pool.find(self._candidates(sequence)))
+            if found := sequence.prefilled // self._page_tokens:
+                sequence.resumes = self._snapshots.hold(sequence.keys[found - 1])
+
+    def next_row(self, sequence: SequenceState, most: int) -> Row:
+        """As the sequence's own, with the snapshots that later prompts are likeliest to start from."""
+        row = sequence.next_row(most)
+        if not self._snapshots:
+            return row
+        ends = sorted({pages * self._page_tokens for pages in (sequence.shared, len(self._candidates(sequence)))})
+        keys = {end: sequence.keys[end // self._page_tokens - 1] for end in ends if row.start < end <= row.end}
+        taken = ((end, self._snapshots.take(key)) for end, key in keys.items())
+        return replace(row, snapshots=[(end, snapshot) for end, snapshot in taken if snapshot is not None])
+
+    def end_pass(self) -> None:
+        """Call once all the rows of a pass are planned."""
+        if self._snapshots:
+            self._snapshots.publish()
+
+    def withdraw(self, sequence: SequenceState) -> None:
+        """Nobody finds what it has cached again."""
+        self._pool.withdraw(sequence.pages)
+        if self._snapshots:
+            self._snapshots.withdraw(sequence.keys)
 
     def publish(self, sequence: SequenceState, row: Row) -> None:
         """The pages that a row of its context completes."""
@@ -40,9 +73,9 @@ class Prefixes:
         self._pool.publish(sequence.pages[whole], sequence.keys[whole])
 
     def publish_reply(self, sequence: SequenceState) -> None:
-        """For the next turn of a chat."""
+        """For the next turn of a chat. Recurrent state has no snapshot inside a reply."""
         cached = len(sequence.request.prompt) + len(sequence.tokens) - 1
-        if sequence.shares_pages and cached // self._page_tokens > len(sequence.keys):
+        if sequence.shares_pages and not self._snapshots and cached // self._page_tokens > len(sequence.keys):
             sequence.keys = self._keys(sequence, [*sequence.request.prompt, *sequence.tokens[:-1]])
             self._pool.publish(sequence.pages, sequence.keys)
 
@@ -54,6 +87,10 @@ class Prefixes:
             reply = tokens[:-1] if tokens[-1] in request.end_tokens and tokens[:-1] else tokens
             scope = self._scope(sequence, request.conversation_scope)
             self._conversations.add(scope, [*request.prompt, *reply], sequence.keys)
+
+    def _candidates(self, sequence: SequenceState) -> Sequence[bytes]:
+        """The prompt's last token is always computed: its logits are not cached."""
+        return () if sequence.scores_prompt else sequence.keys[: (len(sequence.context) - 1) // self._page_tokens]
 
     def _scope(self, sequence: SequenceState, name: str) -> tuple[str, bool]:
         """The same tokens give other pages in a long sequence."""

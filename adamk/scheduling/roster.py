@@ -12,13 +12,20 @@ from adamk.scheduling.pages import PagePool
 from adamk.scheduling.prefixes import Prefixes
 from adamk.scheduling.routes import Routes
 from adamk.scheduling.sequences import CheckedRequest, SequenceState
+from adamk.scheduling.snapshots import Snapshots
 
 
 class Roster:
     """First come, first served."""
 
     def __init__(
-        self, pool: PagePool, page_tokens: int, limit: BatchLimit, short_context: int, routes: Routes | None
+        self,
+        pool: PagePool,
+        page_tokens: int,
+        limit: BatchLimit,
+        short_context: int,
+        routes: Routes | None,
+        snapshots: Snapshots | None = None,
     ) -> None:
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []
@@ -26,7 +33,7 @@ class Roster:
         self.free_seats = list(reversed(range(limit.rows)))
         self.grammars = 0
         """How many of the sequences have one."""
-        self.prefixes = Prefixes(pool, page_tokens, short_context)
+        self.prefixes = Prefixes(pool, page_tokens, short_context, snapshots)
         self.cache_tokens = pool.pages * page_tokens
         self._pool = pool
         self._page_tokens = page_tokens
@@ -60,6 +67,7 @@ class Roster:
             return None
         sequence.pages, found = taken
         sequence.prefilled = found * self._page_tokens
+        self.prefixes.resume(sequence)
         sequence.drafted = self._page_tokens * len(list(takewhile(self._pool.drafted.__contains__, sequence.pages)))
         sequence.seat = self.free_seats.pop()
         sequence.admission = Admission(time.perf_counter() - request.submitted, sequence.prefilled)

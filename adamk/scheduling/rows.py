@@ -26,6 +26,12 @@ class Row:
     """In a tree: the positions whose places in the cache hold the row's last tokens, its ancestors and then its own."""
     later_slots: Sequence[int] = ()
     """The same for the later rows of its step that it sees in a bidirectional layer."""
+    seat: int | None = None
+    """Where its sequence has its recurrent state. By default, that is the row's own number in its pass."""
+    resumes: int | None = None
+    """A snapshot that has the state at its start, where the seat has not."""
+    snapshots: Sequence[tuple[int, int]] = ()
+    """Up to two positions, ascending, each with the snapshot that takes the state before it."""
 
     @property
     def end(self) -> int:

@@ -7,6 +7,7 @@ pausing wait for the device, as both need a sequence's newest token.
 
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import islice
 from math import isfinite
 
@@ -21,6 +22,7 @@ from adamk.scheduling.roster import Roster
 from adamk.scheduling.routes import Routes
 from adamk.scheduling.rows import SCORED_TOKENS, Row
 from adamk.scheduling.sequences import CheckedRequest, SequenceState
+from adamk.scheduling.snapshots import Snapshots
 from adamk.scheduling.speculation import Speculation
 from adamk.scheduling.steps import Step
 
@@ -30,6 +32,15 @@ _NOT_FINITE = (
 )
 _GRAMMAR_FAILED = "The grammar failed at new token {}: {}"
 _Drawn = tuple[int, Logprobs | None]
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """What a model with recurrent state allows."""
+
+    chain_rows: int
+    """As in `Graph`."""
+    snapshots: int = 0
 
 
 class Scheduler:
@@ -46,6 +57,7 @@ class Scheduler:
         speculation: Speculation | None = None,
         routes: Routes | None = None,
         pacer: Pacer | None = None,
+        recurrence: Recurrence | None = None,
     ) -> None:
         """A sequence that outgrows `short_context` goes through prefill again, as `Graph.short_context` asks.
 
@@ -53,7 +65,9 @@ class Scheduler:
         """
         self._pool = pool
         self._short_context = short_context or sys.maxsize
-        self._roster = Roster(pool, page_tokens, limit, self._short_context, routes)
+        snapshots = Snapshots(recurrence.snapshots) if recurrence else None
+        self._roster = Roster(pool, page_tokens, limit, self._short_context, routes, snapshots)
+        self._recurrence = recurrence
         self._page_tokens = page_tokens
         self._limit = limit
         self._chunk_tokens = chunk_tokens
@@ -91,6 +105,8 @@ class Scheduler:
         if step is None and decoding and not self._verifying:
             step = self._plan_decode(decoding)
         if step:
+            if step.rows:
+                self._roster.prefixes.end_pass()
             self._just_prefilled = bool(step.rows)
             self._in_flight += 1
             for sequence in step.sequences:
@@ -215,7 +231,8 @@ class Scheduler:
         """Nobody is paused for a draft, so it has only the sequence's share of the free pages."""
         held = (len(sequence.pages) + self._pool.free // batch) * self._page_tokens
         short = self._short_context if sequence.length <= self._short_context else held
-        return min(held, short, sequence.request.longest) - sequence.length
+        room = min(held, short, sequence.request.longest) - sequence.length
+        return min(room, self._recurrence.chain_rows - 1) if self._recurrence else room
 
     def _plan_prompts(self, decoding: list[SequenceState]) -> Step | None:
         """Prefill, or where that is quicker a decode step that takes the prompts as chains of rows."""
@@ -229,13 +246,13 @@ class Scheduler:
         if not (room := self._paced_room(sequence, decoding, room, bool(chain_room))):
             return None
         if sequence.scores_prompt:
-            row = sequence.next_row(room)
+            row = self._roster.prefixes.next_row(sequence, room)
             self._roster.prefixes.publish(sequence, row)
             self._chunks += 1
             return Step([] if row.following else [sequence], [row], scoring=sequence)
         rows = dict[SequenceState, Row]()
         while sequence and not sequence.scores_prompt:
-            rows[sequence] = row = sequence.next_row(room)
+            rows[sequence] = row = self._roster.prefixes.next_row(sequence, room)
             room -= len(row.tokens)
             if not chain_room:  # Prefill stores all its keys before it reads any, so a later row may share these pages.
                 self._roster.prefixes.publish(sequence, row)
@@ -267,7 +284,7 @@ class Scheduler:
 
     def _chain_room(self, first: SequenceState, decoding: Sequence[SequenceState]) -> int:
         """The rows that prompts get in a decode step, or 0 if they go through prefill. It judges all that may join."""
-        if not self._routes or not self._routes.tree_sizes:
+        if not self._routes or not self._routes.tree_sizes or self._recurrence:
             return 0
         prompts = [first, *islice(self._roster.waiting, len(self._roster.free_seats))]
         # A kernel turns each row by its own length, and a long prompt's early positions must turn as long ones.
@@ -336,7 +353,7 @@ class Scheduler:
         generated = sequence.ranking.depth if sequence.ranking else len(sequence.tokens)
         in_prefill = len(sequence.request.prompt) + generated == sequence.first_length
         if in_prefill:  # Even if it has been cancelled: others must not inherit what may be NaN.
-            self._pool.withdraw(sequence.pages)
+            self._roster.prefixes.withdraw(sequence)
         if sequence.ended:
             return []
         if in_prefill and sequence.admission and sequence.admission.cached_tokens:

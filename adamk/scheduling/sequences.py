@@ -79,13 +79,17 @@ class SequenceState:
     keys: Sequence[bytes] = ()
     """Of the context's whole pages."""
     seat: int = -1
-    """Where the device keeps its sampling state and newest token."""
+    """Where the device keeps its sampling state, its newest token and any recurrent state."""
     pages: Sequence[int] = ()
     """It takes more as it grows."""
     admission: Admission | None = None
     first_admission: Admission | None = None
     """Of an earlier attempt that was paused."""
     prefilled: int = 0
+    resumes: int | None = None
+    """The snapshot of recurrent state that its first row starts from."""
+    shared: int = 0
+    """With recurrent state, the pages at its start that earlier prompts had too."""
     launched: int = 0
     """The new tokens that have been asked of the device. `tokens` holds those that have come back."""
     tokens: list[int] = field(default_factory=list)
@@ -129,4 +133,6 @@ class SequenceState:
     def next_row(self, most: int) -> Row:
         """Of its context. Those tokens then count as prefilled."""
         start, self.prefilled = self.prefilled, min(self.prefilled + most, len(self.context))
-        return Row(self.context[start : self.prefilled], start, self.pages, self.first_length - self.prefilled)
+        tokens, following = self.context[start : self.prefilled], self.first_length - self.prefilled
+        resumes, self.resumes = self.resumes, None
+        return Row(tokens, start, self.pages, following, seat=self.seat, resumes=resumes)

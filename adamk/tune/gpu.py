@@ -116,7 +116,7 @@ class LocalCard:
             self._graph = graph
         if (key := (batch, length, page_tokens)) not in self._inputs:
             self._inputs.clear()
-            cache = PagedCache(graph, batch * -(-length // page_tokens), page_tokens, self._device)
+            cache = PagedCache(graph, batch * -(-length // page_tokens), page_tokens, self._device, seats=batch)
             workload = random_workload(graph, cache, batch, length, length)
             self._inputs[key] = _Input(workload, None if graph.route else float32_logits(self._weights, workload))
         return self._inputs[key]

@@ -27,6 +27,7 @@ from adamk.runtime.eager.near_ties import followed
 from adamk.runtime.weights.dtypes import torch_dtype
 
 _PIECE_TOKENS = 512
+_CONVOLUTION = ".conv1d.weight"
 
 Read = Callable[[str, torch.dtype], Tensor]
 """Gives a weight by its name, in a type."""
@@ -39,7 +40,7 @@ class Forward:
     logits: Tensor
     """float32 [positions asked for, vocabulary]"""
     keys: tuple[Tensor, ...]
-    """For each layer, [kv_heads, tokens, head_dim]."""
+    """For each layer with attention, [kv_heads, tokens, head_dim]."""
     values: tuple[Tensor, ...]
 
 
@@ -88,8 +89,8 @@ class Following(TorchFunctionMode):
 class _RoundingCache(DynamicCache):
     """Rounds keys and values as FP8 states store them. Without a config, it keeps what has left a window too."""
 
-    def __init__(self, states: Mapping[int, PagedState]) -> None:
-        super().__init__()
+    def __init__(self, states: Mapping[int, PagedState], config: Any = None) -> None:
+        super().__init__(config=config)
         self._states = states
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
@@ -122,6 +123,8 @@ class Upstream:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(settings, dtype=sample.dtype, trust_remote_code=False, **options)  # type: ignore[no-untyped-call]
         self._model = model.eval()
+        # Its cache needs the config, to have layers for recurrent state.
+        self._hybrid = model.config if any(name.endswith(_CONVOLUTION) for name in weights) else None
         self._cache_keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
         # A table's multiplier is in no checkpoint. It is worked out before there are weights to overwrite.
         table = model.get_input_embeddings()
@@ -177,10 +180,10 @@ class Upstream:
     ) -> Forward:
         """One pass over all the tokens, with the logits that follow each of the `last` ones."""
         ids = torch.tensor([token_ids], device=self._device)
-        cache = _RoundingCache(self._states)
+        cache = _RoundingCache(self._states, self._hybrid)
         with self._running(float32), following.at(0, float32) if following else nullcontext():
             logits = self._logits(ids, cache, last)
-        layers: list[Any] = cache.layers
+        layers: list[Any] = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
         keys, values = tuple(layer.keys[0] for layer in layers), tuple(layer.values[0] for layer in layers)
         return Forward(logits[0].float(), keys, values)
 
@@ -189,7 +192,9 @@ class Upstream:
     ) -> Tensor:
         """What follows each of the ascending `positions`, if the text ended there."""
         if self._short_context is None:
-            return self._in_pieces(token_ids, positions, float32, following, _PIECE_TOKENS)
+            # Not every version of transformers can take a recurrent state on by several tokens.
+            size = positions[-1] + 1 if self._hybrid else _PIECE_TOKENS
+            return self._in_pieces(token_ids, positions, float32, following, size)
         # Longrope goes by the length of what transformers is given, so short and long texts each get one pass.
         groups = (list(group) for _, group in groupby(positions, self._short_context.__gt__))
         return torch.cat([self._in_pieces(token_ids, group, float32, following, group[-1] + 1) for group in groups])
@@ -198,7 +203,7 @@ class Upstream:
         self, token_ids: Sequence[int], positions: Sequence[int], float32: bool, following: Following | None, size: int
     ) -> Tensor:
         """So that a long text takes little memory."""
-        cache, found = _RoundingCache(self._states), []
+        cache, found = _RoundingCache(self._states, self._hybrid), []
         with self._running(float32):
             for first in range(0, positions[-1] + 1, size):
                 ids = torch.tensor([token_ids[first : first + size]], device=self._device)
@@ -220,14 +225,14 @@ class Upstream:
         resting: dict[nn.Parameter, Tensor] = {}
 
         def lend(module: nn.Module, *_: object) -> None:
-            for parameter in module.parameters(recurse=False):
+            for parameter in _own_parameters(module):
                 resting[parameter] = parameter.data
                 name = self._names[parameter]
                 parts = [self._read(part, dtype) for part in self._parts.get(name, [name])]
                 parameter.data = _joined(parts, self._interleaved) if name in self._parts else parts[0]
 
         def restore(module: nn.Module, *_: object) -> None:
-            for parameter in module.parameters(recurse=False):
+            for parameter in _own_parameters(module):
                 parameter.data = resting.pop(parameter, parameter.data)
 
         with torch.no_grad(), without_tf32(), ExitStack() as hooks:
@@ -237,13 +242,21 @@ class Upstream:
             yield
 
 
+def _own_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """A mixer may read its convolution's weights without running that module, so they count as the mixer's."""
+    convolutions = [it for it in module.children() if isinstance(it, nn.Conv1d)]
+    owners = [] if isinstance(module, nn.Conv1d) else [module, *convolutions]
+    return [parameter for owner in owners for parameter in owner.parameters(recurse=False)]
+
+
 def _converted(weights: Mapping[str, Tensor], name: str, dtype: torch.dtype) -> Tensor:
     return weights[name].to(dtype)
 
 
 def _fused_experts(weights: Mapping[str, Tensor]) -> dict[str, list[str]]:
     """The stacks, or their biases, that make up each of transformers' tensors of experts."""
-    stems = {name.rsplit(".", 2)[0] for name, tensor in weights.items() if tensor.ndim == 3}
+    stacks = (name for name, tensor in weights.items() if tensor.ndim == 3 and not name.endswith(_CONVOLUTION))
+    stems = {name.rsplit(".", 2)[0] for name in stacks}
     return {
         f"{stem}.{name}{suffix}": [f"{stem}.{it}.{kind}" for it in parts]
         for stem in stems

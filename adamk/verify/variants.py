@@ -15,6 +15,7 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.measure.reference import distance, same_bits
 from adamk.runtime import Engine
+from adamk.runtime.runner import ModelRunner
 from adamk.scheduling.rows import Row
 from adamk.verify.logits import LogitsCheck
 from adamk.verify.upstream import Following, Upstream
@@ -108,22 +109,34 @@ def _check_mixture(engine: Engine, model: Upstream, case: Case, text: Sequence[i
     return LogitsCheck(case.starts[-1], case.steps, *distances, same_bits(logits, again))
 
 
+def _fill(runner: ModelRunner, text: Sequence[int], starts: Sequence[int], tables: Sequence[range]) -> list[Tensor]:
+    """Every row takes its prompt from the longest: its pages at the end, and its recurrent state on the way."""
+    choices, last, recurrent = [], len(starts) - 1, runner.cache.recurrent
+    for seat, (begin, end) in enumerate(pairwise([0, *(starts if recurrent else starts[-1:])])):
+        choices += runner.fill(Row(text[begin:end], begin, tables[-1], starts[-1] - end, seat=last))
+        if recurrent:
+            source, target = torch.tensor([[last], [seat]], device=runner.cache.device)
+            recurrent.copy(source, target, end)
+    (runner.group or runner.cache).fork(starts, tables)
+    return choices
+
+
 def _decode(engine: Engine, case: Case, text: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
     """Logits in the order of `case.positions`. For a mixture, also the experts of the prompt and of each step."""
     runner, short_context = engine.runner, engine.graph.short_context
     counts = _page_counts(case.starts, case.steps, engine.artifact.page_tokens)
     tables = [range(*span) for span in pairwise([0, *accumulate(counts)])]
-    choices = runner.fill(Row(text[: case.starts[-1]], 0, tables[-1]))
-    (runner.group or runner.cache).fork(case.starts, tables)  # Every row takes its prompt from the longest.
-    cuts = {*range(0, case.steps, case.batch if case.chained else 1), case.steps}
+    choices = _fill(runner, text, case.starts, tables)
+    chain_rows = min(case.batch, engine.graph.chain_rows or case.batch) if case.chained else 1
+    cuts = {*range(0, case.steps, chain_rows), case.steps}
     if short_context and case.starts[-1] < short_context < case.longest:
         cuts.add(short_context - case.starts[-1])
     logits = []
     for begin, end in pairwise(sorted(cuts)):
         step = [Row(text[at + begin : at + end], at + begin, own) for at, own in zip(case.starts, tables, strict=True)]
-        for row in step:  # Under longrope, what the cache holds depends on the row's own length.
+        for seat, row in enumerate(step):  # Under longrope, what the cache holds depends on the row's own length.
             if short_context and row.start and (row.start == short_context or not begin):
-                runner.fill(Row(text[: row.start], 0, row.pages, following=1))
+                runner.fill(Row(text[: row.start], 0, row.pages, following=1, seat=seat))
         own, chosen = runner.decode(step, case.batch)
         logits.append(own)
         choices += chosen

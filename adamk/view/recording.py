@@ -26,7 +26,9 @@ def record(
     if info not in engine.artifact.kernels:
         raise DoesNotFitError(f"{target} has no room for the packed copies that the schedule reads. Free some memory.")
     tensors = engine.weights, cache.keys, cache.values
-    kernel = Megakernel(info, artifact.read(info.cubin), artifact.graph, *tensors, None, engine.runner.copies)
+    kernel = Megakernel(
+        info, artifact.read(info.cubin), artifact.graph, *tensors, None, engine.runner.copies, cache.recurrent
+    )
     workload = random_workload(artifact.graph, cache, rows, context, info.max_context)
     subject = Subject(artifact.name, describe(target).product, digest, schedule.batch, rows, context)
     return sorted((sample(kernel, workload, subject, schedule) for _ in range(SAMPLES)), key=lambda t: t.duration_ns)
@@ -42,6 +44,6 @@ def _gpu(name: str) -> torch.device:
 
 def sample(kernel: Megakernel, workload: Workload, subject: Subject, schedule: Schedule) -> Trace:
     for _ in range(WARM_STEPS + 1):
-        kernel.step(workload.tokens, workload.lengths, workload.tables)
+        kernel.step(workload.tokens, workload.lengths, workload.tables, seats=workload.seats)
     kernel.check()
     return from_marks(subject, schedule.runs(), kernel.marks().tolist())

@@ -38,6 +38,7 @@ CONFIGS = MIXTURES | {
         GRANITE | {"model_type": "granitemoeshared", "architectures": None, "shared_intermediate_size": 32},
         marks=needs_new_granite,
     ),
+    "a gated shared expert": QWEN | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 32},
     "a dense first layer": DENSE_FIRST,
     "the sigmoid router": GLM_MOE,
     "weights that do not add up to 1": QWEN | {"norm_topk_prob": False, "num_experts_per_tok": 1},
@@ -127,7 +128,6 @@ REFUSED = {
     "'norm_topk_prob' is \"false\"": QWEN | {"norm_topk_prob": "false"},
     "has no 'num_local_experts'": without(MIXTRAL, "num_local_experts"),
     "has no 'moe_intermediate_size'": without(QWEN, "moe_intermediate_size"),
-    "Qwen2MoeSparseMoeBlock.: sigmoid, mul": QWEN | {"model_type": "qwen2_moe"},
     "a router that is neither": MIXTRAL | {"model_type": "phimoe"},
     "with one top-k": GLM_MOE | {"n_group": 2, "topk_group": 1},
 }

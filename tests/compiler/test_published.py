@@ -25,7 +25,6 @@ REFUSED = {
     "mamba-2.8b": r"\(MambaMixer\): .*conv1d",
     "nemotron-3-nano-30b-a3b": r"\(NemotronHMamba2Mixer\): .*conv1d",
     **dict.fromkeys(("qwen3-8b-dflash", "qwen3-8b-eagle3"), "describes a draft model .* cannot run alone"),
-    **dict.fromkeys(("qwen3.5-0.8b", "qwen3.5-9b", "qwen3.5-27b", "qwen3.5-35b-a3b"), r"GatedDeltaNet\): .*conv1d"),
 }
 """What adamk cannot compile as a model, with the reason that it gives. tests/drafts opens the two drafts as drafts."""
 

@@ -32,6 +32,8 @@ MODELS = {
     "qwen3-30b-a3b": ("qwen3-30b-a3b-2507", 30_532_122_624),
     "mixtral": ("mixtral-8x7b", 46_702_792_704),
     "gpt-oss-20b": ("gpt-oss-20b", 20_914_757_184),
+    "qwen3.5-9b": ("qwen3.5-9b", 8_953_803_264),
+    "qwen3.5-35b-a3b": ("qwen3.5-35b-a3b", 34_660_610_688),
 }
 # Keys that a decode step does not depend on.
 UNUSED = {
@@ -78,7 +80,7 @@ def test_a_preset_means_what_the_published_config_means(name):
     keys = ours.keys() - UNUSED - ({"dtype"} if theirs["dtype"] is None else set())
     if whole.get_text_config() is not whole:
         keys -= {"architectures", "dtype", "quantization_config"}
-        del theirs["rope_parameters"]["type"]
+        theirs["rope_parameters"].pop("type", None)
     assert {key: ours[key] for key in keys} == {key: theirs[key] for key in keys}
     configs = (canonical_config(it, name) for it in (architecture(name), json.loads(path.read_text())))
     require_same_model(*configs, str(path))

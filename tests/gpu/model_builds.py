@@ -19,10 +19,10 @@ from safetensors.torch import save_file
 import adamk
 from adamk.errors import UnavailableError
 from tests.gpu.cut_smollm2 import HUB_ID, cut
-from tests.models import FAMILIES, GLM_MOE, GPT_OSS, MIXTURES, OTHER_FAMILIES, VARIATIONS, save_tiny
+from tests.models import FAMILIES, GLM_MOE, GPT_OSS, HYBRIDS, MIXTURES, OTHER_FAMILIES, VARIATIONS, save_tiny
 from tests.quantised import write_awq, write_gptq
 
-_CONFIGS = FAMILIES | OTHER_FAMILIES | VARIATIONS | MIXTURES | {"gpt-oss": GPT_OSS, "glm4-moe": GLM_MOE}
+_CONFIGS = FAMILIES | OTHER_FAMILIES | VARIATIONS | MIXTURES | HYBRIDS | {"gpt-oss": GPT_OSS, "glm4-moe": GLM_MOE}
 VALUES = "values.safetensors"
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -55,10 +55,12 @@ def _smollm2():
 _L20_PATH = ("gpu.code_path=cp.async", "gpu.smem_bytes=101376")
 FULL_SIZE = {
     **{name: Recipe((f"+model={name}",)) for name in ("llama7b", "llama3.2-1b", "qwen2.5-1.5b", "qwen3-0.6b")},
+    "qwen3.5-9b-4-layers": Recipe(("+model=qwen3.5-9b", "model.architecture.num_hidden_layers=4")),
     "llama7b-cp.async": Recipe(("+model=llama7b", *_L20_PATH)),
 }
 TINY = {f"{family}-{dtype}": Recipe(family=family, dtype=dtype) for family in FAMILIES for dtype in DTYPES}
 TINY |= {f"{family}-bf16": Recipe(family=family) for family in (*OTHER_FAMILIES, *VARIATIONS, "gpt-oss", "glm4-moe")}
+TINY |= {f"{family}-bf16": Recipe(family=family) for family in HYBRIDS}
 TINY |= {f"{family}-{dtype}": Recipe(family=family, dtype=dtype) for family in MIXTURES for dtype in DTYPES}
 _SHORT = "batch.max_context=512"
 _W4A16 = ("model.quantization=w4a16", _SHORT)
@@ -83,6 +85,7 @@ LONG = {
 EXPERTS = {
     "qwen3-30b-a3b-4-layers": Recipe(("+model=qwen3-30b-a3b", _FOUR_LAYERS, _SHORT)),
     "gpt-oss-20b-4-layers": Recipe(("+model=gpt-oss-20b", _FOUR_LAYERS, _SHORT)),
+    "qwen3.5-35b-a3b-4-layers": Recipe(("+model=qwen3.5-35b-a3b", _FOUR_LAYERS, _SHORT)),
     "mixtral-4-layers": Recipe(("+model=mixtral", _FOUR_LAYERS, _SHORT)),
     "packed-qwen3-30b-a3b-4-layers": Recipe(("+model=qwen3-30b-a3b", _FOUR_LAYERS, *_W4A16)),
 }

@@ -5,6 +5,7 @@ from tests.graphs import (
     decoder,
     dense_first,
     fused,
+    hybrid,
     longrope,
     mixture,
     only_mlp,
@@ -15,6 +16,7 @@ from tests.graphs import (
     sigmoid_routed,
     two_shapes,
     with_pairings,
+    with_shared_expert,
     without_rope,
 )
 from tests.kernels.lossless import with_misfits
@@ -68,6 +70,19 @@ CASES = {
     ),
     "layers that differ in their heads on two ranks, fp16, cp.async": (
         two_shapes(heads=2, dtype="fp16"), {"ranks": 2, "sms": 2, "code_path": "cp.async"}, [[35]]
+    ),
+    "Gated DeltaNet with heads of 128 in ragged frames, and gated attention in splits": (
+        hybrid(decoder(layers=3, inner=64), [1, 0, 1], heads=2, key_heads=1, key_dim=128, value_dim=128),
+        {"attention_splits": 2, "page_bytes": 12288, "loader_warps": 3, "prefetch_pages": 4},
+        [[1], [2], [41]],
+    ),
+    "Gated DeltaNet of three taps, five rows, a gated shared expert, fp16, cp.async, partly packed": (
+        packed(
+            hybrid(with_shared_expert(mixture(decoder(dtype="fp16"), 4)), [1, 0], 6, 2, 96, 32, taps=3),
+            None, v_proj=INT4, shared_up=INT4,
+        ),
+        {"batch": 5, "code_path": "cp.async", "consumer_warps": 4, "attention_splits": 1, "page_bytes": 5120},
+        [[9, 1, 0, 33, 2], [3, 0, 20]],
     ),
     "page edges": (decoder(), {"attention_splits": 1}, EDGES),
     "split attention, fp16, biases, head norms": (

@@ -77,14 +77,15 @@ class Rig:
         pages = batch * width + 3
         order = torch.randperm(pages, generator=torch.Generator().manual_seed(0))
         self.tables = order[: batch * width].view(batch, width).int().to(device)
-        self.cache = PagedCache(self.graph, pages, page_tokens, device, tapped=taps)
+        self.cache = PagedCache(self.graph, pages, page_tokens, device, tapped=taps, seats=batch + 1)
+        self.seats = torch.arange(batch, 0, -1, dtype=torch.int32, device=device)
         if interleaved:  # unless "heads first", tokens lie outside heads; unless "apart", a key's value follows it
             _, heads, _, size = self.cache.keys[0].shape
             pool = self.cache.keys[0].new_empty(len(graph.states), pages, page_tokens, heads, 2, size).transpose(2, 3)
             pool = pool.contiguous() if interleaved == "heads first" else pool
             halves = pool[..., 0, :].unbind(), pool[..., 1, :].unbind()
             self.cache.keys, self.cache.values = halves[::-1] if interleaved == "apart" else halves
-        self.exact = PagedCache(self.graph, pages, page_tokens, device, torch.float32, taps)
+        self.exact = PagedCache(self.graph, pages, page_tokens, device, torch.float32, taps, batch + 1)
         if device == "cpu":
             kind, image = EmulatedKernel, compile_for_host(program)
         elif target.gpu.code_path == "cp.async":
@@ -95,13 +96,20 @@ class Rig:
         if ranks > 1:
             self.kernel = Ranks(info, image, sharding, self.weights, self.cache)
         else:
-            self.kernel = kind(info, image, graph, self.weights, self.cache.keys, self.cache.values, self.cache.taps)
+            tensors = self.weights, self.cache.keys, self.cache.values, self.cache.taps
+            self.kernel = kind(info, image, graph, *tensors, recurrent=self.cache.recurrent)
 
     def pools(self, cache):
         return (*cache.keys, *cache.values)
 
+    def states(self, cache):
+        return list(cache.recurrent.states.values()) if cache.recurrent else []
+
+    def seated(self, rows):
+        return {"seats": self.seats[rows]} if self.cache.recurrent else {}
+
     def fill(self, lengths, seed=0):
-        """Random keys and values before each row's new token, and NaN everywhere else."""
+        """Random keys, values and recurrent state before each row's new token, and NaN everywhere else."""
         generator = torch.Generator().manual_seed(seed)
         for pool, exact in zip(self.pools(self.cache), self.pools(self.exact), strict=True):
             pool.fill_(torch.nan)
@@ -111,6 +119,14 @@ class Rig:
                 pages = self.tables[row, positions // pool.shape[2]]
                 pool[pages, :, positions % pool.shape[2]] = (1.5 * entries).to(pool)
             exact.copy_(pool)
+        for state, exact in zip(self.states(self.cache), self.states(self.exact), strict=True):
+            state.fill_(torch.nan)
+            for seat, length in zip(self.seats.tolist(), lengths, strict=False):
+                if length > 1:
+                    state[self.cache.recurrent.place(seat, length - 1)] = torch.randn(
+                        len(state[0]), generator=generator
+                    )
+            exact.copy_(state)
 
     def inputs(self, tokens, lengths):
         tokens, lengths = (torch.tensor(values, dtype=torch.int32, device=self.device) for values in (tokens, lengths))
@@ -118,13 +134,17 @@ class Rig:
 
     def step(self, tokens, lengths):
         self.kernel.logits.fill_(torch.nan)
-        self.kernel.step(*self.inputs(tokens, lengths))
+        self.kernel.step(*self.inputs(tokens, lengths), **self.seated(slice(len(tokens))))
         self.kernel.check()
         return self.kernel.logits[: len(tokens)].clone()
 
     def reference(self, tokens, lengths):
         """Logits of the rows that are not idle. Where experts nearly tie, it follows the kernel's last step."""
-        rows = [Row([tokens[i]], n - 1, self.tables[i].tolist()) for i, n in enumerate(lengths) if n]
+        rows = [
+            Row([tokens[i]], n - 1, self.tables[i].tolist(), seat=int(self.seats[i]))
+            for i, n in enumerate(lengths)
+            if n
+        ]
         weights = {name: each.float() if each.is_floating_point() else each for name, each in self.weights.items()}
         choices = self.kernel.expert_choices()[:, [i for i, n in enumerate(lengths) if n]] if self.graph.route else None
         return Interpreter(self.graph, weights, self.exact).forward(rows, choices)
@@ -134,14 +154,15 @@ class Rig:
         tokens = [(17 * row + 5 * seed + 3) % self.graph.vocabulary for row in range(len(lengths))]
         live = [row for row, length in enumerate(lengths) if length]
         self.fill(lengths, seed)
-        before = [pool.clone() for pool in self.pools(self.cache)]
+        pools, exacts = ([*self.pools(cache), *self.states(cache)] for cache in (self.cache, self.exact))
+        before = [pool.clone() for pool in pools]
         logits, expected = self.step(tokens, lengths)[live], self.reference(tokens, lengths)
         tolerance = TOLERANCES[self.graph.dtype]
         for row, (got, wanted) in enumerate(zip(logits, expected, strict=True)):
             assert distance(got, wanted) < tolerance, f"row {live[row]} of {lengths}"
         assert self.kernel.next_tokens[live].tolist() == logits.argmax(-1).tolist()
-        for old, pool, exact in zip(before, self.pools(self.cache), self.pools(self.exact), strict=True):
+        for old, pool, exact in zip(before, pools, exacts, strict=True):
             new = old.isnan() & ~exact.isnan()
-            assert torch.equal(pool.view(torch.int16)[~new], old.view(torch.int16)[~new])
+            assert torch.equal(pool[~new].view(torch.int16), old[~new].view(torch.int16))
             assert distance(pool[new], exact[new]) < tolerance
         return logits

@@ -12,7 +12,17 @@ from adamk.graph.codecs import WeightFormat
 from adamk.graph.quantised import linears, with_formats
 from adamk.runtime.serving.api import Sampling
 from tests.gpt_oss import with_sinks
-from tests.graphs import decoder, fused, longrope, parallel, sandwiched, two_shapes, with_pairings
+from tests.graphs import (
+    decoder,
+    fused,
+    hybrid,
+    longrope,
+    parallel,
+    sandwiched,
+    two_shapes,
+    with_pairings,
+    with_shared_expert,
+)
 from tests.serving.helper_rig import SamplerRig
 
 
@@ -70,6 +80,10 @@ PREFILLS = {
     "an FP8 cache": (
         decoder(hidden=72, inner=40, head_dim=80, windows=[0, 9]).with_cache_scales((0.3, 0.02), (0.004, 1.7)), 16,
         [[30, 9], [5, 17]],
+    ),
+    "Gated DeltaNet over several chunks, and rows shorter than its convolution; a gated MLP": (
+        hybrid(with_shared_expert(decoder(hidden=72, inner=40, head_dim=16)), [1, 0], 2, 1, 128, 64), 16,
+        [[37, 2, 1], [2, 1, 5]],
     ),
     "rearranged": (rearranged(), 16, [[17, 3]]),
     "fused matrices": (fused(decoder(hidden=72, inner=40, bias=True, layers=1)), 16, [[17, 3]]),

@@ -43,7 +43,8 @@ def helpers_for(graph, device, page_tokens=16):
 
 def pools_of(cache):
     """Without the place where padding's hidden states go."""
-    return (*cache.keys, *cache.values, *([cache.taps[:-1]] if cache.tapped else []))
+    states = cache.recurrent.states.values() if cache.recurrent else ()
+    return (*cache.keys, *cache.values, *([cache.taps[:-1]] if cache.tapped else []), *states)
 
 
 def assert_as_close_as_pytorch(fused, plain, exact, where):
@@ -94,7 +95,7 @@ class PrefillRig:
         self.prompts = torch.randint(graph.vocabulary, (self.ROWS, context), generator=generator).tolist()
         weights = random_weights(graph, device)
         types, tapped = (None, None, torch.float32), (graph.layers, 0)
-        self.caches = [PagedCache(graph, pages, page_tokens, device, dtype, tapped) for dtype in types]
+        self.caches = [PagedCache(graph, pages, page_tokens, device, dtype, tapped, self.ROWS, 2) for dtype in types]
         for cache in self.caches:
             for pool in pools_of(cache):
                 pool.fill_(torch.nan)
@@ -113,6 +114,14 @@ class PrefillRig:
             start, self.filled[index] = self.filled[index], self.filled[index] + count
             if count:
                 rows.append(Row(self.prompts[index][start : start + count], start, self.tables[index], following))
+                rows[-1] = replace(rows[-1], seat=self.ROWS - 1 - index)
+        if not rows[0].start and rows[0].end > 20:  # Recurrent state also goes to two snapshots on the way.
+            rows[0] = replace(rows[0], snapshots=[(2, 1), (19, 0)])
+        elif rows[0].start > 20 and self.caches[0].recurrent:
+            for state in (state for cache in self.caches for state in cache.recurrent.states.values()):
+                own = self.caches[0].recurrent.place(rows[0].seat, rows[0].start)
+                state[-1], state[own] = state[own], torch.nan
+            rows[0] = replace(rows[0], resumes=1)
         logits = self.fused.forward(rows).clone()
         for row, results in enumerate(zip(logits, *(eager.forward(rows) for eager in self.references), strict=True)):
             assert_as_close_as_pytorch(*results, f"row {row} of {counts}")

@@ -115,6 +115,8 @@ def print_plan(plan: Plan) -> None:
         f"weights {size(memory.weight_bytes)}{resident}, KV cache {size(memory.cache_bytes)}, "
         f"working {size(memory.working_bytes)}",
     )
+    if memory.state_bytes:
+        field("", f"recurrent state {size(memory.state_bytes)}")
     if memory.packed_bytes:
         field("", f"losslessly packed copies {size(memory.packed_bytes)}, beside the weights that prefill reads")
     if memory.draft_bytes:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from adamk.graph.op import Attr, Definition, Op, Site
+from adamk.graph.op import Attr, Definition, Op, Site, require
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,6 +38,27 @@ class Scale(Elementwise):
 
     def forward(self, op: Op, site: Site, x: Tensor) -> Tensor:
         return x * float(op.attrs["factor"])
+
+
+class RowScale(Elementwise):
+    """Multiplies all of a row by its one factor, as the gate of a shared expert does."""
+
+    kind = "row_scale"
+    inputs = ("factor", "x")
+    divisible = False
+
+    def check(self, op: Op, widths: Sequence[int]) -> None:
+        require(list(widths) == [1, op.width], f"the factor and x must have widths {[1, op.width]}")
+
+    def forward(self, op: Op, site: Site, factor: Tensor, x: Tensor) -> Tensor:
+        return factor * x
+
+
+class Sigmoid(Elementwise):
+    kind = "sigmoid"
+
+    def forward(self, op: Op, site: Site, x: Tensor) -> Tensor:
+        return x.sigmoid()
 
 
 class Tanh(Elementwise):

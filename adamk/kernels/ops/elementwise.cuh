@@ -7,6 +7,9 @@ constexpr float LOG2_E = 1.4426950408889634f;
 DEV float op_add(float a, float b) { return a + b; }
 DEV float op_mul(float a, float b) { return a * b; }
 DEV float op_scale(float x, float factor) { return x * factor; }
+DEV float op_row_scale(float factor, float x) { return x * factor; }
+// An overflow must not come out as a finite 0 or 1.
+DEV float op_sigmoid(float x) { return quotient(1.f, 1.f + power_of_two(-LOG2_E * x)) + (x - x); }
 DEV float op_silu(float x) { return quotient(x, 1.f + power_of_two(-LOG2_E * x)); }
 DEV float op_gelu(float x) { return 0.5f * x * (1.f + erff(0.70710678f * x)); }
 // (1 + tanh(y)) / 2 is the sigmoid of 2 y.

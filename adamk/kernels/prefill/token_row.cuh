@@ -15,6 +15,12 @@ template <class Type, int WIDTH, int THREADS, int BLOCKS> struct TokenRow {
     return gather([&](int column) { return rows + ((u64)row * WIDTH + column) * 2; });
   }
 
+  // In every column, from rows that have only one.
+  static DEV TokenRow spread(u64 rows) {
+    float only = widen<Type>(read_only<u16>(rows + token() * 2));
+    return of([&](int) { return only; });
+  }
+
   // Runs of LENGTH columns, STRIDE apart, in rows of WHOLE.
   template <int WHOLE, int START, int LENGTH, int STRIDE> static DEV TokenRow slice(u64 rows) {
     auto address = [&](u32 column) { return rows + ((u64)token() * WHOLE + START + column / LENGTH * STRIDE + column % LENGTH) * 2; };

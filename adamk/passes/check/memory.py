@@ -14,6 +14,7 @@ from adamk.ir.layout import (
     GROUP_ROWS,
     LANES,
     QUAD_ROWS,
+    STATE_ROWS,
     TILE_TOKENS,
     UNIT_COLUMNS,
     PointerTable,
@@ -25,8 +26,10 @@ from adamk.ir.schedule import (
     AttendPhase,
     NormalisePhase,
     ProjectPhase,
+    RecurPhase,
     RoutePhase,
     Schedule,
+    TiledPhase,
     phase_name,
     read_as_words,
     shares,
@@ -44,9 +47,7 @@ def check_memory(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> None:
     )
     require(1 <= ring.in_flight <= ring.frames, f"deadlock: {ring.in_flight} loads in flight on {ring.frames} frames")
     # Frames carry no header, and each end waits only for the other: the ring moves if they agree on the order.
-    takers = tuple(
-        index for index, phase in enumerate(schedule.phases) if isinstance(phase, ProjectPhase | AttendPhase)
-    )
+    takers = tuple(index for index, phase in enumerate(schedule.phases) if isinstance(phase, TiledPhase))
     loaded, taken = ([phase_name(schedule.phases[i]) for i in order] for order in (schedule.loads, takers))
     require(schedule.loads == takers, f"deadlock or wrong frames: the loader fetches {loaded} for {taken}")
     require(schedule.workspace % 16 == 0, "the workspace is not aligned")
@@ -68,6 +69,8 @@ def check_memory(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> None:
             _check_projection(phase, schedule)
         elif isinstance(phase, AttendPhase):
             _check_attention(phase, schedule)
+        elif isinstance(phase, RecurPhase):
+            _check_recurrence(phase, schedule)
         elif isinstance(phase, NormalisePhase):
             room = schedule.smem_bytes - schedule.workspace
             require(
@@ -183,6 +186,16 @@ def _check_attention(phase: AttendPhase, schedule: Schedule) -> None:
         "records": held_rows * tiling.unit_heads * tiling.record_stride * 4,
     }
     _check_regions("attention", tiling.regions, needs)
+
+
+def _check_recurrence(phase: RecurPhase, schedule: Schedule) -> None:
+    tiling, state, name = phase.tiling, phase.stage.state, phase.stage.name
+    _, rows, columns = state.matrices
+    frame_bytes = tiling.frame_groups * STATE_ROWS * columns * 4
+    require(0 < frame_bytes <= schedule.ring.frame_bytes, f"the rows of {name} overrun their frame")
+    require(0 < tiling.chain_rows < state.copies, f"a row of {name} may overwrite the state that another reads")
+    needs = {"records": tiling.chain_rows * (2 * columns + rows + 4) * 4, "results": rows * 4}
+    _check_regions(name, tiling.regions, needs)
 
 
 def _check_regions(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
 
+from adamk.graph.ops import GatedDelta
 from adamk.ir.schedule import (
     AttendPhase,
     EmbedPhase,
@@ -11,9 +12,11 @@ from adamk.ir.schedule import (
     NormalisePhase,
     Phase,
     ProjectPhase,
+    RecurPhase,
     ReorderPhase,
     RoutePhase,
     Schedule,
+    gates_of,
     phase_name,
 )
 from adamk.ir.stages import Epilogue, Link
@@ -80,6 +83,8 @@ def tasks_of(schedule: Schedule, phase: Phase, layer: int, layers: int) -> Itera
                 yield _projection(name, sm, phase, words, begin, end)
             case AttendPhase():
                 yield from (_unit(name, sm, phase, words, unit, schedule.takes_trees) for unit in range(begin, end))
+            case RecurPhase():
+                yield from (_recurrence(name, sm, phase, words, unit) for unit in range(begin, end))
             case JoinPhase():
                 yield from _joins(name, sm, phase, words, begin, end)
 
@@ -110,7 +115,9 @@ class _Words:
         self, epilogue: Epilogue, width: int, begin: int, end: int
     ) -> tuple[tuple[Access, ...], tuple[Access, ...]]:
         results = [*map(self.version, epilogue.outputs), *([LOGITS] if epilogue.logits else [])]
-        reads = tuple(self.in_all_rows(self.version(link), width, begin, end) for link in epilogue.inputs)
+        # All columns read an input that has only one.
+        spans = ((link, (width, begin, end) if link.width > 1 else (1, 0, 1)) for link in epilogue.inputs)
+        reads = tuple(self.in_all_rows(self.version(link), *span) for link, span in spans)
         return reads, tuple(self.in_all_rows(version, width, begin, end) for version in results)
 
 
@@ -145,7 +152,8 @@ def _projection(name: str, sm: int, phase: ProjectPhase, words: _Words, begin: i
             reads, results = words.of_epilogue(segment.epilogue, segment.width, first, last)
             streamed += reads
             writes += results
-            paired += product(results, reads)
+            sides = zip(reads, segment.epilogue.inputs, strict=True)
+            paired += product(results, [read for read, link in sides if link.width == segment.width])
         start += segment.width
     whole = words.whole(stage.input)
     # With several blocks and chunks, the input is gathered again after the first block's outputs are out.
@@ -170,7 +178,22 @@ def _unit(name: str, sm: int, phase: AttendPhase, words: _Words, number: int, tr
     possible = tuple(seen.in_all_rows(words.version(link), link.width, *columns) for link in inputs if trees)
     records = sum(run_of(0, size + 2) << (head * splits + split) * (size + 2) for head in range(first, last))
     outputs = tuple(words.in_row(phase.output, row, heads if splits == 1 else records) for row in unit.rows)
-    return Task(name, sm, tuple(reads), (), outputs, possible=possible)
+    gates = [words.in_row(gate, row, heads) for gate in gates_of(phase) for row in unit.rows]
+    paired = tuple(zip(outputs, gates, strict=False))
+    return Task(name, sm, tuple(reads), tuple(gates), outputs, paired=paired, possible=possible)
+
+
+def _recurrence(name: str, sm: int, phase: RecurPhase, words: _Words, number: int) -> Task:
+    heads, key_heads, key_dim, value_dim = GatedDelta.sizes(phase.stage.op)
+    row, head = divmod(number, heads)
+    keys, values = (
+        (at * size, (at + 1) * size) for at, size in ((head // (heads // key_heads), key_dim), (head, value_dim))
+    )
+    spans = list(zip(phase.stage.inputs, (keys, keys, values, values, *[(head, head + 1)] * 2), strict=True))
+    reads = tuple(words.in_row(link, row, run_of(*span)) for link, span in spans)
+    earlier = replace(words, rows=range(row if phase.tiling.chain_rows > 1 else 0))
+    possible = tuple(earlier.in_all_rows(words.version(link), link.width, *span) for link, span in spans)
+    return Task(name, sm, reads, (), (words.in_row(phase.stage.output, row, run_of(*values)),), possible=possible)
 
 
 def _joins(name: str, sm: int, phase: JoinPhase, words: _Words, begin: int, end: int) -> Iterator[Task]:
@@ -182,4 +205,7 @@ def _joins(name: str, sm: int, phase: JoinPhase, words: _Words, begin: int, end:
         in_every_split = sum(1 << (head * phase.splits + split) * (size + 2) for split in range(phase.splits))
         scores = words.in_row(phase.input, row, run_of(size, size + 2) * in_every_split)
         everything = words.in_row(phase.input, row, (columns | run_of(size, size + 2)) * in_every_split)
-        yield Task(name, sm, (scores,), (everything,), (words.in_row(phase.stage.output, row, columns << head * size),))
+        output, *gates = (
+            words.in_row(it, row, columns << head * size) for it in (phase.stage.output, *gates_of(phase))
+        )
+        yield Task(name, sm, (scores,), (everything, *gates), (output,), paired=tuple(product([output], gates)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from adamk.graph import CARRIED, Op
 from adamk.graph.ops import Elementwise
 from adamk.ir.layout import Tiling
-from adamk.ir.stages import Epilogue
+from adamk.ir.stages import Epilogue, Link
 from adamk.passes.codegen.symbols import Symbols, constants, region_constants
 
 CONSUMER = "Consumer<K>& c"
@@ -47,7 +47,7 @@ def epilogue_lines(
     for value, expression in known.items():
         define(value, expression)
     for i, link in enumerate(epilogue.inputs):
-        define(link.value, f"{symbols.channel(link)}.settle(c, {peeked(i)}, row, column)")
+        define(link.value, f"{symbols.channel(link)}.settle(c, {peeked(i)}, row, {side_column(link)})")
     for op in epilogue.ops:
         symbols.headers.add("ops/elementwise.cuh")
         inputs = [names[name] for name in op.inputs]
@@ -64,6 +64,11 @@ def epilogue_lines(
         offer = "share_logit" if epilogue.op("all_gather") else "offer_logit"
         lines.append(f"{offer}(c, row, column, mine, {names[epilogue.logits]});")
     return lines
+
+
+def side_column(link: Link) -> str:
+    """Of an epilogue's input. All columns read one that has only one."""
+    return "column" if link.width > 1 else "0"
 
 
 def paging(name: str, contents: str, tiling: Tiling, symbols: Symbols, workspace: int) -> list[str]:

@@ -10,12 +10,15 @@ from adamk.ir.schedule import (
     NormalisePhase,
     Phase,
     ProjectPhase,
+    RecurPhase,
     ReorderPhase,
     RoutePhase,
+    gates_of,
 )
 from adamk.ir.stages import HeadInput
 from adamk.passes.codegen.phase_code import CONSUMER, EITHER_ROLE, PhaseCode, epilogue_lines, paging
 from adamk.passes.codegen.projection import project
+from adamk.passes.codegen.recurrence import recur
 from adamk.passes.codegen.symbols import Symbols, block, constants, optional_real, real, type_name
 
 
@@ -35,6 +38,8 @@ def phase_code(phase: Phase, symbols: Symbols, workspace: int) -> PhaseCode:
             return attend(phase, symbols, workspace)
         case JoinPhase():
             return join(phase, symbols)
+        case RecurPhase():
+            return recur(phase, symbols, workspace)
 
 
 def _embed(phase: EmbedPhase, symbols: Symbols) -> PhaseCode:
@@ -124,7 +129,7 @@ def attend(phase: AttendPhase, symbols: Symbols, workspace: int) -> PhaseCode:
         f"static DEV int window(int layer) {{ return {window}; }}",
         f"{EITHER_ROLE} keys(Role& c) {{ return {symbols.cache(values=False)}; }}",
         f"{EITHER_ROLE} values(Role& c) {{ return {symbols.cache(values=True)}; }}",
-        f"static DEV auto output({CONSUMER}) {{ return {symbols.channel(phase.output)}; }}",
+        _output(phase, symbols),
         *block(
             "static DEV void warm(Loader<K>& c)",
             [f"c.warm({symbols.weight(gain)}, {gain.shape[0] * ELEMENT_BYTES});" for gain in (*gains, *stage.sinks)],
@@ -142,6 +147,14 @@ def attend(phase: AttendPhase, symbols: Symbols, workspace: int) -> PhaseCode:
         rows = constants(UNIT_ROWS=tiling.unit_rows, WARP_ROWS=tiling.warp_rows)
         return PhaseCode([rows, *members], "attend_trees", "load_shared_cache")
     return PhaseCode(members, "attend", "load_cache")
+
+
+def _output(phase: AttendPhase | JoinPhase, symbols: Symbols) -> str:
+    output = symbols.channel(phase.output if isinstance(phase, AttendPhase) else phase.stage.output)
+    for gate in gates_of(phase):
+        symbols.headers.add("ops/gated_output.cuh")
+        output = f"gated(c, {output}, {symbols.channel(gate)})"
+    return f"static DEV auto output({CONSUMER}) {{ return {output}; }}"
 
 
 def _head_input(head: HeadInput, symbols: Symbols) -> list[str]:
@@ -164,6 +177,6 @@ def join(phase: JoinPhase, symbols: Symbols) -> PhaseCode:
             HEADS=phase.stage.heads, HEAD_DIM=phase.stage.head_dim, SPLITS=phase.splits, ITEM_LANES=phase.item_lanes
         ),
         f"static DEV auto input({CONSUMER}) {{ return {symbols.channel(phase.input)}; }}",
-        f"static DEV auto output({CONSUMER}) {{ return {symbols.channel(phase.stage.output)}; }}",
+        _output(phase, symbols),
     ]
     return PhaseCode(members, "join_splits")

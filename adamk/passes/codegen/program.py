@@ -56,9 +56,12 @@ def generate(
     resources.headers.add("sync/all_reduce.cuh" if graph.ranks > 1 else "ops/argmax.cuh")
     unused = {*kernel.RANK_ARGUMENTS * (graph.ranks == 1), *kernel.TREE_ARGUMENTS * (not schedules[0].takes_trees)}
     unused |= set() if target.taps else {"taps"}
+    unused |= set() if graph.recurrences else {"seats"}
     arguments = tuple(field.name for field in fields(kernel.Arguments) if field.name not in unused)
     if schedules[0].takes_trees:
         resources.waits[kernel.BAD_LENGTH] += ", or does not go with its row's ancestors and slot"
+    if schedules[0].takes_trees and graph.chain_rows:
+        resources.waits[kernel.BAD_LENGTH] += f", or its row is not in a chain of up to {graph.chain_rows} rows"
     namespaces = [f"up_to_{schedule.context}" for schedule in schedules]
     bodies = [_schedule_source(graph, schedule, target, Symbols(resources, schedule)) for schedule in schedules]
     threads = max(schedule.ring.warps for schedule in schedules) * LANES

@@ -9,7 +9,7 @@ from adamk.graph.codecs import ELEMENT_BYTES, Codec
 from adamk.ir.layout import ProjectionTiling
 from adamk.ir.schedule import ProjectPhase
 from adamk.ir.stages import WEIGH, Projection, Segment
-from adamk.passes.codegen.phase_code import CONSUMER, EITHER_ROLE, PhaseCode, epilogue_lines, paging
+from adamk.passes.codegen.phase_code import CONSUMER, EITHER_ROLE, PhaseCode, epilogue_lines, paging, side_column
 from adamk.passes.codegen.symbols import Symbols, block, constants, optional_real, real
 
 
@@ -120,7 +120,7 @@ def _epilogues(stage: Projection, symbols: Symbols) -> list[str]:
     def fetch(segment: Segment) -> list[str]:
         lines = [_fetch_bias(stage, i, op, symbols) for i, op in enumerate(segment.parts) if op.weights[1:]]
         for i, link in enumerate(segment.epilogue.inputs):
-            lines.append(f"operands.inputs[{i}] = {symbols.channel(link)}.peek(row, column);")
+            lines.append(f"operands.inputs[{i}] = {symbols.channel(link)}.peek(row, {side_column(link)});")
         return lines
 
     def lines_of(segment: Segment, sending: bool) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from adamk.ir.stages import Attention, Projection, Stage, projection_name, values_read, values_written
+from adamk.ir.stages import Attention, Projection, Recurrence, Stage, projection_name, values_read, values_written
 
 
 def arrangements(stages: tuple[Stage, ...]) -> Iterator[tuple[Stage, ...]]:
@@ -36,7 +36,7 @@ def interleaved(stages: Sequence[Stage]) -> list[Stage]:
         depths |= dict.fromkeys((*values_written(stage), f"[{stage.name}]"), depth)
     urgent: set[str] = set()
     for stage in reversed(stages):
-        if isinstance(stage, Attention) or values_written(stage) & urgent:
+        if isinstance(stage, Attention | Recurrence) or values_written(stage) & urgent:
             urgent |= {*values_read(stage), f"[{stage.name}]"}
     return sorted(stages, key=lambda stage: (depths[f"[{stage.name}]"], f"[{stage.name}]" not in urgent))
 

@@ -1,10 +1,10 @@
 """Fuses the graph's ops into stages, by dataflow alone.
 
 A hand-over costs about a microsecond, so only the ops that need every SM's results start a stage: linear ops,
-attention and reordering. A norm joins the linear ops that read it, elementwise ops join what they follow, and ops on
-heads join attention. A projection applies its norm's scale last, to its sums. That cannot be done for a LayerNorm, with
-its mean and bias, or for a norm that is added to the residual or spans several heads, so those start a stage too. So
-does a route.
+attention, recurrent ops and reordering. A norm joins the linear ops that read it, elementwise ops join what they
+follow, and ops on heads join attention. A projection applies its norm's scale last, to its sums. That cannot be done
+for a LayerNorm, with its mean and bias, or for a norm that is added to the residual or spans several heads, so those
+start a stage too. So does a route.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from adamk.errors import InputError
 from adamk.graph import CARRIED, Graph, Op
 from adamk.graph.codecs import SLAB_ROWS
-from adamk.graph.ops import Collective, Elementwise, ExpertProduct, Given, Norm, Product
+from adamk.graph.ops import Collective, Elementwise, ExpertProduct, Given, Norm, Product, Recurrent
 from adamk.ir.stages import (
     WEIGH,
     Attention,
@@ -23,6 +23,7 @@ from adamk.ir.stages import (
     Normalise,
     Projection,
     Reading,
+    Recurrence,
     Reorder,
     Route,
     Section,
@@ -90,6 +91,10 @@ class _Fusion:
                 stages.append(Reorder(op.output, self.section, op, self._read(op.inputs[0]), self._publish(op)))
             elif op.kind == "attention":
                 stages.append(self._attention(op))
+            elif op.is_a(Recurrent):
+                self.fused.add(op.output)
+                inputs = tuple(map(self._read, op.inputs))
+                stages.append(Recurrence(op.output, self.section, op, inputs, self._publish(op)))
             elif self._stands_alone(op):
                 stages.append(self._normalise(op))
         for op in self.ops:
@@ -149,6 +154,7 @@ class _Fusion:
         local, claimed = {op.output for op in sources}, []
         for op in self.ops:
             ready = all(name in local or name in self.links for name in op.inputs)
+            ready &= op.kind != "row_scale" or (after_product and op.inputs[0] in self.links)
             fits = op.is_a(Elementwise) or (after_product and (op.is_a(Collective) or op.kind == WEIGH))
             if fits and op.output not in self.fused and ready and local & set(op.inputs):
                 local.add(op.output)
@@ -172,7 +178,18 @@ class _Fusion:
         shape = {name: op.attrs[name] for name in ("heads", "kv_heads", "head_dim", "scale", "windows")}
         optional = ("cap", "bidirectional", "key_scales", "value_scales")
         shape |= {name: op.attrs[name] for name in optional if name in op.attrs}
-        return Attention(op.output, self.section, query, key, value, self._publish(op), **shape, sinks=op.weights)
+        result, gate = self._gated(op)
+        return Attention(
+            op.output, self.section, query, key, value, self._publish(result), **shape, sinks=op.weights, gate=gate
+        )
+
+    def _gated(self, attention: Op) -> tuple[Op, Link | None]:
+        """If all that reads attention is its product with a published value: that op, and the value."""
+        match [op for op in self.ops if attention.output in op.inputs]:
+            case [Op(kind="mul") as product] if gates := [it for it in product.inputs if it in self.links]:
+                self.fused.add(product.output)
+                return product, self.links[gates[0]]
+        return attention, None
 
     def _head_input(self, name: str, size: int) -> HeadInput:
         ops: list[Op] = []

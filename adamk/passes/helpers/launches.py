@@ -7,11 +7,12 @@ from typing import cast
 
 from adamk.artifact.helpers import Launch, LaunchKind, Prefill
 from adamk.graph import CARRIED, Graph, Op, Weight
-from adamk.graph.ops import Collective, Elementwise, Norm, Product, Route, Selection
+from adamk.graph.ops import Collective, Elementwise, Norm, Product, Recurrent, Route, Selection
 from adamk.graph.ops.attention import LARGEST_WHOLE_HEAD
 from adamk.ir.layout import LANES
 from adamk.passes.codegen.symbols import Tables, block, constants, optional_real, real
-from adamk.passes.helpers.source import REDUCTION_BYTES, Source, generate_unpackers, kernel
+from adamk.passes.helpers.recurrence import delta_kernels
+from adamk.passes.helpers.source import REDUCTION_BYTES, Source, arguments_of, generate_unpackers, kernel
 
 _WARPS = 4
 """In a block that works on heads."""
@@ -49,7 +50,7 @@ class Attention:
 
 
 Group = Op | Rows | Attention
-"""A bare op is left to PyTorch."""
+"""A bare op is left to PyTorch, unless it is recurrent."""
 
 
 def groups_of(ops: Sequence[Op]) -> list[Group]:
@@ -67,7 +68,7 @@ def groups_of(ops: Sequence[Op]) -> list[Group]:
             groups.append(Rows(tuple(fused), tuple(op.output for op in fused if op.output in read)))
 
     for op in ops:
-        if op.is_a(Product, Route, Collective):
+        if op.is_a(Product, Route, Collective, Recurrent):
             flush(op.inputs)
             groups.append(op)
         elif op.kind == "attention":
@@ -77,6 +78,9 @@ def groups_of(ops: Sequence[Op]) -> list[Group]:
             continue
         elif op.is_a(Selection):
             flush(op.inputs)
+            pending.append(op)
+        elif op.kind == "row_scale":
+            flush(op.inputs[:1])
             pending.append(op)
         elif op.kind == "embedding" or op.is_a(Elementwise) or (op.is_a(Norm) and op.definition.reach(op) == op.width):
             pending.append(op)
@@ -116,6 +120,8 @@ def generate_prefill(graph: Graph, page_tokens: int) -> tuple[Prefill, list[Sour
         if isinstance(group, Attention):
             heads = _heads(group, f"heads_{len(made)}", kind, page_tokens)
             return [heads, _attention(group.op, f"attention_{len(made)}", kind, page_tokens)]
+        if group.is_a(Recurrent):
+            return list(delta_kernels(group, len(made), kind))
         own = cast(LaunchKind, group.kind)
         return [(Launch(own, group.inputs, _weights([group]), (group.output,), group.width), None)]
 
@@ -162,7 +168,8 @@ def _rows(group: Rows, entry: str, kind: str, widths: Mapping[str, int]) -> Gene
     local = {name: f"v{index}" for index, name in enumerate([*inputs, *(op.output for op in ops)])}
     stored = {name: f"args.input{index}" for index, name in enumerate(inputs)}
     in_order = {name for op in ops if not op.is_a(Selection) for name in op.inputs}
-    body = [f"Row {local[name]} = Row::load({stored[name]});" for name in inputs if name in in_order]
+    loads = {name: "load" if widths[name] == width else "spread" for name in inputs if name in in_order}
+    body = [f"Row {local[name]} = Row::{load}({stored[name]});" for name, load in loads.items()]
     for op in ops:
         values = stored if op.is_a(Selection) else local
         operands, function = [values[name] for name in op.inputs], op.kind
@@ -176,7 +183,7 @@ def _rows(group: Rows, entry: str, kind: str, widths: Mapping[str, int]) -> Gene
         body.append(f"Row {local[op.output]} = Row::{function}({', '.join([*operands, *arguments])});")
     body += [f"{local[name]}.save(args.output{index});" for index, name in enumerate(launch.outputs)]
     row = f"using Row = TokenRow<{kind}, {width}, {threads}, {blocks}>;"
-    return launch, kernel(entry, threads, "prefill/token_row.cuh", _arguments(launch), [row], body)
+    return launch, kernel(entry, threads, "prefill/token_row.cuh", arguments_of(launch), [row], body)
 
 
 def _heads(group: Attention, entry: str, kind: str, page_tokens: int) -> Generated:
@@ -220,7 +227,7 @@ def _heads(group: Attention, entry: str, kind: str, page_tokens: int) -> Generat
     declarations = [f"using Head = TokenHead<{kind}, {size}>;", *code.declarations]
     declarations += block("struct S", scales, "};") if scales else []
     return launch, kernel(
-        launch.entry, launch.threads, "prefill/token_head.cuh", _arguments(launch), declarations, body
+        launch.entry, launch.threads, "prefill/token_head.cuh", arguments_of(launch), declarations, body
     )
 
 
@@ -240,7 +247,7 @@ def _attention(op: Op, entry: str, kind: str, page_tokens: int) -> Generated:
         *scales,
         *[constants(SINKS=1)] * len(op.weights),
     ]
-    arguments = _arguments(launch)
+    arguments = arguments_of(launch)
     sinks_last = sorted(arguments, key=lambda name: name.startswith("weight"))
     call = f"attend_tiles<S>({', '.join(f'args.{name}' for name in sinks_last)});"
     declarations = [*tables.declarations, *block("struct S", shape, "};")]
@@ -259,8 +266,3 @@ def _queries(attention: Op) -> str:
 
 def _weights(ops: Sequence[Op]) -> tuple[str, ...]:
     return tuple(weight.name for op in ops for weight in op.weights)
-
-
-def _arguments(launch: Launch) -> list[str]:
-    kinds = {"input": launch.inputs, "weight": launch.weights, "output": launch.outputs}
-    return [*(f"{kind}{index}" for kind, names in kinds.items() for index in range(len(names))), *launch.context]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from adamk.artifact.helpers import PackedProduct, ProductArguments, UnpackArguments, Unpacker
+from adamk.artifact.helpers import Launch, PackedProduct, ProductArguments, UnpackArguments, Unpacker
 from adamk.graph import Graph
 from adamk.graph.codecs import SLAB_ROWS, WeightFormat
 from adamk.ir.layout import LANES
@@ -34,6 +34,11 @@ def kernel(
         *block(f"KERNEL({entry}, {threads})", body),
     ]
     return Source(header, [f"namespace in_{entry} {{", *inside, f"}}  // namespace in_{entry}"])
+
+
+def arguments_of(launch: Launch) -> list[str]:
+    kinds = {"input": launch.inputs, "weight": launch.weights, "output": launch.outputs}
+    return [*(f"{kind}{index}" for kind, names in kinds.items() for index in range(len(names))), *launch.context]
 
 
 def struct(name: str, types: Mapping[str, str]) -> str:

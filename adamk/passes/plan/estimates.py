@@ -44,13 +44,15 @@ def memory_of(graph: Graph, target: Target) -> Memory:
     draft_tokens = held[0] * round_up(held[1], target.page_tokens) + beam_tokens
     draft = target.draft_bytes[0] + target.draft_bytes[1] * draft_tokens
     others = draft, target.catalogue_bytes, cost.copy_bytes(graph, target.packable)
-    needed = weights + cache + working + sum(others)
-    return Memory(weights, cache, working, needed, target.gpu.memory_bytes, copy, active, *others)
+    state = (batch + (target.beam_width or 1) - 1) * cost.seat_bytes(graph)
+    needed = weights + cache + working + sum(others) + state
+    return Memory(weights, cache, working, needed, target.gpu.memory_bytes, copy, active, *others, state)
 
 
 def explain_misfit(memory: Memory, target: Target) -> str:
     who = "It" if target.gpu.count == 1 else f"Each of the {target.gpu.count} cards"
     parts = {
+        "recurrent state": memory.state_bytes,
         "packed copies": memory.packed_bytes,
         "the draft": memory.draft_bytes,
         "catalogues": memory.catalogue_bytes,
@@ -126,10 +128,11 @@ def _search_step_ms(
     limit = max(limit_ms(graph, gpu, 1, min(slo.prompt_tokens, context), target.packable), wide_limit)
     scoring = -(-width // MOST_ROWS) * beams_ms
     bytes_a_ms = gpu.bandwidth_gb_s * 1e6 * prefill.rates.stream_share
-    if width > MOST_ROWS:
+    if width > MOST_ROWS and not graph.recurrences:
         scoring = min(scoring, wide_ms + width * context * cost.token_bytes(graph) / bytes_a_ms)
     # On average half of a page is copied, which reads and writes it twice.
     moved = CHOICE_PASSES * cost.logit_bytes(graph, width) + 2 * width * target.page_tokens * cost.token_bytes(graph)
+    moved += 2 * width * cost.recurrent_bytes(graph)  # Likewise each beam's recurrent state.
     return limit, max(scoring + moved / bytes_a_ms + CHOICE_MS, limit)
 
 

@@ -12,7 +12,7 @@ from adamk.graph import Graph, cost
 from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.ir.layout import GROUP_ROWS
 from adamk.ir.opgraph import OpGraph
-from adamk.ir.schedule import AttendPhase, ProjectPhase, Proven, Schedule, Winner
+from adamk.ir.schedule import ProjectPhase, Proven, Schedule, TiledPhase, Winner
 from adamk.passes.plan.advice import Trial, advise
 from adamk.passes.plan.estimates import (
     beam_rows,
@@ -97,7 +97,7 @@ def smem_peaks(schedule: Schedule) -> SmemPeaks:
     ring = schedule.ring
     split, whole, widest = [], [], 0
     for phase in schedule.phases:
-        if isinstance(phase, ProjectPhase | AttendPhase):
+        if isinstance(phase, TiledPhase):
             sizes = {region.name: region.size for region in phase.tiling.regions}
             split.append(sum(sizes.values()))
             if isinstance(phase, ProjectPhase):

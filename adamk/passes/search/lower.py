@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.ir.dag import RING, Node
-from adamk.ir.layout import DIGITS, LANES, QUAD_ROWS, TILE_TOKENS, ceil_div, round_up, split_rows
+from adamk.ir.layout import DIGITS, LANES, QUAD_ROWS, STATE_ROWS, TILE_TOKENS, ceil_div, round_up, split_rows
 from adamk.ir.schedule import (
     AttendPhase,
     EmbedPhase,
@@ -13,8 +13,10 @@ from adamk.ir.schedule import (
     NormalisePhase,
     Phase,
     ProjectPhase,
+    RecurPhase,
     ReorderPhase,
     RoutePhase,
+    gates_of,
     largest_share,
     shares,
     written,
@@ -50,12 +52,16 @@ class Lowering:
                 nodes += replace(self, batch=sharing)._project(phase) * (self.batch // sharing)
             case AttendPhase():
                 nodes = self._attend(phase)
+            case RecurPhase():
+                nodes = self._recur(phase)
             case NormalisePhase():
                 nodes = self._normalise(phase)
             case JoinPhase():
                 rounds = ceil_div(largest_share(phase) * phase.item_lanes, self.warps * LANES)
                 size = largest_share(phase) * phase.splits * WORD_BYTES
                 nodes = [Node("join", (phase.input.buffer,), _STORES, 0, size, phase.splits * WORD_BYTES, rounds)]
+        if isinstance(phase, AttendPhase | JoinPhase):
+            nodes += [Node("gather", (gate.buffer,), _STORES) for gate in gates_of(phase)]
         if isinstance(phase, ProjectPhase) and (gather := phase.stage.segments[0].epilogue.op("all_gather")):
             size = (gather.attrs["ranks"] - 1) * self.batch * largest_share(phase) * WORD_BYTES
             nodes.append(Node("exchange", _STORES, _STORES, size_bytes=size))
@@ -168,6 +174,20 @@ class Lowering:
         if phase.stage.norm:
             held, size = (_activations(chunk % buffers),), round_up(self.batch, QUAD_ROWS) * columns * ELEMENT_BYTES
             yield Node("norm", held, held, size_bytes=size)
+
+    def _recur(self, phase: RecurPhase) -> list[Node]:
+        """It is costed as attention is. The matrices that it stores take as much of the stream as those it loads."""
+        (_, rows, columns), tiling, share = phase.stage.state.matrices, phase.tiling, largest_share(phase)
+        size, groups, tokens = rows * columns * WORD_BYTES, rows // STATE_ROWS, tiling.chain_rows if self.tree else 1
+        mean = 2 * self.batch * phase.stage.state.copy_bytes // (share * (len(phase.bounds) - 1))
+        frames, inputs = ceil_div(groups, tiling.frame_groups), tuple(link.buffer for link in phase.stage.inputs)
+        unit = [
+            Node("load", (), (RING,), frames, size, mean, frames),
+            Node("gather", inputs, (_activations(0),), repeats=1 + tokens),
+            Node("scan", (RING, _activations(0)), _SUMS, frames, size, 0, tokens * ceil_div(groups, self.warps)),
+            Node("reduce", _SUMS, _STORES),
+        ]
+        return unit * share
 
     def _attend(self, phase: AttendPhase) -> list[Node]:
         stage, tiling, sms = phase.stage, phase.tiling, len(phase.bounds) - 1

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from adamk.errors import InputError
 from adamk.ir.choices import MOST_FEEDER_WARPS, Pins
 from adamk.ir.dag import Node
-from adamk.ir.layout import AttentionTiling, Layouts, ProjectionTiling, Tiling, ceil_div
+from adamk.ir.layout import AttentionTiling, Layouts, ProjectionTiling, RecurrenceTiling, Tiling, ceil_div
 from adamk.ir.schedule import (
     TILING_CHOICES,
     AttendPhase,
@@ -19,13 +19,26 @@ from adamk.ir.schedule import (
     NormalisePhase,
     Phase,
     ProjectPhase,
+    RecurPhase,
     ReorderPhase,
     Ring,
     RoutePhase,
     Schedule,
+    TiledPhase,
     attention_choices,
 )
-from adamk.ir.stages import Attention, Embedding, Normalise, Projection, Reorder, Route, Stage, reads_step_experts
+from adamk.ir.stages import (
+    Attention,
+    Embedding,
+    Normalise,
+    Projection,
+    Recurrence,
+    Reorder,
+    Route,
+    Stage,
+    Tiled,
+    reads_step_experts,
+)
 from adamk.passes.search.costs import Costs
 from adamk.passes.search.lower import Lowering
 from adamk.passes.search.simulate import Simulation
@@ -112,7 +125,7 @@ class Space:
     def schedule(self, point: Point) -> Schedule:
         stages = zip(self._arrangements[point.arrangement], point.tilings, strict=True)
         phases = with_routes_placed([phase for stage, tiling in stages for phase in self._phases_of(stage, tiling)])
-        loads = tuple(index for index, phase in enumerate(phases) if isinstance(phase, ProjectPhase | AttendPhase))
+        loads = tuple(index for index, phase in enumerate(phases) if isinstance(phase, TiledPhase))
         regions, sms = self._layouts[point.layout].regions, self._target.gpu.sms
         shape = self._batch, self._context, self._graph.layers, sms
         return Schedule(*shape, point.arrangement, point.ring, regions, phases, loads, self._graph.pattern)
@@ -166,6 +179,8 @@ class Space:
             if isinstance(stage, Attention) and isinstance(tiling, AttentionTiling):
                 given = {f"attention_rows{stage.suffix}": AttentionTiling.unit_rows, **choices}
                 return attention_choices(stage, tiling).items() <= given.items()
+            if isinstance(tiling, RecurrenceTiling):  # A layout has only one.
+                return True
             defaults = type(tiling)  # a dataclass keeps them on the class
             return all(
                 getattr(tiling, key) == choices.get(f"{stage.name}.{key}", getattr(defaults, key, None))
@@ -201,7 +216,7 @@ class Space:
         yield point._replace(arrangement=arrangement, tilings=tuple(tilings))
 
     def _shortlist(self, stage: Stage, point: Point) -> list[Tiling | None]:
-        if not isinstance(stage, Projection | Attention):
+        if not isinstance(stage, Tiled):
             return [None]
         options = self._layouts[point.layout].tilings.get(stage.name, ())
         ranked = sorted(options, key=lambda tiling: self._estimate_ns(stage, tiling, point.ring))
@@ -244,6 +259,8 @@ class Space:
 
 def _saving(tiling: Tiling) -> int:
     """The estimate cannot weigh fewer bytes against more work, so each way to save some has its own places."""
+    if isinstance(tiling, RecurrenceTiling):
+        return 0
     return tiling.lossless if isinstance(tiling, ProjectionTiling) else tiling.unit_rows
 
 
@@ -265,6 +282,8 @@ def phases_of(stage: Stage, tiling: Tiling | None, batch: int, sms: int) -> tupl
         outputs = batch * stage.output.width
         bounds = tuple(outputs * bound // units for bound in attend.bounds)
         return attend, JoinPhase(stage, bounds, tiling.splits, min(tiling.unit_rows, _MOST_LANE_SPLITS))
+    if isinstance(stage, Recurrence) and isinstance(tiling, RecurrenceTiling):
+        return (RecurPhase(stage, _spread(batch * stage.state.matrices[0], sms), tiling),)
     if isinstance(stage, Normalise):
         return (NormalisePhase(stage, _within_rows(stage.width, batch, sms)),)
     if isinstance(stage, Route):

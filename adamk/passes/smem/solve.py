@@ -13,7 +13,7 @@ from adamk.graph import Op
 from adamk.graph.codecs import LOSSLESS
 from adamk.ir.choices import MOST_FEEDER_WARPS, Pins
 from adamk.ir.layout import LANES, Layout, Layouts, PointerTable, Region, Tiling, ceil_div, extent, round_up
-from adamk.ir.stages import Attention, Projection, Stages, reads_step_experts
+from adamk.ir.stages import Projection, Stages, Tiled, reads_step_experts
 from adamk.passes.smem.tilings import ALIGNMENT, Budget, least_tile_bytes, pack, tilings
 from adamk.spec import MOST_ROWS, Target
 
@@ -62,9 +62,7 @@ def _outcomes(stages: Stages, target: Target, batch: int, pins: Pins) -> Iterato
     arrangements = stages.arrangements if reuse else stages.arrangements[:1]
     if batch == 1 and pins.get("arrangement") is None:  # One row's experts are the step's.
         arrangements = tuple(order for order in arrangements if not reads_step_experts(order))
-    paged = {
-        stage.name: stage for order in arrangements for stage in order if isinstance(stage, Projection | Attention)
-    }
+    paged = {stage.name: stage for order in arrangements for stage in order if isinstance(stage, Tiled)}
     needed = [stage.name for stage in stages.stages if stage.name in paged]
     for frame_bytes, warps in product(_frame_sizes(stages, pins, target), pins.values("consumer_warps")):
         budget = Budget(frame_bytes, warps, _registers(target, warps), batch, pins, target)

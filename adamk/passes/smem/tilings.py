@@ -15,18 +15,21 @@ from adamk.ir.layout import (
     LANES,
     MEASURED_ROWS,
     QUAD_ROWS,
+    STATE_ROWS,
     TILE_TOKENS,
     UNIT_COLUMNS,
     AttentionTiling,
     ProjectionTiling,
+    RecurrenceTiling,
     Region,
     Tiling,
     ceil_div,
+    record_bytes,
     round_up,
     rows_in_a_warp,
     split_rows,
 )
-from adamk.ir.stages import Attention, Projection, Stage
+from adamk.ir.stages import Attention, Projection, Recurrence, Stage
 from adamk.spec import GpuSpec, Target
 
 ALIGNMENT = 128
@@ -92,7 +95,18 @@ def tilings(stage: Stage, budget: Budget) -> tuple[Tiling, ...]:
             return tuple(dict.fromkeys(tiling for way in ways for tiling in _projection_tilings(*way)))
         case Attention():
             return tuple(dict.fromkeys(_attention_tilings(stage, budget)))
+        case Recurrence():
+            return tuple(_recurrence_tilings(stage, budget))
     return ()
+
+
+def _recurrence_tilings(stage: Recurrence, budget: Budget) -> Iterator[RecurrenceTiling]:
+    _, rows, columns = stage.state.matrices
+    chain_rows = min(stage.state.copies - 1, budget.batch) if budget.takes_trees else 1
+    if groups := min(budget.frame_bytes // (columns * 4), rows) // STATE_ROWS:
+        yield RecurrenceTiling(
+            groups, chain_rows, pack(records=chain_rows * record_bytes(stage.state), results=rows * 4)
+        )
 
 
 def _forms(stage: Projection, target: Target) -> tuple[Projection, ...]:

@@ -123,7 +123,8 @@ def _is_slice(card: Card) -> bool:
 
 
 def check_memory(artifact: Artifact, card: Card, free_bytes: int) -> None:
-    needed = cost.weight_bytes(artifact.graph) + artifact.plan.memory.cache_bytes + artifact.plan.memory.draft_bytes
+    memory = artifact.plan.memory
+    needed = cost.weight_bytes(artifact.graph) + memory.cache_bytes + memory.state_bytes + memory.draft_bytes
     needed -= artifact.draft.plan.memory.packed_bytes if artifact.draft else 0  # It can do without those.
     if needed > free_bytes:
         cause = "That is a MIG slice, which has only some of its card's memory. " * _is_slice(card)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from adamk.artifact import kernel
-from adamk.artifact.kernel import LOSSLESS_COPY, Arguments, KernelInfo, cache_pointer_names
+from adamk.artifact.kernel import LOSSLESS_COPY, Arguments, KernelInfo, cache_pointer_names, state_pointer_name
 from adamk.errors import CheckError, InputError
 from adamk.graph import Graph
+from adamk.runtime.recurrent_cache import RecurrentCache
 from adamk.runtime.weights.dtypes import cache_dtype, tensor_types
 from adamk.runtime.weights.lossless import Copies, packed_copies
 
@@ -54,12 +55,13 @@ class Megakernel:
         values: Sequence[Tensor],
         taps: Tensor | None = None,
         copies: Copies | None = None,
+        recurrent: RecurrentCache | None = None,
     ) -> None:
-        """`taps` is as in `PagedCache`. It makes the packed copies that it reads, but for those in `copies`."""
-        self.info, self._taps = info, taps
+        """`taps` and `recurrent` are a `PagedCache`'s. It makes the packed copies that it reads and `copies` lacks."""
+        self.info, self._taps, self._recurrent = info, taps, recurrent
         self.timeout_us = TIMEOUT_US
         self._device = device = keys[0].device
-        self._binding = bind(info, graph, weights, keys, values, copies)
+        self._binding = bind(info, graph, weights, keys, values, copies, recurrent)
         self._launcher = self._load(cubin)
         if (resident := self._launcher.resident_blocks(info.threads)) < info.blocks:
             raise CheckError(f"The kernel needs {info.blocks} resident blocks, and this GPU holds {resident}.")
@@ -98,12 +100,16 @@ class Megakernel:
         advance: bool = False,
         value_tables: Tensor | None = None,
         tree: Tree | None = None,
+        seats: Tensor | None = None,
     ) -> None:
         """Queues one step. It can be captured in a CUDA graph, as all that changes is read on the device.
 
         `lengths` count the token being decoded, and 0 marks an idle row. With `advance`, the chosen tokens replace
         `tokens` and `lengths` grow by one; a row whose logits are not finite goes idle. `tables` serve the
         values too, unless they have `value_tables` of their own.
+
+        `seats` say where each row's recurrent state is. With such state, a tree must consist of chains that are no
+        longer than `Graph.chain_rows`, and each row's slot must be its position.
         """
         check_inputs(self.info.batch, self._device, tokens, lengths, tables)
         if tree:
@@ -137,6 +143,7 @@ class Megakernel:
             ancestors=tree.ancestors.data_ptr() if tree else 0,
             slots=tree.slots.data_ptr() if tree else 0,
             taps=0 if self._taps is None else self._taps.data_ptr(),
+            seats=self._recurrent.seats_of(len(tokens), seats).data_ptr() if self._recurrent else 0,
         )
         packed = [getattr(arguments, name) for name in self.info.arguments]
         self._launcher.launch(self.info.blocks, self.info.threads, packed, cooperative=True)
@@ -206,6 +213,7 @@ def bind(
     keys: Sequence[Tensor],
     values: Sequence[Tensor],
     copies: Copies | None = None,
+    recurrent: RecurrentCache | None = None,
 ) -> Binding:
     parts = len(graph.states)
     if len(keys) != parts or len(values) != parts:
@@ -227,6 +235,11 @@ def bind(
                     raise InputError(f"{name} must be contiguous, since the layers' keys and values differ in shape.")
             elif pool.stride() != first.stride():
                 raise InputError(f"{name} has strides {pool.stride()}, and the first layer's keys {first.stride()}.")
+    for layer, kept in graph.recurrences.items():
+        if not recurrent:
+            raise InputError("The model has recurrent layers, and the cache has no state for them.")
+        name, places = state_pointer_name(layer), recurrent.states[layer]
+        tensors[name] = _checked(name, places, (len(places), kept.numbers), torch.float32, first.device)
     *strides, last = (stride * first.element_size() for stride in first.stride())
     if last != first.element_size() or any(stride % COPY_ALIGNMENT for stride in strides):
         raise InputError(f"The KV pool's strides are {first.stride()}: each head must be one aligned run of memory.")

@@ -7,7 +7,7 @@ device, from one buffer. So a single CUDA graph for each bucket serves every mix
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from adamk.artifact.helpers import (
+    RUN_STOPS,
     TILE_TOKENS,
     Launch,
     ProductArguments,
@@ -37,6 +38,7 @@ from adamk.runtime.weights.dtypes import torch_dtype
 from adamk.scheduling.rows import Row, buckets_up_to
 
 _LANES = 32
+_RUN_WORDS = 2 + 2 * RUN_STOPS
 
 
 class FusedPrefill:
@@ -68,6 +70,7 @@ class FusedPrefill:
             "tiles": self._tile_groups(most_tokens) * self._tiles_in_block * len(Tile._fields),
             **dict.fromkeys(("tokens", "positions", "lengths", "places"), most_tokens),
             "last": most_rows,
+            "runs": most_rows * _RUN_WORDS if cache.recurrent else 0,
             "tables": most_rows * -(-max_context // cache.page_tokens),
         }
         bounds = list(accumulate(sizes.values(), initial=0))
@@ -115,6 +118,10 @@ class FusedPrefill:
             )
             part["last"][index] = first + count - 1
             part["tables"][first_page : first_page + len(table)] = table
+            if self._cache.recurrent:
+                start, stops = self._cache.recurrent.route(row, index)
+                run = [first, -1 if start is None else start, *chain(*stops)]
+                part["runs"].reshape(-1, _RUN_WORDS)[index, : len(run)] = run
             for at in range(0, count, TILE_TOKENS):
                 tiles.append(Tile(first + at, min(TILE_TOKENS, count - at), row.start + at, first_page))
             first, first_page = first + count, first_page + len(table)
@@ -139,6 +146,8 @@ class FusedPrefill:
         if state := self._graph.states.get(layer):
             pools = (pool[self._graph.cache_part(layer)].data_ptr() for pool in (self._cache.keys, self._cache.values))
             context |= dict(zip(("keys", "values"), pools, strict=True), window=state.window)
+        if self._cache.recurrent and layer in self._cache.recurrent.states:
+            context["states"] = self._cache.recurrent.states[layer].data_ptr()
         last_reader = {name: launch for launch in launches for name in launch.inputs}
         for launch in launches:
             names = [name.replace(LAYER, str(layer)) for name in launch.weights]
@@ -150,11 +159,12 @@ class FusedPrefill:
             elif not launch.entry:
                 outputs = [self._mixture(launch, names, operands, layer)]
             else:
-                # Attention leaves padding unwritten. Routed, stale values would change the experts' rounding.
-                make = torch.zeros if launch.kind == "attention" and self._graph.route else torch.empty
+                # These leave padding unwritten. Routed, stale values would change the experts' rounding.
+                make = torch.zeros if launch.kind in ("attention", "runs") and self._graph.route else torch.empty
                 dtype, device = torch_dtype(self._graph.dtype), self._cache.device
                 outputs = [make((tokens, launch.width), dtype=dtype, device=device) for _ in launch.outputs]
-                blocks = launch.blocks * (self._tile_groups(tokens) if launch.kind == "attention" else tokens)
+                units = {"attention": self._tile_groups(tokens), "runs": min(self._most_rows, tokens)}
+                blocks = launch.blocks * units.get(launch.kind, tokens)
                 addresses = [tensor.data_ptr() for tensor in (*operands, *outputs)]
                 self._kernels[launch.entry].launch(
                     blocks, launch.threads, [*addresses, *map(context.__getitem__, launch.context)]

@@ -1,6 +1,6 @@
 """The tokens of one pass through the graph, their places in the cache, and causal attention over it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -78,6 +78,23 @@ def attend(
             seen_keys, seen_values = fp8[0].decode(seen_keys, q.dtype), fp8[1].decode(seen_values, q.dtype)
         mixed.append(_attend_row(queries, seen_keys, seen_values, scale, window, cap, sinks))
     return torch.cat(mixed)
+
+
+def recur(batch: Batch, layer: int, advance: Callable[..., tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> Tensor:
+    """As in `Site`. The rows go in order, so one may continue an earlier one."""
+    cache, results, first = batch.cache.recurrent, [], 0
+    assert cache
+    states = cache.states[layer]
+    for index, row in enumerate(batch.rows):
+        start, stops = cache.route(row, index)
+        state, done = torch.zeros_like(states[0]) if start is None else states[start], 0
+        for stop in stops:
+            if done < stop.tokens:
+                result, state = advance(state, *(x[first + done : first + stop.tokens] for x in inputs))
+                results.append(result)
+            states[stop.place], done = state, stop.tokens
+        first += done
+    return torch.cat(results)
 
 
 def _first_seen(position: int, window: int) -> int:

@@ -1,7 +1,7 @@
 """Runs an artifact's graph with PyTorch: every step on a CPU, and on a GPU a prefill that no helper kernels cover."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from adamk.graph import CARRIED, Graph, Op, Weight
 from adamk.graph.ops import ExpertProduct
 from adamk.graph.ops.expert_products import PackedStack, choices_of, route_to
 from adamk.runtime.device.megakernel import Tree, check_inputs, check_tree
-from adamk.runtime.eager.batch import Batch, attend
+from adamk.runtime.eager.batch import Batch, attend, recur
 from adamk.runtime.eager.near_ties import followed
 from adamk.runtime.kv_cache import PagedCache
 from adamk.scheduling.rows import Row
@@ -48,6 +48,9 @@ class _Site:
 
     def attend(self, attention: Op, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         return attend(self.batch, attention, self.layer, self.graph.cache_part(self.layer), q, k, v, sinks)
+
+    def recur(self, advance: Callable[..., tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> Tensor:
+        return recur(self.batch, self.layer, advance, inputs)
 
     def exchange(self, collective: Op, x: Tensor) -> Tensor:
         return self.collectives[collective.kind](x)
@@ -149,13 +152,14 @@ class InterpretedKernel:
         advance: bool = False,
         value_tables: Tensor | None = None,
         tree: Tree | None = None,
+        seats: Tensor | None = None,
     ) -> None:
         check_inputs(len(self.logits), self._device, tokens, lengths, tables)
         if tree:
             check_tree(self._takes_trees, tokens, tree, advance)
         longest = min(self._max_context, tables.shape[1] * self._interpreter.cache.page_tokens)
-        both_ways = self._interpreter.graph.bidirectional
-        if ((lengths < 0) | (lengths > longest)).any() or (tree and not _fits(tree, lengths, longest, both_ways)):
+        graph, recurrent = self._interpreter.graph, self._interpreter.cache.recurrent
+        if ((lengths < 0) | (lengths > longest)).any() or (tree and not _fits(tree, lengths, longest, graph)):
             self.fault.fill_(BAD_LENGTH)
         elif (((tokens < 0) | (tokens >= self.logits.shape[1])) & (lengths > 0)).any():
             self.fault.fill_(BAD_TOKEN)
@@ -164,6 +168,9 @@ class InterpretedKernel:
         elif live := [row for row, length in enumerate(lengths.tolist()) if length]:
             keys, values = tables.tolist(), (tables if value_tables is None else value_tables).tolist()
             rows = [Row([int(tokens[i])], int(lengths[i]) - 1, keys[i], 0, values[i], *_slots(tree, i)) for i in live]
+            if recurrent:
+                own = recurrent.seats_of(len(tokens), seats)[live].tolist()
+                rows = [replace(row, seat=seat) for row, seat in zip(rows, own, strict=True)]
             self.logits[live] = logits = self._interpreter.forward(rows)
             self.next_tokens[live] = chosen = tokens.new_tensor(greedy(logits))
             if advance:
@@ -184,12 +191,14 @@ class InterpretedKernel:
         self.fault.zero_()
 
 
-def _fits(tree: Tree, lengths: Tensor, longest: int, both_ways: bool) -> bool:
-    later = [(1 << len(lengths)) - (2 << row) if both_ways else 0 for row in range(len(lengths))]
+def _fits(tree: Tree, lengths: Tensor, longest: int, graph: Graph) -> bool:
+    later = [(1 << len(lengths)) - (2 << row) if graph.bidirectional else 0 for row in range(len(lengths))]
     earlier = [seen % 2**64 & ~others for seen, others in zip(tree.ancestors.tolist(), later, strict=True)]
     rows = enumerate(zip(lengths.tolist(), earlier, tree.slots.tolist(), strict=True))
     return all(
-        ancestors >> row == 0 and 0 <= length - 1 - ancestors.bit_count() <= slot < longest
+        ancestors >> row == 0
+        and 0 <= length - 1 - ancestors.bit_count() <= slot < longest
+        and (not graph.chain_rows or (ancestors.bit_count() < graph.chain_rows and slot == length - 1))
         for row, (length, ancestors, slot) in rows
         if length
     )

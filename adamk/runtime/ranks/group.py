@@ -120,8 +120,16 @@ class _SharedKernel:
         self.logits, self.next_tokens, self.expert_choices = own.logits, own.next_tokens, own.expert_choices
 
     def step(
-        self, tokens: Tensor, lengths: Tensor, tables: Tensor, advance: bool = False, *, tree: Tree | None = None
+        self,
+        tokens: Tensor,
+        lengths: Tensor,
+        tables: Tensor,
+        advance: bool = False,
+        *,
+        tree: Tree | None = None,
+        seats: Tensor | None = None,
     ) -> None:
+        assert seats is None
         inputs = (*(tree or ()), tokens, lengths, tables)
         self._group.queue(Rank.step, self._batch, tuple(tables.shape), advance, bool(tree), inputs=inputs)
 

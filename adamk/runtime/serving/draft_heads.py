@@ -137,7 +137,9 @@ class Eagle(_Head):
         for positions, pages, slots, places, tokens in self._chunks(list(map(self._lacking, sequences))):
             self._cache(self._joined(tokens, self._features(places)), positions, pages, slots)
 
-        tokens, lengths, tables, _ = runner.inputs([Row(it.tokens[-1:], _newest(it) - 1, it.pages) for it in sequences])
+        tokens, lengths, tables, *_ = runner.inputs(
+            [Row(it.tokens[-1:], _newest(it) - 1, it.pages) for it in sequences]
+        )
         ahead = np.zeros((depths, len(sequences)), dtype=np.int64)
         for row, it in enumerate(sequences):
             ahead[: counts[it], row] = self._places(it, _newest(it) - 1, _newest(it) - 1 + counts[it])[3]

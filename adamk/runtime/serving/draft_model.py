@@ -63,7 +63,7 @@ class SmallerModel(DraftModel):
         rows = [self._caught_up(sequence) for sequence in sequences]
         kernel = runner.queue(runner.inputs(rows))
         last = upload(np.cumsum([len(row.tokens) for row in rows]) - 1, self._device)
-        tokens, lengths, tables, _ = runner.inputs([Row([0], row.end, row.pages) for row in rows])
+        tokens, lengths, tables, *_ = runner.inputs([Row([0], row.end, row.pages) for row in rows])
         if greedy:
             torch.clamp(kernel.next_tokens[last], min=0, out=tokens)
         else:

@@ -221,7 +221,7 @@ class Executor:
 
     def _newest_tokens(self, sequences: Sequence[SequenceState]) -> StepInputs:
         self._restore_seats(sequences)
-        inputs = self.runner.inputs([Row([0], sequence.length - 2, sequence.pages) for sequence in sequences])
+        inputs = self.runner.inputs([Row([0], it.length - 2, it.pages, seat=it.seat) for it in sequences])
         return inputs._replace(tokens=self._parked[self._seats(sequences)])
 
     def _seats(self, sequences: Sequence[SequenceState]) -> Tensor:
@@ -234,7 +234,7 @@ class Executor:
             if ranking := sequence.ranking:
                 request = sequence.request
                 nodes = self._sampler.nodes_of(request.tree) if request.tree else None
-                frontier = Frontier(request, sequence.pages, nodes, self.runner, self._copy_pages)
+                frontier = Frontier(request, sequence.pages, nodes, self.runner, self._copy_pages, sequence.seat)
                 self._frontiers[sequence] = frontier
                 if sequence.replayed:
                     found[sequence] = frontier.advance(frontier.replay(ranking.beams))
@@ -249,7 +249,8 @@ class Executor:
             self._restore_seats(step.sequences)
             seating = self._seating = self._seat(step.sequences)
         kernel = self.runner.kernels[seating.batch]
-        kernel.step(seating.tokens, seating.lengths, seating.tables, advance=True)
+        seats = seating.seats if self.runner.cache.recurrent else None
+        kernel.step(seating.tokens, seating.lengths, seating.tables, advance=True, seats=seats)
         self.steps[seating.batch] += 1
         return seating.logits, partial(self._draw_seated, step, seating, kernel)
 
@@ -261,7 +262,7 @@ class Executor:
     def _launch_round(self, step: Step) -> _Pass:
         self._seating, self._after_round, owners = None, True, step.owners
         chains = zip(step.sequences, step.drafts, strict=True)
-        rows = [Row([sequence.tokens[-1], *draft], sequence.length - 2, sequence.pages) for sequence, draft in chains]
+        rows = [Row([it.tokens[-1], *draft], it.length - 2, it.pages, seat=it.seat) for it, draft in chains]
         counts = {it: len(draft) for it, draft in zip(step.sequences, step.drafts, strict=True) if ON_DEVICE in draft}
         tokens = self.draft.draft(counts) if self.draft and counts else None  # first, so that the device has work
         inputs, batch, early = self.runner.inputs(rows), self.runner.batch_for(len(owners), tree=True), None

@@ -35,12 +35,14 @@ class Launcher:
         trees = [len(part.tokens) for part in ordered if part.tree]
         launches = self.routes.launches(sum(counts[len(trees) :]), context, trees)
         tokens, lengths, tables = map(_joined, zip(*(part[:3] for part in ordered), strict=True))
+        seats = _joined(given) if (given := [part.seats for part in ordered if part.seats is not None]) else None
         starts, results, first = list(accumulate(counts, initial=0)), list[Scored](), 0
         for size, count in launches:
             rows, kernel = slice(first, first + count), self.kernels[size]
             placed = zip(starts, ordered, strict=False)
             own = {at - first: part.tree for at, part in placed if part.tree and first <= at < rows.stop}
-            kernel.step(tokens[rows], lengths[rows], tables[rows], tree=_forest(own, lengths[rows]))
+            tree, seated = _forest(own, lengths[rows]), None if seats is None else seats[rows]
+            kernel.step(tokens[rows], lengths[rows], tables[rows], tree=tree, seats=seated)
             logits, chosen = kernel.logits[:count], kernel.next_tokens[:count]
             first = rows.stop
             results.append(Scored(logits, chosen) if first == len(tokens) else Scored(logits.clone(), chosen.clone()))

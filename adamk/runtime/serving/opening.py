@@ -11,6 +11,7 @@ import torch
 from adamk.artifact.artifact import Artifact
 from adamk.catalogue.tree import PrefixTree
 from adamk.errors import CheckError, DoesNotFitError, InputError
+from adamk.graph import cost
 from adamk.registry import obtain
 from adamk.runtime.device.streams import reserve_staging
 from adamk.runtime.kv_cache import room_for_cache
@@ -31,12 +32,14 @@ from adamk.scheduling.limits import BatchLimit, batch_limit, describe
 from adamk.scheduling.loop import EngineLoop
 from adamk.scheduling.pages import PagePool
 from adamk.scheduling.routes import Routes
-from adamk.scheduling.scheduler import Scheduler
+from adamk.scheduling.scheduler import Recurrence, Scheduler
 from adamk.scheduling.sequences import CheckedRequest
 from adamk.scheduling.speculation import Speculation
 
 _PREFIX_ROOM = {"cuda": 3, "cpu": 1}
 """The most pages that are added for prefixes, as a multiple of what the batch needs."""
+_SEAT_SNAPSHOTS, _FEWEST_SNAPSHOTS = 4, 16
+"""Of recurrent state, where they take no more than a quarter of the spare memory."""
 _EVERYTHING = Sampling(temperature=1, top_k=2, top_p=0.9, presence_penalty=1, logprobs=MAX_LOGPROBS)
 
 
@@ -68,8 +71,8 @@ def _prepare(model: Model, options: Options) -> Parts:
     rows = min(options.max_batch or largest, largest)
     chunk_tokens = min(options.chunk_tokens, rows * artifact.max_context)
     with loading(model.device):
-        pages = _pool_pages(model, options, rows)
-        executor = open_executor(model, Capacity(pages, rows, chunk_tokens), options.cuda_graphs)
+        pages, snapshots = _pool_pages(model, options, rows), _snapshots(model, options, rows)
+        executor = open_executor(model, Capacity(pages, rows, chunk_tokens, snapshots), options.cuda_graphs)
         runner, notes = executor.runner, _helper_notes(executor.runner)
         _warm_up(executor)
 
@@ -82,7 +85,16 @@ def _prepare(model: Model, options: Options) -> Parts:
     speculation = speculation_of(executor) or grammar_speculation(runner, routes.step_ms)
     pool, pacer = PagePool(pages), admission.pacer_of(runner)
     scheduler = Scheduler(
-        pool, artifact.page_tokens, limit, chunk_tokens, reuse, short_context, speculation, routes, pacer
+        pool,
+        artifact.page_tokens,
+        limit,
+        chunk_tokens,
+        reuse,
+        short_context,
+        speculation,
+        routes,
+        pacer,
+        _recurrence(runner),
     )
     return Parts(scheduler, executor, planner_of(executor), notes, spare_bytes(model.device))
 
@@ -105,9 +117,13 @@ def plain_scheduler(
     limit = BatchLimit(dict.fromkeys(range(1, capacity.rows + 1), artifact.max_context))
     pool, short_context = PagePool(capacity.pages), artifact.graph.short_context
     routes = routes and replace(routes, budget_ms=None)
-    return Scheduler(
-        pool, artifact.page_tokens, limit, capacity.chunk_tokens, False, short_context, speculation, routes
-    )
+    sizes = artifact.page_tokens, limit, capacity.chunk_tokens
+    return Scheduler(pool, *sizes, False, short_context, speculation, routes, recurrence=_recurrence(runner))
+
+
+def _recurrence(runner: ModelRunner) -> Recurrence | None:
+    rows = runner.artifact.graph.chain_rows
+    return Recurrence(rows, runner.capacity.snapshots) if rows else None
 
 
 def planner_of(executor: Executor) -> SearchPlanner:
@@ -127,10 +143,26 @@ def speculation_of(executor: Executor) -> Speculation | None:
     return timed_speculation(executor.runner, executor.draft, executor.launcher.routes.step_ms)
 
 
+def _room(model: Model) -> tuple[int, int]:
+    """As `room_for_cache`, beside the seats of any recurrent state."""
+    free, spare = model.group.room() if model.group else room_for_cache(model.device)
+    seated = model.artifact.plan.memory.state_bytes
+    return free - seated, spare - seated
+
+
+def _snapshots(model: Model, options: Options, rows: int) -> int:
+    artifact = model.artifact
+    if not (options.prefix_reuse and (size := cost.recurrent_bytes(artifact.graph) // 2)):
+        return 0
+    pages = -(-options.cache_tokens // artifact.page_tokens) if options.cache_tokens else planned_pages(artifact, rows)
+    spare = _room(model)[1] - artifact.plan.memory.working_bytes - pages * model.page_bytes
+    return max(0, min(max(_SEAT_SNAPSHOTS * rows, _FEWEST_SNAPSHOTS), spare // 4 // size))
+
+
 def _pool_pages(model: Model, options: Options, rows: int) -> int:
     artifact, page_tokens, device = model.artifact, model.artifact.page_tokens, model.device
     page_bytes = model.page_bytes
-    free, spare = model.group.room() if model.group else room_for_cache(device)
+    free, spare = _room(model)
     if tokens := options.cache_tokens or artifact.record.deployment.batch.cache_tokens:
         pages = -(-tokens // page_tokens)
         if pages * page_bytes > free:

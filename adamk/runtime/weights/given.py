@@ -12,7 +12,7 @@ from adamk.checkpoint.interleaved import biased_stacks
 from adamk.errors import InputError
 from adamk.graph import PACKED_COPY, Graph
 from adamk.graph.codecs import WeightFormat
-from adamk.graph.ops import ExpertProduct, Norm
+from adamk.graph.ops import ExpertProduct, Norm, Recurrent
 from adamk.runtime.device.megakernel import COPY_ALIGNMENT
 from adamk.runtime.weights.converting import quantise_packed
 from adamk.runtime.weights.dtypes import tensor_types, torch_dtype
@@ -32,6 +32,8 @@ def random_weights(
         for weight in op.weights:
             if op.is_a(Norm) and weight is op.weights[0]:
                 spread = 1.0 - op.attrs.get("offset", 0.0), 0.1
+            elif isinstance(op.definition, Recurrent):
+                spread = op.definition.spreads(op)[op.weights.index(weight)]
             elif op.kind == "embedding":
                 spread = 0.0, 1.0
             elif op.kind == "attention":  # A sink then takes a good share from hundreds of tokens.

@@ -24,9 +24,15 @@ CopyPages = Callable[[Tensor, Tensor, range], None]
 
 class Frontier:
     def __init__(
-        self, request: CheckedRequest, pages: Sequence[int], nodes: Tensor | None, runner: ModelRunner, copy: CopyPages
+        self,
+        request: CheckedRequest,
+        pages: Sequence[int],
+        nodes: Tensor | None,
+        runner: ModelRunner,
+        copy: CopyPages,
+        seat: int = 0,
     ) -> None:
-        """`nodes` are those of the request's prefix tree. The prompt lies in the first of `pages`, and is queued."""
+        """`nodes` are those of the request's prefix tree. The prompt is queued, into `seat` and the first `pages`."""
         assert request.search
         self._plan = plan = request.search
         self._tree, self._tree_nodes, self._runner, self._copy = request.tree, nodes, runner, copy
@@ -36,6 +42,10 @@ class Frontier:
         lanes = np.array(pages[plan.shared_pages :]).reshape(plan.lanes, plan.lane_pages)
         tables[:, plan.shared_pages :][:, : plan.lane_pages] = lanes
         self._host_lanes, self._lanes = tables, upload(tables, device)
+        # With recurrent state, the other lanes have the seats after the batch's.
+        self._recurrent = runner.cache.recurrent
+        self._host_seats = [seat, *range(runner.capacity.rows, runner.capacity.rows + plan.lanes - 1)]
+        self._seats = upload(np.array(self._host_seats, dtype=np.int32), device) if self._recurrent else None
         ends = sorted(token for token in request.end_tokens if 0 <= token < runner.artifact.graph.vocabulary)
         self._end_tokens = upload(np.array(ends, dtype=np.int64), device) if ends else None
 
@@ -51,8 +61,9 @@ class Frontier:
     def replay(self, beams: Sequence[Path]) -> Tensor:
         """Takes up the beams of an earlier attempt, and gives their logits. Each goes through prefill alone."""
         runner, tree, logits = self._runner, self._tree, []
-        for beam, table in zip(beams, self._host_lanes.tolist(), strict=False):
-            for chunk in runner.chunks(Row(beam.tokens, self._plan.prompt_tokens, table)):
+        self._inherit_states(self._parents.expand(len(beams)), self._plan.prompt_tokens)
+        for beam, table, seat in zip(beams, self._host_lanes.tolist(), self._host_seats, strict=False):
+            for chunk in runner.chunks(Row(beam.tokens, self._plan.prompt_tokens, table, seat=seat)):
                 last = runner.prefill.forward([chunk])
             logits.append(last.clone())
         nodes = [reduce(tree.child, beam.tokens, 0) if tree else 0 for beam in beams]
@@ -67,7 +78,11 @@ class Frontier:
         self._follow_parents(position)
         if self._depth == self._plan.tree_depth:
             return self._rest_of_tree(position)
-        return StepInputs(self._tokens.int(), (self._scores > -torch.inf).int() * (position + 1), self._tables, None)
+        lengths, seats = (
+            (self._scores > -torch.inf).int() * (position + 1),
+            self._inherit_states(self._parents, position),
+        )
+        return StepInputs(self._tokens.int(), lengths, self._tables, None, seats)
 
     def advance(self, logits: Tensor, chosen: Tensor | None = None) -> list[Tensor]:
         """Takes a step's logits, and a kernel's `next_tokens`. Gives what `candidates_of` reads, for each depth."""
@@ -94,6 +109,14 @@ class Frontier:
         if slots and plan.lanes > 1:
             self._copy(self._lanes[self._parents, page], tables[:, page], slots)
         self._tables = tables
+
+    def _inherit_states(self, parents: Tensor, position: int) -> Tensor | None:
+        """Each beam copies its parent's recurrent state. Gives their seats."""
+        if not self._recurrent or self._seats is None:
+            return None
+        if self._plan.lanes > 1:
+            self._recurrent.copy(self._seats[parents], self._seats[: len(parents)], position)
+        return self._seats[: len(parents)]
 
     def _rest_of_tree(self, position: int) -> StepInputs:
         """A row for each beam, and for each node below it that has children. They use their beam's table."""

@@ -1,0 +1,43 @@
+"""The struct for kernels/ops/gated_delta.cuh."""
+
+from math import prod
+
+from adamk.graph import Op
+from adamk.graph.ops.recurrent import LENGTH_EPS, GatedDelta
+from adamk.ir.schedule import RecurPhase
+from adamk.passes.codegen.phase_code import CONSUMER, EITHER_ROLE, PhaseCode, paging
+from adamk.passes.codegen.symbols import Symbols, block, constants, optional_real
+
+
+def delta_constants(op: Op) -> list[str]:
+    """For kernels/ops/delta_rule.cuh."""
+    heads, key_heads, key_dim, value_dim = GatedDelta.sizes(op)
+    return [
+        constants(HEADS=heads, KEY_HEADS=key_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim),
+        constants(TAPS=op.weights[0].shape[-1], COPIES=op.attrs["copies"]),
+        *optional_real("EPSILON", op.attrs["eps"]),
+        *optional_real("LENGTH_EPSILON", LENGTH_EPS),
+        *optional_real("QUERY_SCALE", key_dim**-0.5),
+    ]
+
+
+def recur(phase: RecurPhase, symbols: Symbols, workspace: int) -> PhaseCode:
+    symbols.headers.add("ops/gated_delta.cuh")
+    stage, op, tiling = phase.stage, phase.stage.op, phase.tiling
+    links = zip((*op.definition.inputs, "output"), (*stage.inputs, stage.output), strict=True)
+    weights = zip(op.definition.weights, op.weights, strict=True)
+    members = [
+        *delta_constants(op),
+        constants(FRAME_GROUPS=tiling.frame_groups, CHAIN_ROWS=tiling.chain_rows),
+        *paging(stage.name, "recurrent state", tiling, symbols, workspace),
+        f"{EITHER_ROLE} states(Role& c) {{ return {symbols.cache(values=False)}; }}",
+        "template <class Role> static DEV int seat(Role& c, int row) "
+        "{ return c.length(row) ? read_only<int>(c.args.seats + row * 4) : 0; }",
+        *(f"static DEV auto {name}({CONSUMER}) {{ return {symbols.channel(link)}; }}" for name, link in links),
+        *(f"static DEV u64 {name}({CONSUMER}) {{ return {symbols.weight(weight)}; }}" for name, weight in weights),
+        *block(
+            "static DEV void warm(Loader<K>& c)",
+            [f"c.warm({symbols.weight(it)}, {prod(it.shape) * 4});" for it in op.weights],
+        ),
+    ]
+    return PhaseCode(members, "gated_delta", "load_matrices")

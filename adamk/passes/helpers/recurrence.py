@@ -1,0 +1,38 @@
+"""Prefill's kernels for a recurrent op."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from adamk.artifact.helpers import Launch
+from adamk.graph import Op
+from adamk.graph.ops import GatedDelta
+from adamk.ir.layout import LANES, STATE_ROWS, ceil_div, record_bytes
+from adamk.passes.codegen.recurrence import delta_constants
+from adamk.passes.codegen.symbols import block, constants
+from adamk.passes.helpers.source import Source, arguments_of, kernel
+
+_WARPS, _CHUNK_TOKENS = 8, 32
+
+
+def delta_kernels(op: Op, number: int, kind: str) -> Iterator[tuple[Launch, Source]]:
+    """The scan, the convolution's tail, and the gated norm."""
+    state, threads, scanned = GatedDelta().recurrent_state(op), _WARPS * LANES, f"scan of {op.output}"
+    (heads, rows, _), (q, k, v, z, a, b) = state.matrices, op.inputs
+    *others, gain = (weight.name for weight in op.weights)
+    scan = Launch("runs", (q, k, v, a, b), tuple(others), (scanned,), op.width, ("runs", "states"), threads=threads)
+    launches = {
+        "scan_delta": replace(
+            scan, blocks=heads * rows // (_WARPS * STATE_ROWS), smem_bytes=_CHUNK_TOKENS * record_bytes(state)
+        ),
+        "keep_delta_tail": replace(
+            scan, inputs=(q, k, v), weights=(), outputs=(), blocks=ceil_div(state.tail[1], 4 * threads)
+        ),
+        "gate_delta": Launch(
+            "heads", (scanned, z), (gain,), (op.output,), op.width, threads=threads, blocks=ceil_div(heads, _WARPS)
+        ),
+    }
+    shape = [f"using Type = {kind};", *delta_constants(op), constants(WARPS=_WARPS, CHUNK_TOKENS=_CHUNK_TOKENS)]
+    for function, launch in launches.items():
+        entry, declarations, call = f"{function}_{number}", block("struct S", shape, "};"), f"{function}<S>(args);"
+        source = kernel(entry, threads, "prefill/delta_scan.cuh", arguments_of(launch), declarations, [call])
+        yield replace(launch, entry=entry), source

@@ -1,0 +1,38 @@
+"""Recurrent state on a real card."""
+
+import pytest
+import torch
+
+from tests.graphs import decoder, hybrid
+from tests.hybrids import contract
+from tests.kernels.rig import Rig
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def rig():
+    return contract.rig_on("cuda")
+
+
+@pytest.mark.parametrize("check", contract.CHECKS)
+def test_contract(rig, check):
+    check(rig)
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+@pytest.mark.parametrize("code_path", ["bulk", "cp.async"])
+def test_hundreds_of_steps_repeat_bit_for_bit(code_path, batch):
+    """Each step reads what the one before has stored, so one stale read would show in all that follow."""
+    graph = hybrid(decoder(1024, 3072, 8, 2, 256, layers=4), [1, 1, 1, 0], 32, 16, 128, 128)
+    rig = Rig(graph, "cuda", batch, max_context=600, code_path=code_path)
+    rig.assert_matches([600 - 70 * row for row in range(batch)])
+    ends = []
+    for _ in range(2):
+        tokens, lengths, tables = rig.inputs(list(range(batch)), [1] * batch)
+        for _ in range(500):
+            rig.kernel.step(tokens, lengths, tables, advance=True, seats=rig.seats)
+        rig.kernel.check()
+        ends.append(rig.kernel.logits.clone())
+    assert ends[0].isfinite().all()
+    assert torch.equal(*ends)

@@ -1,0 +1,69 @@
+"""What a kernel promises of recurrent state. The same checks run on the emulator and on a GPU."""
+
+import pytest
+import torch
+
+from adamk.errors import CheckError, InputError
+from adamk.runtime.device.megakernel import Tree
+from tests.graphs import decoder, hybrid
+from tests.kernels.rig import Rig
+
+CHAIN_ROWS = 3
+
+
+def rig_on(device):
+    graph = hybrid(decoder(hidden=64, inner=64, heads=2, kv_heads=1), [1, 0], 2, 1, 32, 32, chain_rows=CHAIN_ROWS)
+    return Rig(graph, device, batch=5, max_context=32, trees=True, attention_splits=1, attention_rows=2)
+
+
+def _step(rig, rows, slots=None):
+    """Each row is a sequence's number, a token, and its position. A sequence's rows form a chain."""
+    sequences, tokens, positions = map(list, zip(*rows, strict=True))
+    ancestors = [sum(1 << at for at in range(row) if sequences[at] == own) for row, own in enumerate(sequences)]
+    tokens, lengths, _ = rig.inputs(tokens, [position + 1 for position in positions])
+    tree = Tree(torch.tensor(ancestors, device=rig.device), lengths - 1 if slots is None else lengths.new_tensor(slots))
+    rig.kernel.step(tokens, lengths, rig.tables[sequences], tree=tree, seats=rig.seats[sequences])
+    rig.kernel.check()
+    return rig.kernel.logits[: len(rows)].clone()
+
+
+def chains_leave_the_state_of_plain_steps(rig):
+    """The sequences' rows are mingled, and the second has nothing cached."""
+    rows = [(0, 5, 7), (1, 6, 0), (0, 8, 8), (1, 9, 1), (0, 4, 9)]
+    rig.fill([8, 1])
+    together = _step(rig, rows)
+    (state,) = rig.states(rig.cache)
+    left = state.clone()
+    rig.fill([8, 1])
+    apart = torch.cat([_step(rig, [row]) for row in rows])
+    assert together.isfinite().all()
+    assert torch.equal(state.view(torch.int32), left.view(torch.int32))
+    torch.testing.assert_close(together, apart, rtol=0, atol=0.03)  # Attention adds its tokens in another order.
+
+
+def rejected_rows_leave_no_trace(rig):
+    results = []
+    for draft in ([(0, 8, 8), (0, 4, 9)], []):
+        rig.fill([8])
+        _step(rig, [(0, 5, 7), *draft])
+        results.append(_step(rig, [(0, 11, 8), (0, 12, 9)]))
+    assert torch.equal(*results)
+    assert torch.equal(_step(rig, [(0, 11, 8), (0, 12, 9)]), results[0])
+
+
+def what_would_overwrite_the_state_is_refused(rig):
+    rig.fill([8])
+    for rows, slots in (([(0, 5, 7 + at) for at in range(CHAIN_ROWS + 1)], None), ([(0, 5, 7), (0, 6, 8)], [7, 9])):
+        with pytest.raises(CheckError, match=f"not in a chain of up to {CHAIN_ROWS} rows"):
+            _step(rig, rows, slots)
+        assert rig.kernel.next_tokens[: len(rows)].tolist() == [-1] * len(rows)
+        rig.kernel.reset()
+    with pytest.raises(InputError, match="seats must be contiguous int32"):
+        rig.kernel.step(*rig.inputs([5], [8]), seats=rig.seats[:1].long())
+
+
+CHECKS = (
+    chains_leave_the_state_of_plain_steps,
+    rejected_rows_leave_no_trace,
+    what_would_overwrite_the_state_is_refused,
+)
