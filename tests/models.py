@@ -105,6 +105,16 @@ OTHER_FAMILIES = {
         "sliding_window_pattern": 2, "rope_theta": 200000, "rope_local_base_freq": 500,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     },
+    # Its full layers have other heads, take their values from the keys, and turn a quarter of their pairs.
+    "gemma4": {key: value for key, value in _GEMMA.items() if key != "query_pre_attn_scalar"} | {
+        "model_type": "gemma4_text", "architectures": ["Gemma4ForCausalLM"], "hidden_size_per_layer_input": 0,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"], "attention_k_eq_v": True,
+        "global_head_dim": 64, "num_global_key_value_heads": 1, "final_logit_softcapping": 3.0,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1000.0},
+        },
+    },
 }  # fmt: skip
 """Not built like a Llama. The GPU tests build each of these in one dtype only."""
 
@@ -166,6 +176,11 @@ HYBRIDS = {
     "qwen3-next": _HYBRID | _SHARED_EXPERT | {"model_type": "qwen3_next"},
 }
 """Gated DeltaNet in some layers, and gated attention in the others."""
+GEMMA_MOE = OTHER_FAMILIES["gemma4"] | {
+    "enable_moe_block": True, "num_experts": 12, "top_k_experts": 3, "moe_intermediate_size": 256,
+    "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"],
+}  # fmt: skip
+"""An MLP beside the experts, and a router with a gain for each expert."""
 DENSE_FIRST = MIXTURES["qwen3-moe"] | {"num_hidden_layers": 3, "mlp_only_layers": [0], "moe_intermediate_size": 256}
 
 
@@ -194,9 +209,13 @@ def tiny_model(config, seed=0):
             parameter.data = noise * parameter.shape[-1] ** -0.5
         else:
             parameter.data = 0.3 * noise + parameter.data  # 1 for a gain, or 0 if the model adds the 1
+        if name.endswith("q_norm.weight") and config["model_type"].startswith("gemma4"):  # Nothing else scales scores.
+            parameter.data *= len(parameter) ** -0.5
     for name, buffer in model.named_buffers():
         if name.endswith("correction_bias"):  # bf16 cannot hold these differences.
             buffer.copy_(40 + 0.1 * torch.randn(buffer.shape, generator=generator))
+        if name.endswith("layer_scalar"):
+            buffer.copy_(0.4 + 0.5 * torch.rand(1, generator=generator))
     return model.eval()
 
 

@@ -16,7 +16,15 @@ from adamk.capture.export import export
 from adamk.capture.frequencies import Rope, check_pairs, ropes_of
 from adamk.capture.layers import representatives
 from adamk.capture.match import match_all
-from adamk.capture.model import Model, Unsupported, build_model, noting, parse_config, require_causal
+from adamk.capture.model import (
+    Model,
+    Unsupported,
+    build_model,
+    noting,
+    parse_config,
+    require_causal,
+    require_separate_layers,
+)
 from adamk.capture.recurrent import mark_mixers
 from adamk.capture.roll import roll
 from adamk.capture.trace import Match, shape_of
@@ -51,6 +59,7 @@ def _capture(config: Mapping[str, Any], dtype: DType, max_context: int) -> Graph
         parsed, ropes = parse_config(config), None
         with noting(obstacles):
             ropes = ropes_of(parsed.get_text_config(), max_context)
+        require_separate_layers(parsed.get_text_config())
         model = build_model(parsed)
         with noting(obstacles):
             require_causal(model)

@@ -4,6 +4,7 @@ Its ops do not end at nodes of their own: a route is two tensors, and gate and u
 mixture that is recognised gets a node for every op, with the op attached, before the other patterns run.
 """
 
+from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple, cast
 
@@ -58,7 +59,8 @@ def _mark(trace: Trace, total: Node, parts: Node, weights: Node) -> None:
         return
 
     other = NearMiss("a router that is neither a softmax nor a biased sigmoid, with one top-k", (weights, chosen))
-    route = _insert(trace, up, (1, 2 * top), _route(weights, chosen) or _sigmoid_route(trace, weights, chosen) or other)
+    known = _route(weights, chosen) or _gained_route(trace, weights, chosen) or _sigmoid_route(trace, weights, chosen)
+    route = _insert(trace, up, (1, 2 * top), known or other)
     experts, rows, columns = up_stack.shape
     stem, made = up_stack.name.removesuffix(_FUSED), []
     for half in _HALVES:
@@ -159,6 +161,16 @@ def _route(weights: Node, chosen: Node) -> Match | None:
         scores, normalised = _softmaxed(_top_of(values, chosen)), values is not weights
     attrs = {"top": shape_of(chosen)[-1], "normalise": int(normalised)}
     return Match("route", (scores,), attrs=attrs) if scores else None
+
+
+def _gained_route(trace: Trace, weights: Node, chosen: Node) -> Match | None:
+    """The same times gains[chosen]."""
+    for shares, factors in either_way(weights, "mul"):
+        match _gathered(trace, factors):
+            case (gains, places) if places is chosen and (found := _route(shares, chosen)):
+                if gains.shape == shape_of(found.inputs[0])[1:] and shape_of(factors) == shape_of(shares):
+                    return replace(found, weights=(gains,), attrs={**found.attrs, "gains": 1})
+    return None
 
 
 def _sigmoid_route(trace: Trace, weights: Node, chosen: Node) -> Match | None:

@@ -41,7 +41,8 @@ class Rope:
             base = float32(self.parameters["rope_theta"])
             powers = tuple(float32(math.pow(base, float32(i / head_dim))) for i in range(0, head_dim, 2))
             frequencies, scale = _KINDS[kind](self, powers)
-            if not all(math.isfinite(it) and it > 0 for it in (*frequencies, scale)):
+            turning = filter(None, frequencies) if kind == "proportional" else frequencies
+            if not all(math.isfinite(it) and it > 0 for it in (*turning, scale)):
                 raise ValueError("a frequency is not positive")
         except (ArithmeticError, KeyError, TypeError, ValueError, struct.error) as error:
             raise Unsupported(f"rope_parameters {dict(self.parameters)} give no frequencies ({error})") from error
@@ -65,7 +66,8 @@ def check_pairs(config: Any, ropes: Sequence[Rope], found: Sequence[Mapping[str,
     """`found` has each rope op's attrs. Some models' code ignores these keys, and so is not what was trained."""
     obstacles = []
     if found and not any("turned" in attrs for attrs in found):
-        shares = {each.parameters.get("partial_rotary_factor") or 1 for each in ropes} - {1}
+        whole = (each.parameters for each in ropes if each.parameters["rope_type"] != "proportional")
+        shares = {given.get("partial_rotary_factor") or 1 for given in whole} - {1}
         obstacles += [f"partial_rotary_factor is {it}, but transformers turns the whole head" for it in sorted(shares)]
     if found and not any("interleaved" in attrs for attrs in found):
         keys = (key for key in ("rope_interleaved", "rope_interleave") if getattr(config, key, False))
@@ -137,10 +139,18 @@ def _longrope(rope: Rope, powers: Frequencies) -> tuple[Frequencies, float]:
     return tuple(float32(1 / float32(float32(slowing) * power)) for slowing, power in pairs), scale
 
 
+def _proportional(rope: Rope, powers: Frequencies) -> tuple[Frequencies, float]:
+    """The pairs and their frequencies are those of the whole head, but only the first of them turn."""
+    turning = int(rope.parameters.get("partial_rotary_factor", 1) * len(powers))
+    factor = float32(rope.parameters.get("factor", 1))
+    return tuple(float32(it / factor) * (pair < turning) for pair, it in enumerate(_default(rope, powers)[0])), 1.0
+
+
 _KINDS: dict[str, Callable[[Rope, Frequencies], tuple[Frequencies, float]]] = {
     "default": _default,
     "linear": _linear,
     "llama3": _llama3,
     "longrope": _longrope,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

@@ -24,11 +24,13 @@ PATTERNS: tuple[Pattern, ...] = (
     position_scale,
     patterns.layer_norm,
     patterns.rms_norm,
+    patterns.plain_rms_norm,
     patterns.embedding,
     patterns.linear,
     patterns.activation,
     patterns.clamped_swiglu,
     patterns.scale,
+    patterns.learned_scale,
     patterns.elementwise,
 )
 """The first that fits is taken, so a pattern comes before those of its parts."""

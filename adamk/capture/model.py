@@ -122,6 +122,17 @@ def require_causal(model: Model) -> None:
         )
 
 
+def require_separate_layers(config: Any) -> None:
+    """The trace would fail on these too, but without naming them."""
+    meanings = {
+        "hidden_size_per_layer_input": "each layer has an embedding of its own",
+        "num_kv_shared_layers": "some layers read the keys and values of others",
+    }
+    sizes = {key: getattr(config, key, None) for key in meanings}
+    if obstacles := [f"{key} is {size}, so {meanings[key]}" for key, size in sizes.items() if size]:
+        raise Unsupported(*obstacles)
+
+
 def parse_config(config: Mapping[str, Any]) -> Any:
     """As a transformers config, with the defaults of its class filled in."""
     if config.get("model_type") not in transformers.CONFIG_MAPPING:

@@ -90,6 +90,14 @@ def rms_norm(trace: Trace, node: Node) -> Match | None:
     return None
 
 
+def plain_rms_norm(trace: Trace, node: Node) -> Match | None:
+    """Of each head, without a gain."""
+    for x, factor in either_way(node, "mul"):
+        if trace.is_activation(x) and len(shape_of(x)) == 4 and (eps := _rms_eps(trace, x, factor)) is not None:
+            return Match("plain_rms_norm", (x,), attrs={"size": shape_of(x)[-1], "eps": eps})
+    return None
+
+
 def _gain(trace: Trace, gain: Any) -> tuple[Weight | None, float]:
     for stored, constant in either_way(gain, "add"):
         if (weight := trace.weight(stored)) and (offset := trace.number(constant)) is not None:
@@ -156,6 +164,13 @@ def elementwise(trace: Trace, node: Node) -> Match | None:
     for factor, x in either_way(node, "mul"):
         if trace.is_activation(factor) and trace.is_activation(x) and prod(shape_of(factor)) == 1:
             return Match("row_scale", (factor, x))
+    return None
+
+
+def learned_scale(trace: Trace, node: Node) -> Match | None:
+    for x, factor in either_way(node, "mul"):
+        if trace.is_activation(x) and (weight := trace.weight(factor)) and weight.shape == (1,):
+            return Match("learned_scale", (x,), (weight,))
     return None
 
 

@@ -136,9 +136,10 @@ class Graph:
 
     @property
     def parameters(self) -> int:
-        """As transformers counts them, without orders and a router's bias."""
-        biases = (it.in_layer(layer) for op, layer in self.layer_ops() if op.is_a(Route) for it in op.weights)
-        others = {*self.orders(), *biases}
+        """As transformers counts them, without orders and its buffers: a router's bias and a layer's scale."""
+        ops = ((op, layer) for op, layer in self.layer_ops() if op.is_a(Route) or op.kind == "learned_scale")
+        buffers = (it.in_layer(layer) for op, layer in ops if "gains" not in op.attrs for it in op.weights)
+        others = {*self.orders(), *buffers}
         own = (item for item in self.tensors().items() if item[0] not in others and not item[0].endswith(PACKED_COPY))
         return sum(prod(shape) for _, shape in own)
 

@@ -69,7 +69,8 @@ def _rms_norm(x: Tensor, gain: Tensor, eps: float, offset: float | None) -> Tens
     return ((normed * (gain.float() + offset)).to(x.dtype) if offset else normed.to(x.dtype) * gain).flatten(1)
 
 
-def _route(scores: Tensor, op: Op, bias: Tensor | None, given: Tensor | None = None) -> Tensor:
+def _route(scores: Tensor, op: Op, weight: Tensor | None, given: Tensor | None = None) -> Tensor:
+    bias, gains = (None, weight) if "gains" in op.attrs else (weight, None)
     chosen = (scores if bias is None else scores.float().sigmoid() + bias).topk(op.attrs["top"]).indices
     if given is not None:
         chosen = torch.where(given < 0, chosen, given)
@@ -79,7 +80,7 @@ def _route(scores: Tensor, op: Op, bias: Tensor | None, given: Tensor | None = N
         total = gates.sum(-1, keepdim=True) + 1e-20 if op.attrs["normalise"] else 1
         return torch.cat([chosen.float(), op.attrs["scale"] * gates / total], 1)
     weights = wide.gather(1, chosen).softmax(-1) if op.attrs["normalise"] else wide.softmax(-1).gather(1, chosen)
-    return torch.cat([chosen.float(), weights], 1)
+    return torch.cat([chosen.float(), weights if gains is None else weights * gains[chosen]], 1)
 
 
 def _experts(x: Tensor, route: Tensor, summed: bool, stack: Any, bias: Tensor | None = None) -> Tensor:

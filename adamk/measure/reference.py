@@ -76,7 +76,8 @@ def float32_logits(weights: Mapping[str, Tensor], workload: Workload) -> Tensor:
             if op.kind == "route" and workload.choices is not None:
                 (scoring,) = (it for it in ops if it.output in op.inputs)
                 x, router = values[scoring.inputs[0]], operands(scoring, layer)[0]
-                own = [*own, followed(workload.choices[layer], x, router, inputs[0], layer, *own)]
+                biases = own if "scale" in op.attrs else ()
+                own = [*own, followed(workload.choices[layer], x, router, inputs[0], layer, *biases)]
             if op.kind == "attention" and (fp8 := graph.states[layer].fp8):
                 inputs[1:] = (side.rounded(new) for side, new in zip(fp8, inputs[1:], strict=True))
             values[op.output] = apply(op, inputs, own).float()

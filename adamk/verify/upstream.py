@@ -54,7 +54,7 @@ class Following(TorchFunctionMode):
         """`choices` is [layers, tokens, top]."""
         super().__init__()
         self._choices, self._layers = choices, graph.routed_layers
-        self._has_bias = bool(graph.route and graph.route.weights)
+        self._has_bias = bool(graph.route and "scale" in graph.route.attrs)
         self._routed = self._first = 0
         self._float32 = True
         self._router: tuple[Tensor, ...] = ()

@@ -13,6 +13,9 @@ CONTEXTS = st.integers(64, 65536)
 SCALINGS = st.one_of(
     st.just({"rope_type": "default"}),
     st.fixed_dictionaries({"rope_type": st.just("linear"), "factor": FACTORS}),
+    st.fixed_dictionaries(
+        {"rope_type": st.just("proportional")}, optional={"factor": FACTORS, "partial_rotary_factor": st.floats(0.2, 1)}
+    ),
     st.fixed_dictionaries({
         "rope_type": st.just("llama3"), "factor": FACTORS, "original_max_position_embeddings": CONTEXTS,
         "low_freq_factor": st.floats(0.5, 2), "high_freq_factor": st.floats(4, 8),

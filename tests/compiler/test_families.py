@@ -19,6 +19,7 @@ from adamk.runtime import load
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.plugins.fit import Host, check_host
+from adamk.runtime.weights.given import adopt_weights
 from adamk.scheduling.rows import Row
 from adamk.verify.logits import MAX_RATIO, check_logits
 from adamk.verify.upstream import Upstream
@@ -35,7 +36,8 @@ STEPS = 64
 
 
 def weights_of(family, dtype):
-    return {name: each.detach().to(dtype) for name, each in tiny_model(OTHER_FAMILIES[family]).named_parameters()}
+    given, graph = tiny_model(OTHER_FAMILIES[family]).state_dict(), capture_config(OTHER_FAMILIES[family]).graph
+    return adopt_weights({name: each.to(dtype) for name, each in given.items()}, graph, torch.device("cpu"))
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +59,7 @@ def test_the_cpu_engine_is_as_near_to_float32_as_transformers(artifact_of, famil
     assert check.distance <= MAX_RATIO * check.transformers_distance < 0.1
 
 
-@pytest.mark.parametrize("family", ["phi3", "falcon40b", "gemma2", "gemma3", "smollm3", "arcee"])
+@pytest.mark.parametrize("family", ["phi3", "falcon40b", "gemma2", "gemma3", "gemma4", "smollm3", "arcee"])
 def test_the_kernel_is_as_near_to_float32_as_transformers(monkeypatch, family):
     weights = weights_of(family, torch.bfloat16)
     monkeypatch.setattr(kernels, "random_weights", lambda *_: weights)
@@ -88,6 +90,7 @@ def test_the_reference_and_the_baseline_agree_with_the_interpreter(family):
         ("falcon7b", "LayerNorm"),
         ("gemma2", "soft cap"),
         ("gemma3", "rope"),
+        ("gemma4", "layers of several kinds"),
         ("smollm3", "layers of several kinds"),
         ("arcee", "the op relu2"),
     ],

@@ -20,7 +20,6 @@ pytestmark = pytest.mark.skipif(
 )
 NAMES = sorted(path.parent.name for path in FOLDER.glob("*/config.json")) or ["absent"]
 REFUSED = {
-    "gemma-4-26b-a4b": "(?s)rope_type 'proportional'.*Gemma4TextRouter.*head_dim is 512",
     "glm-4.7-flash": r"\(Glm4MoeLiteAttention\): .*softmax",
     "mamba-2.8b": r"\(MambaMixer\): .*conv1d",
     "nemotron-3-nano-30b-a3b": r"\(NemotronHMamba2Mixer\): .*conv1d",

@@ -29,6 +29,8 @@ MODELS = {
     "falcon7b": ("falcon-7b-instruct", 6_921_720_704),
     "falcon40b": ("falcon-40b", 41_303_293_952),
     "gemma2-2b": ("gemma-2-2b-it", 2_614_341_888),
+    "gemma4-26b-a4b": ("gemma-4-26b-a4b", 25_233_141_760),
+    "gemma4-31b": (None, 30_697_345_280),
     "qwen3-30b-a3b": ("qwen3-30b-a3b-2507", 30_532_122_624),
     "mixtral": ("mixtral-8x7b", 46_702_792_704),
     "gpt-oss-20b": ("gpt-oss-20b", 20_914_757_184),

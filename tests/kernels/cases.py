@@ -1,5 +1,6 @@
 """Kernels that both the emulator and a real GPU must get right. Each is (graph, rig options, lengths of each step)."""
 
+from tests.gemma4 import gemma4
 from tests.gpt_oss import like_gpt_oss, with_sinks
 from tests.graphs import (
     decoder,
@@ -83,6 +84,14 @@ CASES = {
         ),
         {"batch": 5, "code_path": "cp.async", "consumer_warps": 4, "attention_splits": 1, "page_bytes": 5120},
         [[9, 1, 0, 33, 2], [3, 0, 20]],
+    ),
+    "Gemma 4: values from the keys, a gain for each expert, an MLP beside them, a learned scale": (
+        gemma4(decoder(inner=72, head_norm=True, windows=[9, 0])), {"batch": 2, "arrangement": 0}, [[20, 3]]
+    ),
+    "Gemma 4 on two ranks, packed, cp.async": (
+        packed(gemma4(decoder(inner=128, layers=1), experts=6, inner=448), INT4, router=None),
+        {"ranks": 2, "sms": 2, "code_path": "cp.async"},
+        [[20]],
     ),
     "page edges": (decoder(), {"attention_splits": 1}, EDGES),
     "split attention, fp16, biases, head norms": (

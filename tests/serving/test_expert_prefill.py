@@ -7,6 +7,7 @@ from adamk.artifact import helpers
 from adamk.graph.ops.expert_products import route
 from adamk.runtime.device import prefill
 from adamk.scheduling.rows import Row
+from tests.gemma4 import gemma4
 from tests.gpt_oss import like_gpt_oss
 from tests.graphs import decoder, mixture, packed, sigmoid_routed
 from tests.serving.helper_rig import PrefillRig, helpers_for
@@ -21,8 +22,9 @@ GRAPH = mixture(decoder(hidden=72, inner=128, head_dim=16, layers=1), experts=3,
         GRAPH,
         packed(sigmoid_routed(GRAPH), "int4/g32/asym/fp16", router=None),
         packed(like_gpt_oss(GRAPH), "mxfp4", router=None),
+        gemma4(decoder(hidden=72, inner=40, head_dim=16, layers=1), experts=3, top=3),
     ],
-    ids=["bf16", "packed, sigmoid", "gpt-oss"],
+    ids=["bf16", "packed, sigmoid", "gpt-oss", "gemma4"],
 )
 def test_prefill_matches_float32(graph, monkeypatch):
     monkeypatch.setattr(helpers, "_PIECE_BYTES", 1)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from adamk.graph.op import Attr, Definition, Op, Site, require
+from adamk.graph.codecs import FLOAT32
+from adamk.graph.op import Attr, Definition, DeviceCode, Op, Site, require
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,6 +39,24 @@ class Scale(Elementwise):
 
     def forward(self, op: Op, site: Site, x: Tensor) -> Tensor:
         return x * float(op.attrs["factor"])
+
+
+class LearnedScale(Elementwise):
+    """Multiplies by one number from the checkpoint."""
+
+    kind = "learned_scale"
+    weights = ("factor",)
+    codec = FLOAT32
+
+    def check(self, op: Op, widths: Sequence[int]) -> None:
+        super().check(op, widths)
+        require(op.weights[0].shape == (1,), "the factor must be [1]")
+
+    def forward(self, op: Op, site: Site, x: Tensor, factor: Tensor) -> Tensor:
+        return (x * factor).to(x.dtype)
+
+    def device_arguments(self, op: Op, code: DeviceCode) -> list[str]:
+        return [f"read_only<float>({code.weight(op.weights[0])})"]
 
 
 class RowScale(Elementwise):

@@ -94,13 +94,16 @@ def merits(scores: Tensor, bias: Tensor | None) -> Tensor:
     return scores if bias is None else scores.float().sigmoid() + bias
 
 
-def route(op: Op, scores: Tensor, bias: Tensor | None = None) -> Tensor:
-    return route_to(
-        highest(merits(scores, bias), op.attrs["top"]), scores, op.attrs["normalise"], op.attrs.get("scale")
-    )
+def route(op: Op, scores: Tensor, weight: Tensor | None = None, chosen: Tensor | None = None) -> Tensor:
+    """`chosen` are experts to use in place of its own."""
+    bias, gains = (None, weight) if "gains" in op.attrs else (weight, None)
+    chosen = highest(merits(scores, bias), op.attrs["top"]) if chosen is None else chosen
+    return route_to(chosen, scores, op.attrs["normalise"], op.attrs.get("scale"), gains)
 
 
-def route_to(chosen: Tensor, scores: Tensor, normalise: bool, scale: float | None = None) -> Tensor:
+def route_to(
+    chosen: Tensor, scores: Tensor, normalise: bool, scale: float | None = None, gains: Tensor | None = None
+) -> Tensor:
     """The value of a `route` op, in float32, which holds any expert's number. The sigmoid router has a `scale`."""
     wide = scores.float()
     if scale is not None:
@@ -108,7 +111,7 @@ def route_to(chosen: Tensor, scores: Tensor, normalise: bool, scale: float | Non
         weights = (gates / (gates.sum(-1, keepdim=True) + 1e-20) if normalise else gates) * scale
     else:
         weights = wide.gather(1, chosen).softmax(-1) if normalise else wide.softmax(-1).gather(1, chosen)
-    return torch.cat((chosen.float(), weights), dim=1)
+    return torch.cat((chosen.float(), weights if gains is None else weights * gains[chosen]), dim=1)
 
 
 def choices_of(routes: Mapping[int, Tensor], layers: int) -> Tensor:

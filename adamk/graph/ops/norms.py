@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from adamk.graph.op import Attr, Definition, Op, Site, require
+from adamk.graph.op import Attr, Definition, DeviceCode, Op, Site, require
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,6 +38,30 @@ class RmsNorm(Norm):
         if "offset" in op.attrs:  # In 16 bits the sum would lose most of a small gain.
             return (normed * gain.float().add(op.attrs["offset"])).to(x.dtype).flatten(1)
         return (gain * normed.to(x.dtype)).flatten(1)
+
+
+class PlainRmsNorm(Definition):
+    """An RMS norm without a gain, of each head of `size` columns."""
+
+    kind = "plain_rms_norm"
+    attrs = (Attr("size", int), Attr("eps", float))
+    on_heads = True
+
+    def check(self, op: Op, widths: Sequence[int]) -> None:
+        super().check(op, widths)
+        size = op.attrs["size"]
+        require(size > 0 and op.width % size == 0, f"a size of {size} does not divide width {op.width}")
+        require(op.attrs["eps"] >= 0, "eps must not be negative")
+
+    def forward(self, op: Op, site: Site, x: Tensor) -> Tensor:
+        runs = x.reshape(len(x), -1, op.attrs["size"]).float()
+        return (runs * (runs.pow(2).mean(-1, keepdim=True) + float(op.attrs["eps"])).rsqrt()).to(x.dtype).flatten(1)
+
+    def reach(self, op: Op) -> int:
+        return int(op.attrs["size"])
+
+    def device_arguments(self, op: Op, code: DeviceCode) -> list[str]:
+        return [code.real(op.attrs["eps"])]
 
 
 class LayerNorm(Norm):

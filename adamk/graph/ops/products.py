@@ -115,12 +115,19 @@ class Route(Definition):
 
     With a `bias` and a `scale`, it is the sigmoid router. It chooses by sigmoid(score) + bias. The weights are the
     sigmoids alone, divided by their sum if `normalise` is 1, times `scale`.
+
+    With `gains`, its tensor is no bias: each chosen expert's weight is at last multiplied by its entry there.
     """
 
     kind = "route"
     inputs = ("scores",)
     weights = ("bias?",)
-    attrs = (Attr("top", int), Attr("normalise", int), Attr("scale", float, optional=True))
+    attrs = (
+        Attr("top", int),
+        Attr("normalise", int),
+        Attr("scale", float, optional=True),
+        Attr("gains", int, optional=True),
+    )
     codec = FLOAT32
     divisible = False
 
@@ -129,8 +136,8 @@ class Route(Definition):
         require(0 < top <= widths[0], f"{top} of {widths[0]} experts cannot be chosen")
         require(op.width == 2 * top, f"the result must have width {2 * top}: each expert's number, and its weight")
         require(op.attrs["normalise"] in (0, 1), "normalise must be 0 or 1")
-        paired = [it.shape for it in op.weights] == [(widths[0],)] * ("scale" in op.attrs)
-        require(paired, f"a scale and a bias of [{widths[0]}] go together")
+        paired = [it.shape for it in op.weights] == [(widths[0],)] * len(op.attrs.keys() & {"scale", "gains"})
+        require(paired, f"a scale and a bias of [{widths[0]}] go together, as do gains and such a tensor")
 
     def forward(self, op: Op, site: Site, scores: Tensor, bias: Tensor | None = None) -> Tensor:
         from adamk.graph.ops.expert_products import route

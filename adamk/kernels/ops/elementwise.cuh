@@ -7,6 +7,7 @@ constexpr float LOG2_E = 1.4426950408889634f;
 DEV float op_add(float a, float b) { return a + b; }
 DEV float op_mul(float a, float b) { return a * b; }
 DEV float op_scale(float x, float factor) { return x * factor; }
+DEV float op_learned_scale(float x, float factor) { return x * factor; }
 DEV float op_row_scale(float factor, float x) { return x * factor; }
 // An overflow must not come out as a finite 0 or 1.
 DEV float op_sigmoid(float x) { return quotient(1.f, 1.f + power_of_two(-LOG2_E * x)) + (x - x); }

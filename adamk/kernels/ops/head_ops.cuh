@@ -38,6 +38,19 @@ template <int D, class Type> struct HeadRmsNorm {
   }
 };
 
+template <int D, class Type> struct HeadPlainRmsNorm {
+  float epsilon;
+
+  DEV HeadPlainRmsNorm(const HeadVector<D>&, float epsilon) : epsilon(epsilon) {}
+
+  DEV void operator()(HeadVector<D>& head) const {
+    float total = 0;
+#pragma unroll
+    for (auto& pair : head.x) total += pair[0] * pair[0] + pair[1] * pair[1];
+    HeadScale<D, Type>(head, inverse_root(sum_over_lanes(total) * (1.f / D) + epsilon))(head);
+  }
+};
+
 template <int D, class Type> struct HeadRope {
   using Head = HeadVector<D>;
   float sines[Head::PAIRS], cosines[Head::PAIRS];

@@ -50,6 +50,11 @@ template <class S, class K> DEV void route_row(Consumer<K>& c, int row, bool rep
 #pragma unroll
     for (int i = 0; i < KEYS; i++) biases[i] = read_only<float>(S::bias(c) + expert_at(i) * 4) - read_only<float>(S::bias(c));
   }
+  float gains[KEYS];
+  if constexpr (requires { S::gains(c); }) {
+#pragma unroll
+    for (int i = 0; i < KEYS; i++) gains[i] = read_only<float>(S::gains(c) + expert_at(i) * 4);
+  }
   input.await(c, words, [&](int i) { return input.address(row, expert_at(i)); });
 #pragma unroll
   for (int i = 0; i < KEYS; i++) {
@@ -81,6 +86,14 @@ template <class S, class K> DEV void route_row(Consumer<K>& c, int row, bool rep
     return (x - x) + (SIGMOID || S::NORMALISE || i * LANES + c.lane >= S::EXPERTS ? 0.f : power_of_two((x - best) * LOG2_E));
   }));
   if constexpr (SIGMOID) share *= S::SCALE, total += S::NORMALISE ? 1e-20f : 1.f;
+  if constexpr (requires { S::gains(c); }) {
+    u32 expert = ~mine & R::EXPERT_MASK;
+#pragma unroll
+    for (int i = 0; i < KEYS; i++) {
+      float gain = from_lane(gains[i], expert % LANES);
+      if (expert / LANES == i) share *= gain;
+    }
+  }
   if (c.lane >= K::TOP) return;
   R::weight(row, c.lane) = quotient(share, total);
   if (reports) store(c.args.scratch + K::CHOICES + ((c.layer() * K::BATCH + row) * K::TOP + c.lane) * 4, ~mine & R::EXPERT_MASK);

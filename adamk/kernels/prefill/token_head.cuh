@@ -56,6 +56,10 @@ template <class Type, int D> struct TokenHead {
     for (int i = 0; i < TURNS * 4; i++) x[i] = rounded<Type>(offset ? (offset + gain.x[i]) * (x[i] * factor) : gain.x[i] * rounded<Type>(x[i] * factor));
   }
 
+  DEV void plain_rms_norm(float epsilon) {
+    scale(inverse_root(sum_over_lanes(sum_of<TURNS * 4>([&](int i) { return x[i] * x[i]; })) * (1.f / D) + epsilon));
+  }
+
   DEV void rope(const float* frequencies, float factor, int position) {
 #pragma unroll
     for (int i = 0; i < TURNS * 2; i++) {

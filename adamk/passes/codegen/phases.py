@@ -80,6 +80,7 @@ def _normalise(phase: NormalisePhase, symbols: Symbols, workspace: int) -> Phase
         for i, weight in enumerate(weights)
     ]
     fetch += [f"operands.inputs[{i}] = {symbols.channel(link)}.peek(row, column);" for i, link in enumerate(inputs)]
+    fetch += [f"prefetch({symbols.weight(weight)});" for op in stage.epilogue.ops for weight in op.weights]
     known = {op.output: normed(op) for op in stage.norms}
     finish = epilogue_lines(stage.epilogue, known, symbols, lambda i: f"operands.inputs[{i}]")
     finish_parameters = "int row, int column, bool mine, float x, Moments moments, const Fetched& operands"
@@ -99,9 +100,10 @@ def _route(phase: RoutePhase, symbols: Symbols) -> PhaseCode:
         constants(EXPERTS=phase.stage.input.width, NORMALISE=phase.stage.op.attrs["normalise"]),
         f"static DEV auto input({CONSUMER}) {{ return {symbols.channel(phase.stage.input)}; }}",
     ]
-    for bias in phase.stage.op.weights:
-        members += optional_real("SCALE", phase.stage.op.attrs["scale"])
-        members.append(f"static DEV u64 bias({CONSUMER}) {{ return {symbols.weight(bias)}; }}")
+    members += optional_real("SCALE", phase.stage.op.attrs.get("scale"))
+    for weight in phase.stage.op.weights:
+        name = "gains" if "gains" in phase.stage.op.attrs else "bias"
+        members.append(f"static DEV u64 {name}({CONSUMER}) {{ return {symbols.weight(weight)}; }}")
     return PhaseCode(members, "route")
 
 

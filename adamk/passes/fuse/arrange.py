@@ -3,7 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from adamk.ir.stages import Attention, Projection, Recurrence, Stage, projection_name, values_read, values_written
+from adamk.ir.stages import (
+    Attention,
+    Normalise,
+    Projection,
+    Recurrence,
+    Route,
+    Stage,
+    projection_name,
+    values_read,
+    values_written,
+)
 
 
 def arrangements(stages: tuple[Stage, ...]) -> Iterator[tuple[Stage, ...]]:
@@ -28,7 +38,8 @@ def arrangements(stages: tuple[Stage, ...]) -> Iterator[tuple[Stage, ...]]:
 def interleaved(stages: Sequence[Stage]) -> list[Stage]:
     """One section's stages by their depth, so that where two branches run side by side, each hides the other's waits.
 
-    At one depth, attention's branch goes first: it is the longer.
+    At one depth, the branch of attention or of a route goes first: it is the longer. A norm goes last, since it
+    takes no frames, and the loaders would stall behind its wait.
     """
     depths: dict[str, int] = {}
     for stage in stages:
@@ -36,9 +47,13 @@ def interleaved(stages: Sequence[Stage]) -> list[Stage]:
         depths |= dict.fromkeys((*values_written(stage), f"[{stage.name}]"), depth)
     urgent: set[str] = set()
     for stage in reversed(stages):
-        if isinstance(stage, Attention | Recurrence) or values_written(stage) & urgent:
+        if isinstance(stage, Attention | Recurrence | Route) or values_written(stage) & urgent:
             urgent |= {*values_read(stage), f"[{stage.name}]"}
-    return sorted(stages, key=lambda stage: (depths[f"[{stage.name}]"], f"[{stage.name}]" not in urgent))
+
+    def place(stage: Stage) -> tuple[int, bool, bool]:
+        return depths[f"[{stage.name}]"], f"[{stage.name}]" not in urgent, isinstance(stage, Normalise)
+
+    return sorted(stages, key=place)
 
 
 def merged(blocks: Sequence[Sequence[Stage]]) -> list[Stage]:
@@ -53,3 +68,12 @@ def merged(blocks: Sequence[Sequence[Stage]]) -> list[Stage]:
             place = found + 1
     marked = (stage if len(own) == len(blocks) else replace(stage, blocks=tuple(own)) for stage, own in order)
     return [replace(stage, name=stage.name + stage.suffix) for stage in marked]
+
+
+def with_own_window(stage: Stage, pattern: Sequence[int]) -> Stage:
+    """Where all of an attention stage's layers have one window, other blocks' windows must not count in its cost."""
+    if isinstance(stage, Attention):
+        own = {window for window, block in zip(stage.windows, pattern, strict=True) if stage.runs_in(block)}
+        if len(own) == 1:
+            return replace(stage, windows=(*own,) * len(pattern))
+    return stage

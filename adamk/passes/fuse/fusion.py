@@ -33,8 +33,15 @@ from adamk.ir.stages import (
     layer_codecs,
     projection_name,
 )
-from adamk.passes.fuse.arrange import interleaved, merged
-from adamk.passes.fuse.rewrites import check_collectives, check_sizes, experts_of, weighed, without_slices
+from adamk.passes.fuse.arrange import interleaved, merged, with_own_window
+from adamk.passes.fuse.rewrites import (
+    check_collectives,
+    check_sizes,
+    experts_of,
+    scales_put_off,
+    weighed,
+    without_slices,
+)
 
 _SUFFIXES = {"row": "", "all": " of all experts", "step": " of the step's experts"}
 
@@ -47,6 +54,7 @@ def fused_stages(graph: Graph, reading: Reading = "row") -> tuple[Stage, ...]:
         return interleaved(_Fusion(graph, section, ops, reading, buffers).run())
 
     body = merged([fused("body", block) for block in graph.blocks])
+    body = [with_own_window(stage, graph.layer_blocks) for stage in body]
     stages = (*fused("prologue", graph.prologue), *body, *fused("epilogue", graph.epilogue))
     check_collectives(graph, stages)
     for stage in stages:
@@ -64,7 +72,7 @@ class _Fusion:
     ) -> None:
         """`buffers` has their widths. Blocks share a buffer where they give a value of the same name and width."""
         self.section, self.reading, self.buffers = section, reading, buffers
-        self.ops = weighed(without_slices(ops), reading)
+        self.ops = weighed(scales_put_off(without_slices(ops)), reading)
         self.producers = {op.output: op for op in self.ops}
         self.fused: set[str] = set()
         self.links: dict[str, Link] = {}

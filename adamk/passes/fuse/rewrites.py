@@ -51,6 +51,19 @@ def without_slices(ops: Sequence[Op]) -> tuple[Op, ...]:
     return tuple(own_rows(op) for op in ops if op.output not in fused)
 
 
+def scales_put_off(ops: Sequence[Op]) -> tuple[Op, ...]:
+    """A scale between a norm and a matrix goes after the matrix, so that the norm needs no stage of its own."""
+    ops = list(ops)
+    for norm, scale, linear in zip(ops, ops[1:], ops[2:], strict=False):
+        chain = (norm.kind, scale.kind, linear.kind) == ("rms_norm", "scale", "linear") and not linear.weights[1:]
+        readers = [[op for op in ops if it.output in op.inputs] for it in (norm, scale)]
+        if chain and readers == [[scale], [linear]]:
+            place, unscaled = ops.index(scale), f"{linear.output}.unscaled"
+            ops[place] = replace(linear, inputs=scale.inputs, output=unscaled)
+            ops[place + 1] = replace(scale, inputs=(unscaled,), output=linear.output, width=linear.width)
+    return tuple(ops)
+
+
 def weighed(ops: Sequence[Op], reading: Reading) -> tuple[Op, ...]:
     """Where all experts are read, the values between their matrices grow to have a part for each."""
     widths: dict[str, int] = {}

@@ -12,7 +12,7 @@ from adamk.artifact.kernel import BAD_LENGTH, BAD_TOKEN, NOT_FINITE
 from adamk.errors import CheckError, DoesNotFitError
 from adamk.graph import CARRIED, Graph, Op, Weight
 from adamk.graph.ops import ExpertProduct
-from adamk.graph.ops.expert_products import PackedStack, choices_of, route_to
+from adamk.graph.ops.expert_products import PackedStack, choices_of, route
 from adamk.runtime.device.megakernel import Tree, check_inputs, check_tree
 from adamk.runtime.eager.batch import Batch, attend, recur
 from adamk.runtime.eager.near_ties import followed
@@ -110,13 +110,15 @@ class Interpreter:
             operands: list[Any] = [values[name] for name in op.inputs]
             operands += [self._operand(op, weight, layer, operands) for weight in op.weights]
             if given is not None and op.kind == "route":
-                values[op.output] = route_to(given, operands[0], op.attrs["normalise"], op.attrs.get("scale"))
+                values[op.output] = route(op, operands[0], operands[1] if op.weights else None, given)
             else:
                 values[op.output] = op.definition.forward(op, site, *operands)
             if op.kind == "route":
                 self._chosen[layer] = values[op.output]
             elif given is not None and self._route and op.output in self._route.inputs:
-                biases = (self._weights[it.in_layer(layer)] for it in self._route.weights)
+                biases = (
+                    self._weights[it.in_layer(layer)] for it in self._route.weights if "scale" in self._route.attrs
+                )
                 given = followed(given, operands[0], operands[1], values[op.output], layer, *biases)
             for name in op.inputs:
                 if last_reader[name] is op:  # A long prompt's values are large.

@@ -28,10 +28,16 @@ def random_weights(
     A packed matrix is the 16-bit one of the same seed, quantised. `names` picks some of the graph's tensors.
     """
     spreads = {}  # The mean and the standard deviation.
+    gain_sizes = _query_gains(graph)
     for op, layer in graph.unrolled():
         for weight in op.weights:
             if op.is_a(Norm) and weight is op.weights[0]:
-                spread = 1.0 - op.attrs.get("offset", 0.0), 0.1
+                size = gain_sizes.get((op.output, layer), 1.0)
+                spread = size - op.attrs.get("offset", 0.0), 0.1 * size
+            elif op.kind == "learned_scale":
+                spread = 1.0, 0.1
+            elif "gains" in op.attrs:
+                spread = 1.0, 0.3
             elif isinstance(op.definition, Recurrent):
                 spread = op.definition.spreads(op)[op.weights.index(weight)]
             elif op.kind == "embedding":
@@ -60,6 +66,21 @@ def random_weights(
         return quantise_packed(tensor, formats[name]) if name in formats else tensor
 
     return {name: draw(name, shape) for name, shape in graph.tensors().items() if names is None or name in names}
+
+
+def _query_gains(graph: Graph) -> dict[tuple[str, int], float]:
+    """By a value on the way to the queries, and the layer: a norm's gain that keeps the scores of order 1.
+
+    It is for attention that leaves the scaling to such gains. At 1, a few tokens would take all, and rounding would
+    decide which.
+    """
+    sizes = {}
+    for attention, layer in graph.layer_ops():
+        if attention.kind == "attention" and attention.attrs["scale"] == 1:
+            producers, name = {op.output: op for op in graph.layer(layer)}, attention.inputs[0]
+            while name in producers and producers[name].definition.on_heads:
+                sizes[name, layer], name = attention.attrs["head_dim"] ** -0.5, producers[name].inputs[0]
+    return sizes
 
 
 def adopt_weights(given: Mapping[str, Tensor], graph: Graph, device: torch.device) -> dict[str, Tensor]:
