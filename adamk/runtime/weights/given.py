@@ -34,8 +34,8 @@ def random_weights(
             if op.is_a(Norm) and weight is op.weights[0]:
                 size = gain_sizes.get((op.output, layer), 1.0)
                 spread = size - op.attrs.get("offset", 0.0), 0.1 * size
-            elif op.kind == "learned_scale":
-                spread = 1.0, 0.1
+            elif op.kind == "learned_scale":  # A residual that shrank from layer to layer would drown in rounding.
+                spread = 1.04, 0.1
             elif "gains" in op.attrs:
                 spread = 1.0, 0.3
             elif isinstance(op.definition, Recurrent):
