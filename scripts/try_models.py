@@ -57,6 +57,7 @@ random weights, and transformers saved it as a checkpoint.
 3. It passed the check of logits in `adamk verify --device cpu`.
 
 Cohere's wrappers leave out their text model's `logit_scale`, which adamk applies, so the script applies it for them.
+Gemma 4 is tried without an embedding for each layer, which only its smallest models have.
 
 No GPU took part. A published model may have other settings or sizes, and be refused for those. *No op* names the
 modules that do something which adamk has no op for, and *not tried* means that the script could not make a tiny model.
@@ -68,6 +69,8 @@ def tiny_config(kind: str) -> Any:
     default: Any = transformers.CONFIG_MAPPING[kind]()
     text = default.get_text_config()
     sizes: dict[str, Any] = {key: size for key, size in SIZES.items() if key in vars(text)}
+    if text.model_type == "gemma4_text":
+        sizes["hidden_size_per_layer_input"] = 0
     rope = getattr(text, "rope_parameters", None) or {}
     if text is default:
         return type(default)(**sizes)
