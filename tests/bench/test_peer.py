@@ -27,7 +27,7 @@ from adamk.cli.main import main
 from adamk.cli.measure.kernel import _print_table
 from adamk.compiler import Progress
 from adamk.errors import CheckError, DoesNotFitError, InputError
-from adamk.graph.codecs import WHOLE_ROW, WeightFormat
+from adamk.graph.codecs import MXFP4, WHOLE_ROW, WeightFormat
 from adamk.graph.quantised import HEAD, linears, with_formats
 from tests.bench.samples import CONFIG, write_artifact
 from tests.graphs import decoder
@@ -109,6 +109,15 @@ def test_the_formats_read_back_from_the_config(tmp_path, layers, head):
         storage = scheme.storage_of(module)
         assert (storage and storage.form) == (form and replace(form, scale_type="bf16"))
     assert (scheme.unapplied, config["tie_word_embeddings"]) == ((), head is None)
+
+
+def test_4_bit_floats_keep_the_checkpoints_own_settings(tmp_path):
+    graph = with_formats(decoder(), {name: MXFP4 for name, *_ in linears(decoder()) if "mlp" in name})
+    settings = {"quantization_config": {"quant_method": "mxfp4"}}
+    artifact = open_artifact(write_artifact(tmp_path, graph, CONFIG | settings))
+    assert model_config(artifact)["quantization_config"] == settings["quantization_config"]
+    with pytest.raises(InputError, match="only as a checkpoint has them"):
+        model_config(open_artifact(write_artifact(tmp_path, graph)))
 
 
 def test_layers_in_several_formats_are_not_passed_off_as_one(tmp_path):

@@ -22,6 +22,8 @@ def model_config(artifact: Artifact) -> dict[str, Any]:
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
         config["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]]
+    if any(form.is_fp4 for form in artifact.graph.formats().values()):
+        return config | {KEY: _own_settings(artifact)}
     layers, head = _formats(artifact.graph)
     if head:  # A packed head is a copy of a tied table in adamk too.
         config["tie_word_embeddings"] = False
@@ -34,6 +36,14 @@ def model_config(artifact: Artifact) -> dict[str, Any]:
             "ignore": [_ROUTER] if head else [_ROUTER, _HEAD],
         }
     return config
+
+
+def _own_settings(artifact: Artifact) -> Any:
+    """vLLM picks its kernels for 4-bit floats by the checkpoint's method."""
+    model = artifact.record.deployment.model
+    if KEY not in artifact.model_config or model.head_quantization or model.quantization_rules:
+        raise InputError("adamk can give it 4-bit floats only as a checkpoint has them, with nothing else rounded.")
+    return artifact.model_config[KEY]
 
 
 def _formats(graph: Graph) -> tuple[WeightFormat | None, WeightFormat | None]:
