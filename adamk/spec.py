@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 DType = Literal["fp16", "bf16"]
 CodePath = Literal["bulk", "cp.async"]
-Quantization = Literal["w4a16", "w8a16", "fp8"]
+Quantization = Literal["w4a16", "w8a16", "fp8", "mxfp4", "nvfp4"]
 Packing = Literal["auto", "lossless", "none"]
 
 GPU_COUNTS = (1, 2, 4, 8)
@@ -56,7 +56,7 @@ class GpuSpec:
 class QuantizationRule:
     """Gives some of the layers' matrices a format of their own."""
 
-    quantization: Literal["w4a16", "w8a16", "fp8", "none"]
+    quantization: Literal["w4a16", "w8a16", "fp8", "mxfp4", "nvfp4", "none"]
     layers: tuple[int, ...] | None = None
     """Counted from 0, or from -1 at the end. None is all."""
     modules: tuple[str, ...] | None = None

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from adamk.errors import InputError
 from adamk.graph import LAYER, Graph
-from adamk.graph.codecs import WeightFormat
+from adamk.graph.codecs import MXFP4, NVFP4, WeightFormat
 from adamk.graph.quantised import linears
 from adamk.spec import ModelSpec, QuantizationRule
 
@@ -13,6 +13,8 @@ FORMATS: Mapping[str, WeightFormat] = {
     "w4a16": WeightFormat("int4", 128, True, "fp16"),
     "w8a16": WeightFormat("int8", 128, True, "fp16"),
     "fp8": WeightFormat("fp8", 128, True, "fp32"),
+    "mxfp4": MXFP4,
+    "nvfp4": NVFP4,
 }
 
 

@@ -32,7 +32,7 @@ _BYTES = {"": 1, "b": 1} | {
 }
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _DTYPES = {"fp16": "fp16", "float16": "fp16", "half": "fp16", "bf16": "bf16", "bfloat16": "bf16", "auto": None}
-_QUANTIZATIONS = {name: name for name in ("w4a16", "w8a16", "fp8", "none")}
+_QUANTIZATIONS = {name: name for name in ("w4a16", "w8a16", "fp8", "mxfp4", "nvfp4", "none")}
 _CAPABILITIES = {
     spelling: name
     for name in SMEM_BYTES
@@ -138,7 +138,7 @@ SpeltDType = Annotated[
 ]
 DraftTokens = Annotated[int, Field(ge=1, lt=MOST_ROWS)]
 BeamWidth = Annotated[int, Field(ge=1, le=WIDEST_BEAM)]
-_FORMATS = "w4a16, w8a16, fp8 or none. A quantised checkpoint's own format needs no key"
+_FORMATS = "w4a16, w8a16, fp8, mxfp4, nvfp4 or none. A quantised checkpoint's own format needs no key"
 RuleQuantization = Annotated[Literal[Quantization, "none"], _one_of(_QUANTIZATIONS, _FORMATS)]
 SpeltCacheQuantization = Annotated[
     Literal["fp8"] | None, _one_of({"fp8": "fp8", "fp8_e4m3": "fp8", "none": None}, "fp8 or none")
@@ -159,7 +159,7 @@ class Section(BaseModel):
 class Rule(Section):
     layers: Layers | None = _key("Counted from 0, or from -1 at the end. By default all.")
     modules: Modules | None = _key("Such as down_proj, mlp or self_attn.q_proj. By default all.")
-    quantization: RuleQuantization = _key("w4a16, w8a16, fp8, or none for 16 bits.", ...)
+    quantization: RuleQuantization = _key("w4a16, w8a16, fp8, mxfp4, nvfp4, or none for 16 bits.", ...)
 
 
 class Model(Section):
@@ -169,7 +169,8 @@ class Model(Section):
     dtype: SpeltDType = _key("fp16 or bf16. By default the checkpoint's.")
     architecture: dict[str, Any] | None = _key("The keys of a config.json.")
     quantization: SpeltQuantization = _key(
-        "w4a16, w8a16 or fp8: packs the layers' 16-bit weights as they load. By default the checkpoint's format."
+        "w4a16, w8a16, fp8, mxfp4 or nvfp4: packs the layers' 16-bit weights as they load. "
+        "By default the checkpoint's format."
     )
     head_quantization: SpeltQuantization = _key("The same for the head, which model.quantization leaves alone.")
     quantization_rules: tuple[Rule, ...] | None = _key("Other formats for some layers or modules. A later rule wins.")

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal
 
 from adamk.graph import Graph, Op, Weight
-from adamk.graph.codecs import DENSE, ELEMENT_BYTES, LOSSLESS, Codec
+from adamk.graph.codecs import DENSE, ELEMENT_BYTES, LOSSLESS, RECORD_COLUMNS, Codec
 from adamk.graph.op import RecurrentState
 
 Section = Literal["prologue", "body", "epilogue"]
@@ -234,6 +234,11 @@ class Projection(_Stage):
     @property
     def quantised(self) -> bool:
         return self.packed and not self.lossless
+
+    @property
+    def ragged_experts(self) -> bool:
+        """Whether the experts' inner columns end inside a record. Side by side, a tile then has whole rows of one."""
+        return self.experts is not None and self.quantised and self.experts.size % RECORD_COLUMNS != 0
 
     @property
     def products(self) -> tuple[Op, ...]:

@@ -134,15 +134,16 @@ def scale_embedding(graph: Graph, random_weights: Mapping[str, Tensor]) -> None:
     """Gives the embedding a deviation of 1, in place.
 
     A tied one is drawn as small as a head. The first layers then drown it, and any bf16 result is 5% from float32.
-    The same happens over 80 layers, or where norms bring every branch up to full size, so there the table is larger
-    still. One wrong matrix shows all the same.
+    The same happens over 80 layers, or where norms or a gate of up + 1 bring branches up to full size, so there the
+    table is larger still. One wrong matrix shows all the same.
     """
     name = graph.prologue[0].weights[0].name
     table = random_weights[name]
     if any(weight.name.removesuffix(PACKED_COPY) == name for op in graph.epilogue for weight in op.weights):
         table *= table.shape[1] ** 0.5 / prod(op.attrs["factor"] for op in graph.prologue if op.kind == "scale")
     added = {name for op in graph.body if op.kind == "add" for name in op.inputs}
-    if graph.layers > _DEEP_LAYERS or any(op.kind == "rms_norm" and op.output in added for op in graph.body):
+    strong = (op.kind == "clamped_swiglu" or (op.kind == "rms_norm" and op.output in added) for op in graph.body)
+    if graph.layers > _DEEP_LAYERS or any(strong):
         table *= _DEEP_DEVIATION
 
 

@@ -292,7 +292,7 @@ def test_the_head_of_a_tied_model_is_packed_as_a_copy_even_beside_stored_formats
 @pytest.mark.parametrize(
     ("override", "config", "message"),
     [
-        ("model.quantization=gptq", {}, "expected w4a16, w8a16, fp8 or none"),
+        ("model.quantization=gptq", {}, "expected w4a16, w8a16, fp8, mxfp4, nvfp4 or none"),
         ("model.quantization=fp8", {"quantization_config": GPTQ}, "is fp8, but the checkpoint is .* w4a16"),
         ("model.quantization_rules=[{quantization: none}]", {"quantization_config": AWQ}, "rules.0 asks for none"),
         ("model.quantization_rules=[{layers: 2, quantization: fp8}]", {}, "has 2, but the model's layers are 0 to 1"),

@@ -13,23 +13,28 @@ from adamk.graph.quantised import with_formats
 from adamk.measure.baseline import TorchStep
 from adamk.measure.reference import float32_logits
 from adamk.measure.workload import random_workload
+from adamk.passes.fuse import fuse
 from adamk.passes.shard import sharding_of
+from adamk.passes.smem import solve
 from adamk.runtime import load
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.ranks.parts import cut_weights
 from adamk.runtime.weights.given import adopt_weights, random_weights
 from adamk.scheduling.rows import Row
-from adamk.spec import ModelSpec
+from adamk.spec import ModelSpec, QuantizationRule
 from adamk.verify.logits import check_logits
 from adamk.verify.upstream import Dequantised
 from tests.capture.harness import capture_config
 from tests.checkpoint.samples import read
 from tests.gpt_oss import QUANTISED, mxfp4_tensors
+from tests.graphs import decoder, mixture
+from tests.graphs import packed as packed_graph
 from tests.kernels.rig import distance
 from tests.loading import load_weights
 from tests.mixtures import write_checkpoint
 from tests.models import GPT_OSS, tiny_model
+from tests.passes.shapes import target
 from tests.runtime.samples import write_artifact
 
 CPU = torch.device("cpu")
@@ -52,6 +57,13 @@ def interpreted(graph, weights):
     interpreter = Interpreter(graph, weights, PagedCache(graph, 3, 16, "cpu", torch.float32))
     pieces = [(0, 12), (12, 30), *((at, at + 1) for at in range(30, 40))]
     return torch.cat([interpreter.forward([Row(TOKENS[start:end], start, [2, 0, 1])]) for start, end in pieces])
+
+
+def widened(stored):
+    found = dict(stored)
+    for name in (it.removesuffix("_blocks") for it in stored if it.endswith("_blocks")):
+        found[name] = convert_moe_packed_tensors(found.pop(f"{name}_blocks"), found.pop(f"{name}_scales")).contiguous()
+    return found
 
 
 def test_prefill_and_decoding_give_transformers_logits(graph):
@@ -90,11 +102,20 @@ def test_the_published_layout_gives_the_logits_of_transformers_own_dequantiser(g
     assert packed == capture_config(QUANTISED).graph
     assert [(name.split(".")[4], form) for name, form in packed.formats().items()] == [("experts", MXFP4)] * 6
 
-    for name in [it.removesuffix("_blocks") for it in stored if it.endswith("_blocks")]:
-        stored[name] = convert_moe_packed_tensors(stored.pop(f"{name}_blocks"), stored.pop(f"{name}_scales"))
     model = tiny_model(GPT_OSS)
-    model.load_state_dict(stored)
+    model.load_state_dict(widened(stored))
     assert distance(interpreted(packed, load_weights(tmp_path, packed, "cpu", torch.float32)), logits_of(model)) < 1e-5
+
+
+def test_published_experts_that_were_saved_in_16_bits_round_back_exactly(graph, tmp_path):
+    packed, stored = capture_config(QUANTISED).graph, mxfp4_tensors()
+    published = load_weights(write_checkpoint(tmp_path / "published", QUANTISED, stored), packed, "cpu")
+    folder = write_checkpoint(tmp_path / "widened", GPT_OSS, widened(stored))
+    assert (
+        read(folder, quantization_rules=(QuantizationRule("mxfp4", modules=("experts",)),)).quantised(graph) == packed
+    )
+    rounded = load_weights(folder, packed, "cpu")
+    torch.testing.assert_close(dict(Dequantised(packed, rounded)), dict(Dequantised(packed, published)), rtol=0, atol=0)
 
 
 def test_verify_passes_on_the_published_layout(graph, tmp_path):
@@ -147,6 +168,17 @@ def test_two_ranks_hold_the_experts_unchanged_and_then_zeros(graph, form):
         own, added = torch.cat([it[f"{EXPERTS}.{name}"] for it in parts], axis).split((320, 64), axis)
         assert torch.equal(own, whole[f"{EXPERTS}.{name}"])
         assert added.isfinite().all() if name == "up_proj.weight" else not added.any()
+
+
+def test_a_small_card_takes_many_rows_in_frames_too_small_for_an_experts_whole_rows():
+    graph = packed_graph(mixture(decoder(inner=2880, layers=1), experts=8), "mxfp4", router=None)
+    layouts = solve(fuse(graph), target(graph, "l20", 32, pin={"page_bytes": 9216, "pages": 4})).by_batch[32]
+    assert {
+        name.endswith("of the step's experts")
+        for it in layouts
+        for name, own in it.tilings.items()
+        if own and "down" in name
+    } == {True}
 
 
 def test_the_engine_plugins_decline_sinks(graph):

@@ -15,6 +15,7 @@ from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.converting import quantise_packed
 from adamk.runtime.weights.given import random_weights
 from tests.bench.samples import interpreted_step
+from tests.gpt_oss import like_gpt_oss
 from tests.graphs import decoder, mixture, packed
 from tests.serving.helper_rig import PrefillRig, helpers_for
 
@@ -22,6 +23,10 @@ pytestmark = pytest.mark.gpu
 
 DEVICE = "cuda"
 W4 = "int4/g128/sym/fp16"
+
+
+def in_format(graph, form):
+    return packed(like_gpt_oss(graph) if form == "mxfp4" else graph, form, router=None)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
@@ -39,19 +44,19 @@ def test_grouped_products_match_float32_and_repeat(dtype, form):
         assert torch.equal(found, again)
 
 
-@pytest.mark.parametrize("form", [None, W4])
+@pytest.mark.parametrize("form", [None, W4, "mxfp4"])
 def test_fused_prefill_matches_float32(form):
     # Every expert is chosen, so no near-tie can part the results.
-    graph = packed(mixture(decoder(layers=1), experts=4, top=4), form, router=None)
+    graph = in_format(mixture(decoder(layers=1), experts=4, top=4), form)
     rig = PrefillRig(graph, DEVICE, helpers_for(graph, DEVICE), 80)
     for counts in ([17, 3], [1, 0, 40]):
         rig.assert_matches(counts)
 
 
-@pytest.mark.parametrize(("form", "batch"), [(None, 1), (None, 8), (W4, 1)])
+@pytest.mark.parametrize(("form", "batch"), [(None, 1), (None, 8), (W4, 1), ("mxfp4", 1)])
 def test_the_baseline_compiles_and_replays(form, batch, monkeypatch):
     monkeypatch.setattr(baseline, "COMPILER_OPTIONS", {"cuBLAS": {}})  # Tuning takes much longer, on the same code.
-    graph = packed(mixture(decoder()), form, router=None)
+    graph = in_format(mixture(decoder()), form)
     weights = random_weights(graph, DEVICE)
     workload = random_workload(graph, PagedCache(graph, 4 * batch, 16, DEVICE), batch, 40, 64)
     step = interpreted_step(weights, workload)

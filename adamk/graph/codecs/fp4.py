@@ -16,10 +16,9 @@ number from 0 up, and none as a subnormal."""
 
 
 def values_of(codes: Tensor) -> Tensor:
-    """In float32."""
-    exponent, mantissa = codes >> 1 & 3, (codes & 1).float()
-    magnitudes = torch.where(exponent == 0, mantissa / 2, (2 + mantissa) * (1 << exponent).float() / 4)
-    return torch.where(codes >= 8, -magnitudes, magnitudes)
+    """In float32. In the same fields of an fp16, a code's bits are 2^-14 times its value."""
+    fields = (codes & 7) << 1 | (codes & 8) << 4
+    return (fields.short() << 8).view(torch.float16).float() * (1 << 14)
 
 
 def nearest_codes(values: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from adamk.graph import Op
 from adamk.graph.codecs import LOSSLESS
 from adamk.ir.choices import MOST_FEEDER_WARPS, Pins
 from adamk.ir.layout import LANES, Layout, Layouts, PointerTable, Region, Tiling, ceil_div, extent, round_up
-from adamk.ir.stages import Projection, Stages, Tiled, reads_step_experts
+from adamk.ir.stages import Projection, Stage, Stages, Tiled, reads_step_experts
 from adamk.passes.smem.tilings import ALIGNMENT, Budget, least_tile_bytes, pack, tilings
 from adamk.spec import MOST_ROWS, Target
 
@@ -63,11 +63,13 @@ def _outcomes(stages: Stages, target: Target, batch: int, pins: Pins) -> Iterato
     if batch == 1 and pins.get("arrangement") is None:  # One row's experts are the step's.
         arrangements = tuple(order for order in arrangements if not reads_step_experts(order))
     paged = {stage.name: stage for order in arrangements for stage in order if isinstance(stage, Tiled)}
-    needed = [stage.name for stage in stages.stages if stage.name in paged]
     for frame_bytes, warps in product(_frame_sizes(stages, pins, target), pins.values("consumer_warps")):
         budget = Budget(frame_bytes, warps, _registers(target, warps), batch, pins, target)
         options = {name: {t: extent(t.regions) for t in tilings(stage, budget)} for name, stage in paged.items()}
-        if not all(options[name] for name, stage in paged.items() if not reads_step_experts([stage])):
+        lacking = [stage for name, stage in paged.items() if not options[name] and not reads_step_experts([stage])]
+        # Whole rows of an expert need large frames. The step's experts, in the last arrangement, do without.
+        needed = [stage.name for stage in (arrangements[-1] if lacking else stages.stages) if stage.name in paged]
+        if not all(map(_has_ragged_experts, lacking)) or not all(map(options.get, needed)):
             continue
         least = {name: round_up(min(options[name].values()), ALIGNMENT) for name in needed}
         workspace = max(least.values()) if reuse else sum(least.values())
@@ -85,6 +87,10 @@ def _outcomes(stages: Stages, target: Target, batch: int, pins: Pins) -> Iterato
                     extent(regions) + workspace,
                     f"{ring:,} for {frames} frames, {workspace:,} for {user}, {extent(regions) - ring:,} for tables",
                 )
+
+
+def _has_ragged_experts(stage: Stage) -> bool:
+    return isinstance(stage, Projection) and stage.ragged_experts
 
 
 def _frame_sizes(stages: Stages, pins: Pins, target: Target) -> Sequence[int]:
