@@ -71,6 +71,8 @@ def tiny_config(kind: str) -> Any:
     sizes: dict[str, Any] = {key: size for key, size in SIZES.items() if key in vars(text)}
     if text.model_type == "gemma4_text":
         sizes["hidden_size_per_layer_input"] = 0
+    if text.model_type == "glm4_moe_lite":  # Its head_dim is the part that rope turns, and each head has its own keys.
+        sizes["num_key_value_heads"] = sizes["num_attention_heads"]
     rope = getattr(text, "rope_parameters", None) or {}
     if text is default:
         return type(default)(**sizes)

@@ -222,6 +222,32 @@ def patterned(graph, pattern, *others):
     return replace(graph, pattern=tuple(pattern)).with_blocks([graph.body, *others])
 
 
+def latent(graph, rank=40, tail=16):
+    """As GLM-4.7-Flash: keys and values come from a normed latent, and all keys end in the same columns."""
+    ops, attention = {op.output: op for op in graph.body}, attention_of(graph)
+    hidden, heads, size = graph.body[-1].width, attention.attrs["kv_heads"], attention.attrs["head_dim"]
+    stride = 2 * size - tail
+
+    def weight(name, *shape):
+        return (Weight(f"model.layers.{{layer}}.{name}.weight", shape),)
+
+    def part(name, source, width, start, run, stride):
+        return Op("slice", (source,), name, width, attrs={"start": start, "run": run, "stride": stride})
+
+    keys = [
+        Op("linear", ("input_layernorm",), "kv_a", rank + tail, weight("kv_a", rank + tail, hidden)),
+        part("compressed", "kv_a", rank, 0, rank, rank),
+        part("tail", "kv_a", tail, rank, tail, tail),
+        Op("rms_norm", ("compressed",), "latent", rank, weight("latent", rank), {"eps": 1e-6}),
+        Op("linear", ("latent",), "kv_b", heads * stride, weight("kv_b", heads * stride, rank)),
+        part("heads", "kv_b", heads * size, 0, size, stride),
+        Op("shared_tail", ("heads", "tail"), "self_attn.k_proj", heads * size, attrs={"head_dim": size}),
+    ]
+    made = {name: [op] for name, op in ops.items()} | {"self_attn.k_proj": keys}
+    made["self_attn.v_proj"] = [part("self_attn.v_proj", "kv_b", heads * size, size - tail, size, stride)]
+    return replace(graph, body=tuple(op for each in made.values() for op in each))
+
+
 def two_shapes(**sizes):
     """As Gemma 4: windowed layers around a full one, whose KV heads are fewer and of the largest size."""
     sizes = {"layers": 3, "inner": 64, "windows": [20, 0, 20], "head_norm": True, **sizes}

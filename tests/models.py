@@ -152,6 +152,12 @@ GLM_MOE = _SHAPE | {
     "first_k_dense_replace": 1, "routed_scaling_factor": 1.8, "partial_rotary_factor": 0.5, "attention_bias": True,
 }  # fmt: skip
 """The sigmoid router, a shared expert and a dense first layer."""
+GLM_FLASH = _SHAPE | {
+    "model_type": "glm4_moe_lite", "architectures": ["Glm4MoeLiteForCausalLM"], "num_key_value_heads": 4,
+    "q_lora_rank": 40, "kv_lora_rank": 24, "qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 64,
+    "n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 256, "rope_theta": 300.0,
+}  # fmt: skip
+"""The same with latent attention."""
 GPT_OSS = _SHAPE | {
     "model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"], "head_dim": 32, "intermediate_size": 320,
     "num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": 8, "swiglu_limit": 7.0, "rope_theta": 150000,

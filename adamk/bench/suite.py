@@ -73,6 +73,7 @@ SUITE = (
     Case("gemma2-2b", ("+model=gemma2-2b",), 512, 0.85, 0.93, lead=1),
     Case("qwen3-30b-a3b", ("+model=qwen3-30b-a3b",), 512, 0.60, 0.80, lead=1),
     Case("gemma4-26b-a4b", ("+model=gemma4-26b-a4b",), 512, 0.72, 0.90, lead=1),
+    Case("glm4.7-flash", ("+model=glm4.7-flash",), 512, 0.68, 0.85, lead=1),
     Case("gpt-oss-20b", ("+model=gpt-oss-20b",), 512, 0.62, 0.80, lead=1),
     Case("qwen3.5-9b", ("+model=qwen3.5-9b",), 512, 1.05, 1.20, lead=1),
     Case("qwen3.5-35b-a3b", ("+model=qwen3.5-35b-a3b",), 512, 0.70, 0.90, lead=1),

@@ -9,6 +9,7 @@ from torch.fx import Node
 from adamk.capture import patterns
 from adamk.capture.attention import attention
 from adamk.capture.experts import marked
+from adamk.capture.latent import latent
 from adamk.capture.recurrent import recurrent
 from adamk.capture.rope import position_scale, rope
 from adamk.capture.trace import Match, NearMiss, Trace, bare, mutates, name_of
@@ -20,6 +21,7 @@ PATTERNS: tuple[Pattern, ...] = (
     marked,
     attention,
     recurrent,
+    latent,
     rope,
     position_scale,
     patterns.layer_norm,

@@ -26,6 +26,8 @@ class Link:
     width: int
     per_layer: bool
     offset: int = 0
+    repeated: bool = False
+    """For an epilogue's input: whether the outputs go through its columns again and again."""
 
     def version(self, layer: int) -> int:
         return self.per_layer * layer + self.offset

@@ -33,12 +33,12 @@ from tests.graphs import decoder, mixture, packed
 from tests.kernels import rig as kernels
 from tests.kernels.rig import SMALL_CARD
 from tests.mixtures import fused_tensors, published_tensors, write_checkpoint
-from tests.models import GEMMA_MOE, GLM_MOE, MIXTURES, OTHER_FAMILIES, tiny_model
+from tests.models import GEMMA_MOE, GLM_FLASH, GLM_MOE, MIXTURES, OTHER_FAMILIES, tiny_model
 from tests.passes.shapes import best
 from tests.tune.test_gpu_card import compile_emulated
 
 CPU = torch.device("cpu")
-CONFIGS = OTHER_FAMILIES | MIXTURES | {"gemma4-moe": GEMMA_MOE, "glm4-moe": GLM_MOE}
+CONFIGS = OTHER_FAMILIES | MIXTURES | {"gemma4-moe": GEMMA_MOE, "glm4-moe": GLM_MOE, "glm4-latent": GLM_FLASH}
 
 
 def artifact_of(family, folder, form=None, **options):

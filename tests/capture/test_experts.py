@@ -22,7 +22,7 @@ from tests.capture.harness import capture_config
 from tests.checkpoint.samples import read
 from tests.graphs import attention_of
 from tests.loading import load_weights
-from tests.models import DENSE_FIRST, GEMMA_MOE, GLM_MOE, MIXTURES, OTHER_FAMILIES, save_tiny, tiny_model
+from tests.models import DENSE_FIRST, GEMMA_MOE, GLM_FLASH, GLM_MOE, MIXTURES, OTHER_FAMILIES, save_tiny, tiny_model
 from tests.runtime.samples import write_artifact
 
 MIXTRAL, QWEN = MIXTURES["mixtral"], MIXTURES["qwen3-moe"]
@@ -41,6 +41,8 @@ CONFIGS = MIXTURES | {
     "a gated shared expert": QWEN | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 32},
     "a dense first layer": DENSE_FIRST,
     "the sigmoid router": GLM_MOE,
+    "latent attention": GLM_FLASH,
+    "latent attention with queries from one matrix": GLM_FLASH | {"q_lora_rank": None, "attention_bias": True},
     "a gain for each expert, and an MLP beside them": GEMMA_MOE,
     "weights that do not add up to 1": QWEN | {"norm_topk_prob": False, "num_experts_per_tok": 1},
 }

@@ -30,6 +30,7 @@ MODELS = {
     "falcon40b": ("falcon-40b", 41_303_293_952),
     "gemma2-2b": ("gemma-2-2b-it", 2_614_341_888),
     "gemma4-26b-a4b": ("gemma-4-26b-a4b", 25_233_141_760),
+    "glm4.7-flash": ("glm-4.7-flash", 29_943_390_976),
     "gemma4-31b": (None, 30_697_345_280),
     "qwen3-30b-a3b": ("qwen3-30b-a3b-2507", 30_532_122_624),
     "mixtral": ("mixtral-8x7b", 46_702_792_704),

@@ -19,11 +19,22 @@ from safetensors.torch import save_file
 import adamk
 from adamk.errors import UnavailableError
 from tests.gpu.cut_smollm2 import HUB_ID, cut
-from tests.models import FAMILIES, GEMMA_MOE, GLM_MOE, GPT_OSS, HYBRIDS, MIXTURES, OTHER_FAMILIES, VARIATIONS, save_tiny
+from tests.models import (
+    FAMILIES,
+    GEMMA_MOE,
+    GLM_FLASH,
+    GLM_MOE,
+    GPT_OSS,
+    HYBRIDS,
+    MIXTURES,
+    OTHER_FAMILIES,
+    VARIATIONS,
+    save_tiny,
+)
 from tests.quantised import write_awq, write_gptq
 
 _CONFIGS = FAMILIES | OTHER_FAMILIES | VARIATIONS | MIXTURES | HYBRIDS | {"gpt-oss": GPT_OSS, "glm4-moe": GLM_MOE}
-_CONFIGS |= {"gemma4-moe": GEMMA_MOE}
+_CONFIGS |= {"gemma4-moe": GEMMA_MOE, "glm4-latent": GLM_FLASH}
 VALUES = "values.safetensors"
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -63,7 +74,7 @@ TINY = {f"{family}-{dtype}": Recipe(family=family, dtype=dtype) for family in FA
 TINY |= {f"{family}-bf16": Recipe(family=family) for family in (*OTHER_FAMILIES, *VARIATIONS, "gpt-oss", "glm4-moe")}
 TINY |= {f"{family}-bf16": Recipe(family=family) for family in HYBRIDS}
 TINY |= {f"{family}-{dtype}": Recipe(family=family, dtype=dtype) for family in MIXTURES for dtype in DTYPES}
-TINY |= {"gemma4-moe-bf16": Recipe(family="gemma4-moe")}
+TINY |= {f"{family}-bf16": Recipe(family=family) for family in ("gemma4-moe", "glm4-latent")}
 _SHORT = "batch.max_context=512"
 _W4A16 = ("model.quantization=w4a16", _SHORT)
 PACKED = {
@@ -89,6 +100,7 @@ EXPERTS = {
     "gpt-oss-20b-4-layers": Recipe(("+model=gpt-oss-20b", _FOUR_LAYERS, _SHORT)),
     "qwen3.5-35b-a3b-4-layers": Recipe(("+model=qwen3.5-35b-a3b", _FOUR_LAYERS, _SHORT)),
     "gemma4-26b-a4b-4-layers": Recipe(("+model=gemma4-26b-a4b", _FOUR_LAYERS, _SHORT)),
+    "glm4.7-flash-4-layers": Recipe(("+model=glm4.7-flash", _FOUR_LAYERS, _SHORT)),
     "mixtral-4-layers": Recipe(("+model=mixtral", _FOUR_LAYERS, _SHORT)),
     "packed-qwen3-30b-a3b-4-layers": Recipe(("+model=qwen3-30b-a3b", _FOUR_LAYERS, *_W4A16)),
 }

@@ -21,7 +21,7 @@ from adamk.runtime.weights.dtypes import tensor_types
 from adamk.runtime.weights.given import adopt_weights, random_weights
 from tests.capture.harness import capture_config
 from tests.graphs import decoder, fused, mixture, packed, parallel, sandwiched
-from tests.models import FAMILIES, GEMMA_MOE, GLM_MOE, GPT_OSS, MIXTURES, OTHER_FAMILIES, tiny_model
+from tests.models import FAMILIES, GEMMA_MOE, GLM_FLASH, GLM_MOE, GPT_OSS, MIXTURES, OTHER_FAMILIES, tiny_model
 from tests.ranks.samples import CPU, decoded, decoded_by_ranks, on_threads
 
 TOKENS, PROMPT = Random(0).choices(range(200), k=14), 11
@@ -42,6 +42,7 @@ CONFIGS = OTHER_FAMILIES | {
     "gemma2": _ALL["gemma2"] | _EVEN,
     "gemma4-moe": GEMMA_MOE,
     "glm4-moe": GLM_MOE,
+    "glm4-latent": GLM_FLASH,
     "gpt-oss": GPT_OSS | {"intermediate_size": 448},
     "mixtral": _ALL["mixtral"] | {"intermediate_size": 256},
     "qwen3-moe": _ALL["qwen3-moe"] | {"moe_intermediate_size": 256},

@@ -1,6 +1,6 @@
 """The definitions of the ops. Passes tell them apart by the families named here."""
 
-from adamk.graph.ops.attention import Attention, Positional, PositionScale, Rope
+from adamk.graph.ops.attention import Attention, Positional, PositionScale, Rope, SharedTail
 from adamk.graph.ops.collectives import Collective
 from adamk.graph.ops.elementwise import Elementwise
 from adamk.graph.ops.norms import Norm
@@ -9,5 +9,5 @@ from adamk.graph.ops.recurrent import GatedDelta, Recurrent
 
 __all__ = [
     "Attention", "Collective", "Elementwise", "Embedding", "ExpertProduct", "GatedDelta", "Given", "Norm",
-    "PositionScale", "Positional", "Product", "Recurrent", "Rope", "Route", "Selection",
+    "PositionScale", "Positional", "Product", "Recurrent", "Rope", "Route", "Selection", "SharedTail",
 ]  # fmt: skip

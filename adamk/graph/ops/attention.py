@@ -125,6 +125,36 @@ class PositionScale(Positional):
         return [f"position_factor({code.real(op.attrs['growth'])}, {op.attrs['period']}, {code.position})"]
 
 
+class SharedTail(Definition):
+    """Puts `tail` in place of the last columns of each head, as latent attention does for its keys' turned part.
+
+    It joins the epilogue of the matrix that gives x.
+    """
+
+    kind = "shared_tail"
+    inputs = ("x", "tail")
+    attrs = (Attr("head_dim", int),)
+
+    @staticmethod
+    def joined(op: Op, x: Tensor, tail: Tensor) -> Tensor:
+        import torch
+
+        heads = x.reshape(len(x), -1, op.attrs["head_dim"])
+        tails = tail[:, None].expand(-1, heads.shape[1], -1)
+        return torch.cat((heads[..., : -tail.shape[1]], tails), dim=-1).flatten(1)
+
+    def check(self, op: Op, widths: Sequence[int]) -> None:
+        size, (width, tail) = op.attrs["head_dim"], widths
+        require(size > 0 and width == op.width and width % size == 0, f"x and the result must be heads of {size}")
+        require(1 < tail < size and size % tail == 0, f"a tail of {tail} must be a whole part of a head of {size}")
+
+    def forward(self, op: Op, site: Site, x: Tensor, tail: Tensor) -> Tensor:
+        return self.joined(op, x, tail)
+
+    def reach(self, op: Op) -> int:
+        return int(op.attrs["head_dim"])
+
+
 class Attention(Definition):
     """Causal, over its layer's state. With `cap`, a scaled score s becomes cap * tanh(s / cap).
 

@@ -111,13 +111,18 @@ class _Words:
     def whole(self, link: Link) -> Access:
         return Access(self.version(link), run_of(self.rows.start * link.width, self.rows.stop * link.width))
 
+    def _side_input(self, link: Link, width: int, begin: int, end: int) -> Access:
+        """The outputs go through a narrower one again and again."""
+        if link.width == width:
+            return self.in_all_rows(self.version(link), width, begin, end)
+        columns = sum({1 << column % link.width for column in range(begin, min(end, begin + link.width))})
+        return Access(self.version(link), sum(columns << row * link.width for row in self.rows))
+
     def of_epilogue(
         self, epilogue: Epilogue, width: int, begin: int, end: int
     ) -> tuple[tuple[Access, ...], tuple[Access, ...]]:
         results = [*map(self.version, epilogue.outputs), *([LOGITS] if epilogue.logits else [])]
-        # All columns read an input that has only one.
-        spans = ((link, (width, begin, end) if link.width > 1 else (1, 0, 1)) for link in epilogue.inputs)
-        reads = tuple(self.in_all_rows(self.version(link), *span) for link, span in spans)
+        reads = tuple(self._side_input(link, width, begin, end) for link in epilogue.inputs)
         return reads, tuple(self.in_all_rows(version, width, begin, end) for version in results)
 
 

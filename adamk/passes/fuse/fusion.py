@@ -8,11 +8,12 @@ start a stage too. So does a route.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from adamk.errors import InputError
 from adamk.graph import CARRIED, Graph, Op
 from adamk.graph.codecs import SLAB_ROWS
-from adamk.graph.ops import Collective, Elementwise, ExpertProduct, Given, Norm, Product, Recurrent
+from adamk.graph.ops import Collective, Elementwise, ExpertProduct, Given, Norm, Product, Recurrent, SharedTail
 from adamk.ir.stages import (
     WEIGH,
     Attention,
@@ -163,7 +164,8 @@ class _Fusion:
         for op in self.ops:
             ready = all(name in local or name in self.links for name in op.inputs)
             ready &= op.kind != "row_scale" or (after_product and op.inputs[0] in self.links)
-            fits = op.is_a(Elementwise) or (after_product and (op.is_a(Collective) or op.kind == WEIGH))
+            ready &= not op.is_a(SharedTail) or op.inputs[1] in self.links
+            fits = op.is_a(Elementwise) or (after_product and (op.is_a(Collective, SharedTail) or op.kind == WEIGH))
             if fits and op.output not in self.fused and ready and local & set(op.inputs):
                 local.add(op.output)
                 claimed.append(op)
@@ -173,11 +175,13 @@ class _Fusion:
     def _epilogue(self, sources: Sequence[Op], ops: Sequence[Op]) -> Epilogue:
         local = {op.output: op for op in (*sources, *ops)}
         inputs = dict.fromkeys(self._read(name) for op in ops for name in op.inputs if name not in local)
+        tails = {op.inputs[1] for op in ops if op.is_a(SharedTail)}
         wanted = {name for op in self.ops if op.output not in local for name in op.inputs}
         result = self.ops[-1].output
         logits = result if self.section == "epilogue" and result in local else None
         outputs = (self._publish(op) for name, op in local.items() if name != logits and name in wanted | {result})
-        return Epilogue(tuple(ops), tuple(inputs), tuple(outputs), logits)
+        sides = tuple(replace(link, repeated=link.value in tails) for link in inputs)
+        return Epilogue(tuple(ops), sides, tuple(outputs), logits)
 
     def _attention(self, op: Op) -> Attention:
         size = op.attrs["head_dim"]

@@ -79,8 +79,8 @@ def groups_of(ops: Sequence[Op]) -> list[Group]:
         elif op.is_a(Selection):
             flush(op.inputs)
             pending.append(op)
-        elif op.kind == "row_scale":
-            flush(op.inputs[:1])
+        elif op.kind in ("row_scale", "shared_tail"):
+            flush(op.inputs[:1] if op.kind == "row_scale" else op.inputs[1:])
             pending.append(op)
         elif op.kind == "embedding" or op.is_a(Elementwise) or (op.is_a(Norm) and op.definition.reach(op) == op.width):
             pending.append(op)
@@ -168,6 +168,7 @@ def _rows(group: Rows, entry: str, kind: str, widths: Mapping[str, int]) -> Gene
     local = {name: f"v{index}" for index, name in enumerate([*inputs, *(op.output for op in ops)])}
     stored = {name: f"args.input{index}" for index, name in enumerate(inputs)}
     in_order = {name for op in ops if not op.is_a(Selection) for name in op.inputs}
+    in_order -= {op.inputs[1] for op in ops if op.kind == "shared_tail"}
     loads = {name: "load" if widths[name] == width else "spread" for name in inputs if name in in_order}
     body = [f"Row {local[name]} = Row::{load}({stored[name]});" for name, load in loads.items()]
     for op in ops:
@@ -178,6 +179,9 @@ def _rows(group: Rows, entry: str, kind: str, widths: Mapping[str, int]) -> Gene
             function = f"map<op_{op.kind}>"
         elif op.kind == "slice":
             function, arguments = "slice<{}, {start}, {run}, {stride}>".format(widths[op.inputs[0]], **op.attrs), []
+        elif op.kind == "shared_tail":
+            function = f"shared_tail<{op.attrs['head_dim']}, {widths[op.inputs[1]]}>"
+            operands[1], arguments = stored[op.inputs[1]], []
         elif op.kind == "embedding":
             arguments.append("args.tokens")
         body.append(f"Row {local[op.output]} = Row::{function}({', '.join([*operands, *arguments])});")

@@ -14,7 +14,7 @@ from math import gcd
 from adamk.graph import CARRIED, LAYER, Graph, Op, Weight
 from adamk.graph.codecs import BLOCK_COLUMNS, RECORD_COLUMNS, WeightFormat
 from adamk.graph.op import Invalid
-from adamk.graph.ops import Elementwise, ExpertProduct, Product
+from adamk.graph.ops import Elementwise, ExpertProduct, Norm, Product, Selection, SharedTail
 from adamk.graph.sharding import HEAD_PART, Cut, Sharding, Span
 from adamk.ir.layout import COPY_COLUMNS
 from adamk.passes.fuse.rewrites import expert_unit
@@ -95,7 +95,7 @@ class _Narrowing:
             slices = self._slices(op.inputs[0])
             start = sum(map(self._width, slices[: slices.index(op)]))
             return replace(op, width=width, attrs={"start": start, "run": width, "stride": width})
-        attrs = op.definition.attrs_of_part(op, [self._shares[name].parts for name in op.inputs])
+        attrs = op.definition.attrs_of_part(op, [self._shares.get(name, Share(1)).parts for name in op.inputs])
         if op.kind == "attention" and op.weights:  # Each head has its sink.
             (sinks,), heads = op.weights, op.attrs["heads"]
             self._cuts[sinks.name] = Cut(sinks.name, "rows", (self._span(op, heads, 0, heads, heads),))
@@ -202,18 +202,25 @@ def shares_in(body: Sequence[Op], ranks: int) -> dict[str, Share]:
     for region in _regions(body):
         ops = [op for op in body if op.output in region]
         closed = CARRIED not in region and body[-1].output not in region and all(op.definition.divisible for op in ops)
-        if closed and not any(op.inputs[0] in shares for op in ops):
+        if closed and not _is_latent(ops) and not any(op.inputs[0] in shares for op in ops):
             shares |= _divided(ops, ranks)
     if any(op.kind == "attention" and op.output not in shares for op in body):
         raise Invalid("attention does not lie between matrices of its own, so its heads cannot be divided")
     return shares
 
 
+def _is_latent(ops: Sequence[Op]) -> bool:
+    """A matrix's result that is normed as a whole for the next one. Every rank works it out for itself."""
+    normed = any(op.is_a(Norm) and op.definition.reach(op) == op.width for op in ops)
+    return normed and all(op.is_a(Norm, Selection) or op.kind == "linear" for op in ops)
+
+
 def _regions(body: Sequence[Op]) -> list[set[str]]:
     """In the order of their first values."""
     regions = [{CARRIED}]
     for op in body:
-        joined = [] if op.is_a(Product) else [region for region in regions if region & set(op.inputs)]
+        inputs = set(op.inputs[:1] if op.is_a(SharedTail) else op.inputs)  # Every rank has all of a tail.
+        joined = [] if op.is_a(Product) else [region for region in regions if region & inputs]
         if not joined:
             regions.append({op.output})
             continue
@@ -239,7 +246,7 @@ def _divided(ops: Sequence[Op], ranks: int) -> dict[str, Share]:
         elif (reach := op.definition.reach(op)) > 1 and op.width // reach % share.parts:
             raise Invalid(f"the {op.kind} op `{op.output}` reaches over the columns of several cards")
         if not op.is_a(Product) and op.kind != "slice":
-            for name, each in zip(op.inputs, wanted, strict=True):
+            for name, each in zip(op.inputs[:1] if op.is_a(SharedTail) else op.inputs, wanted, strict=False):
                 if shares.setdefault(name, each) != each:
                     raise Invalid(f"the readers of `{name}` need it divided in different ways")
     return shares
