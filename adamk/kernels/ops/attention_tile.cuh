@@ -18,9 +18,9 @@ struct TokenRows {
 // With FP8, tokens have a byte for each number, and Type is Fp16.
 //
 // The sums of a head of over 256 columns take half of a thread's registers. Its queries then stay in shared memory, and they and
-// the tokens pass through the registers in parts.
+// the tokens pass through the registers in parts. A barrier between the values' parts keeps the compiler from loading them all at once.
 template <int D, class Type, bool FP8> struct RunningSoftmax {
-  enum : int { PARTS = D > 256 ? D / 128 : 1, PART = D / PARTS, PART_BYTES = FP8 ? PART : PART * 2 };
+  enum : int { PARTS = D > 256 ? D / (FP8 ? 128 : 64) : 1, PART = D / PARTS, PART_BYTES = FP8 ? PART : PART * 2 };
   static constexpr int RUNS = ceil_div(PART, 32), ROW_BYTES = D * 2;
   // Whether a lane has its columns of two runs side by side, which are then one load of a token.
   static constexpr bool TWINNED = FP8 && D % 128 == 0;
@@ -85,20 +85,29 @@ template <int D, class Type, bool FP8> struct RunningSoftmax {
     }
   }
 
+  DEV void score(float (&products)[2][4], const uint4 (&a)[RUNS], const uint4 (&b)[RUNS]) const {
+#pragma unroll
+    for (int run = 0; run < RUNS; run++) {
+      Type::mma(products[0], {a[run].x, b[run].x, a[run].y, b[run].y}, queries[run].x, queries[run].y);
+      Type::mma(products[1], {a[run].z, b[run].z, a[run].w, b[run].w}, queries[run].z, queries[run].w);
+    }
+  }
+
   // Lane i brings the tile's tokens i / 4 and i / 4 + 8. At least one of the 16 must count.
   // A score is its product times `scale`, or if CAPPED, `cap` times the tanh of that.
   // Only those of the lane's two heads that `takes` has a bit for take the tile. The others stay as they are, whatever it holds.
   template <bool CAPPED> DEV void add(TokenRows upper, TokenRows lower, u32 takes, float scale, float cap = 0) {
     float products[2][4] = {};
     uint4 a[RUNS], b[RUNS];
-    if constexpr (PARTS == 1) read_token(upper.key, a), read_token(lower.key, b);
-#pragma unroll
-    for (int each = 0; each < PARTS * RUNS; each++) {
-      int part = each / RUNS, run = each % RUNS;
-      if constexpr (PARTS > 1)
-        if (run == 0) read_queries(query + part * PART * 2), read_token(upper.key + part * PART_BYTES, a), read_token(lower.key + part * PART_BYTES, b);
-      Type::mma(products[0], {a[run].x, b[run].x, a[run].y, b[run].y}, queries[run].x, queries[run].y);
-      Type::mma(products[1], {a[run].z, b[run].z, a[run].w, b[run].w}, queries[run].z, queries[run].w);
+    if constexpr (PARTS == 1) {
+      read_token(upper.key, a), read_token(lower.key, b);
+      score(products, a, b);
+    } else {
+#pragma unroll 1
+      for (int part = 0; part < PARTS; part++) {
+        read_queries(query + part * PART * 2), read_token(upper.key + part * PART_BYTES, a), read_token(lower.key + part * PART_BYTES, b);
+        score(products, a, b);
+      }
     }
     read_token(upper.value, a), read_token(lower.value, b);
 
@@ -126,7 +135,7 @@ template <int D, class Type, bool FP8> struct RunningSoftmax {
 #pragma unroll
     for (int run = 0; run < PARTS * RUNS; run++) {
       if constexpr (PARTS > 1)
-        if (run && run % RUNS == 0) read_token(upper.value + run / RUNS * PART_BYTES, a), read_token(lower.value + run / RUNS * PART_BYTES, b);
+        if (run && run % RUNS == 0) sync_warp(), read_token(upper.value + run / RUNS * PART_BYTES, a), read_token(lower.value + run / RUNS * PART_BYTES, b);
 #pragma unroll
       for (int i = 0; i < 8; i++) mixed[run][i / 4][i % 4] *= decay[i % 2];
       uint4 u = a[run % RUNS], v = b[run % RUNS];
