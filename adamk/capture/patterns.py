@@ -137,9 +137,8 @@ def clamped_swiglu(trace: Trace, node: Node) -> Match | None:
             match call(beside(shifted, "add", 1)), call(clamped), call(share):
                 case ("clamp", up, low, high), ("clamp", gate, None, int() | float() as limit), ("sigmoid", steeper):
                     alike = trace.is_activation(up) and trace.is_activation(gate) and shape_of(up) == shape_of(gate)
-                    for same, constant in (
-                        either_way(steeper, "mul") if alike and (low, high) == (-limit, limit) else ()
-                    ):
+                    alike &= (low, high) == (-limit, limit)
+                    for same, constant in either_way(steeper, "mul") if alike else ():
                         if same is clamped and (alpha := trace.number(constant)) is not None:
                             return Match("clamped_swiglu", (gate, up), attrs={"alpha": alpha, "limit": float(limit)})
     return None

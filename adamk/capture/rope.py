@@ -1,7 +1,7 @@
 """The patterns of the ops that follow the position. Rope is x * cos + partner(x) * sin, with tables of the position."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
@@ -25,27 +25,25 @@ def _in_halves(trace: Trace, first: Node, second: Node) -> Match | NearMiss | No
     """low * cos - high * sin, and then high * cos + low * sin, with tables for half a head."""
 
     def factors(product: Any) -> tuple[Any, Any] | None:
-        return next(
-            (it for it in either_way(product, "mul") if trace.is_activation(it[0]) and trace.is_table(it[1])), None
-        )
+        ways = either_way(product, "mul")
+        return next(((x, table) for x, table in ways if trace.is_activation(x) and trace.is_table(table)), None)
 
     match call(first):
         case ("sub", straight, crossed, 1) if (left := factors(straight)) and (right := factors(crossed)):
             (low, cos), (high, sin) = left, right
-            if not any((factors(a), factors(b)) == ((high, cos), (low, sin)) for a, b in either_way(second, "add")):
-                return None
-            match call(low), call(high):
-                case ("getitem", halves, 0), ("getitem", same, 1) if halves is same and is_plain(
-                    x := bare(halves.args[0])
-                ):
-                    parts = view_of(low), view_of(high)
-                    whole = torch.cat([it.numbers for it in parts], dim=-1).equal(view_of(x).numbers)
-                    if (
-                        whole
-                        and parts[0].root is view_of(x).root
-                        and shape_of(low) == shape_of(high) == shape_of(first)
-                    ):
-                        return _with_angles(trace, x, cos, sin, lambda frequencies: frequencies, {})
+            turns = any((factors(a), factors(b)) == ((high, cos), (low, sin)) for a, b in either_way(second, "add"))
+            if turns and shape_of(low) == shape_of(first) and (x := _halved(low, high)):
+                return _with_angles(trace, x, cos, sin, lambda pairs: pairs, {})
+    return None
+
+
+def _halved(low: Node, high: Node) -> Node | None:
+    """What these are the two halves of."""
+    match call(low), call(high):
+        case ("getitem", halves, 0), ("getitem", same, 1) if halves is same and shape_of(low) == shape_of(high):
+            x, parts = cast(Node, bare(halves.args[0])), (view_of(low), view_of(high))
+            whole = torch.cat([it.numbers for it in parts], dim=-1).equal(view_of(x).numbers)
+            return x if whole and parts[0].root is view_of(x).root else None
     return None
 
 
