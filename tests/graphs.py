@@ -333,3 +333,35 @@ def hybrid(graph, pattern, heads=4, key_heads=2, key_dim=32, value_dim=64, taps=
         *graph.body[[op.output for op in graph.body].index("middle") + 1 :],
     )
     return patterned(gated(graph), pattern, block)
+
+
+def nemotron(graph, pattern, heads=4, groups=2, key_dim=32, value_dim=32):
+    """A layer has only attention, Mamba-2 or the MLP, where `pattern` has 0, 1 or 2. The MLP has no gate."""
+    norm, hidden, stem = graph.body[0], graph.body[0].width, "model.layers.{layer}.mixer"
+    keys, values = groups * key_dim, heads * value_dim
+    columns, widths = 2 * keys + values, {"q": keys, "k": keys, "v": values, "z": values, "a": heads}
+    shapes = {"conv1d.weight": (columns, 1, 4), "A_log": (heads,), "dt_bias": (heads,), "D": (heads,)}
+    weights = tuple(Weight(f"{stem}.{name}", it) for name, it in (shapes | {"conv1d.bias": (columns,)}).items())
+    attrs, gain = {"heads": heads, "key_heads": groups, "copies": 2}, Weight(f"{stem}.norm.weight", (values,))
+
+    def linear(name, source, width, columns):
+        return Op("linear", (source,), f"{name}_proj", width, (Weight(f"{stem}.{name}_proj.weight", (width, columns)),))
+
+    projections = [linear(name, norm.output, width, hidden) for name, width in widths.items()]
+    mamba = (
+        norm,
+        *projections,
+        Op("mamba2", tuple(op.output for op in projections), "recurred", values, weights, attrs),
+        Op("group_rms_norm", ("recurred",), "normed", values, (gain,), {"eps": 1e-5, "groups": groups}),
+        linear("out", "normed", hidden, values),
+        Op("add", (CARRIED, "out_proj"), "middle", hidden),
+    )
+    cut = [op.output for op in graph.body].index("middle") + 1
+    mlp = [
+        Op("relu2", ("mlp.up_proj",), "gated", op.width)
+        if op.output == "gated"
+        else replace(op, inputs=tuple(CARRIED if it == "middle" else it for it in op.inputs))
+        for op in graph.body[cut:]
+        if op.output not in ("mlp.gate_proj", "gate")
+    ]
+    return patterned(replace(graph, body=graph.body[:cut]), pattern, mamba, mlp)

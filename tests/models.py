@@ -180,8 +180,13 @@ HYBRIDS = {
     "qwen3.5": _HYBRID | {"model_type": "qwen3_5_text"},
     "qwen3.5-moe": _HYBRID | _SHARED_EXPERT | {"model_type": "qwen3_5_moe_text"},
     "qwen3-next": _HYBRID | _SHARED_EXPERT | {"model_type": "qwen3_next"},
-}
-"""Gated DeltaNet in some layers, and gated attention in the others."""
+    "nemotron-3": {key: value for key, value in _SHAPE.items() if key != "num_hidden_layers"} | {
+        "model_type": "nemotron_h", "hybrid_override_pattern": "MEM*E-", "head_dim": 32, "mamba_num_heads": 4,
+        "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 64, "n_routed_experts": 8, "num_experts_per_tok": 2,
+        "moe_intermediate_size": 256, "moe_shared_expert_intermediate_size": 96, "routed_scaling_factor": 2.5,
+    },
+}  # fmt: skip
+"""Gated DeltaNet or Mamba-2 in some layers, and attention in others."""
 GEMMA_MOE = OTHER_FAMILIES["gemma4"] | {
     "enable_moe_block": True, "num_experts": 12, "top_k_experts": 3, "moe_intermediate_size": 256,
     "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"],

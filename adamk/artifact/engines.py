@@ -32,6 +32,8 @@ _UNSERVED = {
     "pattern": "layers of several kinds",
     "longrope": "longrope",
     "gated_delta": "recurrent layers",
+    "mamba2": "recurrent layers",
+    "group_rms_norm": "a norm in groups",
     "route": "a mixture of experts",
     "all_reduce": "its weights divided among several GPUs (gpu.count)",
 }

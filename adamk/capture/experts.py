@@ -16,7 +16,8 @@ from adamk.capture.view import is_plain, numbered, view_of
 from adamk.graph import Weight
 
 _FOUND = "adamk_match"
-_FUSED, _HALVES = "gate_up_proj", ("gate_proj", "up_proj")
+_FIRST = {".gate_up_proj": ("gate_proj", "up_proj"), ".up_proj": ("up_proj",)}
+"""An expert's first matrix, and its parts. Some experts have no gate."""
 
 
 def marked(trace: Trace, node: Node) -> Match | NearMiss | None:
@@ -47,12 +48,14 @@ def _mark(trace: Trace, total: Node, parts: Node, weights: Node) -> None:
     ups = [
         (node, found)
         for node in trace.graph.nodes
-        if (found := _product(trace, node)) and found.chosen is chosen and found.stack.name.endswith(f".{_FUSED}")
+        if (found := _product(trace, node)) and found.chosen is chosen and found.stack.name.endswith(tuple(_FIRST))
     ]
     if len(ups) != 1 or not view_of(gated).whole:
         return
     ((up, (up_stack, _, repeated, up_bias)),) = ups
-    if bool(up_bias) != bool(down_bias) or not (halves := _halves(up, interleaved=bool(up_bias))):
+    stem, dot, matrix = up_stack.name.rpartition(".")
+    names = _FIRST[dot + matrix]
+    if bool(up_bias) != bool(down_bias) or not (halves := _halves(up, len(names), interleaved=bool(up_bias))):
         return
     top, source = prod(shape_of(chosen)), view_of(repeated)
     if not source.numbers.flatten().equal(numbered(source.root).flatten().repeat(top)):
@@ -62,11 +65,11 @@ def _mark(trace: Trace, total: Node, parts: Node, weights: Node) -> None:
     known = _route(weights, chosen) or _gained_route(trace, weights, chosen) or _sigmoid_route(trace, weights, chosen)
     route = _insert(trace, up, (1, 2 * top), known or other)
     experts, rows, columns = up_stack.shape
-    stem, made = up_stack.name.removesuffix(_FUSED), []
-    for half in _HALVES:
-        stack = Weight(f"{stem}{half}.weight", (experts, rows // 2, columns))
-        own = stack, *[Weight(f"{stem}{half}.bias", stack.shape[:2])] * bool(up_bias)
-        made.append(_insert(trace, up, (top, rows // 2), Match("expert_linear", (source.root, route), own)))
+    rows, made = rows // len(names), []
+    for half in names:
+        stack = Weight(f"{stem}.{half}.weight", (experts, rows, columns))
+        own = stack, *[Weight(f"{stem}.{half}.bias", stack.shape[:2])] * bool(up_bias)
+        made.append(_insert(trace, up, (top, rows), Match("expert_linear", (source.root, route), own)))
     for reader, value, half_number in halves:
         reader.replace_input_with(value, made[half_number])
 
@@ -135,10 +138,10 @@ def _gathered(trace: Trace, node: Node) -> tuple[Weight, Node] | None:
     return None
 
 
-def _halves(product: Node, interleaved: bool) -> list[tuple[Node, Node, int]]:
+def _halves(product: Node, count: int, interleaved: bool) -> list[tuple[Node, Node, int]]:
     """Each reader of the product, the view that it reads, and which half that is. Empty if one reads anything else."""
     both = numbered(product).squeeze(-1)
-    halves = (both[..., 0::2], both[..., 1::2]) if interleaved else both.chunk(2, dim=-1)
+    halves = (both[..., 0::2], both[..., 1::2]) if interleaved else both.chunk(count, dim=-1)
     found, views = [], [product]
     for value in views:
         for reader in value.users:

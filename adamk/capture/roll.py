@@ -25,8 +25,8 @@ def roll(trace: Trace, matches: Mapping[Node, Match], stand_ins: Sequence[int], 
         if result is None or trace.layer(result) != layer:
             raise Unsupported(f"what follows {where} does not simply take its result")
         bodies[layer], result = _Run(trace, matches, layer).read(result, where)
-        if (found := sum(op.is_a(Attention, Recurrent) for op in bodies[layer])) != 1:
-            raise Unsupported(f"{where} has {found} attention or recurrent ops, and a layer must have one")
+        if (found := sum(op.is_a(Attention, Recurrent) for op in bodies[layer])) > 1:
+            raise Unsupported(f"{where} has {found} attention or recurrent ops, and a layer may have one at most")
     if result is None:
         raise Unsupported("its first layer does not read the embedding")
     prologue, _ = _Run(trace, matches, None).read(result, "the ops before the layers")
@@ -92,7 +92,7 @@ class _Run:
 
         own, general = (f"{self.trace.layers_path}.{index}." for index in (self.layer, LAYER))
         weights = tuple(replace(it, name=it.name.replace(own, general, 1)) for it in match.weights)
-        if match.kind in ("attention", "gated_delta"):
+        if match.kind in ("attention", "gated_delta", "mamba2"):
             stem = match.kind
         elif weights:
             stem = weights[0].name.removeprefix(general).removesuffix(".weight")

@@ -31,6 +31,8 @@ _NEEDED_SIZES: Mapping[str, tuple[str, ...]] = {
     **dict.fromkeys(("granitemoe", "mixtral"), _EXPERT_SIZES),
     "qwen3_moe": tuple(key.replace("intermediate", "moe_intermediate") for key in _EXPERT_SIZES),
 }
+# Mamba-2's default, as versions of transformers save it. JSON has no infinity.
+_NO_LIMITS = [0, float("inf")], [0, {"__float__": "Infinity"}]
 # Drafts for speculative decoding often give their target's model_type.
 _DRAFT_KEYS = (
     "dflash_config", "draft_head", "draft_vocab_size", "eagle_aux_hidden_state_layer_ids", "eagle_config",
@@ -88,6 +90,8 @@ def canonical_config(raw: Mapping[str, Any], where: str) -> dict[str, Any]:
     if "model_type" not in raw:
         raise InputError(f"{where} has no 'model_type'. Use the config.json that transformers saves with the model.")
     kept = {key: value for key, value in text_config(raw, where).items() if key not in _DROPPED and key[:1] != "_"}
+    if kept.get("time_step_limit") in _NO_LIMITS:
+        del kept["time_step_limit"]
     config = _typed(_with_expert_count(_respelled(kept), where), where)
     _check_sizes(config, where)
     for key in ("bos_token_id", "eos_token_id", "pad_token_id"):

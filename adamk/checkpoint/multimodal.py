@@ -21,6 +21,8 @@ _INSEPARABLE = {"paligemma": "its prompt attends in both directions"}
 
 _PREFIX = re.compile(r"(model\.)?(language_model|text_model|llm)\.(model\.)?")
 _HEAD = re.compile(r"(model\.)?((language_model|text_model|llm)\.)?(?=lm_head\.)")
+_BACKBONE = re.compile(r"^backbone\.")
+"""Nemotron was published with this name for `model`."""
 _UNPREFIXED_MEDIA = re.compile(r"(model\.)?(visual|mlp_AR)\.")
 
 
@@ -80,7 +82,7 @@ def text_names(names: Collection[str]) -> dict[str, str]:
         elif prefix := _PREFIX.match(name):
             found[name] = f"model.{name[prefix.end() :]}"
         elif not wrapped and not _UNPREFIXED_MEDIA.match(name):
-            found[name] = name
+            found[name] = _BACKBONE.sub("model.", name)
     return found
 
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adamk.graph import Op
-from adamk.graph.ops import ExpertProduct, GatedDelta, PositionScale, Rope
+from adamk.graph.ops import ExpertProduct, GatedDelta, Mamba2, PositionScale, Rope
 from adamk.graph.ops.recurrent import LENGTH_EPS
 from adamk.measure.products import times
 
@@ -45,6 +45,8 @@ def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
         return _attend(inputs[0], inputs[1], inputs[2], op, *operands)
     if op.kind == "gated_delta":
         return _gated_delta(op, inputs, *operands)
+    if op.kind == "mamba2":
+        return _mamba2(op, inputs, *operands)
     if op.kind == "route":
         return _route(x, op, operands[0] if op.weights else None, *operands[len(op.weights) :])
     if op.is_a(ExpertProduct):
@@ -113,6 +115,21 @@ def _gated_delta(op: Op, inputs: Sequence[Tensor], *operands: Tensor) -> Tensor:
     new_matrices.copy_(updated)
     normed = _rms_norm((updated * q).sum(-1).flatten(1) * key_dim**-0.5, gain, op.attrs["eps"], None)
     return (normed * F.silu(z)).to(inputs[0].dtype)
+
+
+def _mamba2(op: Op, inputs: Sequence[Tensor], *operands: Tensor) -> Tensor:
+    (heads, key_heads, _, _), state = Mamba2.sizes(op), Mamba2().recurrent_state(op)
+    q, k, v, z, a = (x.float() for x in inputs)
+    convolution, log_rate, step_bias, skip, bias, before, after = operands
+    (matrices, tail), (new_matrices, new_tail) = state.parts(before), state.parts(after)
+    window = torch.cat([tail, torch.cat([v, k, q], 1)[:, None]], 1)
+    new_tail.copy_(window[:, 1:])
+    v, k, q = torch.split(F.silu((window * convolution[:, 0].T).sum(1) + bias), [x.shape[1] for x in (v, k, q)], 1)
+    q, k = (x.reshape(len(x), key_heads, 1, -1).repeat_interleave(heads // key_heads, 1) for x in (q, k))
+    v, step = v.reshape(len(v), heads, -1), F.softplus(a + step_bias)
+    updated = matrices * torch.exp(-log_rate.exp() * step)[..., None, None] + (step[..., None] * v)[..., None] * k
+    new_matrices.copy_(updated)
+    return (((updated * q).sum(-1) + skip[:, None] * v).flatten(1) * F.silu(z)).to(inputs[0].dtype)
 
 
 def _attend(

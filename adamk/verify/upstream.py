@@ -27,6 +27,7 @@ from adamk.runtime.eager.near_ties import followed
 from adamk.runtime.weights.dtypes import torch_dtype
 
 _PIECE_TOKENS = 512
+_UNGATED = {name: (name,) for name in ("up_proj", "down_proj")}
 _CONVOLUTION = ".conv1d.weight"
 
 Read = Callable[[str, torch.dtype], Tensor]
@@ -226,7 +227,7 @@ class Upstream:
 
         def lend(module: nn.Module, *_: object) -> None:
             for parameter in _own_parameters(module):
-                resting[parameter] = parameter.data
+                resting.setdefault(parameter, parameter.data)
                 name = self._names[parameter]
                 parts = [self._read(part, dtype) for part in self._parts.get(name, [name])]
                 parameter.data = _joined(parts, self._interleaved) if name in self._parts else parts[0]
@@ -243,9 +244,13 @@ class Upstream:
 
 
 def _own_parameters(module: nn.Module) -> list[nn.Parameter]:
-    """A mixer may read its convolution's weights without running that module, so they count as the mixer's."""
+    """A mixer may read its convolution's weights without running that module, so they count as the mixer's.
+
+    The layer around a mixer may ask for the type of its norm's gain.
+    """
     convolutions = [it for it in module.children() if isinstance(it, nn.Conv1d)]
     owners = [] if isinstance(module, nn.Conv1d) else [module, *convolutions]
+    owners += [module.get_submodule("norm")] if hasattr(module, "mixer") and hasattr(module, "norm") else []
     return [parameter for owner in owners for parameter in owner.parameters(recurse=False)]
 
 
@@ -260,7 +265,7 @@ def _fused_experts(weights: Mapping[str, Tensor]) -> dict[str, list[str]]:
     return {
         f"{stem}.{name}{suffix}": [f"{stem}.{it}.{kind}" for it in parts]
         for stem in stems
-        for name, parts in FUSED.items()
+        for name, parts in (FUSED if f"{stem}.gate_proj.weight" in weights else _UNGATED).items()
         for suffix, kind in (("", "weight"), ("_bias", "bias"))
         if f"{stem}.{parts[0]}.{kind}" in weights
     }

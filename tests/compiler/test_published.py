@@ -21,7 +21,6 @@ pytestmark = pytest.mark.skipif(
 NAMES = sorted(path.parent.name for path in FOLDER.glob("*/config.json")) or ["absent"]
 REFUSED = {
     "mamba-2.8b": r"\(MambaMixer\): .*conv1d",
-    "nemotron-3-nano-30b-a3b": r"\(NemotronHMamba2Mixer\): .*conv1d",
     **dict.fromkeys(("qwen3-8b-dflash", "qwen3-8b-eagle3"), "describes a draft model .* cannot run alone"),
 }
 """What adamk cannot compile as a model, with the reason that it gives. tests/drafts opens the two drafts as drafts."""

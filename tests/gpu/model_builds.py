@@ -99,6 +99,9 @@ EXPERTS = {
     "qwen3-30b-a3b-4-layers": Recipe(("+model=qwen3-30b-a3b", _FOUR_LAYERS, _SHORT)),
     "gpt-oss-20b-4-layers": Recipe(("+model=gpt-oss-20b", _FOUR_LAYERS, _SHORT)),
     "qwen3.5-35b-a3b-4-layers": Recipe(("+model=qwen3.5-35b-a3b", _FOUR_LAYERS, _SHORT)),
+    "nemotron3-30b-a3b-4-layers": Recipe(
+        ("+model=nemotron3-30b-a3b", _FOUR_LAYERS, "model.architecture.hybrid_override_pattern='MEM*'", _SHORT)
+    ),
     "gemma4-26b-a4b-4-layers": Recipe(("+model=gemma4-26b-a4b", _FOUR_LAYERS, _SHORT)),
     "glm4.7-flash-4-layers": Recipe(("+model=glm4.7-flash", _FOUR_LAYERS, _SHORT)),
     "mixtral-4-layers": Recipe(("+model=mixtral", _FOUR_LAYERS, _SHORT)),

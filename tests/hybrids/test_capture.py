@@ -28,7 +28,7 @@ from tests.checkpoint.samples import read
 from tests.models import HYBRIDS, save_tiny, tiny_model
 from tests.runtime.samples import write_artifact
 
-DENSE = HYBRIDS["qwen3.5"]
+DENSE, NEMOTRON = HYBRIDS["qwen3.5"], HYBRIDS["nemotron-3"]
 
 
 @pytest.mark.parametrize("family", HYBRIDS)
@@ -47,12 +47,14 @@ def test_prefill_in_chunks_and_decoding_match_transformers_in_float32(family):
         assert distance(logits[0], wanted[end - 1]) < 1e-4, end
         start = end
     assert graph.parameters == model.num_parameters()
-    assert [stage.blocks for stage in fuse(graph).stages if "mlp" in stage.name and stage.blocks] == []
+    assert not [stage for stage in fuse(graph).stages if "mlp" in stage.name and stage.blocks]
 
 
 def test_a_mixer_that_computes_something_else_is_refused():
     with pytest.raises(InputError, match=r"(?s)no op matches.*GatedDeltaNet"):
         capture_config(DENSE | {"hidden_act": "gelu", "num_hidden_layers": 2, "layer_types": DENSE["layer_types"][:2]})
+    with pytest.raises(InputError, match=r"(?s)no op matches.*Mamba2Mixer"):
+        capture_config(NEMOTRON | {"time_step_limit": [0.0, 50.0], "hybrid_override_pattern": "M*"})
 
 
 def test_what_the_kernel_cannot_take_is_refused_by_name():
@@ -85,6 +87,13 @@ def test_a_published_checkpoint_loads_and_verifies(tmp_path):
     assert max(check.allowed for check in checks) < 0.1
 
 
+def test_nemotron_loads_under_its_published_names_and_verifies(tmp_path):
+    folder = save_tiny(tmp_path / "model", NEMOTRON)
+    assert "backbone.layers.1.mixer.experts.7.up_proj.weight" in load_file(folder / "model.safetensors")
+    artifact = write_artifact(tmp_path, read(folder), capture_config(NEMOTRON).graph, (1,), 80)
+    assert check_logits(load(artifact, device="cpu")).faults == []
+
+
 def test_the_gate_of_a_shared_expert_is_never_quantised():
     config = HYBRIDS["qwen3.5-moe"]
     checkpoint = open_checkpoint(ModelSpec("test", architecture=config, quantization="w4a16"))
@@ -93,8 +102,9 @@ def test_the_gate_of_a_shared_expert_is_never_quantised():
     assert not any("shared_expert_gate" in name for name in names)
 
 
-def test_the_reference_and_the_baseline_agree_with_the_interpreter():
-    graph = capture_config(DENSE).graph
+@pytest.mark.parametrize("family", ["qwen3.5", "nemotron-3"])
+def test_the_reference_and_the_baseline_agree_with_the_interpreter(family):
+    graph = capture_config(HYBRIDS[family]).graph
     weights = {name: tensor.float() for name, tensor in random_weights(graph, "cpu").items()}
     workload = random_workload(graph, cache := PagedCache(graph, 4, 16, "cpu", torch.float32, seats=2), 2, 20, 32)
     reference, baseline = float32_logits(weights, workload), TorchStep(dict(weights), workload).bind()()[0]

@@ -18,6 +18,7 @@ from tests.graphs import (
     hybrid,
     latent,
     longrope,
+    nemotron,
     parallel,
     sandwiched,
     two_shapes,
@@ -86,6 +87,9 @@ PREFILLS = {
     "Gated DeltaNet over several chunks, and rows shorter than its convolution; a gated MLP": (
         hybrid(with_shared_expert(decoder(hidden=72, inner=40, head_dim=16)), [1, 0], 2, 1, 128, 64), 16,
         [[37, 2, 1], [2, 1, 5]],
+    ),
+    "Mamba-2 and a norm in groups": (
+        nemotron(decoder(hidden=72, inner=40, head_dim=16, layers=3), [1, 2, 0], key_dim=64), 16, [[37, 2], [2, 5]],
     ),
     "rearranged": (rearranged(), 16, [[17, 3]]),
     "fused matrices": (fused(decoder(hidden=72, inner=40, bias=True, layers=1)), 16, [[17, 3]]),

@@ -5,9 +5,9 @@ from adamk.graph.ops.collectives import Collective
 from adamk.graph.ops.elementwise import Elementwise
 from adamk.graph.ops.norms import Norm
 from adamk.graph.ops.products import Embedding, ExpertProduct, Given, Product, Route, Selection
-from adamk.graph.ops.recurrent import GatedDelta, Recurrent
+from adamk.graph.ops.recurrent import GatedDelta, Mamba2, Recurrent
 
 __all__ = [
-    "Attention", "Collective", "Elementwise", "Embedding", "ExpertProduct", "GatedDelta", "Given", "Norm",
+    "Attention", "Collective", "Elementwise", "Embedding", "ExpertProduct", "GatedDelta", "Given", "Mamba2", "Norm",
     "PositionScale", "Positional", "Product", "Recurrent", "Rope", "Route", "Selection", "SharedTail",
 ]  # fmt: skip

@@ -10,6 +10,8 @@ from adamk.graph.op import Attr, Definition, DeviceCode, Op, Site, require
 if TYPE_CHECKING:
     from torch import Tensor
 
+_MOST_GROUPS = 8
+
 
 class Norm(Definition):
     """Its first weight is a gain, as wide as its reach. Over a whole value, it can be a stage of its own."""
@@ -38,6 +40,36 @@ class RmsNorm(Norm):
         if "offset" in op.attrs:  # In 16 bits the sum would lose most of a small gain.
             return (normed * gain.float().add(op.attrs["offset"])).to(x.dtype).flatten(1)
         return (gain * normed.to(x.dtype)).flatten(1)
+
+
+class GroupRmsNorm(Norm):
+    """Each of `groups` equal parts is normed apart, and every column has a gain of its own."""
+
+    kind = "group_rms_norm"
+    weights = ("gain",)
+    attrs = (Attr("eps", float), Attr("groups", int))
+    divisible = False
+
+    def check(self, op: Op, widths: Sequence[int]) -> None:
+        super().check(op, widths)
+        require(self.reach(op) == op.width, f"the gain must be [{op.width}]")
+        require(op.attrs["groups"] > 0 and op.width % op.attrs["groups"] == 0, "the groups must divide the width")
+
+    def beyond_kernel(self, op: Op) -> str | None:
+        if (groups := op.attrs["groups"]) > _MOST_GROUPS or op.width % (4 * groups):
+            return (
+                f"{op.weights[0].name} is in {groups} groups of {op.width // groups}; the kernel takes up to "
+                f"{_MOST_GROUPS}, of a multiple of 4 columns"
+            )
+        return None
+
+    def forward(self, op: Op, site: Site, x: Tensor, gain: Tensor) -> Tensor:
+        runs = x.reshape(len(x), op.attrs["groups"], -1).float()
+        normed = runs * (runs.pow(2).mean(-1, keepdim=True) + float(op.attrs["eps"])).rsqrt()
+        return gain * normed.to(x.dtype).flatten(1)
+
+    def device_arguments(self, op: Op, code: DeviceCode) -> list[str]:
+        return [code.weight(op.weights[0]), code.real(op.attrs["eps"]), str(op.attrs["groups"])]
 
 
 class PlainRmsNorm(Definition):

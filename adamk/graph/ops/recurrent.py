@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from adamk.graph.codecs import FLOAT32
 from adamk.graph.op import Attr, Definition, Invalid, Op, RecurrentState, Site, require
@@ -19,12 +19,47 @@ _CHUNK_TOKENS = 64
 
 
 class Recurrent(Definition):
-    """It is a stage of its own. Its weights are few, and stay in float32."""
+    """It is a stage of its own. Its weights are few, and stay in float32.
+
+    It keeps a matrix for each head, and the last inputs of a convolution. Its inputs are q, k, v and z, and then its
+    gates, which have a number for each head.
+    """
 
     codec = FLOAT32
+    label: ClassVar[str]
+
+    @staticmethod
+    def sizes(op: Op) -> tuple[int, int, int, int]:
+        """The heads, the key heads, and the size of a key and of a value."""
+        heads, key_heads, columns = op.attrs["heads"], op.attrs["key_heads"], op.weights[0].shape[0]
+        return heads, key_heads, (columns - op.width) // (2 * key_heads), op.width // heads
+
+    def check(self, op: Op, widths: Sequence[int]) -> None:
+        require(min(op.attrs["heads"], op.attrs["key_heads"]) > 0, "heads and key_heads must be positive")
+        heads, key_heads, key_dim, value_dim = self.sizes(op)
+        require(heads % key_heads == 0, f"{heads} heads cannot share {key_heads} key heads evenly")
+        gates = [heads] * (len(self.inputs) - 4)
+        wanted = [*[key_heads * key_dim] * 2, *[heads * value_dim] * 2, *gates, heads * value_dim]
+        require([*widths, op.width] == wanted, f"its inputs and the result must have widths {wanted}")
+        columns, taps = sum(wanted[:3]), max(op.weights[0].shape[-1], 2)
+        own = {"convolution": (columns, 1, taps), "bias": (columns,), "gain": (value_dim,)}
+        shapes = [own.get(name, (heads,)) for name in self.weights]
+        require([it.shape for it in op.weights] == shapes, f"its weights must have the shapes {shapes}")
+        require(op.attrs.get("eps", 0) >= 0, "eps must not be negative")
+        require(op.attrs["copies"] > 1, "there must be two copies of the state or more")
+
+    def beyond_kernel(self, op: Op) -> str | None:
+        sizes, taps = self.sizes(op)[2:], op.weights[0].shape[-1]
+        if taps > MOST_TAPS or any(size % HEAD_UNIT or size > LARGEST_HEAD for size in sizes):
+            return (
+                f"its {self.label} has keys of {sizes[0]}, values of {sizes[1]} and a convolution over {taps} tokens;"
+                f" the kernel needs multiples of {HEAD_UNIT} up to {LARGEST_HEAD}, and at most {MOST_TAPS} tokens"
+            )
+        return None
 
     def recurrent_state(self, op: Op) -> RecurrentState:
-        raise NotImplementedError
+        (heads, _, key_dim, value_dim), (columns, _, taps) = self.sizes(op), op.weights[0].shape
+        return RecurrentState((heads, value_dim, key_dim), (taps - 1, columns), op.attrs["copies"])
 
     def advance(self, op: Op, state: Tensor, *operands: Tensor) -> tuple[Tensor, Tensor]:
         """For some tokens of one sequence, from a copy of its state: their results, and the state after the last."""
@@ -54,41 +89,10 @@ class GatedDelta(Recurrent):
     and its result is rms_norm(S q) * gain * silu(z).
     """
 
-    kind = "gated_delta"
+    kind, label = "gated_delta", "Gated DeltaNet"
     inputs = ("q", "k", "v", "z", "a", "b")
     weights = ("convolution", "log_rate", "step_bias", "gain")
     attrs = (Attr("heads", int), Attr("key_heads", int), Attr("eps", float), Attr("copies", int))
-
-    @staticmethod
-    def sizes(op: Op) -> tuple[int, int, int, int]:
-        """The heads, the key heads, and the size of a key and of a value."""
-        heads, key_heads, columns = op.attrs["heads"], op.attrs["key_heads"], op.weights[0].shape[0]
-        return heads, key_heads, (columns - op.width) // (2 * key_heads), op.width // heads
-
-    def check(self, op: Op, widths: Sequence[int]) -> None:
-        require(min(op.attrs["heads"], op.attrs["key_heads"]) > 0, "heads and key_heads must be positive")
-        heads, key_heads, key_dim, value_dim = self.sizes(op)
-        require(heads % key_heads == 0, f"{heads} heads cannot share {key_heads} key heads evenly")
-        wanted = [*[key_heads * key_dim] * 2, *[heads * value_dim] * 2, heads, heads, heads * value_dim]
-        require([*widths, op.width] == wanted, f"its inputs and the result must have widths {wanted}")
-        taps = max(op.weights[0].shape[-1], 2)
-        shapes = [(sum(wanted[:3]), 1, taps), (heads,), (heads,), (value_dim,)]
-        require([it.shape for it in op.weights] == shapes, f"its weights must have the shapes {shapes}")
-        require(op.attrs["eps"] >= 0, "eps must not be negative")
-        require(op.attrs["copies"] > 1, "there must be two copies of the state or more")
-
-    def beyond_kernel(self, op: Op) -> str | None:
-        sizes, taps = self.sizes(op)[2:], op.weights[0].shape[-1]
-        if taps > MOST_TAPS or any(size % HEAD_UNIT or size > LARGEST_HEAD for size in sizes):
-            return (
-                f"its Gated DeltaNet has keys of {sizes[0]}, values of {sizes[1]} and a convolution over {taps} tokens;"
-                f" the kernel needs multiples of {HEAD_UNIT} up to {LARGEST_HEAD}, and at most {MOST_TAPS} tokens"
-            )
-        return None
-
-    def recurrent_state(self, op: Op) -> RecurrentState:
-        (heads, _, key_dim, value_dim), (columns, _, taps) = self.sizes(op), op.weights[0].shape
-        return RecurrentState((heads, value_dim, key_dim), (taps - 1, columns), op.attrs["copies"])
 
     def spreads(self, op: Op) -> Sequence[tuple[float, float]]:
         """Some heads forget in a token or two, and others remember hundreds."""
@@ -101,9 +105,7 @@ class GatedDelta(Recurrent):
         q, k, v, z, a, b, convolution, log_rate, step_bias, gain = operands
         (heads, key_heads, key_dim, _), dtype = self.sizes(op), v.dtype
         matrices, tail = self.recurrent_state(op).parts(state)
-        window = torch.cat((tail, torch.cat((q, k, v), dim=1).float()))
-        mixed = sum(window[tap : tap + len(v)] * convolution[:, 0, tap] for tap in range(len(tail) + 1))
-        assert isinstance(mixed, torch.Tensor)
+        mixed, tail = _convolved(tail, (q, k, v), convolution)
         q, k, v = torch.split(silu(mixed.to(dtype)).float(), [q.shape[1], k.shape[1], v.shape[1]], dim=1)
         q, k = (x.reshape(len(x), key_heads, -1).repeat_interleave(heads // key_heads, dim=1) for x in (q, k))
         q, k = (x * (x.square().sum(-1, keepdim=True) + LENGTH_EPS).rsqrt() for x in (q, k))
@@ -116,21 +118,78 @@ class GatedDelta(Recurrent):
         read = torch.cat(results, dim=1).transpose(0, 1).to(dtype).float()
         normed = gain.to(dtype) * (read * (read.square().mean(-1, keepdim=True) + op.attrs["eps"]).rsqrt()).to(dtype)
         gated = (normed.flatten(1) * silu(z.float())).to(dtype)
-        return gated, torch.cat((matrices.flatten(), window[-len(tail) :].flatten()))
+        return gated, torch.cat((matrices.flatten(), tail.flatten()))
+
+
+class Mamba2(Recurrent):
+    """Mamba-2, from its first projection up to its norm. Its paper has C, B and x for q, k and v.
+
+    v, k and q, end to end, pass through a causal convolution of each column with a bias, and through SiLU. For each
+    token, with step = softplus(a + step_bias), a head's matrix S becomes
+
+        exp(-exp(log_rate) * step) * S + outer(step * v, k)
+
+    and its result is (S q + skip * v) * silu(z).
+    """
+
+    kind, label = "mamba2", "Mamba-2"
+    inputs = ("q", "k", "v", "z", "a")
+    weights = ("convolution", "log_rate", "step_bias", "skip", "bias")
+    attrs = (Attr("heads", int), Attr("key_heads", int), Attr("copies", int))
+
+    def spreads(self, op: Op) -> Sequence[tuple[float, float]]:
+        return (0, op.weights[0].shape[-1] ** -0.5), (-2, 1.5), (-2, 0.5), (1, 0.3), (0, 0.3)
+
+    def advance(self, op: Op, state: Tensor, *operands: Tensor) -> tuple[Tensor, Tensor]:
+        import torch
+        from torch.nn.functional import silu, softplus
+
+        q, k, v, z, a, convolution, log_rate, step_bias, skip, bias = operands
+        (heads, key_heads, _, _), dtype = self.sizes(op), v.dtype
+        matrices, tail = self.recurrent_state(op).parts(state)
+        mixed, tail = _convolved(tail, (v, k, q), convolution)
+        v, k, q = torch.split(silu((mixed + bias).to(dtype)).float(), [v.shape[1], k.shape[1], q.shape[1]], dim=1)
+        q, k = (x.reshape(len(x), key_heads, -1).repeat_interleave(heads // key_heads, dim=1) for x in (q, k))
+        v, step = v.reshape(len(v), heads, -1), softplus(a.float() + step_bias)
+        by_token = q, k, step[..., None] * v, (-log_rate.float().exp() * step)[..., None]
+        results = []
+        for chunk in zip(*(torch.split(x.transpose(0, 1), _CHUNK_TOKENS, 1) for x in by_token), strict=True):
+            result, matrices = _written_chunk(matrices, *chunk)
+            results.append(result)
+        read = torch.cat(results, dim=1).transpose(0, 1) + skip[:, None] * v
+        return (read.flatten(1) * silu(z.float())).to(dtype), torch.cat((matrices.flatten(), tail.flatten()))
+
+
+def _convolved(tail: Tensor, parts: tuple[Tensor, ...], taps: Tensor) -> tuple[Tensor, Tensor]:
+    """The parts end to end, after the convolution, and the tail that they leave."""
+    import torch
+
+    window = torch.cat((tail, torch.cat(parts, dim=1).float()))
+    mixed = sum(window[tap : tap + len(parts[0])] * taps[:, 0, tap] for tap in range(len(tail) + 1))
+    assert isinstance(mixed, torch.Tensor)
+    return mixed, window[-len(tail) :]
+
+
+def _decays(log_decay: Tensor) -> tuple[Tensor, Tensor]:
+    """From a chunk's start to each token, and from each token to each later one."""
+    total = log_decay.cumsum(1)
+    return total.exp(), (total - total.mT).tril().exp().tril()
+
+
+def _written_chunk(matrices: Tensor, q: Tensor, k: Tensor, writes: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor]:
+    """All but the first are `[heads, tokens, n]`. Gives S q for each token, and S after the last."""
+    since_start, between = _decays(log_decay)
+    results = since_start * (q @ matrices.mT) + (between * (q @ k.mT)) @ writes
+    return results, since_start[:, -1:] * matrices + writes.mT @ (between[:, -1:].mT * k)
 
 
 def _delta_chunk(
     matrices: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """All but the first are `[heads, tokens, n]`. Gives S q for each token, and S after the last.
-
-    What a token writes is linear in what the earlier ones wrote, so one triangular system gives all the writes.
-    """
+    """What a token writes is linear in what the earlier ones wrote, so one triangular system gives all the writes."""
     import torch
 
-    total = log_decay.cumsum(1)
-    since_start, between = total.exp(), (total - total.mT).tril().exp().tril()
+    since_start, between = _decays(log_decay)
     news = strength * (v - since_start * (k @ matrices.mT))
     writes = torch.linalg.solve_triangular(strength * between * (k @ k.mT), news, upper=False, unitriangular=True)
-    results = since_start * (q @ matrices.mT) + (between * (q @ k.mT)) @ writes
-    return results, since_start[:, -1:] * matrices + writes.mT @ (between[:, -1:].mT * k)
+    return _written_chunk(matrices, q, k, writes, log_decay)

@@ -1,4 +1,5 @@
-// The arithmetic of Gated DeltaNet, which the megakernel and prefill share.
+// The arithmetic of Gated DeltaNet, which the megakernel and prefill share. With S::MAMBA it is that of Mamba-2, which
+// writes its values without the correction, and norms nothing.
 //
 // One copy of a sequence's state is float32: a matrix [VALUE_DIM][KEY_DIM] for each head, and then the convolution's
 // last inputs, the oldest first. A seat has COPIES of them, and the state before position p is copy p % COPIES.
@@ -23,7 +24,7 @@ template <class S> struct DeltaRule {
   static constexpr int DK = S::KEY_DIM, DV = S::VALUE_DIM, GROUP = S::HEADS / S::KEY_HEADS, TAPS = S::TAPS;
   static constexpr int KEY_COLUMNS = S::KEY_HEADS * DK, COLUMNS = 2 * KEY_COLUMNS + S::HEADS * DV;
   static constexpr int ROW_BYTES = DK * 4, TAIL = S::HEADS * DV * ROW_BYTES, COPY_BYTES = TAIL + (TAPS - 1) * COLUMNS * 4;
-  // A token's record in shared memory: its q, k and v for one head, and then its decay and its strength.
+  // A token's record in shared memory: its q, k and v for one head, and then its decay, its strength and Mamba's skip.
   static constexpr int GATES = (2 * DK + DV) * 4, RECORD_BYTES = GATES + 16;
   // A warp takes this many rows of a matrix at a time.
   static constexpr int WARP_ROWS = 4, ROW_LANES = LANES / WARP_ROWS;
@@ -34,13 +35,15 @@ template <class S> struct DeltaRule {
   // Of a lane's quad, in the vector's own input. Lanes past a head's end repeat its last quad.
   static DEV int column(int vector, u32 head, int lane) { return (vector < VALUE ? head / GROUP : head) * size(vector) + least(lane * 4, size(vector) - 4); }
   // The same among the convolution's columns.
-  static DEV int joined(int vector, u32 head, int lane) { return vector * KEY_COLUMNS + column(vector, head, lane); }
+  static DEV int joined(int vector, u32 head, int lane) { return start(vector) + column(vector, head, lane); }
+  static DEV int start(int vector) { return !S::MAMBA ? vector * KEY_COLUMNS : vector == VALUE ? 0 : COLUMNS - (vector + 1) * KEY_COLUMNS; }
+  static DEV int vector_at(int joined) { return least((S::MAMBA ? COLUMNS - 1 - joined : joined) / KEY_COLUMNS, VALUE); }
   static DEV u32 in_tail(int age, int column) { return TAIL + (age * COLUMNS + column) * 4; }
 
   // Of one quad, token after token.
   struct Convolution {
     Quad taps[TAPS];  // as they lie in memory: all of a column's together
-    Quad last[TAPS - 1];
+    Quad last[TAPS - 1], bias;
 
     DEV Convolution(u64 weights, int column) {
 #pragma unroll
@@ -49,7 +52,7 @@ template <class S> struct DeltaRule {
 
     DEV Quad operator()(Quad input) {
       Quad mixed = Quad::each([&](int i) {
-        float sum = 0;
+        float sum = S::MAMBA ? bias.x[i] : 0.f;
 #pragma unroll
         for (int age = 0; age < TAPS; age++) sum += taps[(i * TAPS + age) / 4].x[(i * TAPS + age) % 4] * (age < TAPS - 1 ? last[age % (TAPS - 1)] : input).x[i];
         return op_silu(sum);
@@ -65,15 +68,17 @@ template <class S> struct DeltaRule {
   static DEV void stage(int record, int vector, int lane, Quad mixed) {
     bool mine = lane * 4 < size(vector);
     float factor = 1;
-    if (vector < VALUE) factor = inverse_root(sum_over_lanes(mine ? mixed.squares() : 0.f) + S::LENGTH_EPSILON) * (vector == QUERY ? S::QUERY_SCALE : 1.f);
+    if constexpr (!S::MAMBA)
+      if (vector < VALUE) factor = inverse_root(sum_over_lanes(mine ? mixed.squares() : 0.f) + S::LENGTH_EPSILON) * (vector == QUERY ? S::QUERY_SCALE : 1.f);
     if (mine) *shared<uint4>(record + (vector * DK + lane * 4) * 4) = Quad::each([&](int i) { return mixed.x[i] * factor; }).bits();
   }
 
-  // A decay near 1 is applied thousands of times, so it takes the exact functions.
+  // A decay near 1 is applied thousands of times, so it takes the exact functions. For Mamba, `b` is the skip.
   static DEV void stage_gates(int record, float a, float b, float log_rate, float step_bias) {
     float x = a + step_bias, step = x > 20.f ? x : log1pf(expf(x));
     shared<float>(record + GATES)[0] = expf(-expf(log_rate) * step) + (x - x);
-    shared<float>(record + GATES)[1] = op_sigmoid(b);
+    shared<float>(record + GATES)[1] = S::MAMBA ? step : op_sigmoid(b);
+    if (S::MAMBA) shared<float>(record + GATES)[2] = b;
   }
 
   // A lane's part of one row of a head's matrix. The lanes of a row take its quads in turn.
@@ -90,12 +95,12 @@ template <class S> struct DeltaRule {
 #pragma unroll
       for (int quad = 0; quad < QUADS; quad++) keys[quad] = Quad::of(*shared<uint4>(record + KEY * ROW_BYTES + byte(quad)));
       float decay = shared<float>(record + GATES)[0], strength = shared<float>(record + GATES)[1];
-      float write = strength * (shared<float>(record)[VALUE * DK + row] - decay * times(keys));
+      float value = shared<float>(record)[VALUE * DK + row], write = strength * (S::MAMBA ? value : value - decay * times(keys));
 #pragma unroll
       for (int quad = 0; quad < QUADS; quad++) quads[quad] = Quad::each([&](int i) { return decay * quads[quad].x[i] + write * keys[quad].x[i]; });
 #pragma unroll
       for (int quad = 0; quad < QUADS; quad++) keys[quad] = Quad::of(*shared<uint4>(record + QUERY * ROW_BYTES + byte(quad)));
-      return times(keys);
+      return S::MAMBA ? times(keys) + shared<float>(record + GATES)[2] * value : times(keys);
     }
 
     DEV void save(u64 row) const {
@@ -114,6 +119,13 @@ template <class S> struct DeltaRule {
     }
   };
 
-  // What norms a head's results, from the sum of their squares. An overflow must not come out as 0.
-  static DEV float norm_factor(float squares) { return inverse_root(squares * (1.f / DV) + S::EPSILON) + (squares - squares); }
+  // What norms a head's results, from a lane's sum of squares. An overflow must not come out as 0. A whole warp calls this.
+  static DEV float norm_factor(float own) {
+    if constexpr (S::MAMBA) {
+      return 1;
+    } else {
+      float squares = sum_over_lanes(own);
+      return inverse_root(squares * (1.f / DV) + S::EPSILON) + (squares - squares);
+    }
+  }
 };

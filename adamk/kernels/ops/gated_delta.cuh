@@ -1,4 +1,4 @@
-// Gated DeltaNet in the decode step. A unit is one head of one row, and its matrix comes through the ring.
+// Gated DeltaNet or Mamba-2 in the decode step. A unit is one head of one row, and its matrix comes through the ring.
 //
 // A row that continues other rows of its step starts from the state before the first of them, and takes them all in
 // again. It stores only the state after itself, in a copy that no row of the launch reads. So no unit waits for another,
@@ -74,6 +74,7 @@ template <class S, class K> struct GatedDelta {
   template <class From> DEV void receive_vector(int vector, From from) {
     int joined = Rule::joined(vector, unit.head, c.lane);
     typename Rule::Convolution convolution(S::convolution(c), joined);
+    if constexpr (S::MAMBA) convolution.bias = Quad::of(read_only<uint4>(S::bias(c) + joined * 4));
 #pragma unroll
     for (int age = 0; age < S::TAPS - 1; age++)
       if (unit.resumes()) convolution.last[age] = Quad::of(read_only<uint4>(before + Rule::in_tail(age, joined)));
@@ -87,17 +88,27 @@ template <class S, class K> struct GatedDelta {
   DEV void receive_gates() {
     float log_rate = read_only<float>(S::log_rate(c) + unit.head * 4), step_bias = read_only<float>(S::step_bias(c) + unit.head * 4);
     auto a = S::a(c);
-    auto b = S::b(c);
-    along_chain([&](int row, int record) {
-      u32 words[2] = {a.peek(row, unit.head), b.peek(row, unit.head)};
-      float step = a.settle(c, words[0], row, unit.head), strength = b.settle(c, words[1], row, unit.head);
-      if (c.lane == 0) Rule::stage_gates(record, step, strength, log_rate, step_bias);
-    });
+    if constexpr (S::MAMBA) {
+      float skip = read_only<float>(S::skip(c) + unit.head * 4);
+      along_chain([&](int row, int record) {
+        float step = a.settle(c, a.peek(row, unit.head), row, unit.head);
+        if (c.lane == 0) Rule::stage_gates(record, step, skip, log_rate, step_bias);
+      });
+    } else {
+      auto b = S::b(c);
+      along_chain([&](int row, int record) {
+        u32 words[2] = {a.peek(row, unit.head), b.peek(row, unit.head)};
+        float step = a.settle(c, words[0], row, unit.head), strength = b.settle(c, words[1], row, unit.head);
+        if (c.lane == 0) Rule::stage_gates(record, step, strength, log_rate, step_bias);
+      });
+    }
   }
 
   DEV void receive_z() {
     int column = Rule::column(VALUE, unit.head, c.lane);
-    Quad gain = Quad::of(read_only<uint4>(S::gain(c) + (u32)column % S::VALUE_DIM * 4)), z = await_quad(S::z(c), unit.row, column);
+    Quad gain{{1, 1, 1, 1}};
+    if constexpr (!S::MAMBA) gain = Quad::of(read_only<uint4>(S::gain(c) + (u32)column % S::VALUE_DIM * 4));
+    Quad z = await_quad(S::z(c), unit.row, column);
     gate = Quad::each([&](int i) { return gain.x[i] * op_silu(z.x[i]); });
   }
 
@@ -144,7 +155,7 @@ template <class S, class K> struct GatedDelta {
     bool mine = c.lane * 4 < S::VALUE_DIM;
     int column = Rule::column(VALUE, unit.head, c.lane);
     Quad results = Quad::of(*shared<uint4>(S::RESULTS + (u32)column % S::VALUE_DIM * 4));
-    float factor = Rule::norm_factor(sum_over_lanes(mine ? results.squares() : 0.f));
+    float factor = Rule::norm_factor(mine ? results.squares() : 0.f);
     auto output = S::output(c);
 #pragma unroll
     for (int i = 0; i < 4; i++)

@@ -11,6 +11,7 @@ struct Moments {
   // An overflowed sum would make the scale 0, and hide the overflow behind finite logits.
   DEV float scale(float spread, float epsilon) const { return inverse_root(spread + epsilon) + (mean_square - mean_square); }
   DEV float rms_norm(float x, float epsilon) const { return x * scale(mean_square, epsilon); }
+  DEV float group_rms_norm(float x, float epsilon) const { return rms_norm(x, epsilon); }
   // Where the mean dwarfs the deviation, the difference loses digits, but far fewer than 16-bit inputs would.
   DEV float layer_norm(float x, float epsilon) const { return (x - mean) * scale(fmaxf(mean_square - mean * mean, 0.f), epsilon); }
 };
@@ -41,6 +42,34 @@ template <class S, class K> DEV Moments moments_of(Consumer<K>& c, int row) {
   return {mean_of(0), mean_of(WARPS)};
 }
 
+template <class S> constexpr bool IN_GROUPS = requires { S::GROUPS; };
+
+// Leaves the mean square of each group of columns in shared memory. All consumer warps call this, and take them in turn.
+template <class S, class K> DEV void measure_groups(Consumer<K>& c, int row) {
+  constexpr int WIDTH = S::WIDTH / S::GROUPS, LOADS = least(ceil_div(WIDTH, 4 * LANES), 4);
+  static_assert(S::GROUPS <= 2 * K::CONSUMER_WARPS && WIDTH % 4 == 0, "the sums have room, and a load lies in one group");
+  auto input = S::input(c);
+#pragma unroll 1
+  for (int group = c.warp; group < S::GROUPS; group += K::CONSUMER_WARPS) {
+    float squares = 0;
+#pragma unroll 1
+    for (int first = 0; first < WIDTH; first += LOADS * 4 * LANES) {
+      auto column = [&](int load) { return first + (load * LANES + c.lane) * 4; };
+      uint4 words[LOADS];
+      input.await(c, words, [&](int load) { return input.address(row, group * WIDTH + least(column(load), WIDTH - 4)); });
+#pragma unroll
+      for (int load = 0; load < LOADS; load++) {
+        uint4 v = either(column(load) < WIDTH, words[load], uint4{0, 0, 0, 0});
+        float x[4] = {untagged(v.x), untagged(v.y), untagged(v.z), untagged(v.w)};
+        squares += sum_of<4>([&](int i) { return x[i] * x[i]; });
+      }
+    }
+    squares = sum_over_lanes(squares);
+    if (c.lane == 0) shared<float>(S::SUMS)[group] = squares * (1.f / WIDTH);
+  }
+  c.sync();
+}
+
 template <class S, class K> DEV void normalise(Consumer<K>& c, Span outputs) {
   if (!c.enter(outputs)) return;
   c.pause();
@@ -54,7 +83,9 @@ template <class S, class K> DEV void normalise(Consumer<K>& c, Span outputs) {
     if (c.warp == 0) input.settle(c, input.peek(row, begin), row, begin);  // a long wait is watched through one word
     c.sync();
     u32 word = input.peek(row, column);
-    Moments moments = moments_of<S>(c, row);
+    Moments moments{};
+    if constexpr (IN_GROUPS<S>) measure_groups<S>(c, row);
+    else moments = moments_of<S>(c, row);
     if (row * S::WIDTH <= outputs.begin) c.mark(), c.mark();
     // Whole warps take part. Their spare lanes repeat the last output, as one that is not theirs.
 #pragma unroll 1
@@ -63,6 +94,7 @@ template <class S, class K> DEV void normalise(Consumer<K>& c, Span outputs) {
         column = least(wanted, end - 1), word = input.peek(row, column);
         S::fetch(c, row, column, operands);
       }
+      if constexpr (IN_GROUPS<S>) moments.mean_square = shared<float>(S::SUMS)[(u32)column / (S::WIDTH / S::GROUPS)];
       S::finish(c, row, column, wanted < end, input.settle(c, word, row, column), moments, operands);
     }
     c.sync();

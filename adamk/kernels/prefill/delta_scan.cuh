@@ -1,9 +1,9 @@
-// Gated DeltaNet over the tokens of a prefill pass, in three kernels that run in this order.
+// Gated DeltaNet or Mamba-2 over the tokens of a prefill pass, in three kernels that run in this order.
 #pragma once
 #include "core/words.cuh"
 #include "ops/delta_rule.cuh"
 
-// One row of the pass, as artifact/helpers.py describes it. `args` has q, k, v, a and b as its inputs.
+// One row of the pass, as artifact/helpers.py describes it. `args` has q, k, v and the gates as its inputs.
 template <class S, class Args> struct DeltaRun {
   using Rule = DeltaRule<S>;
   const Args& args;
@@ -16,7 +16,7 @@ template <class S, class Args> struct DeltaRun {
 
   // The convolution's input for the run's token `at`. Those before its first come from the state.
   DEV Quad input(int vector, int column, int at) const {
-    if (at < 0) return at_start(Rule::in_tail(at + S::TAPS - 1, vector * Rule::KEY_COLUMNS + column));
+    if (at < 0) return at_start(Rule::in_tail(at + S::TAPS - 1, Rule::start(vector) + column));
     return Quad::of_narrow<typename S::Type>(narrow_input(vector, column, at));
   }
 
@@ -67,7 +67,8 @@ template <class S, class Args> struct DeltaScan {
     int own = thread_index() / LANES * WARP_TOKENS;
     auto token = [&](int nth) { return least(start + own + nth, end - 1); };
     u64 gates = ((u64)(run.first + token(lane % WARP_TOKENS)) * S::HEADS + head) * 2;
-    u16 a = read_only<u16>(args.input3 + gates), b = read_only<u16>(args.input4 + gates);
+    u16 a = read_only<u16>(args.input3 + gates), b = 0;
+    if constexpr (!S::MAMBA) b = read_only<u16>(args.input4 + gates);
     uint2 inputs[3][S::TAPS - 1 + WARP_TOKENS];
 #pragma unroll
     for (int vector = QUERY; vector <= VALUE; vector++)
@@ -78,6 +79,7 @@ template <class S, class Args> struct DeltaScan {
 #pragma unroll
     for (int vector = QUERY; vector <= VALUE; vector++) {
       typename Rule::Convolution convolution(args.weight0, Rule::joined(vector, head, lane));
+      if constexpr (S::MAMBA) convolution.bias = Quad::of(read_only<uint4>(args.weight4 + Rule::joined(vector, head, lane) * 4));
 #pragma unroll
       for (int age = 0; age < S::TAPS - 1; age++) {
         int at = token(age - (S::TAPS - 1));
@@ -88,7 +90,9 @@ template <class S, class Args> struct DeltaScan {
         Rule::stage((own + nth) * Rule::RECORD_BYTES, vector, lane, convolution(Quad::of_narrow<Type>(inputs[vector][nth + S::TAPS - 1])));
     }
     float log_rate = read_only<float>(args.weight1 + head * 4), step_bias = read_only<float>(args.weight2 + head * 4);
-    if (lane < WARP_TOKENS) Rule::stage_gates((own + lane) * Rule::RECORD_BYTES, widen<Type>(a), widen<Type>(b), log_rate, step_bias);
+    float second = widen<Type>(b);
+    if constexpr (S::MAMBA) second = read_only<float>(args.weight3 + head * 4);
+    if (lane < WARP_TOKENS) Rule::stage_gates((own + lane) * Rule::RECORD_BYTES, widen<Type>(a), second, log_rate, step_bias);
     sync_block();
   }
 };
@@ -101,12 +105,12 @@ template <class S, class Args> DEV void keep_delta_tail(const Args& args) {
   using Rule = DeltaRule<S>;
   constexpr int THREADS = S::WARPS * LANES, BLOCKS = ceil_div(Rule::COLUMNS, 4 * THREADS);
   DeltaRun<S, Args> run{args, sm_index() / BLOCKS};
-  int joined = (sm_index() % BLOCKS * THREADS + thread_index()) * 4, vector = least(joined / Rule::KEY_COLUMNS, VALUE);
+  int joined = (sm_index() % BLOCKS * THREADS + thread_index()) * 4, vector = Rule::vector_at(joined);
 #pragma unroll 1
   for (int stop = 0; stop < RUN_STOPS && run.tokens_to(stop) && joined < Rule::COLUMNS; stop++) {
     Quad last[S::TAPS - 1];
 #pragma unroll
-    for (int age = 0; age < S::TAPS - 1; age++) last[age] = run.input(vector, joined - vector * Rule::KEY_COLUMNS, run.tokens_to(stop) - (S::TAPS - 1) + age);
+    for (int age = 0; age < S::TAPS - 1; age++) last[age] = run.input(vector, joined - Rule::start(vector), run.tokens_to(stop) - (S::TAPS - 1) + age);
 #pragma unroll
     for (int age = 0; age < S::TAPS - 1; age++) store(run.state_at(stop) + Rule::in_tail(age, joined), last[age].bits());
   }
@@ -122,8 +126,9 @@ template <class S, class Args> DEV void gate_delta(const Args& args) {
   bool mine = lane * 4 < S::VALUE_DIM;
   u64 offset = ((u64)(sm_index() / BLOCKS) * S::HEADS * S::VALUE_DIM + column) * 2;
   Quad x = Quad::of_narrow<Type>(read_only<uint2>(args.input0 + offset)), z = Quad::of_narrow<Type>(read_only<uint2>(args.input1 + offset));
-  Quad gain = Quad::of(read_only<uint4>(args.weight0 + column % S::VALUE_DIM * 4));
-  float factor = Rule::norm_factor(sum_over_lanes(mine ? x.squares() : 0.f));
+  Quad gain{{1, 1, 1, 1}};
+  if constexpr (!S::MAMBA) gain = Quad::of(read_only<uint4>(args.weight0 + column % S::VALUE_DIM * 4));
+  float factor = Rule::norm_factor(mine ? x.squares() : 0.f);
   Quad y = Quad::each([&](int i) { return x.x[i] * factor * gain.x[i] * op_silu(z.x[i]); });
   if (mine) store(args.output0 + offset, uint2{Type::pack(y.x[0], y.x[1]), Type::pack(y.x[2], y.x[3])});
 }

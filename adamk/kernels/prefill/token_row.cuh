@@ -107,6 +107,18 @@ template <class Type, int WIDTH, int THREADS, int BLOCKS> struct TokenRow {
     return of([&](int i) { return offset ? (offset + gain.x[i]) * (a.x[i] * factor) : gain.x[i] * rounded<Type>(a.x[i] * factor); });
   }
 
+  static DEV TokenRow group_rms_norm(const TokenRow& a, u64 gains, float epsilon, int groups) {
+    TokenRow gain = load(gains, 0), factors{};
+#pragma unroll 1
+    for (int group = 0; group < groups; group++) {
+      auto inside = [&](int i) { return (u32)(column(i / RUN) + i % RUN - group * (WIDTH / groups)) < (u32)(WIDTH / groups); };
+      float factor = inverse_root(groups * mean_of([&](int i) { return inside(i) ? a.x[i] * a.x[i] : 0.f; }) + epsilon);
+#pragma unroll
+      for (int i = 0; i < RUNS * RUN; i++) factors.x[i] = inside(i) ? factor : factors.x[i];
+    }
+    return of([&](int i) { return gain.x[i] * rounded<Type>(a.x[i] * factors.x[i]); });
+  }
+
   static DEV TokenRow layer_norm(const TokenRow& a, u64 gains, float epsilon, float offset = 0) { return layer_norm(a, gains, u64{}, epsilon, offset); }
 
   static DEV TokenRow layer_norm(const TokenRow& a, u64 gains, u64 biases, float epsilon, float offset = 0) {

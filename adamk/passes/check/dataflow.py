@@ -129,12 +129,20 @@ def _check_overwrites(order: Sequence[Task]) -> None:
         writers = (other for read in task.scattered for other in users[read.version] if _overlap(other.writes, read))
         return dict.fromkeys(writer.gated for writer in writers) or [task.gated]
 
+    def follows_a_pair(task: Task, write: Access, received: tuple[Access, ...]) -> bool:
+        """Whether each word waits for one in its place, whose writer had proof enough."""
+        for read in (read for own, read in task.paired if own == write):
+            proofs = {other.gated for other in users[read.version] if _overlap(other.writes, read)}
+            if proofs and not any(rivals(task, write, received + proof) for proof in proofs):
+                return True
+        return False
+
     for task in order:
         for write in task.writes:
             # The SM's last gather mostly settles it, and many tasks share that proof.
             last = gathered[task.sm]
             for received in evidence(task) if rivals(task, write, last) else ():
-                if others := rivals(task, write, last + received):
+                if (others := rivals(task, write, known := last + received)) and not follows_a_pair(task, write, known):
                     buffer = write.version[0]
                     raise Invalid(f"{task.name} may overwrite `{buffer}` while {others[0].name} still uses it")
         if task.gathers:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
 
-from adamk.graph.ops import GatedDelta
+from adamk.graph.ops import Recurrent
 from adamk.ir.schedule import (
     AttendPhase,
     EmbedPhase,
@@ -189,12 +189,12 @@ def _unit(name: str, sm: int, phase: AttendPhase, words: _Words, number: int, tr
 
 
 def _recurrence(name: str, sm: int, phase: RecurPhase, words: _Words, number: int) -> Task:
-    heads, key_heads, key_dim, value_dim = GatedDelta.sizes(phase.stage.op)
+    heads, key_heads, key_dim, value_dim = Recurrent.sizes(phase.stage.op)
     row, head = divmod(number, heads)
     keys, values = (
         (at * size, (at + 1) * size) for at, size in ((head // (heads // key_heads), key_dim), (head, value_dim))
     )
-    spans = list(zip(phase.stage.inputs, (keys, keys, values, values, *[(head, head + 1)] * 2), strict=True))
+    spans = list(zip(phase.stage.inputs, (keys, keys, values, values, *[(head, head + 1)] * 2), strict=False))
     reads = tuple(words.in_row(link, row, run_of(*span)) for link, span in spans)
     earlier = replace(words, rows=range(row if phase.tiling.chain_rows > 1 else 0))
     possible = tuple(earlier.in_all_rows(words.version(link), link.width, *span) for link, span in spans)

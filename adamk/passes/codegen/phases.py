@@ -86,6 +86,7 @@ def _normalise(phase: NormalisePhase, symbols: Symbols, workspace: int) -> Phase
     finish_parameters = "int row, int column, bool mine, float x, Moments moments, const Fetched& operands"
     members = [
         constants(WIDTH=stage.width, SUMS=workspace),
+        *(constants(GROUPS=op.attrs["groups"]) for op in stage.norms[:1] if "groups" in op.attrs),
         f"struct Fetched {{ u16 weights[{len(weights)}]; u32 inputs[{max(len(inputs), 1)}]; }};",
         f"static DEV auto input({CONSUMER}) {{ return {symbols.channel(stage.input)}; }}",
         *block(f"static DEV void fetch({CONSUMER}, int row, int column, Fetched& operands)", fetch),

@@ -3,7 +3,7 @@
 from math import prod
 
 from adamk.graph import Op
-from adamk.graph.ops.recurrent import LENGTH_EPS, GatedDelta
+from adamk.graph.ops.recurrent import LENGTH_EPS, Mamba2, Recurrent
 from adamk.ir.schedule import RecurPhase
 from adamk.passes.codegen.phase_code import CONSUMER, EITHER_ROLE, PhaseCode, paging
 from adamk.passes.codegen.symbols import Symbols, block, constants, optional_real
@@ -11,10 +11,15 @@ from adamk.passes.codegen.symbols import Symbols, block, constants, optional_rea
 
 def delta_constants(op: Op) -> list[str]:
     """For kernels/ops/delta_rule.cuh."""
-    heads, key_heads, key_dim, value_dim = GatedDelta.sizes(op)
-    return [
+    heads, key_heads, key_dim, value_dim = Recurrent.sizes(op)
+    shape = [
         constants(HEADS=heads, KEY_HEADS=key_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim),
-        constants(TAPS=op.weights[0].shape[-1], COPIES=op.attrs["copies"]),
+        constants(TAPS=op.weights[0].shape[-1], COPIES=op.attrs["copies"], MAMBA=int(op.is_a(Mamba2))),
+    ]
+    if op.is_a(Mamba2):
+        return shape
+    return [
+        *shape,
         *optional_real("EPSILON", op.attrs["eps"]),
         *optional_real("LENGTH_EPSILON", LENGTH_EPS),
         *optional_real("QUERY_SCALE", key_dim**-0.5),

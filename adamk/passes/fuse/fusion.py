@@ -124,6 +124,7 @@ class _Fusion:
     def _normalise(self, first: Op) -> Normalise:
         link = self._read(first.inputs[0])
         norms = [op for op in self.ops if op.inputs == first.inputs and self._stands_alone(op)]
+        norms = [op for op in norms if op.attrs.get("groups") == first.attrs.get("groups")]
         name = "+".join(op.output for op in norms)
         return Normalise(name, self.section, link, tuple(norms), self._epilogue(norms, self._follow(norms)))
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from adamk.artifact.helpers import Launch
 from adamk.graph import Op
-from adamk.graph.ops import GatedDelta
+from adamk.graph.ops import Recurrent
 from adamk.ir.layout import LANES, STATE_ROWS, ceil_div, record_bytes
 from adamk.passes.codegen.recurrence import delta_constants
 from adamk.passes.codegen.symbols import block, constants
@@ -15,11 +15,14 @@ _WARPS, _CHUNK_TOKENS = 8, 32
 
 
 def delta_kernels(op: Op, number: int, kind: str) -> Iterator[tuple[Launch, Source]]:
-    """The scan, the convolution's tail, and the gated norm."""
-    state, threads, scanned = GatedDelta().recurrent_state(op), _WARPS * LANES, f"scan of {op.output}"
-    (heads, rows, _), (q, k, v, z, a, b) = state.matrices, op.inputs
-    *others, gain = (weight.name for weight in op.weights)
-    scan = Launch("runs", (q, k, v, a, b), tuple(others), (scanned,), op.width, ("runs", "states"), threads=threads)
+    """The scan, the convolution's tail, and the gate with its norm."""
+    state, threads, scanned = Recurrent().recurrent_state(op), _WARPS * LANES, f"scan of {op.output}"
+    (heads, rows, _), (q, k, v, z, *gates) = state.matrices, op.inputs
+    weights = {role: weight.name for role, weight in zip(op.definition.weights, op.weights, strict=True)}
+    gain = (weights.pop("gain"),) if "gain" in weights else ()
+    scan = Launch(
+        "runs", (q, k, v, *gates), tuple(weights.values()), (scanned,), op.width, ("runs", "states"), threads=threads
+    )
     launches = {
         "scan_delta": replace(
             scan, blocks=heads * rows // (_WARPS * STATE_ROWS), smem_bytes=_CHUNK_TOKENS * record_bytes(state)
@@ -28,7 +31,7 @@ def delta_kernels(op: Op, number: int, kind: str) -> Iterator[tuple[Launch, Sour
             scan, inputs=(q, k, v), weights=(), outputs=(), blocks=ceil_div(state.tail[1], 4 * threads)
         ),
         "gate_delta": Launch(
-            "heads", (scanned, z), (gain,), (op.output,), op.width, threads=threads, blocks=ceil_div(heads, _WARPS)
+            "heads", (scanned, z), gain, (op.output,), op.width, threads=threads, blocks=ceil_div(heads, _WARPS)
         ),
     }
     shape = [f"using Type = {kind};", *delta_constants(op), constants(WARPS=_WARPS, CHUNK_TOKENS=_CHUNK_TOKENS)]

@@ -1,0 +1,30 @@
+# Nemotron 3 Nano: each layer has only Mamba-2 (M), attention (*), or 128 experts of which a token uses 6 (E)
+source: nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16
+architecture:
+  model_type: nemotron_h
+  architectures: [NemotronHForCausalLM]
+  dtype: bfloat16
+  num_hidden_layers: 52
+  hybrid_override_pattern: "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"
+  hidden_size: 2688
+  intermediate_size: 1856
+  moe_intermediate_size: 1856
+  moe_shared_expert_intermediate_size: 3712
+  n_routed_experts: 128
+  num_experts_per_tok: 6
+  routed_scaling_factor: 2.5
+  mlp_hidden_act: relu2
+  num_attention_heads: 32
+  num_key_value_heads: 2
+  head_dim: 128
+  mamba_num_heads: 64
+  mamba_head_dim: 64
+  n_groups: 8
+  ssm_state_size: 128
+  conv_kernel: 4
+  layer_norm_epsilon: 1.0e-5
+  max_position_embeddings: 262144
+  vocab_size: 131072
+  tie_word_embeddings: false
+  bos_token_id: 1
+  eos_token_id: 2
