@@ -81,6 +81,13 @@ def blaming(action: str) -> Iterator[None]:
         raise Unsupported(f"{action}{where} ({type(error).__name__}: {cause})") from error
 
 
+@contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """Some models fetch and run kernels of their own, if the `kernels` package is installed and they are listed."""
+    with patch.dict(getattr(hub_kernels, "_HUB_KERNEL_MAPPING", {}), clear=True):
+        yield
+
+
 def build_model(parsed: Any) -> Model:
     layers = getattr(parsed.get_text_config(), "num_hidden_layers", None)
     if not isinstance(layers, int) or not 1 <= layers <= MAX_LAYERS:
@@ -93,8 +100,7 @@ def build_model(parsed: Any) -> Model:
     with blaming("transformers cannot build it from this config"):
         # Eager attention is each model's own statement of its maths: the fused backends drop what they cannot do,
         # such as soft caps. Naming the backends also overrides a config that asks for kernels from the hub.
-        # Some models fetch and run kernels of their own, if the `kernels` package is installed and they are listed.
-        with torch.device("meta"), patch.dict(getattr(hub_kernels, "_HUB_KERNEL_MAPPING", {}), clear=True):
+        with torch.device("meta"), without_hub_kernels():
             module = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
                 parsed,
                 dtype=torch.float32,

@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
+from adamk.capture.model import without_hub_kernels
 from adamk.checkpoint.interleaved import FUSED
 from adamk.errors import CheckError
 from adamk.graph import PACKED_COPY, Graph
@@ -121,7 +122,7 @@ class Upstream:
         # Of transformers' backends, only the eager one has a soft cap in every version.
         options = {"attn_implementation": "eager"} if getattr(settings, "attn_logit_softcapping", None) else {}
         options |= {"experts_implementation": "eager"} if self._parts else {}  # It copies no weights, in any type.
-        with torch.device("meta"):
+        with torch.device("meta"), without_hub_kernels():
             model = AutoModelForCausalLM.from_config(settings, dtype=sample.dtype, trust_remote_code=False, **options)  # type: ignore[no-untyped-call]
         self._model = model.eval()
         # Its cache needs the config, to have layers for recurrent state.

@@ -65,7 +65,9 @@ def test_a_preset_has_the_published_parameter_count(name):
     import torch
     from transformers import AutoModelForCausalLM
 
-    with torch.device("meta"):
+    from adamk.capture.model import without_hub_kernels
+
+    with torch.device("meta"), without_hub_kernels():
         model = AutoModelForCausalLM.from_config(transformers_config(architecture(name)))
     assert model.num_parameters() == MODELS[name][1]
 
