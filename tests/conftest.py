@@ -37,6 +37,17 @@ def empty_cache(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def _returned_gpu_memory(request):
+    """Workers share the card, and PyTorch would keep the most that each had ever used."""
+    yield
+    if request.node.get_closest_marker("gpu"):
+        import torch
+
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     if _IN_WORKER:

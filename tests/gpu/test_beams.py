@@ -58,7 +58,8 @@ def test_a_wide_pass_and_a_prompts_scores_match_float32(graphed):
 def test_a_whole_search_is_queued_without_waiting_for_the_card(artifact, choices):
     engine = adamk.load(artifact, "random")
     executor, tree, events = engine.executor, choices and PrefixTree.of(choices, [0, 2]), []
-    request = with_search(CheckedRequest("", contract.prompt_of(14), 5, tree=tree), Beam(40), planner_of(executor))
+    request = CheckedRequest("", contract.prompt_of(14), 5, tree=tree, end_tokens=frozenset({0, 2} if tree else ()))
+    request = with_search(request, Beam(40), planner_of(executor))
     scheduler, pending = plain_scheduler(engine.runner), []
     scheduler.add(request)
     torch.cuda.set_sync_debug_mode("error")

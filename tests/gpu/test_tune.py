@@ -33,7 +33,7 @@ def test_a_tuned_build_verifies(tmp_path, monkeypatch, capsys):
     assert [each["choices"] for each in built["plan"]["variants"]] == [each.choices for each in variants]
 
     code, verified = command(capsys, "verify", built["path"], "--weights", "random")
-    assert (code, verified["verdict"]) == (0, "meets"), verified
+    assert (code, verified.get("verdict")) == (0, "meets"), verified
     assert [(each["batch"], each["context"]) for each in verified["variants"]] == [
         (v.batch, v.context) for v in variants
     ]

@@ -46,7 +46,7 @@ CASES = {
         {"batch": 8, "direct": 1, "attention_rows": 1, "max_context": 64},
     ),
     "the step's experts": (mixture(decoder(layers=1)), {"batch": 4, "max_context": 64, "arrangement": STEP_EXPERTS}),
-    "layers that differ in their heads": (two_shapes(heads=2), {"batch": 3, "attention_rows": 2, "max_context": 48}),
+    "layers that differ in their heads": (two_shapes(heads=2), {"batch": 4, "attention_rows": 2, "max_context": 48}),
     "two ranks": (decoder(layers=1), {"batch": 4, "ranks": 2, "sms": 2, "max_context": 64}),
 }
 
