@@ -66,6 +66,8 @@ class Speculation:
 
     def cached_positions(self, sequence: SequenceState, count: int, kept: int) -> int:
         """The draft model's, after a round that kept so many of `count` tokens. Call before the sequence changes."""
+        if self.head and self.head.block:  # It has followed the step that verified.
+            return sequence.length - 1 + kept
         if self.head:  # The model's hidden states replace what it has cached for its own guesses.
             return sequence.length - 2
         return sequence.length - 1 + min(kept, count - 1)  # It never reads its last token.

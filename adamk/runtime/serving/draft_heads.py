@@ -50,10 +50,10 @@ class _Head(DraftModel):
         cos, sin = angles.cos(), angles.sin()
         self._turns = (torch.stack((cos, cos, -sin, sin), dim=1) * rope.attrs["scale"]).to(self._taps.dtype)
 
-    def _places(self, sequence: SequenceState, start: int, end: int) -> NDArray[np.int64]:
+    def _places(self, table: Sequence[int], start: int, end: int) -> NDArray[np.int64]:
         """Rows of each position, its page, its slot there, and its place among the hidden states."""
         size, positions = self.runner.cache.page_tokens, np.arange(start, end)
-        pages = np.array(sequence.pages[start // size : end // size + 1])[positions // size - start // size]
+        pages = np.array(table[start // size : end // size + 1])[positions // size - start // size]
         return np.stack([positions, pages, positions % size, pages * size + positions % size])
 
     def _chunks(self, columns: Sequence[NDArray[np.int64]]) -> Sequence[Tensor]:
@@ -101,10 +101,8 @@ class DFlash(_Head):
     """One step drafts a whole block: the newest token and a mask token for each guess, all of which see each other."""
 
     def draft(self, counts: dict[SequenceState, int]) -> Tensor:
-        for positions, pages, slots, places in self._chunks(
-            [self._places(it, it.drafted, _newest(it)) for it in counts]
-        ):
-            self._cache(self._normed(self._features(places), self.head.feature_norm), positions, pages, slots)
+        if lacking := [self._places(it.pages, it.drafted, _newest(it)) for it in counts if it.drafted < _newest(it)]:
+            self._catch_up(lacking)
         masks = [self.head.mask_token]
         rows = [Row([it.tokens[-1], *masks * count], _newest(it), it.pages) for it, count in counts.items()]
         inputs = self.runner.inputs(rows, blocks=self.runner.artifact.graph.bidirectional)
@@ -124,6 +122,14 @@ class DFlash(_Head):
         seats = self._sampler.begin(list(counts), before, self._likeliest(kernel, guesses - 1))
         return self._drawn([it for it, count in counts.items() for _ in range(count)], seats, kernel.logits[guesses])
 
+    def follow(self, rows: Sequence[Row]) -> None:
+        """Caches every row, kept or not, while the host reads the result. So the next round can start at once."""
+        self._catch_up([self._places(row.pages, row.start, row.end) for row in rows])
+
+    def _catch_up(self, columns: Sequence[NDArray[np.int64]]) -> None:
+        for positions, pages, slots, places in self._chunks(columns):
+            self._cache(self._normed(self._features(places), self.head.feature_norm), positions, pages, slots)
+
 
 class Eagle(_Head):
     """A step for each token. It reads a position's feature and the next token, and its output is the next feature.
@@ -142,7 +148,7 @@ class Eagle(_Head):
         )
         ahead = np.zeros((depths, len(sequences)), dtype=np.int64)
         for row, it in enumerate(sequences):
-            ahead[: counts[it], row] = self._places(it, _newest(it) - 1, _newest(it) - 1 + counts[it])[3]
+            ahead[: counts[it], row] = self._places(it.pages, _newest(it) - 1, _newest(it) - 1 + counts[it])[3]
         places, unread = upload(ahead, self._device), torch.zeros_like(tokens)
         seats = None if all(is_greedy(it.request) for it in sequences) else self._sampler.begin(sequences)
         drawn = tokens.new_zeros((depths, len(sequences)))
@@ -162,7 +168,8 @@ class Eagle(_Head):
     def _lacking(self, sequence: SequenceState) -> NDArray[np.int64]:
         """As `_places`, with the next token, for the positions before the one that its first step takes."""
         start, end = sequence.drafted, _newest(sequence) - 1
-        return np.vstack([self._places(sequence, start, end), np.array(self._text(sequence, start + 1)[:-1], np.int64)])
+        following = np.array(self._text(sequence, start + 1)[:-1], np.int64)
+        return np.vstack([self._places(sequence.pages, start, end), following])
 
     def _joined(self, tokens: Tensor, features: Tensor) -> Tensor:
         embedded = self._normed(self._weights[EMBEDDING].index_select(0, tokens), self.head.embedding_norm)

@@ -32,6 +32,9 @@ class DraftModel:
         """That many tokens for each sequence, end to end. It never waits for the device."""
         raise NotImplementedError
 
+    def follow(self, rows: Sequence[Row]) -> None:
+        """Call once the step that verifies its drafts is queued, with those sequences' rows."""
+
     def faults(self) -> Tensor:
         """If one is not 0, `check` raises."""
         return torch.stack([kernel.fault for kernel in self._kernels])

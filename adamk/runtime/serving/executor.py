@@ -285,6 +285,8 @@ class Executor:
                 self._sampler.sample(owners, seats, allowed, chosen, torch.empty_like(chosen))
             drafted = None if early or tokens is None else self._drafted(tokens)
             pending = self._pending(step, logits, chosen, _most_logprobs(step.sequences), [kernel])
+            if self.draft and counts:
+                self.draft.follow([row for it, row in zip(step.sequences, rows, strict=True) if it in counts])
             return replace(pending, drafted=drafted)
 
         return logits, draw
