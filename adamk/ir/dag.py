@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 Kind = Literal[
     "load", "lookup", "gather", "count", "copy", "norm", "product", "reduce", "scan", "merge", "join", "handover",
-    "route", "exchange", "fetch",
+    "route", "exchange", "fetch", "stream", "hold",
 ]  # fmt: skip
 
 RING = "ring"
@@ -30,11 +30,12 @@ class Node(NamedTuple):
     """For a load, the mean over all SMs of what they take from memory. For a product, the activations that it reads.
     For a scan, the mean of what is read again by another set of heads. For a join, what one output reads.
     For a gather beside packed weights, the batch rows after the first. For a fetch, which gathers straight into
-    registers, what it norms."""
+    registers, what it norms; and likewise for a hold, which moves a chunk there from shared memory. For a stream, which
+    is a chunk's bulk copies, what the buffers have room for."""
     repeats: int = 1
     """Serial parts: a load's copies, a gather's or a join's round trips, a product's quads of batch rows, a scan's
     tiles for one warp, a reduction's or a merge's turns, a route's choices. For a fetch, 0 if it is not
-    the first, since the warps then overlap their trips."""
+    the first, since the warps then overlap their trips. For a hold, a warp's units."""
     broken_rows: int = 0
     """In a load of one chunk among several, its rows or slabs."""
     codes: int = 0
@@ -43,6 +44,8 @@ class Node(NamedTuple):
     """Whether a gather gives digits, or a product takes them. Such a product repeats for each two batch rows."""
     lossless: bool = False
     """Whether a product's codes are those of lossless packing."""
+    bulk_inputs: bool = False
+    """Whether a product's inputs came by bulk copies."""
 
 
 @dataclass(frozen=True)

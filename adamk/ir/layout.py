@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 
 from adamk.artifact.kernel import LOSSLESS_COPY, cache_pointer_names, state_pointer_name
 from adamk.graph import LAYER, Graph, Weight
+from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.graph.op import RecurrentState
 from adamk.ir.stages import Stages
 
@@ -18,6 +19,8 @@ GROUP_ROWS = 8
 """Weight rows in one tensor-core instruction."""
 QUAD_ROWS = 4
 """Batch rows in one tensor-core instruction."""
+OCTET_ROWS = 2 * QUAD_ROWS
+"""The same for packed weights and full tiles."""
 DIGITS = 3
 """The bytes of an activation that is multiplied as a whole number."""
 TILE_TOKENS = 16
@@ -27,6 +30,8 @@ STATE_ROWS = 4
 """The rows of a recurrent matrix that a warp takes at a time: a group."""
 MEASURED_ROWS = 32
 """The cost model was fitted to steps of at most this many rows, without full tiles or splits of the batch."""
+MOST_INPUT_BUFFERS = 8
+"""That a consumer warp fills by bulk copies. Each has a barrier of 8 bytes."""
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -39,7 +44,12 @@ def round_up(a: int, multiple: int) -> int:
 
 def split_rows(batch: int, splits: int) -> int:
     """The batch rows that one warp multiplies."""
-    return batch if splits == 1 else round_up(ceil_div(batch, splits), 2 * QUAD_ROWS)
+    return batch if splits == 1 else round_up(ceil_div(batch, splits), OCTET_ROWS)
+
+
+def input_buffer_bytes(warp_rows: int, buffers: int, chunk_units: int, normed: bool) -> int:
+    """For one warp's bulk copies of its input. Each buffer holds a unit, and gains have a chunk's units more."""
+    return (buffers * round_up(warp_rows, OCTET_ROWS) + normed * (buffers + chunk_units)) * UNIT_COLUMNS * ELEMENT_BYTES
 
 
 def rows_in_a_warp(unit_rows: int, unit_heads: int) -> int:
@@ -69,7 +79,9 @@ class ProjectionTiling:
     row_granule: int
     """SMs get their outputs in multiples of this."""
     chunk_buffers: int
-    """0 gathers tagged words. More waits for a counter, and keeps this many packed chunks in flight or in use."""
+    """0 gathers tagged words. More waits for a counter, and keeps this many packed chunks in flight or in use.
+
+    With `direct`, 2 or more are each warp's buffers for bulk copies, of one unit each."""
     digits: int
     """1 if integer weights are multiplied as integers, by activations in digits. It needs tagged words."""
     gather_rows: int
@@ -93,6 +105,10 @@ class ProjectionTiling:
     @property
     def counted(self) -> bool:
         return self.chunk_buffers > 0
+
+    @property
+    def bulk_inputs(self) -> bool:
+        return bool(self.direct) and self.chunk_buffers > 1
 
     @property
     def in_halves(self) -> bool:

@@ -312,8 +312,8 @@ class Schedule:
         )
 
     @property
-    def paired_buffers(self) -> frozenset[str]:
-        """Those whose 16-bit rows lie in pairs, which suits a direct gather for packed weights or full tiles."""
+    def octet_buffers(self) -> frozenset[str]:
+        """Those whose 16-bit rows lie in octets, which suits a direct gather for packed weights or full tiles."""
         phases = (phase for phase in self.phases if isinstance(phase, ProjectPhase) and phase.tiling.direct)
         in_octets = (phase.stage for phase in phases if phase.stage.codecs[0].packed or phase.tiling.full_tiles)
         return frozenset(stage.input.buffer for stage in in_octets if stage.sharing(self.batch) > 1)

@@ -24,7 +24,7 @@ class Cause:
 CAUSES = (
     Cause("loads", "frame", ("load",)),
     Cause("products", "work", ("product", "scan")),
-    Cause("inputs", "input", ("gather", "fetch", "count", "copy", "norm", "lookup")),
+    Cause("inputs", "input", ("gather", "fetch", "stream", "hold", "count", "copy", "norm", "lookup")),
     Cause("reductions", "finish", ("reduce", "merge", "join", "route")),
     Cause("hand-overs", "wait", ("handover", "exchange")),
     Cause("launch", "table", ()),

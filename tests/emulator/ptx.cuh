@@ -176,7 +176,9 @@ DEV void start_copy(int to, u64 from, u32 bytes, machine::Barrier* barrier) {
 DEV u64 evict_first_policy() { return 0; }
 DEV void fence_before_bulk_copies() { current->needs_fence = false; }
 
-DEV void bulk_copy(int to, u64 from, u32 bytes, int barrier, u64) {
+DEV void fence_before_bulk_reads() {}
+
+DEV void bulk_copy(int to, u64 from, u32 bytes, int barrier, u64 = 0) {
   require(!current->needs_fence, "a bulk copy may overtake reads of its target");
   start_copy(to, from, bytes, &barrier_at(barrier));
 }

@@ -76,14 +76,14 @@ def test_thousands_of_replayed_steps_repeat_bit_for_bit(code_path, batch, form):
     assert decode(replay.replay) == launched
 
 
-@pytest.mark.parametrize("direct", [0, 1])
-def test_a_page_is_never_refilled_under_its_readers(direct):
+@pytest.mark.parametrize("pin", [{"direct": 0}, {"direct": 1}, {"bulk_inputs": 1}], ids=str)
+def test_a_page_is_never_refilled_under_its_readers(pin):
     """The prefetcher makes refills quick, and gathering 16 long rows makes reads of shared memory slow.
 
     Without the loaders' fence, about one step in a hundred of such a kernel had other bits on an H100.
     """
     graph = packed(decoder(2048, 6144, 16, 8, 128, layers=28, vocabulary=2001, head_norm=True), INT4)
-    rig = Rig(graph, "cuda", 16, max_context=512, direct=direct, prefetch_pages=8)
+    rig = Rig(graph, "cuda", 16, max_context=512, prefetch_pages=8, **pin)
     for pool in rig.pools(rig.cache):
         pool.normal_()
     inputs, checksums = rig.inputs(list(range(16)), [512] * 16), []

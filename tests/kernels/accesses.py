@@ -56,8 +56,9 @@ def _words_by_address(rig, schedule):
             + (pair % 2 * 16 + pair // 4 % 4 * 4 + pair // 16 * 2 + pair // 2 % 2) * 4
             + column % 2 * 2
         )
-        paired = row // 2 * stride * 4 + byte // 64 * 128 + row % 2 * 64 + byte % 64
-        narrow = paired if "PAIRED" in field else row * stride * 2 + byte
+        octet, lane = byte // 128 * field.get("OCTETS", 0) + row // 8, row % 4 * 8 + row // 4 % 2 * 4
+        in_octets = octet * 1024 + byte // 64 % 2 * 512 + lane * 16 + byte % 64
+        narrow = in_octets if "OCTETS" in field else row * stride * 2 + byte
         forms = {"WORDS": (row * stride + column) * 4, "PACKED": narrow, "HALVES": narrow, "LAST_HALVES": narrow}
         for offsets in (field[form] + each for form, each in forms.items() if field.get(form)):
             words |= {scratch + offset: (name, word) for word, offset in enumerate(offsets.tolist())}

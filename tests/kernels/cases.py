@@ -52,8 +52,18 @@ CASES = {
     ),
     "64 rows in full tiles, gathered directly, in two ranges": (
         decoder(hidden=256, heads=2, kv_heads=1, layers=1, vocabulary=90),
-        {"batch": 64, "direct": 1, "max_context": 48, "shorter": [(16, {"batch_splits": 2})]},
+        {"batch": 64, "direct": 1, "bulk_inputs": 0, "max_context": 48, "shorter": [(16, {"batch_splits": 2})]},
         [[*range(17), *[9] * 46, 40], [*[16] * 64]],
+    ),
+    "64 rows in bulk copies: several blocks, an odd number of laps, and a ragged last chunk": (
+        decoder(hidden=1344, inner=704, heads=2, kv_heads=1, layers=1, vocabulary=90),
+        {"batch": 64, "bulk_inputs": 1, "chunk_buffers": 2, "chunk_columns": 512, "max_context": 48},
+        [[*range(17), *[9] * 46, 40]],
+    ),
+    "25 rows in bulk copies, in four splits, fp16, some weights packed": (
+        packed(decoder(hidden=576, inner=192, heads=2, kv_heads=1, dtype="fp16"), INT4, down_proj=None),
+        {"batch": 25, "bulk_inputs": 1, "batch_splits": 4, "chunk_columns": 256, "page_bytes": 4096},
+        [[(23 * row) % 61 for row in range(25)]],
     ),
     "41 rows in four splits of which one is empty, ragged chunks, fp16, cp.async, some weights packed": (
         packed(decoder(hidden=328, inner=136, heads=2, kv_heads=1, layers=1, dtype="fp16"), None, o_proj=INT4),
@@ -61,7 +71,9 @@ CASES = {
         [[(23 * row) % 61 for row in range(41)]],
     ),
     "32 rows in direct gathers": (
-        decoder(hidden=256, layers=1), {"batch": 32, "direct": 1, "max_context": 48}, [[*range(32)], [40] * 17]
+        decoder(hidden=256, layers=1),
+        {"batch": 32, "direct": 1, "bulk_inputs": 0, "max_context": 48},
+        [[*range(32)], [40] * 17],
     ),
     "27 rows of 4 bits in fp16, cp.async": (
         packed(decoder(layers=1, dtype="fp16"), INT4), {"batch": 27, "code_path": "cp.async"}, [[*range(27)]]

@@ -65,12 +65,15 @@ def draw_packing(random, layers):
 
 
 def draw_pins(random, batch):
-    """Many rows in many splits of attention would outlast the emulator's patience."""
+    """Many rows in many splits of attention would outlast the emulator's patience.
+
+    Bulk inputs go with few other pins, so they have draws of their own.
+    """
     counts = SMALL_VALUES | ({"attention_splits": 3} if batch > 16 else {})
     return {
         name: random.choice(choice.allowed[: counts.get(name)])
         for name, choice in CHOICES.items()
-        if name in ALWAYS_PINNED or random.random() < 0.5
+        if name != "bulk_inputs" and (name in ALWAYS_PINNED or random.random() < 0.5)
     }
 
 
@@ -143,6 +146,27 @@ def draw_experts_or_ranks(random, device, code_path, sm_counts, scale, packs):
     pytest.fail(f"the passes refused {DRAWS} draws in a row")
 
 
+def draw_bulk_inputs(random, device, _, sm_counts, scale, packs):
+    for _ in range(DRAWS):
+        shape = draw_shape(random, 40, scale) | {"heads": 2, "kv_heads": 1, "head_dim": 64, "tied": False}
+        shape |= {name: 64 * random.randint(2, 20 * scale) for name in ("hidden", "inner")}
+        pins = {
+            "batch_splits": (1, 2, 4), "chunk_buffers": (2, 3, 5), "chunk_columns": (256, 512, 1024),
+            "page_bytes": (8192, 17408, 32768), "consumer_warps": (8, 8, 4), "block_rows": (16, 48, 256),
+        }  # fmt: skip
+        options = {name: random.choice(values) for name, values in pins.items()} | {"bulk_inputs": 1}
+        options |= {"batch": random.randint(2, 64), "max_context": 40, "sms": random.choice(sm_counts)}
+        packing = draw_packing(random, shape["layers"]) if packs else {"usual": None}
+        try:
+            rig = Rig(packed(decoder(**shape), **packing), device, **options)
+        except (InputError, DoesNotFitError):
+            continue
+        if any(getattr(getattr(phase, "tiling", None), "bulk_inputs", False) for phase in rig.schedules[0].phases):
+            print(shape, packing, options)
+            return rig
+    pytest.fail(f"the passes refused {DRAWS} draws in a row")
+
+
 def assert_random_kernel_matches(seed, device, sm_counts, scale, draw=draw_rig):
     random = Random(seed)
     rig = draw(random, device, ("bulk", "cp.async")[seed % 2], sm_counts, scale, packs=seed // 2 % 2)
@@ -172,3 +196,14 @@ def test_random_experts_and_ranks_match_float32_on_the_emulator(seed):
 @pytest.mark.parametrize("seed", seeds(12))
 def test_random_experts_and_ranks_match_float32_on_a_gpu(seed):
     assert_random_kernel_matches(seed, "cuda", (None, None, None, 7, 19), scale=2, draw=draw_experts_or_ranks)
+
+
+@pytest.mark.parametrize("seed", seeds(1))
+def test_random_bulk_inputs_match_float32_on_the_emulator(seed):
+    assert_random_kernel_matches(seed, "cpu", (2, 3, 5), scale=1, draw=draw_bulk_inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", seeds(4))
+def test_random_bulk_inputs_match_float32_on_a_gpu(seed):
+    assert_random_kernel_matches(seed, "cuda", (None, 7), scale=3, draw=draw_bulk_inputs)

@@ -108,6 +108,26 @@ def test_halves_are_rejected_where_their_one_bit_cannot_tell_versions_apart():
         prove(skipping(schedule), GRAPH, TARGET.gpu)
 
 
+BULK_FLAWS = {
+    "one more buffer than there is room for": (tiling(QKV, chunk_buffers=3), "activations"),
+    "rows that do not lie in octets": (tiling(QKV, full_tiles=0), "cannot copy its input"),
+    "no barriers": (
+        lambda it: replace(it, regions=tuple(each for each in it.regions if each.name != "input_barriers")),
+        "input_barriers",
+    ),
+}
+
+
+@pytest.mark.parametrize("flaw", BULK_FLAWS)
+def test_a_broken_schedule_with_bulk_inputs_is_rejected(flaw):
+    pin = PIN | {"bulk_inputs": 1, "chunk_buffers": 2, "counted": 1, "tile_rows": 16, "page_bytes": 16384}
+    wanted = target(GRAPH, "h100", batch=16, context=128, sms=12, pin=pin)
+    schedule, (alter, message) = best(GRAPH, wanted), BULK_FLAWS[flaw]
+    assert prove(schedule, GRAPH, wanted.gpu) > 100
+    with pytest.raises(CheckError, match=message):
+        prove(alter(schedule), GRAPH, wanted.gpu)
+
+
 PACKED = packed(GRAPH, "int4/g128/sym/fp16", ordered=True, down_proj=["int8/row/sym/fp16", None, None])
 PACKED_TARGET = replace(TARGET, pin=PIN | {"page_bytes": 17408, "tile_rows": 16, "digits": 1})
 PACKED_QKV, PACKED_DOWN = 2, 10

@@ -207,6 +207,9 @@ DEV void barrier_arrive_expecting(int barrier, u32 bytes) {
 // A barrier does not order a bulk copy after earlier reads of its target, unless this stands between the two.
 DEV void fence_before_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Nor does a counter order it after the stores that were counted.
+DEV void fence_before_bulk_reads() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 // For these cards, a copy that might go to another block is a call into the driver, which reserves gigabytes of stack
 // for it. Every NVRTC that knows them accepts shared::cta here, but one before 12.8 does not.
 #if __CUDA_ARCH__ >= 1200
@@ -218,6 +221,12 @@ DEV void fence_before_bulk_copies() { asm volatile("fence.proxy.async.shared::ct
 DEV void bulk_copy(int to, u64 from, u32 bytes, int barrier, u64 policy) {
   asm volatile("cp.async.bulk." BULK_TARGET ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(policy) : "memory");
+}
+
+// For bytes that other SMs read too, which should stay in L2.
+DEV void bulk_copy(int to, u64 from, u32 bytes, int barrier) {
+  asm volatile("cp.async.bulk." BULK_TARGET ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)) : "memory");
 }
 
 DEV void bulk_prefetch(u64 from, u32 bytes, u64 policy) {

@@ -79,16 +79,18 @@ template <class S, class K> struct Projection {
   using Sums = typename S::Tiles::template Sums<typename Grid::Stage, typename Grid::Schedule>;
   static constexpr int WARPS = K::CONSUMER_WARPS, COLUMN_WARPS = Grid::COLUMN_WARPS, QUADS = Sums::QUADS, GROUPS = Sums::GROUPS;
   static constexpr int STRIPS = ceil_div(S::PARTS * S::BLOCK_OUTPUTS, S::TILE_ROWS);
-  // Between chunks the sums wait where the input is not: in shared memory, or in registers, which takes an unrolled loop.
+  // Between chunks the sums wait in registers, which takes an unrolled loop. Beside a direct gather they wait in shared memory.
   static constexpr bool OVER_EXPERTS = requires(Chunk chunk) { chunk.matrices(); };
   static constexpr bool CHUNKED = S::CHUNK_COLUMNS < S::COLUMNS || OVER_EXPERTS, DIRECT = HELD<decltype(Chunk().from(0))>;
-  static constexpr bool HOLDS_SUMS = CHUNKED && !DIRECT;
+  static constexpr bool BULK_INPUT = DIRECT && S::CHUNK_BUFFERS > 1, HOLDS_SUMS = CHUNKED && (!DIRECT || BULK_INPUT);
+  // Where no chunk has a scale of its own, a product can go on from the held sums, and needs no registers besides.
+  static constexpr bool RESUMES = HOLDS_SUMS && BULK_INPUT && !Norm<S, K>::RESCALED && requires(Sums sums) { sums.resume(0, 0, 0.f); };
   // A warp gathers the columns that it multiplies, unless tiles start where another warp than the first has a unit.
   static constexpr bool WARPS_SHARE_INPUTS = S::TILE_COLUMNS < S::COLUMNS && S::TILE_COLUMNS % (COLUMN_WARPS * UNIT_COLUMNS) != 0;
   // In the epilogue a warp takes 32 outputs of one batch row at a time.
   static constexpr int ROW_WARPS = ceil_div(S::BLOCK_OUTPUTS, LANES), TURNS = ceil_div(ROW_WARPS * S::BATCH, WARPS);
   static_assert(STRIPS * S::TILE_ROWS <= S::PARTIAL_STRIDE, "the warps' partial sums lie apart");
-  static_assert(Grid::SPLITS == 1 || (S::CHUNK_BUFFERS > 0 && !DIRECT), "only counted chunks in shared memory go by splits");
+  static_assert(Grid::SPLITS == 1 || (S::CHUNK_BUFFERS > 0 && !DIRECT) || BULK_INPUT, "only counted chunks that are copied go by splits");
   static_assert(HOLDS_SUMS || !S::PARTIALS_REUSE_ACTIVATIONS, "partial sums may replace only activations that are dead");
 
   Consumer<K>& c;
@@ -175,6 +177,10 @@ template <class S, class K> struct Projection {
     for (int strip = 0; strip < (HOLDS_SUMS ? STRIPS : ceil_div(rows, S::TILE_ROWS)); strip++) {
       Sums sums;
       if constexpr (requires { sums.rows; }) sums.rows = rows - strip * S::TILE_ROWS;
+      if constexpr (RESUMES) {
+#pragma unroll
+        for (int i = 0; i < GROUPS * QUADS; i++) sums.resume(i / QUADS, i % QUADS, held.sums[strip][i / QUADS][i % QUADS]);
+      }
       if (!HOLDS_SUMS || strip * S::TILE_ROWS < rows) {
         auto add_tile = [&](int left) {
           sums.add(c.take_frame(S::FRAME_SITE), activations.from(left), least(S::TILE_COLUMNS, columns - left), Grid::column_warp(c.warp), c.lane);
@@ -194,7 +200,8 @@ template <class S, class K> struct Projection {
         int group = i / QUADS, quad = i % QUADS;
         float sum = sums.sum(group, quad) * scales[quad];
         if constexpr (OVER_EXPERTS) sum = activations.has_row(quad * QUAD_ROWS + c.lane % 4) ? sum : 0.f;
-        if constexpr (HOLDS_SUMS) held.sums[strip][group][quad] += sum;
+        if constexpr (RESUMES) held.sums[strip][group][quad] = sum;
+        else if constexpr (HOLDS_SUMS) held.sums[strip][group][quad] += sum;
         else store_partial(strip, group, quad, sum, CHUNKED && chunk > 0);
       }
     }

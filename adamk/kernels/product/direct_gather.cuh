@@ -92,18 +92,16 @@ template <class S, class K> struct DirectGather {
     return sum_over_lanes<ROW_LANES>(c.lane % 4 == c.lane / 8 ? mine : 0.f);
   }
 
-  // The gains lie in their natural order, and a piece has every other pair of 8 columns in each of two runs.
   static DEV void apply_gains(Consumer<K>& c, Chunk& held, const float (&factors)[SETS]) {
 #pragma unroll
     for (int unit = 0; unit < UNITS; unit++) {
       if (!is_whole(unit) && unit * ROUND_COLUMNS + c.warp * UNIT_COLUMNS >= S::CHUNK_COLUMNS) break;
-      const uint4* runs = shared<uint4>(S::ACTIVATIONS + opaque(c.warp * UNIT_BYTES + c.lane % 4 * 16) + unit * ROUND_COLUMNS * 2);
-      uint4 a = runs[0], b = runs[4], even = {a.x, a.z, b.x, b.z}, odd = {a.y, a.w, b.y, b.w};
+      uint4 gains[2];
+      read_gains(S::ACTIVATIONS + opaque(c.warp * UNIT_BYTES + c.lane % 4 * 16) + unit * ROUND_COLUMNS * 2, gains);
 #pragma unroll
       for (int vector = 0; vector < VECTORS; vector++) {
-        auto gained = [&](u32 pair, u32 gains) { return Norm<S, K>::gained(pair, gains, factors[vector / PIECES]); };
-        uint4 &x = held.x[unit * VECTORS + vector], gains = either(PIECES == 2 ? vector % 2 : c.lane / 4 % 2, odd, even);
-        x = {gained(x.x, gains.x), gained(x.y, gains.y), gained(x.z, gains.z), gained(x.w, gains.w)};
+        uint4& x = held.x[unit * VECTORS + vector];
+        x = Norm<S, K>::gained(x, either(PIECES == 2 ? vector % 2 : c.lane / 4 % 2, gains[1], gains[0]), factors[vector / PIECES]);
       }
     }
   }

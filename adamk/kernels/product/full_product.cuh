@@ -46,6 +46,8 @@ template <class S, class K> struct FullSums {
       };
 #pragma unroll
       for (int pair = 0; pair < GROUPS / 2; pair++) {
+        // Never true. Without a branch here, the compiler loads the next weights early, and then spills beside bulk inputs.
+        if (HELD<Inputs> && S::CHUNK_BUFFERS > 1 && unit + pair && opaque(frame) < -unit - pair) return;
         uint4 uppers[2], lowers[2];
         read(2 * pair, uppers), read(2 * pair + 1, lowers);
 #pragma unroll
@@ -63,6 +65,7 @@ template <class S, class K> struct FullSums {
   }
 
   DEV float sum(int group, int quad) const { return c[group / 2][quad / 2][group % 2 * 2 + quad % 2]; }
+  DEV void resume(int group, int quad, float sum) { c[group / 2][quad / 2][group % 2 * 2 + quad % 2] = sum; }
 
  private:
   static DEV uint4 at(const char* start, int offset) { return *reinterpret_cast<const uint4*>(start + offset); }

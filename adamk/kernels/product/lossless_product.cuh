@@ -93,6 +93,8 @@ template <class S, class K> struct Sums {
     return CHAINS == 1 ? chains[0][i] : chains[0][i] + chains[CHAINS - 1][i];
   }
 
+  DEV void resume(int group, int quad, float sum) { c[group / 2][quad / 2][0][group % 2 * 2 + quad % 2] = sum; }
+
  private:
   struct Octets {
     uint4 pairs[2 * OCTETS];  // for each octet the even pairs of columns, and then the odd ones

@@ -3,6 +3,12 @@
 #pragma once
 #include "product/warp_grid.cuh"
 
+// Gains lie in their natural order. A lane's operands have the even pairs of its 8 columns in each of two runs, or the odd ones.
+DEV void read_gains(int offset, uint4 (&gains)[2]) {
+  uint4 a = *shared<uint4>(offset), b = *shared<uint4>(offset + 64);
+  gains[0] = {a.x, a.z, b.x, b.z}, gains[1] = {a.y, a.w, b.y, b.w};
+}
+
 template <class S, class K> struct Norm {
   static constexpr int WARPS = WarpGrid<S, K>::COLUMN_WARPS;
   // Unnormed values times a gain could leave fp16's range, so each warp first divides its own by their RMS.
@@ -24,6 +30,10 @@ template <class S, class K> struct Norm {
       return Type::fma(pair, gains, pair);
     }
     return Type::fma(pair, gains, NEGATIVE_ZEROS);
+  }
+
+  static DEV uint4 gained(uint4 x, uint4 gains, float factor) {
+    return {gained(x.x, gains.x, factor), gained(x.y, gains.y, factor), gained(x.z, gains.z, factor), gained(x.w, gains.w, factor)};
   }
 
   // Records one warp's sum of squares over COLUMNS of a row, and returns the factor for those columns. An EXACT

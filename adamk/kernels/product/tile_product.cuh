@@ -8,6 +8,7 @@
 #include "core/basics.cuh"
 
 constexpr int UNIT_COLUMNS = 64, UNIT_BYTES = 128, GROUP_ROWS = 8, QUAD_ROWS = 4;
+constexpr int OCTET_ROWS = 2 * QUAD_ROWS, OCTET_BYTES = OCTET_ROWS * UNIT_BYTES;
 
 // The byte at which a column lies in a row of activations. One 16-byte load then gives a lane its B operands for a unit.
 DEV constexpr u32 packed_offset(u32 column) {

@@ -39,10 +39,11 @@ template <class B, class K> struct Channel {
   DEV Channel(const Consumer<K>& c, int version)
       : scratch(c.args.scratch), version(version), tag((c.first_tag() + version) & TAG_BITS) {}
 
-  // Where a byte of a row of 16-bit values lies. It adds up over even rows and over multiples of 64 bytes. A load is
-  // quickest when it takes whole cache lines, so for a reader that takes 64 bytes of each row, rows lie in pairs.
+  // Where a byte of a row of 16-bit values lies. It adds up over quads of rows and over multiples of 64 bytes. For a product
+  // that takes rows in octets, a unit's lie together in the order of its lanes, so a load or a copy is one run of bytes.
   static DEV constexpr u32 place(u32 row, u32 byte) {
-    if constexpr (requires { B::PAIRED; }) return row / 2 * B::STRIDE * 4 + byte / 64 * 128 + row % 2 * 64 + byte % 64;
+    if constexpr (requires { B::OCTETS; })
+      return (byte / UNIT_BYTES * B::OCTETS + row / OCTET_ROWS) * OCTET_BYTES + byte / 64 % 2 * 512 + row % 4 * 128 + row / 4 % 2 * 64 + byte % 64;
     else return row * B::STRIDE * 2 + byte;
   }
 

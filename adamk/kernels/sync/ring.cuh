@@ -18,8 +18,12 @@ template <class K> struct RingPosition {
   }
 };
 
+constexpr int MOST_INPUT_BUFFERS = 8;  // that a consumer warp fills by bulk copies of its own
+
 template <class K> DEV void init_ring() {
   RingPosition<K> at{thread_index()};
+  if constexpr (requires { K::INPUT_BARRIERS; })
+    if (at.index < K::CONSUMER_WARPS * MOST_INPUT_BUFFERS) barrier_init(K::INPUT_BARRIERS + at.index * 8, 1);
   if (at.index == 0) Progress<K>::frames_issued() = 0, Progress<K>::phases_entered() = 0;
   if (at.index >= K::FRAMES) return;
   barrier_init(at.full(), K::LOADER_WARPS * (K::BULK ? 1 : LANES));

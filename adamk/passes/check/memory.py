@@ -13,12 +13,15 @@ from adamk.ir.layout import (
     DIGITS,
     GROUP_ROWS,
     LANES,
+    MOST_INPUT_BUFFERS,
     QUAD_ROWS,
     STATE_ROWS,
     TILE_TOKENS,
     UNIT_COLUMNS,
     PointerTable,
     Region,
+    ceil_div,
+    input_buffer_bytes,
     round_up,
     split_rows,
 )
@@ -51,6 +54,8 @@ def check_memory(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> None:
     loaded, taken = ([phase_name(schedule.phases[i]) for i in order] for order in (schedule.loads, takers))
     require(schedule.loads == takers, f"deadlock or wrong frames: the loader fetches {loaded} for {taken}")
     require(schedule.workspace % 16 == 0, "the workspace is not aligned")
+    copies_inputs = any(isinstance(phase, ProjectPhase) and phase.tiling.bulk_inputs for phase in schedule.phases)
+    require(gpu.code_path == "bulk" or not copies_inputs, "this code path has no bulk copies for inputs")
     tables = {
         "ring": ring.frames * ring.frame_bytes,
         "barriers": ring.frames * 16,
@@ -58,6 +63,7 @@ def check_memory(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> None:
         "progress": 8,
         "inputs": (2 * schedule.batch + 2) * 4,
         "tree": schedule.batch * (16 if schedule.batch > LANES else 12) * schedule.takes_trees,
+        "input_barriers": ring.consumer_warps * MOST_INPUT_BUFFERS * 8 * copies_inputs,
         "best_keys": schedule.batch * ring.consumer_warps * 8,
         "routes": schedule.batch * graph.route.width * 4 if graph.route else 0,
     }
@@ -115,20 +121,28 @@ def _check_projection(phase: ProjectPhase, schedule: Schedule) -> None:
     row_bytes = round_up(tiling.chunk_columns, UNIT_COLUMNS) * (DIGITS if tiling.digits else ELEMENT_BYTES)
     require(not (tiling.digits and (tiling.counted or batch > QUAD_ROWS)), f"{name} cannot gather digits")
     require(tiling.activation_row_bytes >= row_bytes, f"the batch rows' activations overlap in {name}")
-    # Only a chunked product of inputs in shared memory keeps its sums in registers to the end.
-    live = (one_chunk or tiling.direct) and tiling.partials_reuse_activations
+    # Only a chunked product of inputs that are copied keeps its sums in registers to the end.
+    copied = tiling.bulk_inputs or not tiling.direct
+    live = (one_chunk or not copied) and tiling.partials_reuse_activations
     require(not live, f"in {name} partial sums overwrite activations that are still live")
     splits = tiling.batch_splits
-    even = splits == 1 or (tiling.counted and not tiling.direct and warps % 2 == 0)
+    even = splits == 1 or (tiling.counted and copied and warps % 2 == 0)
     require(even and warps * splits == schedule.ring.consumer_warps, f"the warps cannot split the batch of {name}")
     chunk_rows = splits * (split_rows(batch, splits) + bool(stage.norm))
     activation_rows = tiling.chunk_buffers * chunk_rows if tiling.counted else batch
     if tiling.direct:
         require(not tiling.digits and stage.columns % UNIT_COLUMNS == 0, f"{name} cannot gather into registers")
         activation_rows = bool(stage.norm)  # its gains
+    activation_bytes = activation_rows * tiling.activation_row_bytes
+    if tiling.bulk_inputs:
+        in_octets = tiling.full_tiles or all(codec.packed for codec in stage.codecs)
+        require(in_octets and batch > 1 and tiling.chunk_buffers <= MOST_INPUT_BUFFERS, f"{name} cannot copy its input")
+        units = ceil_div(tiling.chunk_columns, warps * UNIT_COLUMNS)
+        warp_bytes = input_buffer_bytes(split_rows(batch, splits), tiling.chunk_buffers, units, bool(stage.norm))
+        activation_bytes = warps * splits * warp_bytes
     needs = {
         "norm_sums": 2 * batch * warps * 4 if stage.norm or tiling.digits else 0,
-        "activations": activation_rows * tiling.activation_row_bytes,
+        "activations": activation_bytes,
         "partials": warps * batch * tiling.partial_stride * 4,
     }
     shared = frozenset({"activations", "partials"}) if tiling.partials_reuse_activations else frozenset()

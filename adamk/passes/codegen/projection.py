@@ -16,7 +16,7 @@ from adamk.passes.codegen.symbols import Symbols, block, constants, optional_rea
 def project(phase: ProjectPhase, symbols: Symbols, workspace: int) -> PhaseCode:
     stage, tiling = phase.stage, phase.tiling
     kind = "direct" if tiling.direct else "counted" if tiling.counted else "tagged"
-    kind = "expert" if stage.sums_step_experts else kind
+    kind = "expert" if stage.sums_step_experts else "bulk" if tiling.bulk_inputs else kind
     header, consume, load = _functions(stage)
     symbols.headers |= {header, f"product/{kind}_gather.cuh"}
     source = f"one_row({symbols.channel(stage.input)}, c.turn)" if stage.row_by_row else symbols.channel(stage.input)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from adamk.artifact.kernel import BAD_LENGTH, BAD_TOKEN
 from adamk.graph import Graph, Op, Weight
-from adamk.ir.layout import UNIT_COLUMNS, PointerTable, round_up
+from adamk.ir.layout import OCTET_ROWS, UNIT_COLUMNS, PointerTable, round_up
 from adamk.ir.schedule import Schedule, read_as_words, written
 from adamk.ir.stages import Link, Section
 
@@ -121,8 +121,9 @@ class Symbols(Tables):
         name = self._buffers[link.buffer] = type_name(link.buffer, f"Buffer{len(self._buffers)}")
         stride = round_up(link.width, UNIT_COLUMNS)
         words = any(read.buffer == link.buffer for phase in schedule.phases for read in read_as_words(phase))
-        packed, paired = link.buffer in schedule.packed_buffers, link.buffer in schedule.paired_buffers
-        narrow_bytes = round_up(schedule.batch, 1 + paired) * stride * 2
+        packed, in_octets = link.buffer in schedule.packed_buffers, link.buffer in schedule.octet_buffers
+        rows = round_up(schedule.batch, OCTET_ROWS if in_octets else 1)
+        narrow_bytes = rows * stride * 2
         fields = constants(
             STRIDE=stride,
             WORDS=words and self.allocate(schedule.batch * stride * 4),
@@ -130,7 +131,7 @@ class Symbols(Tables):
             COUNTERS=packed and self.allocate((schedule.layers + 1) * 4),
             SITE=self.site(f"`{link.buffer}` from other SMs"),
             **(self._halves(link.buffer, narrow_bytes) if link.buffer in schedule.halved_buffers else {}),
-            **({"PAIRED": 1} if paired else {}),
+            **({"OCTETS": rows // OCTET_ROWS} if in_octets else {}),
         )
         self.declarations.append(f"struct {name} {{ {fields} }};")
 

@@ -90,6 +90,14 @@ class Timings:
     fetch_norm_kib: float = 4.4
     few_warps_fetching_share: float = 1.7
     """These four are for a direct gather."""
+    stream_kib: float = 8
+    hold_unit: float = 95
+    hold_kib: float = 1.6
+    hold_norm_kib: float = 4.8
+    held_page: float = 90
+    held_kib: float = 8.1
+    held_octet_kib: float = 0.95
+    """These seven are for inputs that come by bulk copies, and their product. They come from traces on an H200."""
     count: float = 120
     announce: float = 1100
     """What the fence before a counter costs the SM that adds to it."""
@@ -177,8 +185,12 @@ class Costs:
                 elif node.codes:
                     octets = ceil_div(node.repeats, 2)
                     work = kib * t.unpack_kib + node.codes / KIB * (t.unpack_codes + octets * t.unpack_octet_codes)
+                elif node.bulk_inputs:
+                    work = kib * (t.held_kib + node.repeats * t.held_octet_kib)
                 else:
                     work = kib * (t.drain_kib + node.repeats * t.drain_quad_kib)
+                if node.bulk_inputs:
+                    return node.frames * t.held_page + work * effort
                 work += node.other_bytes / KIB * t.drain_input_kib
                 return t.product + node.frames * t.drain_page + work * effort
             case "scan":
@@ -200,6 +212,10 @@ class Costs:
                 return t.count + trip
             case "copy":
                 return trip + kib * t.copy_kib
+            case "stream":
+                return trip * node.size_bytes / max(node.other_bytes, node.size_bytes) + kib * t.stream_kib
+            case "hold":
+                return node.repeats * t.hold_unit + kib * t.hold_kib + node.other_bytes / KIB * t.hold_norm_kib
             case "norm":
                 return t.norm + kib * t.norm_kib * effort
             case "reduce":

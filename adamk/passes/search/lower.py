@@ -5,7 +5,18 @@ from dataclasses import dataclass, replace
 
 from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.ir.dag import RING, Node
-from adamk.ir.layout import DIGITS, LANES, QUAD_ROWS, STATE_ROWS, TILE_TOKENS, ceil_div, round_up, split_rows
+from adamk.ir.layout import (
+    DIGITS,
+    LANES,
+    OCTET_ROWS,
+    QUAD_ROWS,
+    STATE_ROWS,
+    TILE_TOKENS,
+    UNIT_COLUMNS,
+    ceil_div,
+    round_up,
+    split_rows,
+)
 from adamk.ir.schedule import (
     AttendPhase,
     EmbedPhase,
@@ -23,7 +34,7 @@ from adamk.ir.schedule import (
 )
 
 WORD_BYTES, SECTOR_BYTES = 4, 32
-_SUMS, _STORES = ("sums",), ("stores",)
+_SUMS, _STORES, _COPIED = ("sums",), ("stores",), ("copied",)
 
 
 @dataclass(frozen=True)
@@ -114,7 +125,7 @@ class Lowering:
         strips, widths = ceil_div(rows, tiling.tile_rows), _chunk_widths(stage.columns, tiling.chunk_columns)
         if stage.experts and stage.sums_step_experts:
             widths *= stage.experts.expected(self.batch)
-        buffers = tiling.chunk_buffers or 1
+        buffers = 1 if tiling.direct else tiling.chunk_buffers or 1
         # The layer that is played stands for all: it has the commonest format's tiles, and the mean of the bytes.
         codec, layers = stage.codecs[0], stage.layer_codecs
         pieces = ceil_div(rows, codec.slab_rows)
@@ -132,7 +143,7 @@ class Lowering:
             weights = splits * codec.size_bytes(strips * tiling.tile_rows, columns)
             inputs = strips * columns * self.batch * (DIGITS if digits else ELEMENT_BYTES) * (not tiling.direct)
             codes = splits * strips * tiling.tile_rows * columns * codec.packed
-            work = frames, weights, inputs, repeats, 0, codes, digits, stage.lossless
+            work = frames, weights, inputs, repeats, 0, codes, digits, stage.lossless, tiling.bulk_inputs
             products[columns] = [
                 Node("product", (RING, _activations(buffer)), _SUMS, *work)
                 for buffer in range(min(buffers, len(widths)))
@@ -153,6 +164,9 @@ class Lowering:
 
     def _gather(self, phase: ProjectPhase, chunk: int, chunks: int, columns: int) -> Iterator[Node]:
         tiling, source = phase.tiling, (phase.stage.input.buffer,)
+        if tiling.bulk_inputs:
+            yield from self._copy_in_bulk(phase, chunk, chunks, columns)
+            return
         if tiling.direct:
             # Lanes past the batch read its last row again.
             in_octets = phase.stage.codecs[0].packed or tiling.full_tiles
@@ -188,6 +202,19 @@ class Lowering:
             Node("reduce", _SUMS, _STORES),
         ]
         return unit * share
+
+    def _copy_in_bulk(self, phase: ProjectPhase, chunk: int, chunks: int, columns: int) -> Iterator[Node]:
+        """A chunk's copy starts as the one before goes into registers. Buffers beyond a chunk's start it sooner."""
+        stage, tiling = phase.stage, phase.tiling
+        size = round_up(self.batch, OCTET_ROWS) * columns * ELEMENT_BYTES
+        round_columns = self.warps // tiling.batch_splits * UNIT_COLUMNS
+        ahead, units = tiling.chunk_buffers * round_columns, ceil_div(columns, round_columns)
+        copy = Node("stream", (stage.input.buffer,), _COPIED, size_bytes=size)
+        if chunk == 0:
+            yield copy
+        yield Node("hold", _COPIED, (_activations(0),), 0, size, size * bool(stage.norm), units)
+        if chunk + 1 < chunks:
+            yield copy._replace(other_bytes=size * ahead // tiling.chunk_columns)
 
     def _attend(self, phase: AttendPhase) -> list[Node]:
         stage, tiling, sms = phase.stage, phase.tiling, len(phase.bounds) - 1

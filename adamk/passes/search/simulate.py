@@ -87,9 +87,9 @@ class Player:
                 for name in nodes[load].reads:
                     earliest = max(earliest, self._written[name])
                 times[load], end = self._stream_frames(nodes[load], node, earliest, start)
-            elif node.kind in ("gather", "copy", "fetch"):
+            elif node.kind in ("gather", "copy", "fetch", "stream"):
                 self._stream += node.size_bytes / KIB * self._costs.timings.crowding_kib
-            if node.kind not in ("copy", "handover"):
+            if node.kind not in ("copy", "stream", "handover"):
                 self._consumers = end
             elif node.kind == "handover" and not self._packed.isdisjoint(node.writes):
                 self._consumers += self._costs.timings.announce
@@ -206,7 +206,7 @@ def _critical_path(
             if nodes[i].kind == "load" and end <= times[i][1] + 1.5 * drains[index]:  # it waited for its last frame
                 return i
         others = [i for i in edges[index] if nodes[i].kind != "load"]
-        others += previous(index, ("load", "copy", "handover"), False)
+        others += previous(index, ("load", "copy", "stream", "handover"), False)
         return max(others, key=lambda i: times[i][1], default=None)
 
     path: set[int] = set()

@@ -239,7 +239,8 @@ class Space:
                     costs = self._costs.frame_costs(node, usual)
                     total += count * node.frames * (costs.issue + costs.gap) / 2
                 else:
-                    hidden = node.kind == "copy" and isinstance(tiling, ProjectionTiling) and tiling.chunk_buffers
+                    copies = node.kind in ("copy", "stream")
+                    hidden = copies and isinstance(tiling, ProjectionTiling) and tiling.chunk_buffers
                     total += count * self._costs.busy_ns(node, usual, queue_ns) / (hidden or 1)
             self._estimates[key] = total
         return self._estimates[key]
@@ -261,7 +262,7 @@ def _saving(tiling: Tiling) -> int:
     """The estimate cannot weigh fewer bytes against more work, so each way to save some has its own places."""
     if isinstance(tiling, RecurrenceTiling):
         return 0
-    return tiling.lossless if isinstance(tiling, ProjectionTiling) else tiling.unit_rows
+    return tiling.lossless + 2 * tiling.bulk_inputs if isinstance(tiling, ProjectionTiling) else tiling.unit_rows
 
 
 def phases_of(stage: Stage, tiling: Tiling | None, batch: int, sms: int) -> tuple[Phase, ...]:

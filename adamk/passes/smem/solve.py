@@ -12,9 +12,20 @@ from adamk.errors import DoesNotFitError, InputError
 from adamk.graph import Op
 from adamk.graph.codecs import LOSSLESS
 from adamk.ir.choices import MOST_FEEDER_WARPS, Pins
-from adamk.ir.layout import LANES, Layout, Layouts, PointerTable, Region, Tiling, ceil_div, extent, round_up
+from adamk.ir.layout import (
+    LANES,
+    MOST_INPUT_BUFFERS,
+    Layout,
+    Layouts,
+    PointerTable,
+    Region,
+    Tiling,
+    ceil_div,
+    extent,
+    round_up,
+)
 from adamk.ir.stages import Projection, Stage, Stages, Tiled, reads_step_experts
-from adamk.passes.smem.tilings import ALIGNMENT, Budget, least_tile_bytes, pack, tilings
+from adamk.passes.smem.tilings import ALIGNMENT, Budget, least_tile_bytes, may_copy_inputs, pack, tilings
 from adamk.spec import MOST_ROWS, Target
 
 MOST_REGISTERS = 255
@@ -143,6 +154,7 @@ def _fixed_regions(budget: Budget, frames: int, pointers: int, route: Op | None)
         progress=8,
         inputs=(2 * budget.batch + 2) * 4,
         **({"tree": budget.batch * (8 + 4 * ceil_div(budget.batch, LANES))} if budget.takes_trees else {}),
+        **({"input_barriers": budget.warps * MOST_INPUT_BUFFERS * 8} if may_copy_inputs(budget) else {}),
         best_keys=round_up(budget.batch * budget.warps * 8, ALIGNMENT),
         **({"routes": round_up(budget.batch * route.width * 4, ALIGNMENT)} if route else {}),
     )

@@ -1,6 +1,6 @@
 """Every way to cut one stage to a frame size that the registers allow, with the workspace that each needs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from math import gcd, lcm
@@ -14,6 +14,7 @@ from adamk.ir.layout import (
     GROUP_ROWS,
     LANES,
     MEASURED_ROWS,
+    OCTET_ROWS,
     QUAD_ROWS,
     STATE_ROWS,
     TILE_TOKENS,
@@ -24,6 +25,7 @@ from adamk.ir.layout import (
     Region,
     Tiling,
     ceil_div,
+    input_buffer_bytes,
     record_bytes,
     round_up,
     rows_in_a_warp,
@@ -37,6 +39,8 @@ FIXED_REGISTERS = 72
 """What a consumer thread needs besides its arrays: indices, addresses and one tile's fragments."""
 MOST_UNROLLED_STRIPS, MOST_EPILOGUE_TURNS = 16, 8
 """These loops are unrolled, so they bound the code's size."""
+MOST_UNROLLED_WIDENINGS = 12
+"""Each is a warp's code for a unit of 16 losslessly packed rows. With 45, a step on an H100 took half as long again."""
 MOST_BLOCK_ROWS = 256
 WIDE_HEAD = 128
 """Past this size, a head can need more registers than eight consumer warps leave each thread."""
@@ -45,8 +49,10 @@ BANK_SHIFT_BYTES = 16
 UNPACKING_REGISTERS = 16
 EXPERT_SET_REGISTERS = 12
 """For the set of the step's experts, and the place in it."""
-DIRECT_SAVING = 24
-"""Of the registers that every stage is granted, those that only staged inputs need."""
+DIRECT_SAVING, BULK_SAVING = 24, 16
+"""Of the registers that every stage is granted, those that inputs which are held in registers do not need."""
+_MOST_BULK_ROWS = 32
+"""A warp's. More would leave its registers no room for sums."""
 _SHORTEST_FRAME_NS = 600
 """Loaders take about 430 ns to issue a frame. With less to spare than this leaves, they cannot refill the ring."""
 
@@ -62,7 +68,8 @@ class Budget:
     target: Target
     batch_splits: int = 1
     full_tiles: int = 0
-    """As in `ProjectionTiling`."""
+    bulk_inputs: bool = False
+    """These three are as in `ProjectionTiling`."""
 
     @property
     def round_columns(self) -> int:
@@ -91,8 +98,10 @@ def tilings(stage: Stage, budget: Budget) -> tuple[Tiling, ...]:
     match stage:
         case Projection():
             shared = replace(budget, batch=stage.sharing(budget.batch))
-            ways = ((form, each) for form in _forms(stage, budget.target) for each in _products(form, shared))
-            return tuple(dict.fromkeys(tiling for way in ways for tiling in _projection_tilings(*way)))
+            copied = _tilings_of(stage, shared, _bulk_products)
+            # Beside 16-bit weights, every other way was measured to lose, where the simulator sees a gain.
+            only = copied and (budget.pins.get("bulk_inputs") or not stage.quantised)
+            return copied if only else copied + _tilings_of(stage, shared, _products)
         case Attention():
             return tuple(dict.fromkeys(_attention_tilings(stage, budget)))
         case Recurrence():
@@ -107,6 +116,21 @@ def _recurrence_tilings(stage: Recurrence, budget: Budget) -> Iterator[Recurrenc
         yield RecurrenceTiling(
             groups, chain_rows, pack(records=chain_rows * record_bytes(stage.state), results=rows * 4)
         )
+
+
+def may_copy_inputs(budget: Budget) -> bool:
+    """Whether inputs may come by bulk copies. Without a pin they are tried only for many rows."""
+    pins = budget.pins
+    wanted = pins.get("bulk_inputs") or budget.batch > MEASURED_ROWS // 2
+    allowed = all(pins.get(name) != 0 for name in ("bulk_inputs", "counted", "direct", "full_tiles"))
+    return bool(wanted) and allowed and budget.batch > 1 and budget.target.gpu.code_path == "bulk"
+
+
+def _tilings_of(
+    stage: Projection, budget: Budget, products: Callable[[Projection, Budget], Iterator[Budget]]
+) -> tuple[Tiling, ...]:
+    ways = ((form, each) for form in _forms(stage, budget.target) for each in products(form, budget))
+    return tuple(dict.fromkeys(tiling for way in ways for tiling in _projection_tilings(*way)))
 
 
 def _forms(stage: Projection, target: Target) -> tuple[Projection, ...]:
@@ -130,6 +154,21 @@ def _products(stage: Projection, budget: Budget) -> Iterator[Budget]:
         yield replace(budget, frame_bytes=budget.frame_bytes // part, batch_splits=count, full_tiles=full)
 
 
+def _bulk_products(stage: Projection, budget: Budget) -> Iterator[Budget]:
+    if not may_copy_inputs(budget) or stage.sums_step_experts:
+        return
+    full = int(not all(codec.packed for codec in stage.codecs))
+    for count in budget.pins.values("batch_splits"):
+        each = replace(budget, batch_splits=count, full_tiles=full, bulk_inputs=True)
+        if 2 * count > budget.warps or (count - 1) * OCTET_ROWS >= budget.batch or each.warp_rows > _MOST_BULK_ROWS:
+            continue
+        parts = (1, 2, 4) if stage.quantised else (1,)
+        yield from (replace(each, frame_bytes=budget.frame_bytes // part) for part in parts)
+        # Every split reads all the weights, so more were measured to lose. They serve only to save room.
+        if 3 * budget.warps * input_buffer_bytes(each.warp_rows, 2, 1, False) <= budget.target.gpu.smem_bytes:
+            return
+
+
 def _projection_tilings(stage: Projection, budget: Budget) -> Iterator[ProjectionTiling]:
     for rows in budget.pins.values("tile_rows"):
         columns, *others = (_widest_tile(stage, codec, rows, stage.columns, budget) for codec in stage.codecs)
@@ -145,7 +184,7 @@ def _projection_tilings(stage: Projection, budget: Budget) -> Iterator[Projectio
             tiles = (columns, *_rarer_tiles(stage, budget, rows, chunk))
             for gather, whole_tiles in product(gathers(stage, budget, chunk, tiles), budget.pins.values("whole_tiles")):
                 granule = _whole_tile(stage, rows) if whole_tiles else stage.slab_rows
-                for outputs in dict.fromkeys(_block_sizes(stage, budget, rows, chunk, gather, granule)):
+                for outputs in dict.fromkeys(_block_sizes(stage, budget, rows, columns, chunk, gather, granule)):
                     yield _tiling(stage, budget, rows, columns, chunk, outputs, granule, gather)
 
 
@@ -202,14 +241,24 @@ class Gather(NamedTuple):
     direct: int
 
 
-def _block_sizes(stage: Projection, budget: Budget, rows: int, chunk: int, gather: Gather, granule: int) -> list[int]:
+def _holds_sums(stage: Projection, budget: Budget, chunk: int, gather: Gather) -> bool:
+    """In registers, from one chunk to the next."""
+    return stage.is_chunked(chunk) and (budget.bulk_inputs or not gather.direct)
+
+
+def _block_sizes(
+    stage: Projection, budget: Budget, rows: int, columns: int, chunk: int, gather: Gather, granule: int
+) -> list[int]:
     """The largest block that the registers allow, and smaller ones that take less workspace."""
     spare = budget.registers - FIXED_REGISTERS - registers_needed(stage, budget, rows, chunk, gather)
     spare -= EXPERT_SET_REGISTERS * stage.of_step_experts
     most = max(MOST_EPILOGUE_TURNS * min(budget.batch_splits, 2) * budget.warps // budget.batch, 1) * LANES
     most = min(most, (budget.pins.get("block_rows") or MOST_BLOCK_ROWS) // stage.parts)
-    if stage.is_chunked(chunk) and not gather.direct:
+    if _holds_sums(stage, budget, chunk, gather):
         strips = min(MOST_UNROLLED_STRIPS, spare // (rows // GROUP_ROWS * ceil_div(budget.warp_rows, QUAD_ROWS)))
+        if stage.lossless:
+            widenings = rows // (2 * GROUP_ROWS) * ceil_div(columns, budget.round_columns)
+            strips = min(strips, max(MOST_UNROLLED_WIDENINGS // widenings, 1))
         most = min(most, strips * rows // stage.parts)
     most -= most % stage.slab_rows
     if spare < 0 or most < 1:
@@ -230,14 +279,16 @@ def _tiling(
         row_bytes += BANK_SHIFT_BYTES
     gain_rows, splits = bool(stage.norm), budget.batch_splits
     activation_rows = gain_rows if direct else buffers * splits * (budget.warp_rows + gain_rows) or budget.batch
+    units = ceil_div(chunk, budget.round_columns)
+    copied_bytes = budget.warps * input_buffer_bytes(budget.warp_rows, buffers, units, gain_rows)
     stride = round_up(stage.parts * outputs, rows) | GROUP_ROWS  # an odd multiple of 8 spreads a store over the banks
     sums, activations, partials = pack(
         norm_sums=2 * budget.batch * budget.warps // splits * 4 if stage.norm or digits else 0,
-        activations=activation_rows * row_bytes,
+        activations=copied_bytes if budget.bulk_inputs else activation_rows * row_bytes,
         partials=budget.warps // splits * budget.batch * stride * 4,
     )
     # Sums leave their registers after the last chunk's product, when the activations are dead.
-    reuse = stage.is_chunked(chunk) and not direct and budget.pins.get("page_reuse") != 0
+    reuse = _holds_sums(stage, budget, chunk, gather) and budget.pins.get("page_reuse") != 0
     if reuse:
         partials = Region(partials.name, activations.offset, partials.size)
     regions = (sums, activations, partials)
@@ -282,15 +333,18 @@ def gathers(stage: Projection, budget: Budget, chunk: int, tiles: Sequence[int])
     pins = budget.pins
     chunks = ceil_div(stage.columns, chunk) * (stage.experts.count if stage.experts and stage.sums_step_experts else 1)
     depths = dict.fromkeys(min(depth, chunks) for depth in pins.values("chunk_buffers"))
-    if budget.batch_splits > 1 or stage.sums_step_experts:
+    if (budget.batch_splits > 1 and not budget.bulk_inputs) or stage.sums_step_experts:
         yield from (Gather(depth, 0, 0) for depth in depths)
         return
     # Digits are scaled by each warp, and registers are its own, so it must multiply the columns that it gathered.
-    own_columns = all(tile == stage.columns or tile % (budget.warps * UNIT_COLUMNS) == 0 for tile in tiles)
+    own_columns = all(tile == stage.columns or tile % budget.round_columns == 0 for tile in tiles)
     offset = stage.norm.attrs.get("offset", 1) if stage.norm else 1
     holdable = own_columns and stage.columns % UNIT_COLUMNS == 0 and offset == 1
     if budget.target.gpu.compute_capability == "10.0":  # Its assembler spills beyond this.
         holdable &= _held_registers(stage, budget, chunk) <= budget.registers // 3
+    if budget.bulk_inputs:
+        yield from (Gather(depth, 0, 1) for depth in pins.values("chunk_buffers") if holdable)
+        return
     halves = holdable and budget.target.dtype == "bf16" and _sees_every_version(stage)
     digits = own_columns and budget.batch <= QUAD_ROWS and any(codec.takes_digits for codec in stage.codecs)
     # Elsewhere a direct gather was measured to gain nothing or to lose. With fewer rows, most lanes read in vain.
@@ -324,6 +378,13 @@ def registers_needed(stage: Projection, budget: Budget, tile_rows: int, chunk: i
     # Whole instructions leave no spare sums. Beside packed weights, a group's sums wait for their scale.
     if budget.full_tiles or (budget.batch_splits > 1 and all(codec.packed for codec in stage.codecs)):
         multiplying = sums + (UNPACKING_REGISTERS + 2 * quads) * stage.packed
+    if budget.bulk_inputs:
+        # A product goes on from the held sums, unless each chunk's are scaled first.
+        resumes = stage.is_chunked(chunk) and not stage.quantised and not (stage.norm and budget.target.dtype == "fp16")
+        unpacking = (UNPACKING_REGISTERS + 2 * quads * stage.quantised) * stage.packed
+        unpacking += 4 * quads * (stage.lossless and units > 1)  # A patch picks its unit's inputs.
+        operands = MOST_EPILOGUE_TURNS * stage.side_inputs
+        return _held_registers(stage, budget, chunk) + sums * (not resumes) + unpacking + operands - BULK_SAVING
     if gather.direct:
         return _held_registers(stage, budget, chunk) + max(multiplying - DIRECT_SAVING, 0)
     if gather.chunk_buffers:
@@ -335,5 +396,5 @@ def registers_needed(stage: Projection, budget: Budget, tile_rows: int, chunk: i
 
 def _held_registers(stage: Projection, budget: Budget, chunk: int) -> int:
     """Those that a direct gather fills. A product of packed weights or full tiles takes batch rows in eights."""
-    rows = round_up(budget.batch, 2 * QUAD_ROWS if stage.packed or budget.full_tiles else QUAD_ROWS)
-    return rows * ceil_div(chunk, budget.warps * UNIT_COLUMNS)
+    rows = round_up(budget.warp_rows, OCTET_ROWS if stage.packed or budget.full_tiles else QUAD_ROWS)
+    return rows * ceil_div(chunk, budget.round_columns)
