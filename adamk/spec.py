@@ -102,7 +102,7 @@ class BatchSpec:
 @dataclass(frozen=True)
 class SpeculationSpec:
     draft: str = "none"
-    """`none`, `lookup`, or a model: a preset, a hub id or a folder. An artifact records a folder as DRAFT_FOLDER."""
+    """`none`, `lookup`, `mtp`, or a model: a preset, a hub id or a folder. A folder is recorded as DRAFT_FOLDER."""
     tokens: int | None = None
     """How many of a sequence's tokens are drafted in a round. None adapts while serving."""
     revision: str | None = None
@@ -111,6 +111,11 @@ class SpeculationSpec:
     @property
     def has_model(self) -> bool:
         return self.draft not in ("none", "lookup")
+
+    @property
+    def has_checkpoint(self) -> bool:
+        """An MTP head's weights are among its model's."""
+        return self.has_model and self.draft != "mtp"
 
 
 @dataclass(frozen=True)

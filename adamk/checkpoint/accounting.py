@@ -21,6 +21,7 @@ from adamk.checkpoint.quantisation.settings import KEY, OTHER_CHECKPOINT, Scheme
 from adamk.errors import InputError
 from adamk.graph import PACKED_COPY, Graph
 from adamk.graph.codecs import WeightFormat
+from adamk.graph.heads import MTP
 from adamk.graph.quantised import HEAD
 from adamk.spec import DType
 
@@ -85,7 +86,7 @@ def match_tensors(
 def _without_draft(tensors: Mapping[str, StoredTensor], layers: int) -> dict[str, StoredTensor]:
     """Some checkpoints hold a head that guesses further tokens (MTP). As in transformers, the model does without it."""
     following = f"{_BASE}layers.{layers}."
-    heads = ("mtp.", *[following] * (f"{following}eh_proj.weight" in tensors))
+    heads = (MTP, *[following] * (f"{following}eh_proj.weight" in tensors))
     return {name: tensor for name, tensor in tensors.items() if not name.startswith(heads)}
 
 

@@ -1,4 +1,4 @@
-"""Reads EAGLE-3 and DFlash checkpoints, as their authors, SpecForge and the speculators package save them."""
+"""Reads EAGLE-3 and DFlash checkpoints, as their authors, SpecForge and speculators save them, and MTP heads."""
 
 import re
 from collections.abc import Mapping
@@ -6,11 +6,13 @@ from dataclasses import asdict
 from typing import Any
 
 from adamk.artifact.encoding import decode
+from adamk.checkpoint.experts import cut_stored, stacks_of, stored_names, unfused
 from adamk.checkpoint.files import some
 from adamk.checkpoint.headers import FLOATS, StoredTensor
+from adamk.checkpoint.quantisation.matrices import StoredStack
 from adamk.errors import InputError
 from adamk.graph import Graph
-from adamk.graph.heads import EMBEDDING, OFFSETS, DraftHead
+from adamk.graph.heads import EMBEDDING, MTP, OFFSETS, DraftHead
 from adamk.graph.quantised import HEAD
 from adamk.spec import MOST_ROWS
 
@@ -24,6 +26,7 @@ _TRUNK_KEYS = (
 _EAGLE_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 _UNUSED = re.compile(r"t2d|verifier_(norm|lm_head)\.weight|.*\brotary_emb\.inv_freq")
 """The inverse of `OFFSETS`, what only training reads, and what follows from the config."""
+_WITH_MTP = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 _FOR_THIS_MODEL = "Use a draft that was trained for this model."
 
 
@@ -69,28 +72,62 @@ def read_head(
     except ValueError as error:
         raise InputError(f"{where} does not describe an EAGLE-3 or DFlash draft: its {error}.") from None
     _check(head, model, where)
-    return trunk, {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(head).items()}
+    return trunk, _encoded(head)
+
+
+def mtp_config(model: Mapping[str, Any]) -> dict[str, Any]:
+    """For the MTP head of a model with that config. Its trunk is one of the model's layers with attention."""
+    if model["model_type"] not in _WITH_MTP:
+        raise InputError(
+            f"adamk runs the MTP heads of Qwen3.5 and Qwen3-Next, and this model is a '{model['model_type']}'. "
+            "Choose another draft, or lookup."
+        )
+    if missing := sorted({"num_hidden_layers", "vocab_size"} - model.keys()):
+        raise InputError(f"The model's config.json has no {some(missing)}, which its MTP head needs. Add it.")
+    head = DraftHead("mtp", (model["num_hidden_layers"],), model["vocab_size"], (0,), False, False, norm_output=True)
+    own = {"num_hidden_layers": 1, "layer_types": ["full_attention"], HEAD_KEY: _encoded(head)}
+    return dict(sorted({**model, **own}.items()))
+
+
+def has_mtp(tensors: Mapping[str, StoredTensor]) -> bool:
+    return any(name.startswith(MTP) for name in tensors)
+
+
+def _encoded(head: DraftHead) -> dict[str, Any]:
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(head).items()}
 
 
 def match_head(
     head: DraftHead, step: Graph, tensors: Mapping[str, StoredTensor], label: str
-) -> dict[str, StoredTensor]:
+) -> dict[str, StoredTensor | StoredStack]:
     """Where each of `DraftHead.tensors` is stored. None may be missing, and none left over."""
-    stored, needed = _renamed(tensors), head.tensors(step)
-    if missing := [name for name in needed if name not in stored]:
+    if head.kind == "mtp":
+        tensors = {name.removeprefix(MTP): tensor for name, tensor in tensors.items() if name.startswith(MTP)}
+    stored, shapes = unfused(step, _renamed(tensors), label, cut_stored), head.tensors(step)
+    stacks = {name: parts for name, parts in stored_names(step, stored).items() if name in stacks_of(step)}
+    needed = {it: shape[name in stacks :] for name, shape in shapes.items() for it in stacks.get(name, (name,))}
+
+    def spelled(name: str) -> str:
+        return MTP + name.removeprefix("model.") if head.kind == "mtp" else name
+
+    if missing := [spelled(name) for name in needed if name not in stored]:
         raise InputError(f"{label} lacks the tensor {some(missing)}. Use the draft's own config.json and weights.")
     for name, shape in needed.items():
         tensor, types = stored[name], ("I32", "I64") if name == OFFSETS else tuple(FLOATS)
         if tensor.shape != shape or tensor.dtype not in types:
             raise InputError(
-                f"{label}/{tensor.file} has '{name}' as {tensor.dtype} {list(tensor.shape)}, but the draft needs "
-                f"{list(shape)} in one of {', '.join(types)}. Use the draft's own config.json and unquantised weights."
+                f"{label}/{tensor.file} has '{spelled(name)}' as {tensor.dtype} {list(tensor.shape)}, but the draft "
+                f"needs {list(shape)} in one of {', '.join(types)}. "
+                "Use the draft's own config.json and unquantised weights."
             )
-    if extra := sorted(name for name in stored.keys() - {*needed, OFFSETS} if not _UNUSED.fullmatch(name)):
+    if extra := sorted(spelled(name) for name in stored.keys() - {*needed, OFFSETS} if not _UNUSED.fullmatch(name)):
         raise InputError(
             f"{label} holds the tensor {some(extra)}, which no {head.label} draft has. adamk does not run this variant."
         )
-    return {name: stored[name] for name in needed}
+    return {
+        name: StoredStack(tuple(stored[it] for it in stacks[name])) if name in stacks else stored[name]
+        for name in shapes
+    }
 
 
 def _renamed(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:

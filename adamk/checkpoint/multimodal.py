@@ -7,6 +7,7 @@ from typing import Any
 
 from adamk.artifact.engines import WRAPPER
 from adamk.errors import InputError
+from adamk.graph.heads import MTP
 
 _TEXT = "text_config"
 _SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size")
@@ -81,7 +82,7 @@ def text_names(names: Collection[str]) -> dict[str, str]:
             found[name] = name[head.end() :]
         elif prefix := _PREFIX.match(name):
             found[name] = f"model.{name[prefix.end() :]}"
-        elif not wrapped and not _UNPREFIXED_MEDIA.match(name):
+        elif name.startswith(MTP) or (not wrapped and not _UNPREFIXED_MEDIA.match(name)):
             found[name] = _BACKBONE.sub("model.", name)
     return found
 

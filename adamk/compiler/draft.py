@@ -7,6 +7,7 @@ from adamk.artifact.record import WeightFile
 from adamk.checkpoint import Checkpoint, open_checkpoint
 from adamk.checkpoint.bundling import with_weights
 from adamk.checkpoint.config import NOT_A_DRAFT
+from adamk.checkpoint.heads import has_mtp, match_head, mtp_config
 from adamk.compiler.target import resolve_target
 from adamk.config import load_deployment, model_presets
 from adamk.errors import InputError
@@ -40,10 +41,13 @@ def open_draft(deployment: Deployment, checkpoint: Checkpoint, target: Target) -
     if is_preset:
         model = load_deployment([f"model={speculation.draft}"], default_gpu=deployment.gpu).model
     try:
-        own = open_checkpoint(model := replace(model, revision=speculation.revision), checkpoint)
-        _require_match(own, checkpoint, target)
+        if speculation.has_checkpoint:
+            own = open_checkpoint(model := replace(model, revision=speculation.revision), checkpoint)
+            _require_match(own, checkpoint, target)
+        else:
+            model = (own := _mtp_head(checkpoint)).asked
         # Hosts have no way to name a draft's folder, so its weights always travel with the artifact.
-        bundled = deployment.bundle_weights or bool(own.folder and own.tensors)
+        bundled = speculation.has_checkpoint and (deployment.bundle_weights or bool(own.folder and own.tensors))
         own = with_weights(own) if bundled else own
     except InputError as error:
         reason = str(error).replace(NOT_A_DRAFT, _OTHER_KIND)
@@ -62,10 +66,27 @@ def open_draft(deployment: Deployment, checkpoint: Checkpoint, target: Target) -
         bundle_weights=bundled,
         speculation=SpeculationSpec() if head else SpeculationSpec("lookup", tokens=1),
     )
-    name = speculation.draft if is_preset else own.hub_id or DRAFT_FOLDER
+    name = speculation.draft if is_preset or not speculation.has_checkpoint else own.hub_id or DRAFT_FOLDER
     resolved = replace(resolve_target(built, own), packing=target.packing if own.dtype == "bf16" else "none")
     resolved = replace(resolved, tree_rows=in_blocks, taps=head.own_taps) if head else resolved
     return Draft(built, own, resolved, replace(speculation, draft=name, revision=own.revision))
+
+
+def _mtp_head(model: Checkpoint) -> Checkpoint:
+    """Like a preset without a source: the artifact's draft has no weights, as they are among the model's."""
+    if model.source and model.tensors and not has_mtp(model.tensors):
+        raise InputError(
+            f"{model.source.label} holds no MTP head. transformers leaves it out when it saves a model. "
+            "Choose another draft, or lookup."
+        )
+    config = mtp_config(model.architecture)
+    return Checkpoint(config, model.dtype, asked=ModelSpec("mtp", architecture=config))
+
+
+def account_for_mtp(draft: Draft, step: Graph, model: Checkpoint) -> None:
+    """As `Checkpoint.account_for`. Other drafts have checkpoints of their own."""
+    if (head := draft.checkpoint.head) and head.kind == "mtp" and model.source and model.tensors:
+        match_head(head, step, model.tensors, model.source.label)
 
 
 def with_lm_head(draft: Draft, graph: Graph) -> Draft:

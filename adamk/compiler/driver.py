@@ -20,7 +20,7 @@ from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.generation import sampling_notes
 from adamk.compiler.build_cache import BuildCache
 from adamk.compiler.catalogues import catalogue_layers, open_catalogues, recorded, with_room_for_trees
-from adamk.compiler.draft import Draft, open_draft, with_lm_head, with_room_for
+from adamk.compiler.draft import Draft, account_for_mtp, open_draft, with_lm_head, with_room_for
 from adamk.compiler.pass_runner import Progress, Runner
 from adamk.compiler.target import resolve_target
 from adamk.errors import DoesNotFitError, InputError
@@ -161,6 +161,7 @@ def _runners(
         draft = with_lm_head(draft, graph)
     try:
         own = Runner(draft.deployment, draft.checkpoint, draft.target, None, Progress()).value(OpGraph).graph
+        account_for_mtp(draft, own, checkpoint)
         beside = replace(draft.target, reserved_bytes=most_bytes(graph, with_room_for(target, draft, own)))
         drafting = Runner(draft.deployment, draft.checkpoint, beside, dump and dump / DRAFT, _ForDraft(progress))
         packed_bytes = drafting.value(Plan).memory.packed_bytes

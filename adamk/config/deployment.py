@@ -33,6 +33,7 @@ from adamk.spec import (
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _DRAFT_WORDS = dict.fromkeys(("none", "off", "no", "false"), "none") | dict.fromkeys(("lookup", "ngram"), "lookup")
+_DRAFT_WORDS |= {"mtp": "mtp"}
 
 
 def load_deployment(
@@ -141,7 +142,7 @@ def _speculation(speculation: schema.Speculation, tree: Node) -> SpeculationSpec
         )
     draft = _draft(speculation.draft.strip(), tree.nearest(("speculation", "draft")).origin)
     spec = SpeculationSpec(draft, None if draft == "none" else speculation.tokens)
-    return replace(spec, revision=speculation.revision) if spec.has_model else spec
+    return replace(spec, revision=speculation.revision) if spec.has_checkpoint else spec
 
 
 def _draft(text: str, origin: Origin) -> str:
@@ -150,10 +151,10 @@ def _draft(text: str, origin: Origin) -> str:
     if preset := presets.find(text, presets.options("model")):
         return preset.stem
     if "/" not in (source := _source(text, origin)):
-        choices = ("none", "lookup", *presets.names("model"))
+        choices = ("none", "lookup", "mtp", *presets.names("model"))
         raise origin.error(
-            f"speculation.draft is {text!r}.{suggestion(text, choices)} It takes none, lookup, or a smaller model: "
-            "a preset, a checkpoint's folder, or a hub id as OWNER/NAME."
+            f"speculation.draft is {text!r}.{suggestion(text, choices)} It takes none, lookup, mtp, or a smaller "
+            "model: a preset, a checkpoint's folder, or a hub id as OWNER/NAME."
         )
     return source
 

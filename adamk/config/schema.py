@@ -208,7 +208,9 @@ class Batch(Section):
 
 class Speculation(Section):
     draft: Label = _key(
-        "none, lookup (the request's own text), or a smaller model: a preset, folder or hub id.", "none"
+        "none, lookup (the request's own text), mtp (the model's own head), or a smaller model: a preset, folder or "
+        "hub id.",
+        "none",
     )
     revision: Label | None = _key("A draft model's branch, tag or commit on the hub.")
     tokens: DraftTokens | None = _key("Drafts this many tokens in a round. By default as many as pay, or none.")

@@ -1,4 +1,4 @@
-"""Draft heads: EAGLE-3 and DFlash drafts, which read their model's hidden states and share its vocabulary.
+"""Draft heads: EAGLE-3, DFlash and MTP drafts, which read their model's hidden states and share its vocabulary.
 
 A head's step is the captured step of an ordinary small model, its trunk, with the inputs given to it. What makes those
 inputs, from the model's hidden states and from tokens, is a few products and norms that run before the step.
@@ -18,12 +18,17 @@ INPUT, JOINED = "input", "joined_input"
 """The tables of its `given` ops. EAGLE-3's attention reads the second: the embedding and the feature, normed."""
 FINAL_NORM = "model.norm.weight"
 FC, EMBEDDING, OFFSETS = "fc.weight", "embed_tokens.weight", "d2t"
+MODEL_NORM = "model_norm.weight"
+"""Among a head's weights, the gain of its model's last norm."""
+MTP = "mtp."
+"""An MTP head's tensors lie in its model's checkpoint, and their names begin so."""
 _LAYER_NORM = "input_layernorm"
+LAYER_NORM = f"model.layers.0.{_LAYER_NORM}.weight"
 
 
 @dataclass(frozen=True)
 class DraftHead:
-    kind: Literal["eagle3", "dflash"]
+    kind: Literal["eagle3", "dflash", "mtp"]
     taps: tuple[int, ...]
     """The model's layers whose input it reads, in order. The number of layers stands for the last one's output."""
     vocabulary: int
@@ -45,21 +50,23 @@ class DraftHead:
 
     @property
     def label(self) -> str:
-        return "DFlash" if self.block else "EAGLE-3"
+        return {"eagle3": "EAGLE-3", "dflash": "DFlash", "mtp": "MTP"}[self.kind]
 
     @property
     def own_taps(self) -> tuple[int, ...]:
-        """EAGLE-3's next step reads its one layer's output."""
+        """Unless it drafts in blocks, its next step reads its one layer's output."""
         return () if self.block else (1,)
 
     @property
     def feature_norm(self) -> str:
+        if self.kind == "mtp":
+            return "pre_fc_norm_hidden.weight"
         return "hidden_norm.weight" if self.block else "model.layers.0.hidden_norm.weight"
 
     @property
     def embedding_norm(self) -> str:
-        """EAGLE-3's."""
-        return f"model.layers.0.{_LAYER_NORM}.weight"
+        """DFlash has none."""
+        return "pre_fc_norm_embedding.weight" if self.kind == "mtp" else LAYER_NORM
 
     @property
     def tap_norms(self) -> list[str]:
@@ -81,7 +88,7 @@ class DraftHead:
     def tensors(self, step: Graph) -> dict[str, tuple[int, ...]]:
         """The shape of each that its checkpoint must hold."""
         hidden, others = step.prologue[-1].width, {INPUT, JOINED, *self.borrowed(step)}
-        tapped = len(self.taps) * hidden
+        tapped = (len(self.taps) + (self.kind == "mtp")) * hidden
         shapes = {name: shape for name, shape in step.tensors().items() if name not in others}
         shapes |= {FC: (hidden, tapped), self.feature_norm: (hidden,)}
         shapes |= {name: (tapped // len(self.tap_norms),) for name in self.tap_norms}
@@ -98,9 +105,9 @@ class DraftHead:
             if op.kind == "attention":
                 both_ways = {"bidirectional": self.bidirectional} if any(self.bidirectional) else {}
                 yield replace(op, attrs={**op.attrs, "windows": self.windows, **both_ways})
-            elif not self.block and op.output == _LAYER_NORM:
+            elif self.kind == "eagle3" and op.output == _LAYER_NORM:
                 yield _given(JOINED, 2 * hidden)
-            elif not self.block and op.inputs == (_LAYER_NORM,):
+            elif self.kind == "eagle3" and op.inputs == (_LAYER_NORM,):
                 matrix, *bias = op.weights
                 yield replace(op, inputs=(JOINED,), weights=(replace(matrix, shape=(op.width, 2 * hidden)), *bias))
             else:

@@ -24,7 +24,7 @@ from adamk.runtime.weights.dtypes import tensor_types, torch_dtype
 from adamk.runtime.weights.given import adopt_weights, random_weights, usable
 from adamk.runtime.weights.heads import head_weights
 from adamk.runtime.weights.lossless import NO_ROOM, Copies, beside_weights, copies_within, pass_through_codec
-from adamk.runtime.weights.sources import OTHER_WAYS, FoundWeights, TokenizerSource, find_weights
+from adamk.runtime.weights.sources import OTHER_WAYS, FoundWeights, TokenizerSource, find_mtp, find_weights
 from adamk.runtime.weights.streaming import stream_weights
 
 if TYPE_CHECKING:
@@ -49,6 +49,8 @@ class Model:
     draft: "Model | None" = None
     copies: Copies | None = None
     """What the kernels read in place of the losslessly packed matrices."""
+    found: FoundWeights | None = None
+    """Where the weights came from, if that is a checkpoint."""
 
     @property
     def device(self) -> torch.device:
@@ -103,17 +105,23 @@ def with_draft(model: Model, cache_tokens: int | None = None) -> Model:
             later_bytes = beside_weights(model.artifact, cache_tokens) - held
             return replace(model, draft=with_copies(_load_draft(draft, model), later_bytes))
     except UnavailableError as error:  # The output is the same without it, and the SLO's verdict too.
+        speculation = model.artifact.record.deployment.speculation
         note = (
             "The draft model is not in use, so drafts are looked up instead. To do without the hub, deploy with "
             f"bundle_weights=true, or name the draft's folder. {str(error).removesuffix(OTHER_WAYS).strip()}"
         )
-        return replace(model, notes=(*model.notes, note))
+        return replace(model, notes=(*model.notes, note if speculation.has_checkpoint else str(error)))
 
 
 def _load_draft(draft: Artifact, model: Model) -> Model:
     if not (head := head_of(draft.model_config)):
         return load_model(draft, "random" if model.is_random else None, model.device)
-    found = None if model.is_random else find_weights(draft, None)
+    if model.is_random:
+        found = None
+    elif head.kind != "mtp":
+        found = find_weights(draft, None)
+    elif not (found := find_mtp(head, draft.graph, model.found)):
+        raise UnavailableError("These weights came without an MTP head, so drafts are looked up instead.")
     weights = head_weights(head, draft.graph, found, model.artifact.graph, model.weights)
     return Model(draft, weights, model.tokenizers, model.end_tokens, (), is_random=model.is_random)
 
@@ -175,7 +183,9 @@ def model_of(artifact: Artifact, weights: Mapping[str, Tensor], found: FoundWeig
         notes.append("The megakernel is not in use: on the CPU, PyTorch runs the artifact's graph.")
     # Where the digest covers the checkpoint, no edit of its config.json may move the end of an answer.
     end_tokens = frozenset({*artifact.end_tokens, *(found.end_tokens if found and artifact.text_files is None else ())})
-    return Model(artifact, weights, TokenizerSource(artifact, found), end_tokens, tuple(notes), is_random=is_random)
+    return Model(
+        artifact, weights, TokenizerSource(artifact, found), end_tokens, tuple(notes), is_random=is_random, found=found
+    )
 
 
 def load_own_copies(artifact: Artifact, given: str | Path | None, device: torch.device) -> dict[str, Tensor]:

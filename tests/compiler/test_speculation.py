@@ -144,7 +144,8 @@ def test_spellings(overrides, expected, tree_rows):
     ("override", "message"),
     [
         ("speculation.draft=lokup", "Did you mean lookup"),
-        ("speculation.draft=mtp", "It takes none, lookup, or a smaller model"),
+        ("speculation.draft=mtp", "the MTP heads of Qwen3.5 and Qwen3-Next, and this model is a"),
+        ("speculation.draft=medusa", "It takes none, lookup, mtp, or a smaller model"),
         ("speculation.draft=./nowhere", "speculation.draft: the folder .*nowhere does not exist"),
         ("speculation.draft=llama3.2-1b", "a vocabulary of 128,256 tokens"),
         ("speculation.tokens=4", "nothing drafts them"),

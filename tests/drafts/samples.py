@@ -19,7 +19,7 @@ from adamk.store.places import remember_folder
 from tests.artifact.samples import write_sample
 from tests.checkpoint.samples import write_json
 from tests.graphs import decoder
-from tests.models import FAMILIES
+from tests.models import FAMILIES, tiny_model
 from tests.runtime.samples import bundle_of
 from tests.serving.contract import BATCH_SIZES, CONTEXT, VOCABULARY
 
@@ -90,20 +90,53 @@ def deployment_with(head, *overrides, model=MODEL):
     return load_deployment([*words, f"speculation.draft={head}", *overrides])
 
 
+def mtp_trunk(config):
+    return tiny_model(config | {"num_hidden_layers": 1, "layer_types": ["full_attention"]}, seed=1)
+
+
+def write_with_mtp(folder, config):
+    """A hybrid and its MTP head under their published names. Gives the head's tensors that are not its trunk's."""
+    own = drawn({"fc.weight": (HIDDEN, 2 * HIDDEN), "embedding": (HIDDEN,), "hidden": (HIDDEN,)})
+    own = {name if "." in name else f"pre_fc_norm_{name}.weight": it for name, it in own.items()}
+    head = own | {name: it for name, it in mtp_trunk(config).model.state_dict().items() if "embed_" not in name}
+    model = tiny_model(config).state_dict()
+    tensors = {name.replace("model.", "model.language_model.", 1): it for name, it in model.items()}
+    write_head(folder, config, tensors | {f"mtp.{name}": it for name, it in head.items()})
+    return own
+
+
+@torch.no_grad()
+def mtp_logits(model, trunk, own, text, guesses):
+    """By its definition: for each guess, the logits that it was drawn from."""
+
+    def normed(x, name):
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], 1 + own[f"pre_fc_norm_{name}.weight"], 1e-6)
+
+    hidden, tokens = model.model(torch.tensor([text[:-1]]), use_cache=False).last_hidden_state[0], text[1:]
+    for guess in guesses:
+        embedded = model.model.embed_tokens(torch.tensor(tokens))
+        inputs = torch.cat((normed(embedded, "embedding"), normed(hidden, "hidden")), dim=1) @ own["fc.weight"].T
+        output = trunk.model(inputs_embeds=inputs[None], use_cache=False).last_hidden_state[0, -1:]
+        hidden, tokens = torch.cat((hidden, output)), [*tokens, guess]
+    return model.lm_head(hidden[-len(guesses) :])
+
+
 def artifact_with(head, graph=GRAPH, tokens=TOKENS):
     """What a build gives for the head in that folder, but for the kernels' code."""
     deployment = deployment_with(head, f"batch.sizes={list(BATCH_SIZES)}", f"speculation.tokens={tokens}")
+    artifact = artifact_of(deployment, graph, head.parent)
+    remember_folder(artifact.draft.digest, head)
+    return artifact
+
+
+def artifact_of(deployment, graph, parent):
     checkpoint = open_checkpoint(deployment.model)
     draft = open_draft(deployment, checkpoint, target := resolve_target(deployment, checkpoint))
     draft = draft if draft.checkpoint.head.own_lm_head else with_lm_head(draft, graph)
     step = Capture().run(draft.checkpoint, draft.target).graph
     inner = _for(draft.target, bundle_of(draft.checkpoint, step, draft.target.step_rows, CONTEXT))
     outer = bundle_of(checkpoint, graph, BATCH_SIZES, CONTEXT, speculation=draft.settled)
-    artifact = open_artifact(
-        write_sample(head.parent, _for(with_room_for(target, draft, step), outer).with_draft(inner))
-    )
-    remember_folder(artifact.draft.digest, head)
-    return artifact
+    return open_artifact(write_sample(parent, _for(with_room_for(target, draft, step), outer).with_draft(inner)))
 
 
 def _for(target, bundle):

@@ -1,4 +1,4 @@
-"""EAGLE-3 and DFlash drafts on a real card."""
+"""EAGLE-3, DFlash and MTP drafts on a real card."""
 
 from functools import partial
 
@@ -9,10 +9,11 @@ import adamk
 from adamk.measure.local import build_in_cache, local_deployment
 from adamk.runtime.weights.given import random_weights
 from tests.drafts import contract
-from tests.drafts.samples import HEADS, MODEL, TOKENS, watching, write_head
+from tests.drafts.samples import HEADS, MODEL, TOKENS, mtp_logits, mtp_trunk, watching, write_head, write_with_mtp
 from tests.graphs import decoder
 from tests.kernels import heads
 from tests.kernels.rig import TOLERANCES, Rig, distance
+from tests.models import HYBRIDS, tiny_model
 from tests.serving.clients import serving
 from tests.serving.contract import CONTEXT, Reference, prompt_of
 
@@ -62,3 +63,15 @@ def test_the_drafts_are_those_of_float32(artifact):
     got, expected = drafts(weights, "cuda"), drafts({name: it.float() for name, it in weights.items()}, "cpu")
     assert len(shared := got.keys() & expected.keys()) >= len(expected) / 2  # Near-ties may part the others.
     assert max(distance(got[key], expected[key]) for key in shared) < 4 * TOLERANCES["fp16"]
+
+
+def test_an_mtp_head_drafts_what_its_definition_gives(tmp_path):
+    own = write_with_mtp(folder := tmp_path / "model", config := HYBRIDS["qwen3.5"])
+    overrides = [f"model.source={folder}", "model.dtype=fp16", "speculation.draft=mtp", f"speculation.tokens={TOKENS}"]
+    artifact = build_in_cache(local_deployment([*overrides, "batch.sizes=[2]"], CONTEXT, torch.device("cuda")))
+    with watching() as drafts:
+        adamk.load(artifact, folder, "cuda").generate_batch([prompt_of(40), prompt_of(3)], 12, ignore_eos=True)
+    assert drafts
+    model, trunk = tiny_model(config), mtp_trunk(config)
+    for draft in drafts:
+        assert distance(draft.logits, mtp_logits(model, trunk, own, draft.text, draft.tokens)) < 0.05

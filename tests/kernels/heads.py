@@ -8,13 +8,17 @@ import torch
 from adamk.errors import CheckError
 from adamk.graph.heads import DraftHead
 from adamk.runtime.eager.interpreter import InterpretedKernel, Interpreter
-from tests.graphs import decoder, mixture, packed, sandwiched
+from tests.graphs import decoder, gated, mixture, packed, sandwiched, with_shared_expert
 from tests.kernels.rig import TOLERANCES, distance
 from tests.kernels.trees import Forest, chain, draw_forest
 
 
 def eagle(trunk):
     return DraftHead("eagle3", (0,), trunk.vocabulary, (0,), False, True).step(trunk)
+
+
+def mtp(trunk):
+    return DraftHead("mtp", (0,), trunk.vocabulary, (0,), False, False).step(trunk)
 
 
 def dflash(trunk, windows, bidirectional):
@@ -29,6 +33,7 @@ TAPS = {
     ),
     "experts in turns, fp16": (mixture(decoder(dtype="fp16")), {"batch": 3, "taps": (1, 2), "arrangement": 0}),
     "EAGLE-3's step": (eagle(decoder(layers=1, bias=True)), {"batch": 3, "taps": (1,)}),
+    "an MTP step": (mtp(with_shared_expert(mixture(gated(decoder(layers=1))))), {"batch": 2, "taps": (1,)}),
 }
 BLOCKS = {
     "the most rows": (

@@ -188,7 +188,7 @@ def _print_notes(release: "Release", rollout: "Rollout") -> None:
             f"Pods will take the newest weights of {model.source}. Set model.revision or bundle_weights to fix them."
         )
     speculation = release.deployment.speculation
-    if speculation.has_model and speculation.draft != DRAFT_FOLDER and not release.deployment.bundle_weights:
+    if speculation.has_checkpoint and speculation.draft != DRAFT_FOLDER and not release.deployment.bundle_weights:
         print_note(f"Pods need the hub for the draft model, {speculation.draft}. Set bundle_weights to do without.")
 
 

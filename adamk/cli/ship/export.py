@@ -29,7 +29,7 @@ def execute(args: Namespace) -> None:
         written = destination.write(archive(artifact, progress))
     if not artifact.bundles_weights:
         print_note("The file holds no weights. Carry them too, or build with bundle_weights=true.")
-    if artifact.draft and not artifact.draft.bundles_weights:
+    if artifact.draft and artifact.record.deployment.speculation.has_checkpoint and not artifact.draft.bundles_weights:
         print_note("The file lacks the draft model's weights, so a host without the hub will not use the draft.")
     signatures = len(kept_signatures(artifact.path, artifact.digest))
     if args.json:

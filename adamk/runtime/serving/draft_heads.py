@@ -1,4 +1,4 @@
-"""Drafts from EAGLE-3 and DFlash heads, queued on the device ahead of the step that verifies them.
+"""Drafts from EAGLE-3, DFlash and MTP heads, queued on the device ahead of the step that verifies them.
 
 The model's kernels and prefill keep the hidden states that a head reads, in pages numbered like the KV cache's. So
 plain steps owe the head nothing: when it next drafts for a sequence, it first turns the new hidden states into its own
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from adamk.graph.heads import EMBEDDING, FC, FINAL_NORM, INPUT, JOINED, OFFSETS, DraftHead
+from adamk.graph.heads import EMBEDDING, FC, FINAL_NORM, INPUT, JOINED, LAYER_NORM, MODEL_NORM, OFFSETS, DraftHead
 from adamk.graph.ops import Rope
 from adamk.runtime.device.streams import upload
 from adamk.runtime.runner import Kernel, ModelRunner
@@ -32,6 +32,8 @@ class _Head(DraftModel):
         super().__init__(runner)
         assert model.cache.taps is not None
         graph = runner.artifact.graph
+        if offset := graph.epilogue[0].attrs.get("offset"):
+            weights = {name: it + offset if "norm" in name else it for name, it in weights.items()}
         self.head, self._weights, self._taps = head, weights, model.cache.taps
         seats = max([model.capacity.rows, *runner.tree_rows])
         self._sampler = Sampler(seats, head.vocabulary, self._device, model.helpers)
@@ -81,8 +83,10 @@ class _Head(DraftModel):
         keys = entries[:, :, 0]
         if self._key_gains is not None:
             keys = functional.rms_norm(keys, (size,), eps=self._eps) * self._key_gains.view(layers, 1, size)
-        cos, sin = self._turns.index_select(0, positions).view(len(x), 2, 1, 1, size).unbind(1)
-        entries[:, :, 0] = torch.addcmul(keys * cos, keys.roll(size // 2, dims=-1), sin)
+        cos, sin = self._turns.index_select(0, positions).view(len(x), 2, 1, 1, -1).unbind(1)
+        if (turned := cos.shape[-1]) < size:
+            entries[:, :, 0], keys = keys, keys[..., :turned]
+        entries[:, :, 0, :, :turned] = torch.addcmul(keys * cos, keys.roll(turned // 2, dims=-1), sin)
         pool[:, :, pages, :, slots] = entries
 
     def _likeliest(self, kernel: Kernel, rows: Tensor | slice) -> Tensor:
@@ -141,7 +145,7 @@ class Eagle(_Head):
         sequences = sorted(counts, key=counts.__getitem__, reverse=True)  # so that those which go on are the first rows
         runner, depths = self.runner, counts[sequences[0]]
         for positions, pages, slots, places, tokens in self._chunks(list(map(self._lacking, sequences))):
-            self._cache(self._joined(tokens, self._features(places)), positions, pages, slots)
+            self._cache(self._attended(tokens, self._features(places)), positions, pages, slots)
 
         tokens, lengths, tables, *_ = runner.inputs(
             [Row(it.tokens[-1:], _newest(it) - 1, it.pages) for it in sequences]
@@ -155,8 +159,7 @@ class Eagle(_Head):
         for depth in range(depths):
             live = slice(sum(counts[sequence] > depth for sequence in sequences))
             features = self._output(places[depth - 1, live]) if depth else self._features(places[0])
-            self._weights[JOINED][live] = joined = self._joined(drawn[depth - 1, live] if depth else tokens, features)
-            self._weights[INPUT][live] = joined.chunk(2, dim=1)[1] if self.head.norm_before_residual else features
+            self._give(live, self._joined(drawn[depth - 1, live] if depth else tokens, features), features)
             kernel = runner.kernels[runner.batch_for(live.stop)]
             kernel.step(unread[live], lengths[live] + depth, tables[live])
             if seats is None:
@@ -175,10 +178,34 @@ class Eagle(_Head):
         embedded = self._normed(self._weights[EMBEDDING].index_select(0, tokens), self.head.embedding_norm)
         return torch.cat((embedded, self._normed(features, self.head.feature_norm)), dim=1)
 
+    def _attended(self, tokens: Tensor, features: Tensor) -> Tensor:
+        """The input of its attention."""
+        return self._joined(tokens, features)
+
+    def _give(self, rows: slice, joined: Tensor, features: Tensor) -> None:
+        self._weights[JOINED][rows] = joined
+        self._weights[INPUT][rows] = joined.chunk(2, dim=1)[1] if self.head.norm_before_residual else features
+
     def _output(self, places: Tensor) -> Tensor:
         assert self.runner.cache.taps is not None
         hidden = self.runner.cache.taps[:, 0].index_select(0, places)
         return self._normed(hidden, FINAL_NORM) if self.head.norm_output else hidden
+
+
+class Mtp(Eagle):
+    """Its features are hidden states after the last norm. `FC` turns one and the next token into its layer's input."""
+
+    def _features(self, places: Tensor) -> Tensor:
+        return self._normed(self._taps[:, 0].index_select(0, places), MODEL_NORM)
+
+    def _attended(self, tokens: Tensor, features: Tensor) -> Tensor:
+        return self._normed(functional.linear(self._joined(tokens, features), self._weights[FC]), LAYER_NORM)
+
+    def _give(self, rows: slice, joined: Tensor, features: Tensor) -> None:
+        self._weights[INPUT][rows] = functional.linear(joined, self._weights[FC])
+
+
+HEADS: Mapping[str, type[_Head]] = {"eagle3": Eagle, "dflash": DFlash, "mtp": Mtp}
 
 
 def _newest(sequence: SequenceState) -> int:

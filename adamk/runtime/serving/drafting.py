@@ -6,7 +6,7 @@ from adamk.checkpoint.heads import head_of
 from adamk.runtime.model import Model
 from adamk.runtime.runner import ModelRunner
 from adamk.runtime.serving import admission
-from adamk.runtime.serving.draft_heads import DFlash, Eagle
+from adamk.runtime.serving.draft_heads import HEADS
 from adamk.runtime.serving.draft_model import DraftModel, SmallerModel
 from adamk.scheduling.speculation import Speculation, StepMs
 
@@ -19,7 +19,7 @@ def open_drafter(model: Model, runner: ModelRunner, cuda_graphs: bool) -> DraftM
     own = draft.runner(capacity, cuda_graphs)
     if not (head := head_of(draft.artifact.model_config)):
         return SmallerModel(own, runner.capacity.rows)
-    return (DFlash if head.block else Eagle)(head, own, draft.weights, runner)
+    return HEADS[head.kind](head, own, draft.weights, runner)
 
 
 def timed_speculation(runner: ModelRunner, drafter: DraftModel | None, step_ms: StepMs) -> Speculation | None:

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from adamk.checkpoint.accounting import plain_experts
 from adamk.checkpoint.headers import StoredTensor
 from adamk.errors import InputError
 from adamk.graph import Graph
-from adamk.graph.heads import EMBEDDING, OFFSETS, DraftHead
+from adamk.graph.heads import EMBEDDING, MODEL_NORM, OFFSETS, DraftHead
 from adamk.graph.ops import Given
 from adamk.runtime.weights.sources import FoundWeights
 from adamk.runtime.weights.streaming import Reader
@@ -23,7 +24,7 @@ def head_weights(
     inputs = {op.output: table.new_zeros(op.weights[0].shape) for op, _ in step.unrolled() if op.is_a(Given)}
     borrowed = {name: model_weights[name] for name in head.borrowed(step)}
     own = _read(head, found, table) if found else _random(head, step, table)
-    return {**inputs, EMBEDDING: table, **borrowed, **own}
+    return {**inputs, EMBEDDING: table, MODEL_NORM: model_weights[model.epilogue[0].weights[0].name], **borrowed, **own}
 
 
 def _read(head: DraftHead, found: FoundWeights, like: Tensor) -> dict[str, Tensor]:
@@ -31,6 +32,8 @@ def _read(head: DraftHead, found: FoundWeights, like: Tensor) -> dict[str, Tenso
     stored = {name: tensor for name, tensor in found.tensors.items() if isinstance(tensor, StoredTensor)}
     offsets = stored.pop(OFFSETS, None)
     weights = dict(zip(stored, reader.read(list(stored.values()), like.dtype), strict=True))
+    if stacks := {name: experts for name, it in found.tensors.items() if (experts := plain_experts(it))}:
+        weights |= zip(stacks, reader.read_stacks(list(stacks.values()), like.dtype), strict=True)
     if offsets:
         (weights[OFFSETS],) = reader.read([offsets], torch.int64)
         tokens = weights[OFFSETS] + torch.arange(offsets.shape[0], device=like.device)

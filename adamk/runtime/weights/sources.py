@@ -4,7 +4,7 @@ import os
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from adamk.artifact.artifact import Artifact
@@ -16,12 +16,13 @@ from adamk.checkpoint.config import canonical_config
 from adamk.checkpoint.files import TEXT_FILES, VOCABULARIES, Files, choose_weight_files, some, stored_tensors
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.generation import generation_notes
-from adamk.checkpoint.heads import head_of, match_head
+from adamk.checkpoint.heads import has_mtp, head_of, match_head
 from adamk.checkpoint.hub import open_repository
 from adamk.checkpoint.quantisation.settings import SETTINGS_FILES
 from adamk.checkpoint.tokenizer import Tokenizer, load_tokenizer
 from adamk.errors import CheckError, InputError, UnavailableError
 from adamk.graph import Graph
+from adamk.graph.heads import DraftHead
 from adamk.store.places import remembered_folder, remembered_weights
 
 OTHER_WAYS = "Give the checkpoint's folder with --weights DIR, or use --weights random."
@@ -57,6 +58,13 @@ def find_weights(artifact: Artifact, given: str | Path | None) -> FoundWeights:
     if scheme := scheme_in(folder, artifact.graph.dtype, artifact.model_config):
         notes += scheme.notes
     return FoundWeights(folder, tensors, frozenset(end_tokens_in(folder)), notes, hub_id)
+
+
+def find_mtp(head: DraftHead, step: Graph, model: FoundWeights | None) -> FoundWeights | None:
+    """In the folder of the model's weights, if they came from one."""
+    if model and has_mtp(tensors := stored_tensors(model.folder, choose_weight_files(model.folder)[0])):
+        return replace(model, tensors=match_head(head, step, tensors, model.folder.label))
+    return None
 
 
 def with_adapter(artifact: Artifact, graph: Graph, stored: Mapping[str, Stored]) -> Mapping[str, Stored]:
