@@ -9,6 +9,7 @@ from tests.graphs import (
     hybrid,
     longrope,
     mixture,
+    nemotron,
     only_mlp,
     packed,
     parallel,
@@ -96,6 +97,11 @@ CASES = {
         ),
         {"batch": 5, "code_path": "cp.async", "consumer_warps": 4, "attention_splits": 1, "page_bytes": 5120},
         [[9, 1, 0, 33, 2], [3, 0, 20]],
+    ),
+    "Mamba-2, a norm in six groups, ungated experts beside a shared one, and one of these in each layer": (
+        nemotron(with_shared_expert(mixture(decoder(layers=4, inner=64), 4)), [1, 2, 0, 2], 12, 6, key_dim=64),
+        {"batch": 3, "consumer_warps": 4},
+        [[9, 1, 33], [2, 0, 5]],
     ),
     "Gemma 4: values from the keys, a gain for each expert, an MLP beside them, a learned scale": (
         gemma4(decoder(inner=72, head_norm=True, windows=[9, 0])), {"batch": 2, "arrangement": 0}, [[20, 3]]
