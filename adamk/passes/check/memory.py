@@ -135,7 +135,7 @@ def _check_projection(phase: ProjectPhase, schedule: Schedule) -> None:
         activation_rows = bool(stage.norm)  # its gains
     activation_bytes = activation_rows * tiling.activation_row_bytes
     if tiling.bulk_inputs:
-        in_octets = tiling.full_tiles or all(codec.packed for codec in stage.codecs)
+        in_octets = bool(tiling.full_tiles) or all(codec.packed for codec in stage.codecs)
         require(in_octets and batch > 1 and tiling.chunk_buffers <= MOST_INPUT_BUFFERS, f"{name} cannot copy its input")
         units = ceil_div(tiling.chunk_columns, warps * UNIT_COLUMNS)
         warp_bytes = input_buffer_bytes(split_rows(batch, splits), tiling.chunk_buffers, units, bool(stage.norm))
