@@ -119,6 +119,8 @@ def build_model(parsed: Any) -> Model:
 
 
 def require_causal(model: Model) -> None:
+    if getattr(model.config, "use_bidirectional_attention", None) == "all":  # Not every version's mask shows it.
+        raise Unsupported("use_bidirectional_attention is 'all', so a token sees later ones")
     own, names = type(model.module).__name__, model.module.config.architectures
     # Trainers and older checkpoints spell the start of the name in their own ways.
     if names and not any(name.endswith((own, "ForCausalLM", "ForConditionalGeneration")) for name in names):

@@ -86,7 +86,7 @@ def test_pages_of_both_shapes_are_counted_and_copied():
     ("settings", "reason"),
     [
         ({"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 1}, "(?s)embedding of its own.*values of others"),
-        ({"use_bidirectional_attention": "all"}, "a mask that is neither causal nor a sliding window"),
+        ({"use_bidirectional_attention": "all"}, "a token sees later ones"),
     ],
 )
 def test_what_other_gemmas_add_is_refused(settings, reason):
