@@ -7,6 +7,7 @@ from tests.graphs import (
     dense_first,
     fused,
     hybrid,
+    latent,
     longrope,
     mixture,
     nemotron,
@@ -110,6 +111,9 @@ CASES = {
         packed(gemma4(decoder(inner=128, layers=1), experts=6, inner=448), INT4, router=None),
         {"ranks": 2, "sms": 2, "code_path": "cp.async"},
         [[20]],
+    ),
+    "latent attention, three rows, its second matrix packed": (
+        packed(latent(decoder(inner=64, kv_heads=4, head_dim=48)), None, kv_b=INT4), {"batch": 3}, [[20, 0, 3]]
     ),
     "page edges": (decoder(), {"attention_splits": 1}, EDGES),
     "split attention, fp16, biases, head norms": (
