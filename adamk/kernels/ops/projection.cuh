@@ -118,7 +118,7 @@ template <class S, class K> struct Projection {
         if (walked == 0 && first == outputs.begin && round.first) c.has_input();
         if (!round.empty) multiply(held, activations, chunk, S::PARTS * count);
       }
-      if constexpr (CHUNKED) c.renumber(first);
+      if constexpr (CHUNKED || LEAN) c.renumber(first);
       if constexpr (HOLDS_SUMS) spill(held);
       c.sync();
       if (first + count == outputs.end && round.last) c.mark();
