@@ -14,6 +14,7 @@ import pytest
 import torch
 import transformers
 from filelock import FileLock
+from packaging.version import Version
 from safetensors.torch import save_file
 
 import adamk
@@ -36,6 +37,7 @@ from tests.quantised import write_awq, write_gptq
 _CONFIGS = FAMILIES | OTHER_FAMILIES | VARIATIONS | MIXTURES | HYBRIDS | {"gpt-oss": GPT_OSS, "glm4-moe": GLM_MOE}
 _CONFIGS |= {"gemma4-moe": GEMMA_MOE, "glm4-latent": GLM_FLASH}
 VALUES = "values.safetensors"
+_INSTEAD = "ADAMK_TEST_SMOLLM2 can name a folder from cut_smollm2.py instead."
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -137,7 +139,7 @@ def build_all(names, gpu, folder):
 def unpack(result):
     """A build that went wrong fails or skips only the tests that need it."""
     if "unavailable" in result:
-        pytest.skip(f"{result['unavailable']} ADAMK_TEST_SMOLLM2 can name a folder from cut_smollm2.py instead.")
+        pytest.skip(result["unavailable"])
     if "traceback" in result:
         pytest.fail(result["traceback"], pytrace=False)
     return Built(**result)
@@ -147,6 +149,9 @@ def _build(recipe, gpu, folder: Path):
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     overrides, weights = recipe.overrides, recipe.weights
+    is_nemotron_3 = recipe.family == "nemotron-3" or "+model=nemotron3-30b-a3b" in overrides
+    if is_nemotron_3 and Version(transformers.__version__) < Version("5.27"):
+        return {"unavailable": "Nemotron 3 is tested from transformers 5.27 on. With 5.17 it is refused."}
     if not any(word.startswith("+gpu=") for word in overrides):
         overrides = tuple({word.partition("=")[0]: word for word in (*gpu, *overrides)}.values())
     try:
@@ -158,7 +163,7 @@ def _build(recipe, gpu, folder: Path):
             try:
                 weights = os.path.abspath(os.environ.get("ADAMK_TEST_SMOLLM2") or cut(folder / "cut"))
             except OSError as error:
-                return {"unavailable": f"SmolLM2 cannot be downloaded ({type(error).__name__})."}
+                return {"unavailable": f"SmolLM2 cannot be downloaded ({type(error).__name__}). {_INSTEAD}"}
             if recipe.convert:
                 save_file(recipe.convert(weights, folder / "checkpoint"), folder / VALUES)
                 weights = str(folder / "checkpoint")
@@ -166,5 +171,5 @@ def _build(recipe, gpu, folder: Path):
         return asdict(Built(str(adamk.build(*overrides, out=folder, allow_miss=True).path), weights))
     except Exception as error:
         if isinstance(error, UnavailableError) and f"model.source={HUB_ID}" in overrides:
-            return {"unavailable": str(error)}
+            return {"unavailable": f"{error} {_INSTEAD}"}
         return {"traceback": traceback.format_exc()}

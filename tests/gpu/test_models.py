@@ -73,7 +73,7 @@ def cache_distances(engine):
         ours = [pages.transpose(0, 1).flatten(1, 2) for pages in getattr(engine.runner.cache, kind)]
         truth, *results = (
             # Some versions of transformers cache a copy of a KV head for each of its query heads.
-            torch.stack([layer[:: len(layer) // len(ours[0]), decoded] for layer in layers])
+            torch.cat([it[:: len(it) // len(own), decoded].flatten() for it, own in zip(layers, ours, strict=True)])
             for layers in (getattr(exact, kind), ours, getattr(rounded, kind))
         )
         distances[kind] = tuple(distance(result, truth) for result in results)
@@ -87,7 +87,9 @@ def test_logits_and_cache_match_transformers(built, request):
         pages.fill_(torch.nan)  # shows a slot that is read too early, or never written
 
     check = check_logits(engine)
-    distances = {"logits": (check.distance, check.transformers_distance), **cache_distances(engine)}
+    distances = {"logits": (check.distance, check.transformers_distance)}
+    if "kv_lora_rank" not in engine.artifact.model_config:  # transformers caches the heads that a latent stands for.
+        distances |= cache_distances(engine)
     shown = (f"{kind} {ours:.2e} (transformers {theirs:.2e})" for kind, (ours, theirs) in distances.items())
     print(f"{request.node.callspec.id}: {', '.join(shown)}")
 
