@@ -75,6 +75,7 @@ SUITE = (
     Case("gemma4-26b-a4b", ("+model=gemma4-26b-a4b",), 512, 0.72, 0.90, lead=1),
     Case("glm4.7-flash", ("+model=glm4.7-flash",), 512, 0.68, 0.85, lead=1),
     Case("gpt-oss-20b", ("+model=gpt-oss-20b",), 512, 0.62, 0.80, lead=1),
+    Case("nemotron3-nano", ("+model=nemotron3-nano",), 512, 0.75, 0.95, lead=1),
     Case("qwen3.5-9b", ("+model=qwen3.5-9b",), 512, 1.05, 1.20, lead=1),
     Case("qwen3.5-35b-a3b", ("+model=qwen3.5-35b-a3b",), 512, 0.70, 0.90, lead=1),
     Case("qwen3-8b-unpacked", _QWEN3_8B, 512, 0.94, 0.97),

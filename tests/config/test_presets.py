@@ -35,7 +35,7 @@ MODELS = {
     "qwen3-30b-a3b": ("qwen3-30b-a3b-2507", 30_532_122_624),
     "mixtral": ("mixtral-8x7b", 46_702_792_704),
     "gpt-oss-20b": ("gpt-oss-20b", 20_914_757_184),
-    "nemotron3-30b-a3b": ("nemotron-3-nano-30b-a3b", 31_577_937_344),
+    "nemotron3-nano": ("nemotron-3-nano-30b-a3b", 31_577_937_344),
     "qwen3.5-9b": ("qwen3.5-9b", 8_953_803_264),
     "qwen3.5-35b-a3b": ("qwen3.5-35b-a3b", 34_660_610_688),
 }

@@ -101,8 +101,8 @@ EXPERTS = {
     "qwen3-30b-a3b-4-layers": Recipe(("+model=qwen3-30b-a3b", _FOUR_LAYERS, _SHORT)),
     "gpt-oss-20b-4-layers": Recipe(("+model=gpt-oss-20b", _FOUR_LAYERS, _SHORT)),
     "qwen3.5-35b-a3b-4-layers": Recipe(("+model=qwen3.5-35b-a3b", _FOUR_LAYERS, _SHORT)),
-    "nemotron3-30b-a3b-4-layers": Recipe(
-        ("+model=nemotron3-30b-a3b", _FOUR_LAYERS, "model.architecture.hybrid_override_pattern='MEM*'", _SHORT)
+    "nemotron3-nano-4-layers": Recipe(
+        ("+model=nemotron3-nano", _FOUR_LAYERS, "model.architecture.hybrid_override_pattern='MEM*'", _SHORT)
     ),
     "gemma4-26b-a4b-4-layers": Recipe(("+model=gemma4-26b-a4b", _FOUR_LAYERS, _SHORT)),
     "glm4.7-flash-4-layers": Recipe(("+model=glm4.7-flash", _FOUR_LAYERS, _SHORT)),
@@ -149,7 +149,7 @@ def _build(recipe, gpu, folder: Path):
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     overrides, weights = recipe.overrides, recipe.weights
-    is_nemotron_3 = recipe.family == "nemotron-3" or "+model=nemotron3-30b-a3b" in overrides
+    is_nemotron_3 = recipe.family == "nemotron-3" or "+model=nemotron3-nano" in overrides
     if is_nemotron_3 and Version(transformers.__version__) < Version("5.27"):
         return {"unavailable": "Nemotron 3 is tested from transformers 5.27 on. With 5.17 it is refused."}
     if not any(word.startswith("+gpu=") for word in overrides):

@@ -30,7 +30,7 @@ if FULL_SIZE:
     own = [("devstral-24b", "h100", 1), ("devstral-24b", "l20", 16), ("ministral3-8b", "a100", 16)]
     own += [("phi4-mini", card, (16, 1)[column % 2]) for column, card in enumerate(ARCHITECTURES)]
     own += [("qwen3.5-9b", "h100", 1), ("qwen3.5-9b", "l20", 16), ("qwen3.5-35b-a3b", "h100", 1)]
-    own += [("nemotron3-30b-a3b", "h100", 1)]
+    own += [("nemotron3-nano", "h100", 1)]
     own += [("gemma4-26b-a4b", "h100", 1), ("gemma4-31b", "a100", 16), ("glm4.7-flash", "h100", 1)]
     others = [preset for preset in model_presets() if preset not in {name for name, _, _ in own}]
     pairs = product(enumerate(others), enumerate(ARCHITECTURES))
