@@ -49,7 +49,7 @@ def test_a_search_is_timed_and_beams_that_read_the_wrong_keys_fail_it(artifact, 
     assert (code, line["width"], line["prompt_tokens"], line["items"], line["steps"]) == (0, 6, 14, 3000, 2)
     assert line["request_ms"] > 0
     original = frontier.Frontier.__init__
-    monkeypatch.setattr(frontier.Frontier, "__init__", lambda *given: original(*given[:-1], lambda *_: None))
+    monkeypatch.setattr(frontier.Frontier, "__init__", lambda *given: original(*given[:5], lambda *_: None))
     assert bench(capsys, *words)[0] == 4
 
 

@@ -280,7 +280,7 @@ class FakeKernel:
         self._result, self._written, self._slip = logits, written, slip
         self.logits, self.expert_choices = logits.clone(), None
 
-    def step(self, tokens, lengths, tables, tree):
+    def step(self, tokens, lengths, tables, tree, seats):
         self.logits[:, : self._written] = self._result[:, : self._written]
         self.next_tokens = self._result.argmax(-1) + self._slip
 
