@@ -45,7 +45,7 @@ def test_a_sound_kernel_is_timed_at_any_length(trial, kernel):
 
 
 class Wrong(EmulatedKernel):
-    def step(self, *inputs, tree):
+    def step(self, *inputs, tree, seats):
         super().step(*inputs)
         self.logits *= 1.05
 
@@ -53,7 +53,7 @@ class Wrong(EmulatedKernel):
 class Drifting(EmulatedKernel):
     steps = 0
 
-    def step(self, *inputs, tree):
+    def step(self, *inputs, tree, seats):
         super().step(*inputs)
         self.steps += 1
         self.logits.view(torch.int32)[0, 0] += self.steps
@@ -69,7 +69,7 @@ def test_a_kernel_that_wrecks_memory_does_not_fail_the_next(trial, kernel):
     wrecked = []
 
     class Wrecking(EmulatedKernel):
-        def step(self, *inputs, tree):
+        def step(self, *inputs, tree, seats):
             if not wrecked:
                 wrecked.extend(tensor.mul_(2) for tensor in self._binding.tensors)
             super().step(*inputs)
