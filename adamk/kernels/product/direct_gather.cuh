@@ -25,7 +25,7 @@ template <class S, class K> struct DirectGather {
     if constexpr (COUNTED) return S::input(c).await_count(c);
     else {
       c.pause();
-      if (!S::Tiles::POLLS_FREELY || c.was_idle) S::input(c).watch_half(c, sm_index() * 67u % S::COLUMNS);
+      if (!S::Tiles::POLLS_FREELY || c.was_idle) S::input(c).watch_half(c, c.watched(S::COLUMNS));
     }
   }
 

@@ -18,7 +18,7 @@ template <class S, class K> struct TaggedGather {
   // After a pause, a short input has most likely arrived. A long one, or a long wait, is watched through one word.
   static DEV void begin(Consumer<K>& c) {
     c.pause();
-    if (LOADS > 1 + (S::Tiles::POLLS_FREELY && S::BATCH == 1) || c.was_idle) S::input(c).watch(c, sm_index() * 67u % S::COLUMNS);
+    if (LOADS > 1 + (S::Tiles::POLLS_FREELY && S::BATCH == 1) || c.was_idle) S::input(c).watch(c, c.watched(S::COLUMNS));
   }
 
   static DEV void run(Consumer<K>& c, int chunk, Chunk&) {

@@ -158,6 +158,9 @@ template <class K> struct Consumer : Launch<K> {
     tid = (thread_index() + ((u32)opaque(counter) >> 24)) % THREADS, lane = tid % LANES, warp = tid / LANES;
   }
 
+  // The word of an input that this SM waits for. In a lean build its address is not kept from layer to layer.
+  DEV u32 watched(u32 columns) { return (sm_index() + (LEAN ? (u32)opaque(layer()) >> 24 : 0)) * 67u % columns; }
+
   // Call at the start of every phase. Returns whether this SM has work in it.
   DEV bool enter(Span items) {
     note_phase();
