@@ -90,14 +90,6 @@ class Timings:
     fetch_norm_kib: float = 4.4
     few_warps_fetching_share: float = 1.7
     """These four are for a direct gather."""
-    stream_kib: float = 8
-    hold_unit: float = 95
-    hold_kib: float = 1.6
-    hold_norm_kib: float = 4.8
-    held_page: float = 90
-    held_kib: float = 8.1
-    held_octet_kib: float = 0.95
-    """These seven are for inputs that come by bulk copies, and their product. They come from traces on an H200."""
     count: float = 120
     announce: float = 1100
     """What the fence before a counter costs the SM that adds to it."""
@@ -122,6 +114,14 @@ class Timings:
     """As for unpacking, where weights are packed losslessly. Assumed, from the instructions that the two take."""
     widen_phase: float = 650
     """What such a phase takes from the stream besides its bytes. Assumed, from a prototype's times on an H100."""
+    stream_kib: float = 8
+    hold_unit: float = 95
+    hold_kib: float = 1.6
+    hold_norm_kib: float = 4.8
+    held_page: float = 90
+    held_kib: float = 8.1
+    held_octet_kib: float = 0.95
+    """These seven are for inputs that come by bulk copies, and their product. They come from traces on an H200."""
 
 
 UNCALIBRATED = Timings(stream_share=0.92)
