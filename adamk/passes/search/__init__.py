@@ -11,8 +11,9 @@ from adamk.passes.search.costs import UNCALIBRATED, Costs, shipped_timings, timi
 from adamk.passes.search.searcher import BEAM_WIDTH, Searcher
 from adamk.spec import Target, TunedVariant
 
-PACKING_GAIN = 1.02
-"""What packed copies must gain at some context, to be worth their memory and a second kernel."""
+PACKING_GAINS = {8: 1.03, 4: 1.12}
+"""By consumer warps: what packed copies must be predicted to gain at some context. On an H200, a predicted gain of 2%
+measured as a loss of 7%, and with four warps one of 9% as a loss of 4%."""
 
 
 @dataclass(frozen=True)
@@ -63,4 +64,5 @@ def _with_packing(
         return found, plain.variants(batch) if packs else []
     others = plain.variants(batch)
     gains = [plain.predicted_ms(others, it.schedule.context) / it.predicted_ms for it in found]
-    return (found, others) if packs and max(gains) >= PACKING_GAIN and min(gains) >= 1 else (others, [])
+    pays = any(gain >= PACKING_GAINS[it.schedule.ring.consumer_warps] for gain, it in zip(gains, found, strict=True))
+    return (found, others) if packs and pays and min(gains) >= 1 else (others, [])
