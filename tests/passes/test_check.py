@@ -6,8 +6,8 @@ import pytest
 
 from adamk.errors import CheckError
 from adamk.graph import CARRIED, Op, Weight
-from adamk.passes.check import Check, prove
-from tests.graphs import decoder, mixture, packed
+from adamk.passes.check import Check, dataflow, prove
+from tests.graphs import decoder, mixture, nemotron, packed, with_shared_expert
 from tests.passes.shapes import best, search, target
 
 GRAPH = decoder(hidden=1024, inner=2048, heads=8, kv_heads=2, head_dim=64, layers=3)
@@ -106,6 +106,17 @@ def test_halves_are_rejected_where_their_one_bit_cannot_tell_versions_apart():
     skipping = phase(HEAD, stage=lambda stage: replace(stage, input=replace(stage.input, offset=GRAPH.layers - 1)))
     with pytest.raises(CheckError, match="may take an old `hidden` for a new one"):
         prove(skipping(schedule), GRAPH, TARGET.gpu)
+
+
+def test_a_gate_of_one_number_proves_that_its_writer_has_read_the_residual(monkeypatch):
+    """On so many SMs, one works out nothing but that gate. A layer of only experts then overwrites its own input."""
+    graph = nemotron(with_shared_expert(mixture(decoder(layers=3, inner=64), 4)), [1, 2, 0], 12, 6, key_dim=64)
+    wanted = target(graph, "h100", batch=3, context=32, pin={"consumer_warps": 4, "page_bytes": 16384})
+    schedule, tasks_of = best(graph, wanted), dataflow.tasks_of
+    assert prove(schedule, graph, wanted.gpu) > 100
+    monkeypatch.setattr(dataflow, "tasks_of", lambda *given: [replace(it, row_gates=()) for it in tasks_of(*given)])
+    with pytest.raises(CheckError, match="may overwrite `hidden`"):
+        prove(schedule, graph, wanted.gpu)
 
 
 BULK_FLAWS = {

@@ -34,7 +34,7 @@ def check_dataflow(schedule: Schedule) -> int:
             for task in tasks_of(schedule, schedule.phases[index], layer, len(blocks))
         ]
         _check_written_once(schedule, tasks)
-        _check_overwrites(_execute(tasks))
+        _check_overwrites(_execute(tasks), schedule.batch)
         count += len(tasks)
     return count
 
@@ -105,7 +105,7 @@ def _execute(tasks: Sequence[Task]) -> list[Task]:
     return order
 
 
-def _check_overwrites(order: Sequence[Task]) -> None:
+def _check_overwrites(order: Sequence[Task], batch: int) -> None:
     """Before a task writes, the words that it has received must prove that the previous version is done with."""
     users: dict[Version, list[Task]] = defaultdict(list)
     for task in order:
@@ -127,7 +127,9 @@ def _check_overwrites(order: Sequence[Task]) -> None:
     def evidence(task: Task) -> Iterable[tuple[Access, ...]]:
         """Words that have arrived before the task writes. A scattered read could come from any one of its writers."""
         writers = (other for read in task.scattered for other in users[read.version] if _overlap(other.writes, read))
-        return dict.fromkeys(writer.gated for writer in writers) or [task.gated]
+        proofs = dict.fromkeys(writer.gated for writer in writers) or [task.gated]
+        gates = dict.fromkeys(tuple(Access(it, 1 << row) for it in task.row_gates) for row in range(batch))
+        return [proof + own for proof in proofs for own in gates]
 
     def follows_a_pair(task: Task, write: Access, received: tuple[Access, ...]) -> bool:
         """Whether each word waits for one in its place, whose writer had proof enough."""

@@ -54,6 +54,8 @@ class Task:
     """Gated reads that only some steps make. They must be safe, and prove nothing."""
     anywhere: bool = False
     """Whether data decides which of the phase's writes are this task's. They are read only behind a counter."""
+    row_gates: tuple[Version, ...] = ()
+    """Streamed reads of one word a row. Every write follows the read of its own row's."""
 
     @property
     def reads(self) -> tuple[Access, ...]:
@@ -166,7 +168,11 @@ def _projection(name: str, sm: int, phase: ProjectPhase, words: _Words, begin: i
     # So it is for each of the step's experts, of which an SM may have several.
     streamed += [whole] * (again or stage.shared_by_routes)
     accesses = (whole,), tuple(streamed), tuple(writes)
-    return Task(name, sm, *accesses, gathers=True, paired=tuple(paired), anywhere=stage.shared_by_routes)
+    sides = stage.segments[0].epilogue.inputs if len(stage.segments) == 1 and not stage.shared_by_routes else ()
+    gates = tuple(words.version(link) for link in sides if link.width == 1)
+    return Task(
+        name, sm, *accesses, gathers=True, paired=tuple(paired), anywhere=stage.shared_by_routes, row_gates=gates
+    )
 
 
 def _unit(name: str, sm: int, phase: AttendPhase, words: _Words, number: int, trees: bool) -> Task:
