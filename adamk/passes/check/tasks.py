@@ -168,8 +168,8 @@ def _projection(name: str, sm: int, phase: ProjectPhase, words: _Words, begin: i
     # So it is for each of the step's experts, of which an SM may have several.
     streamed += [whole] * (again or stage.shared_by_routes)
     accesses = (whole,), tuple(streamed), tuple(writes)
-    sides = stage.segments[0].epilogue.inputs if len(stage.segments) == 1 and not stage.shared_by_routes else ()
-    gates = tuple(words.version(link) for link in sides if link.width == 1)
+    links = stage.segments[0].epilogue.inputs if len(stage.segments) == 1 and not stage.shared_by_routes else ()
+    gates = tuple(words.version(link) for link in links if link.width == 1)
     return Task(
         name, sm, *accesses, gathers=True, paired=tuple(paired), anywhere=stage.shared_by_routes, row_gates=gates
     )
