@@ -306,6 +306,10 @@ def with_shared_expert(graph, inner=64):
     return replace(graph, body=(*body, *shared, replace(last, inputs=(last.inputs[0], "all_experts"))))
 
 
+def _projection(stem, name, source, width, columns):
+    return Op("linear", (source,), f"{name}_proj", width, (Weight(f"{stem}.{name}_proj.weight", (width, columns)),))
+
+
 def hybrid(graph, pattern, heads=4, key_heads=2, key_dim=32, value_dim=64, taps=4, chain_rows=1):
     """Gated DeltaNet in the layers where `pattern` has 1, and gated attention in the others."""
     norm, hidden, stem = graph.body[0], graph.body[0].width, "model.layers.{layer}.linear_attn"
@@ -320,15 +324,12 @@ def hybrid(graph, pattern, heads=4, key_heads=2, key_dim=32, value_dim=64, taps=
     weights = tuple(Weight(f"{stem}.{name}", shape) for name, shape in shapes.items())
     attrs = {"heads": heads, "key_heads": key_heads, "eps": 1e-6, "copies": chain_rows + 1}
 
-    def linear(name, source, width, columns):
-        return Op("linear", (source,), f"{name}_proj", width, (Weight(f"{stem}.{name}_proj.weight", (width, columns)),))
-
-    projections = [linear(name, norm.output, width, hidden) for name, width in widths.items()]
+    projections = [_projection(stem, name, norm.output, width, hidden) for name, width in widths.items()]
     block = (
         norm,
         *projections,
         Op("gated_delta", tuple(op.output for op in projections), "recurred", values, weights, attrs),
-        linear("out", "recurred", hidden, values),
+        _projection(stem, "out", "recurred", hidden, values),
         Op("add", (CARRIED, "out_proj"), "middle", hidden),
         *graph.body[[op.output for op in graph.body].index("middle") + 1 :],
     )
@@ -344,16 +345,13 @@ def nemotron(graph, pattern, heads=4, groups=2, key_dim=32, value_dim=32):
     weights = tuple(Weight(f"{stem}.{name}", it) for name, it in (shapes | {"conv1d.bias": (columns,)}).items())
     attrs, gain = {"heads": heads, "key_heads": groups, "copies": 2}, Weight(f"{stem}.norm.weight", (values,))
 
-    def linear(name, source, width, columns):
-        return Op("linear", (source,), f"{name}_proj", width, (Weight(f"{stem}.{name}_proj.weight", (width, columns)),))
-
-    projections = [linear(name, norm.output, width, hidden) for name, width in widths.items()]
+    projections = [_projection(stem, name, norm.output, width, hidden) for name, width in widths.items()]
     mamba = (
         norm,
         *projections,
         Op("mamba2", tuple(op.output for op in projections), "recurred", values, weights, attrs),
         Op("group_rms_norm", ("recurred",), "normed", values, (gain,), {"eps": 1e-5, "groups": groups}),
-        linear("out", "normed", hidden, values),
+        _projection(stem, "out", "normed", hidden, values),
         Op("add", (CARRIED, "out_proj"), "middle", hidden),
     )
     cut = [op.output for op in graph.body].index("middle") + 1
