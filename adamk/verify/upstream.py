@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
+from adamk.artifact.artifact import Artifact
 from adamk.capture.model import without_hub_kernels
 from adamk.checkpoint.interleaved import FUSED
 from adamk.errors import CheckError
@@ -111,6 +112,7 @@ class Upstream:
         self._device, self._dtype = sample.device, sample.dtype
         self._read = read or partial(_converted, weights)
         self._parts = _fused_experts(weights)
+        self._holds_weights = not (read or self._parts)
         self._interleaved = any(name.endswith("_bias") for name in self._parts)
         if self._parts:
             weights = _with_fused(weights, self._parts, self._interleaved)
@@ -142,7 +144,9 @@ class Upstream:
     @classmethod
     def of(cls, engine: Engine) -> "Upstream":
         """On the engine's weights, and with a cache that rounds as the engine's does."""
-        return cls._on_weights_of(engine).caching(engine.graph.states)
+        group = engine.runner.group
+        weights = group.whole_weights if group else engine.weights
+        return cls.on_weights(engine.artifact, weights, engine.runner.cache.device).caching(engine.graph.states)
 
     def caching(self, states: Mapping[int, PagedState]) -> "Upstream":
         """The same model, with keys and values stored as these states say. `all_logits` stores none."""
@@ -151,25 +155,34 @@ class Upstream:
         return other
 
     @classmethod
-    def _on_weights_of(cls, engine: Engine) -> "Upstream":
+    def on_weights(cls, artifact: Artifact, weights: Mapping[str, Tensor], device: torch.device) -> "Upstream":
         """Packed ones are dequantised, and divided ones read whole, as their module runs."""
-        artifact = engine.artifact
         graph, config = artifact.whole_graph, artifact.model_config
-        if not (graph.formats() or engine.runner.group):
-            return cls(config, engine.weights)
-        weights = engine.runner.group.whole_weights if engine.runner.group else engine.weights
+        if not (graph.formats() or artifact.sharding):
+            return cls(config, weights)
         plain = Dequantised(graph, weights).graph
         views = {dtype: Dequantised(graph, weights, dtype) for dtype in (torch.float32, torch_dtype(graph.dtype))}
         # Packing parts a tied head from the embedding.
         if any(name == HEAD or name.endswith(PACKED_COPY) for name in graph.formats()):
             config = {**config, "tie_word_embeddings": False}
-        return cls.streamed(config, plain, engine.runner.cache.device, lambda name, dtype: views[dtype][name])
+        return cls.streamed(config, plain, device, lambda name, dtype: views[dtype][name])
 
     @classmethod
     def streamed(cls, config: Mapping[str, Any], graph: Graph, device: torch.device, read: Read) -> "Upstream":
         """For a 16-bit graph whose weights need never be on the device together."""
         nothing = torch.full((), torch.nan, dtype=torch_dtype(graph.dtype), device=device)
         return cls(config, {name: nothing.expand(shape) for name, shape in graph.tensors().items()}, read)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `next_logits` does only what transformers does for its users, so that its time counts."""
+        return self._holds_weights and not any(state.fp8 for state in self._states.values())
+
+    def next_logits(self, token_ids: Sequence[int]) -> Tensor:
+        """What follows the tokens, from one pass in 16 bits."""
+        ids, cache = torch.tensor([token_ids], device=self._device), _RoundingCache(self._states, self._hybrid)
+        with torch.no_grad() if self._holds_weights else self._running(float32=False):
+            return self._logits(ids, cache, 1)[0, 0].float()
 
     def all_logits(self, windows: Sequence[Sequence[int]]) -> Tensor:
         """In float32, [windows, tokens, vocabulary]. Each weight is read once."""

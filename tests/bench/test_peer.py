@@ -142,7 +142,7 @@ def jobs(monkeypatch):
     def time_vllm(job, device):
         assert tables and all(table() is None for table in tables), "adamk's weights are still on the card"
         asked.append(job)
-        return Result("0.35.0", ["It ran out of memory." if n == 3 else 1000.0 * n for n in job.batches])
+        return Result("0.35.0", ["It ran out of memory." if n == 3 else 1000.0 * n for n in job.sizes])
 
     monkeypatch.setattr(kernel, "read_bytes_per_ms", lambda device: 1e8)
     monkeypatch.setattr(kernel, "open_model", open_model)
@@ -162,7 +162,7 @@ def test_a_failed_batch_costs_no_other_figure_and_fails_the_command(tmp_path, ca
     assert [row["peers"] for row in result["rows"]] == [{"vllm": 1000}, {}, {"vllm": 4000}]
     assert ["peer_failures" in row for row in result["rows"]] == [False, True, False]
     assert (code, result["error"]["message"]) == (5, "tiny: vLLM has no time for batch 3. It ran out of memory.")
-    assert [(job.context, job.batches, job.mixture) for job in jobs] == [(96, [1, 3, 4], False)]
+    assert [(job.context, job.sizes, job.mixture) for job in jobs] == [(96, [1, 3, 4], False)]
 
 
 def test_no_peer_runs_unasked(tmp_path, capsys, jobs):
@@ -182,7 +182,7 @@ def test_a_suites_rows_of_one_model_share_an_engine_and_a_tree_meets_a_batch(tmp
     with pytest.raises(DoesNotFitError, match="too large"):
         modes.Run(CPU, False, Progress(), rows.append, "vllm").suite(cases)
     assert [(row.name, row.peers["vllm"]) for row in rows] == [("a", 1000), ("b", 1000), ("c", 4000), ("e", 1000)]
-    shapes = [(job.config["intermediate_size"], job.context, job.batches) for job in jobs]
+    shapes = [(job.config["intermediate_size"], job.context, job.sizes) for job in jobs]
     assert shapes == [(256, 40, [1, 4]), (64, 40, [1]), (256, 50, [1])]
 
 
@@ -232,10 +232,10 @@ def test_other_modes_refuse_a_peer(capsys, mode):
 
 
 def with_program(monkeypatch, text, device=CPU, batches=(1, 2, 3)):
-    """`text` stands in for the process. It has the job's `batches`, and `write` for its outcomes."""
+    """`text` stands in for the process. It has the job's sizes as `batches`, and `write` for its outcomes."""
     start = (
         "import json, os, subprocess, sys, time\n"
-        "batches = json.load(open(sys.argv[1]))['batches']\n"
+        "batches = json.load(open(sys.argv[1]))['sizes']\n"
         "def write(outcomes, version='1'):\n"
         "    with open(sys.argv[2], 'w') as file: json.dump({'version': version, 'outcomes': outcomes}, file)\n"
     )

@@ -21,6 +21,7 @@ from adamk.bench.paper.requests import (
     PROMPT_TOKENS,
     Result,
     last_logits,
+    likeliest_error,
     prompts_of,
     round_ms,
     weights_of,
@@ -137,12 +138,5 @@ def _time_served(artifact: Artifact, weights: Mapping[str, Tensor], batch: int, 
     finally:
         service.close()
     tokens = [[event.token or 0 for event in reply] for reply in replies]
-    error = _error(replies, last_logits(artifact.graph, weights, prompts, tokens))
+    error = likeliest_error([reply[-1] for reply in replies], last_logits(artifact.graph, weights, prompts, tokens))
     return Result(artifact.model_name, format_name(artifact.graph), batch, median(first_ms), request_ms, error)
-
-
-def _error(replies: list[list[Event]], expected: Tensor) -> float:
-    """A service shows only the likeliest tokens' log probabilities: their logits, less a constant for each row."""
-    top = torch.tensor([reply[-1].logprobs.top for reply in replies if reply[-1].logprobs], dtype=torch.float64)
-    offsets = top[..., 1] - expected.cpu().gather(1, top[..., 0].long())
-    return float(offsets.var(dim=1).mean().sqrt() / expected.square().mean().sqrt().item())

@@ -15,6 +15,7 @@ from adamk.measure.reference import without_tf32
 from adamk.measure.workload import scale_embedding
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.serving.api import Event
 from adamk.runtime.weights.given import random_weights
 from adamk.scheduling.rows import Row
 from adamk.verify.upstream import Dequantised
@@ -54,6 +55,13 @@ def last_logits(
     rows = [Row([*prompt, *replies[index][:-1]], 0, [index]) for index, prompt in enumerate(prompts)]
     with without_tf32():
         return Interpreter(wide.graph, wide, cache).forward(rows)
+
+
+def likeliest_error(events: Sequence[Event], expected: Tensor) -> float:
+    """A service shows only the likeliest tokens' log probabilities: their logits, less a constant for each row."""
+    top = torch.tensor([event.logprobs.top for event in events if event.logprobs], dtype=torch.float64)
+    offsets = top[..., 1] - expected.cpu().gather(1, top[..., 0].long())
+    return float(offsets.var(dim=1).mean().sqrt() / expected.square().mean().sqrt().item())
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
-"""A decode step's time, from when an engine delivered each token of a batch."""
+"""A decode step's time, from when an engine delivered each token of a batch, and a first token's time."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
+from time import perf_counter
 
 from adamk.errors import CheckError
 
@@ -14,6 +15,7 @@ _EDGE_STEPS = 2
 """Left out at each end, where an engine that schedules ahead fills or drains its queue."""
 _LEAST_STEPS = 8
 _LEAST_DISTINCT = 0.75
+_FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_MS = 3, 15, 500
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,16 @@ def timed_steps(deliveries: Sequence[Delivery], batch: int, prompt_tokens: int, 
 def step_ms(deliveries: Sequence[Delivery], steps: range) -> float:
     """The difference between the times of two output lengths, over the steps between them."""
     return (deliveries[steps[-1]].time_s - deliveries[steps[0] - 1].time_s) / len(steps) * 1e3
+
+
+def first_token_ms(run: Callable[[], object]) -> float:
+    """The median, by the host's clock. `run` has been warmed up. It starts and ends with its tokens on the host."""
+    times: list[float] = []
+    while len(times) < _FEWEST_ROUNDS or (len(times) < _MOST_ROUNDS and sum(times) < _ENOUGH_MS):
+        start = perf_counter()
+        run()
+        times.append((perf_counter() - start) * 1e3)
+    return median(times)
 
 
 def require_distinct_tokens(deliveries: Sequence[Delivery], steps: range) -> None:

@@ -24,15 +24,15 @@ _ERROR_LINE = re.compile(r"\b\w+(Error|Exception): \S.*")
 
 
 def time_vllm(job: Job, device: torch.device) -> Result:
-    """An outcome for every batch. If the engine dies in one, it is started again for those that follow."""
+    """An outcome for every size. If the engine dies in one, it is started again for those that follow."""
     found = Result("")
-    while batches := job.batches[len(found.outcomes) :]:
-        result, ending = _run(replace(job, batches=batches), device)
+    while sizes := job.sizes[len(found.outcomes) :]:
+        result, ending = _run(replace(job, sizes=sizes), device)
         if result is None:
-            found.outcomes += [f"It did not start. {ending}"] * len(batches)
+            found.outcomes += [f"It did not start. {ending}"] * len(sizes)
         else:
             found.version = result.version
-            found.outcomes += [*result.outcomes, ending][: len(batches)]
+            found.outcomes += [*result.outcomes, ending][: len(sizes)]
     return found
 
 

@@ -3,13 +3,21 @@
 import json
 import sys
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from random import Random
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import Any, Literal
 
-from adamk.bench.peers.steps import Delivery, request_shape, require_distinct_tokens, step_ms, timed_steps
+from adamk.bench.peers.steps import (
+    Delivery,
+    first_token_ms,
+    request_shape,
+    require_distinct_tokens,
+    step_ms,
+    timed_steps,
+)
 from adamk.errors import CheckError
 from adamk.store.writing import write_file
 
@@ -22,30 +30,36 @@ class Job:
     """The model's config.json."""
     mixture: bool
     context: int
-    batches: list[int]
+    sizes: list[int]
+    """Each gets a time. They are a step's batches, or the lengths of the prompts of first tokens."""
     fp8_cache: bool = False
+    timed: Literal["step", "first token"] = "step"
 
 
 @dataclass
 class Result:
-    """Written once the engine has started and after each batch, so that a crash costs no earlier figure."""
+    """Written once the engine has started and after each size, so that a crash costs no earlier figure."""
 
     version: str
     outcomes: list[float | str] = field(default_factory=list)
-    """In the order of the job's batches: a step's milliseconds, or why there are none."""
+    """In the order of the job's sizes: milliseconds, or why there are none."""
 
 
 def engine_options(job: Job) -> dict[str, Any]:
     """Keywords for `vllm.LLM`. Its defaults compile the model, choose its kernels, and schedule a step ahead."""
-    return {
+    options = {
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "dtype": job.config["dtype"],
-        "max_model_len": sum(request_shape(max(job.batches), job.context)),
-        "max_num_seqs": max(job.batches),
-        "compilation_config": {"decode_cudagraph_capture_request_sizes": job.batches},  # No batch is padded.
         "enable_prefix_caching": False,  # It would hash every block, for nothing.
         **({"kv_cache_dtype": "fp8"} if job.fp8_cache else {}),
+    }
+    if job.timed == "first token":  # Fewer sequences than its default would cost it the CUDA graphs of its prefill.
+        return options | {"max_model_len": job.context}
+    return options | {
+        "max_model_len": sum(request_shape(max(job.sizes), job.context)),
+        "max_num_seqs": max(job.sizes),
+        "compilation_config": {"decode_cudagraph_capture_request_sizes": job.sizes},  # No batch is padded.
     }
 
 
@@ -59,9 +73,10 @@ def run(job: Job, folder: Path, result_file: Path) -> None:
     engine, result = vllm.LLM(str(folder), **options), Result(vllm.__version__)
     try:
         _write(result, result_file)
-        for batch in job.batches:
+        measure = {"step": _median_ms, "first token": _first_token_ms}[job.timed]
+        for size in job.sizes:
             try:
-                result.outcomes.append(_median_ms(engine.llm_engine, job, batch))
+                result.outcomes.append(measure(engine.llm_engine, job, size))
             except CheckError as error:
                 result.outcomes.append(str(error))
             _write(result, result_file)
@@ -83,6 +98,13 @@ def _median_ms(engine: Any, job: Job, batch: int) -> float:
                 require_distinct_tokens(deliveries, steps)
             samples.append(step_ms(deliveries, steps))
     return median(samples)
+
+
+def _first_token_ms(engine: Any, job: Job, prompt_tokens: int) -> float:
+    prompt = Random(0).choices(range(engine.model_config.get_vocab_size()), k=prompt_tokens)
+    first = partial(_decode, engine, {str(prompt_tokens): prompt}, 1)
+    first()
+    return first_token_ms(first)
 
 
 def _decode(engine: Any, prompts: dict[str, list[int]], tokens: int) -> list[Delivery]:

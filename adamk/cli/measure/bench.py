@@ -29,10 +29,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--ablation", action="store_true", help="compare the searched schedule with a fixed one, and with parts off")
     add("--no-baseline", action="store_true", help="skip PyTorch, which takes minutes to compile")
-    add("--peer", choices=["vllm"], help="also time a step of this engine, which must be installed beside adamk")
+    add("--peer", choices=["vllm"], help="also time this engine, which must be installed beside adamk")
     add("--paper", action="store_true", help="time requests of 64 tokens in and 12 out, in W4A16 at batch 1 to 16")
     add("--beam", action="store_true", help="time beam searches of a catalogue; --context is then the prompt's length")
     add("--items", type=whole_number(1), metavar="N", help="with --beam: the catalogue's items (default: a million)")
+    add("--first-token", action="store_true", help="time lone prompts of 512 to 30,000 tokens, or of --context")
     add("--plugins", action="store_true", help="time a step over TensorRT-LLM's and vLLM's KV layouts, without them")
     add("--serve", action="store_true", help="start `adamk serve`, and measure it over HTTP")
     add("--streams", type=whole_number(1), metavar="N", help="with --serve: requests at once (default: a full batch)")
@@ -48,6 +49,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(args: Namespace) -> None:
     # A mode's own option chooses it too, so that the mode can say which flag is missing.
     asked = {
+        "first_token": args.first_token,
         "beam": args.beam or args.items,
         "plugins": args.plugins,
         "paper": args.paper,

@@ -1,0 +1,159 @@
+"""A lone prompt's first token, through the serving engine and without HTTP, beside eager transformers and a peer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from adamk.artifact.artifact import Artifact
+from adamk.bench.kernel import format_name, release_memory
+from adamk.bench.paper.requests import likeliest_error, weights_of
+from adamk.bench.peers.steps import first_token_ms
+from adamk.bench.peers.vllm_model import model_config
+from adamk.bench.peers.vllm_process import time_vllm
+from adamk.bench.peers.vllm_run import Job
+from adamk.bench.results import as_json
+from adamk.compiler import Progress
+from adamk.errors import CheckError, InputError
+from adamk.measure.local import build_in_cache, local_deployment
+from adamk.measure.reference import MAX_ERROR
+from adamk.runtime.serving import open_service
+from adamk.runtime.serving.api import MAX_LOGPROBS, Event, Options, Request, Sampling
+from adamk.scheduling.costs import PrefillCost, PrefillWork
+from adamk.spec import Deployment, PrefillRates
+from adamk.verify.upstream import Upstream
+
+MODEL = "qwen3-8b"
+PROMPTS = (512, 4096, 8192, 30000)
+_MOST_ERROR = round(MAX_ERROR * 2**0.5, 3)
+"""Both sides round to 16 bits, each in its own way."""
+
+
+@dataclass(frozen=True)
+class FirstToken:
+    model: str
+    format: str
+    prompt_tokens: int
+    first_token_ms: float
+    predicted_ms: float
+    error: float | None = None
+    """Of the logits from transformers', by relative L2. A mixture has none, as near-ties send the two apart."""
+    transformers_ms: float | None = None
+    peers: Mapping[str, float] = field(default_factory=dict)
+    peer_failures: tuple[str, ...] = ()
+
+    @property
+    def faults(self) -> list[str]:
+        if self.error is None or self.error < _MOST_ERROR:
+            return []
+        return [
+            f"{self.model}, {self.prompt_tokens:,} tokens: the logits are {self.error:.3g} from transformers', and a "
+            f"row counts only below {_MOST_ERROR}."
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        return as_json(self)
+
+
+def deployment_of(overrides: Sequence[str], prompt: int | None, device: torch.device) -> tuple[Deployment, list[int]]:
+    """With the prompts' lengths: the one that is named, or those of `PROMPTS` that the model's context holds."""
+    named = any(word.lstrip("+").partition("=")[0] in ("model", "model.source") for word in overrides)
+    words, wanted = [*[f"+model={MODEL}"] * (not named), *overrides], [prompt] if prompt else PROMPTS
+    deployment = local_deployment(words, max(wanted) + 1, device, exact=False)
+    context = deployment.batch.max_context or 0
+    if not (prompts := [tokens for tokens in wanted if tokens < context]):
+        raise InputError(
+            f"A context of {context:,} cannot hold a prompt of {min(wanted):,}. Name a shorter one with --context."
+        )
+    return deployment, prompts
+
+
+def run_first_tokens(
+    deployment: Deployment,
+    prompts: Sequence[int],
+    device: torch.device,
+    baseline: bool,
+    peer: bool,
+    progress: Progress,
+    on_result: Callable[[FirstToken], None],
+) -> None:
+    """The peer starts once adamk's weights have left the card. However it ends, every line reaches `on_result`."""
+    artifact = build_in_cache(deployment, progress)
+    lines = time_prompts(artifact, prompts, device, baseline)
+    try:
+        if peer:
+            release_memory()
+            lines = _beside_vllm(artifact, lines, device, progress)
+    finally:
+        for line in lines:
+            on_result(line)
+
+
+def time_prompts(artifact: Artifact, lengths: Sequence[int], device: torch.device, baseline: bool) -> list[FirstToken]:
+    graph, lines = artifact.graph, []
+    weights, tokens = weights_of(graph, device), np.random.default_rng(0).integers(graph.vocabulary, size=max(lengths))
+    prompts = [tokens[:length].tolist() for length in lengths]
+    served = _serve(artifact, weights, prompts, device)
+    release_memory()
+    upstream = None if graph.route else Upstream.on_weights(artifact, weights, device).caching(graph.states)
+    rates = artifact.plan.latency.prefill if artifact.plan.latency else PrefillRates()
+    cost = PrefillCost(PrefillWork(graph, artifact.gpu), rates)
+    for prompt, (event, ms) in zip(prompts, served, strict=True):
+        line = FirstToken(artifact.model_name, format_name(graph), len(prompt), ms, cost.prompt_ms(0, len(prompt)))
+        if upstream:
+            line = replace(line, error=likeliest_error([event], upstream.next_logits(prompt)[None]))
+            if baseline and upstream.is_plain:
+                line = replace(line, transformers_ms=first_token_ms(partial(_greedy, upstream, prompt)))
+        lines.append(line)
+    return lines
+
+
+def _greedy(upstream: Upstream, prompt: Sequence[int]) -> int:
+    return int(upstream.next_logits(prompt).argmax())
+
+
+def _serve(
+    artifact: Artifact, weights: Mapping[str, Tensor], prompts: Sequence[Sequence[int]], device: torch.device
+) -> list[tuple[Event, float]]:
+    """For each prompt, its first token with the likeliest ones' log probabilities, and the time of a greedy one."""
+    # Every round has the same prompt, and must really prefill it.
+    service = open_service(artifact, weights, device, Options(prefix_reuse=False))
+    delivered: SimpleQueue[Sequence[Event]] = SimpleQueue()
+
+    def first(prompt: Sequence[int], sampling: Sampling) -> Event:
+        service.submit([Request("prompt", prompt, 1, sampling)])
+        while not (events := delivered.get()):
+            pass
+        if events[0].error:
+            raise CheckError(f"A prompt of {len(prompt):,} tokens failed. {events[0].error}")
+        return events[0]
+
+    try:
+        service.start(delivered.put)
+        return [
+            (first(prompt, Sampling(logprobs=MAX_LOGPROBS)), first_token_ms(partial(first, prompt, Sampling())))
+            for prompt in prompts
+        ]
+    finally:
+        service.close()
+
+
+def _beside_vllm(
+    artifact: Artifact, lines: Sequence[FirstToken], device: torch.device, progress: Progress
+) -> list[FirstToken]:
+    graph, lengths = artifact.graph, [line.prompt_tokens for line in lines]
+    progress.begin("peer")
+    job = Job(model_config(artifact), bool(graph.route), max(lengths) + 1, lengths, graph.caches_fp8, "first token")
+    result = time_vllm(job, device)
+    progress.end(f"vLLM {result.version}".strip())
+    return [
+        replace(line, peer_failures=(f"vLLM has no time for {line.prompt_tokens:,} tokens. {outcome}",))
+        if isinstance(outcome, str)
+        else replace(line, peers={"vllm": outcome})
+        for line, outcome in zip(lines, result.outcomes, strict=True)
+    ]
