@@ -3,7 +3,7 @@
 A kernel's one parameter is a struct of 64-bit fields. Indices are int32.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from adamk.graph import Graph
@@ -24,7 +24,7 @@ _PIECE_BYTES, _PIECE_ROWS = 128 << 20, 256
 
 LaunchKind = Literal[
     "linear", "route", "expert_linear", "expert_sum", "all_reduce", "all_gather", "rows", "heads", "attention",
-    "runs",
+    "runs", "bundles",
 ]  # fmt: skip
 
 
@@ -53,6 +53,8 @@ class Launch:
     | places            | each token's page * page_tokens + slot, or -1 for padding                 |
     | tiles, tables     | `Tile`s, and the pages of all rows end to end                             |
     | keys, values      | the layer's cache, contiguous `[pages, kv_heads, page_tokens, head_dim]`  |
+    | bundles           | in a wide pass, `Tile`s of neighbouring rows, with no position or table   |
+    | row_pages         | there, the length of every row's table, as a number                       |
     | runs              | a run for each row, and then runs without stops                           |
     | states            | the layer's recurrent state, float32 `[places, numbers]`                  |
     | window            | the layer's, as a number                                                  |
@@ -68,7 +70,7 @@ class Launch:
     entry: str = ""
     threads: int = 0
     blocks: int = 0
-    """For each token; in attention, for as many tiles as a block has warps; on runs, for each of those."""
+    """For each token; in attention, for as many tiles as a block has warps; on runs or bundles, for each of those."""
     smem_bytes: int = 0
     block: int = 0
     """In `Prefill.body`, the graph's block that it belongs to."""
@@ -181,6 +183,68 @@ class SamplerInfo:
     smem_bytes: int
 
 
+class TotalsArguments(NamedTuple):
+    """A block scores all that may follow one beam."""
+
+    logits: int
+    """float32 `[rows, vocabulary]`."""
+    chosen: int
+    """A kernel's `next_tokens` for those rows, or 0."""
+    rows: int
+    """Each beam's row as an int64, or 0 where that is its own number."""
+    scores: int
+    """Each beam's, in float32. Minus infinity if it is not alive."""
+    nodes: int
+    """Each beam's node as an int64."""
+    tree: int
+    """The address of the `Node`s of a prefix tree, or 0 for free text."""
+    end_tokens: int
+    """int64, ascending. Only a beam's likeliest gets a total."""
+    end_count: int
+    totals: int
+    """The result, float32 `[beams, columns]`: by child or by token, the beam's score plus that log probability. It is
+    minus infinity where nothing follows, and plus infinity for a beam with a logit that is not finite."""
+    columns: int
+
+
+class ChoiceArguments(NamedTuple):
+    """One block makes candidates of the largest totals, and the next beams of the first that do not end."""
+
+    scores: int
+    """`size` totals, descending."""
+    places: int
+    """Where each lay among all, as an int64."""
+    size: int
+    columns: int
+    nodes: int
+    tree: int
+    end_tokens: int
+    end_count: int
+    """These five are as in `TotalsArguments`."""
+    candidates: int
+    """int64 `[4, size]`. It gets their parents, their tokens, whether they end, and their scores' bits."""
+    beams: int
+    """int64 `[3, kept]`. It gets the next beams' parents, tokens and nodes."""
+    beam_scores: int
+    kept: int
+    """0 at the last depth, where every candidate ends."""
+
+
+@dataclass(frozen=True)
+class BeamKernel:
+    entry: str
+    threads: int
+    smem_bytes: int
+
+
+@dataclass(frozen=True)
+class BeamKernels:
+    totals: BeamKernel
+    choice: BeamKernel
+    wide_body: tuple[Launch, ...] = ()
+    """`Prefill.body` with attention by bundles. Empty where the artifact has no wide passes."""
+
+
 class CounterArguments(NamedTuple):
     """One thread tells the host of a plugin's step. After a fault it ends the CUDA context, saying `STOPPED`.
 
@@ -209,6 +273,8 @@ class HelperInfo:
     """None where the graph has an op that no helper covers."""
     counters: str | None = None
     """The entry that takes `CounterArguments`."""
+    beams: BeamKernels | None = field(default=None, metadata={"optional": True})
+    """With `beam.width`."""
 
 
 def unpack_scratch_bytes(graph: Graph) -> int:

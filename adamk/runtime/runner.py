@@ -13,6 +13,7 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.kernel import KernelInfo
 from adamk.errors import CheckError
+from adamk.runtime.device.beam_choice import FusedChoice
 from adamk.runtime.device.helper_kernels import Helpers, load_helpers
 from adamk.runtime.device.megakernel import Megakernel, Tree
 from adamk.runtime.device.prefill import FusedPrefill
@@ -21,6 +22,7 @@ from adamk.runtime.eager.interpreter import Collectives, InterpretedKernel, Inte
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.lossless import Copies
 from adamk.scheduling.rows import Row
+from adamk.spec import MOST_ROWS
 
 if TYPE_CHECKING:
     from adamk.runtime.ranks.group import RankGroup
@@ -99,6 +101,7 @@ class ModelRunner:
     group: "RankGroup | None" = None
     copies: Copies | None = None
     """The losslessly packed matrices that its kernels share."""
+    beam_choice: FusedChoice | None = None
 
     @property
     def row_pages(self) -> int:
@@ -181,7 +184,10 @@ class ModelRunner:
         # Tokens that differ go to different experts.
         tokens = torch.arange(batch, dtype=torch.int32, device=self.cache.device) % self.artifact.graph.vocabulary
         pages = torch.arange(batch * self.row_pages, dtype=torch.int32, device=self.cache.device) % self.cache.pages
-        inputs = tokens, torch.full_like(tokens, context), pages.view(batch, -1)
+        tables, shared = pages.view(batch, -1), (context - 1) // self.cache.page_tokens
+        if batch > MOST_ROWS:  # So many rows are beams, which share their prompt.
+            tables[1:, :shared] = tables[0, :shared]
+        inputs = tokens, torch.full_like(tokens, context), tables
         seats, rounds = self.cache.recurrent.in_turn(batch) if self.cache.recurrent else None, []
         for _ in range(_TIMED_ROUNDS):
             kernel.check()
@@ -241,4 +247,5 @@ def open_runner(
         # On most cards, and for packed stacks on all, the experts' products wait for the host to read their counts.
         if cuda_graphs and not graph.route:
             prefill.capture()
-    return ModelRunner(artifact, capacity, cache, kernels, prefill, helpers, copies=copies)
+    choice = FusedChoice(helpers) if helpers and helpers.info.beams else None
+    return ModelRunner(artifact, capacity, cache, kernels, prefill, helpers, copies=copies, beam_choice=choice)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from adamk.artifact.helpers import Tile
+from adamk.artifact.helpers import TILE_TOKENS, Launch, Tile
 from adamk.graph import Graph
 from adamk.runtime.device.helper_kernels import Helpers
 from adamk.runtime.device.megakernel import Tree, check_inputs
@@ -29,13 +29,24 @@ class WidePass(FusedPrefill):
         cache: PagedCache,
         helpers: Helpers,
         rows: int,
+        sequences: int,
         max_context: int,
         collectives: Collectives | None = None,
     ) -> None:
+        """Its rows are those of so many `sequences` at most, where a search counts as one."""
         super().__init__(graph, weights, cache, helpers, rows, rows, max_context, collectives)
+        assert helpers.info.beams
+        self._launches = replace(self._launches, body=helpers.info.beams.wide_body)
+        own = (launch for launch in self._launches.body if launch.kind == "bundles")
+        self._kernels |= {launch.entry: helpers.load(launch.entry, launch.smem_bytes) for launch in own}
         self.logits = self._logits
         self.next_tokens = torch.zeros(rows, dtype=torch.int32, device=cache.device)
         self._numbers = torch.arange(rows, dtype=torch.int32, device=cache.device)
+        self._part = {name: self._inputs[where] for name, where in self._parts.items()}
+        self._tables = self._part["tables"].view(rows, -1)
+        self._partings = sequences - 1
+        self._bundles = self._numbers.new_zeros((self._most_bundles(rows), len(Tile._fields)))
+        self._addresses |= {"bundles": self._bundles.data_ptr(), "row_pages": self._tables.shape[1]}
 
     def step(
         self,
@@ -50,25 +61,41 @@ class WidePass(FusedPrefill):
         """As `Megakernel.step`, but nothing checks the lengths and the token ids."""
         assert not advance and tree is None and seats is None
         check_inputs(len(self.logits), self._cache.device, tokens, lengths, tables)
-        page_tokens, rows, live = self._cache.page_tokens, self._numbers[: len(tokens)], lengths > 0
-        positions = (lengths - 1).clamp(min=0)
-        pages = tables.gather(1, (positions // page_tokens).long()[:, None])[:, 0]
-        tile = {"first": rows, "tokens": live.int(), "position": positions, "table": rows * tables.shape[1]}
-        described = {
-            "tiles": torch.stack([tile[name] for name in Tile._fields], dim=1),
-            "tokens": tokens * live,
-            "positions": positions,
-            "lengths": lengths,
-            "places": torch.where(live, pages * page_tokens + positions % page_tokens, -1),
-            "last": rows,
-            "tables": tables,
-        }
+        self._tokens = count = len(tokens)
         self._inputs.zero_()
-        self._inputs[self._parts["places"]].fill_(-1)
-        for name, values in described.items():
-            self._inputs[self._parts[name]][: values.numel()].copy_(values.flatten())
-        self._tokens = len(tokens)
-        self._runs[bisect_left(self._buckets, len(tokens))]()
+        self._part["tokens"][:count] = tokens
+        self._part["lengths"][:count] = lengths
+        self._tables[:count, : tables.shape[1]] = tables
+        self._runs[bisect_left(self._buckets, count)]()
+
+    def _run(self, tokens: int) -> None:
+        part, page_tokens = {name: values[:tokens] for name, values in self._part.items()}, self._cache.page_tokens
+        live, positions = part["lengths"] > 0, torch.clamp(part["lengths"] - 1, min=0, out=part["positions"])
+        pages = self._tables[:tokens].gather(1, (positions // page_tokens).long()[:, None])[:, 0]
+        part["places"].copy_(torch.where(live, pages * page_tokens + positions % page_tokens, -1))
+        part["tokens"].mul_(live)
+        part["last"].copy_(self._numbers[:tokens])
+        self._bundle(tokens)
+        super()._run(tokens)
+
+    def _bundle(self, rows: int) -> None:
+        """A bundle ends after 16 rows, and where the prompt changes. Any cut is right, and this one is quick.
+
+        The beams of a prompt that fills no page look like other sequences, so only the last changes count.
+        """
+        numbers, first_pages = self._numbers[:rows], self._tables[:rows, 0]
+        begins = (first_pages != first_pages.roll(1)) & (self._part["lengths"][:rows] > 0)
+        begins &= begins.sum() - begins.cumsum(0) < self._partings
+        begins |= numbers % TILE_TOKENS == 0
+        counts = numbers.new_zeros(len(self._bundles)).scatter_add_(0, begins.cumsum(0) - 1, torch.ones_like(numbers))
+        self._bundles[:, Tile._fields.index("first")] = counts.cumsum(0) - counts
+        self._bundles[:, Tile._fields.index("tokens")] = counts
+
+    def _most_bundles(self, rows: int) -> int:
+        return -(-rows // TILE_TOKENS) + self._partings
+
+    def _units(self, launch: Launch, tokens: int) -> int:
+        return self._most_bundles(tokens) if launch.kind == "bundles" else tokens
 
     def check(self) -> None:
         """Waits for the queued steps. Helper kernels have no faults of their own."""
@@ -94,9 +121,10 @@ def wide_passes(
     if cache.device.type == "cpu":
         info = replace(artifact.kernels[-1], batch=rows)
         return dict.fromkeys(sizes, bind_kernel(artifact, info, weights, cache, collectives))
-    if not (helpers and helpers.info.prefill):
+    if not (helpers and helpers.info.beams and helpers.info.beams.wide_body):
         return {}
-    wide = WidePass(artifact.graph, weights, cache, helpers, rows, artifact.max_context, collectives)
+    shape = rows, runner.capacity.rows, artifact.max_context
+    wide = WidePass(artifact.graph, weights, cache, helpers, *shape, collectives)
     if cuda_graphs and not artifact.graph.route:
         wide.capture()
     return dict.fromkeys(sizes, wide)

@@ -14,8 +14,14 @@ from tests.gpu.test_serving import build_tiny
 from tests.graphs import decoder
 from tests.serving import beam_contract, chain_contract, contract
 from tests.serving.clients import serving
+from tests.serving.helper_cases import PREFILLS
 from tests.serving.helper_rig import helpers_for
-from tests.serving.wide_rig import assert_a_prompts_scores_match, assert_a_wide_pass_matches
+from tests.serving.wide_rig import (
+    WIDE_CASES,
+    assert_a_prompts_scores_match,
+    assert_a_wide_pass_matches,
+    assert_fused_choices_match,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -49,9 +55,22 @@ def test_contract(check, artifact, narrow, monkeypatch):
 @pytest.mark.parametrize("graphed", [False, True])
 def test_a_wide_pass_and_a_prompts_scores_match_float32(graphed):
     graph = decoder(2048, 6144, 16, 8, 128, layers=1, vocabulary=32000, head_norm=True)
-    helpers = helpers_for(graph, "cuda")
-    assert_a_wide_pass_matches(graph, "cuda", helpers, rows=256, graphed=graphed)
+    helpers = helpers_for(graph, "cuda", beam_width=256)
+    assert_a_wide_pass_matches(graph, "cuda", helpers, rows=256, graphed=graphed, prompt_pages=37)
     assert_a_prompts_scores_match(graph, "cuda", helpers)
+
+
+@pytest.mark.parametrize("case", [*WIDE_CASES, "widest heads", "layers that differ in their heads"])
+def test_a_wide_pass_takes_any_attention(case):
+    graph, page_tokens, _ = PREFILLS[case]
+    assert_a_wide_pass_matches(graph, "cuda", helpers_for(graph, "cuda", page_tokens, 256), 70, page_tokens, True)
+
+
+@pytest.mark.parametrize("vocabulary", [203, 151936])
+def test_the_kernels_choose_the_beams_that_pytorch_does(vocabulary):
+    helpers = helpers_for(decoder(layers=1, vocabulary=vocabulary), "cuda", beam_width=8)
+    for seed in range(10):
+        assert_fused_choices_match(vocabulary, "cuda", helpers, seed, width=256 if seed in (4, 5) else 20)
 
 
 @pytest.mark.parametrize("choices", [None, beam_contract.GRID, beam_contract.UNEVEN])

@@ -24,8 +24,8 @@ from tests.graph.test_fp4 import any_matrix
 from tests.kernels.rig import distance
 
 
-def helpers_for(graph, device, page_tokens=16):
-    program = generate(graph, page_tokens)
+def helpers_for(graph, device, page_tokens=16, beam_width=None):
+    program = generate(graph, page_tokens, beam_width)
     if device == "cpu":
         # The emulator calls every kernel's entry `launch`.
         renamed = re.sub(r"(?m)^namespace in_(\w+)", r"#undef launch\n#define launch launch_\1\n\g<0>", program.source)

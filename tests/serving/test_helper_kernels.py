@@ -13,13 +13,18 @@ from tests.serving.helper_rig import (
     assert_unpacks_exactly,
     helpers_for,
 )
-from tests.serving.wide_rig import assert_a_prompts_scores_match, assert_a_wide_pass_matches
+from tests.serving.wide_rig import (
+    WIDE_CASES,
+    assert_a_prompts_scores_match,
+    assert_a_wide_pass_matches,
+    assert_fused_choices_match,
+)
 
 
 @cache
 def helpers_of(case):
     graph, page_tokens, _ = cases.PREFILLS[case]
-    return helpers_for(graph, "cpu", page_tokens)
+    return helpers_for(graph, "cpu", page_tokens, beam_width=256 if case in WIDE_CASES else None)
 
 
 @pytest.mark.parametrize("case", cases.PREFILLS)
@@ -34,8 +39,15 @@ def test_a_prompts_scores_match_float32():
     assert_a_prompts_scores_match(cases.PREFILLS["rearranged"][0], "cpu", helpers_of("rearranged"))
 
 
-def test_a_wide_pass_matches_float32():
-    assert_a_wide_pass_matches(cases.PREFILLS["rearranged"][0], "cpu", helpers_of("rearranged"), rows=35)
+@pytest.mark.parametrize("case", WIDE_CASES)
+def test_a_wide_pass_matches_float32(case):
+    graph, page_tokens, _ = cases.PREFILLS[case]
+    assert_a_wide_pass_matches(graph, "cpu", helpers_of(case), 27, page_tokens)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_kernels_choose_the_beams_that_pytorch_does(seed):
+    assert_fused_choices_match(203, "cpu", helpers_of("rearranged"), seed, width=40 if seed == 5 else 3)
 
 
 @pytest.mark.parametrize("case", cases.PACKED)

@@ -1,31 +1,107 @@
-"""A wide pass and the scoring of a prompt, beside PyTorch: on a GPU, or with "cpu" on the emulator."""
+"""A wide pass, the choice of beams and a prompt's scores, beside PyTorch: on a GPU, or with "cpu" on the emulator."""
 
+from math import inf, isnan
+from random import Random
+from types import SimpleNamespace
+
+import pytest
 import torch
 
+from adamk.artifact.kernel import NOT_FINITE
+from adamk.catalogue.tree import PrefixTree
+from adamk.runtime.device.beam_choice import FusedChoice
+from adamk.runtime.eager.interpreter import Interpreter
+from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.runner import Capacity
 from adamk.runtime.scoring import FusedScores
+from adamk.runtime.serving.api import Beam
+from adamk.runtime.serving.beam.frontier import Frontier, candidates_of
 from adamk.runtime.weights.given import random_weights
 from adamk.runtime.wide import WidePass
+from adamk.scheduling.beam_plan import SearchPlan
 from adamk.scheduling.rows import Row
+from adamk.scheduling.sequences import CheckedRequest
 from tests.serving.helper_rig import PrefillRig, assert_as_close_as_pytorch, pools_of
 
+WIDE_CASES = ("rearranged", "an FP8 cache with heads of 384", "an FP8 cache", "4-bit floats, sinks")
+"""Of `helper_cases.PREFILLS`."""
 
-def assert_a_wide_pass_matches(graph, device, helpers, rows, graphed=False):
-    """Rows of one token that continue prompts of several lengths. Idle rows and padding must write nothing."""
-    rig, lengths = PrefillRig(graph, device, helpers, 48), [16, 33, 2]
-    rig.assert_matches([length - 1 for length in lengths], following=0)
-    wide = WidePass(graph, random_weights(graph, device), rig.caches[0], helpers, rows, 48)
+
+def assert_a_wide_pass_matches(graph, device, helpers, rows, page_tokens=16, graphed=False, prompt_pages=2):
+    """The beams of two prompts, around a sequence whose keys and values are NaN. Idle rows must write nothing.
+
+    A beam has 1 to 18 tokens after its prompt's whole pages, and the second prompt fills none.
+    """
+    generator, weights = torch.Generator().manual_seed(0), random_weights(graph, device)
+    shared, width = prompt_pages * page_tokens, prompt_pages + 2
+    order = torch.randperm(rows * width, generator=generator).view(rows, width)
+    poisoned, idle = rows - 7, {1, rows - 3}
+    order[:poisoned, :prompt_pages] = order[0, :prompt_pages].clone()
+    lengths = [0 if row in idle else shared * (row <= poisoned) + 1 + row * 5 % 18 for row in range(rows - 1)]
+    tokens, tables = torch.randint(graph.vocabulary, (rows - 1,), generator=generator).tolist(), order[:-1].tolist()
+
+    caches = [PagedCache(graph, rows * width, page_tokens, device, dtype) for dtype in (None, None, torch.float32)]
+    written = torch.zeros((rows * width, 1, page_tokens, 1), dtype=torch.bool)
+    for row, length in enumerate(lengths):
+        positions = torch.arange(max(length - 1, 0) * (row != poisoned))
+        written[order[row, positions // page_tokens], 0, positions % page_tokens] = True
+    for pools in zip(*map(pools_of, caches), strict=True):
+        values = torch.randn(pools[0].shape, generator=generator).masked_fill(~written, torch.nan).to(pools[0].dtype)
+        for pool in pools:
+            pool.copy_(values)
+
+    wide = WidePass(graph, weights, caches[0], helpers, rows, 2, width * page_tokens)
     if graphed:
         wide.capture()
-    live, inputs = [0, rows // 2, rows - 2], torch.zeros((5, rows - 1), dtype=torch.int32)
-    steps = [Row(own[n - 1 : n], n - 1, table) for own, n, table in zip(rig.prompts, lengths, rig.tables, strict=True)]
-    inputs[:, live] = torch.tensor([[*row.tokens, row.end, *row.pages] for row in steps]).int().T
-    inputs = inputs.to(device)
-    wide.step(inputs[0], inputs[1], inputs[2:].T.contiguous())
+    wide.step(*(torch.tensor(each, dtype=torch.int32, device=device) for each in (tokens, lengths, tables)))
     wide.check()
-    for results in zip(wide.logits[live], *(eager.forward(steps) for eager in rig.references), strict=True):
-        assert_as_close_as_pytorch(*results, "a wide pass")
-    for pool, exact in zip(pools_of(rig.caches[0]), pools_of(rig.caches[2]), strict=True):
-        assert torch.equal(pool.isnan(), exact.isnan())
+    live = [row for row, length in enumerate(lengths) if length and row != poisoned]
+    steps = [Row([tokens[row]], lengths[row] - 1, tables[row]) for row in live]
+    floats = {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in weights.items()}
+    plain, exact = (Interpreter(graph, *own).forward(steps) for own in ((weights, caches[1]), (floats, caches[2])))
+    for rows_of in torch.arange(len(live)).split(4):
+        assert_as_close_as_pytorch(wide.logits[live][rows_of], plain[rows_of], exact[rows_of], f"rows {rows_of}")
+    assert wide.logits[poisoned].isnan().all()
+    others = torch.ones(rows * width, dtype=torch.bool).index_fill(0, order[poisoned], False)
+    for pool, reference in zip(pools_of(caches[0]), pools_of(caches[2]), strict=True):
+        assert torch.equal(pool.float().isnan()[others], reference.float().isnan()[others])
+
+
+def assert_fused_choices_match(vocabulary, device, helpers, seed, width):
+    """Whole searches over random logits, with PyTorch's choice of the beams and with the kernels'."""
+    random, generator, device = Random(seed), torch.Generator().manual_seed(seed), torch.device(device)
+    ends = frozenset([(), (7,), (0, 2, vocabulary - 1)][seed % 3])
+    items = [random.choices(range(10, 14 + width), k=random.randint(1, 3) if ends else 3) for _ in range(8 * width)]
+    tree = PrefixTree.of(items, ends) if seed % 2 else None
+    beams = [min(len(level.subtrees), width) for level in tree.levels] if tree else [1, *[min(width, vocabulary)] * 2]
+    plan = SearchPlan(Beam(width), beams, 16, 16)
+    request = CheckedRequest("", [1] * 16, len(beams), end_tokens=ends, tree=tree, search=plan)
+    nodes, cache = tree and torch.tensor(tree.nodes, device=device), SimpleNamespace(device=device, recurrent=None)
+    shape = {"cache": cache, "row_pages": 2, "capacity": Capacity(plan.pages, 1, 16)}
+    shape["artifact"] = SimpleNamespace(graph=SimpleNamespace(vocabulary=vocabulary))
+    plain, fused = (
+        Frontier(request, range(plan.pages), nodes, SimpleNamespace(beam_choice=choice, **shape), lambda *_: None)
+        for choice in (None, FusedChoice(helpers))
+    )
+    alive = torch.ones(1, dtype=torch.bool)
+    for depth in range(len(beams)):
+        logits, chosen = torch.randn((len(alive), vocabulary), generator=generator) * 4, torch.zeros(len(alive)).int()
+        logits[:, list(ends)] += 8
+        logits[~alive], chosen[~alive] = torch.nan, NOT_FINITE
+        if broken := depth == 1 and seed >= 6:
+            logits[0, -2], chosen[0] = [(torch.nan, 0), (torch.inf, 0), (-torch.inf, 0), (0, NOT_FINITE)][seed % 4]
+        step = logits.to(device), chosen.to(device)
+        expected, found = (candidates_of(each.advance(*step)[0].cpu()) for each in (plain, fused))
+        if broken:
+            assert isnan(expected[0].score) and isnan(found[0].score) and not fused.inputs().lengths.any()
+            return
+        assert [it.score for it in found] == pytest.approx([it.score for it in expected], abs=1e-4)
+        assert {it[:3] for it in found if it.score > -inf} == {it[:3] for it in expected if it.score > -inf}
+        if depth + 1 < len(beams):
+            ours, theirs = fused.inputs(), plain.inputs()
+            alive = theirs.lengths.cpu() > 0
+            assert torch.equal(ours.lengths, theirs.lengths) and torch.equal(ours.tokens[alive], theirs.tokens[alive])
+            assert 0 <= ours.tokens.min() <= ours.tokens.max() < vocabulary
 
 
 def assert_a_prompts_scores_match(graph, device, helpers):

@@ -34,6 +34,20 @@ template <class S> struct PrefillAttention {
     else part.load(token, sharer);
   }
 
+  DEV void take_query(int row, u64 head) {
+    if constexpr (KEY_PARTS > 1) query_addresses[row] = head;
+    else queries[row].load(head, member);
+  }
+
+  // The four lanes of a query add up their totals, so one counts the sink.
+  DEV void count_sink(u64 sinks, int head) {
+    if constexpr (requires { S::SINKS; }) {
+      float sink = widen<Type>(read_only<u16>(sinks + head * 2)) * LOG2_E, top = fmaxf(sink, tops[0]);
+      tops[0] = tops[1] = top;
+      totals[0] = totals[1] = member ? 0.f : power_of_two(sink - top);
+    }
+  }
+
   // In units of log 2.
   DEV float score(float product) const {
     product *= key_scale;
@@ -42,7 +56,8 @@ template <class S> struct PrefillAttention {
   }
 
   // `keys` and `values` point at position `first`. Slots past `last` may hold NaN, so `last` is read in their place.
-  DEV void add(u64 keys, u64 values, int first, int last, int window) {
+  // With APART, queries at position -1 are of other sequences. Even a weight of 0 would pass a NaN on to those.
+  template <bool APART = false> DEV void add(u64 keys, u64 values, int first, int last, int window) {
     auto offset = [&](int key) { return least(key, last - first) * ROW_BYTES; };
     float scores[2][4] = {};
 #pragma unroll 1
@@ -93,7 +108,10 @@ template <class S> struct PrefillAttention {
         u32 a = value[token].words[i / 2], b = value[token + 1].words[i / 2];
         return i % 2 ? a >> 16 | (b & 0xffff0000u) : (a & 0xffffu) | b << 16;
       };
-      Type::mma(sums[i], fragment, pair(0), pair(2));
+      float added[4] = {sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
+      Type::mma(added, fragment, pair(0), pair(2));
+#pragma unroll
+      for (int j = 0; j < 4; j++) sums[i][j] = APART && positions[j / 2] < 0 ? sums[i][j] : added[j];
     }
   }
 
@@ -119,17 +137,12 @@ template <class S> DEV void attend_tiles(u64 queries, u64 output, u64 tiles, u64
   if (tile.tokens == 0) return;
   Attention attention;
   if constexpr (CACHES_FP8<S>) attention.key_scale = S::key_scale(layer), attention.value_scale = S::value_scale(layer);
-  if constexpr (requires { S::SINKS; }) {  // The four lanes of a query add up their totals, so one counts the sink.
-    float sink = widen<typename S::Type>(read_only<u16>(sinks + head * 2)) * LOG2_E, top = fmaxf(sink, attention.tops[0]);
-    attention.tops[0] = attention.tops[1] = top;
-    attention.totals[0] = attention.totals[1] = attention.member ? 0.f : power_of_two(sink - top);
-  }
+  attention.count_sink(sinks, head);
   auto head_of = [&](int query) { return ((u64)(tile.first + query) * S::HEADS + head) * D * 2; };
 #pragma unroll
   for (int row = 0; row < 2; row++) {
     int query = least(attention.quad + 8 * row, tile.tokens - 1);
-    if constexpr (Attention::KEY_PARTS > 1) attention.query_addresses[row] = queries + head_of(query);
-    else attention.queries[row].load(queries + head_of(query), attention.member);
+    attention.take_query(row, queries + head_of(query));
     attention.positions[row] = tile.position + query;
   }
   int last = tile.position + tile.tokens - 1;

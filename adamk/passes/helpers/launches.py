@@ -236,28 +236,33 @@ def _heads(group: Attention, entry: str, kind: str, page_tokens: int) -> Generat
 
 
 def _attention(op: Op, entry: str, kind: str, page_tokens: int) -> Generated:
-    heads, kv_heads, size = (op.attrs[name] for name in ("heads", "kv_heads", "head_dim"))
-    scales = _cache_scales(op, tables := Tables())
-    context = ("tiles", "tables", "keys", "values", "window", *["layer"] * bool(scales or op.weights))
-    blocks = heads * (2 if size > LARGEST_WHOLE_HEAD else 1)
+    layered = op.attrs.get("key_scales") or op.weights
+    context = ("tiles", "tables", "keys", "values", "window", *["layer"] * bool(layered))
+    blocks = op.attrs["heads"] * (2 if op.attrs["head_dim"] > LARGEST_WHOLE_HEAD else 1)
     launch = Launch(
         "attention", (_queries(op),), _weights([op]), (op.output,), op.width, context, entry, _WARPS * LANES, blocks
     )
-    shape = [
-        f"using Type = {kind};",
-        constants(HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=size, PAGE_TOKENS=page_tokens, WARPS=_WARPS),
-        f"static constexpr float SCALE = {real(op.attrs['scale'])};",
-        *optional_real("CAP", op.attrs.get("cap")),
-        *scales,
-        *[constants(SINKS=1)] * len(op.weights),
-    ]
     arguments = arguments_of(launch)
     sinks_last = sorted(arguments, key=lambda name: name.startswith("weight"))
     call = f"attend_tiles<S>({', '.join(f'args.{name}' for name in sinks_last)});"
-    declarations = [*tables.declarations, *block("struct S", shape, "};")]
+    declarations = attention_shape(op, kind, page_tokens, WARPS=_WARPS)
     return launch, kernel(
         launch.entry, launch.threads, "prefill/prefill_attention.cuh", arguments, declarations, [call]
     )
+
+
+def attention_shape(op: Op, kind: str, page_tokens: int, **more: int) -> list[str]:
+    """Declares the `S` of an attention kernel."""
+    heads, kv_heads, size = (op.attrs[name] for name in ("heads", "kv_heads", "head_dim"))
+    shape = [
+        f"using Type = {kind};",
+        constants(HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=size, PAGE_TOKENS=page_tokens, **more),
+        f"static constexpr float SCALE = {real(op.attrs['scale'])};",
+        *optional_real("CAP", op.attrs.get("cap")),
+        *_cache_scales(op, tables := Tables()),
+        *[constants(SINKS=1)] * len(op.weights),
+    ]
+    return [*tables.declarations, *block("struct S", shape, "};")]
 
 
 def _cache_scales(attention: Op, tables: Tables) -> list[str]:

@@ -99,6 +99,10 @@ class FusedPrefill:
         """Each row may end in a part of a tile."""
         return -(-(tokens // TILE_TOKENS + self._most_rows) // self._tiles_in_block)
 
+    def _units(self, launch: Launch, tokens: int) -> int:
+        """How many times a kernel needs its `blocks`."""
+        return {"attention": self._tile_groups(tokens), "runs": min(self._most_rows, tokens)}.get(launch.kind, tokens)
+
     def _describe(self, rows: Sequence[Row]) -> int:
         """Uploads what the pass reads, and gives the number of its tokens."""
         page_tokens = self._cache.page_tokens
@@ -160,11 +164,14 @@ class FusedPrefill:
                 outputs = [self._mixture(launch, names, operands, layer)]
             else:
                 # These leave padding unwritten. Routed, stale values would change the experts' rounding.
-                make = torch.zeros if launch.kind in ("attention", "runs") and self._graph.route else torch.empty
+                make = (
+                    torch.zeros
+                    if launch.kind in ("attention", "runs", "bundles") and self._graph.route
+                    else torch.empty
+                )
                 dtype, device = torch_dtype(self._graph.dtype), self._cache.device
                 outputs = [make((tokens, launch.width), dtype=dtype, device=device) for _ in launch.outputs]
-                units = {"attention": self._tile_groups(tokens), "runs": min(self._most_rows, tokens)}
-                blocks = launch.blocks * units.get(launch.kind, tokens)
+                blocks = launch.blocks * self._units(launch, tokens)
                 addresses = [tensor.data_ptr() for tensor in (*operands, *outputs)]
                 self._kernels[launch.entry].launch(
                     blocks, launch.threads, [*addresses, *map(context.__getitem__, launch.context)]

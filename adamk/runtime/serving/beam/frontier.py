@@ -4,13 +4,14 @@ A beam that is not alive has a score of minus infinity, and its row is idle. The
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from adamk.artifact.kernel import NOT_FINITE
+from adamk.runtime.device.beam_choice import Allowed, FusedChoice
 from adamk.runtime.device.megakernel import Tree
 from adamk.runtime.device.streams import upload
 from adamk.runtime.runner import ModelRunner, StepInputs
@@ -86,15 +87,17 @@ class Frontier:
 
     def advance(self, logits: Tensor, chosen: Tensor | None = None) -> list[Tensor]:
         """Takes a step's logits, and a kernel's `next_tokens`. Gives what `candidates_of` reads, for each depth."""
-        logprobs = logits.log_softmax(-1)
-        broken = ~logprobs.sum(-1).isfinite()
-        if chosen is not None:
-            broken |= chosen == NOT_FINITE
+        if fused := self._runner.beam_choice:
+            choose = partial(self._choose_fused, fused, logits.contiguous(), chosen)
+        else:
+            logprobs = logits.log_softmax(-1)
+            broken = ~logprobs.sum(-1).isfinite()
+            choose = partial(self._choose, logprobs, broken if chosen is None else broken | (chosen == NOT_FINITE))
         if self._scored is None:
-            return [self._choose(logprobs, broken, torch.arange(len(logits), device=self._device))]
+            return [choose(None)]
         # The beams are chosen depth by depth all the same, so the result does not depend on the route.
         return [
-            self._choose(logprobs, broken, (self._nodes[:, None] == self._scored).int().argmax(1))
+            choose((self._nodes[:, None] == self._scored).int().argmax(1))
             for _ in range(self._depth, len(self._plan.beams))
         ]
 
@@ -146,8 +149,20 @@ class Frontier:
         real = offsets < count[:, None]
         return (first[:, None] + offsets) * real, real
 
-    def _choose(self, logprobs: Tensor, broken: Tensor, rows: Tensor) -> Tensor:
-        """Goes one token deeper. `rows` says which of `logprobs` is each beam's."""
+    def _choose_fused(self, fused: FusedChoice, logits: Tensor, chosen: Tensor | None, rows: Tensor | None) -> Tensor:
+        """As `_choose`."""
+        columns = self._tree.levels[self._depth].widest if self._tree else logits.shape[1]
+        allowed = Allowed(self._tree_nodes, self._end_tokens, columns)
+        totals = fused.totals(logits, chosen, rows, self._scores, self._nodes, allowed)
+        self._depth += 1
+        kept = sum(self._plan.beams[self._depth :][:1])
+        candidates, beams = fused.choose(*self._top(totals), self._nodes, allowed, kept)
+        self._parents, self._tokens, self._nodes, self._scores = beams
+        return candidates
+
+    def _choose(self, logprobs: Tensor, broken: Tensor, rows: Tensor | None) -> Tensor:
+        """Goes one token deeper. `rows` says which of `logprobs` is each beam's, where that is not its own number."""
+        rows = torch.arange(len(logprobs), device=self._device) if rows is None else rows
         alive, following = self._scores > -torch.inf, self._plan.beams[self._depth + 1 :][:1]
         best = self._best_in_text if self._tree is None else self._best_in_tree
         scores, parents, tokens, nodes, ends = best(logprobs, alive, rows)
