@@ -15,6 +15,7 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 import torch
+from torch import Tensor
 
 import adamk
 from adamk.artifact.artifact import Artifact
@@ -23,8 +24,8 @@ from adamk.bench.prepare import processes
 from adamk.config import load_deployment
 from adamk.measure.local import build_in_cache, local_deployment
 from adamk.runtime.serving import open_service
-from adamk.runtime.serving.api import Event, Logprobs, Request, Sampling
-from adamk.runtime.serving.executor import PendingStep
+from adamk.runtime.serving.api import Event, Request, Sampling
+from adamk.runtime.serving.rounds import Round
 
 _CONTEXT, _PROMPT_TOKENS, _NEW_TOKENS, _REPEATS = 1024, 256, 512, 2
 _SMALL, _LARGER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
@@ -89,15 +90,14 @@ def acceptance(device: torch.device) -> None:
 
 def force_acceptance(count: int) -> None:
     """Takes the first drafted tokens for right. The output then means nothing, but a round does all of its work."""
-    wait = PendingStep.wait
+    accept = Round.accept
 
-    def forced(pending: PendingStep) -> tuple[list[int], list[Logprobs | None]]:
-        tokens, logprobs = wait(pending)
-        for draft in pending.step.drafts:  # There is one sequence.
-            draft[:count] = tokens[: min(count, len(draft))]
-        return tokens, logprobs
+    def forced(round_: Round, chosen: Tensor, forked: bool) -> tuple[Tensor, Tensor]:
+        right = min(count, len(chosen) - 1)  # There is one sequence.
+        round_.inputs.tokens[1 : 1 + right] = chosen[:right]
+        return accept(round_, chosen, forked)
 
-    PendingStep.wait = forced  # type: ignore[method-assign, assignment]
+    Round.accept = forced  # type: ignore[method-assign, assignment]
 
 
 def rounds(device: torch.device, model: str, names: Sequence[str]) -> None:

@@ -37,6 +37,19 @@ def empty_cache(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture
+def two_steps_in_flight(monkeypatch):
+    """A service on the CPU plans a step before the last has landed, as on a GPU."""
+    from adamk.runtime.serving import service
+    from adamk.scheduling.loop import EngineLoop
+
+    def loop(scheduler, executor, deliver):
+        executor.depth = 2
+        return EngineLoop(scheduler, executor, deliver)
+
+    monkeypatch.setattr(service, "EngineLoop", loop)
+
+
 @pytest.fixture(autouse=True)
 def _returned_gpu_memory(request):
     """Workers share the card, and PyTorch would keep the most that each had ever used."""

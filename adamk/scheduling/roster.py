@@ -75,7 +75,7 @@ class Roster:
         return sequence
 
     def can_grow(self, decoding: Sequence[SequenceState]) -> bool:
-        return sum(self._lacking(sequence, sequence.length) for sequence in decoding) <= self._pool.free
+        return sum(self._lacking(sequence, sequence.reach) for sequence in decoding) <= self._pool.free
 
     def _lacking(self, sequence: SequenceState, positions: int) -> int:
         """A beam search takes all its pages at once."""

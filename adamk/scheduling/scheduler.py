@@ -1,8 +1,9 @@
 """Decides what the device does next, and turns what comes back into events. It touches no tensor.
 
 A step is planned before the last has come back. So a request that has just ended may be in one more step: its token
-there is dropped, and its pages can go to another at once, because the device runs steps in order. Only drafting and
-pausing wait for the device, as both need a sequence's newest token.
+there is dropped, and its pages can go to another at once, because the device runs steps in order. Likewise a draft
+model's next round is planned before the last has said how many tokens it kept, with pages for all of them. Pausing and
+the drafts that the host makes wait for the device, as both need a sequence's newest token.
 """
 
 import sys
@@ -75,7 +76,7 @@ class Scheduler:
         self._speculation = speculation
         self._routes = routes
         self._pacer = pacer
-        self._just_prefilled = self._verifying = self._waited = False
+        self._just_prefilled = self._waited = False
         self._in_flight = self._preemptions = self._drafts = self._draft_tokens = 0
         self._accepted = [0] * (speculation.sizes[-1] - 1 if speculation else 0)
         self._prompt_tokens = self._cached_tokens = self._generated = self._chunks = self._non_finite = 0
@@ -102,7 +103,7 @@ class Scheduler:
         """The caller must launch what this gives. Prefill and decode take turns while both have work."""
         decoding = [sequence for sequence in self._roster.running if self._can_decode(sequence)]
         step = None if decoding and self._just_prefilled else self._plan_prompts(decoding)
-        if step is None and decoding and not self._verifying:
+        if step is None and decoding and not self._awaits_round(decoding):
             step = self._plan_decode(decoding)
         if step:
             if step.rows:
@@ -130,7 +131,10 @@ class Scheduler:
         drawn = zip(tokens, logprobs, strict=True)
         results = [list(islice(drawn, 1 + len(draft))) for draft in step.drafts] or [[each] for each in drawn]
         if step.drafts:
-            results = self._verified(step, results)
+            self._note_round(step)
+            results = [own[: 1 + count] for own, count in zip(results, step.kept, strict=True)]
+        elif self._speculation:
+            self._speculation.start_clock()
         events = []
         if scoring := step.scoring:
             scoring.prompt_logprobs += step.prompt_logprobs
@@ -178,6 +182,14 @@ class Scheduler:
             and not outgrown
         )
 
+    def _awaits_round(self, decoding: Sequence[SequenceState]) -> bool:
+        """Whether the next step depends on what a round in flight keeps, in a way that the device cannot see to."""
+        if not (ahead := [sequence for sequence in decoding if sequence.unverified]):
+            return False
+        assert self._speculation
+        least_room = min(self._room(sequence, len(decoding)) for sequence in ahead)
+        return self._speculation.needs_text(decoding) or least_room < self._speculation.longest_draft
+
     def _plan_decode(self, decoding: list[SequenceState]) -> Step | None:
         while not self._roster.can_grow(decoding):
             if self._in_flight:
@@ -186,7 +198,7 @@ class Scheduler:
             self._roster.restart(youngest := self._roster.running[-1], youngest.shares_pages)
             decoding = [sequence for sequence in decoding if sequence is not youngest]
         for sequence in decoding:
-            self._roster.grow(sequence, sequence.length)
+            self._roster.grow(sequence, sequence.reach)
         speculation = self._speculation
         if not (speculation and (speculation.guesses or self._roster.grammars)) or any(it.ranking for it in decoding):
             return _decode_step(decoding)
@@ -194,45 +206,47 @@ class Scheduler:
             for sequence in decoding:
                 if matcher := sequence.request.matcher:  # It has not seen a token that is in flight.
                     sequence.forced = matcher.forced()[sequence.launched - len(sequence.tokens) :]
-        if self._in_flight and speculation.tokens and len(decoding) < speculation.sizes[-1]:
+        must_wait = self._in_flight > 0 and speculation.needs_text(decoding)
+        if must_wait and speculation.tokens and len(decoding) < speculation.sizes[-1]:
             return None
         waited, self._waited = self._waited, False
-        # With a step in flight these drafts are a token behind, and only tell whether to wait for it.
-        if not (drafts := speculation.drafts(decoding, [self._draft_room(it, len(decoding)) for it in decoding])):
+        ahead = [sequence for sequence in decoding if sequence.unverified]
+        most = self._recurrence.chain_rows - 1 if self._recurrence else sys.maxsize
+        if not self._in_flight:
+            speculation.start_clock()
+        # If it must wait, these drafts are a token behind, and only tell whether that pays.
+        if not (drafts := speculation.drafts(decoding, [min(self._room(it, len(decoding)), most) for it in decoding])):
             speculation.note_plain_step(decoding, waited)
-            return Step(decoding)
-        if self._in_flight:
+            return Step(decoding, ahead=ahead)
+        if must_wait:
             self._waited = True
             return None
         for sequence, draft in zip(decoding, drafts, strict=True):
-            self._roster.grow(sequence, sequence.length + len(draft))
-            self._drafts += bool(draft)
-            self._draft_tokens += len(draft)
-        self._verifying = True
-        return Step(decoding, drafts=drafts)
+            sequence.unverified += len(draft)
+            self._roster.grow(sequence, sequence.reach)
+        return Step(decoding, drafts=drafts, ahead=ahead)
 
-    def _verified(self, step: Step, results: Sequence[list[_Drawn]]) -> list[list[_Drawn]]:
-        """A drafted token's row counts if all rows before it drew what the draft has."""
+    def _note_round(self, step: Step) -> None:
+        """Call before its sequences take their tokens."""
         assert self._speculation
-        self._verifying = False
-        kept = [
-            next((at for at, token in enumerate(draft) if token != own[at][0]), len(draft))
-            for draft, own in zip(step.drafts, results, strict=True)
-        ]
-        self._speculation.note_round(step.sequences, list(map(len, step.drafts)), kept, alone=not self._in_flight)
-        for sequence, draft, count in zip(step.sequences, step.drafts, kept, strict=True):
-            if draft and self._speculation.uses_model(sequence) and not sequence.ended:
+        counts = list(map(len, step.drafts))
+        self._speculation.note_round(step.sequences, counts, step.kept, not (self._in_flight and self._just_prefilled))
+        for sequence, count, kept in zip(step.sequences, counts, step.kept, strict=True):
+            sequence.unverified -= count
+            if not count or sequence.ended:
+                continue
+            self._drafts += 1
+            self._draft_tokens += count
+            if self._speculation.uses_model(sequence):
                 first = sequence.drafted // self._page_tokens
-                sequence.drafted = self._speculation.cached_positions(sequence, len(draft), count)
+                sequence.drafted = self._speculation.cached_positions(sequence, count, kept)
                 self._pool.drafted.update(sequence.pages[first : sequence.drafted // self._page_tokens])
-        return [own[: 1 + count] for own, count in zip(results, kept, strict=True)]
 
-    def _draft_room(self, sequence: SequenceState, batch: int) -> int:
-        """Nobody is paused for a draft, so it has only the sequence's share of the free pages."""
+    def _room(self, sequence: SequenceState, batch: int) -> int:
+        """For a draft. Nobody is paused for one, so it has only the sequence's share of the free pages."""
         held = (len(sequence.pages) + self._pool.free // batch) * self._page_tokens
         short = self._short_context if sequence.length <= self._short_context else held
-        room = min(held, short, sequence.request.longest) - sequence.length
-        return min(room, self._recurrence.chain_rows - 1) if self._recurrence else room
+        return min(held, short, sequence.request.longest) - sequence.reach
 
     def _plan_prompts(self, decoding: list[SequenceState]) -> Step | None:
         """Prefill, or where that is quicker a decode step that takes the prompts as chains of rows."""
@@ -263,7 +277,7 @@ class Scheduler:
             return Step(ended, list(rows.values()))
         for sequence, row in rows.items():
             self._roster.prefixes.publish(sequence, row)
-        beside = decoding if not self._verifying and self._roster.can_grow(decoding) else []
+        beside = decoding if not any(it.unverified for it in decoding) and self._roster.can_grow(decoding) else []
         for sequence in beside:
             self._roster.grow(sequence, sequence.length)
         return _decode_step(beside, ended, list(rows.values()))

@@ -92,6 +92,8 @@ class SequenceState:
     """With recurrent state, the pages at its start that earlier prompts had too."""
     launched: int = 0
     """The new tokens that have been asked of the device. `tokens` holds those that have come back."""
+    unverified: int = 0
+    """The drafted tokens in flight. `launched` gains those that are kept as their round lands."""
     tokens: list[int] = field(default_factory=list)
     node: int = 0
     forced: Sequence[int] = ()
@@ -129,6 +131,16 @@ class SequenceState:
     def length(self) -> int:
         """With the tokens that have been asked of the device."""
         return len(self.request.prompt) + self.launched
+
+    @property
+    def landed_length(self) -> int:
+        """With the tokens that have come back."""
+        return len(self.request.prompt) + len(self.tokens)
+
+    @property
+    def reach(self) -> int:
+        """Its length if all the drafts in flight are kept."""
+        return self.length + self.unverified
 
     def next_row(self, most: int) -> Row:
         """Of its context. Those tokens then count as prefilled."""

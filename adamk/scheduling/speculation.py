@@ -52,29 +52,36 @@ class Speculation:
     guesses: bool = True
     """Without, only the tokens that a grammar forces are drafted."""
     host_ms: float = _HOST_MS
-    """What a round takes beyond its kernels: unlike a plain step, it is queued only once the last has come back."""
+    """What a round takes beyond its kernels: the small operations around them, and any wait for the host."""
     _began: float = 0
     _credit: float = _MOST_CREDIT
     """In plain steps."""
 
     @property
-    def _longest_draft(self) -> int:
-        return (self.head.block if self.head and self.head.block else self.sizes[-1]) - 1
+    def longest_draft(self) -> int:
+        """Of a draft model."""
+        rows = min(self.sizes[-1], (self.head and self.head.block) or self.sizes[-1])
+        return min(rows - 1, self.tokens or rows)
 
     def uses_model(self, sequence: SequenceState) -> bool:
         return self.draft_ms is not None and not sequence.request.tree and not sequence.forced
 
+    def needs_text(self, sequences: Sequence[SequenceState]) -> bool:
+        """Whether their next round can be planned only once the host has all their tokens."""
+        return not all(self.uses_model(it) and not it.request.matcher and not it.ranking for it in sequences)
+
     def cached_positions(self, sequence: SequenceState, count: int, kept: int) -> int:
         """The draft model's, after a round that kept so many of `count` tokens. Call before the sequence changes."""
-        if self.head and self.head.block:  # It has followed the step that verified.
-            return sequence.length - 1 + kept
-        if self.head:  # The model's hidden states replace what it has cached for its own guesses.
-            return sequence.length - 2
-        return sequence.length - 1 + min(kept, count - 1)  # It never reads its last token.
+        if self.head:  # It has followed the step that verified. EAGLE-3's next step makes its last entry again.
+            return sequence.landed_length + kept - (not self.head.block)
+        return sequence.landed_length + min(kept, count - 1)  # It never reads its last token.
+
+    def start_clock(self) -> None:
+        """Call as the device may begin a round: when a plain step lands, or when it has nothing in flight."""
+        self._began = self.clock() if self.clock else 0
 
     def drafts(self, sequences: Sequence[SequenceState], room: Sequence[int]) -> list[list[int]]:
         """For each sequence at most its `room` of tokens, or no list at all if a plain step is better."""
-        self._began = self.clock() if self.clock else 0
         spare = self.sizes[-1] - len(sequences)
         if spare <= 0 or self._credit < 0:
             return []
@@ -101,16 +108,18 @@ class Speculation:
     ) -> None:
         """`counts` of tokens were drafted, and `kept` were right. Call before the sequences change.
 
-        Unless the round was `alone` in flight, the clock has counted the launch of a prefill too.
+        Unless the round was `alone`, the clock has counted the launch of a prefill too.
         """
+        began = self._began
+        self.start_clock()
         if self.tokens:
             return
         rows, longest = len(sequences), max(sequence.length for sequence in sequences)
         modelled = {it: count for it, count in zip(sequences, counts, strict=True) if count and self.uses_model(it)}
         spent = self._round_ms(rows + sum(counts), len(modelled), max(modelled.values(), default=0), longest)
-        spent += (prefill_ms := sum(self._prefill_ms(sequence, sequence.length - 1) for sequence in modelled))
+        spent += (prefill_ms := sum(self._prefill_ms(sequence, sequence.landed_length) for sequence in modelled))
         if self.clock and alone:
-            excess = min((self.clock() - self._began) * 1e3 - spent, spent)  # One hiccup says little.
+            excess = min((self._began - began) * 1e3 - spent, spent)  # One hiccup says little.
             self.host_ms = max(self.host_ms + _HOST_SHARE * excess * (not prefill_ms), 0)
             spent += excess
         gained = (1 + _LOSS_SHARE) * (1 + sum(kept) / rows) - spent / self.step_ms(rows, longest)
@@ -128,8 +137,8 @@ class Speculation:
             expected -= negative_chance
             if self.uses_model(sequence := sequences[owner]):
                 depth = max(depth, at + 1)
-                if at == 0:
-                    modelled += 1
+                modelled += at == 0
+                if at == 0 and not sequence.unverified:
                     ahead = min(sequence.request.max_tokens - sequence.launched, _HORIZON)
                     prefill_ms += self._prefill_ms(sequence, sequence.length) / (ahead * rows)
             round_ms = self._round_ms(rows + count, modelled, depth, longest)
@@ -155,7 +164,7 @@ class Speculation:
         """Tokens, each with the chance that all up to it are right. None ends the output: no row need follow that."""
         guesses: Iterator[tuple[int, float]]
         if self.uses_model(sequence):
-            guesses = repeat((ON_DEVICE, sequence.acceptance.chance), self._longest_draft)
+            guesses = repeat((ON_DEVICE, sequence.acceptance.chance), self.longest_draft)
         elif sequence.forced or not self.guesses:
             guesses = zip(sequence.forced, repeat(1.0))
         elif tree := sequence.request.tree:  # Where the allowed outputs leave no choice, the draft is certain.

@@ -19,8 +19,12 @@ class Step:
     drafts: Sequence[list[int]] = ()
     """In a round of speculation: for each sequence, the tokens that follow its newest as further rows.
 
-    A draft model's are `ON_DEVICE` until the step has come back.
+    A draft model's are `ON_DEVICE`, unless a grammar has needed them on the host.
     """
+    kept: list[int] = field(default_factory=list)
+    """Once a round has come back: how many of each draft's tokens were right."""
+    ahead: Sequence[SequenceState] = ()
+    """Those whose last round is still in flight. The device adds what that keeps to their lengths."""
     chains: Sequence[Row] = ()
     """Prompts that a decode step takes in place of prefill. Those that end here are the last of `sequences`."""
     searches: Sequence[SequenceState] = ()

@@ -1,6 +1,11 @@
 """What a draft head must do on any device. A check takes `open_client(**options)`, a `Reference`, and a tolerance."""
 
+from random import Random
+
+import pytest
+
 from adamk.runtime.serving.api import Sampling
+from adamk.scheduling.speculation import Speculation
 from tests.drafts.samples import watching
 from tests.kernels.rig import distance
 from tests.serving.contract import CONTEXT, assert_all_greedy, assert_idle, prompt_of
@@ -13,6 +18,17 @@ def a_draft_depends_only_on_its_text(open_client, reference, tolerance):
         assert_all_greedy(client, reference, [prompt_of(29 + n) for n in range(5)], 40)
         assert client.service.statistics().preemptions
     _assert_as_if_alone(open_client, drafts[::13], tolerance)
+
+
+def it_catches_up_after_plain_steps(open_client, reference, tolerance):
+    """The bias has most drafts kept, in part or whole."""
+    random, planned = Random(0), Speculation.drafts
+    sampling = Sampling(logit_bias={7: 30, 8: 30})
+    with open_client(prefix_reuse=False) as client, watching() as drafts, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Speculation, "drafts", lambda *given: planned(*given) if random.random() < 0.7 else [])
+        client.generate([prompt_of(5), prompt_of(12)], 30, sampling=sampling)
+        assert sum(client.service.statistics().accepted_tokens) > 5
+    _assert_as_if_alone(open_client, drafts, tolerance, sampling=sampling)
 
 
 def it_reads_the_hidden_states_of_a_reused_prefix(open_client, reference, tolerance):
@@ -36,12 +52,12 @@ def sampled_requests_draft_with_their_own_seed(open_client, reference, tolerance
     assert first > 0.4 * figures.drafts and second > 0.3 * first and third > 0.3 * second
 
 
-def _assert_as_if_alone(open_client, drafts, tolerance):
+def _assert_as_if_alone(open_client, drafts, tolerance, **fields):
     compared = 0
     with open_client(prefix_reuse=False) as client:
         for draft in drafts:
             with watching() as alone:
-                client.generate([draft.text[:-1]], len(draft.tokens) + 2)
+                client.generate([draft.text[:-1]], len(draft.tokens) + 2, **fields)
             if (alone[0].text, alone[0].tokens[:-1]) == (draft.text, draft.tokens[:-1]):  # A near-tie may part them.
                 assert distance(draft.logits, alone[0].logits) < tolerance, f"after {len(draft.text)} tokens"
                 compared += 1
@@ -50,6 +66,7 @@ def _assert_as_if_alone(open_client, drafts, tolerance):
 
 CHECKS = [
     a_draft_depends_only_on_its_text,
+    it_catches_up_after_plain_steps,
     it_reads_the_hidden_states_of_a_reused_prefix,
     sampled_requests_draft_with_their_own_seed,
 ]

@@ -15,6 +15,7 @@ from adamk.compiler.target import resolve_target
 from adamk.config import load_deployment
 from adamk.passes.capture import Capture
 from adamk.runtime.serving.draft_heads import DFlash, Eagle
+from adamk.scheduling.sequences import SequenceState
 from adamk.store.places import remember_folder
 from tests.artifact.samples import write_sample
 from tests.checkpoint.samples import write_json
@@ -149,10 +150,16 @@ def _for(target, bundle):
 
 @dataclass
 class Drafted:
-    text: list[int]
+    sequence: SequenceState
+    length: int
+    """On the device. The host may learn of the last tokens only later."""
     tokens: list[int]
     logits: torch.Tensor
     """`[token, the head's vocabulary]`."""
+
+    @property
+    def text(self):
+        return [*self.sequence.request.prompt, *self.sequence.tokens][: self.length]
 
 
 @contextmanager
@@ -163,18 +170,18 @@ def watching():
     def watched(kind):
         original = kind.draft
 
-        def draft(self, counts):
+        def draft(self, round_):
             steps.clear()
             with pytest.MonkeyPatch.context() as patch:
                 for kernel in self.runner.kernels.values():
                     patch.setattr(kernel, "step", _noting(kernel, steps))
-                tokens = original(self, counts)
-            rows, first = sorted(counts, key=counts.get, reverse=True), 0
+                tokens = original(self, round_)
+            counts = round_.counts
+            rows = sorted(counts, key=counts.get, reverse=True)
             for (sequence, count), own in zip(counts.items(), tokens.split(list(counts.values())), strict=True):
-                in_turn = [step[rows.index(sequence)] for step in steps[:count]]
+                first, in_turn = round_.step.owners.index(sequence), [it[rows.index(sequence)] for it in steps[:count]]
                 logits = steps[0][first + 1 : first + 1 + count] if self.head.block else torch.stack(in_turn)
-                drafts.append(Drafted([*sequence.request.prompt, *sequence.tokens], own.tolist(), logits))
-                first += 1 + count
+                drafts.append(Drafted(sequence, int(round_.inputs.lengths[first]), own.tolist(), logits))
             return tokens
 
         return draft

@@ -13,6 +13,8 @@ from tests.drafts.samples import EAGLE, GRAPH, HEADS, artifact_with, eagle_tenso
 from tests.serving.clients import serving
 from tests.serving.contract import Reference, assert_all_greedy, prompt_of
 
+pytestmark = pytest.mark.usefixtures("two_steps_in_flight")
+
 
 @pytest.fixture(scope="module")
 def weights():

@@ -5,12 +5,15 @@ A check takes `open_client(draft_weights, **options)` for an artifact that draft
 
 from contextlib import contextmanager
 from dataclasses import replace
+from operator import eq
+from random import Random
 
 import pytest
 import torch
 
 from adamk.runtime.model import load_model
 from adamk.runtime.serving.api import Sampling
+from adamk.scheduling.speculation import Speculation
 from tests.serving.clients import serving
 from tests.serving.contract import CONTEXT, assert_all_greedy, assert_idle, prompt_of
 
@@ -79,6 +82,20 @@ def as_many_are_kept_as_the_draft_alone_foresees(open_client, weights, reference
         run = run + 1 if events[at].same_step else 0
 
 
+def plain_steps_between_rounds_change_nothing(open_client, weights, reference):
+    """Each goes on from the tokens, lengths and penalties that the other has left on the device."""
+    random, drafts = Random(0), Speculation.drafts
+    penalised = Sampling(temperature=0.7, seed=1, frequency_penalty=0.5, repetition_penalty=1.5)
+    with open_client(weights) as client, pytest.MonkeyPatch.context() as patch:
+        prompts = [prompt_of(n) for n in (3, 14, 9)]
+        always = client.generate(prompts, 50, sampling=penalised)
+        patch.setattr(Speculation, "drafts", lambda *given: drafts(*given) if random.random() < 0.6 else [])
+        assert_all_greedy(client, reference, prompts, 50)
+        same = list(map(eq, client.generate(prompts, 50, sampling=penalised), always))
+        assert all(same) if reference.margin < 1e-3 else any(same)  # On a GPU, a near-tie may part them.
+        assert_all_were_kept(client, reference)
+
+
 def a_draft_that_is_not_finite_only_costs_time(open_client, weights, reference):
     with open_client({name: torch.full_like(it, torch.nan) for name, it in weights.items()}) as client:
         assert_all_greedy(client, reference, [prompt_of(5), prompt_of(30)], 20)
@@ -90,5 +107,6 @@ CHECKS = [
     a_model_agrees_with_itself_through_joins_prefixes_and_pauses,
     it_draws_as_its_target_does,
     as_many_are_kept_as_the_draft_alone_foresees,
+    plain_steps_between_rounds_change_nothing,
     a_draft_that_is_not_finite_only_costs_time,
 ]

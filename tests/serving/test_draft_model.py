@@ -24,6 +24,9 @@ def with_draft(folder, graph, draft_graph):
     return write_artifact(folder, checkpoint, graph, *shape, speculation=speculation, draft=draft)
 
 
+pytestmark = pytest.mark.usefixtures("two_steps_in_flight")
+
+
 @pytest.fixture(scope="module")
 def drafted(artifact, tmp_path_factory):
     return with_draft(tmp_path_factory.mktemp("drafted"), artifact.graph, artifact.graph)
@@ -66,8 +69,9 @@ def test_on_a_simulated_clock_a_poor_draft_costs_under_2_percent(chance, least_g
     step_ms, draft_ms = (lambda rows, _: 4.9 + 0.025 * rows), (lambda *_: 0.46)
     speculation = Speculation([4, 8, 16], step_ms, draft_ms=draft_ms, clock=lambda: spent / 1e3)
     while made < 6000:
-        sequence = SequenceState(CheckedRequest("", [1] * 9, length), False, [1] * 9, launched=1, drafted=9)
+        sequence = SequenceState(CheckedRequest("", [1] * 9, length), False, [1] * 9, launched=1, tokens=[1], drafted=9)
         while sequence.launched < length:
+            speculation.start_clock()
             (draft,) = speculation.drafts([sequence], [length - sequence.launched - 1]) or [[]]
             sequence.launched += 1
             kept = next((at for at in range(len(draft)) if random.random() >= chance), len(draft))
@@ -78,6 +82,7 @@ def test_on_a_simulated_clock_a_poor_draft_costs_under_2_percent(chance, least_g
             else:
                 speculation.note_plain_step([sequence])
             sequence.launched, made = sequence.launched + kept, made + 1 + kept
+            sequence.tokens += [1] * (1 + kept)
             sequence.drafted = sequence.length - 1
     assert made * speculation.step_ms(1, 0) / spent > least_gain
     assert chance < 0.6 or speculation.host_ms == pytest.approx(host_ms, rel=0.2)

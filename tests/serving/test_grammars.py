@@ -6,11 +6,10 @@ from itertools import count
 import pytest
 
 from adamk.errors import InputError
-from adamk.runtime.serving import grammar, service
+from adamk.runtime.serving import grammar
 from adamk.runtime.serving.api import Beam
 from adamk.runtime.serving.executor import Executor, PendingStep
 from adamk.runtime.weights.given import random_weights
-from adamk.scheduling.loop import EngineLoop
 from tests.drafts import samples as heads
 from tests.runtime.samples import preset, write_artifact
 from tests.serving import contract, grammar_contract
@@ -18,17 +17,7 @@ from tests.serving.clients import serving
 from tests.serving.grammar_contract import PIECES, RECORD, SAMPLINGS, drawn_outputs, matcher_of
 
 BUILDS = {"plain": {}, "trees": {"beam_width": 8}}
-
-
-@pytest.fixture(autouse=True)
-def _two_steps_in_flight(monkeypatch):
-    """As on a GPU."""
-
-    def loop(scheduler, executor, deliver):
-        executor.depth = 2
-        return EngineLoop(scheduler, executor, deliver)
-
-    monkeypatch.setattr(service, "EngineLoop", loop)
+pytestmark = pytest.mark.usefixtures("two_steps_in_flight")
 
 
 @pytest.fixture(scope="module", params=BUILDS)

@@ -20,7 +20,7 @@ from adamk.scheduling.pages import PagePool
 from adamk.scheduling.routes import Routes
 from adamk.scheduling.scheduler import Scheduler
 from adamk.scheduling.sequences import CheckedRequest
-from adamk.scheduling.speculation import Speculation
+from adamk.scheduling.speculation import ON_DEVICE, Speculation
 from adamk.spec import PrefillRates
 from tests.graphs import decoder
 from tests.serving.clients import tokens_of
@@ -62,7 +62,7 @@ class Bench:
         self.scheduler = Scheduler(pool, PAGE, self.limit, chunk, reuse, short_context, speculation, routes, pacer)
         self.depth, self.loop = depth, EngineLoop(self.scheduler, self, self.deliver)
         self.events, self.log = defaultdict(list), []
-        self.memory, self.newest, self.rounds, self.chained = {}, {}, 0, 0
+        self.memory, self.newest, self.kept, self.rounds, self.ahead, self.chained = {}, {}, {}, 0, 0, 0
 
     def deliver(self, events):
         for event in events:
@@ -80,6 +80,24 @@ class Bench:
         self.chained += 1
         return [self.feed([token], at, row.pages) for at, token in enumerate(row.tokens, row.start)][-1]
 
+    def position(self, step, sequence):
+        self.ahead += sequence in step.ahead
+        at = sequence.length - 2 + (self.kept[sequence.seat] if sequence in step.ahead else 0)
+        assert at < sequence.request.longest >= (len(sequence.pages) - 1) * PAGE
+        return at
+
+    def verify(self, step, sequence, draft):
+        """The draft model is right unless the position and the token add up to a multiple of 4."""
+        at, seat, kept = self.position(step, sequence), sequence.seat, 0
+        drawn = [self.feed([self.newest[seat]], at, sequence.pages)]
+        for depth, token in enumerate(draft):
+            token = max(drawn[-1], 0) + ((at + depth + drawn[-1]) % 4 == 0) if token == ON_DEVICE else token
+            kept += kept == depth and token == drawn[-1]
+            drawn.append(self.feed([token], at + depth + 1, sequence.pages))
+        step.kept.append(kept)
+        self.newest[seat], self.kept[seat] = max(drawn[kept], 0), kept
+        return drawn
+
     def launch(self, step):
         assert len({sequence.seat for sequence in step.sequences}) == len(step.sequences)
         if step.rows:
@@ -91,17 +109,13 @@ class Bench:
         elif step.drafts:
             self.rounds += 1
             self.log.append(f"round {[len(draft) for draft in step.drafts]}")
-            tokens, self.newest = [], {}
-            for sequence, draft in zip(step.sequences, step.drafts, strict=True):
-                assert sequence.launched == len(sequence.tokens) + 1
-                for at, token in enumerate([sequence.tokens[-1], *draft], sequence.length - 2):
-                    tokens.append(self.feed([token], at, sequence.pages))
+            tokens = [
+                token for own in zip(step.sequences, step.drafts, strict=True) for token in self.verify(step, *own)
+            ]
             return SimpleNamespace(step=step, wait=lambda: (tokens, [None] * len(tokens)))
         else:
             decoding = step.sequences[: len(step.sequences) - sum(not row.following for row in step.chains)]
-            known = (sequence for sequence in decoding if sequence.seat not in self.newest)
-            self.newest |= {it.seat: it.tokens[it.launched - 2] for it in known}
-            starts = [len(sequence.request.prompt) + sequence.launched - 2 for sequence in decoding]
+            starts = [self.position(step, sequence) for sequence in decoding]
             assert not decoding or self.limit.allows(len(decoding), max(starts) + 1)
             chains = "".join(f" +{len(row.tokens)}" for row in step.chains)
             self.log.append(f"step {''.join(sequence.request.id for sequence in decoding)}{chains}")
@@ -124,6 +138,20 @@ def test_the_next_step_is_launched_before_the_last_token_is_handled():
     bench = Bench()
     bench.run(CheckedRequest("a", [1, 2], 4))
     assert bench.log == ["prefill [2]", "step a", "step a", "event a", "step a", "event a", "event a", "event a"]
+
+
+@pytest.mark.parametrize(("draft_ms", "unheard"), [(None, 0), (lambda *_: 1, 1)], ids=["lookup", "model"])
+def test_only_a_draft_models_round_is_launched_before_the_last_has_landed(draft_ms, unheard):
+    bench = Bench(speculation=Speculation([4], lambda *_: 1, 3, draft_ms=draft_ms))
+    bench.scheduler.add(request := CheckedRequest("a", [1, 2, 3] * 2, 40))
+    while len(bench.events["a"]) < 25:
+        bench.loop.turn()
+        bench.loop.flush()
+        assert sum(not event.same_step for event in bench.events["a"]) + unheard == sum(
+            "event" not in line for line in bench.log
+        )
+    bench.run()
+    assert tokens_of(bench.events["a"]) == continuation(request) and bench.rounds > 5
 
 
 def test_the_chunks_of_a_long_prompt_take_turns_with_decode():
@@ -247,12 +275,12 @@ def pacer_for(random, chunk):
 
 def test_after_many_rounds_with_joins_and_pauses_nothing_has_drifted_or_leaked():
     """ADAMK_TEST_ROUNDS=100000 runs that many."""
-    rounds = pauses = chained = seed = 0
+    rounds = pauses = chained = ahead = seed = 0
     while rounds < int(os.environ.get("ADAMK_TEST_ROUNDS", 3000)):
         bench = assert_a_mix_is_right(seed := seed + 3, turns=500)
         rounds, pauses = rounds + bench.rounds, pauses + bench.scheduler.statistics().preemptions
-        chained += bench.chained
-    assert pauses > rounds / 200 and chained > rounds / 50
+        chained, ahead = chained + bench.chained, ahead + bench.ahead
+    assert pauses > rounds / 200 and chained > rounds / 50 and ahead > rounds / 20
 
 
 def assert_a_mix_is_right(seed, turns, paced=False):
@@ -261,9 +289,10 @@ def assert_a_mix_is_right(seed, turns, paced=False):
         enumerate([48, *sorted(random.choices((16, 32, 48, 48, 48), k=random.randrange(5)), reverse=True)], 1)
     )
     short_context = random.randint(1, 30) if seed % 2 else None
+    draft_ms = random.choice((None, lambda *_: 1.5))
     fixed, adaptive = (
-        Speculation([8], lambda *_: 1, random.randint(1, 7)),
-        Speculation([4, 16], lambda rows, _: 5 + rows / 9),
+        Speculation([8], lambda *_: 1, random.randint(1, 7), draft_ms=draft_ms),
+        Speculation([4, 16], lambda rows, _: 5 + rows / 9, draft_ms=draft_ms),
     )
     pages, speculation = random.choice((12, 13, 16, 40)), (fixed, adaptive, None)[seed % 3]
     routes = Routes([4, 16], [4, 16], lambda *_: 1, prefill_ms=1.5) if seed % 4 < 2 else None

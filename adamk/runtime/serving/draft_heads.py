@@ -3,10 +3,10 @@
 The model's kernels and prefill keep the hidden states that a head reads, in pages numbered like the KV cache's. So
 plain steps owe the head nothing: when it next drafts for a sequence, it first turns the new hidden states into its own
 keys and values. Those depend on no attention, so that takes a few matrix products and no pass through its layers.
+After a round it does the same for every row, kept or not, so the next round need not know which were.
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -16,13 +16,14 @@ from torch.nn import functional
 
 from adamk.graph.heads import EMBEDDING, FC, FINAL_NORM, INPUT, JOINED, LAYER_NORM, MODEL_NORM, OFFSETS, DraftHead
 from adamk.graph.ops import Rope
+from adamk.runtime.device.megakernel import Tree
 from adamk.runtime.device.streams import upload
-from adamk.runtime.runner import Kernel, ModelRunner
+from adamk.runtime.runner import Kernel, ModelRunner, StepInputs
 from adamk.runtime.serving.draft_model import DraftModel
-from adamk.runtime.serving.sampler import NEVER, Sampler, is_greedy
-from adamk.scheduling.rows import Row
+from adamk.runtime.serving.rounds import Round, newest_position
+from adamk.runtime.serving.sampler import NEVER
 from adamk.scheduling.sequences import SequenceState
-from adamk.scheduling.speculation import ON_DEVICE
+from adamk.spec import MOST_ROWS
 
 
 class _Head(DraftModel):
@@ -35,10 +36,10 @@ class _Head(DraftModel):
         if offset := graph.epilogue[0].attrs.get("offset"):
             weights = {name: it + offset if "norm" in name else it for name, it in weights.items()}
         self.head, self._weights, self._taps = head, weights, model.cache.taps
-        seats = max([model.capacity.rows, *runner.tree_rows])
-        self._sampler = Sampler(seats, head.vocabulary, self._device, model.helpers)
         self._eps = graph.epilogue[0].attrs["eps"]
         self._tokens = torch.arange(graph.vocabulary, device=self._device) + weights.get(OFFSETS, 0)
+        self._unread = torch.zeros(MOST_ROWS, dtype=torch.int32, device=self._device)
+        """Its steps' tokens. Their inputs are given, but the kernel refuses a token that its logits do not cover."""
 
         def stacked(*names: str) -> Tensor | None:
             each = [weights.get(f"model.layers.{n}.self_attn.{name}") for n in range(graph.layers) for name in names]
@@ -58,12 +59,18 @@ class _Head(DraftModel):
         pages = np.array(table[start // size : end // size + 1])[positions // size - start // size]
         return np.stack([positions, pages, positions % size, pages * size + positions % size])
 
+    def _placed(self, tables: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """As `_places`, on the device, for a position or a row of them in each table."""
+        size, positions = self.runner.cache.page_tokens, positions.long()
+        pages = tables.gather(1, positions.view(len(tables), -1) // size).view_as(positions).long()
+        return positions, pages, (slots := positions % size), slots.add(pages, alpha=size)
+
     def _chunks(self, columns: Sequence[NDArray[np.int64]]) -> Sequence[Tensor]:
         """On the device, side by side, and no wider than a pass of prefill."""
-        joined = np.concatenate(columns, axis=1)
-        return (
-            torch.split(upload(joined, self._device), self.runner.capacity.chunk_tokens, dim=1) if joined.size else ()
-        )
+        if not columns:
+            return ()
+        joined = upload(np.concatenate(columns, axis=1), self._device)
+        return torch.split(joined, self.runner.capacity.chunk_tokens, dim=1)
 
     def _normed(self, x: Tensor, gain: str) -> Tensor:
         return functional.rms_norm(x, x.shape[-1:], self._weights[gain], self._eps)
@@ -92,47 +99,41 @@ class _Head(DraftModel):
     def _likeliest(self, kernel: Kernel, rows: Tensor | slice) -> Tensor:
         return self._tokens[kernel.next_tokens[rows]].int()
 
-    def _drawn(self, owners: Sequence[SequenceState], seats: Tensor, logits: Tensor) -> Tensor:
-        """With the request's own seed and settings, so where head and model nearly agree they draw the same token."""
+    def _drawn(self, round_: Round, owners: Sequence[SequenceState], places: Tensor, logits: Tensor) -> Tensor:
         if OFFSETS in self._weights:
             logits = logits.new_full((len(logits), self.head.vocabulary), NEVER).index_copy_(1, self._tokens, logits)
-        tokens = torch.zeros(len(logits), dtype=torch.int32, device=self._device)
-        self._sampler.sample(owners, seats, logits, torch.zeros_like(tokens), tokens)
-        return tokens
+        return super()._drawn(round_, owners, places, logits)
 
 
 class DFlash(_Head):
     """One step drafts a whole block: the newest token and a mask token for each guess, all of which see each other."""
 
-    def draft(self, counts: dict[SequenceState, int]) -> Tensor:
-        if lacking := [self._places(it.pages, it.drafted, _newest(it)) for it in counts if it.drafted < _newest(it)]:
-            self._catch_up(lacking)
-        masks = [self.head.mask_token]
-        rows = [Row([it.tokens[-1], *masks * count], _newest(it), it.pages) for it, count in counts.items()]
-        inputs = self.runner.inputs(rows, blocks=self.runner.artifact.graph.bidirectional)
+    def draft(self, round_: Round) -> Tensor:
+        """Its step has the rows of the step that verifies. Those of sequences that it does not draft for go unread."""
+        counts, inputs, layout = round_.counts, round_.inputs, round_.layout
+        behind = (it for it in counts if it not in round_.step.ahead and it.drafted < newest_position(it))
+        for chunk in self._chunks([self._places(it.pages, it.drafted, newest_position(it)) for it in behind]):
+            self._catch_up(*chunk)
         embedded = self._weights[INPUT][: len(inputs.tokens)]
         torch.index_select(self._weights[EMBEDDING], 0, inputs.tokens, out=embedded)
         if self.head.embedding_scale != 1:
             embedded *= self.head.embedding_scale
-        inputs.tokens.zero_()  # The kernel would refuse those that its logits do not cover.
-        kernel = self.runner.queue(inputs)
+        tree = Tree(layout.blocks, round_.positions) if self.runner.artifact.graph.bidirectional else inputs.tree
+        kernel = self.runner.queue(StepInputs(self._unread[: len(embedded)], inputs.lengths, inputs.tables, tree))
 
-        starts = list(accumulate((len(row.tokens) for row in rows[:-1]), initial=0))
-        guesses = upload(np.delete(np.arange(len(embedded)), starts), self._device)
-        if all(is_greedy(sequence.request) for sequence in counts):
-            return self._likeliest(kernel, guesses)
+        likeliest = self._likeliest(kernel, layout.guesses)
+        if round_.is_guessed_greedily:
+            return likeliest
         # Penalties count the earlier guesses. They are drawn at the same time, so the likeliest stand for them.
-        before = [[ON_DEVICE] * (count - 1) for count in counts.values()]
-        seats = self._sampler.begin(list(counts), before, self._likeliest(kernel, guesses - 1))
-        return self._drawn([it for it, count in counts.items() for _ in range(count)], seats, kernel.logits[guesses])
+        round_.take(likeliest)
+        owners = [sequence for sequence, count in counts.items() for _ in range(count)]
+        return self._drawn(round_, owners, round_.fork()[layout.guesses - 1], kernel.logits[layout.guesses])
 
-    def follow(self, rows: Sequence[Row]) -> None:
-        """Caches every row, kept or not, while the host reads the result. So the next round can start at once."""
-        self._catch_up([self._places(row.pages, row.start, row.end) for row in rows])
+    def follow(self, round_: Round, chosen: Tensor, lasts: Tensor) -> None:
+        self._catch_up(*self._placed(round_.inputs.tables, round_.positions))
 
-    def _catch_up(self, columns: Sequence[NDArray[np.int64]]) -> None:
-        for positions, pages, slots, places in self._chunks(columns):
-            self._cache(self._normed(self._features(places), self.head.feature_norm), positions, pages, slots)
+    def _catch_up(self, positions: Tensor, pages: Tensor, slots: Tensor, places: Tensor) -> None:
+        self._cache(self._normed(self._features(places), self.head.feature_norm), positions, pages, slots)
 
 
 class Eagle(_Head):
@@ -141,38 +142,41 @@ class Eagle(_Head):
     The last entry of a reused page was made for the token that followed there. That may only lower acceptance.
     """
 
-    def draft(self, counts: dict[SequenceState, int]) -> Tensor:
-        sequences = sorted(counts, key=counts.__getitem__, reverse=True)  # so that those which go on are the first rows
-        runner, depths = self.runner, counts[sequences[0]]
-        for positions, pages, slots, places, tokens in self._chunks(list(map(self._lacking, sequences))):
-            self._cache(self._attended(tokens, self._features(places)), positions, pages, slots)
+    def draft(self, round_: Round) -> Tensor:
+        runner, counts, sequences = self.runner, round_.counts, self._longest_first(round_)
+        behind = (it for it in counts if it not in round_.step.ahead and it.drafted < newest_position(it) - 1)
+        for chunk in self._chunks(list(map(self._lacking, behind))):
+            self._catch_up(*chunk)
 
-        tokens, lengths, tables, *_ = runner.inputs(
-            [Row(it.tokens[-1:], _newest(it) - 1, it.pages) for it in sequences]
-        )
-        ahead = np.zeros((depths, len(sequences)), dtype=np.int64)
-        for row, it in enumerate(sequences):
-            ahead[: counts[it], row] = self._places(it.pages, _newest(it) - 1, _newest(it) - 1 + counts[it])[3]
-        places, unread = upload(ahead, self._device), torch.zeros_like(tokens)
-        seats = None if all(is_greedy(it.request) for it in sequences) else self._sampler.begin(sequences)
+        rows, depths = round_.firsts(sequences), counts[sequences[0]]
+        tokens, tables = round_.inputs.tokens[rows], round_.inputs.tables[rows]
+        lengths = round_.positions[rows] + torch.arange(depths, dtype=torch.int32, device=self._device)[:, None]
+        # A shorter draft may end with the context.
+        places = self._placed(tables, (lengths.T - 1).clamp(max=runner.artifact.max_context - 1).contiguous())[3]
+        forks = None if round_.is_guessed_greedily else round_.sampler.fork(sequences, round_.layout.owners[rows])
         drawn = tokens.new_zeros((depths, len(sequences)))
         for depth in range(depths):
             live = slice(sum(counts[sequence] > depth for sequence in sequences))
-            features = self._output(places[depth - 1, live]) if depth else self._features(places[0])
+            features = self._output(places[live, depth - 1]) if depth else self._features(places[:, 0])
             self._give(live, self._joined(drawn[depth - 1, live] if depth else tokens, features), features)
             kernel = runner.kernels[runner.batch_for(live.stop)]
-            kernel.step(unread[live], lengths[live] + depth, tables[live])
-            if seats is None:
+            kernel.step(self._unread[live], lengths[depth, live], tables[live])
+            if forks is None:
                 drawn[depth, live] = self._likeliest(kernel, live)
             else:
-                drawn[depth, live] = self._drawn(sequences[live], seats[live], kernel.logits[live])
+                drawn[depth, live] = self._drawn(round_, sequences[live], forks[live], kernel.logits[live])
         return self._end_to_end(drawn, sequences, counts)
+
+    def follow(self, round_: Round, chosen: Tensor, lasts: Tensor) -> None:
+        self._catch_up(*self._placed(round_.inputs.tables, round_.positions), chosen.clamp(min=0))
+
+    def _catch_up(self, positions: Tensor, pages: Tensor, slots: Tensor, places: Tensor, following: Tensor) -> None:
+        self._cache(self._attended(following, self._features(places)), positions, pages, slots)
 
     def _lacking(self, sequence: SequenceState) -> NDArray[np.int64]:
         """As `_places`, with the next token, for the positions before the one that its first step takes."""
-        start, end = sequence.drafted, _newest(sequence) - 1
-        following = np.array(self._text(sequence, start + 1)[:-1], np.int64)
-        return np.vstack([self._places(sequence.pages, start, end), following])
+        start, end = sequence.drafted, newest_position(sequence) - 1
+        return np.vstack([self._places(sequence.pages, start, end), self._text(sequence, start + 1)])
 
     def _joined(self, tokens: Tensor, features: Tensor) -> Tensor:
         embedded = self._normed(self._weights[EMBEDDING].index_select(0, tokens), self.head.embedding_norm)
@@ -206,8 +210,3 @@ class Mtp(Eagle):
 
 
 HEADS: Mapping[str, type[_Head]] = {"eagle3": Eagle, "dflash": DFlash, "mtp": Mtp}
-
-
-def _newest(sequence: SequenceState) -> int:
-    """The position of its newest token. The model has hidden states for those before it."""
-    return len(sequence.request.prompt) + len(sequence.tokens) - 1

@@ -9,14 +9,16 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from adamk.graph.heads import DraftHead
 from adamk.runtime.device.streams import upload
-from adamk.runtime.runner import ModelRunner, OwnKernel
-from adamk.runtime.serving.sampler import Sampler, is_greedy
+from adamk.runtime.runner import ModelRunner, OwnKernel, StepInputs
+from adamk.runtime.serving.rounds import Round, newest_position
+from adamk.runtime.serving.sampler import NEVER
 from adamk.scheduling.rows import Row
 from adamk.scheduling.sequences import SequenceState
-from adamk.scheduling.speculation import FIRST_ROWS
+from adamk.scheduling.speculation import FIRST_ROWS, ON_DEVICE
 
 
 class DraftModel:
@@ -28,16 +30,20 @@ class DraftModel:
         self.runner, self._device = runner, runner.cache.device
         self._kernels = [kernel for kernel in runner.kernels.values() if isinstance(kernel, OwnKernel)]
 
-    def draft(self, counts: dict[SequenceState, int]) -> Tensor:
-        """That many tokens for each sequence, end to end. It never waits for the device."""
+    def draft(self, round_: Round) -> Tensor:
+        """The tokens of `round_.counts`, end to end. It never waits for the device."""
         raise NotImplementedError
 
-    def follow(self, rows: Sequence[Row]) -> None:
-        """Call once the step that verifies its drafts is queued, with those sequences' rows."""
+    def follow(self, round_: Round, chosen: Tensor, lasts: Tensor) -> None:
+        """Call once a round that it drafted for is queued, with each row's draw and each sequence's last kept row.
 
-    def faults(self) -> Tensor:
+        It can then draft again before that round has landed.
+        """
+        raise NotImplementedError
+
+    def faults(self) -> list[Tensor]:
         """If one is not 0, `check` raises."""
-        return torch.stack([kernel.fault for kernel in self._kernels])
+        return [kernel.fault[None] for kernel in self._kernels]
 
     def check(self) -> None:
         for kernel in self._kernels:
@@ -45,8 +51,20 @@ class DraftModel:
 
     @staticmethod
     def _text(sequence: SequenceState, start: int) -> list[int]:
-        prompt = sequence.request.prompt
-        return [*prompt[start:], *sequence.tokens[max(start - len(prompt), 0) :]]
+        """Up to the token before its newest. The host has those, unless the sequence is ahead."""
+        prompt, end = sequence.request.prompt, newest_position(sequence)
+        return [*prompt[start:], *sequence.tokens[max(start - len(prompt), 0) : end - len(prompt)]]
+
+    @staticmethod
+    def _longest_first(round_: Round) -> list[SequenceState]:
+        """So the drafts that go on are always a step's first rows."""
+        return sorted(round_.counts, key=round_.counts.__getitem__, reverse=True)
+
+    def _drawn(self, round_: Round, owners: Sequence[SequenceState], places: Tensor, logits: Tensor) -> Tensor:
+        """From logits over its target's vocabulary."""
+        chosen = torch.zeros(len(logits), dtype=torch.int32, device=self._device)
+        round_.sampler.sample(owners, places, logits, chosen, tokens := torch.empty_like(chosen))
+        return tokens
 
     def _end_to_end(self, drawn: Tensor, rows: Sequence[SequenceState], counts: dict[SequenceState, int]) -> Tensor:
         """From `[depth, row]`."""
@@ -55,40 +73,60 @@ class DraftModel:
 
 
 class SmallerModel(DraftModel):
+    """Its first step takes a sequence's last two tokens, as it lacks both after a round in which all were kept."""
+
     def __init__(self, runner: ModelRunner, seats: int) -> None:
         super().__init__(runner)
-        self._vocabulary = runner.artifact.graph.vocabulary
-        self._sampler = Sampler(seats, self._vocabulary, self._device, runner.helpers)
+        self._last_token = runner.artifact.graph.vocabulary - 1
+        self._before = torch.zeros(seats, dtype=torch.int32, device=self._device)
+        """By seat, the token before the newest, as the last round left it."""
 
-    def draft(self, counts: dict[SequenceState, int]) -> Tensor:
-        sequences = sorted(counts, key=counts.__getitem__, reverse=True)  # so that those which go on are the first rows
-        runner, greedy = self.runner, all(is_greedy(sequence.request) for sequence in sequences)
-        rows = [self._caught_up(sequence) for sequence in sequences]
-        kernel = runner.queue(runner.inputs(rows))
-        last = upload(np.cumsum([len(row.tokens) for row in rows]) - 1, self._device)
-        tokens, lengths, tables, *_ = runner.inputs([Row([0], row.end, row.pages) for row in rows])
-        if greedy:
-            torch.clamp(kernel.next_tokens[last], min=0, out=tokens)
-        else:
-            seats = self._sampler.begin(sequences)
-            self._sampler.sample(sequences, seats, kernel.logits[last], kernel.next_tokens[last], tokens)
-        drawn = [tokens.clone()]
-        for depth in range(1, counts[sequences[0]]):
+    def draft(self, round_: Round) -> Tensor:
+        runner, counts, sequences = self.runner, round_.counts, self._longest_first(round_)
+        rows = round_.firsts(sequences)
+        seats, most = round_.layout.owners[rows], round_.sampler.vocabulary - 1
+        kernel = runner.queue(self._first_inputs(round_, sequences, rows, seats))
+        places = None if round_.is_guessed_greedily else round_.sampler.fork(sequences, seats)
+        lengths, tables = round_.inputs.lengths[rows].add_(1), round_.inputs.tables[rows]
+        tokens, drawn = torch.zeros_like(lengths), list[Tensor]()
+        for depth in range(counts[sequences[0]]):
             live = sum(counts[sequence] > depth for sequence in sequences)
-            kernel = runner.kernels[runner.batch_for(live)]
-            kernel.step(tokens[:live], lengths[:live], tables[:live], advance=True)
-            if not greedy:
-                self._sampler.sample(
-                    sequences[:live], seats[:live], kernel.logits[:live], kernel.next_tokens[:live], tokens[:live]
-                )
-            drawn.append(tokens.clone())
+            own = slice(live) if depth else slice(FIRST_ROWS - 1, FIRST_ROWS * live, FIRST_ROWS)
+            if depth:
+                kernel = runner.kernels[runner.batch_for(live)]
+                kernel.step(tokens[own], lengths[own], tables[own], advance=True)
+            if places is not None:
+                logits = functional.pad(kernel.logits[own], (0, most - self._last_token), value=NEVER).contiguous()
+                tokens[:live] = self._drawn(round_, sequences[:live], places[:live], logits)
+            elif not depth:
+                torch.clamp(kernel.next_tokens[own], min=0, out=tokens)
+            drawn.append(tokens.clamp(max=most))
         return self._end_to_end(torch.stack(drawn), sequences, counts)
 
-    def _caught_up(self, sequence: SequenceState) -> Row:
-        """The tokens that its cache lacks. All but the last few go through prefill now."""
-        start = sequence.drafted
-        tokens = [min(token, self._vocabulary - 1) for token in self._text(sequence, start)]
-        if len(tokens) <= FIRST_ROWS:
-            return Row(tokens, start, sequence.pages)
-        self.runner.fill(Row(tokens[:-1], start, sequence.pages, following=1))
-        return Row(tokens[-1:], start + len(tokens) - 1, sequence.pages)
+    def follow(self, round_: Round, chosen: Tensor, lasts: Tensor) -> None:
+        self._before[round_.layout.seats] = round_.inputs.tokens[lasts]
+
+    def _first_inputs(
+        self, round_: Round, sequences: Sequence[SequenceState], rows: Tensor, seats: Tensor
+    ) -> StepInputs:
+        before = [ON_DEVICE if it in round_.step.ahead else self._caught_up(it) for it in sequences]
+        pairs = zip(sequences, before, strict=True)
+        inputs = self.runner.inputs([Row([token, 0], newest_position(it) - 1, it.pages) for it, token in pairs])
+        tokens = inputs.tokens.view(-1, FIRST_ROWS)
+        tokens[:, 1] = round_.inputs.tokens[rows]
+        if round_.leads is not None:
+            assert inputs.tree
+            tokens[:, 0] = torch.where(tokens[:, 0] == ON_DEVICE, self._before[seats], tokens[:, 0])
+            leads = round_.leads[rows][:, None]
+            for counted in (inputs.lengths, inputs.tree.slots):
+                counted.view(-1, FIRST_ROWS).add_(leads)
+        tokens.clamp_(max=self._last_token)
+        return inputs
+
+    def _caught_up(self, sequence: SequenceState) -> int:
+        """Gives the token before the newest. Those before it that the cache lacks go through prefill now."""
+        start = min(sequence.drafted, newest_position(sequence) - 1)
+        *lacking, before = (min(token, self._last_token) for token in self._text(sequence, start))
+        if lacking:
+            self.runner.fill(Row(lacking, start, sequence.pages, following=FIRST_ROWS))
+        return before

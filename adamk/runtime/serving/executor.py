@@ -3,9 +3,8 @@
 Each sequence's newest token stays on the device: in its row while the batch is unchanged, else parked in its seat. So
 a step of an unchanged batch uploads nothing, and if all its rows are greedy it is one launch and one small download.
 
-A round of speculation is queued whole: any draft model's steps, and then the step that verifies. Every row draws the
-token that plain decoding would draw there, and the scheduler keeps those that the draft foresaw. Rejected rows lie past
-the sequence's length, and are never read.
+A round of speculation is queued whole: any draft model's steps, the step that verifies, and the choice of the rows that
+are kept. It too leaves all that the next step needs in the seats.
 
 A mixed step has the rows of beam searches or the chains of short prompts beside those of decoding sequences. Its inputs
 are put together on the device, and may take several launches.
@@ -34,6 +33,7 @@ from adamk.runtime.serving.draft_model import DraftModel
 from adamk.runtime.serving.launcher import Launcher, Scored
 from adamk.runtime.serving.logprobs import PendingLogprobs
 from adamk.runtime.serving.masks import masked
+from adamk.runtime.serving.rounds import Round, Seats
 from adamk.runtime.serving.sampler import Sampler, is_greedy
 from adamk.scheduling.rows import Row
 from adamk.scheduling.sequences import SequenceState
@@ -45,40 +45,32 @@ _Found = Mapping[SequenceState, Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
-class _Drafted:
-    """What a draft model's steps will leave on the host."""
-
-    model: DraftModel
-    tokens: Tensor
-    faults: Tensor
-
-    def fill(self, drafts: Sequence[list[int]]) -> None:
-        if self.faults.any():
-            self.model.check()
-        tokens = iter(self.tokens.tolist())
-        for draft in drafts:
-            draft[:] = [next(tokens) if token == ON_DEVICE else token for token in draft]
-
-
-@dataclass(frozen=True)
 class PendingStep:
     """A step that has been queued, and where its results will land."""
 
     step: Step
     done: Any
     tokens: Tensor
+    """One for each row. In a round, each sequence's count of kept tokens follows, and then its `draft`'s faults."""
     logprobs: PendingLogprobs | None = None
     kernels: Sequence[Kernel] = ()
     found: _Found = field(default_factory=dict)
-    drafted: _Drafted | None = None
+    draft: DraftModel | None = None
     prompt_logprobs: PendingLogprobs | None = None
 
     def wait(self) -> tuple[list[int], list[Logprobs | None]]:
         """A token and its log probabilities for each row. Raises if the device has failed."""
         self.done.synchronize()
-        if self.drafted:
-            self.drafted.fill(self.step.drafts)
         tokens = self.tokens.tolist()
+        if drafts := self.step.drafts:
+            rows = len(self.step.owners)
+            tokens, self.step.kept[:], faults = (
+                tokens[:rows],
+                tokens[rows:][: len(drafts)],
+                tokens[rows + len(drafts) :],
+            )
+            if self.draft and any(faults):
+                self.draft.check()
         self.step.candidates.update((search, list(map(candidates_of, own))) for search, own in self.found.items())
         if NOT_FINITE in tokens or any(isnan(own[0][0].score) for own in self.step.candidates.values()):
             for kernel in self.kernels:
@@ -125,14 +117,13 @@ class Executor:
         """How many decode steps each batch size has run."""
         self.depth = 2 if self._device.type == "cuda" else 1
         """The most steps worth having in flight. On a CPU, a launch does the work itself."""
-        self._sampler = Sampler(
-            max([seats, *runner.tree_rows]), runner.artifact.graph.vocabulary, self._device, runner.helpers
-        )
+        vocabulary, forks = runner.artifact.graph.vocabulary, max(runner.tree_rows, default=0)
+        self._sampler = Sampler(seats, vocabulary, self._device, runner.helpers, forks)
         self._backend = torch.get_device_module(self._device)
-        self._parked = torch.zeros(seats, dtype=torch.int32, device=self._device)
+        self._seated = Seats(seats, self._sampler, self._device)
+        self._parked = self._seated.newest
         self._rows = torch.zeros(seats * (2 + self._width), dtype=torch.int32, device=self._device)
         self._seating: _Seating | None = None
-        self._after_round = False
         self._score = score
         self._frontiers: WeakKeyDictionary[SequenceState, Frontier] = WeakKeyDictionary()
         self._copy_pages = runner.group.copy_pages if runner.group else partial(copy_pages, runner.cache)
@@ -220,7 +211,6 @@ class Executor:
         return logits, draw
 
     def _newest_tokens(self, sequences: Sequence[SequenceState]) -> StepInputs:
-        self._restore_seats(sequences)
         inputs = self.runner.inputs([Row([0], it.length - 2, it.pages, seat=it.seat) for it in sequences])
         return inputs._replace(tokens=self._parked[self._seats(sequences)])
 
@@ -246,8 +236,9 @@ class Executor:
         seating = self._seating
         if seating is None or seating.sequences != step.sequences or seating.pages != _pages(step.sequences):
             self._park()
-            self._restore_seats(step.sequences)
             seating = self._seating = self._seat(step.sequences)
+            if step.ahead:
+                seating.lengths.add_(self._seated.leads(step))
         kernel = self.runner.kernels[seating.batch]
         seats = seating.seats if self.runner.cache.recurrent else None
         kernel.step(seating.tokens, seating.lengths, seating.tables, advance=True, seats=seats)
@@ -260,47 +251,34 @@ class Executor:
         return self._pending(step, seating.logits, seating.chosen, seating.logprobs, [kernel])
 
     def _launch_round(self, step: Step) -> _Pass:
-        self._seating, self._after_round, owners = None, True, step.owners
-        chains = zip(step.sequences, step.drafts, strict=True)
-        rows = [Row([it.tokens[-1], *draft], it.length - 2, it.pages, seat=it.seat) for it, draft in chains]
-        counts = {it: len(draft) for it, draft in zip(step.sequences, step.drafts, strict=True) if ON_DEVICE in draft}
-        tokens = self.draft.draft(counts) if self.draft and counts else None  # first, so that the device has work
-        inputs, batch, early = self.runner.inputs(rows), self.runner.batch_for(len(owners), tree=True), None
-        if tokens is not None:
-            places = np.flatnonzero([token == ON_DEVICE for row in rows for token in row.tokens])
-            inputs.tokens[upload(places, self._device)] = tokens.clamp_(max=self.runner.artifact.graph.vocabulary - 1)
-        if tokens is not None and any(sequence.request.matcher for sequence in counts):
-            early, arrived = self._drafted(tokens), self._backend.Event()
-            arrived.record()
-        kernel = self.runner.queue(inputs, batch)
+        self._park()
+        owners, head = step.owners, self.draft and self.draft.head
+        round_, arrived = Round(step, self.runner, self._seated, head.mask_token if head else 0), None
+        if draft := self.draft if round_.counts else None:
+            round_.take(guesses := draft.draft(round_))
+            if any(sequence.request.matcher for sequence in round_.counts):
+                guesses, arrived = download(guesses), self._backend.Event()
+                arrived.record()
+        kernel = self.runner.queue(round_.inputs, batch := self.runner.batch_for(len(owners), tree=True))
         logits, chosen = kernel.logits[: len(owners)], kernel.next_tokens[: len(owners)]
         self.steps[batch] += 1
-        if early:  # The masks need the drafts. The device goes on to verify them meanwhile.
+        if arrived:  # The masks need the drafts. The device goes on to verify them meanwhile.
             arrived.synchronize()
-            early.fill(step.drafts)
+            tokens = iter(guesses.tolist())
+            for own in step.drafts:
+                own[:] = [next(tokens) if token == ON_DEVICE else token for token in own]
 
         def draw(allowed: Tensor) -> PendingStep:
-            if not _kernel_decides(step.sequences):
-                seats = self._sampler.begin(step.sequences, step.drafts, inputs.tokens)
-                self._sampler.sample(owners, seats, allowed, chosen, torch.empty_like(chosen))
-            drafted = None if early or tokens is None else self._drafted(tokens)
-            pending = self._pending(step, logits, chosen, _most_logprobs(step.sequences), [kernel])
-            if self.draft and counts:
-                self.draft.follow([row for it, row in zip(step.sequences, rows, strict=True) if it in counts])
-            return replace(pending, drafted=drafted)
+            if forked := not _kernel_decides(step.sequences):
+                self._sampler.sample(owners, round_.fork(), allowed, chosen, torch.empty_like(chosen))
+            lasts, kept = round_.accept(chosen, forked)
+            after = [kept.int(), *(draft.faults() if draft else ())]
+            pending = self._pending(step, logits, chosen, _most_logprobs(step.sequences), [kernel], after=after)
+            if draft:
+                draft.follow(round_, chosen, lasts)
+            return replace(pending, draft=draft)
 
         return logits, draw
-
-    def _drafted(self, tokens: Tensor) -> _Drafted:
-        assert self.draft
-        return _Drafted(self.draft, download(tokens), download(self.draft.faults()))
-
-    def _restore_seats(self, sequences: Sequence[SequenceState]) -> None:
-        """A round leaves them out of date. A sequence with a token still on the device has been prefilled since."""
-        if self._after_round and (known := [it for it in sequences if it.launched == len(it.tokens) + 1]):
-            newest = np.array([sequence.tokens[-1] for sequence in known], dtype=np.int32)
-            self._parked[self._sampler.begin(known)] = upload(newest, self._device)
-        self._after_round = False
 
     def _park(self) -> None:
         if self._seating:
@@ -339,9 +317,10 @@ class Executor:
         top: int | None,
         kernels: Sequence[Kernel] = (),
         found: _Found | None = None,
+        after: Sequence[Tensor] = (),
     ) -> PendingStep:
         reports = None if top is None else PendingLogprobs.of(logits, chosen, top)
-        tokens = download(chosen)
+        tokens = download(torch.cat([chosen, *after]) if after else chosen)
         found = {search: list(map(download, own)) for search, own in (found or {}).items()}
         done = self._backend.Event()
         done.record()

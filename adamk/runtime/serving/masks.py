@@ -9,8 +9,8 @@ from adamk.runtime.device.streams import upload
 from adamk.runtime.serving.sampler import NEVER
 from adamk.scheduling.steps import Step
 
-_UNMASKED = -2
-"""In a draft, it replaces a token whose row has no mask. No draw equals it, so that row is never kept."""
+UNMASKED = -2
+"""In a draft, it replaces a token whose row has no mask. That row is never kept."""
 
 
 def masked(step: Step, logits: Tensor) -> Tensor:
@@ -31,6 +31,6 @@ def _masks(step: Step, rows: int, vocabulary: int) -> NDArray[np.uint8]:
             for row, mask in enumerate(masks, first):
                 packed[row] = np.frombuffer(mask, dtype=np.uint8)
             if 0 < len(masks) <= len(draft):
-                draft[len(masks) - 1] = _UNMASKED
+                draft[len(masks) - 1] = UNMASKED
         first += 1 + len(draft)
     return packed

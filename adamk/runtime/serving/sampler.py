@@ -5,6 +5,7 @@ and the largest probability over waiting time wins. So a row's draws depend on n
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -45,55 +46,73 @@ class _Edits(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, seats: int, vocabulary: int, device: torch.device, helpers: Helpers | None) -> None:
-        self._vocabulary = vocabulary
+    def __init__(
+        self, seats: int, vocabulary: int, device: torch.device, helpers: Helpers | None, forks: int = 0
+    ) -> None:
+        """After the seats come so many more places, for the rows of a round."""
+        self.vocabulary = vocabulary
         self._device = device
-        self._settings = torch.zeros((seats, len(Settings._fields)), dtype=torch.int64, device=device)
-        self._counts = torch.zeros((seats, vocabulary), dtype=torch.int32, device=device)
+        self._seats = seats
+        self._settings = torch.zeros((seats + forks, len(Settings._fields)), dtype=torch.int64, device=device)
+        self._counts = torch.zeros((seats + forks, vocabulary), dtype=torch.int32, device=device)
+        self._forks = torch.arange(seats, seats + forks, dtype=torch.int32, device=device)
         self._trees: WeakKeyDictionary[PrefixTree, Tensor] = WeakKeyDictionary()
         self._edits: WeakKeyDictionary[SequenceState, _Edits] = WeakKeyDictionary()
         self._kernel = None
         if helpers:
             info = helpers.info.sampler
             self._kernel, self._threads = helpers.load(info.entry, info.smem_bytes), info.threads
-            self._scratch = torch.zeros((seats, vocabulary), dtype=torch.float32, device=device)
+            self._scratch = torch.zeros((max(seats, forks), vocabulary), dtype=torch.float32, device=device)
 
-    def begin(
-        self, sequences: Sequence[SequenceState], drafts: Sequence[Sequence[int]] = (), fed: Tensor | None = None
-    ) -> Tensor:
-        """Sets the sequences' seats up for their next draws, and gives the seats.
-
-        With `drafts`, the step's rows take the first seats instead, each as if the tokens before it had been drawn.
-        `fed` has each row's token, which for a draft model's is known only on the device.
-        """
-        seats: list[int] = []
-        settings: list[Settings] = []
-        for sequence, draft in zip(sequences, drafts or [()] * len(sequences), strict=True):
-            first = len(seats) if drafts else sequence.seat
-            seats += range(first, first + 1 + len(draft))
-            settings.append(last := self._settings_of(sequence))
-            for token in draft:
-                node = sequence.request.tree.child(last.node, token) if sequence.request.tree else 0
-                settings.append(last := last._replace(node=node, drawn=last.drawn + 1))
+    def begin(self, sequences: Sequence[SequenceState]) -> Tensor:
+        """Sets the sequences' seats up for their next draws, and gives the seats."""
+        for sequence in sequences:
             if _is_penalised(sequence.request.sampling):
-                counts = self._count(self._counts[first : seats[-1] + 1], sequence)
-                if draft:
-                    assert fed is not None
-                    drafted = fed[first + 1 : seats[-1] + 1].long().expand(len(counts), -1)
-                    counts.scatter_add_(1, drafted, counts.new_full(drafted.shape, 2).tril(-1))
-        placed = upload(np.array(seats, dtype=np.int32), self._device)
-        words = np.array([tuple(each) for each in settings], dtype=_LAYOUT).view(np.int64).reshape(len(seats), -1)
-        self._settings[placed] = upload(words, self._device)
-        return placed
+                self._count(self._counts[sequence.seat], sequence)
+        seats = upload(np.array([sequence.seat for sequence in sequences], dtype=np.int32), self._device)
+        settings = np.array([tuple(self._settings_of(sequence)) for sequence in sequences], dtype=_LAYOUT)
+        self._settings[seats] = upload(settings.view(np.int64).reshape(len(sequences), -1), self._device)
+        return seats
 
-    def _count(self, counts: Tensor, sequence: SequenceState) -> Tensor:
-        """Fills every row with the sequence's. A draft model's vocabulary may end before its target's."""
-        prompt, last = sequence.request.distinct_tokens, self._vocabulary - 1
-        counts.zero_().index_fill_(1, upload(prompt.clip(max=last), self._device), 1)
+    def _count(self, counts: Tensor, sequence: SequenceState) -> None:
+        counts.zero_().index_fill_(0, upload(sequence.request.distinct_tokens, self._device), 1)
         if sequence.tokens:
-            drawn = upload(np.array(sequence.tokens, dtype=np.int64).clip(max=last), self._device)
-            counts.index_add_(1, drawn, counts.new_full((len(counts), len(drawn)), 2))
-        return counts
+            drawn = upload(np.array(sequence.tokens, dtype=np.int64), self._device)
+            counts.index_add_(0, drawn, counts.new_full(drawn.shape, 2))
+
+    def fork(self, sequences: Sequence[SequenceState], seats: Tensor) -> Tensor:
+        """Gives places that are copies of the sequences' seats, until the next call. A seat may be named often."""
+        places = slice(self._seats, self._seats + len(seats))
+        for state in self._states(sequences):
+            state[places] = state[seats]
+        return self._forks[: len(seats)]
+
+    def skip(
+        self, sequences: Sequence[SequenceState], drafts: Sequence[Sequence[int]], depths: Tensor, fed: Tensor
+    ) -> None:
+        """Moves the fork of each row of a round on, as if the drafted tokens up to that row had been drawn.
+
+        `depths` has each row's count of those, and `fed` its token, which for a draft model's only the device knows.
+        """
+        settings, counts, end = self._settings[self._seats :], self._counts[self._seats :], 0
+        settings[: len(depths), _DRAWN].add_(depths)
+        for sequence, draft in zip(sequences, drafts, strict=True):
+            rows = slice(end + 1, end := end + 1 + len(draft))
+            if draft and (tree := sequence.request.tree):
+                nodes = list(accumulate(draft, tree.child, initial=sequence.node))
+                settings[rows, _NODE] = upload(np.array(nodes[1:], dtype=np.int64), self._device)
+            if draft and _is_penalised(sequence.request.sampling):
+                drafted = fed[rows].long().expand(len(draft), -1)
+                counts[rows].scatter_add_(1, drafted, counts.new_full(drafted.shape, 2).tril())
+
+    def join(self, sequences: Sequence[SequenceState], seats: Tensor, forks: Tensor) -> None:
+        """Each sequence's seat goes on from one of the forks, by its number."""
+        for state in self._states(sequences):
+            state[seats] = state[self._seats :][forks]
+
+    def _states(self, sequences: Sequence[SequenceState]) -> list[Tensor]:
+        penalised = any(_is_penalised(sequence.request.sampling) for sequence in sequences)
+        return [self._settings, self._counts] if penalised else [self._settings]
 
     def sample(
         self, sequences: Sequence[SequenceState], seats: Tensor, logits: Tensor, chosen: Tensor, tokens: Tensor
@@ -122,7 +141,7 @@ class Sampler:
             presence_penalty=sampling.presence_penalty,
             frequency_penalty=sampling.frequency_penalty,
             repetition_penalty=sampling.repetition_penalty,
-            top_k=sampling.top_k if sampling.top_k < self._vocabulary else 0,
+            top_k=sampling.top_k if sampling.top_k < self.vocabulary else 0,
             seed=request.seed,
             tree=self.nodes_of(request.tree).data_ptr() if request.tree else 0,
             node=sequence.node,
@@ -148,11 +167,10 @@ class Sampler:
         return torch.where(logits.isfinite(), edited, logits)
 
     def _edits_of(self, sequence: SequenceState) -> _Edits:
-        """A draft model's vocabulary may end before its target's."""
         if sequence not in self._edits:
             request = sequence.request
-            bias = {token: value for token, value in request.sampling.logit_bias.items() if token < self._vocabulary}
-            ends = [token for token in request.end_tokens if 0 <= token < self._vocabulary]
+            bias = request.sampling.logit_bias
+            ends = [token for token in request.end_tokens if 0 <= token < self.vocabulary]
             arrays = np.array([*bias], np.int64), np.array([*bias.values()], np.float32), np.array(ends, np.int64)
             self._edits[sequence] = _Edits(*(upload(array, self._device) for array in arrays))
         return self._edits[sequence]
@@ -181,7 +199,7 @@ class Sampler:
             coldness = column["coldness"]
             if any(sampling.top_k or sampling.top_p < 1 for sampling in samplings):
                 scores = truncated(scores, coldness, column["top_k"], column["top_p"])
-            times = waiting_times(column["seed"], column["drawn"], self._vocabulary)
+            times = waiting_times(column["seed"], column["drawn"], self.vocabulary)
             tokens = torch.where(coldness[:, 0] > 0, (weights_of(scores, coldness) / times).argmax(-1), tokens)
 
         words[:, _DRAWN] += 1
@@ -198,7 +216,7 @@ class Sampler:
         _, first, count = nodes.index_select(0, node)[0]
         offsets = torch.arange(tree.widest, device=self._device)
         numbers: Tensor = (first + offsets) * (offsets < count)
-        return numbers.new_zeros(self._vocabulary).index_add_(0, nodes[numbers, 0], numbers)
+        return numbers.new_zeros(self.vocabulary).index_add_(0, nodes[numbers, 0], numbers)
 
 
 def _columns(words: Tensor) -> dict[str, Tensor]:
