@@ -1,7 +1,7 @@
 """Whole beam searches of a large catalogue, through the serving engine and without HTTP."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 from typing import Any
 
@@ -12,6 +12,8 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.bench.kernel import format_name, release_memory
 from adamk.bench.paper.requests import round_ms, weights_of
+from adamk.bench.peers.rows import beside_vllm
+from adamk.bench.peers.vllm_run import CODES, Job
 from adamk.bench.prepare import prepare
 from adamk.bench.results import as_json, logit_faults, measure_each
 from adamk.catalogue.tree import PrefixTree
@@ -33,8 +35,6 @@ SHAPES = ((20, 64), (256, 1000))
 """Each line's width, and the tokens of its prompt."""
 ITEMS, ITEM_TOKENS = 1_000_000, 3
 _CHECKED_OUTPUTS = 20
-_CODES = 256
-"""The tokens that may stand at each place of an item, as in a semantic id."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,16 @@ class SearchTime:
     request_ms: float
     error: float
     """Of some outputs' scores from float32, for each token and relative to the size of the logits."""
+    peers: Mapping[str, float] = field(default_factory=dict)
+    peer_failures: tuple[str, ...] = ()
+
+    @property
+    def shape(self) -> str:
+        return f"width {self.width}"
+
+    def job(self, config: dict[str, Any], mixture: bool) -> Job:
+        context, lengths = self.prompt_tokens + ITEM_TOKENS + 1, [(self.width, self.prompt_tokens, ITEM_TOKENS)]
+        return Job(config, mixture, context, [self.width], timed="search", lengths=lengths)
 
     @property
     def faults(self) -> list[str]:
@@ -75,6 +85,7 @@ def run_searches(
     lines: Sequence[Deployment],
     items: int,
     device: torch.device,
+    peer: str | None,
     progress: Progress,
     on_result: Callable[[SearchTime], None],
 ) -> None:
@@ -82,18 +93,18 @@ def run_searches(
 
     def measure(artifact: Artifact, _: Deployment) -> None:
         release_memory()
-        on_result(time_search(artifact, items, device))
+        finish(artifact, time_search(artifact, items, device))
 
     built = prepare(lines, device, False, progress)
-    measure_each(
-        [(f"{line.model.name}, width {line.beam.width}", line) for line in lines], built, measure, progress.note
-    )
+    named = [(f"{line.model.name}, width {line.beam.width}", line) for line in lines]
+    with beside_vllm(peer, device, progress, on_result) as finish:
+        measure_each(named, built, measure, progress.note)
 
 
 def random_catalogue(items: int, vocabulary: int, end_tokens: frozenset[int]) -> PrefixTree:
     """Of distinct items. Each place has tokens of its own."""
     usable = np.setdiff1d(np.arange(vocabulary, dtype=np.int32), list(end_tokens))
-    codes = min(_CODES, len(usable) // ITEM_TOKENS)
+    codes = min(CODES, len(usable) // ITEM_TOKENS)
     if items > codes**ITEM_TOKENS:
         raise InputError(f"This model's vocabulary makes at most {codes**ITEM_TOKENS:,} items. Lower --items.")
     numbers = np.random.default_rng(0).choice(codes**ITEM_TOKENS, items, replace=False)

@@ -13,7 +13,7 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.bench.kernel import format_name, release_memory
 from adamk.bench.paper.requests import likeliest_error, weights_of
-from adamk.bench.peers.steps import first_token_ms
+from adamk.bench.peers.steps import repeated_ms
 from adamk.bench.peers.vllm_model import model_config
 from adamk.bench.peers.vllm_process import time_vllm
 from adamk.bench.peers.vllm_run import Job
@@ -108,7 +108,7 @@ def time_prompts(artifact: Artifact, lengths: Sequence[int], device: torch.devic
         if upstream:
             line = replace(line, error=likeliest_error([event], upstream.next_logits(prompt)[None]))
             if baseline and upstream.is_plain:
-                line = replace(line, transformers_ms=first_token_ms(partial(_greedy, upstream, prompt)))
+                line = replace(line, transformers_ms=repeated_ms(partial(_greedy, upstream, prompt)))
         lines.append(line)
     return lines
 
@@ -136,7 +136,7 @@ def _serve(
     try:
         service.start(delivered.put)
         return [
-            (first(prompt, Sampling(logprobs=MAX_LOGPROBS)), first_token_ms(partial(first, prompt, Sampling())))
+            (first(prompt, Sampling(logprobs=MAX_LOGPROBS)), repeated_ms(partial(first, prompt, Sampling())))
             for prompt in prompts
         ]
     finally:

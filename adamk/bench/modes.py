@@ -1,7 +1,7 @@
 """The ways to ask for a benchmark. Each gives its rows as they finish, which with a peer is at the end."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -81,6 +81,4 @@ class Run:
             measure_each([(case.name, case) for case, _ in jobs], built, measure, self.progress.note)
 
     def _finishing(self) -> AbstractContextManager[Callable[[Artifact, Row], None]]:
-        if self.peer:
-            return beside_vllm(self.device, self.progress, self.on_row)
-        return nullcontext(lambda _, row: self.on_row(row))
+        return beside_vllm(self.peer, self.device, self.progress, self.on_row)

@@ -7,6 +7,7 @@ from traceback import format_exc
 from typing import Any, Literal, TypeVar
 
 from adamk.artifact.artifact import Artifact
+from adamk.bench.peers.vllm_run import Job
 from adamk.errors import AdamkError, CheckError, UnavailableError
 from adamk.measure.reference import MAX_ERROR
 from adamk.measure.timing import BaselineTime
@@ -58,6 +59,10 @@ class Row:
     @property
     def shape(self) -> str:
         return f"a tree of {self.rows} rows" if self.tree_rows else f"batch {self.batch}"
+
+    def job(self, config: dict[str, Any], mixture: bool) -> Job:
+        """For a peer. A tree is set against a batch of as many rows."""
+        return Job(config, mixture, self.context, [self.rows])
 
     @property
     def share(self) -> float:

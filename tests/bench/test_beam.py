@@ -9,6 +9,7 @@ import torch
 import adamk
 from adamk.artifact.store import open_artifact
 from adamk.bench import beam
+from adamk.bench.peers.vllm_run import Result, engine_options
 from adamk.cli.main import main
 from adamk.runtime.serving.beam import frontier
 from adamk.spec import SloSpec
@@ -51,6 +52,18 @@ def test_a_search_is_timed_and_beams_that_read_the_wrong_keys_fail_it(artifact, 
     original = frontier.Frontier.__init__
     monkeypatch.setattr(frontier.Frontier, "__init__", lambda *given: original(*given[:5], lambda *_: None))
     assert bench(capsys, *words)[0] == 4
+
+
+def test_one_vllm_searches_for_all_lines_and_shares_their_prompts_among_the_beams(artifact, capsys, monkeypatch):
+    lines, jobs = (beam.SearchTime("tiny", "bf16", *shape, 9, 2, 5.0, 0.0) for shape in beam.SHAPES), []
+    monkeypatch.setattr(beam, "time_search", lambda *_: next(lines))
+    monkeypatch.setattr("adamk.cli.host.engines.find_spec", lambda name: True)
+    monkeypatch.setattr("adamk.bench.peers.rows.time_vllm", lambda job, _: jobs.append(job) or Result("1", [40, 900]))
+    code, result = bench(capsys, "--beam", "--peer", "vllm")
+    assert (code, [line["peers"] for line in result["beam"]]) == (0, [{"vllm": 40}, {"vllm": 900}])
+    (job,) = jobs
+    assert [job.lengths_of(width) for width in job.sizes] == [(64, 3), (1000, 3)]
+    assert engine_options(job).items() >= {"enable_prefix_caching": True, "max_model_len": 1004}.items()
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from adamk.bench.paper import experiment as served
 from adamk.bench.paper import rivals
 from adamk.bench.paper.requests import last_logits, prompts_of, weights_of
 from adamk.bench.paper.torch_request import TorchRequest
+from adamk.bench.peers.vllm_run import Result
 from adamk.cli.main import main
 from adamk.errors import DoesNotFitError, InputError
 from adamk.measure.local import build_in_cache
@@ -65,6 +66,22 @@ def test_the_table(tiny, capsys):
     assert "64 tokens in and 12 out" in title
     assert "PyTorch 16-bit ms" in header
     assert [line.split()[1:3] for line in lines] == [["w4a16", "1"], ["w4a16", "3"]]
+
+
+def test_one_vllm_times_the_same_requests_once_the_weights_are_gone(tiny, capsys, monkeypatch):
+    jobs, made = [], []
+
+    def time_vllm(job, _):
+        assert made == [{}]
+        return jobs.append(job) or Result("1", [30.0, "No room."])
+
+    monkeypatch.setattr(run, "weights_of", lambda *given: made.append(weights_of(*given)) or made[-1])
+    monkeypatch.setattr("adamk.cli.host.engines.find_spec", lambda name: True)
+    monkeypatch.setattr("adamk.bench.peers.rows.time_vllm", time_vllm)
+    code, result, notes = bench(capsys, *tiny, "--no-baseline", "--peer", "vllm")
+    assert [line["peers"] for line in result["paper"]] == [{"vllm": 30}, {}] and "vLLM ms 30.00" in notes
+    assert code == 5 and "vLLM has no time for batch 3. No room." in result["error"]["message"]
+    assert [(job.timed, job.sizes, job.lengths_of(3)) for job in jobs] == [("request", [1, 3], (64, 12))]
 
 
 def test_every_round_prefills_all_its_prompts(tiny, capsys, monkeypatch):

@@ -225,7 +225,7 @@ def test_a_missing_vllm_is_an_error_before_any_build(capsys, monkeypatch):
     assert code == 5 and "vLLM is not installed beside adamk. Install it: pip" in result["error"]["message"]
 
 
-@pytest.mark.parametrize("mode", ["--ablation", "--paper", "--plugins", "--serve", "--registry"])
+@pytest.mark.parametrize("mode", ["--ablation", "--plugins", "--serve", "--registry"])
 def test_other_modes_refuse_a_peer(capsys, mode):
     code, result = bench(capsys, mode, "--peer", "vllm")
     assert code == 2 and ("only --gigabytes" if mode == "--registry" else "--peer") in result["error"]["message"]

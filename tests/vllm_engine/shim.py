@@ -127,10 +127,10 @@ def _adapt_options():
 
     stock = vllm.LLM
 
-    def on_the_cpu(model, compilation_config, attention_backend="FLASH_ATTN", **options):
+    def on_the_cpu(model, compilation_config=(), attention_backend="FLASH_ATTN", **options):
         assert attention_backend in adapter.BACKENDS
         options |= {"enforce_eager": True, "distributed_executor_backend": "uni", "kv_cache_memory_bytes": 16 << 20}
-        return stock(model, compilation_config=compilation_config | {"custom_ops": ["none"]}, **options)
+        return stock(model, compilation_config=dict(compilation_config) | {"custom_ops": ["none"]}, **options)
 
     vllm.LLM = on_the_cpu
     adapter.BACKENDS.add("CPU_ATTN")  # It has FLASH_ATTN's layout now.

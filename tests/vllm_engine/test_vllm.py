@@ -13,6 +13,8 @@ import torch
 
 from adamk.artifact.store import open_artifact
 from adamk.bench.peers import vllm_process
+from adamk.bench.peers.vllm_model import model_config
+from adamk.bench.peers.vllm_run import Job
 from adamk.checkpoint.requested import FORMATS
 from adamk.cli.host import engines
 from adamk.cli.host.engines import serve_command
@@ -200,3 +202,14 @@ def test_bench_times_stock_vllm_beside_each_row(environment, tmp_path, monkeypat
     assert [(row["batch"], row["rows"], row["context"]) for row in rows] == [(1, 1, 16), (1, 4, 16)]
     assert all(0.1 < row["peers"]["vllm"] < 1000 for row in rows)
     assert "vLLM 0.35" in output.err
+
+
+@pytest.mark.parametrize(("timed", "sizes"), [("request", [1, 3]), ("search", [12, 130])])
+def test_stock_vllm_gives_whole_requests_and_beam_searches_a_time(environment, tmp_path, monkeypatch, timed, sizes):
+    """The wider beam gets a list of tokens, and the other free text."""
+    config = config_of("qwen3") | {"vocab_size": 512}
+    artifact = open_artifact(bench_samples.write_artifact(tmp_path, capture_config(config).graph, config))
+    monkeypatch.setattr(vllm_process, "COMMAND", (PYTHON, "-m", "tests.vllm_engine.shim", vllm_process.COMMAND[-1]))
+    job = Job(model_config(artifact), False, 9, sizes, timed=timed, lengths=[(size, 6, 2) for size in sizes])
+    outcomes = vllm_process.time_vllm(job, torch.device("cpu")).outcomes
+    assert [type(outcome) for outcome in outcomes] == [float, float], outcomes

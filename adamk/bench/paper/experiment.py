@@ -27,6 +27,7 @@ from adamk.bench.paper.requests import (
     weights_of,
 )
 from adamk.bench.paper.rivals import Rivals, time_rivals
+from adamk.bench.peers.rows import beside_vllm
 from adamk.bench.prepare import prepare, processes
 from adamk.bench.results import measure_each
 from adamk.compiler import Progress
@@ -59,6 +60,7 @@ def run_paper(
     overrides: Sequence[str],
     device: torch.device,
     baselines: bool,
+    peer: str | None,
     progress: Progress,
     on_result: Callable[[Result], None],
 ) -> None:
@@ -79,9 +81,13 @@ def run_paper(
             graph, weights = artifact.graph, weights_of(artifact.graph, device)
         result = _time_served(artifact, weights, line.batch.sizes[0], device)
         times, failures = rivals.get(_name(line), ((), ()))
-        on_result(replace(result, baselines=times, baseline_failures=failures))
+        finish(artifact, replace(result, baselines=times, baseline_failures=failures))
 
-    measure_each([(_name(line), line) for line in lines], built, measure, progress.note)
+    with beside_vllm(peer, device, progress, on_result) as finish:
+        try:
+            measure_each([(_name(line), line) for line in lines], built, measure, progress.note)
+        finally:
+            weights.clear()
 
 
 def _rivals_at_once(lines: Sequence[Deployment], device: torch.device) -> int:

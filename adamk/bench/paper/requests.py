@@ -1,7 +1,7 @@
 """What each side is given, how its time is taken, and the float32 logits that it must end with."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from adamk.bench.peers.vllm_run import Job
 from adamk.bench.results import as_json, logit_faults
 from adamk.graph import Graph
 from adamk.measure.reference import without_tf32
@@ -85,6 +86,16 @@ class Result:
     """Of the last step's logits from float32, by relative L2."""
     baselines: tuple[Rival, ...] = ()
     baseline_failures: tuple[str, ...] = ()
+    peers: Mapping[str, float] = field(default_factory=dict)
+    peer_failures: tuple[str, ...] = ()
+
+    @property
+    def shape(self) -> str:
+        return f"batch {self.batch}"
+
+    def job(self, config: dict[str, Any], mixture: bool) -> Job:
+        lengths = [(self.batch, PROMPT_TOKENS, OUTPUT_TOKENS)]
+        return Job(config, mixture, CONTEXT + 1, [self.batch], timed="request", lengths=lengths)
 
     @property
     def tokens_per_s(self) -> float:

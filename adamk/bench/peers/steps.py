@@ -61,7 +61,7 @@ def step_ms(deliveries: Sequence[Delivery], steps: range) -> float:
     return (deliveries[steps[-1]].time_s - deliveries[steps[0] - 1].time_s) / len(steps) * 1e3
 
 
-def first_token_ms(run: Callable[[], object]) -> float:
+def repeated_ms(run: Callable[[], object]) -> float:
     """The median, by the host's clock. `run` has been warmed up. It starts and ends with its tokens on the host."""
     times: list[float] = []
     while len(times) < _FEWEST_ROUNDS or (len(times) < _MOST_ROUNDS and sum(times) < _ENOUGH_MS):

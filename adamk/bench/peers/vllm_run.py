@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from adamk.bench.peers.steps import (
     Delivery,
-    first_token_ms,
+    repeated_ms,
     request_shape,
     require_distinct_tokens,
     step_ms,
@@ -22,6 +22,8 @@ from adamk.errors import CheckError
 from adamk.store.writing import write_file
 
 _SAMPLES = 5
+CODES = 256
+"""The tokens that may stand at each place of an item, as in a semantic id."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,14 @@ class Job:
     mixture: bool
     context: int
     sizes: list[int]
-    """Each gets a time. They are a step's batches, or the lengths of the prompts of first tokens."""
+    """Each gets a time. They are batches, the lengths of the prompts of first tokens, or the widths of searches."""
     fp8_cache: bool = False
-    timed: Literal["step", "first token"] = "step"
+    timed: Literal["step", "first token", "request", "search"] = "step"
+    lengths: list[tuple[int, int, int]] = field(default_factory=list)
+    """For requests and searches: a size, the tokens of its prompt, and those of its output."""
+
+    def lengths_of(self, size: int) -> tuple[int, int]:
+        return next((prompt, output) for own, prompt, output in self.lengths if own == size)
 
 
 @dataclass
@@ -54,7 +61,9 @@ def engine_options(job: Job) -> dict[str, Any]:
         "enable_prefix_caching": False,  # It would hash every block, for nothing.
         **({"kv_cache_dtype": "fp8"} if job.fp8_cache else {}),
     }
-    if job.timed == "first token":  # Fewer sequences than its default would cost it the CUDA graphs of its prefill.
+    if job.timed == "search":  # Each beam is a request of its own, which shares its prompt only as a cached prefix.
+        options |= {"skip_tokenizer_init": False, "enable_prefix_caching": True, "max_logprobs": 2 * max(job.sizes)}
+    if job.timed != "step":  # Fewer sequences than its default would cost it the CUDA graphs of its prefill.
         return options | {"max_model_len": job.context}
     return options | {
         "max_model_len": sum(request_shape(max(job.sizes), job.context)),
@@ -66,17 +75,21 @@ def engine_options(job: Job) -> dict[str, Any]:
 def run(job: Job, folder: Path, result_file: Path) -> None:
     import vllm
 
+    from adamk.runtime.http.benchmark_tokenizer import save_stand_in_tokenizer
+
     options = engine_options(job)
     # Half of the timed steps lie beyond the row's context, which may be the model's longest.
     positions = max(job.config.get("max_position_embeddings", 0), options["max_model_len"])
     (folder / "config.json").write_text(json.dumps(job.config | {"max_position_embeddings": positions}))
+    if not options["skip_tokenizer_init"]:
+        save_stand_in_tokenizer(job.config.get("text_config", job.config)["vocab_size"], folder)
     engine, result = vllm.LLM(str(folder), **options), Result(vllm.__version__)
     try:
         _write(result, result_file)
-        measure = {"step": _median_ms, "first token": _first_token_ms}[job.timed]
+        measure = {"step": _median_ms, "first token": _first_token_ms, "request": _request_ms, "search": _search_ms}
         for size in job.sizes:
             try:
-                result.outcomes.append(measure(engine.llm_engine, job, size))
+                result.outcomes.append(measure[job.timed](engine, job, size))
             except CheckError as error:
                 result.outcomes.append(str(error))
             _write(result, result_file)
@@ -84,14 +97,11 @@ def run(job: Job, folder: Path, result_file: Path) -> None:
         engine.llm_engine.engine_core.shutdown()
 
 
-def _median_ms(engine: Any, job: Job, batch: int) -> float:
+def _median_ms(llm: Any, job: Job, batch: int) -> float:
     (prompt_tokens, tokens), random, samples = request_shape(batch, job.context), Random(0), []
     for sample in range(1 + _SAMPLES):
-        prompts = {
-            f"{batch}-{sample}-{row}": random.choices(range(engine.model_config.get_vocab_size()), k=prompt_tokens)
-            for row in range(batch)
-        }
-        deliveries = _decode(engine, prompts, tokens)
+        prompts = {f"{batch}-{sample}-{row}": random.choices(_vocabulary(llm), k=prompt_tokens) for row in range(batch)}
+        deliveries = _decode(llm.llm_engine, prompts, tokens)
         if sample:  # The first warms up, and may compile kernels while the sequences join.
             steps = timed_steps(deliveries, batch, prompt_tokens, job.context)
             if job.mixture:
@@ -100,11 +110,44 @@ def _median_ms(engine: Any, job: Job, batch: int) -> float:
     return median(samples)
 
 
-def _first_token_ms(engine: Any, job: Job, prompt_tokens: int) -> float:
-    prompt = Random(0).choices(range(engine.model_config.get_vocab_size()), k=prompt_tokens)
-    first = partial(_decode, engine, {str(prompt_tokens): prompt}, 1)
+def _first_token_ms(llm: Any, job: Job, prompt_tokens: int) -> float:
+    prompt = Random(0).choices(_vocabulary(llm), k=prompt_tokens)
+    first = partial(_decode, llm.llm_engine, {str(prompt_tokens): prompt}, 1)
     first()
-    return first_token_ms(first)
+    return repeated_ms(first)
+
+
+def _request_ms(llm: Any, job: Job, batch: int) -> float:
+    (prompt_tokens, tokens), vocabulary = job.lengths_of(batch), _vocabulary(llm)
+    prompts = {f"{batch}-{row}": Random(row).choices(vocabulary, k=prompt_tokens) for row in range(batch)}
+    requests = partial(_decode, llm.llm_engine, prompts, tokens)
+    if (made := sum(len(new) for each in requests() for new in each.tokens.values())) != batch * tokens:
+        raise CheckError(f"It gave {made} tokens, and not {batch * tokens}.")
+    return repeated_ms(requests)
+
+
+def _search_ms(llm: Any, job: Job, width: int) -> float:
+    """vLLM has no catalogues. It gets free text, or one list of tokens where that leaves it fewer candidates."""
+    from vllm.inputs import TokensPrompt
+    from vllm.sampling_params import BeamSearchParams
+
+    (prompt_tokens, tokens), random = job.lengths_of(width), Random(width)
+    vocabulary = _vocabulary(llm)
+    allowed = list(vocabulary[:CODES]) if 2 * width > CODES else None
+    beam = BeamSearchParams(width, tokens, ignore_eos=True, length_penalty=0, allowed_token_ids=allowed)
+
+    def search() -> None:
+        """Of a new prompt, which it must prefill."""
+        (found,) = llm.beam_search([TokensPrompt(prompt_token_ids=random.choices(vocabulary, k=prompt_tokens))], beam)
+        if [len(each.tokens) for each in found.sequences] != [prompt_tokens + tokens] * width:
+            raise CheckError(f"It did not give {width} outputs of {tokens} tokens.")
+
+    search()
+    return repeated_ms(search)
+
+
+def _vocabulary(llm: Any) -> range:
+    return range(llm.llm_engine.model_config.get_vocab_size())
 
 
 def _decode(engine: Any, prompts: dict[str, list[int]], tokens: int) -> list[Delivery]:

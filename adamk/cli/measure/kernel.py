@@ -8,7 +8,7 @@ from adamk.bench.modes import Run
 from adamk.bench.results import Row, raise_findings
 from adamk.bench.suite import select
 from adamk.cli.host.engines import ENGINES
-from adamk.cli.measure.tables import MET, named_artifact, print_table, reporting
+from adamk.cli.measure.tables import MET, named_artifact, peer_cells, print_table, reporting
 from adamk.cli.terminal.output import printable, stdout
 from adamk.errors import InputError
 
@@ -39,7 +39,6 @@ def execute(args: Namespace) -> None:
 
 
 def _cells(row: Row) -> dict[str, str]:
-    vllm_ms = row.peers.get("vllm")
     return {
         "row" if row.name else "model": printable(row.name or row.model),
         "format": row.format,
@@ -55,8 +54,7 @@ def _cells(row: Row) -> dict[str, str]:
         "of limit": f"{row.share:.1%}",
         "PyTorch ms": f"{row.baseline.step_ms:.3f}" if row.baseline else "",
         "speed-up": f"{row.baseline.step_ms / row.step_ms:.2f}" if row.baseline else "",
-        "vLLM ms": f"{vllm_ms:.3f}" if vllm_ms else "failed" if row.peer_failures else "",
-        "over vLLM": f"{vllm_ms / row.step_ms:.2f}" if vllm_ms else "",
+        **peer_cells(row, row.step_ms, digits=3),
         "error": f"{row.error:.4f}",
         "must": "" if row.must is None else f"{row.must:.0%}",
         "aim": "" if row.aim is None else f"{row.aim:.0%}",

@@ -11,6 +11,7 @@ import torch
 from rich.table import Table
 
 from adamk.artifact.artifact import Artifact
+from adamk.bench.peers.rows import Compared
 from adamk.cli.terminal.output import print_json, print_note, stderr, stdout
 from adamk.cli.terminal.progress import ProgressDisplay
 from adamk.errors import InputError
@@ -88,6 +89,12 @@ def reporting(
             print_json({"gpu": gpu, "megakernel": on_gpu, key: [line.to_json() for line in lines]})
         elif lines:
             print_all(gpu, lines)
+
+
+def peer_cells(row: Compared, own_ms: float, digits: int = 2) -> dict[str, str]:
+    if ms := row.peers.get("vllm"):
+        return {"vLLM ms": f"{ms:.{digits}f}", "over vLLM": f"{ms / own_ms:.2f}"}
+    return {"vLLM ms": "failed" if row.peer_failures else "", "over vLLM": ""}
 
 
 def print_table(title: str, lines: Sequence[Cells], text_columns: Collection[str]) -> None:
