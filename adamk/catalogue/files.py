@@ -21,11 +21,13 @@ _TEXT, _TOKENS, _ID = _KEYS = "text", "token_ids", "id"
 _SPACE = re.compile(r"[ \t\r\n]*")
 _NUMBERS = re.compile(r"[\[(]?\s*([0-9]{1,18}(?:[\s,]+[0-9]{1,18})*)[\s,]*[\])]?")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_SEPARATOR = re.compile(r"sep=[,;\t]\n?")
+"""A first line for Excel. The header tells the same."""
 _EXACT_FLOATS = 2**53
 _ROW_NUMBERS = ("", "__index_level_0__")
 """The column in which pandas numbers even its empty rows: in CSV, and in Parquet."""
 _PARQUET_ROWS = 8192
-_JSON = json.JSONDecoder(object_pairs_hook=lambda pairs: {key.strip().lower(): value for key, value in pairs})
+_JSON = json.JSONDecoder(object_pairs_hook=lambda pairs: {_key(key): value for key, value in pairs})
 
 
 class Item(NamedTuple):
@@ -134,17 +136,24 @@ def _json_rows(file: CatalogueFile) -> _Rows:
 
 def _csv_rows(file: CatalogueFile) -> _Rows:
     csv.field_size_limit(max(len(file.data), csv.field_size_limit()))
-    first = next((line for line in file.text() if line.strip(" ,;\t\n")), "")
+    first = next((line for line in file.text() if line.strip(" ,;\t\n") and not _SEPARATOR.fullmatch(line)), "")
     delimiters = "\t" if file.format == "tsv" else ",;\t"
     fitting = (it for it in delimiters if _names_content(next(csv.reader([first], delimiter=it), [])))
-    reader = csv.reader(file.text(""), delimiter=(delimiter := next(fitting, delimiters[0])), strict=True)
+    delimiter = next(fitting, delimiters[0])
+    has_text = _TEXT in map(_key, next(csv.reader([first], delimiter=delimiter), []))
+    reader = csv.reader(file.text(""), delimiter=delimiter, strict=True, skipinitialspace=not has_text)
     header: list[str] = []
     names: list[str] = []
     line = 1
     try:
         for cells in reader:
             # A file that was joined from several repeats its header.
-            if not any(map(str.strip, cells)) or (cells == header and len(names) > 1):
+            repeated = cells == header and len(names) > 1
+            if (
+                repeated
+                or not any(map(str.strip, cells))
+                or (line == 1 and _SEPARATOR.fullmatch(delimiter.join(cells)))
+            ):
                 pass
             elif not header:
                 header, names = cells, _columns(file, line, cells)
@@ -199,13 +208,17 @@ _READERS: Mapping[str, Callable[[CatalogueFile], _Rows]] = {
 }
 
 
+def _key(name: str) -> str:
+    return name.strip().lower().replace("token ids", _TOKENS)
+
+
 def _names_content(header: Iterable[str]) -> bool:
-    return any(name.strip().lower() in (_TEXT, _TOKENS) for name in header)
+    return any(_key(name) in (_TEXT, _TOKENS) for name in header)
 
 
 def _columns(file: CatalogueFile, line: int, header: Sequence[str]) -> list[str]:
     """Without the nameless ones at the end."""
-    names = [name.strip().lower() for name in header]
+    names = list(map(_key, header))
     if not _names_content(names):
         raise file.error(
             line,

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 
 from adamk.artifact.manifest import catalogue_path
-from adamk.catalogue.build import stored_catalogue
+from adamk.catalogue.build import OnProgress, stored_catalogue
 from adamk.catalogue.catalogue import Catalogue
 from adamk.catalogue.encoder import ItemEncoder
 from adamk.catalogue.files import CatalogueFile
@@ -29,7 +29,7 @@ class ChoiceTrees:
         self._of_items = lru_cache(_REMEMBERED)(self._build)
         self._catalogue = lru_cache(_REMEMBERED)(self._open)
 
-    def of(self, choices: Choices, continues: bool) -> PrefixTree:
+    def of(self, choices: Choices, continues: bool, on_progress: OnProgress | None = None) -> PrefixTree:
         """`continues` says whether the output follows other text."""
         if isinstance(choices, str) and choices in self._model.artifact.catalogues:
             return self._catalogue(choices).tree(continues)
@@ -41,7 +41,8 @@ class ChoiceTrees:
                     f"{os.fspath(choices)!r:.200} is neither a file nor one of the artifact's catalogues ({names})."
                 )
             status = path.stat()
-            return self._catalogue(path, (status.st_ino, status.st_size, status.st_mtime_ns)).tree(continues)
+            version = status.st_ino, status.st_size, status.st_mtime_ns
+            return self._catalogue(path, version, on_progress).tree(continues)
         try:
             items = tuple(item if isinstance(item, str) else tuple(map(operator.index, item)) for item in choices)
         except TypeError:
@@ -64,8 +65,8 @@ class ChoiceTrees:
             return PrefixTree.of(paths, self._end_tokens)
         return self._encoder.tree([item if isinstance(item, str) else list(item) for item in items], continues)
 
-    def _open(self, source: str | Path, version: object = None) -> Catalogue:
+    def _open(self, source: str | Path, version: object = None, on_progress: OnProgress | None = None) -> Catalogue:
         """`version` tells a file from the one that it has replaced."""
         if isinstance(source, str):
             return Catalogue.from_bytes(self._model.artifact.read(catalogue_path(source)))
-        return Catalogue.from_bytes(stored_catalogue(CatalogueFile.read(source), self._encoder))
+        return Catalogue.from_bytes(stored_catalogue(CatalogueFile.read(source), self._encoder, on_progress))

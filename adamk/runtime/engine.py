@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
+from adamk.catalogue.build import OnProgress
 from adamk.catalogue.catalogue import ItemTree
 from adamk.catalogue.tree import PrefixTree
 from adamk.errors import CheckError, InputError
@@ -173,6 +174,14 @@ class Engine:
             # At the start of a text, some tokenizers can spell one choice in two ways.
             items.setdefault((text, *ids) if tree and chat else ranked.token_ids, item)
         return list(items.values())
+
+    def choice_tree(self, choices: Choices, *, chat: bool = False, on_progress: OnProgress | None = None) -> PrefixTree:
+        """What `beam_search` makes of its `choices`, and takes in their place.
+
+        While a file's tree is being built, `on_progress` gets the share of it that has been read.
+        """
+        with self._lock:
+            return self._choices.of(choices, not chat, on_progress)
 
     def teacher_force(self, prompt_ids: Sequence[int], forced_ids: Sequence[int]) -> Tensor:
         """Prefills the prompt, then decodes each forced token. Gives float32 `[len(forced_ids), vocabulary]` logits."""

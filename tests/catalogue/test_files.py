@@ -35,6 +35,7 @@ FORMS = {
     "plain.csv": csv_of([("id", "text"), *ROWS], lineterminator="\n"),
     "excel.CSV": csv_of([("ID", "Text", "", ""), *((*row, "", "") for row in ROWS), ("",) * 4]),
     "german.csv": csv_of([("", ""), ("id", "text"), *ROWS], delimiter=";"),
+    "separator.csv": "sep=;\n" + csv_of([("id", "text"), *ROWS], delimiter=";"),
     "quoted.csv": csv_of([("id", "text"), *ROWS], quoting=csv.QUOTE_ALL),
     "pandas.csv": csv_of([("", "id", "text"), *((at, *row) for at, row in enumerate([*ROWS, ("", "")]))]),
     "typed.csv": 'id,text\n007," red, shoes"\n \nx-1,"a ""b""\u2028ü"\n,NA',
@@ -86,6 +87,10 @@ def test_parquet_has_text_or_token_ids():
 @pytest.mark.parametrize("cell", ["1 2 30", '"1,2,30"', '"[1, 2, 30]"', "[ 1  2 30]", '"(1, 2, 30)"'])
 def test_token_ids_in_a_cell(cell):
     assert items_of("a.csv", f"token_ids\n{cell}") == items_of("a.json", "[[1, 2, 30]]") == [([1, 2, 30], None)]
+
+
+def test_without_text_a_space_after_a_comma_means_nothing():
+    assert items_of("a.csv", 'Token IDs, ID\n1 2, a\n"[3, 4]", "b, c"') == [([1, 2], "a"), ([3, 4], "b, c")]
 
 
 @pytest.mark.parametrize(

@@ -109,6 +109,15 @@ def test_choosing_and_moving_beams_reads_no_value_on_the_host(engine, choices):
     assert [len(each) for each in depths] == [4] * request.max_tokens
 
 
+def test_run_shows_how_far_a_files_tree_has_been_built(artifact, catalogue, monkeypatch):
+    shares = []
+    monkeypatch.setattr("adamk.store.sealed.SealedCache.get", lambda *_: None)
+    monkeypatch.setattr("adamk.cli.terminal.progress.ProgressDisplay.advance", lambda _, share: shares.append(share))
+    words = ["--device", "cpu", "--prompt", "hello", "--choice-list", str(catalogue), "--beam-width", "2"]
+    assert main(["run", str(artifact.path), *words]) == 0
+    assert len(shares) == 1 and 0 < shares[0] <= 1
+
+
 def test_run_prints_a_line_for_each_output_or_one_object(artifact, catalogue, capsys):
     words = ["run", str(artifact.path), "--device", "cpu", "--prompt", "hello", "--choice-list", str(catalogue)]
     assert main(words) == 2 and "Add --beam-width" in capsys.readouterr().err

@@ -75,10 +75,17 @@ def execute(args: Namespace) -> None:
 
 def _search(engine: "Engine", args: Namespace) -> None:
     """A line for each output: its score, its text in JSON's quotes or else its token ids, and any ids of the item."""
+    tree = None
+    if args.choice_list is not None:
+        from adamk.cli.terminal.progress import ProgressDisplay
+
+        with ProgressDisplay() as progress:
+            progress.begin("catalogue")
+            tree = engine.choice_tree(args.choice_list, chat=args.chat, on_progress=progress.advance)
     items = engine.beam_search(
         args.token_ids or args.prompt,
         args.beam_width,
-        choices=args.choice_list,
+        choices=tree,
         max_tokens=args.max_tokens,
         length_penalty=args.length_penalty or 0,
         ignore_eos=args.ignore_eos,
