@@ -184,7 +184,7 @@ class Scheduler:
 
     def _awaits_round(self, decoding: Sequence[SequenceState]) -> bool:
         """Whether the next step depends on what a round in flight keeps, in a way that the device cannot see to."""
-        if not (ahead := [sequence for sequence in decoding if sequence.unverified]):
+        if not (ahead := _ahead(decoding)):
             return False
         assert self._speculation
         least_room = min(self._room(sequence, len(decoding)) for sequence in ahead)
@@ -210,21 +210,21 @@ class Scheduler:
         if must_wait and speculation.tokens and len(decoding) < speculation.sizes[-1]:
             return None
         waited, self._waited = self._waited, False
-        ahead = [sequence for sequence in decoding if sequence.unverified]
         most = self._recurrence.chain_rows - 1 if self._recurrence else sys.maxsize
         if not self._in_flight:
             speculation.start_clock()
         # If it must wait, these drafts are a token behind, and only tell whether that pays.
         if not (drafts := speculation.drafts(decoding, [min(self._room(it, len(decoding)), most) for it in decoding])):
             speculation.note_plain_step(decoding, waited)
-            return Step(decoding, ahead=ahead)
+            return _decode_step(decoding)
         if must_wait:
             self._waited = True
             return None
+        step = Step(decoding, drafts=drafts, ahead=_ahead(decoding))
         for sequence, draft in zip(decoding, drafts, strict=True):
             sequence.unverified += len(draft)
             self._roster.grow(sequence, sequence.reach)
-        return Step(decoding, drafts=drafts, ahead=ahead)
+        return step
 
     def _note_round(self, step: Step) -> None:
         """Call before its sequences take their tokens."""
@@ -277,9 +277,9 @@ class Scheduler:
             return Step(ended, list(rows.values()))
         for sequence, row in rows.items():
             self._roster.prefixes.publish(sequence, row)
-        beside = decoding if not any(it.unverified for it in decoding) and self._roster.can_grow(decoding) else []
+        beside = decoding if not self._awaits_round(decoding) and self._roster.can_grow(decoding) else []
         for sequence in beside:
-            self._roster.grow(sequence, sequence.length)
+            self._roster.grow(sequence, sequence.reach)
         return _decode_step(beside, ended, list(rows.values()))
 
     def _paced_room(self, first: SequenceState, decoding: Sequence[SequenceState], room: int, chained: bool) -> int:
@@ -383,4 +383,9 @@ def _decode_step(
     decoding: Sequence[SequenceState], starting: Sequence[SequenceState] = (), chains: Sequence[Row] = ()
 ) -> Step:
     ordinary = [sequence for sequence in decoding if not sequence.ranking]
-    return Step([*ordinary, *starting], chains=chains, searches=[sequence for sequence in decoding if sequence.ranking])
+    searches = [sequence for sequence in decoding if sequence.ranking]
+    return Step([*ordinary, *starting], ahead=_ahead(decoding), chains=chains, searches=searches)
+
+
+def _ahead(sequences: Sequence[SequenceState]) -> list[SequenceState]:
+    return [sequence for sequence in sequences if sequence.unverified]

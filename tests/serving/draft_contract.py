@@ -3,6 +3,8 @@
 A check takes `open_client(draft_weights, **options)` for an artifact that drafts 3 tokens with the model's own graph.
 """
 
+import os
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
 from operator import eq
@@ -13,8 +15,10 @@ import torch
 
 from adamk.runtime.model import load_model
 from adamk.runtime.serving.api import Sampling
+from adamk.runtime.serving.executor import Executor
 from adamk.scheduling.speculation import Speculation
-from tests.serving.clients import serving
+from tests.serving.chain_contract import slow_prefill_down
+from tests.serving.clients import serving, tokens_of
 from tests.serving.contract import CONTEXT, assert_all_greedy, assert_idle, prompt_of
 
 TOKENS = 3
@@ -96,6 +100,34 @@ def plain_steps_between_rounds_change_nothing(open_client, weights, reference):
         assert_all_were_kept(client, reference)
 
 
+def many_rounds_with_joins_leaves_and_pauses_neither_drift_nor_leak(open_client, weights, reference):
+    """ADAMK_TEST_ROUNDS=100000 runs that many. Short prompts go through the kernel, beside rounds in flight."""
+    random, counts, checked, launch = Random(0), Counter(), set(), Executor.launch
+
+    def counted(executor, step):
+        counts.update(rounds=bool(step.drafts), ahead=bool(step.ahead), mixed=bool(step.ahead and step.chains))
+        return launch(executor, step)
+
+    with pytest.MonkeyPatch.context() as patch:
+        slow_prefill_down(patch)
+        patch.setattr(Executor, "launch", counted)
+        with open_client(disturbed(weights, 0.03), cache_tokens=CONTEXT) as client:
+            while counts["rounds"] < int(os.environ.get("ADAMK_TEST_ROUNDS", 150)):
+                asked = ((prompt_of(random.choice((2, 5, 9, 40))), random.choice((9, 50, 110))) for _ in range(12))
+                client.service.submit(requests := [client.request(*it) for it in asked])
+                client.wait_for(lambda: client.events[requests[4].id])
+                client.service.cancel(requests[4].id)
+                for request, events in zip(requests, client.finish(*requests), strict=True):
+                    tokens = tuple(tokens_of(client.events.pop(request.id)))
+                    assert len(tokens) == request.max_tokens or events[-1].finish_reason == "cancelled"
+                    if (key := (tuple(request.prompt), tokens)) not in checked:
+                        reference.assert_greedy(*key)
+                        checked.update((key[0], tokens[:count]) for count in range(len(tokens) + 1))
+            assert_idle(client)
+            assert client.service.statistics().preemptions and counts["mixed"]
+            assert counts["ahead"] > counts["rounds"] / 4
+
+
 def a_draft_that_is_not_finite_only_costs_time(open_client, weights, reference):
     with open_client({name: torch.full_like(it, torch.nan) for name, it in weights.items()}) as client:
         assert_all_greedy(client, reference, [prompt_of(5), prompt_of(30)], 20)
@@ -108,5 +140,6 @@ CHECKS = [
     it_draws_as_its_target_does,
     as_many_are_kept_as_the_draft_alone_foresees,
     plain_steps_between_rounds_change_nothing,
+    many_rounds_with_joins_leaves_and_pauses_neither_drift_nor_leak,
     a_draft_that_is_not_finite_only_costs_time,
 ]

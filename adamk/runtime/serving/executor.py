@@ -183,7 +183,7 @@ class Executor:
         decoding, starting = sequences[: len(sequences) - ending], sequences[len(sequences) - ending :]
         self._park()
         parts = [self._frontiers[search].inputs() for search in step.searches]
-        parts += [self._newest_tokens(decoding)] if decoding else []
+        parts += [self._newest_tokens(decoding, step)] if decoding else []
         parts += [self.runner.inputs(step.chains)] if step.chains else []
         context = max([*(it.length - 1 for it in (*sequences, *step.searches)), *(row.end for row in step.chains)])
         scored, sizes = self.launcher.queue(parts, context)
@@ -210,8 +210,9 @@ class Executor:
 
         return logits, draw
 
-    def _newest_tokens(self, sequences: Sequence[SequenceState]) -> StepInputs:
+    def _newest_tokens(self, sequences: Sequence[SequenceState], step: Step) -> StepInputs:
         inputs = self.runner.inputs([Row([0], it.length - 2, it.pages, seat=it.seat) for it in sequences])
+        self._seated.add_leads(inputs.lengths, step)
         return inputs._replace(tokens=self._parked[self._seats(sequences)])
 
     def _seats(self, sequences: Sequence[SequenceState]) -> Tensor:
@@ -237,8 +238,7 @@ class Executor:
         if seating is None or seating.sequences != step.sequences or seating.pages != _pages(step.sequences):
             self._park()
             seating = self._seating = self._seat(step.sequences)
-            if step.ahead:
-                seating.lengths.add_(self._seated.leads(step))
+            self._seated.add_leads(seating.lengths, step)
         kernel = self.runner.kernels[seating.batch]
         seats = seating.seats if self.runner.cache.recurrent else None
         kernel.step(seating.tokens, seating.lengths, seating.tables, advance=True, seats=seats)

@@ -81,10 +81,11 @@ class Seats:
         """The drafted tokens that a seat's last round kept."""
         self.layout = lru_cache(_LAYOUTS)(partial(Layout.of, device=device))
 
-    def leads(self, step: Step) -> Tensor:
-        """For each sequence, the tokens that it has beyond the host's count."""
-        places = [sequence.seat if sequence in step.ahead else _NO_SEAT for sequence in step.sequences]
-        return self.kept[upload(np.array(places), self.kept.device)]
+    def add_leads(self, lengths: Tensor, step: Step) -> None:
+        """To the host's lengths of the step's first sequences: the tokens that only the device knows of."""
+        if step.ahead:
+            places = [it.seat if it in step.ahead else _NO_SEAT for it in step.sequences[: len(lengths)]]
+            lengths.add_(self.kept[upload(np.array(places), self.kept.device)])
 
 
 class Round:
