@@ -6,7 +6,9 @@ import pytest
 
 from adamk.errors import CheckError
 from adamk.graph import CARRIED, Op, Weight
+from adamk.graph.op import Invalid
 from adamk.passes.check import Check, dataflow, prove
+from adamk.passes.check.tasks import Access, Task
 from tests.graphs import decoder, mixture, nemotron, packed, with_shared_expert
 from tests.passes.shapes import best, search, target
 
@@ -117,6 +119,28 @@ def test_a_gate_of_one_number_proves_that_its_writer_has_read_the_residual(monke
     monkeypatch.setattr(dataflow, "tasks_of", lambda *given: [replace(it, row_gates=()) for it in tasks_of(*given)])
     with pytest.raises(CheckError, match="may overwrite `hidden`"):
         prove(schedule, graph, wanted.gpu)
+
+
+def overwriting_behind_a_pair(second_waits=True, pairs="hidden"):
+    """The last task learns that `hidden` has been read only from the words of `sum`, each just before its own."""
+    old, new = (Access(("hidden", number), 0b11) for number in (0, 1))
+    shared, total, other = (Access((name, 0), 0b11) for name in ("shared", "sum", "other"))
+    halves = [Access(total.version, words) for words in (0b01, 0b10)]
+    paired = {"hidden": ((new, total),), "other": ((other, total),), "nothing": ()}[pairs]
+    return [
+        Task("embed", 0, (), (), (old,)),
+        Task("reader", 1, (old,), (), (shared,)),
+        Task("first", 2, (shared,), (), (halves[0],)),
+        Task("second", 3, (shared,) * second_waits, (), (halves[1],)),
+        Task("last", 4, (), (total,), (other, new), paired=paired),
+    ]
+
+
+@pytest.mark.parametrize("flaw", [{"second_waits": False}, {"pairs": "other"}, {"pairs": "nothing"}], ids=str)
+def test_a_pair_proves_only_for_its_own_write_what_all_its_writers_knew(flaw):
+    dataflow._check_overwrites(overwriting_behind_a_pair(), 1)
+    with pytest.raises(Invalid, match="last may overwrite `hidden` while"):
+        dataflow._check_overwrites(overwriting_behind_a_pair(**flaw), 1)
 
 
 BULK_FLAWS = {
