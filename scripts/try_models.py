@@ -43,7 +43,7 @@ SIZES = {
     "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0,
 }  # fmt: skip
 TOKENS, FLOAT32_NOISE = 24, 1e-4
-RUNS = "Runs"
+RUNS, CANNOT_COMPILE = "Runs", "The model cannot be compiled: "
 PAGE = """# The models in transformers
 
 This page says what adamk does with each language model in transformers {version}. `scripts/try_models.py` writes it.
@@ -73,6 +73,8 @@ def tiny_config(kind: str) -> Any:
         sizes["hidden_size_per_layer_input"] = 0
     if text.model_type == "glm4_moe_lite":  # Its head_dim is the part that rope turns, and each head has its own keys.
         sizes["num_key_value_heads"] = sizes["num_attention_heads"]
+    if text.model_type == "mamba2":  # Its heads together are `expand` times as wide as the model.
+        sizes["num_heads"] = text.expand * SIZES["hidden_size"] // SIZES["head_dim"]
     rope = getattr(text, "rope_parameters", None) or {}
     if text is default:
         return type(default)(**sizes)
@@ -155,7 +157,7 @@ def outcome(kind: str) -> str:
             apart = distance(float32_logits(built.artifact, folder, tokens), wanted)
             check = check_logits(adamk.load(built, folder, "cpu"))
         except AdamkError as error:
-            return sentence(str(error).replace(str(folder), "the checkpoint"))
+            return sentence(str(error).replace(str(folder), "the checkpoint").removeprefix(CANNOT_COMPILE))
     if not (apart < FLOAT32_NOISE and check.distance <= MAX_RATIO * check.transformers_distance):
         return f"**Differs** from transformers by {apart:.1g} in float32."
     return f"{RUNS}."

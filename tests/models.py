@@ -185,8 +185,12 @@ HYBRIDS = {
         "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 64, "n_routed_experts": 8, "num_experts_per_tok": 2,
         "moe_intermediate_size": 256, "moe_shared_expert_intermediate_size": 96, "routed_scaling_factor": 2.5,
     },
+    "mamba2": {key: _SHAPE[key] for key in ("hidden_size", "vocab_size", "torch_dtype")} | {
+        "model_type": "mamba2", "num_hidden_layers": 3, "num_heads": 4, "head_dim": 32, "n_groups": 2, "state_size": 64,
+        "tie_word_embeddings": True,
+    },
 }  # fmt: skip
-"""Gated DeltaNet or Mamba-2 in some layers, and attention in others."""
+"""Gated DeltaNet or Mamba-2 in some layers, and attention in any others."""
 GEMMA_MOE = OTHER_FAMILIES["gemma4"] | {
     "enable_moe_block": True, "num_experts": 12, "top_k_experts": 3, "moe_intermediate_size": 256,
     "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"],
@@ -202,6 +206,8 @@ def tiny_model(config, seed=0):
     hide mistakes. Here every op keeps its input's size, and every weight matters.
     """
     from transformers import AutoConfig, AutoModelForCausalLM
+
+    from adamk.capture.model import as_trained
 
     with torch.random.fork_rng(devices=[]):
         settings = AutoConfig.for_model(**copy.deepcopy(config))
@@ -227,7 +233,7 @@ def tiny_model(config, seed=0):
             buffer.copy_(40 + 0.1 * torch.randn(buffer.shape, generator=generator))
         if name.endswith("layer_scalar"):
             buffer.copy_(0.4 + 0.5 * torch.rand(1, generator=generator))
-    return model.eval()
+    return as_trained(model).eval()
 
 
 def save_tiny(folder, config, seed=0, dtype=None, **options):

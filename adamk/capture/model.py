@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -88,6 +89,26 @@ def without_hub_kernels() -> Iterator[None]:
         yield
 
 
+def as_trained(module: Any) -> Any:
+    """Gives the model back, less a mistake that transformers has in 5.17 and 5.5.
+
+    Nemotron's `time_step_min` only bounds its first weights, and those versions hold every time step above it.
+    """
+    if module.config.model_type == "nemotron_h":
+        limit = module.config.time_step_limit or (0.0, inf)
+        for mixer in (part for part in module.modules() if hasattr(part, "time_step_limit")):
+            mixer.time_step_limit, mixer.time_step_min = limit, limit[0]
+    return module
+
+
+def with_usual_names(module: Any) -> Any:
+    """Gives the model back, with its `backbone` listed as `model`. A checkpoint's tensors are renamed likewise."""
+    if "backbone" in module._modules:
+        module.__dict__["backbone"] = module.backbone
+        module._modules = {"model" if name == "backbone" else name: it for name, it in module._modules.items()}
+    return module
+
+
 def build_model(parsed: Any) -> Model:
     layers = getattr(parsed.get_text_config(), "num_hidden_layers", None)
     if not isinstance(layers, int) or not 1 <= layers <= MAX_LAYERS:
@@ -108,7 +129,7 @@ def build_model(parsed: Any) -> Model:
                 experts_implementation="batched_mm",
                 trust_remote_code=False,
             )
-        model = Model.of(module)
+        model = Model.of(with_usual_names(as_trained(module)))
     for part in module.modules():
         if type(part).__name__ == "GraniteMoeParallelExperts":
             raise Unsupported(f"transformers {transformers.__version__} cannot trace it; install 5.13 or later")

@@ -11,6 +11,7 @@ from adamk.capture.model import Unsupported
 from adamk.capture.trace import Match, Trace, shape_of
 from adamk.capture.view import view_of
 from adamk.graph import CARRIED, LAYER, Graph, Op
+from adamk.graph.op import OPS
 from adamk.graph.ops import Attention, Recurrent, Rope
 from adamk.spec import DType
 
@@ -33,8 +34,8 @@ def roll(trace: Trace, matches: Mapping[Node, Match], stand_ins: Sequence[int], 
     if not prologue or not epilogue:
         raise Unsupported("it needs an embedding before its layers and a head after them")
 
-    if not any(op.is_a(Attention) for body in bodies.values() for op in body):
-        raise Unsupported("none of its layers has attention, and some layer must")
+    if not any(op.is_a(Attention, Recurrent) for body in bodies.values() for op in body):
+        raise Unsupported("none of its layers has attention or recurrent state, and some layer must")
     windows = tuple(sum(op.attrs["windows"][0] for op in bodies[layer] if op.is_a(Attention)) for layer in stand_ins)
     for layer, body in bodies.items():
         bodies[layer] = tuple(
@@ -92,7 +93,7 @@ class _Run:
 
         own, general = (f"{self.trace.layers_path}.{index}." for index in (self.layer, LAYER))
         weights = tuple(replace(it, name=it.name.replace(own, general, 1)) for it in match.weights)
-        if match.kind in ("attention", "gated_delta", "mamba2"):
+        if isinstance(OPS[match.kind], Attention | Recurrent):
             stem = match.kind
         elif weights:
             stem = weights[0].name.removeprefix(general).removesuffix(".weight")

@@ -39,6 +39,8 @@ from adamk.graph.heads import DraftHead
 from adamk.graph.quantised import HEAD, linears, with_formats
 from adamk.spec import ADAPTER_FOLDER, DType, ModelSpec
 
+_ANY_POSITIONS = 1 << 20
+"""For plain Mamba-2, which has no positions."""
 _TORCH_NAMES: Mapping[DType, str] = {"fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -78,7 +80,8 @@ class Checkpoint:
     @property
     def max_positions(self) -> int:
         """The longest context that the model was made for; 2048 where config.json does not say."""
-        positions: int = self.config.get("max_position_embeddings", 2048)
+        unstated = _ANY_POSITIONS if self.config.get("model_type") == "mamba2" else 2048
+        positions: int = self.config.get("max_position_embeddings", unstated)
         rope = self.config.get("rope_parameters", {})
         if rope.get("rope_type") in ("yarn", "linear") and rope.get("factor"):
             # These stretch the context, and their users often leave max_position_embeddings as it was.

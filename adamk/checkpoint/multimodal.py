@@ -23,7 +23,7 @@ _INSEPARABLE = {"paligemma": "its prompt attends in both directions"}
 _PREFIX = re.compile(r"(model\.)?(language_model|text_model|llm)\.(model\.)?")
 _HEAD = re.compile(r"(model\.)?((language_model|text_model|llm)\.)?(?=lm_head\.)")
 _BACKBONE = re.compile(r"^backbone\.")
-"""Nemotron was published with this name for `model`."""
+"""Nemotron and Mamba-2 were published with this name for `model`."""
 _UNPREFIXED_MEDIA = re.compile(r"(model\.)?(visual|mlp_AR)\.")
 
 
@@ -83,8 +83,12 @@ def text_names(names: Collection[str]) -> dict[str, str]:
         elif prefix := _PREFIX.match(name):
             found[name] = f"model.{name[prefix.end() :]}"
         elif name.startswith(MTP) or (not wrapped and not _UNPREFIXED_MEDIA.match(name)):
-            found[name] = _BACKBONE.sub("model.", name)
+            found[name] = usual_name(name)
     return found
+
+
+def usual_name(name: str) -> str:
+    return _BACKBONE.sub("model.", name)
 
 
 def wrapped_name(module: str, mentioned: str) -> str:

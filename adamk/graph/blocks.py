@@ -91,7 +91,7 @@ class Graph:
 
     @property
     def has_one_cache_shape(self) -> bool:
-        return len(set(self.cache_shapes)) == 1
+        return len(set(self.cache_shapes)) <= 1
 
     @property
     def caches_fp8(self) -> bool:

@@ -34,7 +34,8 @@ def validate(graph: Graph) -> None:
         sources = (op for op in (*graph.body, *graph.epilogue) if not op.inputs)
         require(all(op.is_a(Given) and graph.layers == 1 for op in sources), "an embedding must be in the prologue")
         types = {bool(state.fp8) for state in graph.states.values()}
-        require(len(types) == 1, "some layer must keep keys and values, and all that do must keep them in one type")
+        require(len(types) <= 1, "all layers that keep keys and values must keep them in one type")
+        require(bool(types or graph.recurrences), "some layer must keep keys and values, or a recurrent state")
         copies = {state.copies for state in graph.recurrences.values()}
         require(len(copies) <= 1, "all recurrent states must have equally many copies")
         tops = {tuple(op.attrs["top"] for op in block if op.is_a(Route)) for block in graph.blocks} - {()}

@@ -101,8 +101,7 @@ def random_workload(graph: Graph, cache: PagedCache, batch: int, context: int, m
 
     Where it cannot hold `batch` rows of `max_context` tokens, rows share pages, which is good only for timing.
     """
-    pages, _, page_tokens, _ = cache.keys[0].shape
-    device = cache.keys[0].device
+    pages, page_tokens, device = cache.pages, cache.page_tokens, cache.device
     generator = torch.Generator(device).manual_seed(1)
     for side, pools in enumerate((cache.keys, cache.values)):
         for state, pool in zip(graph.states.values(), pools, strict=True):

@@ -38,6 +38,7 @@ class PagedCache:
         seats: int = 1,
         snapshots: int = 0,
     ) -> None:
+        self.pages, self.page_tokens, self.device = pages, page_tokens, torch.empty(0, device=device).device
         if graph.recurrences:
             self.recurrent = RecurrentCache(graph, seats, snapshots, device)
         stored, counts = cache_dtype(graph, dtype), Counter(graph.cache_shapes)
@@ -60,6 +61,7 @@ class PagedCache:
         """Another engine's pool, in any strides."""
         cache = cls.__new__(cls)
         cache.keys, cache.values = keys, values
+        (cache.pages, _, cache.page_tokens, _), cache.device = keys[0].shape, keys[0].device
         return cache
 
     @property
@@ -67,18 +69,6 @@ class PagedCache:
         """The only one, where all parts have one shape."""
         (pool,) = self.pools
         return pool
-
-    @property
-    def pages(self) -> int:
-        return len(self.keys[0])
-
-    @property
-    def page_tokens(self) -> int:
-        return self.keys[0].shape[2]
-
-    @property
-    def device(self) -> torch.device:
-        return self.keys[0].device
 
     def keep(self, layer: int, places: Tensor, hidden: Tensor) -> None:
         """A layer's input, if it is tapped. A token's place is `page * page_tokens + slot`, or -1 for padding."""

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from adamk.artifact.artifact import Artifact
-from adamk.capture.model import without_hub_kernels
+from adamk.capture.model import as_trained, with_usual_names, without_hub_kernels
 from adamk.checkpoint.interleaved import FUSED
 from adamk.errors import CheckError
 from adamk.graph import PACKED_COPY, Graph
@@ -31,6 +31,7 @@ from adamk.runtime.weights.dtypes import torch_dtype
 _PIECE_TOKENS = 512
 _UNGATED = {name: (name,) for name in ("up_proj", "down_proj")}
 _CONVOLUTION = ".conv1d.weight"
+_CACHE_KEYWORDS = ("cache", "cache_params")
 
 Read = Callable[[str, torch.dtype], Tensor]
 """Gives a weight by its name, in a type."""
@@ -126,10 +127,12 @@ class Upstream:
         options |= {"experts_implementation": "eager"} if self._parts else {}  # It copies no weights, in any type.
         with torch.device("meta"), without_hub_kernels():
             model = AutoModelForCausalLM.from_config(settings, dtype=sample.dtype, trust_remote_code=False, **options)  # type: ignore[no-untyped-call]
-        self._model = model.eval()
+        self._model = with_usual_names(as_trained(model)).eval()
         # Its cache needs the config, to have layers for recurrent state.
         self._hybrid = model.config if any(name.endswith(_CONVOLUTION) for name in weights) else None
-        self._cache_keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+        self._cache_keyword = next(
+            (it for it in _CACHE_KEYWORDS if it in signature(model.forward).parameters), "past_key_values"
+        )
         # A table's multiplier is in no checkpoint. It is worked out before there are weights to overwrite.
         table = model.get_input_embeddings()
         for name, buffer in list(table.named_buffers()):
@@ -260,11 +263,12 @@ class Upstream:
 def _own_parameters(module: nn.Module) -> list[nn.Parameter]:
     """A mixer may read its convolution's weights without running that module, so they count as the mixer's.
 
-    The layer around a mixer may ask for the type of its norm's gain.
+    The layer around a mixer may ask for the type of its norm's gain, and Mamba-2 for that of its output matrix.
     """
     convolutions = [it for it in module.children() if isinstance(it, nn.Conv1d)]
     owners = [] if isinstance(module, nn.Conv1d) else [module, *convolutions]
     owners += [module.get_submodule("norm")] if hasattr(module, "mixer") and hasattr(module, "norm") else []
+    owners += [module.get_submodule("lm_head")] if hasattr(module, "backbone") else []
     return [parameter for owner in owners for parameter in owner.parameters(recurse=False)]
 
 

@@ -14,7 +14,6 @@ import pytest
 import torch
 import transformers
 from filelock import FileLock
-from packaging.version import Version
 from safetensors.torch import save_file
 
 import adamk
@@ -149,9 +148,6 @@ def _build(recipe, gpu, folder: Path):
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     overrides, weights = recipe.overrides, recipe.weights
-    is_nemotron_3 = recipe.family == "nemotron-3" or "+model=nemotron3-nano" in overrides
-    if is_nemotron_3 and Version(transformers.__version__) < Version("5.27"):
-        return {"unavailable": "Nemotron 3 is tested from transformers 5.27 on. With 5.17 it is refused."}
     if not any(word.startswith("+gpu=") for word in overrides):
         overrides = tuple({word.partition("=")[0]: word for word in (*gpu, *overrides)}.values())
     try:

@@ -88,7 +88,8 @@ def test_logits_and_cache_match_transformers(built, request):
 
     check = check_logits(engine)
     distances = {"logits": (check.distance, check.transformers_distance)}
-    if "kv_lora_rank" not in engine.artifact.model_config:  # transformers caches the heads that a latent stands for.
+    # transformers caches the heads that a latent stands for.
+    if engine.graph.states and "kv_lora_rank" not in engine.artifact.model_config:
         distances |= cache_distances(engine)
     shown = (f"{kind} {ours:.2e} (transformers {theirs:.2e})" for kind, (ours, theirs) in distances.items())
     print(f"{request.node.callspec.id}: {', '.join(shown)}")

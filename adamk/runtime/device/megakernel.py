@@ -60,8 +60,8 @@ class Megakernel:
         """`taps` and `recurrent` are a `PagedCache`'s. It makes the packed copies that it reads and `copies` lacks."""
         self.info, self._taps, self._recurrent = info, taps, recurrent
         self.timeout_us = TIMEOUT_US
-        self._device = device = keys[0].device
         self._binding = bind(info, graph, weights, keys, values, copies, recurrent)
+        self._device = device = self._binding.pointers.device
         self._launcher = self._load(cubin)
         if (resident := self._launcher.resident_blocks(info.threads)) < info.blocks:
             raise CheckError(f"The kernel needs {info.blocks} resident blocks, and this GPU holds {resident}.")
@@ -218,7 +218,8 @@ def bind(
     parts = len(graph.states)
     if len(keys) != parts or len(values) != parts:
         raise InputError(f"The KV pool has {len(keys)} layers, and the model {parts}.")
-    first = keys[0]
+    # Without attention there is no pool, and the kernel reads no stride.
+    first = keys[0] if keys else next(iter(weights.values())).new_empty((0, 0, 0, COPY_ALIGNMENT))
     tensors: dict[str, Tensor] = {}
     for name, (dtype, shape) in tensor_types(graph).items():
         if name not in weights:

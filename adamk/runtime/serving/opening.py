@@ -174,7 +174,7 @@ def _pool_pages(model: Model, options: Options, rows: int) -> int:
     needed = planned_pages(artifact, rows)
     if not options.prefix_reuse:
         return needed
-    spare_pages = (spare - artifact.plan.memory.working_bytes) // page_bytes - needed
+    spare_pages = (spare - artifact.plan.memory.working_bytes) // max(page_bytes, 1) - needed
     return needed + max(0, min(needed * _PREFIX_ROOM[device.type], spare_pages // 2))
 
 

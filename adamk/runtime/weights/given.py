@@ -9,6 +9,7 @@ from torch import Tensor
 from adamk.checkpoint.experts import stacks_of, stored_names, unfused
 from adamk.checkpoint.files import some
 from adamk.checkpoint.interleaved import biased_stacks
+from adamk.checkpoint.multimodal import usual_name
 from adamk.errors import InputError
 from adamk.graph import PACKED_COPY, Graph
 from adamk.graph.codecs import WeightFormat
@@ -91,7 +92,7 @@ def adopt_weights(given: Mapping[str, Tensor], graph: Graph, device: torch.devic
     if others := [name for name, tensor in given.items() if not isinstance(tensor, Tensor) or tensor.is_meta]:
         raise InputError(f"The given weights must be torch tensors that hold values, and {some(others)} is not one.")
     shapes, formats, orders = graph.tensors(), graph.formats(), graph.orders()
-    given, experts = take_experts(given, graph)
+    given, experts = take_experts({usual_name(name): tensor for name, tensor in given.items()}, graph)
     given = {name: given[source] for name in shapes if (source := name.removesuffix(PACKED_COPY)) in given} | {**given}
     if all(tensor.is_floating_point() for tensor in given.values()):  # The columns are in the model's own order.
         given |= {name: torch.arange(shapes[name][0], dtype=torch.int32) for name in orders}

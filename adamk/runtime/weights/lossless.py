@@ -52,9 +52,8 @@ def beside_weights(artifact: Artifact, cache_tokens: int | None = None) -> int:
     """The bytes that the plan counts for all else, or would with a KV cache of so many tokens."""
     memory, graph = artifact.plan.memory, artifact.graph
     planned = memory.needed_bytes - memory.weight_bytes - memory.packed_bytes
-    if cache_tokens is None:
+    if cache_tokens is None or not (own := cost.token_bytes(graph)):
         return planned
-    own = cost.token_bytes(graph)
     tapped = len(artifact.kernels[0].taps) * graph.prologue[-1].width * ELEMENT_BYTES
     drafted = cost.token_bytes(artifact.draft.graph) if artifact.draft else 0
     return planned + (cache_tokens - memory.cache_bytes // own) * (own + tapped + drafted)
