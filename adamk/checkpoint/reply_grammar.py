@@ -10,7 +10,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from adamk.checkpoint.replies import CHANNELS, ReplyFormat, Start
-from adamk.checkpoint.tool_calls import HARMONY, HERMES, LLAMA, MISTRAL, MISTRAL_LIST, PHI, CallFormat
+from adamk.checkpoint.tool_calls import (
+    GEMMA,
+    GLM,
+    HARMONY,
+    HERMES,
+    LLAMA,
+    MISTRAL,
+    MISTRAL_LIST,
+    PHI,
+    QWEN_XML,
+    CallFormat,
+)
 
 _ANY_TEXT = "/(?s:.*)/"
 _JSON_CALL = '{"name": "NAME", "arguments": '
@@ -35,12 +46,10 @@ _SPELLINGS: Mapping[CallFormat, _Spelling] = {
     MISTRAL_LIST: _Spelling("[TOOL_CALLS][", _JSON_CALL, "}", ", ", "]"),
     LLAMA: _Spelling("", '{"name": "NAME", "parameters": ', "}", None),
     HARMONY: _Spelling("<|channel|>commentary to=functions.", "NAME <|constrain|>json<|message|>", "", None),
+    QWEN_XML: _Spelling("<tool_call>", "\n<function=NAME>\n", "</function>\n</tool_call>", "\n<tool_call>"),
+    GLM: _Spelling("<tool_call>", "NAME", "</tool_call>", "<tool_call>"),
+    GEMMA: _Spelling("<|tool_call>", "call:NAME", "<tool_call|>", "<|tool_call>"),
 }
-"""The other formats write values without JSON's quotes and escapes, so no schema's grammar fits them."""
-
-
-def can_enforce(calls: CallFormat) -> bool:
-    return calls in _SPELLINGS
 
 
 @dataclass(frozen=True)
@@ -105,12 +114,17 @@ class ReplyGrammar:
         return not any(name in marker for name in self.special)
 
     def _literal(self, text: str, tool: str = "") -> str:
-        names = "|".join(map(re.escape, self.special)) or "(?!)"
-        return " ".join(
-            f"<[{self.special[part]}]>" if part in self.special else _quoted(part.replace("NAME", tool))
-            for part in re.split(f"({names})", text)
-            if part
-        )
+        return literal(text, self.special, tool)
+
+
+def literal(text: str, special: Mapping[str, int], tool: str = "NAME") -> str:
+    """In Lark, with the `special` tokens in place of their names, and with a tool's name in place of NAME."""
+    names = "|".join(map(re.escape, special)) or "(?!)"
+    return " ".join(
+        f"<[{special[part]}]>" if part in special else _quoted(part.replace("NAME", tool))
+        for part in re.split(f"({names})", text)
+        if part
+    )
 
 
 def _quoted(text: str) -> str:

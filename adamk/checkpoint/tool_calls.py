@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 Schemas = Mapping[str, Mapping[str, Any]]
 """By a tool's name, the JSON schema of its parameters."""
@@ -13,9 +14,9 @@ Schemas = Mapping[str, Mapping[str, Any]]
 SPECIAL = "\ud800"
 """In a reply, it precedes a special token's name, to tell that from the same letters as text. No text can hold it."""
 NAME = r"[\w.:/-]+"
-_GEMMA_QUOTE = '<|"|>'
+GEMMA_QUOTE = '<|"|>'
 _PYTHON_TAG = "<|python_tag|>"
-_JSON_TYPES = {
+JSON_TYPES = {
     bool: {"boolean"}, int: {"integer", "number"}, float: {"number"}, list: {"array"}, dict: {"object"},
     type(None): {"null"},
 }  # fmt: skip
@@ -116,7 +117,7 @@ def _harmony_calls(text: str, schemas: Schemas) -> list[Call]:
 def _gemma_calls(text: str, schemas: Schemas) -> list[Call]:
     """JSON, but for bare keys and for strings that have a token as their quote, and no escapes."""
     name, arguments = _whole(rf"call:({NAME})(\{{.*)", text).groups()
-    parts = arguments.split(_GEMMA_QUOTE)
+    parts = arguments.split(GEMMA_QUOTE)
     parts[1::2] = map(json.dumps, parts[1::2])
     for place in range(0, len(parts), 2):
         keyed = re.sub(r'(?<=[{,])([^{}\[\],:"]+):', lambda key: f"{json.dumps(key[1].strip())}:", parts[place])
@@ -150,16 +151,17 @@ def _pairs(pattern: str, sign_of_next: str, text: str) -> list[tuple[str, str]]:
 def _typed_call(name: str, pairs: Iterable[tuple[str, str]], schemas: Schemas) -> Call:
     """Strings have no quotes here, so only the schema tells 7 from "7"."""
     schema = schemas.get(name, {})
-    return _call(name, _object((key, _typed(text, _types(schema, key))) for key, text in pairs))
+    return _call(name, _object((key, typed(text, types_of(schema, key))) for key, text in pairs))
 
 
-def _typed(text: str, types: set[str]) -> Any:
+def typed(text: str, types: set[str]) -> Any:
+    """What a value without quotes stands for, in a parameter of those types."""
     try:
         value = _literal(text.strip(), types)
         json.dumps(value, allow_nan=False)
     except (ValueError, TypeError, SyntaxError, MemoryError):  # The last is from Python's parser, for deep nesting.
         return text
-    fits = _JSON_TYPES.get(type(value))
+    fits = JSON_TYPES.get(type(value))
     return value if fits and (types & fits or "string" not in types) else text
 
 
@@ -173,7 +175,7 @@ def _literal(text: str, types: set[str]) -> Any:
         raise
 
 
-def _types(root: Mapping[str, Any], key: str) -> set[str]:
+def types_of(root: Mapping[str, Any], key: str) -> set[str]:
     """Those that a parameter may have. The schema is the client's, and may be anything."""
     types: set[str] = set()
     waiting, seen = [_child(root.get("properties"), key) or root.get("additionalProperties")], set()
@@ -182,15 +184,20 @@ def _types(root: Mapping[str, Any], key: str) -> set[str]:
             continue
         seen.add(id(schema))
         types.update(it for it in _listed(schema.get("type")) if isinstance(it, str))
-        if any(isinstance(it, str) for it in [*_listed(schema.get("enum")), schema.get("const")]):
-            types.add("string")
+        for value in [*_listed(schema.get("enum", [])), *([schema["const"]] if "const" in schema else [])]:
+            types |= JSON_TYPES.get(type(value), {"string"})
         waiting += [it for union in ("anyOf", "oneOf", "allOf") for it in _listed(schema.get(union))]
         if isinstance(reference := schema.get("$ref"), str):
-            target: Any = root
-            for step in reference.split("/")[1:]:
-                target = _child(target, step)
-            waiting.append(target)
+            waiting.append(target_of(root, reference))
     return types
+
+
+def target_of(root: Mapping[str, Any], reference: str) -> Any:
+    """Of a `$ref` within the schema, or None."""
+    target: Any = root
+    for step in reference.split("/")[1:]:
+        target = _child(target, unquote(step).replace("~1", "/").replace("~0", "~"))
+    return target
 
 
 def _child(value: object, key: str) -> Any:
@@ -233,8 +240,8 @@ GLM = CallFormat(
     ("<|observation|>",),
 )  # fmt: skip
 GEMMA = CallFormat(
-    f"<|tool_call>call:f{{k:{_GEMMA_QUOTE}v{_GEMMA_QUOTE}}}", "<|tool_call>", "<tool_call|>", "c", _gemma_calls,
-    lambda text: text.count(_GEMMA_QUOTE) % 2 == 1, (_GEMMA_QUOTE,), ("<|tool_response>",),
+    f"<|tool_call>call:f{{k:{GEMMA_QUOTE}v{GEMMA_QUOTE}}}", "<|tool_call>", "<tool_call|>", "c", _gemma_calls,
+    lambda text: text.count(GEMMA_QUOTE) % 2 == 1, (GEMMA_QUOTE,), ("<|tool_response>",),
 )  # fmt: skip
 MISTRAL = CallFormat(
     '[ARGS]{"k":"v"}', "[TOOL_CALLS]", "", r"\w", _mistral_calls, _in_json_string, ("[ARGS]", "[CALL_ID]")

@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field
 from adamk.runtime.http.schema import MAX_GRAMMAR_CHARACTERS, MAX_SCHEMA_CHARACTERS, MAX_TOOL_DEPTH, MAX_TOOL_VALUES
 from adamk.runtime.serving.api import Event
 from adamk.runtime.serving.grammar import Vocabulary
-from tests.checkpoint.dialects import FAMILIES
+from tests.checkpoint.dialects import FAMILIES, SCHEMA
 from tests.checkpoint.samples import read
 from tests.graphs import decoder
 from tests.http.harness import Scripted, running
@@ -163,11 +163,12 @@ def test_every_finished_answer_validates_against_a_drawn_schema(walker):
 THOUGHTS = {
     "hermes": "<think>\nNot {JSON}.\n</think>\n\n",
     "qwen-xml": "Not {JSON}.\n</think>\n\n",
+    "glm": "<think>Not {JSON}.</think>",
     "gemma": "<|channel>thought\nNot {JSON}.\n<channel|>",
     "mistral": "[THINK]Not {JSON}.[/THINK]",
     "harmony": "<|channel|>analysis<|message|>Not {JSON}.<|end|>",
 }
-ENFORCED = ("hermes", "phi", "mistral", "mistral-list", "llama", "harmony")
+ENFORCED = ("hermes", "phi", "mistral", "mistral-list", "llama", "harmony", "qwen-xml", "glm", "gemma")
 
 
 def calls_of(choice):
@@ -177,7 +178,7 @@ def calls_of(choice):
     return [call["name"] for call in calls]
 
 
-@pytest.mark.parametrize("family", sorted({*THOUGHTS, *ENFORCED}))
+@pytest.mark.parametrize("family", ENFORCED)
 def test_a_format_and_calls_are_enforced_after_the_reasoning(walking, family):
     with walking(family, "metaspace" if "mistral" in family else "bytes") as served:
         served.says(THOUGHTS.get(family, "") + "Hello")
@@ -185,10 +186,6 @@ def test_a_format_and_calls_are_enforced_after_the_reasoning(walking, family):
         (choice,) = choices_of(served, structured_outputs={"regex": " [0-9]{3}"})
         assert re.fullmatch(" [0-9]{3}", choice["message"]["content"])
         assert choice["message"].get("reasoning") == reasoning
-        if family not in ENFORCED:
-            error = served.post(messages=USER, tools=TOOLS).json()["error"]
-            assert error["param"] == "tools[0].function.strict" and "in JSON" in error["message"]
-            return
         required = choices_of(served, tools=TOOLS, tool_choice="required", n=8)
         assert {(it["finish_reason"], it["message"]["content"]) for it in required} == {("tool_calls", None)}
         assert {name for it in required for name in calls_of(it)} == set(SCHEMAS)
@@ -202,6 +199,8 @@ def test_a_format_and_calls_are_enforced_after_the_reasoning(walking, family):
     [
         ("hermes", "Well <b>", "<tool_call>"),
         ("mistral", "Well [b]", "[TOOL_CALLS]"),
+        ("glm", "Well <b>", "<tool_call>"),
+        ("gemma", "Well <b>", "<|tool_call>"),
         ("llama", "Well {b}", "{"),
         ("harmony", "<|channel|>final<|message|>Well", "<|channel|>commentary"),
     ],
@@ -211,9 +210,64 @@ def test_strict_tools_leave_the_text_free(walking, family, text, opener):
         served.says(text + "</s>")
         (choice,) = choices_of(served, tools=TOOLS)
         assert (choice["message"]["content"], choice["finish_reason"]) == (text.rpartition("|>")[2], "stop")
-        served.says(text * (family in ("hermes", "mistral")) + opener + "wrong")
+        served.says(text * (family not in ("llama", "harmony")) + opener + "wrong")
         (choice,) = choices_of(served, tools=TOOLS, parallel_tool_calls=False)
         assert len(calls_of(choice)) == 1
+
+
+@pytest.mark.parametrize("family", ["qwen-xml", "glm", "gemma"])
+def test_every_finished_call_that_is_not_json_validates_against_a_drawn_schema(walking, family):
+    random, finished = Random(0), 0
+    chain = {"type": "object", "properties": {"next": {"$ref": "#/$defs/chain"}}, "additionalProperties": False}
+    with walking(family) as served:
+        served.says(THOUGHTS[family])
+        for _ in range(24):
+            named = {name: draw_schema(random, random.randint(0, 2)) for name in random.sample(["b", "a b", "é"], 2)}
+            schema = {"properties": named, "required": [*named][: random.randint(1, 2)], "$defs": {"chain": chain}}
+            body = {"tools": [tool("f", schema)], "tool_choice": "required", "parallel_tool_calls": False}
+            response = served.post(messages=USER, max_tokens=300, **body)
+            if response.status_code == 400:
+                assert re.search("held to format|no way to write", response.text), response.text
+            elif (choice := response.json()["choices"][0])["finish_reason"] != "length":
+                assert "tool_calls" in choice["message"], (schema, choice)
+                (call,) = choice["message"]["tool_calls"]
+                Draft202012Validator(schema).validate(json.loads(call["function"]["arguments"]))
+                finished += 1
+    assert finished >= 8
+
+
+@pytest.mark.parametrize("family", ["qwen-xml", "glm", "gemma"])
+def test_a_call_as_its_template_writes_it_is_allowed(walking, family):
+    arguments = {"city": '7 "a" <b>\n\nc', "days": 2, "more": [1, {"k": "v"}], "zip": "0150"}
+    with walking(family) as served:
+        call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": json.dumps(arguments)}}
+        history = [*USER, {"role": "assistant", "tool_calls": [call]}]
+        tokens = served.http.post("/tokenize", json={"messages": history, "add_generation_prompt": False}).json()
+        written = served.http.post("/detokenize", json={"tokens": tokens["tokens"]}).json()["prompt"]
+        served.says("</think>" * (family == "qwen-xml") + written.rpartition("assistant:")[2].replace("'", '"'))
+        schema = SCHEMA | {"properties": dict(sorted(SCHEMA["properties"].items()))}
+        (choice,) = choices_of(served, tools=[tool("weather", schema), tool("none", None)], tool_choice="required")
+        assert [json.loads(it["function"]["arguments"]) for it in choice["message"]["tool_calls"]] == [arguments]
+        (choice,) = choices_of(served, tools=[tool("none", None)], tool_choice="required", parallel_tool_calls=False)
+        assert choice["message"]["tool_calls"][0]["function"] == {"name": "none", "arguments": "{}"}
+
+
+def test_what_a_call_that_is_not_json_cannot_be_held_to_is_refused_only_if_strict(walking):
+    with walking("glm") as served:
+        for value, words, is_lenient in (
+            ({"type": "string", "format": "date"}, "format", True),
+            ({"allOf": [{"minLength": 1}, {"minLength": 2}]}, "minLength", True),
+            ({"$ref": "#/properties/k"}, "only to itself", False),
+            ({"$ref": "#/absent"}, "absent", False),
+            ({"type": "string", "maxLength": "9"}, "whole number", False),
+            ({"type": "string", "pattern": "(?=a)"}, "look-around", False),
+            ({"anyOf": 3}, "wrong type", False),
+        ):
+            for strict in (True, False):
+                body = {"tools": [tool("f", {"properties": {"k": value}}, strict)], "tool_choice": "required"}
+                response = served.post(messages=USER, max_tokens=1, **body)
+                assert response.status_code == (200 if is_lenient and not strict else 400), response.text
+                assert response.is_success or words in response.json()["error"]["message"]
 
 
 def test_with_a_format_and_tools_the_answer_is_one_or_the_other(walker):

@@ -6,9 +6,11 @@ import re
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
+from adamk.checkpoint.argument_grammar import ArgumentGrammar
 from adamk.checkpoint.tokenizer import Tokenizer
 from adamk.errors import InputError
 from adamk.runtime.http.grammar_trial import tried_lark
@@ -96,12 +98,15 @@ def _joined(grammar: Grammar) -> str:
 def _converted(source: Source) -> dict[str, Any]:
     from llguidance import regex_to_lark
 
-    if source.kind == "json":
-        return {"json_schema": json.loads(source.text)}
+    escape = partial(regex_to_lark, use_ascii="dw")
     if source.kind == "regex":
-        return {"lark_grammar": f"start: /{regex_to_lark(source.text, 'dw')}/"}
+        return {"lark_grammar": f"start: /{escape(source.text)}/"}
     try:
-        return {"lark_grammar": tried_lark(source.text)}
+        if source.kind == "grammar":
+            return {"lark_grammar": tried_lark(source.text)}
+        if source.spelling:
+            return {"lark_grammar": ArgumentGrammar(json.loads(source.text), source.spelling, escape).lark()}
+        return {"json_schema": json.loads(source.text)}
     except ValueError as error:
         raise _refusal(source, error) from None
 

@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic_core import from_json
 
-from adamk.checkpoint.reply_grammar import ReplyGrammar, can_enforce
+from adamk.checkpoint.argument_grammar import OwnSpelling, own_spelling
+from adamk.checkpoint.reply_grammar import ReplyGrammar
 from adamk.runtime.http.chats import ReplyRules
 from adamk.runtime.http.problems import invalid, missing, unsupported
 from adamk.runtime.http.schema import MAX_SCHEMA_CHARACTERS, Body, ChatBody, Function, excess_of
@@ -24,6 +25,8 @@ class Source(NamedTuple):
     parameter: str
     kind: Literal["json", "regex", "grammar"]
     text: str
+    spelling: OwnSpelling | None = None
+    """For a tool's schema, where the model does not write arguments as JSON."""
 
 
 @dataclass(frozen=True)
@@ -78,15 +81,11 @@ def grammar_of(body: Body, answer: Source | None, rules: ReplyRules | None, cont
 
     assert isinstance(body, ChatBody)
     must_call = body.tool_choice not in ("auto", "none")
-    if tools and (calls := rules.format.calls):
-        if not can_enforce(calls):
-            advice = "This model does not write its calls in JSON, so no grammar can hold them to a schema."
-            raise unsupported(cause, f"{advice} Offer tools only with the choice auto, without strict or a format.")
-        if answer and not calls.opener and not must_call:
-            raise unsupported(cause, "This model's calls cannot be told from such an answer. Leave out the tools.")
-    sources = {} if must_call else sources
-    sources |= {f"arguments{number}": _arguments(*tool) for number, tool in enumerate(tools)}
+    if tools and (calls := rules.format.calls) and answer and not calls.opener and not must_call:
+        raise unsupported(cause, "This model's calls cannot be told from such an answer. Leave out the tools.")
     special = {rules.tokenizer.added[token].content: token for token in rules.markers}
+    sources, spelling = {} if must_call else sources, own_spelling(rules.format.calls, special)
+    sources |= {f"arguments{at}": _arguments(*tool)._replace(spelling=spelling) for at, tool in enumerate(tools)}
     names, many = [function.name for _, function in tools], body.parallel_tool_calls and not _is_named(body)
     reply = ReplyGrammar(rules.format, special, rules.start, answer is not None, names, must_call, many)
     return Grammar(reply.lark(), sources)
