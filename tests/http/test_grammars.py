@@ -339,6 +339,12 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(walker):
     assert choice["message"]["content"] == "null"
 
 
+def test_the_vocabulary_is_indexed_before_any_request(artifact, monkeypatch):
+    with running(artifact) as served:
+        monkeypatch.setattr(Vocabulary, "__init__", None)
+        assert served.answer(prompt="a", structured_outputs={"regex": "ok"})["choices"][0]["text"] == "ok"
+
+
 def test_a_slow_compilation_holds_up_no_other_request(served, monkeypatch):
     begun, freed, matchers = threading.Event(), threading.Event(), Vocabulary.matchers
 

@@ -5,6 +5,7 @@ import json
 import re
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -39,6 +40,11 @@ class GrammarCompiler:
         self._making = threading.Lock()
         self._vocabulary: Vocabulary | None = None
 
+    def prepare(self) -> None:
+        """Indexes the vocabulary, which holds the GIL for long. So call it before any request comes."""
+        with suppress(Exception):  # The first grammar then tries again, and its request gets the reason.
+            self._vocabulary = self._new_vocabulary("")
+
     async def compiled(self, parsed: ParsedRequest, most_waiting: int) -> ParsedRequest:
         """Each of its requests then has a matcher."""
         if self._waiting >= most_waiting:
@@ -63,7 +69,8 @@ class GrammarCompiler:
     def _compiled(self, parsed: ParsedRequest) -> ParsedRequest:
         assert parsed.grammar
         with self._making:
-            vocabulary = self._vocabulary = self._vocabulary or self._new_vocabulary(parsed.grammar)
+            parameter = next(iter(parsed.grammar.sources.values())).parameter
+            vocabulary = self._vocabulary = self._vocabulary or self._new_vocabulary(parameter)
         ends = self._service.end_tokens.union(parsed.rules.ends if parsed.rules else ())
         joined = _joined(parsed.grammar)
         try:
@@ -73,10 +80,9 @@ class GrammarCompiler:
         requests = [replace(request, matcher=it) for request, it in zip(parsed.requests, matchers, strict=True)]
         return replace(parsed, requests=requests)
 
-    def _new_vocabulary(self, grammar: Grammar) -> "Vocabulary":
+    def _new_vocabulary(self, parameter: str) -> "Vocabulary":
         installed = version("llguidance")
         if tuple(map(int, re.findall(r"\d+", installed)[:3])) < _LOWEST_LLGUIDANCE:
-            parameter = next(iter(grammar.sources.values())).parameter
             remedy = "Its operator can install adamk[grammars], in an environment without vLLM or TensorRT-LLM."
             raise unsupported(parameter, f"This server's llguidance, {installed}, is too old for it. {remedy}")
         from adamk.runtime.serving.grammar import Vocabulary

@@ -170,6 +170,7 @@ class Server:
         self._dispatcher = dispatcher = Dispatcher(service, tokenizer, state.settings, state.metrics)
         service.start(partial(self._listener.call, dispatcher.deliver), partial(setattr, state, "failure"))
         state.metrics.statistics, state.metrics.gpu_bytes = service.statistics, gpu_bytes
+        dispatcher.grammars.prepare()
 
         notes = list(service.notes)
         if folder := tokenizer.folder:

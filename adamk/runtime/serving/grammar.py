@@ -1,4 +1,4 @@
-"""Follows an output through its grammar, with llguidance. Import this module only once a grammar is asked for."""
+"""Follows an output through its grammar, with llguidance. Only a server imports it."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
