@@ -90,14 +90,22 @@ def without_hub_kernels() -> Iterator[None]:
 
 
 def as_trained(module: Any) -> Any:
-    """Gives the model back, less a mistake that transformers has in 5.17 and 5.5.
+    """Gives the model back, less two mistakes that transformers has in 5.5 and 5.17, and no longer in 5.27.
 
-    Nemotron's `time_step_min` only bounds its first weights, and those versions hold every time step above it.
+    Nemotron's `time_step_min` only bounds its first weights, and those versions hold every time step above it. They
+    also norm plain Mamba-2's groups together, and not apart.
     """
-    if module.config.model_type == "nemotron_h":
-        limit = module.config.time_step_limit or (0.0, inf)
-        for mixer in (part for part in module.modules() if hasattr(part, "time_step_limit")):
-            mixer.time_step_limit, mixer.time_step_min = limit, limit[0]
+    config = module.config
+    for mixer in [part for part in module.modules() if hasattr(part, "time_step_limit")]:
+        if config.model_type == "nemotron_h":
+            mixer.time_step_limit = config.time_step_limit or (0.0, inf)
+            mixer.time_step_min = mixer.time_step_limit[0]
+        elif config.model_type == "mamba2" and not hasattr(mixer.norm, "group_size"):
+            from transformers.models.zamba2.modeling_zamba2 import Zamba2RMSNormGated
+
+            gain, eps = mixer.norm.weight, mixer.norm.variance_epsilon
+            mixer.norm = Zamba2RMSNormGated(len(gain), len(gain) // mixer.n_groups, eps)  # type: ignore[no-untyped-call]
+            mixer.norm.weight = gain
     return module
 
 

@@ -32,6 +32,10 @@ def artifact(graph, tmp_path_factory):
     return write_artifact(folder, checkpoint, graph, (1, 3), CONTEXT, speculation=speculation, beam_width=3)
 
 
+def test_its_groups_are_normed_apart_with_any_transformers(graph):
+    assert [op.attrs["groups"] for op in graph.body if op.kind == "group_rms_norm"] == [CONFIG["n_groups"]]
+
+
 def test_its_checkpoint_loads_and_verifies(artifact):
     assert check_logits(load(artifact, device="cpu")).faults == []
 
