@@ -217,6 +217,11 @@ class Definition:
     def attrs_of_part(self, op: Op, input_parts: Sequence[int]) -> Mapping[str, Any]:
         return op.attrs
 
+    def weight_runs(self, op: Op, input_parts: Sequence[int]) -> Mapping[Weight, Sequence[tuple[int, int]]]:
+        """The weights that are cut with it, unless it is a product. The first axis of each is runs, end to end, each
+        with its size and its number of parts."""
+        return {}
+
     def state(self, op: Op, layer: int) -> PagedState | None:
         """What it keeps of each token of a sequence from one step to the next."""
         return None

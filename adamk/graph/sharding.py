@@ -39,6 +39,7 @@ class Cut:
     | kind    | A rank has                                                                               |
     |---------|------------------------------------------------------------------------------------------|
     | rows    | its part of each of `spans`, end to end. A bias counts as one column.                    |
+    | filters | the same along the first axis of a convolution's taps.                                   |
     | columns | an equal run of them; with `order`, after that activation order of them has been undone. |
     | once    | all of it if it is the first, and else zeros: a bias that joins a sum over the ranks.    |
 
@@ -46,7 +47,7 @@ class Cut:
     """
 
     source: str
-    kind: Literal["rows", "columns", "once"]
+    kind: Literal["rows", "filters", "columns", "once"]
     spans: tuple[Span, ...] = ()
     order: str | None = None
 

@@ -115,8 +115,8 @@ def _fill(runner: ModelRunner, text: Sequence[int], starts: Sequence[int], table
     for seat, (begin, end) in enumerate(pairwise([0, *(starts if recurrent else starts[-1:])])):
         choices += runner.fill(Row(text[begin:end], begin, tables[-1], starts[-1] - end, seat=last))
         if recurrent:
-            source, target = torch.tensor([[last], [seat]], device=runner.cache.device)
-            recurrent.copy(source, target, end)
+            source, target = torch.tensor([[last], [seat]], dtype=torch.int32, device=runner.cache.device)
+            (runner.group.copy_states if runner.group else recurrent.copy)(source, target, end)
     (runner.group or runner.cache).fork(starts, tables)
     return choices
 

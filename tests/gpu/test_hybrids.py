@@ -20,6 +20,11 @@ def test_contract(rig, check):
     check(rig)
 
 
+@pytest.mark.parametrize("case", contract.DIVIDED)
+def test_two_ranks_keep_their_own_heads(case):
+    Rig(contract.DIVIDED[case], "cuda", batch=2, max_context=32, ranks=2).assert_matches([9, 30])
+
+
 @pytest.mark.parametrize("batch", [1, 8])
 @pytest.mark.parametrize("code_path", ["bulk", "cp.async"])
 def test_hundreds_of_steps_repeat_bit_for_bit(code_path, batch):

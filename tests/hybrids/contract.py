@@ -5,14 +5,22 @@ import torch
 
 from adamk.errors import CheckError, InputError
 from adamk.runtime.device.megakernel import Tree
-from tests.graphs import decoder, hybrid
+from tests.graphs import decoder, hybrid, nemotron
 from tests.kernels.rig import Rig
 
 CHAIN_ROWS = 3
+_SMALL = decoder(hidden=64, inner=64, heads=2, kv_heads=1)
+DIVIDED = {
+    "Gated DeltaNet, with copies of a key head": hybrid(_SMALL, [1, 0], 2, 1, 32, 32),
+    "Mamba-2, with a group on each": nemotron(
+        decoder(hidden=64, inner=64, heads=2, kv_heads=1, layers=3), [1, 2, 0], 4, 2
+    ),
+}
+"""For two ranks."""
 
 
 def rig_on(device):
-    graph = hybrid(decoder(hidden=64, inner=64, heads=2, kv_heads=1), [1, 0], 2, 1, 32, 32, chain_rows=CHAIN_ROWS)
+    graph = hybrid(_SMALL, [1, 0], 2, 1, 32, 32, chain_rows=CHAIN_ROWS)
     return Rig(graph, device, batch=5, max_context=32, trees=True, attention_splits=1, attention_rows=2)
 
 

@@ -14,7 +14,6 @@ from adamk.measure.baseline import TorchStep
 from adamk.measure.reference import distance, float32_logits
 from adamk.measure.workload import random_workload
 from adamk.passes.fuse import fuse
-from adamk.passes.shard import sharding_of
 from adamk.runtime import load
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
@@ -59,8 +58,6 @@ def test_a_mixer_that_computes_something_else_is_refused():
 
 def test_what_the_kernel_cannot_take_is_refused_by_name():
     graph = capture_config(DENSE).graph
-    with pytest.raises(InputError, match="recurrent state cannot be divided among cards"):
-        sharding_of(graph, 2)
     more = (replace(op, attrs={**op.attrs, "key_heads": 4}) if op.kind == "gated_delta" else op for op in graph.body)
     with pytest.raises(InputError, match="keys of 16, values of 64"):
         fuse(replace(graph, body=tuple(more)))

@@ -20,8 +20,11 @@ from adamk.runtime.ranks.rank import Rank
 from adamk.runtime.serving.api import NotServingError, Sampling
 from adamk.scheduling.sequences import CheckedRequest
 from adamk.spec import SpeculationSpec
+from adamk.verify.variants import check_variants
+from tests.capture.harness import capture_config
 from tests.checkpoint.samples import read, tensors, write_checkpoint, write_tokenizer
 from tests.http.harness import eventually, running
+from tests.models import HYBRIDS, save_tiny, tiny_model
 from tests.ranks.samples import divided, is_running
 from tests.runtime.samples import write_artifact
 from tests.serving.clients import serving
@@ -61,6 +64,21 @@ def test_ranks_verify_drafts(whole, exact, tmp_path):
     plain = adamk.load(whole, exact, "cpu").generate_batch(PROMPTS, 60, ignore_eos=True)
     assert [each.token_ids for each in drafted] == [each.token_ids for each in plain]
     assert min(each.steps for each in drafted) < 59
+
+
+def test_ranks_keep_recurrent_state_through_drafts_beams_and_verify(tmp_path):
+    config, speculation = HYBRIDS["qwen3.5"], SpeculationSpec("lookup", 2)
+    graph, checkpoint = capture_config(config).graph.with_chain_rows(3), read(save_tiny(tmp_path / "model", config))
+    artifact = write_artifact(tmp_path, checkpoint, graph, (2,), 230, speculation=speculation, beam_width=3)
+    weights, prompts = tiny_model(config).state_dict(), [[5, 6, 7] * 3, list(range(203))]
+    alone = adamk.load(artifact, weights, "cpu")
+    with adamk.load(divided(artifact, 2), weights, "cpu") as engine:
+        ours, theirs = (each.generate_batch(prompts, 20, ignore_eos=True) for each in (engine, alone))
+        assert ours == theirs and any(map(engine.executor.steps.get, engine.runner.tree_rows))
+        ours, theirs = (each.beam_search(prompts[0], 3, max_tokens=4) for each in (engine, alone))
+        assert [item.token_ids for item in ours] == [item.token_ids for item in theirs]
+        assert [item.score for item in ours] == pytest.approx([item.score for item in theirs], abs=1e-4)
+        assert max(check.distance for _, check in check_variants(engine)) < 1e-4
 
 
 def test_ranks_search_in_trees_and_in_wide_passes_and_score_a_prompt(exact, tmp_path):

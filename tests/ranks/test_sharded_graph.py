@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 from adamk.artifact.graph import sharding_to_json
 from adamk.errors import InputError
 from adamk.graph import Weight
+from adamk.graph.codecs import WeightFormat
 from adamk.graph.codecs.packing import unpack
+from adamk.graph.quantised import linears, with_formats
 from adamk.ir.opgraph import OpGraph
 from adamk.measure.reference import distance
 from adamk.passes.shard import shard, sharding_of, shardings
@@ -20,8 +22,8 @@ from adamk.runtime.ranks.parts import cut_weights
 from adamk.runtime.weights.dtypes import tensor_types
 from adamk.runtime.weights.given import adopt_weights, random_weights
 from tests.capture.harness import capture_config
-from tests.graphs import decoder, fused, mixture, packed, parallel, sandwiched
-from tests.models import FAMILIES, GEMMA_MOE, GLM_FLASH, GLM_MOE, GPT_OSS, MIXTURES, OTHER_FAMILIES, tiny_model
+from tests.graphs import decoder, fused, hybrid, mixture, nemotron, packed, parallel, sandwiched
+from tests.models import FAMILIES, GEMMA_MOE, GLM_FLASH, GLM_MOE, GPT_OSS, HYBRIDS, MIXTURES, OTHER_FAMILIES, tiny_model
 from tests.ranks.samples import CPU, decoded, decoded_by_ranks, on_threads
 
 TOKENS, PROMPT = Random(0).choices(range(200), k=14), 11
@@ -44,6 +46,8 @@ CONFIGS = OTHER_FAMILIES | {
     "glm4-moe": GLM_MOE,
     "glm4-latent": GLM_FLASH,
     "gpt-oss": GPT_OSS | {"intermediate_size": 448},
+    **HYBRIDS,
+    **{name: HYBRIDS[name] | {"n_groups": 4} for name in ("nemotron-3", "mamba2")},
     "mixtral": _ALL["mixtral"] | {"intermediate_size": 256},
     "qwen3-moe": _ALL["qwen3-moe"] | {"moe_intermediate_size": 256},
 }
@@ -92,6 +96,16 @@ def test_any_graph_that_can_be_cut_keeps_its_logits(shape, ranks, heads, inner, 
     weights = float32_weights(graph)
     found = decoded_by_ranks(graph, weights, ranks, TOKENS, PROMPT + 2)
     assert distance(found, decoded(graph, weights, TOKENS, PROMPT + 2)) < EXACT
+
+
+@pytest.mark.parametrize("graph", [hybrid(decoder(), [1, 0]), nemotron(decoder(layers=3), [1, 2, 0])])
+def test_a_hybrid_in_activation_order_keeps_its_heads_together(graph):
+    formats = {name: WeightFormat.parse(FORMATS[1]) for name, _, _ in linears(graph) if "out_proj" in name}
+    graph = with_formats(graph, formats, ordered=formats)
+    weights = float32_weights(graph)
+    assert (
+        distance(decoded_by_ranks(graph, weights, 2, TOKENS, PROMPT), decoded(graph, weights, TOKENS, PROMPT)) < EXACT
+    )
 
 
 def test_a_group_that_two_ranks_share_becomes_smaller_groups_of_the_same_values():
@@ -144,6 +158,9 @@ def _with_a_norm_over_all_heads(graph):
         (packed(mixture(decoder(inner=384)), FORMATS[0], router=None), 4, "into 4 multiples of 64", "1 or 2"),
         (packed(decoder(inner=160), "nvfp4"), 4, "into 4 multiples of 16", "1 or 2"),
         (packed(decoder(inner=320), FORMATS[0]), 4, "groups of 128, and a card's 80 columns", "1 or 2"),
+        (hybrid(decoder(heads=8), [1, 0]), 8, "Gated DeltaNet's 4 heads do not divide", "1 or 2 or 4"),
+        (hybrid(decoder(), [1, 0], 12, 6), 4, "6 key heads can be neither divided", "1 or 2"),
+        (nemotron(decoder(layers=3), [1, 2, 0]), 4, "the 2 groups of `normed` do not divide", "1 or 2"),
         (_with_a_norm_over_all_heads(decoder(head_norm=True)), 2, "q_norm` reaches over the columns", "1"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from adamk.graph.codecs.fp8_cache import Fp8Cache
-from adamk.graph.op import Attr, Definition, DeviceCode, Op, PagedState, Site, require
+from adamk.graph.op import Attr, Definition, DeviceCode, Op, PagedState, Site, Weight, require
 from adamk.spec import MOST_ROWS
 
 if TYPE_CHECKING:
@@ -226,6 +226,10 @@ class Attention(Definition):
     def attrs_of_part(self, op: Op, input_parts: Sequence[int]) -> Mapping[str, Any]:
         heads, kv_heads = op.attrs["heads"] // input_parts[0], op.attrs["kv_heads"] // input_parts[1]
         return {**op.attrs, "heads": heads, "kv_heads": kv_heads}
+
+    def weight_runs(self, op: Op, input_parts: Sequence[int]) -> Mapping[Weight, Sequence[tuple[int, int]]]:
+        """Each head has its sink."""
+        return {sinks: [(op.attrs["heads"], input_parts[0])] for sinks in op.weights}
 
     def flops(self, op: Op, layer: int, tokens: int, experts: float) -> int:
         seen = self.state(op, layer).tokens_in_view(tokens)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from adamk.graph.op import Attr, Definition, DeviceCode, Op, Site, require
+from adamk.graph.op import Attr, Definition, DeviceCode, Op, Site, Weight, require
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,7 +48,6 @@ class GroupRmsNorm(Norm):
     kind = "group_rms_norm"
     weights = ("gain",)
     attrs = (Attr("eps", float), Attr("groups", int))
-    divisible = False
 
     def check(self, op: Op, widths: Sequence[int]) -> None:
         super().check(op, widths)
@@ -67,6 +66,17 @@ class GroupRmsNorm(Norm):
         runs = x.reshape(len(x), op.attrs["groups"], -1).float()
         normed = runs * (runs.pow(2).mean(-1, keepdim=True) + float(op.attrs["eps"])).rsqrt()
         return gain * normed.to(x.dtype).flatten(1)
+
+    def input_parts(self, op: Op, parts: int) -> Sequence[int]:
+        groups = op.attrs["groups"]
+        require(groups % parts == 0, f"the {groups} groups of `{op.output}` do not divide among {parts} cards")
+        return [parts]
+
+    def attrs_of_part(self, op: Op, input_parts: Sequence[int]) -> Mapping[str, Any]:
+        return {**op.attrs, "groups": op.attrs["groups"] // input_parts[0]}
+
+    def weight_runs(self, op: Op, input_parts: Sequence[int]) -> Mapping[Weight, Sequence[tuple[int, int]]]:
+        return {op.weights[0]: [(op.width, input_parts[0])]}
 
     def device_arguments(self, op: Op, code: DeviceCode) -> list[str]:
         return [code.weight(op.weights[0]), code.real(op.attrs["eps"]), str(op.attrs["groups"])]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from adamk.graph.codecs import FLOAT32
-from adamk.graph.op import Attr, Definition, Invalid, Op, RecurrentState, Site, require
+from adamk.graph.op import Attr, Definition, Op, RecurrentState, Site, Weight, require
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,6 +27,8 @@ class Recurrent(Definition):
 
     codec = FLOAT32
     label: ClassVar[str]
+    convolved: ClassVar[str]
+    """The order of q, k and v among the convolution's columns."""
 
     @staticmethod
     def sizes(op: Op) -> tuple[int, int, int, int]:
@@ -73,8 +75,30 @@ class Recurrent(Definition):
         inputs, weights = operands[: len(op.inputs)], operands[len(op.inputs) :]
         return site.recur(lambda state, *own: self.advance(op, state, *own, *weights), inputs)
 
+    def reach(self, op: Op) -> int:
+        return self.sizes(op)[3]
+
     def input_parts(self, op: Op, parts: int) -> Sequence[int]:
-        raise Invalid("layers with recurrent state cannot be divided among cards")
+        """With fewer key heads than cards, neighbouring cards have the same one."""
+        heads, key_heads, _, _ = self.sizes(op)
+        require(heads % parts == 0, f"its {self.label}'s {heads} heads do not divide among {parts} cards")
+        require(
+            key_heads % parts == 0 or parts % key_heads == 0,
+            f"its {self.label}'s {key_heads} key heads can be neither divided among {parts} cards nor copied evenly",
+        )
+        return [min(key_heads, parts)] * 2 + [parts] * (len(op.inputs) - 2)
+
+    def attrs_of_part(self, op: Op, input_parts: Sequence[int]) -> Mapping[str, Any]:
+        heads, key_heads, _, _ = self.sizes(op)
+        return {**op.attrs, "heads": heads // input_parts[2], "key_heads": key_heads // input_parts[0]}
+
+    def weight_runs(self, op: Op, input_parts: Sequence[int]) -> Mapping[Weight, Sequence[tuple[int, int]]]:
+        heads, key_heads, key_dim, _ = self.sizes(op)
+        keys, values = (key_heads * key_dim, input_parts[0]), (op.width, input_parts[2])
+        columns = [values if name == "v" else keys for name in self.convolved]
+        runs = {"convolution": columns, "bias": columns}
+        named = zip(self.weights, op.weights, strict=True)
+        return {weight: runs.get(name, [(heads, input_parts[2])]) for name, weight in named if name != "gain"}
 
 
 class GatedDelta(Recurrent):
@@ -89,7 +113,7 @@ class GatedDelta(Recurrent):
     and its result is rms_norm(S q) * gain * silu(z).
     """
 
-    kind, label = "gated_delta", "Gated DeltaNet"
+    kind, label, convolved = "gated_delta", "Gated DeltaNet", "qkv"
     inputs = ("q", "k", "v", "z", "a", "b")
     weights = ("convolution", "log_rate", "step_bias", "gain")
     attrs = (Attr("heads", int), Attr("key_heads", int), Attr("eps", float), Attr("copies", int))
@@ -132,7 +156,7 @@ class Mamba2(Recurrent):
     and its result is (S q + skip * v) * silu(z).
     """
 
-    kind, label = "mamba2", "Mamba-2"
+    kind, label, convolved = "mamba2", "Mamba-2", "vkq"
     inputs = ("q", "k", "v", "z", "a")
     weights = ("convolution", "log_rate", "step_bias", "skip", "bias")
     attrs = (Attr("heads", int), Attr("key_heads", int), Attr("copies", int))

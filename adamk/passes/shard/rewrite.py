@@ -9,12 +9,13 @@ matrices take it, as with attention or an MLP. The residual stream and a router'
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from math import gcd
 
 from adamk.graph import CARRIED, LAYER, Graph, Op, Weight
 from adamk.graph.codecs import BLOCK_COLUMNS, RECORD_COLUMNS, WeightFormat
 from adamk.graph.op import Invalid
-from adamk.graph.ops import Elementwise, ExpertProduct, Norm, Product, Selection, SharedTail
+from adamk.graph.ops import Attention, Elementwise, ExpertProduct, Norm, Product, Recurrent, Selection, SharedTail
 from adamk.graph.sharding import HEAD_PART, Cut, Sharding, Span
 from adamk.ir.layout import COPY_COLUMNS
 from adamk.passes.fuse.rewrites import expert_unit
@@ -95,12 +96,16 @@ class _Narrowing:
             slices = self._slices(op.inputs[0])
             start = sum(map(self._width, slices[: slices.index(op)]))
             return replace(op, width=width, attrs={"start": start, "run": width, "stride": width})
-        attrs = op.definition.attrs_of_part(op, [self._shares.get(name, Share(1)).parts for name in op.inputs])
-        if op.kind == "attention" and op.weights:  # Each head has its sink.
-            (sinks,), heads = op.weights, op.attrs["heads"]
-            self._cuts[sinks.name] = Cut(sinks.name, "rows", (self._span(op, heads, 0, heads, heads),))
-            op = replace(op, weights=(replace(sinks, shape=(attrs["heads"],)),))
-        return replace(op, width=width, attrs=attrs)
+        parts = [self._shares.get(name, Share(1)).parts for name in op.inputs]
+        runs = op.definition.weight_runs(op, parts)
+        weights = tuple(self._by_runs(it, runs[it]) if it in runs else it for it in op.weights)
+        return replace(op, width=width, weights=weights, attrs=op.definition.attrs_of_part(op, parts))
+
+    def _by_runs(self, weight: Weight, runs: Sequence[tuple[int, int]]) -> Weight:
+        starts = accumulate((size for size, _ in runs), initial=0)
+        spans = tuple(Span(size, parts, start, size, size) for (size, parts), start in zip(runs, starts, strict=False))
+        self._cuts[weight.name] = Cut(weight.name, "filters" if weight.shape[1:] else "rows", spans)
+        return replace(weight, shape=(sum(size // parts for size, parts in runs), *weight.shape[1:]))
 
     def _by_rows(self, op: Op) -> Op:
         matrix, *bias = op.weights
@@ -204,8 +209,9 @@ def shares_in(body: Sequence[Op], ranks: int) -> dict[str, Share]:
         closed = CARRIED not in region and body[-1].output not in region and all(op.definition.divisible for op in ops)
         if closed and not _is_latent(ops) and not any(op.inputs[0] in shares for op in ops):
             shares |= _divided(ops, ranks)
-    if any(op.kind == "attention" and op.output not in shares for op in body):
-        raise Invalid("attention does not lie between matrices of its own, so its heads cannot be divided")
+    for op in body:
+        if op.is_a(Attention, Recurrent) and op.output not in shares:
+            raise Invalid(f"{op.kind} does not lie between matrices of its own, so its heads cannot be divided")
     return shares
 
 
@@ -243,7 +249,7 @@ def _divided(ops: Sequence[Op], ranks: int) -> dict[str, Share]:
         wanted = [replace(share, parts=parts) for parts in op.definition.input_parts(op, share.parts)]
         if op.kind == "reorder" and any_order:
             wanted = [Share(ranks, op.weights[0].name)]
-        elif (reach := op.definition.reach(op)) > 1 and op.width // reach % share.parts:
+        elif (reach := op.definition.reach(op) // op.attrs.get("groups", 1)) > 1 and op.width // reach % share.parts:
             raise Invalid(f"the {op.kind} op `{op.output}` reaches over the columns of several cards")
         if not op.is_a(Product) and op.kind != "slice":
             for name, each in zip(op.inputs[:1] if op.is_a(SharedTail) else op.inputs, wanted, strict=False):

@@ -77,6 +77,10 @@ class RankGroup:
         """As `copy_pages`. The pages are int32."""
         self.queue(Rank.copy_pages, (len(sources), len(targets)), slots, pages=(sources, targets))
 
+    def copy_states(self, sources: Tensor, targets: Tensor, position: int) -> None:
+        """As `RecurrentCache.copy`. The seats are int32."""
+        self.queue(Rank.copy_states, len(sources), position, seats=(sources, targets))
+
     def fork(self, lengths: Sequence[int], tables: Sequence[range]) -> None:
         """As `PagedCache.fork`."""
         self.call(Rank.fork, lengths, tables)
@@ -129,8 +133,9 @@ class _SharedKernel:
         tree: Tree | None = None,
         seats: Tensor | None = None,
     ) -> None:
-        assert seats is None
-        inputs = (*(tree or ()), tokens, lengths, tables)
+        inputs = [*(tree or ()), tokens, lengths, tables]
+        if recurrent := self._group.leader.runner.cache.recurrent:
+            inputs.append(recurrent.seats_of(len(tokens), seats))
         self._group.queue(Rank.step, self._batch, tuple(tables.shape), advance, bool(tree), inputs=inputs)
 
     def check(self) -> None:

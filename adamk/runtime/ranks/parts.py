@@ -92,8 +92,10 @@ class Part:
             return tensor
         if cut.kind == "once":
             return torch.zeros_like(tensor) if rank else tensor
-        if cut.kind == "rows":
+        if cut.spans:
             rows = torch.cat([self._rows(span, weights, rank, tensor.device) for span in cut.spans])
+            if cut.kind == "filters":
+                return tensor.index_select(0, rows)
             rows.clamp_(max=self.whole_shape[-2:][0] - 1)
             if self.whole_form is None:
                 return tensor.index_select(max(tensor.dim() - 2, 0), rows)

@@ -123,27 +123,37 @@ class Rank:
 
     def copy_pages(self, counts: tuple[int, int], slots: range, pages: Sequence[Tensor] = ()) -> None:
         """Only the first rank has the `pages`: so many sources, and so many targets."""
-        assert self._collectives
-        message = torch.cat(list(pages)) if pages else torch.zeros(sum(counts), dtype=torch.int32, device=self.device)
-        self._collectives.broadcast(message)
-        sources, targets = torch.split(message, list(counts))
+        sources, targets = self._shared(pages, counts)
         copy_pages(self.runner.cache, sources, targets, slots)
+
+    def copy_states(self, count: int, position: int, seats: Sequence[Tensor] = ()) -> None:
+        """Only the first rank has the `seats`: so many sources, and as many targets."""
+        assert self.runner.cache.recurrent
+        sources, targets = self._shared(seats, (count, count))
+        self.runner.cache.recurrent.copy(sources, targets, position)
 
     def step(
         self, batch: int, shape: tuple[int, int], advance: bool, has_tree: bool, inputs: Sequence[Tensor] = ()
     ) -> None:
-        """Only the first rank has the `inputs`: any tree, then tokens, lengths and tables. So only it samples."""
+        """Only the first rank has the `inputs`: any tree, tokens, lengths, tables and any seats. So only it samples."""
+        (rows, width), has_seats = shape, self.runner.cache.recurrent is not None
+        parts = list(
+            self._shared(inputs, [2 * rows, rows] * has_tree + [rows, rows, rows * width] + [rows] * has_seats)
+        )
+        seats = parts.pop() if has_seats else None
+        *parts, tokens, lengths, tables = parts
+        tree = Tree(parts[0].view(torch.int64), parts[1]) if has_tree else None
+        self.runner.kernels[batch].step(tokens, lengths, tables.view(shape), advance, tree=tree, seats=seats)
+
+    def _shared(self, tensors: Sequence[Tensor], words: Sequence[int]) -> Sequence[Tensor]:
+        """The first rank's tensors, which have so many int32 words each. On the others they are flat copies."""
         assert self._collectives
-        rows, width = shape
-        words = [2 * rows, rows] * has_tree + [rows, rows, rows * width]
-        if inputs:
-            message = torch.cat([tensor.flatten().view(torch.int32) for tensor in inputs])
+        if tensors:
+            message = torch.cat([tensor.flatten().view(torch.int32) for tensor in tensors])
         else:
             message = torch.zeros(sum(words), dtype=torch.int32, device=self.device)
         self._collectives.broadcast(message)
-        *parts, tokens, lengths, tables = inputs or torch.split(message, words)
-        tree = Tree(parts[0].view(torch.int64), parts[1]) if has_tree else None
-        self.runner.kernels[batch].step(tokens, lengths, tables.view(shape), advance, tree=tree)
+        return tensors or torch.split(message, list(words))
 
     def fault(self, batch: int) -> str | None:
         try:

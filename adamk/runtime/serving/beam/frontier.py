@@ -118,7 +118,8 @@ class Frontier:
         if not self._recurrent or self._seats is None:
             return None
         if self._plan.lanes > 1:
-            self._recurrent.copy(self._seats[parents], self._seats[: len(parents)], position)
+            copy = self._runner.group.copy_states if self._runner.group else self._recurrent.copy
+            copy(self._seats[parents], self._seats[: len(parents)], position)
         return self._seats[: len(parents)]
 
     def _rest_of_tree(self, position: int) -> StepInputs:
