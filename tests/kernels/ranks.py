@@ -16,9 +16,9 @@ from tests.emulator import EmulatedKernel, run_together
 class OnItsOwnSms(Megakernel):
     """Takes over half of an SM's shared memory, so that no two blocks share one."""
 
-    def __init__(self, info, *arguments):
+    def __init__(self, info, *arguments, **options):
         half = torch.cuda.get_device_properties(0).shared_memory_per_multiprocessor // 2
-        super().__init__(replace(info, smem_bytes=max(info.smem_bytes, half)), *arguments)
+        super().__init__(replace(info, smem_bytes=max(info.smem_bytes, half)), *arguments, **options)
         # Cooperative launches need not run side by side. The function must not end up in a cycle: a collection could
         # then unload it between two ranks' launches, and wait for the first rank while that waits for the second.
         launch = self._launcher.launch
