@@ -130,11 +130,13 @@ class Scheduler:
             self._pacer.land()
         drawn = zip(tokens, logprobs, strict=True)
         results = [list(islice(drawn, 1 + len(draft))) for draft in step.drafts] or [[each] for each in drawn]
+        alone = not (self._in_flight and self._just_prefilled)
         if step.drafts:
-            self._note_round(step)
+            self._note_round(step, alone)
             results = [own[: 1 + count] for own, count in zip(results, step.kept, strict=True)]
         elif self._speculation:
-            self._speculation.start_clock()
+            plain = alone and not (step.rows or step.chains or step.searches)
+            self._speculation.note_landing(step.sequences if plain else ())
         events = []
         if scoring := step.scoring:
             scoring.prompt_logprobs += step.prompt_logprobs
@@ -200,6 +202,8 @@ class Scheduler:
         for sequence in decoding:
             self._roster.grow(sequence, sequence.reach)
         speculation = self._speculation
+        if speculation and not self._in_flight:
+            speculation.start_clock()
         if not (speculation and (speculation.guesses or self._roster.grammars)) or any(it.ranking for it in decoding):
             return _decode_step(decoding)
         if self._roster.grammars:
@@ -211,8 +215,6 @@ class Scheduler:
             return None
         waited, self._waited = self._waited, False
         most = self._recurrence.chain_rows - 1 if self._recurrence else sys.maxsize
-        if not self._in_flight:
-            speculation.start_clock()
         # If it must wait, these drafts are a token behind, and only tell whether that pays.
         if not (drafts := speculation.drafts(decoding, [min(self._room(it, len(decoding)), most) for it in decoding])):
             speculation.note_plain_step(decoding, waited)
@@ -226,11 +228,11 @@ class Scheduler:
             self._roster.grow(sequence, sequence.reach)
         return step
 
-    def _note_round(self, step: Step) -> None:
+    def _note_round(self, step: Step, alone: bool) -> None:
         """Call before its sequences take their tokens."""
         assert self._speculation
         counts = list(map(len, step.drafts))
-        self._speculation.note_round(step.sequences, counts, step.kept, not (self._in_flight and self._just_prefilled))
+        self._speculation.note_round(step.sequences, counts, step.kept, alone)
         for sequence, count, kept in zip(step.sequences, counts, step.kept, strict=True):
             sequence.unverified -= count
             if not count or sequence.ended:

@@ -25,6 +25,10 @@ _HEAD_TOKENS = 1000
 _HOST_MS, _HOST_SHARE, _HOST_RETURN = 0.2, 0.2, 0.005
 """The estimate of the host's time at first, how far a round moves it, and how far a plain step moves it back. Without
 the last, one slow spell could end all rounds, and with them all measuring."""
+_PACE_SHARE, _WILDEST = 0.1, 1.5
+"""How far a plain step's real time moves the estimate of it, and the factor by which one can differ from that."""
+_FIRST_STEPS = 4
+"""A draft model waits until so many plain steps have been timed, or there might never be one to compare with."""
 _HORIZON = 64
 """The tokens over which that prefill must pay."""
 
@@ -54,6 +58,9 @@ class Speculation:
     host_ms: float = _HOST_MS
     """What a round takes beyond its kernels: the small operations around them, and any wait for the host."""
     _began: float = 0
+    _pace: float = 1
+    """Plain steps' real times over `step_ms`, which was measured in a moment, perhaps a busy one."""
+    _timed_steps: int = 0
     _credit: float = _MOST_CREDIT
     """In plain steps."""
 
@@ -77,13 +84,21 @@ class Speculation:
         return sequence.landed_length + min(kept, count - 1)  # It never reads its last token.
 
     def start_clock(self) -> None:
-        """Call as the device may begin a round: when a plain step lands, or when it has nothing in flight."""
+        """Call when a step is planned with none in flight."""
         self._began = self.clock() if self.clock else 0
+
+    def note_landing(self, sequences: Sequence[SequenceState] = ()) -> None:
+        """Of a step that is no round. Give its `sequences` if it was plain, and nothing else has been on the clock."""
+        if (real_ms := self._lap_ms()) and sequences:
+            ratio = real_ms / self._plain_ms(sequences)
+            self._timed_steps += 1
+            self._pace *= 1 + max(_PACE_SHARE, 1 / self._timed_steps) * (min(max(ratio, 1 / _WILDEST), _WILDEST) - 1)
 
     def drafts(self, sequences: Sequence[SequenceState], room: Sequence[int]) -> list[list[int]]:
         """For each sequence at most its `room` of tokens, or no list at all if a plain step is better."""
         spare = self.sizes[-1] - len(sequences)
-        if spare <= 0 or self._credit < 0:
+        untimed = self.clock and self.draft_ms and not self.tokens and self._timed_steps < _FIRST_STEPS
+        if spare <= 0 or self._credit < 0 or untimed:
             return []
         guesses = [
             list(islice(self._likely(sequence), min(most, self.tokens or spare)))
@@ -110,8 +125,7 @@ class Speculation:
 
         Unless the round was `alone`, the clock has counted the launch of a prefill too.
         """
-        began = self._began
-        self.start_clock()
+        real_ms = self._lap_ms()
         if self.tokens:
             return
         rows, longest = len(sequences), max(sequence.length for sequence in sequences)
@@ -119,19 +133,28 @@ class Speculation:
         spent = self._round_ms(rows + sum(counts), len(modelled), max(modelled.values(), default=0), longest)
         spent += (prefill_ms := sum(self._prefill_ms(sequence, sequence.landed_length) for sequence in modelled))
         if self.clock and alone:
-            excess = min((self._began - began) * 1e3 - spent, spent)  # One hiccup says little.
+            excess = min(real_ms - spent, spent)  # One hiccup says little.
             self.host_ms = max(self.host_ms + _HOST_SHARE * excess * (not prefill_ms), 0)
             spent += excess
-        gained = (1 + _LOSS_SHARE) * (1 + sum(kept) / rows) - spent / self.step_ms(rows, longest)
+        gained = (1 + _LOSS_SHARE) * (1 + sum(kept) / rows) - spent / self._plain_ms(sequences)
         self._credit = min(self._credit + gained, _MOST_CREDIT)
         for sequence, count, right in zip(sequences, counts, kept, strict=True):
             for at in range(min(right + 1, count) if sequence in modelled else 0):
                 sequence.acceptance.note(at < right)
 
+    def _lap_ms(self) -> float:
+        """Of the step that has just landed. The next began as it ended."""
+        began = self._began
+        self.start_clock()
+        return (self._began - began) * 1e3
+
+    def _plain_ms(self, sequences: Sequence[SequenceState]) -> float:
+        return self._pace * self.step_ms(len(sequences), max(sequence.length for sequence in sequences))
+
     def _best_count(self, sequences: Sequence[SequenceState], ranked: Sequence[tuple[float, int, int]]) -> int:
         """The number of drafted tokens that gives the most tokens a second within the budget."""
         rows, longest = len(sequences), max(sequence.length for sequence in sequences)
-        best, best_count = rows / self.step_ms(rows, longest), 0
+        best, best_count = rows / self._plain_ms(sequences), 0
         expected, modelled, depth, prefill_ms = float(rows), 0, 0, 0.0  # the last is for each token
         for count, (negative_chance, at, owner) in enumerate(ranked, 1):
             expected -= negative_chance

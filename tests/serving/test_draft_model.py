@@ -2,6 +2,7 @@
 
 from functools import partial
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 
@@ -62,30 +63,49 @@ def test_the_draft_does_not_prefill_a_prefix_again(drafted, weights, monkeypatch
     assert min(row.start for row in passes) == 96
 
 
-@pytest.mark.parametrize(("chance", "least_gain"), [(0, 0.98), (0.1, 0.98), (0.3, 0.98), (0.6, 1.3), (0.9, 2.5)])
-@pytest.mark.parametrize(("length", "host_ms"), [(20, 0.2), (1000, 0.2), (1000, 1.0)])
-def test_on_a_simulated_clock_a_poor_draft_costs_under_2_percent(chance, least_gain, length, host_ms):
+def simulated(chance, length, tokens, host_ms=0.2, draft_ms=0.46, misjudged=1, head=None):
+    """The gain over plain decoding, and the `Speculation`, whose time for a plain step is `misjudged`-fold."""
     random, spent, made = Random(0), 0, 0
-    step_ms, draft_ms = (lambda rows, _: 4.9 + 0.025 * rows), (lambda *_: 0.46)
-    speculation = Speculation([4, 8, 16], step_ms, draft_ms=draft_ms, clock=lambda: spent / 1e3)
-    while made < 6000:
+
+    def step_ms(rows):
+        return 4.9 + 0.025 * next(size for size in (1, 4, 8, 16) if size >= rows)
+
+    speculation = Speculation(
+        [4, 8, 16], lambda rows, _: step_ms(rows) * (misjudged if rows == 1 else 1), draft_ms=lambda *_: draft_ms,
+        clock=lambda: spent / 1e3, head=head,
+    )  # fmt: skip
+    while made < tokens:
         sequence = SequenceState(CheckedRequest("", [1] * 9, length), False, [1] * 9, launched=1, tokens=[1], drafted=9)
         while sequence.launched < length:
-            speculation.start_clock()
             (draft,) = speculation.drafts([sequence], [length - sequence.launched - 1]) or [[]]
             sequence.launched += 1
             kept = next((at for at in range(len(draft)) if random.random() >= chance), len(draft))
-            rows = next(size for size in (1, 4, 8, 16) if size > len(draft))
-            spent += step_ms(rows, 0) + (host_ms + 0.46 * len(draft)) * bool(draft)
+            spent += step_ms(1 + len(draft)) + (host_ms + draft_ms * (1 if head else len(draft))) * bool(draft)
             if draft:
                 speculation.note_round([sequence], [len(draft)], [kept])
             else:
                 speculation.note_plain_step([sequence])
+                speculation.note_landing([sequence])
             sequence.launched, made = sequence.launched + kept, made + 1 + kept
             sequence.tokens += [1] * (1 + kept)
             sequence.drafted = sequence.length - 1
-    assert made * speculation.step_ms(1, 0) / spent > least_gain
+    return made * step_ms(1) / spent, speculation
+
+
+@pytest.mark.parametrize(("chance", "least_gain"), [(0, 0.98), (0.1, 0.98), (0.3, 0.98), (0.6, 1.3), (0.9, 2.5)])
+@pytest.mark.parametrize(("length", "host_ms"), [(20, 0.2), (1000, 0.2), (1000, 1.0)])
+def test_on_a_simulated_clock_a_poor_draft_costs_under_2_percent(chance, least_gain, length, host_ms):
+    gain, speculation = simulated(chance, length, 6000, host_ms)
+    assert gain > least_gain
     assert chance < 0.6 or speculation.host_ms == pytest.approx(host_ms, rel=0.2)
+
+
+def test_a_first_request_does_not_spend_the_allowance_on_a_useless_head():
+    assert simulated(0, 200, 199, draft_ms=1.1, head=SimpleNamespace(block=16))[0] > 0.98
+
+
+def test_a_plain_step_that_was_timed_in_a_busy_moment_hides_no_loss():
+    assert simulated(0, 100, 6000, draft_ms=1.1, misjudged=1.25, head=SimpleNamespace(block=16))[0] > 0.98
 
 
 def test_after_a_slow_spell_rounds_come_back():

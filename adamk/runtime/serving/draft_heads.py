@@ -76,7 +76,7 @@ class _Head(DraftModel):
         return functional.rms_norm(x, x.shape[-1:], self._weights[gain], self._eps)
 
     def _features(self, places: Tensor) -> Tensor:
-        hidden = self._taps.index_select(0, places).flatten(1)
+        hidden = self._taps[places].flatten(1)
         if norms := self.head.tap_norms:
             hidden = torch.cat(list(map(self._normed, hidden.chunk(len(norms), dim=1), norms)), dim=1)
         return functional.linear(hidden, self._weights[FC])
@@ -90,7 +90,7 @@ class _Head(DraftModel):
         keys = entries[:, :, 0]
         if self._key_gains is not None:
             keys = functional.rms_norm(keys, (size,), eps=self._eps) * self._key_gains.view(layers, 1, size)
-        cos, sin = self._turns.index_select(0, positions).view(len(x), 2, 1, 1, -1).unbind(1)
+        cos, sin = self._turns[positions].view(len(x), 2, 1, 1, -1).unbind(1)
         if (turned := cos.shape[-1]) < size:
             entries[:, :, 0], keys = keys, keys[..., :turned]
         entries[:, :, 0, :, :turned] = torch.addcmul(keys * cos, keys.roll(turned // 2, dims=-1), sin)
