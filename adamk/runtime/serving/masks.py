@@ -1,5 +1,7 @@
 """Rules out the tokens that grammars forbid. A step's masks are made on the host, and applied on the device."""
 
+from functools import cache
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -16,10 +18,17 @@ UNMASKED = -2
 def masked(step: Step, logits: Tensor) -> Tensor:
     """A copy of the step's logits. All earlier steps must have landed, and its drafts must be known on the host."""
     rows, vocabulary = logits.shape
-    packed = upload(_masks(step, rows, vocabulary), logits.device)
-    places = torch.arange(8, dtype=torch.uint8, device=logits.device)
-    forbidden = (packed[:, :, None] >> places & 1).flatten(1)[:, :vocabulary] == 0
-    return logits.masked_fill(forbidden & logits.isfinite(), NEVER)  # A fault must still show.
+    bits, penalties = _factors(vocabulary, logits.device)
+    forbidden = upload(~_masks(step, rows, vocabulary)[:, :, None], logits.device) & bits
+    # A sum with NEVER is NEVER, unless the logit is not finite: a fault must still show.
+    return logits.addcmul(forbidden.view(rows, -1)[:, :vocabulary], penalties)
+
+
+@cache
+def _factors(vocabulary: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """A byte's bits, and for each token what turns its own bit into NEVER. So a mask takes only two small kernels."""
+    bits = 1 << np.arange(8, dtype=np.uint8)
+    return upload(bits, device), upload(np.resize(np.float32(NEVER) / bits, vocabulary), device)
 
 
 def _masks(step: Step, rows: int, vocabulary: int) -> NDArray[np.uint8]:

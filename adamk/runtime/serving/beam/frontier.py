@@ -155,9 +155,9 @@ class Frontier:
         columns = self._tree.levels[self._depth].widest if self._tree else logits.shape[1]
         allowed = Allowed(self._tree_nodes, self._end_tokens, columns)
         totals = fused.totals(logits, chosen, rows, self._scores, self._nodes, allowed)
-        self._depth += 1
-        kept = sum(self._plan.beams[self._depth :][:1])
+        kept = sum(self._plan.beams[self._depth + 1 :][:1])
         candidates, beams = fused.choose(*self._top(totals), self._nodes, allowed, kept)
+        self._depth += 1
         self._parents, self._tokens, self._nodes, self._scores = beams
         return candidates
 
@@ -201,7 +201,9 @@ class Frontier:
         return scores, places // totals.shape[1], tokens, torch.zeros_like(tokens), ends
 
     def _top(self, totals: Tensor) -> tuple[Tensor, Tensor]:
-        scores, places = totals.flatten().topk(min(2 * self._plan.beam.width, totals.numel()))
+        """Twice the width, as some may end. At the last depth all do, and only the first `width` count."""
+        count = self._plan.beam.width * (2 if self._depth + 1 < len(self._plan.beams) else 1)
+        scores, places = totals.flatten().topk(min(count, totals.numel()))
         return scores, places
 
 
