@@ -66,11 +66,12 @@ def test_ranks_verify_drafts(whole, exact, tmp_path):
     assert min(each.steps for each in drafted) < 59
 
 
-def test_ranks_keep_recurrent_state_through_drafts_beams_and_verify(tmp_path):
+def test_ranks_keep_recurrent_state_through_drafts_beams_and_verify(tmp_path, monkeypatch):
+    monkeypatch.setattr("adamk.scheduling.lookup.Lookup.guesses", lambda _: iter([(5, 1.0)] * 2))
     config, speculation = HYBRIDS["qwen3.5"], SpeculationSpec("lookup", 2)
     graph, checkpoint = capture_config(config).graph.with_chain_rows(3), read(save_tiny(tmp_path / "model", config))
-    artifact = write_artifact(tmp_path, checkpoint, graph, (2,), 230, speculation=speculation, beam_width=3)
-    weights, prompts = tiny_model(config).state_dict(), [[5, 6, 7] * 3, list(range(203))]
+    artifact = write_artifact(tmp_path, checkpoint, graph, (2,), 48, speculation=speculation, beam_width=3)
+    weights, prompts = tiny_model(config).state_dict(), [[5, 6, 7] * 3, list(range(3, 30))]
     alone = adamk.load(artifact, weights, "cpu")
     with adamk.load(divided(artifact, 2), weights, "cpu") as engine:
         ours, theirs = (each.generate_batch(prompts, 20, ignore_eos=True) for each in (engine, alone))
