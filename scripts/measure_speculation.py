@@ -2,7 +2,7 @@
 
 python scripts/measure_speculation.py acceptance    # trained weights; any machine that reaches the model hub
 python scripts/measure_speculation.py rounds        # random weights; a GPU
-python scripts/measure_speculation.py rounds --drafts plain "DFlash, 15 tokens" --keep 5
+python scripts/measure_speculation.py rounds --drafts plain "DFlash, 15 tokens" --keep 5 --packing none
 """
 
 import argparse
@@ -100,14 +100,15 @@ def force_acceptance(count: int) -> None:
     Round.accept = forced  # type: ignore[method-assign, assignment]
 
 
-def rounds(device: torch.device, model: str, names: Sequence[str]) -> None:
+def rounds(device: torch.device, model: str, packing: str, names: Sequence[str]) -> None:
     """With random weights, only the times mean anything: what is accepted says nothing of a trained model."""
     architecture = load_deployment([f"+model={model}", "+gpu=h100"]).model.architecture or {}
     with processes(len(names)) as pool, TemporaryDirectory() as heads:
         for kind, settings in _HEADS.items():
             Path(heads, kind).mkdir()
             Path(heads, kind, "config.json").write_text(json.dumps({**architecture, **settings}))
-        overrides = ([f"+model={model}", *(word.format(heads=heads) for word in _ROUNDS[name])] for name in names)
+        common = f"+model={model}", f"model.packing={packing}"
+        overrides = ([*common, *(word.format(heads=heads) for word in _ROUNDS[name])] for name in names)
         paths = list(pool.map(partial(build, device), overrides))
     print("draft, sampling: ms a step, tokens a step, ms a token")
     for name, path in zip(names, paths, strict=True):
@@ -135,6 +136,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=("acceptance", "rounds"))
     parser.add_argument("--model", default="qwen3-8b", help="a preset of the Qwen3 family, for rounds")
+    parser.add_argument("--packing", default="auto", choices=("auto", "none"), help="model.packing, for rounds")
     parser.add_argument("--drafts", nargs="+", choices=_ROUNDS, default=list(_ROUNDS))
     parser.add_argument("--keep", type=int, help="for rounds: forces so many drafted tokens to be kept in each")
     args = parser.parse_args()
@@ -142,4 +144,4 @@ if __name__ == "__main__":
         print(f"{args.keep} drafted tokens are kept by force, so the times for a token are derived from that.")
         force_acceptance(args.keep)
     here = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    acceptance(here) if args.what == "acceptance" else rounds(here, args.model, args.drafts)
+    acceptance(here) if args.what == "acceptance" else rounds(here, args.model, args.packing, args.drafts)
