@@ -21,14 +21,18 @@ def a_draft_depends_only_on_its_text(open_client, reference, tolerance):
 
 
 def it_catches_up_after_plain_steps(open_client, reference, tolerance):
-    """The bias has most drafts kept, in part or whole."""
+    """And after rounds that kept their drafts, as they do where the seed alone decides."""
     random, planned = Random(0), Speculation.drafts
-    sampling = Sampling(logit_bias={7: 30, 8: 30})
-    with open_client(prefix_reuse=False) as client, watching() as drafts, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Speculation, "drafts", lambda *given: planned(*given) if random.random() < 0.7 else [])
-        client.generate([prompt_of(5), prompt_of(12)], 30, sampling=sampling)
+    with open_client(prefix_reuse=False) as client:
+        with watching() as drafts, pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Speculation, "drafts", lambda *given: planned(*given) if random.random() < 0.7 else [])
+            client.generate([prompt_of(5), prompt_of(12)], 30, sampling=Sampling(temperature=1e4, seed=1))
         assert sum(client.service.statistics().accepted_tokens) > 5
-    _assert_as_if_alone(open_client, drafts, tolerance, sampling=sampling)
+        for draft in drafts:
+            with watching() as alone:
+                forcing = Sampling(logit_bias={draft.text[-1]: 100})
+                client.generate([draft.text[:-1]], len(draft.tokens) + 2, sampling=forcing)
+            assert distance(draft.logits[0], alone[0].logits[0]) < tolerance, f"after {len(draft.text)} tokens"
 
 
 def it_reads_the_hidden_states_of_a_reused_prefix(open_client, reference, tolerance):
@@ -52,12 +56,12 @@ def sampled_requests_draft_with_their_own_seed(open_client, reference, tolerance
     assert first > 0.4 * figures.drafts and second > 0.3 * first and third > 0.3 * second
 
 
-def _assert_as_if_alone(open_client, drafts, tolerance, **fields):
+def _assert_as_if_alone(open_client, drafts, tolerance):
     compared = 0
     with open_client(prefix_reuse=False) as client:
         for draft in drafts:
             with watching() as alone:
-                client.generate([draft.text[:-1]], len(draft.tokens) + 2, **fields)
+                client.generate([draft.text[:-1]], len(draft.tokens) + 2)
             if (alone[0].text, alone[0].tokens[:-1]) == (draft.text, draft.tokens[:-1]):  # A near-tie may part them.
                 assert distance(draft.logits, alone[0].logits) < tolerance, f"after {len(draft.text)} tokens"
                 compared += 1
