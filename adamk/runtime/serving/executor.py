@@ -62,14 +62,11 @@ class PendingStep:
         """A token and its log probabilities for each row. Raises if the device has failed."""
         self.done.synchronize()
         tokens = self.tokens.tolist()
-        if drafts := self.step.drafts:
+        if count := len(self.step.drafts):
             rows = len(self.step.owners)
-            tokens, self.step.kept[:], faults = (
-                tokens[:rows],
-                tokens[rows:][: len(drafts)],
-                tokens[rows + len(drafts) :],
-            )
-            if self.draft and any(faults):
+            tokens, after = tokens[:rows], tokens[rows:]
+            self.step.kept.extend(after[:count])
+            if self.draft and any(after[count:]):
                 self.draft.check()
         self.step.candidates.update((search, list(map(candidates_of, own))) for search, own in self.found.items())
         if NOT_FINITE in tokens or any(isnan(own[0][0].score) for own in self.step.candidates.values()):
