@@ -4,16 +4,24 @@ A kernel's one parameter is a struct of 64-bit fields. Indices are int32.
 """
 
 from dataclasses import dataclass, field
+from math import prod
 from typing import Literal, NamedTuple
 
-from adamk.graph import Graph
+from adamk.graph import Graph, Op, cost
 from adamk.graph.codecs import ELEMENT_BYTES, RECORD_COLUMNS, SLAB_ROWS
 
 HELPERS = "helpers/helpers.json"
 HELPERS_CUBIN = "helpers/helpers.cubin"
 
 TILE_TOKENS = 16
-"""The queries that one warp attends for."""
+"""The most in a `Tile`."""
+MOST_SCORES = 32 << 20
+"""That a scored layer holds at once."""
+SCORED_MULTIPLE = 8
+"""Of the keys in a scored layer's products, whose rows are then aligned."""
+CUDNN_QUERIES, CUDNN_PIECES = 1024, (16384, 8192, 4096)
+"""cuDNN is prepared for multiples of so many queries, and for so many unmasked keys."""
+FRESH_CONTEXT = ("fresh_keys", "fresh_values")
 RUN_STOPS = 3
 """A run tells a recurrent op of one row of a pass. It has the index of the row's first token, and the place that its
 state starts from, or -1 for zeros. So many stops follow, ascending: a count of tokens, and the place that takes the
@@ -21,15 +29,17 @@ state after those. A count of 0 is no stop."""
 COUNTER_THREADS = 32
 STOPPED = "adamk stopped the engine, because a megakernel step failed."
 _PIECE_BYTES, _PIECE_ROWS = 128 << 20, 256
+_LARGEST_FLASH_HEAD = 256
+_GATHERED_BYTES = 256 << 20
 
 LaunchKind = Literal[
     "linear", "route", "expert_linear", "expert_sum", "all_reduce", "all_gather", "rows", "heads", "attention",
-    "runs", "bundles",
+    "runs", "bundles", "gathered",
 ]  # fmt: skip
 
 
 class Tile(NamedTuple):
-    """Consecutive tokens of one row of a prefill pass."""
+    """Neighbouring tokens of a pass, which one warp attends for."""
 
     first: int
     """The first one's index in the pass."""
@@ -57,7 +67,16 @@ class Launch:
     | row_pages         | there, the length of every row's table, as a number                       |
     | runs              | a run for each row, and then runs without stops                           |
     | states            | the layer's recurrent state, float32 `[places, numbers]`                  |
+    | fresh_keys        | room for the pass's own keys, `[tokens, kv_heads, head_dim]`, or 0        |
+    | fresh_values      | the same for its values                                                   |
+    | pitch0, pitch1 .. | the numbers from one token of that input to the next, which may be more   |
     | window            | the layer's, as a number                                                  |
+
+    A `linear` with a second input adds its product to that, in place.
+
+    `gathered` is attention by a library, between kernels that have arguments of their own. Its `entry` takes
+    `GatherArguments`. Its `second_entry` takes `WeighArguments` if the op `is_scored`, and `JoinArguments` if not.
+    Release 0.1.0 has `attention` in its place, which is one kernel.
     """
 
     kind: LaunchKind
@@ -74,6 +93,61 @@ class Launch:
     smem_bytes: int = 0
     block: int = 0
     """In `Prefill.body`, the graph's block that it belongs to."""
+    second_entry: str = field(default="", metadata={"optional": True})
+
+
+class GatherArguments(NamedTuple):
+    """Copies tokens of a layer's cache into contiguous 16-bit `[tokens, kv_heads, head_dim]`."""
+
+    keys: int
+    values: int
+    places: int
+    """Each token's, or -1 for zeros."""
+    tokens: int
+    """The address of the number of tokens."""
+    gathered_keys: int
+    gathered_values: int
+    layer: int
+    blocks: int
+    """In the launch. Any number will do."""
+
+
+class JoinArguments(NamedTuple):
+    """A thread takes 8 columns of a result, and counts the shared keys and the sinks in."""
+
+    own: int
+    """The result of the row's own keys, which is overwritten."""
+    own_sums: int
+    """float32 `[heads, tokens]`: the logarithms of its softmaxes' denominators."""
+    own_stride: int
+    """From one head's sums to the next's, in numbers."""
+    shared: int
+    """The same of the shared keys, or 0."""
+    shared_sums: int
+    shared_stride: int
+    sharers: int
+    """The address of the number of tokens, from the first, that see the shared keys."""
+    sinks: int
+    """0 for none."""
+    sums: int
+    """It gets the sums of the joined result, and is laid out as `own_sums`."""
+    tokens: int
+
+
+class WeighArguments(NamedTuple):
+    """A block turns the products of one head of one query into the weights of its values."""
+
+    products: int
+    """float32 `[kv_heads, queries, heads / kv_heads, keys]`."""
+    weights: int
+    """The same in 16 bits, with 0 for a key that is out of view."""
+    views: int
+    """For each query, the first gathered key that it sees, and the one after the last."""
+    sinks: int
+    queries: int
+    keys: int
+    """A multiple of `SCORED_MULTIPLE`."""
+    first_key: int
 
 
 class UnpackArguments(NamedTuple):
@@ -112,6 +186,37 @@ class PackedProduct:
     smem_bytes: int
 
 
+class ExpertArguments(NamedTuple):
+    """A block multiplies some rows of one expert with all the tokens that chose it. All tensors are contiguous."""
+
+    stack: int
+    x: int
+    bias: int
+    """0 for none."""
+    result: int
+    """A row for each choice."""
+    order: int
+    """The choices' numbers as int64, sorted by expert."""
+    ends: int
+    """Where each expert's end in that order."""
+    uses: int
+    """Each row of x serves so many choices in turn."""
+    rows: int
+    """Of one expert. This and `columns` are multiples of 8."""
+    columns: int
+
+
+@dataclass(frozen=True)
+class ExpertKernel:
+    """It takes `ExpertArguments`."""
+
+    format: str | None
+    """None for 16 bits."""
+    entry: str
+    threads: int
+    block_rows: int
+
+
 @dataclass(frozen=True)
 class Unpacker:
     format: str
@@ -130,6 +235,8 @@ class Prefill:
     epilogue: tuple[Launch, ...]
     unpackers: tuple[Unpacker, ...]
     """One for each of the graph's packed formats."""
+    expert_kernels: tuple[ExpertKernel, ...] = field(default=(), metadata={"optional": True})
+    """One for each format of its stacks."""
 
 
 class Settings(NamedTuple):
@@ -277,6 +384,48 @@ class HelperInfo:
     """With `beam.width`."""
 
 
+def is_scored(attention: Op) -> bool:
+    """Whether prefill works its scores out in memory, because FlashAttention cannot compute it."""
+    return "cap" in attention.attrs or attention.attrs["head_dim"] > _LARGEST_FLASH_HEAD
+
+
+def uses_cudnn(tokens: int) -> bool:
+    """Whether so many queries are worth padding to a shape of cuDNN's, on a card where that is quicker."""
+    return tokens > CUDNN_QUERIES * 7 // 8
+
+
+def cudnn_pieces(keys: int) -> tuple[int, ...]:
+    """As many of the keys as its shapes can cover."""
+    pieces: list[int] = []
+    for size in CUDNN_PIECES:
+        pieces += [size] * ((keys - sum(pieces)) // size)
+    return tuple(pieces)
+
+
+def gathered_tokens(graph: Graph, pass_tokens: int, rows: int, context: int) -> int:
+    """The most whose keys a pass gathers: those of one full row, or of more in half of a row's `activation_bytes`."""
+    room = min(activation_bytes(graph, context) // 2, _GATHERED_BYTES)
+    return max(context, min(rows * context, room // _gathered_token_bytes(graph)), pass_tokens)
+
+
+def activation_bytes(graph: Graph, tokens: int) -> int:
+    """A pass keeps up to four of the widest values alive."""
+    return 4 * tokens * cost.widest_value(graph) * ELEMENT_BYTES
+
+
+def attention_bytes(graph: Graph, pass_tokens: int, rows: int, context: int) -> int:
+    """What a pass holds while it attends: the gathered keys, any scores, and four values as wide as the queries."""
+    ops, keys = [op for op in graph.body if op.kind == "attention"], gathered_tokens(graph, pass_tokens, rows, context)
+    scores = max((min(op.attrs["heads"] * pass_tokens * keys, MOST_SCORES) for op in ops if is_scored(op)), default=0)
+    values = 4 * pass_tokens * max((op.width for op in ops), default=0)
+    padded = keys + CUDNN_QUERIES * uses_cudnn(pass_tokens)
+    return padded * _gathered_token_bytes(graph) + (3 * scores + values) * ELEMENT_BYTES
+
+
+def _gathered_token_bytes(graph: Graph) -> int:
+    return max((2 * it.heads * it.head_dim * ELEMENT_BYTES for it in graph.states.values()), default=1)
+
+
 def unpack_scratch_bytes(graph: Graph) -> int:
     """The one buffer that prefill unpacks matrices into. One that is larger goes through it in pieces of rows."""
     shapes = graph.tensors()
@@ -288,6 +437,19 @@ def unpack_scratch_bytes(graph: Graph) -> int:
 
     sizes = (rows(shape) * padded_columns(shape[-1]) for shape in map(shapes.__getitem__, graph.formats()))
     return max(sizes, default=0) * ELEMENT_BYTES
+
+
+def unpacked_copies(graph: Graph, room: float) -> dict[str, int]:
+    """The bytes of the 16-bit copies that prefill keeps in so much room. It takes all matrices, and then all stacks."""
+    shapes, copies = graph.tensors(), dict[str, int]()
+
+    def size(*shape: int) -> int:
+        return -(-prod(shape[:-1]) // SLAB_ROWS) * SLAB_ROWS * padded_columns(shape[-1]) * ELEMENT_BYTES
+
+    for dimensions in (2, 3):
+        more = {name: size(*shapes[name]) for name in graph.formats() if len(shapes[name]) == dimensions}
+        copies |= more if sum((copies | more).values()) <= room else {}
+    return copies
 
 
 def unpacked_experts(stack: tuple[int, ...]) -> int:

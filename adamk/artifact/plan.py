@@ -35,7 +35,7 @@ class Memory:
     cache_bytes: int
     """KV pages for `batch.cache_tokens`, or else for the largest batch at `max_context` and the widest beam."""
     working_bytes: int
-    """The CUDA context, the kernel's scratch, prefill's activations and one unpacked matrix, and beams' logits."""
+    """The CUDA context, the kernel's scratch, what a pass of prefill works in, and beams' logits."""
     needed_bytes: int
     available_bytes: int
     plugin_bytes: int = 0
@@ -50,10 +50,16 @@ class Memory:
     """The losslessly packed copies, which lie beside the weights. Also a part. A plugin makes none."""
     state_bytes: int = field(default=0, metadata={"optional": True})
     """The recurrent state of the largest batch and the widest beam. Also a part."""
+    unpacked_bytes: int = field(default=0, metadata={"optional": True})
+    """Prefill's 16-bit copies of quantised matrices. They take memory that is spare, and so are not a part."""
 
     @property
     def fits(self) -> bool:
         return self.needed_bytes <= self.available_bytes
+
+    @property
+    def spare_bytes(self) -> int:
+        return self.available_bytes - self.needed_bytes - self.unpacked_bytes
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,9 @@ from adamk.errors import CheckError, InputError
 from adamk.measure.local import build_in_cache, local_deployment
 from adamk.measure.reference import MAX_ERROR
 from adamk.runtime.serving import open_service
+from adamk.runtime.serving.admission import prefill_cost
 from adamk.runtime.serving.api import MAX_LOGPROBS, Event, Options, Request, Sampling
-from adamk.scheduling.costs import PrefillCost, PrefillWork
-from adamk.spec import Deployment, PrefillRates
+from adamk.spec import Deployment
 from adamk.verify.upstream import Upstream
 
 MODEL = "qwen3-8b"
@@ -101,8 +101,7 @@ def time_prompts(artifact: Artifact, lengths: Sequence[int], device: torch.devic
     served = _serve(artifact, weights, prompts, device)
     release_memory()
     upstream = None if graph.route else Upstream.on_weights(artifact, weights, device).caching(graph.states)
-    rates = artifact.plan.latency.prefill if artifact.plan.latency else PrefillRates()
-    cost = PrefillCost(PrefillWork(graph, artifact.gpu), rates)
+    cost = prefill_cost(artifact)
     for prompt, (event, ms) in zip(prompts, served, strict=True):
         line = FirstToken(artifact.model_name, format_name(graph), len(prompt), ms, cost.prompt_ms(0, len(prompt)))
         if upstream:

@@ -21,6 +21,7 @@ _MEMORY = {
     "draft_bytes": "draft",
     "needed_bytes": "needed",
     "available_bytes": "on the card",
+    "unpacked_bytes": "prefill's unpacked copies",
     "plugin_bytes": "a plugin's own copy",
 }
 _ABSENT = "-"

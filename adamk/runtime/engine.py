@@ -24,7 +24,14 @@ from adamk.runtime.prompts import Prompt, checked_tokens, new_token_limit, promp
 from adamk.runtime.runner import Capacity
 from adamk.runtime.serving.api import Beam, Event, Options, Ranked, Request
 from adamk.runtime.serving.checks import checked_request, with_search
-from adamk.runtime.serving.opening import open_executor, plain_scheduler, planned_pages, planner_of, speculation_of
+from adamk.runtime.serving.opening import (
+    longest_pass,
+    open_executor,
+    plain_scheduler,
+    planned_pages,
+    planner_of,
+    speculation_of,
+)
 from adamk.scheduling.loop import EngineLoop
 from adamk.scheduling.sequences import CheckedRequest
 
@@ -85,10 +92,10 @@ class Engine:
         self.notes = model.notes
         """What a user should know about this run, such as that the megakernel is not in use."""
         rows = artifact.largest_batch
+        pages, on_gpu = planned_pages(artifact, rows), model.device.type == "cuda"
         # A CPU has no shapes to keep fixed, and gives transformers' bits if a prompt is one pass.
-        most = rows * artifact.max_context
-        chunk_tokens = min(Options.chunk_tokens, most) if model.device.type == "cuda" else most
-        capacity = Capacity(planned_pages(artifact, rows), rows, chunk_tokens)
+        chunk_tokens = longest_pass(model, Options(), rows, pages) if on_gpu else rows * artifact.max_context
+        capacity = Capacity(pages, rows, chunk_tokens)
         self.executor = open_executor(model, capacity, cuda_graphs)
         self.runner = self.executor.runner
         self._speculation = speculation_of(self.executor)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -11,15 +12,19 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
+from adamk.artifact.helpers import unpacked_copies
 from adamk.artifact.kernel import KernelInfo
+from adamk.artifact.plan import Memory
 from adamk.errors import CheckError
+from adamk.graph import Graph
 from adamk.runtime.device.beam_choice import FusedChoice
 from adamk.runtime.device.helper_kernels import Helpers, load_helpers
 from adamk.runtime.device.megakernel import Megakernel, Tree
 from adamk.runtime.device.prefill import FusedPrefill
+from adamk.runtime.device.products import Products
 from adamk.runtime.device.streams import upload
 from adamk.runtime.eager.interpreter import Collectives, InterpretedKernel, Interpreter
-from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.kv_cache import PagedCache, room_for_cache
 from adamk.runtime.weights.lossless import Copies
 from adamk.scheduling.rows import Row
 from adamk.spec import MOST_ROWS
@@ -102,6 +107,8 @@ class ModelRunner:
     copies: Copies | None = None
     """The losslessly packed matrices that its kernels share."""
     beam_choice: FusedChoice | None = None
+    products: Products | None = None
+    """Prefill's, with any unpacked copies. Its other passes share them."""
 
     @property
     def row_pages(self) -> int:
@@ -221,6 +228,16 @@ def bind_kernel(
     return InterpretedKernel(interpreter, info.batch, info.max_context, info.takes_trees)
 
 
+def open_products(graph: Graph, memory: Memory, weights: Mapping[str, Tensor], helpers: Helpers) -> Products:
+    """With the plan's unpacked copies, if they leave room to work in and for a draft."""
+    device = next(iter(weights.values())).device
+    products, later_bytes = Products(graph, helpers, device), memory.working_bytes + memory.draft_bytes
+    if memory.unpacked_bytes and room_for_cache(device)[0] >= memory.unpacked_bytes + later_bytes:
+        with suppress(torch.OutOfMemoryError):  # Another process may have been quicker.
+            products.keep_unpacked(weights, unpacked_copies(graph, memory.unpacked_bytes))
+    return products
+
+
 def open_runner(
     artifact: Artifact,
     weights: Mapping[str, Tensor],
@@ -241,11 +258,12 @@ def open_runner(
     kernels = {info.batch: bind_kernel(artifact, info, weights, cache, collectives, copies) for info in infos}
     helpers = load_helpers(artifact, table.device)
     prefill: Prefill = Interpreter(graph, weights, cache, collectives)
+    products = None
     if helpers and helpers.info.prefill:
+        products = open_products(graph, artifact.plan.memory, weights, helpers)
         shape = capacity.chunk_tokens, capacity.rows, artifact.max_context
-        prefill = FusedPrefill(graph, weights, cache, helpers, *shape, collectives)
-        # On most cards, and for packed stacks on all, the experts' products wait for the host to read their counts.
-        if cuda_graphs and not graph.route:
+        prefill = FusedPrefill(graph, weights, cache, helpers, *shape, collectives, products)
+        if cuda_graphs:
             prefill.capture()
     choice = FusedChoice(helpers) if helpers and helpers.info.beams else None
-    return ModelRunner(artifact, capacity, cache, kernels, prefill, helpers, copies=copies, beam_choice=choice)
+    return ModelRunner(artifact, capacity, cache, kernels, prefill, helpers, None, copies, choice, products)

@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from adamk.runtime.device.attention import Form
 from adamk.runtime.device.prefill import FusedPrefill
 from adamk.runtime.eager.batch import Batch
 from adamk.runtime.eager.interpreter import Collectives, Interpreter
@@ -30,8 +31,8 @@ class PromptScorer:
         artifact, cache, helpers = self._runner.artifact, self._runner.cache, self._runner.helpers
         if not (helpers and helpers.info.prefill):
             return _InterpretedScores(artifact.graph, self._weights, cache, self._collectives)
-        shape = SCORED_TOKENS, SCORED_TOKENS, artifact.max_context
-        return FusedScores(artifact.graph, self._weights, cache, helpers, *shape, self._collectives)
+        rest = SCORED_TOKENS, SCORED_TOKENS, artifact.max_context, self._collectives, self._runner.products
+        return FusedScores(artifact.graph, self._weights, cache, helpers, *rest)
 
 
 class FusedScores(FusedPrefill):
@@ -41,10 +42,10 @@ class FusedScores(FusedPrefill):
         super().forward(rows)
         return self._logits[: self._tokens]
 
-    def _describe(self, rows: Sequence[Row]) -> int:
-        tokens = super()._describe(rows)
-        torch.arange(tokens, out=self._inputs[self._parts["last"]][:tokens])
-        return tokens
+    def _describe(self, rows: Sequence[Row]) -> tuple[int, Form]:
+        shape = super()._describe(rows)
+        torch.arange(self._tokens, out=self._words["last"][: self._tokens])
+        return shape
 
 
 class _InterpretedScores(Interpreter):

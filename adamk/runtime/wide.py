@@ -1,7 +1,6 @@
 """Wide passes: decode steps of more rows than a megakernel takes, through prefill's products and helper kernels."""
 
-from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -9,9 +8,11 @@ from torch import Tensor
 
 from adamk.artifact.helpers import TILE_TOKENS, Launch, Tile
 from adamk.graph import Graph
+from adamk.runtime.device.attention import Form
 from adamk.runtime.device.helper_kernels import Helpers
 from adamk.runtime.device.megakernel import Tree, check_inputs
-from adamk.runtime.device.prefill import FusedPrefill
+from adamk.runtime.device.prefill import FusedPass
+from adamk.runtime.device.products import Products
 from adamk.runtime.eager.interpreter import Collectives
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.runner import Kernel, ModelRunner, bind_kernel
@@ -19,7 +20,7 @@ from adamk.scheduling.rows import buckets_up_to
 from adamk.spec import MOST_ROWS
 
 
-class WidePass(FusedPrefill):
+class WidePass(FusedPass):
     """A `Kernel` without trees that chooses no token. Its rows are described on the device, so it waits for nothing."""
 
     def __init__(
@@ -32,21 +33,20 @@ class WidePass(FusedPrefill):
         sequences: int,
         max_context: int,
         collectives: Collectives | None = None,
+        products: Products | None = None,
     ) -> None:
         """Its rows are those of so many `sequences` at most, where a search counts as one."""
-        super().__init__(graph, weights, cache, helpers, rows, rows, max_context, collectives)
-        assert helpers.info.beams
-        self._launches = replace(self._launches, body=helpers.info.beams.wide_body)
-        own = (launch for launch in self._launches.body if launch.kind == "bundles")
-        self._kernels |= {launch.entry: helpers.load(launch.entry, launch.smem_bytes) for launch in own}
+        assert helpers.info.prefill and helpers.info.beams
+        launches = replace(helpers.info.prefill, body=helpers.info.beams.wide_body)
+        super().__init__(graph, weights, cache, helpers, launches, rows, rows, collectives, products)
         self.logits = self._logits
         self.next_tokens = torch.zeros(rows, dtype=torch.int32, device=cache.device)
         self._numbers = torch.arange(rows, dtype=torch.int32, device=cache.device)
-        self._part = {name: self._inputs[where] for name, where in self._parts.items()}
-        self._tables = self._part["tables"].view(rows, -1)
+        self._tables = self._numbers.new_zeros((rows, -(-max_context // cache.page_tokens)))
         self._partings = sequences - 1
         self._bundles = self._numbers.new_zeros((self._most_bundles(rows), len(Tile._fields)))
-        self._addresses |= {"bundles": self._bundles.data_ptr(), "row_pages": self._tables.shape[1]}
+        self._addresses |= {"bundles": self._bundles.data_ptr(), "tables": self._tables.data_ptr()}
+        self._addresses["row_pages"] = self._tables.shape[1]
 
     def step(
         self,
@@ -62,21 +62,23 @@ class WidePass(FusedPrefill):
         assert not advance and tree is None and seats is None
         check_inputs(len(self.logits), self._cache.device, tokens, lengths, tables)
         self._tokens = count = len(tokens)
-        self._inputs.zero_()
-        self._part["tokens"][:count] = tokens
-        self._part["lengths"][:count] = lengths
+        self._words.all.zero_()
+        self._tables.zero_()
+        self._words["tokens"][:count] = tokens
+        self._words["lengths"][:count] = lengths
         self._tables[:count, : tables.shape[1]] = tables
-        self._runs[bisect_left(self._buckets, count)]()
+        self._queue(self._bucket(count), Form())
 
-    def _run(self, tokens: int) -> None:
-        part, page_tokens = {name: values[:tokens] for name, values in self._part.items()}, self._cache.page_tokens
+    def _run(self, tokens: int, form: Form) -> None:
+        part = {name: self._words[name][:tokens] for name in ("tokens", "positions", "lengths", "places")}
+        page_tokens = self._cache.page_tokens
         live, positions = part["lengths"] > 0, torch.clamp(part["lengths"] - 1, min=0, out=part["positions"])
         pages = self._tables[:tokens].gather(1, (positions // page_tokens).long()[:, None])[:, 0]
         part["places"].copy_(torch.where(live, pages * page_tokens + positions % page_tokens, -1))
         part["tokens"].mul_(live)
-        part["last"].copy_(self._numbers[:tokens])
+        torch.clamp(self._numbers, max=tokens - 1, out=self._words["last"])
         self._bundle(tokens)
-        super()._run(tokens)
+        super()._run(tokens, form)
 
     def _bundle(self, rows: int) -> None:
         """A bundle ends after 16 rows, and where the prompt changes. Any cut is right, and this one is quick.
@@ -84,7 +86,7 @@ class WidePass(FusedPrefill):
         The beams of a prompt that fills no page look like other sequences, so only the last changes count.
         """
         numbers, first_pages = self._numbers[:rows], self._tables[:rows, 0]
-        begins = (first_pages != first_pages.roll(1)) & (self._part["lengths"][:rows] > 0)
+        begins = (first_pages != first_pages.roll(1)) & (self._words["lengths"][:rows] > 0)
         begins &= begins.sum() - begins.cumsum(0) < self._partings
         begins |= numbers % TILE_TOKENS == 0
         counts = numbers.new_zeros(len(self._bundles)).scatter_add_(0, begins.cumsum(0) - 1, torch.ones_like(numbers))
@@ -94,8 +96,9 @@ class WidePass(FusedPrefill):
     def _most_bundles(self, rows: int) -> int:
         return -(-rows // TILE_TOKENS) + self._partings
 
-    def _units(self, launch: Launch, tokens: int) -> int:
-        return self._most_bundles(tokens) if launch.kind == "bundles" else tokens
+    def _attend(self, launch: Launch, operands: Sequence[Tensor], layer: int, form: Form) -> Tensor:
+        rows = len(operands[0])
+        return self._launch(launch, operands, rows, self._most_bundles(rows), layer)[0]
 
     def check(self) -> None:
         """Waits for the queued steps. Helper kernels have no faults of their own."""
@@ -124,7 +127,7 @@ def wide_passes(
     if not (helpers and helpers.info.beams and helpers.info.beams.wide_body):
         return {}
     shape = rows, runner.capacity.rows, artifact.max_context
-    wide = WidePass(artifact.graph, weights, cache, helpers, *shape, collectives)
-    if cuda_graphs and not artifact.graph.route:
+    wide = WidePass(artifact.graph, weights, cache, helpers, *shape, collectives, runner.products)
+    if cuda_graphs:
         wide.capture()
     return dict.fromkeys(sizes, wide)

@@ -8,10 +8,11 @@ from functools import cached_property
 from math import hypot, prod
 from typing import NamedTuple
 
+from adamk.artifact.helpers import activation_bytes, attention_bytes
 from adamk.graph import Graph, cost
 from adamk.graph.codecs import ELEMENT_BYTES
-from adamk.scheduling.rows import CHUNK_TOKENS, buckets_up_to
-from adamk.spec import GpuSpec, PrefillRates
+from adamk.scheduling.rows import CHUNK_TOKENS, LONG_CHUNK_TOKENS, buckets_up_to
+from adamk.spec import MOST_ROWS, GpuSpec, PrefillRates
 
 _LINK_SHARE = 0.5
 """Assumed: the share of a link's rate that prefill's collectives reach."""
@@ -28,6 +29,8 @@ class PrefillWork:
 
     graph: Graph
     gpu: GpuSpec
+    unpacked_bytes: int = 0
+    """As in the plan's memory."""
 
     @cached_property
     def ops(self) -> int:
@@ -94,12 +97,23 @@ def _pairs(tokens: int, window: int) -> int:
     return seen * (seen + 1) // 2 + (tokens - seen) * seen
 
 
+def long_chunk(graph: Graph, max_context: int, spare_bytes: int) -> int:
+    """The most tokens of one prompt in a pass while nothing decodes. Such a pass may take half of the spare memory."""
+    tokens = min(LONG_CHUNK_TOKENS, max_context)
+    needed = activation_bytes(graph, tokens) + attention_bytes(graph, tokens, MOST_ROWS, max_context)
+    return max(tokens, CHUNK_TOKENS) if 2 * needed <= spare_bytes else CHUNK_TOKENS
+
+
 class PrefillCost:
-    def __init__(self, work: PrefillWork, rates: PrefillRates, chunk_tokens: int = CHUNK_TOKENS) -> None:
+    def __init__(
+        self, work: PrefillWork, rates: PrefillRates, chunk_tokens: int = CHUNK_TOKENS, long_tokens: int = 0
+    ) -> None:
+        """One prompt takes up to `long_tokens` in a pass while nothing decodes."""
         self.work = work
         self.chunk_tokens = chunk_tokens
+        self.long_tokens = max(long_tokens, chunk_tokens)
         self.rates = rates
-        self._buckets = buckets_up_to(chunk_tokens)
+        self._buckets = buckets_up_to(self.long_tokens)
         self._padded: dict[int, float] = {}
 
     def pass_ms(self, spans: Sequence[Span]) -> float:
@@ -111,7 +125,7 @@ class PrefillCost:
 
     def prompt_ms(self, start: int, end: int) -> float:
         """Alone, in whole chunks."""
-        chunk = self.chunk_tokens
+        chunk = self.long_tokens
         return sum(self.pass_ms([(at, min(at + chunk, end))]) for at in range(start, end, chunk))
 
     def _padded_ms(self, tokens: int) -> float:

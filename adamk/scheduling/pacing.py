@@ -147,6 +147,8 @@ class Pacer:
     def room(self, prompts: Sequence[Prompt], slack_ms: float | None, step_ms: float) -> int:
         """The tokens that a pass may take now, of those prompts in turn. Without `slack_ms`, nothing decodes."""
         chunk_tokens, ratio = self.prefill.chunk_tokens, self._passes.ratio
+        if slack_ms is None and prompts:
+            chunk_tokens = max(min(prompts[0].end - prompts[0].start, self.prefill.long_tokens), chunk_tokens)
         spans = self.spans(prompts, chunk_tokens)
         wanted_ms = allowed_ms = self.pass_ms(spans)
         for count, prompt in enumerate(prompts[: len(spans) - 1], 1):

@@ -104,7 +104,7 @@ class Run:
         self._seats, self._pool = limit.rows, PagePool(it.pages)
         self._pacer = Pacer(it.prefill, it.step_ms, it.budget_ms, it.ttft_ms, lambda: self.now_ms / 1e3)
         self._scheduler = Scheduler(
-            self._pool, it.page_tokens, limit, it.prefill.chunk_tokens, False, it.short_context, pacer=self._pacer
+            self._pool, it.page_tokens, limit, it.prefill.long_tokens, False, it.short_context, pacer=self._pacer
         )
         self._loop = EngineLoop(self._scheduler, self, self._deliver)
         self._queued: deque[_Queued] = deque()

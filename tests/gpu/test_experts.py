@@ -17,7 +17,7 @@ from adamk.runtime.weights.given import random_weights
 from tests.bench.samples import interpreted_step
 from tests.gpt_oss import like_gpt_oss
 from tests.graphs import decoder, mixture, packed
-from tests.serving.helper_rig import PrefillRig, helpers_for
+from tests.serving.helper_rig import PrefillRig, assert_experts_need_no_unpacking, helpers_for
 
 pytestmark = pytest.mark.gpu
 
@@ -44,13 +44,19 @@ def test_grouped_products_match_float32_and_repeat(dtype, form):
         assert torch.equal(found, again)
 
 
-@pytest.mark.parametrize("form", [None, W4, "mxfp4"])
-def test_fused_prefill_matches_float32(form):
+@pytest.mark.parametrize(("form", "dtype"), [(None, "bf16"), (None, "fp16"), (W4, "bf16"), ("mxfp4", "bf16")])
+def test_fused_prefill_matches_float32_with_and_without_graphs(form, dtype):
     # Every expert is chosen, so no near-tie can part the results.
-    graph = in_format(mixture(decoder(layers=1), experts=4, top=4), form)
-    rig = PrefillRig(graph, DEVICE, helpers_for(graph, DEVICE), 80)
-    for counts in ([17, 3], [1, 0, 40]):
-        rig.assert_matches(counts)
+    graph = in_format(mixture(decoder(layers=1, dtype=dtype), experts=4, top=4), form)
+    helpers = helpers_for(graph, DEVICE)
+    assert_experts_need_no_unpacking(graph, DEVICE, helpers)
+    ways = {}, {"graphed": True}, {"graphed": True, "unpacked": True}
+    plain, graphed, copied = (PrefillRig(graph, DEVICE, helpers, 300, **way) for way in ways)
+    assert {16, 128} <= {tokens for tokens, _ in graphed.fused._graphs}
+    for counts in ([3], [17, 3], [1, 0, 90], [0, 250]):
+        assert torch.equal(plain.assert_matches(counts), graphed.assert_matches(counts))
+        assert torch.equal(plain.fused.expert_choices(), graphed.fused.expert_choices())
+        copied.assert_matches(counts)
 
 
 @pytest.mark.parametrize(("form", "batch"), [(None, 1), (None, 8), (W4, 1), ("mxfp4", 1)])

@@ -10,13 +10,15 @@ from adamk.measure.local import build_in_cache, local_deployment
 from adamk.runtime.device.megakernel import Megakernel
 from adamk.runtime.serving.api import Sampling
 from adamk.runtime.weights.given import random_weights
-from tests.graphs import decoder, packed
+from tests.gpt_oss import with_sinks
+from tests.graphs import decoder, packed, sandwiched, two_shapes
 from tests.models import FAMILIES
 from tests.serving import contract
 from tests.serving import helper_cases as cases
 from tests.serving.clients import serving
 from tests.serving.helper_rig import (
     PrefillRig,
+    assert_a_nan_stays_in_its_sequence,
     assert_few_tokens_need_no_unpacking,
     assert_unpacks_exactly,
     helpers_for,
@@ -34,6 +36,14 @@ PACKED_SHAPES = {
     "packed-qwen3-1.7b": packed(REAL_SHAPES["qwen3-1.7b"], "int4/g128/asym/fp16", down_proj="fp8/g128/sym/fp32"),
 }
 SHAPES = REAL_SHAPES | PACKED_SHAPES
+LONG = {
+    "heads of 128": decoder(heads=8, kv_heads=2, head_dim=128),
+    "heads of 96, fp16": decoder(heads=2, kv_heads=2, head_dim=96, dtype="fp16"),
+    "heads of 256, an FP8 cache": decoder(head_dim=256).with_cache_scales((0.3, 0.02), (0.04, 1.7)),
+    "sinks, a window": with_sinks(decoder(head_dim=64, windows=[128, 0])),
+    "soft caps, a window": sandwiched(decoder(head_dim=256, head_norm=True, windows=[700, 0])),
+    "heads of 512": two_shapes(),
+}
 
 
 def build_tiny(folder, device, *more):
@@ -132,6 +142,32 @@ def test_graphed_prefill_of_a_real_layer_matches_float32_and_the_plain_one(name)
     plain, graphed = (PrefillRig(SHAPES[name], "cuda", real_helpers(name), 1024, 32, on) for on in (False, True))
     for counts in ([64], [0, 1024], [300, 0, 7], [1, 0, 1], [600, 0, 129]):
         assert torch.equal(plain.assert_matches(counts), graphed.assert_matches(counts))
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_long_and_shared_prompts_match_float32_with_and_without_graphs(name):
+    helpers = helpers_for(LONG[name], "cuda", 32)
+    rigs = [PrefillRig(LONG[name], "cuda", helpers, 14000, 32, on, chunk=4096) for on in (False, True)]
+    passes = [1024], [3072], [4000], [96, 0, 200], [4096], [1500], [30, 140, 9], [1], [5, 1100, 500]
+    for counts in passes:
+        for rig in rigs if counts == [30, 140, 9] else ():
+            rig.share(5312)
+        assert torch.equal(*(rig.assert_matches(counts) for rig in rigs))
+    if not rigs[0].forms[0].scored_keys:
+        assert any(it.pieces for it in rigs[0].forms) == (torch.cuda.get_device_capability() >= (9, 0))
+
+
+@pytest.mark.parametrize("case", ["rearranged", "soft caps, two ropes"])
+def test_a_nan_stays_in_its_sequence(case):
+    graph = cases.PREFILLS[case][0]
+    assert_a_nan_stays_in_its_sequence(graph, "cuda", helpers_for(graph, "cuda"), graphed=True)
+
+
+@pytest.mark.parametrize("name", PACKED_SHAPES)
+def test_unpacked_copies_match_float32(name):
+    rig = PrefillRig(SHAPES[name], "cuda", real_helpers(name), 1024, 32, graphed=True, unpacked=True)
+    for counts in ([9], [60], [300, 0, 7]):
+        rig.assert_matches(counts)
 
 
 @pytest.mark.parametrize("name", REAL_SHAPES)

@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import torch
 
-from adamk.artifact.helpers import Tile
+from adamk.artifact.helpers import FRESH_CONTEXT, GatherArguments
 from adamk.graph.codecs.fp8_cache import Fp8Cache
 from tests.graphs import decoder, sandwiched, two_shapes
 from tests.kernels import trees
@@ -82,32 +82,31 @@ def assert_a_chain_gives_the_bits_of_plain_steps(rig):
 
 
 def assert_every_number_is_rounded_as_in_pytorch(device):
-    """Prefill's kernels store each bf16 number as a value, and then read it as the only token of a sequence."""
+    """Prefill's kernels store each bf16 number as a value, and then gather it."""
     size, codec = 256, Fp8Cache(0.25)
     graph = decoder(heads=1, kv_heads=1, head_dim=size, layers=1).with_cache_scales((1,), (codec.scale,))
     helpers = helpers_for(graph, device)
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(torch.bfloat16).view(size, size)
-    zeros, queries, mixed = (torch.zeros_like(values) for _ in range(3))
+    zeros, queries, keys, gathered = (torch.zeros_like(values) for _ in range(4))
     pages = torch.arange(size, dtype=torch.int32, device=device)
     given = {
-        "tiles": pages.new_tensor([Tile(page, 1, 0, page) for page in range(size)]),
-        "tables": pages,
+        "count": pages.new_tensor([size]),
         "places": pages * 16,
         "positions": pages * 0,
         **{
             name: torch.zeros((size, 16, size), dtype=torch.float8_e4m3fn, device=device) for name in ("keys", "values")
         },
     }
-    context = {name: it.data_ptr() for name, it in given.items()} | {"layer": 0, "window": 0, "lengths": 0}
+    context = {name: it.data_ptr() for name, it in given.items()} | {"layer": 0, "lengths": 0}
+    context |= dict.fromkeys(FRESH_CONTEXT, 0) | dict.fromkeys(("pitch0", "pitch1", "pitch2"), size)
     launches = {launch.kind: launch for launch in helpers.info.prefill.body}
-    for kind, blocks, tensors in (
-        ("heads", size, (zeros, zeros, values, queries)),
-        ("attention", size // 4, (queries, mixed)),
-    ):
-        launch = launches[kind]
-        arguments = [*(it.data_ptr() for it in tensors), *map(context.get, launch.context)]
-        helpers.load(launch.entry, launch.smem_bytes).launch(blocks, launch.threads, arguments)
+    heads, gather = launches["heads"], launches["gathered"]
+    arguments = [*(it.data_ptr() for it in (zeros, zeros, values, queries)), *map(context.get, heads.context)]
+    helpers.load(heads.entry, 0).launch(size, heads.threads, arguments)
+    read = map(context.get, ("keys", "values", "places", "count"))
+    arguments = GatherArguments(*read, keys.data_ptr(), gathered.data_ptr(), layer=0, blocks=3)
+    helpers.load(gather.entry, 0).launch(arguments.blocks, gather.threads, arguments)
     expected = codec.encode(values)
     assert torch.equal(expected.isnan(), ~(values.float() / codec.scale).isfinite())
-    for got, wanted in ((given["values"][:, 0], expected), (mixed, codec.decode(expected, torch.bfloat16))):
+    for got, wanted in ((given["values"][:, 0], expected), (gathered, codec.decode(expected, torch.bfloat16))):
         torch.testing.assert_close(got.float(), wanted.float(), rtol=0, atol=0, equal_nan=True)

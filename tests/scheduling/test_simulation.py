@@ -101,6 +101,21 @@ def test_a_long_prompt_comes_in_passes_that_are_sized_by_their_time(slo, most_ms
     assert run.outcomes[0].times["tpot_ms"] <= (slo.tpot_ms if slo else inf) and run.outcomes[1].last < inf
 
 
+def test_only_a_long_prompt_that_has_the_card_to_itself_takes_long_passes(monkeypatch):
+    def passes(*arrivals):
+        run, sizes = Run(replica(context=16384, prefill=PrefillCost(PREFILL.work, PREFILL.rates, 1024, 4096))), []
+        launch = run._pacer.launch
+        run._pacer.launch = lambda step: (sizes.append(sum(len(it.tokens) for it in step.rows)), launch(step))
+        run.coming = deque((0, arrival) for arrival in arrivals)
+        while run.turn():
+            pass
+        return list(filter(None, sizes))
+
+    assert passes(Arrival(0, 9000, 2)) == [4096, 4096, 808]
+    assert max(passes(*[Arrival(0, 512, 1)] * 8)) == 1024
+    assert max(passes(Arrival(0, 10, 3000), Arrival(0, 9000, 2))) == 1024
+
+
 def test_an_idle_replica_admits_what_cannot_meet_the_slo_and_a_busy_one_judges_its_wait():
     outcomes = replica(CHAT, 2, 16384).at_rate(at([0, 1, 2500, 2501], 16000, 300), 1000)
     assert [it.last < inf for it in outcomes] == [True, False, True, False]

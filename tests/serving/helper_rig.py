@@ -7,11 +7,14 @@ from types import SimpleNamespace
 
 import torch
 
-from adamk.graph.codecs.packing import Quantised, dequantise, pack
+from adamk.graph.codecs.packing import Quantised, dequantise, pack, unpack
+from adamk.graph.ops import ExpertProduct
+from adamk.graph.ops.expert_products import sort_choices
 from adamk.passes.codegen.nvrtc import compile_cubin
 from adamk.passes.helpers.build import generate
 from adamk.runtime.device.helper_kernels import Helpers
-from adamk.runtime.device.prefill import FusedPrefill, Products
+from adamk.runtime.device.prefill import FusedPrefill
+from adamk.runtime.device.products import Products
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.serving.sampler import Sampler
@@ -22,11 +25,13 @@ from adamk.scheduling.sequences import CheckedRequest, SequenceState
 from tests.emulator import EmulatedLauncher, compile_for_host
 from tests.graph.test_fp4 import any_matrix
 from tests.kernels.rig import distance
+from tests.serving import library_stand_in
 
 
 def helpers_for(graph, device, page_tokens=16, beam_width=None):
     program = generate(graph, page_tokens, beam_width)
     if device == "cpu":
+        library_stand_in.install()
         # The emulator calls every kernel's entry `launch`.
         renamed = re.sub(r"(?m)^namespace in_(\w+)", r"#undef launch\n#define launch launch_\1\n\g<0>", program.source)
         library = compile_for_host(replace(program, source=renamed))
@@ -82,12 +87,42 @@ def assert_few_tokens_need_no_unpacking(graph, device, helpers):
         torch.testing.assert_close(got.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=2e-5, msg=name)
 
 
+def assert_experts_need_no_unpacking(graph, device, helpers, counts=(1, 20, 150)):
+    """As `assert_few_tokens_need_no_unpacking`. The first expert gets most of the tokens, and the second none."""
+    weights, dtype = random_weights(graph, device), torch_dtype(graph.dtype)
+    generator, products = torch.Generator().manual_seed(0), Products(graph, helpers, torch.device(device))
+    products.unpack, products._groups = None, False
+    stacks = [op.weights for op in graph.layer(0) if op.is_a(ExpertProduct)]
+    for (stack, *biases), choices, uses in zip(stacks, counts, (1, 2, 3), strict=True):
+        name, (experts, _, columns) = stack.in_layer(0), stack.shape
+        chosen = torch.randint(-experts, experts, (choices,), generator=generator).to(device)
+        chosen[chosen < 2] = 0
+        x = torch.randn((choices // uses, columns), generator=generator).to(device, dtype)
+        form, bias = graph.formats().get(name), weights[biases[0].in_layer(0)] if biases else None
+        matrices = unpack(weights[name], form, stack.shape, dtype) if form else weights[name]
+        exact = torch.einsum("erc,tc->etr", matrices.double(), x.double().repeat_interleave(uses, dim=0))
+        exact = exact[chosen, range(choices)] + (bias[chosen] if biases else 0)
+        got = products.experts(name, x, uses, sort_choices(chosen, experts), weights[name], bias)
+        torch.testing.assert_close(got.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=2e-5, msg=name)
+
+
+def assert_a_nan_stays_in_its_sequence(graph, device, helpers, graphed=False):
+    """In its values alone, which the other rows of a scored pass multiply by 0."""
+    rig = PrefillRig(graph, device, helpers, 80, graphed=graphed)
+    rig.assert_matches([5, 5, 5])
+    rows = [Row(rig.prompts[index][5:8], 5, rig.tables[index]) for index in range(3)]
+    sound = rig.fused.forward(rows).clone()
+    rig.caches[0].values[-1][rig.tables[1][0], 0, 4, 9] = torch.nan
+    spoilt = rig.fused.forward(rows)
+    assert spoilt[1].isnan().all() and torch.equal(spoilt[::2], sound[::2])
+
+
 class PrefillRig:
     """Up to three sequences over shuffled pages, with NaN in every seat that none has written."""
 
     ROWS = 3
 
-    def __init__(self, graph, device, helpers, context, page_tokens=16, graphed=False):
+    def __init__(self, graph, device, helpers, context, page_tokens=16, graphed=False, unpacked=False, chunk=None):
         generator = torch.Generator().manual_seed(0)
         width = -(-context // page_tokens)
         pages = self.ROWS * width + 2
@@ -100,12 +135,22 @@ class PrefillRig:
             for pool in pools_of(cache):
                 pool.fill_(torch.nan)
         fused, plain, exact = self.caches
-        self.fused = FusedPrefill(graph, weights, fused, helpers, context, self.ROWS, context)
+        self.fused = FusedPrefill(graph, weights, fused, helpers, chunk or context, self.ROWS, context)
+        if unpacked:
+            self.fused.products.keep_unpacked(weights, graph.formats())
         if graphed:
             self.fused.capture()
         floats = {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in weights.items()}
         self.references = Interpreter(graph, weights, plain), Interpreter(graph, floats, exact)
-        self.filled = [0] * self.ROWS
+        self.filled, self.forms = [0] * self.ROWS, []
+        """The second has the form of each pass that was queued."""
+        queue = self.fused._queue
+        self.fused._queue = lambda tokens, form: self.forms.append(form) or queue(tokens, form)
+
+    def share(self, tokens):
+        """The second sequence reuses so many of the first one's tokens, in whole pages."""
+        pages = tokens // self.caches[0].page_tokens
+        self.tables[1][:pages], self.filled[1] = self.tables[0][:pages], tokens
 
     def assert_matches(self, counts, following=2):
         """One pass, which takes each sequence on by its count: the logits, and exactly which seats were written."""

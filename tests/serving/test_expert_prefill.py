@@ -1,37 +1,60 @@
 """A mixture's prefill between the helper kernels, on the emulator."""
 
+from functools import cache
+
 import pytest
 import torch
 
 from adamk.artifact import helpers
 from adamk.graph.ops.expert_products import route
-from adamk.runtime.device import prefill
+from adamk.runtime.device import prefill, products
 from adamk.scheduling.rows import Row
 from tests.gemma4 import gemma4
 from tests.gpt_oss import like_gpt_oss
 from tests.graphs import decoder, mixture, packed, sigmoid_routed
-from tests.serving.helper_rig import PrefillRig, helpers_for
+from tests.serving.helper_rig import PrefillRig, assert_experts_need_no_unpacking, helpers_for
 
 # Every expert is chosen, so no near-tie can part the results.
 GRAPH = mixture(decoder(hidden=72, inner=128, head_dim=16, layers=1), experts=3, top=3, normalise=0)
 
 
-@pytest.mark.parametrize(
-    "graph",
-    [
-        GRAPH,
-        packed(sigmoid_routed(GRAPH), "int4/g32/asym/fp16", router=None),
-        packed(like_gpt_oss(GRAPH), "mxfp4", router=None),
-        gemma4(decoder(hidden=72, inner=40, head_dim=16, layers=1), experts=3, top=3),
-    ],
-    ids=["bf16", "packed, sigmoid", "gpt-oss", "gemma4"],
-)
-def test_prefill_matches_float32(graph, monkeypatch):
+GRAPHS = {
+    "bf16": GRAPH,
+    "packed, sigmoid": packed(sigmoid_routed(GRAPH), "int4/g32/asym/fp16", router=None),
+    "gpt-oss": packed(like_gpt_oss(GRAPH), "mxfp4", router=None),
+    "gemma4": gemma4(decoder(hidden=72, inner=40, head_dim=16, layers=1), experts=3, top=3),
+}
+
+
+@cache
+def helpers_of(case):
+    return helpers_for(GRAPHS[case], "cpu")
+
+
+@pytest.mark.parametrize("case", GRAPHS)
+def test_prefill_matches_float32(case, monkeypatch):
+    """The first pass is short enough for the helper's product, and only it can be in a CUDA graph."""
     monkeypatch.setattr(helpers, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(products, "_FUSED_CHOICES", 16)
     assert helpers.unpacked_experts((3, 128, 72)) == 2
-    kernels = helpers_for(graph, "cpu")
-    assert {"route", "expert_linear", "expert_sum"} <= {step.kind for step in kernels.info.prefill.body}
-    PrefillRig(graph, "cpu", kernels, 80).assert_matches([17, 3])
+    assert {"route", "expert_linear", "expert_sum"} <= {step.kind for step in helpers_of(case).info.prefill.body}
+    rig = PrefillRig(GRAPHS[case], "cpu", helpers_of(case), 80)
+    assert [rig.fused.products.waits_for_host(tokens) for tokens in (16, 32)] == [False, True]
+    for counts in ([4, 3], [17, 3]):
+        rig.assert_matches(counts)
+        assert torch.equal(rig.fused.expert_choices().sort().values, rig.references[0].expert_choices().sort().values)
+
+
+def test_unpacked_stacks_serve_a_long_pass(monkeypatch):
+    monkeypatch.setattr(products, "_FUSED_CHOICES", 16)
+    rig = PrefillRig(GRAPHS["gpt-oss"], "cpu", helpers_of("gpt-oss"), 80, unpacked=True)
+    rig.fused.products.unpack = None
+    rig.assert_matches([17, 3])
+
+
+@pytest.mark.parametrize("case", ["bf16", "packed, sigmoid", "gpt-oss"])
+def test_the_experts_kernel_needs_no_unpacking(case):
+    assert_experts_need_no_unpacking(GRAPHS[case], "cpu", helpers_of(case))
 
 
 def test_padding_is_routed_alike_whatever_fresh_memory_holds(monkeypatch):

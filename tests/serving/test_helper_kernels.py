@@ -3,12 +3,17 @@
 from functools import cache
 
 import pytest
+import torch
 
 from adamk.artifact import helpers
+from adamk.runtime.device import attention, library
+from adamk.runtime.device.attention import Form
 from tests.graphs import decoder, packed
 from tests.serving import helper_cases as cases
+from tests.serving import library_stand_in
 from tests.serving.helper_rig import (
     PrefillRig,
+    assert_a_nan_stays_in_its_sequence,
     assert_few_tokens_need_no_unpacking,
     assert_unpacks_exactly,
     helpers_for,
@@ -33,6 +38,73 @@ def test_prefill_matches_float32(case):
     rig = PrefillRig(graph, "cpu", helpers_of(case), 80, page_tokens)
     for counts in passes:
         rig.assert_matches(counts)
+
+
+@pytest.mark.parametrize(("case", "cudnn"), [("an FP8 cache", False), ("4-bit floats, sinks", True)])
+def test_a_shared_start_is_attended_to_apart(case, cudnn, monkeypatch):
+    """Each case also has a window, which shares nothing. The last two passes are shared by two rows of three."""
+    for module in (helpers, attention):
+        monkeypatch.setattr(module, "CUDNN_QUERIES", 8)
+        monkeypatch.setattr(module, "CUDNN_PIECES", (16, 8))
+    monkeypatch.setattr(attention, "_FEWEST_SHARED", 16)
+    monkeypatch.setattr(attention, "_SHORT_TOKENS", 0)
+    monkeypatch.setattr(attention, "_RUN_TOKENS", 8)
+    monkeypatch.setattr(library, "gains_by_cudnn", lambda device: cudnn)
+    rig = PrefillRig(cases.PREFILLS[case][0], "cpu", helpers_of(case), 80)
+    for counts in ([24], [11], [9]):
+        rig.assert_matches(counts)
+    rig.share(32)
+    rig.assert_matches([2, 3, 3])
+    rig.assert_matches([2, 9, 3])
+    assert rig.fused._attention._views[0].words["sharers"].tolist() == [0, 11]
+    lone, later = [Form(lone=True), Form(lone=True, pieces=(16, 8))], Form(pieces=(16, 16))
+    by_cudnn, by_flash = [*lone, later, Form(shares=True), later], [Form()] * 3 + [Form(shares=True)] * 2
+    assert rig.forms == (by_cudnn if cudnn else by_flash)
+
+
+def test_cudnn_is_not_used_if_it_fails_or_disagrees(monkeypatch):
+    def failing(*given):
+        raise RuntimeError("cuDNN Frontend error: No execution plans support the graph.")
+
+    library_stand_in.install()
+    given, real = (torch.empty(8, 4, 16), torch.empty(16, 2, 16), [(8, 16, False), (8, 8, True)]), library.by_cudnn
+    assert library.prepare_cudnn(*given)
+    for wrong in (failing, lambda *it: real(*it[:4]), lambda *it: real(*it)._replace(sums=real(*it).sums.roll(1, 1))):
+        monkeypatch.setattr(library, "by_cudnn", wrong)
+        assert not library.prepare_cudnn(*given)
+
+
+def test_rows_with_more_keys_than_can_be_gathered_take_several_passes(monkeypatch):
+    case = "Mamba-2 and a norm in groups"
+    monkeypatch.setattr(helpers, "_GATHERED_BYTES", 1)
+    rig = PrefillRig(cases.PREFILLS[case][0], "cpu", helpers_of(case), 40)
+    rig.assert_matches([19, 18, 3])
+    rig.assert_matches([4, 5, 2])
+    assert len(rig.forms) == 3
+
+
+def test_scores_that_outgrow_their_memory_are_worked_out_in_rectangles(monkeypatch):
+    case = "soft caps, two ropes"
+    monkeypatch.setattr(attention, "MOST_SCORES", 4 * 16 * 16)
+    rig = PrefillRig(cases.PREFILLS[case][0], "cpu", helpers_of(case), 80)
+    for counts in ([9, 7], [21, 0, 3], [2, 1, 1]):
+        rig.assert_matches(counts)
+        for queries, keys in rig.fused._attention._views[0].rectangles:
+            assert (queries.stop - queries.start) * (keys.stop - keys.start) <= 16 * 16
+    assert [form.scored_keys for form in rig.forms] == [16, None, None]
+
+
+@pytest.mark.parametrize("case", ["rearranged", "soft caps, two ropes"])
+def test_a_nan_stays_in_its_sequence(case):
+    assert_a_nan_stays_in_its_sequence(cases.PREFILLS[case][0], "cpu", helpers_of(case))
+
+
+@pytest.mark.parametrize("case", ["packed, reordered", "4-bit floats, sinks", "packed, fp16"])
+def test_with_unpacked_copies_a_pass_unpacks_nothing_and_neighbours_are_one_matrix(case):
+    rig = PrefillRig(cases.PACKED[case], "cpu", helpers_of(case), 80, unpacked=True)
+    rig.fused.products.unpack = None
+    rig.assert_matches([14, 7])
+    assert any(rig.fused.products._joins.values())
 
 
 def test_a_prompts_scores_match_float32():

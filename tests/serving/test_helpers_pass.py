@@ -34,9 +34,9 @@ def test_an_artifact_gets_the_cubin_its_source_and_its_description(graph, card, 
     assert {"source/helpers.cu", "source/ops/sampler.cuh"} <= set(artifact.folder.blobs)
 
 
-def test_a_layer_is_seven_products_and_six_kernels():
+def test_a_layer_is_seven_products_attention_and_four_kernels():
     kinds = [step.kind for step in generate(QWEN3_SMALL, 32).info.prefill.body]
-    assert (kinds.count("linear"), len(kinds)) == (7, 13)
+    assert (kinds.count("linear"), len(kinds)) == (7, 12)
 
 
 def test_the_buffer_for_unpacking_holds_the_largest_matrix_up_to_a_bound():

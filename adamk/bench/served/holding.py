@@ -81,6 +81,7 @@ def highest_rate(server: Served, artifact: Artifact, seconds: float) -> HighestR
     found = capacity_of(server, arrivals, slo, _PRECISION, _FALLS)
     target = Target(artifact.gpu, artifact.graph.dtype, batch.sizes, artifact.max_context, batch.page_tokens)
     target = replace(target, tuning=deployment.search.record, cache_tokens=batch.cache_tokens)
+    target = replace(target, packing=deployment.model.packing)
     kernels = [KernelTime(it.batch, it.context, it.predicted_ms) for it in plan.variants if it.batch in batch.sizes]
     predicted = Server(artifact.graph, target, slo, kernels, plan.calibrated, spares=False).capacity(count)
     return HighestRate(found[0] if found else None, predicted.requests_per_s if predicted else None, len(arrivals))

@@ -31,6 +31,7 @@ _STRICT = "ADAMK_STRICT"
 _BUILT_IN_ONLY = (
     "max_queue", "max_body_bytes", "drain_seconds", "choice_list", "no_request_log", "max_batch", "cache_tokens",
     "chunk_tokens", "stall_seconds", "no_prefix_reuse", "no_cuda_graphs", "share_prefixes", "upload_seconds",
+    "long_chunk_tokens",
     "max_idle_connections",
 )  # fmt: skip
 

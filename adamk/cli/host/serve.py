@@ -76,6 +76,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--max-batch", type=_COUNT, metavar="N", help="default: the largest batch that meets the artifact's SLO")
     add("--cache-tokens", type=_COUNT, metavar="N", help="the KV pool's size (default: a full batch, and prefixes)")
     add("--chunk-tokens", type=_COUNT, metavar="N", help="the most prompt tokens in one pass of prefill")
+    add("--long-chunk-tokens", type=_COUNT, metavar="N", help="the same for one prompt, while nothing decodes")
     add("--stall-seconds", type=seconds, metavar="S", help="a step that takes longer fails the server")
     add(
         "--share-prefixes",
@@ -130,7 +131,7 @@ def _options_of(args: Namespace) -> Options:
     given = {
         "max_queue": _limit(args, "max_queue"), "max_batch": args.max_batch, "cache_tokens": args.cache_tokens,
         "chunk_tokens": args.chunk_tokens, "stall_s": args.stall_seconds, "prefix_reuse": not args.no_prefix_reuse,
-        "cuda_graphs": not args.no_cuda_graphs,
+        "cuda_graphs": not args.no_cuda_graphs, "long_chunk_tokens": args.long_chunk_tokens,
     }  # fmt: skip
     return Options(**{name: value for name, value in given.items() if value is not None})
 

@@ -119,6 +119,8 @@ def print_plan(plan: Plan) -> None:
         field("", f"recurrent state {size(memory.state_bytes)}")
     if memory.packed_bytes:
         field("", f"losslessly packed copies {size(memory.packed_bytes)}, beside the weights that prefill reads")
+    if memory.unpacked_bytes:
+        field("", f"where it is free, {size(memory.unpacked_bytes)} more for the 16-bit copies that prefill reads")
     if memory.draft_bytes:
         field("", f"the draft's weights and KV cache {size(memory.draft_bytes)}")
     print_engines(plan)

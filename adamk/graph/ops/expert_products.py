@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,22 +40,42 @@ class PackedStack:
 Stack = Tensor | PackedStack
 
 
+class Sorting(NamedTuple):
+    """A layer's choices, sorted by expert."""
+
+    experts: Tensor
+    order: Tensor
+    """Each one's number among the tokens' choices, end to end."""
+    ends: Tensor
+    """For each expert."""
+
+
 def expert_linear(x: Tensor, route: Tensor, stack: Stack, bias: Tensor | None = None) -> Tensor:
     top = route.shape[1] // 2
-    return _products(x, top, route[:, :top], stack, bias).view(len(x), -1)
+    return sorted_products(x, top, sort_choices(route[:, :top], stack.shape[0]), stack, bias).view(len(x), -1)
 
 
 def expert_sum(x: Tensor, route: Tensor, stack: Stack, bias: Tensor | None = None) -> Tensor:
-    chosen, weights = route.chunk(2, dim=1)
-    parts = _products(x.reshape(chosen.numel(), -1), 1, chosen, stack, bias).view(*chosen.shape, -1)
-    return (parts * weights[..., None]).sum(1).to(x.dtype)
+    sorting = sort_choices(route.chunk(2, dim=1)[0], stack.shape[0])
+    return weighted_sum(sorted_products(x.reshape(len(sorting.order), -1), 1, sorting, stack, bias), route)
 
 
-def _products(x: Tensor, uses: int, chosen: Tensor, stack: Stack, bias: Tensor | None) -> Tensor:
-    """A row for each choice. Each row of x serves `uses` choices in turn."""
+def weighted_sum(parts: Tensor, route: Tensor) -> Tensor:
+    """From a row for each choice to one for each token."""
+    weights = route.chunk(2, dim=1)[1]
+    return (parts.view(*weights.shape, -1) * weights[..., None]).sum(1).to(parts.dtype)
+
+
+def sort_choices(chosen: Tensor, count: int) -> Sorting:
+    """Among so many experts."""
     experts, order = chosen.flatten().int().sort(stable=True)
-    numbers = torch.arange(stack.shape[0], dtype=torch.int32, device=x.device)
-    ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
+    numbers = torch.arange(count, dtype=torch.int32, device=chosen.device)
+    return Sorting(experts, order, torch.searchsorted(experts, numbers, right=True, out_int32=True))
+
+
+def sorted_products(x: Tensor, uses: int, sorting: Sorting, stack: Stack, bias: Tensor | None) -> Tensor:
+    """A row for each choice. Each row of x serves `uses` choices in turn."""
+    experts, order, ends = sorting
     rows = x.index_select(0, order // uses)
     products = _grouped(rows, stack, ends) if isinstance(stack, Tensor) else _in_pieces(rows, stack, ends)
     if bias is not None:

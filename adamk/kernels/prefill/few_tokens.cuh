@@ -6,6 +6,25 @@
 #pragma once
 #include "prefill/unpack.cuh"
 
+// Adds a record of each slab times the tokens. `input(octet, column)` gives 8 columns of this lane's token of an octet.
+template <class Type, class Weights, int SLABS, int OCTETS, class Input>
+DEV void add_record(float (&c)[SLABS / 2][OCTETS][4], const Weights (&weights)[SLABS], int record, Input input) {
+#pragma unroll
+  for (int run = 0; run < RECORD_RUNS; run++) {
+    uint4 x[OCTETS];
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; octet++) x[octet] = input(octet, record * RECORD_COLUMNS + run * RUN_COLUMNS + lane_index() % 4 * 8);
+#pragma unroll
+    for (int pair = 0; pair < SLABS / 2; pair++) {
+      uint4 upper = weights[2 * pair].run(run), lower = weights[2 * pair + 1].run(run);
+#pragma unroll
+      for (int octet = 0; octet < OCTETS; octet++) Type::mma(c[pair][octet], {upper.x, lower.x, upper.y, lower.y}, x[octet].x, x[octet].y);
+#pragma unroll
+      for (int octet = 0; octet < OCTETS; octet++) Type::mma(c[pair][octet], {upper.z, lower.z, upper.w, lower.w}, x[octet].z, x[octet].w);
+    }
+  }
+}
+
 // A token's sums lie STRIDE apart.
 template <class F, class Type, int WARPS, int SLABS, int TOKENS, int STRIDE, class Arguments>
 DEV void multiply_records(const Arguments& args) {
@@ -23,22 +42,10 @@ DEV void multiply_records(const Arguments& args) {
     RecordWeights<F, Type> weights[SLABS];
 #pragma unroll
     for (int slab = 0; slab < SLABS; slab++) weights[slab].load(packed + least(slab, slabs - 1) * slab_bytes + record * F::RECORD_BYTES);
-#pragma unroll
-    for (int run = 0; run < RECORD_RUNS; run++) {
-      int column = record * RECORD_COLUMNS + run * RUN_COLUMNS + lane % 4 * 8;
-      uint4 x[OCTETS] = {};
-#pragma unroll
-      for (int octet = 0; octet < OCTETS; octet++)
-        if (int token = octet * 8 + lane / 4; token < tokens && column < columns) x[octet] = read_only<uint4>(args.x + (token * columns + column) * 2);
-#pragma unroll
-      for (int pair = 0; pair < SLABS / 2; pair++) {
-        uint4 upper = weights[2 * pair].run(run), lower = weights[2 * pair + 1].run(run);
-#pragma unroll
-        for (int octet = 0; octet < OCTETS; octet++) Type::mma(c[pair][octet], {upper.x, lower.x, upper.y, lower.y}, x[octet].x, x[octet].y);
-#pragma unroll
-        for (int octet = 0; octet < OCTETS; octet++) Type::mma(c[pair][octet], {upper.z, lower.z, upper.w, lower.w}, x[octet].z, x[octet].w);
-      }
-    }
+    add_record<Type>(c, weights, record, [&](int octet, int column) {
+      int token = octet * 8 + lane / 4;
+      return token < tokens && column < columns ? read_only<uint4>(args.x + (token * columns + column) * 2) : uint4{};
+    });
   }
 
   auto sum = [](int warp, int token, int row) -> float& { return *shared<float>(((warp * TOKENS + token) * STRIDE + row) * 4); };

@@ -11,8 +11,8 @@ template <class Type, int WIDTH, int THREADS, int BLOCKS> struct TokenRow {
   static DEV int token() { return sm_index() / BLOCKS; }
   static DEV int column(int run) { return ((run * BLOCKS + sm_index() % BLOCKS) * THREADS + thread_index()) * RUN; }
 
-  static DEV TokenRow load(u64 rows, int row = token()) {
-    return gather([&](int column) { return rows + ((u64)row * WIDTH + column) * 2; });
+  static DEV TokenRow load(u64 rows, int row = token(), u64 pitch = WIDTH) {
+    return gather([&](int column) { return rows + (row * pitch + column) * 2; });
   }
 
   // In every column, from rows that have only one.

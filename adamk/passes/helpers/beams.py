@@ -8,7 +8,7 @@ from adamk.graph import Graph, Op
 from adamk.graph.ops.attention import LARGEST_WHOLE_HEAD
 from adamk.ir.layout import LANES
 from adamk.passes.codegen.symbols import block, constants
-from adamk.passes.helpers.launches import attention_shape
+from adamk.passes.helpers.attention import attention_shape
 from adamk.passes.helpers.source import REDUCTION_BYTES, Source, arguments_of, kernel
 from adamk.spec import MOST_ROWS, WIDEST_BEAM
 
@@ -29,10 +29,10 @@ def generate_beam_kernels(
     ]
     body, attentions = [], dict[str, Source]()
     for launch in prefill.body if prefill and width > MOST_ROWS and not graph.recurrences else ():
-        if launch.kind == "attention":
+        if launch.kind == "gathered":
             op = next(op for op in graph.blocks[launch.block] if op.output in launch.outputs)
             bundled, attentions[launch.entry] = _by_bundles(launch, op, graph.dtype.capitalize(), page_tokens)
-        body.append(bundled if launch.kind == "attention" else launch)
+        body.append(bundled if launch.kind == "gathered" else launch)
     return BeamKernels(totals, choice, tuple(body)), [*sources, *attentions.values()]
 
 
@@ -49,7 +49,8 @@ def _by_bundles(attention: Launch, op: Op, kind: str, page_tokens: int) -> tuple
         attention,
         kind="bundles",
         context=_CONTEXT,
-        entry=f"wide_{attention.entry}",
+        entry=attention.entry.replace("gather_keys", "attend_bundles"),
+        second_entry="",
         threads=block_heads * _SPLITS * LANES,
         blocks=parts * heads // block_heads,
         smem_bytes=block_heads * (_SPLITS - 1) * LANES * (size // parts // 2 + 4) * 4,

@@ -1,18 +1,25 @@
 """Cuts a graph into what prefill launches: products, and a generated kernel for all that lies between them."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
-from adamk.artifact.helpers import Launch, LaunchKind, Prefill
+from adamk.artifact.helpers import FRESH_CONTEXT, Launch, LaunchKind, Prefill
 from adamk.graph import CARRIED, Graph, Op, Weight
 from adamk.graph.ops import Collective, Elementwise, Norm, Product, Recurrent, Route, Selection
-from adamk.graph.ops.attention import LARGEST_WHOLE_HEAD
 from adamk.ir.layout import LANES
-from adamk.passes.codegen.symbols import Tables, block, constants, optional_real, real
+from adamk.passes.codegen.symbols import Tables, block
+from adamk.passes.helpers.attention import attention_kernels, cache_scales
 from adamk.passes.helpers.recurrence import delta_kernels
-from adamk.passes.helpers.source import REDUCTION_BYTES, Source, arguments_of, generate_unpackers, kernel
+from adamk.passes.helpers.source import (
+    REDUCTION_BYTES,
+    Source,
+    arguments_of,
+    generate_experts,
+    generate_unpackers,
+    kernel,
+)
 
 _WARPS = 4
 """In a block that works on heads."""
@@ -49,7 +56,15 @@ class Attention:
     """For q, k and v."""
 
 
-Group = Op | Rows | Attention
+@dataclass(frozen=True)
+class Added:
+    """A block's last matrix, and the add that joins its product to the residual. One library call does both."""
+
+    linear: Op
+    add: Op
+
+
+Group = Op | Rows | Attention | Added
 """A bare op is left to PyTorch, unless it is recurrent."""
 
 
@@ -87,6 +102,10 @@ def groups_of(ops: Sequence[Op]) -> list[Group]:
         else:
             raise UncoveredError(op.output)
     flush([ops[-1].output])
+    match groups:
+        case [*others, Op(kind="linear", weights=[_]) as linear, Rows(ops=[Op(kind="add") as add])]:
+            if add.inputs.count(linear.output) == 1 and not set(add.inputs) & set(linear.inputs):
+                return [*others, Added(linear, add)]
     return groups
 
 
@@ -105,7 +124,7 @@ def _with_chains(attention: Op, ops: Sequence[Op]) -> Attention:
     return Attention(attention, tuple(chains))
 
 
-Generated = tuple[Launch, Source | None]
+Generated = tuple[Launch, Sequence[Source]]
 
 
 def generate_prefill(graph: Graph, page_tokens: int) -> tuple[Prefill, list[Source]]:
@@ -119,11 +138,15 @@ def generate_prefill(graph: Graph, page_tokens: int) -> tuple[Prefill, list[Sour
             return [_rows(group, f"rows_{len(made)}", kind, widths)]
         if isinstance(group, Attention):
             heads = _heads(group, f"heads_{len(made)}", kind, page_tokens)
-            return [heads, _attention(group.op, f"attention_{len(made)}", kind, page_tokens)]
+            return [heads, attention_kernels(group.op, _queries(group.op), len(made), kind, page_tokens)]
+        if isinstance(group, Added):
+            linear, add = group.linear, group.add
+            inputs = (*linear.inputs, *(name for name in add.inputs if name != linear.output))
+            return [(Launch("linear", inputs, _weights([linear]), (add.output,), add.width), [])]
         if group.is_a(Recurrent):
-            return list(delta_kernels(group, len(made), kind))
+            return [(launch, [source]) for launch, source in delta_kernels(group, len(made), kind)]
         own = cast(LaunchKind, group.kind)
-        return [(Launch(own, group.inputs, _weights([group]), (group.output,), group.width), None)]
+        return [(Launch(own, group.inputs, _weights([group]), (group.output,), group.width), [])]
 
     def launches(ops: Sequence[Op], block: int = 0) -> Iterator[Launch]:
         """Blocks share the kernels of the groups that they have in common."""
@@ -136,8 +159,9 @@ def generate_prefill(graph: Graph, page_tokens: int) -> tuple[Prefill, list[Sour
     body = tuple(launch for block, ops in enumerate(graph.blocks) for launch in launches(ops, block))
     epilogue = tuple(launches(graph.epilogue))
     unpackers, sources = generate_unpackers(graph)
-    sources += [source for _, each in made for _, source in each if source]
-    return Prefill(prologue, body, epilogue, unpackers), sources
+    experts, expert_sources = generate_experts(graph)
+    sources += [*expert_sources, *(source for _, each in made for _, own in each for source in own)]
+    return Prefill(prologue, body, epilogue, unpackers, experts), sources
 
 
 class _Code(Tables):
@@ -161,16 +185,20 @@ def _rows(group: Rows, entry: str, kind: str, widths: Mapping[str, int]) -> Gene
     threads = min(_NORM_THREADS if normed else _ROW_THREADS, -(-width // (_RUN * LANES)) * LANES)
     blocks = 1 if normed else -(-width // (_RUN * threads))
     context = ("tokens",) * any(op.kind == "embedding" for op in ops)
+    in_order = {name for op in ops if not op.is_a(Selection) for name in op.inputs}
+    in_order -= {op.inputs[1] for op in ops if op.kind == "shared_tail"}
+    loads = {name: "load" if widths[name] == width else "spread" for name in inputs if name in in_order}
+    picked = {name for op in ops if op.is_a(Selection) or op.kind == "shared_tail" for name in op.inputs}
+    pitched = [index for index, name in enumerate(inputs) if loads.get(name) == "load" and name not in picked]
+    context += _pitches(pitched)
     launch = Launch(
         "rows", inputs, _weights(ops), group.outputs, width, context, entry, threads, blocks, REDUCTION_BYTES
     )
 
     local = {name: f"v{index}" for index, name in enumerate([*inputs, *(op.output for op in ops)])}
     stored = {name: f"args.input{index}" for index, name in enumerate(inputs)}
-    in_order = {name for op in ops if not op.is_a(Selection) for name in op.inputs}
-    in_order -= {op.inputs[1] for op in ops if op.kind == "shared_tail"}
-    loads = {name: "load" if widths[name] == width else "spread" for name in inputs if name in in_order}
-    body = [f"Row {local[name]} = Row::{load}({stored[name]});" for name, load in loads.items()]
+    pitches = {inputs[index]: f", Row::token(), args.pitch{index}" for index in pitched}
+    body = [f"Row {local[name]} = Row::{load}({stored[name]}{pitches.get(name, '')});" for name, load in loads.items()]
     for op in ops:
         values = stored if op.is_a(Selection) else local
         operands, function = [values[name] for name in op.inputs], op.kind
@@ -187,7 +215,7 @@ def _rows(group: Rows, entry: str, kind: str, widths: Mapping[str, int]) -> Gene
         body.append(f"Row {local[op.output]} = Row::{function}({', '.join([*operands, *arguments])});")
     body += [f"{local[name]}.save(args.output{index});" for index, name in enumerate(launch.outputs)]
     row = f"using Row = TokenRow<{kind}, {width}, {threads}, {blocks}>;"
-    return launch, kernel(entry, threads, "prefill/token_row.cuh", arguments_of(launch), [row], body)
+    return launch, [kernel(entry, threads, "prefill/token_row.cuh", arguments_of(launch), [row], body)]
 
 
 def _heads(group: Attention, entry: str, kind: str, page_tokens: int) -> Generated:
@@ -199,7 +227,7 @@ def _heads(group: Attention, entry: str, kind: str, page_tokens: int) -> Generat
         weights=_weights([op for chain in group.chains for op in chain.ops]),
         outputs=(_queries(group.op),),
         width=heads * size,
-        context=("positions", "places", "keys", "values", "layer", "lengths"),
+        context=("positions", "places", "keys", "values", "layer", "lengths", *FRESH_CONTEXT, *_pitches(range(3))),
         entry=entry,
         threads=_WARPS * LANES,
         blocks=-(-(heads + 2 * kv_heads) // _WARPS),
@@ -210,16 +238,17 @@ def _heads(group: Attention, entry: str, kind: str, page_tokens: int) -> Generat
         lines = [
             f"int head = unit - {first};",
             f"u64 offset = ((u64)token * {count} + head) * {size * 2};",
-            f"Head x(args.input{index} + offset);",
+            f"Head x(args.input{index} + (token * args.pitch{index} + head * {size}) * 2);",
         ]
         for op in chain.ops:
             lines.append(f"x.{op.definition.device_name(op)}({', '.join(op.definition.device_arguments(op, code))});")
         return block(f"{'else ' * bool(index)}if (unit < {first + count})", [*lines, ending])
 
     q, k, v = group.chains
-    scales = _cache_scales(group.op, code)
+    scales = cache_scales(group.op, code)
     factor = ", S::{0}_factor(args.layer)" * bool(scales)
     cache = f"x.cache<{kv_heads}, {page_tokens}>(args.{{0}}s, place, head{factor});"
+    cache += " if (args.fresh_{0}s) x.save(args.fresh_{0}s + offset);"
     body = [
         f"int token = sm_index() / {launch.blocks};",
         f"int unit = sm_index() % {launch.blocks} * {_WARPS} + thread_index() / LANES;",
@@ -230,43 +259,11 @@ def _heads(group: Attention, entry: str, kind: str, page_tokens: int) -> Generat
     ]
     declarations = [f"using Head = TokenHead<{kind}, {size}>;", *code.declarations]
     declarations += block("struct S", scales, "};") if scales else []
-    return launch, kernel(
-        launch.entry, launch.threads, "prefill/token_head.cuh", arguments_of(launch), declarations, body
-    )
+    return launch, [kernel(entry, launch.threads, "prefill/token_head.cuh", arguments_of(launch), declarations, body)]
 
 
-def _attention(op: Op, entry: str, kind: str, page_tokens: int) -> Generated:
-    layered = op.attrs.get("key_scales") or op.weights
-    context = ("tiles", "tables", "keys", "values", "window", *["layer"] * bool(layered))
-    blocks = op.attrs["heads"] * (2 if op.attrs["head_dim"] > LARGEST_WHOLE_HEAD else 1)
-    launch = Launch(
-        "attention", (_queries(op),), _weights([op]), (op.output,), op.width, context, entry, _WARPS * LANES, blocks
-    )
-    arguments = arguments_of(launch)
-    sinks_last = sorted(arguments, key=lambda name: name.startswith("weight"))
-    call = f"attend_tiles<S>({', '.join(f'args.{name}' for name in sinks_last)});"
-    declarations = attention_shape(op, kind, page_tokens, WARPS=_WARPS)
-    return launch, kernel(
-        launch.entry, launch.threads, "prefill/prefill_attention.cuh", arguments, declarations, [call]
-    )
-
-
-def attention_shape(op: Op, kind: str, page_tokens: int, **more: int) -> list[str]:
-    """Declares the `S` of an attention kernel."""
-    heads, kv_heads, size = (op.attrs[name] for name in ("heads", "kv_heads", "head_dim"))
-    shape = [
-        f"using Type = {kind};",
-        constants(HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=size, PAGE_TOKENS=page_tokens, **more),
-        f"static constexpr float SCALE = {real(op.attrs['scale'])};",
-        *optional_real("CAP", op.attrs.get("cap")),
-        *_cache_scales(op, tables := Tables()),
-        *[constants(SINKS=1)] * len(op.weights),
-    ]
-    return [*tables.declarations, *block("struct S", shape, "};")]
-
-
-def _cache_scales(attention: Op, tables: Tables) -> list[str]:
-    return tables.cache_scales(attention.attrs.get("key_scales", ()), attention.attrs.get("value_scales", ()))
+def _pitches(inputs: Iterable[int]) -> tuple[str, ...]:
+    return tuple(f"pitch{index}" for index in inputs)
 
 
 def _queries(attention: Op) -> str:

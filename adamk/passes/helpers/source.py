@@ -1,17 +1,26 @@
-"""What every helper kernel's source is made of, and prefill's kernels for quantised matrices."""
+"""What every helper kernel's source is made of, and prefill's kernels for quantised matrices and experts."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from adamk.artifact.helpers import Launch, PackedProduct, ProductArguments, UnpackArguments, Unpacker
+from adamk.artifact.helpers import (
+    ExpertArguments,
+    ExpertKernel,
+    Launch,
+    PackedProduct,
+    ProductArguments,
+    UnpackArguments,
+    Unpacker,
+)
 from adamk.graph import Graph
 from adamk.graph.codecs import SLAB_ROWS, WeightFormat
+from adamk.graph.ops import ExpertProduct
 from adamk.ir.layout import LANES
 from adamk.passes.codegen.symbols import block
 
 REDUCTION_BYTES = 256
 """The shared memory of block_reduce.cuh: 8 bytes for each of 32 warps."""
-_WARPS, _SLABS = 8, 4
+_WARPS, _EXPERT_WARPS, _SLABS = 8, 4, 4
 _FEW_TOKENS = (16, 64)
 """With 64, a block reads 32 bits of activations from L2 for each weight. Unpacking moves 36 through memory."""
 _SUMS_PADDING = 4
@@ -55,6 +64,19 @@ def generate_unpackers(graph: Graph) -> tuple[tuple[Unpacker, ...], list[Source]
         unpackers.append(info := Unpacker(str(form), f"unpack_{index}", _WARPS * LANES, products))
         sources += _sources(info, form, graph)
     return tuple(unpackers), sources
+
+
+def generate_experts(graph: Graph) -> tuple[tuple[ExpertKernel, ...], list[Source]]:
+    stacks = (op.weights[0].in_layer(layer) for op, layer in graph.layer_ops() if op.is_a(ExpertProduct))
+    kernels, sources, kind = [], [], graph.dtype.capitalize()
+    for index, form in enumerate(sorted(set(map(graph.formats().get, stacks)), key=str)):
+        threads, rows = _EXPERT_WARPS * LANES, _EXPERT_WARPS * _SLABS * SLAB_ROWS
+        kernels.append(info := ExpertKernel(str(form) if form else None, f"experts_{index}", threads, rows))
+        slab = f"PackedSlab<{form.device_name}, {kind}>" if form else "PlainSlab"
+        call = f"multiply_experts<{slab}, {kind}, {_EXPERT_WARPS}, {_SLABS}>(args);"
+        header, declarations = "prefill/expert_rows.cuh", [form.device_struct] if form else []
+        sources.append(kernel(info.entry, threads, header, ExpertArguments._fields, declarations, [call]))
+    return tuple(kernels), sources
 
 
 def _sources(info: Unpacker, form: WeightFormat, graph: Graph) -> Iterator[Source]:

@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Sequence
 
-from adamk.artifact.helpers import unpack_scratch_bytes
+from adamk.artifact.helpers import activation_bytes, attention_bytes, unpack_scratch_bytes, unpacked_copies
 from adamk.artifact.plan import Latency, Memory, PrefillBasis, Time, Verdict
 from adamk.graph import Graph, cost
-from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.graph.quantised import own_copies
 from adamk.ir.layout import MEASURED_ROWS, round_up
 from adamk.passes.search.costs import shipped_calibration
-from adamk.scheduling.costs import KernelTime, PrefillCost, PrefillWork, StepCost
+from adamk.scheduling.costs import KernelTime, PrefillCost, PrefillWork, StepCost, long_chunk
+from adamk.scheduling.rows import CHUNK_TOKENS
 from adamk.scheduling.traffic import context_needed, request_of
 from adamk.spec import MOST_ROWS, GpuSpec, PrefillRates, SloSpec, Target
 
@@ -18,6 +18,8 @@ CONTEXT_BYTES = 768 * 2**20
 """An allowance for the CUDA context, cuBLAS, the logits and the kernel's scratch."""
 NCCL_BYTES = 512 * 2**20
 """An allowance on each of several cards, for NCCL's kernels and buffers."""
+_UNPACKED_SHARE = 0.5
+"""Of the spare memory, the most that prefill's 16-bit copies take. Cached prefixes have use for it too."""
 MARGINS = {True: 0.10, False: 0.25}
 """By whether the card is calibrated."""
 _FITTED_CARD = "9.0", 132, 3352
@@ -31,14 +33,13 @@ def memory_of(graph: Graph, target: Target) -> Memory:
     batch, context = target.batch_sizes[-1], target.max_context
     held = (1, target.cache_tokens) if target.cache_tokens else (batch, context)
     weights, cache = cost.weight_bytes(graph), cost.cache_bytes(graph, *held, target.page_tokens)
-    # Prefill of one full row keeps up to four of the widest values alive.
-    working = CONTEXT_BYTES + 4 * context * cost.widest_value(graph) * ELEMENT_BYTES
+    attending = attention_bytes(graph, min(CHUNK_TOKENS, context), batch, context)
+    working = CONTEXT_BYTES + max(activation_bytes(graph, context), attending)
     working += unpack_scratch_bytes(graph) + NCCL_BYTES * (graph.ranks > 1)
     beam_tokens = 0 if target.cache_tokens else target.beam_pages * target.page_tokens
     if width := target.beam_width:
         cache += beam_tokens * cost.token_bytes(graph)
         working += cost.search_bytes(graph, width + batch)
-        working += unpack_scratch_bytes(graph) * (width > MOST_ROWS)
     copy = sum(map(cost.tensor_bytes(graph).__getitem__, own_copies(graph))) if graph.ranks == 1 else 0
     active = cost.active_bytes(graph) if graph.route else None
     draft_tokens = held[0] * round_up(held[1], target.page_tokens) + beam_tokens
@@ -46,7 +47,16 @@ def memory_of(graph: Graph, target: Target) -> Memory:
     others = draft, target.catalogue_bytes, cost.copy_bytes(graph, target.packable)
     state = (batch + (target.beam_width or 1) - 1) * cost.seat_bytes(graph)
     needed = weights + cache + working + sum(others) + state
-    return Memory(weights, cache, working, needed, target.gpu.memory_bytes, copy, active, *others, state)
+    spare = (target.gpu.memory_bytes - needed - target.reserved_bytes) * (target.packing != "none")
+    unpacked = sum(unpacked_copies(graph, _UNPACKED_SHARE * spare).values())
+    return Memory(weights, cache, working, needed, target.gpu.memory_bytes, copy, active, *others, state, unpacked)
+
+
+def prefill_of(graph: Graph, target: Target, rates: PrefillRates) -> PrefillCost:
+    """With a server's default chunks."""
+    memory, most = memory_of(graph, target), max(target.batch_sizes[-1] * target.max_context, target.beam_width or 0)
+    chunks = CHUNK_TOKENS, long_chunk(graph, target.max_context, memory.spare_bytes)
+    return PrefillCost(PrefillWork(graph, target.gpu, memory.unpacked_bytes), rates, *(min(it, most) for it in chunks))
 
 
 def explain_misfit(memory: Memory, target: Target) -> str:
@@ -95,7 +105,7 @@ def latency_of(
         prefill_rates(graph, target),
     )
     batch, context = (1, prompt + output // 2) if slo.requests_per_s else (target.batch_sizes[-1], target.max_context)
-    prefill = PrefillCost(PrefillWork(graph, gpu), rates)
+    prefill = prefill_of(graph, target, rates)
     step = limit_ms(graph, gpu, batch, context, target.packable), StepCost(graph, gpu, kernels).ms(batch, context)
     first = prefill.work.limit_ms(prompt), prefill.prompt_ms(0, prompt)
     each = _search_step_ms(graph, target, slo, prefill, beams_ms) if target.beam_width else step

@@ -8,11 +8,10 @@ from math import ceil
 from adamk.artifact.plan import Capacity, Latency
 from adamk.errors import DoesNotFitError
 from adamk.graph import Graph
-from adamk.passes.plan.estimates import latency_of
+from adamk.passes.plan.estimates import latency_of, prefill_of
 from adamk.scheduling.capacity import capacity_of
-from adamk.scheduling.costs import KernelTime, PrefillCost, PrefillWork, StepCost
+from adamk.scheduling.costs import KernelTime, StepCost
 from adamk.scheduling.limits import token_budget_ms
-from adamk.scheduling.rows import CHUNK_TOKENS
 from adamk.scheduling.simulation import Replica
 from adamk.scheduling.traffic import arrivals_of, at_percentile, counted, filling
 from adamk.spec import Arrival, SloSpec, Target
@@ -100,13 +99,12 @@ class Server:
             return search_ms if searching else steps.ms(rows, context if self.slo.requests_per_s else longest)
 
         held = (1, target.cache_tokens) if target.cache_tokens else (sizes[-1], longest)
-        chunk_tokens = min(CHUNK_TOKENS, sizes[-1] * longest)
         return Replica(
             (1,) if searching else sizes,
             longest,
             target.page_tokens,
             held[0] * ceil(held[1] / target.page_tokens),
-            PrefillCost(PrefillWork(self.graph, target.gpu), latency.prefill, chunk_tokens),
+            prefill_of(self.graph, target, latency.prefill),
             step_ms,
             1 + latency.margin * self.spares,
             self.graph.short_context,

@@ -1,47 +1,196 @@
-"""Prefill in fixed shapes: PyTorch's matrix products between the artifact's helper kernels.
+"""Prefill in fixed shapes: PyTorch's matrix products and attention, between the artifact's helper kernels.
 
 A pass holds any rows, end to end, padded to a bucket of tokens. All else that differs between passes is read on the
-device, from one buffer. So a single CUDA graph for each bucket serves every mix of prompts, chunks and reused prefixes.
+device. So a few CUDA graphs for each bucket serve every mix of prompts, chunks and reused prefixes. A long pass has
+none, as it takes the device much longer than it takes the host to queue it.
 """
 
+from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import accumulate, chain, pairwise
+from itertools import chain, groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from adamk.artifact.helpers import (
-    RUN_STOPS,
-    TILE_TOKENS,
-    Launch,
-    ProductArguments,
-    Tile,
-    UnpackArguments,
-    padded_columns,
-    unpack_scratch_bytes,
-    unpacked_experts,
-    unpacked_rows,
-)
+from adamk.artifact.helpers import FRESH_CONTEXT, RUN_STOPS, Launch, Prefill
 from adamk.graph import CARRIED, LAYER, Graph
-from adamk.graph.codecs import SLAB_ROWS, WeightFormat
-from adamk.graph.ops.expert_products import PackedStack, Stack, choices_of, expert_linear, expert_sum, route
+from adamk.graph.ops.expert_products import Sorting, route, sort_choices, weighted_sum
+from adamk.runtime.device.attention import Form, GatheredAttention, StoredAttention, layer_context, pages_of
 from adamk.runtime.device.helper_kernels import Helpers
-from adamk.runtime.device.megakernel import COPY_ALIGNMENT
-from adamk.runtime.device.streams import Run, captured, upload_into
+from adamk.runtime.device.products import Linear, Products
+from adamk.runtime.device.streams import Run, Words, captured
 from adamk.runtime.eager.interpreter import Collectives
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.dtypes import torch_dtype
-from adamk.scheduling.rows import Row, buckets_up_to
+from adamk.scheduling.rows import GRAPHED_TOKENS, Row, buckets_up_to
 
-_LANES = 32
 _RUN_WORDS = 2 + 2 * RUN_STOPS
 
 
-class FusedPrefill:
+class _Step(NamedTuple):
+    """A launch in one layer, or several `linear` ones of one input."""
+
+    launch: Launch
+    weights: list[list[str]]
+    """For each launch."""
+    outputs: list[str]
+    spent: list[str]
+    """The inputs that nothing reads afterwards."""
+
+
+def _steps(launches: Sequence[Launch], layer: int) -> list[_Step]:
+    steps, last_reader = [], {name: launch for launch in launches for name in launch.inputs}
+    for _, together in groupby(launches, lambda it: it.inputs if it.kind == "linear" else id(it)):
+        first, *_ = group = list(together)
+        weights = [[name.replace(LAYER, str(layer)) for name in it.weights] for it in group]
+        spent = [name for name in first.inputs if last_reader[name] is group[-1]]
+        steps.append(_Step(first, weights, [name for it in group for name in it.outputs], spent))
+    return steps
+
+
+class FusedPass(ABC):
+    """Runs the launches on what its `_words` say of the tokens."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        weights: Mapping[str, Tensor],
+        cache: PagedCache,
+        helpers: Helpers,
+        launches: Prefill,
+        most_tokens: int,
+        most_rows: int,
+        collectives: Collectives | None,
+        products: Products | None,
+    ) -> None:
+        self._graph = graph
+        self._weights = weights
+        self._cache = cache
+        self._collectives = collectives or {}
+        self._kernels = {
+            entry: helpers.load(entry, launch.smem_bytes)
+            for launch in (*launches.prologue, *launches.body, *launches.epilogue)
+            for entry in filter(None, (launch.entry, launch.second_entry))
+        }
+        self.products = products or Products(graph, helpers, cache.device)
+        self._most_rows = most_rows
+        self._tokens = 0
+        sizes = dict.fromkeys(("tokens", "positions", "lengths", "places"), most_tokens)
+        runs = most_rows * _RUN_WORDS if cache.recurrent else 0
+        self._words = Words({**sizes, "last": most_rows, "runs": runs}, cache.device)
+        self._addresses = self._words.addresses | dict.fromkeys(FRESH_CONTEXT, 0)
+        self._contexts = [layer_context(graph, cache, layer) for layer in range(graph.layers)]
+        self._prologue, self._epilogue = _steps(launches.prologue, 0), _steps(launches.epilogue, 0)
+        self._layers = [
+            _steps([it for it in launches.body if it.block == block], layer)
+            for layer, block in enumerate(graph.layer_blocks)
+        ]
+        self._logits = torch.zeros((most_rows, graph.vocabulary), dtype=torch.float32, device=cache.device)
+        top = graph.route.attrs["top"] if graph.route else 0
+        self._choices = torch.zeros((graph.layers, most_tokens, top), dtype=torch.int32, device=cache.device)
+        self._sorting: Sorting | None = None
+        self._buckets = buckets_up_to(most_tokens)
+        self._graphs: dict[tuple[int, Form], Run] = {}
+
+    def capture(self) -> None:
+        """The words must describe nothing but padding, which leaves the cache alone."""
+        able = [it for it in self._buckets if it <= GRAPHED_TOKENS and not self.products.waits_for_host(it)]
+        shapes = [(tokens, form) for tokens in able for form in self._forms(tokens)][::-1]
+        with self.products.side_by_side():
+            replays = captured([partial(self._run, *shape) for shape in shapes], self._cache.device)
+        self._graphs = dict(zip(shapes, replays, strict=True))
+
+    def expert_choices(self) -> Tensor:
+        """As `Interpreter.expert_choices`."""
+        return self._choices[:, : self._tokens].clone()
+
+    @abstractmethod
+    def _attend(self, launch: Launch, operands: Sequence[Tensor], layer: int, form: Form) -> Tensor: ...
+
+    def _forms(self, tokens: int) -> list[Form]:
+        return [Form()]
+
+    def _bucket(self, tokens: int) -> int:
+        return self._buckets[bisect_left(self._buckets, tokens)]
+
+    def _queue(self, tokens: int, form: Form) -> None:
+        self._graphs.get((tokens, form), partial(self._run, tokens, form))()
+
+    def _run(self, tokens: int, form: Form) -> None:
+        hidden, places = self._section(self._prologue, {}, tokens, form), self._words["places"][:tokens]
+        self._cache.keep(0, places, hidden)
+        for layer, steps in enumerate(self._layers):
+            hidden = self._section(steps, {CARRIED: hidden}, tokens, form, layer)
+            self._cache.keep(layer + 1, places, hidden)
+        last = hidden.index_select(0, self._words["last"])
+        self._logits.copy_(self._section(self._epilogue, {CARRIED: last}, len(last), form))
+
+    def _section(
+        self, steps: Sequence[_Step], values: dict[str, Tensor], tokens: int, form: Form, layer: int = 0
+    ) -> Tensor:
+        for step in steps:
+            values.update(zip(step.outputs, self._step(step, values, tokens, form, layer), strict=True))
+            for name in step.spent:
+                values.pop(name, None)
+        return values[steps[-1].outputs[-1]]
+
+    def _step(self, step: _Step, values: Mapping[str, Tensor], tokens: int, form: Form, layer: int) -> list[Tensor]:
+        launch, names = step.launch, step.weights[0]
+        inputs = [
+            values[name] if f"pitch{index}" in launch.context else values[name].contiguous()
+            for index, name in enumerate(launch.inputs)
+        ]
+        weights = [self._weights[name] for name in names]
+        if launch.kind == "linear" and inputs[1:]:
+            return [self.products.add_linear(names[0], inputs[0], weights[0], inputs[1])]
+        if launch.kind == "linear":
+            linears = [Linear(own[0], *map(self._weights.__getitem__, own)) for own in step.weights]
+            return self.products.linears(inputs[0], linears)
+        if launch.kind in self._collectives:
+            return [self._collectives[launch.kind](*inputs)]
+        if launch.kind in ("gathered", "attention", "bundles"):
+            return [self._attend(launch, [*inputs, *weights], layer, form)]
+        if not launch.entry:
+            return [self._mixture(launch, names, inputs, weights, layer)]
+        units = min(self._most_rows, tokens) if launch.kind == "runs" else tokens
+        return self._launch(launch, [*inputs, *weights], tokens, units, layer)
+
+    def _launch(self, launch: Launch, operands: Sequence[Tensor], tokens: int, units: int, layer: int) -> list[Tensor]:
+        """`units` is how many times the kernel needs its `blocks`."""
+        # These leave padding unwritten. Routed, stale values would change the experts' rounding.
+        make = torch.zeros if launch.kind in ("runs", "bundles") and self._choices.numel() else torch.empty
+        # cuDNN's shapes may hold more queries than the pass.
+        shape = self._buckets[-1] if launch.kind == "heads" else tokens, launch.width
+        dtype, device = torch_dtype(self._graph.dtype), self._cache.device
+        outputs = [make(shape, dtype=dtype, device=device)[:tokens] for _ in launch.outputs]
+        pitches = {f"pitch{index}": it.stride(0) for index, it in enumerate(operands[: len(launch.inputs)])}
+        context = self._addresses | self._contexts[layer] | pitches
+        arguments = [*(it.data_ptr() for it in (*operands, *outputs)), *map(context.__getitem__, launch.context)]
+        self._kernels[launch.entry].launch(launch.blocks * units, launch.threads, arguments)
+        return outputs
+
+    def _mixture(
+        self, launch: Launch, names: Sequence[str], inputs: Sequence[Tensor], weights: Sequence[Tensor], layer: int
+    ) -> Tensor:
+        x, top = inputs[0], self._choices.shape[2]
+        if launch.kind == "route":
+            routed = route(next(op for op in self._graph.layer(layer) if op.kind == "route"), x, *weights)
+            self._sorting = sort_choices(self._choices[layer, : len(x)].copy_(routed[:, :top]), x.shape[1])
+            return routed
+        assert self._sorting
+        stack, bias = weights[0], weights[1] if weights[1:] else None
+        if launch.kind == "expert_linear":
+            return self.products.experts(names[0], x, top, self._sorting, stack, bias).view(len(x), -1)
+        parts = self.products.experts(names[0], x.reshape(len(x) * top, -1), 1, self._sorting, stack, bias)
+        return weighted_sum(parts, inputs[1])
+
+
+class FusedPrefill(FusedPass):
     def __init__(
         self,
         graph: Graph,
@@ -52,191 +201,62 @@ class FusedPrefill:
         most_rows: int,
         max_context: int,
         collectives: Collectives | None = None,
+        products: Products | None = None,
     ) -> None:
-        assert helpers.info.prefill
-        self._graph = graph
-        self._weights = weights
-        self._cache = cache
-        self._collectives = collectives or {}
-        self._launches = launches = helpers.info.prefill
-        kernels = (launch for launch in (*launches.prologue, *launches.body, *launches.epilogue) if launch.entry)
-        self._kernels = {launch.entry: helpers.load(launch.entry, launch.smem_bytes) for launch in kernels}
-        self._products = Products(graph, helpers, cache.device)
-        self._most_rows = most_rows
-        self._routes: dict[int, Tensor] = {}
-        self._tokens = 0
-        self._tiles_in_block = next(launch for launch in launches.body if launch.kind == "attention").threads // _LANES
-        sizes = {
-            "tiles": self._tile_groups(most_tokens) * self._tiles_in_block * len(Tile._fields),
-            **dict.fromkeys(("tokens", "positions", "lengths", "places"), most_tokens),
-            "last": most_rows,
-            "runs": most_rows * _RUN_WORDS if cache.recurrent else 0,
-            "tables": most_rows * -(-max_context // cache.page_tokens),
-        }
-        bounds = list(accumulate(sizes.values(), initial=0))
-        self._parts = {name: slice(*part) for name, part in zip(sizes, pairwise(bounds), strict=True)}
-        self._inputs = torch.zeros(bounds[-1], dtype=torch.int32, device=cache.device)
-        self._addresses = {name: self._inputs[part].data_ptr() for name, part in self._parts.items()}
-        self._logits = torch.zeros((most_rows, graph.vocabulary), dtype=torch.float32, device=cache.device)
-        self._buckets = buckets_up_to(most_tokens)
-        self._runs: list[Run] = [partial(self._run, bucket) for bucket in self._buckets]
+        launches = helpers.info.prefill
+        assert launches
+        super().__init__(graph, weights, cache, helpers, launches, most_tokens, most_rows, collectives, products)
+        given = graph, cache, self._kernels, most_tokens, most_rows, max_context
+        stored = next((launch for launch in launches.body if launch.kind == "attention"), None)
+        self._attention = StoredAttention(*given, stored.threads) if stored else GatheredAttention(*given)
 
     def capture(self) -> None:
-        self._describe([])  # All padding, which leaves the cache alone.
-        self._runs = captured(self._runs[::-1], self._cache.device)[::-1]
+        self._describe([])
+        super().capture()
 
     def forward(self, rows: Sequence[Row]) -> Tensor:
         """As `Interpreter.forward`, without waiting for the device. The next pass overwrites the logits."""
-        self._tokens = self._describe(rows)
-        self._runs[bisect_left(self._buckets, self._tokens)]()
+        if (count := self._attention.fitting(rows)) < len(rows):
+            return self._in_two(rows, count)
+        self._queue(*self._describe(rows))
         return self._logits[: len(rows)]
 
-    def expert_choices(self) -> Tensor:
-        """As `Interpreter.expert_choices`."""
-        return choices_of(self._routes, self._graph.layers)[:, : self._tokens]
+    def _in_two(self, rows: Sequence[Row], count: int) -> Tensor:
+        """Where the rows have more keys than can be gathered at once."""
+        seated = [replace(row, seat=index) if row.seat is None else row for index, row in enumerate(rows)]
+        logits, choices = [], []
+        for part in (seated[:count], seated[count:]):
+            logits.append(self.forward(part).clone())
+            choices.append(self.expert_choices())
+        self._tokens = sum(len(row.tokens) for row in rows)
+        self._choices[:, : self._tokens] = torch.cat(choices, dim=1)
+        return torch.cat(logits, out=self._logits[: len(rows)])
 
-    def _tile_groups(self, tokens: int) -> int:
-        """Each row may end in a part of a tile."""
-        return -(-(tokens // TILE_TOKENS + self._most_rows) // self._tiles_in_block)
+    def _attend(self, launch: Launch, operands: Sequence[Tensor], layer: int, form: Form) -> Tensor:
+        return self._attention.attend(launch, operands, layer, form)
 
-    def _units(self, launch: Launch, tokens: int) -> int:
-        """How many times a kernel needs its `blocks`."""
-        return {"attention": self._tile_groups(tokens), "runs": min(self._most_rows, tokens)}.get(launch.kind, tokens)
+    def _run(self, tokens: int, form: Form) -> None:
+        self._addresses |= self._attention.context(form)
+        super()._run(tokens, form)
 
-    def _describe(self, rows: Sequence[Row]) -> int:
-        """Uploads what the pass reads, and gives the number of its tokens."""
-        page_tokens = self._cache.page_tokens
-        tables = [np.array(row.pages[: -(-row.end // page_tokens)], dtype=np.int32) for row in rows]
-        inputs = np.zeros(self._parts["tables"].start + sum(map(len, tables)), dtype=np.int32)
-        part = {name: inputs[where] for name, where in self._parts.items()}
+    def _forms(self, tokens: int) -> list[Form]:
+        return self._attention.forms(tokens)
+
+    def _describe(self, rows: Sequence[Row]) -> tuple[int, Form]:
+        """Uploads what the pass reads, and gives its bucket and its form."""
+        page_tokens, (words, part) = self._cache.page_tokens, self._words.blank()
         part["places"][:] = -1
-        tiles = []
-        first = first_page = 0
-        for index, (row, table) in enumerate(zip(rows, tables, strict=True)):
-            count, positions = len(row.tokens), np.arange(row.start, row.end)
-            part["tokens"][first : first + count] = row.tokens
-            part["positions"][first : first + count] = positions
-            part["lengths"][first : first + count] = row.length
-            part["places"][first : first + count] = (
-                table[positions // page_tokens] * page_tokens + positions % page_tokens
-            )
-            part["last"][index] = first + count - 1
-            part["tables"][first_page : first_page + len(table)] = table
+        first = 0
+        for index, row in enumerate(rows):
+            own, positions = slice(first, first + len(row.tokens)), np.arange(row.start, row.end)
+            pages = pages_of(row, page_tokens)[positions // page_tokens]
+            part["tokens"][own], part["positions"][own], part["lengths"][own] = row.tokens, positions, row.length
+            part["places"][own], part["last"][index] = pages * page_tokens + positions % page_tokens, own.stop - 1
             if self._cache.recurrent:
                 start, stops = self._cache.recurrent.route(row, index)
                 run = [first, -1 if start is None else start, *chain(*stops)]
                 part["runs"].reshape(-1, _RUN_WORDS)[index, : len(run)] = run
-            for at in range(0, count, TILE_TOKENS):
-                tiles.append(Tile(first + at, min(TILE_TOKENS, count - at), row.start + at, first_page))
-            first, first_page = first + count, first_page + len(table)
-        # Later tiles see more keys, so they start first.
-        part["tiles"][: len(tiles) * len(Tile._fields)] = [field for tile in reversed(tiles) for field in tile]
-        upload_into(self._inputs, inputs)
-        return first
-
-    def _run(self, tokens: int) -> None:
-        hidden = self._section(self._launches.prologue, {}, tokens)
-        blocks = [[it for it in self._launches.body if it.block == block] for block in range(len(self._graph.blocks))]
-        places = self._inputs[self._parts["places"]][:tokens]
-        self._cache.keep(0, places, hidden)
-        for layer, block in enumerate(self._graph.layer_blocks):
-            hidden = self._section(blocks[block], {CARRIED: hidden}, tokens, layer)
-            self._cache.keep(layer + 1, places, hidden)
-        last = hidden.index_select(0, self._inputs[self._parts["last"]])
-        self._logits.copy_(self._section(self._launches.epilogue, {CARRIED: last}, len(last)))
-
-    def _section(self, launches: Sequence[Launch], values: dict[str, Tensor], tokens: int, layer: int = 0) -> Tensor:
-        context = self._addresses | {"layer": layer}
-        if state := self._graph.states.get(layer):
-            pools = (pool[self._graph.cache_part(layer)].data_ptr() for pool in (self._cache.keys, self._cache.values))
-            context |= dict(zip(("keys", "values"), pools, strict=True), window=state.window)
-        if self._cache.recurrent and layer in self._cache.recurrent.states:
-            context["states"] = self._cache.recurrent.states[layer].data_ptr()
-        last_reader = {name: launch for launch in launches for name in launch.inputs}
-        for launch in launches:
-            names = [name.replace(LAYER, str(layer)) for name in launch.weights]
-            operands = [*(values[name] for name in launch.inputs), *(self._weights[name] for name in names)]
-            if launch.kind == "linear":
-                outputs = [self._products.linear(names[0], *operands)]
-            elif launch.kind in self._collectives:
-                outputs = [self._collectives[launch.kind](*operands)]
-            elif not launch.entry:
-                outputs = [self._mixture(launch, names, operands, layer)]
-            else:
-                # These leave padding unwritten. Routed, stale values would change the experts' rounding.
-                make = (
-                    torch.zeros
-                    if launch.kind in ("attention", "runs", "bundles") and self._graph.route
-                    else torch.empty
-                )
-                dtype, device = torch_dtype(self._graph.dtype), self._cache.device
-                outputs = [make((tokens, launch.width), dtype=dtype, device=device) for _ in launch.outputs]
-                blocks = launch.blocks * self._units(launch, tokens)
-                addresses = [tensor.data_ptr() for tensor in (*operands, *outputs)]
-                self._kernels[launch.entry].launch(
-                    blocks, launch.threads, [*addresses, *map(context.__getitem__, launch.context)]
-                )
-            values.update(zip(launch.outputs, outputs, strict=True))
-            for name in launch.inputs:
-                if last_reader[name] is launch:
-                    values.pop(name, None)
-        return values[launches[-1].outputs[-1]]
-
-    def _mixture(self, launch: Launch, names: Sequence[str], operands: Sequence[Tensor], layer: int) -> Tensor:
-        if launch.kind == "route":
-            self._routes[layer] = route(next(op for op in self._graph.layer(layer) if op.kind == "route"), *operands)
-            return self._routes[layer]
-        product = {"expert_linear": expert_linear, "expert_sum": expert_sum}[launch.kind]
-        return product(operands[0], operands[1], self._products.stack(names[0], operands[2]), *operands[3:])
-
-
-class Products:
-    """As they share the buffer, products must run one after another: on one stream, or in one CUDA graph."""
-
-    def __init__(self, graph: Graph, helpers: Helpers, device: torch.device) -> None:
-        assert helpers.info.prefill
-        self._formats, self._shapes = graph.formats(), graph.tensors()
-        self._kernels = {
-            WeightFormat.parse(info.format): (helpers.load(info.entry, 0), info.threads)
-            for info in helpers.info.prefill.unpackers
-        }
-        self._products = {
-            WeightFormat.parse(info.format): [(it, helpers.load(it.entry, it.smem_bytes)) for it in info.products]
-            for info in helpers.info.prefill.unpackers
-        }
-        dtype = torch_dtype(graph.dtype)
-        self._scratch = torch.empty(unpack_scratch_bytes(graph) // dtype.itemsize, dtype=dtype, device=device)
-
-    def linear(self, name: str, x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-        """`name` is the matrix's."""
-        if (form := self._formats.get(name)) is None:
-            return functional.linear(x, matrix, bias)
-        rows, columns = self._shapes[name]
-        for product, kernel in self._products[form]:
-            if len(x) <= product.tokens and columns * x.element_size() % COPY_ALIGNMENT == 0:
-                x, result = x.contiguous(), x.new_empty((len(x), rows))
-                addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (matrix, x, bias, result))
-                arguments = ProductArguments._make((*addresses, len(x), rows, columns))
-                kernel.launch(-(-rows // product.block_rows), self._kernels[form][1], arguments)
-                return result
-        step, pieces = unpacked_rows(columns), []
-        for first in range(0, rows, step):
-            last = min(first + step, rows)
-            piece = self.unpack(matrix[first // SLAB_ROWS : -(-last // SLAB_ROWS)], form, (last - first, columns))
-            pieces.append(functional.linear(x, piece, None if bias is None else bias[first:last]))
-        return torch.cat(pieces, dim=1) if pieces[1:] else pieces[0]
-
-    def stack(self, name: str, stack: Tensor) -> Stack:
-        if (form := self._formats.get(name)) is None:
-            return stack
-        shape = self._shapes[name]
-        return PackedStack(stack, shape, lambda slabs, size: self.unpack(slabs, form, size), unpacked_experts(shape))
-
-    def unpack(self, slabs: Tensor, form: WeightFormat, shape: tuple[int, int]) -> Tensor:
-        """A view of the buffer, which the next call overwrites."""
-        (kernel, threads), width = self._kernels[form], padded_columns(shape[1])
-        matrix = self._scratch[: len(slabs) * SLAB_ROWS * width].view(len(slabs) * SLAB_ROWS, width)
-        records = slabs.numel() // form.record_bytes
-        arguments = UnpackArguments(slabs.data_ptr(), matrix.data_ptr(), records, records // len(slabs))
-        kernel.launch(-(-records // (threads // _LANES)), threads, arguments)
-        return matrix[: shape[0], : shape[1]]
+            first = own.stop
+        self._words.upload(words)
+        self._tokens, bucket = first, self._bucket(first)
+        return bucket, self._attention.describe(rows, bucket)

@@ -1,7 +1,8 @@
 """Queues work without waiting for the device: copies to and from the host, and CUDA graphs."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 
 _WARM_BYTES = [1 << power for power in range(2, 19)]
 _WARM_COPIES = 8
+_ALIGNED_WORDS = 4
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
@@ -20,6 +22,29 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
 def upload_into(target: Tensor, values: NDArray[Any]) -> None:
     """Fills the start of a flat tensor."""
     target[: len(values)].copy_(_staged(values, target.device), non_blocking=True)
+
+
+class Words:
+    """Named runs of int32 at fixed addresses on the device, which one copy fills."""
+
+    def __init__(self, sizes: Mapping[str, int], device: torch.device) -> None:
+        starts = list(accumulate((-(-size // _ALIGNED_WORDS) * _ALIGNED_WORDS for size in sizes.values()), initial=0))
+        self._parts = {name: slice(at, at + size) for (name, size), at in zip(sizes.items(), starts, strict=False)}
+        self._last = starts[-2]
+        self.all = torch.zeros(starts[-1], dtype=torch.int32, device=device)
+        self._tensors = {name: self.all[part] for name, part in self._parts.items()}
+        self.addresses = {name: tensor.data_ptr() for name, tensor in self._tensors.items()}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._tensors[name]
+
+    def blank(self, last_words: int | None = None) -> tuple[NDArray[np.int32], dict[str, NDArray[np.int32]]]:
+        """Zeros on the host, whole and by their runs. The last run may be cut short."""
+        words = np.zeros(len(self.all) if last_words is None else self._last + last_words, dtype=np.int32)
+        return words, {name: words[part] for name, part in self._parts.items()}
+
+    def upload(self, words: NDArray[np.int32]) -> None:
+        upload_into(self.all, words)
 
 
 def download(tensor: Tensor) -> Tensor:

@@ -7,11 +7,11 @@ from functools import partial
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.plan import Plan
 from adamk.runtime.runner import ModelRunner
-from adamk.scheduling.costs import KernelTime, PrefillCost, PrefillWork, StepCost
+from adamk.scheduling.costs import KernelTime, PrefillCost, PrefillWork, StepCost, long_chunk
 from adamk.scheduling.limits import token_budget_ms
 from adamk.scheduling.pacing import Pacer
 from adamk.scheduling.routes import Routes
-from adamk.scheduling.rows import Row
+from adamk.scheduling.rows import CHUNK_TOKENS, Row
 from adamk.scheduling.speculation import StepMs
 from adamk.spec import PrefillRates
 
@@ -24,11 +24,19 @@ def step_budget_ms(artifact: Artifact) -> float | None:
     return token_budget_ms(artifact.slo, *request)
 
 
-def pacer_of(runner: ModelRunner) -> Pacer:
+def prefill_cost(artifact: Artifact, chunk_tokens: int = CHUNK_TOKENS, long_tokens: int | None = None) -> PrefillCost:
+    """As the plan has it."""
+    plan = artifact.plan
+    work = PrefillWork(artifact.graph, artifact.gpu, plan.memory.unpacked_bytes)
+    rates = plan.latency.prefill if plan.latency else PrefillRates()
+    long_tokens = long_tokens or long_chunk(artifact.graph, artifact.max_context, plan.memory.spare_bytes)
+    return PrefillCost(work, rates, chunk_tokens, long_tokens)
+
+
+def pacer_of(runner: ModelRunner, chunk_tokens: int) -> Pacer:
     """It starts from the plan's times. On a GPU, the clock then corrects them."""
-    artifact, plan = runner.artifact, runner.artifact.plan
-    graph, gpu, rates = artifact.graph, artifact.gpu, plan.latency.prefill if plan.latency else PrefillRates()
-    prefill = PrefillCost(PrefillWork(graph, gpu), rates, runner.capacity.chunk_tokens)
+    artifact, plan, most = runner.artifact, runner.artifact.plan, runner.capacity.chunk_tokens
+    graph, gpu, prefill = artifact.graph, artifact.gpu, prefill_cost(artifact, min(chunk_tokens, most), most)
     steps = StepCost(graph, gpu, (KernelTime(it.batch, it.context, it.predicted_ms) for it in plan.variants))
     return Pacer(prefill, steps.ms, step_budget_ms(artifact), artifact.slo.ttft_ms, clock_of(runner))
 

@@ -69,9 +69,13 @@ class Options:
     cuda_graphs: bool = True
     stall_s: float = 60
     """A step that takes longer fails the service."""
+    long_chunk_tokens: int | None = None
+    """The most of one prompt in a pass while nothing decodes. None takes 4,096 where memory allows, unless
+    `chunk_tokens` is changed."""
 
     def __post_init__(self) -> None:
-        for name, least in (("max_queue", 0), ("max_batch", 1), ("cache_tokens", 1), ("chunk_tokens", 1)):
+        counts = "max_batch", "cache_tokens", "chunk_tokens", "long_chunk_tokens"
+        for name, least in {"max_queue": 0, **dict.fromkeys(counts, 1)}.items():
             if (value := getattr(self, name)) is not None and value < least:
                 raise InputError(f"{name} must be {least} or more, not {value}.")
         if not self.stall_s > 0:

@@ -6,7 +6,7 @@ Running out in the middle of a step would fail every request.
 import torch
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.helpers import unpack_scratch_bytes
+from adamk.artifact.helpers import attention_bytes
 from adamk.graph import cost
 from adamk.runtime.kv_cache import room_for_cache
 from adamk.runtime.serving.api import ParameterError, Request
@@ -31,7 +31,8 @@ def check_headroom(request: Request, artifact: Artifact, spare: int) -> None:
     elif request.sampling.prompt_logprobs is not None:
         parameter, work = "prompt_logprobs", "Scoring a prompt"
         row_bytes = (graph.vocabulary + cost.widest_value(graph)) * _FLOAT_BYTES
-        needed = _COPIES * SCORED_TOKENS * row_bytes + unpack_scratch_bytes(graph)
+        needed = _COPIES * SCORED_TOKENS * row_bytes
+        needed += attention_bytes(graph, SCORED_TOKENS, SCORED_TOKENS, artifact.max_context)
     else:
         return
     if needed > spare:

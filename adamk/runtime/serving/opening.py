@@ -28,10 +28,12 @@ from adamk.runtime.serving.launcher import Launcher
 from adamk.runtime.serving.service import Parts, ThreadedService
 from adamk.runtime.wide import wide_passes
 from adamk.scheduling.beam_plan import SearchPlanner
+from adamk.scheduling.costs import long_chunk
 from adamk.scheduling.limits import BatchLimit, batch_limit, describe
 from adamk.scheduling.loop import EngineLoop
 from adamk.scheduling.pages import PagePool
 from adamk.scheduling.routes import Routes
+from adamk.scheduling.rows import CHUNK_TOKENS
 from adamk.scheduling.scheduler import Recurrence, Scheduler
 from adamk.scheduling.sequences import CheckedRequest
 from adamk.scheduling.speculation import Speculation
@@ -69,9 +71,9 @@ def _prepare(model: Model, options: Options) -> Parts:
         torch.cuda.set_device(model.device)
     largest = artifact.largest_batch
     rows = min(options.max_batch or largest, largest)
-    chunk_tokens = min(options.chunk_tokens, rows * artifact.max_context)
     with loading(model.device):
         pages, snapshots = _pool_pages(model, options, rows), _snapshots(model, options, rows)
+        chunk_tokens = longest_pass(model, options, rows, pages)
         executor = open_executor(model, Capacity(pages, rows, chunk_tokens, snapshots), options.cuda_graphs)
         runner, notes = executor.runner, _helper_notes(executor.runner)
         _warm_up(executor)
@@ -83,7 +85,7 @@ def _prepare(model: Model, options: Options) -> Parts:
     reuse, short_context = options.prefix_reuse, artifact.graph.short_context
     routes = executor.launcher.routes
     speculation = speculation_of(executor) or grammar_speculation(runner, routes.step_ms)
-    pool, pacer = PagePool(pages), admission.pacer_of(runner)
+    pool, pacer = PagePool(pages), admission.pacer_of(runner, options.chunk_tokens)
     scheduler = Scheduler(
         pool,
         artifact.page_tokens,
@@ -138,16 +140,27 @@ def planned_pages(artifact: Artifact, rows: int) -> int:
     return rows * -(-artifact.max_context // artifact.page_tokens) + deployment.beam_pages
 
 
+def longest_pass(model: Model, options: Options, rows: int, pages: int) -> int:
+    """In tokens, beside a KV cache of so many pages that is yet to be made."""
+    artifact, tokens = model.artifact, options.long_chunk_tokens or 0
+    if not tokens and options.chunk_tokens == CHUNK_TOKENS:
+        memory = artifact.plan.memory
+        free = _room(model)[1] - memory.working_bytes - pages * model.page_bytes
+        spare = min(memory.spare_bytes, free) if model.device.type == "cuda" else memory.spare_bytes
+        tokens = long_chunk(artifact.graph, artifact.max_context, spare)
+    return min(max(min(tokens, artifact.max_context), options.chunk_tokens), rows * artifact.max_context)
+
+
 def speculation_of(executor: Executor) -> Speculation | None:
     """On a GPU this times a draft model's kernels, so call it before any page is in use."""
     return timed_speculation(executor.runner, executor.draft, executor.launcher.routes.step_ms)
 
 
 def _room(model: Model) -> tuple[int, int]:
-    """As `room_for_cache`, beside the seats of any recurrent state."""
+    """As `room_for_cache`, beside the seats of any recurrent state. Prefill's copies give way only to a need."""
     free, spare = model.group.room() if model.group else room_for_cache(model.device)
-    seated = model.artifact.plan.memory.state_bytes
-    return free - seated, spare - seated
+    memory = model.artifact.plan.memory
+    return free - memory.state_bytes, spare - memory.state_bytes - memory.unpacked_bytes * (model.device.type == "cuda")
 
 
 def _snapshots(model: Model, options: Options, rows: int) -> int:
@@ -229,6 +242,11 @@ def _warm_up_searches(executor: Executor, width: int) -> None:
 
 
 def _helper_notes(runner: ModelRunner) -> list[str]:
+    if runner.products and runner.products.unpacked_bytes < runner.artifact.plan.memory.unpacked_bytes:
+        return [
+            "The GPU has too little free memory for prefill's 16-bit copies of the quantised matrices, so each pass "
+            "unpacks them. A first token is slower than the plan predicts."
+        ]
     if runner.helpers and not runner.helpers.info.prefill:
         return ["No helper kernels cover this model's graph, so prefill runs op by op, which is slower."]
     if not runner.helpers and runner.cache.device.type == "cuda":
