@@ -9,6 +9,7 @@ import torch
 
 from adamk.artifact.kernel import NOT_FINITE
 from adamk.catalogue.tree import PrefixTree
+from adamk.runtime.device.attention import Form
 from adamk.runtime.device.beam_choice import FusedChoice
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
@@ -19,7 +20,7 @@ from adamk.runtime.serving.beam.frontier import Frontier, candidates_of
 from adamk.runtime.weights.given import random_weights
 from adamk.runtime.wide import WidePass
 from adamk.scheduling.beam_plan import SearchPlan
-from adamk.scheduling.rows import Row
+from adamk.scheduling.rows import Row, buckets_up_to
 from adamk.scheduling.sequences import CheckedRequest
 from tests.serving.helper_rig import PrefillRig, assert_as_close_as_pytorch, pools_of
 
@@ -53,6 +54,9 @@ def assert_a_wide_pass_matches(graph, device, helpers, rows, page_tokens=16, gra
     wide = WidePass(graph, weights, caches[0], helpers, rows, 2, width * page_tokens)
     if graphed:
         wide.capture()
+    else:  # The passes of a capture, which must leave the cache alone.
+        for bucket in reversed(buckets_up_to(rows)):
+            wide._run(bucket, Form())
     wide.step(*(torch.tensor(each, dtype=torch.int32, device=device) for each in (tokens, lengths, tables)))
     wide.check()
     live = [row for row, length in enumerate(lengths) if length and row != poisoned]

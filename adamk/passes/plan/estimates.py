@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from adamk.artifact.helpers import activation_bytes, attention_bytes, unpack_scratch_bytes, unpacked_copies
+from adamk.artifact.helpers import TILE_TOKENS, activation_bytes, attention_bytes, unpack_scratch_bytes, unpacked_copies
 from adamk.artifact.plan import Latency, Memory, PrefillBasis, Time, Verdict
 from adamk.graph import Graph, cost
 from adamk.graph.quantised import own_copies
@@ -139,7 +139,10 @@ def _search_step_ms(
     scoring = -(-width // MOST_ROWS) * beams_ms
     bytes_a_ms = gpu.bandwidth_gb_s * 1e6 * prefill.rates.stream_share
     if width > MOST_ROWS and not graph.recurrences:
-        scoring = min(scoring, wide_ms + width * context * cost.token_bytes(graph) / bytes_a_ms)
+        # A bundle reads the prompt's whole pages once. A beam reads its own tokens, and on average half a page.
+        own = min(context - min(slo.prompt_tokens, context) + target.page_tokens // 2, context)
+        read = -(-width // TILE_TOKENS) * (context - own) + width * own
+        scoring = min(scoring, wide_ms + read * cost.token_bytes(graph) / bytes_a_ms)
     # On average half of a page is copied, which reads and writes it twice.
     moved = CHOICE_PASSES * cost.logit_bytes(graph, width) + 2 * width * target.page_tokens * cost.token_bytes(graph)
     moved += 2 * width * cost.recurrent_bytes(graph)  # Likewise each beam's recurrent state.
