@@ -177,7 +177,7 @@ def engine_config(folder, dtype, max_model_len, backend="FLASH_ATTN"):
         model_config=model,
         parallel_config=Bag(**{f"{kind}_parallel_size": 1 for kind in kinds}),
         offload_config=Bag(uva=Bag(cpu_offload_gb=0), prefetch=Bag(offload_group_size=0)),
-        cache_config=Bag(cache_dtype="auto"),
+        cache_config=Bag(cache_dtype="auto", kv_cache_memory_bytes=None, resolved_gpu_memory_utilization=0.92),
         compilation_config=Bag(cudagraph_mode=Mode.FULL_AND_PIECEWISE),
         **dict.fromkeys(("speculative_config", "lora_config", "kv_transfer_config", "weight_transfer_config")),
         backend=backend,

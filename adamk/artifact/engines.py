@@ -1,7 +1,4 @@
-"""The models that the plugins for other engines serve, and an artifact's files for TensorRT-LLM.
-
-The plugins read an engine's weights and cache in place, and have been written for the layouts of Llama-like models.
-"""
+"""The models that the plugins for other engines serve, and an artifact's files for TensorRT-LLM."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -17,42 +14,28 @@ from adamk.spec import ModelSpec
 
 WRAPPER = "multimodal_type"
 """In an artifact's config, the `model_type` of the checkpoint that holds this text model."""
+_COMMON = ("llama", "mistral", "qwen2", "qwen3", "phi3", "mixtral", "qwen3_moe")
+FAMILIES = {
+    "trtllm": _COMMON,
+    "vllm": (
+        *_COMMON, "arcee", "falcon", "gemma2", "gemma3_text", "glm4", "glm4_moe", "gpt_oss", "granite", "nemotron",
+        "olmo2", "phi", "smollm3",
+    ),
+}  # fmt: skip
+"""By engine, each `model_type` that its plugin has been tried with."""
 _UNSERVED = {
-    "slice": "fused matrices in its checkpoint",
-    "layer_norm": "LayerNorm",
-    "offset": "norms with a gain of 1 + weight",
-    "cap": "a soft cap on attention",
-    "sinks": "attention sinks",
     "key_scales": "an FP8 KV cache (model.cache_quantization)",
-    "tables": "a rope for each kind of layer",
-    "turned": "rope on a part of each head",
-    "interleaved": "interleaved rope",
     WRAPPER: "a multimodal checkpoint around it",
     "adapter": "an adapter, which the engine's own weights would lack",
-    "pattern": "layers of several kinds",
-    "longrope": "longrope",
+    "short_context": "a context beyond which longrope changes its frequencies",
+    "new_decoder_architecture": "Falcon 40B's fused matrix, whose rows vLLM puts in another order",
     "gated_delta": "recurrent layers",
     "mamba2": "recurrent layers",
-    "group_rms_norm": "a norm in groups",
-    "route": "a mixture of experts",
     "all_reduce": "its weights divided among several GPUs (gpu.count)",
 }
-"""By an op's kind, attr or weight, the rope's type, a key of the config, or a field of the graph or the model."""
-_SERVED = {
-    "add",
-    "attention",
-    "gelu",
-    "gelu_tanh",
-    "linear",
-    "mul",
-    "reorder",
-    "rms_norm",
-    "rope",
-    "scale",
-    "silu",
-    "tanh",
-}
-"""Any other op is declined, until the plugins have been tried with it."""
+"""By an op's kind or attr, a key of the config, or a field of the model."""
+ENGINE_BYTES = 2 * 2**30
+"""An allowance for an engine's CUDA graphs and its longer prefill steps, beyond the plan's working memory."""
 HOW_TO_INSTALL = (
     "Install adamk in NVIDIA's container, nvcr.io/nvidia/tensorrt-llm/release. Or, with Python 3.12 and OpenMPI: "
     "pip install 'tensorrt_llm>=1.3.0rc29,<1.5'"
@@ -82,30 +65,44 @@ _KNOWN_OPTIONS: dict[str, Any] = {
 def declined_features(graph: Graph, config: Mapping[str, Any], model: ModelSpec) -> tuple[str, ...]:
     """What the model has that no plugin serves, on any host."""
     marks = {mark for op in graph.body for mark in (op.kind, *op.attrs)}
-    marks |= {"sinks" for op in graph.body if op.kind == "attention" and op.weights}
-    marks |= {"pattern"} if graph.pattern else set()
     marks |= {"adapter"} if model.adapter else set()
-    marks |= {WRAPPER} & config.keys()
-    rope_type = config.get("rope_parameters", {}).get("rope_type")
-    others = sorted({op.kind for op in graph.body} - _SERVED - _UNSERVED.keys())
-    named = tuple(name for mark, name in _UNSERVED.items() if mark in marks or mark == rope_type)
-    return named or tuple(f"the op {kind}" for kind in others)
+    marks |= {key for key in (WRAPPER, "new_decoder_architecture") if config.get(key)}
+    named = tuple(dict.fromkeys(name for mark, name in _UNSERVED.items() if mark in marks))
+    return named or (() if engines_of(config) else (f"the architecture {config.get('model_type')}",))
 
 
-def unserved_features(artifact: Artifact) -> tuple[str, ...]:
-    return declined_features(artifact.graph, artifact.model_config, artifact.record.deployment.model)
+def engines_of(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """Those whose plugins take the model's family."""
+    return tuple(engine for engine, families in FAMILIES.items() if config.get("model_type") in families)
 
 
-def require_servable(artifact: Artifact) -> None:
-    refuse_features(unserved_features(artifact))
+def short_window(graph: Graph, max_context: int) -> int | None:
+    """The shortest that a row can outgrow. Beyond it, TensorRT-LLM may reuse the row's pages."""
+    return min((state.window for state in graph.states.values() if 0 < state.window < max_context), default=None)
 
 
-def refuse_features(declined: Sequence[str]) -> None:
+def serving_engines(artifact: Artifact) -> tuple[str, ...]:
+    return () if _unserved_features(artifact) else engines_of(artifact.model_config)
+
+
+def require_servable(artifact: Artifact, engine: str | None = None) -> None:
+    """Without `engine`, by any."""
+    require_taken(_unserved_features(artifact), engines_of(artifact.model_config), engine)
+
+
+def require_taken(declined: Sequence[str], engines: Sequence[str], engine: str | None) -> None:
     if declined:
         raise InputError(
             f"The model has {' and '.join(declined)}, which the engine plugins do not serve. "
             "Use `adamk serve` without --engine."
         )
+    if engine and engine not in engines:
+        others = "".join(f"with --engine {other}, or " for other in engines)
+        raise InputError(f"That engine's plugin does not serve this model. Use `adamk serve` {others}without --engine.")
+
+
+def _unserved_features(artifact: Artifact) -> tuple[str, ...]:
+    return declined_features(artifact.graph, artifact.model_config, artifact.record.deployment.model)
 
 
 def has_plugin(artifact: Artifact) -> bool:

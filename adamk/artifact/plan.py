@@ -39,7 +39,7 @@ class Memory:
     needed_bytes: int
     available_bytes: int
     plugin_bytes: int = 0
-    """The packed copy that a plugin keeps beside its engine's own weights. It is not part of `needed_bytes`."""
+    """A plugin's second copy of quantised matrices and experts. It is not part of `needed_bytes`."""
     active_bytes: int | None = None
     """In a mixture of experts, those of the resident `weight_bytes` that one token reads."""
     draft_bytes: int = 0
@@ -47,7 +47,7 @@ class Memory:
     catalogue_bytes: int = 0
     """The prefix trees of the artifact's catalogues, and a second one while the largest is replaced. Also a part."""
     packed_bytes: int = 0
-    """The losslessly packed copies, which lie beside the weights. Also a part. A plugin makes none."""
+    """The losslessly packed copies, which lie beside the weights. Also a part."""
     state_bytes: int = field(default=0, metadata={"optional": True})
     """The recurrent state of the largest batch and the widest beam. Also a part."""
     unpacked_bytes: int = field(default=0, metadata={"optional": True})
@@ -187,6 +187,12 @@ class Plan:
     """With `slo.requests_per_s`, unless no number of replicas would meet the SLO."""
     plugins_decline: tuple[str, ...] | None = None
     """What the model has that the engine plugins do not serve. None where the plan does not say."""
+    plugin_engines: tuple[str, ...] | None = None
+    """The engines whose plugins take it. None where all decline, or the plan does not say."""
+    engine_bytes: int | None = None
+    """What it needs of the card inside an engine, without the packed copies that a plugin can do without."""
+    engine_packed_bytes: int | None = None
+    """Those copies, or 0 if an engine has no room for them. None if there are none."""
 
     def summary(self) -> str:
         each = f" on each of {self.gpus} cards" * (self.gpus > 1)

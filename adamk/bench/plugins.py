@@ -105,6 +105,7 @@ def _time(
     """The built-in step, the plugin's, its kernel's; and the plugin's logits."""
     graph, pool, step, device = artifact.graph, laid.pool, laid.step, load.device
     delegate = Delegate("the benchmark", Settings(str(artifact.path), strict=True), quiet=True)
+    delegate.artifact = artifact  # Both sides run the plain kernels, so that the weights are on the card only once.
     delegate.start(Host(device, pool.dtype, artifact.max_context), {}, own=weights)
     delegate.accepts(info.batch, pool, lambda: Trial(step, lambda: interpret(graph, weights, pool, step)))
     kernel, hidden = delegate.kernel(info.batch), numbered(info.batch, graph.prologue[-1].width, pool)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from adamk.graph.blocks import PACKED_COPY, Graph
 from adamk.graph.codecs import WeightFormat
 from adamk.graph.op import Op, Weight
-from adamk.graph.ops import Product
+from adamk.graph.ops import ExpertProduct, Product, Route
 
 HEAD = "lm_head.weight"
 """The head's matrix in a checkpoint. `with_formats` calls a tied head so too."""
@@ -108,12 +108,14 @@ def orderings(graph: Graph) -> dict[str, Ordering]:
 def own_copies(graph: Graph) -> list[str]:
     """The tensors that another engine holds in a layout of its own, or not at all, so that a plugin must load them.
 
-    They are the packed matrices with their biases, the orders, and what the orders permute.
+    They are the packed matrices with their biases, the orders, what the orders permute, and the routed experts with
+    their router. Each of an engine's kernels for experts interleaves, pads or shuffles them in its own way.
     """
-    formats = graph.formats()
+    formats, scores = graph.formats(), router(graph)
     names = {name for order, it in orderings(graph).items() for name in (order, *it.gains, *it.matrices)}
     for op, layer in graph.unrolled():
-        if op.kind == "linear" and op.weights[0].in_layer(layer) in formats:
+        is_packed = op.kind == "linear" and op.weights[0].in_layer(layer) in formats
+        if is_packed or op.is_a(ExpertProduct) or op.is_a(Route) or scores in op.weights:
             names.update(weight.in_layer(layer) for weight in op.weights)
     return [name for name in graph.tensors() if name in names]
 

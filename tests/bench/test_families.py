@@ -12,12 +12,11 @@ from adamk.bench.suite import Case, select
 from adamk.checkpoint.config import canonical_config
 from adamk.compiler import Progress
 from adamk.config import load_deployment
-from adamk.errors import CheckError, InputError
+from adamk.errors import CheckError
 from adamk.graph.cost import step_bytes
 from adamk.graph.ops import expert_products
 from adamk.measure.baseline import TorchStep
 from adamk.measure.reference import distance, float32_logits
-from adamk.runtime.plugins.fit import Host, check_host
 from adamk.runtime.weights.given import random_weights
 from adamk.spec import Target
 from adamk.tune.gpu import LocalCard
@@ -134,12 +133,7 @@ def test_the_original_of_a_packed_mixture_is_read_from_its_folder(tmp_path):
     assert distance(original.all_logits([[5, 6, 7]]), model(torch.tensor([[5, 6, 7]])).logits.detach()) < 1e-5
 
 
-def test_the_plugins_decline_a_mixture(tmp_path):
-    with pytest.raises(InputError, match="a mixture of experts, which the engine plugins do not serve"):
-        check_host(artifact_of("mixtral", tmp_path), Host(CPU, torch.bfloat16, 64))
-
-
-def test_the_plugins_suite_leaves_out_what_they_decline():
+def test_the_plugins_suite_leaves_out_what_is_not_like_a_llama():
     left_out = [case.name for case in select([]) if case not in select([], for_plugins=True)]
     assert left_out[:4] == ["falcon7b", "falcon40b", "gemma2-2b", "qwen3-30b-a3b"] and "qwen3-8b-tree16" in left_out
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import adamk
+from adamk.artifact.engines import declined_features, require_servable, serving_engines
 from adamk.cli.host.engines import serve_commands
 from adamk.errors import InputError
 from adamk.measure.baseline import TorchStep
@@ -21,6 +22,7 @@ from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.plugins.fit import Host, check_host
 from adamk.runtime.weights.given import adopt_weights
 from adamk.scheduling.rows import Row
+from adamk.spec import ModelSpec
 from adamk.verify.logits import MAX_RATIO, check_logits
 from adamk.verify.upstream import Upstream
 from tests.capture.harness import capture_config
@@ -84,21 +86,27 @@ def test_the_reference_and_the_baseline_agree_with_the_interpreter(family):
 @pytest.mark.parametrize(
     ("family", "feature"),
     [
-        ("phi3", "fused matrices.* and longrope"),
-        ("phi4", "rope on a part of each head.*"),
-        ("ministral3", "the op position_scale"),
-        ("falcon7b", "LayerNorm"),
-        ("gemma2", "soft cap"),
-        ("gemma3", "rope"),
-        ("gemma4", "layers of several kinds"),
-        ("smollm3", "layers of several kinds"),
-        ("arcee", "the op relu2"),
+        ("ministral3", "the architecture ministral3"),
+        ("falcon40b", "Falcon 40B's fused matrix"),
+        ("gemma4", "the architecture gemma4_text"),
     ],
 )
 def test_the_engine_plugins_decline_by_name(artifact_of, family, feature):
     with pytest.raises(InputError, match=f"{feature}.*do not serve"):
         check_host(artifact_of(family), Host(torch.device("cpu"), torch.bfloat16, 96))
     assert not serve_commands(artifact_of(family))
+
+
+def test_a_family_is_offered_only_to_the_engines_that_take_it(artifact_of):
+    assert [serving_engines(artifact_of(family)) for family in ("phi3", "gemma2")] == [("trtllm", "vllm"), ("vllm",)]
+    with pytest.raises(InputError, match="with --engine vllm, or without"):
+        require_servable(artifact_of("gemma2"), "trtllm")
+
+
+def test_the_plugins_decline_a_context_in_which_longrope_changes():
+    config = OTHER_FAMILIES["phi3"] | {"original_max_position_embeddings": 8}
+    (reason,) = declined_features(capture_config(config).graph, config, ModelSpec("tiny"))
+    assert "longrope" in reason
 
 
 def test_a_quantised_falcon_builds_and_verifies(tmp_path):

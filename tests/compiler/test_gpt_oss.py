@@ -5,7 +5,7 @@ import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.gpt_oss import modeling_gpt_oss
 
-from adamk.artifact.engines import declined_features
+from adamk.artifact.engines import declined_features, engines_of
 from adamk.capture import capture
 from adamk.errors import InputError
 from adamk.graph.codecs import MXFP4, NVFP4, WeightFormat, packing
@@ -181,8 +181,8 @@ def test_a_small_card_takes_many_rows_in_frames_too_small_for_an_experts_whole_r
     } == {True}
 
 
-def test_the_engine_plugins_decline_sinks(graph):
-    assert "attention sinks" in declined_features(graph, GPT_OSS, ModelSpec("tiny"))
+def test_only_the_plugin_for_vllm_takes_it(graph):
+    assert not declined_features(graph, GPT_OSS, ModelSpec("tiny")) and engines_of(GPT_OSS) == ("vllm",)
 
 
 def _turned_back(x, cos, sin):

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import adamk
+from adamk import vllm_plugin
+from adamk.artifact.engines import ENGINE_BYTES
 from adamk.errors import InputError
 from adamk.graph import cost
 from adamk.passes.codegen.program import included_headers
@@ -14,10 +16,13 @@ from adamk.passes.fuse import fuse
 from adamk.passes.plan.estimates import memory_of
 from adamk.passes.plan.packing import most_bytes, with_packable
 from adamk.runtime.model import open_model
-from adamk.runtime.plugins.delegate import Delegate
-from adamk.runtime.plugins.settings import Settings
+from adamk.runtime.plugins import delegate
+from adamk.runtime.plugins.copies import WOULD_GO_STALE, copies_for
+from adamk.runtime.plugins.fit import Host
 from adamk.runtime.weights import lossless
 from adamk.spec import TunedVariant
+from adamk.store.places import remembered_weights
+from tests import vllm_stand_in
 from tests.emulator import EmulatedKernel, compile_for_host
 from tests.graphs import decoder, mixture, packed
 from tests.kernels.rig import TOLERANCES, distance
@@ -115,9 +120,11 @@ def test_a_cpu_computes_with_what_the_codec_gives_back(built, monkeypatch):
     assert not torch.equal(logits(built), expected)
 
 
-def test_a_plugin_reads_the_engines_own_weights(built):
-    (kernel,) = Delegate("vLLM", Settings(str(built.path)), quiet=True).artifact.kernels
-    assert not kernel.packed and built.read(kernel.cubin) != built.read(built.kernels[0].cubin)
+def emulated(artifact, info, weights, cache, _=None, copies=None):
+    assert bool(info.packed) == bool(copies)
+    source = artifact.read(info.cubin.replace("kernels", "source").replace(".cubin", ".cu")).decode()
+    image = compile_for_host(SimpleNamespace(source=source, headers=included_headers(source)))
+    return EmulatedKernel(info, image, artifact.graph, weights, cache.keys, cache.values, copies=copies)
 
 
 def on_a_card(built, monkeypatch, spare_bytes):
@@ -138,14 +145,46 @@ def test_copies_give_way_to_a_larger_cache(built, monkeypatch):
 
 @pytest.mark.parametrize("room", [True, False])
 def test_a_host_runs_the_kernels_that_it_has_room_for(built, monkeypatch, room):
-    def emulated(artifact, info, weights, cache, _, copies):
-        assert bool(info.packed) == bool(copies) == room
-        source = artifact.read(info.cubin.replace("kernels", "source").replace(".cubin", ".cu")).decode()
-        image = compile_for_host(SimpleNamespace(source=source, headers=included_headers(source)))
-        return EmulatedKernel(info, image, artifact.graph, weights, cache.keys, cache.values, copies=copies)
-
     expected = adamk.load(built, device="cpu").teacher_force([5, 9], [7])
     monkeypatch.setattr("adamk.runtime.runner.bind_kernel", emulated)
     engine = adamk.load(on_a_card(built, monkeypatch, spare_bytes=room - 1), device="cpu")
-    assert (lossless.NO_ROOM in engine.notes) != room
+    assert (lossless.NO_ROOM in engine.notes) != room == bool(engine.artifact.kernels[0].packed)
     assert distance(engine.teacher_force([5, 9], [7]), expected) < 2 * TOLERANCES["bf16"]  # Both round.
+
+
+def test_a_plugin_packs_only_what_leaves_its_engine_room(built, monkeypatch):
+    artifact, weights = on_a_card(built, monkeypatch, ENGINE_BYTES), open_model(built, None, "cpu").weights
+    host, cache_bytes = Host(torch.device("cpu"), torch.bfloat16, 32), built.plan.memory.cache_bytes
+    assert copies_for(artifact, host, weights).keys() == set(built.kernels[0].packed)
+    assert copies_for(artifact, replace(host, cache_bytes=cache_bytes + 1), weights) == lossless.NO_ROOM
+    assert copies_for(artifact, replace(host, changes_weights=True), weights) == WOULD_GO_STALE
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (70, 100))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 20)
+    has_room = [copies_for(artifact, replace(host, share=share), weights) != lossless.NO_ROOM for share in (0.9, 0.89)]
+    assert has_room == [True, False]
+
+
+@pytest.mark.parametrize("sleeps", [False, True])
+def test_a_plugins_kernel_follows_weights_that_are_loaded_in_place(built, monkeypatch, sleeps):
+    def negate_the_head(model):
+        model.model.embed_tokens.weight[100:].neg_()
+
+    monkeypatch.setattr(lossless, "reads_copies", lambda _: True)
+    monkeypatch.setattr(delegate, "bind_kernel", emulated)
+    monkeypatch.setenv("ADAMK_ARTIFACT", str(built.path))
+    monkeypatch.setenv("ADAMK_STRICT", "1")
+    with vllm_stand_in.stand_in():
+        vllm_plugin.register()
+        config = vllm_stand_in.engine_config(remembered_weights(built.digest), torch.bfloat16, 32)
+        config.model_config.enable_sleep_mode = sleeps
+        runner = vllm_stand_in.Runner(config, open_model(built, None, "cpu").weights, "cpu", (1,), built.page_tokens)
+        plugin = runner.model.adamk.delegate
+        assert plugin.report()["packed_bytes"] == built.plan.memory.packed_bytes * (not sleeps)
+        before, steps = runner.step({"a": [5]})[0, 100:], plugin.share.kernel_steps
+        monkeypatch.setattr(vllm_stand_in.Qwen3ForCausalLM, "load_weights", negate_the_head)
+        runner.model.load_weights()
+        assert torch.equal(runner.step({"b": [5]})[0, 100:], -before)
+        negate_the_head(runner.model)
+        runner.model.process_weights_after_loading()
+        runner.finish("a")
+        assert torch.equal(runner.step({"c": [5]})[0, 100:], before) and plugin.share.kernel_steps == steps + 2

@@ -184,6 +184,11 @@ def test_no_pods_are_rendered_for_an_engine_that_would_decline(tmp_path, adamk):
     assert "Deployment" in kinds(yaml.safe_load_all(adamk("render", folder, *PLACES).out))
 
 
+def test_pods_are_rendered_only_for_the_engine_that_takes_the_model(tmp_path, adamk):
+    folder = write_sample(tmp_path, sample_bundle(plan=replace(sample_plan(), plugin_engines=("vllm",))))
+    assert "with --engine vllm" in adamk("render", folder, *PLACES, "--engine=trtllm", code=2).err
+
+
 def test_a_file_gives_the_same_replicas_with_its_artifact_and_without(tmp_path, monkeypatch, adamk):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ADAMK_CACHE", str(tmp_path / "cache"))

@@ -67,14 +67,14 @@ class Built:
         return {name: tensor.to(self.device, torch.bfloat16) for name, tensor in self.values.items()}
 
 
-def build_for(gpu, folder, quantised=False):
+def build_for(gpu, folder, quantised=False, packing="none"):
     values = None
     if quantised:
         values = write_gptq(save_tiny(folder / "plain", CONFIG), folder := folder / "gptq")
     else:
         (folder / "config.json").write_text(json.dumps(CONFIG))
     overrides = (f"model.source={folder}", f"batch.sizes={list(SIZES)}", "batch.max_context=2048")
-    overrides += ("speculation.draft=lookup", "speculation.tokens=1")
+    overrides += ("speculation.draft=lookup", "speculation.tokens=1", f"model.packing={packing}")
     artifact = adamk.build(*overrides, *gpu, out=folder / "out").artifact
     ends = sorted({variant.context for variant in artifact.plan.variants})
     assert len(ends) >= 2, "The kernels must have ranges of contexts to choose among."
@@ -86,7 +86,7 @@ def built(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("plugins")
     if request.param != "cpu":
         gpu = [f"gpu.{name}={value}" for name, value in asdict(card("cuda")).items()]
-        yield build_for(gpu, folder, quantised=request.param == "cuda-gptq")
+        yield build_for(gpu, folder, request.param == "cuda-gptq", "lossless" if request.param == "cuda" else "none")
         return
     sample = samples.build(folder, "qwen3", SIZES, max_context=48, speculation=SpeculationSpec("lookup", tokens=1))
     graph = sample.artifact.graph
@@ -100,7 +100,7 @@ def built(request, tmp_path_factory):
         program = generate(graph, schedules, target, False)
         return describe(schedules, program, target, registers=0), compile_for_host(program)
 
-    def emulated(artifact, info, weights, cache):
+    def emulated(artifact, info, weights, cache, copies):
         return EmulatedKernel(*compiled(info.batch), graph, weights, cache.keys, cache.values)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -242,6 +242,21 @@ def test_drafts_in_a_replay_and_short_prompts_match_transformers(built):
         after = settled(plugin, built.device)
     assert (after.kernel_steps - before.kernel_steps, after.engine_steps - before.engine_steps) == (3, 1)
     assert_near_transformers(built, weights, [(texts[request], found[request]) for request in texts], "chains")
+
+
+@pytest.mark.parametrize("name", ENGINES[:2])
+@pytest.mark.parametrize("built", [ON_GPU], indirect=True, scope="module")
+def test_a_replay_reads_packed_copies_and_follows_a_reload(built, name):
+    with running(name, built, built.weights) as (engine, plugin):
+        assert plugin.report()["packed_bytes"] >= built.artifact.plan.memory.packed_bytes > 0
+        for request in "ab":
+            engine.step({request: list(range(20))})
+        before = engine.step({"a": [8]}).clone()
+        with torch.inference_mode():
+            plugin.weights["lm_head.weight"].neg_()
+        model = engine.model
+        model.process_weights_after_loading() if name.startswith("vllm") else model.post_load_weights()
+        assert distance(engine.step({"b": [8]}), -before) < 1e-3
 
 
 def fail_a_replay(path, folder, device, name):

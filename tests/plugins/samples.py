@@ -36,6 +36,13 @@ class Sample:
             return model(torch.tensor([tokens])).logits[0, -1]
 
 
+def rounded_model(config, dtype):
+    """The float32 model of what `save_tiny` writes in this type."""
+    model = tiny_model(config)
+    model.load_state_dict({name: tensor.to(dtype) for name, tensor in model.state_dict().items()})
+    return model
+
+
 def write_checkpoint(folder):
     return save_tiny(folder / "checkpoint", CONFIG)
 

@@ -16,11 +16,13 @@ from adamk.spec import ModelSpec, Target
 from adamk.store.places import remember_folder
 from tests.artifact.samples import write_sample
 from tests.capture.harness import capture_config, run_pass
-from tests.models import FAMILIES, save_tiny, tiny_model
+from tests.models import FAMILIES, MIXTURES, OTHER_FAMILIES, save_tiny
+from tests.plugins.samples import rounded_model
 from tests.runtime.samples import write_artifact
 
 FLOAT32 = {"model_kwargs": {"dtype": "float32"}}
 """On a CPU the plugin runs in the engine's type. In this one, any mistake stands far above rounding."""
+CONFIGS = FAMILIES | MIXTURES | {"phi3": OTHER_FAMILIES["phi3"] | {"sliding_window": None}}
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,10 @@ class Built:
 
 
 def build(folder, family, batch_sizes=(1, 4), max_context=48, quantization=None, speculation=None):
-    config = FAMILIES[family] | ({"hidden_size": 128, "intermediate_size": 128} if quantization else {})
-    checkpoint = save_tiny(folder / "checkpoint", config, dtype=torch.float32)
+    config = CONFIGS[family] | ({"hidden_size": 128, "intermediate_size": 128} if quantization else {})
+    # A plugin loads a mixture's experts in the artifact's type.
+    dtype = torch.bfloat16 if family in MIXTURES else torch.float32
+    checkpoint = save_tiny(folder / "checkpoint", config, dtype=dtype)
     opened = open_checkpoint(ModelSpec("tiny", source=str(checkpoint)))
     packed = ModelSpec("tiny", str(checkpoint), quantization=quantization)
     graph = (run_pass(packed) if quantization else capture_config(config)).graph
@@ -51,4 +55,4 @@ def build(folder, family, batch_sizes=(1, 4), max_context=48, quantization=None,
     target = Target(plain.gpu, plain.graph.dtype, batch_sizes, max_context, plain.page_tokens)
     artifact = open_artifact(write_sample(folder, TrtLlm().run(Bundle(plain.record, layers), target)))
     remember_folder(artifact.digest, checkpoint)
-    return Built(artifact, checkpoint, tiny_model(config))
+    return Built(artifact, checkpoint, rounded_model(config, dtype))

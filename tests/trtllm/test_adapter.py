@@ -45,7 +45,15 @@ def path_of(delegate, step):
 
 @pytest.mark.parametrize(
     ("family", "version2", "graphs"),
-    [("llama3", False, True), ("llama3", True, False), ("qwen2", True, True), ("qwen3", False, False)],
+    [
+        ("llama3", False, True),
+        ("llama3", True, False),
+        ("qwen2", True, True),
+        ("qwen3", False, False),
+        ("phi3", True, True),
+        ("mixtral", True, True),
+        ("qwen3-moe", False, True),
+    ],
 )
 def test_logits_match_transformers_as_requests_come_and_go(trtllm, built, family, version2, graphs):
     model, choose = built(family), random.Random(0)
@@ -104,7 +112,7 @@ def test_a_prompts_last_token_runs_on_the_kernel_over_pages_that_were_never_writ
 
 def test_weights_and_pages_are_the_engines_own(trtllm, built, monkeypatch):
     bound, bind = [], binding.bind_kernel
-    monkeypatch.setattr(binding, "bind_kernel", lambda *arguments: bound.append(arguments) or bind(*arguments))
+    monkeypatch.setattr(binding, "bind_kernel", lambda *given, **more: bound.append(given) or bind(*given, **more))
     llm, _ = start(trtllm, built("qwen2"))
     *_, weights, pool = bound[-1]
     owned = {parameter.untyped_storage().data_ptr() for parameter in llm.model.parameters()}
@@ -355,7 +363,7 @@ def test_several_pools_are_declined(trtllm, built):
 
 @pytest.mark.parametrize(
     ("case", "reason"),
-    [("another model", "does not serve Phi3ForCausalLM"), ("moved", "not built as"), ("replaced", "has replaced")],
+    [("another model", "does not serve Gemma2ForCausalLM"), ("moved", "not built as"), ("replaced", "has replaced")],
 )
 def test_a_class_that_cannot_be_extended_is_declined_before_the_engine_starts(
     trtllm, built, monkeypatch, tmp_path, case, reason
@@ -364,7 +372,7 @@ def test_a_class_that_cannot_be_extended_is_declined_before_the_engine_starts(
 
     artifact = built().artifact
     if case == "another model":
-        monkeypatch.setitem(artifact.model_config, "architectures", ["Phi3ForCausalLM"])
+        monkeypatch.setitem(artifact.model_config, "architectures", ["Gemma2ForCausalLM"])
     elif case == "moved":
         sys.modules["tensorrt_llm._torch.models.modeling_llama"] = None
     else:

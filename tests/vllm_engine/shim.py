@@ -10,7 +10,7 @@ from functools import cache
 from importlib import import_module
 
 import torch
-from torch.nn.functional import linear
+from torch.nn.functional import linear, silu
 
 
 def spans(requests, starts):
@@ -87,14 +87,34 @@ def attend(self, layer, queries, keys, values, cache, metadata, output, *scales,
         behind = at[length - len(queries[own]) :, None] - at
         hidden = (behind < 0) | (behind >= (layer.sliding_window or length))
         scores = torch.einsum("qhd,khd->hqk", queries[own].float(), k) * self.scale
-        output[own] = torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v)
+        if self.logits_soft_cap:
+            scores = self.logits_soft_cap * torch.tanh(scores / self.logits_soft_cap)
+        scores = scores.masked_fill(hidden, -torch.inf)
+        if self.sinks is not None:
+            scores = torch.cat((scores, self.sinks[:, None, None].expand(-1, scores.shape[1], 1)), -1)
+        output[own] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :length], v)
     return output
+
+
+def fused_experts(output, x, inward, outward, inner_bias, outer_bias, weights, chosen, activation, *others):
+    def product(rows, stack, bias):
+        return (stack[chosen.long()] @ rows[..., None])[..., 0] + (0 if bias is None else bias[chosen.long()])
+
+    both = product(x[:, None], inward, inner_bias)
+    if activation == "silu":
+        gate, up = both.chunk(2, -1)
+        inner = silu(gate) * up
+    else:  # gpt-oss's
+        gate, up = both[..., ::2].clamp(max=7), both[..., 1::2].clamp(-7, 7)
+        inner = gate * torch.sigmoid(1.702 * gate) * (up + 1)
+    output.copy_((product(inner, outward, outer_bias) * weights[..., None]).sum(1))
 
 
 @cache
 def install():
     from vllm import _cpu_ops
     from vllm.model_executor.layers import utils
+    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
     from vllm.model_executor.models import registry
     from vllm.platforms import CpuArchEnum
     from vllm.platforms.cpu import CpuPlatform
@@ -108,6 +128,7 @@ def install():
     # Only x86 needs Triton: any other CPU gets vLLM's plain PyTorch model runner.
     CpuPlatform.get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
     utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: setattr(layer, "cpu_linear", linear)
+    cpu_moe.cpu_fused_moe, cpu_moe.cpu_prepack_moe_weight = fused_experts, lambda stack, isa: stack
     cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda **shapes: None
     cpu_attn.CPUAttentionBackendImpl.forward = attend
     cpu_attn.CPUAttentionBackendImpl.do_kv_cache_update = write_cache

@@ -4,6 +4,7 @@ vLLM has an environment of its own: `ADAMK_TEST_VLLM=$(.ci/vllm-env) scripts/tes
 """
 
 import json
+import re
 import subprocess
 from pathlib import Path
 from random import Random
@@ -11,6 +12,7 @@ from random import Random
 import pytest
 import torch
 
+from adamk.artifact.engines import FAMILIES
 from adamk.artifact.store import open_artifact
 from adamk.bench.peers import vllm_process
 from adamk.bench.peers.vllm_model import model_config
@@ -25,12 +27,14 @@ from adamk.verify import engine_check
 from tests.bench import samples as bench_samples
 from tests.capture.harness import capture_config
 from tests.models import save_tiny, tiny_model
+from tests.plugins.samples import rounded_model
 from tests.vllm_engine.samples import (
     CONTEXT,
     NEEDS_VLLM,
     PAGE_TOKENS,
     PYTHON,
     SIZES,
+    UNLIKE_LLAMA,
     build,
     config_of,
     log_probabilities,
@@ -55,6 +59,10 @@ def models(tmp_path_factory):
         if name == "packed":
             graph = with_formats(graph, {name: FORMATS["w8a16"] for name in graph.tensors() if "o_proj" in name})
         found[name] = build(checkpoint, config_of(family), graph)
+    for name, config in UNLIKE_LLAMA.items():  # In bf16, which is the type that the plugin loads experts in.
+        found[name] = build(
+            save_tiny(tmp_path_factory.mktemp(name) / "checkpoint", config, dtype=torch.bfloat16), config
+        )
     checkpoint, drafts = Path(found["llama3"]["model"]), SpeculationSpec("lookup", tokens=7)
     found["chains"] = build(checkpoint, config_of("llama3"), speculation=drafts)
     found["wide"] = build(checkpoint, config_of("llama3"), sizes=(64,))
@@ -69,7 +77,7 @@ def results(environment, models, tmp_path_factory):
 
     jobs = {
         "unasked": job("llama3", asked=False),  # First, since the plugin's classes stay registered.
-        **{family: job(family) for family in SERVED},
+        **{family: job(family) for family in (*SERVED, *UNLIKE_LLAMA)},
         "packed": job("packed"),
         "chunked": job("llama3", {"max_num_batched_tokens": 4, "max_num_seqs": 2}),
         "chains": job("chains", {"max_num_batched_tokens": 20}, compare=True),
@@ -91,7 +99,9 @@ def results(environment, models, tmp_path_factory):
 
 
 def assert_as_transformers(result, family):
-    model = tiny_model(config_of(family))
+    model = (
+        rounded_model(UNLIKE_LLAMA[family], torch.bfloat16) if family in UNLIKE_LLAMA else tiny_model(config_of(family))
+    )
     for prompt, count, tokens, logprobs in zip(PROMPTS, TOKENS, result["tokens"], result["logprobs"], strict=True):
         assert len(tokens) == count
         torch.testing.assert_close(torch.tensor(logprobs), log_probabilities(model, prompt, tokens), atol=1e-3, rtol=0)
@@ -104,6 +114,20 @@ def test_both_paths_give_the_tokens_of_transformers(results, family):
     assert (report["declined"], report["batch_sizes"], result["copied"]) == (None, list(SIZES), [])
     assert report["kernel_steps"] >= 15 and report["engine_steps"] >= 3
     assert result["model_class"] == {"mistral": "Mistral", "qwen3": "Qwen3"}.get(family, "Transformers") + "ForCausalLM"
+
+
+@pytest.mark.parametrize("family", UNLIKE_LLAMA)
+def test_other_families_copy_nothing_but_their_experts(results, family):
+    result, report = results[family], results[family]["report"]
+    assert_as_transformers(result, family)
+    assert report["declined"] is None and report["kernel_steps"] >= 15
+    assert max(step[key] for step in report["comparisons"] for key in ("logits", "keys", "values")) < 1e-4
+    assert all(re.search(r"mlp\.(experts|gate|router)\.", name) for name in result["copied"])
+
+
+def test_each_family_that_the_plugin_takes_runs_here():
+    tried = {config["model_type"] for config in (*map(config_of, SERVED), *UNLIKE_LLAMA.values())}
+    assert tried == set(FAMILIES["vllm"])
 
 
 def test_a_prompt_in_chunks_keeps_its_log_probabilities(results):

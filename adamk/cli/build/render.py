@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from adamk.artifact.engines import refuse_features
+from adamk.artifact.engines import FAMILIES, require_taken
 from adamk.cli.host import serve
 from adamk.cli.host.engines import ENGINES, require_suitable_flags
 from adamk.cli.options import Once, add_access_options, path, registry_access, whole_number
@@ -138,7 +138,8 @@ def execute(args: Namespace) -> None:
         raise InputError("Give what to roll out: a reference, an artifact, or a deployment file with its lock.")
     release = find_release(words[0], words[1:], bool(args.file), args.repository, registry_access(args))
     if args.engine:
-        refuse_features(release.plan().plugins_decline or ())
+        plan = release.plan()
+        require_taken(plan.plugins_decline or (), plan.plugin_engines or tuple(FAMILIES), args.engine)
     derived["replicas"] = _replicas(args, release)
     rollout = Rollout(**{field.name: (vars(args) | derived)[field.name] for field in fields(Rollout)})
     items = manifests(release, rollout)

@@ -19,10 +19,11 @@ from typing import NoReturn
 from adamk.artifact import engines as trtllm
 from adamk.artifact import vllm
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.engines import check_plugin, require_servable, unserved_features
+from adamk.artifact.engines import check_plugin, require_servable, serving_engines
 from adamk.cli.options import opened_artifact
 from adamk.cli.terminal.output import print_note
 from adamk.errors import InputError, UnavailableError
+from adamk.graph.quantised import own_copies
 from adamk.store.places import lock, mark, place, remembered_weights
 
 Spell = Callable[[Path], str]
@@ -84,10 +85,10 @@ def serve_command(
 
 
 def serve_commands(artifact: Artifact, spell: Spell = os.path.abspath) -> dict[str, str]:
-    """By engine, for each that the artifact has the files for. None if the plugins do not serve its model."""
-    if unserved_features(artifact) or artifact.catalogues:
+    """By engine, for each whose plugin serves the model, and that the artifact has the files for."""
+    if artifact.catalogues:
         return {}
-    engines = [engine for engine in ENGINES if engine != "trtllm" or trtllm.has_plugin(artifact)]
+    engines = [engine for engine in serving_engines(artifact) if engine != "trtllm" or trtllm.has_plugin(artifact)]
     return {engine: str(serve_command(engine, artifact, spell=spell)) for engine in engines}
 
 
@@ -113,7 +114,7 @@ def _vllm(artifact: Artifact, model: str, folder: Path | None, listening: Listen
         "port": listening.port,
     }
     environment = {"ADAMK_ARTIFACT": spell(artifact.path), **vllm.ENVIRONMENT}
-    if folder and artifact.graph.formats():
+    if folder and own_copies(artifact.graph):
         environment["ADAMK_WEIGHTS"] = model
     return Command(["vllm", "serve", model, *_words(flags)], environment)
 
@@ -151,7 +152,7 @@ def serve_with_engine(args: Namespace, api_key: str | None) -> NoReturn:
     with opened_artifact(args) as artifact:
         from adamk.runtime.weights.sources import find_weights
 
-        require_servable(artifact)
+        require_servable(artifact, args.engine)
         if artifact.catalogues:
             raise InputError(
                 f"The artifact has catalogues, and {ENGINES[args.engine].title} would not keep answers to them. "

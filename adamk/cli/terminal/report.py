@@ -92,10 +92,16 @@ def print_engines(plan: Plan) -> None:
     memory = plan.memory
     if plan.plugins_decline:
         field("engines", f"vLLM and TensorRT-LLM decline it: it has {' and '.join(plan.plugins_decline)}")
-    elif memory.plugin_bytes:
-        field("engines", f"in vLLM or TensorRT-LLM, a packed copy of {size(memory.plugin_bytes)} joins their weights")
-    elif plan.plugins_decline is not None:
-        field("engines", "vLLM and TensorRT-LLM can run it on their own weights")
+    elif plan.plugin_engines and plan.engine_bytes:
+        titles = " and ".join(ENGINES[engine].title for engine in plan.plugin_engines)
+        second = f", with a second copy of {size(memory.plugin_bytes)} of the weights" * bool(memory.plugin_bytes)
+        lines = [f"{titles} can run it in {size(plan.engine_bytes)}{second}"]
+        lines += [f"{it.title} declines it" for name, it in ENGINES.items() if name not in plan.plugin_engines]
+        if plan.engine_packed_bytes:
+            lines.append(f"a plugin has room for the losslessly packed copies too, {size(memory.packed_bytes)} more")
+        elif plan.engine_packed_bytes == 0:
+            lines.append("a plugin has no room for the losslessly packed copies, and runs the plain kernels")
+        field("engines", *lines)
 
 
 def print_plan(plan: Plan) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from adamk.artifact.engines import declined_features
 from adamk.artifact.plan import ModelSize, Plan, SmemPeaks, Variant
 from adamk.checkpoint import Checkpoint
 from adamk.graph import Graph, cost
@@ -23,6 +22,7 @@ from adamk.passes.plan.estimates import (
     search_context,
     verdict_of,
 )
+from adamk.passes.plan.plugins import with_plugins
 from adamk.passes.plan.reasons import reasons_for
 from adamk.passes.plan.serving import Server
 from adamk.passes.shard import require_sharded
@@ -60,7 +60,7 @@ class Judge:
         active = cost.active_parameters(whole) if whole.route else None
         model = ModelSize(deployment.model.name, whole.parameters, graph.dtype, dict(sorted(formats.items())), active)
         trial = Trial(schedules.stages, slo)
-        return Plan(
+        plan = Plan(
             model=replace(model, packing="lossless") if packed else model,
             gpu=target.gpu.name,
             memory=memory,
@@ -72,8 +72,8 @@ class Judge:
             latency=latency,
             gpus=graph.ranks,
             capacity=capacity,
-            plugins_decline=declined_features(graph, checkpoint.config, deployment.model),
         )
+        return with_plugins(plan, graph, checkpoint, deployment.model, target)
 
 
 def _variant(graph: Graph, gpu: GpuSpec, winner: Winner, plain: Sequence[Winner]) -> Variant:

@@ -16,12 +16,15 @@ from adamk.runtime.device.helper_kernels import load_helpers
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.model import load_own_copies
 from adamk.runtime.plugins.comparison import Comparison, Network, Trial, run_trial
+from adamk.runtime.plugins.copies import copies_for, packed_anew
 from adamk.runtime.plugins.counters import Share, StepCounters
 from adamk.runtime.plugins.fit import Host, as_the_engine_has_it, check_host, check_pool, weight_views
 from adamk.runtime.plugins.pool import Pool, Step
 from adamk.runtime.plugins.reporting import Reporter, log, show_log, watch
 from adamk.runtime.plugins.settings import Settings
 from adamk.runtime.runner import OwnKernel, bind_kernel
+from adamk.runtime.weights.dtypes import torch_dtype
+from adamk.runtime.weights.lossless import Copies
 
 
 class Delegate:
@@ -42,12 +45,15 @@ class Delegate:
             show_log()
         self.engine = engine
         self.settings = settings
-        self.artifact = obtain(settings.artifact).without_copies()  # The engine may change its weights in place.
+        self.artifact = obtain(settings.artifact)
         self.declined: str | None = None
         self.comparisons: list[Comparison] = []
         self.weights: Mapping[str, Tensor] = {}
         self.own: Mapping[str, Tensor] = {}
         """Those of the weights that are not the engine's."""
+        self.copies: Copies = {}
+        """What the kernels read in place of the losslessly packed matrices."""
+        self._stale = False
         self._unpacked: Network | None = None
         self._batch_sizes = [info.batch for info in self.artifact.batch_kernels]
         self.chain_sizes = sorted(info.batch for info in self.artifact.kernels if info.takes_trees)
@@ -67,8 +73,8 @@ class Delegate:
     def start(self, host: Host, parameters: Mapping[str, Tensor], own: Mapping[str, Tensor] | None = None) -> None:
         """Checks the engine against the artifact, and takes views of its parameters. Call again if they move.
 
-        `own` are tensors to use in place of the engine's. Without them, a quantised model's packed copy is loaded from
-        its checkpoint, once.
+        `own` are tensors to use in place of the engine's. Without them, quantised matrices and experts are loaded from
+        the checkpoint, once.
         """
         if self.declined:
             return
@@ -80,20 +86,33 @@ class Delegate:
             elif not self.own:
                 copies = load_own_copies(self.artifact, self.settings.weights, host.device)
                 # Only on a CPU can the engine's type differ from the artifact's.
-                self.own = {name: it.to(host.dtype) if it.is_floating_point() else it for name, it in copies.items()}
+                built = torch_dtype(self.artifact.graph.dtype)
+                self.own = {name: it.to(host.dtype) if it.dtype == built else it for name, it in copies.items()}
             self.weights = weight_views(self.artifact.graph, parameters, self.own)
             self._unpacked = as_the_engine_has_it(self.artifact.graph, self.weights, parameters)
             if self._counters is None:
+                self._make_copies(host)
                 self._counters = StepCounters(host.device, load_helpers(self.artifact, host.device))
                 watch(self._attend)
             self._write_report()
+
+    def weights_changed(self) -> None:
+        """The engine has written to its weights, or is about to."""
+        self._stale = bool(self.copies)
+
+    def follow_weights(self) -> None:
+        """Packs the copies again if they are stale. Call outside any graph, before the next step."""
+        if self._stale:
+            with torch.inference_mode():
+                self.copies = packed_anew(self.copies, self.weights)
+            self._stale = False
 
     def decline(self, reason: str) -> None:
         """Leaves every later step to the engine, but for the graphs captured so far, whose sizes matched it."""
         if self.declined is None:
             self.declined = reason
             if not self._kernels:  # The engine has yet to size its pool, and can use the memory.
-                self.weights, self.own, self._unpacked = {}, {}, None
+                self.weights, self.own, self.copies, self._unpacked = {}, {}, {}, None
             log.warning("The megakernel is not in use, and %s runs its own steps. %s", self.engine, reason)
             self._write_report()
         self._stop_if_strict()
@@ -192,11 +211,24 @@ class Delegate:
             "artifact": self.artifact.digest,
             "batch_sizes": [size for size, chains in proven if not chains],
             "chain_sizes": [size for size, chains in proven if chains],
+            "packed_bytes": self._packed_bytes,
             "declined": self.declined,
             "failure": self._failure(),
             **asdict(self.share),
             "comparisons": comparisons,
         }
+
+    @property
+    def _packed_bytes(self) -> int:
+        return sum(copy.nbytes for copy in self.copies.values())
+
+    def _make_copies(self, host: Host) -> None:
+        copies = copies_for(self.artifact, host, self.weights)
+        if isinstance(copies, str):
+            self._reporter.once(WARNING, copies)
+            self.artifact = self.artifact.without_copies()
+        else:
+            self.copies = copies
 
     def _size(self, rows: int, chains: bool) -> int:
         """Of the kernel for such a step, or 0."""
@@ -209,8 +241,9 @@ class Delegate:
         check_pool(self.artifact, pool, self.weights)
         self._retired += self._kernels.values()
         with torch.inference_mode(False):  # The logits go to callers in either mode.
+            cache = PagedCache.over(*pool.views())
             self._kernels = {
-                info.batch: bind_kernel(self.artifact, info, self.weights, PagedCache.over(*pool.views()))
+                info.batch: bind_kernel(self.artifact, info, self.weights, cache, copies=self.copies)
                 for info in self.artifact.kernels
                 if info.batch in self._batch_sizes or info.takes_trees
             }
@@ -240,8 +273,8 @@ class Delegate:
         assert self._pool is not None
         on_gpu = self._pool.device.type == "cuda"
         what = "The megakernel" if on_gpu else "On the CPU the megakernel is not in use: in its place, the graph"
-        mebibytes = sum(tensor.nbytes for tensor in self.own.values()) / 2**20
-        copy = f", with a packed copy of its own of {mebibytes:,.0f} MiB" if self.own else ""
+        mebibytes = (sum(tensor.nbytes for tensor in self.own.values()) + self._packed_bytes) / 2**20
+        copy = f", with copies of its own of {mebibytes:,.0f} MiB" if mebibytes else ""
         chains = f", and any of up to {self.chain_sizes[-1]} tokens" if self.chain_sizes else ""
         self._reporter.once(
             INFO,

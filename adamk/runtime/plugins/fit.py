@@ -16,9 +16,12 @@ from adamk.errors import InputError
 from adamk.graph import PACKED_COPY, Graph, Op
 from adamk.graph.quantised import orderings
 from adamk.runtime.plugins.pool import Pool
+from adamk.runtime.rebuild import require_runnable
 from adamk.runtime.weights.dtypes import torch_dtype
 
 _STACKS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+_RENAMED = {".attn.": ".self_attn.", "model.embedding.": "model.embed_tokens."}
+"""From vLLM's names in gpt-oss to the checkpoint's."""
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,17 @@ class Host:
     """None if it is settled only with the pool."""
     config: Mapping[str, Any] | None = None
     """Its model's config.json, with any overrides. A short comparison would miss a window or a slow frequency."""
+    cache_bytes: int | None = None
+    """None if its KV cache takes whatever is left."""
+    share: float = 1
+    """Of a GPU's memory, the most that it will take."""
+    changes_weights: bool = False
+    """Whether its weights can change without a call that the adapter sees."""
 
 
 def check_host(artifact: Artifact, host: Host) -> None:
     require_servable(artifact)
+    require_runnable(artifact)
     if host.device.type == "cuda":
         from adamk.runtime.device.host import check_card, describe  # CUDA's bindings are imported only for a GPU.
 
@@ -111,9 +121,12 @@ def as_the_engine_has_it(
 
 class _Finder:
     def __init__(self, graph: Graph, parameters: Mapping[str, Tensor]) -> None:
-        self._shapes, self._parameters = graph.tensors(), parameters
+        self._shapes, self._parameters = graph.tensors(), dict(parameters)
+        for name, parameter in parameters.items():
+            for theirs, ours in _RENAMED.items():
+                self._parameters.setdefault(name.replace(theirs, ours), parameter)
         self._table = graph.prologue[0].weights[0].name
-        self._by_token = {self._table, *(weight.name for weight in graph.epilogue[-1].weights)}
+        self._by_token = {self._table, *(it.name for op in graph.epilogue if op.kind == "linear" for it in op.weights)}
 
     def view(self, name: str) -> Tensor:
         shape, stored = self._shapes[name], name.removesuffix(PACKED_COPY)

@@ -63,6 +63,16 @@ def test_a_plan_says_whether_the_engine_plugins_take_the_model():
     assert declined == ("an FP8 KV cache (model.cache_quantization)",)
 
 
+def test_a_plan_counts_what_an_engine_holds_beside_the_plugins_copy():
+    words = ("batch.max_context=64", "model.quantization=w4a16", *QUICK)
+    plan = plan_of("llama7b", "gpu=l20", *words)
+    memory, originals = plan.memory, 32 * (4 * 4096 * 4096 + 3 * 4096 * 11008) * 2
+    assert plan.engine_bytes == memory.needed_bytes - memory.packed_bytes + originals
+    assert plan.plugin_engines == ("trtllm", "vllm")
+    small = plan_of("llama7b", "gpu=l20", f"gpu.memory_bytes={plan.engine_bytes - 1}", *words)
+    assert small.memory.fits and "must load a second time" in small.plugins_decline[0] and not small.plugin_engines
+
+
 def remedies(plan):
     """Each list of overrides that the advice says would pass."""
     offers = (sentence.partition("would pass: ")[2] for sentence in plan.advice)

@@ -106,7 +106,7 @@ def _load(folder, args, device, weights):
     model.load_weights(weights or {name: x for file in files for name, x in load_file(file).items()}, device)
     model.post_load_weights()
     # The hooks of a model's modules run after its own, and may replace their weights.
-    linear = model.model.layers[0].mlp.down_proj
+    linear = model.model.layers[0].self_attn.o_proj
     stale, linear.weight = linear.weight, torch.nn.Parameter(linear.weight.clone(), requires_grad=False)
     stale.fill_(torch.nan)
     if args.torch_compile_config is not None:

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
+from adamk.artifact.engines import short_window
 from adamk.errors import CheckError, InputError
 from adamk.runtime.plugins.comparison import Trial
 from adamk.runtime.plugins.delegate import Delegate, capturing
@@ -53,13 +54,15 @@ class Adapter:
         self._offered: set[int] = set()
 
     def loaded(self, model: Any) -> None:
-        """Before the engine sizes its cache, so that a quantised model's packed copy is there to be measured."""
+        """Before the engine sizes its cache, so that the plugin's own copies are there to be measured."""
         if self.delegate.own and self._offered:
-            raise CheckError("TensorRT-LLM reloaded its weights, and the kernel's packed copy is stale. Restart it.")
+            raise CheckError("TensorRT-LLM reloaded its weights, and the kernel's own copy is stale. Restart it.")
         self._manager = lambda: None
         if not next(model.parameters()).is_meta:
+            self.delegate.weights_changed()
             with self._declining():
                 self._start(model)
+            self.delegate.follow_weights()
 
     def forward(
         self, model: Any, metadata: Any, tokens: Tensor | None, inputs: Mapping[str, Any], engine: Callable[[], Tensor]
@@ -195,10 +198,10 @@ def check_model(artifact: Artifact, model: Any) -> None:
             raise InputError(f"The kernel has no {feature}.")
     if hasattr(model.model, "_orig_mod") or hasattr(model.model, "compiled_model"):  # The second compiles only prefill.
         raise InputError("The model is under torch.compile. Leave torch_compile_config out.")
-    if windows := [it.window for it in artifact.graph.states.values() if 0 < it.window < artifact.max_context]:
+    if window := short_window(artifact.graph, artifact.max_context):
         raise InputError(
-            f"The model attends to a window of {min(windows):,} tokens, beyond which the engine may reuse a row's "
-            f"pages. Build with batch.max_context={min(windows)}."
+            f"The model attends to a window of {window:,} tokens, beyond which the engine may reuse a row's "
+            f"pages. Build with batch.max_context={window}."
         )
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from adamk.errors import CheckError, InputError
+from adamk.graph.quantised import own_copies
 from adamk.runtime.plugins.comparison import Trial
 from adamk.runtime.plugins.delegate import Delegate
 from adamk.runtime.plugins.fit import Host
@@ -43,21 +44,34 @@ class Adapter:
         self._layers = [module for module in model.modules() if hasattr(module, "get_attn_backend")]
         parameters, settings = dict(model.named_parameters(remove_duplicate=False)), self._config.model_config
         if self.delegate.own and not self.delegate.declined:  # Declining is too late: the graphs keep the kernel.
-            raise CheckError(
-                "vLLM has reloaded its weights, and the megakernel's packed copy cannot follow. Restart it."
-            )
+            raise CheckError("vLLM has reloaded its weights, and the megakernel's own copy cannot follow. Restart it.")
         if not self.delegate.settings.weights and os.path.isdir(settings.model):
             self.delegate.settings = replace(self.delegate.settings, weights=settings.model)
         with self.delegate.declining():
-            check_config(self._config, bool(self.delegate.artifact.graph.formats()), bool(self.delegate.chain_sizes))
+            check_config(self._config, bool(own_copies(self.delegate.artifact.graph)), bool(self.delegate.chain_sizes))
             check_layers(self._layers)
-        device = next(iter(parameters.values())).device
-        self.delegate.start(Host(device, settings.dtype, settings.max_model_len, config=self._model_config), parameters)
+        self.delegate.weights_changed()
+        self.delegate.start(self._host(next(iter(parameters.values())).device), parameters)
+        self.delegate.follow_weights()
+
+    def _host(self, device: torch.device) -> Host:
+        model, cache = self._config.model_config, self._config.cache_config
+        fixed = cache.kv_cache_memory_bytes or None  # With it, vLLM ignores its share of the card.
+        return Host(
+            device,
+            model.dtype,
+            model.max_model_len,
+            config=self._model_config,
+            cache_bytes=fixed,
+            share=1 if fixed or device.type != "cuda" else cache.resolved_gpu_memory_utilization,
+            changes_weights=model.enable_sleep_mode or self._config.weight_transfer_config is not None,
+        )
 
     def expect(self, replayed: tuple[int, int] | None, made_up: bool) -> None:
         """Call before every step, with the tokens and requests of any full CUDA graph: a replay skips `forward`."""
         self._logits = None if replayed is None else self._captured.get(replayed)
         self._made_up = made_up
+        self.delegate.follow_weights()
 
     def decode(
         self,
@@ -230,7 +244,7 @@ def _metadata_replaced(context: Any, metadata: Any) -> Iterator[None]:
         vars(context).update(before)
 
 
-def check_config(config: Any, quantised: bool, takes_chains: bool) -> None:
+def check_config(config: Any, loads_weights: bool, takes_chains: bool) -> None:
     model, offload, drafts = config.model_config, config.offload_config, config.speculative_config
     for kind in _PARALLELISM:
         if (size := getattr(config.parallel_config, f"{kind}_parallel_size")) > 1:
@@ -243,8 +257,8 @@ def check_config(config: Any, quantised: bool, takes_chains: bool) -> None:
         "a KV connector": config.kv_transfer_config is not None,
         "weights offloaded to the host": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
         "a quantised KV cache": config.cache_config.cache_dtype not in ("auto", "float16", "bfloat16"),
-        "a quantised model in sleep mode": quantised and model.enable_sleep_mode,
-        "weight transfers to a quantised model": quantised and config.weight_transfer_config is not None,
+        "a quantised model or a mixture in sleep mode": loads_weights and model.enable_sleep_mode,
+        "weight transfers to a quantised model or a mixture": loads_weights and config.weight_transfer_config,
         "batch invariance": os.environ.get("VLLM_BATCH_INVARIANT", "0") not in ("", "0"),
     }
     if found := [name for name, used in unsupported.items() if used]:

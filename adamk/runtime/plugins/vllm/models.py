@@ -13,11 +13,22 @@ from adamk.runtime.plugins.settings import Settings
 from adamk.runtime.plugins.vllm.adapter import Adapter
 from adamk.runtime.plugins.vllm.scheduling import extend_scheduler
 
-STOCK = {
-    "TransformersForCausalLM": "vllm.model_executor.models.transformers",  # serves Llama and Qwen2
-    "MistralForCausalLM": "vllm.model_executor.models.mistral",
-    "Qwen3ForCausalLM": "vllm.model_executor.models.qwen3",
+_MODULES = {
+    "TransformersForCausalLM": "transformers",  # serves Llama, Qwen2, Phi and each family that is not below
+    "FalconForCausalLM": "falcon",
+    "Gemma2ForCausalLM": "gemma2",
+    "Gemma3ForCausalLM": "gemma3",
+    "Glm4ForCausalLM": "glm4",
+    "Glm4MoeForCausalLM": "glm4_moe",
+    "GptOssForCausalLM": "gpt_oss",
+    "GraniteForCausalLM": "granite",
+    "MistralForCausalLM": "mistral",
+    "MixtralForCausalLM": "mixtral",
+    "NemotronForCausalLM": "nemotron",
+    "Qwen3ForCausalLM": "qwen3",
+    "Qwen3MoeForCausalLM": "qwen3_moe",
 }
+STOCK = {name: f"vllm.model_executor.models.{module}" for name, module in _MODULES.items()}
 VERSION = "0.35"
 
 
@@ -39,6 +50,11 @@ def hosted(stock: Any) -> type:
             adapter = Adapter(delegate, vllm_config)
             super().__init__(vllm_config=vllm_config, prefix=prefix)
             self.adamk = adapter
+
+        def load_weights(self, *arguments: Any, **keywords: Any) -> Any:
+            """Trainers call this by itself, to update some weights in place."""
+            self.adamk.delegate.weights_changed()
+            return super().load_weights(*arguments, **keywords)
 
         def process_weights_after_loading(self) -> None:
             if hook := getattr(super(), "process_weights_after_loading", None):

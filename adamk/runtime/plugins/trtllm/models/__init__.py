@@ -18,8 +18,11 @@ _ZOO = "tensorrt_llm._torch.models"
 _MODULES = {
     "LlamaForCausalLM": ("llama", "modeling_llama"),
     "MistralForCausalLM": ("mistral", "modeling_mistral"),
+    "MixtralForCausalLM": ("mixtral", "modeling_mixtral"),
+    "Phi3ForCausalLM": ("phi3", "modeling_phi3"),
     "Qwen2ForCausalLM": ("qwen2", "modeling_qwen"),
     "Qwen3ForCausalLM": ("qwen3", "modeling_qwen3"),
+    "Qwen3MoeForCausalLM": ("qwen3_moe", "modeling_qwen3_moe"),
 }
 """The plugin's and the engine's."""
 

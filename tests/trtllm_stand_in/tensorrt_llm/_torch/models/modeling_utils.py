@@ -9,8 +9,11 @@ _ZOO = "tensorrt_llm._torch.models."
 _BUILT_IN = {
     "LlamaForCausalLM": f"{_ZOO}modeling_llama",
     "MistralForCausalLM": f"{_ZOO}modeling_mistral",
+    "MixtralForCausalLM": f"{_ZOO}modeling_mixtral",
+    "Phi3ForCausalLM": f"{_ZOO}modeling_phi3",
     "Qwen2ForCausalLM": f"{_ZOO}modeling_qwen",
     "Qwen3ForCausalLM": f"{_ZOO}modeling_qwen3",
+    "Qwen3MoeForCausalLM": f"{_ZOO}modeling_qwen3_moe",
 }
 _declared = {}
 """The modules that a worker was told to import instead."""

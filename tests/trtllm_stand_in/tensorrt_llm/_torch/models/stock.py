@@ -37,7 +37,7 @@ class Attention(nn.Module):
         bias = getattr(config, "attention_bias", False)
         self.qkv_proj = nn.Linear(config.hidden_size, sum(self.heads) * self.size, bias or config.model_type == "qwen2")
         self.o_proj = nn.Linear(self.heads[0] * self.size, config.hidden_size, bias)
-        normed = config.model_type == "qwen3"
+        normed = config.model_type.startswith("qwen3")
         self.q_norm, self.k_norm = (RMSNorm(self.size, config) if normed else nn.Identity() for _ in "qk")
 
     def forward(self, x, rotate, metadata):
@@ -57,16 +57,40 @@ class GatedMLP(nn.Module):
         return self.down_proj(silu(gate) * up)
 
 
+class MoE(nn.Module):
+    """The chosen experts' weights add up to 1 (_torch/models/modeling_qwen3_moe.py, 010bb95f; modeling_mixtral.py,
+    047098b7). The plugin reads none of the engine's experts, so they lie here as the checkpoint has them."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.top, width = config.num_experts_per_tok, getattr(config, "moe_intermediate_size", config.intermediate_size)
+        count, size = config.num_local_experts, config.hidden_size
+        self.gate = nn.Linear(size, count, bias=False)
+        self.names = ("w1", "w3", "w2") if config.model_type == "mixtral" else ("gate_proj", "up_proj", "down_proj")
+        shapes = dict(zip(self.names, [(size, width), (size, width), (width, size)], strict=True))
+        self.experts = nn.ModuleList(
+            nn.ModuleDict({name: nn.Linear(*shape, bias=False) for name, shape in shapes.items()}) for _ in range(count)
+        )
+
+    def forward(self, x):
+        scores, chosen = self.gate(x).topk(self.top)
+        matrices = ([expert[name] for name in self.names] for expert in self.experts)
+        every = torch.stack([down(silu(gate(x)) * up(x)) for gate, up, down in matrices], 1)
+        return (every.take_along_dim(chosen[..., None], 1) * scores.softmax(-1)[..., None]).sum(1)
+
+
 class DecoderLayer(nn.Module):
     def __init__(self, config, layer):
         super().__init__()
-        self.self_attn, self.mlp = Attention(config, layer), GatedMLP(config)
+        self.self_attn = Attention(config, layer)
+        self.feed = "block_sparse_moe" if config.model_type == "mixtral" else "mlp"
+        self.add_module(self.feed, MoE(config) if hasattr(config, "num_experts_per_tok") else GatedMLP(config))
         self.input_layernorm = RMSNorm(config.hidden_size, config)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config)
 
     def forward(self, x, rotate, metadata):
         x = x + self.self_attn(self.input_layernorm(x), rotate, metadata)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        return x + self.get_submodule(self.feed)(self.post_attention_layernorm(x))
 
 
 class DecoderModel(nn.Module):
@@ -77,7 +101,7 @@ class DecoderModel(nn.Module):
         self.norm = RMSNorm(config.hidden_size, config)
         family = importlib.import_module(f"transformers.models.{config.model_type}.modeling_{config.model_type}")
         with torch.device("cpu"):
-            rope = getattr(family, f"{config.model_type.title()}RotaryEmbedding")(config)
+            rope = getattr(family, f"{config.architectures[0].removesuffix('ForCausalLM')}RotaryEmbedding")(config)
         self.frequencies, self.scale = rope.inv_freq, rope.attention_scaling
 
     def forward(self, metadata, input_ids, position_ids, inputs_embeds):
@@ -110,6 +134,8 @@ class DecoderModelForCausalLM(nn.Module):
             fused = name.split(".")[-2]
             if name == "lm_head.weight" and self.config.tie_word_embeddings:
                 return weights["model.embed_tokens.weight"]
+            if name in weights:  # Phi-3's come stacked (_torch/models/modeling_phi3.py, 000a01de).
+                return weights[name].clone()
             return torch.cat([weights[name.replace(fused, part)] for part in FUSED.get(fused, [fused])])
 
         tensors = {name: stacked(name).to(device, self.config.dtype) for name, _ in self.named_parameters()}
