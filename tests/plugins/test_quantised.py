@@ -90,5 +90,7 @@ def test_a_16_bit_artifact_declines_a_quantised_engine(sample, repacked):
 def test_a_copy_that_would_go_stale_is_refused(requested):
     with engine(requested, lambda config: setattr(config.model_config, "enable_sleep_mode", True)) as runner:
         assert "sleep mode" in plugin_of(runner).declined and not plugin_of(runner).own
-    with engine(requested) as runner, pytest.raises(CheckError, match="reloaded its weights"):
-        runner.model.process_weights_after_loading()
+    with engine(requested) as runner:
+        for reload in (runner.model.process_weights_after_loading, runner.model.load_weights):
+            with pytest.raises(CheckError, match="reloaded its weights"):
+                reload()

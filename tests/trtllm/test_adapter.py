@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from adamk.errors import CheckError, UnavailableError
+from adamk.runtime.plugins import comparison
 from adamk.runtime.plugins import delegate as binding
 from adamk.runtime.plugins.counters import Share
 from adamk.runtime.plugins.reporting import NOT_FINITE
@@ -405,3 +406,20 @@ def test_the_launcher_loads_the_plugin_only_when_asked(trtllm, built, monkeypatc
     if plugin:
         written = json.loads(report.read_text())
         assert written["declined"] is None and len(written["comparisons"]) == 4  # the first, and each of 3 steps
+
+
+@pytest.mark.parametrize(("tipped", "taken"), [(3, True), (4, False)])
+def test_a_mixtures_row_may_choose_other_experts_on_some_histories_but_not_all(
+    trtllm, built, monkeypatch, tipped, taken
+):
+    def compare(trial, *others, real=comparison.compare):
+        def engine():
+            return trial.engine().roll(1, -1) if len(calls) <= tipped else trial.engine()
+
+        calls.append(trial.step.rows)
+        return real(comparison.Trial(trial.step, engine), *others)
+
+    calls = []
+    monkeypatch.setattr(comparison, "compare", compare)
+    _, delegate = start(trtllm, built("mixtral"))
+    assert (delegate.declined is None) == taken and calls[:5] == [4, 4, 4, 4, *[1] * taken]

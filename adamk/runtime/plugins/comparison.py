@@ -1,10 +1,10 @@
 """Runs one step through the engine and through the kernel, and compares logits and the KV that each wrote."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import astuple, dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate
 from math import isfinite
 from random import Random
@@ -24,7 +24,7 @@ MAX_DISTANCE = 0.08
 """Relative L2 between the two paths, each of which may be 0.04 from float32."""
 
 _ROUNDING_TIMES, _CEILING = 3, 0.25
-_HISTORY_TOKENS = 256
+_HISTORY_TOKENS, _HISTORIES = 256, 4
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,8 @@ def rows_to_compare(pool: Pool, step: Step) -> tuple[list[RowPages], list[RowPag
 
 def compare(
     trial: Trial, kernel: Callable[[], Tensor], live: Sequence[RowPages], own: Sequence[RowPages]
-) -> Comparison:
-    """Leaves the rows' pages as they were."""
+) -> list[Comparison]:
+    """One for each of `own`. Leaves the rows' pages as they were."""
     before = [row.last_pages() for row in live]
 
     def outcome(path: Callable[[], Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -102,19 +102,24 @@ def compare(
                 row.set_last_pages(pages)
 
     (expected, engine_pages), (logits, kernel_pages) = outcome(trial.engine), outcome(kernel)
-    far, strays = [], False
+    step, found = trial.step, []
     for row, wanted, got in zip(own, engine_pages, kernel_pages, strict=True):
-        written = map(_distance, got[..., row.new_slots, :], wanted[..., row.new_slots, :])
-        far.append((_distance(logits[row.row], expected[row.row, : logits.shape[1]]), *written))
+        keys, values = map(_distance, got[..., row.new_slots, :], wanted[..., row.new_slots, :])
+        far = _distance(logits[row.row], expected[row.row, : logits.shape[1]])
         got[..., row.new_slots, :] = wanted[..., row.new_slots, :]
-        strays |= not torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))
-    worst_logits, worst_keys, worst_values = map(max, zip(*far, strict=True))
-    step, longest = trial.step, max(row.length for row in own)
-    return Comparison(step.rows, longest, worst_logits, worst_keys, worst_values, strays, chains=step.tree is not None)
+        strays = not torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))
+        found.append(Comparison(step.rows, row.length, far, keys, values, strays, chains=step.tree is not None))
+    return found
+
+
+def _worst(rows: Iterable[Comparison]) -> Comparison:
+    return reduce(Comparison.or_worse, rows)
 
 
 @contextmanager
-def seeded_history(graph: Graph, weights: Mapping[str, Tensor], pool: Pool, rows: Sequence[RowPages]) -> Iterator[None]:
+def seeded_history(
+    graph: Graph, weights: Mapping[str, Tensor], pool: Pool, rows: Sequence[RowPages], seed: int
+) -> Iterator[None]:
     """Fills the rows' pages, for the time being, with the model's own keys and values for seeded tokens.
 
     A pool at start-up holds zeros, which look the same in any layout. Noise will not do either: a trained model
@@ -122,7 +127,7 @@ def seeded_history(graph: Graph, weights: Mapping[str, Tensor], pool: Pool, rows
     """
     count = min(max(row.count for row in rows), -(-_HISTORY_TOKENS // pool.page_tokens))
     cache = PagedCache(graph, count, pool.page_tokens, pool.device, pool.dtype)
-    tokens = Random(0).choices(range(graph.vocabulary), k=count * pool.page_tokens)
+    tokens = Random(seed).choices(range(graph.vocabulary), k=count * pool.page_tokens)
     Interpreter(graph, weights, cache).forward([Row(tokens, 0, range(count))])
     # On the host, since the engine may have left the device no room for a long row.
     saved = [(view, pages, view[pages].cpu()) for row in rows for view, pages in row.parts()]
@@ -167,19 +172,47 @@ def run_trial(
         return kernel.logits
 
     through_graph = partial(interpret, *ours, pool, step)
-    with seeded_history(*ours, pool, live) if seeded else nullcontext():
+
+    def history(seed: int | None) -> AbstractContextManager[None]:
+        return nullcontext() if seed is None else seeded_history(*ours, pool, live, seed)
+
+    def by_row() -> list[Comparison]:
         if theirs is None:
-            comparison = compare(trial, through_kernel, live, own)
-        else:  # The two paths rightly differ by adamk's rounding, so each is held to the graph on its own weights.
-            comparison = compare(trial, partial(interpret, *theirs, pool, step), live, own)
-            comparison = comparison.or_worse(compare(Trial(step, through_graph), through_kernel, live, own))
-        if ours[0].route:  # Where two experts nearly tie, rounding decides, and the two paths may rightly differ.
-            comparison = replace(comparison, allowed=_CEILING)
-        elif comparison.doubtful:
+            return compare(trial, through_kernel, live, own)
+        # The two paths rightly differ by adamk's rounding, so each is held to the graph on its own weights.
+        engines = compare(trial, partial(interpret, *theirs, pool, step), live, own)
+        return list(map(Comparison.or_worse, engines, compare(Trial(step, through_graph), through_kernel, live, own)))
+
+    def by_row_on(seed: int | None) -> list[Comparison]:
+        with history(seed):
+            return by_row()
+
+    if ours[0].route:
+        return _despite_ties(map(by_row_on, (0 if seeded else None, *range(1, _HISTORIES))))
+    with history(0 if seeded else None):
+        comparison = _worst(by_row())
+        if comparison.doubtful:
             with suppress(torch.OutOfMemoryError, DoesNotFitError):
                 exact = Trial(step, partial(through_graph, float32=True))
-                comparison = comparison.given_rounding(compare(exact, through_graph, live, own).logits)
+                comparison = comparison.given_rounding(_worst(compare(exact, through_graph, live, own)).logits)
     return comparison
+
+
+def _despite_ties(attempts: Iterator[list[Comparison]]) -> Comparison:
+    """For a mixture, from the same step on one history after another.
+
+    Where two experts nearly tie, rounding chooses, and the paths rightly differ. Among many experts that happens in
+    most rows and moves them a little. Among a few it is rare and moves a row far, but not again on another history,
+    as a wrong layout would.
+    """
+
+    def unsettled(row: Comparison) -> bool:
+        return _CEILING < max(row.logits, row.keys, row.values) < torch.inf and not row.strays
+
+    rows = next(attempts)
+    while any(map(unsettled, rows)) and (again := next(attempts, None)):
+        rows = [new if unsettled(old) else old for old, new in zip(rows, again, strict=True)]
+    return replace(_worst(rows), allowed=_CEILING)
 
 
 def interpret(graph: Graph, weights: Mapping[str, Tensor], pool: Pool, step: Step, float32: bool = False) -> Tensor:

@@ -53,7 +53,7 @@ def hosted(stock: Any) -> type:
 
         def load_weights(self, *arguments: Any, **keywords: Any) -> Any:
             """Trainers call this by itself, to update some weights in place."""
-            self.adamk.delegate.weights_changed()
+            self.adamk.weights_changed()
             return super().load_weights(*arguments, **keywords)
 
         def process_weights_after_loading(self) -> None:
