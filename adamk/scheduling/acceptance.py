@@ -1,7 +1,7 @@
 """How often one kind of drafted token has been right of late."""
 
 _PRIOR_WEIGHT, _MEMORY = 2.0, 0.95
-_IDLE_MEMORY = 0.995
+_IDLE_MEMORY = 0.997
 """A draft that has been poor is tried again after some tens of steps. Each try costs part of one."""
 
 
