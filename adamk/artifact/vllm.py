@@ -8,6 +8,8 @@ HOW_TO_INSTALL = "Install it: pip install 'vllm>=0.35,<0.36'"
 
 ENVIRONMENT = {"VLLM_KV_CACHE_LAYOUT": "LBHNC"}
 """A head's tokens then lie side by side in a block, and the kernel copies them in one piece."""
+_PREFILL_GRAPHS = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
+"""Stock vLLM's. Given only the largest, it takes a coarser grid, or refuses decode sizes that are not on this one."""
 
 
 def engine_options(artifact: Artifact) -> dict[str, Any]:
@@ -15,8 +17,8 @@ def engine_options(artifact: Artifact) -> dict[str, Any]:
     sizes = list(artifact.record.deployment.batch.sizes)
     graphs: dict[str, Any] = {"decode_cudagraph_capture_request_sizes": sizes}
     if not artifact.gpu.compute_capability.startswith("10."):
-        # vLLM's usual value. On these cards it would follow max_num_seqs down, and leave prompts without CUDA graphs.
-        graphs["max_cudagraph_capture_size"] = 512
+        # On these cards they would follow max_num_seqs down, and leave prompts without CUDA graphs.
+        graphs["prefill_cudagraph_capture_token_sizes"] = list(_PREFILL_GRAPHS)
     return {
         "dtype": {"fp16": "float16", "bf16": "bfloat16"}[artifact.graph.dtype],
         "max_model_len": artifact.max_context,

@@ -1,5 +1,6 @@
 """Runs in vLLM's environment. Checks what only its GPU path would call."""
 
+import copy
 import dataclasses
 import inspect
 from types import SimpleNamespace as Bag
@@ -21,6 +22,9 @@ def check(words):
     args = parser.parse_args(words)
     assert args.enable_prefix_caching is False
     assert parser.parse_args([*words, "--enable-prefix-caching"]).enable_prefix_caching
+    odd = copy.deepcopy(args.compilation_config)
+    odd.decode_cudagraph_capture_request_sizes = [1, 3]  # As drafts or batch sizes can be, 3 is off the prompts' grid.
+    assert _graphs(odd, 3).decode_cudagraph_capture_request_sizes == [1, 3]
     ours, stock = _graphs(args.compilation_config, args.max_num_seqs), _graphs(type(args.compilation_config)(), 256)
     found = {"context": args.max_model_len, "block_size": args.block_size, "backend": args.attention_backend}
     prefill = [each.prefill_cudagraph_capture_token_sizes for each in (ours, stock)]
