@@ -44,15 +44,24 @@ def checked_prompt(tokens: Sequence[int], artifact: Artifact) -> list[int]:
 
 
 def checked_tokens(tokens: Iterable[int], vocabulary: int) -> list[int]:
-    checked = []
-    for token in tokens:
-        try:
-            checked.append(operator.index(token))
-        except TypeError:
-            raise InputError(f"A token id must be a whole number, not {token!r}.") from None
-        if not 0 <= checked[-1] < vocabulary:
-            raise InputError(f"The token id {checked[-1]} is outside the model's vocabulary, 0 to {vocabulary - 1}.")
+    given = list(tokens)
+    try:
+        checked = list(map(operator.index, given))
+    except TypeError:
+        odd = next(token for token in given if not _is_whole(token))
+        raise InputError(f"A token id must be a whole number, not {odd!r}.") from None
+    if checked and not 0 <= min(checked) <= max(checked) < vocabulary:
+        outside = next(token for token in checked if not 0 <= token < vocabulary)
+        raise InputError(f"The token id {outside} is outside the model's vocabulary, 0 to {vocabulary - 1}.")
     return checked
+
+
+def _is_whole(token: int) -> bool:
+    try:
+        operator.index(token)
+    except TypeError:
+        return False
+    return True
 
 
 def new_token_limit(max_tokens: int, prompt_length: int, max_context: int) -> int:

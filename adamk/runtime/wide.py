@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.helpers import TILE_TOKENS, Launch, Tile
-from adamk.graph import Graph
+from adamk.graph import CARRIED, Graph
 from adamk.runtime.device.attention import Form
 from adamk.runtime.device.helper_kernels import Helpers
 from adamk.runtime.device.megakernel import Tree, check_inputs
@@ -43,6 +43,7 @@ class WidePass(FusedPass):
         self.next_tokens = torch.zeros(rows, dtype=torch.int32, device=cache.device)
         self._numbers = torch.arange(rows, dtype=torch.int32, device=cache.device)
         self._tables = self._numbers.new_zeros((rows, -(-max_context // cache.page_tokens)))
+        self._packed = graph.formats()
         self._partings = sequences - 1
         self._bundles = self._numbers.new_zeros((self._most_bundles(rows), len(Tile._fields)))
         self._addresses |= {"bundles": self._bundles.data_ptr(), "tables": self._tables.data_ptr()}
@@ -79,6 +80,17 @@ class WidePass(FusedPass):
         torch.clamp(self._numbers, max=tokens - 1, out=self._words["last"])
         self._bundle(tokens)
         super()._run(tokens, form)
+
+    def _score(self, last: Tensor, form: Form) -> None:
+        """A plain head gives its float32 sums, as a megakernel's does. That also spares a copy of all the logits."""
+        *before, head = self._epilogue
+        names = [name for own in head.weights for name in own]
+        is_plain = head.launch.kind == "linear" and len(names) == len(head.launch.inputs) == 1
+        if not (before and is_plain and last.is_cuda and names[0] not in self._packed):
+            return super()._score(last, form)
+        values = {CARRIED: last}
+        self._section(before, values, len(last), form)
+        torch.mm(values[head.launch.inputs[0]], self._weights[names[0]].T, out_dtype=torch.float32, out=self._logits)
 
     def _bundle(self, rows: int) -> None:
         """A bundle ends after 16 rows, and where the prompt changes. Any cut is right, and this one is quick.

@@ -22,7 +22,8 @@ template <class S> struct RunningSoftmax {
 
   // A lane's sums are for queries `quad` and `quad` + 8, and for columns 2 * `member` and the next.
   int quad = lane_index() / 4, member = lane_index() % 4;
-  Across queries[2];
+  Across queries[2], key[2];
+  Along value[4];
   u64 query_addresses[2];
   int positions[2];
   float tops[2] = {-1e30f, -1e30f}, totals[2] = {};
@@ -56,32 +57,42 @@ template <class S> struct RunningSoftmax {
     else return product * (S::SCALE * LOG2_E);
   }
 
-  // `keys` and `values` point at position `first`. Slots past `last` may hold NaN, so `last` is read in their place.
-  // With APART, queries at position -1 are of other sequences. Even a weight of 0 would pass a NaN on to those.
-  template <bool APART = false> DEV void add(u64 keys, u64 values, int first, int last, int window) {
-    auto offset = [&](int key) { return least(key, last - first) * ROW_BYTES; };
-    float scores[2][4] = {};
+  // Slots past the run's first `count` may hold NaN, so the last of those is read in their place.
+  DEV void fetch_keys(u64 run, int count) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) load(key[half], run + least(quad + 8 * half, count - 1) * ROW_BYTES, member);
+  }
+
+  DEV void fetch_values(u64 run, int count) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) load(value[i], run + least(2 * member + i % 2 + i / 2 * 8, count - 1) * ROW_BYTES, quad);
+  }
+
+  // Adds the products of the queries and the keys that it holds.
+  DEV void multiply(float (&scores)[2][4]) const {
+#pragma unroll
+    for (int i = 0; i < KEY_COLUMNS / 8; i += 2) {
+      uint4 query{queries[0].words[i], queries[1].words[i], queries[0].words[i + 1], queries[1].words[i + 1]};
+#pragma unroll
+      for (int half = 0; half < 2; half++) Type::mma(scores[half], query, key[half].words[i], key[half].words[i + 1]);
+    }
+  }
+
+  DEV void multiply_in_parts(float (&scores)[2][4], u64 run, int count) {
 #pragma unroll 1
     for (int part = 0; part < KEY_PARTS; part++) {
       if constexpr (KEY_PARTS > 1) {
 #pragma unroll
         for (int row = 0; row < 2; row++) queries[row].load(query_addresses[row] + part * KEY_COLUMNS * 2, member);
       }
-#pragma unroll
-      for (int half = 0; half < 2; half++) {
-        Across key;
-        load(key, keys + offset(quad + 8 * half) + part * (ROW_BYTES / KEY_PARTS), member);
-#pragma unroll
-        for (int i = 0; i < KEY_COLUMNS / 8; i += 2) {
-          uint4 query{queries[0].words[i], queries[1].words[i], queries[0].words[i + 1], queries[1].words[i + 1]};
-          Type::mma(scores[half], query, key.words[i], key.words[i + 1]);
-        }
-      }
+      fetch_keys(run + part * (ROW_BYTES / KEY_PARTS), count);
+      multiply(scores);
     }
-    Along value[4];
-#pragma unroll
-    for (int i = 0; i < 4; i++) load(value[i], values + offset(2 * member + i % 2 + i / 2 * 8), quad);
+  }
 
+  // Weighs the values that it holds, which begin at position `first`.
+  // With APART, queries at position -1 are of other sequences. Even a weight of 0 would pass a NaN on to those.
+  template <bool APART> DEV void add(const float (&scores)[2][4], int first, int window) {
     u32 weights[2][2];
 #pragma unroll
     for (int row = 0; row < 2; row++) {
@@ -139,19 +150,34 @@ template <class S> struct Bundled : RunningSoftmax<S> {
   using Base::sums, Base::tops, Base::totals;
   static constexpr int SUMS = Base::VALUE_COLUMNS / 8, WARP_BYTES = (4 * SUMS + 4) * LANES * 4;
 
+  // Up to this size, the registers hold the next run's keys while this one's values are weighed.
+  static constexpr bool FETCHES_AHEAD = S::HEAD_DIM <= 128;
+
+  static DEV u64 run_at(u64 table, int position) {
+    int page = read_only<int>(table + position / S::PAGE_TOKENS * 4);
+    return ((u64)page * S::KV_HEADS * S::PAGE_TOKENS + position % S::PAGE_TOKENS) * Base::ROW_BYTES;
+  }
+
   // Adds the warp's share of the runs up to `last`.
   template <bool APART> DEV void walk(u64 keys, u64 values, u64 table, int first, int last, int window) {
-    constexpr int KEYS = Base::KEYS, STRIDE = S::SPLITS * KEYS;
-    auto run_of = [&](int position) {
-      int page = read_only<int>(table + position / S::PAGE_TOKENS * 4);
-      return ((u64)page * S::KV_HEADS * S::PAGE_TOKENS + position % S::PAGE_TOKENS) * Base::ROW_BYTES;
-    };
+    constexpr int STRIDE = S::SPLITS * Base::KEYS;
     if (first > last) return;
-    u64 run = run_of(first);
+    u64 run = run_at(table, first);
+    if constexpr (FETCHES_AHEAD) Base::fetch_keys(keys + run, last + 1 - first);
 #pragma unroll 1
     for (; first <= last; first += STRIDE) {
-      u64 next = run_of(first + STRIDE <= last ? first + STRIDE : first);
-      Base::template add<APART>(keys + run, values + run, first, last, window);
+      int following = first + STRIDE <= last ? first + STRIDE : first;
+      u64 next = run_at(table, following);
+      float scores[2][4] = {};
+      if constexpr (FETCHES_AHEAD) {
+        Base::fetch_values(values + run, last + 1 - first);
+        Base::multiply(scores);
+        if (following > first) Base::fetch_keys(keys + next, last + 1 - following);
+      } else {
+        Base::multiply_in_parts(scores, keys + run, last + 1 - first);
+        Base::fetch_values(values + run, last + 1 - first);
+      }
+      Base::template add<APART>(scores, first, window);
       run = next;
     }
   }
@@ -199,8 +225,8 @@ DEV int common_pages(u64 tables, int table_bytes, u32 live, int most) {
 template <class S, class Args> DEV void attend_bundles(const Args& args, u64 sinks = 0) {
   using Attention = Bundled<S>;
   constexpr int D = S::HEAD_DIM, KEYS = Attention::KEYS, PARTS = Attention::VALUE_PARTS, SPLITS = S::SPLITS;
-  constexpr int BLOCK_HEADS = S::WARPS / SPLITS, BLOCKS = PARTS * S::HEADS / BLOCK_HEADS;
-  int lane = lane_index(), split = thread_index() / LANES % SPLITS, own_head = thread_index() / (LANES * SPLITS);
+  constexpr int BLOCK_HEADS = S::WARPS / SPLITS, BLOCKS = PARTS * S::HEADS / BLOCK_HEADS, LINE_BYTES = 128;
+  int lane = lane_index(), warp = thread_index() / LANES, split = warp % SPLITS, own_head = warp / SPLITS;
   int part = sm_index() % PARTS, head = sm_index() % BLOCKS / PARTS * BLOCK_HEADS + own_head, kv_head = head / (S::HEADS / S::KV_HEADS);
   Tile bundle = reinterpret_cast<const Tile*>(args.bundles)[sm_index() / BLOCKS];
   int position = lane < bundle.tokens ? read_only<int>(args.lengths + (bundle.first + lane) * 4) - 1 : -1;
@@ -224,6 +250,18 @@ template <class S, class Args> DEV void attend_bundles(const Args& args, u64 sin
   auto first_seen = [&](int last) { return greatest(last - window + 1, 0) / KEYS * KEYS; };
   u64 head_offset = (u64)kv_head * S::PAGE_TOKENS * Attention::ROW_BYTES;
   u64 keys = args.keys + head_offset, values = args.values + head_offset + part * (Attention::ROW_BYTES / PARTS);
+  // All bundles walk in step, and would all wait for memory at every run. So each warp first has L2 fetch one run of the
+  // prompt, which is another for each of 16 bundles, and its share of the first run that every row has to itself.
+  auto warm = [&](int row, int first, int last, int share, int shares) {
+    if (first > last) return;
+    u64 run = head_offset + Attention::run_at(tables + row * table_bytes, first);
+    int bytes = least(last + 1 - first, KEYS) * Attention::ROW_BYTES;
+    for (int at = share * LINE_BYTES; at < bytes; at += shares * LINE_BYTES) prefetch(args.keys + run + at), prefetch(args.values + run + at);
+  };
+  warm(lowest_bit(live), first_seen(earliest) + (warp * 16 + sm_index() / BLOCKS % 16) * KEYS, parting - 1, lane, LANES);
+  int row_last = from_lane(position, lane % TILE_TOKENS);
+  warm(lane % TILE_TOKENS, parting, row_last, 2 * warp + lane / TILE_TOKENS, 2 * S::WARPS);
+
   attention.template walk<false>(keys, values, tables + lowest_bit(live) * table_bytes, first_seen(earliest) + split * KEYS, parting - 1, window);
 #pragma unroll 1
   for (u32 rest = live; rest; rest &= rest - 1) {

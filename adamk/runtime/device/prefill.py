@@ -127,7 +127,9 @@ class FusedPass(ABC):
         for layer, steps in enumerate(self._layers):
             hidden = self._section(steps, {CARRIED: hidden}, tokens, form, layer)
             self._cache.keep(layer + 1, places, hidden)
-        last = hidden.index_select(0, self._words["last"])
+        self._score(hidden.index_select(0, self._words["last"]), form)
+
+    def _score(self, last: Tensor, form: Form) -> None:
         self._logits.copy_(self._section(self._epilogue, {CARRIED: last}, len(last), form))
 
     def _section(

@@ -32,7 +32,7 @@ from adamk.runtime.serving.beam.frontier import Frontier, candidates_of
 from adamk.runtime.serving.draft_model import DraftModel
 from adamk.runtime.serving.launcher import Launcher, Scored
 from adamk.runtime.serving.logprobs import PendingLogprobs
-from adamk.runtime.serving.masks import masked
+from adamk.runtime.serving.masks import Masker
 from adamk.runtime.serving.rounds import Round, Seats
 from adamk.runtime.serving.sampler import Sampler, is_greedy
 from adamk.scheduling.rows import Row
@@ -116,6 +116,7 @@ class Executor:
         """The most steps worth having in flight. On a CPU, a launch does the work itself."""
         vocabulary, forks = runner.artifact.graph.vocabulary, max(runner.tree_rows, default=0)
         self._sampler = Sampler(seats, vocabulary, self._device, runner.helpers, forks)
+        self._masker = Masker(max(seats, forks), vocabulary, self._device)
         self._backend = torch.get_device_module(self._device)
         self._seated = Seats(seats, self._sampler, self._device)
         self._parked = self._seated.newest
@@ -134,7 +135,7 @@ class Executor:
         """Queues the pass, and gives what queues the draw. Call that once all earlier steps have landed, and before
         the next launch."""
         logits, draw = self._launch_pass(step)
-        return lambda: draw(masked(step, logits))
+        return lambda: draw(self._masker.masked(step, logits))
 
     def _launch_pass(self, step: Step) -> _Pass:
         if step.rows:
