@@ -48,6 +48,11 @@ class GpuSpec:
     """In one direction between two cards, from the datasheet. The default is PCIe 4.0 x16."""
 
     @property
+    def has_warpgroups(self) -> bool:
+        """Whether four warps can multiply as one. Only Hopper's can."""
+        return self.compute_capability == "9.0"
+
+    @property
     def arch(self) -> str:
         return "sm_" + self.compute_capability.replace(".", "")
 

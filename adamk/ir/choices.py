@@ -31,6 +31,7 @@ CHOICES = {
     "counted": Choice((0, 1), (0, 1)),
     "direct": Choice((0, 1), (0, 1)),
     "bulk_inputs": Choice((0, 1), (0, 1)),
+    "warpgroups": Choice((0, 1), (0, 1)),
     "digits": Choice((0, 1), (1, 0)),
     "full_tiles": Choice((0, 1), (0, 1)),
     "batch_splits": Choice((1, 2, 4), (1, 2, 4)),

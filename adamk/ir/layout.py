@@ -30,6 +30,8 @@ STATE_ROWS = 4
 """The rows of a recurrent matrix that a warp takes at a time: a group."""
 MEASURED_ROWS = 32
 """The cost model was fitted to steps of at most this many rows, without full tiles or splits of the batch."""
+WARPGROUP_WARPS, FRAGMENT_ROWS = 4, 16
+"""The warps that multiply as one on Hopper, and the batch rows that each brings."""
 MOST_INPUT_BUFFERS = 8
 """That a consumer warp fills by bulk copies. Each has a barrier of 8 bytes."""
 
@@ -81,7 +83,7 @@ class ProjectionTiling:
     chunk_buffers: int
     """0 gathers tagged words. More waits for a counter, and keeps this many packed chunks in flight or in use.
 
-    With `direct`, 2 or more are each warp's buffers for bulk copies, of one unit each."""
+    With `direct`, 2 or more are each warp's buffers for bulk copies, of one unit each, or for warpgroups one chunk."""
     digits: int
     """1 if integer weights are multiplied as integers, by activations in digits. It needs tagged words."""
     gather_rows: int
@@ -101,6 +103,8 @@ class ProjectionTiling:
     """The consumer warps form this many sets, each for a part of the batch. Above 1, it needs counted chunks."""
     lossless: int = 0
     """1 if the stage reads losslessly packed copies of its matrices."""
+    warpgroups: int = 0
+    """1 if warpgroups multiply. It needs 16-bit weights, bulk inputs, and a split of the batch for each of their warps."""
 
     @property
     def counted(self) -> bool:

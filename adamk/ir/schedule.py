@@ -36,9 +36,10 @@ TILING_CHOICES = (
     "full_tiles",
     "batch_splits",
     "lossless",
+    "warpgroups",
 )
 """The fields that tell a projection's tilings apart."""
-_UNSAID = (("full_tiles", 0), ("batch_splits", 1), ("lossless", 0))
+_UNSAID = (("full_tiles", 0), ("batch_splits", 1), ("lossless", 0), ("warpgroups", 0))
 """Plans and tuning records leave these out, as those of the first release did."""
 _PINS = {"frame_bytes": "page_bytes", "frames": "pages", "prefetch_frames": "prefetch_pages"}
 """Pins and tuning records call a frame a page, as the paper does."""
@@ -303,6 +304,15 @@ class Schedule:
     def packed_buffers(self) -> frozenset[str]:
         """Those that some phase reads behind a counter."""
         return frozenset(s.stage.input.buffer for s in self.phases if isinstance(s, ProjectPhase) and s.tiling.counted)
+
+    def counted_forms(self, buffer: str) -> set[int]:
+        """The `warpgroups` of the phases that read it behind a counter. Each takes the values in an order of its own."""
+        readers = (s for s in self.phases if isinstance(s, ProjectPhase) and s.stage.input.buffer == buffer)
+        return {phase.tiling.warpgroups for phase in readers if phase.tiling.counted}
+
+    @property
+    def in_warpgroups(self) -> bool:
+        return any(isinstance(phase, ProjectPhase) and phase.tiling.warpgroups for phase in self.phases)
 
     @property
     def halved_buffers(self) -> frozenset[str]:

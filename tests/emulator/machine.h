@@ -108,6 +108,7 @@ struct Fiber {
   Barrier groups{1, 1};  // a phase for each group of copies that has landed
   unsigned committed = 0;
   bool needs_fence = false;  // before its next bulk copy
+  bool needs_read_fence = false, multiplying = false;  // before and within a warpgroup's products
   int thread, sm, rank, phase = -1;
   Block* block;
   Warp* warp;

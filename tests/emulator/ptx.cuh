@@ -86,6 +86,24 @@ template <class Type> void multiply(float (&c)[4], uint4 a, u32 b0, u32 b1) {
   multiply_words(c, a, b0, b1, [](u32 x, u32 y) { return Type::low(x) * Type::low(y) + Type::high(x) * Type::high(y); });
 }
 
+DEV u32 swizzled_rows(int offset) { return offset / 16; }
+
+// Each warp by itself. The swizzle is that of an address, as on the card.
+template <class Type, int N> void multiply_in_warpgroup(float (&c)[N], uint4 a, u32 b) {
+  require(current->multiplying && !current->needs_read_fence, "a warpgroup's product lacks a fence");
+  for (int group = 0; group < N / 4; group++) {
+    auto word = [&](int run) {
+      int plain = (b + run) * 16 + (group * 8 + thread_index() % 32 / 4) * 128 + thread_index() % 4 * 4;
+      return *shared<u32>(plain ^ (plain >> 7 & 7) << 4);
+    };
+    multiply<Type>(reinterpret_cast<float (&)[4]>(c[group * 4]), a, word(0), word(1));
+  }
+}
+
+template <int N> DEV void begin_warpgroup_products(float (&)[N]) { current->multiplying = true; }
+template <int N> DEV void end_warpgroup_products(float (&)[N]) { current->multiplying = false; }
+DEV void fence_before_warpgroup_reads() { current->needs_read_fence = false; }
+
 DEV void integer_mma(int (&c)[4], uint4 a, u32 b0, u32 b1) {
   multiply_words(c, a, b0, b1, [](u32 x, u32 y) {
     int sum = 0;
@@ -108,6 +126,7 @@ struct Bf16 {
   static u32 pack(float low, float high) { return round(low) | round(high) << 16; }
   static void short_mma(float (&c)[4], u32 a0, u32 a1, u32 b) { mma(c, {a0, a1, 0, 0}, b, 0); }
   static void mma(float (&c)[4], uint4 a, u32 b0, u32 b1) { multiply<Bf16>(c, a, b0, b1); }
+  template <int N> static void warpgroup_mma(float (&c)[N], uint4 a, u32 b) { multiply_in_warpgroup<Bf16>(c, a, b); }
 };
 
 struct Fp16 {
@@ -124,6 +143,7 @@ struct Fp16 {
   static u32 pack(float low, float high) { return round(low) | round(high) << 16; }
   static void short_mma(float (&c)[4], u32 a0, u32 a1, u32 b) { mma(c, {a0, a1, 0, 0}, b, 0); }
   static void mma(float (&c)[4], uint4 a, u32 b0, u32 b1) { multiply<Fp16>(c, a, b0, b1); }
+  template <int N> static void warpgroup_mma(float (&c)[N], uint4 a, u32 b) { multiply_in_warpgroup<Fp16>(c, a, b); }
 };
 
 template <class Combine> u32 over_lanes(u32 mine, Combine combine) {
@@ -142,6 +162,8 @@ DEV u32 lanes_where(bool mine) { return lane_union(u32(mine) << thread_index() %
 DEV bool any_lane(bool mine) { return lane_total(mine); }
 template <class T> DEV T from_lane(T mine, int lane) { return Mail<T>(mine)[lane]; }
 template <class T> DEV T from_partner(T mine, int distance) { return from_lane(mine, thread_index() ^ distance); }
+template <class T> DEV T uniform(T x) { return require(from_lane(x, 0) == x, "a value differs between lanes"), x; }
+DEV bool is_elected() { return sync_warp(), thread_index() % 32 == 0; }
 
 DEV u32 transposed(u32 pair) {
   Mail<u32> lanes(pair);
@@ -158,10 +180,11 @@ DEV void barrier_init(int barrier, int arrivals) { current->block->barriers[barr
 DEV void barrier_arrive(int barrier) { barrier_at(barrier).frees = true, barrier_at(barrier).arrive(); }
 DEV void barrier_arrive_expecting(int barrier, u32 bytes) { barrier_at(barrier).bytes += bytes, barrier_at(barrier).arrive(); }
 DEV void barrier_arrive_after_copies(int barrier) { current->block->copies.push_back({0, 0, 0, &barrier_at(barrier)}); }
+DEV void barrier_await_copies(int barrier) { barrier_at(barrier).pending++, barrier_arrive_after_copies(barrier); }
 
 template <bool HOPPER> DEV bool barrier_passed(int barrier, u32 parity) {
   if (barrier_at(barrier).phase % 2 == parity) return machine::poll(), false;
-  current->needs_fence |= barrier_at(barrier).frees;
+  current->needs_fence |= barrier_at(barrier).frees, current->needs_read_fence = true;
   return true;
 }
 
@@ -184,7 +207,7 @@ DEV void bulk_copy(int to, u64 from, u32 bytes, int barrier, u64 = 0) {
 }
 
 DEV void bulk_prefetch(u64, u32, u64) {}
-DEV void async_copy(int to, u64 from) { start_copy(to, from, 16, nullptr); }
+DEV void async_copy(int to, u64 from, u64 = 0) { start_copy(to, from, 16, nullptr); }
 
 DEV void commit_copies() {
   current->committed++;

@@ -60,6 +60,10 @@ def _words_by_address(rig, schedule):
         in_octets = octet * 1024 + byte // 64 % 2 * 512 + lane * 16 + byte % 64
         narrow = in_octets if "OCTETS" in field else row * stride * 2 + byte
         forms = {"WORDS": (row * stride + column) * 4, "PACKED": narrow, "HALVES": narrow, "LAST_HALVES": narrow}
+        units, unit = stride // 64, column // 64
+        operand = (row // 16 * units + unit % 2 * -(-units // 2) + unit // 2) * 4 + column // 16 % 4
+        in_operand = (row % 8 * 4 + column // 2 % 4) * 16 + column // 8 % 2 * 8 + row // 8 % 2 * 4 + column % 2 * 2
+        forms["FRAGMENTS"] = operand * 512 + in_operand
         for offsets in (field[form] + each for form, each in forms.items() if field.get(form)):
             words |= {scratch + offset: (name, word) for word, offset in enumerate(offsets.tolist())}
     return words

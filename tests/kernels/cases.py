@@ -59,8 +59,18 @@ CASES = {
     ),
     "64 rows in bulk copies: several blocks, an odd number of laps, and a ragged last chunk": (
         decoder(hidden=1344, inner=704, heads=2, kv_heads=1, layers=1, vocabulary=90),
-        {"batch": 64, "bulk_inputs": 1, "chunk_buffers": 2, "chunk_columns": 512, "max_context": 48},
+        {"batch": 64, "warpgroups": 0, "chunk_buffers": 2, "chunk_columns": 512, "max_context": 48},
         [[*range(17), *[9] * 46, 40]],
+    ),
+    "64 rows in warpgroups: several blocks, and a ragged last tile": (
+        decoder(hidden=576, inner=320, heads=2, kv_heads=1, layers=1, vocabulary=90),
+        {"batch": 64, "tile_rows": 32, "chunk_columns": 256, "page_bytes": 16384, "max_context": 48},
+        [[*range(17), *[9] * 46, 40]],
+    ),
+    "37 rows in warpgroups, fp16, and a packed matrix that reads the same input": (
+        packed(decoder(hidden=640, inner=128, heads=2, kv_heads=1, layers=1, dtype="fp16"), None, v_proj=INT4),
+        {"batch": 37, "tile_rows": 16, "page_bytes": 16384, "max_context": 48},
+        [[(23 * row) % 47 for row in range(37)]],
     ),
     "25 rows in bulk copies, in four splits, fp16, some weights packed": (
         packed(decoder(hidden=576, inner=192, heads=2, kv_heads=1, dtype="fp16"), INT4, down_proj=None),

@@ -91,7 +91,7 @@ class Rig:
         elif target.gpu.code_path == "cp.async":
             kind, image = Megakernel, compile_ptx(program.source, program.headers, target.gpu.arch)
         else:
-            kind, image = Megakernel, compile_cubin(program.source, program.headers, target.gpu.arch).cubin
+            kind, image = Megakernel, compile_cubin(program.source, program.headers, program.arch).cubin
         info = describe(self.schedules, program, target, registers=0)
         if ranks > 1:
             self.kernel = Ranks(info, image, sharding, self.weights, self.cache)

@@ -73,7 +73,7 @@ def draw_pins(random, batch):
     return {
         name: random.choice(choice.allowed[: counts.get(name)])
         for name, choice in CHOICES.items()
-        if name != "bulk_inputs" and (name in ALWAYS_PINNED or random.random() < 0.5)
+        if name not in ("bulk_inputs", "warpgroups") and (name in ALWAYS_PINNED or random.random() < 0.5)
     }
 
 

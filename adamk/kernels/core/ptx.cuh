@@ -12,7 +12,11 @@ using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+extern __shared__ __align__(1024) char shared_memory[];
+#else
 extern __shared__ __align__(128) char shared_memory[];
+#endif
 
 DEV int thread_index() { return threadIdx.x; }
 DEV int sm_index() { return blockIdx.x; }
@@ -83,6 +87,42 @@ DEV float inverse_root(float x) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" \
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(b))
 
+// Names rows of 128 bytes that are swizzled: the 16-byte run i of row r lies at i ^ r % 8. Adding 1 moves on by a run.
+DEV u32 swizzled_rows(int offset) { return shared_address(offset) % (1 << 18) / 16 + (1 << 16); }
+
+// Four warps bring 16 rows of A each. B is 16 columns of 2 * N swizzled rows. Only sm_90a has it.
+#define WARPGROUP_MMA(type)                                                                                                   \
+  static_assert(N == 8 || N == 16, "B has 16 or 32 rows");                                                                    \
+  if constexpr (N == 8)                                                                                                       \
+    asm volatile("{.reg .b64 b; mov.b64 b, {%12, 0x40000040}; wgmma.mma_async.sync.aligned.m64n16k16.f32." type "." type      \
+                 " {%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, b, 1, 1, 1, 0;}"                                               \
+                 : FOUR_SUMS(0), FOUR_SUMS(4) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b));                              \
+  else                                                                                                                        \
+    asm volatile("{.reg .b64 b; mov.b64 b, {%20, 0x40000040}; wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type      \
+                 " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, b, 1, 1, 1, 0;}"               \
+                 : FOUR_SUMS(0), FOUR_SUMS(4), FOUR_SUMS(8), FOUR_SUMS(12) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b))
+#define FOUR_SUMS(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
+
+// Keeps the compiler from moving any other use of the sums across this place.
+template <int N> DEV void pin_sums(float (&c)[N]) {
+#pragma unroll
+  for (float& sum : c) asm volatile("" : "+f"(sum)::"memory");
+}
+
+// Between these two, the products run by themselves, and nothing else may touch their operands.
+template <int N> DEV void begin_warpgroup_products(float (&c)[N]) {
+  pin_sums(c);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+template <int N> DEV void end_warpgroup_products(float (&c)[N]) {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  pin_sums(c);
+}
+
+// A barrier does not order their reads after the 16-byte copies that it counted, unless this stands between the two.
+DEV void fence_before_warpgroup_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // Rounds once, and keeps subnormals.
 #define PAIR_FMA(type) \
   asm("fma.rn." type "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); \
@@ -97,6 +137,7 @@ struct Bf16 {
   static DEV float high(u32 pair) { return as_float(pair & 0xffff0000u); }
   static DEV void mma(float (&c)[4], uint4 a, u32 b0, u32 b1) { MMA("bf16"); }
   static DEV void short_mma(float (&c)[4], u32 a0, u32 a1, u32 b) { SHORT_MMA("bf16"); }
+  template <int N> static DEV void warpgroup_mma(float (&c)[N], uint4 a, u32 b) { WARPGROUP_MMA("bf16"); }
 
   static DEV u32 pack(float low, float high) {
     u32 pair;
@@ -112,6 +153,7 @@ struct Fp16 {
   static DEV float high(u32 pair) { return low(pair >> 16); }
   static DEV void mma(float (&c)[4], uint4 a, u32 b0, u32 b1) { MMA("f16"); }
   static DEV void short_mma(float (&c)[4], u32 a0, u32 a1, u32 b) { SHORT_MMA("f16"); }
+  template <int N> static DEV void warpgroup_mma(float (&c)[N], uint4 a, u32 b) { WARPGROUP_MMA("f16"); }
 
   static DEV float low(u32 pair) {
     float x;
@@ -146,6 +188,16 @@ DEV int bit_count(u32 word) { return __popc(word); }
 DEV u32 lane_maximum(u32 mine) { return __reduce_max_sync(~0u, mine); }
 template <class T> DEV T from_lane(T mine, int lane) { return __shfl_sync(~0u, mine, lane); }
 template <class T> DEV T from_partner(T mine, int distance) { return __shfl_xor_sync(~0u, mine, distance); }
+
+// For a value that all lanes have. The compiler then knows so, and works on it once for the warp.
+template <class T> DEV T uniform(T x) { return from_lane(x, 0); }
+
+// True in one lane. From Hopper on.
+DEV bool is_elected() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
 
 // Transposes an 8 x 8 matrix of 16-bit values; lane i holds columns 2 * (i % 4) and the next, of row i / 4.
 DEV u32 transposed(u32 pair) {
@@ -241,6 +293,15 @@ DEV void async_copy(int to, u64 from) {
 
 DEV void barrier_arrive_after_copies(int barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+DEV void async_copy(int to, u64 from, u64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "l"(policy) : "memory");
+}
+
+// Unlike `barrier_arrive_after_copies`, it is not one of the arrivals that the barrier was set up for.
+DEV void barrier_await_copies(int barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 
 DEV void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -47,7 +47,7 @@ template <class S, class K> DEV void load_weights(Loader<K>& loader, Span output
         u64 from = S::template weight_row<Tiles>(loader, part, first + row - part * count) + cut;
         // Whole rows of one matrix are one run of bytes, and one bulk copy.
         bool one_run = false;
-        if constexpr (K::BULK && WHOLE_ROWS) {
+        if constexpr (K::BULK && WHOLE_ROWS && !IN_WARPGROUPS<S>) {
           u64 top_row = from_lane(from, 0);
           one_run = !any_lane(piece < pieces && from != top_row + piece * PIECE_BYTES);
         }
@@ -59,7 +59,8 @@ template <class S, class K> DEV void load_weights(Loader<K>& loader, Span output
           Piece mine = {from + Tiles::bytes(left), piece * PIECE_BYTES + cut, bytes};
           if constexpr (S::MATRIX_COLUMNS < S::COLUMNS)
             mine.from = from + S::template matrix_offset<Tiles>(loader, (u32)left / S::MATRIX_COLUMNS) + Tiles::bytes((u32)left % S::MATRIX_COLUMNS);
-          loader.ring.template fill<S::TILE_ROWS / PIECE_ROWS * CUTS, CUT_BYTES>(S::LOAD_SITE, mine);
+          if constexpr (IN_WARPGROUPS<S>) loader.ring.template fill_swizzled<S::TILE_ROWS, PIECE_BYTES>(S::LOAD_SITE, mine);
+          else loader.ring.template fill<S::TILE_ROWS / PIECE_ROWS * CUTS, CUT_BYTES>(S::LOAD_SITE, mine);
         }
       }
     }
@@ -160,11 +161,13 @@ template <class S, class K> struct Projection {
   }
 
   // Of this lane's sums.
-  DEV int row(int quad) const { return Grid::first_row(c.warp) + quad * QUAD_ROWS + c.lane % 4; }
+  static DEV constexpr int row_step(int quad) { return IN_WARPGROUPS<S> ? quad / 2 * OCTET_ROWS : quad * QUAD_ROWS; }
+  DEV int row(int quad) const { return Grid::first_row(c.warp) + row_step(quad) + (IN_WARPGROUPS<S> ? c.lane / 4 : c.lane % 4); }
 
   DEV void store_partial(int strip, int group, int quad, float sum, bool adds = false) {
-    float* mine = partials(0, 0) + opaque((Grid::column_warp(c.warp) * S::BATCH + row(0)) * S::PARTIAL_STRIDE + c.lane / 4);
-    int place = quad * QUAD_ROWS * S::PARTIAL_STRIDE + strip * S::TILE_ROWS + group * GROUP_ROWS;
+    int weight_row = IN_WARPGROUPS<S> ? c.lane % 4 * 2 : c.lane / 4;
+    float* mine = partials(0, 0) + opaque((Grid::column_warp(c.warp) * S::BATCH + row(0)) * S::PARTIAL_STRIDE + weight_row);
+    int place = row_step(quad) * S::PARTIAL_STRIDE + strip * S::TILE_ROWS + group * GROUP_ROWS + IN_WARPGROUPS<S> * quad % 2;
     if (row(quad) < S::BATCH) mine[place] = adds ? mine[place] + sum : sum;
   }
 

@@ -9,6 +9,11 @@
 
 constexpr int UNIT_COLUMNS = 64, UNIT_BYTES = 128, GROUP_ROWS = 8, QUAD_ROWS = 4;
 constexpr int OCTET_ROWS = 2 * QUAD_ROWS, OCTET_BYTES = OCTET_ROWS * UNIT_BYTES;
+// For warpgroup_product.cuh. A fragment is one warp's part of an instruction's input.
+constexpr int WARPGROUPS = 2, WARPGROUP_WARPS = 4, FRAGMENT_ROWS = 16, FRAGMENT_COLUMNS = 16;
+constexpr int UNIT_FRAGMENTS = UNIT_COLUMNS / FRAGMENT_COLUMNS, FRAGMENT_UNIT_BYTES = FRAGMENT_ROWS * UNIT_BYTES;
+
+template <class S> constexpr bool IN_WARPGROUPS = requires { S::Tiles::SWIZZLED; };
 
 // The byte at which a column lies in a row of activations. One 16-byte load then gives a lane its B operands for a unit.
 DEV constexpr u32 packed_offset(u32 column) {

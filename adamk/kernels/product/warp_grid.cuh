@@ -17,7 +17,8 @@ template <class S, class K> struct WarpGrid {
   struct Stage : S { static constexpr int BATCH = ROWS; };
   struct Schedule : K { static constexpr int CONSUMER_WARPS = COLUMN_WARPS; };
 
-  static DEV int column_warp(int warp) { return SPLITS == 1 ? warp : (u32)warp % COLUMN_WARPS; }
-  static DEV int split(int warp) { return SPLITS == 1 ? 0 : (u32)warp / COLUMN_WARPS; }
+  // The warps of a warpgroup are neighbours, and multiply the same columns.
+  static DEV int column_warp(int warp) { return SPLITS == 1 ? warp : IN_WARPGROUPS<S> ? (u32)warp / SPLITS : (u32)warp % COLUMN_WARPS; }
+  static DEV int split(int warp) { return SPLITS == 1 ? 0 : IN_WARPGROUPS<S> ? (u32)warp % SPLITS : (u32)warp / COLUMN_WARPS; }
   static DEV int first_row(int warp) { return split(warp) * ROWS; }
 };

@@ -1,4 +1,4 @@
-// How values pass from SM to SM. B, the generated struct of one buffer, says which of three forms its readers need.
+// How values pass from SM to SM. B, the generated struct of one buffer, says which of four forms its readers need.
 //
 // Tagged words are their own flag: one trip through L2 and no fence. A word is a float32 whose low 8 bits are
 // replaced by a tag that counts launches and layers. Tags wrap, which is safe because every word of a buffer is
@@ -6,7 +6,8 @@
 // its readers are done.
 //
 // Packed values are 16 bits wide and lie as the tile product reads them. Each version has a counter, to which every
-// SM adds 1 in every launch, so it is never reset.
+// SM adds 1 in every launch, so it is never reset. Fragments are the same values behind the same counter, and
+// lie as a warpgroup's product reads them.
 //
 // Halves are bf16 values that lie likewise, and are their own flag too. Each is scaled up so far that the top bit of its
 // exponent is always set, and a one-bit tag takes that bit's place. One bit tells a version only from the one before, so
@@ -49,6 +50,7 @@ template <class B, class K> struct Channel {
 
   DEV void publish(int row, int column, float value) const {
     if constexpr (B::PACKED > 0) store(packed(row, packed_offset(column)), narrow<typename K::Type>(value));
+    if constexpr (requires { B::FRAGMENTS; }) store(fragment(row, column), narrow<typename K::Type>(value));
     if constexpr (requires { B::HALVES; }) store_half_relaxed(half(row, packed_offset(column)), to_half(value) ^ half_flips());
     if constexpr (B::WORDS > 0) store_relaxed(address(row, column), (as_bits(value) & ~TAG_BITS) | tag);
   }
@@ -119,6 +121,15 @@ template <class B, class K> struct Channel {
   // ---- packed values; all consumer warps call these ----
 
   DEV u64 packed(int row, u32 byte) const { return scratch + B::PACKED + place(row, byte); }
+
+  // Of each 16 rows, the fragments that one warpgroup multiplies follow each other, each in the order of its lanes.
+  DEV u64 fragment(u32 row, u32 column) const {
+    constexpr u32 UNITS = B::STRIDE / UNIT_COLUMNS;
+    u32 unit = column / UNIT_COLUMNS, place = row / FRAGMENT_ROWS * UNITS + unit % WARPGROUPS * ceil_div(UNITS, WARPGROUPS) + unit / WARPGROUPS;
+    u32 operand = place * UNIT_FRAGMENTS + column / FRAGMENT_COLUMNS % UNIT_FRAGMENTS;
+    u32 lane = row % 8 * 4 + column / 2 % 4, word = column / 8 % 2 * 2 + row / 8 % 2;
+    return scratch + B::FRAGMENTS + ((operand * LANES + lane) * 16 + word * 4 + column % 2 * 2);
+  }
 
   // The last warp bears the fence, since the first is about to poll.
   DEV void announce(Consumer<K>& c) const {

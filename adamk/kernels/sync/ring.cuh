@@ -83,11 +83,32 @@ template <class K> struct RingWriter {
     commit();
   }
 
+  // The same for rows of a tile that lie as a warpgroup's product takes them. Bulk copies cannot swizzle.
+  template <int ROWS, int ROW_BYTES> DEV void fill_swizzled(int site, Piece piece) {
+    constexpr int LINE_BYTES = 128, RUNS = LINE_BYTES / 16;
+    if (prefetches()) return prefetcher.template offer<ROWS>(dog, site, ++frames, piece, policy);
+    if (!claim<false>(site)) return;
+    int lane = lane_index(), line = at.frame() + lane / RUNS * ROWS * LINE_BYTES;
+#pragma unroll
+    for (int i = 0; i < ceil_div(ROWS, K::LOADER_WARPS); i++) {
+      u32 row = i * K::LOADER_WARPS + warp;
+      Piece p = piece.held_by(row);
+      int to = line + row * LINE_BYTES + (lane ^ row) % RUNS * 16;
+#pragma unroll
+      for (int byte = 0; byte < ROW_BYTES; byte += LANES * 16)
+        if (row < ROWS && byte + lane * 16 < p.bytes) async_copy(to + byte * ROWS, p.from + byte + lane * 16, policy);
+    }
+    barrier_await_copies(at.full());
+    sync_warp();
+    if (lane == 0) barrier_arrive_expecting(at.full(), 0);
+    commit();
+  }
+
  private:
   // Loads in flight delay every SM's hand-overs, so the queue is kept shallower than the ring.
-  DEV bool claim(int site) {
+  template <bool FOR_BULK_COPIES = K::BULK> DEV bool claim(int site) {
     dog.wait(site, [&] { return barrier_passed<K::BULK>(at.empty(), at.parity ^ 1); });
-    if constexpr (K::BULK) fence_before_bulk_copies();
+    if constexpr (FOR_BULK_COPIES) fence_before_bulk_copies();
     if constexpr (K::IN_FLIGHT < K::FRAMES)
       dog.wait(site, [&] { return barrier_passed<K::BULK>(oldest.full(), oldest.parity); });
     return !any_lane(dog.gave_up);

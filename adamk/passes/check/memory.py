@@ -11,6 +11,7 @@ from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.graph.op import require
 from adamk.ir.layout import (
     DIGITS,
+    FRAGMENT_ROWS,
     GROUP_ROWS,
     LANES,
     MOST_INPUT_BUFFERS,
@@ -18,6 +19,7 @@ from adamk.ir.layout import (
     STATE_ROWS,
     TILE_TOKENS,
     UNIT_COLUMNS,
+    WARPGROUP_WARPS,
     PointerTable,
     Region,
     ceil_div,
@@ -56,6 +58,7 @@ def check_memory(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> None:
     require(schedule.workspace % 16 == 0, "the workspace is not aligned")
     copies_inputs = any(isinstance(phase, ProjectPhase) and phase.tiling.bulk_inputs for phase in schedule.phases)
     require(gpu.code_path == "bulk" or not copies_inputs, "this code path has no bulk copies for inputs")
+    require(gpu.has_warpgroups or not schedule.in_warpgroups, "this card has no product for warpgroups")
     tables = {
         "ring": ring.frames * ring.frame_bytes,
         "barriers": ring.frames * 16,
@@ -139,9 +142,15 @@ def _check_projection(phase: ProjectPhase, schedule: Schedule) -> None:
         require(in_octets and batch > 1 and tiling.chunk_buffers <= MOST_INPUT_BUFFERS, f"{name} cannot copy its input")
         units = ceil_div(tiling.chunk_columns, warps * UNIT_COLUMNS)
         warp_bytes = input_buffer_bytes(split_rows(batch, splits), tiling.chunk_buffers, units, bool(stage.norm))
+        if tiling.warpgroups:
+            warp_bytes = input_buffer_bytes(FRAGMENT_ROWS, tiling.chunk_buffers * units, units, False)
         activation_bytes = warps * splits * warp_bytes
+    if tiling.warpgroups:
+        whole = (warps, splits) == (2, WARPGROUP_WARPS) and split_rows(batch, splits) == FRAGMENT_ROWS
+        require(whole and tiling.bulk_inputs and not stage.packed, f"warpgroups cannot multiply for {name}")
     needs = {
         "norm_sums": 2 * batch * warps * 4 if stage.norm or tiling.digits else 0,
+        "gains": stage.columns * ELEMENT_BYTES if stage.norm and tiling.warpgroups else 0,
         "activations": activation_bytes,
         "partials": warps * batch * tiling.partial_stride * 4,
     }

@@ -62,7 +62,7 @@ def compile_kernel(graph: Graph, schedules: Sequence[Schedule], target: Target, 
     attempts = []
     for lean, thrifty in _ATTEMPTS:
         program = generate(graph, schedules, target, trace, lean)
-        compiled = compile_cubin(program.source, program.headers, target.gpu.arch, thrifty)
+        compiled = compile_cubin(program.source, program.headers, program.arch, thrifty)
         info = describe(schedules, program, target, compiled.registers)
         attempts.append(Built(info, compiled.cubin, program, compiled.local_bytes))
         if not compiled.local_bytes:

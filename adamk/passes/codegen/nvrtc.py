@@ -65,7 +65,7 @@ def _compile(
     source: str, headers: Mapping[str, str], arch: str, get_size: Any, get: Any, *extra: str
 ) -> tuple[bytes, str]:
     version = _release()
-    if int(arch.split("_")[1]) not in _call(nvrtc.nvrtcGetSupportedArchs)[0]:
+    if int(arch.split("_")[1].removesuffix("a")) not in _call(nvrtc.nvrtcGetSupportedArchs)[0]:
         raise InputError(f"NVRTC {version} cannot compile for {arch}: check gpu.compute_capability, or upgrade NVRTC.")
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
     (program,) = _call(nvrtc.nvrtcCreateProgram, source.encode(), b"decode.cu", len(names), texts, names)

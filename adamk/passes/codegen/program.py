@@ -41,6 +41,8 @@ class Program:
     trace_marks: int
     arguments: tuple[str, ...]
     choices_offset: int
+    arch: str
+    """To compile for. Warpgroups need the one with the instructions that later cards lack."""
 
 
 def generate(
@@ -96,7 +98,9 @@ def generate(
     source = "\n".join([*lines, "", *block(f"KERNEL({ENTRY}, THREADS_IN_BLOCK)", main), ""])
     scratch_bytes = resources.scratch_bytes + schedules[0].sms * marks * 4
     pointers, waits, choices = resources.pointers.names, tuple(resources.waits), resources.choices_offset
-    return Program(source, included_headers(source), threads, scratch_bytes, pointers, waits, marks, arguments, choices)
+    arch = target.gpu.arch + "a" * any(schedule.in_warpgroups for schedule in schedules)
+    headers = included_headers(source)
+    return Program(source, headers, threads, scratch_bytes, pointers, waits, marks, arguments, choices, arch)
 
 
 def _schedule_source(graph: Graph, schedule: Schedule, target: Target, symbols: Symbols) -> list[str]:

@@ -6,17 +6,21 @@ from functools import partial
 
 from adamk.graph import Op
 from adamk.graph.codecs import ELEMENT_BYTES, Codec
+from adamk.graph.codecs.codec import Tiles
 from adamk.ir.layout import ProjectionTiling
 from adamk.ir.schedule import ProjectPhase
 from adamk.ir.stages import WEIGH, Projection, Segment
 from adamk.passes.codegen.phase_code import CONSUMER, EITHER_ROLE, PhaseCode, epilogue_lines, paging, side_column
 from adamk.passes.codegen.symbols import Symbols, block, constants, optional_real, real
 
+_WARPGROUP_TILES = Tiles("WarpgroupTiles", "product/warpgroup_product.cuh")
+
 
 def project(phase: ProjectPhase, symbols: Symbols, workspace: int) -> PhaseCode:
     stage, tiling = phase.stage, phase.tiling
     kind = "direct" if tiling.direct else "counted" if tiling.counted else "tagged"
     kind = "expert" if stage.sums_step_experts else "bulk" if tiling.bulk_inputs else kind
+    kind = "fragment" if tiling.warpgroups else kind
     header, consume, load = _functions(stage)
     symbols.headers |= {header, f"product/{kind}_gather.cuh"}
     source = f"one_row({symbols.channel(stage.input)}, c.turn)" if stage.row_by_row else symbols.channel(stage.input)
@@ -173,7 +177,7 @@ def _matrix_row(linear: Op) -> str:
 
 
 def _tiles(codec: Codec, columns: int, tiling: ProjectionTiling, symbols: Symbols) -> list[str]:
-    tiles = codec.tiles(bool(tiling.digits), bool(tiling.full_tiles))
+    tiles = _WARPGROUP_TILES if tiling.warpgroups else codec.tiles(bool(tiling.digits), bool(tiling.full_tiles))
     symbols.headers.add(tiles.header)
     if tiles.declaration and tiles.declaration not in symbols.declarations:
         symbols.declarations.append(tiles.declaration)

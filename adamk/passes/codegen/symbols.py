@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from adamk.artifact.kernel import BAD_LENGTH, BAD_TOKEN
 from adamk.graph import Graph, Op, Weight
-from adamk.ir.layout import OCTET_ROWS, UNIT_COLUMNS, PointerTable, round_up
+from adamk.ir.layout import FRAGMENT_ROWS, OCTET_ROWS, UNIT_COLUMNS, PointerTable, round_up
 from adamk.ir.schedule import Schedule, read_as_words, written
 from adamk.ir.stages import Link, Section
 
@@ -121,17 +121,18 @@ class Symbols(Tables):
         name = self._buffers[link.buffer] = type_name(link.buffer, f"Buffer{len(self._buffers)}")
         stride = round_up(link.width, UNIT_COLUMNS)
         words = any(read.buffer == link.buffer for phase in schedule.phases for read in read_as_words(phase))
-        packed, in_octets = link.buffer in schedule.packed_buffers, link.buffer in schedule.octet_buffers
+        counted, in_octets = schedule.counted_forms(link.buffer), link.buffer in schedule.octet_buffers
         rows = round_up(schedule.batch, OCTET_ROWS if in_octets else 1)
         narrow_bytes = rows * stride * 2
         fields = constants(
             STRIDE=stride,
             WORDS=words and self.allocate(schedule.batch * stride * 4),
-            PACKED=packed and self.allocate(narrow_bytes),
-            COUNTERS=packed and self.allocate((schedule.layers + 1) * 4),
+            PACKED=0 in counted and self.allocate(narrow_bytes),
+            COUNTERS=bool(counted) and self.allocate((schedule.layers + 1) * 4),
             SITE=self.site(f"`{link.buffer}` from other SMs"),
             **(self._halves(link.buffer, narrow_bytes) if link.buffer in schedule.halved_buffers else {}),
             **({"OCTETS": rows // OCTET_ROWS} if in_octets else {}),
+            **({"FRAGMENTS": self.allocate(round_up(rows, FRAGMENT_ROWS) * stride * 2)} if 1 in counted else {}),
         )
         self.declarations.append(f"struct {name} {{ {fields} }};")
 

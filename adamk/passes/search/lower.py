@@ -140,7 +140,7 @@ class Lowering:
             mean = size if stage.shared_by_routes else size * stage.outputs // (share * sms)
             broken = pieces * (columns < stage.matrix_columns)
             loads[columns] = Node("load", addresses, (RING,), frames, size, mean, copies, broken)
-            weights = splits * codec.size_bytes(strips * tiling.tile_rows, columns)
+            weights = (1 if tiling.warpgroups else splits) * codec.size_bytes(strips * tiling.tile_rows, columns)
             inputs = strips * columns * self.batch * (DIGITS if digits else ELEMENT_BYTES) * (not tiling.direct)
             codes = splits * strips * tiling.tile_rows * columns * codec.packed
             work = frames, weights, inputs, repeats, 0, codes, digits, stage.lossless, tiling.bulk_inputs
@@ -209,6 +209,8 @@ class Lowering:
         size = round_up(self.batch, OCTET_ROWS) * columns * ELEMENT_BYTES
         round_columns = self.warps // tiling.batch_splits * UNIT_COLUMNS
         ahead, units = tiling.chunk_buffers * round_columns, ceil_div(columns, round_columns)
+        if tiling.warpgroups:
+            ahead, units = tiling.chunk_buffers * tiling.chunk_columns, 1
         copy = Node("stream", (stage.input.buffer,), _COPIED, size_bytes=size)
         if chunk == 0:
             yield copy

@@ -11,6 +11,7 @@ from adamk.graph.ops.attention import LARGEST_WHOLE_HEAD
 from adamk.ir.choices import Pins
 from adamk.ir.layout import (
     DIGITS,
+    FRAGMENT_ROWS,
     GROUP_ROWS,
     LANES,
     MEASURED_ROWS,
@@ -19,6 +20,7 @@ from adamk.ir.layout import (
     STATE_ROWS,
     TILE_TOKENS,
     UNIT_COLUMNS,
+    WARPGROUP_WARPS,
     AttentionTiling,
     ProjectionTiling,
     RecurrenceTiling,
@@ -69,7 +71,8 @@ class Budget:
     batch_splits: int = 1
     full_tiles: int = 0
     bulk_inputs: bool = False
-    """These three are as in `ProjectionTiling`."""
+    warpgroups: int = 0
+    """These four are as in `ProjectionTiling`."""
 
     @property
     def round_columns(self) -> int:
@@ -98,7 +101,7 @@ def tilings(stage: Stage, budget: Budget) -> tuple[Tiling, ...]:
     match stage:
         case Projection():
             shared = replace(budget, batch=stage.sharing(budget.batch))
-            copied = _tilings_of(stage, shared, _bulk_products)
+            copied = _tilings_of(stage, shared, _warpgroup_products) or _tilings_of(stage, shared, _bulk_products)
             # Beside 16-bit weights, every other way was measured to lose, where the simulator sees a gain.
             only = copied and (budget.pins.get("bulk_inputs") or not stage.quantised)
             return copied if only else copied + _tilings_of(stage, shared, _products)
@@ -152,6 +155,15 @@ def _products(stage: Projection, budget: Budget) -> Iterator[Budget]:
     parts = (1, 2, 4) if stage.quantised and budget.batch > MEASURED_ROWS // 2 else (1,)
     for count, part in product(tuple(possible) or (1,), parts):
         yield replace(budget, frame_bytes=budget.frame_bytes // part, batch_splits=count, full_tiles=full)
+
+
+def _warpgroup_products(stage: Projection, budget: Budget) -> Iterator[Budget]:
+    """Where they are possible, they were measured to beat every other product."""
+    each = replace(budget, batch_splits=WARPGROUP_WARPS, full_tiles=1, bulk_inputs=True, warpgroups=1)
+    wanted = budget.pins.get("warpgroups") != 0 and WARPGROUP_WARPS in budget.pins.values("batch_splits")
+    suits = each.warp_rows == FRAGMENT_ROWS and budget.warps == 2 * WARPGROUP_WARPS and not (stage.packed or stage.experts)
+    if wanted and suits and may_copy_inputs(budget) and budget.target.gpu.has_warpgroups:
+        yield each
 
 
 def _bulk_products(stage: Projection, budget: Budget) -> Iterator[Budget]:
@@ -281,8 +293,11 @@ def _tiling(
     activation_rows = gain_rows if direct else buffers * splits * (budget.warp_rows + gain_rows) or budget.batch
     units = ceil_div(chunk, budget.round_columns)
     copied_bytes = budget.warps * input_buffer_bytes(budget.warp_rows, buffers, units, gain_rows)
+    if budget.warpgroups:
+        copied_bytes = budget.warps * input_buffer_bytes(budget.warp_rows, buffers * units, units, False)
     stride = round_up(stage.parts * outputs, rows) | GROUP_ROWS  # an odd multiple of 8 spreads a store over the banks
-    sums, activations, partials = pack(
+    *others, activations, partials = pack(
+        **({"gains": stage.columns * ELEMENT_BYTES} if budget.warpgroups and stage.norm else {}),
         norm_sums=2 * budget.batch * budget.warps // splits * 4 if stage.norm or digits else 0,
         activations=copied_bytes if budget.bulk_inputs else activation_rows * row_bytes,
         partials=budget.warps // splits * budget.batch * stride * 4,
@@ -291,10 +306,10 @@ def _tiling(
     reuse = _holds_sums(stage, budget, chunk, gather) and budget.pins.get("page_reuse") != 0
     if reuse:
         partials = Region(partials.name, activations.offset, partials.size)
-    regions = (sums, activations, partials)
+    regions = (*others, activations, partials)
     choices = (rows, columns, chunk, outputs, granule, buffers, digits)
     rarer = tuple(_rarer_tiles(stage, budget, rows, chunk))
-    later = (rarer, direct, budget.full_tiles, splits, int(stage.lossless))
+    later = (rarer, direct, budget.full_tiles, splits, int(stage.lossless), budget.warpgroups)
     return ProjectionTiling(*choices, gather_rows(budget, chunk), row_bytes, stride, reuse, regions, *later)
 
 
