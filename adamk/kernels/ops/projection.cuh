@@ -96,7 +96,7 @@ template <class S, class K> struct Projection {
 
   Consumer<K>& c;
   struct Held {
-    float sums[HOLDS_SUMS ? STRIPS : 1][GROUPS][QUADS] = {};
+    float sums[HOLDS_SUMS ? STRIPS : 1][GROUPS * QUADS] = {};
   };
 
   DEV void run(Span outputs, Round round = {}) {
@@ -164,11 +164,21 @@ template <class S, class K> struct Projection {
   static DEV constexpr int row_step(int quad) { return IN_WARPGROUPS<S> ? quad / 2 * OCTET_ROWS : quad * QUAD_ROWS; }
   DEV int row(int quad) const { return Grid::first_row(c.warp) + row_step(quad) + (IN_WARPGROUPS<S> ? c.lane / 4 : c.lane % 4); }
 
-  DEV void store_partial(int strip, int group, int quad, float sum, bool adds = false) {
+  DEV float& partial(int strip, int i) const {
+    int group = i / QUADS, quad = i % QUADS;
     int weight_row = IN_WARPGROUPS<S> ? c.lane % 4 * 2 : c.lane / 4;
     float* mine = partials(0, 0) + opaque((Grid::column_warp(c.warp) * S::BATCH + row(0)) * S::PARTIAL_STRIDE + weight_row);
-    int place = row_step(quad) * S::PARTIAL_STRIDE + strip * S::TILE_ROWS + group * GROUP_ROWS + IN_WARPGROUPS<S> * quad % 2;
-    if (row(quad) < S::BATCH) mine[place] = adds ? mine[place] + sum : sum;
+    return (mine + strip * S::TILE_ROWS)[row_step(quad) * S::PARTIAL_STRIDE + group * GROUP_ROWS + IN_WARPGROUPS<S> * quad % 2];
+  }
+
+  // All reads come before the first store. Otherwise each would wait for the store before it.
+  DEV void store_partials(int strip, float (&sums)[GROUPS * QUADS], bool adds) {
+#pragma unroll
+    for (int i = 0; i < GROUPS * QUADS; i++)
+      if (adds && row(i % QUADS) < S::BATCH) sums[i] += partial(strip, i);
+#pragma unroll
+    for (int i = 0; i < GROUPS * QUADS; i++)
+      if (row(i % QUADS) < S::BATCH) partial(strip, i) = sums[i];
   }
 
   DEV void multiply(Held& held, const Chunk& activations, int chunk, int rows) {
@@ -182,7 +192,7 @@ template <class S, class K> struct Projection {
       if constexpr (requires { sums.rows; }) sums.rows = rows - strip * S::TILE_ROWS;
       if constexpr (RESUMES) {
 #pragma unroll
-        for (int i = 0; i < GROUPS * QUADS; i++) sums.resume(i / QUADS, i % QUADS, held.sums[strip][i / QUADS][i % QUADS]);
+        for (int i = 0; i < GROUPS * QUADS; i++) sums.resume(i / QUADS, i % QUADS, held.sums[strip][i]);
       }
       if (!HOLDS_SUMS || strip * S::TILE_ROWS < rows) {
         auto add_tile = [&](int left) {
@@ -198,24 +208,22 @@ template <class S, class K> struct Projection {
           for (int left = 0; left < columns; left += S::TILE_COLUMNS) add_tile(left);
         }
       }
+      float (&kept)[GROUPS * QUADS] = held.sums[HOLDS_SUMS ? strip : 0];
 #pragma unroll
       for (int i = 0; i < GROUPS * QUADS; i++) {
-        int group = i / QUADS, quad = i % QUADS;
-        float sum = sums.sum(group, quad) * scales[quad];
+        int quad = i % QUADS;
+        float sum = sums.sum(i / QUADS, quad) * scales[quad];
         if constexpr (OVER_EXPERTS) sum = activations.has_row(quad * QUAD_ROWS + c.lane % 4) ? sum : 0.f;
-        if constexpr (RESUMES) held.sums[strip][group][quad] = sum;
-        else if constexpr (HOLDS_SUMS) held.sums[strip][group][quad] += sum;
-        else store_partial(strip, group, quad, sum, CHUNKED && chunk > 0);
+        kept[i] = HOLDS_SUMS && !RESUMES ? kept[i] + sum : sum;
       }
+      if constexpr (!HOLDS_SUMS) store_partials(strip, kept, CHUNKED && chunk > 0);
     }
   }
 
-  DEV void spill(const Held& held) {
+  DEV void spill(Held& held) {
     if (S::PARTIALS_REUSE_ACTIVATIONS) c.sync();
 #pragma unroll
-    for (int strip = 0; strip < STRIPS; strip++)
-#pragma unroll
-      for (int i = 0; i < GROUPS * QUADS; i++) store_partial(strip, i / QUADS, i % QUADS, held.sums[strip][i / QUADS][i % QUADS]);
+    for (int strip = 0; strip < STRIPS; strip++) store_partials(strip, held.sums[strip], false);
   }
 };
 
