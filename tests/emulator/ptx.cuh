@@ -172,6 +172,8 @@ DEV u32 transposed(u32 pair) {
   return at(column, row) | at(column + 1, row) << 16;
 }
 
+template <int REGISTERS> DEV void yield_registers() {}
+template <int REGISTERS> DEV void take_registers() {}
 DEV void sync_block() { machine::meet(current->block->named[0], current->block->threads); }
 template <int THREADS> DEV void sync_first() { machine::meet(current->block->named[1], THREADS); }
 

@@ -67,9 +67,9 @@ CASES = {
         {"batch": 64, "tile_rows": 32, "chunk_columns": 256, "page_bytes": 16384, "max_context": 48},
         [[*range(17), *[9] * 46, 40]],
     ),
-    "37 rows in warpgroups, fp16, and a packed matrix that reads the same input": (
+    "37 rows in warpgroups, lent registers, fp16, and a packed matrix that reads the same input": (
         packed(decoder(hidden=640, inner=128, heads=2, kv_heads=1, layers=1, dtype="fp16"), None, v_proj=INT4),
-        {"batch": 37, "tile_rows": 16, "page_bytes": 16384, "max_context": 48},
+        {"batch": 37, "tile_rows": 16, "page_bytes": 16384, "max_context": 48, "lends": True, "loader_warps": 2},
         [[(23 * row) % 47 for row in range(37)]],
     ),
     "25 rows in bulk copies, in four splits, fp16, some weights packed": (

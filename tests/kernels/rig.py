@@ -7,7 +7,7 @@ import torch
 from adamk.passes.check import Check
 from adamk.passes.codegen.build import describe
 from adamk.passes.codegen.nvrtc import compile_cubin, compile_ptx
-from adamk.passes.codegen.program import generate
+from adamk.passes.codegen.program import can_lend, generate
 from adamk.passes.fuse import fuse
 from adamk.passes.plan.packing import with_packable
 from adamk.passes.search import Search
@@ -54,7 +54,7 @@ class Rig:
     def __init__(
         self, graph, device="cpu", batch=1, max_context=160, code_path="bulk", sms=None, page_tokens=32,
         interleaved=False, alter=lambda schedule: schedule, shorter=(), trace=False, lean=False, ranks=1,
-        trees=False, taps=(), lossless=False, edit=lambda weights: None, **pin,
+        lends=False, trees=False, taps=(), lossless=False, edit=lambda weights: None, **pin,
     ):  # fmt: skip
         """`shorter` adds ranges of contexts, each as its upper end and its pins. `ranks` share the card's SMs."""
         self.graph, self.device, self.batch, self.max_context = graph, device, batch, max_context
@@ -72,7 +72,9 @@ class Rig:
         self.schedules = [alter(schedule) for schedule in schedules_of(graph, target)]
         for context, pins in reversed(shorter):
             self.schedules.insert(0, schedules_of(graph, replace(target, max_context=context, pin=pins))[-1])
-        self.program = program = generate(graph, self.schedules, target, trace, lean)
+        self.program = program = generate(
+            graph, self.schedules, target, trace, lean, lends and can_lend(self.schedules, target)
+        )
         width = -(-max_context // page_tokens)
         pages = batch * width + 3
         order = torch.randperm(pages, generator=torch.Generator().manual_seed(0))

@@ -13,7 +13,7 @@ from adamk.errors import DoesNotFitError, InputError
 from adamk.ir.choices import CHOICES
 from tests.graphs import decoder, mixture, packed, parallel
 from tests.kernels.cases import ALL_EXPERTS, STEP_EXPERTS
-from tests.kernels.rig import Rig
+from tests.kernels.rig import Rig, card
 
 DRAWS = 40
 """For one kernel. Many draws have pins that leave no layout."""
@@ -167,6 +167,18 @@ def draw_bulk_inputs(random, device, _, sm_counts, scale, packs):
     pytest.fail(f"the passes refused {DRAWS} draws in a row")
 
 
+def draw_warpgroups(random, device, _, sm_counts, scale, packs):
+    shape = draw_shape(random, 40, scale) | {"heads": 2, "kv_heads": 1, "head_dim": 64, "tied": False}
+    shape |= {name: 64 * random.randint(2, 12 * scale) for name in ("hidden", "inner")}
+    pins = {"tile_rows": (16, 32), "block_rows": (32, 48, 256), "loader_warps": (1, 2, 3), "lends": (False, True)}
+    options = {name: random.choice(values) for name, values in pins.items()}
+    options |= {"batch": random.randint(33, 64), "max_context": 40, "sms": random.choice(sm_counts)}
+    print(shape, options)
+    rig = Rig(decoder(**shape), device, consumer_warps=8, **options)
+    assert rig.schedules[0].in_warpgroups == card(device).has_warpgroups
+    return rig
+
+
 def assert_random_kernel_matches(seed, device, sm_counts, scale, draw=draw_rig):
     random = Random(seed)
     rig = draw(random, device, ("bulk", "cp.async")[seed % 2], sm_counts, scale, packs=seed // 2 % 2)
@@ -207,3 +219,14 @@ def test_random_bulk_inputs_match_float32_on_the_emulator(seed):
 @pytest.mark.parametrize("seed", seeds(4))
 def test_random_bulk_inputs_match_float32_on_a_gpu(seed):
     assert_random_kernel_matches(seed, "cuda", (None, 7), scale=3, draw=draw_bulk_inputs)
+
+
+@pytest.mark.parametrize("seed", seeds(1))
+def test_random_warpgroups_match_float32_on_the_emulator(seed):
+    assert_random_kernel_matches(seed, "cpu", (2, 3, 5), scale=1, draw=draw_warpgroups)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", seeds(6))
+def test_random_warpgroups_match_float32_on_a_gpu(seed):
+    assert_random_kernel_matches(seed, "cuda", (None, 7), scale=4, draw=draw_warpgroups)

@@ -210,6 +210,10 @@ DEV u32 transposed(u32 pair) {
 DEV void sync_block() { __syncthreads(); }
 template <int THREADS> DEV void sync_first() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
 
+// Each warp of a warpgroup calls one of these, to have so many registers a thread. Only sm_90a has them.
+template <int REGISTERS> DEV void yield_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
+template <int REGISTERS> DEV void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS)); }
+
 // Barriers and copy targets are offsets into shared memory.
 DEV void barrier_init(int barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");

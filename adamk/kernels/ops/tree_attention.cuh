@@ -46,6 +46,8 @@ template <class S, class K> struct TileWalk {
   u32 loads = 0;  // the rows for which it is loaded, in their order. Any other that needs it has that of the nearest before it
   int cached;
   Span own, whole, following;  // the tiles that the lane's row sees, those that it sees 16 cached tokens of, and those that it has from the row before
+  int common = 0;  // from `tile` up to here, tiles are loaded for the first row alone, as most of a tree's are
+  static constexpr bool KEEPS_VIEWS = !LEAN && S::HEAD_DIM <= 128;  // Otherwise there are no registers for them.
 
   DEV explicit TileWalk(const TreeUnit<S, K>& unit) : unit(unit), tile(unit.split - S::SPLITS) { read_views(); }
 
@@ -59,15 +61,23 @@ template <class S, class K> struct TileWalk {
   }
 
   DEV bool advance() {
-    if constexpr (LEAN || S::HEAD_DIM > 128) read_views();  // There are no registers to keep them in.
-    tile += S::SPLITS;
+    tile += S::SPLITS, loads = 1;
+    if (tile < common) return true;
+    if constexpr (!KEEPS_VIEWS) read_views();
     int next = tile + ceil_div(greatest(own.begin - tile, 0), S::SPLITS) * S::SPLITS;
     tile = ~lane_maximum(next < own.end ? ~next : 0);
     loads = lanes_where(own.holds(tile) && tile * TILE_TOKENS < cached && !following.holds(tile));
+    int loadable = least(own.end, ceil_div(cached, TILE_TOKENS));
+    u32 end = own.begin > tile ? 0 : lane_index() == 0 ? loadable : following.end < loadable ? following.end : ~0u;
+    common = ~lane_maximum(~end);
     return tile >= 0;
   }
 
-  DEV u32 rows_that_see() const { return lanes_where(own.holds(tile)); }
+  // Call it before `rows_alike`.
+  DEV u32 rows_that_see() {
+    if constexpr (!KEEPS_VIEWS) read_views();
+    return lanes_where(own.holds(tile));
+  }
 
   // Those that see the same 16 cached tokens as the row before them.
   DEV u32 rows_alike() const {

@@ -10,13 +10,22 @@ from adamk.artifact.kernel import KernelInfo
 from adamk.graph import Graph
 from adamk.ir.schedule import Kernels, Proven, Schedule
 from adamk.passes.codegen.nvrtc import compile_cubin, nvrtc_version
-from adamk.passes.codegen.program import ENTRY, Program, generate
+from adamk.passes.codegen.program import ENTRY, Program, can_lend, generate
 from adamk.spec import Target
 
 MOST_COMPILERS = 4
 """At once. Each takes a few hundred megabytes."""
-_ATTEMPTS = ((False, False), (True, False), (True, True), (False, True))
-"""Lean source, and a thrifty assembler. The solver only estimates registers, so a kernel that spills tries the next."""
+_ATTEMPTS = (
+    (False, False, False),
+    (True, False, False),
+    (True, True, False),
+    (False, True, False),
+    (False, True, True),
+    (False, False, True),
+)
+"""Lent registers, lean source, and a thrifty assembler.
+
+The solver only estimates registers, so a kernel that spills tries the next."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +69,10 @@ class Built:
 def compile_kernel(graph: Graph, schedules: Sequence[Schedule], target: Target, trace: bool = False) -> Built:
     """`schedules` are one batch size's, in order of context."""
     attempts = []
-    for lean, thrifty in _ATTEMPTS:
-        program = generate(graph, schedules, target, trace, lean)
+    for lends, lean, thrifty in _ATTEMPTS:
+        if lends and not can_lend(schedules, target):
+            continue
+        program = generate(graph, schedules, target, trace, lean, lends)
         compiled = compile_cubin(program.source, program.headers, program.arch, thrifty)
         info = describe(schedules, program, target, compiled.registers)
         attempts.append(Built(info, compiled.cubin, program, compiled.local_bytes))

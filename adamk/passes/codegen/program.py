@@ -8,7 +8,7 @@ from importlib.resources import files
 from adamk.artifact import kernel
 from adamk.errors import CheckError
 from adamk.graph import Graph
-from adamk.ir.layout import LANES
+from adamk.ir.layout import LANES, WARPGROUP_WARPS
 from adamk.ir.schedule import PREFETCH_SHARE, RoutePhase, Schedule, phase_name, written
 from adamk.ir.stages import SECTIONS
 from adamk.passes.codegen.phases import phase_code
@@ -26,6 +26,8 @@ from adamk.spec import Target
 ENTRY = "decode"
 _SLOWEST_PACE_NS = 65535
 """Times the bytes of the largest frame, this still fits 32 bits."""
+_CONSUMER_REGISTERS, _LOADER_REGISTERS = 208, 88
+"""After lending. Each of three warpgroups starts with 168."""
 MARKS_PER_PHASE = 3
 """A traced kernel notes when a phase is entered, has its input, and has its sums; and at last, when it ends."""
 
@@ -45,10 +47,24 @@ class Program:
     """To compile for. Warpgroups need the one with the instructions that later cards lack."""
 
 
+def can_lend(schedules: Sequence[Schedule], target: Target) -> bool:
+    """Registers pass between whole warpgroups, and only on Hopper."""
+    three = all(schedule.ring.consumer_warps == 2 * WARPGROUP_WARPS for schedule in schedules)
+    return three and target.gpu.has_warpgroups and target.gpu.code_path == "bulk"
+
+
 def generate(
-    graph: Graph, schedules: Sequence[Schedule], target: Target, trace: bool = False, lean: bool = False
+    graph: Graph,
+    schedules: Sequence[Schedule],
+    target: Target,
+    trace: bool = False,
+    lean: bool = False,
+    lends: bool = False,
 ) -> Program:
-    """`schedules` are in order of context. A `lean` kernel trades a few reads of shared memory for registers."""
+    """`schedules` are in order of context. A `lean` kernel trades a few reads of shared memory for registers.
+
+    In one that `lends`, the loaders give registers to the consumers. `can_lend` must hold for it.
+    """
     packed = {name for schedule in schedules for name in schedule.packed_matrices}
     resources = Resources(graph, schedules[0].batch, target.taps, packed)
     # The proof saw each schedule alone, and all share one table.
@@ -65,8 +81,8 @@ def generate(
     if schedules[0].takes_trees and graph.chain_rows:
         resources.waits[kernel.BAD_LENGTH] += f", or its row is not in a chain of up to {graph.chain_rows} rows"
     namespaces = [f"up_to_{schedule.context}" for schedule in schedules]
-    bodies = [_schedule_source(graph, schedule, target, Symbols(resources, schedule)) for schedule in schedules]
-    threads = max(schedule.ring.warps for schedule in schedules) * LANES
+    bodies = [_schedule_source(graph, each, target, Symbols(resources, each), lends) for each in schedules]
+    threads = (3 * WARPGROUP_WARPS if lends else max(schedule.ring.warps for schedule in schedules)) * LANES
     marks = trace * (MARKS_PER_PHASE * max(len(list(s.unrolled(s.layer_blocks))) for s in schedules) + 1)
     shared = ("FAULT_OFFSET", "FAULT_SITE_SHIFT", "FAULT_LAYER_SHIFT", "BAD_LENGTH", "BAD_TOKEN")
     branch = [
@@ -98,12 +114,12 @@ def generate(
     source = "\n".join([*lines, "", *block(f"KERNEL({ENTRY}, THREADS_IN_BLOCK)", main), ""])
     scratch_bytes = resources.scratch_bytes + schedules[0].sms * marks * 4
     pointers, waits, choices = resources.pointers.names, tuple(resources.waits), resources.choices_offset
-    arch = target.gpu.arch + "a" * any(schedule.in_warpgroups for schedule in schedules)
+    arch = target.gpu.arch + "a" * (lends or any(schedule.in_warpgroups for schedule in schedules))
     headers = included_headers(source)
     return Program(source, headers, threads, scratch_bytes, pointers, waits, marks, arguments, choices, arch)
 
 
-def _schedule_source(graph: Graph, schedule: Schedule, target: Target, symbols: Symbols) -> list[str]:
+def _schedule_source(graph: Graph, schedule: Schedule, target: Target, symbols: Symbols, lends: bool) -> list[str]:
     codes = [phase_code(phase, symbols, schedule.workspace) for phase in schedule.phases]
     names = [type_name(phase_name(phase), f"Phase{i}") for i, phase in enumerate(schedule.phases)]
 
@@ -122,13 +138,18 @@ def _schedule_source(graph: Graph, schedule: Schedule, target: Target, symbols: 
 
     consumers = ["Consumer<K> c(args);", "clear_best(c);", *_calls(schedule, symbols, range(len(codes)), consume)]
     loaders = ["Loader<K> c(args);", *_calls(schedule, symbols, schedule.loads, load), "c.finish();"]
+    is_loader = f"if (thread_index() < {schedule.ring.warps} * LANES)"
+    others = block(f"else {is_loader}", loaders)
+    if lends:
+        consumers.insert(0, f"take_registers<{_CONSUMER_REGISTERS}>();")
+        others = block("else", [f"yield_registers<{_LOADER_REGISTERS}>();", *block(is_loader, loaders)])
     run = [
         *["Routes<K>::clear();"] * bool(graph.route),
         "if (!begin_launch<K>(args)) return;",
         *["find_shared_tiles<K>(args);"] * schedule.shares_tiles,
         "const Span* share = SHARES[sm_index()];",
         *block("if (thread_index() < K::CONSUMER_WARPS * LANES)", [*consumers, "choose_tokens(c);"]),
-        *block(f"else if (thread_index() < {schedule.ring.warps} * LANES)", loaders),
+        *others,
     ]
     shares = (
         "{" + ", ".join(f"{{{phase.bounds[sm]}, {phase.bounds[sm + 1]}}}" for phase in schedule.phases) + "},"

@@ -161,7 +161,9 @@ def _warpgroup_products(stage: Projection, budget: Budget) -> Iterator[Budget]:
     """Where they are possible, they were measured to beat every other product."""
     each = replace(budget, batch_splits=WARPGROUP_WARPS, full_tiles=1, bulk_inputs=True, warpgroups=1)
     wanted = budget.pins.get("warpgroups") != 0 and WARPGROUP_WARPS in budget.pins.values("batch_splits")
-    suits = each.warp_rows == FRAGMENT_ROWS and budget.warps == 2 * WARPGROUP_WARPS and not (stage.packed or stage.experts)
+    suits = (
+        each.warp_rows == FRAGMENT_ROWS and budget.warps == 2 * WARPGROUP_WARPS and not (stage.packed or stage.experts)
+    )
     if wanted and suits and may_copy_inputs(budget) and budget.target.gpu.has_warpgroups:
         yield each
 
