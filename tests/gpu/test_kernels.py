@@ -83,10 +83,18 @@ def test_a_page_is_never_refilled_under_its_readers(pin):
     Without the loaders' fence, about one step in a hundred of such a kernel had other bits on an H100.
     """
     graph = packed(decoder(2048, 6144, 16, 8, 128, layers=28, vocabulary=2001, head_norm=True), INT4)
-    rig = Rig(graph, "cuda", 16, max_context=512, prefetch_pages=8, **pin)
+    assert_steps_repeat(Rig(graph, "cuda", 16, max_context=512, prefetch_pages=8, **pin))
+
+
+def test_warpgroups_never_read_a_frame_early_or_late():
+    graph = decoder(2048, 6144, 16, 8, 128, layers=8, vocabulary=2001, head_norm=True)
+    assert_steps_repeat(Rig(graph, "cuda", 64, max_context=512, prefetch_pages=8, consumer_warps=8))
+
+
+def assert_steps_repeat(rig):
     for pool in rig.pools(rig.cache):
         pool.normal_()
-    inputs, checksums = rig.inputs(list(range(16)), [512] * 16), []
+    inputs, checksums = rig.inputs(list(range(rig.batch)), [512] * rig.batch), []
     for _ in range(2000):
         rig.kernel.step(*inputs)
         checksums.append(rig.kernel.logits.view(torch.int32).sum())

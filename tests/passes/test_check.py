@@ -163,6 +163,22 @@ def test_a_broken_schedule_with_bulk_inputs_is_rejected(flaw):
         prove(alter(schedule), GRAPH, wanted.gpu)
 
 
+@pytest.mark.parametrize(
+    ("alter", "card", "message"),
+    [
+        (tiling(QKV, chunk_buffers=3), "h100", "activations"),
+        (tiling(QKV, batch_splits=2), "h100", "warpgroups cannot multiply"),
+        (lambda schedule: schedule, "b200", "no product for warpgroups"),
+    ],
+)
+def test_a_broken_schedule_with_warpgroups_is_rejected(alter, card, message):
+    pin = {"chunk_buffers": 2, "tile_rows": 32, "page_bytes": 16384, "consumer_warps": 8, "arrangement": 0}
+    schedule = best(GRAPH, target(GRAPH, "h100", batch=40, context=128, sms=12, pin=pin))
+    assert schedule.in_warpgroups
+    with pytest.raises(CheckError, match=message):
+        prove(alter(schedule), GRAPH, target(GRAPH, card).gpu)
+
+
 PACKED = packed(GRAPH, "int4/g128/sym/fp16", ordered=True, down_proj=["int8/row/sym/fp16", None, None])
 PACKED_TARGET = replace(TARGET, pin=PIN | {"page_bytes": 17408, "tile_rows": 16, "digits": 1})
 PACKED_QKV, PACKED_DOWN = 2, 10
