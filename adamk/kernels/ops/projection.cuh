@@ -141,29 +141,22 @@ template <class S, class K> struct Projection {
   static DEV float* partials(int warp, int row) { return shared<float>(S::PARTIALS) + (warp * S::BATCH + row) * S::PARTIAL_STRIDE; }
 
   template <bool SENDING> DEV void end_block(const int& first, const int& count, const typename S::Fetched (&operands)[TURNS], bool empty) {
-    float sums[TURNS][S::PARTS];
-    auto add_up = [&](int turn, int row, int index, bool) {
-      float scale = Norm<S, K>::output_scale(row);
+    for_my_outputs(count, [&](int turn, int row, int index, bool mine) {
+      float sums[S::PARTS], scale = Norm<S, K>::output_scale(row);
 #pragma unroll
       for (int part = 0; part < S::PARTS; part++)
-        sums[turn][part] = empty ? 0.f : scale * sum_of<COLUMN_WARPS>([&](int warp) { return partials(warp, row)[part * count + index]; });
-    };
-    // With no branch or store between them, the turns' reads overlap.
-    constexpr bool EARLY = TURNS > 1 && !LEAN;
-    if constexpr (EARLY) for_my_outputs<true>(count, add_up);
-    for_my_outputs(count, [&](int turn, int row, int index, bool mine) {
-      if constexpr (!EARLY) add_up(turn, row, index, mine);
-      if constexpr (SENDING) S::send(c, row, first + index, mine, sums[turn], operands[turn]);
-      else S::finish(c, row, first + index, mine, sums[turn], operands[turn]);
+        sums[part] = empty ? 0.f : scale * sum_of<COLUMN_WARPS>([&](int warp) { return partials(warp, row)[part * count + index]; });
+      if constexpr (SENDING) S::send(c, row, first + index, mine, sums, operands[turn]);
+      else S::finish(c, row, first + index, mine, sums, operands[turn]);
     });
   }
 
-  // Whole warps take part. Their spare lanes repeat the last output, as one that is not theirs. With ALL, so do spare turns.
-  template <bool ALL = false, class Visit> DEV void for_my_outputs(int count, Visit visit) {
+  // Whole warps take part. Their spare lanes repeat the last output, as one that is not theirs.
+  template <class Visit> DEV void for_my_outputs(int count, Visit visit) {
 #pragma unroll
     for (int turn = 0; turn < TURNS; turn++) {
       int row = (u32)(turn * WARPS + c.warp) / ROW_WARPS, first = (u32)(turn * WARPS + c.warp) % ROW_WARPS * LANES;
-      if (ALL || (row < S::BATCH && first < count)) visit(turn, ALL ? least(row, S::BATCH - 1) : row, least(first + c.lane, count - 1), first + c.lane < count);
+      if (row < S::BATCH && first < count) visit(turn, row, least(first + c.lane, count - 1), first + c.lane < count);
     }
   }
 
