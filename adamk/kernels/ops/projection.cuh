@@ -59,7 +59,7 @@ template <class S, class K> DEV void load_weights(Loader<K>& loader, Span output
           Piece mine = {from + Tiles::bytes(left), piece * PIECE_BYTES + cut, bytes};
           if constexpr (S::MATRIX_COLUMNS < S::COLUMNS)
             mine.from = from + S::template matrix_offset<Tiles>(loader, (u32)left / S::MATRIX_COLUMNS) + Tiles::bytes((u32)left % S::MATRIX_COLUMNS);
-          if constexpr (IN_WARPGROUPS<S>) loader.ring.template fill_swizzled<S::TILE_ROWS, PIECE_BYTES>(S::LOAD_SITE, mine);
+          if constexpr (IN_WARPGROUPS<S>) loader.ring.template fill_swizzled<S::TILE_ROWS, PIECE_BYTES, S::COLUMNS % S::TILE_COLUMNS != 0>(S::LOAD_SITE, mine);
           else loader.ring.template fill<S::TILE_ROWS / PIECE_ROWS * CUTS, CUT_BYTES>(S::LOAD_SITE, mine);
         }
       }

@@ -84,19 +84,25 @@ template <class K> struct RingWriter {
   }
 
   // The same for rows of a tile that lie as a warpgroup's product takes them. Bulk copies cannot swizzle.
-  template <int ROWS, int ROW_BYTES> DEV void fill_swizzled(int site, Piece piece) {
-    constexpr int LINE_BYTES = 128, RUNS = LINE_BYTES / 16;
+  // Unless RAGGED, a piece has ROW_BYTES or none.
+  template <int ROWS, int ROW_BYTES, bool RAGGED> DEV void fill_swizzled(int site, Piece piece) {
+    // Eight lanes copy a line of 128 bytes, so a warp takes four rows at a turn.
+    constexpr int LINE_BYTES = 128, RUNS = LINE_BYTES / 16, TURN_ROWS = LANES / RUNS, TURNS = ceil_div(ROWS, TURN_ROWS * K::LOADER_WARPS);
     if (prefetches()) return prefetcher.template offer<ROWS>(dog, site, ++frames, piece, policy);
+    u32 lane = lane_index();
+    auto row = [&](int turn) { return (turn * K::LOADER_WARPS + warp) * TURN_ROWS + lane / RUNS; };
+    Piece mine[TURNS];
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++) mine[turn] = piece.held_by(row(turn));
     if (!claim<false>(site)) return;
-    int lane = lane_index(), line = at.frame() + lane / RUNS * ROWS * LINE_BYTES;
 #pragma unroll
-    for (int i = 0; i < ceil_div(ROWS, K::LOADER_WARPS); i++) {
-      u32 row = i * K::LOADER_WARPS + warp;
-      Piece p = piece.held_by(row);
-      int to = line + row * LINE_BYTES + (lane ^ row) % RUNS * 16;
+    for (int turn = 0; turn < TURNS; turn++) {
+      int to = at.frame() + row(turn) * LINE_BYTES + (lane ^ row(turn)) % RUNS * 16;
+      u64 from = mine[turn].from + lane % RUNS * 16;
+      if (row(turn) >= ROWS || mine[turn].bytes == 0) continue;
 #pragma unroll
-      for (int byte = 0; byte < ROW_BYTES; byte += LANES * 16)
-        if (row < ROWS && byte + lane * 16 < p.bytes) async_copy(to + byte * ROWS, p.from + byte + lane * 16, policy);
+      for (int byte = 0; byte < ROW_BYTES; byte += LINE_BYTES)
+        if (!RAGGED || byte < mine[turn].bytes) async_copy(to + byte * ROWS, from + byte, policy);
     }
     barrier_await_copies(at.full());
     sync_warp();

@@ -231,7 +231,8 @@ class Space:
         key = (stage.name, id(tiling), ring.frame_bytes)
         if key not in self._estimates:
             usual = replace(ring, in_flight=ceil_div(_USUAL_QUEUE_BYTES, ring.frame_bytes), loader_warps=3)
-            lowering = Lowering(self._batch, self._context, ring.consumer_warps, self._bulk)
+            only_trees = False not in self.workloads
+            lowering = Lowering(self._batch, self._context, ring.consumer_warps, self._bulk, only_trees)
             phases = phases_of(stage, tiling, self._batch, self._target.gpu.sms)
             total, queue_ns = 0.0, self._costs.queue_ns(usual.in_flight * usual.frame_bytes)
             for node, count in Counter(node for phase in phases for node in lowering.nodes(phase)).items():
