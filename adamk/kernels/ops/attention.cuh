@@ -58,13 +58,9 @@ template <class S, class K> struct RowAttention {
     typename Unit::Softmax softmax(c.lane, QUERIES, unit.heads());
     int count = unit.tiles.size(), released = 0;
     bool paired = Unit::paired(c);
-    auto pass_frames_before = [&](int frame) {
-#pragma unroll 1
-      for (; released < frame; released++) c.take_frame(S::FRAME_SITE), c.ring.release();
-    };
 #pragma unroll 1
     for (u32 i = c.warp; i < count; i += WARPS) {
-      pass_frames_before(i / S::FRAME_TILES);
+      c.pass_frames(S::FRAME_SITE, released, i / S::FRAME_TILES);
       int keys = c.take_frame(S::FRAME_SITE) + i % S::FRAME_TILES * 2 * Unit::RUN_BYTES;
       // A place outside the view may hold anything, so the nearest token in view is read instead, and not counted.
       Unit::add(c, softmax, BOTH_HEADS, [&](int place) {
@@ -75,7 +71,7 @@ template <class S, class K> struct RowAttention {
       });
     }
     if (c.warp < count) softmax.store(Unit::record(c.warp * S::UNIT_HEADS), S::RECORD_STRIDE, unit.heads());
-    pass_frames_before(ceil_div(count, S::FRAME_TILES));
+    c.pass_frames(S::FRAME_SITE, released, ceil_div(count, S::FRAME_TILES));
   }
 
   DEV void publish() {

@@ -127,16 +127,12 @@ template <class S, class K> struct GatedDelta {
   // Groups of rows are dealt to the warps.
   DEV void update() {
     int released = 0;
-    auto pass_frames_before = [&](int frame) {
-#pragma unroll 1
-      for (; released < frame; released++) c.take_frame(S::FRAME_SITE), c.ring.release();
-    };
 #pragma unroll 1
     for (u32 group = c.warp; group < Unit::GROUPS; group += c.WARPS) {
       typename Rule::Row own{c.lane};
       int row = group * Rule::WARP_ROWS + c.lane / Rule::ROW_LANES;
       if (unit.resumes()) {
-        pass_frames_before(group / S::FRAME_GROUPS);
+        c.pass_frames(S::FRAME_SITE, released, group / S::FRAME_GROUPS);
         int start = c.take_frame(S::FRAME_SITE) + (u32)row % (S::FRAME_GROUPS * Rule::WARP_ROWS) * Rule::ROW_BYTES;
 #pragma unroll
         for (int quad = 0; quad < own.QUADS; quad++) own.quads[quad] = Quad::of(*shared<uint4>(start + own.byte(quad)));
@@ -147,7 +143,7 @@ template <class S, class K> struct GatedDelta {
       if (c.lane % Rule::ROW_LANES == 0) shared<float>(S::RESULTS)[row] = result;
       if (unit.length) own.save(after + unit.head * Unit::HEAD_BYTES + row * Rule::ROW_BYTES);
     }
-    if (unit.resumes()) pass_frames_before(ceil_div(Unit::GROUPS, S::FRAME_GROUPS));
+    if (unit.resumes()) c.pass_frames(S::FRAME_SITE, released, ceil_div(Unit::GROUPS, S::FRAME_GROUPS));
   }
 
   DEV void publish() {

@@ -148,10 +148,6 @@ template <class S, class K> struct TreeAttention {
     int first_member = (u32)c.warp / ROW_WARPS * S::WARP_ROWS, loaded = 0, released = 0;
     typename Unit::Softmax softmax(c.lane, query(first_member, 0), WARP_HEADS);
     bool paired = Unit::paired(c);
-    auto pass_frames_before = [&](int frame) {
-#pragma unroll 1
-      for (; released < frame; released++) c.take_frame(S::FRAME_SITE), c.ring.release();
-    };
 #pragma unroll 1
     for (TileWalk<S, K> walk(unit); walk.advance(); loaded += bit_count(walk.loads)) {
       if ((u32)walk.tile / S::SPLITS % ROW_WARPS != (u32)c.warp % ROW_WARPS) continue;
@@ -164,7 +160,7 @@ template <class S, class K> struct TreeAttention {
         View<S, K> view = unit.view(member);
         if (first < view.cached) {
           u32 place = loaded + bit_count(walk.loads & (2u << member) - 1) - 1;
-          pass_frames_before(place / S::FRAME_TILES);
+          c.pass_frames(S::FRAME_SITE, released, place / S::FRAME_TILES);
           keys = c.take_frame(S::FRAME_SITE) + place % S::FRAME_TILES * 2 * Unit::RUN_BYTES;
         }
         auto takes = [&](int head) { return together >> first_member >> (c.lane % 4 * 2 + head) / S::UNIT_HEADS & 1; };
@@ -178,7 +174,7 @@ template <class S, class K> struct TreeAttention {
       }
     }
     softmax.store(Unit::record(c.warp * WARP_HEADS), S::RECORD_STRIDE, WARP_HEADS);
-    pass_frames_before(ceil_div(loaded, S::FRAME_TILES));
+    c.pass_frames(S::FRAME_SITE, released, ceil_div(loaded, S::FRAME_TILES));
   }
 
   DEV void publish() {

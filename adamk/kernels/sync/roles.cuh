@@ -147,6 +147,12 @@ template <class K> struct Consumer : Launch<K> {
   DEV int take_frame(int site) { return ring.take(dog, site); }
   static DEV void sync() { sync_first<THREADS>(); }
 
+  // For a warp that needs only some of a phase's frames: releases the others, until it has `released` so many.
+  DEV void pass_frames(int site, int& released, int until) {
+#pragma unroll 1
+    for (; released < until; released++) take_frame(site), ring.release();
+  }
+
   // In a traced build, notes the time. Every phase makes the same number of marks on every SM.
   DEV void mark() {
     if (TRACE_MARKS > 0 && tid == 0) reinterpret_cast<u32*>(args.scratch + TRACE_OFFSET)[sm_index() * TRACE_MARKS + marks++] = nanoseconds();
