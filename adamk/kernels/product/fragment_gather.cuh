@@ -17,14 +17,21 @@ template <class S, class K> struct FragmentGather {
 
   struct Chunk {
     uint4 x[UNITS * UNIT_FRAGMENTS] = {};
+    float squares[2][4] = {};
     bool squared = false;  // whether an earlier block has summed the input's squares
 
     DEV HeldInputs<UNITS, UNIT_FRAGMENTS> from(int column) const { return {x, column / ROUND_COLUMNS}; }
   };
 
   static DEV void begin(Consumer<K>& c) {
-    if constexpr (S::NORMED)
-      for (int byte = c.tid * 16; byte < S::COLUMNS * 2; byte += c.THREADS * 16) *shared<uint4>(S::GAINS + byte) = read_only<uint4>(S::gain(c) + byte);
+    if constexpr (S::NORMED) {
+      // Of each unit's gains, the eight pairs that a lane needs lie together.
+      for (u32 run = c.tid; run < S::COLUMNS / 8; run += c.THREADS) {
+        uint4 pairs = read_only<uint4>(S::gain(c) + run * 16);
+        u32* to = shared<u32>(S::GAINS + run / 8 * UNIT_BYTES) + run % 8;
+        to[0] = pairs.x, to[8] = pairs.y, to[16] = pairs.z, to[24] = pairs.w;
+      }
+    }
     S::input(c).await_count(c);
     fence_before_bulk_reads();
   }
@@ -37,6 +44,12 @@ template <class S, class K> struct FragmentGather {
 #pragma unroll 1
       for (int early = 0; early < least(BUFFERS, CHUNKS); early++) request(c, warp, early);
     }
+    uint4 gains[UNITS * UNIT_FRAGMENTS / 2] = {};
+    if constexpr (S::NORMED) {
+#pragma unroll
+      for (int i = 0; i < UNITS * 2; i++)
+        if (i / 2 < units(warp, chunk)) gains[i] = shared<uint4>(S::GAINS + (first_column(warp, chunk) + i / 2 * ROUND_COLUMNS) * 2)[c.lane % 4 * 2 + i % 2];
+    }
     // These copies wait for no other SM, so they need no watchdog.
     while (!barrier_passed<true>(barrier(warp, chunk), chunk / BUFFERS % 2)) {}
     const uint4* fragments = shared<uint4>(buffer(warp, chunk)) + c.lane;
@@ -46,7 +59,15 @@ template <class S, class K> struct FragmentGather {
     // A barrier ends each pass over the input after an even number of phases, so the next starts as the first did.
     if (chunk + BUFFERS < CHUNKS) request(c, warp, chunk + BUFFERS);
     else if (chunk / BUFFERS % 2 == 0 && is_elected()) barrier_arrive_expecting(barrier(warp, chunk), 0);
-    if constexpr (S::NORMED) normalise(c, column, held);
+    if constexpr (S::NORMED) {
+      float factors[2] = {};
+      if (!held.squared) add_squares(c, chunk, held, factors);
+#pragma unroll
+      for (int i = 0; i < UNITS * 2; i++) {
+        held.x[2 * i] = gained(held.x[2 * i], gains[i].x, gains[i].y, factors);
+        held.x[2 * i + 1] = gained(held.x[2 * i + 1], gains[i].z, gains[i].w, factors);
+      }
+    }
   }
 
  private:
@@ -64,31 +85,28 @@ template <class S, class K> struct FragmentGather {
     if (bytes) bulk_copy(buffer(warp, chunk), S::input(c).fragment(Grid::first_row(warp), first_column(warp, chunk)), bytes, barrier(warp, chunk));
   }
 
+  // A row's sum of squares is on the diagonal of the product of the fragments with their own transpose.
+  static DEV void add_squares(Consumer<K>& c, u32 chunk, Chunk& held, float (&factors)[2]) {
+    constexpr bool EACH_CHUNK = Norm<S, K>::RESCALED;
+#pragma unroll
+    for (uint4 x : held.x) Type::mma(held.squares[0], x, x.x, x.z), Type::mma(held.squares[1], x, x.y, x.w);
+    if (!EACH_CHUNK && chunk < CHUNKS - 1) return;
+#pragma unroll
+    for (int lower = 0; lower < 2; lower++) {
+      float(&sums)[4] = held.squares[lower];
+      float total = from_lane(c.lane / 4 % 2 ? sums[2 * lower + 1] : sums[2 * lower], c.lane / 4 * 4 + c.lane / 8);
+      int row = Grid::first_row(c.warp) + lower * OCTET_ROWS + c.lane / 4;
+      bool writes = row < S::BATCH && c.lane % 4 == 0;
+      factors[lower] = Norm<S, K>::template note<UNITS * UNIT_COLUMNS, true>(Grid::column_warp(c.warp), row, total, !EACH_CHUNK || chunk == 0, writes);
+      sums[0] = sums[1] = sums[2] = sums[3] = 0;
+    }
+    if constexpr (EACH_CHUNK) sync_warp();
+    else held.squared = true;
+  }
+
   // A fragment's words x and z are of the lane's upper row, and y and w of its lower.
-  static DEV void normalise(Consumer<K>& c, int column, Chunk& held) {
-    float factors[2] = {};
-    if (Norm<S, K>::RESCALED || !held.squared) {
-      auto add = [](float total, u32 pair) { return fmaf(Type::low(pair), Type::low(pair), fmaf(Type::high(pair), Type::high(pair), total)); };
-      float totals[4] = {};
-#pragma unroll
-      for (uint4 x : held.x) totals[0] = add(totals[0], x.x), totals[1] = add(totals[1], x.y), totals[2] = add(totals[2], x.z), totals[3] = add(totals[3], x.w);
-#pragma unroll
-      for (int lower = 0; lower < 2; lower++) {
-        int row = Grid::first_row(c.warp) + lower * OCTET_ROWS + c.lane / 4;
-        float total = sum_over_lanes<4>(totals[lower] + totals[lower + 2]);
-        bool writes = row < S::BATCH && c.lane % 4 == 0;
-        factors[lower] = Norm<S, K>::template note<UNITS * UNIT_COLUMNS, true>(Grid::column_warp(c.warp), row, total, column == 0, writes);
-      }
-      if constexpr (Norm<S, K>::RESCALED) sync_warp();
-    }
-    held.squared |= column + S::CHUNK_COLUMNS >= S::COLUMNS;
-#pragma unroll
-    for (int i = 0; i < UNITS * UNIT_FRAGMENTS; i++) {
-      int unit = column + Grid::column_warp(c.warp) * UNIT_COLUMNS + i / UNIT_FRAGMENTS * ROUND_COLUMNS;
-      const u32* gains = shared<u32>(S::GAINS + (RAGGED && unit >= S::COLUMNS ? 0 : unit * 2) + c.lane % 4 * 4) + i % UNIT_FRAGMENTS * 8;
-      auto gained = [&](u32 pair, int word) { return Norm<S, K>::gained(pair, gains[word / 2 * 4], factors[word % 2]); };
-      uint4& x = held.x[i];
-      x = {gained(x.x, 0), gained(x.y, 1), gained(x.z, 2), gained(x.w, 3)};
-    }
+  static DEV uint4 gained(uint4 x, u32 left, u32 right, const float (&factors)[2]) {
+    using N = Norm<S, K>;
+    return {N::gained(x.x, left, factors[0]), N::gained(x.y, left, factors[1]), N::gained(x.z, right, factors[0]), N::gained(x.w, right, factors[1])};
   }
 };

@@ -75,6 +75,9 @@ class Space:
         self._bulk = target.gpu.code_path == "bulk"
         self._packed = any(any(weight.formats) for op in layouts.stages.graph.body for weight in op.weights)
         self._lossless = layouts.plain is not None
+        tilings = (tiling for layout in self._layouts for each in layout.tilings.values() for tiling in each)
+        self._swizzles = any(isinstance(tiling, ProjectionTiling) and tiling.warpgroups for tiling in tilings)
+        self._usual_loaders = MOST_FEEDER_WARPS - (not self._swizzles or bool(self._pins.get("prefetch_pages")))
         self._phases: dict[tuple[str, Tiling | None], tuple[Phase, ...]] = {}
         self._nodes: dict[tuple[int, int, bool], tuple[Node, ...]] = {}
         self._estimates: dict[tuple[str, int, int], float] = {}
@@ -90,7 +93,7 @@ class Space:
         others = filter(self._of_step_experts, range(len(self._arrangements)))
         starts = (arrangement, *others) if pins.get("arrangement") is None else (arrangement,)
         prefetch = pins.get("prefetch_pages") or 0
-        loaders = pins.get("loader_warps") or MOST_FEEDER_WARPS - 1
+        loaders = pins.get("loader_warps") or self._usual_loaders
         for index, layout in enumerate(self._layouts):
             in_flight = pins.get("in_flight") or min(
                 max(ceil_div(_USUAL_QUEUE_BYTES, layout.frame_bytes), 2), layout.frames
@@ -164,11 +167,12 @@ class Space:
         """Whether such roles were measured to lose with bulk copies, where the simulator sees a gain. Pins overrule."""
         if not self._bulk:
             return False
-        few_loaders = ring.loader_warps < MOST_FEEDER_WARPS - 1 and not self._pins.get("loader_warps")
+        few_loaders = ring.loader_warps < self._usual_loaders and not self._pins.get("loader_warps")
         prefetches = ring.prefetch_frames > 0 and not self._pins.get("prefetch_pages")
         unsuited = self._batch > 1 or self._packed or ring.prefetch_frames * ring.frame_bytes > _LONGEST_LEAD_BYTES
         in_slabs = self._packed or self._lossless  # Measured for quantised weights; packed copies are loaded alike.
-        return (few_loaders and (in_slabs or ring.prefetch_frames > 0)) or (prefetches and unsuited)
+        busy = in_slabs or self._swizzles or False not in self.workloads or ring.prefetch_frames > 0
+        return (few_loaders and busy) or (prefetches and unsuited)
 
     def _find(self, choices: Mapping[str, int]) -> Point:
         ring = Ring.of(choices)
