@@ -104,7 +104,7 @@ class ProjectionTiling:
     lossless: int = 0
     """1 if the stage reads losslessly packed copies of its matrices."""
     warpgroups: int = 0
-    """1 if warpgroups multiply. It needs 16-bit weights, bulk inputs, and a split of the batch for each of their warps."""
+    """1 if warpgroups multiply. It needs 16-bit weights, bulk inputs, and four splits of the batch."""
 
     @property
     def counted(self) -> bool:

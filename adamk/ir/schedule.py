@@ -306,7 +306,7 @@ class Schedule:
         return frozenset(s.stage.input.buffer for s in self.phases if isinstance(s, ProjectPhase) and s.tiling.counted)
 
     def counted_forms(self, buffer: str) -> set[int]:
-        """The `warpgroups` of the phases that read it behind a counter. Each takes the values in an order of its own."""
+        """The `warpgroups` of the phases that read it behind a counter. Each wants its own order of values."""
         readers = (s for s in self.phases if isinstance(s, ProjectPhase) and s.stage.input.buffer == buffer)
         return {phase.tiling.warpgroups for phase in readers if phase.tiling.counted}
 

@@ -138,7 +138,8 @@ class Lowering:
             size = sum(each.size_bytes(rows, columns) * layers.count(each) for each in stage.codecs) // len(layers)
             copies = strips if self.bulk and tiling.tile_columns == stage.matrix_columns else pieces * tiles
             mean = size if stage.shared_by_routes else size * stage.outputs // (share * sms)
-            broken = pieces * (columns < stage.matrix_columns)
+            # Copied in 16 bytes, tall tiles were measured to stream as fast as wide ones.
+            broken = pieces * (columns < stage.matrix_columns and not tiling.warpgroups)
             loads[columns] = Node("load", addresses, (RING,), frames, size, mean, copies, broken)
             weights = (1 if tiling.warpgroups else splits) * codec.size_bytes(strips * tiling.tile_rows, columns)
             inputs = strips * columns * self.batch * (DIGITS if digits else ELEMENT_BYTES) * (not tiling.direct)
