@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import torch
 
+from adamk.bench.first_token import time_prompts
 from adamk.measure.local import build_in_cache, local_deployment
 from adamk.runtime.device.megakernel import Megakernel
 from adamk.runtime.serving.api import Sampling
@@ -46,13 +47,14 @@ LONG = {
 }
 
 
-def build_tiny(folder, device, *more):
+def build_tiny(folder, device, *more, context=contract.CONTEXT):
     """The pins only shorten the search. The SLO is there so that the service times its kernels."""
     config = FAMILIES["qwen3"] | {"tie_word_embeddings": False, "torch_dtype": "float16"}
+    config["max_position_embeddings"] = max(config.get("max_position_embeddings", 0), context)
     (folder / "config.json").write_text(json.dumps(config))
     overrides = [f"model.source={folder}", "batch.sizes=[1,2,4]", "batch.page_tokens=16", "slo.tpot_ms=1000"]
     overrides += ["search.pin.page_bytes=16384", "search.pin.loader_warps=4", *more]
-    return build_in_cache(local_deployment(overrides, contract.CONTEXT, torch.device(device)))
+    return build_in_cache(local_deployment(overrides, context, torch.device(device)))
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +110,13 @@ def test_memory_is_flat(open_client):
             client.generate(prompts, 4, sampling=Sampling(temperature=1, presence_penalty=1, logprobs=2))
             reserved.append(torch.cuda.memory_reserved())
         assert reserved[1] == reserved[2]
+
+
+def test_a_quantised_models_first_token_is_transformers_after_short_and_long_passes(tmp_path):
+    artifact = build_tiny(tmp_path, "cuda", "model.quantization=w4a16", context=9500)
+    assert artifact.plan.memory.unpacked_bytes
+    lines = time_prompts(artifact, [60, 1000, 9400], torch.device("cuda"), baseline=False)
+    assert [line.error < 0.01 for line in lines] == [True] * 3
 
 
 def test_a_kernels_fault_fails_the_service(open_client, monkeypatch):
