@@ -176,18 +176,32 @@ class SloSpec:
 
 @dataclass(frozen=True)
 class PrefillRates:
-    """How near prefill comes to a card's datasheet. Three defaults are fitted to twelve first tokens on an H100."""
+    """How near prefill comes to a card's datasheet. The defaults are an H200's, but for `stream_share`."""
 
-    op_us: float = 3.43
-    """What each op of a layer adds to a pass."""
-    tensor_share: float = 0.523
-    """Of the tensor cores' rate, in the matrix products."""
-    attention_share: float = 0.126
-    """Of the same, in attention."""
+    op_us: float = 3.504
+    """What each kernel adds to a pass."""
+    tensor_share: float = 0.6867
+    """Of the tensor cores' rate, in the library's matrix products."""
+    attention_share: float = 0.2733
+    """Of the same, in FlashAttention."""
     stream_share: float = 0.9
-    """Of the bandwidth, in reading and unpacking weights. This default is assumed, and so is the next."""
-    launch_us: float = 30.0
-    """What the host takes to launch an op. A mixture's prefill has no CUDA graph to hide that."""
+    """Of the bandwidth, in reading and unpacking weights. The default is assumed, for slower memory."""
+    launch_us: float = 49.95
+    """What the host takes to queue a kernel that no CUDA graph holds."""
+    cudnn_share: float = 0.5925
+    """Of the tensor cores' rate, in cuDNN's attention."""
+    fused_share: float = 0.1414
+    """Of the same, in the helper's product with a packed matrix."""
+    expert_share: float = 0.1303
+    """Of the same, in the helper's product with experts."""
+    grouped_share: float = 0.1804
+    """Of the same, in the library's."""
+    scored_share: float = 0.5853
+    """Of the bandwidth and the tensor cores' rate, in attention whose scores go through memory."""
+    pass_us: float = 142.2
+    """What the host takes to describe a pass, start it and see its end."""
+    scans_a_us: float = 21320.0
+    """The numbers of a recurrent matrix that an SM takes a token through."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,17 @@ SCORED_MULTIPLE = 8
 """Of the keys in a scored layer's products, whose rows are then aligned."""
 CUDNN_QUERIES, CUDNN_PIECES = 1024, (16384, 8192, 4096)
 """cuDNN is prepared for multiples of so many queries, and for so many unmasked keys."""
+RUN_TOKENS = 128
+"""FlashAttention's blocks take so many queries. Given runs of no more, it starts few blocks that have nothing to do."""
+SHORT_TOKENS, SHORT_KEYS = 256, 4096
+"""A pass of up to so many tokens has one more CUDA graph: for fresh prompts, or if it is scored, for so many keys."""
+FEW_TOKENS = (16, 64)
+"""The sizes of the product that unpacks as it reads. With 64, a block reads 32 bits of activations from L2 for each
+weight. Unpacking moves 36 through memory."""
+FUSED_BESIDE_A_COPY = 16
+"""Up to so many tokens, that product is quicker than a library's with the 16-bit copy."""
+EXPERT_TOKENS = (16, 48)
+"""The sizes of the same for an expert."""
 FRESH_CONTEXT = ("fresh_keys", "fresh_values")
 RUN_STOPS = 3
 """A run tells a recurrent op of one row of a pass. It has the index of the row's first token, and the place that its
@@ -30,6 +41,8 @@ COUNTER_THREADS = 32
 STOPPED = "adamk stopped the engine, because a megakernel step failed."
 _PIECE_BYTES, _PIECE_ROWS = 128 << 20, 256
 _LARGEST_FLASH_HEAD = 256
+_FUSED_CHOICES, _FUSED_BESIDE_GROUPED = 128, 8
+_QUEUED_FLOPS = 3e11
 _GATHERED_BYTES = 256 << 20
 
 LaunchKind = Literal[
@@ -394,12 +407,31 @@ def uses_cudnn(tokens: int) -> bool:
     return tokens > CUDNN_QUERIES * 7 // 8
 
 
+def keys_worth_cudnn(graph: Graph) -> float:
+    """The fewest earlier keys for which a pass leaves its CUDA graph, whose shapes are fixed, to give them to cuDNN.
+
+    A layer must then take the device about as long as it takes the host to queue it.
+    """
+    width = max((op.width for op in graph.body if op.kind == "attention"), default=1)
+    return (_QUEUED_FLOPS / CUDNN_QUERIES - cost.prefill_flops(graph, 1) / graph.layers) / (4 * width)
+
+
 def cudnn_pieces(keys: int) -> tuple[int, ...]:
     """As many of the keys as its shapes can cover."""
     pieces: list[int] = []
     for size in CUDNN_PIECES:
         pieces += [size] * ((keys - sum(pieces)) // size)
     return tuple(pieces)
+
+
+def groups_experts(compute_capability: str, dtype: str) -> bool:
+    """Anywhere else, PyTorch's grouped product is a loop that waits for the host to read the experts' counts."""
+    return (compute_capability, dtype) == ("9.0", "bf16")
+
+
+def fused_choices(grouped: bool) -> int:
+    """The most tokens of an expert, on average, for which the helper's product beats the library's."""
+    return _FUSED_BESIDE_GROUPED if grouped else _FUSED_CHOICES
 
 
 def gathered_tokens(graph: Graph, pass_tokens: int, rows: int, context: int) -> int:

@@ -35,11 +35,18 @@ class _Variant(Section):
 
 
 class _Prefill(Section):
-    op_us: Rate
-    tensor_share: Rate
-    attention_share: Rate
-    stream_share: Rate
-    launch_us: Rate
+    op_us: Rate = PrefillRates.op_us
+    tensor_share: Rate = PrefillRates.tensor_share
+    attention_share: Rate = PrefillRates.attention_share
+    stream_share: Rate = PrefillRates.stream_share
+    launch_us: Rate = PrefillRates.launch_us
+    cudnn_share: Rate = PrefillRates.cudnn_share
+    fused_share: Rate = PrefillRates.fused_share
+    expert_share: Rate = PrefillRates.expert_share
+    grouped_share: Rate = PrefillRates.grouped_share
+    scored_share: Rate = PrefillRates.scored_share
+    pass_us: Rate = PrefillRates.pass_us
+    scans_a_us: Rate = PrefillRates.scans_a_us
 
 
 class _Record(Section):
@@ -88,6 +95,9 @@ def read_tuning(path: Path) -> Tuning:
 def tuning_text(record: Tuning) -> str:
     values = asdict(record)
     values["variants"] = [{name: each[name] for name in _Variant.model_fields} for each in values["variants"]]
+    if record.prefill:  # A rate that this model's passes do not bear on was not measured.
+        usual = vars(PrefillRates())
+        values["prefill"] = {name: rate for name, rate in values["prefill"].items() if rate != usual[name]}
     parts = []
     for name, value in [
         (FORMAT_KEY, FORMAT),

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
-from adamk.scheduling.costs import PrefillCost, Span
+from adamk.scheduling.costs import PrefillCost
+from adamk.scheduling.prefill_work import Span
 from adamk.scheduling.replies import Replies
 from adamk.scheduling.sequences import SequenceState
 from adamk.scheduling.speculation import StepMs

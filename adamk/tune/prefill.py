@@ -15,23 +15,35 @@ from adamk.config import load_deployment
 from adamk.measure.local import build_in_cache
 from adamk.runtime.model import open_model
 from adamk.runtime.runner import Capacity
-from adamk.scheduling.costs import PrefillCost, PrefillWork, Span
-from adamk.scheduling.rows import CHUNK_TOKENS, Row, buckets_up_to
+from adamk.scheduling.costs import PrefillCost
+from adamk.scheduling.prefill_work import PrefillWork, Span
+from adamk.scheduling.rows import LONG_CHUNK_TOKENS, Row, buckets_up_to
 from adamk.spec import BatchSpec, BeamSpec, Deployment, GpuSpec, PrefillRates, SearchSpec, SloSpec, SpeculationSpec
 
-_PROBES = (("model=llama3.2-1b",), ("model=qwen2.5-1.5b", "model.quantization=w4a16"), ("model=mistral7b",))
-"""For a calibration that is to hold for any model."""
+_PROBES = (
+    ("model=llama3.2-1b",),
+    ("model=qwen2.5-1.5b", "model.quantization=w4a16"),
+    ("model=qwen3-8b",),
+    ("model=gemma2-2b", "batch.max_context=8192"),
+    ("model=gpt-oss-20b",),
+    ("model=qwen3.5-9b",),
+)
+"""For a calibration that is to hold for any model. Between them, they take every route that has a rate."""
 PROBE_CONTEXT = 16384
-_ROUNDS = 5
+_ROUNDS = 3
 _PULL, _REACH = 0.02, 3.0
 """Moving a rate by a factor of e costs as much as the first error in one pass. In log units, it may move the second."""
 
 
 @dataclass(frozen=True)
 class TimedPass:
-    cost: PrefillCost
+    work: PrefillWork
     span: Span
+    """It fills its bucket."""
     ms: float
+
+    def predicted_ms(self, rates: PrefillRates) -> float:
+        return PrefillCost(self.work, rates, self.span[1] - self.span[0]).pass_ms([self.span])
 
 
 def probes(gpu: GpuSpec) -> list[Deployment]:
@@ -39,23 +51,25 @@ def probes(gpu: GpuSpec) -> list[Deployment]:
 
 
 def spans_up_to(context: int) -> Iterator[Span]:
-    """Each size of a pass at the start of a prompt, and then a large and a small one at ever later positions."""
-    chunk_tokens = min(CHUNK_TOKENS, context)
-    yield from ((0, tokens) for tokens in buckets_up_to(chunk_tokens))
-    while context >= 2 * chunk_tokens:
-        yield from ((context - tokens, context) for tokens in (chunk_tokens, chunk_tokens // 4))
+    """Each doubling of a pass at the start of a prompt, and then three sizes at ever later positions."""
+    most = min(LONG_CHUNK_TOKENS, context)
+    yield from ((0, tokens) for tokens in buckets_up_to(most) if tokens.bit_count() == 1 or tokens == most)
+    while context >= 2 * most:
+        yield from ((context - tokens, context) for tokens in (most, most // 8, most // 64))
         context //= 2
 
 
 def time_passes(deployment: Deployment, context: int, device: torch.device) -> list[TimedPass]:
     """In a build of its model with random weights, by the host's clock, as a request waits for them."""
+    context = min(context, deployment.batch.max_context or context)
     bare = replace(deployment, batch=BatchSpec((1,), context, deployment.batch.page_tokens), slo=SloSpec())
     bare = replace(bare, speculation=SpeculationSpec(), beam=BeamSpec(), catalogues={}, bundle_weights=False)
-    bare = replace(bare, model=replace(bare.model, packing="none"), search=SearchSpec())  # Prefill reads no copies.
+    # Without copies, a quantised model bears on more of the rates.
+    bare = replace(bare, model=replace(bare.model, packing="none"), search=SearchSpec())
     artifact = build_in_cache(bare, Progress())
-    capacity = Capacity(-(-context // artifact.page_tokens), 1, min(CHUNK_TOKENS, context))
+    capacity = Capacity(-(-context // artifact.page_tokens), 1, min(LONG_CHUNK_TOKENS, context))
     runner, backend = open_model(artifact, "random", device).runner(capacity, True), torch.get_device_module(device)
-    cost, timed = PrefillCost(PrefillWork(artifact.graph, artifact.gpu), PrefillRates(), capacity.chunk_tokens), []
+    work, timed = PrefillWork(artifact.graph, artifact.gpu, 0, context), []
     tokens = torch.randint(artifact.graph.vocabulary, [context], generator=torch.Generator().manual_seed(0)).tolist()
     runner.fill(Row(tokens, 0, range(capacity.pages)))
     for start, end in spans_up_to(context):
@@ -66,7 +80,7 @@ def time_passes(deployment: Deployment, context: int, device: torch.device) -> l
             runner.prefill.forward([Row(tokens[start:end], start, range(capacity.pages))])
             backend.synchronize(device)
             times.append((perf_counter() - began) * 1e3)
-        timed.append(TimedPass(cost, (start, end), median(times)))
+        timed.append(TimedPass(work, (start, end), median(times)))
     return timed
 
 
@@ -78,8 +92,7 @@ def fit_rates(passes: Sequence[TimedPass]) -> tuple[PrefillRates, float]:
         return PrefillRates(*map(float, defaults * np.exp(logs)))
 
     def errors(rates: PrefillRates) -> NDArray[np.float64]:
-        costs = {it.cost: PrefillCost(it.cost.work, rates, it.cost.chunk_tokens) for it in passes}
-        return np.array([np.log(costs[it.cost].pass_ms([it.span]) / it.ms) for it in passes])
+        return np.array([np.log(it.predicted_ms(rates) / it.ms) for it in passes])
 
     def residuals(logs: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.concatenate([errors(rates_of(logs)), _PULL * logs])

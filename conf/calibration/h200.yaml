@@ -57,3 +57,16 @@ timings:
   merge_turn: 99.62
   join_kib: 218.0
   join_split: 106.6
+prefill:
+  op_us: 3.504
+  tensor_share: 0.6867
+  attention_share: 0.2733
+  stream_share: 0.7337
+  launch_us: 49.95
+  cudnn_share: 0.5925
+  fused_share: 0.1414
+  expert_share: 0.1303
+  grouped_share: 0.1804
+  scored_share: 0.5853
+  pass_us: 142.2
+  scans_a_us: 21320.0

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import replace
 from itertools import pairwise
-from math import inf
+from math import hypot, inf
 from random import Random
 
 import pytest
@@ -11,7 +11,8 @@ import pytest
 from adamk.config import gpu_presets
 from adamk.graph import cost
 from adamk.scheduling.capacity import capacity_of
-from adamk.scheduling.costs import KernelTime, PrefillCost, PrefillWork, StepCost
+from adamk.scheduling.costs import KernelTime, PrefillCost, StepCost
+from adamk.scheduling.prefill_work import PrefillWork
 from adamk.scheduling.simulation import Replica, Run
 from adamk.scheduling.traffic import arrivals_of, at_percentile, context_needed, counted, filling, request_of
 from adamk.spec import Arrival, PrefillRates, RecordedTraffic, SloSpec
@@ -19,7 +20,22 @@ from tests.graphs import decoder
 
 H100 = gpu_presets()["h100"]
 QWEN3_8B = decoder(4096, 12288, 32, 8, 128, layers=36, vocabulary=151936)
-PREFILL = PrefillCost(PrefillWork(QWEN3_8B, H100), PrefillRates())
+
+
+class Work(PrefillWork):
+    """A device that no calibration changes. Its attention is slow, so that late passes take far longer."""
+
+    PAIR_MS = 36 * 4 * 4096 / 989e9
+    TOKEN_MS, READING_MS = cost.prefill_flops(QWEN3_8B, 1) / 989e9 - PAIR_MS, cost.active_bytes(QWEN3_8B) / 3352e6
+
+    def padded_ms(self, tokens, rates):
+        return hypot(self.READING_MS / 0.9, tokens * self.TOKEN_MS / 0.523) + 36 * len(QWEN3_8B.body) * 3.43e-3
+
+    def attention_ms(self, spans, tokens, rates):
+        return sum(end * (end + 1) - start * (start + 1) for start, end in spans) / 2 * self.PAIR_MS / 0.126
+
+
+PREFILL = PrefillCost(Work(QWEN3_8B, H100), PrefillRates())
 CHAT = SloSpec(tpot_ms=15, ttft_ms=300, prompt_tokens=1500, output_tokens=50)
 
 

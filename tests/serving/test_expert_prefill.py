@@ -7,7 +7,7 @@ import torch
 
 from adamk.artifact import helpers
 from adamk.graph.ops.expert_products import route
-from adamk.runtime.device import prefill, products
+from adamk.runtime.device import prefill
 from adamk.scheduling.rows import Row
 from tests.gemma4 import gemma4
 from tests.gpt_oss import like_gpt_oss
@@ -35,7 +35,7 @@ def helpers_of(case):
 def test_prefill_matches_float32(case, monkeypatch):
     """The first pass is short enough for the helper's product, and only it can be in a CUDA graph."""
     monkeypatch.setattr(helpers, "_PIECE_BYTES", 1)
-    monkeypatch.setattr(products, "_FUSED_CHOICES", 16)
+    monkeypatch.setattr(helpers, "_FUSED_CHOICES", 16)
     assert helpers.unpacked_experts((3, 128, 72)) == 2
     assert {"route", "expert_linear", "expert_sum"} <= {step.kind for step in helpers_of(case).info.prefill.body}
     rig = PrefillRig(GRAPHS[case], "cpu", helpers_of(case), 80)
@@ -46,7 +46,7 @@ def test_prefill_matches_float32(case, monkeypatch):
 
 
 def test_unpacked_stacks_serve_a_long_pass(monkeypatch):
-    monkeypatch.setattr(products, "_FUSED_CHOICES", 16)
+    monkeypatch.setattr(helpers, "_FUSED_CHOICES", 16)
     rig = PrefillRig(GRAPHS["gpt-oss"], "cpu", helpers_of("gpt-oss"), 80, unpacked=True)
     rig.fused.products.unpack = None
     rig.assert_matches([17, 3])

@@ -46,9 +46,10 @@ def test_a_shared_start_is_attended_to_apart(case, cudnn, monkeypatch):
     for module in (helpers, attention):
         monkeypatch.setattr(module, "CUDNN_QUERIES", 8)
         monkeypatch.setattr(module, "CUDNN_PIECES", (16, 8))
+    monkeypatch.setattr(helpers, "_QUEUED_FLOPS", 0)
     monkeypatch.setattr(attention, "_FEWEST_SHARED", 16)
-    monkeypatch.setattr(attention, "_SHORT_TOKENS", 0)
-    monkeypatch.setattr(attention, "_RUN_TOKENS", 8)
+    monkeypatch.setattr(attention, "SHORT_TOKENS", 0)
+    monkeypatch.setattr(attention, "RUN_TOKENS", 8)
     monkeypatch.setattr(library, "gains_by_cudnn", lambda device: cudnn)
     rig = PrefillRig(cases.PREFILLS[case][0], "cpu", helpers_of(case), 80)
     for counts in ([24], [11], [9]):
@@ -57,8 +58,9 @@ def test_a_shared_start_is_attended_to_apart(case, cudnn, monkeypatch):
     rig.assert_matches([2, 3, 3])
     rig.assert_matches([2, 9, 3])
     assert rig.fused._attention._views[0].words["sharers"].tolist() == [0, 11]
-    lone, later = [Form(lone=True), Form(lone=True, pieces=(16, 8))], Form(pieces=(16, 16))
-    by_cudnn, by_flash = [*lone, later, Form(shares=True), later], [Form()] * 3 + [Form(shares=True)] * 2
+    lone, later = [Form(single=True, lone=True, pieces=it) for it in ((), (16, 8))], Form(pieces=(16, 16))
+    by_cudnn = [*lone, later._replace(single=True), Form(shares=True), later]
+    by_flash = [Form(single=True)] * 3 + [Form(shares=True)] * 2
     assert rig.forms == (by_cudnn if cudnn else by_flash)
 
 

@@ -10,7 +10,8 @@ from adamk.passes.fuse import fuse
 from adamk.passes.search.costs import Costs, Timings
 from adamk.passes.search.simulate import Simulation
 from adamk.passes.smem import solve
-from adamk.scheduling.costs import PrefillCost, PrefillWork
+from adamk.scheduling.costs import PrefillCost
+from adamk.scheduling.prefill_work import PrefillWork
 from adamk.spec import PrefillRates, Target
 from adamk.tune.measurements import Shape
 from adamk.tune.prefill import TimedPass, spans_up_to
@@ -18,7 +19,12 @@ from adamk.tune.workers import Space
 
 H100 = gpu_presets()["h100"]
 SMALL = Shape(1024, 3072, 16, 4, 64, 16, 32000)
-HIDDEN_RATES = PrefillRates(op_us=6, tensor_share=0.4, attention_share=0.3, stream_share=0.7)
+HIDDEN_RATES = PrefillRates(op_us=6, tensor_share=0.4, attention_share=0.3, stream_share=0.7, cudnn_share=0.5)
+
+
+def passes_of(work, context, rates=HIDDEN_RATES):
+    true = PrefillCost(work, rates, min(context, 4096))
+    return [TimedPass(work, span, true.pass_ms([span])) for span in spans_up_to(context)]
 
 
 def hidden_timings(seed=0):
@@ -51,8 +57,7 @@ class SyntheticCard:
 
     def time_prefill(self, deployment, context):
         work = PrefillWork(SMALL.graph(), deployment.gpu)
-        told, true = PrefillCost(work, PrefillRates()), PrefillCost(work, HIDDEN_RATES)
-        return [TimedPass(told, span, true.pass_ms([span])) for span in spans_up_to(context)]
+        return passes_of(work, context)
 
     def read_gb_s(self):
         return 3000.0

@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from adamk.artifact.store import open_artifact
-from adamk.scheduling.costs import PrefillCost, PrefillWork
+from adamk.scheduling.costs import PrefillCost
+from adamk.scheduling.prefill_work import PrefillWork
 from adamk.spec import PrefillRates
 from adamk.tune import prefill
 from tests.bench.samples import write_artifact
-from tests.graphs import decoder
-from tests.tune.synthetic import H100, HIDDEN_RATES
+from tests.graphs import decoder, hybrid, mixture, packed, sandwiched
+from tests.tune.synthetic import H100, HIDDEN_RATES, passes_of
 
 
 def test_rates_from_two_models_predict_a_third():
@@ -17,16 +18,23 @@ def test_rates_from_two_models_predict_a_third():
         PrefillWork(decoder(hidden, 3 * hidden, hidden // 128, 8, 128, layers, 64000), H100)
         for hidden, layers in ((1024, 28), (4096, 32), (3072, 40))
     )
-    passes = []
-    for work in (small, large):
-        told, true = PrefillCost(work, PrefillRates()), PrefillCost(work, HIDDEN_RATES)
-        passes += [prefill.TimedPass(told, span, true.pass_ms([span])) for span in prefill.spans_up_to(16384)]
+    passes = [*passes_of(small, 16384), *passes_of(large, 16384)]
     rates, worst = prefill.fit_rates(passes)
     assert worst < 0.01 and astuple(rates) == pytest.approx(astuple(HIDDEN_RATES), rel=0.05)
     for tokens in (16, 1000, 30000):
         ours, true = (PrefillCost(other, it).prompt_ms(0, tokens) for it in (rates, HIDDEN_RATES))
         assert ours == pytest.approx(true, rel=0.01)
     assert prefill.fit_rates([replace(it, ms=it.ms / 100) for it in passes])[0].tensor_share == 1
+
+
+def test_each_rate_is_found_from_the_kind_of_model_that_bears_on_it():
+    plain = decoder(2048, 6144, 16, 8, 128, 4, 64000)
+    graphs = packed(plain, "int4/g128/sym/fp16"), sandwiched(plain), hybrid(plain, [1, 1, 1, 0], 32, 16, 128, 128)
+    graphs += plain, mixture(decoder(2048, 768, 16, 8, 128, 4, 64000), experts=64, top=4)
+    graphs += (packed(graphs[-1], "int4/g128/sym/fp16", router=None),)
+    hidden = PrefillRates(*(0.7 * rate for rate in astuple(PrefillRates())))
+    passes = [each for graph in graphs for each in passes_of(PrefillWork(graph, H100), 8192, hidden)]
+    assert astuple(prefill.fit_rates(passes)[0]) == pytest.approx(astuple(hidden), rel=0.05)
 
 
 def test_the_real_prefill_is_timed_at_each_size(tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 // Prefill's products with a mixture's experts. It finds each expert's tokens itself, so the host need not wait for
 // their counts, and it unpacks in registers, so it reads only the stored bytes of the experts that were chosen.
 //
-// A warp takes SLABS slabs of one expert through all their columns, for up to TOKENS of its tokens at a time. The warps
+// A warp takes SLABS slabs of one expert through all their columns, for up to MANY of its tokens at a time. The warps
 // of a block take neighbouring rows, and so share the activations in L1.
 #pragma once
 #include "prefill/few_tokens.cuh"
@@ -77,8 +77,8 @@ DEV void multiply_choices(const Arguments& args, int expert, int top, int slabs,
   }
 }
 
-template <class Slab, class Type, int WARPS, int SLABS, class Arguments> DEV void multiply_experts(const Arguments& args) {
-  constexpr int ROWS = SLABS * SLAB_ROWS, FEW = 16, MANY = 48;
+template <class Slab, class Type, int WARPS, int SLABS, int FEW, int MANY, class Arguments> DEV void multiply_experts(const Arguments& args) {
+  constexpr int ROWS = SLABS * SLAB_ROWS;
   int blocks = ceil_div(args.rows, WARPS * ROWS), expert = sm_index() / blocks;
   int top = (sm_index() % blocks * WARPS + thread_index() / LANES) * ROWS, slabs = least(ROWS, (int)args.rows - top) / SLAB_ROWS;
   if (slabs <= 0) return;

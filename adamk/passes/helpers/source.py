@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from adamk.artifact.helpers import (
+    EXPERT_TOKENS,
+    FEW_TOKENS,
     ExpertArguments,
     ExpertKernel,
     Launch,
@@ -21,8 +23,6 @@ from adamk.passes.codegen.symbols import block
 REDUCTION_BYTES = 256
 """The shared memory of block_reduce.cuh: 8 bytes for each of 32 warps."""
 _WARPS, _EXPERT_WARPS, _SLABS = 8, 4, 4
-_FEW_TOKENS = (16, 64)
-"""With 64, a block reads 32 bits of activations from L2 for each weight. Unpacking moves 36 through memory."""
 _SUMS_PADDING = 4
 """It spreads a store of sums over the banks of shared memory."""
 
@@ -59,7 +59,7 @@ def generate_unpackers(graph: Graph) -> tuple[tuple[Unpacker, ...], list[Source]
     for index, form in enumerate(sorted(set(graph.formats().values()), key=str)):
         products = tuple(
             PackedProduct(f"multiply_{index}_by_{tokens}", tokens, rows, _WARPS * tokens * (rows + _SUMS_PADDING) * 4)
-            for tokens in _FEW_TOKENS
+            for tokens in FEW_TOKENS
         )
         unpackers.append(info := Unpacker(str(form), f"unpack_{index}", _WARPS * LANES, products))
         sources += _sources(info, form, graph)
@@ -68,12 +68,12 @@ def generate_unpackers(graph: Graph) -> tuple[tuple[Unpacker, ...], list[Source]
 
 def generate_experts(graph: Graph) -> tuple[tuple[ExpertKernel, ...], list[Source]]:
     stacks = (op.weights[0].in_layer(layer) for op, layer in graph.layer_ops() if op.is_a(ExpertProduct))
-    kernels, sources, kind = [], [], graph.dtype.capitalize()
+    kernels, sources, kind, (few, many) = [], [], graph.dtype.capitalize(), EXPERT_TOKENS
     for index, form in enumerate(sorted(set(map(graph.formats().get, stacks)), key=str)):
         threads, rows = _EXPERT_WARPS * LANES, _EXPERT_WARPS * _SLABS * SLAB_ROWS
         kernels.append(info := ExpertKernel(str(form) if form else None, f"experts_{index}", threads, rows))
         slab = f"PackedSlab<{form.device_name}, {kind}>" if form else "PlainSlab"
-        call = f"multiply_experts<{slab}, {kind}, {_EXPERT_WARPS}, {_SLABS}>(args);"
+        call = f"multiply_experts<{slab}, {kind}, {_EXPERT_WARPS}, {_SLABS}, {few}, {many}>(args);"
         header, declarations = "prefill/expert_rows.cuh", [form.device_struct] if form else []
         sources.append(kernel(info.entry, threads, header, ExpertArguments._fields, declarations, [call]))
     return tuple(kernels), sources

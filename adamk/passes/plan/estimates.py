@@ -8,7 +8,8 @@ from adamk.graph import Graph, cost
 from adamk.graph.quantised import own_copies
 from adamk.ir.layout import MEASURED_ROWS, round_up
 from adamk.passes.search.costs import shipped_calibration
-from adamk.scheduling.costs import KernelTime, PrefillCost, PrefillWork, StepCost, long_chunk
+from adamk.scheduling.costs import KernelTime, PrefillCost, StepCost, long_chunk
+from adamk.scheduling.prefill_work import PrefillWork
 from adamk.scheduling.rows import CHUNK_TOKENS
 from adamk.scheduling.traffic import context_needed, request_of
 from adamk.spec import MOST_ROWS, GpuSpec, PrefillRates, SloSpec, Target
@@ -22,8 +23,8 @@ _UNPACKED_SHARE = 0.5
 """Of the spare memory, the most that prefill's 16-bit copies take. Cached prefixes have use for it too."""
 MARGINS = {True: 0.10, False: 0.25}
 """By whether the card is calibrated."""
-_FITTED_CARD = "9.0", 132, 3352
-"""The compute capability, SMs and bandwidth of the card that `PrefillRates` has its defaults from."""
+_FITTED_CHIP = "9.0", 132
+"""The compute capability and SMs of the card that `PrefillRates` has its defaults from."""
 CHOICE_PASSES, CHOICE_MS = 6, 0.2
 """Assumed: how often the choice of the next beams moves their logits, and what its small operations take."""
 
@@ -56,7 +57,8 @@ def prefill_of(graph: Graph, target: Target, rates: PrefillRates) -> PrefillCost
     """With a server's default chunks."""
     memory, most = memory_of(graph, target), max(target.batch_sizes[-1] * target.max_context, target.beam_width or 0)
     chunks = CHUNK_TOKENS, long_chunk(graph, target.max_context, memory.spare_bytes)
-    return PrefillCost(PrefillWork(graph, target.gpu, memory.unpacked_bytes), rates, *(min(it, most) for it in chunks))
+    work = PrefillWork(graph, target.gpu, memory.unpacked_bytes, target.max_context)
+    return PrefillCost(work, rates, *(min(it, most) for it in chunks))
 
 
 def explain_misfit(memory: Memory, target: Target) -> str:
@@ -81,14 +83,14 @@ def limit_ms(graph: Graph, gpu: GpuSpec, batch: int, context: int, packed: Colle
 
 
 def prefill_rates(graph: Graph, target: Target) -> tuple[PrefillRates, PrefillBasis]:
-    """No rate of a link between cards has been measured, and no shipped figure is of a mixture."""
+    """No rate of a link between cards has been measured."""
     gpu = target.gpu
     if target.tuning and target.tuning.prefill:
         return target.tuning.prefill, "measured"
-    plain = graph.ranks == 1 and not graph.route
+    plain = graph.ranks == 1
     if shipped := shipped_calibration(gpu).get("prefill"):
         return PrefillRates(**shipped), "measured" if plain else "assumed"
-    fitted = plain and (gpu.compute_capability, gpu.sms, gpu.bandwidth_gb_s) == _FITTED_CARD
+    fitted = plain and (gpu.compute_capability, gpu.sms) == _FITTED_CHIP
     return PrefillRates(), "fitted" if fitted else "assumed"
 
 

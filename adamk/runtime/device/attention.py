@@ -20,7 +20,10 @@ from adamk.artifact.helpers import (
     CUDNN_QUERIES,
     FRESH_CONTEXT,
     MOST_SCORES,
+    RUN_TOKENS,
     SCORED_MULTIPLE,
+    SHORT_KEYS,
+    SHORT_TOKENS,
     TILE_TOKENS,
     GatherArguments,
     JoinArguments,
@@ -30,6 +33,7 @@ from adamk.artifact.helpers import (
     cudnn_pieces,
     gathered_tokens,
     is_scored,
+    keys_worth_cudnn,
     uses_cudnn,
 )
 from adamk.graph import Graph
@@ -39,16 +43,12 @@ from adamk.runtime.device.megakernel import Launcher
 from adamk.runtime.device.streams import Words
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.dtypes import torch_dtype
-from adamk.scheduling.rows import Row
+from adamk.scheduling.rows import GRAPHED_TOKENS, Row
 
 _LANES, _PIECE_COLUMNS = 32, 8
 _GATHER_BLOCKS = 1024
-_RUN_TOKENS = 128
-"""FlashAttention's blocks take so many queries. Given runs of no more, it starts few blocks that have nothing to do."""
 _FEWEST_SHARED = 1024
 """Fewer keys are quicker gathered for each row than attended to apart."""
-_SHORT_TOKENS, _SHORT_KEYS = 256, 4096
-"""A pass of up to so many tokens has one more CUDA graph: for fresh prompts, or if it is scored, for so many keys."""
 
 Numbers = NDArray[np.int32]
 
@@ -56,8 +56,11 @@ Numbers = NDArray[np.int32]
 class Form(NamedTuple):
     """What a CUDA graph fixes of attention, beside the number of tokens."""
 
+    single: bool = False
+    """The pass has one row, which FlashAttention takes as one run. Blocks of idle runs would crowd the others together
+    on fewer SMs. The padding then gets no result, which a mixture cannot have: routed, it would change the rounding."""
     fresh: bool = False
-    """Every row starts its prompt, so the heads' kernel has written all the keys, and nothing is gathered."""
+    """That row starts its prompt, so the heads' kernel has written all the keys, and nothing is gathered."""
     lone: bool = False
     """Past any shared keys, the one row sees only its own tokens. cuDNN's mask can say that."""
     shares: bool = False
@@ -105,15 +108,16 @@ class _View:
         if shared:
             part["sharers"][1], part["shared"][1], part["places"][:shared] = sharing.tokens, shared, places[0][:shared]
         views, runs, query, key = part["views"].reshape(-1, 2), [], 0, shared
+        step = tokens if form.single else RUN_TOKENS
         for row, own, first in zip(rows, places, self._firsts(rows, sharing), strict=True):
             size, earlier = len(row.tokens), row.start - first
             part["places"][key : key + earlier + size] = own[first:]
-            runs += [(query + at, key, earlier + min(at + _RUN_TOKENS, size)) for at in range(0, size, _RUN_TOKENS)]
+            runs += [(query + at, key, earlier + min(at + step, size)) for at in range(0, size, step)]
             if self._heads:
                 views[query : query + size, 1] = ends = key + earlier + 1 + np.arange(size)
                 views[query : query + size, 0] = np.maximum(ends - self.window, key) if self.window else key
             query, key = query + size, key + earlier + size
-        runs += [(at, 0, 0) for at in range(query, tokens, _RUN_TOKENS)]
+        runs += [(at, 0, 0) for at in range(query, tokens, step)]
         for name, column in zip(("bounds", "starts", "counts"), zip(*runs, strict=True), strict=False):
             part[name][: len(runs)] = column
         self.rectangles = list(_rectangles(views[:query], self._heads)) if form.scored_keys is None else []
@@ -158,11 +162,15 @@ class GatheredAttention:
         self._capacity = gathered_tokens(graph, most_tokens, most_rows, max_context)
         self._padding = CUDNN_QUERIES if uses_cudnn(most_tokens) else SCORED_MULTIPLE
         sizes = self._scored_heads, most_tokens, self._runs(most_tokens), self._capacity + self._padding, cache.device
-        self._views = {window: _View(window, *sizes) for window in {it.window for it in graph.states.values()}}
+        # A window that holds the whole context hides nothing.
+        self._windows = {layer: it.window * (it.window < max_context) for layer, it in graph.states.items()}
+        self._views = {window: _View(window, *sizes) for window in set(self._windows.values())}
         whole = 0 in self._views and not self._scored_heads
         self._can_share = whole and most_rows > 1 and max_context > _FEWEST_SHARED
         self._cudnn = whole and uses_cudnn(most_tokens) and self._prepare_cudnn(max_context)
-        self._fresh_tokens = 0 if self._scored_heads or graph.caches_fp8 else min(most_tokens, _SHORT_TOKENS)
+        self._fewest_pieces = keys_worth_cudnn(graph)
+        self._has_single = not (self._scored_heads or graph.route)
+        self._fresh_tokens = min(most_tokens, SHORT_TOKENS) if self._has_single and not graph.caches_fp8 else 0
         widest = max((state.heads * state.head_dim for state in graph.states.values()), default=0)
         self._fresh = self._empty(2, self._fresh_tokens * widest)
         self._shared_queries = 0
@@ -171,13 +179,14 @@ class GatheredAttention:
         """Those that are worth a CUDA graph, from the smallest."""
         if not self._scored_heads:
             wanted = {
-                Form(fresh=True): tokens <= self._fresh_tokens,
-                Form(): True,
-                Form(lone=True): self._cudnn and uses_cudnn(tokens),
+                Form(single=True, fresh=True): tokens <= self._fresh_tokens,
+                Form(single=True): self._has_single,
+                Form(): self._most_rows > 1 or not self._has_single,
+                Form(single=self._has_single, lone=True): self._cudnn and uses_cudnn(tokens),
                 Form(shares=True): self._can_share,
             }
             return [form for form in wanted if wanted[form]]
-        counts = {tokens, max(min(_SHORT_KEYS, self._capacity), tokens) if tokens <= _SHORT_TOKENS else tokens}
+        counts = {tokens, max(min(SHORT_KEYS, self._capacity), tokens) if tokens <= SHORT_TOKENS else tokens}
         padded = sorted({-(-keys // SCORED_MULTIPLE) * SCORED_MULTIPLE for keys in counts})
         return [Form(scored_keys=keys) for keys in padded if self._scored_heads * tokens * keys <= MOST_SCORES]
 
@@ -205,7 +214,7 @@ class GatheredAttention:
 
     def attend(self, launch: Launch, operands: Sequence[Tensor], layer: int, form: Form) -> Tensor:
         """The storage of the queries must hold those of the largest pass."""
-        op, view = self._ops[layer], self._views[self._graph.states[layer].window]
+        op, view = self._ops[layer], self._views[self._windows[layer]]
         q, words, scale = operands[0].view(-1, op.attrs["heads"], op.attrs["head_dim"]), view.words, op.attrs["scale"]
         sinks, (k, v) = operands[1].data_ptr() if operands[1:] else 0, self._gather(launch, layer, view, form)
         if is_scored(op):
@@ -218,9 +227,9 @@ class GatheredAttention:
             keys = slice(first := sum(form.pieces), first + (queries := self._cudnn_queries(len(q))))
             own = library.by_cudnn(padded(queries), k[keys], v[keys], scale, masked=True)
         else:
-            runs = self._runs(len(q))
+            runs, run_tokens = (1, len(q)) if form.single else (self._runs(len(q)), RUN_TOKENS)
             bounds = words["bounds"][: runs + 1], words["starts"][: runs + 1], words["counts"][:runs]
-            own = library.causal(q, k, v, bounds, _RUN_TOKENS, scale, view.window)
+            own = library.causal(q, k, v, bounds, run_tokens, scale, view.window)
         join = partial(self._join, launch, len(q), words["sharers"])
         if form.shares and not view.window:
             own, sinks = join(own, library.one_run(q, k, v, words["sharers"], words["shared"], scale), sinks), 0
@@ -269,7 +278,7 @@ class GatheredAttention:
 
     def _runs(self, tokens: int) -> int:
         """Each row may end in a part of one, and so may the padding."""
-        return tokens // _RUN_TOKENS + min(self._most_rows, tokens) + 1
+        return tokens // RUN_TOKENS + min(self._most_rows, tokens) + 1
 
     def _keys(self, rows: Sequence[Row]) -> int:
         sharing = self._sharing(rows)
@@ -279,11 +288,12 @@ class GatheredAttention:
         if self._scored_heads:
             keys = self._keys(rows)
             return next((it for it in self.forms(tokens) if keys <= (it.scored_keys or 0)), Form(scored_keys=None))
-        if tokens <= self._fresh_tokens and not any(row.start for row in rows):
-            return Form(fresh=True)
+        single = self._has_single and len(rows) == 1
+        if single and tokens <= self._fresh_tokens and not rows[0].start:
+            return Form(single=True, fresh=True)
         lone = self._cudnn and len(rows) == 1 and uses_cudnn(len(rows[0].tokens)) and rows[0].start == sharing.keys
         pieces = cudnn_pieces(sharing.keys) if sharing.by_cudnn else ()
-        return Form(lone=lone, shares=sharing.keys > sum(pieces), pieces=pieces)
+        return Form(single=single, lone=lone, shares=sharing.keys > sum(pieces), pieces=pieces)
 
     def _sharing(self, rows: Sequence[Row]) -> _Sharing:
         """Whichever first rows leave the most pairs of a query and a key unmasked."""
@@ -297,7 +307,8 @@ class GatheredAttention:
                 keys = int(differing[0]) * page_tokens
             if keys < _FEWEST_SHARED:
                 break
-            if self._cudnn and uses_cudnn(tokens) and (pieces := cudnn_pieces(keys)):
+            worthwhile = uses_cudnn(tokens) and (tokens > GRAPHED_TOKENS or keys >= self._fewest_pieces)
+            if self._cudnn and worthwhile and (pieces := cudnn_pieces(keys)):
                 found.append(_Sharing(count, tokens, sum(pieces), True))
             elif self._can_share and count > 1:
                 found.append(_Sharing(count, tokens, keys))
@@ -312,7 +323,7 @@ class GatheredAttention:
         counts = sorted({self._cudnn_queries(tokens) for tokens in range(1, self._most_tokens + 1)})
         pieces = [keys for keys in CUDNN_PIECES if keys < max_context]
         shapes = [(queries, keys, False) for queries in counts for keys in pieces] + [(it, it, True) for it in counts]
-        whole = (op.attrs for layer, op in self._ops.items() if not self._graph.states[layer].window)
+        whole = (op.attrs for layer, op in self._ops.items() if not self._windows[layer])
         most_keys = max(keys for _, keys, _ in shapes)
         return all(
             library.prepare_cudnn(self._empty(counts[-1], heads, size), self._empty(most_keys, kv_heads, size), shapes)

@@ -11,9 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from adamk.artifact.helpers import (
+    FUSED_BESIDE_A_COPY,
     ExpertArguments,
     ProductArguments,
     UnpackArguments,
+    fused_choices,
+    groups_experts,
     padded_columns,
     unpack_scratch_bytes,
     unpacked_experts,
@@ -29,12 +32,6 @@ from adamk.runtime.weights.dtypes import torch_dtype
 
 _LANES = 32
 _SIDE_STREAMS = 2
-_FUSED_BESIDE_A_COPY = 16
-"""Up to so many tokens, reading the packed matrix is quicker than a library's product with its copy."""
-_FUSED_CHOICES = 128
-"""Of an expert, on average. With more, its matrix is worth unpacking for a library's product."""
-_FUSED_BESIDE_GROUPED = 16
-"""The same, where the library has a product of all experts that needs no unpacking."""
 
 
 class Linear(NamedTuple):
@@ -63,14 +60,14 @@ class Products:
         products = ((op.weights[0], layer) for op, layer in graph.layer_ops() if op.is_a(ExpertProduct))
         self._stacks = [weight.in_layer(layer) for weight, layer in products]
         self._top = graph.route.attrs["top"] if graph.route else 0
-        self._dtype, on_gpu = torch_dtype(graph.dtype), device.type == "cuda"
+        self._dtype = torch_dtype(graph.dtype)
         self._scratch = torch.empty(unpack_scratch_bytes(graph) // ELEMENT_BYTES, dtype=self._dtype, device=device)
         self._copies: dict[str, Tensor] = {}
         self.unpacked_bytes = 0
         self._joins: dict[str, tuple[Tensor, Tensor | None] | None] = {}
         self._streams: list[torch.cuda.Stream] = []
-        # Anywhere else, PyTorch's grouped product is a loop that waits for the host to read the experts' counts.
-        self._groups = on_gpu and self._dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) == (9, 0)
+        capability = "{}.{}".format(*torch.cuda.get_device_capability(device)) if device.type == "cuda" else ""
+        self._groups = groups_experts(capability, graph.dtype)
 
     def keep_unpacked(self, weights: Mapping[str, Tensor], names: Collection[str]) -> None:
         """Makes 16-bit copies of these packed matrices and stacks, which later passes multiply instead.
@@ -182,16 +179,15 @@ class Products:
         if name not in self._formats:
             return False
         most = max((product.tokens for product, _ in self._products[self._formats[name]]), default=0)
-        return self._is_aligned(name) and tokens <= (min(most, _FUSED_BESIDE_A_COPY) if name in self._copies else most)
+        return self._is_aligned(name) and tokens <= (min(most, FUSED_BESIDE_A_COPY) if name in self._copies else most)
 
     def _needs_buffer(self, name: str, tokens: int) -> bool:
         return name in self._formats and name not in self._copies and not self._fuses(name, tokens)
 
     def _fuses_experts(self, name: str, choices: int) -> bool:
         experts, rows, _ = self._shapes[name]
-        most = _FUSED_BESIDE_GROUPED if self._is_grouped(name) else _FUSED_CHOICES
         able = self._formats.get(name) in self._experts and self._is_aligned(name) and rows % SLAB_ROWS == 0
-        return able and choices <= most * experts
+        return able and choices <= fused_choices(self._is_grouped(name)) * experts
 
     def _is_grouped(self, name: str) -> bool:
         experts, rows, _ = self._shapes[name]

@@ -7,9 +7,10 @@ from functools import partial
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.plan import Plan
 from adamk.runtime.runner import ModelRunner
-from adamk.scheduling.costs import KernelTime, PrefillCost, PrefillWork, StepCost, long_chunk
+from adamk.scheduling.costs import KernelTime, PrefillCost, StepCost, long_chunk
 from adamk.scheduling.limits import token_budget_ms
 from adamk.scheduling.pacing import Pacer
+from adamk.scheduling.prefill_work import PrefillWork
 from adamk.scheduling.routes import Routes
 from adamk.scheduling.rows import CHUNK_TOKENS, Row
 from adamk.scheduling.speculation import StepMs
@@ -27,7 +28,7 @@ def step_budget_ms(artifact: Artifact) -> float | None:
 def prefill_cost(artifact: Artifact, chunk_tokens: int = CHUNK_TOKENS, long_tokens: int | None = None) -> PrefillCost:
     """As the plan has it."""
     plan = artifact.plan
-    work = PrefillWork(artifact.graph, artifact.gpu, plan.memory.unpacked_bytes)
+    work = PrefillWork(artifact.graph, artifact.gpu, plan.memory.unpacked_bytes, artifact.max_context)
     rates = plan.latency.prefill if plan.latency else PrefillRates()
     long_tokens = long_tokens or long_chunk(artifact.graph, artifact.max_context, plan.memory.spare_bytes)
     return PrefillCost(work, rates, chunk_tokens, long_tokens)

@@ -298,12 +298,13 @@ def test_a_trace_with_bursts_needs_more_replicas_than_an_even_one(tmp_path):
     assert replicas(index // 10 * 100 + index % 10 for index in range(100)) > 3 * replicas(range(100))
 
 
-@pytest.mark.parametrize(("tokens", "measured_ms"), [(8192, 362), (30000, 3186)])
-def test_the_default_rates_give_the_first_tokens_that_they_were_fitted_to(tokens, measured_ms):
+@pytest.mark.parametrize(("tokens", "measured_ms"), [(16, 5.87), (512, 13.85), (4096, 98.7), (30000, 1170)])
+def test_the_shipped_rates_give_the_prompts_that_were_timed_on_an_h200(tokens, measured_ms):
     graph = decoder(4096, 12288, 32, 8, 128, layers=36, vocabulary=151936, head_norm=True)
-    target, slo = Target(CARDS["h100"], "bf16", (1,), 2**15), SloSpec(prompt_tokens=tokens)
-    latency = latency_of(graph, target, slo, [KernelTime(1, 1, 1)], True)
-    assert (latency.ttft.predicted_ms, latency.prefill_basis) == (pytest.approx(measured_ms, rel=0.11), "fitted")
+    given = SloSpec(prompt_tokens=tokens), [KernelTime(1, 1, 1)], True
+    h200, h100 = (latency_of(graph, Target(CARDS[it], "bf16", (1,), 2**15), *given) for it in ("h200", "h100"))
+    assert (h200.ttft.predicted_ms, h200.prefill_basis) == (pytest.approx(measured_ms, rel=0.11), "measured")
+    assert h100.prefill_basis == "fitted" and h100.ttft.predicted_ms > h200.ttft.predicted_ms
 
 
 def test_a_window_shortens_the_prefill_of_a_long_prompt():

@@ -1,0 +1,257 @@
+"""What a pass of prefill has to do, by the routes that the runtime takes for its size."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import hypot, inf, prod
+from typing import NamedTuple
+
+from adamk.artifact.helpers import (
+    CUDNN_QUERIES,
+    EXPERT_TOKENS,
+    FEW_TOKENS,
+    FUSED_BESIDE_A_COPY,
+    MOST_SCORES,
+    RUN_TOKENS,
+    SHORT_KEYS,
+    SHORT_TOKENS,
+    cudnn_pieces,
+    fused_choices,
+    groups_experts,
+    is_scored,
+    keys_worth_cudnn,
+    unpacked_copies,
+    uses_cudnn,
+)
+from adamk.graph import Graph, cost
+from adamk.graph.codecs import ELEMENT_BYTES
+from adamk.graph.ops import ExpertProduct, Product, Recurrent, Route
+from adamk.scheduling.rows import GRAPHED_TOKENS
+from adamk.spec import GpuSpec, PrefillRates
+
+_LINK_SHARE = 0.5
+"""Assumed: the share of a link's rate that prefill's collectives reach."""
+_ROUTE_KERNELS = 8
+"""PyTorch takes 20 small ones to choose the experts, sort the choices and add up the results. They count as so many."""
+_SOFTMAX_COLUMNS = 88
+"""In cuDNN a narrower head takes as long as one of so many columns, since the softmax then bounds it."""
+_SCORE_BYTES = 16
+"""A score is written in float32 and read twice, and its weight is written and read in 16 bits."""
+
+Span = tuple[int, int]
+"""The positions of one sequence that a pass takes: the first, and the one after the last."""
+
+
+class _Matrices(NamedTuple):
+    """The kind of those that take one route."""
+
+    experts: int
+    """0 for a dense matrix."""
+    packed: bool
+    copied: bool
+    in_layers: bool
+    """The head meets only each row's last token."""
+
+
+class _Layers(NamedTuple):
+    """The kind of those that attend alike."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int
+    scored: bool
+
+
+@dataclass(frozen=True)
+class PrefillWork:
+    """Times are in milliseconds. `graph` is one rank's."""
+
+    graph: Graph
+    gpu: GpuSpec
+    unpacked_bytes: int = 0
+    """As in the plan's memory."""
+    max_context: float = inf
+
+    def limit_ms(self, tokens: int) -> float:
+        """At the datasheet's rates."""
+        computing = cost.prefill_flops(self.graph, tokens) / self._flops_a_ms
+        return max(self._active_bytes / self._bytes_a_ms, computing, tokens * self._link_ms)
+
+    def padded_ms(self, tokens: int, rates: PrefillRates) -> float:
+        """All of a pass but attention, which goes by its rows."""
+        products = sum(self._products_ms(kind, *sizes, tokens, rates) for kind, sizes in self._matrices.items())
+        each = self._moved_bytes / self._bytes_a_ms + self._link_ms / _LINK_SHARE
+        fixed_us = rates.pass_us + self._kernels * rates.op_us
+        return products + tokens * each + (fixed_us + tokens * self._scanned / rates.scans_a_us) / 1e3
+
+    def host_ms(self, spans: Sequence[Span], tokens: int, rates: PrefillRates) -> float:
+        """To queue a pass that no CUDA graph holds, which the device may have to wait for."""
+        waits = (it.experts and not (self._is_grouped(it) or self._is_fused(it, tokens)) for it in self._matrices)
+        shaped = self._scored_heads and not self._graphed_keys(spans, tokens)
+        alone = tokens > GRAPHED_TOKENS or self.graph.ranks > 1 or shaped or self._pieces(*spans[0]) or any(waits)
+        return self._kernels * rates.launch_us / 1e3 if alone else 0
+
+    def attention_ms(self, spans: Sequence[Span], tokens: int, rates: PrefillRates) -> float:
+        """`tokens` are the pass's, with its padding."""
+        total = 0.0
+        for kind, layers in self._layers.items():
+            keys = sum(end - (max(start + 1 - kind.window, 0) if kind.window else 0) for start, end in spans)
+            gathering = 4 * keys * kind.kv_heads * kind.head_dim * ELEMENT_BYTES / self._bytes_a_ms
+            own = self._scored_ms(kind, spans, tokens, rates) if kind.scored else self._library_ms(kind, spans, rates)
+            total += layers * (gathering + own)
+        return total
+
+    def _library_ms(self, kind: _Layers, spans: Sequence[Span], rates: PrefillRates) -> float:
+        (start, end), flash, cudnn = spans[0], rates.attention_share, rates.cudnn_share
+        shared, lone = self._pieces(start, end), self._has_cudnn and uses_cudnn(end - start) and not spans[1:]
+        if kind.window or not (shared or (lone and not start)):
+            return self._blocks_ms(kind, spans) / flash
+        queries = -(-(end - start) // CUDNN_QUERIES) * CUDNN_QUERIES
+        cudnn *= min(kind.head_dim / _SOFTMAX_COLUMNS, 1)
+        pieces = self._waves_ms(kind, queries // RUN_TOKENS * shared, shared) / cudnn
+        if lone and start == shared:
+            return pieces + self._blocks_ms(kind, [(0, queries)]) / cudnn
+        return pieces + self._blocks_ms(kind, [(start - shared, end - shared), *spans[1:]]) / flash
+
+    def _blocks_ms(self, kind: _Layers, spans: Sequence[Span]) -> float:
+        """A block takes a run of one head's queries. Under a mask the longest start last, and end after the others."""
+        reach = kind.window + RUN_TOKENS if kind.window else max(end for _, end in spans) + RUN_TOKENS
+        keys = longest = spread = 0
+        for start, end in spans:
+            runs = -(-(end - start) // RUN_TOKENS)
+            growing = min(max((reach - start) // RUN_TOKENS, 0), runs)
+            keys += growing * start + RUN_TOKENS * growing * (growing + 1) // 2 + (runs - growing) * reach
+            last = min(start + runs * RUN_TOKENS, reach)
+            longest, spread = max(longest, last), max(spread, last - min(start + RUN_TOKENS, reach))
+        return self._waves_ms(kind, keys, longest) + self._waves_ms(kind, 0, spread)
+
+    def _waves_ms(self, kind: _Layers, keys: int, longest: int) -> float:
+        """For all of one head's runs to see so many keys together, unless one SM takes longer for the `longest`."""
+        return 4 * RUN_TOKENS * kind.head_dim * max(kind.heads * keys, self.gpu.sms * longest) / self._flops_a_ms
+
+    def _scored_ms(self, kind: _Layers, spans: Sequence[Span], tokens: int, rates: PrefillRates) -> float:
+        """A CUDA graph has one rectangle of scores. Without one, several cover little more than what is in view."""
+        if not (scores := kind.heads * tokens * self._graphed_keys(spans, tokens)):
+            seen = ((end - start) * min(end, (kind.window or end) + end - start) for start, end in spans)
+            pairs = (_pairs(end, kind.window) - _pairs(start, kind.window) for start, end in spans)
+            scores = min(kind.heads * sum(seen), kind.heads * sum(pairs) + MOST_SCORES // 2)
+        score_ms = _SCORE_BYTES / self._bytes_a_ms + 4 * kind.head_dim / self._flops_a_ms
+        return scores * score_ms / rates.scored_share
+
+    def _graphed_keys(self, spans: Sequence[Span], tokens: int) -> int:
+        """Those of a scored pass's CUDA graph, or 0 if it has none."""
+        keys = sum(end for _, end in spans)
+        padded = tokens if keys <= tokens else SHORT_KEYS if tokens <= SHORT_TOKENS and keys <= SHORT_KEYS else 0
+        return padded if self._scored_heads * tokens * padded <= MOST_SCORES else 0
+
+    def _pieces(self, start: int, end: int) -> int:
+        """How many of a first row's earlier keys go to cuDNN."""
+        worthwhile = uses_cudnn(end - start) and (end - start > GRAPHED_TOKENS or start >= self._fewest_pieces)
+        return sum(cudnn_pieces(start)) if worthwhile and self._has_cudnn else 0
+
+    def _products_ms(self, kind: _Matrices, weights: int, stored: int, tokens: int, rates: PrefillRates) -> float:
+        """Reading and arithmetic overlap, but not wholly where they take about as long."""
+        tokens, byte_ms = tokens if kind.in_layers else 1, 1 / (self._bytes_a_ms * rates.stream_share)
+        row_ms, plain = 2 * weights / self._flops_a_ms, weights * ELEMENT_BYTES
+        read, rows, fused_rows = 1.0, float(tokens), float(FEW_TOKENS[tokens > FEW_TOKENS[0]])
+        if kind.experts:  # Routing is taken to be uniform.
+            read = 1 - (1 - self._top / kind.experts) ** tokens
+            rows = tokens * self._top / kind.experts
+            fused_rows = max(read * EXPERT_TOKENS[0], rows + min(rows, EXPERT_TOKENS[1] / 2))
+        if self._is_fused(kind, tokens):
+            share = rates.expert_share if kind.experts else rates.fused_share
+            return hypot(read * stored * byte_ms, (fused_rows + read * FEW_TOKENS[0] * kind.packed) * row_ms / share)
+        unpacking = (stored + plain) * byte_ms * (kind.packed and not kind.copied)
+        share = rates.grouped_share if kind.experts else rates.tensor_share
+        return read * unpacking + hypot(read * plain * byte_ms, rows * row_ms / share)
+
+    def _is_fused(self, kind: _Matrices, tokens: int) -> bool:
+        if kind.experts:
+            return tokens * self._top <= fused_choices(self._is_grouped(kind)) * kind.experts
+        return kind.packed and tokens <= (FUSED_BESIDE_A_COPY if kind.copied else FEW_TOKENS[-1])
+
+    def _is_grouped(self, kind: _Matrices) -> bool:
+        return (kind.copied or not kind.packed) and groups_experts(self.gpu.compute_capability, self.graph.dtype)
+
+    @cached_property
+    def _matrices(self) -> dict[_Matrices, tuple[int, int]]:
+        """How many weights those of each kind have, and their bytes as stored."""
+        graph, found = self.graph, defaultdict[_Matrices, tuple[int, int]](lambda: (0, 0))
+        formats, copies, sizes = graph.formats(), unpacked_copies(graph, self.unpacked_bytes), cost.tensor_bytes(graph)
+        ops = [(op, layer, True) for op, layer in graph.layer_ops()] + [(op, 0, False) for op in graph.epilogue]
+        for op, layer, in_layers in ops:
+            if op.is_a(Product):
+                name, shape = op.weights[0].in_layer(layer), op.weights[0].shape
+                kind = _Matrices(shape[0] * op.is_a(ExpertProduct), name in formats, name in copies, in_layers)
+                found[kind] = found[kind][0] + prod(shape), found[kind][1] + sizes[name]
+        return dict(found)
+
+    @cached_property
+    def _layers(self) -> Counter[_Layers]:
+        states = ((op, self.graph.states[layer]) for op, layer in self.graph.layer_ops() if op.kind == "attention")
+        return Counter(
+            _Layers(op.attrs["heads"], it.heads, it.head_dim, it.window * (it.window < self.max_context), is_scored(op))
+            for op, it in states
+        )
+
+    @cached_property
+    def _kernels(self) -> int:
+        """The products, two helpers in a layer, and more for attention, recurrence and routing."""
+        ops = [op for op, _ in self.graph.layer_ops()]
+        mixers = sum(op.kind == "attention" or op.is_a(Recurrent) for op in ops)
+        routes, scored = sum(op.is_a(Route) for op in ops), sum(n for kind, n in self._layers.items() if kind.scored)
+        plain = sum(op.is_a(Product) for op in ops) + 2 * self.graph.layers
+        return plain + 3 * mixers + 4 * scored + _ROUTE_KERNELS * routes
+
+    @cached_property
+    def _moved_bytes(self) -> int:
+        """For one token, the helpers read what the products give. Experts' parts are added in float32."""
+        ops = (op for op, _ in self.graph.layer_ops() if op.is_a(Product))
+        return sum(op.width * (6 * self._top if op.kind == "expert_sum" else 2) for op in ops) * ELEMENT_BYTES
+
+    @cached_property
+    def _scanned(self) -> float:
+        """The numbers of the recurrent matrices that each SM takes a token through."""
+        return sum(prod(state.matrices) for state in self.graph.recurrences.values()) / self.gpu.sms
+
+    @cached_property
+    def _link_ms(self) -> float:
+        """For one token, a card sends its terms of the others' shares of each sum, and then its own share to them."""
+        ranks, columns = self.graph.ranks, sum(op.width for op, _ in self.graph.layer_ops() if op.kind == "all_reduce")
+        return 2 * columns * ELEMENT_BYTES * (ranks - 1) / ranks / self.gpu.link_gb_s / 1e6
+
+    @cached_property
+    def _has_cudnn(self) -> bool:
+        whole = any(not kind.window for kind in self._layers)
+        return float(self.gpu.compute_capability) >= 9 and whole and not self._scored_heads
+
+    @cached_property
+    def _scored_heads(self) -> int:
+        return max((kind.heads for kind in self._layers if kind.scored), default=0)
+
+    @cached_property
+    def _fewest_pieces(self) -> float:
+        return keys_worth_cudnn(self.graph)
+
+    @cached_property
+    def _top(self) -> int:
+        return int(route.attrs["top"]) if (route := self.graph.route) else 0
+
+    @cached_property
+    def _active_bytes(self) -> int:
+        return cost.active_bytes(self.graph)
+
+    @cached_property
+    def _bytes_a_ms(self) -> float:
+        return self.gpu.bandwidth_gb_s * 1e6
+
+    @cached_property
+    def _flops_a_ms(self) -> float:
+        return self.gpu.tensor_tflops * 1e9
+
+
+def _pairs(tokens: int, window: int) -> int:
+    seen = min(tokens, window or tokens)
+    return seen * (seen + 1) // 2 + (tokens - seen) * seen
