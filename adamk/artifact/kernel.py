@@ -105,12 +105,16 @@ class Arguments:
     """With `KernelInfo.taps`: `[pages, page_tokens, taps, hidden size]`, by the keys' tables. 0 keeps none."""
     seats: int = 0
     """For each row, the seat that has its recurrent state. Only the kernel of a graph with such state takes this."""
+    window_offset: int = 0
+    """From a row's table to the one for the layers within `Graph.held_window`. With 0, one table serves all layers."""
 
 
 RANK_ARGUMENTS = ("rank", "peers")
 """Only the kernel of a sharded graph takes these."""
 TREE_ARGUMENTS = ("ancestors", "slots")
 """Only a kernel of `Target.tree_rows` takes these."""
+WINDOW_ARGUMENT = "window_offset"
+"""Only the kernel of a graph with a `held_window` takes this."""
 
 FAULT_OFFSET = 0
 """Where scratch holds the first fault: 0, or a word with the wait's number, the layer and the SM."""

@@ -33,7 +33,10 @@ class Memory:
 
     weight_bytes: int
     cache_bytes: int
-    """KV pages for `batch.cache_tokens`, or else for the largest batch at `max_context` and the widest beam."""
+    """KV pages for `batch.cache_tokens`, or else for the largest batch at `max_context` and the widest beam.
+
+    A layer with a window has pages for each row's window and for a pass of prefill, where those are fewer.
+    """
     working_bytes: int
     """The CUDA context, the kernel's scratch, what a pass of prefill works in, and beams' logits."""
     needed_bytes: int

@@ -103,6 +103,14 @@ class Graph:
         body = (replace(op, attrs={**op.attrs, **scales}) if op.kind == "attention" else op for op in self.body)
         return replace(self, body=tuple(body))
 
+    def held_window(self, context: int) -> int:
+        """The longest window that is shorter than the context, or 0. The layers within it need no older tokens.
+
+        With a `short_context` there is none, as beams go through prefill again into pages that were fixed ahead.
+        """
+        windows = (state.window for state in self.states.values() if state.window < context)
+        return 0 if self.short_context else max(windows, default=0)
+
     def cache_part(self, layer: int) -> int:
         return list(self.states).index(layer)
 

@@ -32,6 +32,12 @@ def token_bytes(graph: Graph) -> int:
     return sum(it.token_bytes for it in graph.states.values())
 
 
+def window_token_bytes(graph: Graph, context: int) -> int:
+    """The part of that in the layers which hold only their window."""
+    window = graph.held_window(context)
+    return sum(it.token_bytes for it in graph.states.values() if it.is_within(window))
+
+
 def cache_bytes(graph: Graph, batch: int, context: int, page_tokens: int) -> int:
     """The KV pages that `batch` rows of `context` tokens occupy."""
     return batch * -(-context // page_tokens) * page_tokens * token_bytes(graph)

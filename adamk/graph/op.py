@@ -92,6 +92,10 @@ class PagedState:
     def tokens_in_view(self, length: int) -> int:
         return min(length, self.window or length)
 
+    def is_within(self, window: int) -> bool:
+        """Whether it has a window, and none longer than that."""
+        return 0 < self.window <= window
+
 
 @dataclass(frozen=True)
 class RecurrentState:

@@ -84,9 +84,10 @@ class Workload:
         """Contiguous copies of the keys and values that a layer sees: [batch, kv_heads, tokens, head_dim]."""
         window, part = self.graph.states[layer].window, self.graph.cache_part(layer)
         first = max(self.context - window, 0) if window else 0
+        tables = self.tables.chunk(self.cache.table_count, dim=1)[self.cache.table_of(layer)]
 
         def gather(pages: Tensor) -> Tensor:
-            rows = pages[self.tables.long()].transpose(1, 2).flatten(2, 3)
+            rows = pages[tables.long()].transpose(1, 2).flatten(2, 3)
             return rows[:, :, first : self.context].clone(memory_format=torch.contiguous_format)
 
         keys, values = gather(self.cache.keys[part]), gather(self.cache.values[part])
@@ -114,6 +115,9 @@ def random_workload(graph: Graph, cache: PagedCache, batch: int, context: int, m
     shuffle = torch.Generator().manual_seed(2)
     row_pages = -(-max_context // page_tokens)
     tables = torch.randperm(pages, generator=shuffle)[torch.arange(batch * row_pages) % pages].view(batch, row_pages)
+    if window := cache.window:
+        order = torch.randperm(window.pages, generator=shuffle)
+        tables = torch.cat((tables, order[window.spread(batch, row_pages)]), dim=1)
     tokens = torch.randint(graph.vocabulary, (batch,), generator=shuffle)
     lengths = torch.full((batch,), context)
     tokens, lengths, tables = (tensor.to(device, torch.int32) for tensor in (tokens, lengths, tables))
@@ -152,9 +156,9 @@ def prefill(weights: Mapping[str, Tensor], workload: Workload) -> None:
     A trained model leans on what it cached for its first token. Without that, any bf16 result can be 50% from float32.
     """
     interpreter, random = Interpreter(workload.graph, weights, workload.cache), Random(3)
-    for seat, pages in enumerate(workload.tables.tolist()):
+    for seat, (pages, windows) in enumerate(map(workload.cache.split, workload.tables.tolist())):
         if tokens := random.choices(range(workload.graph.vocabulary), k=workload.context - 1):
-            interpreter.forward([Row(tokens, 0, pages, seat=seat)])
+            interpreter.forward([Row(tokens, 0, pages, seat=seat, window_pages=windows)])
 
 
 class KernelStep:

@@ -4,7 +4,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Self
 
@@ -21,10 +21,10 @@ from adamk.runtime.choices import Choices, ChoiceTrees
 from adamk.runtime.detokenizer import Detokenizer, context_of
 from adamk.runtime.model import Given, Model, open_model, with_draft
 from adamk.runtime.prompts import Prompt, checked_tokens, new_token_limit, prompt_tokens
-from adamk.runtime.runner import Capacity
 from adamk.runtime.serving.api import Beam, Event, Options, Ranked, Request
 from adamk.runtime.serving.checks import checked_request, with_search
 from adamk.runtime.serving.opening import (
+    capacity_of,
     longest_pass,
     open_executor,
     plain_scheduler,
@@ -93,9 +93,11 @@ class Engine:
         """What a user should know about this run, such as that the megakernel is not in use."""
         rows = artifact.largest_batch
         pages, on_gpu = planned_pages(artifact, rows), model.device.type == "cuda"
+        chunk_tokens = longest_pass(model, Options(), rows, pages) if on_gpu else Options.chunk_tokens
+        capacity = capacity_of(artifact, pages, rows, chunk_tokens)
         # A CPU has no shapes to keep fixed, and gives transformers' bits if a prompt is one pass.
-        chunk_tokens = longest_pass(model, Options(), rows, pages) if on_gpu else rows * artifact.max_context
-        capacity = Capacity(pages, rows, chunk_tokens)
+        if not (on_gpu or capacity.window_pages):
+            capacity = replace(capacity, chunk_tokens=rows * artifact.max_context)
         self.executor = open_executor(model, capacity, cuda_graphs)
         self.runner = self.executor.runner
         self._speculation = speculation_of(self.executor)

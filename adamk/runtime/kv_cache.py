@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from typing import Self
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +11,26 @@ from torch import Tensor
 from adamk.graph import Graph
 from adamk.runtime.recurrent_cache import RecurrentCache
 from adamk.runtime.weights.dtypes import cache_dtype, torch_dtype
+
+
+class Paged(Protocol):
+    """A `Row`, or a sequence."""
+
+    @property
+    def pages(self) -> Sequence[int]: ...
+
+    @property
+    def window_pages(self) -> Sequence[int]: ...
+
+
+class HeldWindow(NamedTuple):
+    tokens: int
+    """As `Graph.held_window`."""
+    pages: int
+
+    def spread(self, rows: int, width: int) -> Tensor:
+        """Tables for a step that is measured. The rows go round the pages, evenly apart."""
+        return (torch.arange(rows)[:, None] * self.pages // rows + torch.arange(width)) % self.pages
 
 
 class PagedCache:
@@ -26,6 +46,10 @@ class PagedCache:
     """Those, as `[page * page_tokens + slot, tap, hidden size]`. One more place at the end takes prefill's padding."""
     recurrent: RecurrentCache | None = None
     """Where some layers keep a recurrent state in place of keys and values."""
+    window: HeldWindow | None = None
+    """Where the layers within it have fewer pages. A row of a step's tables then has its pages, and then theirs."""
+    windowed: frozenset[int] = frozenset()
+    """Those layers."""
 
     def __init__(
         self,
@@ -37,18 +61,23 @@ class PagedCache:
         tapped: Sequence[int] = (),
         seats: int = 1,
         snapshots: int = 0,
+        window: HeldWindow | None = None,
     ) -> None:
         self.pages, self.page_tokens, self.device = pages, page_tokens, torch.empty(0, device=device).device
         if graph.recurrences:
             self.recurrent = RecurrentCache(graph, seats, snapshots, device)
-        stored, counts = cache_dtype(graph, dtype), Counter(graph.cache_shapes)
-        self.pools = [
-            torch.zeros((parts, 2, pages, heads, page_tokens, head_dim), dtype=stored, device=device)
-            for (heads, head_dim), parts in counts.items()
+        if window:
+            self.window = window
+            self.windowed = frozenset(layer for layer, it in graph.states.items() if it.is_within(window.tokens))
+        shapes = [
+            (window.pages if window and layer in self.windowed else pages, state.heads, page_tokens, state.head_dim)
+            for layer, state in graph.states.items()
         ]
+        stored, counts = cache_dtype(graph, dtype), Counter(shapes)
+        self.pools = [torch.zeros((parts, 2, *shape), dtype=stored, device=device) for shape, parts in counts.items()]
         """For each shape, the keys and then the values of the parts that have it."""
         unused = dict(zip(counts, map(iter, self.pools), strict=True))
-        pairs = [next(unused[shape]) for shape in graph.cache_shapes]
+        pairs = [next(unused[shape]) for shape in shapes]
         self.keys: Sequence[Tensor] = tuple(pair[0] for pair in pairs)
         self.values: Sequence[Tensor] = tuple(pair[1] for pair in pairs)
         if tapped:
@@ -70,19 +99,40 @@ class PagedCache:
         (pool,) = self.pools
         return pool
 
+    @property
+    def table_count(self) -> int:
+        """For each row."""
+        return 2 if self.window else 1
+
+    def table_of(self, layer: int) -> int:
+        return int(layer in self.windowed)
+
+    def pools_of(self, table: int) -> list[Tensor]:
+        return [pool for pool in self.pools if (pool.shape[2] < self.pages) == bool(table)]
+
+    def tables(self, row: Paged) -> list[Sequence[int]]:
+        if not self.window:
+            return [row.pages]
+        return [row.pages, row.window_pages or [page % self.window.pages for page in row.pages]]
+
+    def split(self, tables: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
+        """A row of a step's tables, as `Row.pages` and `Row.window_pages`."""
+        width = len(tables) // self.table_count
+        return tables[:width], tables[width:]
+
     def keep(self, layer: int, places: Tensor, hidden: Tensor) -> None:
         """A layer's input, if it is tapped. A token's place is `page * page_tokens + slot`, or -1 for padding."""
         if self.taps is not None and layer in self.tapped:
             self.taps[:, self.tapped.index(layer)][places] = hidden
 
     def fork(self, lengths: Sequence[int], tables: Sequence[range]) -> None:
-        """Each row takes that many of the last row's positions, which has the most pages.
+        """Each row takes that many of the last row's positions, which has the most pages. It leaves `windowed` alone.
 
         What lies beyond is NaN, so that a stray read or a lost write shows.
         """
         for length, pages in zip(lengths, tables, strict=True):
             slots = torch.arange(len(pages) * self.page_tokens, device=self.device).view(-1, 1, self.page_tokens, 1)
-            for pool in (*self.keys, *self.values):
+            for pool in (side for whole in self.pools_of(0) for side in whole.flatten(0, 1)):
                 pool[pages.start : pages.stop] = torch.where(
                     slots >= length, torch.nan, pool[tables[-1].start :][: len(pages)]
                 )

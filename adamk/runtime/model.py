@@ -26,6 +26,7 @@ from adamk.runtime.weights.heads import head_weights
 from adamk.runtime.weights.lossless import NO_ROOM, Copies, beside_weights, copies_within, pass_through_codec
 from adamk.runtime.weights.sources import OTHER_WAYS, FoundWeights, TokenizerSource, find_mtp, find_weights
 from adamk.runtime.weights.streaming import stream_weights
+from adamk.scheduling.window_size import WindowSize
 
 if TYPE_CHECKING:
     from adamk.runtime.ranks.group import RankGroup
@@ -61,8 +62,19 @@ class Model:
         """Of a page of the KV cache, with the hidden states and the draft's page that go with it."""
         artifact, element_bytes = self.artifact, next(iter(self.weights.values())).element_size()
         tapped = len(artifact.kernels[0].taps) * artifact.graph.prologue[-1].width
-        cached = cost.token_bytes(artifact.graph) * (1 if artifact.graph.caches_fp8 else element_bytes // ELEMENT_BYTES)
+        cached = cost.token_bytes(artifact.graph) * self._widening
         return (cached + tapped * element_bytes) * artifact.page_tokens + (self.draft.page_bytes if self.draft else 0)
+
+    def cache_bytes(self, pages: int, rows: int, chunk_tokens: int) -> int:
+        """Of so many pages, less what the layers with a window do without."""
+        saved = size.saved_bytes(pages, rows, chunk_tokens) if (size := WindowSize.of(self.artifact)) else 0
+        return pages * self.page_bytes - saved * self._widening
+
+    @property
+    def _widening(self) -> int:
+        """A CPU may cache in float32."""
+        element_bytes = next(iter(self.weights.values())).element_size()
+        return 1 if self.artifact.graph.caches_fp8 else element_bytes // ELEMENT_BYTES
 
     def runner(self, capacity: Capacity, cuda_graphs: bool) -> ModelRunner:
         with loading(self.device):

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
@@ -24,7 +25,7 @@ from adamk.runtime.device.prefill import FusedPrefill
 from adamk.runtime.device.products import Products
 from adamk.runtime.device.streams import upload
 from adamk.runtime.eager.interpreter import Collectives, InterpretedKernel, Interpreter
-from adamk.runtime.kv_cache import PagedCache, room_for_cache
+from adamk.runtime.kv_cache import HeldWindow, Paged, PagedCache, room_for_cache
 from adamk.runtime.weights.lossless import Copies
 from adamk.scheduling.rows import Row
 from adamk.spec import MOST_ROWS
@@ -90,6 +91,8 @@ class Capacity:
     """The most tokens in one pass of prefill."""
     snapshots: int = 0
     """Of recurrent state, for prefixes."""
+    window_pages: int = 0
+    """Of the layers that hold only their window, by `WindowSize.pool_pages`. With 0, they have `pages` too."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,18 @@ class ModelRunner:
         return -(-self.artifact.max_context // self.cache.page_tokens)
 
     @property
+    def table_width(self) -> int:
+        """Of a row in a step's tables."""
+        return self.cache.table_count * self.row_pages
+
+    def write_tables(self, row: Paged, tables: NDArray[np.int32]) -> None:
+        """Into some rows of a step's tables."""
+        first, width = 0, tables.shape[-1] // self.cache.table_count
+        for pages in self.cache.tables(row):
+            tables[..., first : first + min(len(pages), width)] = pages[:width]
+            first += width
+
+    @property
     def tree_rows(self) -> list[int]:
         """The sizes of the kernels that take trees, ascending."""
         return [info.batch for info in self.artifact.kernels if info.takes_trees]
@@ -124,9 +139,10 @@ class ModelRunner:
 
     def chunks(self, row: Row) -> list[Row]:
         size, count = self.capacity.chunk_tokens, len(row.tokens)
+        bare = Row((), 0, row.pages, seat=row.seat, window_pages=row.window_pages)
         following = {at: max(count - at - size, 0) + row.following for at in range(0, count, size)}
         return [
-            Row(row.tokens[at : at + size], row.start + at, row.pages, left, seat=row.seat)
+            replace(bare, tokens=row.tokens[at : at + size], start=row.start + at, following=left)
             for at, left in following.items()
         ]
 
@@ -140,7 +156,7 @@ class ModelRunner:
 
     def inputs(self, rows: Sequence[Row], blocks: bool = False) -> StepInputs:
         """For a step with a row for each token. A row's tokens are a chain, or in `blocks` all see each other."""
-        count, width = sum(len(row.tokens) for row in rows), self.row_pages
+        count, width = sum(len(row.tokens) for row in rows), self.table_width
         sizes = [2 * count, count, count, count, count * width, count if self.cache.recurrent else 0]
         words = np.zeros(sum(sizes), dtype=np.int32)
         ancestors, slots, tokens, lengths, tables, seats = np.split(words, list(accumulate(sizes[:-1])))
@@ -150,7 +166,7 @@ class ModelRunner:
             seen = ((1 << own.stop) - (1 << at) if blocks else 1 << at for at in range(own.start, own.stop))
             ancestors.view(np.uint64)[own] = [mask - (1 << first) for mask in seen]
             tokens[own], slots[own] = row.tokens, range(row.start, row.end)
-            tables.reshape(count, width)[own, : len(row.pages)] = row.pages[:width]
+            self.write_tables(row, tables.reshape(count, width)[own])
             seats[own], first = index if row.seat is None else row.seat, own.stop
         lengths[:] = slots + 1
         parts = torch.split(upload(words, self.cache.device), sizes)
@@ -191,10 +207,12 @@ class ModelRunner:
         # Tokens that differ go to different experts.
         tokens = torch.arange(batch, dtype=torch.int32, device=self.cache.device) % self.artifact.graph.vocabulary
         pages = torch.arange(batch * self.row_pages, dtype=torch.int32, device=self.cache.device) % self.cache.pages
-        tables, shared = pages.view(batch, -1), (context - 1) // self.cache.page_tokens
+        tables, shared = pages.view(batch, 1, -1), (context - 1) // self.cache.page_tokens
+        if window := self.cache.window:
+            tables = torch.cat((tables, window.spread(batch, self.row_pages).to(tables)[:, None]), dim=1)
         if batch > MOST_ROWS:  # So many rows are beams, which share their prompt.
-            tables[1:, :shared] = tables[0, :shared]
-        inputs = tokens, torch.full_like(tokens, context), tables
+            tables[1:, :, :shared] = tables[0, :, :shared]
+        inputs = tokens, torch.full_like(tokens, context), tables.flatten(1)
         seats, rounds = self.cache.recurrent.in_turn(batch) if self.cache.recurrent else None, []
         for _ in range(_TIMED_ROUNDS):
             kernel.check()
@@ -223,7 +241,8 @@ def bind_kernel(
 ) -> OwnKernel:
     if cache.device.type == "cuda":
         tensors = weights, cache.keys, cache.values, cache.taps
-        return Megakernel(info, artifact.read(info.cubin), artifact.graph, *tensors, copies, cache.recurrent)
+        cubin = artifact.read(info.cubin)
+        return Megakernel(info, cubin, artifact.graph, *tensors, copies, cache.recurrent, cache.window)
     interpreter = Interpreter(artifact.graph, weights, cache, collectives)
     return InterpretedKernel(interpreter, info.batch, info.max_context, info.takes_trees)
 
@@ -249,7 +268,8 @@ def open_runner(
     """On the weights' device."""
     graph, table, sizes = artifact.graph, next(iter(weights.values())), [info.batch for info in artifact.kernels]
     seats = capacity.rows + (artifact.record.deployment.beam.width or 1) - 1  # A search's first lane has its own seat.
-    kept = artifact.kernels[0].taps, seats, capacity.snapshots
+    window = HeldWindow(graph.held_window(artifact.max_context), capacity.window_pages)
+    kept = artifact.kernels[0].taps, seats, capacity.snapshots, window if window.pages else None
     cache = PagedCache(graph, capacity.pages, artifact.page_tokens, table.device, table.dtype, *kept)
     largest = min(size for size in sizes if size >= capacity.rows)
     infos = sorted(

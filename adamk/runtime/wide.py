@@ -42,12 +42,13 @@ class WidePass(FusedPass):
         self.logits = self._logits
         self.next_tokens = torch.zeros(rows, dtype=torch.int32, device=cache.device)
         self._numbers = torch.arange(rows, dtype=torch.int32, device=cache.device)
-        self._tables = self._numbers.new_zeros((rows, -(-max_context // cache.page_tokens)))
+        self._tables = self._numbers.new_zeros((cache.table_count, rows, -(-max_context // cache.page_tokens)))
         self._packed = graph.formats()
         self._partings = sequences - 1
         self._bundles = self._numbers.new_zeros((self._most_bundles(rows), len(Tile._fields)))
-        self._addresses |= {"bundles": self._bundles.data_ptr(), "tables": self._tables.data_ptr()}
-        self._addresses["row_pages"] = self._tables.shape[1]
+        self._addresses |= {"bundles": self._bundles.data_ptr(), "row_pages": self._tables.shape[2]}
+        for layer, context in enumerate(self._contexts):
+            context["tables"] = self._tables[cache.table_of(layer)].data_ptr()
 
     def step(
         self,
@@ -67,15 +68,17 @@ class WidePass(FusedPass):
         self._tables.zero_()
         self._words["tokens"][:count] = tokens
         self._words["lengths"][:count] = lengths
-        self._tables[:count, : tables.shape[1]] = tables
+        for own, given in zip(self._tables, tables.chunk(len(self._tables), dim=1), strict=True):
+            own[:count, : given.shape[1]] = given
         self._queue(self._bucket(count), Form())
 
     def _run(self, tokens: int, form: Form) -> None:
-        part = {name: self._words[name][:tokens] for name in ("tokens", "positions", "lengths", "places")}
+        part = {name: self._words[name][:tokens] for name in ("tokens", "positions", "lengths")}
         page_tokens = self._cache.page_tokens
         live, positions = part["lengths"] > 0, torch.clamp(part["lengths"] - 1, min=0, out=part["positions"])
-        pages = self._tables[:tokens].gather(1, (positions // page_tokens).long()[:, None])[:, 0]
-        part["places"].copy_(torch.where(live, pages * page_tokens + positions % page_tokens, -1))
+        for name, tables in zip(self._places, self._tables, strict=True):
+            pages = tables[:tokens].gather(1, (positions // page_tokens).long()[:, None])[:, 0]
+            self._words[name][:tokens].copy_(torch.where(live, pages * page_tokens + positions % page_tokens, -1))
         part["tokens"].mul_(live)
         torch.clamp(self._numbers, max=tokens - 1, out=self._words["last"])
         self._bundle(tokens)
@@ -97,7 +100,7 @@ class WidePass(FusedPass):
 
         The beams of a prompt that fills no page look like other sequences, so only the last changes count.
         """
-        numbers, first_pages = self._numbers[:rows], self._tables[:rows, 0]
+        numbers, first_pages = self._numbers[:rows], self._tables[0, :rows, 0]
         begins = (first_pages != first_pages.roll(1)) & (self._words["lengths"][:rows] > 0)
         begins &= begins.sum() - begins.cumsum(0) < self._partings
         begins |= numbers % TILE_TOKENS == 0

@@ -13,6 +13,7 @@ from adamk.artifact.artifact import Artifact
 from adamk.catalogue.tree import PrefixTree
 from adamk.scheduling.parameters import Beam, ParameterError
 from adamk.scheduling.routes import Routes
+from adamk.scheduling.window_size import WindowSize
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,10 @@ class SearchPlan:
     def most_rows(self) -> int:
         return max(self.lanes, self.tree_rows)
 
+    def window_lane_pages(self, size: WindowSize) -> int:
+        """Of all its lanes, in the layers that hold only their window."""
+        return self.lanes * min(self.lane_pages, size.row_pages)
+
     def rows(self, depth: int) -> int:
         return self.tree_rows if depth == self.tree_depth else self.beams[depth]
 
@@ -71,6 +76,8 @@ class SearchPlanner:
     artifact: Artifact
     cache_pages: int
     routes: Routes
+    window_pages: int = 0
+    """As in `Capacity`."""
 
     def plan(self, beam: Beam, prompt_tokens: int, max_tokens: int, tree: PrefixTree | None) -> SearchPlan:
         """The quickest that the cache holds."""
@@ -83,14 +90,22 @@ class SearchPlanner:
         if self.artifact.graph.recurrences:
             plain = self._seated(plain)
         plans = [plain, *(self._shortcuts(plain, tree) if tree and not self.artifact.graph.recurrences else ())]
-        if not (held := [plan for plan in plans if plan.pages <= self.cache_pages]):
+        if not (held := [plan for plan in plans if not self._lack(plan)]):
+            taken, there = (pages * plain.page_tokens for pages in self._lack(plain))
             raise ParameterError(
                 "width",
-                f"A beam of {beam.width} over {len(beams):,} new tokens takes {plain.pages * plain.page_tokens:,} "
-                f"tokens of the KV cache, which has {self.cache_pages * plain.page_tokens:,}. Ask for a narrower "
+                f"A beam of {beam.width} over {len(beams):,} new tokens takes {taken:,} "
+                f"tokens of the KV cache, which has {there:,}. Ask for a narrower "
                 "beam or fewer tokens, or deploy with beam.width or a larger batch.cache_tokens.",
             )
         return min(held, key=self._ms) if held[1:] else held[0]
+
+    def _lack(self, plan: SearchPlan) -> tuple[int, ...]:
+        """The pages that it takes and those that there are, of a pool that is too small. Empty if it fits."""
+        pools = [(plan.pages, self.cache_pages)]
+        if self.window_pages and (size := WindowSize.of(self.artifact)):
+            pools.append((size.claim(plan.prompt_tokens) + plan.window_lane_pages(size), self.window_pages - 1))
+        return next(((taken, there) for taken, there in pools if taken > there), ())
 
     def _seated(self, plan: SearchPlan) -> SearchPlan:
         if plan.lanes > (width := self.artifact.record.deployment.beam.width or 1):

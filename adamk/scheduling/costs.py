@@ -16,6 +16,7 @@ def long_chunk(graph: Graph, max_context: int, spare_bytes: int) -> int:
     """The most tokens of one prompt in a pass while nothing decodes. Such a pass may take half of the spare memory."""
     tokens = min(LONG_CHUNK_TOKENS, max_context)
     needed = activation_bytes(graph, tokens) + attention_bytes(graph, tokens, MOST_ROWS, max_context)
+    needed += (tokens - CHUNK_TOKENS) * cost.window_token_bytes(graph, max_context)
     return max(tokens, CHUNK_TOKENS) if 2 * needed <= spare_bytes else CHUNK_TOKENS
 
 

@@ -111,7 +111,7 @@ class PagePool:
             if page in self._keys:
                 del self._by_key[self._keys.pop(page)]
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], first_to_go: bool = False) -> None:
         for page in reversed(pages):  # A prefix's end is evicted before its start, without which it is useless.
             self._users[page] -= 1
             if self._users[page]:
@@ -119,6 +119,7 @@ class PagePool:
             self.used -= 1
             if page in self._keys:
                 self._cached[page] = None
+                self._cached.move_to_end(page, last=not first_to_go)
             else:
                 self._blank.append(page)
 

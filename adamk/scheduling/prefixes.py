@@ -7,14 +7,23 @@ from adamk.scheduling.pages import Conversations, PagePool, page_keys
 from adamk.scheduling.rows import Row
 from adamk.scheduling.sequences import SequenceState
 from adamk.scheduling.snapshots import Snapshots
+from adamk.scheduling.windows import Windows
 
 
 class Prefixes:
     """A sequence that does not share its pages has no keys, and leaves nothing here."""
 
-    def __init__(self, pool: PagePool, page_tokens: int, short_context: int, snapshots: Snapshots | None) -> None:
-        """A model with recurrent state has `snapshots`."""
-        self._snapshots = snapshots
+    def __init__(
+        self,
+        pool: PagePool,
+        page_tokens: int,
+        short_context: int,
+        snapshots: Snapshots | None,
+        windows: Windows | None = None,
+    ) -> None:
+        """A model with recurrent state has `snapshots`. Both they and `windows` limit where a prompt may go on."""
+        self._snapshots, self._windows = snapshots, windows
+        self._limits = [limit for limit in (snapshots, windows) if limit]
         self._pool = pool
         self._page_tokens = page_tokens
         self._short_context = short_context
@@ -37,18 +46,24 @@ class Prefixes:
     def reusable(self, sequence: SequenceState) -> Sequence[bytes]:
         """The keys of the pages that it may take from others."""
         keys = self._candidates(sequence)
-        return keys[: self._snapshots.reach(keys[: len(self._pool.find(keys))])] if self._snapshots else keys
+        if self._limits:
+            keys = keys[: len(self._pool.find(keys))]
+            while (reach := min(limit.reach(keys) for limit in self._limits)) < len(keys):
+                keys = keys[:reach]
+        return keys
 
     def resume(self, sequence: SequenceState) -> None:
         """Call once it has its pages, and `prefilled` counts those that it has found."""
-        if self._snapshots:
+        if self._limits:
             sequence.shared = len(self._pool.find(self._candidates(sequence)))
-            if found := sequence.prefilled // self._page_tokens:
-                sequence.resumes = self._snapshots.hold(sequence.keys[found - 1])
+        if self._snapshots and (found := sequence.prefilled // self._page_tokens):
+            sequence.resumes = self._snapshots.hold(sequence.keys[found - 1])
+        if self._windows:
+            self._windows.admit(sequence)
 
     def next_row(self, sequence: SequenceState, most: int) -> Row:
         """As the sequence's own, with the snapshots that later prompts are likeliest to start from."""
-        row = sequence.next_row(most)
+        row = sequence.next_row(self._windows.make_room(sequence, most) if self._windows else most)
         if not self._snapshots:
             return row
         ends = sorted({pages * self._page_tokens for pages in (sequence.shared, len(self._candidates(sequence)))})
@@ -60,17 +75,21 @@ class Prefixes:
         """Call once all the rows of a pass are planned."""
         if self._snapshots:
             self._snapshots.publish()
+        if self._windows:
+            self._windows.end_pass()
 
     def withdraw(self, sequence: SequenceState) -> None:
         """Nobody finds what it has cached again."""
         self._pool.withdraw(sequence.pages)
-        if self._snapshots:
-            self._snapshots.withdraw(sequence.keys)
+        for limit in self._limits:
+            limit.withdraw(sequence.keys)
 
     def publish(self, sequence: SequenceState, row: Row) -> None:
         """The pages that a row of its context completes."""
         whole = slice(row.start // self._page_tokens, row.end // self._page_tokens)
         self._pool.publish(sequence.pages[whole], sequence.keys[whole])
+        if self._windows:
+            self._windows.publish(sequence, whole.start, whole.stop)
 
     def publish_reply(self, sequence: SequenceState) -> None:
         """For the next turn of a chat. Recurrent state has no snapshot inside a reply."""
@@ -78,6 +97,8 @@ class Prefixes:
         if sequence.shares_pages and not self._snapshots and cached // self._page_tokens > len(sequence.keys):
             sequence.keys = self._keys(sequence, [*sequence.request.prompt, *sequence.tokens[:-1]])
             self._pool.publish(sequence.pages, sequence.keys)
+            if self._windows:
+                self._windows.publish(sequence, 0, len(sequence.keys))
 
     def note_conversation(self, sequence: SequenceState) -> None:
         """Call once its reply is complete, and published."""

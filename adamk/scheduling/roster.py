@@ -13,6 +13,7 @@ from adamk.scheduling.prefixes import Prefixes
 from adamk.scheduling.routes import Routes
 from adamk.scheduling.sequences import CheckedRequest, SequenceState
 from adamk.scheduling.snapshots import Snapshots
+from adamk.scheduling.windows import Windows
 
 
 class Roster:
@@ -26,6 +27,7 @@ class Roster:
         short_context: int,
         routes: Routes | None,
         snapshots: Snapshots | None = None,
+        windows: Windows | None = None,
     ) -> None:
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []
@@ -33,7 +35,8 @@ class Roster:
         self.free_seats = list(reversed(range(limit.rows)))
         self.grammars = 0
         """How many of the sequences have one."""
-        self.prefixes = Prefixes(pool, page_tokens, short_context, snapshots)
+        self.prefixes = Prefixes(pool, page_tokens, short_context, snapshots, windows)
+        self._windows = windows
         self.cache_tokens = pool.pages * page_tokens
         self._pool = pool
         self._page_tokens = page_tokens
@@ -58,6 +61,8 @@ class Roster:
         if not self.limit.allows(len(self.running) + 1, longest):
             return None
         if not rows_fit([other.request for other in (sequence, *self.running)], self._routes):
+            return None
+        if self._windows and not self._windows.admits(request):
             return None
         # Everyone keeps room for a page of new tokens, or the newcomer would be paused as soon as it was prefilled.
         own = self._lacking(sequence, min(len(sequence.context) + self._page_tokens, request.longest))
@@ -88,6 +93,8 @@ class Roster:
             taken = self._pool.take(count)
             assert taken
             sequence.pages = [*sequence.pages, *taken[0]]
+            if self._windows:
+                self._windows.grow(sequence)
 
     def restart(self, sequence: SequenceState, shares_pages: bool, ranking: Ranking | None = None) -> None:
         """It is the next to go through prefill, with the tokens that it has. Its client sees only a pause.
@@ -113,6 +120,8 @@ class Roster:
         self.running.remove(sequence)
         self.free_seats.append(sequence.seat)
         self._pool.release(sequence.pages)
+        if self._windows:
+            self._windows.end(sequence)
 
     def _sequence(
         self, request: CheckedRequest, shares_pages: bool, tokens: Sequence[int] = (), node: int = 0

@@ -36,6 +36,8 @@ class Row:
     """A snapshot that has the state at its start, where the seat has not."""
     snapshots: Sequence[tuple[int, int]] = ()
     """Up to two positions, ascending, each with the snapshot that takes the state before it."""
+    window_pages: Sequence[int] = ()
+    """As `pages`, for the layers that hold only their window, in a cache that has such. By default they go round."""
 
     @property
     def end(self) -> int:

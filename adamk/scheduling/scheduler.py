@@ -26,6 +26,7 @@ from adamk.scheduling.sequences import CheckedRequest, SequenceState
 from adamk.scheduling.snapshots import Snapshots
 from adamk.scheduling.speculation import Speculation
 from adamk.scheduling.steps import Step
+from adamk.scheduling.windows import Windows
 
 _NOT_FINITE = (
     "The logits for new token {} are not finite. Either the weights hold NaN or infinity, or a value overflowed: "
@@ -59,6 +60,7 @@ class Scheduler:
         routes: Routes | None = None,
         pacer: Pacer | None = None,
         recurrence: Recurrence | None = None,
+        windows: Windows | None = None,
     ) -> None:
         """A sequence that outgrows `short_context` goes through prefill again, as `Graph.short_context` asks.
 
@@ -67,7 +69,8 @@ class Scheduler:
         self._pool = pool
         self._short_context = short_context or sys.maxsize
         snapshots = Snapshots(recurrence.snapshots) if recurrence else None
-        self._roster = Roster(pool, page_tokens, limit, self._short_context, routes, snapshots)
+        self._roster = Roster(pool, page_tokens, limit, self._short_context, routes, snapshots, windows)
+        self._lead = windows.size.lead if windows else sys.maxsize
         self._recurrence = recurrence
         self._page_tokens = page_tokens
         self._limit = limit
@@ -106,7 +109,7 @@ class Scheduler:
         if step is None and decoding and not self._awaits_round(decoding):
             step = self._plan_decode(decoding)
         if step:
-            if step.rows:
+            if step.rows or step.chains:
                 self._roster.prefixes.end_pass()
             self._just_prefilled = bool(step.rows)
             self._in_flight += 1
@@ -248,7 +251,7 @@ class Scheduler:
         """For a draft. Nobody is paused for one, so it has only the sequence's share of the free pages."""
         held = (len(sequence.pages) + self._pool.free // batch) * self._page_tokens
         short = self._short_context if sequence.length <= self._short_context else held
-        return min(held, short, sequence.request.longest) - sequence.reach
+        return min(held, short, sequence.request.longest, sequence.length + self._lead) - sequence.reach
 
     def _plan_prompts(self, decoding: list[SequenceState]) -> Step | None:
         """Prefill, or where that is quicker a decode step that takes the prompts as chains of rows."""
@@ -272,7 +275,7 @@ class Scheduler:
             room -= len(row.tokens)
             if not chain_room:  # Prefill stores all its keys before it reads any, so a later row may share these pages.
                 self._roster.prefixes.publish(sequence, row)
-            sequence = self._roster.admit() if room else None
+            sequence = self._roster.admit() if room and sequence.prefilled == len(sequence.context) else None
         ended = [sequence for sequence in rows if sequence.prefilled == len(sequence.context)]
         if not chain_room:
             self._chunks += 1

@@ -82,6 +82,8 @@ class SequenceState:
     """Where the device keeps its sampling state, its newest token and any recurrent state."""
     pages: Sequence[int] = ()
     """It takes more as it grows."""
+    window_pages: Sequence[int] = ()
+    """The same in the layers that hold only their window, where `Windows` gives them out."""
     admission: Admission | None = None
     first_admission: Admission | None = None
     """Of an earlier attempt that was paused."""
@@ -89,7 +91,7 @@ class SequenceState:
     resumes: int | None = None
     """The snapshot of recurrent state that its first row starts from."""
     shared: int = 0
-    """With recurrent state, the pages at its start that earlier prompts had too."""
+    """With recurrent state or windows, the pages at its start that earlier prompts had too."""
     launched: int = 0
     """The new tokens that have been asked of the device. `tokens` holds those that have come back."""
     unverified: int = 0
@@ -147,4 +149,10 @@ class SequenceState:
         start, self.prefilled = self.prefilled, min(self.prefilled + most, len(self.context))
         tokens, following = self.context[start : self.prefilled], self.first_length - self.prefilled
         resumes, self.resumes = self.resumes, None
-        return Row(tokens, start, self.pages, following, seat=self.seat, resumes=resumes)
+        return Row(
+            tokens, start, self.pages, following, seat=self.seat, resumes=resumes, window_pages=self.window_pages
+        )
+
+    def row_at(self, position: int, tokens: Sequence[int]) -> Row:
+        """For a decode step."""
+        return Row(tokens, position, self.pages, seat=self.seat, window_pages=self.window_pages)

@@ -53,15 +53,18 @@ def time_requests(engine: Engine) -> RequestTime:
         )
     batch, width = artifact.largest_batch, artifact.record.deployment.beam.width
     workload = random_workload(engine.graph, engine.runner.cache, batch, artifact.max_context, artifact.max_context)
-    tables, executor = workload.tables.tolist(), engine.executor
+    tables, windows = zip(*map(workload.cache.split, workload.tables.tolist()), strict=True)
+    executor = engine.executor
     prompt = Random(0).choices(range(engine.graph.vocabulary), k=slo.prompt_tokens)
-    *early, last = engine.runner.chunks(Row(prompt, 0, tables[0]))
+    *early, last = engine.runner.chunks(Row(prompt, 0, tables[0], window_pages=windows[0]))
     prompts = [prompt, *[[0] * (artifact.max_context - steps)] * (batch - 1)]
 
     def request() -> tuple[float, float]:
         """The steps that the scheduler would plan, had the other rows been decoding all along."""
         rows = [
-            SequenceState(CheckedRequest("", own, steps + 1), False, own, seat=row, pages=tables[row], launched=2)
+            SequenceState(
+                CheckedRequest("", own, steps + 1), False, own, (), row, tables[row], windows[row], launched=2
+            )
             for row, own in enumerate(prompts)
         ]
         start = perf_counter()

@@ -5,7 +5,8 @@ Each row decodes a different stretch of one seeded text, so one pass of the refe
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from functools import partial
+from itertools import accumulate, cycle, islice, pairwise
 from math import ceil
 from random import Random
 
@@ -15,8 +16,10 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.measure.reference import distance, same_bits
 from adamk.runtime import Engine
+from adamk.runtime.page_copy import copy_pages
 from adamk.runtime.runner import ModelRunner
 from adamk.scheduling.rows import Row
+from adamk.scheduling.window_size import WindowSize
 from adamk.verify.logits import LogitsCheck
 from adamk.verify.upstream import Following, Upstream
 
@@ -109,11 +112,31 @@ def _check_mixture(engine: Engine, model: Upstream, case: Case, text: Sequence[i
     return LogitsCheck(case.starts[-1], case.steps, *distances, same_bits(logits, again))
 
 
-def _fill(runner: ModelRunner, text: Sequence[int], starts: Sequence[int], tables: Sequence[range]) -> list[Tensor]:
-    """Every row takes its prompt from the longest: its pages at the end, and its recurrent state on the way."""
-    choices, last, recurrent = [], len(starts) - 1, runner.cache.recurrent
-    for seat, (begin, end) in enumerate(pairwise([0, *(starts if recurrent else starts[-1:])])):
-        choices += runner.fill(Row(text[begin:end], begin, tables[-1], starts[-1] - end, seat=last))
+def _rings(runner: ModelRunner, counts: Sequence[int]) -> list[list[int]]:
+    """Each row's `window_pages`. The last, which goes through prefill, has all that the others leave."""
+    if not (runner.cache.window and (size := WindowSize.of(runner.artifact))):
+        return [[] for _ in counts]
+    bounds = [*range(0, len(counts) * size.row_pages, size.row_pages), runner.cache.window.pages]
+    return [list(islice(cycle(range(*ring)), count)) for ring, count in zip(pairwise(bounds), counts, strict=True)]
+
+
+def _fill(
+    runner: ModelRunner,
+    text: Sequence[int],
+    starts: Sequence[int],
+    tables: Sequence[range],
+    rings: Sequence[Sequence[int]],
+) -> list[Tensor]:
+    """Every row takes its prompt from the longest: its pages at the end, its window and recurrent state on the way."""
+    choices, last, cache, recurrent = [], len(starts) - 1, runner.cache, runner.cache.recurrent
+    for seat, (begin, end) in enumerate(pairwise([0, *(starts if recurrent or cache.window else starts[-1:])])):
+        row = Row(text[begin:end], begin, tables[-1], starts[-1] - end, seat=last, window_pages=rings[-1])
+        choices += runner.fill(row)
+        if cache.window:
+            seen = slice(max(end - cache.window.tokens, 0) // cache.page_tokens, end // cache.page_tokens + 1)
+            pages = torch.tensor([rings[-1][seen], rings[seat][seen]], dtype=torch.int32, device=cache.device)
+            copy = runner.group.copy_pages if runner.group else partial(copy_pages, cache)
+            copy(pages[0], pages[1], range(cache.page_tokens), 1)
         if recurrent:
             source, target = torch.tensor([[last], [seat]], dtype=torch.int32, device=runner.cache.device)
             (runner.group.copy_states if runner.group else recurrent.copy)(source, target, end)
@@ -126,14 +149,17 @@ def _decode(engine: Engine, case: Case, text: Sequence[int]) -> tuple[Tensor, li
     runner, short_context = engine.runner, engine.graph.short_context
     counts = _page_counts(case.starts, case.steps, engine.artifact.page_tokens)
     tables = [range(*span) for span in pairwise([0, *accumulate(counts)])]
-    choices = _fill(runner, text, case.starts, tables)
+    choices = _fill(runner, text, case.starts, tables, rings := _rings(runner, counts))
     chain_rows = min(case.batch, engine.graph.chain_rows or case.batch) if case.chained else 1
     cuts = {*range(0, case.steps, chain_rows), case.steps}
     if short_context and case.starts[-1] < short_context < case.longest:
         cuts.add(short_context - case.starts[-1])
     logits = []
     for begin, end in pairwise(sorted(cuts)):
-        step = [Row(text[at + begin : at + end], at + begin, own) for at, own in zip(case.starts, tables, strict=True)]
+        step = [
+            Row(text[at + begin : at + end], at + begin, own, window_pages=ring)
+            for at, own, ring in zip(case.starts, tables, rings, strict=True)
+        ]
         for seat, row in enumerate(step):  # Under longrope, what the cache holds depends on the row's own length.
             if short_context and row.start and (row.start == short_context or not begin):
                 runner.fill(Row(text[: row.start], 0, row.pages, following=1, seat=seat))

@@ -25,10 +25,8 @@ def record(
     cache, info = engine.runner.cache, next(info for info in artifact.kernels if info.batch == schedule.batch)
     if info not in engine.artifact.kernels:
         raise DoesNotFitError(f"{target} has no room for the packed copies that the schedule reads. Free some memory.")
-    tensors = engine.weights, cache.keys, cache.values
-    kernel = Megakernel(
-        info, artifact.read(info.cubin), artifact.graph, *tensors, None, engine.runner.copies, cache.recurrent
-    )
+    tensors = engine.weights, cache.keys, cache.values, None, engine.runner.copies
+    kernel = Megakernel(info, artifact.read(info.cubin), artifact.graph, *tensors, cache.recurrent, cache.window)
     workload = random_workload(artifact.graph, cache, rows, context, info.max_context)
     subject = Subject(artifact.name, describe(target).product, digest, schedule.batch, rows, context)
     return sorted((sample(kernel, workload, subject, schedule) for _ in range(SAMPLES)), key=lambda t: t.duration_ns)

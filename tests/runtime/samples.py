@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from adamk.artifact.bundle import Bundle
 from adamk.artifact.encoding import encode
-from adamk.artifact.kernel import TREE_ARGUMENTS
+from adamk.artifact.kernel import TREE_ARGUMENTS, WINDOW_ARGUMENT
 from adamk.artifact.record import GRAPH as GRAPH_FILE
 from adamk.artifact.record import MODEL_CONFIG, WEIGHT_INDEX, WeightIndex
 from adamk.artifact.store import open_artifact
@@ -47,13 +47,14 @@ def bundle_of(
         beam=BeamSpec(beam_width),
     )
     (kernel,) = sample.record.kernels
+    windowed = (WINDOW_ARGUMENT,) * bool(graph.held_window(max_context))
     kernels = tuple(
         replace(
             kernel,
             batch=size,
             max_context=max_context,
             page_tokens=page_tokens,
-            arguments=kernel.arguments + TREE_ARGUMENTS * (size in deployment.tree_rows),
+            arguments=kernel.arguments + TREE_ARGUMENTS * (size in deployment.tree_rows) + windowed,
         )
         for size in sorted({*batch_sizes, *deployment.tree_rows})
     )

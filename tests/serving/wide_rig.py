@@ -84,7 +84,7 @@ def assert_fused_choices_match(vocabulary, device, helpers, seed, width):
     shape = {"cache": cache, "row_pages": 2, "capacity": Capacity(plan.pages, 1, 16)}
     shape["artifact"] = SimpleNamespace(graph=SimpleNamespace(vocabulary=vocabulary))
     plain, fused = (
-        Frontier(request, range(plan.pages), nodes, SimpleNamespace(beam_choice=choice, **shape), lambda *_: None)
+        Frontier(request, [range(plan.pages)], nodes, SimpleNamespace(beam_choice=choice, **shape), lambda *_: None)
         for choice in (None, FusedChoice(helpers))
     )
     alive = torch.ones(1, dtype=torch.bool)

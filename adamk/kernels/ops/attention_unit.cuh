@@ -46,6 +46,9 @@ template <class S, class K> struct AttentionUnit {
   template <class Role> DEV u64 address(Role& role, int row, bool value, int token) const {
     const Args& args = role.args;
     u64 table = (value ? args.value_tables : args.key_tables) + row * args.table_stride;
+    // Layers that hold only their window have pages of their own, in a second table.
+    if constexpr (requires { K::HELD_WINDOW; })
+      if (u32(S::window(role.layer()) - 1) < K::HELD_WINDOW) table += role.args.window_offset;
     u32 page = read_only<u32>(table + (u32)token / K::PAGE_TOKENS * 4);
     if constexpr (CONTIGUOUS)
       return (value ? S::values(role) : S::keys(role)) + (((u64)page * S::KV_HEADS + kv_head) * K::PAGE_TOKENS + (u32)token % K::PAGE_TOKENS) * ROW_BYTES;

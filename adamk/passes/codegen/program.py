@@ -75,6 +75,7 @@ def generate(
     unused = {*kernel.RANK_ARGUMENTS * (graph.ranks == 1), *kernel.TREE_ARGUMENTS * (not schedules[0].takes_trees)}
     unused |= set() if target.taps else {"taps"}
     unused |= set() if graph.recurrences else {"seats"}
+    unused |= set() if graph.held_window(target.max_context) else {kernel.WINDOW_ARGUMENT}
     arguments = tuple(field.name for field in fields(kernel.Arguments) if field.name not in unused)
     if schedules[0].takes_trees:
         resources.waits[kernel.BAD_LENGTH] += ", or does not go with its row's ancestors and slot"
@@ -155,7 +156,12 @@ def _schedule_source(graph: Graph, schedule: Schedule, target: Target, symbols: 
         "{" + ", ".join(f"{{{phase.bounds[sm]}, {phase.bounds[sm + 1]}}}" for phase in schedule.phases) + "},"
         for sm in range(schedule.sms)
     )
-    lines = [*block("struct K", _constants(graph, schedule, target, symbols), "};"), "", *symbols.declarations]
+    held = [constants(HELD_WINDOW=window)] if (window := graph.held_window(target.max_context)) else []
+    lines = [
+        *block("struct K", [*_constants(graph, schedule, target, symbols), *held], "};"),
+        "",
+        *symbols.declarations,
+    ]
     for name, code in zip(names, codes, strict=True):
         lines += ["", *block(f"struct {name}", code.members, "};")]
         for case, members in enumerate(code.rarer, 1):

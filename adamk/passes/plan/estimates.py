@@ -12,6 +12,7 @@ from adamk.scheduling.costs import KernelTime, PrefillCost, StepCost, long_chunk
 from adamk.scheduling.prefill_work import PrefillWork
 from adamk.scheduling.rows import CHUNK_TOKENS
 from adamk.scheduling.traffic import context_needed, request_of
+from adamk.scheduling.window_size import WindowSize
 from adamk.spec import MOST_ROWS, GpuSpec, PrefillRates, SloSpec, Target
 
 GIB = 2**30
@@ -41,6 +42,8 @@ def memory_of(graph: Graph, target: Target) -> Memory:
     if width := target.beam_width:
         cache += beam_tokens * cost.token_bytes(graph)
         working += cost.search_bytes(graph, width + batch)
+    if size := WindowSize.planned(graph, target):
+        cache -= size.saved_bytes(cache // (cost.token_bytes(graph) * target.page_tokens), batch)
     copy = sum(map(cost.tensor_bytes(graph).__getitem__, own_copies(graph))) if graph.ranks == 1 else 0
     active = cost.active_bytes(graph) if graph.route else None
     draft_tokens = held[0] * round_up(held[1], target.page_tokens) + beam_tokens

@@ -165,6 +165,7 @@ class GatheredAttention:
         # A window that holds the whole context hides nothing.
         self._windows = {layer: it.window * (it.window < max_context) for layer, it in graph.states.items()}
         self._views = {window: _View(window, *sizes) for window in set(self._windows.values())}
+        self._tables = {window: cache.table_of(layer) for layer, window in self._windows.items()}
         whole = 0 in self._views and not self._scored_heads
         self._can_share = whole and most_rows > 1 and max_context > _FEWEST_SHARED
         self._cudnn = whole and uses_cudnn(most_tokens) and self._prepare_cudnn(max_context)
@@ -202,8 +203,10 @@ class GatheredAttention:
         form, self._shared_queries = self._form(rows, sharing, tokens), self._cudnn_queries(sharing.tokens)
         count = self._keys(rows) + SCORED_MULTIPLE if form.scored_keys is None else form.scored_keys
         slots = np.arange(page_tokens, dtype=np.int32)
-        places = [(pages_of(row, page_tokens)[:, None] * page_tokens + slots).ravel()[: row.end] for row in rows]
-        for view in self._views.values():
+        tables = (pages_of(row, self._cache) for row in rows)
+        by_table = [(own[..., None] * page_tokens + slots).reshape(len(own), -1) for own in tables]
+        for window, view in self._views.items():
+            places = [own[self._tables[window], : row.end] for row, own in zip(rows, by_table, strict=True)]
             square = sharing.keys + self._cudnn_queries(tokens) if form.lone and not view.window else 0
             view.describe(rows, places, sharing, tokens, form, count + square)
         return form
@@ -300,10 +303,10 @@ class GatheredAttention:
         found, page_tokens = [_Sharing()], self._cache.page_tokens
         if not (rows and rows[0].start >= _FEWEST_SHARED and (self._can_share or self._cudnn)):
             return found[0]
-        first, keys = pages_of(rows[0], page_tokens), rows[0].start
+        first, keys = pages_of(rows[0], self._cache)[0], rows[0].start
         for count, (row, tokens) in enumerate(zip(rows, accumulate(len(it.tokens) for it in rows), strict=True), 1):
             pages = -(-(keys := min(keys, row.start)) // page_tokens)
-            if count > 1 and len(differing := np.flatnonzero(pages_of(row, page_tokens)[:pages] != first[:pages])):
+            if count > 1 and len(differing := np.flatnonzero(pages_of(row, self._cache)[0, :pages] != first[:pages])):
                 keys = int(differing[0]) * page_tokens
             if keys < _FEWEST_SHARED:
                 break
@@ -359,7 +362,7 @@ class StoredAttention:
         return len(rows)
 
     def describe(self, rows: Sequence[Row], tokens: int) -> Form:
-        tables, tiles = [pages_of(row, self._cache.page_tokens) for row in rows], list[Tile]()
+        tables, tiles = [pages_of(row, self._cache)[0] for row in rows], list[Tile]()
         words, part = self._words.blank(sum(map(len, tables)))
         queries, pages = (accumulate(sizes, initial=0) for sizes in ((len(it.tokens) for it in rows), map(len, tables)))
         for row, table, (first, stop), page in zip(rows, tables, pairwise(queries), pages, strict=False):
@@ -387,8 +390,9 @@ class StoredAttention:
         return -(-(tokens // TILE_TOKENS + self._most_rows) // self._block_tiles)
 
 
-def pages_of(row: Row, page_tokens: int) -> Numbers:
-    return np.array(row.pages[: -(-row.end // page_tokens)], dtype=np.int32)
+def pages_of(row: Row, cache: PagedCache) -> Numbers:
+    """`[tables, pages]`, up to its end."""
+    return np.array([pages[: -(-row.end // cache.page_tokens)] for pages in cache.tables(row)], dtype=np.int32)
 
 
 def layer_context(graph: Graph, cache: PagedCache, layer: int) -> dict[str, int]:

@@ -12,6 +12,7 @@ from adamk.artifact import kernel
 from adamk.artifact.kernel import LOSSLESS_COPY, Arguments, KernelInfo, cache_pointer_names, state_pointer_name
 from adamk.errors import CheckError, InputError
 from adamk.graph import Graph
+from adamk.runtime.kv_cache import HeldWindow
 from adamk.runtime.recurrent_cache import RecurrentCache
 from adamk.runtime.weights.dtypes import cache_dtype, tensor_types
 from adamk.runtime.weights.lossless import Copies, packed_copies
@@ -56,11 +57,12 @@ class Megakernel:
         taps: Tensor | None = None,
         copies: Copies | None = None,
         recurrent: RecurrentCache | None = None,
+        window: HeldWindow | None = None,
     ) -> None:
-        """`taps` and `recurrent` are a `PagedCache`'s. It makes the packed copies that it reads and `copies` lacks."""
-        self.info, self._taps, self._recurrent = info, taps, recurrent
+        """`taps`, `recurrent` and `window` are a `PagedCache`'s. It makes any packed copies that `copies` lacks."""
+        self.info, self._taps, self._recurrent, self._window = info, taps, recurrent, window
         self.timeout_us = TIMEOUT_US
-        self._binding = bind(info, graph, weights, keys, values, copies, recurrent)
+        self._binding = bind(info, graph, weights, keys, values, copies, recurrent, window)
         self._device = device = self._binding.pointers.device
         self._launcher = self._load(cubin)
         if (resident := self._launcher.resident_blocks(info.threads)) < info.blocks:
@@ -120,14 +122,14 @@ class Megakernel:
             value_tables = tables
         elif _layout(value_tables) != _layout(tables):
             raise InputError("The values' tables must have the type, device, shape and strides of the keys' tables.")
-        binding = self._binding
+        binding, width = self._binding, tables.shape[1] // (2 if self._window else 1)
         arguments = Arguments(
             pointers=binding.pointers.data_ptr(),
             scratch=self._scratch.data_ptr(),
             tokens=tokens.data_ptr(),
             lengths=lengths.data_ptr(),
             rows=len(tokens),
-            longest=min(self.info.max_context, tables.shape[1] * self.info.page_tokens),
+            longest=min(self.info.max_context, width * self.info.page_tokens),
             key_tables=tables.data_ptr(),
             value_tables=value_tables.data_ptr(),
             table_stride=tables.stride(0) * tables.element_size(),
@@ -144,6 +146,7 @@ class Megakernel:
             slots=tree.slots.data_ptr() if tree else 0,
             taps=0 if self._taps is None else self._taps.data_ptr(),
             seats=self._recurrent.seats_of(len(tokens), seats).data_ptr() if self._recurrent else 0,
+            window_offset=width * tables.element_size() if self._window else 0,
         )
         packed = [getattr(arguments, name) for name in self.info.arguments]
         self._launcher.launch(self.info.blocks, self.info.threads, packed, cooperative=True)
@@ -214,6 +217,7 @@ def bind(
     values: Sequence[Tensor],
     copies: Copies | None = None,
     recurrent: RecurrentCache | None = None,
+    window: HeldWindow | None = None,
 ) -> Binding:
     parts = len(graph.states)
     if len(keys) != parts or len(values) != parts:
@@ -228,7 +232,8 @@ def bind(
         if not weights[name].is_contiguous():
             raise InputError(f"{name} is not contiguous.")
     for (layer, state), *pools in zip(graph.states.items(), keys, values, strict=True):
-        pool_shape = (len(first), state.heads, info.page_tokens, state.head_dim)
+        pages = window.pages if window and state.is_within(window.tokens) else max(map(len, keys))
+        pool_shape = (pages, state.heads, info.page_tokens, state.head_dim)
         for name, pool in zip(cache_pointer_names(layer), pools, strict=True):
             tensors[name] = _checked(name, pool, pool_shape, cache_dtype(graph), first.device)
             if not graph.has_one_cache_shape:

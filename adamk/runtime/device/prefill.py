@@ -80,11 +80,16 @@ class FusedPass(ABC):
         self.products = products or Products(graph, helpers, cache.device)
         self._most_rows = most_rows
         self._tokens = 0
-        sizes = dict.fromkeys(("tokens", "positions", "lengths", "places"), most_tokens)
+        self._places = ("places", "window_places")[: cache.table_count]
+        """The words that have the tokens' places, by each of a row's tables."""
+        sizes = dict.fromkeys(("tokens", "positions", "lengths", *self._places), most_tokens)
         runs = most_rows * _RUN_WORDS if cache.recurrent else 0
         self._words = Words({**sizes, "last": most_rows, "runs": runs}, cache.device)
         self._addresses = self._words.addresses | dict.fromkeys(FRESH_CONTEXT, 0)
-        self._contexts = [layer_context(graph, cache, layer) for layer in range(graph.layers)]
+        self._contexts = [
+            layer_context(graph, cache, layer) | {"places": self._addresses[self._places[cache.table_of(layer)]]}
+            for layer in range(graph.layers)
+        ]
         self._prologue, self._epilogue = _steps(launches.prologue, 0), _steps(launches.epilogue, 0)
         self._layers = [
             _steps([it for it in launches.body if it.block == block], layer)
@@ -247,13 +252,15 @@ class FusedPrefill(FusedPass):
     def _describe(self, rows: Sequence[Row]) -> tuple[int, Form]:
         """Uploads what the pass reads, and gives its bucket and its form."""
         page_tokens, (words, part) = self._cache.page_tokens, self._words.blank()
-        part["places"][:] = -1
+        for name in self._places:
+            part[name][:] = -1
         first = 0
         for index, row in enumerate(rows):
             own, positions = slice(first, first + len(row.tokens)), np.arange(row.start, row.end)
-            pages = pages_of(row, page_tokens)[positions // page_tokens]
+            for name, pages in zip(self._places, pages_of(row, self._cache), strict=True):
+                part[name][own] = pages[positions // page_tokens] * page_tokens + positions % page_tokens
             part["tokens"][own], part["positions"][own], part["lengths"][own] = row.tokens, positions, row.length
-            part["places"][own], part["last"][index] = pages * page_tokens + positions % page_tokens, own.stop - 1
+            part["last"][index] = own.stop - 1
             if self._cache.recurrent:
                 start, stops = self._cache.recurrent.route(row, index)
                 run = [first, -1 if start is None else start, *chain(*stops)]

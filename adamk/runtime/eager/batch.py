@@ -28,9 +28,9 @@ class Batch:
         self.last = (torch.tensor([len(row.tokens) for row in rows]).cumsum(0) - 1).to(device)
         """Where each row's last token lies."""
         self.places = [self._places(row).to(device) for row in rows]
-        """For each row, `[3, n]`: the key's page, the value's page and the slot of every position that it may see."""
-        new = [at[:, row.start : row.end] for row, at in zip(rows, self.places, strict=True)]
-        self.new_places = torch.cat(new, dim=1)
+        """For each row, `[tables, 3, n]`: the key's page, the value's page and the slot of each position to its end."""
+        new = [at[..., row.start : row.end] for row, at in zip(rows, self.places, strict=True)]
+        self.new_places = torch.cat(new, dim=2)
         self._rotations: dict[object, tuple[Tensor, Tensor]] = {}
 
     def rotation(self, rope: Op, layer: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -48,8 +48,9 @@ class Batch:
         positions = torch.arange(row.end + len(row.later_slots))
         positions[row.end - len(row.slots) :] = torch.tensor([*row.slots, *row.later_slots], dtype=positions.dtype)
         page_tokens = self.cache.page_tokens
-        tables = torch.tensor([row.pages, row.value_pages or row.pages])
-        return torch.cat((tables[:, positions // page_tokens], (positions % page_tokens)[None]))
+        pairs = (torch.tensor([pages, row.value_pages or pages]) for pages in self.cache.tables(row))
+        slots = (positions % page_tokens)[None]
+        return torch.stack([torch.cat((pair[:, positions // page_tokens], slots)) for pair in pairs])
 
 
 def attend(
@@ -59,7 +60,7 @@ def attend(
     scale, window, cap = attention.attrs["scale"], attention.attrs["windows"][layer], attention.attrs.get("cap")
     both_ways = "bidirectional" in attention.attrs and attention.attrs["bidirectional"][layer]
     keys, values = batch.cache.keys[part], batch.cache.values[part]
-    key_pages, value_pages, slots = batch.new_places
+    key_pages, value_pages, slots = batch.new_places[table := batch.cache.table_of(layer)]
     state = attention.definition.state(attention, layer)
     if fp8 := state and state.fp8:
         keys[key_pages, :, slots], values[value_pages, :, slots] = fp8[0].encode(k), fp8[1].encode(v)
@@ -72,7 +73,8 @@ def attend(
     for row, places, queries, seen_keys, seen_values in by_row:
         if row.start or row.later_slots or fp8:
             # Slot by slot, never whole pages: a mask cannot hide a NaN.
-            key_pages, value_pages, slots = places[:, _first_seen(row.start, window) : None if both_ways else row.end]
+            seen = slice(_first_seen(row.start, window), None if both_ways else row.end)
+            key_pages, value_pages, slots = places[table, :, seen]
             seen_keys, seen_values = keys[key_pages, :, slots], values[value_pages, :, slots]
         if fp8:
             seen_keys, seen_values = fp8[0].decode(seen_keys, q.dtype), fp8[1].decode(seen_values, q.dtype)

@@ -93,7 +93,7 @@ class Interpreter:
 
     def _logits(self, batch: Batch, choices: Tensor | None) -> Tensor:
         hidden = self._run(self.graph.prologue, {}, batch)
-        places = batch.new_places[0] * self.cache.page_tokens + batch.new_places[2]
+        places = batch.new_places[0, 0] * self.cache.page_tokens + batch.new_places[0, 2]
         self.cache.keep(0, places, hidden)
         for layer in range(self.graph.layers):
             given = None if choices is None else choices[layer]
@@ -159,8 +159,8 @@ class InterpretedKernel:
         check_inputs(len(self.logits), self._device, tokens, lengths, tables)
         if tree:
             check_tree(self._takes_trees, tokens, tree, advance)
-        longest = min(self._max_context, tables.shape[1] * self._interpreter.cache.page_tokens)
-        graph, recurrent = self._interpreter.graph, self._interpreter.cache.recurrent
+        graph, cache = self._interpreter.graph, self._interpreter.cache
+        longest = min(self._max_context, tables.shape[1] // cache.table_count * cache.page_tokens)
         if ((lengths < 0) | (lengths > longest)).any() or (tree and not _fits(tree, lengths, longest, graph)):
             self.fault.fill_(BAD_LENGTH)
         elif (((tokens < 0) | (tokens >= self.logits.shape[1])) & (lengths > 0)).any():
@@ -168,10 +168,13 @@ class InterpretedKernel:
         if self.fault:
             self.next_tokens.fill_(NOT_FINITE)
         elif live := [row for row, length in enumerate(lengths.tolist()) if length]:
-            keys, values = tables.tolist(), (tables if value_tables is None else value_tables).tolist()
-            rows = [Row([int(tokens[i])], int(lengths[i]) - 1, keys[i], 0, values[i], *_slots(tree, i)) for i in live]
-            if recurrent:
-                own = recurrent.seats_of(len(tokens), seats)[live].tolist()
+            rows = []
+            for i in live:
+                keys, windows = cache.split(tables[i].tolist())
+                rest = 0, None if value_tables is None else value_tables[i].tolist(), *_slots(tree, i)
+                rows.append(Row([int(tokens[i])], int(lengths[i]) - 1, keys, *rest, window_pages=windows))
+            if cache.recurrent:
+                own = cache.recurrent.seats_of(len(tokens), seats)[live].tolist()
                 rows = [replace(row, seat=seat) for row, seat in zip(rows, own, strict=True)]
             self.logits[live] = logits = self._interpreter.forward(rows)
             self.next_tokens[live] = chosen = tokens.new_tensor(greedy(logits))

@@ -73,9 +73,9 @@ class RankGroup:
         """As `wide_passes`, for the runner that was made last."""
         return {size: _SharedKernel(self, size) for size in self.call(Rank.widen)[0]}
 
-    def copy_pages(self, sources: Tensor, targets: Tensor, slots: range) -> None:
+    def copy_pages(self, sources: Tensor, targets: Tensor, slots: range, table: int = 0) -> None:
         """As `copy_pages`. The pages are int32."""
-        self.queue(Rank.copy_pages, (len(sources), len(targets)), slots, pages=(sources, targets))
+        self.queue(Rank.copy_pages, (len(sources), len(targets)), slots, table, pages=(sources, targets))
 
     def copy_states(self, sources: Tensor, targets: Tensor, position: int) -> None:
         """As `RecurrentCache.copy`. The seats are int32."""

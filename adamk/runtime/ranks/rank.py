@@ -121,10 +121,10 @@ class Rank:
     def fork(self, lengths: Sequence[int], tables: Sequence[range]) -> None:
         self.runner.cache.fork(lengths, tables)
 
-    def copy_pages(self, counts: tuple[int, int], slots: range, pages: Sequence[Tensor] = ()) -> None:
+    def copy_pages(self, counts: tuple[int, int], slots: range, table: int, pages: Sequence[Tensor] = ()) -> None:
         """Only the first rank has the `pages`: so many sources, and so many targets."""
         sources, targets = self._shared(pages, counts)
-        copy_pages(self.runner.cache, sources, targets, slots)
+        copy_pages(self.runner.cache, sources, targets, slots, table)
 
     def copy_states(self, count: int, position: int, seats: Sequence[Tensor] = ()) -> None:
         """Only the first rank has the `seats`: so many sources, and as many targets."""

@@ -15,7 +15,7 @@ def open_drafter(model: Model, runner: ModelRunner, cuda_graphs: bool) -> DraftM
     """`runner` is the model's."""
     if not (draft := model.draft):
         return None
-    capacity = replace(runner.capacity, rows=min(runner.capacity.rows, draft.artifact.largest_batch))
+    capacity = replace(runner.capacity, rows=min(runner.capacity.rows, draft.artifact.largest_batch), window_pages=0)
     own = draft.runner(capacity, cuda_graphs)
     if not (head := head_of(draft.artifact.model_config)):
         return SmallerModel(own, runner.capacity.rows)

@@ -106,7 +106,7 @@ class Executor:
         self, runner: ModelRunner, launcher: Launcher, score: Callable[[Row], Tensor], draft: DraftModel | None = None
     ) -> None:
         """`score` is as in `PromptScorer`."""
-        seats, self._device, self._width = runner.capacity.rows, runner.cache.device, runner.row_pages
+        seats, self._device, self._width = runner.capacity.rows, runner.cache.device, runner.table_width
         self.runner = runner
         self.draft = draft
         self.launcher = launcher
@@ -209,7 +209,7 @@ class Executor:
         return logits, draw
 
     def _newest_tokens(self, sequences: Sequence[SequenceState], step: Step) -> StepInputs:
-        inputs = self.runner.inputs([Row([0], it.length - 2, it.pages, seat=it.seat) for it in sequences])
+        inputs = self.runner.inputs([it.row_at(it.length - 2, [0]) for it in sequences])
         self._seated.add_leads(inputs.lengths, step)
         return inputs._replace(tokens=self._parked[self._seats(sequences)])
 
@@ -223,7 +223,8 @@ class Executor:
             if ranking := sequence.ranking:
                 request = sequence.request
                 nodes = self._sampler.nodes_of(request.tree) if request.tree else None
-                frontier = Frontier(request, sequence.pages, nodes, self.runner, self._copy_pages, sequence.seat)
+                tables = self.runner.cache.tables(sequence)
+                frontier = Frontier(request, tables, nodes, self.runner, self._copy_pages, sequence.seat)
                 self._frontiers[sequence] = frontier
                 if sequence.replayed:
                     found[sequence] = frontier.advance(frontier.replay(ranking.beams))
@@ -289,7 +290,7 @@ class Executor:
         rows[:count] = [sequence.seat for sequence in sequences]
         rows[count : 2 * count] = [sequence.length - 1 for sequence in sequences]
         for table, sequence in zip(rows[2 * count :].reshape(count, -1), sequences, strict=True):
-            table[: len(sequence.pages)] = sequence.pages
+            self.runner.write_tables(sequence, table)
         upload_into(self._rows, rows)
         seats = self._rows[:count]
         batch = self.runner.batch_for(count)

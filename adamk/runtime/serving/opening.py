@@ -37,6 +37,8 @@ from adamk.scheduling.rows import CHUNK_TOKENS
 from adamk.scheduling.scheduler import Recurrence, Scheduler
 from adamk.scheduling.sequences import CheckedRequest
 from adamk.scheduling.speculation import Speculation
+from adamk.scheduling.window_size import WindowSize
+from adamk.scheduling.windows import Windows
 
 _PREFIX_ROOM = {"cuda": 3, "cpu": 1}
 """The most pages that are added for prefixes, as a multiple of what the batch needs."""
@@ -74,7 +76,8 @@ def _prepare(model: Model, options: Options) -> Parts:
     with loading(model.device):
         pages, snapshots = _pool_pages(model, options, rows), _snapshots(model, options, rows)
         chunk_tokens = longest_pass(model, options, rows, pages)
-        executor = open_executor(model, Capacity(pages, rows, chunk_tokens, snapshots), options.cuda_graphs)
+        capacity = capacity_of(artifact, pages, rows, chunk_tokens, snapshots)
+        executor = open_executor(model, capacity, options.cuda_graphs)
         runner, notes = executor.runner, _helper_notes(executor.runner)
         _warm_up(executor)
 
@@ -97,8 +100,14 @@ def _prepare(model: Model, options: Options) -> Parts:
         routes,
         pacer,
         _recurrence(runner),
+        _windows(runner),
     )
     return Parts(scheduler, executor, planner_of(executor), notes, spare_bytes(model.device))
+
+
+def capacity_of(artifact: Artifact, pages: int, rows: int, chunk_tokens: int, snapshots: int = 0) -> Capacity:
+    size = WindowSize.of(artifact)
+    return Capacity(pages, rows, chunk_tokens, snapshots, size.pool_pages(pages, rows, chunk_tokens) if size else 0)
 
 
 def open_executor(model: Model, capacity: Capacity, cuda_graphs: bool) -> Executor:
@@ -120,7 +129,13 @@ def plain_scheduler(
     pool, short_context = PagePool(capacity.pages), artifact.graph.short_context
     routes = routes and replace(routes, budget_ms=None)
     sizes = artifact.page_tokens, limit, capacity.chunk_tokens
-    return Scheduler(pool, *sizes, False, short_context, speculation, routes, recurrence=_recurrence(runner))
+    kept = _recurrence(runner), _windows(runner)
+    return Scheduler(pool, *sizes, False, short_context, speculation, routes, None, *kept)
+
+
+def _windows(runner: ModelRunner) -> Windows | None:
+    size, pages = WindowSize.of(runner.artifact), runner.capacity.window_pages
+    return Windows(size, pages) if size and pages else None
 
 
 def _recurrence(runner: ModelRunner) -> Recurrence | None:
@@ -129,7 +144,8 @@ def _recurrence(runner: ModelRunner) -> Recurrence | None:
 
 
 def planner_of(executor: Executor) -> SearchPlanner:
-    return SearchPlanner(executor.runner.artifact, executor.runner.capacity.pages, executor.launcher.routes)
+    artifact, capacity = executor.runner.artifact, executor.runner.capacity
+    return SearchPlanner(artifact, capacity.pages, executor.launcher.routes, capacity.window_pages)
 
 
 def planned_pages(artifact: Artifact, rows: int) -> int:
@@ -145,7 +161,7 @@ def longest_pass(model: Model, options: Options, rows: int, pages: int) -> int:
     artifact, tokens = model.artifact, options.long_chunk_tokens or 0
     if not tokens and options.chunk_tokens == CHUNK_TOKENS:
         memory = artifact.plan.memory
-        free = _room(model)[1] - memory.working_bytes - pages * model.page_bytes
+        free = _room(model)[1] - memory.working_bytes - model.cache_bytes(pages, rows, CHUNK_TOKENS)
         spare = min(memory.spare_bytes, free) if model.device.type == "cuda" else memory.spare_bytes
         tokens = long_chunk(artifact.graph, artifact.max_context, spare)
     return min(max(min(tokens, artifact.max_context), options.chunk_tokens), rows * artifact.max_context)
@@ -168,26 +184,26 @@ def _snapshots(model: Model, options: Options, rows: int) -> int:
     if not (options.prefix_reuse and (size := cost.recurrent_bytes(artifact.graph) // 2)):
         return 0
     pages = -(-options.cache_tokens // artifact.page_tokens) if options.cache_tokens else planned_pages(artifact, rows)
-    spare = _room(model)[1] - artifact.plan.memory.working_bytes - pages * model.page_bytes
+    spare = _room(model)[1] - artifact.plan.memory.working_bytes - model.cache_bytes(pages, rows, options.chunk_tokens)
     return max(0, min(max(_SEAT_SNAPSHOTS * rows, _FEWEST_SNAPSHOTS), spare // 4 // size))
 
 
 def _pool_pages(model: Model, options: Options, rows: int) -> int:
     artifact, page_tokens, device = model.artifact, model.artifact.page_tokens, model.device
-    page_bytes = model.page_bytes
+    size_of = partial(model.cache_bytes, rows=rows, chunk_tokens=options.chunk_tokens)
     free, spare = _room(model)
     if tokens := options.cache_tokens or artifact.record.deployment.batch.cache_tokens:
         pages = -(-tokens // page_tokens)
-        if pages * page_bytes > free:
+        if size_of(pages) > free:
             raise DoesNotFitError(
-                f"A KV cache of {tokens:,} tokens takes {pages * page_bytes / 2**30:.1f} GiB, and "
+                f"A KV cache of {tokens:,} tokens takes {size_of(pages) / 2**30:.1f} GiB, and "
                 f"{device} has {free / 2**30:.1f} GiB for it. Ask for a smaller one."
             )
         return pages
     needed = planned_pages(artifact, rows)
     if not options.prefix_reuse:
         return needed
-    spare_pages = (spare - artifact.plan.memory.working_bytes) // max(page_bytes, 1) - needed
+    spare_pages = (spare - artifact.plan.memory.working_bytes - size_of(needed)) // max(model.page_bytes, 1)
     return needed + max(0, min(needed * _PREFIX_ROOM[device.type], spare_pages // 2))
 
 

@@ -19,7 +19,6 @@ from adamk.runtime.device.streams import upload
 from adamk.runtime.runner import ModelRunner
 from adamk.runtime.serving.masks import UNMASKED
 from adamk.runtime.serving.sampler import Sampler, is_greedy
-from adamk.scheduling.rows import Row
 from adamk.scheduling.sequences import SequenceState
 from adamk.scheduling.speculation import ON_DEVICE
 from adamk.scheduling.steps import Step
@@ -100,7 +99,7 @@ class Round:
         for sequence, draft in drafts.items():
             tokens = [sequence.tokens[-1] if sequence.tokens else 0, *draft]
             tokens = [filler if token == ON_DEVICE else token for token in tokens]
-            rows.append(Row(tokens, newest_position(sequence), sequence.pages, seat=sequence.seat))
+            rows.append(sequence.row_at(newest_position(sequence), tokens))
         self.inputs = inputs = runner.inputs(rows)
         assert inputs.tree
         self.positions = inputs.tree.slots

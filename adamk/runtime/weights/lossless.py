@@ -11,6 +11,7 @@ from adamk.graph import cost
 from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.graph.codecs.lossless_packing import PackedMatrix, pack, unpack
 from adamk.runtime.kv_cache import room_for_cache
+from adamk.scheduling.window_size import WindowSize
 
 Copies = Mapping[str, PackedMatrix]
 """By the name of the matrix."""
@@ -56,7 +57,11 @@ def beside_weights(artifact: Artifact, cache_tokens: int | None = None) -> int:
         return planned
     tapped = len(artifact.kernels[0].taps) * graph.prologue[-1].width * ELEMENT_BYTES
     drafted = cost.token_bytes(artifact.draft.graph) if artifact.draft else 0
-    return planned + (cache_tokens - memory.cache_bytes // own) * (own + tapped + drafted)
+    size, page_tokens = WindowSize.of(artifact), artifact.page_tokens
+    saved = size.saved_bytes(-(-cache_tokens // page_tokens), artifact.largest_batch) if size else 0
+    deployment = artifact.record.deployment
+    tokens = (artifact.cache_pages + (0 if deployment.batch.cache_tokens else deployment.beam_pages)) * page_tokens
+    return planned + cache_tokens * own - saved - memory.cache_bytes + (cache_tokens - tokens) * (tapped + drafted)
 
 
 def pass_through_codec(artifact: Artifact, weights: dict[str, Tensor]) -> None:

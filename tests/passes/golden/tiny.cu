@@ -16,6 +16,7 @@ struct Args {
   unsigned long long next_tokens;
   unsigned long long advance;
   unsigned long long timeout_us;
+  unsigned long long window_offset;
 };
 static constexpr int FAULT_OFFSET = 0, FAULT_SITE_SHIFT = 22, FAULT_LAYER_SHIFT = 10, BAD_LENGTH = 1, BAD_TOKEN = 2;
 static constexpr int ARRIVALS_OFFSET = 4, BEST_OFFSET = 128, HEADER_BYTES = 256, TRACE_OFFSET = 4224, TRACE_MARKS = 0, THREADS_IN_BLOCK = 288;
@@ -42,6 +43,7 @@ struct K {
   static constexpr int PAUSE_CYCLES = 800;
   static constexpr int LAYERS = 2, TAGS_PER_LAUNCH = 3, LAUNCHES = 4096;
   static constexpr int RING = 0, BARRIERS = 32768, POINTERS = 32896, PROGRESS = 33280, INPUTS = 33408, BEST_KEYS = 33536;
+  static constexpr int HELD_WINDOW = 8;
 };
 
 struct Buffer0Hidden { static constexpr int STRIDE = 128, WORDS = 256, PACKED = 0, COUNTERS = 0, SITE = 3; };

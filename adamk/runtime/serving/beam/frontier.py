@@ -19,7 +19,7 @@ from adamk.scheduling.beam_ranking import Candidate, Path
 from adamk.scheduling.rows import Row
 from adamk.scheduling.sequences import CheckedRequest
 
-CopyPages = Callable[[Tensor, Tensor, range], None]
+CopyPages = Callable[[Tensor, Tensor, range, int], None]
 """As `copy_pages`, for a runner's cache."""
 
 
@@ -27,21 +27,25 @@ class Frontier:
     def __init__(
         self,
         request: CheckedRequest,
-        pages: Sequence[int],
+        pages: Sequence[Sequence[int]],
         nodes: Tensor | None,
         runner: ModelRunner,
         copy: CopyPages,
         seat: int = 0,
     ) -> None:
-        """`nodes` are those of the request's prefix tree. The prompt is queued, into `seat` and the first `pages`."""
+        """`nodes` are those of the request's prefix tree, and `pages` as `PagedCache.tables` gives them.
+
+        The prompt is queued, into `seat` and the first pages.
+        """
         assert request.search
         self._plan = plan = request.search
         self._tree, self._tree_nodes, self._runner, self._copy = request.tree, nodes, runner, copy
         self._device = device = runner.cache.device
-        tables = np.zeros((plan.lanes, runner.row_pages), dtype=np.int32)
-        tables[:, : plan.shared_pages] = pages[: plan.shared_pages]
-        lanes = np.array(pages[plan.shared_pages :]).reshape(plan.lanes, plan.lane_pages)
-        tables[:, plan.shared_pages :][:, : plan.lane_pages] = lanes
+        tables = np.zeros((plan.lanes, len(pages), runner.row_pages), dtype=np.int32)
+        for table, own in enumerate(pages):
+            tables[:, table, : plan.shared_pages] = own[: plan.shared_pages]
+            lanes = np.array(own[plan.shared_pages :]).reshape(plan.lanes, plan.lane_pages)
+            tables[:, table, plan.shared_pages :][:, : plan.lane_pages] = lanes
         self._host_lanes, self._lanes = tables, upload(tables, device)
         # With recurrent state, the other lanes have the seats after the batch's.
         self._recurrent = runner.cache.recurrent
@@ -56,14 +60,14 @@ class Frontier:
         self._tables = self._lanes[:1]
         self._scored: Tensor | None = None  # in a step with a tree, each row's node
         if plan.lanes > 1 and (tail := plan.prompt_tokens % plan.page_tokens):
-            first = self._lanes[:, plan.shared_pages]
-            copy(first[:1], first[1:], range(tail))
+            for table, first in enumerate(self._lanes[:, :, plan.shared_pages].unbind(1)):
+                copy(first[:1], first[1:], range(tail), table)
 
     def replay(self, beams: Sequence[Path]) -> Tensor:
         """Takes up the beams of an earlier attempt, and gives their logits. Each goes through prefill alone."""
         runner, tree, logits = self._runner, self._tree, []
         self._inherit_states(self._parents.expand(len(beams)), self._plan.prompt_tokens)
-        for beam, table, seat in zip(beams, self._host_lanes.tolist(), self._host_seats, strict=False):
+        for beam, table, seat in zip(beams, self._host_lanes[:, 0].tolist(), self._host_seats, strict=False):
             for chunk in runner.chunks(Row(beam.tokens, self._plan.prompt_tokens, table, seat=seat)):
                 last = runner.prefill.forward([chunk])
             logits.append(last.clone())
@@ -83,7 +87,7 @@ class Frontier:
             (self._scores > -torch.inf).int() * (position + 1),
             self._inherit_states(self._parents, position),
         )
-        return StepInputs(self._tokens.int(), lengths, self._tables, None, seats)
+        return StepInputs(self._tokens.int(), lengths, self._tables.flatten(1), None, seats)
 
     def advance(self, logits: Tensor, chosen: Tensor | None = None) -> list[Tensor]:
         """Takes a step's logits, and a kernel's `next_tokens`. Gives what `candidates_of` reads, for each depth."""
@@ -107,10 +111,11 @@ class Frontier:
         page, filled = divmod(position, plan.page_tokens)
         tables = self._lanes[: len(self._parents)]
         if page > plan.shared_pages:
-            tables = torch.cat((self._tables[self._parents, :page], tables[:, page:]), dim=1)
+            tables = torch.cat((self._tables[self._parents, :, :page], tables[:, :, page:]), dim=2)
         slots = range(max(plan.prompt_tokens - page * plan.page_tokens, 0), filled)
         if slots and plan.lanes > 1:
-            self._copy(self._lanes[self._parents, page], tables[:, page], slots)
+            for table in range(tables.shape[1]):
+                self._copy(self._lanes[self._parents, table, page], tables[:, table, page], slots, table)
         self._tables = tables
 
     def _inherit_states(self, parents: Tensor, position: int) -> Tensor | None:
@@ -140,7 +145,8 @@ class Frontier:
             columns[:, places] = torch.cat((children[None], inherited[:, :, None].expand(-1, *children.shape)))
         slots = position + (beams[:, None] == beams).tril(-1).sum(1)
         self._scored = nodes
-        return StepInputs(self._tree_nodes[nodes, 0], lengths.int(), self._tables[beams], Tree(ancestors, slots.int()))
+        tables = self._tables[beams].flatten(1)
+        return StepInputs(self._tree_nodes[nodes, 0], lengths.int(), tables, Tree(ancestors, slots.int()))
 
     def _children(self, nodes: Tensor, depth: int) -> tuple[Tensor, Tensor]:
         """A row of nodes for each of `nodes`, padded with the root, and which of them are no padding."""
