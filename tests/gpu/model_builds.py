@@ -73,7 +73,7 @@ FULL_SIZE = {
 }
 TINY = {f"{family}-{dtype}": Recipe(family=family, dtype=dtype) for family in FAMILIES for dtype in DTYPES}
 TINY |= {f"{family}-bf16": Recipe(family=family) for family in (*OTHER_FAMILIES, *VARIATIONS, "gpt-oss", "glm4-moe")}
-TINY |= {f"{family}-bf16": Recipe(family=family) for family in HYBRIDS if family != "mamba2"}
+TINY |= {f"{family}-bf16": Recipe(family=family) for family in HYBRIDS}
 TINY |= {f"{family}-{dtype}": Recipe(family=family, dtype=dtype) for family in MIXTURES for dtype in DTYPES}
 TINY |= {f"{family}-bf16": Recipe(family=family) for family in ("gemma4-moe", "glm4-latent")}
 _SHORT = "batch.max_context=512"
