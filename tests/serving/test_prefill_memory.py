@@ -69,7 +69,7 @@ def test_a_server_takes_long_passes_where_its_card_has_room_or_it_is_told_to(opt
     plan = SimpleNamespace(memory=memory_of(QWEN3_8B, with_spare(QWEN3_8B, 9 * GIB)))
     artifact, device = SimpleNamespace(graph=QWEN3_8B, max_context=8192, plan=plan), SimpleNamespace(type="cuda")
     monkeypatch.setattr(opening, "room_for_cache", lambda _: (free_bytes, free_bytes))
-    model = SimpleNamespace(artifact=artifact, device=device, group=None, page_bytes=2**20)
+    model = SimpleNamespace(artifact=artifact, device=device, group=None, cache_bytes=lambda pages, *_: pages << 20)
     assert opening.longest_pass(model, Options(**options), rows=4, pages=256) == tokens
 
 
