@@ -44,7 +44,7 @@ def test_a_published_checkpoint_is_locked_bundled_described_and_compared(tmp_pat
     text = " ".join(run("inspect", built["path"]).split())
     assert (
         "12 matrices in int4/g32/sym/fp16, 1 matrix in int8/g32/sym/fp16, 1 matrix in int8/g64/sym/fp16" in text
-        and "a packed copy of" in text
+        and "with a second copy of" in text
     )
 
     rule = "model.quantization_rules=[{layers: 0, modules: v_proj, quantization: fp8}]"
