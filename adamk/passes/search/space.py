@@ -48,6 +48,7 @@ SHORTLIST = 4
 """A projection's tilings that are simulated in full. A cheap estimate picks them."""
 _USUAL_QUEUE_BYTES = 48 * 1024
 _LONGEST_LEAD_BYTES = 144 * 1024
+_USUAL_CONSUMER_WARPS = 8
 _MOST_LANE_SPLITS = 8
 """Each takes three registers."""
 _TREE_WEIGHT = 0.01
@@ -170,6 +171,7 @@ class Space:
         few_loaders = ring.loader_warps < self._usual_loaders and not self._pins.get("loader_warps")
         prefetches = ring.prefetch_frames > 0 and not self._pins.get("prefetch_pages")
         unsuited = self._batch > 1 or self._packed or ring.prefetch_frames * ring.frame_bytes > _LONGEST_LEAD_BYTES
+        unsuited |= self._lossless and ring.consumer_warps < _USUAL_CONSUMER_WARPS  # Widening takes all their time.
         in_slabs = self._packed or self._lossless  # Measured for quantised weights; packed copies are loaded alike.
         busy = in_slabs or self._swizzles or False not in self.workloads or ring.prefetch_frames > 0
         return (few_loaders and busy) or (prefetches and unsuited)
