@@ -20,7 +20,7 @@ from adamk.catalogue.tree import PrefixTree
 from adamk.compiler import Progress
 from adamk.errors import CheckError, InputError
 from adamk.graph import Graph
-from adamk.measure.local import local_deployment
+from adamk.measure.local import local_deployment, with_default_model
 from adamk.measure.reference import without_tf32
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
@@ -69,8 +69,7 @@ class SearchTime:
 
 def deployments_of(overrides: Sequence[str], prompt_tokens: int | None, device: torch.device) -> list[Deployment]:
     """One for each line. Its SLO's request is the one that is timed."""
-    named = any(word.lstrip("+").partition("=")[0] in ("model", "model.source") for word in overrides)
-    words, lines = [*[f"+model={MODEL}"] * (not named), *overrides], []
+    words, lines = with_default_model(overrides, MODEL), []
     for width, usual in SHAPES:
         tokens = prompt_tokens or usual
         line = local_deployment(words, tokens + ITEM_TOKENS, device)

@@ -13,14 +13,13 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.bench.kernel import format_name, release_memory
 from adamk.bench.paper.requests import likeliest_error, weights_of
+from adamk.bench.peers.rows import beside_vllm
 from adamk.bench.peers.steps import repeated_ms
-from adamk.bench.peers.vllm_model import model_config
-from adamk.bench.peers.vllm_process import time_vllm
 from adamk.bench.peers.vllm_run import Job
 from adamk.bench.results import as_json
 from adamk.compiler import Progress
 from adamk.errors import CheckError, InputError
-from adamk.measure.local import build_in_cache, local_deployment
+from adamk.measure.local import build_in_cache, local_deployment, with_default_model
 from adamk.measure.reference import MAX_ERROR
 from adamk.runtime.serving import open_service
 from adamk.runtime.serving.admission import prefill_cost
@@ -48,6 +47,13 @@ class FirstToken:
     peer_failures: tuple[str, ...] = ()
 
     @property
+    def shape(self) -> str:
+        return f"{self.prompt_tokens:,} tokens"
+
+    def job(self, config: dict[str, Any], mixture: bool) -> Job:
+        return Job(config, mixture, self.prompt_tokens + 1, [self.prompt_tokens], timed="first token")
+
+    @property
     def faults(self) -> list[str]:
         if self.error is None or self.error < _MOST_ERROR:
             return []
@@ -62,8 +68,7 @@ class FirstToken:
 
 def deployment_of(overrides: Sequence[str], prompt: int | None, device: torch.device) -> tuple[Deployment, list[int]]:
     """With the prompts' lengths: the one that is named, or those of `PROMPTS` that the model's context holds."""
-    named = any(word.lstrip("+").partition("=")[0] in ("model", "model.source") for word in overrides)
-    words, wanted = [*[f"+model={MODEL}"] * (not named), *overrides], [prompt] if prompt else PROMPTS
+    words, wanted = with_default_model(overrides, MODEL), [prompt] if prompt else PROMPTS
     deployment = local_deployment(words, max(wanted) + 1, device, exact=False)
     context = deployment.batch.max_context or 0
     if not (prompts := [tokens for tokens in wanted if tokens < context]):
@@ -78,20 +83,15 @@ def run_first_tokens(
     prompts: Sequence[int],
     device: torch.device,
     baseline: bool,
-    peer: bool,
+    peer: str | None,
     progress: Progress,
     on_result: Callable[[FirstToken], None],
 ) -> None:
     """The peer starts once adamk's weights have left the card. However it ends, every line reaches `on_result`."""
     artifact = build_in_cache(deployment, progress)
-    lines = time_prompts(artifact, prompts, device, baseline)
-    try:
-        if peer:
-            release_memory()
-            lines = _beside_vllm(artifact, lines, device, progress)
-    finally:
-        for line in lines:
-            on_result(line)
+    with beside_vllm(peer, device, progress, on_result) as finish:
+        for line in time_prompts(artifact, prompts, device, baseline):
+            finish(artifact, line)
 
 
 def time_prompts(artifact: Artifact, lengths: Sequence[int], device: torch.device, baseline: bool) -> list[FirstToken]:
@@ -140,19 +140,3 @@ def _serve(
         ]
     finally:
         service.close()
-
-
-def _beside_vllm(
-    artifact: Artifact, lines: Sequence[FirstToken], device: torch.device, progress: Progress
-) -> list[FirstToken]:
-    graph, lengths = artifact.graph, [line.prompt_tokens for line in lines]
-    progress.begin("peer")
-    job = Job(model_config(artifact), bool(graph.route), max(lengths) + 1, lengths, graph.caches_fp8, "first token")
-    result = time_vllm(job, device)
-    progress.end(f"vLLM {result.version}".strip())
-    return [
-        replace(line, peer_failures=(f"vLLM has no time for {line.prompt_tokens:,} tokens. {outcome}",))
-        if isinstance(outcome, str)
-        else replace(line, peers={"vllm": outcome})
-        for line, outcome in zip(lines, result.outcomes, strict=True)
-    ]

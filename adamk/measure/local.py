@@ -46,6 +46,12 @@ def spec_of(card: Card) -> GpuSpec:
     )
 
 
+def with_default_model(overrides: Sequence[str], preset: str) -> list[str]:
+    """The preset counts only if the overrides name no model."""
+    named = any(word.lstrip("+").partition("=")[0] in ("model", "model.source") for word in overrides)
+    return list(overrides) if named else [f"+model={preset}", *overrides]
+
+
 def local_deployment(overrides: Sequence[str], context: int, device: torch.device, exact: bool = True) -> Deployment:
     """Unless the overrides say otherwise, for this card and with room for `context` tokens and no more.
 

@@ -7,7 +7,7 @@ import torch
 
 from adamk.artifact.store import open_artifact
 from adamk.bench import first_token
-from adamk.bench.peers import steps
+from adamk.bench.peers import rows, steps
 from adamk.bench.peers.vllm_run import Job, Result, engine_options
 from adamk.cli.host import engines
 from adamk.cli.main import main
@@ -52,7 +52,7 @@ def test_each_prompt_is_timed_beside_transformers_and_a_wrong_prefill_fails(caps
 def test_a_prompt_that_the_peer_fails_costs_no_other_figure(capsys, monkeypatch):
     jobs = []
     monkeypatch.setattr(engines, "find_spec", lambda name: True)
-    monkeypatch.setattr(first_token, "time_vllm", lambda job, _: jobs.append(job) or Result("1", [2.5, "No room."]))
+    monkeypatch.setattr(rows, "time_vllm", lambda job, _: jobs.append(job) or Result("1", [2.5, "No room."]))
     code, result = bench(capsys, "--peer", "vllm", "--no-baseline")
     assert [line["peers"] for line in result["first_token"]] == [{"vllm": 2.5}, {}]
     assert (code, result["error"]["message"]) == (5, "vLLM has no time for 70 tokens. No room.")

@@ -78,7 +78,7 @@ def _measure(
             outcomes[index] = str(error)
             continue
         job = replace(job, fp8_cache=artifact.graph.caches_fp8)
-        shared = replace(job, sizes=[], lengths=[], context=0 if job.lengths else job.context)
+        shared = replace(job, sizes=[], lengths=[], context=job.context if job.timed == "step" else 0)
         engines.setdefault(json.dumps(asdict(shared), sort_keys=True), {})[index] = job
     release_memory()
     for jobs in engines.values():

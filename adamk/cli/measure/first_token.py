@@ -29,7 +29,7 @@ def execute(args: Namespace) -> None:
     lines: list[FirstToken] = []
     with reporting(args, "first_token", lines, _cells, _print_table) as (device, progress, finished):
         deployment, prompts = deployment_of(args.words, args.context, device)
-        run_first_tokens(deployment, prompts, device, not args.no_baseline, bool(args.peer), progress, finished)
+        run_first_tokens(deployment, prompts, device, not args.no_baseline, args.peer, progress, finished)
     faults = [fault for line in lines for fault in line.faults]
     raise_findings(faults, [], [failure for line in lines for failure in line.peer_failures])
 
