@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
-from adamk.checkpoint.accounting import find_tensors
 from adamk.checkpoint.folder import Folder
+from adamk.checkpoint.tensors.accounting import find_tensors
 from adamk.runtime.weights.dtypes import torch_dtype
 from adamk.runtime.weights.streaming import stream_weights
 

@@ -109,7 +109,7 @@ def _weighted_sum(node: Node) -> tuple[Node, Node] | None:
 def _product(trace: Trace, node: Node) -> _Product | None:
     """stack[chosen] @ x, with a column of x for each chosen expert; or x @ stack[chosen] + bias[chosen], with a row.
 
-    checkpoint/interleaved.py tells the two layouts apart by the bias, so there must be no third.
+    checkpoint/tensors/interleaved.py tells the two layouts apart by the bias, so there must be no third.
     """
     match call(node):
         case ("bmm", gathered, x) if shape_of(x)[-1] == 1 and (found := _gathered(trace, gathered)):

@@ -11,11 +11,7 @@ from typing import Any
 
 from adamk.artifact.engines import WRAPPER
 from adamk.artifact.record import WeightFile
-from adamk.checkpoint.accounting import match_tensors, refuse_packed
-from adamk.checkpoint.adapter import NEEDS_16_BITS, Adapter, open_adapter, text_folder
-from adamk.checkpoint.cache_scales import cache_scales
 from adamk.checkpoint.config import canonical_config, declared_dtype, end_tokens
-from adamk.checkpoint.experts import cut_stored, routers_of, stored_names, unfused
 from adamk.checkpoint.files import (
     TEXT_FILES,
     VOCABULARIES,
@@ -27,12 +23,16 @@ from adamk.checkpoint.files import (
     stored_tensors,
 )
 from adamk.checkpoint.folder import Folder
-from adamk.checkpoint.headers import FLOATS, StoredTensor
 from adamk.checkpoint.heads import HEAD_KEY, head_kind, head_of, match_head, read_head
 from adamk.checkpoint.quantisation.matrices import SCALE, one_storage, take_matrices
 from adamk.checkpoint.quantisation.methods import UnreadMethod, scheme_of
 from adamk.checkpoint.quantisation.settings import KEY, Scheme, Storage, settings_in, settings_in_config
 from adamk.checkpoint.requested import requested_formats
+from adamk.checkpoint.tensors.accounting import match_tensors, refuse_packed
+from adamk.checkpoint.tensors.cache_scales import cache_scales
+from adamk.checkpoint.tensors.expert_layouts import cut_stored, routers_of, stored_names, unfused
+from adamk.checkpoint.tensors.headers import FLOATS, StoredTensor
+from adamk.checkpoint.tensors.lora import NEEDS_16_BITS, Adapter, open_adapter, text_folder
 from adamk.errors import InputError, listed
 from adamk.graph import Graph, Op
 from adamk.graph.heads import DraftHead

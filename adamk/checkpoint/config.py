@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from adamk.checkpoint.multimodal import levels, text_config
 from adamk.checkpoint.quantisation.settings import CONFIG_KEYS
+from adamk.checkpoint.tensors.multimodal import levels, text_config
 from adamk.errors import InputError
 
 # These say how the file was made or how to load it, never what the model computes. Some hold a path, and some make

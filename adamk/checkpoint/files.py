@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 from adamk.artifact.record import WeightFile
 from adamk.checkpoint.folder import Folder
-from adamk.checkpoint.headers import StoredTensor, plain_name
-from adamk.checkpoint.multimodal import text_names
+from adamk.checkpoint.tensors.headers import StoredTensor, plain_name
+from adamk.checkpoint.tensors.multimodal import text_names
 from adamk.errors import InputError
 
 _SINGLE = "model.safetensors"

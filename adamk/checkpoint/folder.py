@@ -14,7 +14,7 @@ from typing import Any
 
 from adamk.artifact.record import WeightFile
 from adamk.cache import recall, remember
-from adamk.checkpoint.headers import StoredTensor, parse_object, read_header
+from adamk.checkpoint.tensors.headers import StoredTensor, parse_object, read_header
 from adamk.errors import InputError
 
 _LFS_POINTER = b"version https://git-lfs"

@@ -6,10 +6,10 @@ from dataclasses import asdict
 from typing import Any
 
 from adamk.artifact.encoding import decode
-from adamk.checkpoint.experts import cut_stored, stacks_of, stored_names, unfused
 from adamk.checkpoint.files import some
-from adamk.checkpoint.headers import FLOATS, StoredTensor
 from adamk.checkpoint.quantisation.matrices import StoredStack
+from adamk.checkpoint.tensors.expert_layouts import cut_stored, stacks_of, stored_names, unfused
+from adamk.checkpoint.tensors.headers import FLOATS, StoredTensor
 from adamk.errors import InputError
 from adamk.graph import Graph
 from adamk.graph.heads import EMBEDDING, MTP, OFFSETS, DraftHead

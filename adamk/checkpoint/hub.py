@@ -14,7 +14,7 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from adamk.artifact.record import WeightFile
 from adamk.cache import recall, remember
 from adamk.checkpoint.folder import Folder
-from adamk.checkpoint.headers import StoredTensor, parse_header
+from adamk.checkpoint.tensors.headers import StoredTensor, parse_header
 from adamk.errors import InputError, UnavailableError
 
 

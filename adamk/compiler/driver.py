@@ -13,11 +13,11 @@ from adamk.artifact.record import Record
 from adamk.artifact.store import keep, open_artifact
 from adamk.cache import cache_folder
 from adamk.checkpoint import Checkpoint, open_checkpoint
-from adamk.checkpoint.adapter import adapter_of
 from adamk.checkpoint.bundling import with_weights
 from adamk.checkpoint.files import VOCABULARIES
 from adamk.checkpoint.folder import Folder
 from adamk.checkpoint.generation import sampling_notes
+from adamk.checkpoint.tensors.lora import adapter_of
 from adamk.compiler.build_cache import BuildCache
 from adamk.compiler.catalogues import catalogue_layers, open_catalogues, recorded, with_room_for_trees
 from adamk.compiler.draft import Draft, account_for_mtp, open_draft, with_lm_head, with_room_for

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
-from adamk.checkpoint.headers import FLOATS, StoredTensor
 from adamk.checkpoint.heads import head_of
+from adamk.checkpoint.tensors.headers import FLOATS, StoredTensor
 from adamk.errors import DoesNotFitError, UnavailableError
 from adamk.graph import cost
 from adamk.graph.codecs import ELEMENT_BYTES
@@ -26,7 +26,7 @@ from adamk.runtime.weights.heads import head_weights
 from adamk.runtime.weights.lossless import NO_ROOM, Copies, beside_weights, copies_within, pass_through_codec
 from adamk.runtime.weights.sources import OTHER_WAYS, FoundWeights, TokenizerSource, find_mtp, find_weights
 from adamk.runtime.weights.streaming import stream_weights
-from adamk.scheduling.window_size import WindowSize
+from adamk.scheduling.memory.window_size import WindowSize
 
 if TYPE_CHECKING:
     from adamk.runtime.ranks.group import RankGroup

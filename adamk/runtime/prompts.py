@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable, Sequence
 
 from adamk.artifact.artifact import Artifact
-from adamk.checkpoint.chat import chat_template_of
+from adamk.checkpoint.conversation.chat import chat_template_of
 from adamk.checkpoint.tokenizer import Tokenizer
 from adamk.errors import InputError
 from adamk.runtime.weights.sources import TokenizerSource

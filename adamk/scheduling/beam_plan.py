@@ -11,9 +11,9 @@ from sys import maxsize
 
 from adamk.artifact.artifact import Artifact
 from adamk.catalogue.tree import PrefixTree
+from adamk.scheduling.memory.window_size import WindowSize
 from adamk.scheduling.parameters import Beam, ParameterError
 from adamk.scheduling.routes import Routes
-from adamk.scheduling.window_size import WindowSize
 
 
 @dataclass(frozen=True)

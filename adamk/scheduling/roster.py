@@ -8,12 +8,12 @@ from itertools import takewhile
 from adamk.scheduling.beam_ranking import Ranking
 from adamk.scheduling.events import Admission
 from adamk.scheduling.limits import BatchLimit, rows_fit
-from adamk.scheduling.pages import PagePool
-from adamk.scheduling.prefixes import Prefixes
+from adamk.scheduling.memory.pages import PagePool
+from adamk.scheduling.memory.prefixes import Prefixes
+from adamk.scheduling.memory.snapshots import Snapshots
+from adamk.scheduling.memory.windows import Windows
 from adamk.scheduling.routes import Routes
 from adamk.scheduling.sequences import CheckedRequest, SequenceState
-from adamk.scheduling.snapshots import Snapshots
-from adamk.scheduling.windows import Windows
 
 
 class Roster:

@@ -13,20 +13,20 @@ from itertools import islice
 from math import isfinite
 
 from adamk.artifact.kernel import NOT_FINITE
-from adamk.scheduling import forecast
 from adamk.scheduling.beam_ranking import Candidate
 from adamk.scheduling.events import Admission, Event, FinishReason, Logprobs, Statistics
 from adamk.scheduling.limits import BatchLimit
+from adamk.scheduling.memory.pages import PagePool
+from adamk.scheduling.memory.snapshots import Snapshots
+from adamk.scheduling.memory.windows import Windows
 from adamk.scheduling.pacing import Pacer
-from adamk.scheduling.pages import PagePool
+from adamk.scheduling.prediction import forecast
 from adamk.scheduling.roster import Roster
 from adamk.scheduling.routes import Routes
 from adamk.scheduling.rows import SCORED_TOKENS, Row
 from adamk.scheduling.sequences import CheckedRequest, SequenceState
-from adamk.scheduling.snapshots import Snapshots
 from adamk.scheduling.speculation import Speculation
 from adamk.scheduling.steps import Step
-from adamk.scheduling.windows import Windows
 
 _NOT_FINITE = (
     "The logits for new token {} are not finite. Either the weights hold NaN or infinity, or a value overflowed: "

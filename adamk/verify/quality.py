@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
-from adamk.checkpoint.accounting import Stored, find_tensors, plain_experts, scheme_in
 from adamk.checkpoint.compare import require_same_model
 from adamk.checkpoint.config import canonical_config
 from adamk.checkpoint.folder import Folder
-from adamk.checkpoint.headers import StoredTensor
+from adamk.checkpoint.tensors.accounting import Stored, find_tensors, plain_experts, scheme_in
+from adamk.checkpoint.tensors.headers import StoredTensor
 from adamk.errors import InputError
 from adamk.graph import PACKED_COPY
 from adamk.graph.quantised import unquantised

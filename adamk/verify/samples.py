@@ -9,7 +9,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from adamk.checkpoint.chat import chat_template_of
+from adamk.checkpoint.conversation.chat import chat_template_of
 from adamk.checkpoint.tokenizer import Tokenizer
 from adamk.errors import InputError
 

@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from adamk.artifact.artifact import Artifact
 from adamk.capture.model import as_trained, with_usual_names, without_hub_kernels
-from adamk.checkpoint.interleaved import FUSED
+from adamk.checkpoint.tensors.interleaved import FUSED
 from adamk.errors import CheckError
 from adamk.graph import PACKED_COPY, Graph
 from adamk.graph.codecs.packing import unpack
@@ -290,7 +290,7 @@ def _fused_experts(weights: Mapping[str, Tensor]) -> dict[str, list[str]]:
 
 
 def _joined(parts: Sequence[Tensor], interleaved: bool) -> Tensor:
-    """checkpoint/interleaved.py describes that layout."""
+    """checkpoint/tensors/interleaved.py describes that layout."""
     if not parts[1:]:
         whole = parts[0]
     else:

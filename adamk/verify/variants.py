@@ -18,8 +18,8 @@ from adamk.measure.reference import distance, same_bits
 from adamk.runtime import Engine
 from adamk.runtime.page_copy import copy_pages
 from adamk.runtime.runner import ModelRunner
+from adamk.scheduling.memory.window_size import WindowSize
 from adamk.scheduling.rows import Row
-from adamk.scheduling.window_size import WindowSize
 from adamk.verify.logits import LogitsCheck
 from adamk.verify.upstream import Following, Upstream
 

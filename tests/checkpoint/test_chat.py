@@ -5,7 +5,7 @@ import random
 import pytest
 from tokenizers import AddedToken, normalizers
 
-from adamk.checkpoint.chat import ChatTemplate
+from adamk.checkpoint.conversation.chat import ChatTemplate
 from adamk.checkpoint.tokenizer import Tokenizer
 from adamk.errors import InputError
 from tests.checkpoint.samples import KINDS, sample_tokenizer

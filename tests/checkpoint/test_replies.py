@@ -7,11 +7,11 @@ from itertools import groupby, pairwise
 import pytest
 from huggingface_hub import hf_hub_download
 
-from adamk.checkpoint.chat import ChatTemplate
+from adamk.checkpoint.conversation.chat import ChatTemplate
+from adamk.checkpoint.conversation.replies import ReplyParser, Text
+from adamk.checkpoint.conversation.tool_calls import SPECIAL, Call
 from adamk.checkpoint.folder import Folder
-from adamk.checkpoint.replies import ReplyParser, Text
 from adamk.checkpoint.tokenizer import load_tokenizer
-from adamk.checkpoint.tool_calls import SPECIAL, Call
 from adamk.errors import InputError
 from tests.checkpoint.dialects import FAMILIES, SCHEMA, TOOL
 from tests.checkpoint.samples import sample_tokenizer

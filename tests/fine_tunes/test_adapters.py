@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import adamk
-from adamk.checkpoint.accounting import find_tensors
-from adamk.checkpoint.adapter import open_adapter
 from adamk.checkpoint.folder import Folder
+from adamk.checkpoint.tensors.accounting import find_tensors
+from adamk.checkpoint.tensors.lora import open_adapter
 from adamk.cli.main import main
 from adamk.errors import CheckError, InputError
 from adamk.passes.shard import sharding_of

@@ -11,9 +11,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import adamk
-from adamk.checkpoint.accounting import find_tensors
-from adamk.checkpoint.adapter import open_adapter
 from adamk.checkpoint.folder import Folder
+from adamk.checkpoint.tensors.accounting import find_tensors
+from adamk.checkpoint.tensors.lora import open_adapter
 from adamk.cli.main import main
 from adamk.errors import InputError
 from adamk.runtime.weights.streaming import stream_weights

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from adamk.checkpoint.accounting import find_tensors
-from adamk.checkpoint.adapter import open_adapter
 from adamk.checkpoint.folder import Folder
+from adamk.checkpoint.tensors.accounting import find_tensors
+from adamk.checkpoint.tensors.lora import open_adapter
 from adamk.runtime.weights.given import adopt_weights
 from adamk.runtime.weights.streaming import stream_weights
 from tests.checkpoint.samples import GRAPH, read, tensors, write_checkpoint

@@ -10,11 +10,11 @@ import pytest
 
 from adamk.config import gpu_presets
 from adamk.graph import cost
-from adamk.scheduling.capacity import capacity_of
-from adamk.scheduling.costs import KernelTime, PrefillCost, StepCost
-from adamk.scheduling.prefill_work import PrefillWork
-from adamk.scheduling.simulation import Replica, Run
-from adamk.scheduling.traffic import arrivals_of, at_percentile, context_needed, counted, filling, request_of
+from adamk.scheduling.prediction.capacity import capacity_of
+from adamk.scheduling.prediction.prefill_work import PrefillWork
+from adamk.scheduling.prediction.simulation import Replica, Run
+from adamk.scheduling.prediction.step_costs import KernelTime, PrefillCost, StepCost
+from adamk.scheduling.prediction.traffic import arrivals_of, at_percentile, context_needed, counted, filling, request_of
 from adamk.spec import Arrival, PrefillRates, RecordedTraffic, SloSpec
 from tests.graphs import decoder
 

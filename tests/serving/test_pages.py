@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from adamk.scheduling.pages import PagePool, page_keys
+from adamk.scheduling.memory.pages import PagePool, page_keys
 
 
 def test_a_key_stands_for_everything_up_to_its_pages_end():

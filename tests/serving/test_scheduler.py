@@ -12,12 +12,12 @@ import pytest
 
 from adamk.artifact.kernel import NOT_FINITE
 from adamk.config import gpu_presets
-from adamk.scheduling.costs import PrefillCost
 from adamk.scheduling.limits import BatchLimit
 from adamk.scheduling.loop import EngineLoop
+from adamk.scheduling.memory.pages import PagePool
 from adamk.scheduling.pacing import Pacer
-from adamk.scheduling.pages import PagePool
-from adamk.scheduling.prefill_work import PrefillWork
+from adamk.scheduling.prediction.prefill_work import PrefillWork
+from adamk.scheduling.prediction.step_costs import PrefillCost
 from adamk.scheduling.routes import Routes
 from adamk.scheduling.scheduler import Scheduler
 from adamk.scheduling.sequences import CheckedRequest

@@ -10,8 +10,8 @@ from adamk.passes.fuse import fuse
 from adamk.passes.search.costs import Costs, Timings
 from adamk.passes.search.simulate import Simulation
 from adamk.passes.smem import solve
-from adamk.scheduling.costs import PrefillCost
-from adamk.scheduling.prefill_work import PrefillWork
+from adamk.scheduling.prediction.prefill_work import PrefillWork
+from adamk.scheduling.prediction.step_costs import PrefillCost
 from adamk.spec import PrefillRates, Target
 from adamk.tune.measurements import Shape
 from adamk.tune.prefill import TimedPass, spans_up_to

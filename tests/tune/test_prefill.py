@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from adamk.artifact.store import open_artifact
-from adamk.scheduling.costs import PrefillCost
-from adamk.scheduling.prefill_work import PrefillWork
+from adamk.scheduling.prediction.prefill_work import PrefillWork
+from adamk.scheduling.prediction.step_costs import PrefillCost
 from adamk.spec import PrefillRates
 from adamk.tune import prefill
 from tests.bench.samples import write_artifact

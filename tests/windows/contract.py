@@ -12,8 +12,8 @@ from adamk.runtime.kv_cache import HeldWindow, PagedCache
 from adamk.runtime.serving.api import Beam
 from adamk.runtime.weights.given import random_weights
 from adamk.runtime.wide import WidePass
+from adamk.scheduling.memory.window_size import GONE
 from adamk.scheduling.rows import Row
-from adamk.scheduling.window_size import GONE
 from tests.graphs import decoder, two_shapes
 from tests.kernels.rig import Rig
 from tests.serving.beam_contract import GRID, assert_all_ranked

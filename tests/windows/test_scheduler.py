@@ -4,11 +4,11 @@ from random import Random
 
 import pytest
 
-from adamk.scheduling.pages import page_keys
+from adamk.scheduling.memory.pages import page_keys
+from adamk.scheduling.memory.window_size import GONE, WindowSize
+from adamk.scheduling.memory.windows import Windows
 from adamk.scheduling.scheduler import Scheduler
 from adamk.scheduling.sequences import CheckedRequest
-from adamk.scheduling.window_size import GONE, WindowSize
-from adamk.scheduling.windows import Windows
 from tests.serving import test_scheduler
 from tests.serving.test_scheduler import PAGE, Bench, continuation
 

@@ -10,9 +10,9 @@ from adamk.bench.served.client import serving
 from adamk.bench.served.traffic import Clients
 from adamk.passes.plan.serving import Server
 from adamk.runtime.weights.sources import TokenizerSource, find_weights
-from adamk.scheduling.capacity import Served, capacity_of
-from adamk.scheduling.costs import KernelTime
-from adamk.scheduling.traffic import arrivals_of, at_percentile, counted, filling, request_of
+from adamk.scheduling.prediction.capacity import Served, capacity_of
+from adamk.scheduling.prediction.step_costs import KernelTime
+from adamk.scheduling.prediction.traffic import arrivals_of, at_percentile, counted, filling, request_of
 from adamk.spec import Target
 
 _FEWEST = 20

@@ -9,7 +9,7 @@ from time import perf_counter
 
 from adamk.bench.served.client import connect
 from adamk.bench.served.rounds import Shape, body_of, timing_of
-from adamk.scheduling.traffic import Outcome, most_missed
+from adamk.scheduling.prediction.traffic import Outcome, most_missed
 from adamk.spec import Arrival
 
 _TOO_BUSY = 429

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from adamk.checkpoint.experts import routers_of, stored_names
-from adamk.checkpoint.headers import FLOATS, StoredTensor
 from adamk.checkpoint.quantisation.settings import OTHER_CHECKPOINT, Scheme, Storage
+from adamk.checkpoint.tensors.expert_layouts import routers_of, stored_names
+from adamk.checkpoint.tensors.headers import FLOATS, StoredTensor
 from adamk.errors import InputError
 from adamk.graph import Graph
 from adamk.graph.codecs import BLOCK_COLUMNS, ScaleType, WeightFormat

@@ -8,8 +8,8 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from adamk.checkpoint.multimodal import wrapped_name
 from adamk.checkpoint.quantisation.settings import OTHER_CHECKPOINT, Layout, Scheme, Settings, Storage
+from adamk.checkpoint.tensors.multimodal import wrapped_name
 from adamk.errors import InputError
 from adamk.graph.codecs import BLOCK_COLUMNS, MXFP4, NVFP4, WHOLE_ROW, Codes, ScaleType, WeightFormat
 from adamk.spec import DType

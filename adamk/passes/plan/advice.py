@@ -33,8 +33,8 @@ from adamk.passes.search.searcher import Searcher
 from adamk.passes.search.space import Space
 from adamk.passes.shard import shardings
 from adamk.passes.smem import solve
-from adamk.scheduling.costs import KernelTime
-from adamk.scheduling.traffic import context_needed
+from adamk.scheduling.prediction.step_costs import KernelTime
+from adamk.scheduling.prediction.traffic import context_needed
 from adamk.spec import GPU_COUNTS, SloSpec, Target
 
 _NEAR = 0.8

@@ -8,11 +8,11 @@ from adamk.graph import Graph, cost
 from adamk.graph.quantised import own_copies
 from adamk.ir.layout import MEASURED_ROWS, round_up
 from adamk.passes.search.costs import shipped_calibration
-from adamk.scheduling.costs import KernelTime, PrefillCost, StepCost, long_chunk
-from adamk.scheduling.prefill_work import PrefillWork
+from adamk.scheduling.memory.window_size import WindowSize
+from adamk.scheduling.prediction.prefill_work import PrefillWork
+from adamk.scheduling.prediction.step_costs import KernelTime, PrefillCost, StepCost, long_chunk
+from adamk.scheduling.prediction.traffic import context_needed, request_of
 from adamk.scheduling.rows import CHUNK_TOKENS
-from adamk.scheduling.traffic import context_needed, request_of
-from adamk.scheduling.window_size import WindowSize
 from adamk.spec import MOST_ROWS, GpuSpec, PrefillRates, SloSpec, Target
 
 GIB = 2**30

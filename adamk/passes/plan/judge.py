@@ -26,7 +26,7 @@ from adamk.passes.plan.plugins import with_plugins
 from adamk.passes.plan.reasons import reasons_for
 from adamk.passes.plan.serving import Server
 from adamk.passes.shard import require_sharded
-from adamk.scheduling.costs import KernelTime
+from adamk.scheduling.prediction.step_costs import KernelTime
 from adamk.spec import Deployment, GpuSpec, Target
 
 

@@ -10,8 +10,8 @@ from adamk.passes.plan.advice import Trial
 from adamk.passes.plan.estimates import limit_ms
 from adamk.passes.plan.packing import with_packable
 from adamk.passes.plan.serving import Server
-from adamk.scheduling.costs import StepCost
 from adamk.scheduling.limits import token_budget_ms
+from adamk.scheduling.prediction.step_costs import StepCost
 from adamk.spec import GpuSpec, SloSpec, Target
 
 _REQUESTS, _PRECISION = 200, 0.08

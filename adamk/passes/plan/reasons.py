@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from adamk.artifact.plan import Capacity, Latency, Memory
 from adamk.passes.plan.estimates import explain_misfit, holds_requests
-from adamk.scheduling.traffic import context_needed
+from adamk.scheduling.prediction.traffic import context_needed
 from adamk.spec import SloSpec, Target
 
 

@@ -9,11 +9,11 @@ from adamk.artifact.plan import Capacity, Latency
 from adamk.errors import DoesNotFitError
 from adamk.graph import Graph
 from adamk.passes.plan.estimates import latency_of, prefill_of
-from adamk.scheduling.capacity import capacity_of
-from adamk.scheduling.costs import KernelTime, StepCost
 from adamk.scheduling.limits import token_budget_ms
-from adamk.scheduling.simulation import Replica
-from adamk.scheduling.traffic import arrivals_of, at_percentile, counted, filling
+from adamk.scheduling.prediction.capacity import capacity_of
+from adamk.scheduling.prediction.simulation import Replica
+from adamk.scheduling.prediction.step_costs import KernelTime, StepCost
+from adamk.scheduling.prediction.traffic import arrivals_of, at_percentile, counted, filling
 from adamk.spec import Arrival, SloSpec, Target
 
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-from adamk.checkpoint.chat import ChatTemplate
-from adamk.checkpoint.dialect import Dialect
-from adamk.checkpoint.replies import ReplyFormat, Start
+from adamk.checkpoint.conversation.chat import ChatTemplate
+from adamk.checkpoint.conversation.chat_format import Dialect
+from adamk.checkpoint.conversation.replies import ReplyFormat, Start
+from adamk.checkpoint.conversation.tool_calls import Schemas
 from adamk.checkpoint.tokenizer import Tokenizer
-from adamk.checkpoint.tool_calls import Schemas
 from adamk.errors import InputError
 from adamk.runtime.http.problems import invalid, missing, unsupported
 from adamk.runtime.http.prompts import Encode

@@ -11,7 +11,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from adamk.checkpoint.argument_grammar import ArgumentGrammar
+from adamk.checkpoint.conversation.argument_grammar import ArgumentGrammar
 from adamk.checkpoint.tokenizer import Tokenizer
 from adamk.errors import InputError
 from adamk.runtime.http.grammar_trial import tried_lark

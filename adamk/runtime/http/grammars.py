@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic_core import from_json
 
-from adamk.checkpoint.argument_grammar import OwnSpelling, own_spelling
-from adamk.checkpoint.reply_grammar import ReplyGrammar
+from adamk.checkpoint.conversation.argument_grammar import OwnSpelling, own_spelling
+from adamk.checkpoint.conversation.reply_grammar import ReplyGrammar
 from adamk.runtime.http.chats import ReplyRules
 from adamk.runtime.http.problems import invalid, missing, unsupported
 from adamk.runtime.http.schema import MAX_SCHEMA_CHARACTERS, Body, ChatBody, Function, excess_of

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from adamk.catalogue.catalogue import ItemTree
-from adamk.checkpoint.replies import Part, ReplyParser
-from adamk.checkpoint.tool_calls import SPECIAL, Call
+from adamk.checkpoint.conversation.replies import Part, ReplyParser
+from adamk.checkpoint.conversation.tool_calls import SPECIAL, Call
 from adamk.runtime.detokenizer import Detokenizer, whole_texts
 from adamk.runtime.http.chats import ReplyRules
 from adamk.runtime.http.parsing import ParsedRequest

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import PydanticCustomError
 
-from adamk.checkpoint.tool_calls import NAME
+from adamk.checkpoint.conversation.tool_calls import NAME
 from adamk.runtime.http.problems import Problem
 from adamk.runtime.http.validation import List, Neutral, Object, or_text
 from adamk.runtime.serving.api import MAX_LOGPROBS

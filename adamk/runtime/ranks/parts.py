@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from adamk.checkpoint.headers import StoredTensor
+from adamk.checkpoint.tensors.headers import StoredTensor
 from adamk.graph import LAYER, Graph
 from adamk.graph.codecs import BLOCK_COLUMNS, WeightFormat
 from adamk.graph.codecs.packing import Quantised, pack, row_pieces, unpack, unpack_codes

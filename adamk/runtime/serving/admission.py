@@ -7,10 +7,10 @@ from functools import partial
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.plan import Plan
 from adamk.runtime.runner import ModelRunner
-from adamk.scheduling.costs import KernelTime, PrefillCost, StepCost, long_chunk
 from adamk.scheduling.limits import token_budget_ms
 from adamk.scheduling.pacing import Pacer
-from adamk.scheduling.prefill_work import PrefillWork
+from adamk.scheduling.prediction.prefill_work import PrefillWork
+from adamk.scheduling.prediction.step_costs import KernelTime, PrefillCost, StepCost, long_chunk
 from adamk.scheduling.routes import Routes
 from adamk.scheduling.rows import CHUNK_TOKENS, Row
 from adamk.scheduling.speculation import StepMs

@@ -28,17 +28,17 @@ from adamk.runtime.serving.launcher import Launcher
 from adamk.runtime.serving.service import Parts, ThreadedService
 from adamk.runtime.wide import wide_passes
 from adamk.scheduling.beam_plan import SearchPlanner
-from adamk.scheduling.costs import long_chunk
 from adamk.scheduling.limits import BatchLimit, batch_limit, describe
 from adamk.scheduling.loop import EngineLoop
-from adamk.scheduling.pages import PagePool
+from adamk.scheduling.memory.pages import PagePool
+from adamk.scheduling.memory.window_size import WindowSize
+from adamk.scheduling.memory.windows import Windows
+from adamk.scheduling.prediction.step_costs import long_chunk
 from adamk.scheduling.routes import Routes
 from adamk.scheduling.rows import CHUNK_TOKENS
 from adamk.scheduling.scheduler import Recurrence, Scheduler
 from adamk.scheduling.sequences import CheckedRequest
 from adamk.scheduling.speculation import Speculation
-from adamk.scheduling.window_size import WindowSize
-from adamk.scheduling.windows import Windows
 
 _PREFIX_ROOM = {"cuda": 3, "cpu": 1}
 """The most pages that are added for prefixes, as a multiple of what the batch needs."""

@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from adamk.checkpoint.experts import stacks_of, stored_names, unfused
 from adamk.checkpoint.files import some
-from adamk.checkpoint.interleaved import biased_stacks
-from adamk.checkpoint.multimodal import usual_name
+from adamk.checkpoint.tensors.expert_layouts import stacks_of, stored_names, unfused
+from adamk.checkpoint.tensors.interleaved import biased_stacks
+from adamk.checkpoint.tensors.multimodal import usual_name
 from adamk.errors import InputError
 from adamk.graph import PACKED_COPY, Graph
 from adamk.graph.codecs import WeightFormat

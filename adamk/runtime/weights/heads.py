@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from adamk.checkpoint.accounting import plain_experts
-from adamk.checkpoint.headers import StoredTensor
+from adamk.checkpoint.tensors.accounting import plain_experts
+from adamk.checkpoint.tensors.headers import StoredTensor
 from adamk.errors import InputError
 from adamk.graph import Graph
 from adamk.graph.heads import EMBEDDING, MODEL_NORM, OFFSETS, DraftHead

@@ -11,7 +11,7 @@ from adamk.graph import cost
 from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.graph.codecs.lossless_packing import PackedMatrix, pack, unpack
 from adamk.runtime.kv_cache import room_for_cache
-from adamk.scheduling.window_size import WindowSize
+from adamk.scheduling.memory.window_size import WindowSize
 
 Copies = Mapping[str, PackedMatrix]
 """By the name of the matrix."""

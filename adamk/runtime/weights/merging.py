@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from adamk.checkpoint.adapter import AdaptedTensor
-from adamk.checkpoint.headers import StoredTensor
+from adamk.checkpoint.tensors.headers import StoredTensor
+from adamk.checkpoint.tensors.lora import AdaptedTensor
 from adamk.errors import InputError
 
 _PIECE_NUMBERS = 1 << 22

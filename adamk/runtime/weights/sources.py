@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from adamk.artifact.artifact import Artifact
-from adamk.checkpoint.accounting import Stored, find_tensors, scheme_in
-from adamk.checkpoint.adapter import adapter_of, text_folder
 from adamk.checkpoint.checkpoint import end_tokens_in
 from adamk.checkpoint.compare import require_same_model
 from adamk.checkpoint.config import canonical_config
@@ -19,6 +17,8 @@ from adamk.checkpoint.generation import generation_notes
 from adamk.checkpoint.heads import has_mtp, head_of, match_head
 from adamk.checkpoint.hub import open_repository
 from adamk.checkpoint.quantisation.settings import SETTINGS_FILES
+from adamk.checkpoint.tensors.accounting import Stored, find_tensors, scheme_in
+from adamk.checkpoint.tensors.lora import adapter_of, text_folder
 from adamk.checkpoint.tokenizer import Tokenizer, load_tokenizer
 from adamk.errors import CheckError, InputError, UnavailableError
 from adamk.graph import Graph

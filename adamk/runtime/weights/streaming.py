@@ -10,11 +10,11 @@ from queue import SimpleQueue
 import torch
 from torch import Tensor
 
-from adamk.checkpoint.accounting import Stored, plain_experts
-from adamk.checkpoint.adapter import AdaptedTensor
 from adamk.checkpoint.folder import Folder
-from adamk.checkpoint.headers import TYPES, StoredTensor, StridedTensor
 from adamk.checkpoint.quantisation.matrices import StoredMatrix, StoredStack
+from adamk.checkpoint.tensors.accounting import Stored, plain_experts
+from adamk.checkpoint.tensors.headers import TYPES, StoredTensor, StridedTensor
+from adamk.checkpoint.tensors.lora import AdaptedTensor
 from adamk.errors import InputError
 from adamk.graph import Graph
 from adamk.graph.codecs import WeightFormat

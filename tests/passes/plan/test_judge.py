@@ -21,7 +21,7 @@ from adamk.passes.plan import Judge
 from adamk.passes.plan.estimates import latency_of, limit_ms
 from adamk.passes.search import Search
 from adamk.passes.smem import solve
-from adamk.scheduling.costs import KernelTime
+from adamk.scheduling.prediction.step_costs import KernelTime
 from adamk.spec import SloSpec, Target, Tuning
 from tests.graphs import decoder
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from uuid import uuid4
 
 from adamk.catalogue.catalogue import ItemTree
-from adamk.checkpoint.replies import Part, Text
-from adamk.checkpoint.tool_calls import Call
+from adamk.checkpoint.conversation.replies import Part, Text
+from adamk.checkpoint.conversation.tool_calls import Call
 from adamk.runtime.http.apis.encoder import Encoder, Json, encode, event
 from adamk.runtime.http.apis.logprobs import (
     IMPOSSIBLE,

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 from uuid import uuid4
 
-from adamk.checkpoint.replies import Text
-from adamk.checkpoint.tool_calls import Call
+from adamk.checkpoint.conversation.replies import Text
+from adamk.checkpoint.conversation.tool_calls import Call
 from adamk.runtime.http.parsing import ParsedRequest
 from adamk.runtime.http.pieces import Piece, Usage
 from adamk.runtime.http.problems import Problem

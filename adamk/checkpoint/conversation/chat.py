@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-from adamk.checkpoint.control_tokens import MARK, ControlTokens
-from adamk.checkpoint.dialect import Dialect, Message, Tool, probe_text
-from adamk.checkpoint.replies import ReplyFormat, Start
+from adamk.checkpoint.conversation.chat_format import Dialect, Message, Tool, probe_text
+from adamk.checkpoint.conversation.control_tokens import MARK, ControlTokens
+from adamk.checkpoint.conversation.replies import ReplyFormat, Start
 from adamk.checkpoint.tokenizer import Tokenizer, require_unicode
 from adamk.errors import InputError
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
-from adamk.checkpoint.headers import StoredTensor
-from adamk.checkpoint.interleaved import FUSED, deinterleaved
+from adamk.checkpoint.tensors.headers import StoredTensor
+from adamk.checkpoint.tensors.interleaved import FUSED, deinterleaved
 from adamk.errors import InputError
 from adamk.graph import Graph
 from adamk.graph.ops import ExpertProduct

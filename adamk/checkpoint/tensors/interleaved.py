@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from adamk.checkpoint.headers import TYPES, StoredTensor, StridedTensor
+from adamk.checkpoint.tensors.headers import TYPES, StoredTensor, StridedTensor
 from adamk.errors import InputError
 from adamk.graph import Graph
 from adamk.graph.codecs import MXFP4

@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
 
-from adamk.scheduling.costs import PrefillCost
 from adamk.scheduling.events import Event
 from adamk.scheduling.limits import QUEUED_REQUESTS, batch_limit
 from adamk.scheduling.loop import EngineLoop, Pending
+from adamk.scheduling.memory.pages import PagePool
 from adamk.scheduling.pacing import Pacer
-from adamk.scheduling.pages import PagePool
+from adamk.scheduling.prediction.step_costs import PrefillCost
+from adamk.scheduling.prediction.traffic import Outcome
 from adamk.scheduling.scheduler import Scheduler
 from adamk.scheduling.sequences import CheckedRequest, SequenceState
 from adamk.scheduling.speculation import StepMs
 from adamk.scheduling.steps import Step
-from adamk.scheduling.traffic import Outcome
 from adamk.spec import Arrival
 
 _END = 1

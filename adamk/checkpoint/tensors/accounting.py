@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from adamk.checkpoint.config import NOT_A_DRAFT
-from adamk.checkpoint.experts import cut_stored, stacks_of, stored_names, unfused
 from adamk.checkpoint.files import Files, choose_weight_files, some, stored_tensors
 from adamk.checkpoint.folder import Folder
-from adamk.checkpoint.headers import FLOATS, StoredTensor
 from adamk.checkpoint.quantisation.matrices import (
     FOR_ACTIVATIONS,
     StoredMatrix,
@@ -18,6 +16,8 @@ from adamk.checkpoint.quantisation.matrices import (
 )
 from adamk.checkpoint.quantisation.methods import scheme_of
 from adamk.checkpoint.quantisation.settings import KEY, OTHER_CHECKPOINT, Scheme, settings_in
+from adamk.checkpoint.tensors.expert_layouts import cut_stored, stacks_of, stored_names, unfused
+from adamk.checkpoint.tensors.headers import FLOATS, StoredTensor
 from adamk.errors import InputError
 from adamk.graph import PACKED_COPY, Graph
 from adamk.graph.codecs import WeightFormat

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from adamk.checkpoint.reply_grammar import literal
-from adamk.checkpoint.schema_branches import Branches, Schema, allows_anything
-from adamk.checkpoint.tool_calls import GEMMA, GEMMA_QUOTE, GLM, QWEN_XML, CallFormat, typed, types_of
+from adamk.checkpoint.conversation.reply_grammar import literal
+from adamk.checkpoint.conversation.schema_branches import Branches, Schema, allows_anything
+from adamk.checkpoint.conversation.tool_calls import GEMMA, GEMMA_QUOTE, GLM, QWEN_XML, CallFormat, typed, types_of
 
 _MOST_CHARACTERS = 2_000_000
 _ENFORCED = {

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from adamk.artifact.helpers import activation_bytes, attention_bytes
 from adamk.graph import Graph, cost
-from adamk.scheduling.prefill_work import PrefillWork, Span
+from adamk.scheduling.prediction.prefill_work import PrefillWork, Span
 from adamk.scheduling.rows import CHUNK_TOKENS, LONG_CHUNK_TOKENS, buckets_up_to
 from adamk.spec import MOST_ROWS, GpuSpec, PrefillRates
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from adamk.checkpoint.tool_calls import JSON_TYPES, target_of
+from adamk.checkpoint.conversation.tool_calls import JSON_TYPES, target_of
 
 Schema = Mapping[str, Any]
 KEYWORDS: Mapping[str, set[str]] = {

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal, NamedTuple, TypeVar
 
-from adamk.checkpoint.tool_calls import SPECIAL, Call, CallFormat, Schemas
+from adamk.checkpoint.conversation.tool_calls import SPECIAL, Call, CallFormat, Schemas
 
 T = TypeVar("T")
 Kind = Literal["reasoning", "text"]

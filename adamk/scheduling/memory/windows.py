@@ -7,9 +7,9 @@ can hold while it decodes, so it is never paused for these pages. A pass of pref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from adamk.scheduling.pages import PagePool
+from adamk.scheduling.memory.pages import PagePool
+from adamk.scheduling.memory.window_size import GONE, STEPS_IN_FLIGHT, WindowSize
 from adamk.scheduling.sequences import CheckedRequest, SequenceState
-from adamk.scheduling.window_size import GONE, STEPS_IN_FLIGHT, WindowSize
 
 
 @dataclass

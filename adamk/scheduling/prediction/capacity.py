@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from math import floor, log10, sqrt
 from typing import Protocol
 
-from adamk.scheduling.traffic import Outcome, allowed_misses
+from adamk.scheduling.prediction.traffic import Outcome, allowed_misses
 from adamk.spec import Arrival, SloSpec
 
 _BUSIEST = 0.95

@@ -9,8 +9,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from adamk.checkpoint.replies import CHANNELS, ReplyFormat, Start
-from adamk.checkpoint.tool_calls import (
+from adamk.checkpoint.conversation.replies import CHANNELS, ReplyFormat, Start
+from adamk.checkpoint.conversation.tool_calls import (
     GEMMA,
     GLM,
     HARMONY,

@@ -15,15 +15,15 @@ from adamk.artifact.artifact import Artifact
 from adamk.artifact.content import Blob, Content, OnDisk
 from adamk.artifact.manifest import ADAPTER
 from adamk.artifact.record import WeightFile
-from adamk.checkpoint.accounting import Stored, same_values
-from adamk.checkpoint.adapter_settings import MERGE_WITH_PEFT, LoraSettings
-from adamk.checkpoint.experts import stacks_of, stored_names
 from adamk.checkpoint.files import TEXT_FILES, TOKENIZER_FILES, VOCABULARIES, Files, is_hub_id, some
 from adamk.checkpoint.folder import Folder
-from adamk.checkpoint.headers import FLOATS, StoredTensor, plain_name
-from adamk.checkpoint.multimodal import text_names
 from adamk.checkpoint.quantisation.matrices import StoredMatrix, StoredStack
 from adamk.checkpoint.quantisation.settings import Settings
+from adamk.checkpoint.tensors.accounting import Stored, same_values
+from adamk.checkpoint.tensors.expert_layouts import stacks_of, stored_names
+from adamk.checkpoint.tensors.headers import FLOATS, StoredTensor, plain_name
+from adamk.checkpoint.tensors.lora_settings import MERGE_WITH_PEFT, LoraSettings
+from adamk.checkpoint.tensors.multimodal import text_names
 from adamk.errors import InputError
 from adamk.graph import PACKED_COPY, Graph
 from adamk.graph.quantised import HEAD

@@ -5,10 +5,10 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from adamk.checkpoint.control_tokens import MARK
-from adamk.checkpoint.replies import REASONING_FORMATS, ReasoningFormat
+from adamk.checkpoint.conversation.control_tokens import MARK
+from adamk.checkpoint.conversation.replies import REASONING_FORMATS, ReasoningFormat
+from adamk.checkpoint.conversation.tool_calls import CALL_FORMATS, HERMES, PHI, CallFormat
 from adamk.checkpoint.tokenizer import Tokenizer
-from adamk.checkpoint.tool_calls import CALL_FORMATS, HERMES, PHI, CallFormat
 from adamk.errors import InputError
 
 Message = Mapping[str, Any]

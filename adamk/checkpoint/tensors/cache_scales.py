@@ -5,7 +5,7 @@ import struct
 from collections.abc import Mapping
 
 from adamk.checkpoint.files import Files
-from adamk.checkpoint.headers import StoredTensor
+from adamk.checkpoint.tensors.headers import StoredTensor
 from adamk.errors import InputError
 
 # As compressed-tensors, ModelOpt and AutoFP8 name them.

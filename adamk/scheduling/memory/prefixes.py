@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from adamk.scheduling.pages import Conversations, PagePool, page_keys
+from adamk.scheduling.memory.pages import Conversations, PagePool, page_keys
+from adamk.scheduling.memory.snapshots import Snapshots
+from adamk.scheduling.memory.windows import Windows
 from adamk.scheduling.rows import Row
 from adamk.scheduling.sequences import SequenceState
-from adamk.scheduling.snapshots import Snapshots
-from adamk.scheduling.windows import Windows
 
 
 class Prefixes:

@@ -1,0 +1,1 @@
+"""What steps, requests and traffic are predicted to take. A plan and a server go by the same figures."""
