@@ -4,34 +4,13 @@ A kernel's one parameter is a struct of 64-bit fields. Indices are int32.
 """
 
 from dataclasses import dataclass, field
-from math import prod
 from typing import Literal, NamedTuple
-
-from adamk.graph import Graph, Op, cost
-from adamk.graph.codecs import ELEMENT_BYTES, RECORD_COLUMNS, SLAB_ROWS
 
 HELPERS = "helpers/helpers.json"
 HELPERS_CUBIN = "helpers/helpers.cubin"
 
 TILE_TOKENS = 16
 """The most in a `Tile`."""
-MOST_SCORES = 32 << 20
-"""That a scored layer holds at once."""
-SCORED_MULTIPLE = 8
-"""Of the keys in a scored layer's products, whose rows are then aligned."""
-CUDNN_QUERIES, CUDNN_PIECES = 1024, (16384, 8192, 4096)
-"""cuDNN is prepared for multiples of so many queries, and for so many unmasked keys."""
-RUN_TOKENS = 128
-"""FlashAttention's blocks take so many queries. Given runs of no more, it starts few blocks that have nothing to do."""
-SHORT_TOKENS, SHORT_KEYS = 256, 4096
-"""A pass of up to so many tokens has one more CUDA graph: for fresh prompts, or if it is scored, for so many keys."""
-FEW_TOKENS = (16, 64)
-"""The sizes of the product that unpacks as it reads. With 64, a block reads 32 bits of activations from L2 for each
-weight. Unpacking moves 36 through memory."""
-FUSED_BESIDE_A_COPY = 16
-"""Up to so many tokens, that product is quicker than a library's with the 16-bit copy."""
-EXPERT_TOKENS = (16, 48)
-"""The sizes of the same for an expert."""
 FRESH_CONTEXT = ("fresh_keys", "fresh_values")
 RUN_STOPS = 3
 """A run tells a recurrent op of one row of a pass. It has the index of the row's first token, and the place that its
@@ -39,11 +18,6 @@ state starts from, or -1 for zeros. So many stops follow, ascending: a count of 
 state after those. A count of 0 is no stop."""
 COUNTER_THREADS = 32
 STOPPED = "adamk stopped the engine, because a megakernel step failed."
-_PIECE_BYTES, _PIECE_ROWS = 128 << 20, 256
-_LARGEST_FLASH_HEAD = 256
-_FUSED_CHOICES, _FUSED_BESIDE_GROUPED = 128, 8
-_QUEUED_FLOPS = 3e11
-_GATHERED_BYTES = 256 << 20
 
 LaunchKind = Literal[
     "linear", "route", "expert_linear", "expert_sum", "all_reduce", "all_gather", "rows", "heads", "attention",
@@ -395,105 +369,3 @@ class HelperInfo:
     """The entry that takes `CounterArguments`."""
     beams: BeamKernels | None = field(default=None, metadata={"optional": True})
     """With `beam.width`."""
-
-
-def is_scored(attention: Op) -> bool:
-    """Whether prefill works its scores out in memory, because FlashAttention cannot compute it."""
-    return "cap" in attention.attrs or attention.attrs["head_dim"] > _LARGEST_FLASH_HEAD
-
-
-def uses_cudnn(tokens: int) -> bool:
-    """Whether so many queries are worth padding to a shape of cuDNN's, on a card where that is quicker."""
-    return tokens > CUDNN_QUERIES * 7 // 8
-
-
-def keys_worth_cudnn(graph: Graph) -> float:
-    """The fewest earlier keys for which a pass leaves its CUDA graph, whose shapes are fixed, to give them to cuDNN.
-
-    A layer must then take the device about as long as it takes the host to queue it.
-    """
-    width = max((op.width for op in graph.body if op.kind == "attention"), default=1)
-    return (_QUEUED_FLOPS / CUDNN_QUERIES - cost.prefill_flops(graph, 1) / graph.layers) / (4 * width)
-
-
-def cudnn_pieces(keys: int) -> tuple[int, ...]:
-    """As many of the keys as its shapes can cover."""
-    pieces: list[int] = []
-    for size in CUDNN_PIECES:
-        pieces += [size] * ((keys - sum(pieces)) // size)
-    return tuple(pieces)
-
-
-def groups_experts(compute_capability: str, dtype: str) -> bool:
-    """Anywhere else, PyTorch's grouped product is a loop that waits for the host to read the experts' counts."""
-    return (compute_capability, dtype) == ("9.0", "bf16")
-
-
-def fused_choices(grouped: bool) -> int:
-    """The most tokens of an expert, on average, for which the helper's product beats the library's."""
-    return _FUSED_BESIDE_GROUPED if grouped else _FUSED_CHOICES
-
-
-def gathered_tokens(graph: Graph, pass_tokens: int, rows: int, context: int) -> int:
-    """The most whose keys a pass gathers: those of one full row, or of more in half of a row's `activation_bytes`."""
-    room = min(activation_bytes(graph, context) // 2, _GATHERED_BYTES)
-    return max(context, min(rows * context, room // _gathered_token_bytes(graph)), pass_tokens)
-
-
-def activation_bytes(graph: Graph, tokens: int) -> int:
-    """A pass keeps up to four of the widest values alive."""
-    return 4 * tokens * cost.widest_value(graph) * ELEMENT_BYTES
-
-
-def attention_bytes(graph: Graph, pass_tokens: int, rows: int, context: int) -> int:
-    """What a pass holds while it attends: the gathered keys, any scores, and four values as wide as the queries."""
-    ops, keys = [op for op in graph.body if op.kind == "attention"], gathered_tokens(graph, pass_tokens, rows, context)
-    scores = max((min(op.attrs["heads"] * pass_tokens * keys, MOST_SCORES) for op in ops if is_scored(op)), default=0)
-    values = 4 * pass_tokens * max((op.width for op in ops), default=0)
-    padded = keys + CUDNN_QUERIES * uses_cudnn(pass_tokens)
-    return padded * _gathered_token_bytes(graph) + (3 * scores + values) * ELEMENT_BYTES
-
-
-def _gathered_token_bytes(graph: Graph) -> int:
-    return max((2 * it.heads * it.head_dim * ELEMENT_BYTES for it in graph.states.values()), default=1)
-
-
-def unpack_scratch_bytes(graph: Graph) -> int:
-    """The one buffer that prefill unpacks matrices into. One that is larger goes through it in pieces of rows."""
-    shapes = graph.tensors()
-
-    def rows(shape: tuple[int, ...]) -> int:
-        if len(shape) > 2:
-            return unpacked_experts(shape) * shape[1]
-        return min(-(-shape[0] // SLAB_ROWS) * SLAB_ROWS, unpacked_rows(shape[1]))
-
-    sizes = (rows(shape) * padded_columns(shape[-1]) for shape in map(shapes.__getitem__, graph.formats()))
-    return max(sizes, default=0) * ELEMENT_BYTES
-
-
-def unpacked_copies(graph: Graph, room: float) -> dict[str, int]:
-    """The bytes of the 16-bit copies that prefill keeps in so much room. It takes all matrices, and then all stacks."""
-    shapes, copies = graph.tensors(), dict[str, int]()
-
-    def size(*shape: int) -> int:
-        return -(-prod(shape[:-1]) // SLAB_ROWS) * SLAB_ROWS * padded_columns(shape[-1]) * ELEMENT_BYTES
-
-    for dimensions in (2, 3):
-        more = {name: size(*shapes[name]) for name in graph.formats() if len(shapes[name]) == dimensions}
-        copies |= more if sum((copies | more).values()) <= room else {}
-    return copies
-
-
-def unpacked_experts(stack: tuple[int, ...]) -> int:
-    """The most in a piece of a stack."""
-    experts, rows, columns = stack
-    return min(max(unpacked_rows(columns) // rows, 1), experts)
-
-
-def unpacked_rows(columns: int) -> int:
-    """The most rows in a piece: whole slabs, and whole tiles of the matrix product."""
-    return max(_PIECE_BYTES // (padded_columns(columns) * ELEMENT_BYTES * _PIECE_ROWS), 1) * _PIECE_ROWS
-
-
-def padded_columns(columns: int) -> int:
-    return -(-columns // RECORD_COLUMNS) * RECORD_COLUMNS

@@ -30,6 +30,7 @@ from adamk.runtime.serving.opening import (
     plain_scheduler,
     planned_pages,
     planner_of,
+    prefill_room,
     speculation_of,
 )
 from adamk.scheduling.loop import EngineLoop
@@ -93,8 +94,9 @@ class Engine:
         """What a user should know about this run, such as that the megakernel is not in use."""
         rows = artifact.largest_batch
         pages, on_gpu = planned_pages(artifact, rows), model.device.type == "cuda"
-        chunk_tokens = longest_pass(model, Options(), rows, pages) if on_gpu else Options.chunk_tokens
-        capacity = capacity_of(artifact, pages, rows, chunk_tokens)
+        room = prefill_room(model, rows, pages)
+        chunk_tokens = longest_pass(artifact, Options(), rows, room) if on_gpu else Options.chunk_tokens
+        capacity = capacity_of(artifact, pages, rows, chunk_tokens, room)
         # A CPU has no shapes to keep fixed, and gives transformers' bits if a prompt is one pass.
         if not (on_gpu or capacity.window_pages):
             capacity = replace(capacity, chunk_tokens=rows * artifact.max_context)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from math import inf
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
@@ -13,7 +14,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.helpers import unpacked_copies
 from adamk.artifact.kernel import KernelInfo
 from adamk.artifact.plan import Memory
 from adamk.errors import CheckError
@@ -27,6 +27,7 @@ from adamk.runtime.device.streams import upload
 from adamk.runtime.eager.interpreter import Collectives, InterpretedKernel, Interpreter
 from adamk.runtime.kv_cache import HeldWindow, Paged, PagedCache, room_for_cache
 from adamk.runtime.weights.lossless import Copies
+from adamk.scheduling.memory.workspace import unpacked_copies, workspace_in
 from adamk.scheduling.rows import Row
 from adamk.spec import MOST_ROWS
 
@@ -93,6 +94,8 @@ class Capacity:
     """Of recurrent state, for prefixes."""
     window_pages: int = 0
     """Of the layers that hold only their window, by `WindowSize.pool_pages`. With 0, they have `pages` too."""
+    room_bytes: float = inf
+    """For prefill to work in."""
 
 
 @dataclass(frozen=True)
@@ -282,7 +285,8 @@ def open_runner(
     if helpers and helpers.info.prefill:
         products = open_products(graph, artifact.plan.memory, weights, helpers)
         shape = capacity.chunk_tokens, capacity.rows, artifact.max_context
-        prefill = FusedPrefill(graph, weights, cache, helpers, *shape, collectives, products)
+        workspace = workspace_in(graph, *shape, capacity.room_bytes)
+        prefill = FusedPrefill(graph, weights, cache, helpers, *shape, collectives, products, workspace)
         if cuda_graphs:
             prefill.capture()
     choice = FusedChoice(helpers) if helpers and helpers.info.beams else None

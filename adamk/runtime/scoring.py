@@ -6,11 +6,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from adamk.runtime.device.attention import Form
 from adamk.runtime.device.prefill import FusedPrefill
 from adamk.runtime.eager.batch import Batch
 from adamk.runtime.eager.interpreter import Collectives, Interpreter
 from adamk.runtime.runner import ModelRunner
+from adamk.scheduling.memory.workspace import workspace_in
+from adamk.scheduling.prefill_routes import Form, Sharing
 from adamk.scheduling.rows import SCORED_TOKENS, Row
 
 
@@ -32,7 +33,8 @@ class PromptScorer:
         if not (helpers and helpers.info.prefill):
             return _InterpretedScores(artifact.graph, self._weights, cache, self._collectives)
         rest = SCORED_TOKENS, SCORED_TOKENS, artifact.max_context, self._collectives, self._runner.products
-        return FusedScores(artifact.graph, self._weights, cache, helpers, *rest)
+        workspace = workspace_in(artifact.graph, SCORED_TOKENS, 1, artifact.max_context)
+        return FusedScores(artifact.graph, self._weights, cache, helpers, *rest, workspace)
 
 
 class FusedScores(FusedPrefill):
@@ -42,8 +44,8 @@ class FusedScores(FusedPrefill):
         super().forward(rows)
         return self._logits[: self._tokens]
 
-    def _describe(self, rows: Sequence[Row]) -> tuple[int, Form]:
-        shape = super()._describe(rows)
+    def _describe(self, rows: Sequence[Row], sharing: Sharing) -> tuple[int, Form]:
+        shape = super()._describe(rows, sharing)
         torch.arange(self._tokens, out=self._words["last"][: self._tokens])
         return shape
 

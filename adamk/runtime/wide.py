@@ -8,7 +8,6 @@ from torch import Tensor
 
 from adamk.artifact.helpers import TILE_TOKENS, Launch, Tile
 from adamk.graph import CARRIED, Graph
-from adamk.runtime.device.attention import Form
 from adamk.runtime.device.helper_kernels import Helpers
 from adamk.runtime.device.megakernel import Tree, check_inputs
 from adamk.runtime.device.prefill import FusedPass
@@ -16,6 +15,7 @@ from adamk.runtime.device.products import Products
 from adamk.runtime.eager.interpreter import Collectives
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.runner import Kernel, ModelRunner, bind_kernel
+from adamk.scheduling.prefill_routes import Form
 from adamk.scheduling.rows import buckets_up_to
 from adamk.spec import MOST_ROWS
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
-from adamk.scheduling.prediction.prefill_work import Span
 from adamk.scheduling.prediction.reply_lengths import Replies
 from adamk.scheduling.prediction.step_costs import PrefillCost
+from adamk.scheduling.prefill_routes import Span
 from adamk.scheduling.sequences import SequenceState
 from adamk.scheduling.speculation import StepMs
 from adamk.scheduling.steps import Step

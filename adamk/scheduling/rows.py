@@ -7,8 +7,6 @@ CHUNK_TOKENS = 1024
 """The most in a pass of prefill, unless the operator says otherwise."""
 LONG_CHUNK_TOKENS = 4096
 """The same for one long prompt, while nothing decodes."""
-GRAPHED_TOKENS = 1024
-"""The most in a pass that a CUDA graph holds."""
 SCORED_TOKENS = 128
 """The most in a pass that scores a prompt. Memory holds the logits of so many, however long the prompt is."""
 

@@ -15,8 +15,9 @@ from adamk.config import load_deployment
 from adamk.measure.local import build_in_cache
 from adamk.runtime.model import open_model
 from adamk.runtime.runner import Capacity
-from adamk.scheduling.prediction.prefill_work import PrefillWork, Span
+from adamk.scheduling.prediction.prefill_work import PrefillWork
 from adamk.scheduling.prediction.step_costs import PrefillCost
+from adamk.scheduling.prefill_routes import Span
 from adamk.scheduling.rows import LONG_CHUNK_TOKENS, Row, buckets_up_to
 from adamk.spec import BatchSpec, BeamSpec, Deployment, GpuSpec, PrefillRates, SearchSpec, SloSpec, SpeculationSpec
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from itertools import cycle
+from math import inf
 from types import SimpleNamespace
 
 import torch
@@ -20,6 +21,7 @@ from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.serving.sampler import Sampler
 from adamk.runtime.weights.dtypes import torch_dtype
 from adamk.runtime.weights.given import random_weights
+from adamk.scheduling.memory.workspace import workspace_in
 from adamk.scheduling.rows import Row
 from adamk.scheduling.sequences import CheckedRequest, SequenceState
 from tests.emulator import EmulatedLauncher, compile_for_host
@@ -122,7 +124,9 @@ class PrefillRig:
 
     ROWS = 3
 
-    def __init__(self, graph, device, helpers, context, page_tokens=16, graphed=False, unpacked=False, chunk=None):
+    def __init__(
+        self, graph, device, helpers, context, page_tokens=16, graphed=False, unpacked=False, chunk=None, room=inf
+    ):
         generator = torch.Generator().manual_seed(0)
         width = -(-context // page_tokens)
         pages = self.ROWS * width + 2
@@ -135,7 +139,8 @@ class PrefillRig:
             for pool in pools_of(cache):
                 pool.fill_(torch.nan)
         fused, plain, exact = self.caches
-        self.fused = FusedPrefill(graph, weights, fused, helpers, chunk or context, self.ROWS, context)
+        sizes = chunk or context, self.ROWS, context
+        self.fused = FusedPrefill(graph, weights, fused, helpers, *sizes, workspace=workspace_in(graph, *sizes, room))
         if unpacked:
             self.fused.products.keep_unpacked(weights, graph.formats())
         if graphed:

@@ -5,9 +5,10 @@ from functools import cache
 import pytest
 import torch
 
-from adamk.artifact import helpers
 from adamk.graph.ops.expert_products import route
 from adamk.runtime.device import prefill
+from adamk.scheduling import prefill_routes
+from adamk.scheduling.memory import workspace
 from adamk.scheduling.rows import Row
 from tests.gemma4 import gemma4
 from tests.gpt_oss import like_gpt_oss
@@ -34,9 +35,9 @@ def helpers_of(case):
 @pytest.mark.parametrize("case", GRAPHS)
 def test_prefill_matches_float32(case, monkeypatch):
     """The first pass is short enough for the helper's product, and only it can be in a CUDA graph."""
-    monkeypatch.setattr(helpers, "_PIECE_BYTES", 1)
-    monkeypatch.setattr(helpers, "_FUSED_CHOICES", 16)
-    assert helpers.unpacked_experts((3, 128, 72)) == 2
+    monkeypatch.setattr(workspace, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(prefill_routes, "_FUSED_CHOICES", 16)
+    assert workspace.unpacked_experts((3, 128, 72)) == 2
     assert {"route", "expert_linear", "expert_sum"} <= {step.kind for step in helpers_of(case).info.prefill.body}
     rig = PrefillRig(GRAPHS[case], "cpu", helpers_of(case), 80)
     assert [rig.fused.products.waits_for_host(tokens) for tokens in (16, 32)] == [False, True]
@@ -46,7 +47,7 @@ def test_prefill_matches_float32(case, monkeypatch):
 
 
 def test_unpacked_stacks_serve_a_long_pass(monkeypatch):
-    monkeypatch.setattr(helpers, "_FUSED_CHOICES", 16)
+    monkeypatch.setattr(prefill_routes, "_FUSED_CHOICES", 16)
     rig = PrefillRig(GRAPHS["gpt-oss"], "cpu", helpers_of("gpt-oss"), 80, unpacked=True)
     rig.fused.products.unpack = None
     rig.assert_matches([17, 3])

@@ -5,9 +5,10 @@ from functools import cache
 import pytest
 import torch
 
-from adamk.artifact import helpers
 from adamk.runtime.device import attention, library
-from adamk.runtime.device.attention import Form
+from adamk.scheduling import prefill_routes
+from adamk.scheduling.memory import workspace
+from adamk.scheduling.prefill_routes import Form
 from tests.graphs import decoder, packed
 from tests.serving import helper_cases as cases
 from tests.serving import library_stand_in
@@ -43,14 +44,12 @@ def test_prefill_matches_float32(case):
 @pytest.mark.parametrize(("case", "cudnn"), [("an FP8 cache", False), ("4-bit floats, sinks", True)])
 def test_a_shared_start_is_attended_to_apart(case, cudnn, monkeypatch):
     """Each case also has a window, which shares nothing. The last two passes are shared by two rows of three."""
-    for module in (helpers, attention):
-        monkeypatch.setattr(module, "CUDNN_QUERIES", 8)
-        monkeypatch.setattr(module, "CUDNN_PIECES", (16, 8))
-    monkeypatch.setattr(helpers, "_QUEUED_FLOPS", 0)
-    monkeypatch.setattr(attention, "_FEWEST_SHARED", 16)
-    monkeypatch.setattr(attention, "SHORT_TOKENS", 0)
-    monkeypatch.setattr(attention, "RUN_TOKENS", 8)
-    monkeypatch.setattr(library, "gains_by_cudnn", lambda device: cudnn)
+    sizes = {"CUDNN_QUERIES": 8, "CUDNN_PIECES": (16, 8), "FEWEST_SHARED": 16, "RUN_TOKENS": 8}
+    for name, size in (sizes | {"_QUEUED_FLOPS": 0, "_SHORT_TOKENS": 0}).items():
+        for module in (prefill_routes, workspace, attention):
+            if hasattr(module, name):
+                monkeypatch.setattr(module, name, size)
+    monkeypatch.setattr(library, "has_cudnn", lambda device: cudnn)
     rig = PrefillRig(cases.PREFILLS[case][0], "cpu", helpers_of(case), 80)
     for counts in ([24], [11], [9]):
         rig.assert_matches(counts)
@@ -76,18 +75,26 @@ def test_cudnn_is_not_used_if_it_fails_or_disagrees(monkeypatch):
         assert not library.prepare_cudnn(*given)
 
 
-def test_rows_with_more_keys_than_can_be_gathered_take_several_passes(monkeypatch):
+def test_rows_with_more_keys_than_can_be_gathered_take_several_passes():
     case = "Mamba-2 and a norm in groups"
-    monkeypatch.setattr(helpers, "_GATHERED_BYTES", 1)
-    rig = PrefillRig(cases.PREFILLS[case][0], "cpu", helpers_of(case), 40)
+    rig = PrefillRig(cases.PREFILLS[case][0], "cpu", helpers_of(case), 40, room=0)
     rig.assert_matches([19, 18, 3])
     rig.assert_matches([4, 5, 2])
     assert len(rig.forms) == 3
 
 
+def test_a_pass_with_no_room_to_spare_holds_one_rows_keys_and_one_querys_scores():
+    case = "soft caps, two ropes"
+    rig = PrefillRig(cases.PREFILLS[case][0], "cpu", helpers_of(case), 24, chunk=12, room=0)
+    for counts in ([12], [7, 5], [5, 2, 1]):
+        rig.assert_matches(counts)
+        assert all((q.stop - q.start) * (k.stop - k.start) <= 32 for q, k in rig.fused._attention._views[0].rectangles)
+    assert [form.scored_keys for form in rig.forms] == [None] * 4
+
+
 def test_scores_that_outgrow_their_memory_are_worked_out_in_rectangles(monkeypatch):
     case = "soft caps, two ropes"
-    monkeypatch.setattr(attention, "MOST_SCORES", 4 * 16 * 16)
+    monkeypatch.setattr(workspace, "_MOST_SCORES", 4 * 16 * 16)
     rig = PrefillRig(cases.PREFILLS[case][0], "cpu", helpers_of(case), 80)
     for counts in ([9, 7], [21, 0, 3], [2, 1, 1]):
         rig.assert_matches(counts)
@@ -141,9 +148,9 @@ def test_a_product_of_few_tokens_takes_rows_longer_than_its_warps():
 
 def test_a_matrix_larger_than_the_buffer_goes_in_pieces(monkeypatch):
     graph = cases.PACKED["packed, fp16"]
-    monkeypatch.setattr(helpers, "_PIECE_BYTES", 1)
-    monkeypatch.setattr(helpers, "_PIECE_ROWS", 56)
-    assert helpers.unpack_scratch_bytes(graph) == 56 * 384 * 2
+    monkeypatch.setattr(workspace, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(workspace, "_PIECE_ROWS", 56)
+    assert workspace.unpack_scratch_bytes(graph) == 56 * 384 * 2
     PrefillRig(graph, "cpu", helpers_of("packed, fp16"), 80).assert_matches([60, 7])
 
 

@@ -6,12 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from adamk.artifact.helpers import HELPERS_CUBIN, unpack_scratch_bytes
+from adamk.artifact.helpers import HELPERS_CUBIN
 from adamk.artifact.store import open_artifact
 from adamk.graph import Op
 from adamk.passes.helpers import Helpers
 from adamk.passes.helpers.build import generate
 from adamk.runtime.device.helper_kernels import read_helper_info
+from adamk.scheduling.memory.workspace import unpack_scratch_bytes
 from adamk.scheduling.rows import buckets_up_to
 from tests.artifact.samples import sample_bundle, write_sample
 from tests.graphs import decoder

@@ -1,19 +1,20 @@
 """What prefill takes of the spare memory: in the plan, and on a host."""
 
 from dataclasses import replace
+from random import Random
 from types import SimpleNamespace
 
 import pytest
 
-from adamk.artifact.helpers import activation_bytes, attention_bytes, unpacked_copies
 from adamk.passes.plan.estimates import memory_of, prefill_of
 from adamk.runtime import runner
 from adamk.runtime.serving import opening
 from adamk.runtime.serving.api import Options
 from adamk.runtime.weights.given import random_weights
+from adamk.scheduling.memory.workspace import pass_bytes, pass_tokens, planned_bytes, unpacked_copies, workspace_in
 from adamk.spec import PrefillRates
-from tests.graphs import decoder, mixture, packed
-from tests.passes.shapes import LLAMA_7B, target
+from tests.graphs import decoder, mixture, packed, sandwiched
+from tests.passes.shapes import target
 from tests.serving.helper_cases import PACKED
 from tests.serving.test_helper_kernels import helpers_of
 
@@ -44,33 +45,43 @@ def test_experts_get_copies_last_and_a_plans_bytes_name_the_same_copies():
     assert all(unpacked_copies(graph, sum(copies.values())) == copies for copies in (every, fewer))
 
 
-@pytest.mark.parametrize("graph", [QWEN3_8B, LLAMA_7B], ids=["grouped heads", "a KV head for each"])
-def test_gathering_keys_needs_no_more_than_activations_were_given(graph):
-    for rows, context in ((1, 16), (64, 512), (8, 4096), (64, 32768)):
-        assert attention_bytes(graph, min(context, 512), rows, context) <= activation_bytes(graph, context)
+@pytest.mark.parametrize("seed", range(4))
+def test_passes_fit_whatever_room_there_is_and_more_room_never_shrinks_them(seed):
+    random = Random(seed)
+    heads = random.choice((4, 32))
+    plain = decoder(1024, random.choice((1024, 8192)), heads, heads // random.choice((1, 4)), 128, 2, 1000)
+    for graph in (plain, sandwiched(plain), mixture(plain, experts=8, top=2)):
+        for _ in range(10):
+            rows, context, earlier = random.randint(1, 64), int(2 ** random.uniform(1, 16)), 0
+            for room in (planned_bytes(graph, context) + spare for spare in (0, 2**22, 2**26, 2**33)):
+                it = workspace_in(graph, pass_tokens(graph, rows, context, room), rows, context, room)
+                assert 2 * pass_bytes(graph, it) <= room and it.keys >= context and it.tokens >= earlier
+                earlier = it.tokens
+            assert it == workspace_in(graph, it.tokens, rows, context) and it.tokens >= min(rows * context, 1024)
 
 
 def test_a_plan_counts_on_long_passes_only_where_there_is_room():
-    costs = [prefill_of(QWEN3_8B, with_spare(QWEN3_8B, spare), PrefillRates()) for spare in (GIB, 2 * GIB)]
-    assert [(it.chunk_tokens, it.long_tokens) for it in costs] == [(1024, 1024), (1024, 4096)]
+    costs = [prefill_of(QWEN3_8B, with_spare(QWEN3_8B, spare, 4096), PrefillRates()) for spare in (0, 2 * GIB)]
+    costs += [prefill_of(QWEN3_8B, with_spare(QWEN3_8B, spare, 1024), PrefillRates()) for spare in (0, GIB)]
+    assert [(it.chunk_tokens, it.long_tokens) for it in costs] == [(1024, 1024), (1024, 4096), (512, 512), (1024, 1024)]
 
 
 @pytest.mark.parametrize(
     ("options", "free_bytes", "tokens"),
     [
         ({}, 9 * GIB, 4096),
-        ({}, 2 * GIB, 1024),
+        ({}, 3 * GIB // 2, 1024),
         ({"chunk_tokens": 256}, 9 * GIB, 256),
-        ({"chunk_tokens": 256, "long_chunk_tokens": 9000}, 0, 8192),
+        ({"chunk_tokens": 256, "long_chunk_tokens": 9000}, 0, 4096),
         ({"long_chunk_tokens": 16}, 9 * GIB, 1024),
     ],
 )
 def test_a_server_takes_long_passes_where_its_card_has_room_or_it_is_told_to(options, free_bytes, tokens, monkeypatch):
-    plan = SimpleNamespace(memory=memory_of(QWEN3_8B, with_spare(QWEN3_8B, 9 * GIB)))
-    artifact, device = SimpleNamespace(graph=QWEN3_8B, max_context=8192, plan=plan), SimpleNamespace(type="cuda")
+    plan = SimpleNamespace(memory=memory_of(QWEN3_8B, with_spare(QWEN3_8B, 9 * GIB, 4096)))
+    artifact, device = SimpleNamespace(graph=QWEN3_8B, max_context=4096, plan=plan), SimpleNamespace(type="cuda")
     monkeypatch.setattr(opening, "room_for_cache", lambda _: (free_bytes, free_bytes))
     model = SimpleNamespace(artifact=artifact, device=device, group=None, cache_bytes=lambda pages, *_: pages << 20)
-    assert opening.longest_pass(model, Options(**options), rows=4, pages=256) == tokens
+    assert opening.longest_pass(artifact, Options(**options), 4, opening.prefill_room(model, 4, pages=256)) == tokens
 
 
 @pytest.mark.parametrize("lacking", [0, 1])

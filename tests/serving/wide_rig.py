@@ -9,7 +9,6 @@ import torch
 
 from adamk.artifact.kernel import NOT_FINITE
 from adamk.catalogue.tree import PrefixTree
-from adamk.runtime.device.attention import Form
 from adamk.runtime.device.beam_choice import FusedChoice
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
@@ -20,6 +19,7 @@ from adamk.runtime.serving.beam.frontier import Frontier, candidates_of
 from adamk.runtime.weights.given import random_weights
 from adamk.runtime.wide import WidePass
 from adamk.scheduling.beam_plan import SearchPlan
+from adamk.scheduling.prefill_routes import Form
 from adamk.scheduling.rows import Row, buckets_up_to
 from adamk.scheduling.sequences import CheckedRequest
 from tests.serving.helper_rig import PrefillRig, assert_as_close_as_pytorch, pools_of

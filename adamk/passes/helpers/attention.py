@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from adamk.artifact.helpers import GatherArguments, JoinArguments, Launch, WeighArguments, is_scored
+from adamk.artifact.helpers import GatherArguments, JoinArguments, Launch, WeighArguments
 from adamk.graph import Op
 from adamk.passes.codegen.symbols import Tables, block, constants, optional_real, real
 from adamk.passes.helpers.source import REDUCTION_BYTES, Source, kernel
+from adamk.scheduling.prefill_routes import is_scored
 
 _THREADS = 256
 

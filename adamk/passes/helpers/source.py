@@ -4,8 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from adamk.artifact.helpers import (
-    EXPERT_TOKENS,
-    FEW_TOKENS,
     ExpertArguments,
     ExpertKernel,
     Launch,
@@ -19,6 +17,7 @@ from adamk.graph.codecs import SLAB_ROWS, WeightFormat
 from adamk.graph.ops import ExpertProduct
 from adamk.ir.layout import LANES
 from adamk.passes.codegen.symbols import block
+from adamk.scheduling.prefill_routes import EXPERT_TOKENS, FEW_TOKENS
 
 REDUCTION_BYTES = 256
 """The shared memory of block_reduce.cuh: 8 bytes for each of 32 warps."""

@@ -2,15 +2,22 @@
 
 from collections.abc import Collection, Sequence
 
-from adamk.artifact.helpers import TILE_TOKENS, activation_bytes, attention_bytes, unpack_scratch_bytes, unpacked_copies
+from adamk.artifact.helpers import TILE_TOKENS
 from adamk.artifact.plan import Latency, Memory, PrefillBasis, Time, Verdict
 from adamk.graph import Graph, cost
 from adamk.graph.quantised import own_copies
 from adamk.ir.layout import MEASURED_ROWS, round_up
 from adamk.passes.search.costs import shipped_calibration
 from adamk.scheduling.memory.window_size import WindowSize
+from adamk.scheduling.memory.workspace import (
+    pass_tokens,
+    planned_bytes,
+    room_bytes,
+    unpack_scratch_bytes,
+    unpacked_copies,
+)
 from adamk.scheduling.prediction.prefill_work import PrefillWork
-from adamk.scheduling.prediction.step_costs import KernelTime, PrefillCost, StepCost, long_chunk
+from adamk.scheduling.prediction.step_costs import KernelTime, PrefillCost, StepCost
 from adamk.scheduling.prediction.traffic import context_needed, request_of
 from adamk.scheduling.rows import CHUNK_TOKENS
 from adamk.spec import MOST_ROWS, GpuSpec, PrefillRates, SloSpec, Target
@@ -35,8 +42,7 @@ def memory_of(graph: Graph, target: Target) -> Memory:
     batch, context = target.batch_sizes[-1], target.max_context
     held = (1, target.cache_tokens) if target.cache_tokens else (batch, context)
     weights, cache = cost.weight_bytes(graph), cost.cache_bytes(graph, *held, target.page_tokens)
-    attending = attention_bytes(graph, min(CHUNK_TOKENS, context), batch, context)
-    working = CONTEXT_BYTES + max(activation_bytes(graph, context), attending)
+    working = CONTEXT_BYTES + planned_bytes(graph, context)
     working += unpack_scratch_bytes(graph) + NCCL_BYTES * (graph.ranks > 1)
     beam_tokens = 0 if target.cache_tokens else target.beam_pages * target.page_tokens
     if width := target.beam_width:
@@ -58,10 +64,12 @@ def memory_of(graph: Graph, target: Target) -> Memory:
 
 def prefill_of(graph: Graph, target: Target, rates: PrefillRates) -> PrefillCost:
     """With a server's default chunks."""
-    memory, most = memory_of(graph, target), max(target.batch_sizes[-1] * target.max_context, target.beam_width or 0)
-    chunks = CHUNK_TOKENS, long_chunk(graph, target.max_context, memory.spare_bytes)
-    work = PrefillWork(graph, target.gpu, memory.unpacked_bytes, target.max_context)
-    return PrefillCost(work, rates, *(min(it, most) for it in chunks))
+    memory, rows, context = memory_of(graph, target), target.batch_sizes[-1], target.max_context
+    tokens = pass_tokens(graph, rows, context, room := room_bytes(graph, context, memory.spare_bytes))
+    work = PrefillWork(graph, target.gpu, memory.unpacked_bytes, context, tokens, rows, room)
+    # A wide pass of beams may be larger than any pass of prompts.
+    chunk = max(min(CHUNK_TOKENS, tokens), target.beam_width or 0)
+    return PrefillCost(work, rates, chunk, tokens)
 
 
 def explain_misfit(memory: Memory, target: Target) -> str:

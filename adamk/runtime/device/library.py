@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from adamk.scheduling.prefill_routes import gains_by_cudnn
+
 _LARGEST_DISTANCE = 0.02
 
 
@@ -52,8 +54,13 @@ def by_cudnn(q: Tensor, k: Tensor, v: Tensor, scale: float, masked: bool = False
     return Attended(found[0][0].transpose(0, 1).contiguous(), found[1].reshape(q.shape[1], len(q)).contiguous())
 
 
-def gains_by_cudnn(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.backends.cudnn.enabled and torch.cuda.get_device_capability(device) >= (9, 0)
+def capability_of(device: torch.device) -> str:
+    """A CPU has "0.0"."""
+    return "{}.{}".format(*torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0))
+
+
+def has_cudnn(device: torch.device) -> bool:
+    return torch.backends.cudnn.enabled and gains_by_cudnn(capability_of(device))
 
 
 def prepare_cudnn(q: Tensor, k: Tensor, shapes: Iterable[tuple[int, int, bool]]) -> bool:

@@ -1,8 +1,8 @@
 """Prefill in fixed shapes: PyTorch's matrix products and attention, between the artifact's helper kernels.
 
 A pass holds any rows, end to end, padded to a bucket of tokens. All else that differs between passes is read on the
-device. So a few CUDA graphs for each bucket serve every mix of prompts, chunks and reused prefixes. A long pass has
-none, as it takes the device much longer than it takes the host to queue it.
+device. So a few CUDA graphs for each bucket serve every mix of prompts, chunks and reused prefixes. A long pass of a
+large model has none, as it takes the device much longer than it takes the host to queue it.
 """
 
 from abc import ABC, abstractmethod
@@ -20,14 +20,16 @@ from torch import Tensor
 from adamk.artifact.helpers import FRESH_CONTEXT, RUN_STOPS, Launch, Prefill
 from adamk.graph import CARRIED, LAYER, Graph
 from adamk.graph.ops.expert_products import Sorting, route, sort_choices, weighted_sum
-from adamk.runtime.device.attention import Form, GatheredAttention, StoredAttention, layer_context, pages_of
+from adamk.runtime.device.attention import GatheredAttention, StoredAttention, layer_context, pages_of
 from adamk.runtime.device.helper_kernels import Helpers
 from adamk.runtime.device.products import Linear, Products
 from adamk.runtime.device.streams import Run, Words, captured
 from adamk.runtime.eager.interpreter import Collectives
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.weights.dtypes import torch_dtype
-from adamk.scheduling.rows import GRAPHED_TOKENS, Row, buckets_up_to
+from adamk.scheduling.memory.workspace import workspace_in
+from adamk.scheduling.prefill_routes import Form, Sharing, Workspace
+from adamk.scheduling.rows import Row, buckets_up_to
 
 _RUN_WORDS = 2 + 2 * RUN_STOPS
 
@@ -104,7 +106,7 @@ class FusedPass(ABC):
 
     def capture(self) -> None:
         """The words must describe nothing but padding, which leaves the cache alone."""
-        able = [it for it in self._buckets if it <= GRAPHED_TOKENS and not self.products.waits_for_host(it)]
+        able = [it for it in self._buckets if not self.products.waits_for_host(it)]
         shapes = [(tokens, form) for tokens in able for form in self._forms(tokens)][::-1]
         with self.products.side_by_side():
             replays = captured([partial(self._run, *shape) for shape in shapes], self._cache.device)
@@ -209,23 +211,26 @@ class FusedPrefill(FusedPass):
         max_context: int,
         collectives: Collectives | None = None,
         products: Products | None = None,
+        workspace: Workspace | None = None,
     ) -> None:
         launches = helpers.info.prefill
         assert launches
         super().__init__(graph, weights, cache, helpers, launches, most_tokens, most_rows, collectives, products)
-        given = graph, cache, self._kernels, most_tokens, most_rows, max_context
+        workspace = workspace or workspace_in(graph, most_tokens, most_rows, max_context)
+        given = graph, cache, self._kernels, workspace, most_rows, max_context
         stored = next((launch for launch in launches.body if launch.kind == "attention"), None)
         self._attention = StoredAttention(*given, stored.threads) if stored else GatheredAttention(*given)
 
     def capture(self) -> None:
-        self._describe([])
+        self._describe([], Sharing())
         super().capture()
 
     def forward(self, rows: Sequence[Row]) -> Tensor:
         """As `Interpreter.forward`, without waiting for the device. The next pass overwrites the logits."""
-        if (count := self._attention.fitting(rows)) < len(rows):
+        count, sharing = self._attention.fitting(rows)
+        if count < len(rows):
             return self._in_two(rows, count)
-        self._queue(*self._describe(rows))
+        self._queue(*self._describe(rows, sharing))
         return self._logits[: len(rows)]
 
     def _in_two(self, rows: Sequence[Row], count: int) -> Tensor:
@@ -249,7 +254,7 @@ class FusedPrefill(FusedPass):
     def _forms(self, tokens: int) -> list[Form]:
         return self._attention.forms(tokens)
 
-    def _describe(self, rows: Sequence[Row]) -> tuple[int, Form]:
+    def _describe(self, rows: Sequence[Row], sharing: Sharing) -> tuple[int, Form]:
         """Uploads what the pass reads, and gives its bucket and its form."""
         page_tokens, (words, part) = self._cache.page_tokens, self._words.blank()
         for name in self._places:
@@ -268,4 +273,4 @@ class FusedPrefill(FusedPass):
             first = own.stop
         self._words.upload(words)
         self._tokens, bucket = first, self._bucket(first)
-        return bucket, self._attention.describe(rows, bucket)
+        return bucket, self._attention.describe(rows, sharing, bucket)

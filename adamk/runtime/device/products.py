@@ -10,25 +10,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from adamk.artifact.helpers import (
-    FUSED_BESIDE_A_COPY,
-    ExpertArguments,
-    ProductArguments,
-    UnpackArguments,
-    fused_choices,
-    groups_experts,
-    padded_columns,
-    unpack_scratch_bytes,
-    unpacked_experts,
-    unpacked_rows,
-)
+from adamk.artifact.helpers import ExpertArguments, ProductArguments, UnpackArguments
 from adamk.graph import Graph
 from adamk.graph.codecs import ELEMENT_BYTES, SLAB_ROWS, WeightFormat
 from adamk.graph.ops import ExpertProduct
 from adamk.graph.ops.expert_products import PackedStack, Sorting, Stack, sorted_products
 from adamk.runtime.device.helper_kernels import Helpers
+from adamk.runtime.device.library import capability_of
 from adamk.runtime.device.megakernel import COPY_ALIGNMENT
 from adamk.runtime.weights.dtypes import torch_dtype
+from adamk.scheduling.memory.workspace import padded_columns, unpack_scratch_bytes, unpacked_experts, unpacked_rows
+from adamk.scheduling.prefill_routes import fuses_experts, fuses_matrix, groups_experts
 
 _LANES = 32
 _SIDE_STREAMS = 2
@@ -66,8 +58,7 @@ class Products:
         self.unpacked_bytes = 0
         self._joins: dict[str, tuple[Tensor, Tensor | None] | None] = {}
         self._streams: list[torch.cuda.Stream] = []
-        capability = "{}.{}".format(*torch.cuda.get_device_capability(device)) if device.type == "cuda" else ""
-        self._groups = groups_experts(capability, graph.dtype)
+        self._groups = groups_experts(capability_of(device), graph.dtype)
 
     def keep_unpacked(self, weights: Mapping[str, Tensor], names: Collection[str]) -> None:
         """Makes 16-bit copies of these packed matrices and stacks, which later passes multiply instead.
@@ -179,7 +170,7 @@ class Products:
         if name not in self._formats:
             return False
         most = max((product.tokens for product, _ in self._products[self._formats[name]]), default=0)
-        return self._is_aligned(name) and tokens <= (min(most, FUSED_BESIDE_A_COPY) if name in self._copies else most)
+        return self._is_aligned(name) and tokens <= most and fuses_matrix(tokens, name in self._copies)
 
     def _needs_buffer(self, name: str, tokens: int) -> bool:
         return name in self._formats and name not in self._copies and not self._fuses(name, tokens)
@@ -187,7 +178,7 @@ class Products:
     def _fuses_experts(self, name: str, choices: int) -> bool:
         experts, rows, _ = self._shapes[name]
         able = self._formats.get(name) in self._experts and self._is_aligned(name) and rows % SLAB_ROWS == 0
-        return able and choices <= fused_choices(self._is_grouped(name)) * experts
+        return able and fuses_experts(choices, experts, self._is_grouped(name))
 
     def _is_grouped(self, name: str) -> bool:
         experts, rows, _ = self._shapes[name]

@@ -6,11 +6,12 @@ from functools import partial
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.plan import Plan
-from adamk.runtime.runner import ModelRunner
+from adamk.runtime.runner import Capacity, ModelRunner
 from adamk.scheduling.limits import token_budget_ms
+from adamk.scheduling.memory.workspace import pass_tokens, room_bytes
 from adamk.scheduling.pacing import Pacer
 from adamk.scheduling.prediction.prefill_work import PrefillWork
-from adamk.scheduling.prediction.step_costs import KernelTime, PrefillCost, StepCost, long_chunk
+from adamk.scheduling.prediction.step_costs import KernelTime, PrefillCost, StepCost
 from adamk.scheduling.routes import Routes
 from adamk.scheduling.rows import CHUNK_TOKENS, Row
 from adamk.scheduling.speculation import StepMs
@@ -25,19 +26,22 @@ def step_budget_ms(artifact: Artifact) -> float | None:
     return token_budget_ms(artifact.slo, *request)
 
 
-def prefill_cost(artifact: Artifact, chunk_tokens: int = CHUNK_TOKENS, long_tokens: int | None = None) -> PrefillCost:
-    """As the plan has it."""
-    plan = artifact.plan
-    work = PrefillWork(artifact.graph, artifact.gpu, plan.memory.unpacked_bytes, artifact.max_context)
-    rates = plan.latency.prefill if plan.latency else PrefillRates()
-    long_tokens = long_tokens or long_chunk(artifact.graph, artifact.max_context, plan.memory.spare_bytes)
-    return PrefillCost(work, rates, chunk_tokens, long_tokens)
+def prefill_cost(artifact: Artifact, capacity: Capacity | None = None, chunk_tokens: int = CHUNK_TOKENS) -> PrefillCost:
+    """Without a `capacity`, as the plan has it."""
+    plan, graph, context = artifact.plan, artifact.graph, artifact.max_context
+    rows = capacity.rows if capacity else artifact.largest_batch
+    room = capacity.room_bytes if capacity else room_bytes(graph, context, plan.memory.spare_bytes)
+    tokens = capacity.chunk_tokens if capacity else pass_tokens(graph, rows, context, room)
+    work = PrefillWork(graph, artifact.gpu, plan.memory.unpacked_bytes, context, tokens, rows, room)
+    return PrefillCost(
+        work, plan.latency.prefill if plan.latency else PrefillRates(), min(chunk_tokens, tokens), tokens
+    )
 
 
 def pacer_of(runner: ModelRunner, chunk_tokens: int) -> Pacer:
     """It starts from the plan's times. On a GPU, the clock then corrects them."""
-    artifact, plan, most = runner.artifact, runner.artifact.plan, runner.capacity.chunk_tokens
-    graph, gpu, prefill = artifact.graph, artifact.gpu, prefill_cost(artifact, min(chunk_tokens, most), most)
+    artifact, plan = runner.artifact, runner.artifact.plan
+    graph, gpu, prefill = artifact.graph, artifact.gpu, prefill_cost(artifact, runner.capacity, chunk_tokens)
     steps = StepCost(graph, gpu, (KernelTime(it.batch, it.context, it.predicted_ms) for it in plan.variants))
     return Pacer(prefill, steps.ms, step_budget_ms(artifact), artifact.slo.ttft_ms, clock_of(runner))
 

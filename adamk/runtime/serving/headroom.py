@@ -6,10 +6,10 @@ Running out in the middle of a step would fail every request.
 import torch
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.helpers import attention_bytes
 from adamk.graph import cost
 from adamk.runtime.kv_cache import room_for_cache
 from adamk.runtime.serving.api import ParameterError, Request
+from adamk.scheduling.memory.workspace import pass_bytes, workspace_in
 from adamk.scheduling.rows import SCORED_TOKENS
 
 _COPIES, _FLOAT_BYTES = 4, 4
@@ -32,7 +32,7 @@ def check_headroom(request: Request, artifact: Artifact, spare: int) -> None:
         parameter, work = "prompt_logprobs", "Scoring a prompt"
         row_bytes = (graph.vocabulary + cost.widest_value(graph)) * _FLOAT_BYTES
         needed = _COPIES * SCORED_TOKENS * row_bytes
-        needed += attention_bytes(graph, SCORED_TOKENS, SCORED_TOKENS, artifact.max_context)
+        needed += pass_bytes(graph, workspace_in(graph, SCORED_TOKENS, 1, artifact.max_context))
     else:
         return
     if needed > spare:

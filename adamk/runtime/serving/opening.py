@@ -33,7 +33,7 @@ from adamk.scheduling.loop import EngineLoop
 from adamk.scheduling.memory.pages import PagePool
 from adamk.scheduling.memory.window_size import WindowSize
 from adamk.scheduling.memory.windows import Windows
-from adamk.scheduling.prediction.step_costs import long_chunk
+from adamk.scheduling.memory.workspace import pass_tokens, room_bytes
 from adamk.scheduling.routes import Routes
 from adamk.scheduling.rows import CHUNK_TOKENS
 from adamk.scheduling.scheduler import Recurrence, Scheduler
@@ -75,8 +75,8 @@ def _prepare(model: Model, options: Options) -> Parts:
     rows = min(options.max_batch or largest, largest)
     with loading(model.device):
         pages, snapshots = _pool_pages(model, options, rows), _snapshots(model, options, rows)
-        chunk_tokens = longest_pass(model, options, rows, pages)
-        capacity = capacity_of(artifact, pages, rows, chunk_tokens, snapshots)
+        chunk_tokens = longest_pass(artifact, options, rows, room := prefill_room(model, rows, pages))
+        capacity = capacity_of(artifact, pages, rows, chunk_tokens, room, snapshots)
         executor = open_executor(model, capacity, options.cuda_graphs)
         runner, notes = executor.runner, _helper_notes(executor.runner)
         _warm_up(executor)
@@ -105,9 +105,12 @@ def _prepare(model: Model, options: Options) -> Parts:
     return Parts(scheduler, executor, planner_of(executor), notes, spare_bytes(model.device))
 
 
-def capacity_of(artifact: Artifact, pages: int, rows: int, chunk_tokens: int, snapshots: int = 0) -> Capacity:
+def capacity_of(
+    artifact: Artifact, pages: int, rows: int, chunk_tokens: int, room: int, snapshots: int = 0
+) -> Capacity:
     size = WindowSize.of(artifact)
-    return Capacity(pages, rows, chunk_tokens, snapshots, size.pool_pages(pages, rows, chunk_tokens) if size else 0)
+    window_pages = size.pool_pages(pages, rows, chunk_tokens) if size else 0
+    return Capacity(pages, rows, chunk_tokens, snapshots, window_pages, room)
 
 
 def open_executor(model: Model, capacity: Capacity, cuda_graphs: bool) -> Executor:
@@ -156,15 +159,20 @@ def planned_pages(artifact: Artifact, rows: int) -> int:
     return rows * -(-artifact.max_context // artifact.page_tokens) + deployment.beam_pages
 
 
-def longest_pass(model: Model, options: Options, rows: int, pages: int) -> int:
-    """In tokens, beside a KV cache of so many pages that is yet to be made."""
-    artifact, tokens = model.artifact, options.long_chunk_tokens or 0
-    if not tokens and options.chunk_tokens == CHUNK_TOKENS:
-        memory = artifact.plan.memory
-        free = _room(model)[1] - memory.working_bytes - model.cache_bytes(pages, rows, CHUNK_TOKENS)
-        spare = min(memory.spare_bytes, free) if model.device.type == "cuda" else memory.spare_bytes
-        tokens = long_chunk(artifact.graph, artifact.max_context, spare)
-    return min(max(min(tokens, artifact.max_context), options.chunk_tokens), rows * artifact.max_context)
+def prefill_room(model: Model, rows: int, pages: int) -> int:
+    """The bytes that prefill may work in, beside a KV cache of so many pages that is yet to be made."""
+    artifact, memory = model.artifact, model.artifact.plan.memory
+    free = _room(model)[1] - memory.working_bytes - model.cache_bytes(pages, rows, CHUNK_TOKENS)
+    spare = min(memory.spare_bytes, free) if model.device.type == "cuda" else memory.spare_bytes
+    return room_bytes(artifact.graph, artifact.max_context, spare)
+
+
+def longest_pass(artifact: Artifact, options: Options, rows: int, room: int) -> int:
+    """In tokens. Sizes that the operator chose hold whatever the room."""
+    if not options.long_chunk_tokens and options.chunk_tokens == CHUNK_TOKENS:
+        return pass_tokens(artifact.graph, rows, artifact.max_context, room)
+    tokens = max(min(options.long_chunk_tokens or 0, artifact.max_context), options.chunk_tokens)
+    return min(tokens, rows * artifact.max_context)
 
 
 def speculation_of(executor: Executor) -> Speculation | None:

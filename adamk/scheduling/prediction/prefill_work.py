@@ -7,28 +7,26 @@ from functools import cached_property
 from math import hypot, inf, prod
 from typing import NamedTuple
 
-from adamk.artifact.helpers import (
-    CUDNN_QUERIES,
-    EXPERT_TOKENS,
-    FEW_TOKENS,
-    FUSED_BESIDE_A_COPY,
-    MOST_SCORES,
-    RUN_TOKENS,
-    SHORT_KEYS,
-    SHORT_TOKENS,
-    cudnn_pieces,
-    fused_choices,
-    groups_experts,
-    is_scored,
-    keys_worth_cudnn,
-    unpacked_copies,
-    uses_cudnn,
-)
 from adamk.graph import Graph, cost
 from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.graph.ops import ExpertProduct, Product, Recurrent, Route
-from adamk.scheduling.rows import GRAPHED_TOKENS
-from adamk.spec import GpuSpec, PrefillRates
+from adamk.scheduling.memory.workspace import unpacked_copies, workspace_in
+from adamk.scheduling.prefill_routes import (
+    EXPERT_TOKENS,
+    FEW_TOKENS,
+    RUN_TOKENS,
+    AttentionRoutes,
+    Form,
+    Sharing,
+    Span,
+    fuses_experts,
+    fuses_matrix,
+    gains_by_cudnn,
+    groups_experts,
+    is_scored,
+)
+from adamk.scheduling.rows import LONG_CHUNK_TOKENS
+from adamk.spec import MOST_ROWS, GpuSpec, PrefillRates
 
 _LINK_SHARE = 0.5
 """Assumed: the share of a link's rate that prefill's collectives reach."""
@@ -38,9 +36,6 @@ _SOFTMAX_COLUMNS = 88
 """In cuDNN a narrower head takes as long as one of so many columns, since the softmax then bounds it."""
 _SCORE_BYTES = 16
 """A score is written in float32 and read twice, and its weight is written and read in 16 bits."""
-
-Span = tuple[int, int]
-"""The positions of one sequence that a pass takes: the first, and the one after the last."""
 
 
 class _Matrices(NamedTuple):
@@ -72,7 +67,11 @@ class PrefillWork:
     gpu: GpuSpec
     unpacked_bytes: int = 0
     """As in the plan's memory."""
-    max_context: float = inf
+    max_context: int = 1 << 20
+    pass_tokens: int = LONG_CHUNK_TOKENS
+    rows: int = MOST_ROWS
+    room_bytes: float = inf
+    """These three are the most that a pass has."""
 
     def limit_ms(self, tokens: int) -> float:
         """At the datasheet's rates."""
@@ -89,29 +88,34 @@ class PrefillWork:
     def host_ms(self, spans: Sequence[Span], tokens: int, rates: PrefillRates) -> float:
         """To queue a pass that no CUDA graph holds, which the device may have to wait for."""
         waits = (it.experts and not (self._is_grouped(it) or self._is_fused(it, tokens)) for it in self._matrices)
-        shaped = self._scored_heads and not self._graphed_keys(spans, tokens)
-        alone = tokens > GRAPHED_TOKENS or self.graph.ranks > 1 or shaped or self._pieces(*spans[0]) or any(waits)
-        return self._kernels * rates.launch_us / 1e3 if alone else 0
+        graphed = self.graph.ranks == 1 and self._route(spans, tokens)[1] in self._routes.graphed(tokens)
+        return 0 if graphed and not any(waits) else self._kernels * rates.launch_us / 1e3
 
     def attention_ms(self, spans: Sequence[Span], tokens: int, rates: PrefillRates) -> float:
         """`tokens` are the pass's, with its padding."""
-        total = 0.0
+        total, (sharing, form) = 0.0, self._route(spans, tokens)
         for kind, layers in self._layers.items():
-            keys = sum(end - (max(start + 1 - kind.window, 0) if kind.window else 0) for start, end in spans)
+            keys = self._routes.keys(spans, sharing, kind.window)
             gathering = 4 * keys * kind.kv_heads * kind.head_dim * ELEMENT_BYTES / self._bytes_a_ms
-            own = self._scored_ms(kind, spans, tokens, rates) if kind.scored else self._library_ms(kind, spans, rates)
-            total += layers * (gathering + own)
+            if kind.scored:
+                total += layers * (gathering + self._scored_ms(kind, spans, tokens, form, rates))
+            else:
+                total += layers * (gathering + self._library_ms(kind, spans, form, rates))
         return total
 
-    def _library_ms(self, kind: _Layers, spans: Sequence[Span], rates: PrefillRates) -> float:
-        (start, end), flash, cudnn = spans[0], rates.attention_share, rates.cudnn_share
-        shared, lone = self._pieces(start, end), self._has_cudnn and uses_cudnn(end - start) and not spans[1:]
-        if kind.window or not (shared or (lone and not start)):
+    def _route(self, spans: Sequence[Span], tokens: int) -> tuple[Sharing, Form]:
+        """No two rows are taken to share a prefix."""
+        sharing = self._routes.sharing(1, spans[0][1] - spans[0][0], spans[0][0])
+        return sharing, self._routes.form(spans, sharing, tokens)
+
+    def _library_ms(self, kind: _Layers, spans: Sequence[Span], form: Form, rates: PrefillRates) -> float:
+        (start, end), shared, flash = spans[0], sum(form.pieces), rates.attention_share
+        if kind.window or not (shared or form.lone):
             return self._blocks_ms(kind, spans) / flash
-        queries = -(-(end - start) // CUDNN_QUERIES) * CUDNN_QUERIES
-        cudnn *= min(kind.head_dim / _SOFTMAX_COLUMNS, 1)
+        queries = self._routes.cudnn_queries(end - start)
+        cudnn = rates.cudnn_share * min(kind.head_dim / _SOFTMAX_COLUMNS, 1)
         pieces = self._waves_ms(kind, queries // RUN_TOKENS * shared, shared) / cudnn
-        if lone and start == shared:
+        if form.lone:
             return pieces + self._blocks_ms(kind, [(0, queries)]) / cudnn
         return pieces + self._blocks_ms(kind, [(start - shared, end - shared), *spans[1:]]) / flash
 
@@ -131,25 +135,14 @@ class PrefillWork:
         """For all of one head's runs to see so many keys together, unless one SM takes longer for the `longest`."""
         return 4 * RUN_TOKENS * kind.head_dim * max(kind.heads * keys, self.gpu.sms * longest) / self._flops_a_ms
 
-    def _scored_ms(self, kind: _Layers, spans: Sequence[Span], tokens: int, rates: PrefillRates) -> float:
+    def _scored_ms(self, kind: _Layers, spans: Sequence[Span], tokens: int, form: Form, rates: PrefillRates) -> float:
         """A CUDA graph has one rectangle of scores. Without one, several cover little more than what is in view."""
-        if not (scores := kind.heads * tokens * self._graphed_keys(spans, tokens)):
+        if not (scores := kind.heads * tokens * (form.scored_keys or 0)):
             seen = ((end - start) * min(end, (kind.window or end) + end - start) for start, end in spans)
             pairs = (_pairs(end, kind.window) - _pairs(start, kind.window) for start, end in spans)
-            scores = min(kind.heads * sum(seen), kind.heads * sum(pairs) + MOST_SCORES // 2)
+            scores = min(kind.heads * sum(seen), kind.heads * sum(pairs) + self._routes.workspace.scores // 2)
         score_ms = _SCORE_BYTES / self._bytes_a_ms + 4 * kind.head_dim / self._flops_a_ms
         return scores * score_ms / rates.scored_share
-
-    def _graphed_keys(self, spans: Sequence[Span], tokens: int) -> int:
-        """Those of a scored pass's CUDA graph, or 0 if it has none."""
-        keys = sum(end for _, end in spans)
-        padded = tokens if keys <= tokens else SHORT_KEYS if tokens <= SHORT_TOKENS and keys <= SHORT_KEYS else 0
-        return padded if self._scored_heads * tokens * padded <= MOST_SCORES else 0
-
-    def _pieces(self, start: int, end: int) -> int:
-        """How many of a first row's earlier keys go to cuDNN."""
-        worthwhile = uses_cudnn(end - start) and (end - start > GRAPHED_TOKENS or start >= self._fewest_pieces)
-        return sum(cudnn_pieces(start)) if worthwhile and self._has_cudnn else 0
 
     def _products_ms(self, kind: _Matrices, weights: int, stored: int, tokens: int, rates: PrefillRates) -> float:
         """Reading and arithmetic overlap, but not wholly where they take about as long."""
@@ -157,7 +150,7 @@ class PrefillWork:
         row_ms, plain = 2 * weights / self._flops_a_ms, weights * ELEMENT_BYTES
         read, rows, fused_rows = 1.0, float(tokens), float(FEW_TOKENS[tokens > FEW_TOKENS[0]])
         if kind.experts:  # Routing is taken to be uniform.
-            read = 1 - (1 - self._top / kind.experts) ** tokens
+            read = (cost.expected_experts(self.graph, tokens) or 0) / kind.experts
             rows = tokens * self._top / kind.experts
             fused_rows = max(read * EXPERT_TOKENS[0], rows + min(rows, EXPERT_TOKENS[1] / 2))
         if self._is_fused(kind, tokens):
@@ -169,8 +162,8 @@ class PrefillWork:
 
     def _is_fused(self, kind: _Matrices, tokens: int) -> bool:
         if kind.experts:
-            return tokens * self._top <= fused_choices(self._is_grouped(kind)) * kind.experts
-        return kind.packed and tokens <= (FUSED_BESIDE_A_COPY if kind.copied else FEW_TOKENS[-1])
+            return fuses_experts(tokens * self._top, kind.experts, self._is_grouped(kind))
+        return kind.packed and fuses_matrix(tokens, kind.copied)
 
     def _is_grouped(self, kind: _Matrices) -> bool:
         return (kind.copied or not kind.packed) and groups_experts(self.gpu.compute_capability, self.graph.dtype)
@@ -190,10 +183,11 @@ class PrefillWork:
 
     @cached_property
     def _layers(self) -> Counter[_Layers]:
-        states = ((op, self.graph.states[layer]) for op, layer in self.graph.layer_ops() if op.kind == "attention")
+        states, windows = self.graph.states, self._routes.windows
         return Counter(
-            _Layers(op.attrs["heads"], it.heads, it.head_dim, it.window * (it.window < self.max_context), is_scored(op))
-            for op, it in states
+            _Layers(op.attrs["heads"], states[layer].heads, states[layer].head_dim, windows[layer], is_scored(op))
+            for op, layer in self.graph.layer_ops()
+            if op.kind == "attention"
         )
 
     @cached_property
@@ -223,17 +217,10 @@ class PrefillWork:
         return 2 * columns * ELEMENT_BYTES * (ranks - 1) / ranks / self.gpu.link_gb_s / 1e6
 
     @cached_property
-    def _has_cudnn(self) -> bool:
-        whole = any(not kind.window for kind in self._layers)
-        return float(self.gpu.compute_capability) >= 9 and whole and not self._scored_heads
-
-    @cached_property
-    def _scored_heads(self) -> int:
-        return max((kind.heads for kind in self._layers if kind.scored), default=0)
-
-    @cached_property
-    def _fewest_pieces(self) -> float:
-        return keys_worth_cudnn(self.graph)
+    def _routes(self) -> AttentionRoutes:
+        sizes = self.rows, self.max_context
+        workspace = workspace_in(self.graph, self.pass_tokens, *sizes, self.room_bytes)
+        return AttentionRoutes(self.graph, workspace, *sizes, gains_by_cudnn(self.gpu.compute_capability))
 
     @cached_property
     def _top(self) -> int:

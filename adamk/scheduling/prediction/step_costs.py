@@ -5,19 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from adamk.artifact.helpers import activation_bytes, attention_bytes
 from adamk.graph import Graph, cost
-from adamk.scheduling.prediction.prefill_work import PrefillWork, Span
-from adamk.scheduling.rows import CHUNK_TOKENS, LONG_CHUNK_TOKENS, buckets_up_to
-from adamk.spec import MOST_ROWS, GpuSpec, PrefillRates
-
-
-def long_chunk(graph: Graph, max_context: int, spare_bytes: int) -> int:
-    """The most tokens of one prompt in a pass while nothing decodes. Such a pass may take half of the spare memory."""
-    tokens = min(LONG_CHUNK_TOKENS, max_context)
-    needed = activation_bytes(graph, tokens) + attention_bytes(graph, tokens, MOST_ROWS, max_context)
-    needed += (tokens - CHUNK_TOKENS) * cost.window_token_bytes(graph, max_context)
-    return max(tokens, CHUNK_TOKENS) if 2 * needed <= spare_bytes else CHUNK_TOKENS
+from adamk.scheduling.prediction.prefill_work import PrefillWork
+from adamk.scheduling.prefill_routes import Span
+from adamk.scheduling.rows import CHUNK_TOKENS, buckets_up_to
+from adamk.spec import GpuSpec, PrefillRates
 
 
 class PrefillCost:
