@@ -102,8 +102,6 @@ template <class Type, int N> void multiply_in_warpgroup(float (&c)[N], uint4 a, 
 
 template <int N> DEV void begin_warpgroup_products(float (&)[N]) { current->multiplying = true; }
 template <int N> DEV void end_warpgroup_products(float (&)[N]) { current->multiplying = false; }
-DEV void fence_before_warpgroup_reads() { current->needs_read_fence = false; }
-
 DEV void integer_mma(int (&c)[4], uint4 a, u32 b0, u32 b1) {
   multiply_words(c, a, b0, b1, [](u32 x, u32 y) {
     int sum = 0;
@@ -199,7 +197,7 @@ DEV void start_copy(int to, u64 from, u32 bytes, machine::Barrier* barrier) {
 }
 
 DEV u64 evict_first_policy() { return 0; }
-DEV void fence_before_bulk_copies() { current->needs_fence = false; }
+DEV void fence_before_async_access() { current->needs_fence = current->needs_read_fence = false; }
 
 DEV void fence_before_bulk_reads() {}
 

@@ -120,9 +120,6 @@ template <int N> DEV void end_warpgroup_products(float (&c)[N]) {
   pin_sums(c);
 }
 
-// A barrier does not order their reads after the 16-byte copies that it counted, unless this stands between the two.
-DEV void fence_before_warpgroup_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 // Rounds once, and keeps subnormals.
 #define PAIR_FMA(type) \
   asm("fma.rn." type "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); \
@@ -260,8 +257,9 @@ DEV void barrier_arrive_expecting(int barrier, u32 bytes) {
                : "memory");
 }
 
-// A barrier does not order a bulk copy after earlier reads of its target, unless this stands between the two.
-DEV void fence_before_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// A barrier does not order a bulk copy after earlier reads of its target, nor a warpgroup's reads after the 16-byte copies
+// that it counted, unless this stands between the two.
+DEV void fence_before_async_access() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Nor does a counter order it after the stores that were counted.
 DEV void fence_before_bulk_reads() { asm volatile("fence.proxy.async.global;" ::: "memory"); }

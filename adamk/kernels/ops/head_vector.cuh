@@ -14,6 +14,10 @@ template <int D> struct HeadVector {
   template <class K, class B> DEV void receive(Consumer<K>& c, Channel<B, K> from, int row, int head) {
     u32 words[2 * PAIRS];
     from.await(c, words, [&](int i) { return from.address(row, head * D + column(i / 2, i % 2)); });
+    take(words);
+  }
+
+  DEV void take(const u32 (&words)[2 * PAIRS]) {
 #pragma unroll
     for (int i = 0; i < 2 * PAIRS; i++) x[i / 2][i % 2] = owns(i / 2) ? untagged(words[i]) : 0.f;
   }
@@ -23,5 +27,23 @@ template <int D> struct HeadVector {
 #pragma unroll
     for (int i = 0; i < 2 * PAIRS; i++)
       if (owns(i / 2)) visit(column(i / 2, i % 2), x[i / 2][i % 2]);
+  }
+};
+
+// For a warp that receives one head of several rows in turn. Each row's words are on their way while it works on the one before.
+template <int D> struct HeadQueue : HeadVector<D> {
+  using Head = HeadVector<D>;
+  u32 words[2 * Head::PAIRS];
+  int next_row;
+
+  template <class K, class B> DEV void request(Channel<B, K> from, int row, int head) {
+#pragma unroll
+    for (int i = 0; i < 2 * Head::PAIRS; i++) words[i] = from.peek(row, head * D + this->column(i / 2, i % 2));
+  }
+
+  template <class K, class B> DEV void receive(Consumer<K>& c, Channel<B, K> from, int row, int head) {
+    from.await_rest(c, words, [&](int i) { return from.address(row, head * D + this->column(i / 2, i % 2)); });
+    this->take(words);
+    request(from, next_row, head);
   }
 };

@@ -181,11 +181,21 @@ template <class S, class K> struct Projection {
       if (row(i % QUADS) < S::BATCH) partial(strip, i) = sums[i];
   }
 
+  // The chunk's `nth` frame.
+  DEV int take_frame(const Chunk& activations, int nth) {
+    if constexpr (IN_WARPGROUPS<S>) {
+      if (nth >= activations.fenced_frames) c.take_frame(S::FRAME_SITE), fence_before_async_access();
+      return c.ring.at.frame();
+    } else {
+      return c.take_frame(S::FRAME_SITE);
+    }
+  }
+
   DEV void multiply(Held& held, const Chunk& activations, int chunk, int rows) {
     float scales[QUADS];
 #pragma unroll
     for (int quad = 0; quad < QUADS; quad++) scales[quad] = Norm<S, K>::chunk_scale(Grid::column_warp(c.warp), least(row(quad), S::BATCH - 1));
-    int columns = S::COLUMNS % S::CHUNK_COLUMNS ? least(S::CHUNK_COLUMNS, S::COLUMNS - chunk) : S::CHUNK_COLUMNS;
+    int columns = S::COLUMNS % S::CHUNK_COLUMNS ? least(S::CHUNK_COLUMNS, S::COLUMNS - chunk) : S::CHUNK_COLUMNS, taken = 0;
 #pragma unroll(HOLDS_SUMS ? STRIPS : 1)
     for (int strip = 0; strip < (HOLDS_SUMS ? STRIPS : ceil_div(rows, S::TILE_ROWS)); strip++) {
       Sums sums;
@@ -196,7 +206,7 @@ template <class S, class K> struct Projection {
       }
       if (!HOLDS_SUMS || strip * S::TILE_ROWS < rows) {
         auto add_tile = [&](int left) {
-          sums.add(c.take_frame(S::FRAME_SITE), activations.from(left), least(S::TILE_COLUMNS, columns - left), Grid::column_warp(c.warp), c.lane);
+          sums.add(take_frame(activations, taken++), activations.from(left), least(S::TILE_COLUMNS, columns - left), Grid::column_warp(c.warp), c.lane);
           c.ring.release();
         };
         if constexpr (DIRECT) {

@@ -46,8 +46,10 @@ template <class S, class K> struct TileWalk {
   u32 loads = 0;  // the rows for which it is loaded, in their order. Any other that needs it has that of the nearest before it
   int cached;
   Span own, whole, following;  // the tiles that the lane's row sees, those that it sees 16 cached tokens of, and those that it has from the row before
+  int path_end = 0;  // if it is that row's child, the tiles before this have the same new tokens for both
   int common = 0;  // from `tile` up to here, tiles are loaded for the first row alone, as most of a tree's are
   static constexpr bool KEEPS_VIEWS = !LEAN && S::HEAD_DIM <= 128;  // Otherwise there are no registers for them.
+  static constexpr bool SHARES_PATHS = KEEPS_VIEWS && S::WARP_ROWS > 1 && !SEES_LATER<K>;
 
   DEV explicit TileWalk(const TreeUnit<S, K>& unit) : unit(unit), tile(unit.split - S::SPLITS) { read_views(); }
 
@@ -58,6 +60,12 @@ template <class S, class K> struct TileWalk {
     cached = view.cached, own = has_row ? view.tiles() : Span{0, 0};
     whole = {ceil_div(view.seen.begin, TILE_TOKENS), int((u32)cached / TILE_TOKENS)};
     following = {from_lane(own.begin, greatest(lane - 1, 0)), lane && has_row ? shared_tiles<K>(unit.first_row + lane) : 0};
+    if constexpr (SHARES_PATHS) {
+      int before = least(greatest(lane - 1, 0), unit.rows() - 1);
+      View<S, K> other = unit.view(before);
+      bool child = cached == other.cached && view.others == (other.others | RowMask<K>(1) << unit.first_row + before);
+      path_end = child ? (u32)view.seen.end / TILE_TOKENS : 0;
+    }
   }
 
   DEV bool advance() {
@@ -79,10 +87,12 @@ template <class S, class K> struct TileWalk {
     return lanes_where(own.holds(tile));
   }
 
-  // Those that see the same 16 cached tokens as the row before them.
+  // Those that see the same 16 tokens as the row before them.
   DEV u32 rows_alike() const {
     u32 rows = lanes_where(whole.holds(tile));
-    return rows & rows << 1 & ~loads;
+    // A child's window starts no earlier than its parent's.
+    u32 children = SHARES_PATHS ? lanes_where(whole.begin <= tile && tile < path_end) : 0;
+    return (rows & rows << 1 | children) & ~loads;
   }
 };
 
@@ -125,23 +135,18 @@ template <class S, class K> struct TreeAttention {
   // The row of the step that a member sees at so many positions past its cached tokens.
   static DEV unsigned char& path(int member, int depth) { return shared<unsigned char>(S::PATHS)[member * K::BATCH + depth]; }
 
-  // A warp for each head: the queries, and the new keys and values. In the last split, one set of heads adds its rows' to the cache.
+  // A warp for each query, and then for each new token.
   DEV void receive() {
     RowMask<K> fresh = note_paths();
-    int heads = unit.heads(), queries = unit.rows() * heads;
+    int heads = unit.heads(), queries = unit.rows() * heads, i = c.warp;
 #pragma unroll 1
-    for (int i = c.warp; i < queries + 2 * row_count(fresh); i += WARPS) {
+    for (; i < queries; i += WARPS) {
       HeadVector<D> head{c.lane};
-      bool asks = i < queries, value = (i - queries) % 2;
-      int member = i / heads, row = asks ? unit.first_row + member : nth_row(fresh, (i - queries) / 2);
-      int position = greatest(c.length(row) - 1, 0);
-      bool keeps = !asks && writes(row) && unit.head_set == 0 && c.length(row);
-      u64 entry = keeps ? unit.address(c, row, value, c.slot(row, position)) : 0;
-      if (asks) S::query(c, head, row, unit.first_head() + i - member * heads, position);
-      else if (value) S::value(c, head, row, unit.kv_head, position);
-      else S::key(c, head, row, unit.kv_head, position);
-      Unit::stage(c, head, asks ? query(member, i - member * heads) : new_key(row) + value * ROW_BYTES, asks, value, keeps, entry);
+      int member = i / heads, row = unit.first_row + member;
+      S::query(c, head, row, unit.first_head() + i - member * heads, greatest(c.length(row) - 1, 0));
+      Unit::stage(c, head, query(member, i - member * heads), true, false, false, 0);
     }
+    if (i - queries < row_count(fresh)) receive_tokens(fresh, i - queries);
   }
 
   DEV void scan() {
@@ -189,6 +194,25 @@ template <class S, class K> struct TreeAttention {
 
  private:
   DEV bool writes(int row) const { return unit.split == S::SPLITS - 1 && (u32)(row - unit.first_row) < unit.rows(); }
+
+  // The `nth` of the `fresh` rows, and every WARPS-th after it. In the last split, one set of heads adds its rows' to the cache.
+  DEV void receive_tokens(RowMask<K> fresh, int nth) {
+    HeadQueue<D> key{{c.lane}}, value{{c.lane}};
+    int row = nth_row(fresh, nth), count = row_count(fresh);
+    key.request(S::key_input(c), row, unit.kv_head), value.request(S::value_input(c), row, unit.kv_head);
+#pragma unroll 1
+    for (; nth < count; nth += WARPS, row = key.next_row) {
+      key.next_row = value.next_row = nth + WARPS < count ? nth_row(fresh, nth + WARPS) : row;
+      int position = greatest(c.length(row) - 1, 0);
+      bool keeps = writes(row) && unit.head_set == 0 && c.length(row);
+      auto entry = [&](bool of_value) { return keeps ? unit.address(c, row, of_value, c.slot(row, position)) : 0; };
+      u64 key_entry = entry(false), value_entry = entry(true);
+      S::key(c, key, row, unit.kv_head, position);
+      Unit::stage(c, key, new_key(row), false, false, keeps, key_entry);
+      S::value(c, value, row, unit.kv_head, position);
+      Unit::stage(c, value, new_key(row) + ROW_BYTES, false, true, keeps, value_entry);
+    }
+  }
 
   DEV int nth_row(RowMask<K> rows, int nth) const {
     auto if_nth = [&](int row) { return row_count(rows & rows_before<K>(row)) == nth ? row : 0; };

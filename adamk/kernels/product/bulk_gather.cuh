@@ -62,7 +62,7 @@ template <class S, class K> struct BulkGather {
 
   static DEV void end_reads(Consumer<K>& c) {
     sync_warp();
-    if (c.lane == 0) fence_before_bulk_copies();
+    if (c.lane == 0) fence_before_async_access();
   }
 
   static DEV void request(Consumer<K>& c, u32 round) {

@@ -11,6 +11,7 @@ template <class S, class K> struct FragmentGather {
   using Grid = WarpGrid<S, K>;
   static constexpr int ROUND_COLUMNS = WARPGROUPS * UNIT_COLUMNS, UNITS = ceil_div(S::CHUNK_COLUMNS, ROUND_COLUMNS);
   static constexpr int CHUNKS = ceil_div(S::COLUMNS, S::CHUNK_COLUMNS), BUFFERS = S::CHUNK_BUFFERS, BUFFER_BYTES = UNITS * FRAGMENT_UNIT_BYTES;
+  static constexpr int CHUNK_FRAMES = ceil_div(S::PARTS * S::BLOCK_OUTPUTS, S::TILE_ROWS) * ceil_div(S::CHUNK_COLUMNS, S::TILE_COLUMNS);
   static constexpr bool RAGGED = S::COLUMNS % (UNITS * ROUND_COLUMNS);
   static_assert(K::BULK && Grid::COLUMN_WARPS == WARPGROUPS && S::COLUMNS % UNIT_COLUMNS == 0, "a copy is whole units of one warpgroup");
   static_assert(BUFFERS <= MOST_INPUT_BUFFERS, "each buffer has a barrier");
@@ -19,6 +20,7 @@ template <class S, class K> struct FragmentGather {
     uint4 x[UNITS * UNIT_FRAGMENTS] = {};
     float squares[2][4] = {};
     bool squared = false;  // whether an earlier block has summed the input's squares
+    int fenced_frames = 0;  // A fence is slow, so the gather's also serves the chunk's frames that were full by then.
 
     DEV HeldInputs<UNITS, UNIT_FRAGMENTS> from(int column) const { return {x, column / ROUND_COLUMNS}; }
   };
@@ -55,6 +57,7 @@ template <class S, class K> struct FragmentGather {
     const uint4* fragments = shared<uint4>(buffer(warp, chunk)) + c.lane;
 #pragma unroll
     for (int i = 0; i < UNITS * UNIT_FRAGMENTS; i++) held.x[i] = i / UNIT_FRAGMENTS < units(warp, chunk) ? fragments[i * LANES] : uint4{};
+    if constexpr (CHUNKS > 1) held.fenced_frames = c.ring.template full_frames<CHUNK_FRAMES>();
     end_reads();
     // A barrier ends each pass over the input after an even number of phases, so the next starts as the first did.
     if (chunk + BUFFERS < CHUNKS) request(c, warp, chunk + BUFFERS);
@@ -75,7 +78,7 @@ template <class S, class K> struct FragmentGather {
   static DEV int barrier(int warp, u32 chunk) { return K::INPUT_BARRIERS + (warp * MOST_INPUT_BUFFERS + chunk % BUFFERS) * 8; }
   static DEV int first_column(int warp, u32 chunk) { return chunk * S::CHUNK_COLUMNS + Grid::column_warp(warp) * UNIT_COLUMNS; }
   static DEV int units(int warp, u32 chunk) { return RAGGED ? least(ceil_div(S::COLUMNS - first_column(warp, chunk), ROUND_COLUMNS), UNITS) : UNITS; }
-  static DEV void end_reads() { fence_before_bulk_copies(), sync_warp(); }
+  static DEV void end_reads() { fence_before_async_access(), sync_warp(); }
 
   static DEV void request(Consumer<K>& c, int warp, u32 chunk) {
     bool has_rows = S::BATCH > (WARPGROUP_WARPS - 1) * FRAGMENT_ROWS || Grid::first_row(warp) < S::BATCH;

@@ -15,11 +15,10 @@ template <class S, class K> struct WarpgroupSums {
 
   float c[GROUPS * QUADS] = {};
 
-  // The tile has `columns` valid columns.
+  // The tile has `columns` valid columns. A fence must stand between the frame's barrier and this.
   template <class Inputs> DEV void add(int frame, Inputs activations, int columns, int warpgroup, int) {
     u32 first = uniform(swizzled_rows(frame + warpgroup * S::TILE_ROWS * UNIT_BYTES));
     if constexpr (RAGGED) columns = uniform(columns - warpgroup * UNIT_COLUMNS);
-    fence_before_warpgroup_reads();
     begin_warpgroup_products(c);
 #pragma unroll
     for (int unit = 0; unit < UNITS; unit++) {

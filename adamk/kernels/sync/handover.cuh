@@ -64,6 +64,11 @@ template <class B, class K> struct Channel {
   template <class Word, int N, class Where> DEV void await(Consumer<K>& c, Word (&words)[N], Where where) const {
 #pragma unroll
     for (int i = 0; i < N; i++) read(words[i], where(i));
+    await_rest(c, words, where);
+  }
+
+  // The same for words that have been read once.
+  template <class Word, int N, class Where> DEV void await_rest(Consumer<K>& c, Word (&words)[N], Where where) const {
     c.dog.wait(B::SITE, [&] {
       bool all = true;
 #pragma unroll

@@ -114,7 +114,7 @@ template <class K> struct RingWriter {
   // Loads in flight delay every SM's hand-overs, so the queue is kept shallower than the ring.
   template <bool FOR_BULK_COPIES = K::BULK> DEV bool claim(int site) {
     dog.wait(site, [&] { return barrier_passed<K::BULK>(at.empty(), at.parity ^ 1); });
-    if constexpr (FOR_BULK_COPIES) fence_before_bulk_copies();
+    if constexpr (FOR_BULK_COPIES) fence_before_async_access();
     if constexpr (K::IN_FLIGHT < K::FRAMES)
       dog.wait(site, [&] { return barrier_passed<K::BULK>(oldest.full(), oldest.parity); });
     return !any_lane(dog.gave_up);
@@ -144,6 +144,15 @@ template <class K> struct RingReader {
   DEV int take(Watchdog<1>& dog, int site) {
     dog.expect(site, [&] { return barrier_passed<K::BULK>(at.full(), at.parity); });
     return at.frame();
+  }
+
+  // How many of the next MOST frames can be taken without a wait.
+  template <int MOST> DEV int full_frames() const {
+    RingPosition<K> next = at;
+    int count = 0;
+#pragma unroll
+    for (int i = 0; i < least(MOST, K::FRAMES); i++, next.advance()) count += barrier_passed<false>(next.full(), next.parity) & (count == i);
+    return count;
   }
 
   DEV void release() {

@@ -144,8 +144,11 @@ def attend(phase: AttendPhase, symbols: Symbols, workspace: int) -> PhaseCode:
             f"static DEV int bidirectional(int layer) {{ return {symbols.table(stage.bidirectional)}[layer]; }}"
         ]
     for name, head in inputs.items():
-        opening = f"static DEV void {name}({CONSUMER}, HeadVector<HEAD_DIM>& head, int row, int index, int position)"
-        members += block(opening, _head_input(head, symbols))
+        members.append(f"static DEV auto {name}_input({CONSUMER}) {{ return {symbols.channel(head.input)}; }}")
+        parameters = f"{CONSUMER}, Head& head, int row, int index, int position"
+        members += block(
+            f"template <class Head> static DEV void {name}({parameters})", _head_input(name, head, symbols)
+        )
     if tiling.takes_trees:
         rows = constants(UNIT_ROWS=tiling.unit_rows, WARP_ROWS=tiling.warp_rows)
         return PhaseCode([rows, *members], "attend_trees", "load_shared_cache")
@@ -160,10 +163,10 @@ def _output(phase: AttendPhase | JoinPhase, symbols: Symbols) -> str:
     return f"static DEV auto output({CONSUMER}) {{ return {output}; }}"
 
 
-def _head_input(head: HeadInput, symbols: Symbols) -> list[str]:
+def _head_input(name: str, head: HeadInput, symbols: Symbols) -> list[str]:
     return [
         *(f"auto op{i} = {_head_op(op, symbols)};" for i, op in enumerate(head.ops)),
-        f"head.receive(c, {symbols.channel(head.input)}, row, index);",
+        f"head.receive(c, {name}_input(c), row, index);",
         *(f"op{i}(head);" for i in range(len(head.ops))),
     ]
 

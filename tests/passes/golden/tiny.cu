@@ -142,22 +142,25 @@ struct Phase2Mixed {
     c.warm(c.pointer(6 + 16 * c.layer()), 32);
     c.warm(c.pointer(9 + 16 * c.layer()), 32);
   }
-  static DEV void query(Consumer<K>& c, HeadVector<HEAD_DIM>& head, int row, int index, int position) {
+  static DEV auto query_input(Consumer<K>& c) { return Channel<Buffer1SelfAttnQProj, K>(c, c.layer()); }
+  template <class Head> static DEV void query(Consumer<K>& c, Head& head, int row, int index, int position) {
     auto op0 = HeadRmsNorm<HEAD_DIM, K::Type>(head, c.pointer(6 + 16 * c.layer()), 9.99999975e-06f);
     auto op1 = HeadRope<HEAD_DIM, K::Type>(head, TABLE_1, 1.00000000e+00f, position);
-    head.receive(c, Channel<Buffer1SelfAttnQProj, K>(c, c.layer()), row, index);
+    head.receive(c, query_input(c), row, index);
     op0(head);
     op1(head);
   }
-  static DEV void key(Consumer<K>& c, HeadVector<HEAD_DIM>& head, int row, int index, int position) {
+  static DEV auto key_input(Consumer<K>& c) { return Channel<Buffer2SelfAttnKProj, K>(c, c.layer()); }
+  template <class Head> static DEV void key(Consumer<K>& c, Head& head, int row, int index, int position) {
     auto op0 = HeadRmsNorm<HEAD_DIM, K::Type>(head, c.pointer(9 + 16 * c.layer()), 9.99999975e-06f);
     auto op1 = HeadRope<HEAD_DIM, K::Type>(head, TABLE_1, 1.00000000e+00f, position);
-    head.receive(c, Channel<Buffer2SelfAttnKProj, K>(c, c.layer()), row, index);
+    head.receive(c, key_input(c), row, index);
     op0(head);
     op1(head);
   }
-  static DEV void value(Consumer<K>& c, HeadVector<HEAD_DIM>& head, int row, int index, int position) {
-    head.receive(c, Channel<Buffer3SelfAttnVProj, K>(c, c.layer()), row, index);
+  static DEV auto value_input(Consumer<K>& c) { return Channel<Buffer3SelfAttnVProj, K>(c, c.layer()); }
+  template <class Head> static DEV void value(Consumer<K>& c, Head& head, int row, int index, int position) {
+    head.receive(c, value_input(c), row, index);
   }
 };
 
