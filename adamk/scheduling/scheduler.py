@@ -3,7 +3,8 @@
 A step is planned before the last has come back. So a request that has just ended may be in one more step: its token
 there is dropped, and its pages can go to another at once, because the device runs steps in order. Likewise a draft
 model's next round is planned before the last has said how many tokens it kept, with pages for all of them. Pausing and
-the drafts that the host makes wait for the device, as both need a sequence's newest token.
+the drafts that the host guesses wait for the device, as both need a sequence's newest token. Tokens that a grammar
+forces need no wait where they are the only drafts.
 """
 
 import sys
@@ -193,7 +194,8 @@ class Scheduler:
             return False
         assert self._speculation
         least_room = min(self._room(sequence, len(decoding)) for sequence in ahead)
-        return self._speculation.needs_text(decoding) or least_room < self._speculation.longest_draft
+        wanted = self._speculation.longest_draft if self._speculation.guesses else 1
+        return self._speculation.needs_text(decoding) or least_room < wanted
 
     def _plan_decode(self, decoding: list[SequenceState]) -> Step | None:
         while not self._roster.can_grow(decoding):
@@ -209,10 +211,10 @@ class Scheduler:
             speculation.start_clock()
         if not (speculation and (speculation.guesses or self._roster.grammars)) or any(it.ranking for it in decoding):
             return _decode_step(decoding)
-        if self._roster.grammars:
+        if self._roster.grammars and len(decoding) < speculation.sizes[-1]:
             for sequence in decoding:
-                if matcher := sequence.request.matcher:  # It has not seen a token that is in flight.
-                    sequence.forced = matcher.forced()[sequence.launched - len(sequence.tokens) :]
+                if matcher := sequence.request.matcher:  # It has not seen the tokens that are in flight.
+                    sequence.forced = matcher.forced()[sequence.reach - sequence.landed_length :]
         must_wait = self._in_flight > 0 and speculation.needs_text(decoding)
         if must_wait and speculation.tokens and len(decoding) < speculation.sizes[-1]:
             return None
@@ -309,9 +311,11 @@ class Scheduler:
         # A kernel turns each row by its own length, and a long prompt's early positions must turn as long ones.
         if any(sequence.prefilled < self._short_context < sequence.first_length for sequence in prompts):
             return 0
-        tokens = sum(len(sequence.context) - sequence.prefilled for sequence in prompts)
+        cached = sum(map(self._roster.prefixes.first_to_compute, prompts))
+        tokens = sum(len(sequence.context) for sequence in prompts) - cached
         context = max(sequence.length for sequence in (*prompts, *decoding))
-        return self._routes.chain_room(tokens, sum(sequence.rows for sequence in decoding), context)
+        beside = sum(sequence.rows for sequence in decoding)
+        return self._routes.chain_room(tokens, beside, context, len(prompts), cached)
 
     def _append(self, sequence: SequenceState, token: int, logprobs: Logprobs | None, same_step: bool) -> Event:
         request = sequence.request

@@ -8,6 +8,7 @@ from math import inf
 
 from adamk.graph.heads import DraftHead
 from adamk.scheduling.lookup import Lookup
+from adamk.scheduling.routes import TreeMs
 from adamk.scheduling.sequences import SequenceState
 
 ON_DEVICE = -1
@@ -18,6 +19,10 @@ _LEAST_CHANCE = 0.05
 """A less likely token is not worth its row, even a spare one: in a mixture, each row reads its own experts."""
 _LOSS_SHARE, _MOST_CREDIT = 0.015, 10
 """Rounds may lose this share of plain decoding's time. What they have not lost is saved up, to this many steps."""
+_MOST_RESERVE = 100
+"""What is saved beyond that pays for the stalls of a busy host. It can hold, or lack, this many steps."""
+_FIRST_GAIN, _GAIN_SHARE = 0.5, 0.25
+"""The steps that a round is taken to gain at first, and how far a round moves that."""
 _PREFILL_STEPS, _PREFILL_TOKENS = 4, 200
 """Assumed: a draft model's prefill takes as long as the first many of its steps, and one more for so many tokens."""
 _HEAD_TOKENS = 1000
@@ -55,6 +60,8 @@ class Speculation:
     """If the draft model is one."""
     guesses: bool = True
     """Without, only the tokens that a grammar forces are drafted."""
+    tree_ms: TreeMs | None = None
+    """As in `Routes`."""
     host_ms: float = _HOST_MS
     """What a round takes beyond its kernels: the small operations around them, and any wait for the host."""
     _began: float = 0
@@ -62,7 +69,9 @@ class Speculation:
     """Plain steps' real times over `step_ms`, which was measured in a moment, perhaps a busy one."""
     _timed_steps: int = 0
     _credit: float = _MOST_CREDIT
-    """In plain steps."""
+    _reserve: float = 0
+    _gain: float = _FIRST_GAIN
+    """These three are in plain steps. The last is that of recent rounds, had none of them stalled."""
 
     @property
     def longest_draft(self) -> int:
@@ -75,7 +84,9 @@ class Speculation:
 
     def needs_text(self, sequences: Sequence[SequenceState]) -> bool:
         """Whether their next round can be planned only once the host has all their tokens."""
-        return not all(self.uses_model(it) and not it.request.matcher and not it.ranking for it in sequences)
+        if any(sequence.ranking for sequence in sequences):
+            return True
+        return self.guesses and not all(self.uses_model(it) and not it.request.matcher for it in sequences)
 
     def cached_positions(self, sequence: SequenceState, count: int, kept: int) -> int:
         """The draft model's, after a round that kept so many of `count` tokens. Call before the sequence changes."""
@@ -98,7 +109,7 @@ class Speculation:
         """For each sequence at most its `room` of tokens, or no list at all if a plain step is better."""
         spare = self.sizes[-1] - len(sequences)
         untimed = self.clock and self.draft_ms and not self.tokens and self._timed_steps < _FIRST_STEPS
-        if spare <= 0 or self._credit < 0 or untimed:
+        if spare <= 0 or self._credit < 0 or max(self._reserve, self._gain) < 0 or untimed:
             return []
         guesses = [
             list(islice(self._likely(sequence), min(most, self.tokens or spare)))
@@ -113,7 +124,7 @@ class Speculation:
     def note_plain_step(self, sequences: Sequence[SequenceState], waited: bool = False) -> None:
         """Call when one is planned. If it `waited` for a draft that came to nothing, the device has idled."""
         lost = self.host_ms / self.step_ms(len(sequences), 1) if waited and not self.tokens else 0
-        self._credit = min(self._credit + _LOSS_SHARE - lost, _MOST_CREDIT)
+        self._settle(_LOSS_SHARE - lost)
         self.host_ms += _HOST_RETURN * (_HOST_MS - self.host_ms)
         for sequence in sequences if self.draft_ms else ():
             sequence.acceptance.fade()
@@ -130,17 +141,25 @@ class Speculation:
             return
         rows, longest = len(sequences), max(sequence.length for sequence in sequences)
         modelled = {it: count for it, count in zip(sequences, counts, strict=True) if count and self.uses_model(it)}
-        spent = self._round_ms(rows + sum(counts), len(modelled), max(modelled.values(), default=0), longest)
+        spent = self._round_ms(rows, sum(counts), len(modelled), max(modelled.values(), default=0), longest)
         spent += (prefill_ms := sum(self._prefill_ms(sequence, sequence.landed_length) for sequence in modelled))
+        stalled, plain_ms, made = 0.0, self._plain_ms(sequences), 1 + sum(kept) / rows
+        self._gain += _GAIN_SHARE * (made - spent / plain_ms - self._gain)
         if self.clock and alone:
-            excess = min(real_ms - spent, spent)  # One hiccup says little.
+            excess = min(real_ms - spent, spent)  # One stall says little of the next round.
             self.host_ms = max(self.host_ms + _HOST_SHARE * excess * (not prefill_ms), 0)
             spent += excess
-        gained = (1 + _LOSS_SHARE) * (1 + sum(kept) / rows) - spent / self._plain_ms(sequences)
-        self._credit = min(self._credit + gained, _MOST_CREDIT)
+            stalled = real_ms - spent
+        self._settle((1 + _LOSS_SHARE) * made - spent / plain_ms, stalled / plain_ms)
         for sequence, count, right in zip(sequences, counts, kept, strict=True):
             for at in range(min(right + 1, count) if sequence in modelled else 0):
                 sequence.acceptance.note(at < right)
+
+    def _settle(self, gained: float, stalled: float = 0) -> None:
+        """Both are in plain steps."""
+        credit = self._credit + gained
+        reserve = self._reserve + max(credit - _MOST_CREDIT, 0) - stalled
+        self._credit, self._reserve = min(credit, _MOST_CREDIT), min(max(reserve, -_MOST_RESERVE), _MOST_RESERVE)
 
     def _lap_ms(self) -> float:
         """Of the step that has just landed. The next began as it ended."""
@@ -164,16 +183,19 @@ class Speculation:
                 if at == 0 and not sequence.unverified:
                     ahead = min(sequence.request.max_tokens - sequence.launched, _HORIZON)
                     prefill_ms += self._prefill_ms(sequence, sequence.length) / (ahead * rows)
-            round_ms = self._round_ms(rows + count, modelled, depth, longest)
+            round_ms = self._round_ms(rows, count, modelled, depth, longest)
             rate = 1 / (round_ms / expected + prefill_ms)
             if (rate > best or self.tokens) and round_ms + prefill_ms * rows <= (self.budget_ms or inf):
                 best, best_count = rate, count
         return best_count
 
-    def _round_ms(self, rows: int, modelled: int, depth: int, longest: int) -> float:
+    def _round_ms(self, sequences: int, drafted: int, modelled: int, depth: int, longest: int) -> float:
         """A draft model takes `depth` steps over `modelled` sequences, or one over their blocks."""
+        rows = sequences + drafted
         steps, own_rows = (1, rows) if self.head and self.head.block else (depth, modelled)
         drafting = steps * self.draft_ms(own_rows, longest) if self.draft_ms and depth else 0
+        if self.tree_ms:
+            return drafting + self.tree_ms(rows, sequences, longest) + self.host_ms
         return drafting + self.step_ms(next(size for size in self.sizes if size >= rows), longest) + self.host_ms
 
     def _prefill_ms(self, sequence: SequenceState, length: int) -> float:

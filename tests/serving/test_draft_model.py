@@ -1,6 +1,7 @@
 """A service with a draft model, on the CPU."""
 
 from functools import partial
+from itertools import cycle
 from random import Random
 from types import SimpleNamespace
 
@@ -63,9 +64,12 @@ def test_the_draft_does_not_prefill_a_prefix_again(drafted, weights, monkeypatch
     assert min(row.start for row in passes) == 96
 
 
-def simulated(chance, length, tokens, host_ms=0.2, draft_ms=0.46, misjudged=1, head=None):
-    """The gain over plain decoding, and the `Speculation`, whose time for a plain step is `misjudged`-fold."""
-    random, spent, made = Random(0), 0, 0
+def simulated(chance, length, tokens, host_ms=0.2, draft_ms=0.46, misjudged=1, head=None, stalls=()):
+    """The gain over plain decoding, and the `Speculation`, whose time for a plain step is `misjudged`-fold.
+
+    The first rounds take longer by `stalls`, in ms.
+    """
+    random, spent, made, stalls = Random(0), 0, 0, iter(stalls)
 
     def step_ms(rows):
         return 4.9 + 0.025 * next(size for size in (1, 4, 8, 16) if size >= rows)
@@ -82,6 +86,7 @@ def simulated(chance, length, tokens, host_ms=0.2, draft_ms=0.46, misjudged=1, h
             kept = next((at for at in range(len(draft)) if random.random() >= chance), len(draft))
             spent += step_ms(1 + len(draft)) + (host_ms + draft_ms * (1 if head else len(draft))) * bool(draft)
             if draft:
+                spent += next(stalls, 0)
                 speculation.note_round([sequence], [len(draft)], [kept])
             else:
                 speculation.note_plain_step([sequence])
@@ -106,6 +111,17 @@ def test_a_first_request_does_not_spend_the_allowance_on_a_useless_head():
 
 def test_a_plain_step_that_was_timed_in_a_busy_moment_hides_no_loss():
     assert simulated(0, 100, 6000, draft_ms=1.1, misjudged=1.25, head=SimpleNamespace(block=16))[0] > 0.98
+
+
+@pytest.mark.parametrize("stalls", [[30], [0, 0, 100], [0] * 9 + [300]])
+def test_rounds_that_gain_nothing_answer_for_a_busy_hosts_stalls(stalls):
+    head = SimpleNamespace(block=16)
+    assert simulated(0, 500, 20_000, draft_ms=1.1, head=head, stalls=cycle(stalls))[0] > 0.98
+
+
+def test_a_stall_does_not_end_rounds_that_gain():
+    stalled, calm = (simulated(0.8, 500, 2000, stalls=stalls)[0] for stalls in ([300], []))
+    assert 1 / stalled < 1.02 / calm + 300 / (2000 * 4.9)
 
 
 def test_after_a_slow_spell_rounds_come_back():

@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.plan import Plan
 from adamk.runtime.runner import Capacity, ModelRunner
+from adamk.runtime.serving.tree_times import tree_times
 from adamk.scheduling.limits import token_budget_ms
 from adamk.scheduling.memory.workspace import pass_tokens, room_bytes
 from adamk.scheduling.pacing import Pacer
@@ -18,6 +20,8 @@ from adamk.scheduling.speculation import StepMs
 from adamk.spec import PrefillRates
 
 _TIMED_PREFILLS = 3
+_CHAIN_HOST_MS = 0.2
+"""Assumed, as `Routes.host_ms`."""
 
 
 def step_budget_ms(artifact: Artifact) -> float | None:
@@ -79,7 +83,17 @@ def routes_of(runner: ModelRunner) -> Routes:
     """With kernels that take trees on a GPU, this times the kernels and prefill: call it before any page is in use."""
     artifact, sizes, trees = runner.artifact, list(runner.kernels), runner.tree_rows
     step_ms = step_times(runner, None if trees else partial(predicted_ms, artifact.plan))
-    return Routes(sizes, trees, step_ms, _prefill_ms(runner) if trees else 0, step_budget_ms(artifact))
+    routes = Routes(sizes, trees, step_ms, _prefill_ms(runner) if trees else 0, step_budget_ms(artifact))
+    if runner.cache.device.type == "cuda" and (tree_ms := tree_times(runner, step_ms)):
+        return replace(routes, tree_ms=tree_ms, cached_ms=_cached_ms(runner), host_ms=_CHAIN_HOST_MS)
+    return routes
+
+
+def _cached_ms(runner: ModelRunner) -> float:
+    """By the plan: what each cached token adds to a pass of a few."""
+    cost, end = prefill_cost(runner.artifact, runner.capacity), runner.artifact.max_context
+    tokens = min(runner.tree_rows[-1], runner.capacity.chunk_tokens)
+    return (cost.pass_ms([(end - tokens, end)]) - cost.pass_ms([(0, tokens)])) / (end - tokens)
 
 
 def _prefill_ms(runner: ModelRunner) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from math import inf
 from pathlib import Path
 
 import torch
@@ -87,7 +88,7 @@ def _prepare(model: Model, options: Options) -> Parts:
         notes += describe(limit, rows, artifact.max_context, budget_ms)
     reuse, short_context = options.prefix_reuse, artifact.graph.short_context
     routes = executor.launcher.routes
-    speculation = speculation_of(executor) or grammar_speculation(runner, routes.step_ms)
+    speculation = speculation_of(executor) or grammar_speculation(runner, routes)
     pool, pacer = PagePool(pages), admission.pacer_of(runner, options.chunk_tokens)
     scheduler = Scheduler(
         pool,
@@ -177,7 +178,7 @@ def longest_pass(artifact: Artifact, options: Options, rows: int, room: int) -> 
 
 def speculation_of(executor: Executor) -> Speculation | None:
     """On a GPU this times a draft model's kernels, so call it before any page is in use."""
-    return timed_speculation(executor.runner, executor.draft, executor.launcher.routes.step_ms)
+    return timed_speculation(executor.runner, executor.draft, executor.launcher.routes)
 
 
 def _room(model: Model) -> tuple[int, int]:
@@ -225,8 +226,9 @@ def _warm_up(executor: Executor) -> None:
         sampling: Sampling,
         tree: PrefixTree | None = None,
         speculation: Speculation | None = None,
+        routes: Routes | None = None,
     ) -> None:
-        loop = EngineLoop(plain_scheduler(runner, speculation), executor, events.extend)
+        loop = EngineLoop(plain_scheduler(runner, speculation, routes), executor, events.extend)
         for index, prompt in enumerate(prompts):
             loop.scheduler.add(
                 CheckedRequest(str(index), prompt, tree.depth if tree else 5 if speculation else 2, sampling, tree=tree)
@@ -247,6 +249,7 @@ def _warm_up(executor: Executor) -> None:
             for sampling in (_EVERYTHING, Sampling()):
                 tree = None if executor.draft else PrefixTree.of([[0] * 4])  # It forces a draft.
                 run([[0] * 3], sampling, tree, forced_speculation(runner, executor.draft))
+                run([[0] * 3], sampling, routes=replace(executor.launcher.routes, prefill_ms=inf))
         if width := runner.artifact.record.deployment.beam.width:
             _warm_up_searches(executor, width)
     executor.steps = dict.fromkeys(executor.steps, 0)
