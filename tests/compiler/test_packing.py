@@ -9,7 +9,7 @@ import torch
 import adamk
 from adamk import vllm_plugin
 from adamk.artifact.engines import ENGINE_BYTES
-from adamk.errors import InputError
+from adamk.errors import CheckError, InputError
 from adamk.graph import cost
 from adamk.passes.codegen.program import included_headers
 from adamk.passes.fuse import fuse
@@ -165,10 +165,8 @@ def test_a_plugin_packs_only_what_leaves_its_engine_room(built, monkeypatch):
 
 
 @pytest.mark.parametrize("sleeps", [False, True])
-def test_a_plugins_kernel_follows_weights_that_are_loaded_in_place(built, monkeypatch, sleeps):
-    def negate_the_head(model):
-        model.model.embed_tokens.weight[100:].neg_()
-
+def test_a_plugins_kernel_follows_weights_that_are_written_in_place(built, monkeypatch, sleeps):
+    """The second write goes to an address that was taken before, so PyTorch does not see it."""
     monkeypatch.setattr(lossless, "reads_copies", lambda _: True)
     monkeypatch.setattr(delegate, "bind_kernel", emulated)
     monkeypatch.setenv("ADAMK_ARTIFACT", str(built.path))
@@ -178,13 +176,15 @@ def test_a_plugins_kernel_follows_weights_that_are_loaded_in_place(built, monkey
         config = vllm_stand_in.engine_config(remembered_weights(built.digest), torch.bfloat16, 32)
         config.model_config.enable_sleep_mode = sleeps
         runner = vllm_stand_in.Runner(config, open_model(built, None, "cpu").weights, "cpu", (1,), built.page_tokens)
-        plugin = runner.model.adamk.delegate
-        assert plugin.report()["packed_bytes"] == built.plan.memory.packed_bytes * (not sleeps)
+        plugin, table = runner.model.adamk.delegate, runner.model.model.embed_tokens.weight
         before, steps = runner.step({"a": [5]})[0, 100:], plugin.share.kernel_steps
-        monkeypatch.setattr(vllm_stand_in.Qwen3ForCausalLM, "load_weights", negate_the_head)
-        runner.model.load_weights()
-        assert torch.equal(runner.step({"b": [5]})[0, 100:], -before)
-        negate_the_head(runner.model)
-        runner.model.process_weights_after_loading()
+        assert plugin.report()["packed_bytes"] == built.plan.memory.packed_bytes * (not sleeps)
+        outside = table.view(torch.int16).numpy()
+        table.data[100:].neg_()
+        after = runner.step({"b": [5]})[0, 100:]
+        assert distance(after, -before) < 2 * TOLERANCES["bf16"] and not plugin.report()["packed_bytes"]
+        outside[100:] ^= -0x8000
         runner.finish("a")
-        assert torch.equal(runner.step({"c": [5]})[0, 100:], before) and plugin.share.kernel_steps == steps + 2
+        assert torch.equal(runner.step({"c": [5]})[0, 100:], -after) and plugin.share.kernel_steps == steps + 2
+        with pytest.raises(CheckError, match="outside the vocabulary"):
+            runner.step({"c": [2**30]})

@@ -246,17 +246,28 @@ def test_drafts_in_a_replay_and_short_prompts_match_transformers(built):
 
 @pytest.mark.parametrize("name", ENGINES[:2])
 @pytest.mark.parametrize("built", [ON_GPU], indirect=True, scope="module")
-def test_a_replay_reads_packed_copies_and_follows_a_reload(built, name):
+def test_a_replay_reads_packed_copies_until_a_weight_is_written(built, name):
+    """The last write is itself a replay, which PyTorch does not see."""
     with running(name, built, built.weights) as (engine, plugin):
-        assert plugin.report()["packed_bytes"] >= built.artifact.plan.memory.packed_bytes > 0
-        for request in "ab":
+        head = engine.model.lm_head.weight
+
+        def step(request):
+            if name.startswith("trtllm"):
+                plugin.before_step()  # Its executor's part.
+            return engine.step({request: [8]}).clone()
+
+        for request in "abc":
             engine.step({request: list(range(20))})
-        before = engine.step({"a": [8]}).clone()
+        before, steps = step("a"), settled(plugin, built.device).kernel_steps
+        assert plugin.report()["packed_bytes"] >= built.artifact.plan.memory.packed_bytes > 0
         with torch.inference_mode():
-            plugin.weights["lm_head.weight"].neg_()
-        model = engine.model
-        model.process_weights_after_loading() if name.startswith("vllm") else model.post_load_weights()
-        assert distance(engine.step({"b": [8]}), -before) < 1e-3
+            head.data.copy_(-head)
+            with torch.cuda.graph(update := torch.cuda.CUDAGraph()):
+                head.data.neg_()
+        after = step("b")
+        update.replay()
+        assert distance(after, -before) < 0.04 and distance(step("c"), -after) < 1e-3
+        assert settled(plugin, built.device).kernel_steps == steps + 2 and not plugin.report()["packed_bytes"]
 
 
 def fail_a_replay(path, folder, device, name):

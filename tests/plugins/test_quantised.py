@@ -10,6 +10,7 @@ from adamk.graph.quantised import own_copies
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.plugins.comparison import MAX_DISTANCE
+from adamk.runtime.plugins.copies import CHECKED_EACH_STEP
 from adamk.runtime.plugins.vllm import adapter
 from adamk.scheduling.rows import Row
 from adamk.spec import ModelSpec
@@ -90,7 +91,37 @@ def test_a_16_bit_artifact_declines_a_quantised_engine(sample, repacked):
 def test_a_copy_that_would_go_stale_is_refused(requested):
     with engine(requested, lambda config: setattr(config.model_config, "enable_sleep_mode", True)) as runner:
         assert "sleep mode" in plugin_of(runner).declined and not plugin_of(runner).own
+    with engine(requested) as runner, pytest.raises(CheckError, match="reloaded its weights"):
+        runner.model.process_weights_after_loading()
+
+
+@pytest.mark.parametrize("name", ["model.layers.1.self_attn.qkv_proj.weight", "model.embed_tokens.weight"])
+def test_a_write_to_a_copied_matrix_stops_the_engine_before_its_next_step(requested, name):
+    """The table is read in place too, but the head is a quantised copy of it."""
+    assert "lm_head.weight" not in requested.artifact.graph.tensors()
     with engine(requested) as runner:
-        for reload in (runner.model.process_weights_after_loading, runner.model.load_weights):
-            with pytest.raises(CheckError, match="reloaded its weights"):
-                reload()
+        runner.step({"a": [5]})
+        runner.model.get_parameter(name).data[3, 4] += 1
+        for request in "bc":
+            with pytest.raises(CheckError, match=f"{name} has changed"):
+                runner.step({request: [5]})
+
+
+def test_what_is_read_in_place_may_change_beside_a_copy(requested):
+    with engine(requested) as runner:
+        before = runner.step({"a": [5]})
+        runner.model.model.norm.weight.data.neg_()
+        assert torch.equal(runner.step({"b": [5]}), -before)
+
+
+def test_an_address_that_was_taken_is_harmless_until_it_is_written_to(requested, caplog):
+    with engine(requested) as runner:
+        weight = runner.model.get_parameter("model.layers.0.mlp.down_proj.weight")
+        weight.data_ptr()  # As an engine does to warm a kernel up.
+        before = runner.step({"a": [5]})
+        assert CHECKED_EACH_STEP not in caplog.messages
+        outside = weight.numpy()
+        assert torch.equal(runner.step({"b": [5]}), before) and CHECKED_EACH_STEP in caplog.messages
+        outside[[0, 1]] = outside[[1, 0]]
+        with pytest.raises(CheckError, match="has changed"):
+            runner.step({"c": [5]})

@@ -4,6 +4,7 @@ import json
 import logging
 import random
 import sys
+from contextlib import nullcontext
 from itertools import chain
 
 import pytest
@@ -17,6 +18,7 @@ from adamk.runtime.plugins.reporting import NOT_FINITE
 from adamk.runtime.plugins.trtllm import install
 from adamk.runtime.plugins.trtllm.launch import launch
 from adamk.spec import SpeculationSpec
+from tests.plugins.packed_copies import reading_copies
 from tests.trtllm.samples import FLOAT32
 
 PROMPTS = [[5, 6, 7], list(range(20, 35)), [9], list(range(40, 70)), [3, 4]]
@@ -423,3 +425,13 @@ def test_a_mixtures_row_may_choose_other_experts_on_some_histories_but_not_all(
     monkeypatch.setattr(comparison, "compare", compare)
     _, delegate = start(trtllm, built("mixtral"))
     assert (delegate.declined is None) == taken and calls[:5] == [4, 4, 4, 4, *[1] * taken]
+
+
+def test_a_write_into_a_parameter_is_seen_before_a_replay(trtllm, built):
+    with reading_copies():
+        llm, delegate = start(trtllm, model := built())
+        assert generate(trtllm, llm, PROMPTS[:1], 5) == [model.greedy(PROMPTS[0], 5)] and delegate.copies
+        llm.model.lm_head.weight.data[7:].zero_()
+        llm.model.lm_head.weight.data[1].copy_(-llm.model.lm_head.weight[0])
+        delegate.reading_weights = nullcontext  # A real replay does not call the model.
+        assert max(generate(trtllm, llm, PROMPTS[:1], 5)[0]) < 7 and not delegate.copies

@@ -13,6 +13,7 @@ from adamk.artifact.vllm import engine_options
 from adamk.errors import CheckError
 from adamk.runtime.plugins.delegate import Delegate
 from adamk.runtime.plugins.vllm import adapter, models
+from tests.plugins.packed_copies import reading_copies
 from tests.vllm_engine import interfaces, shim
 
 
@@ -39,6 +40,8 @@ def run(job):
             stack.enter_context(patch.object(adapter, "pool_of", swapped))
         if job.get("skip_comparison"):
             stack.enter_context(patch.object(Delegate, "_compare", lambda *_, **__: True))
+        if job.get("packed"):
+            stack.enter_context(reading_copies())
         options = engine_options(open_artifact(job["artifact"])) | job["options"]
         stack.callback(lambda: vllm.model_executor.model_loader.utils._MODEL_ARCH_BY_HASH.clear())
         try:
@@ -48,9 +51,19 @@ def run(job):
         stack.callback(engine.llm_engine.engine_core.shutdown)
         greedy = {"temperature": 0, "ignore_eos": True, "prompt_logprobs": 0, "logprobs": 0, "detokenize": False}
         settings = [vllm.SamplingParams(max_tokens=count, **greedy) for count in job["tokens"]]
-        results = engine.generate([{"prompt_token_ids": ids} for ids in job["prompts"]], settings, use_tqdm=False)
+        prompts = [{"prompt_token_ids": ids} for ids in job["prompts"]]
+        results = engine.generate(prompts, settings, use_tqdm=False)
         (model,) = engine.apply_model(lambda model: model)
+        before = describe(model)
+        if "negate" in job:
+            weight = model.get_parameter(job["negate"])
+            engine.collective_rpc(lambda _: weight.data.copy_(-weight))
+            try:
+                results = engine.generate(prompts, settings, use_tqdm=False)
+            except CheckError as error:
+                return {"stopped": str(error)}
         return describe(model) | {
+            "before": before["report"],
             "tokens": [list(result.outputs[0].token_ids) for result in results],
             "logprobs": [logprobs_of(result) for result in results],
         }

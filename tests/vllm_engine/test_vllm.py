@@ -46,6 +46,7 @@ SERVED = ("llama3", "mistral", "qwen2-windowed", "qwen3")
 # Five requests for four places: prompts join decoding rows, and the batch passes through 3, which is not compiled.
 PROMPTS = [Random(seed).choices(range(200), k=count) for seed, count in enumerate((29, 1, 60, 7, 33))]
 TOKENS = [12, 30, 24, 6, 9]
+WRITTEN = "model.layers.1.mlp.down_proj.weight"
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +83,8 @@ def results(environment, models, tmp_path_factory):
         "chunked": job("llama3", {"max_num_batched_tokens": 4, "max_num_seqs": 2}),
         "chains": job("chains", {"max_num_batched_tokens": 20}, compare=True),
         "wide": job("wide", prompts=[[token, 7] for token in range(64)], tokens=[4] * 64),
+        "written": job("qwen3", packed=True, negate=WRITTEN, strict=True),
+        "written experts": job("mixtral", negate="model.layers.1.block_sparse_moe.gate.weight"),
         "swapped": job("llama3", swap_keys_and_values=True),
         "swapped, unchecked": job("llama3", swap_keys_and_values=True, skip_comparison=True),
         "other blocks": job("llama3", {"block_size": 64}),
@@ -98,8 +101,8 @@ def results(environment, models, tmp_path_factory):
     return json.loads((folder / "results").read_text())
 
 
-def assert_as_transformers(result, family):
-    model = (
+def assert_as_transformers(result, family, model=None):
+    model = model or (
         rounded_model(UNLIKE_LLAMA[family], torch.bfloat16) if family in UNLIKE_LLAMA else tiny_model(config_of(family))
     )
     for prompt, count, tokens, logprobs in zip(PROMPTS, TOKENS, result["tokens"], result["logprobs"], strict=True):
@@ -158,6 +161,19 @@ def test_only_packed_matrices_are_copied(results):
     # Its second token is the first that the packed copy gives.
     ours, theirs = (torch.tensor(each["logprobs"][0][: len(PROMPTS[0]) + 1]) for each in (result, results["qwen3"]))
     assert torch.equal(ours[:-1], theirs[:-1]) and 0 < abs(ours[-1] - theirs[-1]) < 0.05
+
+
+def test_a_write_straight_into_a_parameter_takes_effect(results):
+    result, model = results["written"], tiny_model(config_of("qwen3"))
+    model.get_parameter(WRITTEN).data.neg_()
+    assert_as_transformers(result, "qwen3", model)
+    assert result["tokens"] != results["qwen3"]["tokens"]
+    assert result["before"]["packed_bytes"] > 0 == result["report"]["packed_bytes"]
+    assert result["report"]["kernel_steps"] >= result["before"]["kernel_steps"] + 15
+
+
+def test_a_write_that_the_plugins_own_copy_cannot_follow_stops_the_engine(results):
+    assert "gate.weight has changed" in results["written experts"]["stopped"]
 
 
 def test_the_plugin_does_nothing_until_asked(results):

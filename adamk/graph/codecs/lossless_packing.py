@@ -48,16 +48,12 @@ class PackedMatrix:
         return self.records.nbytes + self.spill.nbytes
 
 
-def pack(matrix: Tensor, records: Tensor | None = None) -> PackedMatrix:
-    """On the device of `matrix`, which may be a stack. The host waits for it twice in each of `row_pieces`.
-
-    `records` are an earlier copy's, to be overwritten.
-    """
+def pack(matrix: Tensor) -> PackedMatrix:
+    """On the device of `matrix`, which may be a stack. The host waits for it twice in each of `row_pieces`."""
     if matrix.dtype != torch.bfloat16:
         raise ValueError(f"only bf16 is packed without loss, and this is {matrix.dtype}")
     bits = matrix.detach().flatten(0, -2).view(torch.int16)
-    if records is None:
-        records = bits.new_empty(LOSSLESS.stored_shape(*matrix.shape), dtype=torch.uint8)
+    records = bits.new_empty(LOSSLESS.stored_shape(*matrix.shape), dtype=torch.uint8)
     places, spills = [], []
     for rows, slabs in row_pieces(bits.shape, bits.device):
         crowded, spill = _pack_piece(bits[rows], records[slabs].view(-1, RECORD_BYTES))

@@ -16,8 +16,8 @@ from adamk.errors import CheckError, DoesNotFitError
 from adamk.graph import Graph
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
+from adamk.runtime.plugins.copies import StepKernel
 from adamk.runtime.plugins.pool import Pool, RowPages, Step, live_rows
-from adamk.runtime.runner import OwnKernel
 from adamk.scheduling.rows import Row
 
 MAX_DISTANCE = 0.08
@@ -153,7 +153,7 @@ Network = tuple[Graph, Mapping[str, Tensor]]
 
 
 def run_trial(
-    trial: Trial, kernel: OwnKernel, pool: Pool, ours: Network, theirs: Network | None, seeded: bool
+    trial: Trial, kernel: StepKernel, pool: Pool, ours: Network, theirs: Network | None, seeded: bool
 ) -> Comparison | None:
     """None where the step has no row to compare.
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from logging import ERROR, INFO, WARNING
 from math import isfinite
 from typing import Any
@@ -10,31 +11,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from adamk.artifact.kernel import KernelInfo
 from adamk.errors import AdamkError, CheckError, InputError
 from adamk.registry import obtain
 from adamk.runtime.device.helper_kernels import load_helpers
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.model import load_own_copies
 from adamk.runtime.plugins.comparison import Comparison, Network, Trial, run_trial
-from adamk.runtime.plugins.copies import copies_for, packed_anew
+from adamk.runtime.plugins.copies import (
+    CHECKED_EACH_STEP,
+    WOULD_GO_STALE,
+    KernelPair,
+    Originals,
+    StepKernel,
+    copies_for,
+)
 from adamk.runtime.plugins.counters import Share, StepCounters
-from adamk.runtime.plugins.fit import Host, as_the_engine_has_it, check_host, check_pool, weight_views
+from adamk.runtime.plugins.fit import Host, as_the_engine_has_it, check_host, check_pool, not_read, weight_views
 from adamk.runtime.plugins.pool import Pool, Step
 from adamk.runtime.plugins.reporting import Reporter, log, show_log, watch
 from adamk.runtime.plugins.settings import Settings
-from adamk.runtime.runner import OwnKernel, bind_kernel
+from adamk.runtime.runner import bind_kernel
 from adamk.runtime.weights.dtypes import torch_dtype
-from adamk.runtime.weights.lossless import Copies
+from adamk.runtime.weights.lossless import Copies, packed_copies
+from adamk.runtime.weights.watch import Watch
 
 
 class Delegate:
-    """One for each model of an engine. An adapter calls `start` once the weights are loaded, and then for each step:
+    """One for each model of an engine. An adapter calls `start` and `settle`, and then for each step:
 
-        if delegate.accepts(rows, pool, trial, chains):
-            return delegate.decode(step)
-        delegate.count_engine_step()
-        return the_engines_own_forward()
+        with delegate.reading_weights():
+            if delegate.accepts(rows, pool, trial, chains):
+                return delegate.decode(step)
+            delegate.count_engine_step()
+            return the_engines_own_forward()
 
+    A replayed graph skips that, so the adapter also calls `before_step`.
     With `chains`, a sequence may have several rows, as a draft or a short prompt has.
     What is asked during a CUDA graph's capture holds for its replays. After `decline`, nothing is accepted.
     """
@@ -53,14 +65,16 @@ class Delegate:
         """Those of the weights that are not the engine's."""
         self.copies: Copies = {}
         """What the kernels read in place of the losslessly packed matrices."""
-        self._stale = False
+        self._packed_from = Watch({})
+        self._originals: Originals | None = None
+        self._settled = self._serving = False
         self._unpacked: Network | None = None
         self._batch_sizes = [info.batch for info in self.artifact.batch_kernels]
         self.chain_sizes = sorted(info.batch for info in self.artifact.kernels if info.takes_trees)
         self._counters: StepCounters | None = None
         self._pool: Pool | None = None
-        self._kernels: dict[int, OwnKernel] = {}
-        self._retired: list[OwnKernel] = []  # A captured graph may still launch them. They hold no pool.
+        self._kernels: dict[int, StepKernel] = {}
+        self._retired: list[StepKernel] = []  # A captured graph may still launch them. They hold no pool.
         self._proven: set[tuple[int, bool]] = set()  # The sizes that matched the engine on this pool, with `chains`.
         self._reporter = Reporter(settings.report)
 
@@ -94,18 +108,32 @@ class Delegate:
                 self._make_copies(host)
                 self._counters = StepCounters(host.device, load_helpers(self.artifact, host.device))
                 watch(self._attend)
+            else:
+                self._follow_restart()
             self._write_report()
 
-    def weights_changed(self) -> None:
-        """The engine has written to its weights, or is about to."""
-        self._stale = bool(self.copies)
+    def settle(self, parameters: Mapping[str, Tensor]) -> None:
+        """Loading is over. A later write ends the use of packed copies, and one that `own` misses stops the engine."""
+        if self.own and not self._settled:
+            self._originals = Originals(not_read(self.artifact.graph, parameters, self.own))
+        self._settled = True
 
-    def follow_weights(self) -> None:
-        """Packs the copies again if they are stale. Call outside any graph, before the next step."""
-        if self._stale:
-            with torch.inference_mode():
-                self.copies = packed_anew(self.copies, self.weights)
-            self._stale = False
+    def before_step(self) -> None:
+        """Call before each step for real requests, outside any graph. No copy that is stale is read after it."""
+        self._follow_weights()
+        self._serving = True
+
+    @contextmanager
+    def reading_weights(self) -> Iterator[None]:
+        """Around the model's own code, whose kernels take the weights' addresses and do not write."""
+        if self._counters and not capturing(self._counters.device):
+            self._follow_weights()
+        try:
+            yield
+        finally:
+            self._packed_from.renew()
+            if self._originals:
+                self._originals.watch.renew()
 
     def decline(self, reason: str) -> None:
         """Leaves every later step to the engine, but for the graphs captured so far, whose sizes matched it."""
@@ -113,6 +141,7 @@ class Delegate:
             self.declined = reason
             if not self._kernels:  # The engine has yet to size its pool, and can use the memory.
                 self.weights, self.own, self.copies, self._unpacked = {}, {}, {}, None
+                self._packed_from, self._originals = Watch({}), None
             log.warning("The megakernel is not in use, and %s runs its own steps. %s", self.engine, reason)
             self._write_report()
         self._stop_if_strict()
@@ -181,7 +210,7 @@ class Delegate:
         self.check()
         return logits
 
-    def kernel(self, rows: int) -> OwnKernel:
+    def kernel(self, rows: int) -> StepKernel:
         """The one that `decode` launches."""
         return self._kernels[rows]
 
@@ -228,7 +257,43 @@ class Delegate:
             self._reporter.once(WARNING, copies)
             self.artifact = self.artifact.without_copies()
         else:
-            self.copies = copies
+            self._keep(copies)
+
+    def _keep(self, copies: Copies) -> None:
+        self.copies = copies
+        self._packed_from = Watch({name: self.weights[name] for name in copies if name not in self.own})
+
+    def _follow_restart(self) -> None:
+        before = self._packed_from
+        moved = [name for name, view in before.tensors.items() if not view.is_set_to(self.weights[name])]
+        if not self._settled:
+            stale = {*moved, *before.touched()}
+            self.copies = {name: copy for name, copy in self.copies.items() if name not in stale}
+            self._keep(packed_copies(self.artifact.kernels, self.weights, self.copies) if stale else self.copies)
+        elif moved:
+            self._leave_copies()
+
+    def _follow_weights(self) -> None:
+        if self._packed_from.touched():
+            self._leave_copies()
+        if self._originals:
+            self._originals.check(self.engine, self._serving)
+            if self._originals.exposed:
+                self._reporter.once(WARNING, CHECKED_EACH_STEP)
+
+    def _leave_copies(self) -> None:
+        """For good: packing again would not do, since whoever has the weights' address can now write unseen."""
+        device = next(iter(self.weights.values())).device
+        wait = partial(torch.get_device_module(device).synchronize, device)  # Steps may run on another stream.
+        wait()
+        with torch.inference_mode():
+            for kernel in (*self._retired, *self._kernels.values()):
+                if isinstance(kernel, KernelPair):
+                    kernel.leave_copies()
+        wait()
+        self.artifact, self.copies, self._packed_from = self.artifact.without_copies(), {}, Watch({})
+        self._reporter.once(WARNING, WOULD_GO_STALE)
+        self._write_report()
 
     def _size(self, rows: int, chains: bool) -> int:
         """Of the kernel for such a step, or 0."""
@@ -243,11 +308,18 @@ class Delegate:
         with torch.inference_mode(False):  # The logits go to callers in either mode.
             cache = PagedCache.over(*pool.views())
             self._kernels = {
-                info.batch: bind_kernel(self.artifact, info, self.weights, cache, copies=self.copies)
+                info.batch: self._bound(info, cache)
                 for info in self.artifact.kernels
                 if info.batch in self._batch_sizes or info.takes_trees
             }
         self._pool = pool
+
+    def _bound(self, info: KernelInfo, cache: PagedCache) -> StepKernel:
+        kernel = bind_kernel(self.artifact, info, self.weights, cache, copies=self.copies)
+        if self._packed_from.tensors.keys().isdisjoint(info.packed):
+            return kernel
+        plain = next(it for it in self.artifact.record.plain_kernels if it.batch == info.batch)
+        return KernelPair(kernel, bind_kernel(self.artifact, plain, self.weights, cache, copies={}))
 
     def _compare(self, trial: Trial, size: int, seeded: bool) -> bool:
         """False where the step has no row to compare. Raises on a mismatch."""

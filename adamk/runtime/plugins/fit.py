@@ -41,7 +41,7 @@ class Host:
     share: float = 1
     """Of a GPU's memory, the most that it will take."""
     changes_weights: bool = False
-    """Whether its weights can change without a call that the adapter sees."""
+    """Whether it is set up to drop or replace its weights."""
 
 
 def check_host(artifact: Artifact, host: Host) -> None:
@@ -95,6 +95,16 @@ def weight_views(graph: Graph, parameters: Mapping[str, Tensor], own: Mapping[st
     """Views by the checkpoint's names. Nothing is copied. What is in `own` is not looked for."""
     finder = _Finder(graph, parameters)
     return {name: own[name] if name in own else finder.view(name) for name in graph.tensors()}
+
+
+def not_read(graph: Graph, parameters: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The parameters for which the kernel reads `own`, in whole or in part. Engines give them names of their own."""
+    finder, borrowed, copied = _Finder(graph, parameters), set[object](), set[object]()
+    for name in graph.tensors():
+        with suppress(InputError):
+            (copied if name in own else borrowed).add(finder.view(name).untyped_storage())
+    borrowed -= copied
+    return {name: it for name, it in parameters.items() if it.untyped_storage() not in borrowed}
 
 
 def as_the_engine_has_it(

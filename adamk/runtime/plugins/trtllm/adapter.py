@@ -28,7 +28,7 @@ from adamk.runtime.plugins.fit import Host
 from adamk.runtime.plugins.pool import Pool, Step, chains_of
 from adamk.runtime.plugins.settings import ARTIFACT
 from adamk.runtime.plugins.trtllm import environment
-from adamk.runtime.plugins.trtllm.failures import extend_executor
+from adamk.runtime.plugins.trtllm.executor import extend_executor
 
 _OTHER_INPUTS = ("inputs_embeds", "spec_metadata", "lora_params", "mrope_config")
 VERSIONS = ("1.3", "1.4")
@@ -48,10 +48,11 @@ class Adapter:
         if not (settings := environment.received()):
             raise InputError(f"TensorRT-LLM's worker was started before the plugin. Set {ARTIFACT} for the worker.")
         self.delegate = Delegate("TensorRT-LLM", settings)
-        self._addresses: list[int] = []
+        self._storages: list[int] = []
         self._manager: Callable[[], Any] = lambda: None
         self._pool: Pool | None = None
         self._offered: set[int] = set()
+        self._has_run = False
 
     def loaded(self, model: Any) -> None:
         """Before the engine sizes its cache, so that the plugin's own copies are there to be measured."""
@@ -59,12 +60,21 @@ class Adapter:
             raise CheckError("TensorRT-LLM reloaded its weights, and the kernel's own copy is stale. Restart it.")
         self._manager = lambda: None
         if not next(model.parameters()).is_meta:
-            self.delegate.weights_changed()
             with self._declining():
                 self._start(model)
-            self.delegate.follow_weights()
 
     def forward(
+        self, model: Any, metadata: Any, tokens: Tensor | None, inputs: Mapping[str, Any], engine: Callable[[], Tensor]
+    ) -> Tensor:
+        if not self._has_run:  # Until now, modules could still rearrange their weights.
+            self._has_run, self._storages = True, []
+            with self._declining():
+                self._start(model)
+            self.delegate.settle(dict(model.named_parameters(remove_duplicate=False)))
+        with self.delegate.reading_weights():
+            return self._step(model, metadata, tokens, inputs, engine)
+
+    def _step(
         self, model: Any, metadata: Any, tokens: Tensor | None, inputs: Mapping[str, Any], engine: Callable[[], Tensor]
     ) -> Tensor:
         step = None
@@ -115,9 +125,9 @@ class Adapter:
         check_model(delegate.artifact, model)
         parameters = dict(model.named_parameters(remove_duplicate=False))
         # Weights that were reloaded in place keep their kernels, which the engine's graphs still launch.
-        if (addresses := [parameter.data_ptr() for parameter in parameters.values()]) == self._addresses:
+        if (storages := [id(parameter.untyped_storage()) for parameter in parameters.values()]) == self._storages:
             return
-        self._addresses = addresses
+        self._storages = storages
         if not delegate.settings.weights and os.path.isdir(folder := model.config._name_or_path):
             delegate.settings = replace(delegate.settings, weights=folder)
         table = model.model.embed_tokens.weight

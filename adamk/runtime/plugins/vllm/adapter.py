@@ -43,19 +43,15 @@ class Adapter:
     def start(self, model: torch.nn.Module) -> None:
         self._layers = [module for module in model.modules() if hasattr(module, "get_attn_backend")]
         parameters, settings = dict(model.named_parameters(remove_duplicate=False)), self._config.model_config
-        self.weights_changed()
+        if self.delegate.own and not self.delegate.declined:  # Declining is too late: the graphs keep the kernel.
+            raise CheckError("vLLM has reloaded its weights, and the megakernel's own copy cannot follow. Restart it.")
         if not self.delegate.settings.weights and os.path.isdir(settings.model):
             self.delegate.settings = replace(self.delegate.settings, weights=settings.model)
         with self.delegate.declining():
             check_config(self._config, bool(own_copies(self.delegate.artifact.graph)), bool(self.delegate.chain_sizes))
             check_layers(self._layers)
         self.delegate.start(self._host(next(iter(parameters.values())).device), parameters)
-        self.delegate.follow_weights()
-
-    def weights_changed(self) -> None:
-        if self.delegate.own and not self.delegate.declined:  # Declining is too late: the graphs keep the kernel.
-            raise CheckError("vLLM has reloaded its weights, and the megakernel's own copy cannot follow. Restart it.")
-        self.delegate.weights_changed()
+        self.delegate.settle(parameters)
 
     def _host(self, device: torch.device) -> Host:
         model, cache = self._config.model_config, self._config.cache_config
@@ -74,7 +70,8 @@ class Adapter:
         """Call before every step, with the tokens and requests of any full CUDA graph: a replay skips `forward`."""
         self._logits = None if replayed is None else self._captured.get(replayed)
         self._made_up = made_up
-        self.delegate.follow_weights()
+        if not made_up:
+            self.delegate.before_step()
 
     def decode(
         self,

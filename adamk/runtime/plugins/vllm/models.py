@@ -51,11 +51,6 @@ def hosted(stock: Any) -> type:
             super().__init__(vllm_config=vllm_config, prefix=prefix)
             self.adamk = adapter
 
-        def load_weights(self, *arguments: Any, **keywords: Any) -> Any:
-            """Trainers call this by itself, to update some weights in place."""
-            self.adamk.weights_changed()
-            return super().load_weights(*arguments, **keywords)
-
         def process_weights_after_loading(self) -> None:
             if hook := getattr(super(), "process_weights_after_loading", None):
                 hook()
@@ -70,16 +65,19 @@ def hosted(stock: Any) -> type:
             **others: Any,
         ) -> Any:
             layers = partial(super().forward, intermediate_tensors=intermediate_tensors, **others)
-            if inputs_embeds is None and input_ids is not None:
-                context, head = get_forward_context(), super().compute_logits
-                if (hidden := self.adamk.decode(context, input_ids, positions, layers, head)) is not None:
-                    return hidden
-            self.adamk.leave_to_engine()
-            return layers(input_ids, positions, inputs_embeds=inputs_embeds)
+            with self.adamk.delegate.reading_weights():
+                if inputs_embeds is None and input_ids is not None:
+                    context, head = get_forward_context(), super().compute_logits
+                    if (hidden := self.adamk.decode(context, input_ids, positions, layers, head)) is not None:
+                        return hidden
+                self.adamk.leave_to_engine()
+                return layers(input_ids, positions, inputs_embeds=inputs_embeds)
 
         def compute_logits(self, hidden_states: Tensor) -> Any:
-            logits = self.adamk.logits_of(hidden_states)
-            return super().compute_logits(hidden_states) if logits is None else logits
+            if (logits := self.adamk.logits_of(hidden_states)) is not None:
+                return logits
+            with self.adamk.delegate.reading_weights():
+                return super().compute_logits(hidden_states)
 
         if current_platform.is_cuda():  # The CPU's runner replays nothing, and refuses a model with this method.
             get_model_state_cls = staticmethod(model_state)

@@ -36,13 +36,16 @@ class PyExecutor:
                 generation_requests=[each for each in self.active_requests if 0 < each.steps < each.max_tokens],
             )
             rows = {each.py_request_id: each.pending for each in batch.context_requests + batch.generation_requests}
-            outputs = {"logits": self.model_engine.step(rows)} if rows else None
+            outputs = self._forward_step(rows) if rows else None
             if previous:
                 self._update_requests(previous)
             state = self._sample_async(batch, outputs) if rows else None
             if previous:
                 self._handle_responses()
             previous = state
+
+    def _forward_step(self, scheduled_requests):
+        return {"logits": self.model_engine.step(scheduled_requests)}
 
     def _sample_async(self, scheduled_batch, batch_outputs):
         requests, logits = (

@@ -1,4 +1,7 @@
-"""Fails the request whose logits are not finite. The engine's sampler would end the CUDA context on a NaN."""
+"""What the plugin adds to the engine's executor, which runs even where a graph is replayed.
+
+It announces each step, and fails the request whose logits are not finite: the sampler would end the CUDA context.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -50,6 +53,7 @@ def extend_executor() -> None:
     if hasattr(executor, "adamk_failed"):
         return
     hooks: dict[str, Callable[..., Any]] = {
+        "_forward_step": _announce,
         "_sample_async": _sample,
         "_update_requests": _update,
         "_handle_responses": _respond,
@@ -66,6 +70,12 @@ def _around(stock: Callable[..., Any], hook: Callable[..., Any]) -> Callable[...
         return hook(lambda: stock(executor, *arguments, **keywords), executor, *arguments)
 
     return method
+
+
+def _announce(stock: Callable[[], Any], executor: Any, *_: Any) -> Any:
+    if adapter := getattr(executor.model_engine.model, "adamk", None):
+        adapter.delegate.before_step()
+    return stock()
 
 
 def _sample(stock: Callable[[], Any], executor: Any, batch: Any, outputs: Any) -> Any:
