@@ -410,21 +410,64 @@ def test_the_launcher_loads_the_plugin_only_when_asked(trtllm, built, monkeypatc
         assert written["declined"] is None and len(written["comparisons"]) == 4  # the first, and each of 3 steps
 
 
-@pytest.mark.parametrize(("tipped", "taken"), [(3, True), (4, False)])
-def test_a_mixtures_row_may_choose_other_experts_on_some_histories_but_not_all(
-    trtllm, built, monkeypatch, tipped, taken
-):
-    def compare(trial, *others, real=comparison.compare):
-        def engine():
-            return trial.engine().roll(1, -1) if len(calls) <= tipped else trial.engine()
+def change_routers(monkeypatch, change):
+    """Of the engine. `change` takes a layer's scores, and gives others."""
+    from tensorrt_llm._torch.models.stock import MoE
 
-        calls.append(trial.step.rows)
-        return real(comparison.Trial(trial.step, engine), *others)
+    def start_changed(module, config, real=MoE.__init__):
+        real(module, config)
+        module.gate.register_forward_hook(lambda _, __, scores: change(scores))
 
-    calls = []
+    monkeypatch.setattr(MoE, "__init__", start_changed)
+
+
+def test_a_mixtures_near_ties_may_fall_either_way(trtllm, built, monkeypatch):
+    def tipped(scores):
+        """The first expert that is left out overtakes the last chosen, wherever they lie close together."""
+        values, experts = scores.topk(4)
+        gap = values[:, 2:3] - values[:, 3:]
+        near = gap < 0.1 * scores.std(-1, keepdim=True)
+        return scores.scatter_add(1, experts[:, 3:], near * (gap + 1e-4))
+
+    def compare(*arguments, real=comparison.compare):
+        distances.extend(row.logits for row in real(*arguments))
+        return real(*arguments)
+
+    distances = []
+    change_routers(monkeypatch, tipped)
     monkeypatch.setattr(comparison, "compare", compare)
+    monkeypatch.setattr(comparison, "_HISTORIES", 1)
+    monkeypatch.setenv("ADAMK_COMPARE", "1")
+    llm, delegate = start(trtllm, built("qwen3-moe"), cuda_graph_config=None)
+    generate(trtllm, llm, PROMPTS[:1], 16)
+    assert delegate.declined is None and max(distances) > comparison.MAX_DISTANCE
+    assert {each.allowed for each in delegate.comparisons} == {comparison.MAX_DISTANCE}
+
+
+def test_a_mixture_that_chooses_other_experts_is_declined(trtllm, built, monkeypatch):
+    change_routers(monkeypatch, torch.neg)
+    assert "That is no near-tie" in start(trtllm, built("mixtral"))[1].declined
+
+
+@pytest.mark.parametrize(("histories", "taken"), [(3, True), (4, False)])
+def test_a_mixture_is_held_to_a_dense_models_bound_on_one_of_four_histories(
+    trtllm, built, monkeypatch, histories, taken
+):
+    from tensorrt_llm._torch.models.stock import DecoderModel
+
+    def history(*arguments, real=comparison.seeded_history):
+        seeds.append(arguments[-1])
+        return real(*arguments)
+
+    def forward(*arguments, real=DecoderModel.forward):
+        return real(*arguments) / (1.1 if len(seeds) <= histories else 1)
+
+    seeds = []
+    monkeypatch.setattr(comparison, "seeded_history", history)
+    monkeypatch.setattr(DecoderModel, "forward", forward)
     _, delegate = start(trtllm, built("mixtral"))
-    assert (delegate.declined is None) == taken and calls[:5] == [4, 4, 4, 4, *[1] * taken]
+    assert seeds[:4] == [0, 1, 2, 3]
+    assert delegate.declined is None if taken else "logits differ by 0.1. Up to 0.08 is" in delegate.declined
 
 
 def test_a_write_into_a_parameter_is_seen_before_a_replay(trtllm, built):

@@ -11,6 +11,7 @@ from unittest.mock import patch
 from adamk.artifact.store import open_artifact
 from adamk.artifact.vllm import engine_options
 from adamk.errors import CheckError
+from adamk.runtime.plugins import comparison, delegate
 from adamk.runtime.plugins.delegate import Delegate
 from adamk.runtime.plugins.vllm import adapter, models
 from tests.plugins.packed_copies import reading_copies
@@ -20,6 +21,16 @@ from tests.vllm_engine import interfaces, shim
 def swapped(caches, pool_of=adapter.pool_of):
     pool = pool_of(caches)
     return replace(pool, keys=pool.values, values=pool.keys)
+
+
+def following(trial, kernel, pool, ours, _, seeded, recorder):
+    def required(*arguments, real=comparison.recorded_choices):
+        choices = real(*arguments)
+        assert choices is not None
+        return choices
+
+    with patch.object(comparison, "recorded_choices", required):
+        return comparison.run_trial(trial, kernel, pool, ours, ours, seeded, recorder)
 
 
 def run(job):
@@ -40,6 +51,8 @@ def run(job):
             stack.enter_context(patch.object(adapter, "pool_of", swapped))
         if job.get("skip_comparison"):
             stack.enter_context(patch.object(Delegate, "_compare", lambda *_, **__: True))
+        if job.get("always_follow"):  # As if every comparison had met a near-tie.
+            stack.enter_context(patch.object(delegate, "run_trial", following))
         if job.get("packed"):
             stack.enter_context(reading_copies())
         options = engine_options(open_artifact(job["artifact"])) | job["options"]

@@ -43,6 +43,8 @@ from tests.vllm_engine.samples import (
 pytestmark = NEEDS_VLLM
 
 SERVED = ("llama3", "mistral", "qwen2-windowed", "qwen3")
+ROUTED = ("qwen3-moe", "glm", "oss")
+"""In these, the comparison follows the experts that vLLM chose."""
 # Five requests for four places: prompts join decoding rows, and the batch passes through 3, which is not compiled.
 PROMPTS = [Random(seed).choices(range(200), k=count) for seed, count in enumerate((29, 1, 60, 7, 33))]
 TOKENS = [12, 30, 24, 6, 9]
@@ -78,7 +80,7 @@ def results(environment, models, tmp_path_factory):
 
     jobs = {
         "unasked": job("llama3", asked=False),  # First, since the plugin's classes stay registered.
-        **{family: job(family) for family in (*SERVED, *UNLIKE_LLAMA)},
+        **{family: job(family, always_follow=family in ROUTED) for family in (*SERVED, *UNLIKE_LLAMA)},
         "packed": job("packed"),
         "chunked": job("llama3", {"max_num_batched_tokens": 4, "max_num_seqs": 2}),
         "chains": job("chains", {"max_num_batched_tokens": 20}, compare=True),

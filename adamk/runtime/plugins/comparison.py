@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import astuple, dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 from itertools import accumulate
 from math import isfinite
 from random import Random
@@ -18,6 +18,7 @@ from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.plugins.copies import StepKernel
 from adamk.runtime.plugins.pool import Pool, RowPages, Step, live_rows
+from adamk.runtime.plugins.routers import Recorder, recorded_choices
 from adamk.scheduling.rows import Row
 
 MAX_DISTANCE = 0.08
@@ -153,70 +154,98 @@ Network = tuple[Graph, Mapping[str, Tensor]]
 
 
 def run_trial(
-    trial: Trial, kernel: StepKernel, pool: Pool, ours: Network, theirs: Network | None, seeded: bool
+    trial: Trial,
+    kernel: StepKernel,
+    pool: Pool,
+    ours: Network,
+    theirs: Network | None,
+    seeded: bool,
+    recorder: Recorder | None = None,
 ) -> Comparison | None:
     """None where the step has no row to compare.
 
     `ours` is what the kernel computes, and `theirs` what the engine does, if adamk has rounded its weights.
-    With `seeded`, the rows' pages hold a made-up history for the length of the trial.
+    With `seeded`, the rows' pages hold a made-up history for the length of the trial. `recorder` is the engine's.
     """
-    step = trial.step
+    step, mixture = trial.step, ours[0].route is not None
     live, own = rows_to_compare(pool, step)
     if not own:
         return None
+    chosen: dict[str, Tensor | None] = {"engine": None, "kernel": None}  # The experts of each path's last run.
+
+    def through_engine() -> Tensor:
+        with recorder() if recorder and mixture else nullcontext([]) as recorded:
+            logits = trial.engine()
+        chosen["engine"] = recorded_choices(*ours, recorded)
+        return logits
 
     def through_kernel() -> Tensor:
         kernel.step(step.tokens, step.lengths, step.key_tables, value_tables=step.value_tables, tree=step.tree)
         if word := int(kernel.fault):
             raise CheckError(kernel.explain(word))
+        chosen["kernel"] = kernel.expert_choices() if mixture else None
         return kernel.logits
 
-    through_graph = partial(interpret, *ours, pool, step)
+    def following(path: str, network: Network, float32: bool = False) -> Callable[[], Tensor]:
+        return lambda: interpret(*network, pool, step, float32, chosen[path])
 
-    def history(seed: int | None) -> AbstractContextManager[None]:
-        return nullcontext() if seed is None else seeded_history(*ours, pool, live, seed)
+    def by_row(first: Callable[[], Tensor], second: Callable[[], Tensor]) -> list[Comparison]:
+        return compare(Trial(step, first), second, live, own)
 
-    def by_row() -> list[Comparison]:
-        if theirs is None:
-            return compare(trial, through_kernel, live, own)
-        # The two paths rightly differ by adamk's rounding, so each is held to the graph on its own weights.
-        engines = compare(trial, partial(interpret, *theirs, pool, step), live, own)
-        return list(map(Comparison.or_worse, engines, compare(Trial(step, through_graph), through_kernel, live, own)))
+    def on_history(seed: int | None) -> list[Comparison]:
+        with nullcontext() if seed is None else seeded_history(*ours, pool, live, seed):
+            rows = [] if theirs else by_row(through_engine, through_kernel)
+            if theirs or (mixture and _worst(rows).faults):
+                # The paths may rightly differ by adamk's rounding of the weights, or by a near-tie of two experts. So
+                # each is held to the graph on its own weights, and with its own experts.
+                engines = by_row(through_engine, following("engine", theirs or ours))
+                rows = list(map(Comparison.or_worse, engines, by_row(through_kernel, following("kernel", ours))))
+            if _worst(rows).doubtful:
+                with suppress(torch.OutOfMemoryError, DoesNotFitError):
+                    rounding = _worst(by_row(following("kernel", ours, True), following("kernel", ours))).logits
+                    rows = [row.given_rounding(rounding) for row in rows]
+            return rows
 
-    def by_row_on(seed: int | None) -> list[Comparison]:
-        with history(seed):
-            return by_row()
-
-    if ours[0].route:
-        return _despite_ties(map(by_row_on, (0 if seeded else None, *range(1, _HISTORIES))))
-    with history(0 if seeded else None):
-        comparison = _worst(by_row())
-        if comparison.doubtful:
-            with suppress(torch.OutOfMemoryError, DoesNotFitError):
-                exact = Trial(step, partial(through_graph, float32=True))
-                comparison = comparison.given_rounding(_worst(compare(exact, through_graph, live, own)).logits)
-    return comparison
+    first = 0 if seeded else None
+    return _despite_ties(on_history, (first, *range(1, _HISTORIES))) if mixture else _worst(on_history(first))
 
 
-def _despite_ties(attempts: Iterator[list[Comparison]]) -> Comparison:
-    """For a mixture, from the same step on one history after another.
+def _despite_ties(on_history: Callable[[int | None], list[Comparison]], seeds: Sequence[int | None]) -> Comparison:
+    """For a mixture, a row that fails is compared again on the next history.
 
-    Where two experts nearly tie, rounding chooses, and the paths rightly differ. Among many experts that happens in
-    most rows and moves them a little. Among a few it is rare and moves a row far, but not again on another history,
-    as a wrong layout would.
+    An engine that shows only its scores may settle an exact tie otherwise than the graph does. That moves a row, but
+    not again on another history, as a wrong layout would.
     """
 
     def unsettled(row: Comparison) -> bool:
-        return _CEILING < max(row.logits, row.keys, row.values) < torch.inf and not row.strays
+        return bool(row.faults) and max(row.logits, row.keys, row.values) < torch.inf and not row.strays
 
-    rows = next(attempts)
-    while any(map(unsettled, rows)) and (again := next(attempts, None)):
-        rows = [new if unsettled(old) else old for old, new in zip(rows, again, strict=True)]
-    return replace(_worst(rows), allowed=_CEILING)
+    rows: list[Comparison] = []
+    for seed in seeds:
+        try:
+            again = on_history(seed)
+        except CheckError:  # In a step that magnifies rounding, a choice may not look like a near-tie.
+            if seed == seeds[-1]:
+                raise
+            continue
+        rows = [new if unsettled(old) else old for old, new in zip(rows or again, again, strict=True)]
+        if not any(map(unsettled, rows)):
+            break
+    return _worst([row for row in rows if row.faults] or rows)
 
 
-def interpret(graph: Graph, weights: Mapping[str, Tensor], pool: Pool, step: Step, float32: bool = False) -> Tensor:
-    """Runs the step with PyTorch, and writes its keys and values to the pool. Only last rows get logits."""
+def interpret(
+    graph: Graph,
+    weights: Mapping[str, Tensor],
+    pool: Pool,
+    step: Step,
+    float32: bool = False,
+    choices: Tensor | None = None,
+) -> Tensor:
+    """Runs the step with PyTorch, and writes its keys and values to the pool. Only last rows get logits.
+
+    `choices` are as for `Interpreter.forward`, and may also cover the idle rows.
+    """
     logits = torch.zeros((step.rows, graph.vocabulary), dtype=torch.float32, device=pool.device)
     if not (live := live_rows(pool, step)):
         return logits
@@ -226,9 +255,11 @@ def interpret(graph: Graph, weights: Mapping[str, Tensor], pool: Pool, step: Ste
     for row, first in zip(live, firsts, strict=True):
         row.copy_to(cache, first)
         rows.append(Row(step.tokens[row.rows].tolist(), row.start, range(first, first + row.count)))
-    logits[[row.row for row in live]] = Interpreter(graph, _Widened(weights) if float32 else weights, cache).forward(
-        rows
-    )
+    tokens = [token for row in live for token in range(step.rows)[row.rows]]
+    if choices is not None and choices.shape[1] > len(tokens):
+        choices = choices[:, tokens]
+    interpreter = Interpreter(graph, _Widened(weights) if float32 else weights, cache)
+    logits[[row.row for row in live]] = interpreter.forward(rows, choices)
     for row, first in zip(live, firsts, strict=True):
         row.take_new_tokens(cache, first)
     return logits

@@ -30,6 +30,7 @@ from adamk.runtime.plugins.counters import Share, StepCounters
 from adamk.runtime.plugins.fit import Host, as_the_engine_has_it, check_host, check_pool, not_read, weight_views
 from adamk.runtime.plugins.pool import Pool, Step
 from adamk.runtime.plugins.reporting import Reporter, log, show_log, watch
+from adamk.runtime.plugins.routers import Recorder
 from adamk.runtime.plugins.settings import Settings
 from adamk.runtime.runner import bind_kernel
 from adamk.runtime.weights.dtypes import torch_dtype
@@ -69,6 +70,7 @@ class Delegate:
         self._originals: Originals | None = None
         self._settled = self._serving = False
         self._unpacked: Network | None = None
+        self._recorder: Recorder | None = None
         self._batch_sizes = [info.batch for info in self.artifact.batch_kernels]
         self.chain_sizes = sorted(info.batch for info in self.artifact.kernels if info.takes_trees)
         self._counters: StepCounters | None = None
@@ -92,7 +94,7 @@ class Delegate:
         """
         if self.declined:
             return
-        self._pool = None
+        self._pool, self._recorder = None, host.recorder
         with self.declining():
             check_host(self.artifact, host)
             if own is not None:
@@ -328,7 +330,7 @@ class Delegate:
         if (longest := int(step.lengths.max())) > self.artifact.max_context:
             raise InputError(f"A row has {longest:,} tokens, and the artifact's context {self.artifact.max_context:,}.")
         ours = self.artifact.graph, self.weights
-        comparison = run_trial(trial, self._kernels[size], self._pool, ours, self._unpacked, seeded)
+        comparison = run_trial(trial, self._kernels[size], self._pool, ours, self._unpacked, seeded, self._recorder)
         if comparison is None:
             return False
         self.comparisons.append(comparison)

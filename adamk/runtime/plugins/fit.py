@@ -16,6 +16,7 @@ from adamk.errors import InputError
 from adamk.graph import PACKED_COPY, Graph, Op
 from adamk.graph.quantised import orderings
 from adamk.runtime.plugins.pool import Pool
+from adamk.runtime.plugins.routers import Recorder
 from adamk.runtime.rebuild import require_runnable
 from adamk.runtime.weights.dtypes import torch_dtype
 
@@ -42,6 +43,8 @@ class Host:
     """Of a GPU's memory, the most that it will take."""
     changes_weights: bool = False
     """Whether it is set up to drop or replace its weights."""
+    recorder: Recorder | None = None
+    """For a mixture."""
 
 
 def check_host(artifact: Artifact, host: Host) -> None:

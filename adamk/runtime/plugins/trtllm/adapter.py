@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from adamk.runtime.plugins.comparison import Trial
 from adamk.runtime.plugins.delegate import Delegate, capturing
 from adamk.runtime.plugins.fit import Host
 from adamk.runtime.plugins.pool import Pool, Step, chains_of
+from adamk.runtime.plugins.routers import record_gates
 from adamk.runtime.plugins.settings import ARTIFACT
 from adamk.runtime.plugins.trtllm import environment
 from adamk.runtime.plugins.trtllm.executor import extend_executor
@@ -132,7 +134,9 @@ class Adapter:
             delegate.settings = replace(delegate.settings, weights=folder)
         table = model.model.embed_tokens.weight
         longest = model.model_config.max_seq_len or 0  # If it is unset, the cache manager will tell.
-        delegate.start(Host(table.device, table.dtype, longest, config=model.config.to_dict()), parameters)
+        gates = partial(record_gates, [module for name, module in model.named_modules() if name.endswith(".gate")])
+        host = Host(table.device, table.dtype, longest, config=model.config.to_dict(), recorder=gates)
+        delegate.start(host, parameters)
 
     @contextmanager
     def _declining(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from adamk.runtime.plugins.delegate import Delegate
 from adamk.runtime.plugins.fit import Host
 from adamk.runtime.plugins.pool import Pool, Step, chains_of
 from adamk.runtime.plugins.reporting import log
+from adamk.runtime.plugins.routers import record_runners
 
 _NULL_BLOCK, _NO_SLOT = 0, -1
 BACKENDS = {"FLASH_ATTN"}
@@ -50,7 +52,9 @@ class Adapter:
         with self.delegate.declining():
             check_config(self._config, bool(own_copies(self.delegate.artifact.graph)), bool(self.delegate.chain_sizes))
             check_layers(self._layers)
-        self.delegate.start(self._host(next(iter(parameters.values())).device), parameters)
+        runners = [module for module in model.modules() if hasattr(module, "_apply_quant_method")]
+        host = replace(self._host(next(iter(parameters.values())).device), recorder=partial(record_runners, runners))
+        self.delegate.start(host, parameters)
         self.delegate.settle(parameters)
 
     def _host(self, device: torch.device) -> Host:
