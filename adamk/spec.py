@@ -280,7 +280,7 @@ class Deployment:
 
     @property
     def chain_rows(self) -> int:
-        """The most rows that a sequence with recurrent state has in a step. Each takes a copy of that state."""
+        """The most rows that a sequence with recurrent state has in a step. Each takes in all those before it again."""
         if self.speculation.draft == "none":
             return 1
         return min(1 + self.speculation.tokens, MOST_ROWS) if self.speculation.tokens else _ADAPTIVE_CHAIN_ROWS

@@ -322,7 +322,7 @@ def hybrid(graph, pattern, heads=4, key_heads=2, key_dim=32, value_dim=64, taps=
         "gain": (value_dim,),
     }
     weights = tuple(Weight(f"{stem}.{name}", shape) for name, shape in shapes.items())
-    attrs = {"heads": heads, "key_heads": key_heads, "eps": 1e-6, "copies": chain_rows + 1}
+    attrs = {"heads": heads, "key_heads": key_heads, "eps": 1e-6, "chain_rows": chain_rows}
 
     projections = [_projection(stem, name, norm.output, width, hidden) for name, width in widths.items()]
     block = (
@@ -343,7 +343,7 @@ def nemotron(graph, pattern, heads=4, groups=2, key_dim=32, value_dim=32):
     columns, widths = 2 * keys + values, {"q": keys, "k": keys, "v": values, "z": values, "a": heads}
     shapes = {"conv1d.weight": (columns, 1, 4), "A_log": (heads,), "dt_bias": (heads,), "D": (heads,)}
     weights = tuple(Weight(f"{stem}.{name}", it) for name, it in (shapes | {"conv1d.bias": (columns,)}).items())
-    attrs, gain = {"heads": heads, "key_heads": groups, "copies": 2}, Weight(f"{stem}.norm.weight", (values,))
+    attrs, gain = {"heads": heads, "key_heads": groups, "chain_rows": 1}, Weight(f"{stem}.norm.weight", (values,))
 
     projections = [_projection(stem, name, norm.output, width, hidden) for name, width in widths.items()]
     mamba = (

@@ -58,7 +58,7 @@ def cache_pointer_names(layer: int) -> tuple[str, str]:
 
 
 def state_pointer_name(layer: int) -> str:
-    """The same for a recurrent state, which is float32 and starts with `[seats, copies, numbers]`."""
+    """The same for a recurrent state, which is float32 and starts with `[seats, 2, numbers]`."""
     return f"cache.{layer}.state"
 
 
@@ -104,15 +104,26 @@ class Arguments:
     taps: int = 0
     """With `KernelInfo.taps`: `[pages, page_tokens, taps, hidden size]`, by the keys' tables. 0 keeps none."""
     seats: int = 0
-    """For each row, the seat that has its recurrent state. Only the kernel of a graph with such state takes this."""
+    """For each row, the seat that has its recurrent state."""
     window_offset: int = 0
     """From a row's table to the one for the layers within `Graph.held_window`. With 0, one table serves all layers."""
+    matrices: int = 0
+    """With `seats`, for another engine's recurrent state: the address of each row's matrices, as `[layers, 64]`. They
+    are changed in place. A layer's own state is then `[rows, 2, tail]`: each row's tail before the step, and after."""
+    replayed: int = 0
+    """Unless 0, the launch is no step. It follows one with these arguments, and replays up to so many of its chains."""
+    lasts: int = 0
+    """With `replayed`: so many int64 rows, each the last that is kept of a chain. With 0, all chains are kept whole."""
 
 
 RANK_ARGUMENTS = ("rank", "peers")
 """Only the kernel of a sharded graph takes these."""
 TREE_ARGUMENTS = ("ancestors", "slots")
 """Only a kernel of `Target.tree_rows` takes these."""
+STATE_ARGUMENTS = ("seats", "matrices")
+"""Only the kernel of a graph with recurrent state takes these."""
+REPLAY_ARGUMENTS = ("replayed", "lasts")
+"""It takes these too if a sequence may have several rows."""
 WINDOW_ARGUMENT = "window_offset"
 """Only the kernel of a graph with a `held_window` takes this."""
 

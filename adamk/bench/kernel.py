@@ -21,13 +21,14 @@ from adamk.graph.cost import step_bytes
 from adamk.measure.baseline import time_baselines
 from adamk.measure.reference import distance, float32_logits, same_bits
 from adamk.measure.timing import Baselines, median_ms, read_bytes_per_ms
-from adamk.measure.workload import Workload, bind_step, own_workload, prefill, scale_embedding
+from adamk.measure.workload import KernelStep, Workload, bind_step, own_workload, prefill, scale_embedding
 from adamk.passes.fuse import fuse
 from adamk.passes.search.costs import Costs, Timings, costs_for
 from adamk.passes.search.searcher import Searcher
 from adamk.passes.search.simulate import Simulation
 from adamk.passes.smem import solve
 from adamk.runtime.model import open_model
+from adamk.runtime.runner import bind_kernel
 from adamk.spec import Target
 
 
@@ -146,10 +147,19 @@ def _chain_with_reference(
 ) -> tuple[Workload, Tensor]:
     """Each row's reference is a plain step, over the keys and values that the kernel stored for the rows before it."""
     chain = workload.as_chain()
-    step = bind_step(artifact, info, weights, chain)
-    step.logits()
+    kernel = bind_kernel(artifact, info, weights, chain.cache)
+    (step := KernelStep(kernel, chain)).logits()
     chain = replace(chain, choices=step.expert_choices() if artifact.graph.route else None)
-    return chain, torch.cat([float32_logits(weights, chain.alone(row)) for row in range(chain.batch)])
+    states = {layer: it.clone() for layer, it in chain.cache.recurrent.states.items()} if chain.cache.recurrent else {}
+    expected = []
+    for alone in map(chain.alone, range(chain.batch)):
+        expected.append(float32_logits(weights, alone))
+        if states:  # A chain stores the recurrent state of its first row alone.
+            kernel.step(alone.tokens, alone.lengths, alone.tables, seats=alone.seats)
+    for layer, state in states.items():
+        assert chain.cache.recurrent
+        chain.cache.recurrent.states[layer].copy_(state)
+    return chain, torch.cat(expected)
 
 
 def _with_choices(artifact: Artifact, info: KernelInfo, weights: Mapping[str, Tensor], workload: Workload) -> Workload:

@@ -101,7 +101,7 @@ def _numbers(module: Any) -> tuple[int, int, float]:
 
 
 def _attrs(*numbers: float) -> dict[str, Any]:
-    return dict(zip(("heads", "key_heads", "eps"), numbers, strict=False)) | {"copies": 2}
+    return dict(zip(("heads", "key_heads", "eps"), numbers, strict=False)) | {"chain_rows": 1}
 
 
 def _marked_mamba(module: Any, hidden_states: Tensor, *_: Any, **__: Any) -> Any:

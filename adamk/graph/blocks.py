@@ -71,11 +71,10 @@ class Graph:
     @property
     def chain_rows(self) -> int | None:
         """With recurrent state, the most rows that one sequence may have in a step."""
-        return min((state.copies - 1 for state in self.recurrences.values()), default=None)
+        return min((state.chain_rows for state in self.recurrences.values()), default=None)
 
     def with_chain_rows(self, rows: int) -> "Graph":
-        copies = {"copies": rows + 1}
-        body = (replace(op, attrs={**op.attrs, **copies}) if op.is_a(Recurrent) else op for op in self.body)
+        body = (replace(op, attrs={**op.attrs, "chain_rows": rows}) if op.is_a(Recurrent) else op for op in self.body)
         return replace(self, body=tuple(body))
 
     @property

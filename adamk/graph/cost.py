@@ -5,6 +5,7 @@ from math import prod
 
 from adamk.graph.blocks import Graph
 from adamk.graph.codecs import LOSSLESS
+from adamk.graph.op import STATE_COPIES
 from adamk.graph.ops import ExpertProduct, Product
 from adamk.spec import PAGE_COPY_BYTES
 
@@ -44,8 +45,13 @@ def cache_bytes(graph: Graph, batch: int, context: int, page_tokens: int) -> int
 
 
 def seat_bytes(graph: Graph) -> int:
-    """The recurrent state of one sequence, in all its copies."""
-    return sum(it.copies * it.copy_bytes for it in graph.recurrences.values())
+    """The recurrent state of one sequence, in both its copies."""
+    return sum(STATE_COPIES * it.copy_bytes for it in graph.recurrences.values())
+
+
+def journal_bytes(graph: Graph, rows: int) -> int:
+    """In a kernel that takes trees of so many rows."""
+    return sum(rows * it.entry_bytes for it in graph.recurrences.values() if min(it.chain_rows, rows) > 1)
 
 
 def recurrent_bytes(graph: Graph) -> int:

@@ -97,19 +97,27 @@ class PagedState:
         return 0 < self.window <= window
 
 
+STATE_COPIES = 2
+
+
 @dataclass(frozen=True)
 class RecurrentState:
     """Float32 numbers that a sequence keeps in its seat, however long it is: matrices, and then a tail.
 
-    A seat has several copies, and the state before position p is in copy p % copies. So a step overwrites nothing that
-    it reads, and the rows of a rejected draft need no undoing. Before position 0 the state is zero, whatever is stored.
+    A seat has two copies, and the state before position p is in copy p % 2. So a step overwrites nothing that it
+    reads. Before position 0 the state is zero, whatever is stored.
+
+    In a chain, only the first row stores its state. The others leave entries in a journal, and are replayed if kept.
     """
 
     matrices: tuple[int, int, int]
     """Their shape: one for each head."""
     tail: tuple[int, int]
     """A convolution's last inputs, the oldest first."""
-    copies: int
+    chain_rows: int
+    """The most rows that a sequence may have in a step."""
+    entry_bytes: int
+    """What a row leaves in the journal."""
 
     @property
     def numbers(self) -> int:

@@ -36,8 +36,8 @@ def validate(graph: Graph) -> None:
         types = {bool(state.fp8) for state in graph.states.values()}
         require(len(types) <= 1, "all layers that keep keys and values must keep them in one type")
         require(bool(types or graph.recurrences), "some layer must keep keys and values, or a recurrent state")
-        copies = {state.copies for state in graph.recurrences.values()}
-        require(len(copies) <= 1, "all recurrent states must have equally many copies")
+        chains = {state.chain_rows for state in graph.recurrences.values()}
+        require(len(chains) <= 1, "all recurrent ops must take equally long chains")
         tops = {tuple(op.attrs["top"] for op in block if op.is_a(Route)) for block in graph.blocks} - {()}
         require(sum(map(len, tops)) <= 1, "a block may have one route, and all routes must have the same top")
         _check_tensors(graph)

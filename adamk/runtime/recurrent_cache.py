@@ -7,6 +7,7 @@ from torch import Tensor
 
 from adamk.errors import InputError
 from adamk.graph import Graph
+from adamk.graph.op import STATE_COPIES
 from adamk.scheduling.rows import Row
 
 
@@ -23,9 +24,12 @@ class RecurrentCache:
     The first places are the seats' copies, seat after seat. Each of the others is a snapshot, kept for a prefix.
     """
 
+    matrices: Tensor | None = None
+    """Only over another engine's state. It is as in `Arguments`."""
+
     def __init__(self, graph: Graph, seats: int, snapshots: int, device: torch.device | str) -> None:
-        self.seats, self.snapshots, self._copies = seats, snapshots, (graph.chain_rows or 0) + 1
-        places = seats * self._copies + snapshots
+        self.seats, self.snapshots = seats, snapshots
+        places = seats * STATE_COPIES + snapshots
         self.states = {
             layer: torch.zeros((places, state.numbers), dtype=torch.float32, device=device)
             for layer, state in graph.recurrences.items()
@@ -36,17 +40,24 @@ class RecurrentCache:
         """Of the state before that position."""
         if not 0 <= seat < self.seats:
             raise InputError(f"A row has seat {seat}, and the recurrent state has {self.seats} seats.")
-        return seat * self._copies + position % self._copies
+        return seat * STATE_COPIES + position % STATE_COPIES
 
     def places(self, seats: Tensor, positions: Tensor | int) -> Tensor:
-        return (seats * self._copies + positions % self._copies).long()
+        return (seats * STATE_COPIES + positions % STATE_COPIES).long()
 
     def route(self, row: Row, index: int) -> tuple[int | None, list[Stop]]:
         """For a pass's row: the place that it starts from, unless it starts its sequence, and where it stops."""
-        seat, kept = index if row.seat is None else row.seat, self.seats * self._copies
+        seat, kept = index if row.seat is None else row.seat, self.seats * STATE_COPIES
         start = self.place(seat, row.start) if row.resumes is None else kept + row.resumes
         stops = [Stop(position - row.start, kept + snapshot) for position, snapshot in row.snapshots]
         return start if row.start else None, [*stops, Stop(len(row.tokens), self.place(seat, row.end))]
+
+    def load(self, layer: int, place: int | None) -> Tensor:
+        """For PyTorch. With no place, it is zeros."""
+        return torch.zeros_like(self.states[layer][0]) if place is None else self.states[layer][place]
+
+    def store(self, layer: int, place: int, state: Tensor) -> None:
+        self.states[layer][place] = state
 
     def seats_of(self, rows: int, given: Tensor | None) -> Tensor:
         """For a step, in which by default each row has the seat of its own number."""

@@ -60,6 +60,8 @@ class Kernel(Protocol):
         seats: Tensor | None = None,
     ) -> None: ...
 
+    def replay(self, lasts: Tensor | None = None) -> None: ...
+
     def expert_choices(self) -> Tensor: ...
 
     def check(self) -> None: ...
@@ -188,6 +190,7 @@ class ModelRunner:
         """Waits for one step. Gives float32 logits for each token, and experts as `fill` does."""
         count = sum(len(row.tokens) for row in rows)
         kernel = self.queue(self.inputs(rows), batch)
+        kernel.replay()
         self.check(kernel)
         choices = [kernel.expert_choices()[:, :count]] if self.artifact.graph.route else []
         return kernel.logits[:count].clone(), choices

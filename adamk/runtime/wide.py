@@ -120,6 +120,9 @@ class WidePass(FusedPass):
         if self._cache.device.type == "cuda":
             torch.cuda.synchronize(self._cache.device)
 
+    def replay(self, lasts: Tensor | None = None) -> None:
+        """It takes no chains."""
+
     def reset(self) -> None:
         """There is nothing to clear."""
 

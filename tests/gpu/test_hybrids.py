@@ -10,14 +10,20 @@ from tests.kernels.rig import Rig
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(scope="module")
-def rig():
-    return contract.rig_on("cuda")
+@pytest.fixture(scope="module", params=contract.CHAINED)
+def rig(request):
+    return contract.rig_on("cuda", contract.CHAINED[request.param])
 
 
 @pytest.mark.parametrize("check", contract.CHECKS)
 def test_contract(rig, check):
     check(rig)
+
+
+@pytest.mark.parametrize(("code_path", "ranks"), [("bulk", 1), ("cp.async", 1), ("bulk", 2)])
+def test_a_replay_with_heads_of_full_size(code_path, ranks):
+    graph = hybrid(decoder(1024, 3072, 8, 2, 256, layers=4), [1, 1, 1, 0], 32, 16, 128, 128)
+    contract.a_replay_leaves_the_state_of_plain_steps(contract.rig_on("cuda", graph, code_path=code_path, ranks=ranks))
 
 
 @pytest.mark.parametrize("case", contract.DIVIDED)

@@ -19,9 +19,16 @@ DIVIDED = {
 """For two ranks."""
 
 
-def rig_on(device):
-    graph = hybrid(_SMALL, [1, 0], 2, 1, 32, 32, chain_rows=CHAIN_ROWS)
-    return Rig(graph, device, batch=5, max_context=32, trees=True, attention_splits=1, attention_rows=2)
+CHAINED = {
+    "Gated DeltaNet": hybrid(_SMALL, [1, 0], 2, 1, 32, 32),
+    "Mamba-2 in two layers": nemotron(decoder(hidden=64, inner=64, heads=2, kv_heads=1, layers=4), [1, 2, 1, 0], 4, 2),
+}
+"""Attention comes last, since it adds a chain's tokens in another order."""
+
+
+def rig_on(device, graph, **options):
+    graph = graph.with_chain_rows(CHAIN_ROWS)
+    return Rig(graph, device, batch=5, max_context=32, trees=True, attention_splits=1, attention_rows=2, **options)
 
 
 def _step(rig, rows, slots=None):
@@ -35,18 +42,26 @@ def _step(rig, rows, slots=None):
     return rig.kernel.logits[: len(rows)].clone()
 
 
-def chains_leave_the_state_of_plain_steps(rig):
+def _state_after(rig, row):
+    place = rig.cache.recurrent.place(int(rig.seats[row[0]]), row[2] + 1)
+    return torch.cat([state[place] for state in rig.states(rig.cache)])
+
+
+def a_replay_leaves_the_state_of_plain_steps(rig):
     """The sequences' rows are mingled, and the second has nothing cached."""
-    rows = [(0, 5, 7), (1, 6, 0), (0, 8, 8), (1, 9, 1), (0, 4, 9)]
+    rows, apart, states = [(0, 5, 7), (1, 6, 0), (0, 8, 8), (1, 9, 1), (0, 4, 9)], [], []
     rig.fill([8, 1])
-    together = _step(rig, rows)
-    (state,) = rig.states(rig.cache)
-    left = state.clone()
-    rig.fill([8, 1])
-    apart = torch.cat([_step(rig, [row]) for row in rows])
-    assert together.isfinite().all()
-    assert torch.equal(state.view(torch.int32), left.view(torch.int32))
-    torch.testing.assert_close(together, apart, rtol=0, atol=0.03)  # Attention adds its tokens in another order.
+    for row in rows:
+        apart.append(_step(rig, [row]))
+        states.append(_state_after(rig, row))
+    for lasts in (None, [2, 1], [3, 0]):
+        rig.fill([8, 1])
+        together = _step(rig, rows)
+        rig.kernel.replay(lasts and torch.tensor(lasts, device=rig.device))
+        rig.kernel.check()
+        for last in lasts or (3, 4):
+            assert torch.equal(_state_after(rig, rows[last]), states[last]), (lasts, last)
+    torch.testing.assert_close(together, torch.cat(apart), rtol=0, atol=0.03)
 
 
 def rejected_rows_leave_no_trace(rig):
@@ -54,12 +69,15 @@ def rejected_rows_leave_no_trace(rig):
     for draft in ([(0, 8, 8), (0, 4, 9)], []):
         rig.fill([8])
         _step(rig, [(0, 5, 7), *draft])
+        rig.kernel.replay(torch.tensor([0], device=rig.device))
         results.append(_step(rig, [(0, 11, 8), (0, 12, 9)]))
     assert torch.equal(*results)
     assert torch.equal(_step(rig, [(0, 11, 8), (0, 12, 9)]), results[0])
+    with pytest.raises(InputError, match="lasts must be contiguous int64"):
+        rig.kernel.replay(rig.seats[:1])
 
 
-def what_would_overwrite_the_state_is_refused(rig):
+def what_is_no_chain_is_refused(rig):
     rig.fill([8])
     for rows, slots in (([(0, 5, 7 + at) for at in range(CHAIN_ROWS + 1)], None), ([(0, 5, 7), (0, 6, 8)], [7, 9])):
         with pytest.raises(CheckError, match=f"not in a chain of up to {CHAIN_ROWS} rows"):
@@ -71,7 +89,7 @@ def what_would_overwrite_the_state_is_refused(rig):
 
 
 CHECKS = (
-    chains_leave_the_state_of_plain_steps,
+    a_replay_leaves_the_state_of_plain_steps,
     rejected_rows_leave_no_trace,
-    what_would_overwrite_the_state_is_refused,
+    what_is_no_chain_is_refused,
 )

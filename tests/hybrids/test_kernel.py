@@ -3,17 +3,22 @@
 import pytest
 
 from tests.hybrids import contract
+from tests.kernels.accesses import assert_proof_matches
 from tests.kernels.rig import Rig
 
 
-@pytest.fixture(scope="module")
-def rig():
-    return contract.rig_on("cpu")
+@pytest.fixture(scope="module", params=contract.CHAINED)
+def rig(request):
+    return contract.rig_on("cpu", contract.CHAINED[request.param])
 
 
 @pytest.mark.parametrize("check", contract.CHECKS)
 def test_contract(rig, check):
     check(rig)
+
+
+def test_the_proof_has_the_order_of_a_chained_kernels_units(rig):
+    assert_proof_matches(rig, [9, 1, 0, 20, 2])
 
 
 @pytest.mark.parametrize("case", contract.DIVIDED)

@@ -81,7 +81,7 @@ def test_a_paused_sequence_goes_on_where_it_was(artifact):
 
 
 def test_drafts_that_are_kept_in_part(tmp_path, monkeypatch):
-    """The drafts are the true reply, with every third or fifth token spoilt. They are cut to the state's copies."""
+    """The drafts are the true reply, with every third or fifth token spoilt. They are cut to the graph's chains."""
     prompts, replies = [text(0, 9), text(1, 20)], []
     for prompt in prompts:
         replies.append(whole := list(prompt))

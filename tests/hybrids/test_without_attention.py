@@ -49,8 +49,9 @@ def test_prefixes_pauses_drafts_and_beams_give_transformers_probabilities(artifa
         return logits.log_softmax(-1)[range(len(reply)), list(reply)]
 
     with serving(artifact, model.state_dict(), cache_tokens=CONTEXT) as client:
-        for prompts in ([prompt_of(18), prompt_of(19)], [prompt_of(18)]):
-            results = client.run(*(client.request(prompt, 34, sampling=looping) for prompt in prompts))
+        # The first two cannot both finish, however late the clock lets the second start.
+        for tokens, *prompts in ((66, prompt_of(18), prompt_of(19)), (3, prompt_of(18)), (12, prompt_of(18))):
+            results = client.run(*(client.request(prompt, tokens, sampling=looping) for prompt in prompts))
             for prompt, events in zip(prompts, results, strict=True):
                 reported = [event.logprobs.chosen for event in events]
                 assert reported == pytest.approx(logprobs(prompt, tokens_of(events)).tolist(), abs=1e-4)

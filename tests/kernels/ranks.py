@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -84,6 +85,16 @@ class Ranks:
 
     def step_each(self, inputs, tables, advance=False, steps=1, tree=None, seats=None):
         """Each rank has its own tokens and lengths. Between `steps`, only the kernels keep the ranks in time."""
+        launches = [
+            partial(kernel.step, *own, tables, advance, tree=tree, seats=seats)
+            for kernel, own in zip(self.kernels, inputs, strict=True)
+        ]
+        self._run(launches, steps)
+
+    def replay(self, lasts=None):
+        self._run([partial(kernel.replay, lasts) for kernel in self.kernels])
+
+    def _run(self, launches, steps=1):
         for view, copy in self._copies:
             copy.copy_(view)
         for whole, numbers, own in self._states:
@@ -91,9 +102,9 @@ class Ranks:
         if self._streams:
             torch.cuda.synchronize()
         for _ in range(steps):
-            for rank, kernel in enumerate(self.kernels):
+            for rank, launch in enumerate(launches):
                 with torch.cuda.stream(self._streams[rank]) if self._streams else nullcontext():
-                    kernel.step(*inputs[rank], tables, advance, tree=tree, seats=seats)
+                    launch()
         if self._streams:
             torch.cuda.synchronize()
         for view, copy in self._copies:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from math import ceil
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from adamk.graph.codecs import FLOAT32
@@ -48,7 +49,7 @@ class Recurrent(Definition):
         shapes = [own.get(name, (heads,)) for name in self.weights]
         require([it.shape for it in op.weights] == shapes, f"its weights must have the shapes {shapes}")
         require(op.attrs.get("eps", 0) >= 0, "eps must not be negative")
-        require(op.attrs["copies"] > 1, "there must be two copies of the state or more")
+        require(op.attrs["chain_rows"] > 0, "chain_rows must be positive")
 
     def beyond_kernel(self, op: Op) -> str | None:
         sizes, taps = self.sizes(op)[2:], op.weights[0].shape[-1]
@@ -60,8 +61,9 @@ class Recurrent(Definition):
         return None
 
     def recurrent_state(self, op: Op) -> RecurrentState:
-        (heads, _, key_dim, value_dim), (columns, _, taps) = self.sizes(op), op.weights[0].shape
-        return RecurrentState((heads, value_dim, key_dim), (taps - 1, columns), op.attrs["copies"])
+        (heads, key_heads, key_dim, value_dim), (columns, _, taps) = self.sizes(op), op.weights[0].shape
+        entry_bytes = 16 * ceil((columns + key_heads * key_dim + op.width + heads) / 4)  # As in ops/gated_delta.cuh.
+        return RecurrentState((heads, value_dim, key_dim), (taps - 1, columns), op.attrs["chain_rows"], entry_bytes)
 
     def advance(self, op: Op, state: Tensor, *operands: Tensor) -> tuple[Tensor, Tensor]:
         """For some tokens of one sequence, from a copy of its state: their results, and the state after the last."""
@@ -116,7 +118,7 @@ class GatedDelta(Recurrent):
     kind, label, convolved = "gated_delta", "Gated DeltaNet", "qkv"
     inputs = ("q", "k", "v", "z", "a", "b")
     weights = ("convolution", "log_rate", "step_bias", "gain")
-    attrs = (Attr("heads", int), Attr("key_heads", int), Attr("eps", float), Attr("copies", int))
+    attrs = (Attr("heads", int), Attr("key_heads", int), Attr("eps", float), Attr("chain_rows", int))
 
     def spreads(self, op: Op) -> Sequence[tuple[float, float]]:
         """Some heads forget in a token or two, and others remember hundreds."""
@@ -159,7 +161,7 @@ class Mamba2(Recurrent):
     kind, label, convolved = "mamba2", "Mamba-2", "vkq"
     inputs = ("q", "k", "v", "z", "a")
     weights = ("convolution", "log_rate", "step_bias", "skip", "bias")
-    attrs = (Attr("heads", int), Attr("key_heads", int), Attr("copies", int))
+    attrs = (Attr("heads", int), Attr("key_heads", int), Attr("chain_rows", int))
 
     def spreads(self, op: Op) -> Sequence[tuple[float, float]]:
         return (0, op.weights[0].shape[-1] ** -0.5), (-2, 1.5), (-2, 0.5), (1, 0.3), (0, 0.3)

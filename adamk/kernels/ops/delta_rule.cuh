@@ -2,7 +2,7 @@
 // writes its values without the correction, and norms nothing.
 //
 // One copy of a sequence's state is float32: a matrix [VALUE_DIM][KEY_DIM] for each head, and then the convolution's
-// last inputs, the oldest first. A seat has COPIES of them, and the state before position p is copy p % COPIES.
+// last inputs, the oldest first. A seat has two of them, and the state before position p is copy p % 2.
 #pragma once
 #include "ops/elementwise.cuh"
 
@@ -30,7 +30,7 @@ template <class S> struct DeltaRule {
   static constexpr int WARP_ROWS = 4, ROW_LANES = LANES / WARP_ROWS;
   static_assert(DK % LANES == 0 && DV % LANES == 0 && greatest(DK, DV) <= 4 * LANES, "a lane has a quad of a head, or whole quads of a row");
 
-  static DEV u64 copy(u64 states, int seat, u32 position) { return states + (u64)(seat * S::COPIES + position % S::COPIES) * COPY_BYTES; }
+  static DEV u64 copy(u64 states, int seat, u32 position) { return states + (u64)(seat * 2 + position % 2) * COPY_BYTES; }
   static DEV int size(int vector) { return vector < VALUE ? DK : DV; }
   // Of a lane's quad, in the vector's own input. Lanes past a head's end repeat its last quad.
   static DEV int column(int vector, u32 head, int lane) { return (vector < VALUE ? head / GROUP : head) * size(vector) + least(lane * 4, size(vector) - 4); }
@@ -89,19 +89,32 @@ template <class S> struct DeltaRule {
 
     DEV int byte(int quad) const { return (quad * ROW_LANES + lane % ROW_LANES) * 16; }
 
-    // Takes in a token, and gives all the row's lanes its product with the query. A whole warp calls this.
-    DEV float advance(int record, int row) {
+    // Its rounding is spelt out, since a replay must give the bits of a plain step.
+    DEV void write(float decay, float written, const Quad (&keys)[QUADS]) {
+#pragma unroll
+      for (int quad = 0; quad < QUADS; quad++) quads[quad] = Quad::each([&](int i) { return fmaf(decay, quads[quad].x[i], written * keys[quad].x[i]); });
+    }
+
+    // Takes in a token, and gives what that has written along its key. A whole warp calls this and the next.
+    DEV float take(int record, int row) {
       Quad keys[QUADS];
 #pragma unroll
       for (int quad = 0; quad < QUADS; quad++) keys[quad] = Quad::of(*shared<uint4>(record + KEY * ROW_BYTES + byte(quad)));
       float decay = shared<float>(record + GATES)[0], strength = shared<float>(record + GATES)[1];
-      float value = shared<float>(record)[VALUE * DK + row], write = strength * (S::MAMBA ? value : value - decay * times(keys));
-#pragma unroll
-      for (int quad = 0; quad < QUADS; quad++) quads[quad] = Quad::each([&](int i) { return decay * quads[quad].x[i] + write * keys[quad].x[i]; });
-#pragma unroll
-      for (int quad = 0; quad < QUADS; quad++) keys[quad] = Quad::of(*shared<uint4>(record + QUERY * ROW_BYTES + byte(quad)));
-      return S::MAMBA ? times(keys) + shared<float>(record + GATES)[2] * value : times(keys);
+      float value = shared<float>(record)[VALUE * DK + row], written = strength * (S::MAMBA ? value : value - decay * times(keys));
+      write(decay, written, keys);
+      return written;
     }
+
+    // Gives all the row's lanes the result for the token that it has just taken.
+    DEV float answer(int record, int row) const {
+      Quad queries[QUADS];
+#pragma unroll
+      for (int quad = 0; quad < QUADS; quad++) queries[quad] = Quad::of(*shared<uint4>(record + QUERY * ROW_BYTES + byte(quad)));
+      return S::MAMBA ? times(queries) + shared<float>(record + GATES)[2] * shared<float>(record)[VALUE * DK + row] : times(queries);
+    }
+
+    DEV float advance(int record, int row) { return take(record, row), answer(record, row); }
 
     DEV void save(u64 row) const {
 #pragma unroll

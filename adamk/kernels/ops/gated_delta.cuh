@@ -1,27 +1,60 @@
 // Gated DeltaNet or Mamba-2 in the decode step. A unit is one head of one row, and its matrix comes through the ring.
 //
-// A row that continues other rows of its step starts from the state before the first of them, and takes them all in
-// again. It stores only the state after itself, in a copy that no row of the launch reads. So no unit waits for another,
-// a step can be repeated, and a rejected draft is undone by never reading its copies.
+// A sequence's first row stores the state after itself, in the copy that no row of the launch reads. A row that continues
+// others starts from the same state, and takes them all in again. It stores only an entry of the journal, from which
+// ops/delta_replay.cuh applies the rows that are kept. So no unit waits for another, and a rejected row needs no undoing.
 #pragma once
 #include "ops/delta_rule.cuh"
 #include "sync/handover.cuh"
+
+template <class Mask> DEV int first_row(Mask rows) { return row_count(Mask(~rows & rows - 1)); }
+
+// In scratch, a float32 entry for each layer and row: the convolution's inputs, the keys, what each row of a matrix
+// has written along its key, and the heads' decays. These give the bytes into an entry.
+template <class S, class K> struct DeltaJournal {
+  using Rule = DeltaRule<S>;
+  static DEV constexpr u32 input(u32 column) { return column * 4; }
+  static DEV constexpr u32 keys(u32 head) { return input(Rule::COLUMNS) + head / Rule::GROUP * Rule::ROW_BYTES; }
+  static DEV constexpr u32 written(u32 row) { return keys(S::HEADS) + row * 4; }
+  static DEV constexpr u32 decay(u32 head) { return written(S::HEADS * S::VALUE_DIM) + head * 4; }
+
+  template <class Role> static DEV u64 entry(Role& role, int row) {
+    static_assert(decay(S::HEADS) <= S::ENTRY_BYTES && S::ENTRY_BYTES % 16 == 0, "an entry holds its parts, and starts with a quad");
+    return role.args.scratch + S::JOURNAL + (u64)(S::layer_number(role.layer()) * K::BATCH + row) * S::ENTRY_BYTES;
+  }
+};
 
 template <class S, class K> struct DeltaUnit {
   using Rule = DeltaRule<S>;
   static constexpr int GROUPS = S::VALUE_DIM / Rule::WARP_ROWS, GROUP_BYTES = Rule::WARP_ROWS * Rule::ROW_BYTES;
   static constexpr int FRAME_BYTES = S::FRAME_GROUPS * GROUP_BYTES, HEAD_BYTES = GROUPS * GROUP_BYTES;
   static_assert(FRAME_BYTES <= K::FRAME_BYTES, "a frame holds its rows");
+  static constexpr bool CHAINS = S::CHAIN_ROWS > 1;
   int row, head, length, tokens = 1;
 
-  DEV explicit DeltaUnit(u32 index) : row(index / S::HEADS), head(index % S::HEADS), length(Launch<K>::length(row)) {
+  // A late row of a chain takes longer, so there an SM has early and late ones in turn.
+  static DEV int in_turn(u32 nth) { return nth % 2 ? K::BATCH - 1 - nth / 2 : nth / 2; }
+
+  DEV explicit DeltaUnit(u32 index)
+      : row(CHAINS ? in_turn(index % K::BATCH) : index / S::HEADS), head(CHAINS ? index / K::BATCH : index % S::HEADS), length(Launch<K>::length(row)) {
     if constexpr (TAKES_TREES<K>) tokens = least(row_count(Launch<K>::ancestors(row)) + 1, S::CHAIN_ROWS);
   }
 
   // At a sequence's start the state is zero, whatever the seat holds. The same goes for an idle row.
   DEV bool resumes() const { return length > tokens; }
 
-  template <class Role> DEV u64 state(Role& role, int position) const { return Rule::copy(S::states(role), S::seat(role, row), position); }
+  DEV bool continues() const { return CHAINS && tokens > 1; }
+
+  // The copy before or after the row. With another engine's matrices, it is only good for its tail.
+  template <class Role> DEV u64 state(Role& role, bool after) const {
+    if (role.args.matrices) return S::states(role) + (2 * row + after) * (Rule::COPY_BYTES - Rule::TAIL) - Rule::TAIL;
+    return Rule::copy(S::states(role), S::seat(role, row), after ? length : greatest(length - tokens, 0));
+  }
+
+  // Another engine's is changed in place. This unit alone reads it, and each part has arrived before it is written.
+  template <class Role> DEV u64 matrix(Role& role, u64 state) const {
+    return (role.args.matrices ? read_only<u64>(role.args.matrices + (role.layer() * S::MOST_ROWS + row) * 8) : state) + head * HEAD_BYTES;
+  }
 };
 
 template <class S, class K> DEV void load_matrices(Loader<K>& loader, Span units) {
@@ -33,7 +66,7 @@ template <class S, class K> DEV void load_matrices(Loader<K>& loader, Span units
   for (int index = units.begin; index < units.end; index++) {
     Unit unit(index);
     if (!unit.resumes()) continue;
-    u64 state = unit.state(loader, unit.length - unit.tokens), matrix = state + unit.head * Unit::HEAD_BYTES;
+    u64 state = unit.state(loader, false), matrix = unit.matrix(loader, state);
     if (loader.ring.warp == 0 && lane_index() % 8 == 0)
       for (int i = 0; i < 3 * (S::TAPS - 1); i++) prefetch(state + Unit::Rule::in_tail(i / 3, Unit::Rule::joined(i % 3, unit.head, lane_index())));
 #pragma unroll 1
@@ -47,12 +80,13 @@ template <class S, class K> DEV void load_matrices(Loader<K>& loader, Span units
 template <class S, class K> struct GatedDelta {
   using Rule = DeltaRule<S>;
   using Unit = DeltaUnit<S, K>;
+  using Journal = DeltaJournal<S, K>;
   static_assert(K::CONSUMER_WARPS >= 4, "a warp receives each of q, k and v, and one the gates");
   static constexpr int PUBLISHER = K::CONSUMER_WARPS - 1;
 
   Consumer<K>& c;
   Unit unit;
-  u64 before = unit.state(c, greatest(unit.length - unit.tokens, 0)), after = unit.state(c, unit.length);
+  u64 before = unit.state(c, false), after = unit.state(c, true), matrix = unit.matrix(c, after);
   Quad gate;  // in the warp that publishes: the gain times silu(z)
 
   // Calls `visit` with each row of the chain and its record, the oldest first.
@@ -60,9 +94,15 @@ template <class S, class K> struct GatedDelta {
     if constexpr (TAKES_TREES<K>) {
       RowMask<K> rest = c.ancestors(unit.row);
 #pragma unroll 1
-      for (int token = 0; token < unit.tokens - 1; token++, rest &= rest - 1) visit(row_count(RowMask<K>(~rest & rest - 1)), S::RECORDS + token * Rule::RECORD_BYTES);
+      for (int token = 0; token < unit.tokens - 1; token++, rest &= rest - 1) visit(first_row(rest), S::RECORDS + token * Rule::RECORD_BYTES);
     }
-    visit(unit.row, S::RECORDS + (unit.tokens - 1) * Rule::RECORD_BYTES);
+    visit(unit.row, own_record());
+  }
+
+  DEV int own_record() const { return S::RECORDS + (unit.tokens - 1) * Rule::RECORD_BYTES; }
+
+  template <class T> DEV void note(u32 byte, T value) {
+    if constexpr (Unit::CHAINS) store(Journal::entry(c, unit.row) + byte, value);
   }
 
   template <class From> DEV Quad await_quad(From from, int row, int column) {
@@ -82,7 +122,10 @@ template <class S, class K> struct GatedDelta {
     bool keeps = unit.length && c.lane * 4 < Rule::size(vector) && (vector == VALUE || unit.head % Rule::GROUP == 0);
 #pragma unroll
     for (int age = 0; age < S::TAPS - 1; age++)
-      if (keeps) store(after + Rule::in_tail(age, joined), convolution.last[age].bits());
+      if (keeps && !unit.continues()) store(after + Rule::in_tail(age, joined), convolution.last[age].bits());
+    if (!keeps || !unit.continues()) return;
+    note(Journal::input(joined), convolution.last[S::TAPS - 2].bits());
+    if (vector == KEY) note(Journal::keys(unit.head) + c.lane * 16, *shared<uint4>(own_record() + KEY * Rule::ROW_BYTES + c.lane * 16));
   }
 
   DEV void receive_gates() {
@@ -102,6 +145,7 @@ template <class S, class K> struct GatedDelta {
         if (c.lane == 0) Rule::stage_gates(record, step, strength, log_rate, step_bias);
       });
     }
+    if (c.lane == 0 && unit.continues()) note(Journal::decay(unit.head), *shared<u32>(own_record() + Rule::GATES));
   }
 
   DEV void receive_z() {
@@ -137,11 +181,13 @@ template <class S, class K> struct GatedDelta {
 #pragma unroll
         for (int quad = 0; quad < own.QUADS; quad++) own.quads[quad] = Quad::of(*shared<uint4>(start + own.byte(quad)));
       }
-      float result = 0;
+      float written = 0;
 #pragma unroll 1
-      for (int token = 0; token < unit.tokens; token++) result = own.advance(S::RECORDS + token * Rule::RECORD_BYTES, row);
+      for (int token = 0; token < unit.tokens; token++) written = own.take(S::RECORDS + token * Rule::RECORD_BYTES, row);
+      float result = own.answer(own_record(), row);
       if (c.lane % Rule::ROW_LANES == 0) shared<float>(S::RESULTS)[row] = result;
-      if (unit.length) own.save(after + unit.head * Unit::HEAD_BYTES + row * Rule::ROW_BYTES);
+      if (unit.length && !unit.continues()) own.save(matrix + row * Rule::ROW_BYTES);
+      if (unit.continues() && c.lane % Rule::ROW_LANES == 0) note(Journal::written(unit.head * S::VALUE_DIM + row), as_bits(written));
     }
     if (unit.resumes()) c.pass_frames(S::FRAME_SITE, released, ceil_div(Unit::GROUPS, S::FRAME_GROUPS));
   }

@@ -216,7 +216,8 @@ def _check_recurrence(phase: RecurPhase, schedule: Schedule) -> None:
     _, rows, columns = state.matrices
     frame_bytes = tiling.frame_groups * STATE_ROWS * columns * 4
     require(0 < frame_bytes <= schedule.ring.frame_bytes, f"the rows of {name} overrun their frame")
-    require(0 < tiling.chain_rows < state.copies, f"a row of {name} may overwrite the state that another reads")
+    chain_rows = min(state.chain_rows, schedule.batch) if schedule.takes_trees else 1
+    require(tiling.chain_rows == chain_rows, f"{name} takes chains of {tiling.chain_rows} rows, not of {chain_rows}")
     needs = {"records": tiling.chain_rows * (2 * columns + rows + 4) * 4, "results": rows * 4}
     _check_regions(name, tiling.regions, needs)
 

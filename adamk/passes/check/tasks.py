@@ -197,6 +197,9 @@ def _unit(name: str, sm: int, phase: AttendPhase, words: _Words, number: int, tr
 def _recurrence(name: str, sm: int, phase: RecurPhase, words: _Words, number: int) -> Task:
     heads, key_heads, key_dim, value_dim = Recurrent.sizes(phase.stage.op)
     row, head = divmod(number, heads)
+    if phase.tiling.chain_rows > 1:
+        head, nth = divmod(number, len(words.rows))
+        row = words.rows[-1 - nth // 2 if nth % 2 else nth // 2]
     keys, values = (
         (at * size, (at + 1) * size) for at, size in ((head // (heads // key_heads), key_dim), (head, value_dim))
     )

@@ -12,6 +12,7 @@ from adamk.ir.layout import LANES, WARPGROUP_WARPS
 from adamk.ir.schedule import PREFETCH_SHARE, RoutePhase, Schedule, phase_name, written
 from adamk.ir.stages import SECTIONS
 from adamk.passes.codegen.phases import phase_code
+from adamk.passes.codegen.recurrence import has_journal
 from adamk.passes.codegen.symbols import (
     SCRATCH_HEADER,
     Resources,
@@ -74,7 +75,8 @@ def generate(
     resources.headers.add("sync/all_reduce.cuh" if graph.ranks > 1 else "ops/argmax.cuh")
     unused = {*kernel.RANK_ARGUMENTS * (graph.ranks == 1), *kernel.TREE_ARGUMENTS * (not schedules[0].takes_trees)}
     unused |= set() if target.taps else {"taps"}
-    unused |= set() if graph.recurrences else {"seats"}
+    unused |= set() if graph.recurrences else set(kernel.STATE_ARGUMENTS)
+    unused |= set() if any(map(has_journal, schedules[0].phases)) else set(kernel.REPLAY_ARGUMENTS)
     unused |= set() if graph.held_window(target.max_context) else {kernel.WINDOW_ARGUMENT}
     arguments = tuple(field.name for field in fields(kernel.Arguments) if field.name not in unused)
     if schedules[0].takes_trees:
@@ -144,9 +146,12 @@ def _schedule_source(graph: Graph, schedule: Schedule, target: Target, symbols: 
     if lends:
         consumers.insert(0, f"take_registers<{_CONSUMER_REGISTERS}>();")
         others = block("else", [f"yield_registers<{_LOADER_REGISTERS}>();", *block(is_loader, loaders)])
+    journals = (name for name, phase in zip(names, schedule.phases, strict=True) if has_journal(phase))
+    replays = [f"replay_chains<{name}, K>(args);" for name in journals]
     run = [
         *["Routes<K>::clear();"] * bool(graph.route),
         "if (!begin_launch<K>(args)) return;",
+        *(block("if (args.replayed)", [*replays, "return;"]) if replays else ()),
         *["find_shared_tiles<K>(args);"] * schedule.shares_tiles,
         "const Span* share = SHARES[sm_index()];",
         *block("if (thread_index() < K::CONSUMER_WARPS * LANES)", [*consumers, "choose_tokens(c);"]),

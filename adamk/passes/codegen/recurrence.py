@@ -1,12 +1,14 @@
-"""The struct for kernels/ops/gated_delta.cuh."""
+"""The struct for kernels/ops/gated_delta.cuh and delta_replay.cuh."""
 
+from bisect import bisect_left
 from math import prod
 
 from adamk.graph import Op
 from adamk.graph.ops.recurrent import LENGTH_EPS, Mamba2, Recurrent
-from adamk.ir.schedule import RecurPhase
+from adamk.ir.schedule import Phase, RecurPhase
 from adamk.passes.codegen.phase_code import CONSUMER, EITHER_ROLE, PhaseCode, paging
 from adamk.passes.codegen.symbols import Symbols, block, constants, optional_real
+from adamk.spec import MOST_ROWS
 
 
 def delta_constants(op: Op) -> list[str]:
@@ -14,7 +16,7 @@ def delta_constants(op: Op) -> list[str]:
     heads, key_heads, key_dim, value_dim = Recurrent.sizes(op)
     shape = [
         constants(HEADS=heads, KEY_HEADS=key_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim),
-        constants(TAPS=op.weights[0].shape[-1], COPIES=op.attrs["copies"], MAMBA=int(op.is_a(Mamba2))),
+        constants(TAPS=op.weights[0].shape[-1], MAMBA=int(op.is_a(Mamba2))),
     ]
     if op.is_a(Mamba2):
         return shape
@@ -26,6 +28,23 @@ def delta_constants(op: Op) -> list[str]:
     ]
 
 
+def has_journal(phase: Phase) -> bool:
+    return isinstance(phase, RecurPhase) and phase.tiling.chain_rows > 1
+
+
+def _journal(phase: RecurPhase, symbols: Symbols) -> list[str]:
+    symbols.headers.add("ops/delta_replay.cuh")
+    stage, entry_bytes = phase.stage, phase.stage.state.entry_bytes
+    layers = [layer for layer, its in enumerate(symbols.layer_blocks) if stage.runs_in(its)]
+    numbers = [bisect_left(layers, layer) for layer in range(len(symbols.layer_blocks))]
+    offset = symbols.allocate_once(f"journal of {stage.name}", len(layers) * symbols.batch * entry_bytes)
+    return [
+        constants(JOURNAL=offset, ENTRY_BYTES=entry_bytes, OWN_LAYERS=len(layers)),
+        f"static DEV int own_layer(int number) {{ return {symbols.table(layers)}[number]; }}",
+        f"static DEV int layer_number(int layer) {{ return {symbols.table(numbers)}[layer]; }}",
+    ]
+
+
 def recur(phase: RecurPhase, symbols: Symbols, workspace: int) -> PhaseCode:
     symbols.headers.add("ops/gated_delta.cuh")
     stage, op, tiling = phase.stage, phase.stage.op, phase.tiling
@@ -33,7 +52,8 @@ def recur(phase: RecurPhase, symbols: Symbols, workspace: int) -> PhaseCode:
     weights = zip(op.definition.weights, op.weights, strict=True)
     members = [
         *delta_constants(op),
-        constants(FRAME_GROUPS=tiling.frame_groups, CHAIN_ROWS=tiling.chain_rows),
+        constants(FRAME_GROUPS=tiling.frame_groups, CHAIN_ROWS=tiling.chain_rows, MOST_ROWS=MOST_ROWS),
+        *(_journal(phase, symbols) if has_journal(phase) else ()),
         *paging(stage.name, "recurrent state", tiling, symbols, workspace),
         f"{EITHER_ROLE} states(Role& c) {{ return {symbols.cache(values=False)}; }}",
         "template <class Role> static DEV int seat(Role& c, int row) "

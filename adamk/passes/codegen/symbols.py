@@ -25,6 +25,7 @@ class Resources:
         self.waits[BAD_LENGTH] = "a length is negative, or more than the tables or max_context allow"
         self.waits[BAD_TOKEN] = "a token id is outside the vocabulary"
         self.headers: set[str] = set()
+        self._named: dict[str, int] = {}
         self.scratch_bytes = self.header_bytes = round_up(SCRATCH_HEADER["BEST_OFFSET"] + batch * 8, _LINE_BYTES)
         self.choices_offset = self.allocate(graph.layers * batch * graph.route.attrs["top"] * 4) if graph.route else 0
 
@@ -38,6 +39,12 @@ class Resources:
         offset = self.scratch_bytes
         self.scratch_bytes += round_up(size_bytes, _LINE_BYTES)
         return offset
+
+    def allocate_once(self, name: str, size_bytes: int) -> int:
+        """The same for all the schedules."""
+        if name not in self._named:
+            self._named[name] = self.allocate(size_bytes)
+        return self._named[name]
 
 
 class Tables:
@@ -78,7 +85,8 @@ class Symbols(Tables):
     def __init__(self, resources: Resources, schedule: Schedule) -> None:
         super().__init__()
         self.pointers, self.headers, self.taps = resources.pointers, resources.headers, resources.taps
-        self.site, self.allocate = resources.site, resources.allocate
+        self.site, self.allocate, self.allocate_once = resources.site, resources.allocate, resources.allocate_once
+        self.layer_blocks = schedule.layer_blocks
         self.choices_offset, self.batch = resources.choices_offset, schedule.batch
         self.contiguous_cache, self._schedule = resources.contiguous_cache, schedule
         self._buffers: dict[str, str] = {}

@@ -56,6 +56,7 @@ def memory_of(graph: Graph, target: Target) -> Memory:
     draft = target.draft_bytes[0] + target.draft_bytes[1] * draft_tokens
     others = draft, target.catalogue_bytes, cost.copy_bytes(graph, target.packable)
     state = (batch + (target.beam_width or 1) - 1) * cost.seat_bytes(graph)
+    state += sum(cost.journal_bytes(graph, rows) for rows in target.tree_rows)
     needed = weights + cache + working + sum(others) + state
     spare = (target.gpu.memory_bytes - needed - target.reserved_bytes) * (target.packing != "none")
     unpacked = sum(unpacked_copies(graph, _UNPACKED_SHARE * spare).values())

@@ -114,7 +114,7 @@ def tilings(stage: Stage, budget: Budget) -> tuple[Tiling, ...]:
 
 def _recurrence_tilings(stage: Recurrence, budget: Budget) -> Iterator[RecurrenceTiling]:
     _, rows, columns = stage.state.matrices
-    chain_rows = min(stage.state.copies - 1, budget.batch) if budget.takes_trees else 1
+    chain_rows = min(stage.state.chain_rows, budget.batch) if budget.takes_trees else 1
     if groups := min(budget.frame_bytes // (columns * 4), rows) // STATE_ROWS:
         yield RecurrenceTiling(
             groups, chain_rows, pack(records=chain_rows * record_bytes(stage.state), results=rows * 4)

@@ -1,7 +1,7 @@
 """A compiled kernel bound to weights and a KV pool, whoever owns them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple, Protocol
 
@@ -74,6 +74,7 @@ class Megakernel:
         self._graph, self._ranks = graph, graph.ranks
         self._rank = 0
         self._peers: Tensor | None = None
+        self._chains: tuple[Arguments, object] | None = None  # The last step's, if it awaits a replay, and its tensors.
 
     @property
     def exposed(self) -> tuple[Tensor, Tensor]:
@@ -111,7 +112,7 @@ class Megakernel:
         values too, unless they have `value_tables` of their own.
 
         `seats` say where each row's recurrent state is. With such state, a tree must consist of chains that are no
-        longer than `Graph.chain_rows`, and each row's slot must be its position.
+        longer than `Graph.chain_rows`, and each row's slot must be its position. `replay` must then follow.
         """
         check_inputs(self.info.batch, self._device, tokens, lengths, tables)
         if tree:
@@ -122,6 +123,8 @@ class Megakernel:
             value_tables = tables
         elif _layout(value_tables) != _layout(tables):
             raise InputError("The values' tables must have the type, device, shape and strides of the keys' tables.")
+        seats = self._recurrent.seats_of(len(tokens), seats) if self._recurrent else None
+        matrices = self._recurrent.matrices if self._recurrent else None
         binding, width = self._binding, tables.shape[1] // (2 if self._window else 1)
         arguments = Arguments(
             pointers=binding.pointers.data_ptr(),
@@ -145,9 +148,31 @@ class Megakernel:
             ancestors=tree.ancestors.data_ptr() if tree else 0,
             slots=tree.slots.data_ptr() if tree else 0,
             taps=0 if self._taps is None else self._taps.data_ptr(),
-            seats=self._recurrent.seats_of(len(tokens), seats).data_ptr() if self._recurrent else 0,
+            seats=0 if seats is None else seats.data_ptr(),
+            matrices=0 if matrices is None else matrices.data_ptr(),
             window_offset=width * tables.element_size() if self._window else 0,
         )
+        self._launch(arguments)
+        if "replayed" in self.info.arguments:
+            self._chains = (arguments, (tokens, lengths, tree, seats)) if tree else None
+
+    def replay(self, lasts: Tensor | None = None) -> None:
+        """Queues what brings recurrent state up to the rows of the last step that are kept. Nothing else needs it.
+
+        `lasts` are int64, and name the last such row of each chain. Without them, all rows are kept. The step's
+        inputs must be as they were.
+        """
+        if not self._chains:
+            return
+        (arguments, _), self._chains = self._chains, None
+        if lasts is None:
+            self._launch(replace(arguments, replayed=arguments.rows))
+        elif (lasts.dtype, lasts.device, lasts.dim()) != (torch.int64, self._device, 1) or not lasts.is_contiguous():
+            raise InputError(f"lasts must be contiguous int64 on {self._device}, with a row for each chain.")
+        elif len(lasts):
+            self._launch(replace(arguments, replayed=len(lasts), lasts=lasts.data_ptr()))
+
+    def _launch(self, arguments: Arguments) -> None:
         packed = [getattr(arguments, name) for name in self.info.arguments]
         self._launcher.launch(self.info.blocks, self.info.threads, packed, cooperative=True)
 
@@ -245,7 +270,8 @@ def bind(
         if not recurrent:
             raise InputError("The model has recurrent layers, and the cache has no state for them.")
         name, places = state_pointer_name(layer), recurrent.states[layer]
-        tensors[name] = _checked(name, places, (len(places), kept.numbers), torch.float32, first.device)
+        numbers = kept.numbers if recurrent.matrices is None else prod(kept.tail)
+        tensors[name] = _checked(name, places, (len(places), numbers), torch.float32, first.device)
     *strides, last = (stride * first.element_size() for stride in first.stride())
     if last != first.element_size() or any(stride % COPY_ALIGNMENT for stride in strides):
         raise InputError(f"The KV pool's strides are {first.stride()}: each head must be one aligned run of memory.")

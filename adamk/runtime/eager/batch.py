@@ -15,6 +15,9 @@ from adamk.scheduling.rows import Row
 _MASKED_QUERIES = 1024
 _UNFUSED_QUERIES = 128  # With a soft cap or sinks, the scores of every head are held too.
 
+Advance = Callable[..., tuple[Tensor, Tensor]]
+"""As `Recurrent.advance`, with its op and weights."""
+
 
 class Batch:
     """Rows of any lengths laid end to end, with no padding."""
@@ -32,6 +35,8 @@ class Batch:
         new = [at[..., row.start : row.end] for row, at in zip(rows, self.places, strict=True)]
         self.new_places = torch.cat(new, dim=2)
         self._rotations: dict[object, tuple[Tensor, Tensor]] = {}
+        self.journal: dict[int, tuple[Advance, Sequence[Tensor]]] = {}
+        """By layer, where some rows continue others: a recurrent op, and the inputs of all the rows."""
 
     def rotation(self, rope: Op, layer: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Cosines and sines for a rope op, `[tokens, 1, pairs]`, worked out once for all layers."""
@@ -82,21 +87,36 @@ def attend(
     return torch.cat(mixed)
 
 
-def recur(batch: Batch, layer: int, advance: Callable[..., tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> Tensor:
-    """As in `Site`. The rows go in order, so one may continue an earlier one."""
-    cache, results, first = batch.cache.recurrent, [], 0
+def recur(batch: Batch, layer: int, advance: Advance, inputs: Sequence[Tensor]) -> Tensor:
+    """As in `Site`. A row that has ancestors in a tree goes on from its seat's last row, and stores no state."""
+    cache, results, first, reached = batch.cache.recurrent, [], 0, dict[int | None, Tensor]()
     assert cache
-    states = cache.states[layer]
     for index, row in enumerate(batch.rows):
-        start, stops = cache.route(row, index)
-        state, done = torch.zeros_like(states[0]) if start is None else states[start], 0
+        (start, stops), continues = cache.route(row, index), len(row.slots) > 1
+        state, done = reached[row.seat] if continues else cache.load(layer, start), 0
         for stop in stops:
             if done < stop.tokens:
                 result, state = advance(state, *(x[first + done : first + stop.tokens] for x in inputs))
                 results.append(result)
-            states[stop.place], done = state, stop.tokens
-        first += done
+            if continues:
+                batch.journal[layer] = advance, inputs
+            else:
+                cache.store(layer, stop.place, state)
+            done = stop.tokens
+        reached[row.seat], first = state, first + done
     return torch.cat(results)
+
+
+def replay(batch: Batch, last: int) -> None:
+    """Takes a chain's recurrent state from its first row to that one. Each row of the pass has one token."""
+    cache, seat = batch.cache.recurrent, batch.rows[last].seat
+    assert cache and seat is not None
+    first, *others = (index for index, row in enumerate(batch.rows[: last + 1]) if row.seat == seat)
+    for layer, (advance, inputs) in batch.journal.items():
+        state = cache.load(layer, cache.place(seat, batch.rows[first].end))
+        for index in others:
+            _, state = advance(state, *(x[index : index + 1] for x in inputs))
+        cache.store(layer, cache.place(seat, batch.rows[last].end), state)
 
 
 def _first_seen(position: int, window: int) -> int:

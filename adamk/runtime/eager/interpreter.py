@@ -14,7 +14,7 @@ from adamk.graph import CARRIED, Graph, Op, Weight
 from adamk.graph.ops import ExpertProduct
 from adamk.graph.ops.expert_products import PackedStack, choices_of, route
 from adamk.runtime.device.megakernel import Tree, check_inputs, check_tree
-from adamk.runtime.eager.batch import Batch, attend, recur
+from adamk.runtime.eager.batch import Advance, Batch, attend, recur, replay
 from adamk.runtime.eager.near_ties import followed
 from adamk.runtime.kv_cache import PagedCache
 from adamk.scheduling.rows import Row
@@ -49,7 +49,7 @@ class _Site:
     def attend(self, attention: Op, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
         return attend(self.batch, attention, self.layer, self.graph.cache_part(self.layer), q, k, v, sinks)
 
-    def recur(self, advance: Callable[..., tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> Tensor:
+    def recur(self, advance: Advance, inputs: Sequence[Tensor]) -> Tensor:
         return recur(self.batch, self.layer, advance, inputs)
 
     def exchange(self, collective: Op, x: Tensor) -> Tensor:
@@ -68,6 +68,8 @@ class Interpreter:
         self.cache = cache
         self._route = graph.route
         self._chosen: dict[int, Tensor] = {}
+        self.chains: Batch | None = None
+        """The last pass, if it has left a journal."""
 
     def forward(self, rows: Sequence[Row], choices: Tensor | None = None) -> Tensor:
         """One pass over all the rows' tokens, which join the cache. Gives float32 logits for each row's last token.
@@ -80,7 +82,9 @@ class Interpreter:
                 raise ValueError(f"the choices of experts must be {list(shape)}, not {list(choices.shape)}")
         try:
             with torch.no_grad(), sdpa_kernel(list(ATTENTION_KERNELS)):
-                return self._logits(Batch(rows, self.cache), choices)
+                logits = self._logits(batch := Batch(rows, self.cache), choices)
+                self.chains = batch if batch.journal else None
+                return logits
         except torch.OutOfMemoryError:
             raise DoesNotFitError(
                 f"{self.cache.device} ran out of memory on {sum(len(row.tokens) for row in rows):,} prompt tokens. "
@@ -145,6 +149,7 @@ class InterpretedKernel:
         self.logits = torch.zeros((batch, interpreter.graph.vocabulary), dtype=torch.float32, device=device)
         self.next_tokens = torch.zeros(batch, dtype=torch.int32, device=device)
         self.fault = torch.zeros((), dtype=torch.int32, device=device)
+        self._live: list[int] = []
 
     def step(
         self,
@@ -159,7 +164,7 @@ class InterpretedKernel:
         check_inputs(len(self.logits), self._device, tokens, lengths, tables)
         if tree:
             check_tree(self._takes_trees, tokens, tree, advance)
-        graph, cache = self._interpreter.graph, self._interpreter.cache
+        graph, cache, self._interpreter.chains = self._interpreter.graph, self._interpreter.cache, None
         longest = min(self._max_context, tables.shape[1] // cache.table_count * cache.page_tokens)
         if ((lengths < 0) | (lengths > longest)).any() or (tree and not _fits(tree, lengths, longest, graph)):
             self.fault.fill_(BAD_LENGTH)
@@ -168,7 +173,7 @@ class InterpretedKernel:
         if self.fault:
             self.next_tokens.fill_(NOT_FINITE)
         elif live := [row for row, length in enumerate(lengths.tolist()) if length]:
-            rows = []
+            rows, self._live = [], live
             for i in live:
                 keys, windows = cache.split(tables[i].tolist())
                 rest = 0, None if value_tables is None else value_tables[i].tolist(), *_slots(tree, i)
@@ -181,6 +186,16 @@ class InterpretedKernel:
             if advance:
                 tokens[live] = chosen.clamp(min=0)
                 lengths[live] = torch.where(chosen < 0, 0, lengths[live] + 1)
+
+    def replay(self, lasts: Tensor | None = None) -> None:
+        batch, self._interpreter.chains = self._interpreter.chains, None
+        if batch is None:
+            return
+        kept = self._live if lasts is None else lasts.tolist()
+        rows = enumerate(zip(self._live, batch.rows, strict=True))
+        with torch.no_grad():
+            for last in {row.seat: at for at, (number, row) in rows if number in kept and row.slots[1:]}.values():
+                replay(batch, last)
 
     def check(self) -> None:
         if word := int(self.fault):

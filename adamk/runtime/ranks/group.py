@@ -138,6 +138,11 @@ class _SharedKernel:
             inputs.append(recurrent.seats_of(len(tokens), seats))
         self._group.queue(Rank.step, self._batch, tuple(tables.shape), advance, bool(tree), inputs=inputs)
 
+    def replay(self, lasts: Tensor | None = None) -> None:
+        if self._group.leader.runner.cache.recurrent:
+            given = () if lasts is None else (lasts,)
+            self._group.queue(Rank.replay, self._batch, None if lasts is None else len(lasts), lasts=given)
+
     def check(self) -> None:
         faults = zip(self._group.names, self._group.call(Rank.fault, self._batch), strict=True)
         if lines := [f"{name}: {fault}" for name, fault in faults if fault]:

@@ -145,6 +145,11 @@ class Rank:
         tree = Tree(parts[0].view(torch.int64), parts[1]) if has_tree else None
         self.runner.kernels[batch].step(tokens, lengths, tables.view(shape), advance, tree=tree, seats=seats)
 
+    def replay(self, batch: int, count: int | None, lasts: Sequence[Tensor] = ()) -> None:
+        """Only the first rank has the `lasts`: so many rows, if there are any."""
+        rows = None if count is None else self._shared(lasts, [2 * count])[0].view(torch.int64)
+        self.runner.kernels[batch].replay(rows)
+
     def _shared(self, tensors: Sequence[Tensor], words: Sequence[int]) -> Sequence[Tensor]:
         """The first rank's tensors, which have so many int32 words each. On the others they are flat copies."""
         assert self._collectives

@@ -271,6 +271,7 @@ class Executor:
             if forked := not _kernel_decides(step.sequences):
                 self._sampler.sample(owners, round_.fork(), allowed, chosen, torch.empty_like(chosen))
             lasts, kept = round_.accept(chosen, forked)
+            kernel.replay(lasts)
             after = [kept.int(), *(draft.faults() if draft else ())]
             pending = self._pending(step, logits, chosen, _most_logprobs(step.sequences), [kernel], after=after)
             if draft:

@@ -43,6 +43,8 @@ class Launcher:
             own = {at - first: part.tree for at, part in placed if part.tree and first <= at < rows.stop}
             tree, seated = _forest(own, lengths[rows]), None if seats is None else seats[rows]
             kernel.step(tokens[rows], lengths[rows], tables[rows], tree=tree, seats=seated)
+            if tree:
+                kernel.replay()
             logits, chosen = kernel.logits[:count], kernel.next_tokens[:count]
             first = rows.stop
             results.append(Scored(logits, chosen) if first == len(tokens) else Scored(logits.clone(), chosen.clone()))
