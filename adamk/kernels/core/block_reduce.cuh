@@ -2,6 +2,8 @@
 #pragma once
 #include "core/basics.cuh"
 
+DEV float infinity() { return as_float(0x7f800000u); }
+
 template <int THREADS, class T, class Combine> DEV T over_block(T mine, Combine combine) {
 #pragma unroll
   for (int distance = LANES / 2; distance; distance /= 2) mine = combine(mine, from_partner(mine, distance));

@@ -3,7 +3,6 @@
 #include "core/block_reduce.cuh"
 #include "ops/elementwise.cuh"
 
-DEV float infinity() { return as_float(0x7f800000u); }
 DEV int whole_number(u64 numbers, int index) { return (int)read_only<u64>(numbers + index * 8); }
 
 template <class Args> DEV bool is_end_token(const Args& args, int token) {

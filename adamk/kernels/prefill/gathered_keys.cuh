@@ -4,8 +4,6 @@
 #include "core/words.cuh"
 #include "ops/elementwise.cuh"
 
-DEV float minus_infinity() { return as_float(0xff800000u); }
-
 // Eight neighbouring numbers of the cache, in 16 bits.
 template <class S> DEV uint4 cached_piece(u64 pool, u64 piece, float scale) {
   if constexpr (!CACHES_FP8<S>) return read_only<uint4>(pool + piece * 16);
@@ -36,7 +34,7 @@ template <class S, class Args> DEV void gather_keys(const Args& args) {
   }
 }
 
-template <class S> DEV float sink_of(u64 sinks, int head) { return sinks ? widen<typename S::Type>(read_only<u16>(sinks + head * 2)) : minus_infinity(); }
+template <class S> DEV float sink_of(u64 sinks, int head) { return sinks ? widen<typename S::Type>(read_only<u16>(sinks + head * 2)) : -infinity(); }
 
 // A softmax over all keys is the mean of those over its parts, weighted by each part's sum of exponentials.
 template <class S, class Args> DEV void join_parts(const Args& args) {
@@ -51,7 +49,7 @@ template <class S, class Args> DEV void join_parts(const Args& args) {
     if (i % HEAD_PIECES == 0) store(args.sums + at, own);
     return;
   }
-  float other = shares ? read_only<float>(args.shared_sums + (head * args.shared_stride + token) * 4) : minus_infinity();
+  float other = shares ? read_only<float>(args.shared_sums + (head * args.shared_stride + token) * 4) : -infinity();
   float sink = sink_of<S>(args.sinks, head), top = fmaxf(fmaxf(own, other), sink);
   own = power_of_two((own - top) * LOG2_E), other = power_of_two((other - top) * LOG2_E);
   float total = own + other + power_of_two((sink - top) * LOG2_E), inverse = quotient(1.f, total);
@@ -75,7 +73,7 @@ template <class S, class Args> DEV void weigh_keys(const Args& args) {
     if (first < seen.end && first + 4 > seen.begin) load_words<4>(products, args.products + ((u64)row * keys + first) * 4);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      if (!seen.holds(first + i)) scores[i] = minus_infinity();
+      if (!seen.holds(first + i)) scores[i] = -infinity();
       else if constexpr (requires { S::CAP; }) scores[i] = op_tanh(as_float(products[i]) * (S::SCALE / S::CAP)) * (S::CAP * LOG2_E);
       else scores[i] = as_float(products[i]) * (S::SCALE * LOG2_E);
     }
