@@ -35,6 +35,8 @@ class BuildResult:
     artifact: Artifact
     cached: bool
     """Whether an earlier build's files were used, so that no pass ran."""
+    takes_text: bool = True
+    """False where the artifact's own files rule out a tokenizer, and so serving."""
 
     @property
     def digest(self) -> str:
@@ -131,7 +133,7 @@ def build_deployment(
         progress.note(f"This artifact cannot serve, and takes only token ids. {obstacle}")
     if not passes(artifact.plan):
         progress.note("This deployment misses its SLO. It was built because of --allow-miss.")
-    return BuildResult(artifact, cached=found is not None)
+    return BuildResult(artifact, cached=found is not None, takes_text=obstacle is None)
 
 
 def open_target(deployment: Deployment, progress: Progress) -> tuple[Checkpoint, Target]:

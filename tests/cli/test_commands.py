@@ -8,6 +8,7 @@ import pytest
 from adamk.cli.main import main
 from adamk.cli.terminal import progress
 from tests.artifact.samples import CUBIN, on_several_cards, sample_bundle, write_sample
+from tests.checkpoint.samples import write_tokenizer
 
 
 @pytest.fixture
@@ -20,6 +21,7 @@ def adamk(capsys):
 
 
 def test_deploy_tells_a_person_what_was_built_and_what_to_do_next(toy, adamk):
+    write_tokenizer(toy.checkpoint)
     text = adamk("deploy", "-f", "toy.yaml", "--out", "my builds")
     assert re.search(r"judge .* s .*\n.* pack .* s ", text.err)
     for expected in ("Built tiny version 0 for NVIDIA L20", "needs 1.0 GiB of 45.0 GiB", "not calibrated"):

@@ -94,8 +94,10 @@ def test_a_bundle_that_cannot_serve_says_so_at_every_build(tmp_path, capsys, nam
         (toy.folder / "plugins" / "bundling_pass.py").write_text(BUNDLING_PASS)
         write_tokenizer(toy.checkpoint)
         (toy.checkpoint / name).unlink() if content is None else (toy.checkpoint / name).write_text(content)
-        for _ in range(2):
+        for built in (True, False):
             words = "bundle_weights=true", "pipeline.passes.1._target_=bundling_pass.Bundling"
             assert main(["deploy", "-f", str(toy.file), *words]) == 0
-            printed = " ".join(capsys.readouterr().err.split())
+            out, err = capsys.readouterr()
+            assert "adamk serve" not in out and ("--token-ids" in out) == built
+            printed = " ".join(err.split())
             assert "This artifact cannot serve" in printed and cause in printed and "and tokenizer" not in printed

@@ -122,10 +122,10 @@ def _print_summary(deployed: Deployed, pushed: str | None, args: Namespace) -> N
     if pushed:
         print_next_steps(pushed, artifact, args)
     elif not cached:
-        _print_local_steps(artifact)
+        _print_local_steps(artifact, deployed.result.takes_text)
 
 
-def _print_local_steps(artifact: Artifact) -> None:
+def _print_local_steps(artifact: Artifact, takes_text: bool) -> None:
     folder = report.short_path(artifact.path)
     has_weights = artifact.bundles_weights or artifact.hub_id or remembered_weights(artifact.digest)
     weights = "" if has_weights else " --weights DIR"
@@ -133,4 +133,5 @@ def _print_local_steps(artifact: Artifact) -> None:
         first = f"adamk trace {folder} --out trace.json"
     else:
         first = f"adamk verify {folder}{weights}"
-    report.verbatim("next", [first, f"adamk serve {folder}{weights}"])
+    second = f"adamk serve {folder}{weights}" if takes_text else f"adamk run {folder}{weights} --token-ids 1,2,3"
+    report.verbatim("next", [first, second])
