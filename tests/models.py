@@ -116,7 +116,7 @@ OTHER_FAMILIES = {
         },
     },
 }  # fmt: skip
-"""Not built like a Llama. The GPU tests build each of these in one dtype only."""
+"""The other families, and Llamas with other ops. The GPU tests build each of these in one dtype only."""
 
 
 def _variation(kind, **settings):

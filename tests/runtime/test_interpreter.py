@@ -75,6 +75,6 @@ def test_scale_multiplies():
 
 def test_an_op_from_a_later_version_is_named():
     graph = decoder()
-    later = replace(graph, epilogue=(*graph.epilogue, Op("softplus", ("logits",), "capped", 203)))
-    with pytest.raises(InputError, match="does not know: softplus"):
+    later = replace(graph, epilogue=(*graph.epilogue, Op("invented", ("logits",), "capped", 203)))
+    with pytest.raises(InputError, match="does not know: invented"):
         graph_from_json(json.loads(json.dumps(graph_to_json(later))))
