@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import groupby, pairwise
@@ -57,43 +57,49 @@ def _spread(requests: list[Arrival]) -> list[Arrival]:
 
 def _rows(path: Path) -> Iterator[tuple[int, Any]]:
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = path.read_text("utf-8-sig")
     except OSError as error:
         raise InputError(f"slo.trace: cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise InputError(f"slo.trace: {path} is not text. Save it as CSV or JSON Lines, in UTF-8.") from None
+        raise InputError(f"slo.trace: {path} is not UTF-8 text. Save it as CSV or JSON Lines, in UTF-8.") from None
     if text.lstrip().startswith(("{", "[")):
-        for line, row in enumerate(io.StringIO(text, None), 1):
+        for line, row in enumerate(io.StringIO(text), 1):
             try:
                 yield from [(line, json.loads(row))] if row.strip() else []
             except (ValueError, RecursionError):
                 raise InputError(f"{path}, line {line}: expected one JSON object a line.") from None
         return
-    delimiter = max(_DELIMITERS, key=re.split("[\r\n]", text.lstrip(), maxsplit=1)[0].count)
-    reader = csv.reader(io.StringIO(text, ""), delimiter=delimiter, skipinitialspace=True)
+    delimiter = max(_DELIMITERS, key=text.lstrip().partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         rows = (cells for cells in reader if "".join(cells).strip())
-        header = next(rows, [])
+        if header := next(rows, []):
+            _columns(header)  # A title above the header is named here, and not at the first row.
         for cells in rows:
             if "".join(cells[len(header) :]).strip():
-                raise csv.Error(f"the row has {len(cells)} values, and the header {len(header)}")
+                raise csv.Error(f"the row has {len(cells)} values, and the header {len(header)}.")
             if delimiter == ";":  # As spreadsheets save it where a comma is the decimal mark.
                 cells = [re.sub(r"^(\s*\d+),(\d+\s*)$", r"\1.\2", cell) for cell in cells]
             yield reader.line_num, dict(zip(header, cells + [""] * len(header), strict=False))
-    except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}: {error}.") from None
+    except (csv.Error, ValueError) as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}") from None
 
 
 def _request(row: Any) -> Arrival:
     if not isinstance(row, Mapping):
         raise ValueError("expected one JSON object a line.")
-    values, found = {_folded(name): str(value).strip() for name, value in row.items()}, []
+    time, prompt, output = (str(row[name]).strip() for name in _columns(row))
+    return Arrival(_time(time), _tokens("prompt_tokens", prompt), _tokens("output_tokens", output))
+
+
+def _columns(given: Collection[str]) -> list[str]:
+    """What the file calls each of `_COLUMNS`."""
+    spelled, found = {_folded(name): name for name in given}, []
     for column, names in _COLUMNS.items():
-        if (name := next((name for name in map(_folded, names) if name in values), None)) is None:
-            raise ValueError(f"there is no {column}, only {', '.join(row):.200}. Call it {' or '.join(names)}.")
-        found.append(values[name])
-    return Arrival(_time(found[0]), _tokens("prompt_tokens", found[1]), _tokens("output_tokens", found[2]))
+        if (name := next((name for name in map(_folded, names) if name in spelled), None)) is None:
+            raise ValueError(f"there is no {column}, only {', '.join(given):.200}. Call it {' or '.join(names)}.")
+        found.append(spelled[name])
+    return found
 
 
 def _folded(name: str) -> str:

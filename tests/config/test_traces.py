@@ -19,7 +19,7 @@ def read(tmp_path, text, encoding="utf-8"):
     return read_traffic(tmp_path / "trace").arrivals
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\n\n"])
 @pytest.mark.parametrize(
     "text",
@@ -46,7 +46,8 @@ def test_every_way_to_save_a_trace_gives_the_same_requests(tmp_path, text, endin
     [
         ("", "two different times"),
         ("time,prompt_tokens,output_tokens\n1,2,3\n1,2,3\n", "two different times"),
-        ("time,tokens\n1,2\n", "line 2: there is no prompt_tokens, only time, tokens"),
+        ("time,tokens\n1,2\n", "line 1: there is no prompt_tokens, only time, tokens"),
+        ("Monday's requests\n" + CLEAN, "line 1: there is no time, only Monday's requests"),
         (CLEAN + "15,-4,2\n", "line 5: prompt_tokens is '-4'"),
         (CLEAN + "15,4\n", "line 5: output_tokens is ''"),
         (CLEAN + "15,1,200,4\n", "line 5: the row has 4 values"),
@@ -58,6 +59,11 @@ def test_every_way_to_save_a_trace_gives_the_same_requests(tmp_path, text, endin
 def test_a_bad_trace_is_refused_by_its_line(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, text)
+
+
+def test_a_trace_in_another_encoding_is_refused_with_the_mend(tmp_path):
+    with pytest.raises(InputError, match="Save it as CSV or JSON Lines, in UTF-8"):
+        read(tmp_path, CLEAN, "utf-16")
 
 
 @pytest.mark.parametrize("seed", range(5))
