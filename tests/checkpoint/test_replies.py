@@ -2,11 +2,12 @@
 
 import json
 import random
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 import pytest
 from huggingface_hub import hf_hub_download
 
+from adamk.checkpoint.conversation.call_stream import Arguments, CallStream
 from adamk.checkpoint.conversation.chat import ChatTemplate
 from adamk.checkpoint.conversation.replies import ReplyParser, Text
 from adamk.checkpoint.conversation.tool_calls import SPECIAL, Call
@@ -56,11 +57,56 @@ def parts_of(template, text, cuts=(), is_cut_off=False, start="turn", as_tokens=
     *pieces, last = [text[begin:end] for begin, end in pairwise([0, *cuts, None])]
     parser = ReplyParser(form, start, {"weather": SCHEMA})
     parts = [part for piece in pieces for part in parser.add(piece)] + parser.end(last, is_cut_off)
-    joined = []
-    for kind, own in groupby(parts, lambda part: getattr(part, "kind", None)):
-        run = list(own)
-        joined += [Text(kind, "".join(part.text for part in run))] if kind else run
-    return joined
+    return joined(parts)
+
+
+def joined(parts):
+    whole = []
+    for part in parts:
+        if isinstance(part, Arguments):
+            assert not whole[-1].is_finished
+            whole[-1] = Call(whole[-1].name, whole[-1].arguments + part.text, part.is_finished)
+        elif isinstance(part, Text) and whole and getattr(whole[-1], "kind", None) == part.kind:
+            whole[-1] = Text(part.kind, whole[-1].text + part.text)
+        else:
+            whole.append(part)
+    return whole
+
+
+def without_unfinished(parts):
+    """No client can take such a call for a whole one."""
+    for part in (unfinished := [it for it in parts if isinstance(it, Call) and not it.is_finished]):
+        with pytest.raises(ValueError):
+            json.loads(part.arguments)
+    return joined([part for part in parts if part not in unfinished])
+
+
+def random_value(generator, depth=0):
+    bits = [
+        "a",
+        " ",
+        "\n",
+        '"',
+        "\\",
+        "聪",
+        "😀",
+        "\x01",
+        "<",
+        "}",
+        ",k:",
+        "7",
+        "</parameter>",
+        "</arg_value>",
+        "</tool_call>",
+    ]
+    match generator.randrange(6 if depth < 2 else 4):
+        case 0:
+            return generator.choice([None, True, False, 0, -12, 1.5, 1e22])
+        case 4:
+            return [random_value(generator, depth + 1) for _ in range(generator.randrange(3))]
+        case 5:
+            return {key: random_value(generator, depth + 1) for key in generator.sample(["a", "b c", "7"], 2)}
+    return "".join(generator.choices(bits, k=generator.randrange(6)))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -96,11 +142,45 @@ def test_the_parts_are_the_same_however_the_reply_is_cut(templates, name):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_call_that_is_cut_off_comes_back_as_text(templates, name):
+def test_a_name_and_then_a_string_go_out_as_they_are_written(templates, name):
+    form, reply = templates[name].reply_format(True), written(templates[name], {"days": 3, "city": "Oslo"})
+    for marker in form.special:
+        reply = reply.replace(marker, SPECIAL + marker)
+    parser, (start, _, rest) = ReplyParser(form, "turn", {"weather": SCHEMA}), reply.partition("Oslo")
+    assert joined(parser.add(start)) == [Call("weather", '{"days": 3, "city": "', is_finished=False)]
+    assert [parser.add(letter) for letter in "Oslo"] == [[Arguments(letter)] for letter in "Oslo"]
+    assert parser.end(rest, is_cut_off=False)[-1].is_finished
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_streaming_changes_no_call_that_can_be_read(templates, name, monkeypatch):
+    template, generator, replies = templates[name], random.Random(name), []
+    for _ in range(150):
+        keys = generator.sample([*SCHEMA["properties"], "other"], generator.randrange(4))
+        reply = written(template, {key: random_value(generator) for key in keys})
+        if generator.random() < 0.5:  # As a model might spell it, or get it wrong.
+            at, typo = (
+                generator.randrange(len(reply)),
+                ["", " ", "\n", "0", "}", "\\u00e9", "\\ud83d", "\\ud83d\\ude00"],
+            )
+            reply = reply[:at] + generator.choice(typo) + reply[at + generator.randrange(2) :]
+        replies.append(reply)
+    streamed = [parts_of(template, reply, range(len(reply))) for reply in replies]
+    assert streamed == [parts_of(template, reply) for reply in replies]
+    monkeypatch.setattr(CallStream, "add", lambda *_: [])
+    for reply, parts in zip(replies, streamed, strict=True):
+        assert without_unfinished(parts) == parts_of(template, reply), reply
+    assert {part.is_finished for parts in streamed for part in parts if isinstance(part, Call)} == {True, False}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_call_that_is_cut_off_stays_unfinished_and_comes_back_as_text(templates, name):
     reply = written(templates[name], ARGUMENTS).removesuffix("<|call|>").lstrip()
     for length in range(reply.index("weather"), len(reply)):
         text = reply[:length]
-        assert parts_of(templates[name], text, is_cut_off=True) == [Text("text", text)]
+        *begun, said = parts = parts_of(templates[name], text, is_cut_off=True)
+        assert without_unfinished(parts) == [said] == [Text("text", text)]
+        assert all(CALL.arguments.startswith(call.arguments) for call in begun)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +205,7 @@ def test_a_call_that_is_cut_off_comes_back_as_text(templates, name):
     ids=lambda value: value[:20],
 )
 def test_what_is_no_call_comes_back_as_text(templates, name, text):
-    assert parts_of(templates[name], text) == [Text("text", text)]
+    assert without_unfinished(parts_of(templates[name], text)) == [Text("text", text)]
 
 
 @pytest.mark.parametrize(

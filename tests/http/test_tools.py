@@ -4,11 +4,12 @@ import json
 import random
 
 import pytest
+from anthropic import Anthropic
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from adamk.runtime.http.chats import Chats
 from adamk.runtime.http.schema import MAX_TOOL_DEPTH, MAX_TOOL_VALUES, MAX_TOOLS
-from tests.checkpoint.dialects import TOOL
+from tests.checkpoint.dialects import SCHEMA, TOOL
 from tests.checkpoint.samples import read
 from tests.http.scripts import CALLS, OSLO, ROME, scripted
 
@@ -16,9 +17,17 @@ USER = {"role": "user", "content": "Weather?"}
 CHAT = {"model": "m", "messages": [USER], "tools": [TOOL]}
 
 
+def parsed(arguments):
+    """Those of an unfinished call stay text."""
+    try:
+        return json.loads(arguments)
+    except ValueError:
+        return arguments
+
+
 def summary(choice):
     message = choice["message"]
-    calls = [json.loads(call["function"]["arguments"]) for call in message.get("tool_calls", ())]
+    calls = [parsed(call["function"]["arguments"]) for call in message.get("tool_calls", ())]
     return message.get("reasoning", ""), message["content"] or "", calls, choice["finish_reason"]
 
 
@@ -28,8 +37,14 @@ def both_ways(served, **body):
     ChatCompletion.model_validate(answer, strict=True)
     deltas = [ChatCompletionChunk.model_validate(event, strict=True).choices[0].delta.to_dict() for event in events]
     message = {key: "".join(delta.get(key, "") for delta in deltas) for key in ("reasoning", "content")}
-    message["tool_calls"] = [call for delta in deltas for call in delta.get("tool_calls", ())]
-    assert [call["index"] for call in message["tool_calls"]] == list(range(len(message["tool_calls"])))
+    calls = message["tool_calls"] = []
+    for call in (call for delta in deltas for call in delta.get("tool_calls", ())):
+        if "id" in call:
+            calls.append(call)
+        else:
+            assert call["function"].keys() == {"arguments"}
+            calls[-1]["function"]["arguments"] += call["function"]["arguments"]
+        assert call["index"] == len(calls) - 1
     assert summary(events[-1]["choices"][0] | {"message": message}) == summary(answer["choices"][0])
     return summary(answer["choices"][0])
 
@@ -64,6 +79,34 @@ def test_streamed_and_whole_answers_agree_however_the_tokens_split(actor):
         assert both_ways(actor, **CHAT, max_tokens=generator.randint(1, 150))[3] == "length"
 
 
+def test_every_api_streams_a_call_as_it_is_written_and_agrees_with_its_whole_answer(actor):
+    generator, openai, anthropic = random.Random(1), actor.openai("one"), Anthropic(base_url=actor.url, api_key="one")
+    functions = {"model": "m", "input": [USER], "tools": [{"type": "function", "strict": False, **TOOL["function"]}]}
+    uses = {"model": "m", "messages": [USER], "tools": [{"name": "weather", "input_schema": SCHEMA}]}
+    broken = CALLS.replace('"days": 2', '"days": two')
+    for reply, limit in ((CALLS, 500), (broken, 500), *((CALLS, generator.randint(65, 150)) for _ in range(4))):
+        actor.says(reply)
+        _, _, calls, reason = both_ways(actor, **CHAT, max_tokens=limit)
+        assert reason == ("length" if limit < 500 else "stop" if reply is broken else "tool_calls")
+
+        *events, last = openai.responses.create(**functions, max_output_tokens=limit, stream=True)
+        for output in (last.response.output, openai.responses.create(**functions, max_output_tokens=limit).output):
+            items = [(parsed(it.arguments), it.status) for it in output if it.type == "function_call"]
+            assert items == [(it, "completed" if isinstance(it, dict) else "incomplete") for it in calls]
+        deltas = [it.delta for it in events if it.type == "response.function_call_arguments.delta"]
+        assert "".join(deltas) == "".join(it.arguments for it in output if it.type == "function_call")
+
+        with anthropic.messages.stream(**uses, max_tokens=limit) as stream:
+            assert [it.partial_json for it in stream if it.type == "input_json"] == deltas
+            answers = stream.get_final_message(), anthropic.messages.create(**uses, max_tokens=limit)
+        streamed, whole = ([it.input for it in answer.content if it.type == "tool_use"] for answer in answers)
+        assert streamed == whole and len(whole) == len(calls)
+        assert {answer.stop_reason == "tool_use" for answer in answers} == {reason == "tool_calls"}
+        assert limit < 500 or {"O", "s", "l", "o", "聪"} <= set(deltas)
+    actor.says(CALLS.replace('"Oslo"', "Oslo"))
+    assert both_ways(actor, **CHAT, parallel_tool_calls=False)[2:] == (['{"city": '], "stop")
+
+
 def test_the_choices_that_need_no_grammar(actor):
     actor.says(CALLS)
     assert both_ways(actor, **CHAT, parallel_tool_calls=False) == ("Two cities.", "Let me look.", [OSLO], "tool_calls")
@@ -71,7 +114,7 @@ def test_the_choices_that_need_no_grammar(actor):
     assert both_ways(actor, **CHAT, tool_choice="none") == ("Two cities.", CALLS.partition("\n\n")[2], [], "stop")
     assert "weather" not in actor.prompt()
     unfinished = CALLS[CALLS.index("Let me") : CALLS.index("Oslo")]
-    assert both_ways(actor, **CHAT, stop="Oslo") == ("Two cities.", unfinished, [], "stop")
+    assert both_ways(actor, **CHAT, stop="Oslo") == ("Two cities.", unfinished, ['{"city": "'], "stop")
     assert [summary(choice)[2] for choice in actor.answer(**CHAT, n=2)["choices"]] == [[OSLO, ROME]] * 2
 
 

@@ -5,12 +5,12 @@ replies to it. Here the chat template is enough.
 """
 
 import re
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 from dataclasses import dataclass
-from functools import cache
 from typing import Literal, NamedTuple, TypeVar
 
-from adamk.checkpoint.conversation.tool_calls import SPECIAL, Call, CallFormat, Schemas
+from adamk.checkpoint.conversation.call_stream import Arguments, CallStream
+from adamk.checkpoint.conversation.tool_calls import SPECIAL, Call, CallFormat, Schemas, marker_patterns
 
 T = TypeVar("T")
 Kind = Literal["reasoning", "text"]
@@ -25,7 +25,7 @@ class Text(NamedTuple):
     text: str
 
 
-Part = Text | Call
+Part = Text | Call | Arguments
 
 
 class ReasoningFormat(NamedTuple):
@@ -66,8 +66,9 @@ class ReplyFormat:
 class ReplyParser:
     """For one reply. Joined, the parts are the same however the reply is cut into pieces.
 
-    A call comes out whole, once it has ended, since only then is it known to be one. What looks like a call and cannot
-    be read comes out as text, with its markers. Only the white space beside markers is dropped.
+    A call comes out as soon as its name is known, and its arguments as they are written. What looks like a call and
+    cannot be read comes out as text, with its markers; if it had begun as a call, that stays unfinished. Only the white
+    space beside markers is dropped.
     """
 
     def __init__(self, form: ReplyFormat, start: Start, schemas: Schemas) -> None:
@@ -116,14 +117,16 @@ class ReplyParser:
         if not re.match(calls.first, self._unread.lstrip()):
             self._give("text", opener)
             return
-        body, closer = yield from self._hold(*closers)
+        stream = CallStream(calls, self._schemas)
+        body, closer = yield from self._hold(*closers, stream=stream)
         while closer and calls.is_in_value(body) and not self._read(calls, body):
-            more, next_closer = yield from self._hold(*closers)
+            self._parts += stream.add(closer)
+            more, next_closer = yield from self._hold(*closers, stream=stream)
             body, closer = body + closer + more, next_closer
         if not calls.closer:  # It is the next call's opener.
             self._unread, closer = closer + self._unread, ""
         is_whole = closer or not (calls.closer and self._is_cut_off)
-        self._give_calls(self._read(calls, body) if is_whole else [], opener + body + closer)
+        self._give_calls(stream.rest(self._read(calls, body) if is_whole else []), opener + body + closer)
 
     def _messages(self, start: Start) -> _Waiting[None]:
         ends = tuple(map(self._marker, (CHANNELS.closer, *_CHANNEL_ENDS)))
@@ -139,10 +142,15 @@ class ReplyParser:
 
     def _message(self, ends: tuple[str, ...]) -> _Waiting[None]:
         header, marker = yield from self._hold(self._marker("<|message|>"))
-        if "to=" in header:
-            body, _ = yield from self._hold(*ends)
+        if "to=" in header and (calls := self._form.calls):
+            stream = CallStream(calls, self._schemas)
+            self._parts += stream.add(header + marker)
+            body, _ = yield from self._hold(*ends, stream=stream)
             text = header + marker + body
-            self._give_calls(self._read(self._form.calls, text) if self._form.calls else [], text)
+            self._give_calls(stream.rest(self._read(calls, text)), text)
+        elif "to=" in header:
+            body, _ = yield from self._hold(*ends)
+            self._give("text", header + marker + body)
         elif not marker:
             if len(header.split()) > 1:  # More than a header that was cut off.
                 self._give("text", header)
@@ -170,7 +178,7 @@ class ReplyParser:
 
     def _pass(self, kind: Kind, *markers: str) -> _Waiting[bool]:
         """Gives out the text up to the first of the markers, and says whether one came."""
-        any_marker, beginning = _patterns(markers)
+        any_marker, beginning = marker_patterns(markers)
         while not (found := any_marker.search(self._unread)):
             unsure = None if self._has_ended else beginning.search(self._unread)
             sure = unsure.start() if unsure else len(self._unread)
@@ -183,13 +191,19 @@ class ReplyParser:
         self._unread = self._unread[found.end() :]
         return True
 
-    def _hold(self, *markers: str) -> _Waiting[tuple[str, str]]:
-        """Returns the text up to the first of the markers, and that marker, which is empty at the reply's end."""
-        (any_marker, _), longest, searched = _patterns(markers), max(map(len, markers), default=0), 0
-        while not (found := any_marker.search(self._unread, searched)) and not self._has_ended:
-            searched = max(len(self._unread) - longest, 0)
+    def _hold(self, *markers: str, stream: CallStream | None = None) -> _Waiting[tuple[str, str]]:
+        """Returns the text up to the first of the markers, and that marker, which is empty at the reply's end.
+
+        A `stream` gets that text as it comes.
+        """
+        (any_marker, beginning), done = marker_patterns(markers), 0
+        while not (found := any_marker.search(self._unread, done)) and not self._has_ended:
+            sure = unsure.start() if (unsure := beginning.search(self._unread, done)) else len(self._unread)
+            self._parts += stream.add(self._unread[done:sure]) if stream else ()
+            done = sure
             yield
         start, end = found.span() if found else (len(self._unread),) * 2
+        self._parts += stream.add(self._unread[done:start]) if stream else ()
         text, self._unread = self._unread[:end], self._unread[end:]
         return text[:start], text[start:]
 
@@ -199,7 +213,7 @@ class ReplyParser:
         except (ValueError, RecursionError):
             return []
 
-    def _give_calls(self, calls: list[Call], text: str) -> None:
+    def _give_calls(self, calls: list[Call | Arguments], text: str) -> None:
         if calls:
             self._parts += calls
             self._follows_marker = True
@@ -222,14 +236,3 @@ class ReplyParser:
         for name in self._form.special:
             marker = marker.replace(name, SPECIAL + name)
         return marker
-
-
-@cache
-def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """For any of the markers, and for the beginning of one at the end of a text."""
-
-    def any_of(texts: Iterable[str]) -> str:
-        return "|".join(map(re.escape, texts)) or "(?!)"
-
-    beginnings = any_of(marker[:length] for marker in markers for length in range(1, len(marker)))
-    return re.compile(any_of(markers)), re.compile(rf"(?:{beginnings})\Z")

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -25,7 +26,8 @@ JSON_TYPES = {
 class Call(NamedTuple):
     name: str
     arguments: str
-    """A JSON object."""
+    """A JSON object, or the start of one."""
+    is_finished: bool = True
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,17 @@ class CallFormat:
     """Tokens with which the model hands over to the tool."""
     write: Callable[[Sequence[Mapping[str, Any]]], str] | None = None
     """For templates that leave it to the caller to put earlier calls into a message's text."""
+
+
+@cache
+def marker_patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """For any of the markers, and for the beginning of one at the end of a text."""
+
+    def any_of(texts: Iterable[str]) -> str:
+        return "|".join(map(re.escape, texts)) or "(?!)"
+
+    beginnings = any_of(marker[:length] for marker in markers for length in range(1, len(marker)))
+    return re.compile(any_of(markers)), re.compile(rf"(?:{beginnings})\Z")
 
 
 def _call(name: object, arguments: object) -> Call:

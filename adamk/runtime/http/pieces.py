@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from adamk.catalogue.catalogue import ItemTree
-from adamk.checkpoint.conversation.replies import Part, ReplyParser
+from adamk.checkpoint.conversation.replies import Part, ReplyParser, Text
 from adamk.checkpoint.conversation.tool_calls import SPECIAL, Call
 from adamk.runtime.detokenizer import Detokenizer, whole_texts
 from adamk.runtime.http.chats import ReplyRules
@@ -98,6 +98,7 @@ class PartReader:
         self._parser = ReplyParser(rules.format, rules.start, rules.schemas)
         self._markers: deque[int] = deque()  # Where special ones start, in text that the detokenizer still holds.
         self._length = 0
+        self._has_called = False
 
     def parted(self, piece: Piece, is_end_token: bool, usage: Usage) -> Piece:
         rules, parser, reason = self._rules, self._parser, piece.finish_reason
@@ -106,11 +107,22 @@ class PartReader:
         text, was_reasoning = self._flagged(piece.text), parser.is_reasoning
         parts = parser.end(text, is_cut_off=not is_end_token) if reason else parser.add(text)
         usage.reasoning_tokens += was_reasoning or parser.is_reasoning
-        if not rules.allows_many_calls and (calls := [at for at, part in enumerate(parts) if isinstance(part, Call)]):
-            parts, reason = parts[: calls[0] + 1], "stop"
+        if not rules.allows_many_calls and (count := self._up_to_end_of_call(parts)) is not None:
+            parts, reason = parts[:count], "stop"
         if not rules.shows_reasoning:
-            parts = [part for part in parts if isinstance(part, Call) or part.kind != "reasoning"]
+            parts = [part for part in parts if not isinstance(part, Text) or part.kind != "reasoning"]
         return piece._replace(finish_reason=reason, parts=parts)
+
+    def _up_to_end_of_call(self, parts: Sequence[Part]) -> int | None:
+        """How many of the parts an answer with one call keeps, if it ends among them."""
+        for at, part in enumerate(parts):
+            if isinstance(part, Call) and self._has_called:  # The first one broke.
+                return at
+            if not isinstance(part, Text):
+                self._has_called = True
+                if part.is_finished:
+                    return at + 1
+        return None
 
     def _flagged(self, text: str) -> str:
         start = self._length

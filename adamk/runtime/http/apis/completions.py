@@ -36,7 +36,8 @@ class CompletionEncoder(Encoder):
         self._closing = '],"usage":null}\n\n' if options.include_usage else "]}\n\n"
         self._counts = [0] * len(parsed.choices) if options.continuous_usage_stats else None
         self._begun: set[int] = set()
-        self._calls = [0] * len(parsed.choices)
+        self._calls: list[list[bool]] = [[] for _ in parsed.choices]
+        """By choice, whether each of its calls is finished."""
         self._items: dict[int, tuple[ItemTree, list[int]]] = {
             choice: (tree, [])
             for choice in parsed.choices
@@ -93,7 +94,8 @@ class CompletionEncoder(Encoder):
                 said = f'"content":{encode(text)}'
             else:
                 said = self._message(last.choice, [part for piece in pieces for part in piece.parts or ()])
-                reason = "tool_calls" if reason == "stop" and self._calls[last.choice] else reason
+                finished = self._calls[last.choice]
+                reason = "tool_calls" if reason == "stop" and finished and all(finished) else reason
             content = f'"{kind}":{{{role}{said}{refusal}}}'
         else:
             content = f'"text":{encode(self._echo(last.choice) + text if first else text)}'
@@ -119,13 +121,18 @@ class CompletionEncoder(Encoder):
         return self._parsed.echoes[choice // self._parsed.body.n] if self._parsed.echoes else ""
 
     def _message(self, choice: int, parts: Sequence[Part]) -> str:
-        streamed, texts, calls = self._parsed.body.stream, {"text": "", "reasoning": ""}, []
+        streamed, texts, finished = self._parsed.body.stream, {"text": "", "reasoning": ""}, self._calls[choice]
+        calls: list[Json] = []
         for part in parts:
             if isinstance(part, Text):
                 texts[part.kind] += part.text
+            elif isinstance(part, Call):
+                calls.append(({"index": len(finished)} if streamed else {}) | _tool_call(part))
+                finished.append(part.is_finished)
             else:
-                calls.append(({"index": self._calls[choice]} if streamed else {}) | _tool_call(part))
-                self._calls[choice] += 1
+                calls = calls or [{"index": len(finished) - 1, "function": {"arguments": ""}}]
+                calls[-1]["function"]["arguments"] += part.text
+                finished[-1] = part.is_finished
         fields = f'"content":{encode(texts["text"]) if texts["text"] or streamed or not calls else "null"}'
         if texts["reasoning"]:
             fields += f',"reasoning":{encode(texts["reasoning"])}'
@@ -150,4 +157,5 @@ class CompletionEncoder(Encoder):
 
 
 def _tool_call(call: Call) -> Json:
-    return {"id": f"call_{uuid4().hex}", "type": "function", "function": call._asdict()}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": f"call_{uuid4().hex}", "type": "function", "function": function}

@@ -51,6 +51,8 @@ class Block:
     texts: list[str] = field(default_factory=list)
     """For a call, its arguments."""
     id: str = field(default_factory=lambda: uuid4().hex)
+    is_finished: bool = False
+    """For a call, whether its arguments are complete."""
 
     @property
     def text(self) -> str:
@@ -71,7 +73,7 @@ class BlockEncoder(Encoder):
             if is_new:
                 events += self._close(self._blocks[-2]) if block.index else []
                 events += self._open(block)
-            events += self._fill(block, block.texts[-1])
+            events += self._fill(block, block.texts[-1]) if block.texts[-1] else []
         return self._events(events)
 
     def ending(self) -> str:
@@ -92,9 +94,10 @@ class BlockEncoder(Encoder):
         for part in [Text("text", piece.text)] * bool(piece.text) if piece.parts is None else piece.parts:
             if isinstance(part, Call):
                 blocks.append(Block(len(blocks), "call", part.name))
-            elif not blocks or blocks[-1].kind != part.kind:
+            elif isinstance(part, Text) and (not blocks or blocks[-1].kind != part.kind):
                 blocks.append(Block(len(blocks), part.kind))
             blocks[-1].texts.append(part.arguments if isinstance(part, Call) else part.text)
+            blocks[-1].is_finished = not isinstance(part, Text) and part.is_finished
             yield blocks[-1], len(blocks[-1].texts) == 1
 
     def _events(self, events: list[Json]) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
+from pydantic_core import from_json
 
 from adamk.runtime.http.apis.encoder import Block, BlockEncoder, Json
 from adamk.runtime.http.problems import Problem, invalid
@@ -248,16 +249,26 @@ class MessagesEncoder(BlockEncoder):
         if self._last.finish_reason == "length":
             is_limit = self._usage.completion_tokens == self._parsed.body.max_tokens
             reason = "max_tokens" if is_limit else "model_context_window_exceeded"
-        elif any(block.kind == "call" for block in self._blocks):
+        elif (finished := [block.is_finished for block in self._blocks if block.kind == "call"]) and all(finished):
             reason = "tool_use"
         else:
             reason = "stop_sequence" if self._last.stop_string else "end_turn"
         return {"stop_reason": reason, "stop_sequence": self._last.stop_string if reason == "stop_sequence" else None}
 
 
+def _input(block: Block, text: str) -> Any:
+    """Of an unfinished call, the values that are complete, as Anthropic's client gathers them from a stream."""
+    if block.is_finished and text:
+        return json.loads(text)
+    try:
+        return from_json(text, allow_partial=True)
+    except ValueError:
+        return {}
+
+
 def _content(block: Block, text: str) -> Json:
     if block.kind == "call":
-        return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.tool, "input": json.loads(text or "{}")}
+        return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.tool, "input": _input(block, text)}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": ""}
     return text_part(text)

@@ -224,8 +224,10 @@ class ResponsesEncoder(BlockEncoder):
         return super()._events([each | {"sequence_number": next(self._numbers)} for each in events])
 
     def _status(self, block: Block) -> _Status:
+        if block.kind == "call":
+            return "completed" if block.is_finished else "incomplete"
         has_ended = self._last is not None and self._last.finish_reason == "stop"
-        return "completed" if has_ended or block.kind == "call" or block is not self._blocks[-1] else "incomplete"
+        return "completed" if has_ended or block is not self._blocks[-1] else "incomplete"
 
     def _response(self, status: _Status) -> Json:
         given, sampling = self._parsed.given, self._parsed.requests[0].sampling
