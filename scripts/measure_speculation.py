@@ -59,6 +59,8 @@ _ROUNDS = {
     "DFlash, 15 tokens": ("speculation.draft={heads}/dflash", "speculation.tokens=15"),
     "DFlash": ("speculation.draft={heads}/dflash",),
 }
+_WITH_MTP = {"MTP, 3 tokens": ("speculation.draft=mtp", "speculation.tokens=3")}
+"""Only for a model that has such a head."""
 _HEADS = {
     "eagle3": {
         "architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1,
@@ -108,7 +110,7 @@ def rounds(device: torch.device, model: str, packing: str, names: Sequence[str])
             Path(heads, kind).mkdir()
             Path(heads, kind, "config.json").write_text(json.dumps({**architecture, **settings}))
         common = f"+model={model}", f"model.packing={packing}"
-        overrides = ([*common, *(word.format(heads=heads) for word in _ROUNDS[name])] for name in names)
+        overrides = ([*common, *(word.format(heads=heads) for word in (_ROUNDS | _WITH_MTP)[name])] for name in names)
         paths = list(pool.map(partial(build, device), overrides))
     print("draft, sampling: ms a step, tokens a step, ms a token")
     for name, path in zip(names, paths, strict=True):
@@ -135,9 +137,9 @@ def _time_requests(name: str, artifact: str | Artifact, device: torch.device) ->
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=("acceptance", "rounds"))
-    parser.add_argument("--model", default="qwen3-8b", help="a preset of the Qwen3 family, for rounds")
+    parser.add_argument("--model", default="qwen3-8b", help="a preset of the Qwen3 or Qwen3.5 family, for rounds")
     parser.add_argument("--packing", default="auto", choices=("auto", "none"), help="model.packing, for rounds")
-    parser.add_argument("--drafts", nargs="+", choices=_ROUNDS, default=list(_ROUNDS))
+    parser.add_argument("--drafts", nargs="+", choices=_ROUNDS | _WITH_MTP, default=list(_ROUNDS))
     parser.add_argument("--keep", type=int, help="for rounds: forces so many drafted tokens to be kept in each")
     args = parser.parse_args()
     if args.keep:

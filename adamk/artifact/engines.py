@@ -19,21 +19,22 @@ FAMILIES = {
     "trtllm": _COMMON,
     "vllm": (
         *_COMMON, "arcee", "falcon", "gemma2", "gemma3_text", "glm4", "glm4_moe", "gpt_oss", "granite", "nemotron",
-        "olmo2", "phi", "smollm3",
+        "olmo2", "phi", "smollm3", "nemotron_h", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next",
     ),
 }  # fmt: skip
 """By engine, each `model_type` that its plugin has been tried with."""
+_SERVED_WRAPPERS = ("qwen3_5", "qwen3_5_moe")
+"""vLLM serves these for text alone."""
 _UNSERVED = {
     "key_scales": "an FP8 KV cache (model.cache_quantization)",
     WRAPPER: "a multimodal checkpoint around it",
     "adapter": "an adapter, which the engine's own weights would lack",
     "short_context": "a context beyond which longrope changes its frequencies",
     "new_decoder_architecture": "Falcon 40B's fused matrix, whose rows vLLM puts in another order",
-    "gated_delta": "recurrent layers",
-    "mamba2": "recurrent layers",
+    "mostly_attention": "more layers of attention than recurrent ones, for which vLLM keeps several block tables",
     "all_reduce": "its weights divided among several GPUs (gpu.count)",
 }
-"""By an op's kind or attr, a key of the config, or a field of the model."""
+"""By an op's kind or attr, a key of the config, or a trait of the model."""
 ENGINE_BYTES = 2 * 2**30
 """An allowance for an engine's CUDA graphs and its longer prefill steps, beyond the plan's working memory."""
 HOW_TO_INSTALL = (
@@ -67,6 +68,8 @@ def declined_features(graph: Graph, config: Mapping[str, Any], model: ModelSpec)
     marks = {mark for op in graph.body for mark in (op.kind, *op.attrs)}
     marks |= {"adapter"} if model.adapter else set()
     marks |= {key for key in (WRAPPER, "new_decoder_architecture") if config.get(key)}
+    marks |= {"mostly_attention"} if len(graph.states) > len(graph.recurrences) > 0 else set()
+    marks -= {WRAPPER} if config.get(WRAPPER) in _SERVED_WRAPPERS else set()
     named = tuple(dict.fromkeys(name for mark, name in _UNSERVED.items() if mark in marks))
     return named or (() if engines_of(config) else (f"the architecture {config.get('model_type')}",))
 

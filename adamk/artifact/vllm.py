@@ -3,6 +3,7 @@
 from typing import Any
 
 from adamk.artifact.artifact import Artifact
+from adamk.artifact.engines import WRAPPER
 
 HOW_TO_INSTALL = "Install it: pip install 'vllm>=0.35,<0.36'"
 
@@ -14,7 +15,7 @@ _PREFILL_GRAPHS = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
 
 def engine_options(artifact: Artifact) -> dict[str, Any]:
     """Keywords for `vllm.LLM`."""
-    sizes = list(artifact.record.deployment.batch.sizes)
+    sizes, is_hybrid = list(artifact.record.deployment.batch.sizes), bool(artifact.graph.recurrences)
     graphs: dict[str, Any] = {"decode_cudagraph_capture_request_sizes": sizes}
     if not artifact.gpu.compute_capability.startswith("10."):
         # On these cards they would follow max_num_seqs down, and leave prompts without CUDA graphs.
@@ -25,7 +26,9 @@ def engine_options(artifact: Artifact) -> dict[str, Any]:
         "block_size": artifact.page_tokens,
         "max_num_seqs": sizes[-1],
         "attention_backend": "FLASH_ATTN",
-        "disable_hybrid_kv_cache_manager": True,
+        # The kernel takes one block table for all attention. Recurrent layers need tables of their own.
+        **({"mamba_ssm_cache_dtype": "float32"} if is_hybrid else {"disable_hybrid_kv_cache_manager": True}),
+        **({"language_model_only": True} if artifact.model_config.get(WRAPPER) else {}),
         "compilation_config": graphs,
         "enable_prefix_caching": False,  # vLLM reuses blocks across clients, which tells one what another has sent.
     }

@@ -15,6 +15,7 @@ from adamk.artifact.engines import require_servable
 from adamk.artifact.kernel import KernelInfo
 from adamk.bench.kernel import check_context, release_memory, with_reference
 from adamk.bench.results import as_json
+from adamk.errors import InputError
 from adamk.measure.reference import MAX_ERROR, distance
 from adamk.measure.timing import brief_ms, displace_l2
 from adamk.measure.workload import KernelStep, Workload, bind_step, own_workload, scale_embedding
@@ -68,6 +69,8 @@ class PluginRow:
 
 def plugin_rows(artifact: Artifact, weights: str | None, context: int, device: torch.device) -> Iterator[PluginRow]:
     require_servable(artifact)
+    if artifact.graph.recurrences:
+        raise InputError("--plugins lays out keys and values alone. Time a hybrid with `adamk verify --engine vllm`.")
     check_context(artifact, context)
     release_memory()
     artifact = artifact.without_copies()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from adamk.graph.blocks import PACKED_COPY, Graph
 from adamk.graph.codecs import WeightFormat
 from adamk.graph.op import Op, Weight
-from adamk.graph.ops import ExpertProduct, Product, Route
+from adamk.graph.ops import ExpertProduct, Product, Recurrent, Route
 
 HEAD = "lm_head.weight"
 """The head's matrix in a checkpoint. `with_formats` calls a tied head so too."""
@@ -109,13 +109,14 @@ def own_copies(graph: Graph) -> list[str]:
     """The tensors that another engine holds in a layout of its own, or not at all, so that a plugin must load them.
 
     They are the packed matrices with their biases, the orders, what the orders permute, and the routed experts with
-    their router. Each of an engine's kernels for experts interleaves, pads or shuffles them in its own way.
+    their router. Each of an engine's kernels for experts interleaves, pads or shuffles them in its own way. The kernel
+    also needs a recurrent op's few weights in float32.
     """
     formats, scores = graph.formats(), router(graph)
     names = {name for order, it in orderings(graph).items() for name in (order, *it.gains, *it.matrices)}
     for op, layer in graph.unrolled():
         is_packed = op.kind == "linear" and op.weights[0].in_layer(layer) in formats
-        if is_packed or op.is_a(ExpertProduct) or op.is_a(Route) or scores in op.weights:
+        if is_packed or op.is_a(ExpertProduct, Route, Recurrent) or scores in op.weights:
             names.update(weight.in_layer(layer) for weight in op.weights)
     return [name for name in graph.tensors() if name in names]
 

@@ -1,10 +1,15 @@
 """What a kernel promises of recurrent state. The same checks run on the emulator and on a GPU."""
 
+from copy import copy
+from math import prod
+
 import pytest
 import torch
 
 from adamk.errors import CheckError, InputError
-from adamk.runtime.device.megakernel import Tree
+from adamk.runtime.device.megakernel import Tree, bind
+from adamk.runtime.plugins.pool import Step
+from adamk.runtime.plugins.states import HostedStates, RowStates
 from tests.graphs import decoder, hybrid, nemotron
 from tests.kernels.rig import Rig
 
@@ -88,7 +93,45 @@ def what_is_no_chain_is_refused(rig):
         rig.kernel.step(*rig.inputs([5], [8]), seats=rig.seats[:1].long())
 
 
+def _hosted(rig):
+    """The rig's kernel, over another engine's state."""
+    host, kernel = HostedStates(rig.graph, rig.batch, rig.cache.device), copy(rig.kernel)
+    kernel._recurrent = host
+    kernel._binding = bind(kernel.info, rig.graph, rig.weights, rig.cache.keys, rig.cache.values, None, host)
+    return host, kernel
+
+
+def another_engines_state_is_changed_in_place(rig):
+    """As in vLLM, a block has a 16-bit tail, the matrices and some padding, and each layer has its own blocks."""
+    lengths, (host, kernel), own = [9, 0, 1, 20, 2], _hosted(rig), rig.states(rig.cache)
+    tail_bytes, size = 2 * prod(host.shape.tail), 4 * prod(host.shape.matrices)
+    memory = torch.full((len(own), 7, tail_bytes + size + 48), 255, dtype=torch.uint8, device=rig.device)
+    tails = memory[..., :tail_bytes].view(torch.bfloat16).unflatten(2, host.shape.tail)
+    matrices = memory[..., tail_bytes:][..., :size].view(torch.float32).unflatten(2, host.shape.matrices)
+    blocks = torch.tensor([[5, 0, 1, 6, 3], [2, 0, 6, 4, 1], [1, 0, 2, 3, 4]][: len(own)], device=rig.device).int()
+    states, live = RowStates.of(host, matrices, tails, blocks), [row for row, n in enumerate(lengths) if n]
+
+    def seated(row, position):
+        return torch.stack([state[rig.cache.recurrent.place(int(rig.seats[row]), position)] for state in own])
+
+    rig.fill(lengths)
+    for _, tail in map(host.shape.parts, own):
+        tail.copy_(tail.bfloat16())
+    for row in live:
+        states.write(row, seated(row, lengths[row] - 1))
+    expected, (tokens, lengths_, tables) = rig.step([5] * 5, lengths), rig.inputs([5] * 5, lengths)
+    kernel.logits.zero_()
+    Step(tokens, lengths_, tables, tables, states=states).launch(kernel)
+    kernel.check()
+    assert torch.equal(kernel.logits[live], expected[live])
+    for row in live:
+        got, wanted = map(host.shape.parts, (states.read(row), seated(row, lengths[row]).cpu()))
+        assert torch.equal(got[0], wanted[0]) and torch.equal(got[1], wanted[1].bfloat16().float())
+    assert (~matrices.isnan()).flatten(2).any(2).sum() == len(own) * len(live) and tails[:, 0].isnan().all()
+
+
 CHECKS = (
+    another_engines_state_is_changed_in_place,
     a_replay_leaves_the_state_of_plain_steps,
     rejected_rows_leave_no_trace,
     what_is_no_chain_is_refused,

@@ -13,7 +13,7 @@ from adamk.artifact.vllm import engine_options
 from adamk.errors import CheckError
 from adamk.runtime.plugins import comparison, delegate
 from adamk.runtime.plugins.delegate import Delegate
-from adamk.runtime.plugins.vllm import adapter, models
+from adamk.runtime.plugins.vllm import adapter, hybrids, models
 from tests.plugins.packed_copies import reading_copies
 from tests.vllm_engine import interfaces, shim
 
@@ -21,6 +21,28 @@ from tests.vllm_engine import interfaces, shim
 def swapped(caches, pool_of=adapter.pool_of):
     pool = pool_of(caches)
     return replace(pool, keys=pool.values, values=pool.keys)
+
+
+def reversed_layers(hybrid, caches, blocks, states=hybrids.Hybrid._states):
+    return states(hybrid, caches[::-1], blocks.flip(0))
+
+
+def continued(engine, results, settings):
+    """Each request again, from its last token but three. Gives the tokens that were cached, and the replies."""
+    prompts = [{"prompt_token_ids": [*it.prompt_token_ids, *it.outputs[0].token_ids[:-3]]} for it in results]
+    again = engine.generate(prompts, settings, use_tqdm=False)
+    return [(it.num_cached_tokens, [place.popitem()[1].logprob for place in it.outputs[0].logprobs]) for it in again]
+
+
+def exposed_by_a_breakable_graph(model):
+    """On a GPU its replay skips `forward`, and Triton takes the addresses of the recurrent layers' weights."""
+    model.adamk.expect(None, made_up=False)
+    for name, weight in model.named_parameters():
+        if "conv1d" in name:
+            weight.data_ptr()
+    model.compute_logits(weight.new_zeros((1, weight.shape[-1])))
+    model.adamk.expect(None, made_up=False)
+    return sorted(model.adamk.delegate._originals.exposed)
 
 
 def following(trial, kernel, pool, ours, _, seeded, recorder):
@@ -49,6 +71,8 @@ def run(job):
             vllm.ModelRegistry.register_model(name, f"{models.STOCK.pop(name)}:{name}")
         if job.get("swap_keys_and_values"):
             stack.enter_context(patch.object(adapter, "pool_of", swapped))
+        if job.get("reverse_states"):
+            stack.enter_context(patch.object(hybrids.Hybrid, "_states", reversed_layers))
         if job.get("skip_comparison"):
             stack.enter_context(patch.object(Delegate, "_compare", lambda *_, **__: True))
         if job.get("always_follow"):  # As if every comparison had met a near-tie.
@@ -68,6 +92,11 @@ def run(job):
         results = engine.generate(prompts, settings, use_tqdm=False)
         (model,) = engine.apply_model(lambda model: model)
         before = describe(model)
+        if job.get("continued"):
+            last = vllm.SamplingParams(max_tokens=3, **greedy | {"prompt_logprobs": None})
+            before["report"] |= {"continued": continued(engine, results, last)}
+        if job.get("breakable"):
+            before["report"] |= {"exposed": exposed_by_a_breakable_graph(model)}
         if "negate" in job:
             weight = model.get_parameter(job["negate"])
             engine.collective_rpc(lambda _: weight.data.copy_(-weight))

@@ -17,7 +17,8 @@ def check(words):
     from vllm.entrypoints.common.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    _check_model_state()
+    _check_model_state("DefaultModelState", is_hybrid=False)
+    _check_model_state("MambaHybridModelState", is_hybrid=True)
     parser = make_arg_parser(FlexibleArgumentParser())
     args = parser.parse_args(words)
     assert args.enable_prefix_caching is False
@@ -43,7 +44,7 @@ def _graphs(compilation, max_num_seqs):
     return compilation
 
 
-def _check_model_state():
+def _check_model_state(base, is_hybrid):
     from vllm.config import CUDAGraphMode
     from vllm.config.speculative import SpeculativeMethod
     from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata
@@ -54,11 +55,12 @@ def _check_model_state():
     assert {"num_tokens_after_padding", "num_reqs_after_padding"} <= InputBatch.__annotations__.keys()
     assert set(_LOOKUPS) <= set(get_args(SpeculativeMethod))
 
-    kind = resolve_model_state_cls(None, Bag(get_model_state_cls=model_state))
+    kind = resolve_model_state_cls(None, Bag(get_model_state_cls=lambda: model_state(is_hybrid)))
     (stock,) = kind.__bases__
+    assert stock.__name__ == base
     assert list(inspect.signature(stock.prepare_attn).parameters)[1:3] == ["input_batch", "cudagraph_mode"]
     state, announced = object.__new__(kind), []
-    state.model = Bag(adamk=Bag(expect=lambda *both: announced.append(both)))
+    state.prefix_caching, state.model = False, Bag(adamk=Bag(expect=lambda *both: announced.append(both)))
     with patch.object(stock, "prepare_attn"):
         state.preprocess_state(None, (), None, None)
         for mode in (CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE, CUDAGraphMode.NONE):

@@ -6,11 +6,14 @@ over pages laid out as vLLM's FLASH_ATTN backend documents them.
 
 import gc
 import sys
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 
 import torch
 from torch.nn.functional import linear, silu
+
+from tests.vllm_engine import recurrent_shim
 
 
 def spans(requests, starts):
@@ -42,6 +45,11 @@ def prepare_pos_seq_lens_cpu(requests, starts, computed, positions, lengths):
     for row, request, start, end in spans(requests, starts):
         positions[start:end] = computed[request] + torch.arange(end - start)
         lengths[row] = computed[request] + end - start
+
+
+def prepare_mrope_positions_cpu(positions, of_prompts, shifts, requests, starts, prompt_lengths, computed):
+    for _, request, start, end in spans(requests, starts):  # Text has the same position on every axis.
+        positions[:, start:end] = computed[request] + torch.arange(end - start)
 
 
 def combine_sampled_and_draft_tokens_cpu(ids, requests, last_sampled, starts, lengths, prompt_lengths, *drafts):
@@ -104,6 +112,8 @@ def fused_experts(output, x, inward, outward, inner_bias, outer_bias, weights, c
     if activation == "silu":
         gate, up = both.chunk(2, -1)
         inner = silu(gate) * up
+    elif activation == "relu2_no_mul":
+        inner = both.relu().square()
     else:  # gpt-oss's
         gate, up = both[..., ::2].clamp(max=7), both[..., 1::2].clamp(-7, 7)
         inner = gate * torch.sigmoid(1.702 * gate) * (up + 1)
@@ -129,6 +139,7 @@ def install():
     CpuPlatform.get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
     utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: setattr(layer, "cpu_linear", linear)
     cpu_moe.cpu_fused_moe, cpu_moe.cpu_prepack_moe_weight = fused_experts, lambda stack, isa: stack
+    _allow_ungated_experts(cpu_moe.CPUUnquantizedExperts)
     cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda **shapes: None
     cpu_attn.CPUAttentionBackendImpl.forward = attend
     cpu_attn.CPUAttentionBackendImpl.do_kv_cache_update = write_cache
@@ -137,7 +148,21 @@ def install():
     # It also collects all garbage a dozen times for each engine, which takes longer than the rest of a start.
     collect = gc.collect
     gc.collect = lambda generation=0: collect(0)
+    recurrent_shim.install()
     _adapt_options()
+
+
+def _allow_ungated_experts(experts):
+    """Nemotron 3's. The config's last check refuses them on a CPU."""
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+
+    experts._supports_no_act_and_mul = experts._supports_activation = staticmethod(lambda *_: True)
+
+    def checked(config, stock=FusedMoEConfig.__post_init__):
+        with suppress(NotImplementedError):
+            stock(config)
+
+    FusedMoEConfig.__post_init__ = checked
 
 
 def _adapt_options():

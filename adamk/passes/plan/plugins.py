@@ -8,6 +8,7 @@ from adamk.artifact.plan import Plan
 from adamk.checkpoint import Checkpoint
 from adamk.graph import PACKED_COPY, Graph
 from adamk.graph.codecs import ELEMENT_BYTES
+from adamk.graph.cost import seat_bytes
 from adamk.graph.quantised import own_copies
 from adamk.spec import ModelSpec, Target
 
@@ -17,6 +18,8 @@ def with_plugins(plan: Plan, graph: Graph, checkpoint: Checkpoint, model: ModelS
         return replace(plan, plugins_decline=declined)
     memory = plan.memory
     needed = memory.weight_bytes + _originals_bytes(plan, graph, checkpoint) + memory.cache_bytes + memory.working_bytes
+    # An engine keeps one copy of a state. But its KV blocks are as large, so a sequence's last can waste as much again.
+    needed += target.batch_sizes[-1] * seat_bytes(graph)
     needed += memory.packed_bytes * (target.packing == "lossless")
     if memory.plugin_bytes and needed > memory.available_bytes:
         reason = f"weights that a plugin must load a second time, and would then need {needed / 2**30:.1f} GiB"

@@ -1,4 +1,4 @@
-"""Runs one step through the engine and through the kernel, and compares logits and the KV that each wrote."""
+"""Runs one step through the engine and through the kernel, and compares logits and the state that each wrote."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -52,6 +52,8 @@ class Comparison:
     allowed: float = MAX_DISTANCE
     chains: bool = False
     """Whether a sequence could have several rows."""
+    states: float = 0
+    """A hybrid's recurrent state after the step."""
 
     def given_rounding(self, rounding: float) -> "Comparison":
         """For a step whose logits PyTorch itself, in 16 bits, gets only this near to float32.
@@ -74,6 +76,7 @@ class Comparison:
     @property
     def faults(self) -> list[str]:
         distances = {"logits": self.logits, "written keys": self.keys, "written values": self.values}
+        distances["recurrent states"] = self.states
         faults = [f"the {name} differ by {far:.3g}" for name, far in distances.items() if far > self.allowed]
         return faults + (["they wrote to different slots"] if self.strays else [])
 
@@ -88,28 +91,31 @@ def rows_to_compare(pool: Pool, step: Step) -> tuple[list[RowPages], list[RowPag
 def compare(
     trial: Trial, kernel: Callable[[], Tensor], live: Sequence[RowPages], own: Sequence[RowPages]
 ) -> list[Comparison]:
-    """One for each of `own`. Leaves the rows' pages as they were."""
-    before = [row.last_pages() for row in live]
+    """One for each of `own`. Leaves the rows' pages and states as they were."""
+    before = [(row, row.last_pages(), row.state()) for row in live]
 
-    def outcome(path: Callable[[], Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def outcome(path: Callable[[], Tensor]) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
         try:
-            for row, pages in zip(live, before, strict=True):
+            for row, pages, _ in before:
                 blank = pages.clone()
                 blank[..., row.new_slots, :] = 0  # What an earlier run wrote must not pass for this one's.
                 row.set_last_pages(blank)
-            return path().clone(), [row.last_pages() for row in own]
+            return path().clone(), [(row.last_pages(), row.state()) for row in own]
         finally:
-            for row, pages in zip(live, before, strict=True):
+            for row, pages, state in before:
                 row.set_last_pages(pages)
+                row.set_state(state)
 
-    (expected, engine_pages), (logits, kernel_pages) = outcome(trial.engine), outcome(kernel)
+    (expected, engines), (logits, kernels) = outcome(trial.engine), outcome(kernel)
     step, found = trial.step, []
-    for row, wanted, got in zip(own, engine_pages, kernel_pages, strict=True):
+    for row, (wanted, wanted_state), (got, state) in zip(own, engines, kernels, strict=True):
         keys, values = map(_distance, got[..., row.new_slots, :], wanted[..., row.new_slots, :])
         far = _distance(logits[row.row], expected[row.row, : logits.shape[1]])
         got[..., row.new_slots, :] = wanted[..., row.new_slots, :]
         strays = not torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))
-        found.append(Comparison(step.rows, row.length, far, keys, values, strays, chains=step.tree is not None))
+        parts = map(step.states.shape.parts, (state, wanted_state)) if step.states else ((), ())
+        states, chains = max(map(_distance, *parts), default=0.0), step.tree is not None
+        found.append(Comparison(step.rows, row.length, far, keys, values, strays, chains=chains, states=states))
     return found
 
 
@@ -121,7 +127,7 @@ def _worst(rows: Iterable[Comparison]) -> Comparison:
 def seeded_history(
     graph: Graph, weights: Mapping[str, Tensor], pool: Pool, rows: Sequence[RowPages], seed: int
 ) -> Iterator[None]:
-    """Fills the rows' pages, for the time being, with the model's own keys and values for seeded tokens.
+    """Fills the rows' pages, for the time being, with the model's own keys, values and state for seeded tokens.
 
     A pool at start-up holds zeros, which look the same in any layout. Noise will not do either: a trained model
     leans on what it cached for its first token, and magnifies rounding without it.
@@ -132,8 +138,10 @@ def seeded_history(
     Interpreter(graph, weights, cache).forward([Row(tokens, 0, range(count))])
     # On the host, since the engine may have left the device no room for a long row.
     saved = [(view, pages, view[pages].cpu()) for row in rows for view, pages in row.parts()]
+    states = [row.state() for row in rows]
     try:
         for row in rows:
+            row.take_state(cache, 0, len(tokens))
             order = torch.arange(row.count, device=pool.device) % count
             for (view, pages), source in zip(row.parts(), (*cache.keys, *cache.values), strict=True):
                 view[pages] = source[order]
@@ -141,6 +149,8 @@ def seeded_history(
     finally:
         for view, pages, content in saved:
             view[pages] = content.to(pool.device)
+        for row, state in zip(rows, states, strict=True):
+            row.set_state(state)
 
 
 def _distance(got: Tensor, wanted: Tensor) -> float:
@@ -180,7 +190,7 @@ def run_trial(
         return logits
 
     def through_kernel() -> Tensor:
-        kernel.step(step.tokens, step.lengths, step.key_tables, value_tables=step.value_tables, tree=step.tree)
+        step.launch(kernel)
         if word := int(kernel.fault):
             raise CheckError(kernel.explain(word))
         chosen["kernel"] = kernel.expert_choices() if mixture else None
@@ -218,7 +228,7 @@ def _despite_ties(on_history: Callable[[int | None], list[Comparison]], seeds: S
     """
 
     def unsettled(row: Comparison) -> bool:
-        return bool(row.faults) and max(row.logits, row.keys, row.values) < torch.inf and not row.strays
+        return bool(row.faults) and max(row.logits, row.keys, row.values, row.states) < torch.inf and not row.strays
 
     rows: list[Comparison] = []
     for seed in seeds:
@@ -242,7 +252,7 @@ def interpret(
     float32: bool = False,
     choices: Tensor | None = None,
 ) -> Tensor:
-    """Runs the step with PyTorch, and writes its keys and values to the pool. Only last rows get logits.
+    """Runs the step with PyTorch, and writes its keys, values and state back. Only last rows get logits.
 
     `choices` are as for `Interpreter.forward`, and may also cover the idle rows.
     """
@@ -250,18 +260,20 @@ def interpret(
     if not (live := live_rows(pool, step)):
         return logits
     *firsts, pages = accumulate((row.count for row in live), initial=0)
-    cache = PagedCache(graph, pages, pool.page_tokens, pool.device, torch.float32 if float32 else pool.dtype)
-    rows = []
-    for row, first in zip(live, firsts, strict=True):
+    dtype = torch.float32 if float32 else pool.dtype
+    cache, rows = PagedCache(graph, pages, pool.page_tokens, pool.device, dtype, seats=len(live)), []
+    for seat, (row, first) in enumerate(zip(live, firsts, strict=True)):
         row.copy_to(cache, first)
+        row.give_state(cache, seat)
         rows.append(Row(step.tokens[row.rows].tolist(), row.start, range(first, first + row.count)))
     tokens = [token for row in live for token in range(step.rows)[row.rows]]
     if choices is not None and choices.shape[1] > len(tokens):
         choices = choices[:, tokens]
     interpreter = Interpreter(graph, _Widened(weights) if float32 else weights, cache)
     logits[[row.row for row in live]] = interpreter.forward(rows, choices)
-    for row, first in zip(live, firsts, strict=True):
+    for seat, (row, first) in enumerate(zip(live, firsts, strict=True)):
         row.take_new_tokens(cache, first)
+        row.take_state(cache, seat, row.length)
     return logits
 
 

@@ -33,7 +33,7 @@ def copies_for(artifact: Artifact, host: Host, weights: Mapping[str, Tensor]) ->
     if host.changes_weights:
         return WOULD_GO_STALE
     memory = artifact.plan.memory
-    cache_bytes = memory.cache_bytes if host.cache_bytes is None else host.cache_bytes
+    cache_bytes = memory.cache_bytes + memory.state_bytes if host.cache_bytes is None else host.cache_bytes
     copies = copies_within(artifact, weights, cache_bytes + memory.working_bytes + ENGINE_BYTES + _withheld_bytes(host))
     return NO_ROOM if copies is None else copies
 
@@ -103,7 +103,7 @@ class Originals:
         self.exposed.update(suspects if serving else changed)
         if changed:
             raise CheckError(
-                f"{engine}'s {some(changed)} has changed, and the megakernel's own copy of a quantised matrix or of "
-                "experts cannot follow. Save the new weights and deploy them, or serve without the plugin."
+                f"{engine}'s {some(changed)} has changed, and the megakernel's own copy of it cannot follow. "
+                "Save the new weights and deploy them, or serve without the plugin."
             )
         self.watch.renew()

@@ -32,6 +32,7 @@ from adamk.runtime.plugins.pool import Pool, Step
 from adamk.runtime.plugins.reporting import Reporter, log, show_log, watch
 from adamk.runtime.plugins.routers import Recorder
 from adamk.runtime.plugins.settings import Settings
+from adamk.runtime.plugins.states import HostedStates
 from adamk.runtime.runner import bind_kernel
 from adamk.runtime.weights.dtypes import torch_dtype
 from adamk.runtime.weights.lossless import Copies, packed_copies
@@ -72,7 +73,11 @@ class Delegate:
         self._unpacked: Network | None = None
         self._recorder: Recorder | None = None
         self._batch_sizes = [info.batch for info in self.artifact.batch_kernels]
-        self.chain_sizes = sorted(info.batch for info in self.artifact.kernels if info.takes_trees)
+        # A hybrid's chain needs a second copy of the state, and an engine has only one.
+        chained = () if self.artifact.graph.recurrences else self.artifact.kernels
+        self.chain_sizes = sorted(info.batch for info in chained if info.takes_trees)
+        self.states: HostedStates | None = None
+        """For a hybrid's steps."""
         self._counters: StepCounters | None = None
         self._pool: Pool | None = None
         self._kernels: dict[int, StepKernel] = {}
@@ -89,7 +94,7 @@ class Delegate:
     def start(self, host: Host, parameters: Mapping[str, Tensor], own: Mapping[str, Tensor] | None = None) -> None:
         """Checks the engine against the artifact, and takes views of its parameters. Call again if they move.
 
-        `own` are tensors to use in place of the engine's. Without them, quantised matrices and experts are loaded from
+        `own` are tensors to use in place of the engine's. Without them, those that `own_copies` names are loaded from
         the checkpoint, once.
         """
         if self.declined:
@@ -108,6 +113,9 @@ class Delegate:
             self._unpacked = as_the_engine_has_it(self.artifact.graph, self.weights, parameters)
             if self._counters is None:
                 self._make_copies(host)
+                if self.artifact.graph.recurrences:
+                    with torch.inference_mode(False):
+                        self.states = HostedStates(self.artifact.graph, max(self._batch_sizes), host.device)
                 self._counters = StepCounters(host.device, load_helpers(self.artifact, host.device))
                 watch(self._attend)
             else:
@@ -133,9 +141,13 @@ class Delegate:
         try:
             yield
         finally:
-            self._packed_from.renew()
-            if self._originals:
-                self._originals.watch.renew()
+            self.weights_were_read()
+
+    def weights_were_read(self) -> None:
+        """Call at once after the model's own code has run outside `reading_weights`."""
+        self._packed_from.renew()
+        if self._originals:
+            self._originals.watch.renew()
 
     def decline(self, reason: str) -> None:
         """Leaves every later step to the engine, but for the graphs captured so far, whose sizes matched it."""
@@ -206,7 +218,7 @@ class Delegate:
             if self.settings.compare and engine and not capturing(step.tokens.device):
                 with self.declining():
                     self._compare(Trial(step, engine), size, seeded=False)
-            kernel.step(step.tokens, step.lengths, step.key_tables, value_tables=step.value_tables, tree=step.tree)
+            step.launch(kernel)
             self._counters.count_kernel_step(kernel.fault)
             logits.masked_fill_(kernel.next_tokens[: step.rows, None] < 0, torch.nan)
         self.check()
@@ -309,10 +321,11 @@ class Delegate:
         self._retired += self._kernels.values()
         with torch.inference_mode(False):  # The logits go to callers in either mode.
             cache = PagedCache.over(*pool.views())
+            cache.recurrent = self.states
             self._kernels = {
                 info.batch: self._bound(info, cache)
                 for info in self.artifact.kernels
-                if info.batch in self._batch_sizes or info.takes_trees
+                if info.batch in self._batch_sizes or info.batch in self.chain_sizes
             }
         self._pool = pool
 

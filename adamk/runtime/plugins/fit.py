@@ -20,9 +20,19 @@ from adamk.runtime.plugins.routers import Recorder
 from adamk.runtime.rebuild import require_runnable
 from adamk.runtime.weights.dtypes import torch_dtype
 
-_STACKS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-_RENAMED = {".attn.": ".self_attn.", "model.embedding.": "model.embed_tokens."}
-"""From vLLM's names in gpt-oss to the checkpoint's."""
+_STACKS = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
+_RENAMED = {
+    ".attn.": ".self_attn.",  # gpt-oss
+    "model.embedding.": "model.embed_tokens.",
+    "model.embed_tokens.": "model.embeddings.",  # Nemotron 3
+    "language_model.": "",  # a multimodal model
+}
+"""From vLLM's names to the graph's."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """An engine's KV pool and a step over it. The pool is addresses alone, so that the engine is free to release it."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -9,6 +11,9 @@ from torch import Tensor
 from adamk.errors import InputError
 from adamk.runtime.device.megakernel import Tree
 from adamk.runtime.kv_cache import PagedCache
+
+if TYPE_CHECKING:
+    from adamk.runtime.plugins.states import RowStates
 
 
 @dataclass(frozen=True)
@@ -58,10 +63,16 @@ class Step:
     value_tables: Tensor
     tree: Tree | None = None
     """Only chains: a sequence's rows follow each other, and each sees all before it."""
+    states: "RowStates | None" = None
+    """A hybrid's."""
 
     @property
     def rows(self) -> int:
         return len(self.tokens)
+
+    def launch(self, kernel: Any) -> None:
+        with self.states.host.staged(self.states) if self.states else nullcontext():
+            kernel.step(self.tokens, self.lengths, self.key_tables, value_tables=self.value_tables, tree=self.tree)
 
 
 def chains_of(tokens: Tensor, ends: Tensor, lengths: Tensor, key_tables: Tensor, value_tables: Tensor) -> Step:
@@ -108,7 +119,7 @@ class RowPages:
         self.first_written, slot = divmod(self.start, pool.page_tokens)
         self.new_slots = slice(slot, slot + new)
         """Where the new tokens lie in `last_pages`."""
-        self._page_tokens = pool.page_tokens
+        self._page_tokens, self._states = pool.page_tokens, step.states
         self._keys, self._values = pool.views()
 
     def parts(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -124,6 +135,23 @@ class RowPages:
     def set_last_pages(self, content: Tensor) -> None:
         for (view, pages), part in zip(self.parts(), content.flatten(0, 1), strict=True):
             view[pages[self.first_written :]] = part.unflatten(1, (-1, self._page_tokens)).transpose(0, 1)
+
+    def state(self) -> Tensor:
+        """As `RowStates.read`. Without recurrent state, it is empty."""
+        return self._states.read(self.row) if self._states else torch.empty(0)
+
+    def set_state(self, content: Tensor) -> None:
+        if self._states:
+            self._states.write(self.row, content)
+
+    def give_state(self, cache: PagedCache, seat: int) -> None:
+        if recurrent := cache.recurrent:
+            for layer, state in zip(recurrent.states, self.state(), strict=True):
+                recurrent.store(layer, recurrent.place(seat, self.start), state)
+
+    def take_state(self, cache: PagedCache, seat: int, position: int) -> None:
+        if recurrent := cache.recurrent:
+            self.set_state(torch.stack([it[recurrent.place(seat, position)] for it in recurrent.states.values()]))
 
     def copy_to(self, cache: PagedCache, first: int) -> None:
         for (view, pages), own in zip(self.parts(), (*cache.keys, *cache.values), strict=True):

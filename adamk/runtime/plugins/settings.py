@@ -16,7 +16,7 @@ class Settings:
     artifact: str
     """A folder, a digest in the local store or a registry reference."""
     weights: str | None = None
-    """The checkpoint's folder, which only a quantised model or a mixture needs."""
+    """The checkpoint's folder, which only a quantised model, a mixture or a hybrid needs."""
     strict: bool = False
     """Whether declining stops the engine, instead of leaving every step to it."""
     report: Path | None = None

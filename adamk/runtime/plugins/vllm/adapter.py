@@ -22,6 +22,7 @@ from adamk.runtime.plugins.fit import Host
 from adamk.runtime.plugins.pool import Pool, Step, chains_of
 from adamk.runtime.plugins.reporting import log
 from adamk.runtime.plugins.routers import record_runners
+from adamk.runtime.plugins.vllm.hybrids import Hybrid, check_hybrid, is_recurrent
 
 _NULL_BLOCK, _NO_SLOT = 0, -1
 BACKENDS = {"FLASH_ATTN"}
@@ -37,25 +38,32 @@ class Adapter:
         self._config = config
         self._model_config = config.model_config.hf_config.to_dict()  # Building the model edits it.
         self._layers: list[Any] = []
+        self._hybrid: Hybrid | None = None
         self._numbered: Tensor | None = None
+        self._unseen = False  # Whether the current step's layers may have run without the model's `forward`.
         self._made_up = False  # Whether the current step is one of vLLM's warm-ups or captures.
         self._logits: Tensor | None = None  # The current step's, if it is the kernel's.
         self._captured: dict[tuple[int, int], Tensor | None] = {}  # The same for each full CUDA graph, by its shape.
 
     def start(self, model: torch.nn.Module) -> None:
-        self._layers = [module for module in model.modules() if hasattr(module, "get_attn_backend")]
+        layers = [module for module in model.modules() if hasattr(module, "get_attn_backend")]
+        self._layers, recurrent = [it for it in layers if not is_recurrent(it)], list(filter(is_recurrent, layers))
         parameters, settings = dict(model.named_parameters(remove_duplicate=False)), self._config.model_config
         if self.delegate.own and not self.delegate.declined:  # Declining is too late: the graphs keep the kernel.
             raise CheckError("vLLM has reloaded its weights, and the megakernel's own copy cannot follow. Restart it.")
         if not self.delegate.settings.weights and os.path.isdir(settings.model):
             self.delegate.settings = replace(self.delegate.settings, weights=settings.model)
         with self.delegate.declining():
+            if recurrent:
+                check_hybrid(self._config)
             check_config(self._config, bool(own_copies(self.delegate.artifact.graph)), bool(self.delegate.chain_sizes))
             check_layers(self._layers)
         runners = [module for module in model.modules() if hasattr(module, "_apply_quant_method")]
         host = replace(self._host(next(iter(parameters.values())).device), recorder=partial(record_runners, runners))
         self.delegate.start(host, parameters)
         self.delegate.settle(parameters)
+        if self.delegate.states:
+            self._hybrid = Hybrid(recurrent, self.delegate.states, self.delegate.artifact.page_tokens)
 
     def _host(self, device: torch.device) -> Host:
         model, cache = self._config.model_config, self._config.cache_config
@@ -72,8 +80,10 @@ class Adapter:
 
     def expect(self, replayed: tuple[int, int] | None, made_up: bool) -> None:
         """Call before every step, with the tokens and requests of any full CUDA graph: a replay skips `forward`."""
+        if self._made_up:
+            self._after_pieces()
         self._logits = None if replayed is None else self._captured.get(replayed)
-        self._made_up = made_up
+        self._made_up, self._unseen = made_up, replayed is None
         if not made_up:
             self.delegate.before_step()
 
@@ -87,13 +97,13 @@ class Adapter:
     ) -> Tensor | None:
         """The step's hidden states, or None if it is the engine's. `layers` and `head` are the engine's own path."""
         rows, mode = len(tokens), context.cudagraph_runtime_mode.name
-        self._logits = None
+        self._logits, self._unseen = None, False
         # While vLLM profiles, it has no metadata. Its piecewise graphs must hold its own layers.
         if not context.attn_metadata or not self._layers or (mode == "PIECEWISE" and self._made_up):
             return None
         metadata = context.attn_metadata[self._layers[0].layer_name]
         chains = metadata.max_query_len != 1 or len(metadata.seq_lens) != rows
-        if self.delegate.compiled(rows, chains):
+        if self.delegate.compiled(rows, chains) and (not self._hybrid or self._hybrid.decodes(context)):
             self._logits = self._through_kernel(context, chains, tokens, positions, lambda *both: head(layers(*both)))
         if mode == "FULL":
             self._captured[rows, len(metadata.seq_lens)] = self._logits
@@ -104,33 +114,45 @@ class Adapter:
         return self._numbered[:rows]
 
     def leave_to_engine(self) -> None:
-        self._logits = None
+        self._logits, self._unseen = None, False
         self.delegate.count_engine_step()
 
     def logits_of(self, hidden: Tensor) -> Tensor | None:
         """A copy, which the sampler may edit; or None if the step was the engine's."""
+        self._after_pieces()
         self.delegate.check()
         return None if self._logits is None else look_up(self._logits, hidden)
+
+    def _after_pieces(self) -> None:
+        """A breakable graph is replayed outside `forward`. Between its pieces, recurrent layers run as Python."""
+        if self._unseen:
+            self._unseen = False
+            self.delegate.weights_were_read()
 
     def _through_kernel(
         self, context: Any, chains: bool, tokens: Tensor, positions: Tensor, engine: Callable[[Tensor, Tensor], Tensor]
     ) -> Tensor | None:
-        rows, pool = len(tokens), None
+        rows, longest = len(tokens), self._config.model_config.max_model_len
         metadata, *others = (context.attn_metadata[layer.layer_name] for layer in self._layers)
+
+        def on_axes(probed: Tensor, at: Tensor) -> Tensor:  # With M-RoPE, text has the same position on each.
+            return engine(probed, at.repeat(*positions.shape[:-1], 1))
+
+        def trial_on(pool: Pool, step: Step) -> Trial:
+            room = min(pool.page_tokens, longest)
+            made = chain_probe(step, room) if chains else batch_probe(step, room, longest)
+            return _trial_of(context, metadata, made, pool.page_tokens, on_axes)
+
+        trial: Callable[[], Trial] | None = None
         with self.delegate.declining():
             if any(other.block_table.data_ptr() != metadata.block_table.data_ptr() for other in others):
                 raise InputError("vLLM keeps several block tables. Give it --disable-hybrid-kv-cache-manager.")
-            pool = pool_of([layer.kv_cache for layer in self._layers])
-        if pool is None:
-            return None
-        step, longest = step_of(tokens, metadata, chains), self._config.model_config.max_model_len
-
-        def trial() -> Trial:
-            room = min(pool.page_tokens, longest)
-            made = chain_probe(step, room) if chains else batch_probe(step, room, longest)
-            return _trial_of(context, metadata, made, pool.page_tokens, engine)
-
-        if not self.delegate.accepts(rows, pool, trial, chains):
+            pool, step = pool_of([layer.kv_cache for layer in self._layers]), step_of(tokens, metadata, chains)
+            if self._hybrid:
+                pool, step, trial = self._hybrid.over(context, pool, step, trial_on)
+            else:
+                trial = partial(trial_on, pool, step)
+        if trial is None or not self.delegate.accepts(rows, pool, trial, chains):
             return None
         if self._numbered is None:  # A size is first accepted outside a capture.
             if pool.shape[1] > 1 and pool.strides[2] != 2 * pool.shape[3]:
@@ -233,9 +255,9 @@ def _trial_of(
 @contextmanager
 def _metadata_replaced(context: Any, metadata: Any) -> Iterator[None]:
     """Also without CUDA graphs, which would read their own buffers."""
-    padding = context.is_padding
+    padding, described = context.is_padding, context.attn_metadata
     changes = {
-        "attn_metadata": dict.fromkeys(context.attn_metadata, metadata),
+        "attn_metadata": {name: metadata if type(it) is type(metadata) else it for name, it in described.items()},
         "slot_mapping": dict.fromkeys(context.slot_mapping, metadata.slot_mapping),
         "is_padding": None if padding is None else padding.new_zeros(len(metadata.slot_mapping)),
         "cudagraph_runtime_mode": type(context.cudagraph_runtime_mode).NONE,
@@ -261,8 +283,8 @@ def check_config(config: Any, loads_weights: bool, takes_chains: bool) -> None:
         "a KV connector": config.kv_transfer_config is not None,
         "weights offloaded to the host": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
         "a quantised KV cache": config.cache_config.cache_dtype not in ("auto", "float16", "bfloat16"),
-        "a quantised model or a mixture in sleep mode": loads_weights and model.enable_sleep_mode,
-        "weight transfers to a quantised model or a mixture": loads_weights and config.weight_transfer_config,
+        "sleep mode for a quantised model, a mixture or a hybrid": loads_weights and model.enable_sleep_mode,
+        "weight transfers to a quantised model, a mixture or a hybrid": loads_weights and config.weight_transfer_config,
         "batch invariance": os.environ.get("VLLM_BATCH_INVARIANT", "0") not in ("", "0"),
     }
     if found := [name for name, used in unsupported.items() if used]:

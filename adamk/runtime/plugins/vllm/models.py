@@ -11,6 +11,7 @@ from adamk.runtime.plugins.delegate import Delegate
 from adamk.runtime.plugins.reporting import log, show_log
 from adamk.runtime.plugins.settings import Settings
 from adamk.runtime.plugins.vllm.adapter import Adapter
+from adamk.runtime.plugins.vllm.hybrids import is_recurrent
 from adamk.runtime.plugins.vllm.scheduling import extend_scheduler
 
 _MODULES = {
@@ -25,10 +26,17 @@ _MODULES = {
     "MistralForCausalLM": "mistral",
     "MixtralForCausalLM": "mixtral",
     "NemotronForCausalLM": "nemotron",
+    "NemotronHForCausalLM": "nemotron_h",
     "Qwen3ForCausalLM": "qwen3",
     "Qwen3MoeForCausalLM": "qwen3_moe",
+    "Qwen3NextForCausalLM": "qwen3_next",
 }
 STOCK = {name: f"vllm.model_executor.models.{module}" for name, module in _MODULES.items()}
+STOCK |= {
+    f"Qwen3_5{kind}For{task}": "vllm.models.qwen3_5"
+    for kind in ("", "Moe")
+    for task in ("CausalLM", "ConditionalGeneration")
+}
 VERSION = "0.35"
 
 
@@ -50,6 +58,8 @@ def hosted(stock: Any) -> type:
             adapter = Adapter(delegate, vllm_config)
             super().__init__(vllm_config=vllm_config, prefix=prefix)
             self.adamk = adapter
+            if current_platform.is_cuda():  # The CPU's runner replays nothing, and refuses a model with this method.
+                self.get_model_state_cls = partial(model_state, any(map(is_recurrent, self.modules())))
 
         def process_weights_after_loading(self) -> None:
             if hook := getattr(super(), "process_weights_after_loading", None):
@@ -79,18 +89,16 @@ def hosted(stock: Any) -> type:
             with self.adamk.delegate.reading_weights():
                 return super().compute_logits(hidden_states)
 
-        if current_platform.is_cuda():  # The CPU's runner replays nothing, and refuses a model with this method.
-            get_model_state_cls = staticmethod(model_state)
-
     Hosted.__name__ = Hosted.__qualname__ = stock.__name__
     return Hosted
 
 
 @cache
-def model_state() -> type:
-    from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+def model_state(is_hybrid: bool = False) -> type:
+    module, name = ("mamba_hybrid", "MambaHybridModelState") if is_hybrid else ("default", "DefaultModelState")
+    stock: Any = getattr(import_module(f"vllm.v1.worker.gpu.model_states.{module}"), name)
 
-    class AnnouncingModelState(DefaultModelState):  # type: ignore[misc]
+    class AnnouncingModelState(stock):  # type: ignore[misc]
         """The one part of a model that runs before every step, even one that is replayed."""
 
         _made_up = True
