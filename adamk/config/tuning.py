@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
-from pydantic import Field
+from pydantic import Field, create_model
 
 from adamk.config.schema import BatchSize, Count, Digest, Label, Rate, Section, Sizes
 from adamk.config.validate import validate
@@ -34,19 +34,9 @@ class _Variant(Section):
     choices: Annotated[dict[str, int], Field(min_length=1)]
 
 
-class _Prefill(Section):
-    op_us: Rate = PrefillRates.op_us
-    tensor_share: Rate = PrefillRates.tensor_share
-    attention_share: Rate = PrefillRates.attention_share
-    stream_share: Rate = PrefillRates.stream_share
-    launch_us: Rate = PrefillRates.launch_us
-    cudnn_share: Rate = PrefillRates.cudnn_share
-    fused_share: Rate = PrefillRates.fused_share
-    expert_share: Rate = PrefillRates.expert_share
-    grouped_share: Rate = PrefillRates.grouped_share
-    scored_share: Rate = PrefillRates.scored_share
-    pass_us: Rate = PrefillRates.pass_us
-    scans_a_us: Rate = PrefillRates.scans_a_us
+_RATES: dict[str, Any] = dict.fromkeys(vars(PrefillRates()), (Rate, ...))
+_Prefill: Any = create_model("_Prefill", __base__=Section, **_RATES)
+"""It has no defaults: with other defaults, the same record would give another plan."""
 
 
 class _Record(Section):
@@ -95,9 +85,6 @@ def read_tuning(path: Path) -> Tuning:
 def tuning_text(record: Tuning) -> str:
     values = asdict(record)
     values["variants"] = [{name: each[name] for name in _Variant.model_fields} for each in values["variants"]]
-    if record.prefill:  # A rate that this model's passes do not bear on was not measured.
-        usual = vars(PrefillRates())
-        values["prefill"] = {name: rate for name, rate in values["prefill"].items() if rate != usual[name]}
     parts = []
     for name, value in [
         (FORMAT_KEY, FORMAT),

@@ -102,7 +102,16 @@ def test_the_record_is_commented_and_names_no_place(tuned):
     assert yaml.safe_load(text) == yaml.safe_load(tuning_text(read_tuning(folder / "tuned.yaml")))
     assert text.startswith("# Written by `adamk tune`")
     assert "/" not in text
-    assert len(text) < 6000
+    assert len(text) < 6500
+
+
+def test_a_record_means_the_same_under_other_default_rates(record):
+    kept = replace(read_tuning(record), prefill=PrefillRates())
+    record.write_text(text := tuning_text(kept))
+    assert yaml.safe_load(text)["prefill"] == vars(PrefillRates())
+    record.write_text(text.replace("  op_us:", "  # op_us:"))
+    with pytest.raises(InputError, match="op_us"):
+        read_tuning(record)
 
 
 def test_the_suggested_build_has_the_records_schedules_wherever_the_record_lies(tuned, record, empty_cache, capsys):
