@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -18,12 +17,12 @@ from adamk.bench.peers.steps import repeated_ms
 from adamk.bench.peers.vllm_run import Job
 from adamk.bench.results import as_json
 from adamk.compiler import Progress
-from adamk.errors import CheckError, InputError
+from adamk.errors import InputError
 from adamk.measure.local import build_in_cache, local_deployment, with_default_model
+from adamk.measure.prompts import prompting
 from adamk.measure.reference import MAX_ERROR
-from adamk.runtime.serving import open_service
 from adamk.runtime.serving.admission import prefill_cost
-from adamk.runtime.serving.api import MAX_LOGPROBS, Event, Options, Request, Sampling
+from adamk.runtime.serving.api import MAX_LOGPROBS, Event, Sampling
 from adamk.spec import Deployment
 from adamk.verify.upstream import Upstream
 
@@ -120,23 +119,6 @@ def _serve(
     artifact: Artifact, weights: Mapping[str, Tensor], prompts: Sequence[Sequence[int]], device: torch.device
 ) -> list[tuple[Event, float]]:
     """For each prompt, its first token with the likeliest ones' log probabilities, and the time of a greedy one."""
-    # Every round has the same prompt, and must really prefill it.
-    service = open_service(artifact, weights, device, Options(prefix_reuse=False))
-    delivered: SimpleQueue[Sequence[Event]] = SimpleQueue()
-
-    def first(prompt: Sequence[int], sampling: Sampling) -> Event:
-        service.submit([Request("prompt", prompt, 1, sampling)])
-        while not (events := delivered.get()):
-            pass
-        if events[0].error:
-            raise CheckError(f"A prompt of {len(prompt):,} tokens failed. {events[0].error}")
-        return events[0]
-
-    try:
-        service.start(delivered.put)
-        return [
-            (first(prompt, Sampling(logprobs=MAX_LOGPROBS)), repeated_ms(partial(first, prompt, Sampling())))
-            for prompt in prompts
-        ]
-    finally:
-        service.close()
+    with prompting(artifact, weights, device) as prompter:
+        first = prompter.first_token
+        return [(first(it, Sampling(logprobs=MAX_LOGPROBS)), repeated_ms(partial(first, it))) for it in prompts]
