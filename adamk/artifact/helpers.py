@@ -174,7 +174,10 @@ class PackedProduct:
 
 
 class ExpertArguments(NamedTuple):
-    """A block multiplies some rows of one expert with all the tokens that chose it. All tensors are contiguous."""
+    """A block multiplies some rows of one expert with a tile of the tokens that chose it. All tensors are contiguous.
+
+    A launch has a tile for each expert, and one more for every whole tile of choices.
+    """
 
     stack: int
     x: int
@@ -191,6 +194,7 @@ class ExpertArguments(NamedTuple):
     rows: int
     """Of one expert. This and `columns` are multiples of 8."""
     columns: int
+    experts: int
 
 
 @dataclass(frozen=True)
@@ -202,6 +206,9 @@ class ExpertKernel:
     entry: str
     threads: int
     block_rows: int
+    tokens: int
+    """In a tile."""
+    smem_bytes: int
 
 
 @dataclass(frozen=True)
@@ -211,6 +218,8 @@ class Unpacker:
     threads: int
     products: tuple[PackedProduct, ...] = ()
     """For passes of few tokens, which need unpack nothing. The smallest comes first, and all have as many threads."""
+    tiled: ExpertKernel | None = field(default=None, metadata={"optional": True})
+    """For more tokens. It takes a matrix as a stack of one expert."""
 
 
 @dataclass(frozen=True)
@@ -223,7 +232,7 @@ class Prefill:
     unpackers: tuple[Unpacker, ...]
     """One for each of the graph's packed formats."""
     expert_kernels: tuple[ExpertKernel, ...] = field(default=(), metadata={"optional": True})
-    """One for each format of its stacks."""
+    """For each format of its stacks, one for each size of a tile, ascending."""
 
 
 class Settings(NamedTuple):

@@ -18,15 +18,16 @@ SCORED_MULTIPLE = 8
 GRAPHED_TOKENS = 1024
 """Every pass of up to so many tokens is worth a CUDA graph."""
 FEW_TOKENS = (16, 64)
-"""The sizes of the product that unpacks as it reads. With 64, a block reads 32 bits of activations from L2 for each
-weight. Unpacking moves 36 through memory."""
-EXPERT_TOKENS = (16, 48)
-"""The sizes of the same for an expert."""
+"""The sizes of the product that unpacks as it reads, in which every block takes all the tokens."""
+MATRIX_TILE, EXPERT_TILES = (64, 4), ((32, 4), (128, 8))
+"""The tokens and the warps of a block in the product that takes a tile of them, and also unpacks as it reads."""
+TILED_TOKENS = 384
+"""Beyond so many, the library's product gains more over the helper's than it costs to unpack the matrix for it."""
 _SHORT_TOKENS, _SHORT_KEYS = 256, 4096
 """A pass of up to so many tokens has one more CUDA graph: for fresh prompts, or if it is scored, for so many keys."""
 _FUSED_BESIDE_A_COPY = 16
 """Up to so many tokens, the product that unpacks as it reads is quicker than a library's with the 16-bit copy."""
-_FUSED_CHOICES, _FUSED_BESIDE_GROUPED = 128, 8
+_FUSED_BESIDE_GROUPED = 8
 _LARGEST_FLASH_HEAD = 256
 _QUEUED_FLOPS = 3e11
 """A layer with so much arithmetic takes an H100 about as long as it takes the host to queue it."""
@@ -37,7 +38,7 @@ Span = tuple[int, int]
 
 def fuses_matrix(tokens: int, copied: bool) -> bool:
     """Whether a packed matrix goes to the helper's product. If not, a library takes its copy or an unpacked piece."""
-    return tokens <= (_FUSED_BESIDE_A_COPY if copied else FEW_TOKENS[-1])
+    return tokens <= (_FUSED_BESIDE_A_COPY if copied else TILED_TOKENS)
 
 
 def groups_experts(compute_capability: str, dtype: str) -> bool:
@@ -47,7 +48,12 @@ def groups_experts(compute_capability: str, dtype: str) -> bool:
 
 def fuses_experts(choices: int, experts: int, grouped: bool) -> bool:
     """Whether a stack goes to the helper's product. `grouped` says that PyTorch's could take it as it lies."""
-    return choices <= (_FUSED_BESIDE_GROUPED if grouped else _FUSED_CHOICES) * experts
+    return not grouped or choices <= _FUSED_BESIDE_GROUPED * experts
+
+
+def expert_tile(choices: int, experts: int) -> int:
+    """Its index in `EXPERT_TILES`: the smallest of which the mean expert fills no more than half."""
+    return sum(2 * choices > tokens * experts for tokens, _ in EXPERT_TILES[:-1])
 
 
 def is_scored(attention: Op) -> bool:

@@ -52,7 +52,7 @@ def test_fused_prefill_matches_float32_with_and_without_graphs(form, dtype):
     assert_experts_need_no_unpacking(graph, DEVICE, helpers)
     ways = {}, {"graphed": True}, {"graphed": True, "unpacked": True}
     plain, graphed, copied = (PrefillRig(graph, DEVICE, helpers, 300, **way) for way in ways)
-    assert {16, 128} <= {tokens for tokens, _ in graphed.fused._graphs}
+    assert {tokens for tokens, _ in graphed.fused._graphs} == set(graphed.fused._buckets)
     for counts in ([3], [17, 3], [1, 0, 90], [0, 250]):
         assert torch.equal(plain.assert_matches(counts), graphed.assert_matches(counts))
         assert torch.equal(plain.fused.expert_choices(), graphed.fused.expert_choices())

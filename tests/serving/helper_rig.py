@@ -81,15 +81,16 @@ def assert_few_tokens_need_no_unpacking(graph, device, helpers):
     generator, products = torch.Generator().manual_seed(0), Products(graph, helpers, torch.device(device))
     products.unpack = None
     aligned = {name: form for name, form in graph.formats().items() if graph.tensors()[name][1] % 8 == 0}
-    for (name, form), tokens in zip(aligned.items(), cycle((1, 16, 17, 64, 41))):
+    for (name, form), tokens in zip(aligned.items(), cycle((1, 128, 16, 17, 64, 71, 41))):
         rows, columns = graph.tensors()[name]
+        tokens = min(tokens, 64) if rows % 8 else tokens
         x, bias = (torch.randn(shape, generator=generator).to(device, dtype) for shape in ((tokens, columns), (rows,)))
         exact = x.double() @ dequantise(weights[name], form, (rows, columns), dtype).double().T + bias * (tokens % 2)
         got = products.linear(name, x, weights[name], bias if tokens % 2 else None)
         torch.testing.assert_close(got.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=2e-5, msg=name)
 
 
-def assert_experts_need_no_unpacking(graph, device, helpers, counts=(1, 20, 150)):
+def assert_experts_need_no_unpacking(graph, device, helpers, counts=(1, 44, 180)):
     """As `assert_few_tokens_need_no_unpacking`. The first expert gets most of the tokens, and the second none."""
     weights, dtype = random_weights(graph, device), torch_dtype(graph.dtype)
     generator, products = torch.Generator().manual_seed(0), Products(graph, helpers, torch.device(device))

@@ -33,23 +33,30 @@ def helpers_of(case):
 
 
 @pytest.mark.parametrize("case", GRAPHS)
-def test_prefill_matches_float32(case, monkeypatch):
-    """The first pass is short enough for the helper's product, and only it can be in a CUDA graph."""
-    monkeypatch.setattr(workspace, "_PIECE_BYTES", 1)
-    monkeypatch.setattr(prefill_routes, "_FUSED_CHOICES", 16)
-    assert workspace.unpacked_experts((3, 128, 72)) == 2
+def test_prefill_matches_float32_unpacks_no_expert_and_never_waits_for_the_host(case):
+    """The two passes take tiles of both sizes."""
     assert {"route", "expert_linear", "expert_sum"} <= {step.kind for step in helpers_of(case).info.prefill.body}
     rig = PrefillRig(GRAPHS[case], "cpu", helpers_of(case), 80)
-    assert [rig.fused.products.waits_for_host(tokens) for tokens in (16, 32)] == [False, True]
+    rig.fused.products.unpack = None
+    assert not any(map(rig.fused.products.waits_for_host, (16, 32, 1024, 4096)))
+    assert [prefill_routes.expert_tile(3 * tokens, 3) for tokens in (16, 32)] == [0, 1]
     for counts in ([4, 3], [17, 3]):
         rig.assert_matches(counts)
         assert torch.equal(rig.fused.expert_choices().sort().values, rig.references[0].expert_choices().sort().values)
 
 
-def test_unpacked_stacks_serve_a_long_pass(monkeypatch):
-    monkeypatch.setattr(prefill_routes, "_FUSED_CHOICES", 16)
+def test_where_no_helper_takes_a_stack_it_is_unpacked_in_pieces(monkeypatch):
+    monkeypatch.setattr(workspace, "_PIECE_BYTES", 1)
+    assert workspace.unpacked_experts((3, 128, 72)) == 2
+    rig = PrefillRig(GRAPHS["gpt-oss"], "cpu", helpers_of("gpt-oss"), 80)
+    rig.fused.products._experts.clear()
+    assert rig.fused.products.waits_for_host(32)
+    rig.assert_matches([17, 3])
+
+
+def test_unpacked_stacks_serve_the_grouped_product():
     rig = PrefillRig(GRAPHS["gpt-oss"], "cpu", helpers_of("gpt-oss"), 80, unpacked=True)
-    rig.fused.products.unpack = None
+    rig.fused.products.unpack, rig.fused.products._groups = None, True
     rig.assert_matches([17, 3])
 
 

@@ -2,7 +2,7 @@
 //
 // A block takes SLABS slabs, and deals their records to its warps. Codes lie in the order in which the tensor cores take
 // them, and so does a row of activations, so neither passes through shared memory. Only the warps' sums meet there.
-// Every block reads all the activations, which is why many tokens are better served by unpacking for a library's product.
+// Every block reads all the activations, which is why more tokens go to the tiles of expert_rows.cuh.
 #pragma once
 #include "prefill/unpack.cuh"
 

@@ -26,13 +26,20 @@ template <class F, class Type> class RecordWeights {
   }
 
   DEV uint4 run(int index) const {
-    auto scaled = [&](u32 pair) { return Type::pack(Fp16::low(pair) * scales[index], Fp16::high(pair) * scales[index]); };
+    auto scaled = [&](u32 pair) {
+      if constexpr (IN_PAIRS) return Type::fma(pair, chosen_bytes(as_bits(scales[index]), 0, 0x3232), 0x80008000);
+      else return Type::pack(Fp16::low(pair) * scales[index], Fp16::high(pair) * scales[index]);
+    };
     uint4 pairs = Exact::pairs(words + index * Exact::RUN_WORDS, offsets[index]);
     return {scaled(pairs.x), scaled(pairs.y), scaled(pairs.z), scaled(pairs.w)};
   }
 
  private:
-  using Exact = Codes<F, Fp16>;
+  // A scale that is a power of two is exact in bf16, where one instruction then scales a pair and rounds it.
+  static constexpr bool IN_PAIRS = F::SCALE_BYTES == 1 && !Type::NARROW_RANGE;
+  template <bool, class Own> struct Widened { using To = Fp16; };
+  template <class Own> struct Widened<true, Own> { using To = Own; };
+  using Exact = Codes<F, typename Widened<IN_PAIRS, Type>::To>;
   static constexpr int UNIT_WORDS = 2 * Exact::RUN_WORDS;
   u32 words[2 * UNIT_WORDS], offsets[RECORD_RUNS];
   float scales[RECORD_RUNS];

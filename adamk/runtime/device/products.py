@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from adamk.artifact.helpers import ExpertArguments, ProductArguments, UnpackArguments
+from adamk.artifact.helpers import ExpertArguments, ExpertKernel, ProductArguments, UnpackArguments
 from adamk.graph import Graph
 from adamk.graph.codecs import ELEMENT_BYTES, SLAB_ROWS, WeightFormat
 from adamk.graph.ops import ExpertProduct
 from adamk.graph.ops.expert_products import PackedStack, Sorting, Stack, sorted_products
 from adamk.runtime.device.helper_kernels import Helpers
 from adamk.runtime.device.library import capability_of
-from adamk.runtime.device.megakernel import COPY_ALIGNMENT
+from adamk.runtime.device.megakernel import COPY_ALIGNMENT, Launcher
 from adamk.runtime.weights.dtypes import torch_dtype
 from adamk.scheduling.memory.workspace import padded_columns, unpack_scratch_bytes, unpacked_experts, unpacked_rows
-from adamk.scheduling.prefill_routes import fuses_experts, fuses_matrix, groups_experts
+from adamk.scheduling.prefill_routes import TILED_TOKENS, expert_tile, fuses_experts, fuses_matrix, groups_experts
 
 _LANES = 32
 _SIDE_STREAMS = 2
@@ -45,10 +45,14 @@ class Products:
             form: [(it, helpers.load(it.entry, it.smem_bytes)) for it in info.products]
             for form, info in unpackers.items()
         }
-        self._experts = {
-            WeightFormat.parse(it.format) if it.format else None: (it, helpers.load(it.entry, 0))
-            for it in prefill.expert_kernels
+        self._tiled = {
+            form: (it, helpers.load(it.entry, it.smem_bytes)) for form, info in unpackers.items() if (it := info.tiled)
         }
+        self._numbers = torch.arange(TILED_TOKENS + 1, device=device)
+        self._experts = dict[WeightFormat | None, list[tuple[ExpertKernel, Launcher]]]()
+        for it in prefill.expert_kernels:
+            form = WeightFormat.parse(it.format) if it.format else None
+            self._experts.setdefault(form, []).append((it, helpers.load(it.entry, it.smem_bytes)))
         products = ((op.weights[0], layer) for op, layer in graph.layer_ops() if op.is_a(ExpertProduct))
         self._stacks = [weight.in_layer(layer) for weight, layer in products]
         self._top = graph.route.attrs["top"] if graph.route else 0
@@ -115,7 +119,11 @@ class Products:
             return functional.linear(x, matrix, bias)
         rows, columns = self._shapes[name]
         if self._fuses(name, len(x)):
-            product, kernel = next(it for it in self._products[form] if len(x) <= it[0].tokens)
+            if not (few := [it for it in self._products[form] if len(x) <= it[0].tokens]):
+                # One expert has all the tokens, in order. Its end is read as the low half of that number.
+                order, ends = self._numbers[: len(x)], self._numbers[len(x) : len(x) + 1]
+                return _by_tiles(*self._tiled[form], x, 1, order, ends, matrix, bias, rows)
+            product, kernel = few[0]
             x, result = x.contiguous(), x.new_empty((len(x), rows))
             arguments = ProductArguments._make((*map(_address, (matrix, x, bias, result)), len(x), rows, columns))
             kernel.launch(-(-rows // product.block_rows), self._kernels[form][1], arguments)
@@ -131,15 +139,11 @@ class Products:
 
     def experts(self, name: str, x: Tensor, uses: int, sorting: Sorting, stack: Tensor, bias: Tensor | None) -> Tensor:
         """As `sorted_products`. `name` is the stack's."""
-        (experts, rows, columns), choices = self._shapes[name], len(sorting.order)
+        (experts, rows, _), choices = self._shapes[name], len(sorting.order)
         if not self._fuses_experts(name, choices):
             return sorted_products(x, uses, sorting, self._stack(name, stack), bias)
-        info, kernel = self._experts[self._formats.get(name)]
-        x, result = x.contiguous(), x.new_empty((choices, rows))
-        addresses = map(_address, (stack, x, bias, result, sorting.order, sorting.ends))
-        arguments = ExpertArguments._make((*addresses, uses, rows, columns))
-        kernel.launch(experts * -(-rows // info.block_rows), info.threads, arguments)
-        return result
+        info, kernel = self._experts[self._formats.get(name)][expert_tile(choices, experts)]
+        return _by_tiles(info, kernel, x, uses, sorting.order, sorting.ends, stack, bias, rows)
 
     def waits_for_host(self, tokens: int) -> bool:
         """Whether a pass of so many does, which no CUDA graph can hold."""
@@ -167,10 +171,11 @@ class Products:
         return self._joins[key]
 
     def _fuses(self, name: str, tokens: int) -> bool:
-        if name not in self._formats:
+        if (form := self._formats.get(name)) is None:
             return False
-        most = max((product.tokens for product, _ in self._products[self._formats[name]]), default=0)
-        return self._is_aligned(name) and tokens <= most and fuses_matrix(tokens, name in self._copies)
+        few = any(tokens <= product.tokens for product, _ in self._products[form])
+        able = few or (form in self._tiled and self._shapes[name][0] % SLAB_ROWS == 0)
+        return able and self._is_aligned(name) and fuses_matrix(tokens, name in self._copies)
 
     def _needs_buffer(self, name: str, tokens: int) -> bool:
         return name in self._formats and name not in self._copies and not self._fuses(name, tokens)
@@ -193,6 +198,24 @@ class Products:
             return self._copies.get(name, stack)
         shape = self._shapes[name]
         return PackedStack(stack, shape, lambda slabs, size: self.unpack(slabs, form, size), unpacked_experts(shape))
+
+
+def _by_tiles(
+    info: ExpertKernel,
+    kernel: Launcher,
+    x: Tensor,
+    uses: int,
+    order: Tensor,
+    ends: Tensor,
+    stack: Tensor,
+    bias: Tensor | None,
+    rows: int,
+) -> Tensor:
+    x, result = x.contiguous(), x.new_empty((len(order), rows))
+    addresses = map(_address, (stack, x, bias, result, order, ends))
+    arguments = ExpertArguments._make((*addresses, uses, rows, x.shape[1], len(ends)))
+    kernel.launch((len(order) // info.tokens + len(ends)) * -(-rows // info.block_rows), info.threads, arguments)
+    return result
 
 
 def _address(tensor: Tensor | None) -> int:

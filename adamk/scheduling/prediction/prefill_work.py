@@ -12,7 +12,6 @@ from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.graph.ops import ExpertProduct, Product, Recurrent, Route
 from adamk.scheduling.memory.workspace import unpacked_copies, workspace_in
 from adamk.scheduling.prefill_routes import (
-    EXPERT_TOKENS,
     FEW_TOKENS,
     RUN_TOKENS,
     AttentionRoutes,
@@ -148,11 +147,11 @@ class PrefillWork:
         """Reading and arithmetic overlap, but not wholly where they take about as long."""
         tokens, byte_ms = tokens if kind.in_layers else 1, 1 / (self._bytes_a_ms * rates.stream_share)
         row_ms, plain = 2 * weights / self._flops_a_ms, weights * ELEMENT_BYTES
-        read, rows, fused_rows = 1.0, float(tokens), float(FEW_TOKENS[tokens > FEW_TOKENS[0]])
+        read, rows, fused_rows = 1.0, float(tokens), float(FEW_TOKENS[0] if tokens <= FEW_TOKENS[0] else tokens)
         if kind.experts:  # Routing is taken to be uniform.
             read = (cost.expected_experts(self.graph, tokens) or 0) / kind.experts
             rows = tokens * self._top / kind.experts
-            fused_rows = max(read * EXPERT_TOKENS[0], rows + min(rows, EXPERT_TOKENS[1] / 2))
+            fused_rows = rows + 8 * read
         if self._is_fused(kind, tokens):
             share = rates.expert_share if kind.experts else rates.fused_share
             return hypot(read * stored * byte_ms, (fused_rows + read * FEW_TOKENS[0] * kind.packed) * row_ms / share)
