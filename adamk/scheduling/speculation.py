@@ -68,6 +68,8 @@ class Speculation:
     _pace: float = 1
     """Plain steps' real times over `step_ms`, which was measured in a moment, perhaps a busy one."""
     _timed_steps: int = 0
+    _overrun_ms: float = 0
+    """What the last round took beyond its estimate."""
     _credit: float = _MOST_CREDIT
     _reserve: float = 0
     _gain: float = _FIRST_GAIN
@@ -144,12 +146,16 @@ class Speculation:
         spent = self._round_ms(rows, sum(counts), len(modelled), max(modelled.values(), default=0), longest)
         spent += (prefill_ms := sum(self._prefill_ms(sequence, sequence.landed_length) for sequence in modelled))
         stalled, plain_ms, made = 0.0, self._plain_ms(sequences), 1 + sum(kept) / rows
-        self._gain += _GAIN_SHARE * (made - spent / plain_ms - self._gain)
+        usual_ms = spent
         if self.clock and alone:
+            # What two rounds in a row took beyond their estimates is no stall.
+            usual_ms += max(min(real_ms - spent, self._overrun_ms), 0)
+            self._overrun_ms = real_ms - spent
             excess = min(real_ms - spent, spent)  # One stall says little of the next round.
             self.host_ms = max(self.host_ms + _HOST_SHARE * excess * (not prefill_ms), 0)
             spent += excess
             stalled = real_ms - spent
+        self._gain += _GAIN_SHARE * (made - usual_ms / plain_ms - self._gain)
         self._settle((1 + _LOSS_SHARE) * made - spent / plain_ms, stalled / plain_ms)
         for sequence, count, right in zip(sequences, counts, kept, strict=True):
             for at in range(min(right + 1, count) if sequence in modelled else 0):

@@ -119,6 +119,30 @@ def test_rounds_that_gain_nothing_answer_for_a_busy_hosts_stalls(stalls):
     assert simulated(0, 500, 20_000, draft_ms=1.1, head=head, stalls=cycle(stalls))[0] > 0.98
 
 
+@pytest.mark.parametrize("stall_ms", [0, 30])
+@pytest.mark.parametrize(("source", "round_ms"), [("lookup", 5.3), ("lookup", 9), ("grammar", 14)])
+def test_drafts_from_the_host_that_gain_nothing_cost_under_2_percent(source, round_ms, stall_ms):
+    """The text breaks every match that is drafted. The grammar forces one token, in a round that was timed too low."""
+    random, spent, rounds = Random(0), 0, 0
+    speculation = Speculation([16], lambda *_: 4.9, clock=lambda: spent / 1e3, guesses=source == "lookup")
+    for _ in range(40):
+        prompt = list(range(8)) * 9
+        sequence = SequenceState(CheckedRequest("", prompt, 500), False, prompt, launched=1, tokens=[0])
+        while sequence.launched < 490:
+            sequence.forced = [0] * (source == "grammar")
+            (draft,) = speculation.drafts([sequence], [8]) or [[]]
+            kept, rounds = len(sequence.forced) * bool(draft), rounds + bool(draft)
+            spent += round_ms + stall_ms * (random.random() < 0.3) if draft else 4.9
+            if draft:
+                speculation.note_round([sequence], [len(draft)], [kept])
+            else:
+                speculation.note_plain_step([sequence])
+                speculation.note_landing([sequence])
+            sequence.tokens += [(draft[0] + 1 if draft else sequence.tokens[-1] + 1) % 8] * (1 + kept)
+            sequence.launched += 1 + kept
+    assert rounds > 20 and 40 * 489 * 4.9 / spent > 0.98
+
+
 def test_a_stall_does_not_end_rounds_that_gain():
     stalled, calm = (simulated(0.8, 500, 2000, stalls=stalls)[0] for stalls in ([300], []))
     assert 1 / stalled < 1.02 / calm + 300 / (2000 * 4.9)
