@@ -1,6 +1,8 @@
 """Tree steps and lookup on a real card."""
 
+import os
 from functools import partial
+from itertools import count
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch
 from adamk.cli.main import main
 from adamk.runtime.serving.api import Sampling
 from adamk.runtime.weights.given import random_weights
+from adamk.scheduling.scheduler import Scheduler
 from tests.gpu.test_serving import build_tiny
 from tests.graphs import decoder, packed
 from tests.kernels import trees
@@ -77,12 +80,26 @@ def test_verify_checks_the_chains(artifacts, capsys):
     assert "a chain of 16 rows" in "".join(capsys.readouterr())
 
 
-def test_many_rounds_leak_nothing_and_repeat(artifacts):
+def test_many_rounds_leak_nothing_and_repeat(artifacts, monkeypatch):
+    """ADAMK_TEST_ROUNDS=100000 runs that many."""
+    rounds, note_round = [], Scheduler._note_round
+    monkeypatch.setattr(Scheduler, "_note_round", lambda *given: rounds.append(None) or note_round(*given))
     prompts = [contract.prompt_of(3 + n, n) * 3 for n in range(8)]
     sampling = Sampling(temperature=0.5, seed=1, frequency_penalty=-0.05)
     with serving(artifacts[0], "random", "cuda", cache_tokens=contract.CONTEXT, prefix_reuse=False) as client:
         first, allocated = client.generate(prompts, 150, sampling=sampling), torch.cuda.memory_allocated()
-        for _ in range(5):
+        for turn in count(1):
+            client.service.submit(leaving := [client.request(prompt, 150, sampling=sampling) for prompt in prompts])
+            client.wait_for(lambda some=leaving[0], length=turn % 40: len(client.events[some.id]) > length)
+            for request in leaving:
+                client.service.cancel(request.id)
+            client.finish(*leaving)
             assert client.generate(prompts, 150, sampling=sampling) == first
+            client.events.clear()
+            if turn % 20 == 0:
+                print(f"{len(rounds):,} rounds", flush=True)
+            if turn >= 5 and len(rounds) >= int(os.environ.get("ADAMK_TEST_ROUNDS", 1)):
+                break
+            assert rounds
         assert client.service.statistics().preemptions and torch.cuda.memory_allocated() <= allocated + 2**16
         contract.assert_idle(client)

@@ -56,6 +56,14 @@ def test_a_gateway_finds_the_load_under_the_names_of_vllm(artifact):
     assert metric(text, "vllm:cache_config_info", block_size=str(artifact.page_tokens), num_gpu_blocks="40") == 1
 
 
+def test_acceptance_has_the_names_of_vllm(artifact):
+    metrics = Metrics(artifact, "tiny", lambda: True)
+    metrics.statistics = lambda: Statistics(drafts=7, draft_tokens=20, accepted_tokens=(6, 3))
+    text, names = metrics.text().decode(), ("drafts", "draft_tokens", "accepted_tokens")
+    assert [metric(text, f"spec_decode_num_{name}_total") for name in names] == [7, 20, 9]
+    assert metric(text, "spec_decode_num_accepted_tokens_per_pos_total", position="1") == 3
+
+
 def test_histograms_have_an_edge_at_the_slo_and_resolve_fractions_of_a_millisecond(tmp_path):
     artifact = open_artifact(write_artifact(tmp_path, tpot_ms=4.1, ttft_ms=200, request_ms=777))
     text = Metrics(artifact, "tiny", lambda: True).text().decode()

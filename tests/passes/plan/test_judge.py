@@ -73,6 +73,12 @@ def test_a_plan_counts_what_an_engine_holds_beside_the_plugins_copy():
     assert small.memory.fits and "must load a second time" in small.plugins_decline[0] and not small.plugin_engines
 
 
+def test_a_verdict_does_not_count_on_speculation():
+    words = ("gpu=l20", "batch.max_context=64", "slo.prompt_tokens=8", "slo.output_tokens=8", "slo.tpot_ms=50", *QUICK)
+    drafting = plan_of("llama7b", *words, "speculation.draft=lookup", "speculation.tokens=1")
+    assert drafting.latency == plan_of("llama7b", *words).latency and drafting.latency.tpot.served_ms
+
+
 def remedies(plan):
     """Each list of overrides that the advice says would pass."""
     offers = (sentence.partition("would pass: ")[2] for sentence in plan.advice)
