@@ -17,12 +17,14 @@ from adamk.checkpoint.tensors.lora import open_adapter
 from adamk.cli.main import main
 from adamk.errors import InputError
 from adamk.runtime.weights.streaming import stream_weights
+from adamk.verify.logits import check_logits
 from adamk.verify.upstream import Dequantised
 from tests.capture.harness import capture_config, capture_folder
-from tests.checkpoint.samples import CONFIG, write_tokenizer
+from tests.checkpoint.samples import CONFIG, read, write_tokenizer
 from tests.fine_tunes.samples import CHAT_TEMPLATE, differing
 from tests.loading import load_weights
-from tests.models import FAMILIES, save_tiny
+from tests.models import FAMILIES, HYBRIDS, save_tiny
+from tests.runtime.samples import write_artifact
 
 pytestmark = pytest.mark.skipif("ADAMK_TEST_FINE_TUNES" not in os.environ, reason="run by .ci/fine-tunes")
 BIASED, TIED = FAMILIES["llama-biased"], FAMILIES["llama3"]
@@ -76,6 +78,16 @@ def test_the_merge_has_the_bits_of_pefts(tmp_path, case, dtype):
     assert differing(ours, load_weights(base, capture_config(BIASED).graph, "cpu", dtype))
 
 
+@pytest.mark.parametrize("family", ["qwen3.5", "qwen3-next", "nemotron-3"])
+def test_a_hybrids_merge_has_the_bits_of_pefts(tmp_path, family):
+    """The kernel reads the projections in slices, and the convolution in float32."""
+    base, options = save_tiny(tmp_path / "base", HYBRIDS[family]), {"use_dora": True, "modules_to_save": ["conv1d"]}
+    adapter = trained(base, tmp_path / "adapter", target_modules=r".*\.(in_proj\w*|q_proj)", **options)
+    ours, theirs = both_merges(HYBRIDS[family], base, adapter)
+    names = [name for name in ours if re.search("in_proj|q_proj|conv1d", name)]
+    assert names and all(torch.equal(ours[name].float(), theirs[name].float()) for name in names)
+
+
 def test_a_tied_head_is_merged_only_if_it_stays_tied(tmp_path):
     base, saved = save_tiny(tmp_path / "base", TIED), {"modules_to_save": ["embed_tokens", "lm_head"]}
     ours, theirs = both_merges(TIED, base, trained(base, tmp_path / "tied", **saved, ensure_weight_tying=True))
@@ -101,10 +113,10 @@ def test_what_is_not_merged_is_refused_by_its_name(tmp_path, options):
         open_adapter(str(adapter), None)
 
 
-def calibrate(folder, monkeypatch, scheme):
-    """Runs the script in the docs, in a folder with what it reads."""
-    base = write_tokenizer(save_tiny(folder / "base", CONFIG), "bytes", chat_template=CHAT_TEMPLATE)
-    trained(base, folder / "adapter", spread=0.02, **ALL)
+def calibrate(folder, monkeypatch, scheme, config=CONFIG, targets=ALL, more=""):
+    """Runs the script in the docs, in a folder with what it reads. `more` are further arguments of its `oneshot`."""
+    base = write_tokenizer(save_tiny(folder / "base", config), "bytes", chat_template=CHAT_TEMPLATE)
+    trained(base, folder / "adapter", spread=0.02, **targets)
     random, words = Random(0), ["red", "green", "blue", "yes", "no"]
     for name, count in (("train.jsonl", 16), ("held-out.jsonl", 8)):
         turns = (
@@ -117,13 +129,25 @@ def calibrate(folder, monkeypatch, scheme):
     monkeypatch.chdir(folder)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", folder / "datasets")
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
-    exec(script.replace('"W4A16"', f'"{scheme}"'), {})
+    exec(script.replace('"W4A16"', f'"{scheme}"').replace("oneshot(", f"oneshot({more}"), {})
     return folder / "calibrated"
 
 
 @pytest.mark.parametrize("scheme", ["W4A16_ASYM", "W8A16", "FP8_DYNAMIC"])
 def test_what_llm_compressor_writes_loads_as_transformers_reads_it(tmp_path, monkeypatch, scheme):
     assert_loads_unchanged(calibrate(tmp_path, monkeypatch, scheme))
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "qwen3.5-moe", "nemotron-3"])
+def test_the_recipe_calibrates_a_hybrid(tmp_path, monkeypatch, family):
+    widths = ("hidden_size", "intermediate_size", "shared_expert_intermediate_size")
+    config = HYBRIDS[family] | dict.fromkeys((*widths, "moe_shared_expert_intermediate_size"), 128)
+    config |= {"vocab_size": CONFIG["vocab_size"], "linear_num_value_heads": 8, "mamba_num_heads": 8}
+    more = 'pipeline="basic", ' * (family == "qwen3.5-moe")
+    checkpoint = read(calibrate(tmp_path, monkeypatch, "W4A16", config, {"target_modules": ["q_proj"]}, more))
+    graph = checkpoint.quantised(capture_config(config).graph)
+    assert any("in_proj" in name for name in graph.formats())
+    assert check_logits(adamk.load(write_artifact(tmp_path, checkpoint, graph, (1,), 80), device="cpu")).faults == []
 
 
 def assert_loads_unchanged(folder):
