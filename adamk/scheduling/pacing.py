@@ -163,8 +163,7 @@ class Pacer:
             allowed_ms = min(allowed_ms, slack_ms, self._most_ms * ratio)
         if self.pass_ms(spans) <= allowed_ms:
             return chunk_tokens
-        counts = range(1, sum(end - start for start, end in spans))
-        return max(bisect_right(counts, allowed_ms, key=lambda count: self.pass_ms(self.spans(prompts, count))), 1)
+        return self._most_tokens(prompts, sum(end - start for start, end in spans), allowed_ms)
 
     @staticmethod
     def spans(prompts: Sequence[Prompt], room: int) -> list[Span]:
@@ -216,6 +215,17 @@ class Pacer:
         """For a simulation that leaves out steps, which took so long."""
         self._began_ms += ms
         self._free_ms += ms
+
+    def _most_tokens(self, prompts: Sequence[Prompt], too_many: int, allowed_ms: float) -> int:
+        """Most of a pass's time goes by its bucket, so the answer is usually a whole one."""
+
+        def ms_of(count: int) -> float:
+            return self.pass_ms(self.spans(prompts, count))
+
+        bounds = [1, *(it for it in self.prefill.buckets if it < too_many), too_many]
+        index = bisect_right(bounds, allowed_ms, 1, len(bounds) - 1, key=ms_of)
+        whole, more = bounds[index - 1], range(bounds[index - 1] + 1, bounds[index])
+        return whole + bisect_right(more, allowed_ms, key=ms_of) if more and ms_of(more[0]) <= allowed_ms else whole
 
     def _start_ms(self) -> float:
         """Of the next step."""

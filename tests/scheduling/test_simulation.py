@@ -10,6 +10,7 @@ import pytest
 
 from adamk.config import gpu_presets
 from adamk.graph import cost
+from adamk.scheduling.pacing import Pacer, Prompt
 from adamk.scheduling.prediction.capacity import capacity_of
 from adamk.scheduling.prediction.prefill_work import PrefillWork
 from adamk.scheduling.prediction.simulation import Replica, Run
@@ -115,6 +116,25 @@ def test_a_long_prompt_comes_in_passes_that_are_sized_by_their_time(slo, most_ms
     assert PREFILL.pass_ms([(15000, 16000)]) > 100
     assert max(later - earlier for earlier, later in pairwise(tokens_ms)) < most_ms
     assert run.outcomes[0].times["tpot_ms"] <= (slo.tpot_ms if slo else inf) and run.outcomes[1].last < inf
+
+
+def test_a_pass_takes_the_most_tokens_that_its_time_allows():
+    random, pacer = Random(0), Pacer(PREFILL, replica().step_ms)
+    for _ in range(100):
+        prompts = [Prompt(start := random.choice((0, 9000)), start + random.randint(1, 900)) for _ in range(3)]
+        slack_ms = random.uniform(2, 8) * PREFILL.pass_ms([(0, 1)])
+        room, allowed_ms = pacer.room(prompts, slack_ms, 5), min(slack_ms, pacer._most_ms)
+        assert PREFILL.pass_ms(Pacer.spans(prompts, room)) <= allowed_ms
+        assert room == 1024 or PREFILL.pass_ms(Pacer.spans(prompts, room + 1)) > allowed_ms
+
+
+def test_the_time_that_requests_take_to_reach_the_engine_counts_against_the_slo(monkeypatch):
+    """Each comes 40 ms after the time from which it counts."""
+    submit = Run.submit
+    monkeypatch.setattr(Run, "submit", lambda run, time_ms, arrival: submit(run, time_ms - 40, arrival))
+    outcomes = replica(CHAT).at_rate(arrivals_of(CHAT, 4096, 600), 50)
+    admitted = [it for it in outcomes if it.last < inf][20:]
+    assert len(admitted) > 50 and at_percentile(admitted, 97)["ttft_ms"] <= CHAT.ttft_ms
 
 
 def test_only_a_long_prompt_that_has_the_card_to_itself_takes_long_passes(monkeypatch):

@@ -11,6 +11,9 @@ from adamk.scheduling.prefill_routes import Span
 from adamk.scheduling.rows import CHUNK_TOKENS, buckets_up_to
 from adamk.spec import GpuSpec, PrefillRates
 
+_KNOWN_PASSES = 8192
+"""A busy server asks about the same passes for every request that it gets."""
+
 
 class PrefillCost:
     def __init__(
@@ -21,21 +24,29 @@ class PrefillCost:
         self.chunk_tokens = chunk_tokens
         self.long_tokens = max(long_tokens, chunk_tokens)
         self.rates = rates
-        self._buckets = buckets_up_to(self.long_tokens)
+        self.buckets = buckets_up_to(self.long_tokens)
         self._padded: dict[int, float] = {}
+        self._known: dict[tuple[Span, ...], float] = {}
 
     def pass_ms(self, spans: Sequence[Span]) -> float:
-        """They must fit one chunk together."""
-        bucket = self._buckets[bisect_left(self._buckets, sum(end - start for start, end in spans))]
-        if bucket not in self._padded:
-            self._padded[bucket] = self.work.padded_ms(bucket, self.rates)
-        device_ms = self._padded[bucket] + self.work.attention_ms(spans, bucket, self.rates)
-        return max(device_ms, self.work.host_ms(spans, bucket, self.rates))
+        """They must fit one chunk together. Any thread may ask."""
+        if (ms := self._known.get(key := tuple(spans))) is None:
+            if len(self._known) >= _KNOWN_PASSES:
+                self._known.clear()
+            ms = self._known[key] = self._predicted_ms(spans)
+        return ms
 
     def prompt_ms(self, start: int, end: int) -> float:
         """Alone, in whole chunks."""
         chunk = self.long_tokens
         return sum(self.pass_ms([(at, min(at + chunk, end))]) for at in range(start, end, chunk))
+
+    def _predicted_ms(self, spans: Sequence[Span]) -> float:
+        bucket = self.buckets[bisect_left(self.buckets, sum(end - start for start, end in spans))]
+        if bucket not in self._padded:
+            self._padded[bucket] = self.work.padded_ms(bucket, self.rates)
+        device_ms = self._padded[bucket] + self.work.attention_ms(spans, bucket, self.rates)
+        return max(device_ms, self.work.host_ms(spans, bucket, self.rates))
 
 
 class KernelTime(NamedTuple):
