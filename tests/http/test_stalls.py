@@ -6,13 +6,16 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from select import select
+from time import perf_counter
 
 import pytest
 
 from adamk.catalogue.encoder import ItemEncoder
 from adamk.runtime.http import server
 from adamk.runtime.http.choices import ChoiceLists
+from adamk.runtime.http.parsing import RequestParser
 from adamk.runtime.http.schema import MAX_CHOICE_CHARACTERS, MAX_CHOICES
+from adamk.runtime.serving.checks import checked_request
 from tests.checkpoint.samples import sample_tokenizer
 from tests.http.harness import Scripted, eventually, running
 
@@ -141,3 +144,12 @@ def test_large_lists_hold_up_neither_smaller_requests_nor_the_probes(served, mon
         finally:
             released.set()
         assert all(each.result()["choices"][0]["text"] in strings for each in large)
+
+
+def test_the_slo_counts_a_requests_wait_for_the_tokenizer(artifact, tmp_path, monkeypatch):
+    read, begun, service = RequestParser.read, [], Scripted(artifact, [5])
+    monkeypatch.setattr(RequestParser, "read", lambda *given: begun.append(perf_counter()) or read(*given))
+    with running(artifact, service=service, tokenizer=sample_tokenizer(tmp_path, "bytes")) as served:
+        sent = perf_counter()
+        served.answer(prompt="a", max_tokens=1)
+    assert sent < checked_request(service.requests[0], artifact, frozenset()).submitted < begun[0]

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import TypeVar
@@ -146,10 +147,10 @@ class Dispatcher:
             self._waiting[size] -= 1
 
     @contextmanager
-    def submitted(self, parsed: ParsedRequest, arrival_s: float) -> Iterator[Reply]:
-        """However the block ends, the engine is then rid of the request."""
+    def submitted(self, parsed: ParsedRequest, arrival_s: float, received_s: float) -> Iterator[Reply]:
+        """However the block ends, the engine is then rid of the request. `received_s` is as in `Request`."""
         reply = Reply(parsed, self._metrics, arrival_s)
-        self._service.submit(parsed.requests)
+        self._service.submit([replace(request, received_s=received_s) for request in parsed.requests])
         self._open.update(dict.fromkeys(reply.open, reply))
         try:
             yield reply

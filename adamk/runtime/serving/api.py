@@ -108,6 +108,8 @@ class Request:
     matcher: Matcher | None = None
     """The output follows this one's grammar, and uses it up. It ends with `stop` on the token after which nothing can
     come, or on one of the matcher's end tokens, even with `ignore_eos`."""
+    received_s: float | None = field(default=None, compare=False)
+    """By `time.perf_counter`, if that was before `submit`. `slo.ttft_ms` counts from then."""
 
 
 class Service(Protocol):

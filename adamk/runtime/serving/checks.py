@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 from adamk.artifact.artifact import Artifact
@@ -42,7 +43,8 @@ def checked_request(request: Request, artifact: Artifact, end_tokens: frozenset[
         _check_grammar(request, matcher, artifact.graph.vocabulary)
         ends |= matcher.end_tokens
     scopes = request.cache_scope, request.conversation_scope
-    return CheckedRequest(request.id, prompt, max_tokens, request.sampling, ends, tree, *scopes, matcher=matcher)
+    since_s = perf_counter() if request.received_s is None else request.received_s
+    return CheckedRequest(request.id, prompt, max_tokens, request.sampling, ends, tree, *scopes, since_s, None, matcher)
 
 
 def with_search(request: CheckedRequest, beam: Beam, planner: SearchPlanner) -> CheckedRequest:
