@@ -23,7 +23,15 @@ from adamk.runtime.runner import Capacity, ModelRunner, open_runner
 from adamk.runtime.weights.dtypes import tensor_types, torch_dtype
 from adamk.runtime.weights.given import adopt_weights, random_weights, usable
 from adamk.runtime.weights.heads import head_weights
-from adamk.runtime.weights.lossless import NO_ROOM, Copies, beside_weights, copies_within, pass_through_codec
+from adamk.runtime.weights.lossless import (
+    MAY_CHANGE,
+    NO_ROOM,
+    Copies,
+    beside_weights,
+    copies_within,
+    could_go_stale,
+    pass_through_codec,
+)
 from adamk.runtime.weights.sources import OTHER_WAYS, FoundWeights, TokenizerSource, find_mtp, find_weights
 from adamk.runtime.weights.streaming import stream_weights
 from adamk.scheduling.memory.window_size import WindowSize
@@ -177,6 +185,9 @@ def load_model(artifact: Artifact, given: Given, device: torch.device) -> Model:
     found = None
     if isinstance(given, Mapping):
         weights = adopt_weights(given, graph, device)
+        if could_go_stale(artifact, weights, given):
+            model = model_of(artifact.without_copies(), weights, None, is_random=False)
+            return replace(model, notes=(*model.notes, MAY_CHANGE))
     elif given == "random":
         weights = random_weights(graph, device)
     else:

@@ -15,6 +15,7 @@ from adamk.passes.codegen.program import included_headers
 from adamk.passes.fuse import fuse
 from adamk.passes.plan.estimates import memory_of
 from adamk.passes.plan.packing import most_bytes, with_packable
+from adamk.runtime import FrozenWeights
 from adamk.runtime.model import open_model
 from adamk.runtime.plugins import delegate
 from adamk.runtime.plugins.copies import WOULD_GO_STALE, copies_for
@@ -150,6 +151,25 @@ def test_a_host_runs_the_kernels_that_it_has_room_for(built, monkeypatch, room):
     engine = adamk.load(on_a_card(built, monkeypatch, spare_bytes=room - 1), device="cpu")
     assert (lossless.NO_ROOM in engine.notes) != room == bool(engine.artifact.kernels[0].packed)
     assert distance(engine.teacher_force([5, 9], [7]), expected) < 2 * TOLERANCES["bf16"]  # Both round.
+
+
+def test_a_write_into_given_tensors_takes_effect(built, monkeypatch):
+    monkeypatch.setattr(lossless, "reads_copies", lambda _: True)
+    tensors = open_model(built, None, "cpu").weights
+    engine = adamk.load(built, tensors, "cpu")
+    assert lossless.MAY_CHANGE in engine.notes and not any(info.packed for info in engine.artifact.kernels)
+    before = engine.teacher_force([5, 9], [7])
+    tensors["model.layers.0.mlp.down_proj.weight"].data.neg_()
+    after = engine.teacher_force([5, 9], [7])
+    assert torch.equal(after, adamk.load(built, tensors, "cpu").teacher_force([5, 9], [7]))
+    assert not torch.equal(after, before)
+
+
+def test_given_tensors_are_packed_if_they_are_frozen_or_were_copied(built, monkeypatch):
+    monkeypatch.setattr(lossless, "reads_copies", lambda _: True)
+    tensors = open_model(built, None, "cpu").weights
+    for given in (FrozenWeights(tensors), {name: tensor.half() for name, tensor in tensors.items()}):
+        assert open_model(built, given, "cpu").copies.keys() == set(built.kernels[0].packed)
 
 
 def test_a_plugin_packs_only_what_leaves_its_engine_room(built, monkeypatch):

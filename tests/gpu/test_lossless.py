@@ -10,6 +10,7 @@ import adamk
 from adamk.graph.codecs.lossless_packing import pack, unpack
 from adamk.measure.local import spec_of
 from adamk.measure.reference import distance
+from adamk.runtime import FrozenWeights
 from adamk.runtime.device.host import describe, select_device
 from adamk.runtime.weights import lossless as copies
 from adamk.verify.logits import check_logits
@@ -74,6 +75,6 @@ def test_a_model_packs_by_default_and_still_runs_without_room(tmp_path, monkeypa
     assert size == pytest.approx(built.plan.memory.packed_bytes, rel=1e-3)
 
     monkeypatch.setattr(copies, "room_for_cache", lambda _: (0, 0))
-    plain = adamk.load(built, engine.weights, "cuda")
+    plain = adamk.load(built, FrozenWeights(engine.weights), "cuda")
     assert copies.NO_ROOM in plain.notes and not plain.artifact.kernels[0].packed
     assert distance(*(each.teacher_force([5, 9], [7, 42, 3]) for each in (engine, plain))) < 0.04

@@ -18,6 +18,7 @@ from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.serving.api import Event
 from adamk.runtime.weights.given import random_weights
+from adamk.runtime.weights.lossless import FrozenWeights
 from adamk.scheduling.rows import Row
 from adamk.verify.upstream import Dequantised
 
@@ -27,10 +28,10 @@ CONTEXT = PROMPT_TOKENS + OUTPUT_TOKENS
 _WARM_UP, _ROUNDS = {"cuda": 2, "cpu": 0}, {"cuda": 9, "cpu": 1}
 
 
-def weights_of(graph: Graph, device: torch.device) -> dict[str, Tensor]:
+def weights_of(graph: Graph, device: torch.device) -> FrozenWeights:
     weights = random_weights(graph, device)
     scale_embedding(graph, weights)
-    return weights
+    return FrozenWeights(weights)
 
 
 def prompts_of(graph: Graph, batch: int) -> list[list[int]]:

@@ -20,6 +20,14 @@ NO_ROOM = (
     "The GPU has too little free memory for the losslessly packed copy of the weights, so the kernels read the 16-bit "
     "ones. The weights' values are the same, and a step is slower than the plan predicts."
 )
+MAY_CHANGE = (
+    "The given tensors are used in place and can change, so the kernels read them, and no losslessly packed copy. A "
+    "step is slower than the plan predicts. If nothing will write to them, give adamk.runtime.FrozenWeights(tensors)."
+)
+
+
+class FrozenWeights(dict[str, Tensor]):
+    """Tensors by name that nothing will write to while an engine has them, so that it may read packed copies."""
 
 
 def packed_copies(kernels: Iterable[KernelInfo], weights: Mapping[str, Tensor], made: Copies | None = None) -> Copies:
@@ -42,6 +50,14 @@ def copies_within(artifact: Artifact, weights: Mapping[str, Tensor], later_bytes
     except torch.OutOfMemoryError:
         return None
     return copies if room_for_cache(device)[0] >= later_bytes else None  # Spills take what no plan can foresee.
+
+
+def could_go_stale(artifact: Artifact, weights: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> bool:
+    """Whether a matrix that the kernels would read a copy of lies in memory that is the caller's to write."""
+    if isinstance(given, FrozenWeights):
+        return False
+    theirs = {tensor.untyped_storage().data_ptr() for tensor in given.values()}
+    return any(weights[name].untyped_storage().data_ptr() in theirs for name in _matrices(artifact.kernels))
 
 
 def reads_copies(device: torch.device) -> bool:
