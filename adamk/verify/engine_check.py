@@ -1,27 +1,28 @@
 """Runs TensorRT-LLM or vLLM with the plugin and without, and gathers what the plugin found."""
 
-import json
-import os
-import subprocess
-import sys
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from math import ceil
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Literal, Self, get_args
 
 import torch
 
-from adamk import errors
 from adamk.artifact.artifact import Artifact
+from adamk.artifact.engines import ENGINE_BYTES
 from adamk.errors import CheckError, InputError
-from adamk.runtime.plugins import settings
-from adamk.verify.engine_run import Job
+from adamk.measure.clients import FEWEST
+from adamk.runtime.plugins.counters import Share
+from adamk.scheduling.prediction.traffic import Outcome, arrivals_of, request_of
+from adamk.verify.engine_process import EngineProcess
+from adamk.verify.engine_run import SENDERS, Job, first_prompt_tokens
 
-COMMAND = (sys.executable, "-m", "adamk.verify.engine_run")
+Run = Literal["compared", "plugin", "alone"]
 
-_LOG_LINES = 20
 _LEAST_CONTEXT = 4
+_REPORT_LAG_S = 1.3
 
 
 @dataclass(frozen=True)
@@ -38,26 +39,58 @@ class Agreement:
 
 
 @dataclass(frozen=True)
-class StepTimes:
-    """Of an output token, as the engine's caller sees it."""
+class Times:
+    """Of one run, as the engine's caller sees them. Only the plugin's run has shares."""
 
-    batch: int
-    engine_ms: float
-    plugin_ms: float
+    token_ms: Mapping[int, float]
+    """By batch size."""
+    first_token_ms: float
+    share: Share | None = None
+    """From the engine's start until those were timed."""
+    requests_per_s: float | None = None
+    """Of the stream, if the engine can be given one."""
+    outcomes: Sequence[Outcome] = ()
+    stream_share: Share | None = None
 
 
 class EngineCheck:
-    """Each run starts the engine anew. Raises CheckError where the plugin declines, or the paths disagree."""
+    """Each run has an engine of its own. Raises CheckError where the plugin declines, or the paths disagree.
 
-    def __init__(self, engine: str, artifact: Artifact, model: Path, device: torch.device) -> None:
+    An engine fills the card, so they start in turn. With the `planned_cache`, they start together if they fit.
+    """
+
+    def __init__(self, engine: str, artifact: Artifact, model: Path, device: torch.device, planned_cache: bool) -> None:
         if artifact.max_context < _LEAST_CONTEXT:
             raise InputError("The context leaves no decode steps to compare. Build with a larger batch.max_context.")
-        self._engine, self._artifact, self._model, self._device = engine, artifact, model, device
+        cache_tokens = artifact.cache_pages * artifact.page_tokens if planned_cache else None
+        self._job = Job(engine, str(artifact.path), str(model), graphs=True, cache_tokens=cache_tokens)
+        self._artifact, self._device, self._sizes = artifact, device, artifact.record.deployment.batch.sizes
+        self._processes: dict[Run, EngineProcess] = {}
+
+    def __enter__(self) -> Self:
+        if self._job.cache_tokens and self._all_fit():
+            for run in get_args(Run):
+                self.start(run)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._processes.values():
+            process.close()
+
+    def start(self, run: Run) -> EngineProcess:
+        """Unless it has been started. It does not wait."""
+        if run not in self._processes:
+            job = replace(self._job, graphs=run != "compared")
+            self._processes[run] = EngineProcess(job, run != "alone", self._device)
+        return self._processes[run]
 
     def compare(self) -> list[Agreement]:
-        _, report = self._run(timed=False, plugin=True)
+        with self._running("compared") as engine:
+            for batch in self._sizes:
+                engine.call("decode", batch)
+            report = engine.report()
         found = []
-        for batch in self._artifact.record.deployment.batch.sizes:
+        for batch in self._sizes:
             steps = [step for step in report["comparisons"] if step["batch"] == batch and not step["chains"]]
             if len(steps) < 2:  # The first is the one at start-up.
                 raise CheckError(f"{report['engine']} never gave the plugin a decode-only batch of {batch}.")
@@ -65,48 +98,54 @@ class EngineCheck:
             found.append(Agreement(batch, len(steps), *worst))
         return found
 
-    def time(self) -> tuple[list[StepTimes], Mapping[str, Any]]:
-        """With the plugin's report of its run."""
-        with_plugin, report = self._run(timed=True, plugin=True)
-        if missing := sorted(set(map(int, with_plugin)) - set(report["batch_sizes"])):
+    def time(self, seconds: float) -> tuple[Times, Times]:
+        """With the plugin, and without. Both get the same stream, of about so many seconds."""
+        for process in self._processes.values():  # One that is still starting would slow the timed one.
+            process.await_start()
+        with self._running("plugin") as engine:
+            with_plugin, report = self._times(engine, seconds), engine.report()
+        if missing := sorted(set(self._sizes) - set(report["batch_sizes"])):
             raise CheckError(f"With its CUDA graphs on, {report['engine']} kept the batches of {missing} to itself.")
-        alone, _ = self._run(timed=True, plugin=False)
-        return [StepTimes(int(batch), alone[batch], with_plugin[batch]) for batch in alone], report
+        with self._running("alone") as engine:
+            return with_plugin, self._times(engine, seconds, with_plugin.requests_per_s)
 
-    def _run(self, timed: bool, plugin: bool) -> tuple[dict[str, float], dict[str, Any]]:
-        with TemporaryDirectory(prefix="adamk-") as name:
-            job, result, report, log = (Path(name, file) for file in ("job", "result", "report", "log"))
-            job.write_text(json.dumps(asdict(Job(self._engine, str(self._artifact.path), str(self._model), timed))))
-            with log.open("w") as stream:
-                environment = self._environment(report if plugin else None, timed)
-                subprocess.run([*COMMAND, job, result], env=environment, stdout=stream, stderr=stream, check=False)
-            outcome, found = _read(result), _read(report)
-            tail = "\n".join(log.read_text(errors="replace").splitlines()[-_LOG_LINES:])
-        if reason := found.get("failure") or found.get("declined"):
-            raise CheckError(f"The megakernel cannot take over from {found['engine']}. {reason}")
-        if "error" in outcome:
-            raise getattr(errors, outcome["error"], CheckError)(outcome["message"])
-        if not outcome:
-            raise CheckError(f"The engine stopped {'with' if plugin else 'without'} the plugin. Its log ends:\n{tail}")
-        if plugin and not found:
-            raise CheckError(f"The engine did not load the plugin for this model. Its log ends:\n{tail}")
-        return outcome["token_ms"], found
+    def _times(self, engine: EngineProcess, seconds: float, per_s: float | None = None) -> Times:
+        token_ms = {batch: engine.call("token_ms", batch) for batch in self._sizes}
+        times = Times(token_ms, engine.call("first_token_ms"), share_of(engine))
+        if self._job.engine not in SENDERS:
+            return times
+        per_s = per_s or self._throughput(times) / 2
+        arrivals = arrivals_of(self._artifact.slo, self._artifact.max_context, max(ceil(per_s * seconds), FEWEST))
+        outcomes, before, after = engine.call("stream", arrivals, per_s), times.share, share_of(engine)
+        share = after.since(before) if before and after else None
+        return replace(times, requests_per_s=per_s, outcomes=outcomes, stream_share=share)
 
-    def _environment(self, report: Path | None, timed: bool) -> dict[str, str]:
-        """The plugin is in if it has a file to report to."""
-        names = (settings.ARTIFACT, settings.WEIGHTS, settings.STRICT, settings.REPORT, settings.COMPARE)
-        environment = {name: value for name, value in os.environ.items() if name not in names}
-        if self._device.type == "cpu":
-            environment["CUDA_VISIBLE_DEVICES"] = "-1"  # vLLM takes an empty list for a GPU that is yet to be assigned.
-        else:
-            visible = environment.get("CUDA_VISIBLE_DEVICES")
-            index = self._device.index
-            environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
-        if report:
-            values = (self._artifact.path, self._model, 1, report, int(not timed))
-            environment |= zip(names, map(str, values), strict=True)
-        return environment
+    def _throughput(self, times: Times) -> float:
+        """Of the SLO's requests a second, with a full batch. The plan's would leave out the engine's own host time."""
+        artifact, batch = self._artifact, self._sizes[-1]
+        prompt, output = request_of(artifact.slo, artifact.max_context)
+        prefill_ms = times.first_token_ms * max(prompt / first_prompt_tokens(artifact), 1)
+        return 1e3 / (prefill_ms + output * max(times.token_ms[batch], 0) / batch)
+
+    @contextmanager
+    def _running(self, run: Run) -> Iterator[EngineProcess]:
+        yield self.start(run)
+        self._processes.pop(run).close()
+
+    def _all_fit(self) -> bool:
+        """A CPU takes them in turn."""
+        if self._device.type != "cuda":
+            return False
+        memory = self._artifact.plan.memory
+        each = memory.weight_bytes + memory.cache_bytes + memory.state_bytes + memory.working_bytes + ENGINE_BYTES
+        needed = 3 * each + 2 * (memory.plugin_bytes + memory.packed_bytes) + ENGINE_BYTES
+        return needed <= torch.cuda.mem_get_info(self._device)[0]
 
 
-def _read(file: Path) -> dict[str, Any]:
-    return dict(json.loads(file.read_text())) if file.exists() else {}
+def share_of(engine: EngineProcess) -> Share | None:
+    """Of an idle engine's steps so far, once the plugin has written them down. None without the plugin."""
+    if not engine.plugin:
+        return None
+    time.sleep(_REPORT_LAG_S)
+    report = engine.report()
+    return Share(report["kernel_steps"], report["engine_steps"])

@@ -3,7 +3,10 @@
 import json
 import os
 import subprocess
+import threading
+import time
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,9 +15,9 @@ import torch
 from adamk.bench import plugins
 from adamk.bench.suite import Case
 from adamk.cli.main import main
-from adamk.errors import DoesNotFitError
+from adamk.errors import CheckError, DoesNotFitError
 from adamk.runtime.plugins.trtllm import adapter
-from adamk.verify import engine_check, engine_run
+from adamk.verify import engine_check, engine_process, engine_run
 from tests.trtllm import samples
 from tests.trtllm_stand_in import stand_in
 
@@ -28,11 +31,17 @@ def built(tmp_path_factory):
 def in_this_process(monkeypatch):
     """The engine's runs, without the seconds that new processes take."""
 
-    def run(command, env, **streams):
-        with mock.patch.dict(os.environ, env, clear=True), stand_in():
-            engine_run.main(*command[-2:])
+    def start(command, env, **options):
+        def run(descriptor):
+            with mock.patch.dict(os.environ, env, clear=True), stand_in():
+                engine_run.main(descriptor)
 
-    monkeypatch.setattr(engine_check, "subprocess", mock.Mock(subprocess, run=run))
+        thread = threading.Thread(target=run, args=[os.dup(int(command[-1]))])
+        thread.start()
+        return mock.Mock(wait=thread.join, poll=lambda: None if thread.is_alive() else 0)
+
+    monkeypatch.setattr(engine_process, "subprocess", mock.Mock(Popen=start, TimeoutExpired=subprocess.TimeoutExpired))
+    monkeypatch.setattr(engine_process, "end_with_workers", lambda _: None)
     monkeypatch.setattr("adamk.cli.host.engines.find_spec", lambda name: True)
 
 
@@ -43,8 +52,9 @@ def command(capsys, *words):
 
 
 def test_verify_compares_every_size_and_times_both_paths(built, in_this_process, capsys):
-    code, result, log = command(capsys, "verify", built.artifact.path, "--engine", "trtllm")
+    code, result, log = command(capsys, "verify", built.artifact.path, "--engine", "trtllm", "--planned-cache")
     assert code == 0, log
+    assert result["first_token"]["prompt_tokens"] == 31 and "stream" not in result
     assert [path["batch"] for path in result["paths"]] == [time["batch"] for time in result["times"]] == [1, 2]
     assert all(path["steps"] > 8 and path["longest"] >= 30 and 0 < path["logits"] < 0.04 for path in result["paths"])
     assert result["share"]["kernel_steps"] > result["share"]["engine_steps"] > 0
@@ -60,11 +70,24 @@ def test_verify_fails_on_a_mismatch(built, in_this_process, monkeypatch, capsys)
     assert code == 4 and "does not match the engine's own" in log and "times" not in result
 
 
-def test_verify_shows_the_log_of_an_engine_that_stops(built, monkeypatch, capsys):
+def test_verify_shows_the_cause_of_an_engine_that_stops(built, monkeypatch, capsys):
     monkeypatch.setattr("adamk.cli.host.engines.find_spec", lambda name: True)
-    monkeypatch.setattr(engine_check, "COMMAND", ("sh", "-c", "echo out of memory >&2"))
+    monkeypatch.setattr(engine_process, "COMMAND", ("sh", "-c", "echo MemoryError: no room >&2; seq 40"))
     code, _, log = command(capsys, "verify", built.artifact.path, "--engine", "vllm")
-    assert code == 4 and "Its log ends: out of memory" in log
+    assert code == 4 and "From its log: MemoryError: no room 29 30" in log
+
+
+def test_a_failure_ends_the_engines_that_are_still_starting_and_their_workers(built, monkeypatch, tmp_path):
+    worker = f"sleep 600 & echo $! >> {tmp_path / 'workers'}"
+    script = f'{worker}; [ "$ADAMK_COMPARE" = 1 ] || wait; sleep 0.5'
+    monkeypatch.setattr(engine_process, "COMMAND", ("sh", "-c", script))
+    monkeypatch.setattr(engine_check.EngineCheck, "_all_fit", lambda _: True)
+    check = engine_check.EngineCheck("vllm", built.artifact, built.checkpoint, torch.device("cpu"), planned_cache=True)
+    with pytest.raises(CheckError, match="stopped with the plugin"), check:
+        check.compare()
+    workers = [Path("/proc", number, "cmdline") for number in (tmp_path / "workers").read_text().split()]
+    time.sleep(0.2)
+    assert len(workers) == 3 and not any(it.exists() and it.read_text() for it in workers)
 
 
 @pytest.mark.parametrize(("words", "code", "cause"), [((), 5, "not installed"), (("--weights", "random"), 2, "DIR")])

@@ -402,8 +402,8 @@ def test_the_launcher_loads_the_plugin_only_when_asked(trtllm, built, monkeypatc
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     for name, text in {"ARTIFACT": str(model.artifact.path) * plugin, "REPORT": str(report), "COMPARE": "1"}.items():
         monkeypatch.setenv(f"ADAMK_{name}", text)
-    with launch(model.artifact, str(model.checkpoint), graphs=False) as generate:
-        assert [len(tokens) for tokens in generate(PROMPTS[:1], 4)] == [4]
+    with launch(model.artifact, str(model.checkpoint), graphs=False) as launched:
+        assert [len(tokens) for tokens in launched.generate(PROMPTS[:1], 4)] == [4]
     assert report.exists() == plugin
     if plugin:
         written = json.loads(report.read_text())

@@ -23,7 +23,7 @@ from adamk.cli.host.engines import serve_command
 from adamk.cli.main import main
 from adamk.graph.quantised import with_formats
 from adamk.spec import SpeculationSpec
-from adamk.verify import engine_check
+from adamk.verify import engine_process
 from tests.bench import samples as bench_samples
 from tests.capture.harness import capture_config
 from tests.models import save_tiny, tiny_model
@@ -215,9 +215,12 @@ def test_vllm_takes_the_printed_command_and_the_model_state(results):
 
 
 def test_verify_compares_and_times_both_paths(environment, models, monkeypatch, capsys):
-    monkeypatch.setattr(engine_check, "COMMAND", (PYTHON, "-m", "tests.vllm_engine.shim", engine_check.COMMAND[-1]))
+    command = PYTHON, "-m", "tests.vllm_engine.shim", engine_process.COMMAND[-1]
+    monkeypatch.setattr(engine_process, "COMMAND", command)
     monkeypatch.setattr(engines, "find_spec", lambda name: True)
-    code = main(["verify", models["llama3"]["artifact"], "--engine", "vllm", "--device", "cpu", "--json"])
+    code = main(
+        ["verify", models["llama3"]["artifact"], "--engine", "vllm", "--device", "cpu", "--json", "--seconds=1"]
+    )
     output = capsys.readouterr()
     assert code == 0, output.err
     result = json.loads(output.out)
@@ -226,6 +229,10 @@ def test_verify_compares_and_times_both_paths(environment, models, monkeypatch, 
         path["steps"] > 8 and path["longest"] >= CONTEXT - 2 and path["logits"] < 0.04 for path in result["paths"]
     )
     assert result["share"]["kernel_steps"] > result["share"]["engine_steps"] > 0
+    stream, first = result["stream"], result["first_token"]
+    assert min(first["engine_ms"], first["plugin_ms"], stream["plugin"]["tpot_ms"], stream["engine"]["tpot_ms"]) > 0
+    (load,) = {(stream[side]["requests"], stream[side]["requests_per_s"]) for side in ("plugin", "engine")}
+    assert stream["share"]["kernel_steps"] > 0 and 0 < sum(stream["share"].values()) <= load[0] * CONTEXT
 
 
 def test_bench_times_stock_vllm_beside_each_row(environment, tmp_path, monkeypatch, capsys):
@@ -244,6 +251,19 @@ def test_bench_times_stock_vllm_beside_each_row(environment, tmp_path, monkeypat
     assert [(row["batch"], row["rows"], row["context"]) for row in rows] == [(1, 1, 16), (1, 4, 16)]
     assert all(0.1 < row["peers"]["vllm"] < 1000 for row in rows)
     assert "vLLM 0.35" in output.err
+
+
+def test_stock_vllm_gets_a_capacity_under_the_same_slo(environment, tmp_path, monkeypatch, capsys):
+    config, slo = config_of("qwen3"), {"request_ms": 1e6, "prompt_tokens": 5, "output_tokens": 2}
+    artifact = bench_samples.write_artifact(tmp_path, capture_config(config).graph, config, max_context=16, **slo)
+    monkeypatch.setattr(vllm_process, "COMMAND", (PYTHON, "-m", "tests.vllm_engine.shim", vllm_process.COMMAND[-1]))
+    monkeypatch.setattr(engines, "find_spec", lambda name: True)
+    options = "--requests", "20", "--weights", "random", "--device", "cpu", "--json"
+    code = main(["bench", str(artifact), "--capacity", "--peer", "vllm", *options])
+    output = capsys.readouterr()
+    assert code == 0, output.err
+    (line,) = json.loads(output.out)["capacity"]
+    assert line["requests_per_s"] > 0 and line["peers"]["vllm"] > 0
 
 
 @pytest.mark.parametrize(("timed", "sizes"), [("request", [1, 3]), ("search", [12, 130])])

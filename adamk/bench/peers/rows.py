@@ -90,7 +90,8 @@ def _measure(
         by_size = dict(zip(sizes, result.outcomes, strict=True))
         outcomes |= {index: by_size[job.sizes[0]] for index, job in jobs.items()}
         by_shape = {held[index][1].shape: outcomes[index] for index in jobs}
-        times = (f"{shape} " + ("failed" if isinstance(it, str) else f"{it:.3f} ms") for shape, it in by_shape.items())
+        form = "{:g} requests a second" if longest.timed == "capacity" else "{:.3f} ms"
+        times = (f"{shape} " + ("failed" if isinstance(it, str) else form.format(it)) for shape, it in by_shape.items())
         progress.end(f"{f'vLLM {result.version}'.strip()}, {held[min(jobs)][0].model_name}: {', '.join(times)}")
 
 

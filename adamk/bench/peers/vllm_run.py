@@ -19,6 +19,9 @@ from adamk.bench.peers.steps import (
     timed_steps,
 )
 from adamk.errors import CheckError
+from adamk.measure.clients import Clients
+from adamk.measure.senders import vllm_sender
+from adamk.spec import Arrival, SloSpec
 from adamk.store.writing import write_file
 
 _SAMPLES = 5
@@ -35,9 +38,11 @@ class Job:
     sizes: list[int]
     """Each gets a time. They are batches, the lengths of the prompts of first tokens, or the widths of searches."""
     fp8_cache: bool = False
-    timed: Literal["step", "first token", "request", "search"] = "step"
+    timed: Literal["step", "first token", "request", "search", "capacity"] = "step"
     lengths: list[tuple[int, int, int]] = field(default_factory=list)
     """For requests and searches: a size, the tokens of its prompt, and those of its output."""
+    traffic: dict[str, Any] = field(default_factory=dict)
+    """For a capacity: the `slo`'s times and percentile, and the `arrivals`."""
 
     def lengths_of(self, size: int) -> tuple[int, int]:
         return next((prompt, output) for own, prompt, output in self.lengths if own == size)
@@ -49,7 +54,7 @@ class Result:
 
     version: str
     outcomes: list[float | str] = field(default_factory=list)
-    """In the order of the job's sizes: milliseconds, or why there are none."""
+    """In the order of the job's sizes: milliseconds, or for a capacity requests a second, or why there are none."""
 
 
 def engine_options(job: Job) -> dict[str, Any]:
@@ -86,10 +91,9 @@ def run(job: Job, folder: Path, result_file: Path) -> None:
     engine, result = vllm.LLM(str(folder), **options), Result(vllm.__version__)
     try:
         _write(result, result_file)
-        measure = {"step": _median_ms, "first token": _first_token_ms, "request": _request_ms, "search": _search_ms}
         for size in job.sizes:
             try:
-                result.outcomes.append(measure[job.timed](engine, job, size))
+                result.outcomes.append(MEASURES[job.timed](engine, job, size))
             except CheckError as error:
                 result.outcomes.append(str(error))
             _write(result, result_file)
@@ -144,6 +148,29 @@ def _search_ms(llm: Any, job: Job, width: int) -> float:
 
     search()
     return repeated_ms(search)
+
+
+def _requests_per_s(llm: Any, job: Job, batch: int) -> float:
+    """vLLM's own batch limit is far above adamk's. So it gets more clients for as long as it could use them."""
+    slo, arrivals = SloSpec(**job.traffic["slo"]), [Arrival(*each) for each in job.traffic["arrivals"]]
+    best, limit = 0.0, llm.llm_engine.vllm_config.scheduler_config.max_num_seqs
+    with vllm_sender(llm) as send:
+        clients = Clients(send, len(_vocabulary(llm)), batch)
+        while True:
+            per_s, outcomes = clients.capacity(arrivals, slo)
+            at_once = per_s * sum(it.last - it.arrival for it in outcomes) / len(arrivals) / 1e3
+            if per_s <= best or at_once < clients.batch or clients.batch >= limit:
+                return max(per_s, best)
+            best, clients.batch = per_s, 2 * clients.batch
+
+
+MEASURES = {
+    "step": _median_ms,
+    "first token": _first_token_ms,
+    "request": _request_ms,
+    "search": _search_ms,
+    "capacity": _requests_per_s,
+}
 
 
 def _vocabulary(llm: Any) -> range:

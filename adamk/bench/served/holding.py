@@ -1,24 +1,23 @@
 """Whether a real server holds an artifact's SLO under its traffic, and up to which rate."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from math import ceil, inf
 
 from adamk.artifact.artifact import Artifact
-from adamk.bench.served.client import serving
-from adamk.bench.served.traffic import Clients
+from adamk.bench.served.client import connect, serving
+from adamk.bench.served.rounds import Shape, body_of, timing_of
+from adamk.measure.clients import FALLS, FEWEST, PRECISION, Clients
 from adamk.passes.plan.serving import Server
 from adamk.runtime.weights.sources import TokenizerSource, find_weights
 from adamk.scheduling.prediction.capacity import Served, capacity_of
 from adamk.scheduling.prediction.step_costs import KernelTime
-from adamk.scheduling.prediction.traffic import arrivals_of, at_percentile, counted, filling, request_of
+from adamk.scheduling.prediction.traffic import Outcome, arrivals_of, at_percentile, counted, filling, request_of
 from adamk.spec import Target
 
-_FEWEST = 20
-_PRECISION = 0.04
-_FALLS = (0.8, 0.7, 0.6, 0.5)
-"""A lower rate takes longer to measure, so the search gives up sooner than a plan's does."""
+_TOO_BUSY = 429
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,11 @@ class Traffic:
     tpot_ms: float
     ttft_ms: float
     request_ms: float
+
+    @classmethod
+    def of(cls, outcomes: Sequence[Outcome], per_s: float | None, percentile: float) -> "Traffic":
+        refused = sum(outcome.last == inf for outcome in outcomes)
+        return cls(per_s, len(outcomes), refused, **at_percentile(outcomes, percentile))
 
 
 @dataclass(frozen=True)
@@ -50,35 +54,40 @@ def served(artifact: Artifact, weights: str | None, device: str) -> Iterator[Ser
         weights = "random"  # A server needs a tokenizer, and those bring their own.
     options = ["--device", device, "--no-request-log", *([] if weights is None else [f"--weights={weights}"])]
     with serving([str(artifact.path.resolve()), *options]) as server:
-        clients = Clients(server.url, artifact.graph.vocabulary, artifact.largest_batch)
+        clients = Clients(partial(_post, server.url), artifact.graph.vocabulary, artifact.largest_batch)
         clients.with_clients(arrivals_of(artifact.slo, artifact.max_context, 2), 2)  # to warm HTTP up
         yield clients
+
+
+async def _post(url: str, prompt: list[int], tokens: int) -> tuple[float, float] | None:
+    shape = Shape(len(prompt), tokens)
+    async with connect(url) as connection:
+        reply = await connection.post("/v1/completions", body_of(prompt, shape))
+    if reply.status == _TOO_BUSY:
+        return None
+    tokens_s = timing_of(reply, shape).tokens_s
+    return tokens_s[0], tokens_s[-1]
 
 
 def measure_traffic(server: Served, artifact: Artifact, seconds: float) -> Traffic:
     """A replica's share of the SLO's rate for about so long, or without one a full batch."""
     slo, batch, capacity = artifact.slo, artifact.largest_batch, artifact.plan.capacity
     if not slo.requests_per_s:
-        per_s, arrivals = None, filling(batch, *request_of(slo, artifact.max_context))
-        outcomes = counted(server.with_clients(arrivals, batch), batch)
-    else:
-        # At a share far below its capacity, a replica would see too few requests to judge.
-        per_s = (
-            max(slo.requests_per_s / capacity.replicas, _least_rate(artifact)) if capacity else _least_rate(artifact)
-        )
-        arrivals = arrivals_of(slo, artifact.max_context, max(ceil(per_s * seconds), _FEWEST))
-        outcomes = server.at_rate(arrivals, per_s) or []
-    refused = sum(outcome.last == inf for outcome in outcomes)
-    return Traffic(per_s, len(outcomes), refused, **at_percentile(outcomes, slo.percentile))
+        outcomes = server.with_clients(filling(batch, *request_of(slo, artifact.max_context)), batch)
+        return Traffic.of(counted(outcomes, batch), None, slo.percentile)
+    # At a share far below its capacity, a replica would see too few requests to judge.
+    per_s = max(slo.requests_per_s / capacity.replicas if capacity else 0, _least_rate(artifact))
+    arrivals = arrivals_of(slo, artifact.max_context, max(ceil(per_s * seconds), FEWEST))
+    return Traffic.of(server.at_rate(arrivals, per_s) or [], per_s, slo.percentile)
 
 
 def highest_rate(server: Served, artifact: Artifact, seconds: float) -> HighestRate:
     """Each rate is tried for about so long."""
     slo, plan, deployment = artifact.slo, artifact.plan, artifact.record.deployment
     assert plan.capacity
-    count = max(ceil(plan.capacity.requests_per_s * seconds), _FEWEST)
+    count = max(ceil(plan.capacity.requests_per_s * seconds), FEWEST)
     arrivals, batch = arrivals_of(slo, artifact.max_context, count), deployment.batch
-    found = capacity_of(server, arrivals, slo, _PRECISION, _FALLS)
+    found = capacity_of(server, arrivals, slo, PRECISION, FALLS)
     target = Target(artifact.gpu, artifact.graph.dtype, batch.sizes, artifact.max_context, batch.page_tokens)
     target = replace(target, tuning=deployment.search.record, cache_tokens=batch.cache_tokens)
     target = replace(target, packing=deployment.model.packing)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import torch
 
     from adamk.runtime import Engine
+    from adamk.verify.engine_check import EngineCheck
     from adamk.verify.logits import Goal, LogitsCheck
 
 _LEVERS = {
@@ -40,11 +41,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--min-agreement", type=_share, metavar="SHARE", help="fail if fewer likeliest tokens stay, as in 95%%")
     add("--engine", choices=tuple(ENGINES), help="compare logits, written KV and time with this engine's own steps")
     add(
+        "--planned-cache",
+        action="store_true",
+        help="with --engine: give it only the plan's KV cache, so that its runs can start together",
+    )
+    add(
         "--seconds",
         type=whole_number(1, 3600),
         default=20,
         metavar="S",
-        help="with slo.requests_per_s, about how long to send requests at each rate (default: 20)",
+        help="with slo.requests_per_s or --engine, about how long to send requests at each rate (default: 20)",
     )
 
 
@@ -68,6 +74,8 @@ def execute(args: Namespace) -> None:
     _check_quality_options(args, artifact)
     if args.engine:
         return _verify_engine(args, artifact)
+    if args.planned_cache:
+        raise InputError("--planned-cache is for another engine. Add --engine trtllm or vllm, or leave it out.")
 
     import torch
 
@@ -317,10 +325,8 @@ def _verify_engine(args: Namespace, artifact: Artifact) -> None:
     ENGINES[args.engine].require_installed()
 
     from adamk.runtime.device.host import check_card, describe, select_device
-    from adamk.runtime.plugins.counters import Share
     from adamk.runtime.weights.sources import find_weights
     from adamk.verify.engine_check import EngineCheck
-    from adamk.verify.engine_run import timed_shape
 
     device = select_device(args.device)
     if device.type == "cuda":
@@ -329,24 +335,47 @@ def _verify_engine(args: Namespace, artifact: Artifact) -> None:
     else:
         print_note("The megakernel is not in use: on the CPU, the plugin runs the artifact's graph with PyTorch.")
         _report(args, "host", "not checked on the CPU", {"gpu": "cpu", "megakernel": False})
-    check = EngineCheck(args.engine, artifact, find_weights(artifact, args.weights).folder.path, device)
+    model = find_weights(artifact, args.weights).folder.path
     print_note("The engine starts three times: to compare steps, and to time them with the plugin and without.")
+    with EngineCheck(args.engine, artifact, model, device, args.planned_cache) as check:
+        agreements = check.compare()
+        for each in agreements:
+            text = (
+                f"batch {each.batch}: logits {each.logits:.3g}, keys {each.keys:.3g} and values {each.values:.3g} "
+                f"from the engine's, of the {each.allowed:.2g} allowed, over {each.steps} steps with up to "
+                f"{each.longest} tokens"
+            )
+            _report(args, "paths", text, {"engine": args.engine, "paths": [asdict(it) for it in agreements]})
+        _time_engine(args, artifact, check)
 
-    agreements = check.compare()
-    for each in agreements:
-        text = (
-            f"batch {each.batch}: logits {each.logits:.3g}, keys {each.keys:.3g} and values {each.values:.3g} from the "
-            f"engine's, of the {each.allowed:.2g} allowed, over {each.steps} steps with up to {each.longest} tokens"
-        )
-        _report(args, "paths", text, {"engine": args.engine, "paths": [asdict(agreement) for agreement in agreements]})
 
-    times, found = check.time()
+def _time_engine(args: Namespace, artifact: Artifact, check: EngineCheck) -> None:
+    from adamk.bench.results import as_json
+    from adamk.bench.served.holding import Traffic
+    from adamk.verify.engine_run import first_prompt_tokens, timed_shape
+
+    def beside(plugin_ms: float, engine_ms: float) -> str:
+        return f"{plugin_ms:.3f} ms with the plugin and {engine_ms:.3f} ms without"
+
+    plugin, alone = check.time(args.seconds)
     prompt, tokens = timed_shape(artifact)
-    for time in times:
+    times = [
+        {"batch": size, "engine_ms": ms, "plugin_ms": plugin.token_ms[size]} for size, ms in alone.token_ms.items()
+    ]
+    for size, ms in alone.token_ms.items():
+        text = f"batch {size}: measured {beside(plugin.token_ms[size], ms)}, over {tokens} tokens after {prompt}"
+        _report(args, "a token", text, {"times": times})
+    prompt = first_prompt_tokens(artifact)
+    first = {"prompt_tokens": prompt, "engine_ms": alone.first_token_ms, "plugin_ms": plugin.first_token_ms}
+    text = f"measured {beside(plugin.first_token_ms, alone.first_token_ms)}, to the first token after {prompt}"
+    _report(args, "prefill", text, {"first_token": first})
+    assert plugin.share
+    _report(args, "share", f"adamk ran {plugin.share}, warm-up and prompts included", {"share": asdict(plugin.share)})
+    if plugin.stream_share and (per_s := plugin.requests_per_s):
+        ours, theirs = (Traffic.of(run.outcomes, per_s, percentile=50) for run in (plugin, alone))
         text = (
-            f"batch {time.batch}: measured {time.plugin_ms:.3f} ms with the plugin and {time.engine_ms:.3f} ms "
-            f"without, over {tokens} tokens after {prompt}"
+            f"of {ours.requests} requests at {per_s:.3g} a second, adamk ran {plugin.stream_share}; at the median, a "
+            f"token took {beside(ours.tpot_ms, theirs.tpot_ms)}, and the first {beside(ours.ttft_ms, theirs.ttft_ms)}"
         )
-        _report(args, "a token", text, {"times": [asdict(each) for each in times]})
-    share = Share(found["kernel_steps"], found["engine_steps"])
-    _report(args, "share", f"adamk ran {share}, warm-up and prompts included", {"share": asdict(share)})
+        stream = {"share": asdict(plugin.stream_share), "plugin": as_json(ours), "engine": as_json(theirs)}
+        _report(args, "stream", text, {"stream": stream})

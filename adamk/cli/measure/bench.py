@@ -34,6 +34,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--beam", action="store_true", help="time beam searches of a catalogue; --context is then the prompt's length")
     add("--items", type=whole_number(1), metavar="N", help="with --beam: the catalogue's items (default: a million)")
     add("--first-token", action="store_true", help="time lone prompts of 512 to 30,000 tokens, or of --context")
+    add("--capacity", action="store_true", help="find the highest rate of requests that holds the SLO, without HTTP")
+    add("--requests", type=whole_number(20), metavar="N", help="with --capacity: at each rate (default: 400 or more)")
     add("--plugins", action="store_true", help="time a step over TensorRT-LLM's and vLLM's KV layouts, without them")
     add("--serve", action="store_true", help="start `adamk serve`, and measure it over HTTP")
     add("--streams", type=whole_number(1), metavar="N", help="with --serve: requests at once (default: a full batch)")
@@ -49,6 +51,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def execute(args: Namespace) -> None:
     # A mode's own option chooses it too, so that the mode can say which flag is missing.
     asked = {
+        "capacity": args.capacity or args.requests,
         "first_token": args.first_token,
         "beam": args.beam or args.items,
         "plugins": args.plugins,

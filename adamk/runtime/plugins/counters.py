@@ -19,6 +19,9 @@ class Share:
     kernel_steps: int
     engine_steps: int
 
+    def since(self, earlier: "Share") -> "Share":
+        return Share(self.kernel_steps - earlier.kernel_steps, self.engine_steps - earlier.engine_steps)
+
     def __str__(self) -> str:
         steps = self.kernel_steps + self.engine_steps
         return f"{self.kernel_steps:,} of {steps:,} steps ({self.kernel_steps / max(steps, 1):.1%})"

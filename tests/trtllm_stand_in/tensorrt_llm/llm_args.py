@@ -18,6 +18,7 @@ class KvCacheConfig(Strict):
     tokens_per_block: int = 32
     dtype: str = "auto"
     enable_block_reuse: bool = True
+    max_tokens: int | None = None
     max_attention_window: list[int] | None = None
     use_kv_cache_manager_v2: bool = True  # llmapi/llm_utils.py, _resolve_kv_cache_manager_v2_auto
 

@@ -1,21 +1,24 @@
 """Starts the engine's offline API, for `adamk verify --engine trtllm`."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from adamk.artifact.artifact import Artifact
 from adamk.artifact.engines import read_options
+from adamk.runtime.plugins.launched import Launched
 from adamk.runtime.plugins.settings import ARTIFACT
 from adamk.runtime.plugins.trtllm import import_engine, install
 
 
 @contextmanager
-def launch(artifact: Artifact, model: str, graphs: bool) -> Iterator[Callable[[list[list[int]], int], list[list[int]]]]:
-    """Yields greedy generation from token ids. The plugin is in only if the environment names an artifact."""
+def launch(artifact: Artifact, model: str, graphs: bool, cache_tokens: int | None = None) -> Iterator[Launched]:
+    """The plugin is in only if the environment names an artifact."""
     engine = import_engine()
     options = install(artifact) if os.environ.get(ARTIFACT) else read_options(artifact)
     options.setdefault("kv_cache_config", {})["enable_block_reuse"] = False
+    if cache_tokens:
+        options["kv_cache_config"]["max_tokens"] = cache_tokens + artifact.max_context
     if not graphs:
         options["cuda_graph_config"] = None
     llm = engine.LLM(model, skip_tokenizer_init=True, **options)
@@ -26,6 +29,6 @@ def launch(artifact: Artifact, model: str, graphs: bool) -> Iterator[Callable[[l
         return [list(result.outputs[0].token_ids) for result in llm.generate(prompts, sampling, use_tqdm=False)]
 
     try:
-        yield generate
+        yield Launched(llm, generate)
     finally:
         llm.shutdown()

@@ -1,27 +1,33 @@
-"""Sends an SLO's traffic to a real server, as a plan sends it to a simulated one."""
+"""Sends an SLO's traffic to a real engine or server, as a plan sends it to a simulated one."""
 
 import asyncio
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from math import inf
 from random import Random
 from time import perf_counter
 
-from adamk.bench.served.client import connect
-from adamk.bench.served.rounds import Shape, body_of, timing_of
+from adamk.scheduling.prediction.capacity import capacity_of
 from adamk.scheduling.prediction.traffic import Outcome, most_missed
-from adamk.spec import Arrival
+from adamk.spec import Arrival, SloSpec
 
-_TOO_BUSY = 429
+Send = Callable[[list[int], int], Awaitable[tuple[float, float] | None]]
+"""Asks for so many tokens after a prompt. Gives `perf_counter` at the first and at the last, or None for a refusal."""
+
+FEWEST = 20
+"""The requests of a run that is given a length in seconds."""
+PRECISION = 0.04
+FALLS = (0.8, 0.7, 0.6, 0.5)
+"""A lower rate takes longer to measure, so the search for a capacity gives up sooner than a plan's does."""
 _RETRY_S = 0.02
 
 
 class Clients:
     """A `capacity.Served`. Every prompt is new token ids, so that none gains from another's prefix."""
 
-    def __init__(self, url: str, vocabulary: int, batch: int) -> None:
+    def __init__(self, send: Send, vocabulary: int, batch: int) -> None:
         self.batch = batch
-        self._url = url
+        self._request = send
         self._tokens = Random(0).choices(range(vocabulary), k=4096)
         self._random = Random(0)
 
@@ -69,13 +75,18 @@ class Clients:
         asyncio.run(run())
         return outcomes
 
+    def warm_up(self, arrivals: Sequence[Arrival]) -> None:
+        """With a full batch, and then a lone request."""
+        self.with_clients(arrivals[: self.batch], self.batch)
+        self.with_clients(arrivals[:1], 1)
+
+    def capacity(self, arrivals: Sequence[Arrival], slo: SloSpec) -> tuple[float, list[Outcome]]:
+        """As `capacity_of`, after a warm-up. The rate is 0 if none that was tried holds the SLO."""
+        self.warm_up(arrivals)
+        return capacity_of(self, arrivals, slo, PRECISION, FALLS) or (0.0, [])
+
     async def _send(self, arrival: Arrival, outcome: Outcome) -> bool:
-        shape = Shape(arrival.prompt_tokens, arrival.output_tokens)
         prompt = self._random.choices(self._tokens, k=arrival.prompt_tokens)
-        async with connect(self._url) as connection:
-            reply = await connection.post("/v1/completions", body_of(prompt, shape))
-        if reply.status == _TOO_BUSY:
-            return False
-        tokens_s = timing_of(reply, shape).tokens_s
-        outcome.first, outcome.last = tokens_s[0] * 1e3, tokens_s[-1] * 1e3
-        return True
+        if times_s := await self._request(prompt, arrival.output_tokens):
+            outcome.first, outcome.last = (time_s * 1e3 for time_s in times_s)
+        return times_s is not None
