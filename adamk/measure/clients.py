@@ -1,16 +1,19 @@
 """Sends an SLO's traffic to a real engine or server, as a plan sends it to a simulated one."""
 
 import asyncio
+import gc
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from math import inf
 from random import Random
 from time import perf_counter
+from typing import Any, TypeVar
 
 from adamk.scheduling.prediction.capacity import capacity_of
 from adamk.scheduling.prediction.traffic import Outcome, most_missed
 from adamk.spec import Arrival, SloSpec
 
+T = TypeVar("T")
 Send = Callable[[list[int], int], Awaitable[tuple[float, float] | None]]
 """Asks for so many tokens after a prompt. Gives `perf_counter` at the first and at the last, or None for a refusal."""
 
@@ -56,7 +59,7 @@ class Clients:
             await asyncio.gather(*tasks)
             return None if most_missed(outcomes, goals or {}) > misses else outcomes
 
-        return asyncio.run(run())
+        return _undisturbed(run())
 
     def with_clients(self, arrivals: Sequence[Arrival], clients: int) -> list[Outcome]:
         """Each takes the next request as soon as its last has ended. If it is refused, it tries again."""
@@ -72,7 +75,7 @@ class Clients:
         async def run() -> None:
             await asyncio.gather(*(client() for _ in range(clients)))
 
-        asyncio.run(run())
+        _undisturbed(run())
         return outcomes
 
     def warm_up(self, arrivals: Sequence[Arrival]) -> None:
@@ -90,3 +93,14 @@ class Clients:
         if times_s := await self._request(prompt, arrival.output_tokens):
             outcome.first, outcome.last = (time_s * 1e3 for time_s in times_s)
         return times_s is not None
+
+
+def _undisturbed(run: Coroutine[Any, Any, T]) -> T:
+    """A full collection over the objects of torch takes 100 ms, which would pass for the server's delay."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return asyncio.run(run)
+    finally:
+        if collecting:
+            gc.enable()

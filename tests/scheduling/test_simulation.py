@@ -2,9 +2,10 @@
 
 from collections import deque
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 from math import hypot, inf
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +16,15 @@ from adamk.scheduling.prediction.capacity import capacity_of
 from adamk.scheduling.prediction.prefill_work import PrefillWork
 from adamk.scheduling.prediction.simulation import Replica, Run
 from adamk.scheduling.prediction.step_costs import KernelTime, PrefillCost, StepCost
-from adamk.scheduling.prediction.traffic import arrivals_of, at_percentile, context_needed, counted, filling, request_of
+from adamk.scheduling.prediction.traffic import (
+    Outcome,
+    arrivals_of,
+    at_percentile,
+    context_needed,
+    counted,
+    filling,
+    request_of,
+)
 from adamk.spec import Arrival, PrefillRates, RecordedTraffic, SloSpec
 from tests.graphs import decoder
 
@@ -195,6 +204,21 @@ def test_at_ten_times_capacity_admitted_requests_meet_the_slo_and_goodput_holds(
         goodputs.append(sum(not outcome.missed(slo.goals) for outcome in admitted) / max(it.last for it in admitted))
     assert len(admitted) < len(outcomes) / 3
     assert goodputs[-1] >= 0.9 * max(goodputs)
+
+
+def test_a_guess_changes_no_capacity_and_a_good_one_saves_runs():
+    rates, slo = [], SloSpec(ttft_ms=1)
+    arrivals = at(range(20), 1, 1)
+    device = SimpleNamespace(
+        batch=1,
+        with_clients=lambda requests, _: [Outcome(0, 1, 10 * index) for index in range(len(requests))],
+        at_rate=lambda _, per_s, *__: rates.append(per_s) or (arrivals if per_s <= highest else None),
+    )
+    for highest, guess in product((30, 61.7, 94, 500), (None, 3, 28, 60, 64, 1000)):
+        rates.clear()
+        found, _ = capacity_of(device, arrivals, slo, 0.04, guess=guess)
+        assert min(highest, 95) / 1.04 <= found <= min(highest, 95), (highest, guess)
+        assert len(rates) <= (3 if guess and 0.95 < guess / highest < 1.05 else 14), (highest, guess, rates)
 
 
 def test_the_capacity_of_one_seat_is_that_of_a_queue_with_one_server():

@@ -87,13 +87,14 @@ def highest_rate(server: Served, artifact: Artifact, seconds: float) -> HighestR
     assert plan.capacity
     count = max(ceil(plan.capacity.requests_per_s * seconds), FEWEST)
     arrivals, batch = arrivals_of(slo, artifact.max_context, count), deployment.batch
-    found = capacity_of(server, arrivals, slo, PRECISION, FALLS)
     target = Target(artifact.gpu, artifact.graph.dtype, batch.sizes, artifact.max_context, batch.page_tokens)
     target = replace(target, tuning=deployment.search.record, cache_tokens=batch.cache_tokens)
     target = replace(target, packing=deployment.model.packing)
     kernels = [KernelTime(it.batch, it.context, it.predicted_ms) for it in plan.variants if it.batch in batch.sizes]
     predicted = Server(artifact.graph, target, slo, kernels, plan.calibrated, spares=False).capacity(count)
-    return HighestRate(found[0] if found else None, predicted.requests_per_s if predicted else None, len(arrivals))
+    guess = predicted.requests_per_s if predicted else None
+    found = capacity_of(server, arrivals, slo, PRECISION, FALLS, guess)
+    return HighestRate(found[0] if found else None, guess, len(arrivals))
 
 
 def _least_rate(artifact: Artifact) -> float:

@@ -10,6 +10,7 @@ from adamk.scheduling.prediction.traffic import at_percentile
 from adamk.spec import Arrival, SloSpec
 
 MULTIPLES = (2, 10)
+"""Of a replica's capacity. Its goodput has reached its peak at the first."""
 
 
 @dataclass(frozen=True)

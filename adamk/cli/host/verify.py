@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import torch
 
     from adamk.runtime import Engine
+    from adamk.scheduling.prediction.capacity import Served
     from adamk.verify.engine_check import EngineCheck
     from adamk.verify.logits import Goal, LogitsCheck
 
@@ -274,9 +275,28 @@ def _time_traffic(args: Namespace, artifact: Artifact, alone: list[Goal]) -> lis
                 f"{rate.predicted or 0:g} are predicted; the plan counts on {capacity.requests_per_s:g}"
             )
             _report(args, "capacity", text, {"capacity": as_json(rate)})
+            if rate.measured and slo.ttft_ms:  # Without that time, no request is refused for being late.
+                _time_overload(args, artifact, server, rate.measured)
     least = {} if slo.requests_per_s else {goal.key: goal.measured_ms for goal in alone}
     times = {key: 0 if searches and key == "request_ms" else getattr(traffic, key) for key in slo.goals}
     return [Goal(key, allowed, max(times[key], least.get(key, 0))) for key, allowed in slo.goals.items()]
+
+
+def _time_overload(args: Namespace, artifact: Artifact, server: Served, per_s: float) -> None:
+    from adamk.bench.results import as_json
+    from adamk.bench.served.overload import MULTIPLES, overloaded
+    from adamk.scheduling.prediction.traffic import arrivals_of
+
+    slo, found = artifact.slo, []
+    for times in MULTIPLES:
+        run = overloaded(server, arrivals_of(slo, artifact.max_context), slo, times * per_s, args.seconds)
+        found.append(as_json(run))
+        text = (
+            f"at {times} times that, {run.admitted} of {run.requests} requests were admitted, with "
+            f"{run.ttft_ms:.1f} ms to the first token and {run.tpot_ms:.3f} ms a token at p{slo.percentile:g}; "
+            f"{run.goodput:.3g} a second met the SLO"
+        )
+        _report(args, "overload", text, {"overload": found})
 
 
 def _judge(args: Namespace, artifact: Artifact, goals: list[Goal], device: torch.device) -> None:

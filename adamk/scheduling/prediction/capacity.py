@@ -29,17 +29,30 @@ class Served(Protocol):
 
 
 def capacity_of(
-    replica: Served, arrivals: Sequence[Arrival], slo: SloSpec, precision: float = 0.02, falls: Sequence[float] = _FALLS
+    replica: Served,
+    arrivals: Sequence[Arrival],
+    slo: SloSpec,
+    precision: float = 0.02,
+    falls: Sequence[float] = _FALLS,
+    guess: float | None = None,
 ) -> tuple[float, list[Outcome]] | None:
-    """In requests a second, to within a share of `precision`, with what became of the requests at that rate."""
+    """In requests a second, to within a share of `precision`, with what became of the requests at that rate.
+
+    The first step from a `guess` is so small that one more run settles the rate.
+    """
     misses = allowed_misses(len(arrivals), slo.percentile)
-    low = high = _rounded(_BUSIEST * _throughput(replica, arrivals))
-    for fall in (1, *falls):
+    most, rise = _rounded(_BUSIEST * _throughput(replica, arrivals)), 1 + 1.75 * precision
+    low = high = min(_rounded(guess), most) if guess else most
+    for fall in (1, 1 / rise, *falls) if guess else (1, *falls):
         high, low = low, _rounded(low * fall)
         if best := replica.at_rate(arrivals, low, slo.goals, misses):
             break
     else:
         return None
+    while high == low < most:
+        high, rise = min(_rounded(low * rise), most), rise**2
+        if outcomes := replica.at_rate(arrivals, high, slo.goals, misses):
+            low, best = high, outcomes
     while high > low * (1 + precision) and (middle := _rounded(sqrt(low * high))) > low:
         if outcomes := replica.at_rate(arrivals, middle, slo.goals, misses):
             low, best = middle, outcomes
