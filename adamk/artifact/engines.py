@@ -19,7 +19,7 @@ FAMILIES = {
     "trtllm": _COMMON,
     "vllm": (
         *_COMMON, "arcee", "falcon", "gemma2", "gemma3_text", "glm4", "glm4_moe", "gpt_oss", "granite", "nemotron",
-        "olmo2", "phi", "smollm3", "nemotron_h", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next",
+        "olmo2", "phi", "smollm3", "mamba2", "nemotron_h", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next",
     ),
 }  # fmt: skip
 """By engine, each `model_type` that its plugin has been tried with."""

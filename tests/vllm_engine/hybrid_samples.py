@@ -12,6 +12,7 @@ _CLASSES = {
     "qwen3.5-moe": "Qwen3_5MoeForCausalLM",
     "qwen3-next": "Qwen3NextForCausalLM",
     "nemotron-3": "NemotronHForCausalLM",
+    "mamba2": "Mamba2ForCausalLM",
 }
 TAKEN = {name: HYBRIDS[name] | {"architectures": [its]} for name, its in _CLASSES.items()}
 _VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}

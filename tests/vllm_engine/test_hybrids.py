@@ -26,6 +26,7 @@ SERVED = TAKEN | {
 RIGHT = {name: (name, {}, {}) for name in SERVED} | {
     "qwen3.5": ("qwen3.5", {}, {"breakable": True}),
     "compared": ("nemotron-3", {}, {"compare": True}),
+    "compared without attention": ("mamba2", {}, {"compare": True}),
     "near-ties": ("qwen3.5-moe", {}, {"always_follow": True}),
     "prefixes": ("blocks of 64", {"enable_prefix_caching": True}, {"continued": True}),
 }

@@ -28,6 +28,7 @@ from tests.bench import samples as bench_samples
 from tests.capture.harness import capture_config
 from tests.models import save_tiny, tiny_model
 from tests.plugins.samples import rounded_model
+from tests.vllm_engine.hybrid_samples import TAKEN
 from tests.vllm_engine.samples import (
     CONTEXT,
     NEEDS_VLLM,
@@ -131,7 +132,7 @@ def test_other_families_copy_nothing_but_their_experts(results, family):
 
 
 def test_each_family_that_the_plugin_takes_runs_here():
-    tried = {config["model_type"] for config in (*map(config_of, SERVED), *UNLIKE_LLAMA.values())}
+    tried = {config["model_type"] for config in (*map(config_of, SERVED), *UNLIKE_LLAMA.values(), *TAKEN.values())}
     assert tried == set(FAMILIES["vllm"])
 
 

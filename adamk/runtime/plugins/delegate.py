@@ -320,7 +320,10 @@ class Delegate:
         check_pool(self.artifact, pool, self.weights)
         self._retired += self._kernels.values()
         with torch.inference_mode(False):  # The logits go to callers in either mode.
-            cache = PagedCache.over(*pool.views())
+            if pool.keys:
+                cache = PagedCache.over(*pool.views())
+            else:
+                cache = PagedCache(self.artifact.graph, pool.shape[0], pool.page_tokens, pool.device, seats=0)
             cache.recurrent = self.states
             self._kernels = {
                 info.batch: self._bound(info, cache)

@@ -30,6 +30,7 @@ _RENAMED = {
     ".attn.": ".self_attn.",  # gpt-oss
     "model.embedding.": "model.embed_tokens.",
     "model.embed_tokens.": "model.embeddings.",  # Nemotron 3
+    "backbone.": "model.",  # Mamba-2
     "language_model.": "",  # a multimodal model
 }
 """From vLLM's names to the graph's."""
@@ -85,7 +86,7 @@ def check_pool(artifact: Artifact, pool: Pool, weights: Mapping[str, Tensor]) ->
     graph = artifact.graph
     _check_page_tokens(artifact, pool.page_tokens)
     found = len(pool.keys), pool.shape[1], pool.shape[3]
-    needed = graph.cache_shape
+    needed = graph.cache_shape if graph.states else (0, 0, 0)
     if found != needed:
         raise InputError(f"The engine's KV cache has {found} layers, heads and head size, and the artifact {needed}.")
     table = weights[graph.prologue[0].weights[0].name]

@@ -21,7 +21,7 @@ class Pool:
     """Two pools are equal when they describe the same memory in the same way."""
 
     keys: tuple[int, ...]
-    """For each layer, the address of the page that the table entry 0 names."""
+    """For each layer, the address of the page that the table entry 0 names. A model without attention has none."""
     values: tuple[int, ...]
     shape: tuple[int, ...]
     """`[pages, kv_heads, page_tokens, head_dim]`. Every table entry is below `pages`; not all need to exist."""
@@ -129,6 +129,8 @@ class RowPages:
 
     def last_pages(self) -> Tensor:
         """A copy of those that the new tokens go to, end to end: `[2, layers, kv_heads, tokens, head_dim]`."""
+        if not self._keys:
+            return torch.empty((2, 0, 1, self._page_tokens, 1))
         flat = torch.stack([view[pages[self.first_written :]] for view, pages in self.parts()])
         return torch.unflatten(flat.transpose(1, 2).flatten(2, 3), 0, (2, -1)).contiguous()
 

@@ -63,7 +63,7 @@ class Adapter:
         self.delegate.start(host, parameters)
         self.delegate.settle(parameters)
         if self.delegate.states:
-            self._hybrid = Hybrid(recurrent, self.delegate.states, self.delegate.artifact.page_tokens)
+            self._hybrid = Hybrid(recurrent, self.delegate.states, self.delegate.artifact.page_tokens, host)
 
     def _host(self, device: torch.device) -> Host:
         model, cache = self._config.model_config, self._config.cache_config
@@ -99,11 +99,13 @@ class Adapter:
         rows, mode = len(tokens), context.cudagraph_runtime_mode.name
         self._logits, self._unseen = None, False
         # While vLLM profiles, it has no metadata. Its piecewise graphs must hold its own layers.
-        if not context.attn_metadata or not self._layers or (mode == "PIECEWISE" and self._made_up):
+        if not context.attn_metadata or (mode == "PIECEWISE" and self._made_up):
             return None
-        metadata = context.attn_metadata[self._layers[0].layer_name]
+        if not (self._hybrid.decodes(context) if self._hybrid else self._layers):
+            return None
+        metadata = self._attention(context)[0]
         chains = metadata.max_query_len != 1 or len(metadata.seq_lens) != rows
-        if self.delegate.compiled(rows, chains) and (not self._hybrid or self._hybrid.decodes(context)):
+        if self.delegate.compiled(rows, chains):
             self._logits = self._through_kernel(context, chains, tokens, positions, lambda *both: head(layers(*both)))
         if mode == "FULL":
             self._captured[rows, len(metadata.seq_lens)] = self._logits
@@ -129,11 +131,16 @@ class Adapter:
             self._unseen = False
             self.delegate.weights_were_read()
 
+    def _attention(self, context: Any) -> list[Any]:
+        if self._hybrid and not self._layers:
+            return [self._hybrid.no_attention(context)]
+        return [context.attn_metadata[layer.layer_name] for layer in self._layers]
+
     def _through_kernel(
         self, context: Any, chains: bool, tokens: Tensor, positions: Tensor, engine: Callable[[Tensor, Tensor], Tensor]
     ) -> Tensor | None:
         rows, longest = len(tokens), self._config.model_config.max_model_len
-        metadata, *others = (context.attn_metadata[layer.layer_name] for layer in self._layers)
+        metadata, *others = self._attention(context)
 
         def on_axes(probed: Tensor, at: Tensor) -> Tensor:  # With M-RoPE, text has the same position on each.
             return engine(probed, at.repeat(*positions.shape[:-1], 1))
@@ -147,7 +154,8 @@ class Adapter:
         with self.delegate.declining():
             if any(other.block_table.data_ptr() != metadata.block_table.data_ptr() for other in others):
                 raise InputError("vLLM keeps several block tables. Give it --disable-hybrid-kv-cache-manager.")
-            pool, step = pool_of([layer.kv_cache for layer in self._layers]), step_of(tokens, metadata, chains)
+            caches, step = [layer.kv_cache for layer in self._layers], step_of(tokens, metadata, chains)
+            pool = self._hybrid.empty_pool if self._hybrid and not caches else pool_of(caches)
             if self._hybrid:
                 pool, step, trial = self._hybrid.over(context, pool, step, trial_on)
             else:

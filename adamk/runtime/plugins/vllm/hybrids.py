@@ -14,6 +14,7 @@ from torch import Tensor
 
 from adamk.errors import InputError
 from adamk.runtime.plugins.comparison import Trial
+from adamk.runtime.plugins.fit import Host
 from adamk.runtime.plugins.pool import Pool, Step
 from adamk.runtime.plugins.states import HostedStates, RowStates
 
@@ -80,9 +81,33 @@ class SplitBlocks:
         return self.whole.strides[0] // self._page_stride
 
 
+@dataclass(frozen=True)
+class NoAttention:
+    """Attention's metadata for a model that has none. The kernel still holds a row's length to its table's."""
+
+    seq_lens: Tensor
+    block_table: Tensor
+    slot_mapping: Tensor
+    """Negative in a row that vLLM skips."""
+    query_start_loc: Tensor
+    num_actual_tokens: int
+    max_seq_len: int
+    max_query_len: int = 1
+    scheduler_metadata: None = None
+
+
 class Hybrid:
-    def __init__(self, layers: Sequence[Any], host: HostedStates, page_tokens: int) -> None:
+    def __init__(self, layers: Sequence[Any], host: HostedStates, page_tokens: int, engine: Host) -> None:
         self._layers, self._host, self._page_tokens = layers, host, page_tokens
+        tokens = -(-engine.max_context // page_tokens) * page_tokens
+        self.empty_pool = Pool((), (), (host.seats, 0, tokens, 0), (tokens, 0, 1, 0), engine.dtype, engine.device)
+        """Goes with `no_attention`. Each row has one block, which holds nothing."""
+
+    def no_attention(self, context: Any) -> NoAttention:
+        metadata = context.attn_metadata[self._layers[0].prefix]
+        rows, slots = len(metadata.seq_lens), getattr(metadata, _field_of(metadata)).flatten() - 1
+        numbers = torch.arange(rows + 1, dtype=torch.int32, device=slots.device)
+        return NoAttention(metadata.seq_lens, numbers[:rows, None], slots, numbers, rows, self.empty_pool.page_tokens)
 
     def decodes(self, context: Any) -> bool:
         """To vLLM, a prompt of one token is no decoding row: it has no state yet."""
