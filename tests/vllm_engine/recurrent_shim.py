@@ -9,7 +9,7 @@ from torch.nn.functional import normalize, silu, softplus
 
 def convolve(inputs, state, taps, bias):
     """`state` is `[taps - 1, columns]`, the oldest first."""
-    window = torch.cat((state, inputs[None]))
+    window = torch.cat((state, inputs[None])).float()
     state.copy_(window[1:])
     return silu((window * taps.view(len(inputs), -1).T).sum(0) + (0 if bias is None else bias))
 
@@ -37,7 +37,7 @@ def gated_delta(mixed, b, a, core_attn_out, name):
         q, k, v = convolve(mixed[token], tail, layer.conv1d.weight, None).split([*[layer.key_dim] * 2, layer.value_dim])
         group = layer.num_v_heads // layer.num_k_heads
         q, k = (normalize(x.view(layer.num_k_heads, -1), dim=1).repeat_interleave(group, 0)[..., None] for x in (q, k))
-        matrices *= (-layer.A_log.exp() * softplus(a[token] + layer.dt_bias)).exp()[:, None, None]
+        matrices *= (-layer.A_log.exp() * softplus(a[token].float() + layer.dt_bias)).exp()[:, None, None]
         matrices += b[token].sigmoid()[:, None, None] * (v.view(len(k), -1, 1) - matrices @ k) * k.mT
         core_attn_out[token] = (matrices @ q)[..., 0] * layer.head_k_dim**-0.5
 
@@ -58,7 +58,7 @@ def mamba2(layer, projected_states, output):
         mixed = convolve(mixed, tail, layer.conv1d.weight, layer.conv1d.bias)
         x, *shared = mixed.split([layer.intermediate_size, *[layer.n_groups * size] * 2])
         b, c = (it.view(-1, 1, size).repeat_interleave(heads // layer.n_groups, 0) for it in shared)
-        x, time = x.view(heads, -1, 1), softplus(raw + layer.dt_bias)[:, None, None]
+        x, time = x.view(heads, -1, 1), softplus(raw.float() + layer.dt_bias)[:, None, None]
         matrices *= (layer.A[:, None, None] * time).exp()
         matrices += time * x * b
         output[token] = (matrices @ c.mT + layer.D[:, None, None] * x).flatten()

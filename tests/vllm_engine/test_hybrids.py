@@ -8,6 +8,9 @@ from random import Random
 import pytest
 import torch
 
+from adamk.cli.host import engines
+from adamk.cli.main import main
+from adamk.verify import engine_process
 from tests.models import save_tiny
 from tests.plugins.samples import rounded_model
 from tests.vllm_engine.hybrid_samples import TAKEN, save_as_published
@@ -78,3 +81,14 @@ def test_another_layout_is_declined_and_the_check_leaves_the_state_alone(results
     result = results["reversed"]
     assert "recurrent states differ" in result["report"]["declined"] and result["report"]["kernel_steps"] == 0
     assert result["tokens"] == results["qwen3.5"]["tokens"]
+
+
+def test_verify_takes_a_published_checkpoint(environment, tmp_path, monkeypatch, capsys):
+    built = build(save_as_published(tmp_path / "checkpoint", config := SERVED["blocks of 64"]), config, sizes=(2,))
+    monkeypatch.setattr(engine_process, "COMMAND", (PYTHON, "-m", "tests.vllm_engine.shim", engine_process.COMMAND[-1]))
+    monkeypatch.setattr(engines, "find_spec", lambda name: True)
+    code = main(["verify", built["artifact"], "--engine", "vllm", "--device", "cpu", "--json", "--seconds=1"])
+    output = capsys.readouterr()
+    assert code == 0, output.err
+    (path,) = json.loads(output.out)["paths"]
+    assert path["steps"] > 8 and path["longest"] > 64

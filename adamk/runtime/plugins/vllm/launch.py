@@ -13,7 +13,7 @@ from adamk.graph import cost
 from adamk.runtime.plugins.launched import Launched
 from adamk.runtime.plugins.settings import ARTIFACT
 
-_WITHOUT_PLUGIN = ("dtype", "max_model_len", "enable_prefix_caching")
+_WITHOUT_PLUGIN = ("dtype", "max_model_len", "enable_prefix_caching", "language_model_only")
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def launch(artifact: Artifact, model: str, graphs: bool, cache_tokens: int | Non
     if os.environ.get(ARTIFACT):
         os.environ.update(ENVIRONMENT)
     else:
-        options = {name: options[name] for name in _WITHOUT_PLUGIN}
+        options = {name: options[name] for name in _WITHOUT_PLUGIN if name in options}
     if cache_tokens:
         # One more sequence makes room for vLLM's null block, and for its rounding of a hybrid's pages.
         tokens, states = cache_tokens + artifact.max_context, 2 * artifact.plan.memory.state_bytes
