@@ -8,6 +8,7 @@ DType = Literal["fp16", "bf16"]
 CodePath = Literal["bulk", "cp.async"]
 Quantization = Literal["w4a16", "w8a16", "fp8", "mxfp4", "nvfp4"]
 Packing = Literal["auto", "lossless", "none"]
+ChainChoice = Literal["auto", "always", "never"]
 
 GPU_COUNTS = (1, 2, 4, 8)
 MOST_ROWS = 64
@@ -102,6 +103,8 @@ class BatchSpec:
     """Tokens in a page of the KV cache: a power of two, 16 or more."""
     cache_tokens: int | None = None
     """The KV cache that the sequences share. None takes the largest batch at full context."""
+    chains: ChainChoice = field(default="auto", metadata={"optional": True})
+    """Whether an artifact without kernels for drafts or beams gets one for short prompts and forced tokens."""
 
 
 @dataclass(frozen=True)
@@ -338,6 +341,8 @@ class Target:
     """For a draft, what its model takes of the card. It bears only on `packable`."""
     chain_rows: int = 1
     """As in `Deployment`."""
+    chains: ChainChoice = "never"
+    """As in `BatchSpec`."""
 
     @property
     def step_rows(self) -> tuple[int, ...]:

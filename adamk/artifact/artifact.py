@@ -57,7 +57,7 @@ class Artifact:
         named = re.fullmatch(f"{re.escape(stem)}([0-9a-f]{{{SHORT_DIGEST}}})", path.name)
         if named and not folder.digest.startswith(f"sha256:{named[1]}"):
             raise damaged(path, MANIFEST, "does not match the digest in the folder's name")
-        for kernel in (*record.kernels, *record.plain_kernels):
+        for kernel in (*record.kernels, *record.plain_kernels, *filter(None, [record.chain_kernel])):
             if kernel.cubin not in folder.blobs:
                 raise damaged(path, kernel.cubin, "is not listed in the manifest")
         graph = folder.parse(GRAPH, graph_from_json)
@@ -117,11 +117,18 @@ class Artifact:
     def kernels(self) -> tuple[KernelInfo, ...]:
         return self.record.kernels
 
+    @property
+    def engine_kernels(self) -> tuple[KernelInfo, ...]:
+        """Those and any chain kernel, by their rows. Only adamk's own engine runs the latter."""
+        return tuple(sorted((*self.kernels, *filter(None, [self.record.chain_kernel])), key=lambda info: info.batch))
+
     def without_copies(self) -> "Artifact":
         """With kernels that read the weights as they are: for another engine's, or where packed copies have no room."""
         plain = {kernel.batch: kernel for kernel in self.record.plain_kernels}
         kernels = tuple(plain.get(kernel.batch, kernel) for kernel in self.kernels)
-        return replace(self, record=replace(self.record, kernels=kernels, plain_kernels=())) if plain else self
+        chain = None if self.record.chain_kernel and self.record.chain_kernel.packed else self.record.chain_kernel
+        record = replace(self.record, kernels=kernels, plain_kernels=(), chain_kernel=chain)
+        return replace(self, record=record) if plain else self
 
     @property
     def batch_kernels(self) -> tuple[KernelInfo, ...]:

@@ -108,6 +108,17 @@ class Variant:
 
 
 @dataclass(frozen=True)
+class Chains:
+    """The chain kernel, which takes short prompts and forced tokens, or why there is none."""
+
+    rows: int = 0
+    chain_ms: float = 0
+    batch_ms: float = 0
+    """Both are predicted at `max_context`: for rows that are all one sequence's, and for a sequence in each."""
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
 class Time:
     limit_ms: float
     predicted_ms: float
@@ -196,6 +207,8 @@ class Plan:
     """What it needs of the card inside an engine, without the packed copies that a plugin can do without."""
     engine_packed_bytes: int | None = None
     """Those copies, or 0 if an engine has no room for them. None if there are none."""
+    chains: Chains | None = None
+    """None with `batch.chains=never`, and where the kernels for drafts or beams take chains."""
 
     def summary(self) -> str:
         each = f" on each of {self.gpus} cards" * (self.gpus > 1)

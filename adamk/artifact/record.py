@@ -57,6 +57,8 @@ class Record:
     """Covers the cubins and how they are launched, and nothing else."""
     plain_kernels: tuple[KernelInfo, ...] = field(default=(), metadata={"optional": True})
     """For each of `kernels` that reads losslessly packed copies, one that reads none."""
+    chain_kernel: KernelInfo | None = field(default=None, metadata={"optional": True})
+    """Where none of `kernels` takes trees, one that does. Its rows differ from theirs, and it has no plain twin."""
 
     def folder_name(self, digest: str) -> str:
         deployment = self.deployment

@@ -67,7 +67,8 @@ def open_draft(deployment: Deployment, checkpoint: Checkpoint, target: Target) -
         speculation=SpeculationSpec() if head else SpeculationSpec("lookup", tokens=1),
     )
     name = speculation.draft if is_preset or not speculation.has_checkpoint else own.hub_id or DRAFT_FOLDER
-    resolved = replace(resolve_target(built, own), packing=target.packing if own.dtype == "bf16" else "none")
+    resolved = replace(resolve_target(built, own), chains="never")
+    resolved = replace(resolved, packing=target.packing if own.dtype == "bf16" else "none")
     resolved = replace(resolved, tree_rows=in_blocks, taps=head.own_taps) if head else resolved
     return Draft(built, own, resolved, replace(speculation, draft=name, revision=own.revision))
 

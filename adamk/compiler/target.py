@@ -59,6 +59,7 @@ def resolve_target(deployment: Deployment, checkpoint: Checkpoint) -> Target:
         beam_pages=beam_pages,
         packing=deployment.model.packing,
         chain_rows=deployment.chain_rows,
+        chains=batch.chains,
     )
     if record:
         _check_target(record, target)

@@ -14,6 +14,7 @@ from adamk.spec import (
     MOST_ROWS,
     WIDEST_BEAM,
     BatchSpec,
+    ChainChoice,
     CodePath,
     DType,
     GpuSpec,
@@ -143,6 +144,9 @@ RuleQuantization = Annotated[Literal[Quantization, "none"], _one_of(_QUANTIZATIO
 SpeltCacheQuantization = Annotated[
     Literal["fp8"] | None, _one_of({"fp8": "fp8", "fp8_e4m3": "fp8", "none": None}, "fp8 or none")
 ]
+SpeltChainChoice = Annotated[
+    ChainChoice, _one_of({name: name for name in get_args(ChainChoice)}, "auto, always or never")
+]
 SpeltPacking = Annotated[Packing, _one_of({name: name for name in get_args(Packing)}, "auto, lossless or none")]
 SpeltQuantization = Annotated[Quantization | None, _one_of({**_QUANTIZATIONS, "none": None}, _FORMATS)]
 
@@ -203,6 +207,9 @@ class Batch(Section):
     page_tokens: PageTokens = _key("Tokens in a KV cache page: a power of two, 16 or more.", BatchSpec.page_tokens)
     cache_tokens: Count | None = _key(
         "The KV cache that sequences share. By default the largest batch at full context."
+    )
+    chains: SpeltChainChoice = _key(
+        "always, never, or auto: builds a kernel for short prompts and forced tokens where that gains.", "auto"
     )
 
 

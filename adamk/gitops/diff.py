@@ -182,6 +182,8 @@ class Diff:
     def _kernels(self) -> tuple[int, ...]:
         old, new = self.old, self.new
         before, after = (_kernel_kinds(side.inputs) for side in (old, new))
+        for kinds, chains in ((before, old.plan.chains), (after, new.plan.chains)):
+            kinds |= {chains.rows: (True, ())} if chains and chains.rows else {}
         sizes = tuple(sorted(after))
         if old.kernel_digest and old.kernel_digest == new.kernel_digest:
             return ()

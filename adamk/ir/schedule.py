@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 
 from adamk.artifact.kernel import KernelInfo
-from adamk.artifact.plan import Candidate
+from adamk.artifact.plan import Candidate, Chains
 from adamk.ir.dag import Event
 from adamk.ir.layout import AttentionTiling, ProjectionTiling, RecurrenceTiling, Region, ceil_div, extent
 from adamk.ir.stages import (
@@ -365,6 +365,10 @@ class Schedules:
     calibrated: bool
     plain: tuple[Winner, ...] = ()
     """For each batch size whose winners read packed copies, the winners that read none."""
+    chains: Chains | None = None
+    """As in `Plan`."""
+    chain_schedule: Schedule | None = None
+    """The chain kernel's, for every context."""
 
     def summary(self) -> str:
         return f"kept {len(self.winners)} of {sum(winner.candidates_scored for winner in self.winners):,} candidates"
@@ -414,12 +418,17 @@ class Kernels:
     nvrtc_version: str
     plain: tuple[KernelInfo, ...] = ()
     """As in `Schedules`."""
+    chain: KernelInfo | None = None
+
+    @property
+    def every(self) -> tuple[KernelInfo, ...]:
+        return *self.infos, *self.plain, *filter(None, [self.chain])
 
     def summary(self) -> str:
         return "; ".join(
             f"batch {info.batch}: {len(self.cubins[info.cubin]) // 1024} KiB cubin, {info.registers} registers"
             for info in self.infos
-        )
+        ) + (f"; chains of {self.chain.batch}: {self.chain.registers} registers" if self.chain else "")
 
     def files(self) -> Mapping[str, bytes]:
         return {**self.cubins, **{path: text.encode() for path, text in self.sources.items()}}

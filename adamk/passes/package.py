@@ -39,7 +39,7 @@ class Package:
     ) -> Bundle:
         # A pass may have rewritten the graph since capture matched it to the checkpoint.
         checkpoint.account_for(graph.whole)
-        infos = (*kernels.infos, *kernels.plain)
+        infos = kernels.every
         record = Record(
             deployment=_resolved(deployment, checkpoint, target),
             model_origin=origin_of(deployment.model, checkpoint.hub_id),
@@ -49,6 +49,7 @@ class Package:
             kernels=kernels.infos,
             kernel_digest=digest_of(encode([(info, digest_of(kernels.cubins[info.cubin])) for info in infos])),
             plain_kernels=kernels.plain,
+            chain_kernel=kernels.chain,
         )
         index = WeightIndex(checkpoint.weight_files(), graph.whole.tensors(), checkpoint.text_files())
         bundled = bundled_files(checkpoint) if deployment.bundle_weights else {}
@@ -69,7 +70,7 @@ def _host_needs(target: Target, plan: Plan, kernels: Kernels) -> HostNeeds:
     return HostNeeds(
         arch=target.gpu.arch,
         sms=max(info.blocks for info in kernels.infos),
-        smem_bytes=max(info.smem_bytes for info in (*kernels.infos, *kernels.plain)),
+        smem_bytes=max(info.smem_bytes for info in kernels.every),
         memory_bytes=plan.memory.needed_bytes,
         cuda=cuda,
         driver=_FIRST_DRIVER.get(cuda),

@@ -65,6 +65,7 @@ def deploy_command(record: Record, config: Mapping[str, Any], folder: Path | Non
         ("batch.max_context", batch.max_context, None),
         ("batch.page_tokens", batch.page_tokens, BatchSpec.page_tokens),
         ("batch.cache_tokens", batch.cache_tokens, None),
+        ("batch.chains", batch.chains, BatchSpec.chains),
         ("speculation.draft", deployment.speculation.draft, "none"),
         ("speculation.revision", deployment.speculation.revision, None),
         ("speculation.tokens", deployment.speculation.tokens, None),

@@ -137,10 +137,16 @@ class ModelRunner:
     @property
     def tree_rows(self) -> list[int]:
         """The sizes of the kernels that take trees, ascending."""
-        return [info.batch for info in self.artifact.kernels if info.takes_trees]
+        return [info.batch for info in self.artifact.engine_kernels if info.takes_trees]
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        """Those that take plain steps, ascending. The chain kernel was not searched for them."""
+        chain = self.artifact.record.chain_kernel
+        return [size for size in self.kernels if not chain or size != chain.batch]
 
     def batch_for(self, rows: int, tree: bool = False) -> int:
-        return next(size for size in (self.tree_rows if tree else self.kernels) if size >= rows)
+        return next(size for size in (self.tree_rows if tree else self.batch_sizes) if size >= rows)
 
     def chunks(self, row: Row) -> list[Row]:
         size, count = self.capacity.chunk_tokens, len(row.tokens)
@@ -278,9 +284,7 @@ def open_runner(
     kept = artifact.kernels[0].taps, seats, capacity.snapshots, window if window.pages else None
     cache = PagedCache(graph, capacity.pages, artifact.page_tokens, table.device, table.dtype, *kept)
     largest = min(size for size in sizes if size >= capacity.rows)
-    infos = sorted(
-        (info for info in artifact.kernels if info.batch <= largest or info.takes_trees), key=lambda info: info.batch
-    )
+    infos = (info for info in artifact.engine_kernels if info.batch <= largest or info.takes_trees)
     kernels = {info.batch: bind_kernel(artifact, info, weights, cache, collectives, copies) for info in infos}
     helpers = load_helpers(artifact, table.device)
     prefill: Prefill = Interpreter(graph, weights, cache, collectives)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 _MOST_CHAINED_STEPS = 2
 """The prompts that go through the kernel are short: each row reads its sequence's whole cache."""
+CHAIN_HOST_MS = 0.2
+"""Assumed, as `Routes.host_ms`."""
 
 TreeMs = Callable[[int, int, int], float]
 """By the rows of a step with trees, the sequences that those belong to, and the tokens in the longest."""

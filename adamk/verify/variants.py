@@ -51,7 +51,7 @@ class Case:
 
 def cases_of(artifact: Artifact) -> list[Case]:
     cases = []
-    for info in artifact.kernels:
+    for info in artifact.engine_kernels:
         ends = {variant.context for variant in artifact.plan.variants if variant.batch == info.batch}
         lower = 0
         for upper in sorted({end for end in ends if end < artifact.max_context} | {artifact.max_context}):

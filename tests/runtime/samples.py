@@ -37,6 +37,7 @@ def bundle_of(
     speculation=None,
     draft=None,
     beam_width=None,
+    chain_rows=None,
 ):
     sample = sample_bundle(plan=plan)
     deployment = replace(
@@ -59,6 +60,9 @@ def bundle_of(
         for size in sorted({*batch_sizes, *deployment.tree_rows})
     )
     record = replace(sample.record, deployment=deployment, kernels=kernels, end_tokens=checkpoint.end_tokens)
+    if chain_rows:
+        chain = replace(kernels[0], batch=chain_rows, arguments=kernel.arguments + TREE_ARGUMENTS + windowed)
+        record = replace(record, chain_kernel=chain)
     index = WeightIndex(checkpoint.weight_files(), graph.tensors(), checkpoint.text_files())
     layers = {GRAPH_FILE: encode(graph), MODEL_CONFIG: encode(checkpoint.config), WEIGHT_INDEX: encode(index)}
     bundle = Bundle(record, {**sample.layers, **layers})

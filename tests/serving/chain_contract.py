@@ -1,6 +1,6 @@
 """What short prompts must do as chains of rows, on any device. The checks are as in `contract`.
 
-The artifact has a kernel of 32 rows that takes trees.
+For `CHECKS` the artifact has a kernel of 32 rows that takes trees, and for `CHAIN_KERNEL_CHECKS` a chain kernel of 16.
 """
 
 from random import Random
@@ -65,6 +65,23 @@ def a_chain_draws_with_its_requests_settings(open_client, reference):
         assert client.service.statistics().prefill_chunks == 0
 
 
+def the_chain_kernel_takes_short_prompts_and_no_plain_step(open_client, reference):
+    with open_client() as client:
+        for length in (2, 16, 17, 32):
+            assert_all_greedy(client, reference, [prompt_of(length, length)], 3)
+        figures = client.service.statistics()
+        assert (figures.prefill_chunks, figures.steps[16]) == (0, 5)  # A last token by itself is a plain row.
+        for prompt in (prompt_of(100), prompt_of(100) + prompt_of(9)):
+            assert_all_greedy(client, reference, [prompt], 3)
+        figures = client.service.statistics()
+        assert (figures.prefill_chunks, figures.steps[16]) == (1, 6)
+
+
+CHAIN_KERNEL_CHECKS = [
+    the_chain_kernel_takes_short_prompts_and_no_plain_step,
+    a_chain_draws_with_its_requests_settings,
+    contract.under_pressure_every_request_ends_once_and_no_page_leaks,
+]
 CHECKS = [
     short_prompts_and_the_tails_of_cached_ones_skip_prefill,
     a_prompt_shares_its_step_with_decoding_rows_and_beams,

@@ -59,7 +59,7 @@ def each_token_is_the_likeliest_that_is_allowed_beside_free_requests(open_client
         for request, events in zip(free, client.finish(*free), strict=True):
             reference.assert_greedy(request.prompt, tokens_of(events))
         figures = client.service.statistics()
-        assert sum(figures.accepted_tokens) >= 10 * bool(client.service.artifact.record.deployment.tree_rows)
+        assert sum(figures.accepted_tokens) >= 10 * bool(client.service.parts.executor.runner.tree_rows)
         assert_idle(client)
 
 

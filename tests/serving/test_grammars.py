@@ -16,7 +16,7 @@ from tests.serving import contract, grammar_contract
 from tests.serving.clients import serving
 from tests.serving.grammar_contract import PIECES, RECORD, SAMPLINGS, drawn_outputs, matcher_of
 
-BUILDS = {"plain": {}, "trees": {"beam_width": 8}}
+BUILDS = {"plain": {}, "trees": {"beam_width": 8}, "chains": {"chain_rows": 16}}
 pytestmark = pytest.mark.usefixtures("two_steps_in_flight")
 
 
@@ -32,7 +32,7 @@ def test_contract(check, open_built, reference):
     check(open_built, reference)
 
 
-@pytest.mark.parametrize("open_built", ["trees"], indirect=True)
+@pytest.mark.parametrize("open_built", ["trees", "chains"], indirect=True)
 def test_forced_tokens_that_share_a_step_change_no_draw(open_built, open_client):
     with open_built() as client, open_client() as plain:
         assert drawn_outputs(client) == drawn_outputs(plain)

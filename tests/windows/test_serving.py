@@ -11,6 +11,7 @@ from adamk.graph import cost
 from adamk.passes.plan.estimates import memory_of
 from adamk.runtime.serving.api import Beam, ParameterError
 from adamk.runtime.weights.given import random_weights
+from adamk.scheduling.memory.window_size import WindowSize
 from adamk.spec import SpeculationSpec, Target
 from adamk.verify.logits import check_logits
 from adamk.verify.variants import check_variants
@@ -28,6 +29,7 @@ from tests.serving.beam_contract import assert_all_ranked
 from tests.serving.chain_contract import slow_prefill_down
 from tests.serving.clients import serving
 from tests.serving.contract import BATCH_SIZES, CONTEXT, Reference, assert_all_greedy, prompt_of
+from tests.serving.grammar_contract import assert_greedy_within, matcher_of
 from tests.windows.contract import GRAPH, assert_random_traffic_is_right
 
 pytestmark = pytest.mark.usefixtures("two_steps_in_flight")
@@ -46,6 +48,20 @@ def test_traffic_with_pauses(plain):
         assert_random_traffic_is_right(client, REFERENCE, seed=0)
         assert_all_greedy(client, REFERENCE, [prompt_of(60, seed) for seed in range(4)], 45)
         assert client.service.statistics().preemptions
+
+
+def test_the_chain_kernel_takes_forced_tokens_in_the_pages_of_plain_steps(plain, tmp_path, monkeypatch):
+    slow_prefill_down(monkeypatch)
+    artifact = write_artifact(tmp_path, preset(eos_token_id=[0, 2]), *SHAPE, chain_rows=16)
+    assert WindowSize.of(artifact).row_pages == WindowSize.of(plain).row_pages
+    with serving(artifact, WEIGHTS, chunk_tokens=24) as client:
+        assert client.service.parts.executor.runner.cache.window
+        forced = "[a-c]-abcdefabcdefabcdefabcdefabcdefabcdefabcdefabcdef"
+        requests = [client.request(prompt_of(9 + 20 * n), 60, matcher=matcher_of(forced)) for n in range(4)]
+        for request, events in zip(requests, client.run(*requests), strict=True):
+            assert_greedy_within(forced, REFERENCE, request.prompt, events)
+        assert sum(client.service.statistics().accepted_tokens) > 20
+        assert_all_greedy(client, REFERENCE, [prompt_of(30, 5)], 3)
 
 
 def test_traffic_with_a_draft_model_and_chains(tmp_path, monkeypatch):

@@ -92,7 +92,7 @@ def _print_contents(artifact: Artifact) -> None:
     for index, block in enumerate(graph.blocks):
         ops = ", ".join(f"{count} {kind}" for kind, count in Counter(op.kind for op in block).items())
         report.field("" if index else "graph", f"{graph.layer_blocks.count(index)} layers of {ops}")
-    for kernel in artifact.kernels:
+    for kernel in artifact.engine_kernels:
         traced = ", traced" if kernel.trace_marks else ""
         report.field(
             "kernel",

@@ -85,6 +85,7 @@ def print_verdict(plan: Plan) -> None:
     memory = plan.memory
     copies = f", with {size(memory.packed_bytes)} of losslessly packed copies" * bool(memory.packed_bytes)
     field("memory", _needs(plan) + copies)
+    _print_chains(plan)
     _print_judgement(plan, wrap=False)
 
 
@@ -129,6 +130,7 @@ def print_plan(plan: Plan) -> None:
         field("", f"where it is free, {size(memory.unpacked_bytes)} more for the 16-bit copies that prefill reads")
     if memory.draft_bytes:
         field("", f"the draft's weights and KV cache {size(memory.draft_bytes)}")
+    _print_chains(plan)
     print_engines(plan)
     stdout.print()
     _print_variants(plan)
@@ -151,6 +153,13 @@ def _short(path: Path) -> str:
 def _needs(plan: Plan) -> str:
     each = f" on each of {plan.gpus} cards" * (plan.gpus > 1)
     return f"needs {size(plan.memory.needed_bytes)} of {size(plan.memory.available_bytes)}{each}"
+
+
+def _print_chains(plan: Plan) -> None:
+    if chains := plan.chains:
+        built = f"a kernel of {chains.rows} rows takes short prompts and forced tokens, in a predicted "
+        lacking = f"no kernel for short prompts and forced tokens: {chains.reason}"
+        field("chains", lacking if chains.reason else built + milliseconds(chains.chain_ms))
 
 
 def _print_judgement(plan: Plan, wrap: bool) -> None:

@@ -29,7 +29,8 @@ class Check:
                     raise CheckError(
                         f"The ranges for batch {batch} end at {contexts}, and must rise to {target.max_context}."
                     )
-        return Proven(schedules, sum(prove(it.schedule, graph, target.gpu) for it in (*winners, *schedules.plain)))
+        every = [*(it.schedule for it in (*winners, *schedules.plain)), *filter(None, [schedules.chain_schedule])]
+        return Proven(schedules, sum(prove(schedule, graph, target.gpu) for schedule in every))
 
 
 def prove(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> int:

@@ -49,12 +49,16 @@ class Codegen:
         jobs = [(batch, False) for batch in target.step_rows]
         jobs += dict.fromkeys((winner.schedule.batch, True) for winner in proven.schedules.plain)
         with ThreadPoolExecutor(MOST_COMPILERS) as pool:  # NVRTC releases the GIL
+            chain, graph = proven.schedules.chain_schedule, proven.schedules.stages.graph
+            chained = chain and pool.submit(compile_kernel, graph, [chain], target, self.trace)
             kernels = list(pool.map(build, jobs))
+        infos, count = tuple(built.info for built in kernels), len(target.step_rows)
+        kernels += [chained.result()] if chained else []
         sources = {f"source/{PurePosixPath(built.info.cubin).stem}.cu": built.program.source for built in kernels}
         sources |= {f"source/{name}": text for built in kernels for name, text in built.program.headers.items()}
         cubins = {built.info.cubin: built.cubin for built in kernels}
-        infos, count = tuple(built.info for built in kernels), len(target.step_rows)
-        return Kernels(infos[:count], cubins, sources, nvrtc_version(), infos[count:])
+        chain_info = kernels[-1].info if chained else None
+        return Kernels(infos[:count], cubins, sources, nvrtc_version(), infos[count:], chain_info)
 
 
 @dataclass(frozen=True)

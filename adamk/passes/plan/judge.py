@@ -72,6 +72,7 @@ class Judge:
             latency=latency,
             gpus=graph.ranks,
             capacity=capacity,
+            chains=schedules.chains,
         )
         return with_plugins(plan, graph, checkpoint, deployment.model, target)
 

@@ -7,6 +7,7 @@ from typing import ClassVar
 from adamk.errors import InputError
 from adamk.ir.layout import Layouts
 from adamk.ir.schedule import Schedules, Winner
+from adamk.passes.search.chains import chain_kernel
 from adamk.passes.search.costs import UNCALIBRATED, Costs, shipped_timings, timings_from
 from adamk.passes.search.searcher import BEAM_WIDTH, Searcher
 from adamk.spec import Target, TunedVariant
@@ -44,7 +45,8 @@ class Search:
             else:
                 winners += _winners(searcher, batch, tuned)
         calibrated = timings is not None and layouts.stages.graph.ranks == 1
-        return Schedules(layouts.stages, tuple(winners), calibrated, tuple(others))
+        chains = chain_kernel(layouts.stages, target, costs, winners, self.beam_width)
+        return Schedules(layouts.stages, tuple(winners), calibrated, tuple(others), *chains)
 
 
 def _winners(searcher: Searcher, batch: int, tuned: list[TunedVariant]) -> list[Winner]:

@@ -56,6 +56,12 @@ class Searcher:
                 longer = best
         return winners
 
+    def for_trees(self, rows: int) -> tuple[Schedule, float, float]:
+        """One schedule for every context. Its times follow: for a chain that fills it, and for a batch."""
+        space = self._space(rows, self._target.max_context)
+        best = next(iter(self._search(space, space.seeds())))
+        return space.schedule(best), self._ms(space, best, tree=True), self._ms(space, best)
+
     def predicted_ms(self, winners: Iterable[Winner], context: int) -> float:
         """Of the one of its own `variants` that serves this context."""
         schedule = next(winner.schedule for winner in winners if winner.schedule.context >= context)

@@ -95,7 +95,7 @@ class Metrics(Collector):
         cache = {"block_size": str(artifact.page_tokens), "num_gpu_blocks": str(now.pages)}
         yield self._as_vllm("cache_config_info", "The tokens of a page, and the pages in the pool.", 1, **cache)
         steps = CounterMetricFamily(f"{PREFIX}decode_steps", "By the variant's batch size.", labels=[_MODEL, "batch"])
-        for batch in sorted({kernel.batch for kernel in artifact.kernels}):
+        for batch in sorted({kernel.batch for kernel in artifact.engine_kernels}):
             steps.add_metric([self._model, str(batch)], now.steps.get(batch, 0))
         yield steps
         name = f"{PREFIX}spec_decode_num_accepted_tokens_per_pos"

@@ -14,14 +14,12 @@ from adamk.scheduling.memory.workspace import pass_tokens, room_bytes
 from adamk.scheduling.pacing import Pacer
 from adamk.scheduling.prediction.prefill_work import PrefillWork
 from adamk.scheduling.prediction.step_costs import KernelTime, PrefillCost, StepCost
-from adamk.scheduling.routes import Routes
+from adamk.scheduling.routes import CHAIN_HOST_MS, Routes
 from adamk.scheduling.rows import CHUNK_TOKENS, Row
 from adamk.scheduling.speculation import StepMs
 from adamk.spec import PrefillRates
 
 _TIMED_PREFILLS = 3
-_CHAIN_HOST_MS = 0.2
-"""Assumed, as `Routes.host_ms`."""
 
 
 def step_budget_ms(artifact: Artifact) -> float | None:
@@ -46,8 +44,14 @@ def pacer_of(runner: ModelRunner, chunk_tokens: int) -> Pacer:
     """It starts from the plan's times. On a GPU, the clock then corrects them."""
     artifact, plan = runner.artifact, runner.artifact.plan
     graph, gpu, prefill = artifact.graph, artifact.gpu, prefill_cost(artifact, runner.capacity, chunk_tokens)
-    steps = StepCost(graph, gpu, (KernelTime(it.batch, it.context, it.predicted_ms) for it in plan.variants))
-    return Pacer(prefill, steps.ms, step_budget_ms(artifact), artifact.slo.ttft_ms, clock_of(runner))
+    steps = chained = StepCost(graph, gpu, (KernelTime(it.batch, it.context, it.predicted_ms) for it in plan.variants))
+    if plan.chains and artifact.record.chain_kernel:
+        chained = StepCost(graph, gpu, [KernelTime(plan.chains.rows, artifact.max_context, plan.chains.batch_ms)])
+
+    def step_ms(rows: int, context: int) -> float:
+        return min(it.ms(rows, context) for it in (steps, chained if rows > artifact.largest_batch else steps))
+
+    return Pacer(prefill, step_ms, step_budget_ms(artifact), artifact.slo.ttft_ms, clock_of(runner))
 
 
 def clock_of(runner: ModelRunner) -> Callable[[], float] | None:
@@ -57,9 +61,12 @@ def clock_of(runner: ModelRunner) -> Callable[[], float] | None:
 
 def predicted_ms(plan: Plan, batch: int, context: int) -> float:
     """With the plan's margin, so that an artifact which meets its SLO keeps its whole batch."""
+    margin = 1 + (plan.latency.margin if plan.latency else 0)
+    if plan.chains and plan.chains.rows == batch:
+        return plan.chains.batch_ms * margin
     ranges = [variant for variant in plan.variants if variant.batch >= batch and variant.context >= context]
     variant = ranges[0] if ranges else plan.variants[-1]
-    return variant.predicted_ms * (1 + (plan.latency.margin if plan.latency else 0))
+    return variant.predicted_ms * margin
 
 
 def step_ms_of(runner: ModelRunner) -> StepMs:
@@ -73,7 +80,7 @@ def step_times(runner: ModelRunner, measure: StepMs | None = None) -> StepMs:
     ends = {size: (measure(size, 1), measure(size, longest)) for size in runner.kernels}
 
     def step_ms(rows: int, context: int) -> float:
-        least, most = ends[runner.batch_for(rows)]
+        least, most = ends.get(rows) or ends[runner.batch_for(rows)]
         return least + (most - least) * context / longest
 
     return step_ms
@@ -85,7 +92,7 @@ def routes_of(runner: ModelRunner) -> Routes:
     step_ms = step_times(runner, None if trees else partial(predicted_ms, artifact.plan))
     routes = Routes(sizes, trees, step_ms, _prefill_ms(runner) if trees else 0, step_budget_ms(artifact))
     if runner.cache.device.type == "cuda" and (tree_ms := tree_times(runner, step_ms)):
-        return replace(routes, tree_ms=tree_ms, cached_ms=_cached_ms(runner), host_ms=_CHAIN_HOST_MS)
+        return replace(routes, tree_ms=tree_ms, cached_ms=_cached_ms(runner), host_ms=CHAIN_HOST_MS)
     return routes
 
 
@@ -100,7 +107,9 @@ def _prefill_ms(runner: ModelRunner) -> float:
     """For the few tokens that a step could take instead. So few are bound by the weights, and all take as long."""
     artifact = runner.artifact
     if runner.cache.device.type != "cuda":
-        return artifact.plan.latency.ttft.predicted_ms if artifact.plan.latency else 0
+        # The chain kernel was not asked for, so there it leaves prompts to prefill, which gives transformers' bits.
+        latency = None if artifact.record.chain_kernel else artifact.plan.latency
+        return latency.ttft.predicted_ms if latency else 0
     count = min(runner.tree_rows[-1], runner.capacity.chunk_tokens, artifact.max_context)
     row = Row([token % artifact.graph.vocabulary for token in range(count)], 0, range(runner.row_pages))
     kernel, times = runner.kernels[runner.tree_rows[-1]], []

@@ -83,7 +83,7 @@ def _prepare(model: Model, options: Options) -> Parts:
         _warm_up(executor)
 
     budget_ms, step_ms = admission.step_budget_ms(artifact), admission.step_ms_of(runner)
-    limit = batch_limit(list(runner.kernels), rows, artifact.max_context, budget_ms, step_ms)
+    limit = batch_limit(runner.batch_sizes, rows, artifact.max_context, budget_ms, step_ms)
     if budget_ms is not None:
         notes += describe(limit, rows, artifact.max_context, budget_ms)
     reuse, short_context = options.prefix_reuse, artifact.graph.short_context

@@ -1,6 +1,6 @@
 """How many pages the layers with a sliding window need, for the plan and for the runtime."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from adamk.artifact.artifact import Artifact
@@ -42,7 +42,10 @@ class WindowSize:
         deployment = artifact.record.deployment
         rows = max((info.batch for info in artifact.kernels if info.takes_trees), default=0)
         beam = deployment.beam.width or 0, deployment.beam_pages
-        return cls._of(artifact.graph, artifact.page_tokens, artifact.max_context, rows, *beam)
+        size = cls._of(artifact.graph, artifact.page_tokens, artifact.max_context, rows, *beam)
+        # The chain kernel's drafts have only what is spare in the page that the steps in flight take anyway.
+        spare = artifact.page_tokens - STEPS_IN_FLIGHT
+        return replace(size, lead=spare) if size and artifact.record.chain_kernel else size
 
     @classmethod
     def _of(cls, graph: Graph, page_tokens: int, context: int, tree_rows: int, *beam: int) -> Self | None:
