@@ -9,7 +9,7 @@ from adamk.checkpoint import Checkpoint
 from adamk.errors import InputError
 from adamk.graph import Graph
 from adamk.graph.sharding import require_one_card
-from adamk.spec import Deployment, Target, Tuning
+from adamk.spec import Deployment, PrefillRates, Target, Tuning
 
 _DEFAULT_CONTEXT = 2048
 _MAY_BE_ZERO = frozenset({"prefetch_waste_share"})
@@ -71,7 +71,7 @@ def graph_digest(graph: Graph) -> str:
 
 
 def record_digest(record: Tuning) -> str:
-    return lasting_digest(record, always=("pin",))
+    return lasting_digest(record, always=("pin", *vars(PrefillRates())))
 
 
 def _check_target(record: Tuning, target: Target) -> None:

@@ -18,7 +18,7 @@ import adamk
 from adamk.bench.kernel import predicted_ms
 from adamk.cli.main import main
 from adamk.compiler import plan_deployment
-from adamk.compiler.target import check_timings
+from adamk.compiler.target import check_timings, record_digest
 from adamk.config import gpu_presets, load_deployment, load_gpu
 from adamk.config.tuning import read_tuning, tuning_text
 from adamk.errors import InputError
@@ -105,10 +105,13 @@ def test_the_record_is_commented_and_names_no_place(tuned):
     assert len(text) < 6500
 
 
-def test_a_record_means_the_same_under_other_default_rates(record):
+def test_a_record_means_the_same_under_other_default_rates(record, monkeypatch):
     kept = replace(read_tuning(record), prefill=PrefillRates())
     record.write_text(text := tuning_text(kept))
     assert yaml.safe_load(text)["prefill"] == vars(PrefillRates())
+    digest = record_digest(kept)
+    monkeypatch.setattr(PrefillRates.__dataclass_fields__["op_us"], "default", 99.0)
+    assert record_digest(read_tuning(record)) == digest
     record.write_text(text.replace("  op_us:", "  # op_us:"))
     with pytest.raises(InputError, match="op_us"):
         read_tuning(record)
