@@ -44,6 +44,7 @@ def test_the_command_measures_a_real_server_that_reads_a_checkpoint(sample, caps
         ("start", None, None, None),
         ("first_token", 64, 1, 1),
         *((measure, 88, 8, 1) for measure in ("per_token", "token_gap", "sampled_per_token", "schema_per_token")),
+        ("unforced_per_token", 88, 8, 1),
         *((measure, 64, 8, 2) for measure in ("throughput", "loaded_token_gap")),
         ("request", 64, 12, 1),
     ]
@@ -69,7 +70,7 @@ def test_figures_follow_from_the_times_of_the_tokens():
     }.items():
         figure = figures[measure]
         assert (figure.median, figure.samples, figure.kernel, figure.baseline) == pytest.approx(expected)
-    assert figures["schema_per_token"].free == figures["per_token"].median
+    assert figures["schema_per_token"].free == figures["unforced_per_token"].free == figures["per_token"].median
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from adamk.errors import InputError
 from adamk.verify.logits import rank
 
 Measure = Literal[
-    "start", "first_token", "per_token", "token_gap", "sampled_per_token", "schema_per_token", "throughput",
-    "loaded_token_gap", "request",
+    "start", "first_token", "per_token", "token_gap", "sampled_per_token", "schema_per_token", "unforced_per_token",
+    "throughput", "loaded_token_gap", "request",
 ]  # fmt: skip
 Unit = Literal["s", "ms", "tokens/s"]
 PAPER = Shape(64, 12)
@@ -129,11 +129,12 @@ def case_for(artifact: Artifact, device_type: str, context: int | None, streams:
 
 
 _PER_TOKEN = Must(over_kernel_us=60, tail=0.15)
+_HELD: tuple[Measure, ...] = ("schema_per_token", "unforced_per_token")
 
 SUITE: Mapping[str, Case] = {
     "llama3.2-1b": Case(
         overrides=("+model=llama3.2-1b",), single=_SINGLE,
-        musts={"per_token": _PER_TOKEN, "schema_per_token": Must(over_free=0.1)},
+        musts={"per_token": _PER_TOKEN, **dict.fromkeys(_HELD, Must(over_free=0.1))},
     ),
     "llama7b": Case(
         overrides=("+model=llama7b",), prompts=(_LONG_PROMPT,), single=_SINGLE, from_disk=True,
@@ -141,7 +142,7 @@ SUITE: Mapping[str, Case] = {
     ),
     "qwen3-8b": Case(
         overrides=("+model=qwen3-8b", "batch=16"), single=_SINGLE, many=Shape(64, 896, 16),
-        musts={"schema_per_token": Must(over_free=0.03), "throughput": Must(share_of_kernel=0.92)},
+        musts={**dict.fromkeys(_HELD, Must(over_free=0.03)), "throughput": Must(share_of_kernel=0.92)},
     ),
     "qwen3-1.7b": Case(
         overrides=("+model=qwen3-1.7b",), prompts=(64,), paper=True, musts={"first_token": Must(at_most=6)}

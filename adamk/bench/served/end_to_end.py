@@ -33,6 +33,8 @@ _FIELDS = {
 }
 _RECORD = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS), "additionalProperties": False}
 """Every value has a limit, so that random weights too get from one to the next."""
+_ITEMS: Mapping[Measure, Mapping[str, object]] = {"schema_per_token": _RECORD, "unforced_per_token": {"type": "string"}}
+"""A record's forced tokens share their steps, which would hide what a mask costs."""
 
 
 @dataclass(frozen=True)
@@ -105,11 +107,10 @@ def figures_of(model: str, load: Load, case: Case, alone: Alone) -> Iterator[Fig
         yield figure("token_gap", single, [gap for each in requests for gap in each.gaps_ms], alone.single)
         requests = timings(replace(single, sampling=_SAMPLED))
         yield figure("sampled_per_token", single, [each.per_token_ms for each in requests], alone.single)
-        requests = timings(
-            replace(single, schema={"type": "array", "items": _RECORD, "minItems": single.output_tokens})
-        )
-        held = figure("schema_per_token", single, [each.per_token_ms for each in requests], alone.single)
-        yield replace(held, free=free.median)
+        for measure, item in _ITEMS.items():
+            schema = {"type": "array", "items": item, "minItems": single.output_tokens}
+            times_ms = [each.per_token_ms for each in timings(replace(single, schema=schema))]
+            yield replace(figure(measure, single, times_ms, alone.single), free=free.median)
     if many := case.many:
         assert alone.many is not None
         rounds = load.rounds(many)

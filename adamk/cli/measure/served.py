@@ -16,6 +16,7 @@ _MEASURES = {
     "token_gap": "between tokens",
     "sampled_per_token": "per sampled token",
     "schema_per_token": "per token under a schema",
+    "unforced_per_token": "per token in a JSON string",
     "throughput": "throughput",
     "loaded_token_gap": "between tokens",
     "request": "whole request",
