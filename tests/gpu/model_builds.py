@@ -5,7 +5,7 @@ import os
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -119,6 +119,12 @@ RECIPES = {
     **TINY,
     "for-an-l20": Recipe(("+gpu=l20",), "llama2"),
     "hopeless-slo": Recipe(("slo.tpot_ms=0.001",), "qwen3"),
+}
+CHAINED = ("qwen3-0.6b", "gpt-oss-20b-4-layers", "gemma4-moe-bf16", "glm4-latent-bf16")
+"""Only these take the time to build a chain kernel."""
+RECIPES = {
+    name: replace(it, overrides=(*it.overrides, f"batch.chains={'always' if name in CHAINED else 'never'}"))
+    for name, it in RECIPES.items()
 }
 
 

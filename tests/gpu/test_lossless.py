@@ -62,7 +62,7 @@ def test_steps_with_patches_and_spills_repeat_bit_for_bit(code_path, batch):
 
 def test_a_model_packs_by_default_and_still_runs_without_room(tmp_path, monkeypatch):
     gpu = [f"gpu.{name}={value}" for name, value in asdict(spec_of(describe(select_device("cuda")))).items()]
-    built = adamk.build("+model=llama3.2-1b", "batch.max_context=200", *gpu, out=tmp_path)
+    built = adamk.build("+model=llama3.2-1b", "batch.max_context=200", "batch.chains=never", *gpu, out=tmp_path)
     assert built.plan.model.packing == "lossless"
     engine = adamk.load(built, "random", "cuda")
     assert not check_logits(engine).faults

@@ -22,7 +22,7 @@ from adamk.verify.logits import MAX_RATIO, check_logits, check_tokens, teacher_f
 from adamk.verify.upstream import Dequantised, Upstream
 from adamk.verify.variants import check_variants
 from tests.gpu.host_memory import peak_growth_bytes
-from tests.gpu.model_builds import EXPERTS, FULL_SIZE, LONG, PACKED, TINY, VALUES, build_all, unpack
+from tests.gpu.model_builds import CHAINED, EXPERTS, FULL_SIZE, LONG, PACKED, TINY, VALUES, build_all, unpack
 
 pytestmark = pytest.mark.gpu
 
@@ -102,11 +102,9 @@ def test_logits_and_cache_match_transformers(built, request):
         assert ours <= MAX_RATIO * theirs, kind
 
 
-@using(*FULL_SIZE, "real-smollm2", *PACKED, *EXPERTS)
+@using(*CHAINED)
 def test_the_chain_kernel_matches_transformers(built):
-    if not (artifact := open_artifact(built.path)).record.chain_kernel:
-        pytest.skip(artifact.plan.chains.reason)
-    checks = check_variants(adamk.load(artifact, built.weights, DEVICE))
+    checks = check_variants(adamk.load(built.path, built.weights, DEVICE))
     assert any(case.chained for case, _ in checks)
     assert not [(case, check) for case, check in checks if check.faults]
 
@@ -133,7 +131,7 @@ def test_verify_passes_a_full_batch_and_times_its_prefill(built, capsys):
     code, result = command(capsys, "verify", built)
     print(result.get("variants"), result.get("requests"))
     assert code == 0, result
-    assert {variant["batch"] for variant in result["variants"]} == {15, 16}
+    assert {variant["batch"] for variant in result["variants"]} == {16}
 
 
 @using("qwen3-moe-batches")

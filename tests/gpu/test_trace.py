@@ -21,7 +21,7 @@ def test_a_traced_step_is_whole_causal_and_between_the_limit_and_cudas_time(tmp_
     from adamk.measure.workload import bind_step, random_workload
 
     gpu = [f"gpu.{key}={value}" for key, value in asdict(card("cuda")).items()]
-    artifact = adamk.build("+model=qwen3-0.6b", *gpu, "+pipeline=traced", out=tmp_path).artifact
+    artifact = adamk.build("+model=qwen3-0.6b", *gpu, "+pipeline=traced", "batch.chains=never", out=tmp_path).artifact
     engine = adamk.load(artifact, "random", "cuda")
     copies = artifact.kernels[0].packed
     for context in (100, artifact.max_context):
