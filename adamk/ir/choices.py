@@ -35,6 +35,7 @@ CHOICES = {
     "digits": Choice((0, 1), (1, 0)),
     "full_tiles": Choice((0, 1), (0, 1)),
     "batch_splits": Choice((1, 2, 4), (1, 2, 4)),
+    "column_splits": Choice((1, 2, 3, 4), (1, 2, 3)),
     "chunk_buffers": Choice(range(2, 9), (2, 3, 4)),
     "attention_heads": Choice(range(1, 9), range(1, 9)),
     "attention_rows": Choice((1, 2, 4, 8, 16, 32), (1, 2, 4, 8, 16, 32)),

@@ -105,6 +105,10 @@ class ProjectionTiling:
     """1 if the stage reads losslessly packed copies of its matrices."""
     warpgroups: int = 0
     """1 if warpgroups multiply. It needs 16-bit weights, bulk inputs, and four splits of the batch."""
+    column_splits: int = 1
+    """As in `Projection`."""
+    subnormals: int = 0
+    """1 if 4-bit codes are multiplied as subnormals. That is no choice: it follows from the others."""
 
     @property
     def counted(self) -> bool:

@@ -37,9 +37,10 @@ TILING_CHOICES = (
     "batch_splits",
     "lossless",
     "warpgroups",
+    "column_splits",
 )
 """The fields that tell a projection's tilings apart."""
-_UNSAID = (("full_tiles", 0), ("batch_splits", 1), ("lossless", 0), ("warpgroups", 0))
+_UNSAID = (("full_tiles", 0), ("batch_splits", 1), ("lossless", 0), ("warpgroups", 0), ("column_splits", 1))
 """Plans and tuning records leave these out, as those of the first release did."""
 _PINS = {"frame_bytes": "page_bytes", "frames": "pages", "prefetch_frames": "prefetch_pages"}
 """Pins and tuning records call a frame a page, as the paper does."""
@@ -80,7 +81,7 @@ class RoutePhase:
 
 @dataclass(frozen=True)
 class ProjectPhase:
-    """An item is an output, in every batch row."""
+    """An item is an output, in every batch row. Each split of the columns has all the outputs, in turn."""
 
     stage: Projection
     bounds: tuple[int, ...]
@@ -167,7 +168,8 @@ def written(phase: Phase) -> tuple[Link, ...]:
         case EmbedPhase() | NormalisePhase():
             return phase.stage.epilogue.outputs
         case ProjectPhase():
-            return tuple(link for segment in phase.stage.segments for link in segment.epilogue.outputs)
+            outputs = (link for segment in phase.stage.segments for link in segment.epilogue.outputs)
+            return (*outputs, *phase.stage.split_sums)
         case AttendPhase():
             return (phase.output,)
         case JoinPhase() | ReorderPhase() | RecurPhase():
@@ -186,7 +188,8 @@ def read_as_words(phase: Phase) -> tuple[Link, ...]:
             return (phase.stage.input,)
         case ProjectPhase():
             side_inputs = (link for segment in phase.stage.segments for link in segment.epilogue.inputs)
-            return (*side_inputs, *(() if phase.tiling.counted or phase.tiling.direct else (phase.stage.input,)))
+            tagged = () if phase.tiling.counted or phase.tiling.direct else (phase.stage.input,)
+            return (*side_inputs, *tagged, *phase.stage.split_sums)
         case AttendPhase():
             heads = (head.input for head in (phase.stage.query, phase.stage.key, phase.stage.value))
             return (*heads, *gates_of(phase))

@@ -163,16 +163,18 @@ class Projection(_Stage):
     experts: Experts | None = None
     lossless: bool = False
     """Whether it reads packed copies of its 16-bit matrices. A tiling chooses that; fusion never does."""
+    column_splits: int = 1
+    """The parts that its columns are cut into, each with its own SMs. A tiling chooses that too."""
 
     @property
     def columns(self) -> int:
-        """Where the step's experts are added up, those of one."""
-        return self.experts.size if self.experts and self.sums_step_experts else self.input.width
+        """Those of one split. Where the step's experts are added up, those of one."""
+        return self.experts.size if self.experts and self.sums_step_experts else self.input.width // self.column_splits
 
     @property
     def matrix_columns(self) -> int:
         """A run of columns that lie together in memory. No tile crosses its end."""
-        return self.experts.size if self.experts and self.experts.side_by_side else self.columns
+        return self.experts.size if self.experts and self.experts.side_by_side else self.input.width
 
     @property
     def row_by_row(self) -> bool:
@@ -253,6 +255,17 @@ class Projection(_Stage):
     @cached_property
     def in_copies(self) -> "Projection":
         return replace(self, lossless=True)
+
+    def can_split(self, splits: int) -> bool:
+        """A norm would need all of a row. Each split starts with a record, in every format."""
+        plain = self.section == "body" and len(self.products) == 1 and not (self.norm or self.experts)
+        return plain and self.input.width % (splits * LOSSLESS.unit_columns) == 0
+
+    @property
+    def split_sums(self) -> tuple[Link, ...]:
+        """Where all splits but the last leave their sums, end to end. None without splits."""
+        name, others = f"{self.name}.splits", self.column_splits - 1
+        return (Link(name, name, others * self.outputs, per_layer=True),) if others else ()
 
     def can_pack(self, packable: Collection[str]) -> bool:
         """No slab may hold rows of two parts or two experts, and no record columns of two."""

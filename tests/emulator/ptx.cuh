@@ -101,7 +101,8 @@ template <class Type, int N> void multiply_in_warpgroup(float (&c)[N], uint4 a, 
 }
 
 template <int N> DEV void begin_warpgroup_products(float (&)[N]) { current->multiplying = true; }
-template <int N> DEV void end_warpgroup_products(float (&)[N]) { current->multiplying = false; }
+DEV void commit_warpgroup_products() { current->multiplying = false; }
+template <int N> DEV void end_warpgroup_products(float (&)[N]) { require(!current->multiplying, "a warpgroup's product is not committed"); }
 DEV void integer_mma(int (&c)[4], uint4 a, u32 b0, u32 b1) {
   multiply_words(c, a, b0, b1, [](u32 x, u32 y) {
     int sum = 0;

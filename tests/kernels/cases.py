@@ -82,6 +82,26 @@ CASES = {
         {"batch": 41, "batch_splits": 4, "code_path": "cp.async", "chunk_columns": 256, "page_bytes": 8192},
         [[(23 * row) % 61 for row in range(41)]],
     ),
+    "column splits: 64 rows in warpgroups, several blocks, and an SM left over": (
+        decoder(hidden=192, inner=1024, heads=2, kv_heads=1, vocabulary=90),
+        {"batch": 64, "column_splits": 2, "tile_rows": 32, "chunk_columns": 256, "sms": 5, "max_context": 48},
+        [[*range(17), *[9] * 46, 40]],
+    ),
+    "column splits: three, of 4 bits, in halves and then counted, with biases": (
+        packed(decoder(hidden=200, inner=1536, heads=6, head_dim=128, bias=True), INT4),
+        {"batch": 13, "column_splits": 3, "direct": 1, "counted": 0, "sms": 6, "shorter": [(16, {"counted": 1})]},
+        [[(23 * row) % 61 for row in range(13)], [9, 0, 16]],
+    ),
+    "column splits: four, of lossless copies, in tagged words, on two ranks": (
+        decoder(inner=2048, vocabulary=200),
+        {**_LOSSLESS, "batch": 2, "column_splits": 4, "ranks": 2, "sms": 4, "counted": 0},
+        [[9, 20], [3]],
+    ),
+    "subnormal codes: 13 rows, ragged tiles, groups of two sizes": (
+        packed(decoder(hidden=704, inner=320, heads=2, kv_heads=1), INT4, down_proj="int4/g64/sym/fp32"),
+        {"batch": 13, "direct": 1, "consumer_warps": 8, "page_bytes": 8192, "sms": 3},
+        [[(23 * row) % 61 for row in range(13)], [9, 0, 16]],
+    ),
     "32 rows in direct gathers": (
         decoder(hidden=256, layers=1),
         {"batch": 32, "direct": 1, "bulk_inputs": 0, "max_context": 48},

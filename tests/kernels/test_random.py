@@ -21,6 +21,7 @@ NARROWEST = 128
 """The rig's tolerances hold for two layers of this width. Narrower or deeper, rounding alone can exceed them."""
 SMALL_VALUES = {"pages": 6, "in_flight": 4, "chunk_columns": 4, "page_bytes": 29, "arrangement": 7}
 """How many of a choice's allowed values are drawn. Larger ones seldom fit, or change nothing in a small model."""
+DRAWN_APART = ("bulk_inputs", "warpgroups", "column_splits")
 ALWAYS_PINNED = ("page_bytes", "consumer_warps", "counted")
 """The first two keep the search short. Left to itself, it would hardly ever choose counters for a small model."""
 
@@ -67,13 +68,14 @@ def draw_packing(random, layers):
 def draw_pins(random, batch):
     """Many rows in many splits of attention would outlast the emulator's patience.
 
-    Bulk inputs go with few other pins, so they have draws of their own.
+    Bulk inputs go with few other pins, and splits of the columns with few widths, so they
+    have draws of their own.
     """
     counts = SMALL_VALUES | ({"attention_splits": 3} if batch > 16 else {})
     return {
         name: random.choice(choice.allowed[: counts.get(name)])
         for name, choice in CHOICES.items()
-        if name not in ("bulk_inputs", "warpgroups") and (name in ALWAYS_PINNED or random.random() < 0.5)
+        if name not in DRAWN_APART and (name in ALWAYS_PINNED or random.random() < 0.5)
     }
 
 
@@ -179,6 +181,22 @@ def draw_warpgroups(random, device, _, sm_counts, scale, packs):
     return rig
 
 
+def draw_column_splits(random, device, code_path, sm_counts, scale, packs):
+    for _ in range(DRAWS):
+        splits, options = random.randint(2, 4), draw_options(random, 40, sm_counts)
+        shape = draw_shape(random, 40, scale) | {"heads": 2, "kv_heads": 1, "head_dim": 64, "tied": False}
+        shape |= {"hidden": 64 * random.randint(2, 4 * scale), "inner": 256 * splits * random.randint(1, scale)}
+        packing = draw_packing(random, shape["layers"]) if packs else {"usual": None}
+        try:
+            rig = Rig(packed(decoder(**shape), **packing), device, code_path=code_path, column_splits=splits, **options)
+        except (InputError, DoesNotFitError):
+            continue
+        print(shape, packing, code_path, splits, options)
+        assert rig.schedules[-1].choices["mlp.down_proj.column_splits"] == splits
+        return rig
+    pytest.fail(f"the passes refused {DRAWS} draws in a row")
+
+
 def assert_random_kernel_matches(seed, device, sm_counts, scale, draw=draw_rig):
     random = Random(seed)
     rig = draw(random, device, ("bulk", "cp.async")[seed % 2], sm_counts, scale, packs=seed // 2 % 2)
@@ -230,3 +248,14 @@ def test_random_warpgroups_match_float32_on_the_emulator(seed):
 @pytest.mark.parametrize("seed", seeds(6))
 def test_random_warpgroups_match_float32_on_a_gpu(seed):
     assert_random_kernel_matches(seed, "cuda", (None, 7), scale=4, draw=draw_warpgroups)
+
+
+@pytest.mark.parametrize("seed", seeds(1))
+def test_random_column_splits_match_float32_on_the_emulator(seed):
+    assert_random_kernel_matches(seed, "cpu", (4, 5, 9), scale=1, draw=draw_column_splits)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", seeds(4))
+def test_random_column_splits_match_float32_on_a_gpu(seed):
+    assert_random_kernel_matches(seed, "cuda", (None, None, 7, 19), scale=3, draw=draw_column_splits)

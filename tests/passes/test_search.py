@@ -230,3 +230,16 @@ def test_any_shape_on_any_card_is_proven_and_fits_or_is_refused_clearly(deployme
             replace(schedule.ring, **{k: v for k, v in wanted.pin.items() if hasattr(schedule.ring, k)})
             == schedule.ring
         )
+
+
+def test_a_batch_of_4_bits_splits_its_widest_input_and_takes_subnormals_where_blocks_are_tall():
+    graph = packed(decoder(4096, 12288, 32, 8, 128, layers=2), "int4/g128/sym/fp16")
+
+    def ways(card):
+        schedule = best(graph, target(graph, card, batch=16, pin={"page_bytes": 17408, "consumer_warps": 8}))
+        tilings = {phase.stage.name: phase.tiling for phase in schedule.phases if isinstance(phase, ProjectPhase)}
+        split = {name for name, tiling in tilings.items() if tiling.column_splits > 1}
+        return split, {name for name, tiling in tilings.items() if tiling.subnormals}
+
+    assert ways("h100") == ({"mlp.down_proj"}, {"mlp.down_proj", "mlp.gate_proj+up_proj"})
+    assert ways("l20") == (set(), set())

@@ -40,6 +40,11 @@ class Codec:
         return False
 
     @property
+    def takes_subnormals(self) -> bool:
+        """Whether the tensor cores can multiply its codes as subnormal bf16 numbers."""
+        return False
+
+    @property
     def growth(self) -> float:
         """Its bytes, over those of the codes alone."""
         return 1
@@ -57,7 +62,7 @@ class Codec:
     def decode(self, stored: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return stored
 
-    def tiles(self, digits: bool, full: bool) -> Tiles:
+    def tiles(self, digits: bool, full: bool, subnormals: bool) -> Tiles:
         """The arguments are a `ProjectionTiling`'s. Each holds where the codec has such a product."""
         return (
             Tiles("FullTiles", "product/full_product.cuh") if full else Tiles("DenseTiles", "product/tile_product.cuh")

@@ -141,8 +141,12 @@ class WeightFormat(Codec):
     def takes_digits(self) -> bool:
         return not self.floating
 
-    def tiles(self, digits: bool, full: bool) -> Tiles:
-        kind = "digit" if digits and self.takes_digits else "packed"
+    @property
+    def takes_subnormals(self) -> bool:
+        return self.codes == "int4" and self.symmetric and self.scale_columns >= Codec.unit_columns
+
+    def tiles(self, digits: bool, full: bool, subnormals: bool) -> Tiles:
+        kind = "digit" if digits and self.takes_digits else "subnormal" if subnormals else "packed"
         return Tiles(f"{kind.capitalize()}Tiles<{self.device_name}>", f"product/{kind}_product.cuh", self.device_struct)
 
     @property

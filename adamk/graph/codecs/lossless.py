@@ -59,7 +59,7 @@ class Lossless(Codec):
         """Without the spill, which only the weights' values settle."""
         return prod(self.stored_shape(*shape))
 
-    def tiles(self, digits: bool, full: bool) -> Tiles:
+    def tiles(self, digits: bool, full: bool, subnormals: bool) -> Tiles:
         return Tiles("LosslessTiles", "product/lossless_product.cuh")
 
     def __str__(self) -> str:

@@ -115,8 +115,11 @@ template <int N> DEV void begin_warpgroup_products(float (&c)[N]) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
+DEV void commit_warpgroup_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all that were committed.
 template <int N> DEV void end_warpgroup_products(float (&c)[N]) {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   pin_sums(c);
 }
 

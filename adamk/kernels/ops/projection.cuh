@@ -86,10 +86,13 @@ template <class S, class K> struct Projection {
   static constexpr bool BULK_INPUT = DIRECT && S::CHUNK_BUFFERS > 1, HOLDS_SUMS = CHUNKED && (!DIRECT || BULK_INPUT);
   // Where no chunk has a scale of its own, a product can go on from the held sums, and needs no registers besides.
   static constexpr bool RESUMES = HOLDS_SUMS && BULK_INPUT && !Norm<S, K>::RESCALED && requires(Sums sums) { sums.resume(0, 0, 0.f); };
+  // Whether a chunk's frames are all in the tensor cores' hands at once. The loaders must have others to fill meanwhile.
+  static constexpr bool OVERLAPS = IN_WARPGROUPS<S> && RESUMES && S::TILE_COLUMNS == S::CHUNK_COLUMNS && 1 < STRIPS && 2 * STRIPS <= K::FRAMES;
   // A warp gathers the columns that it multiplies, unless tiles start where another warp than the first has a unit.
   static constexpr bool WARPS_SHARE_INPUTS = S::TILE_COLUMNS < S::COLUMNS && S::TILE_COLUMNS % (COLUMN_WARPS * UNIT_COLUMNS) != 0;
   // In the epilogue a warp takes 32 outputs of one batch row at a time.
   static constexpr int ROW_WARPS = ceil_div(S::BLOCK_OUTPUTS, LANES), TURNS = ceil_div(ROW_WARPS * S::BATCH, WARPS);
+  static constexpr bool SPLIT = requires { S::COLUMN_SPLITS; }, SENDS = requires { S::SENDS; };
   static_assert(STRIPS * S::TILE_ROWS <= S::PARTIAL_STRIDE, "the warps' partial sums lie apart");
   static_assert(Grid::SPLITS == 1 || (S::CHUNK_BUFFERS > 0 && !DIRECT) || BULK_INPUT, "only counted chunks that are copied go by splits");
   static_assert(HOLDS_SUMS || !S::PARTIALS_REUSE_ACTIVATIONS, "partial sums may replace only activations that are dead");
@@ -107,7 +110,7 @@ template <class S, class K> struct Projection {
       int count = least(S::BLOCK_OUTPUTS, outputs.end - first);
       typename S::Fetched operands[TURNS] = {};
       Held held;
-      for_my_outputs(count, [&](int turn, int row, int index, bool) { S::fetch(c, row, first + index, operands[turn]); });
+      if constexpr (!SPLIT) for_my_outputs(count, [&](int turn, int row, int index, bool) { S::fetch(c, row, first + index, operands[turn]); });
       if (first == outputs.begin && round.first) Gather::begin(c);
 #pragma unroll 1
       for (int walked = 0; walked < columns_to_walk(activations); walked += S::CHUNK_COLUMNS) {
@@ -117,15 +120,15 @@ template <class S, class K> struct Projection {
         if (CHUNKED || first == outputs.begin) Gather::run(c, chunk, activations);
         if constexpr (WARPS_SHARE_INPUTS) c.sync();
         if (walked == 0 && first == outputs.begin && round.first) c.has_input();
-        if (!round.empty) multiply(held, activations, chunk, S::PARTS * count);
+        if constexpr (OVERLAPS) multiply_together(held, activations, chunk, S::PARTS * count);
+        else if (!round.empty) multiply(held, activations, chunk, S::PARTS * count);
       }
       if constexpr (CHUNKED || LEAN) c.renumber(first);
       if constexpr (HOLDS_SUMS) spill(held);
       c.sync();
       if (first + count == outputs.end && round.last) c.mark();
-      // All of an all-reduce's terms leave before the wait for the first.
-      if constexpr (requires { S::SENDS; }) end_block<true>(first, count, operands, round.empty);
-      end_block<false>(first, count, operands, round.empty);
+      if constexpr (SPLIT) end_split(first, count, operands);
+      else end_block(first, count, operands, round.empty);
       c.sync();
     }
   }
@@ -140,15 +143,41 @@ template <class S, class K> struct Projection {
 
   static DEV float* partials(int warp, int row) { return shared<float>(S::PARTIALS) + (warp * S::BATCH + row) * S::PARTIAL_STRIDE; }
 
-  template <bool SENDING> DEV void end_block(const int& first, const int& count, const typename S::Fetched (&operands)[TURNS], bool empty) {
+  // All of an all-reduce's terms leave before the wait for the first. With splits, each turn's sum is among `totals`.
+  template <bool SENDING = SENDS>
+  DEV void end_block(const int& first, const int& count, const typename S::Fetched (&operands)[TURNS], bool empty, const float* totals = nullptr) {
     for_my_outputs(count, [&](int turn, int row, int index, bool mine) {
       float sums[S::PARTS], scale = Norm<S, K>::output_scale(row);
 #pragma unroll
       for (int part = 0; part < S::PARTS; part++)
         sums[part] = empty ? 0.f : scale * sum_of<COLUMN_WARPS>([&](int warp) { return partials(warp, row)[part * count + index]; });
+      if constexpr (SPLIT) sums[0] = totals[turn];
       if constexpr (SENDING) S::send(c, row, first + index, mine, sums, operands[turn]);
       else S::finish(c, row, first + index, mine, sums, operands[turn]);
     });
+    if constexpr (SENDING) end_block<false>(first, count, operands, empty, totals);
+  }
+
+  // The last split fetches its operands and adds up its own sums while the others' are on their way.
+  DEV void end_split(const int& first, const int& count, typename S::Fetched (&operands)[TURNS]) {
+    constexpr int OTHERS = S::COLUMN_SPLITS - 1;
+    auto sums = S::split_sums(c);
+    float totals[TURNS] = {};
+    if (c.turn == OTHERS) for_my_outputs(count, [&](int turn, int row, int index, bool) { S::fetch(c, row, first + index, operands[turn]); });
+    for_my_outputs(count, [&](int turn, int row, int index, bool mine) {
+      totals[turn] = sum_of<COLUMN_WARPS>([&](int warp) { return partials(warp, row)[index]; });
+      if (mine && c.turn < OTHERS) sums.publish(row, c.turn * S::OUTPUTS + first + index, totals[turn]);
+    });
+    if (c.turn < OTHERS) return;
+    u32 words[TURNS * OTHERS];
+    c.pause();
+    sums.await(c, words, [&](int i) {
+      u32 place = i / OTHERS * WARPS + c.warp;
+      return sums.address(least(place / ROW_WARPS, S::BATCH - 1), i % OTHERS * S::OUTPUTS + first + least(place % ROW_WARPS * LANES + c.lane, count - 1));
+    });
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++) totals[turn] += sum_of<OTHERS>([&](int other) { return untagged(words[turn * OTHERS + other]); });
+    end_block(first, count, operands, false, totals);
   }
 
   // Whole warps take part. Their spare lanes repeat the last output, as one that is not theirs.
@@ -228,6 +257,23 @@ template <class S, class K> struct Projection {
       }
       if constexpr (!HOLDS_SUMS) store_partials(strip, kept, CHUNKED && chunk > 0);
     }
+  }
+
+  // A warpgroup's product takes long to start and to end, so only the chunk's last is waited for.
+  DEV void multiply_together(Held& held, const Chunk& activations, int chunk, int rows) {
+    RingPosition<K> first = c.ring.at;
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; strip++) {
+      if (strip * S::TILE_ROWS >= rows) break;
+      Sums::start(held.sums[strip], take_frame(activations, strip), activations.from(0), least(S::TILE_COLUMNS, S::COLUMNS - chunk), Grid::column_warp(c.warp));
+      c.ring.at.advance();
+    }
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; strip++) end_warpgroup_products(held.sums[strip]);
+    c.ring.at = first;
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; strip++)
+      if (strip * S::TILE_ROWS < rows) c.ring.release();
   }
 
   DEV void spill(Held& held) {

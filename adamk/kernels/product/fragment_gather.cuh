@@ -18,7 +18,7 @@ template <class S, class K> struct FragmentGather {
 
   struct Chunk {
     uint4 x[UNITS * UNIT_FRAGMENTS] = {};
-    float squares[2][4] = {};
+    float squares[2][2][4] = {};  // of even and odd fragments, for shorter chains; and of upper and lower rows
     bool squared = false;  // whether an earlier block has summed the input's squares
     int fenced_frames = 0;  // A fence is slow, so the gather's also serves the chunk's frames that were full by then.
 
@@ -92,16 +92,20 @@ template <class S, class K> struct FragmentGather {
   static DEV void add_squares(Consumer<K>& c, u32 chunk, Chunk& held, float (&factors)[2]) {
     constexpr bool EACH_CHUNK = Norm<S, K>::RESCALED;
 #pragma unroll
-    for (uint4 x : held.x) Type::mma(held.squares[0], x, x.x, x.z), Type::mma(held.squares[1], x, x.y, x.w);
+    for (int i = 0; i < UNITS * UNIT_FRAGMENTS; i++) {
+      uint4 x = held.x[i];
+      Type::mma(held.squares[i % 2][0], x, x.x, x.z), Type::mma(held.squares[i % 2][1], x, x.y, x.w);
+    }
     if (!EACH_CHUNK && chunk < CHUNKS - 1) return;
 #pragma unroll
     for (int lower = 0; lower < 2; lower++) {
-      float(&sums)[4] = held.squares[lower];
+      float sums[4];
+#pragma unroll
+      for (int i = 0; i < 4; i++) sums[i] = held.squares[0][lower][i] + held.squares[1][lower][i], held.squares[0][lower][i] = held.squares[1][lower][i] = 0;
       float total = from_lane(c.lane / 4 % 2 ? sums[2 * lower + 1] : sums[2 * lower], c.lane / 4 * 4 + c.lane / 8);
       int row = Grid::first_row(c.warp) + lower * OCTET_ROWS + c.lane / 4;
       bool writes = row < S::BATCH && c.lane % 4 == 0;
       factors[lower] = Norm<S, K>::template note<UNITS * UNIT_COLUMNS, true>(Grid::column_warp(c.warp), row, total, !EACH_CHUNK || chunk == 0, writes);
-      sums[0] = sums[1] = sums[2] = sums[3] = 0;
     }
     if constexpr (EACH_CHUNK) sync_warp();
     else held.squared = true;

@@ -17,6 +17,12 @@ template <class S, class K> struct WarpgroupSums {
 
   // The tile has `columns` valid columns. A fence must stand between the frame's barrier and this.
   template <class Inputs> DEV void add(int frame, Inputs activations, int columns, int warpgroup, int) {
+    start(c, frame, activations, columns, warpgroup);
+    end_warpgroup_products(c);
+  }
+
+  // The frame and the sums are in use until `end_warpgroup_products`.
+  template <class Inputs> static DEV void start(float (&c)[GROUPS * QUADS], int frame, Inputs activations, int columns, int warpgroup) {
     u32 first = uniform(swizzled_rows(frame + warpgroup * S::TILE_ROWS * UNIT_BYTES));
     if constexpr (RAGGED) columns = uniform(columns - warpgroup * UNIT_COLUMNS);
     begin_warpgroup_products(c);
@@ -27,7 +33,7 @@ template <class S, class K> struct WarpgroupSums {
       for (int i = 0; i < UNIT_FRAGMENTS; i++)
         K::Type::warpgroup_mma(c, activations.at(unit, i), first + (unit * WARPGROUPS * S::TILE_ROWS * UNIT_BYTES + i * FRAGMENT_COLUMNS * 2) / 16);
     }
-    end_warpgroup_products(c);
+    commit_warpgroup_products();
   }
 
   DEV float sum(int group, int quad) const { return c[group * QUADS + quad]; }

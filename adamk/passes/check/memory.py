@@ -119,6 +119,7 @@ def _check_projection(phase: ProjectPhase, schedule: Schedule) -> None:
     batch = stage.sharing(schedule.batch)
     name, one_chunk = stage.name, not stage.is_chunked(tiling.chunk_columns)
     _check_tiles(phase, schedule)
+    require(stage.column_splits == 1 or stage.can_split(stage.column_splits), f"the columns of {name} cannot be split")
     rows = round_up(stage.parts * tiling.block_outputs, tiling.tile_rows)
     require(tiling.partial_stride >= rows, f"the warps' partial sums overlap in {name}")
     row_bytes = round_up(tiling.chunk_columns, UNIT_COLUMNS) * (DIGITS if tiling.digits else ELEMENT_BYTES)

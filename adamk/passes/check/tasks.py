@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
 
+from adamk.graph.op import require
 from adamk.graph.ops import Recurrent
 from adamk.ir.schedule import (
     AttendPhase,
@@ -81,6 +82,8 @@ def tasks_of(schedule: Schedule, phase: Phase, layer: int, layers: int) -> Itera
             case ProjectPhase() if phase.stage.row_by_row:
                 for row in words.rows:
                     yield _projection(name, sm, phase, replace(words, rows=range(row, row + 1)), begin, end)
+            case ProjectPhase() if phase.stage.split_sums:
+                yield _split(name, sm, phase, words, begin, end)
             case ProjectPhase():
                 yield _projection(name, sm, phase, words, begin, end)
             case AttendPhase():
@@ -173,6 +176,22 @@ def _projection(name: str, sm: int, phase: ProjectPhase, words: _Words, begin: i
     return Task(
         name, sm, *accesses, gathers=True, paired=tuple(paired), anywhere=stage.shared_by_routes, row_gates=gates
     )
+
+
+def _split(name: str, sm: int, phase: ProjectPhase, words: _Words, begin: int, end: int) -> Task:
+    """It gathers only its own columns. The last split also reads the others' sums."""
+    stage, (link,) = phase.stage, phase.stage.split_sums
+    split, first = divmod(begin, stage.outputs)
+    last, left = first + end - begin, split * stage.columns
+    require(last <= stage.outputs, f"{name} has outputs of two splits")
+    own = words.in_all_rows(words.version(stage.input), stage.input.width, left, left + stage.columns)
+    again = (own,) * (last - first > phase.tiling.block_outputs and stage.is_chunked(phase.tiling.chunk_columns))
+    starts = range(0, link.width, stage.outputs)
+    sums = [words.in_all_rows(words.version(link), link.width, start + first, start + last) for start in starts]
+    if split < len(sums):
+        return Task(name, sm, (own,), again, (sums[split],), gathers=True)
+    reads, writes = words.of_epilogue(stage.segments[0].epilogue, stage.outputs, first, last)
+    return Task(name, sm, (own,), (*reads, *sums, *again), writes, gathers=True)
 
 
 def _unit(name: str, sm: int, phase: AttendPhase, words: _Words, number: int, trees: bool) -> Task:

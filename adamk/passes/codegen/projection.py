@@ -23,7 +23,9 @@ def project(phase: ProjectPhase, symbols: Symbols, workspace: int) -> PhaseCode:
     kind = "fragment" if tiling.warpgroups else kind
     header, consume, load = _functions(stage)
     symbols.headers |= {header, f"product/{kind}_gather.cuh"}
+    kind = "subnormal" if tiling.subnormals else kind  # Its product's header has that gather.
     source = f"one_row({symbols.channel(stage.input)}, c.turn)" if stage.row_by_row else symbols.channel(stage.input)
+    source = f"later_columns({source}, c.turn * COLUMNS)" if stage.split_sums else source
     members = [
         constants(BATCH=stage.sharing(symbols.batch), COLUMNS=stage.columns, MATRIX_COLUMNS=stage.matrix_columns),
         constants(PARTS=stage.parts, NORMED=stage.norm is not None),
@@ -56,6 +58,9 @@ def project(phase: ProjectPhase, symbols: Symbols, workspace: int) -> PhaseCode:
     selector = symbols.table(places) + "[c.layer()]" if rarer else ""
     if stage.experts and stage.shared_by_routes:
         members.append(constants(EXPERT_OUTPUTS=stage.experts.size, GRANULE=tiling.row_granule))
+    for link in stage.split_sums:
+        members.append(constants(COLUMN_SPLITS=stage.column_splits, OUTPUTS=stage.outputs))
+        members.append(f"static DEV auto split_sums({CONSUMER}) {{ return {symbols.channel(link)}; }}")
     return PhaseCode(members, consume, load, rarer, selector)
 
 
@@ -67,6 +72,8 @@ def _functions(stage: Projection) -> tuple[str, str, str]:
         return "ops/step_experts.cuh", "project_step_experts", "load_step_experts"
     if stage.row_by_row:
         return "ops/experts.cuh", "project_experts", "load_experts"
+    if stage.split_sums:
+        return "ops/split_columns.cuh", "project_split", "load_split"
     return "ops/projection.cuh", "project", "load_weights"
 
 
@@ -108,7 +115,8 @@ def _addresses(stage: Projection, symbols: Symbols) -> list[str]:
             row = f"({expert(f'(u32)column / {experts.size}')} * {experts.size} + (u32)column % {experts.size})"
         elif stage.row_by_row and stage.matrix_columns == stage.columns:
             row = f"({expert('0')} * {segment.width} + column)"
-        return [f"return ({matrix}) + (u64)({row} / Tiles::PIECE_ROWS) * Tiles::bytes(MATRIX_COLUMNS);"]
+        left = " + c.turn * Tiles::bytes(COLUMNS)" * bool(stage.split_sums)
+        return [f"return ({matrix}) + (u64)({row} / Tiles::PIECE_ROWS) * Tiles::bytes(MATRIX_COLUMNS){left};"]
 
     lines = block(f"{opening} weight_row(Loader<K>& c, int part, int output)", _by_segment(stage, weight_row))
     if stage.matrix_columns < stage.columns:
@@ -177,7 +185,8 @@ def _matrix_row(linear: Op) -> str:
 
 
 def _tiles(codec: Codec, columns: int, tiling: ProjectionTiling, symbols: Symbols) -> list[str]:
-    tiles = _WARPGROUP_TILES if tiling.warpgroups else codec.tiles(bool(tiling.digits), bool(tiling.full_tiles))
+    ways = bool(tiling.digits), bool(tiling.full_tiles), bool(tiling.subnormals)
+    tiles = _WARPGROUP_TILES if tiling.warpgroups else codec.tiles(*ways)
     symbols.headers.add(tiles.header)
     if tiles.declaration and tiles.declaration not in symbols.declarations:
         symbols.declarations.append(tiles.declaration)

@@ -137,7 +137,7 @@ class Lowering:
             frames = strips * tiles
             size = sum(each.size_bytes(rows, columns) * layers.count(each) for each in stage.codecs) // len(layers)
             copies = strips if self.bulk and tiling.tile_columns == stage.matrix_columns else pieces * tiles
-            mean = size if stage.shared_by_routes else size * stage.outputs // (share * sms)
+            mean = size if stage.shared_by_routes else size * stage.outputs * stage.column_splits // (share * sms)
             # Copied in 16 bytes, tall tiles were measured to stream as fast as wide ones.
             broken = pieces * (columns < stage.matrix_columns and not tiling.warpgroups)
             loads[columns] = Node("load", addresses, (RING,), frames, size, mean, copies, broken)
@@ -157,6 +157,13 @@ class Lowering:
             nodes.append(products[columns][chunk % buffers])
         side_inputs = (link.buffer for segment in stage.segments for link in segment.epilogue.inputs)
         turns = ceil_div(ceil_div(outputs, LANES) * self.batch, self.warps)
+        for link in stage.split_sums:  # The SM that is played sends its sums, and then receives the other splits'.
+            size = (stage.column_splits - 1) * self.batch * outputs * WORD_BYTES
+            nodes += [
+                Node("reduce", _SUMS, _STORES, repeats=turns),
+                Node("handover", _STORES, (link.buffer,)),
+                Node("gather", (link.buffer,), _SUMS, 0, size, size),
+            ]
         nodes.append(Node("reduce", (*_SUMS, *side_inputs), _STORES, repeats=turns))
         if collective := stage.segments[0].epilogue.op("all_reduce"):
             size = (collective.attrs["ranks"] - 1) * self.batch * outputs * WORD_BYTES

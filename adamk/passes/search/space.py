@@ -48,6 +48,9 @@ SHORTLIST = 4
 """A projection's tilings that are simulated in full. A cheap estimate picks them."""
 _USUAL_QUEUE_BYTES = 48 * 1024
 _LONGEST_LEAD_BYTES = 144 * 1024
+_MOST_PREFETCHED_STAGES = 16
+"""A prefetcher adds code to every stage, and that of more stages then outgrows the instruction cache. In traces of
+Gemma 4, even the phases that read no weights took twice as long beside one."""
 _USUAL_CONSUMER_WARPS = 8
 _MOST_LANE_SPLITS = 8
 """Each takes three registers."""
@@ -172,6 +175,7 @@ class Space:
         prefetches = ring.prefetch_frames > 0 and not self._pins.get("prefetch_pages")
         unsuited = self._batch > 1 or self._packed or ring.prefetch_frames * ring.frame_bytes > _LONGEST_LEAD_BYTES
         unsuited |= self._lossless and ring.consumer_warps < _USUAL_CONSUMER_WARPS  # Widening takes all their time.
+        unsuited |= len(self._arrangements[0]) > _MOST_PREFETCHED_STAGES
         in_slabs = self._packed or self._lossless  # Measured for quantised weights; packed copies are loaded alike.
         busy = in_slabs or self._swizzles or False not in self.workloads or ring.prefetch_frames > 0
         return (few_loaders and busy) or (prefetches and unsuited)
@@ -269,7 +273,9 @@ def _saving(tiling: Tiling) -> int:
     """The estimate cannot weigh fewer bytes against more work, so each way to save some has its own places."""
     if isinstance(tiling, RecurrenceTiling):
         return 0
-    return tiling.lossless + 2 * tiling.bulk_inputs if isinstance(tiling, ProjectionTiling) else tiling.unit_rows
+    if isinstance(tiling, ProjectionTiling):
+        return tiling.lossless + 2 * tiling.bulk_inputs + 4 * (tiling.column_splits - 1)
+    return tiling.unit_rows
 
 
 def phases_of(stage: Stage, tiling: Tiling | None, batch: int, sms: int) -> tuple[Phase, ...]:
@@ -278,8 +284,9 @@ def phases_of(stage: Stage, tiling: Tiling | None, batch: int, sms: int) -> tupl
     if isinstance(stage, Reorder):
         return (ReorderPhase(stage, _spread(stage.op.width, sms)),)
     if isinstance(stage, Projection) and isinstance(tiling, ProjectionTiling):
-        bounds = _spread(stage.outputs, sms, tiling.row_granule)
-        return (ProjectPhase(stage.in_copies if tiling.lossless else stage, bounds, tiling),)
+        stage, splits = stage.in_copies if tiling.lossless else stage, tiling.column_splits
+        bounds = _in_each_split(stage.outputs, sms, tiling.row_granule, splits)
+        return (ProjectPhase(replace(stage, column_splits=splits) if splits > 1 else stage, bounds, tiling),)
     if isinstance(stage, Attention) and isinstance(tiling, AttentionTiling):
         row_sets, head_sets = ceil_div(batch, tiling.unit_rows), ceil_div(stage.group, tiling.unit_heads)
         units = row_sets * stage.kv_heads * head_sets * tiling.splits
@@ -317,6 +324,13 @@ def _within_rows(width: int, batch: int, sms: int) -> tuple[int, ...]:
         return _spread(batch * width, sms, width)
     starts = [row * width + start for row in range(batch) for start in _spread(width, sms // batch)[:-1]]
     return (*starts, *[batch * width] * (sms + 1 - len(starts)))
+
+
+@cache
+def _in_each_split(outputs: int, sms: int, granule: int, splits: int) -> tuple[int, ...]:
+    """SMs that are left over get nothing."""
+    starts = [split * outputs + at for split in range(splits) for at in _spread(outputs, sms // splits, granule)[:-1]]
+    return (*starts, *[splits * outputs] * (sms + 1 - len(starts)))
 
 
 @cache

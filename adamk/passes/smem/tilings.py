@@ -39,7 +39,7 @@ from adamk.spec import GpuSpec, Target
 ALIGNMENT = 128
 FIXED_REGISTERS = 72
 """What a consumer thread needs besides its arrays: indices, addresses and one tile's fragments."""
-MOST_UNROLLED_STRIPS, MOST_EPILOGUE_TURNS = 16, 8
+MOST_UNROLLED_STRIPS, MOST_EPILOGUE_TURNS, MOST_SPLIT_WORDS = 16, 8, 24
 """These loops are unrolled, so they bound the code's size."""
 MOST_UNROLLED_WIDENINGS = 12
 """Each is a warp's code for a unit of 16 losslessly packed rows. With 45, a step on an H100 took half as long again."""
@@ -53,6 +53,10 @@ EXPERT_SET_REGISTERS = 12
 """For the set of the step's experts, and the place in it."""
 DIRECT_SAVING, BULK_SAVING = 24, 16
 """Of the registers that every stage is granted, those that inputs which are held in registers do not need."""
+_SUBNORMAL_ROWS = 96
+"""The fewest weight rows that repay the work of making a chunk of the input ready for subnormal codes."""
+_LEAST_SPLIT_COLUMNS = 2048
+"""Fewer are gathered in less time than the splits take to add up their sums."""
 _MOST_BULK_ROWS = 32
 """A warp's. More would leave its registers no room for sums."""
 _SHORTEST_FRAME_NS = 600
@@ -132,7 +136,9 @@ def may_copy_inputs(budget: Budget) -> bool:
 def _tilings_of(
     stage: Projection, budget: Budget, products: Callable[[Projection, Budget], Iterator[Budget]]
 ) -> tuple[Tiling, ...]:
-    ways = ((form, each) for form in _forms(stage, budget.target) for each in products(form, budget))
+    forms = product(_forms(stage, budget.target), _column_splits(stage, budget))
+    split = (replace(form, column_splits=count) if count > 1 else form for form, count in forms)
+    ways = ((form, each) for form in split for each in products(form, budget))
     return tuple(dict.fromkeys(tiling for way in ways for tiling in _projection_tilings(*way)))
 
 
@@ -140,6 +146,21 @@ def _forms(stage: Projection, target: Target) -> tuple[Projection, ...]:
     if not stage.can_pack(target.packable):
         return (stage,)
     return (stage.in_copies,) if target.packing == "lossless" else (stage, stage.in_copies)
+
+
+def _column_splits(stage: Projection, budget: Budget) -> Sequence[int]:
+    """Without a pin, they are tried only where each SM would read nearly as many bytes of input as of weights.
+
+    Beside 16-bit weights they were measured to gain nothing even then.
+    """
+    gpu = budget.target.gpu
+    counts = [count for count in budget.pins.values("column_splits") if stage.can_split(count) and count <= gpu.sms]
+    if not budget.pins.get("column_splits"):
+        input_bytes = budget.batch * stage.columns * ELEMENT_BYTES
+        heavy = 4 * input_bytes * gpu.sms >= 3 * stage.codecs[0].size_bytes(stage.outputs, stage.columns)
+        tried = heavy and stage.quantised and gpu.code_path == "bulk" and budget.batch > OCTET_ROWS
+        counts = [count for count in counts if count == 1 or (tried and stage.columns >= count * _LEAST_SPLIT_COLUMNS)]
+    return counts or (1,)
 
 
 def _products(stage: Projection, budget: Budget) -> Iterator[Budget]:
@@ -213,7 +234,8 @@ def _too_small(stage: Projection, budget: Budget, rows: int, columns: int) -> bo
     """
     if budget.batch > MEASURED_ROWS:
         return False
-    free = stage.section == "body" and 2 * columns <= stage.matrix_columns and not budget.pins.get("page_bytes")
+    free = stage.section == "body" and 2 * columns <= min(stage.matrix_columns, stage.columns)
+    free &= not budget.pins.get("page_bytes")
     return free and stage.codecs[0].size_bytes(rows, columns) < least_tile_bytes(budget.target.gpu)
 
 
@@ -267,6 +289,8 @@ def _block_sizes(
     spare = budget.registers - FIXED_REGISTERS - registers_needed(stage, budget, rows, chunk, gather)
     spare -= EXPERT_SET_REGISTERS * stage.of_step_experts
     most = max(MOST_EPILOGUE_TURNS * min(budget.batch_splits, 2) * budget.warps // budget.batch, 1) * LANES
+    if stage.column_splits > 2:  # The epilogue holds a word from each other split.
+        most = min(most, max(MOST_SPLIT_WORDS // (stage.column_splits - 1) * budget.warps // budget.batch, 1) * LANES)
     most = min(most, (budget.pins.get("block_rows") or MOST_BLOCK_ROWS) // stage.parts)
     if _holds_sums(stage, budget, chunk, gather):
         strips = min(MOST_UNROLLED_STRIPS, spare // (rows // GROUP_ROWS * ceil_div(budget.warp_rows, QUAD_ROWS)))
@@ -278,7 +302,7 @@ def _block_sizes(
     if spare < 0 or most < 1:
         return []
     outputs, whole = stage.expected_share(stage.outputs, budget.batch), _whole_tile(stage, rows)
-    share = round_up(ceil_div(outputs, budget.target.gpu.sms), granule)
+    share = round_up(ceil_div(outputs, budget.target.gpu.sms // stage.column_splits), granule)
     fewest = ceil_div(share, most)
     counts = (fewest, 2 * fewest, 4 * fewest) if budget.batch > 1 else (fewest,)
     return [min(share, most, round_up(ceil_div(share, blocks), whole)) for blocks in counts]
@@ -311,8 +335,18 @@ def _tiling(
     regions = (*others, activations, partials)
     choices = (rows, columns, chunk, outputs, granule, buffers, digits)
     rarer = tuple(_rarer_tiles(stage, budget, rows, chunk))
-    later = (rarer, direct, budget.full_tiles, splits, int(stage.lossless), budget.warpgroups)
-    return ProjectionTiling(*choices, gather_rows(budget, chunk), row_bytes, stride, reuse, regions, *later)
+    later = (rarer, direct, budget.full_tiles, splits, int(stage.lossless), budget.warpgroups, stage.column_splits)
+    subnormals = int(_in_subnormals(stage, budget, stage.parts * outputs, chunk, gather))
+    return ProjectionTiling(*choices, gather_rows(budget, chunk), row_bytes, stride, reuse, regions, *later, subnormals)
+
+
+def _in_subnormals(stage: Projection, budget: Budget, block_rows: int, chunk: int, gather: Gather) -> bool:
+    """Where that was measured to gain. The registers that it takes are those that loaders can lend."""
+    gpu = budget.target.gpu
+    lends = gpu.has_warpgroups and gpu.code_path == "bulk" and budget.warps == 2 * WARPGROUP_WARPS
+    held = bool(gather.direct) and not budget.bulk_inputs and chunk <= 4 * budget.round_columns
+    suits = budget.target.dtype == "bf16" and not stage.experts and all(it.takes_subnormals for it in stage.codecs)
+    return lends and held and suits and OCTET_ROWS < budget.batch <= 2 * OCTET_ROWS and block_rows >= _SUBNORMAL_ROWS
 
 
 def _attention_tilings(stage: Attention, budget: Budget) -> Iterator[AttentionTiling]:
@@ -400,7 +434,7 @@ def registers_needed(stage: Projection, budget: Budget, tile_rows: int, chunk: i
         resumes = stage.is_chunked(chunk) and not stage.quantised and not (stage.norm and budget.target.dtype == "fp16")
         unpacking = (UNPACKING_REGISTERS + 2 * quads * stage.quantised) * stage.packed
         unpacking += 4 * quads * (stage.lossless and units > 1)  # A patch picks its unit's inputs.
-        operands = MOST_EPILOGUE_TURNS * stage.side_inputs
+        operands = MOST_EPILOGUE_TURNS * stage.side_inputs * (stage.column_splits == 1)
         return _held_registers(stage, budget, chunk) + sums * (not resumes) + unpacking + operands - BULK_SAVING
     if gather.direct:
         return _held_registers(stage, budget, chunk) + max(multiplying - DIRECT_SAVING, 0)
