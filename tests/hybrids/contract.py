@@ -1,6 +1,8 @@
 """What a kernel promises of recurrent state. The same checks run on the emulator and on a GPU."""
 
 from copy import copy
+from dataclasses import replace
+from functools import partial
 from math import prod
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 
 from adamk.errors import CheckError, InputError
 from adamk.runtime.device.megakernel import Tree, bind
+from adamk.runtime.device.streams import captured
 from adamk.runtime.plugins.pool import Step
 from adamk.runtime.plugins.states import HostedStates, RowStates
 from tests.graphs import decoder, hybrid, nemotron
@@ -120,8 +123,14 @@ def another_engines_state_is_changed_in_place(rig):
     for row in live:
         states.write(row, seated(row, lengths[row] - 1))
     expected, (tokens, lengths_, tables) = rig.step([5] * 5, lengths), rig.inputs([5] * 5, lengths)
+    idle = Step(tokens, torch.zeros_like(lengths_), tables, tables, states=replace(states, blocks=blocks * 0))
+    launch = partial(idle.launch, kernel)
+    if blocks.is_cuda:  # As in an engine, the graph is captured on idle rows, and its inputs are filled later.
+        (launch,) = captured([launch], blocks.device)
+    idle.lengths.copy_(lengths_)
+    idle.states.blocks.copy_(blocks)
     kernel.logits.zero_()
-    Step(tokens, lengths_, tables, tables, states=states).launch(kernel)
+    launch()
     kernel.check()
     assert torch.equal(kernel.logits[live], expected[live])
     for row in live:

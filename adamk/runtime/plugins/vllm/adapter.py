@@ -80,8 +80,6 @@ class Adapter:
 
     def expect(self, replayed: tuple[int, int] | None, made_up: bool) -> None:
         """Call before every step, with the tokens and requests of any full CUDA graph: a replay skips `forward`."""
-        if self._made_up:
-            self._after_pieces()
         self._logits = None if replayed is None else self._captured.get(replayed)
         self._made_up, self._unseen = made_up, replayed is None
         if not made_up:
@@ -121,15 +119,11 @@ class Adapter:
 
     def logits_of(self, hidden: Tensor) -> Tensor | None:
         """A copy, which the sampler may edit; or None if the step was the engine's."""
-        self._after_pieces()
-        self.delegate.check()
-        return None if self._logits is None else look_up(self._logits, hidden)
-
-    def _after_pieces(self) -> None:
-        """A breakable graph is replayed outside `forward`. Between its pieces, recurrent layers run as Python."""
-        if self._unseen:
+        if self._unseen:  # A breakable graph is replayed outside `forward`, with recurrent layers between its pieces.
             self._unseen = False
             self.delegate.weights_were_read()
+        self.delegate.check()
+        return None if self._logits is None else look_up(self._logits, hidden)
 
     def _attention(self, context: Any) -> list[Any]:
         if self._hybrid and not self._layers:
