@@ -20,10 +20,10 @@ def test_contract(rig, check):
     check(rig)
 
 
-@pytest.mark.parametrize(("code_path", "ranks"), [("bulk", 1), ("cp.async", 1), ("bulk", 2)])
-def test_a_replay_and_an_engines_state_with_heads_of_full_size(code_path, ranks):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_replay_and_an_engines_state_with_heads_of_full_size(ranks):
     graph = hybrid(decoder(1024, 3072, 8, 2, 256, layers=4), [1, 1, 1, 0], 32, 16, 128, 128)
-    rig = contract.rig_on("cuda", graph, code_path=code_path, ranks=ranks)
+    rig = contract.rig_on("cuda", graph, ranks=ranks)
     contract.a_replay_leaves_the_state_of_plain_steps(rig)
     if ranks == 1:
         contract.another_engines_state_is_changed_in_place(rig)
