@@ -75,7 +75,7 @@ def check_memory(schedule: Schedule, graph: Graph, gpu: GpuSpec) -> None:
     _check_regions("the block", schedule.regions, tables)
     for phase in schedule.phases:
         if isinstance(phase, ProjectPhase):
-            _check_projection(phase, schedule)
+            _check_projection(phase, schedule, graph.dtype)
         elif isinstance(phase, AttendPhase):
             _check_attention(phase, schedule)
         elif isinstance(phase, RecurPhase):
@@ -114,7 +114,7 @@ def _check_step_experts(phase: ProjectPhase, schedule: Schedule) -> None:
     require(even, f"the SMs that share the outputs of {name} are not those that the kernel counts on")
 
 
-def _check_projection(phase: ProjectPhase, schedule: Schedule) -> None:
+def _check_projection(phase: ProjectPhase, schedule: Schedule, dtype: str) -> None:
     stage, tiling, warps = phase.stage, phase.tiling, schedule.ring.consumer_warps // phase.tiling.batch_splits
     batch = stage.sharing(schedule.batch)
     name, one_chunk = stage.name, not stage.is_chunked(tiling.chunk_columns)
@@ -149,8 +149,9 @@ def _check_projection(phase: ProjectPhase, schedule: Schedule) -> None:
     if tiling.warpgroups:
         whole = (warps, splits) == (2, WARPGROUP_WARPS) and split_rows(batch, splits) == FRAGMENT_ROWS
         require(whole and tiling.bulk_inputs and not stage.packed, f"warpgroups cannot multiply for {name}")
+    divisors = dtype == "fp16" or bool(tiling.digits)
     needs = {
-        "norm_sums": 2 * batch * warps * 4 if stage.norm or tiling.digits else 0,
+        "norm_sums": (1 + divisors) * batch * warps * 4 if stage.norm or tiling.digits else 0,
         "gains": stage.columns * ELEMENT_BYTES if stage.norm and tiling.warpgroups else 0,
         "activations": activation_bytes,
         "partials": warps * batch * tiling.partial_stride * 4,
