@@ -26,6 +26,7 @@ from adamk.runtime.device.products import Products
 from adamk.runtime.device.streams import upload
 from adamk.runtime.eager.interpreter import Collectives, InterpretedKernel, Interpreter
 from adamk.runtime.kv_cache import HeldWindow, Paged, PagedCache, room_for_cache
+from adamk.runtime.page_copy import copy_pages
 from adamk.runtime.weights.lossless import Copies
 from adamk.scheduling.memory.workspace import unpacked_copies, workspace_in
 from adamk.scheduling.rows import Row
@@ -133,6 +134,18 @@ class ModelRunner:
         for pages in self.cache.tables(row):
             tables[..., first : first + min(len(pages), width)] = pages[:width]
             first += width
+
+    def copy_pages(self, sources: Tensor, targets: Tensor, slots: range, table: int = 0) -> None:
+        """As `copy_pages`, on every rank."""
+        if self.group:
+            self.group.copy_pages(sources, targets, slots, table)
+        else:
+            copy_pages(self.cache, sources, targets, slots, table)
+
+    def copy_states(self, sources: Tensor, targets: Tensor, position: int) -> None:
+        """From some seats of recurrent state into others, on every rank."""
+        assert self.cache.recurrent
+        (self.group.copy_states if self.group else self.cache.recurrent.copy)(sources, targets, position)
 
     @property
     def tree_rows(self) -> list[int]:

@@ -5,7 +5,6 @@ Each row decodes a different stretch of one seeded text, so one pass of the refe
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate, cycle, islice, pairwise
 from math import ceil
 from random import Random
@@ -16,7 +15,6 @@ from torch import Tensor
 from adamk.artifact.artifact import Artifact
 from adamk.measure.reference import distance, same_bits
 from adamk.runtime import Engine
-from adamk.runtime.page_copy import copy_pages
 from adamk.runtime.runner import ModelRunner
 from adamk.scheduling.memory.window_size import WindowSize
 from adamk.scheduling.rows import Row
@@ -135,11 +133,10 @@ def _fill(
         if cache.window:
             seen = slice(max(end - cache.window.tokens, 0) // cache.page_tokens, end // cache.page_tokens + 1)
             pages = torch.tensor([rings[-1][seen], rings[seat][seen]], dtype=torch.int32, device=cache.device)
-            copy = runner.group.copy_pages if runner.group else partial(copy_pages, cache)
-            copy(pages[0], pages[1], range(cache.page_tokens), 1)
+            runner.copy_pages(pages[0], pages[1], range(cache.page_tokens), 1)
         if recurrent:
             source, target = torch.tensor([[last], [seat]], dtype=torch.int32, device=runner.cache.device)
-            (runner.group.copy_states if runner.group else recurrent.copy)(source, target, end)
+            runner.copy_states(source, target, end)
     (runner.group or runner.cache).fork(starts, tables)
     return choices
 

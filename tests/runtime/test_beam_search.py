@@ -12,7 +12,6 @@ from adamk.errors import CheckError, InputError
 from adamk.runtime import load
 from adamk.runtime.eager.interpreter import InterpretedKernel
 from adamk.runtime.kv_cache import PagedCache
-from adamk.runtime.page_copy import copy_pages
 from adamk.runtime.serving.api import Beam
 from adamk.runtime.serving.beam.frontier import Frontier
 from adamk.runtime.serving.checks import with_search
@@ -101,7 +100,7 @@ def test_choosing_and_moving_beams_reads_no_value_on_the_host(engine, choices):
     asked = CheckedRequest("", [5] * 14, 6, end_tokens=frozenset({0, 2}), tree=tree)
     request, cache = with_search(asked, Beam(4), planner_of(engine.executor)), PagedCache(graph, 99, 16, "meta")
     nodes, runner = tree and torch.from_numpy(tree.nodes).to("meta"), replace(engine.runner, cache=cache)
-    frontier = Frontier(request, [range(request.search.pages)], nodes, runner, lambda *own: copy_pages(cache, *own))
+    frontier = Frontier(request, [range(request.search.pages)], nodes, runner)
     depths = frontier.advance(torch.empty((1, graph.vocabulary), device="meta"))
     while len(depths) < request.max_tokens:
         tokens = frontier.inputs().tokens

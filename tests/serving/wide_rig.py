@@ -86,8 +86,9 @@ def assert_fused_choices_match(vocabulary, device, helpers, seed, width):
     nodes, cache = tree and torch.tensor(tree.nodes, device=device), SimpleNamespace(device=device, recurrent=None)
     shape = {"cache": cache, "row_pages": 2, "capacity": Capacity(plan.pages, 1, 16)}
     shape["artifact"] = SimpleNamespace(graph=SimpleNamespace(vocabulary=vocabulary))
+    shape["copy_pages"] = lambda *_: None
     plain, fused = (
-        Frontier(request, [range(plan.pages)], nodes, SimpleNamespace(beam_choice=choice, **shape), lambda *_: None)
+        Frontier(request, [range(plan.pages)], nodes, SimpleNamespace(beam_choice=choice, **shape))
         for choice in (None, FusedChoice(helpers))
     )
     alive = torch.ones(1, dtype=torch.bool)

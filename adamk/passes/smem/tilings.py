@@ -322,7 +322,7 @@ def _tiling(
     if budget.warpgroups:
         copied_bytes = budget.warps * input_buffer_bytes(budget.warp_rows, buffers * units, units, False)
     stride = round_up(stage.parts * outputs, rows) | GROUP_ROWS  # an odd multiple of 8 spreads a store over the banks
-    # Beside each sum of squares lies a divisor, which bf16 does without. For warpgroups its room can be that of a frame.
+    # Beside each sum of squares lies a divisor, which bf16 does without. That can leave warpgroups room for a frame.
     norm_words = 1 if budget.warpgroups and budget.target.dtype == "bf16" else 2
     *others, activations, partials = pack(
         **({"gains": stage.columns * ELEMENT_BYTES} if budget.warpgroups and stage.norm else {}),

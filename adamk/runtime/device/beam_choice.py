@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.helpers import ChoiceArguments, TotalsArguments
-from adamk.runtime.device.helper_kernels import Helpers
+from adamk.runtime.device.helper_kernels import Helpers, address_of
 
 
 class Allowed(NamedTuple):
@@ -21,8 +21,8 @@ class Allowed(NamedTuple):
     @property
     def arguments(self) -> dict[str, int]:
         return {
-            "tree": _address(self.tree),
-            "end_tokens": _address(self.end_tokens),
+            "tree": address_of(self.tree),
+            "end_tokens": address_of(self.end_tokens),
             "end_count": 0 if self.end_tokens is None else len(self.end_tokens),
             "columns": self.columns,
         }
@@ -63,9 +63,5 @@ class FusedChoice:
         return candidates, [*beams, beam_scores]
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def _addresses(**tensors: Tensor | None) -> dict[str, int]:
-    return {name: _address(tensor) for name, tensor in tensors.items()}
+    return {name: address_of(tensor) for name, tensor in tensors.items()}

@@ -37,3 +37,8 @@ def load_helpers(artifact: Artifact, device: torch.device) -> Helpers | None:
 
     cubin = artifact.read(HELPERS_CUBIN)
     return Helpers(info, lambda entry, smem_bytes: Function(cubin, entry, device, smem_bytes))
+
+
+def address_of(tensor: torch.Tensor | None) -> int:
+    """As a kernel's argument, where 0 stands for none."""
+    return 0 if tensor is None else tensor.data_ptr()

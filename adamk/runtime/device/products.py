@@ -15,7 +15,7 @@ from adamk.graph import Graph
 from adamk.graph.codecs import ELEMENT_BYTES, SLAB_ROWS, WeightFormat
 from adamk.graph.ops import ExpertProduct
 from adamk.graph.ops.expert_products import PackedStack, Sorting, Stack, sorted_products
-from adamk.runtime.device.helper_kernels import Helpers
+from adamk.runtime.device.helper_kernels import Helpers, address_of
 from adamk.runtime.device.library import capability_of
 from adamk.runtime.device.megakernel import COPY_ALIGNMENT, Launcher
 from adamk.runtime.weights.dtypes import torch_dtype
@@ -125,7 +125,7 @@ class Products:
                 return _by_tiles(*self._tiled[form], x, 1, order, ends, matrix, bias, rows)
             product, kernel = few[0]
             x, result = x.contiguous(), x.new_empty((len(x), rows))
-            arguments = ProductArguments._make((*map(_address, (matrix, x, bias, result)), len(x), rows, columns))
+            arguments = ProductArguments._make((*map(address_of, (matrix, x, bias, result)), len(x), rows, columns))
             kernel.launch(-(-rows // product.block_rows), self._kernels[form][1], arguments)
             return result
         if name in self._copies:
@@ -212,11 +212,7 @@ def _by_tiles(
     rows: int,
 ) -> Tensor:
     x, result = x.contiguous(), x.new_empty((len(order), rows))
-    addresses = map(_address, (stack, x, bias, result, order, ends))
+    addresses = map(address_of, (stack, x, bias, result, order, ends))
     arguments = ExpertArguments._make((*addresses, uses, rows, x.shape[1], len(ends)))
     kernel.launch((len(order) // info.tokens + len(ends)) * -(-rows // info.block_rows), info.threads, arguments)
     return result
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()

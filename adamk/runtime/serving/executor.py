@@ -25,7 +25,6 @@ from torch import Tensor
 
 from adamk.artifact.kernel import NOT_FINITE
 from adamk.runtime.device.streams import download, upload, upload_into
-from adamk.runtime.page_copy import copy_pages
 from adamk.runtime.runner import Kernel, ModelRunner, StepInputs
 from adamk.runtime.serving.api import Logprobs
 from adamk.runtime.serving.beam.frontier import Frontier, candidates_of
@@ -124,7 +123,6 @@ class Executor:
         self._seating: _Seating | None = None
         self._score = score
         self._frontiers: WeakKeyDictionary[SequenceState, Frontier] = WeakKeyDictionary()
-        self._copy_pages = runner.group.copy_pages if runner.group else partial(copy_pages, runner.cache)
 
     def launch(self, step: Step) -> PendingStep:
         """For a step without grammars."""
@@ -224,7 +222,7 @@ class Executor:
                 request = sequence.request
                 nodes = self._sampler.nodes_of(request.tree) if request.tree else None
                 tables = self.runner.cache.tables(sequence)
-                frontier = Frontier(request, tables, nodes, self.runner, self._copy_pages, sequence.seat)
+                frontier = Frontier(request, tables, nodes, self.runner, sequence.seat)
                 self._frontiers[sequence] = frontier
                 if sequence.replayed:
                     found[sequence] = frontier.advance(frontier.replay(ranking.beams))

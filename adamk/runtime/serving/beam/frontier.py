@@ -3,7 +3,7 @@
 A beam that is not alive has a score of minus infinity, and its row is idle. The living ones come first.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 
 import numpy as np
@@ -19,9 +19,6 @@ from adamk.scheduling.beam_ranking import Candidate, Path
 from adamk.scheduling.rows import Row
 from adamk.scheduling.sequences import CheckedRequest
 
-CopyPages = Callable[[Tensor, Tensor, range, int], None]
-"""As `copy_pages`, for a runner's cache."""
-
 
 class Frontier:
     def __init__(
@@ -30,7 +27,6 @@ class Frontier:
         pages: Sequence[Sequence[int]],
         nodes: Tensor | None,
         runner: ModelRunner,
-        copy: CopyPages,
         seat: int = 0,
     ) -> None:
         """`nodes` are those of the request's prefix tree, and `pages` as `PagedCache.tables` gives them.
@@ -39,7 +35,7 @@ class Frontier:
         """
         assert request.search
         self._plan = plan = request.search
-        self._tree, self._tree_nodes, self._runner, self._copy = request.tree, nodes, runner, copy
+        self._tree, self._tree_nodes, self._runner = request.tree, nodes, runner
         self._device = device = runner.cache.device
         tables = np.zeros((plan.lanes, len(pages), runner.row_pages), dtype=np.int32)
         for table, own in enumerate(pages):
@@ -61,7 +57,7 @@ class Frontier:
         self._scored: Tensor | None = None  # in a step with a tree, each row's node
         if plan.lanes > 1 and (tail := plan.prompt_tokens % plan.page_tokens):
             for table, first in enumerate(self._lanes[:, :, plan.shared_pages].unbind(1)):
-                copy(first[:1], first[1:], range(tail), table)
+                runner.copy_pages(first[:1], first[1:], range(tail), table)
 
     def replay(self, beams: Sequence[Path]) -> Tensor:
         """Takes up the beams of an earlier attempt, and gives their logits. Each goes through prefill alone."""
@@ -115,7 +111,7 @@ class Frontier:
         slots = range(max(plan.prompt_tokens - page * plan.page_tokens, 0), filled)
         if slots and plan.lanes > 1:
             for table in range(tables.shape[1]):
-                self._copy(self._lanes[self._parents, table, page], tables[:, table, page], slots, table)
+                self._runner.copy_pages(self._lanes[self._parents, table, page], tables[:, table, page], slots, table)
         self._tables = tables
 
     def _inherit_states(self, parents: Tensor, position: int) -> Tensor | None:
@@ -123,8 +119,7 @@ class Frontier:
         if not self._recurrent or self._seats is None:
             return None
         if self._plan.lanes > 1:
-            copy = self._runner.group.copy_states if self._runner.group else self._recurrent.copy
-            copy(self._seats[parents], self._seats[: len(parents)], position)
+            self._runner.copy_states(self._seats[parents], self._seats[: len(parents)], position)
         return self._seats[: len(parents)]
 
     def _rest_of_tree(self, position: int) -> StepInputs:
