@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 from huggingface_hub import hf_hub_download
 
-from adamk.checkpoint.conversation.call_stream import Arguments, CallStream
+from adamk.checkpoint.conversation.call_stream import Arguments, CallStream, complete_values, is_unfinished
 from adamk.checkpoint.conversation.chat import ChatTemplate
 from adamk.checkpoint.conversation.replies import ReplyParser, Text
 from adamk.checkpoint.conversation.tool_calls import SPECIAL, Call
@@ -77,7 +77,8 @@ def without_unfinished(parts):
     """No client can take such a call for a whole one."""
     for part in (unfinished := [it for it in parts if isinstance(it, Call) and not it.is_finished]):
         with pytest.raises(ValueError):
-            json.loads(part.arguments)
+            json.loads(part.arguments or "{}")  # as many clients do
+        assert is_unfinished(part.arguments) and isinstance(complete_values(part.arguments), dict)
     return joined([part for part in parts if part not in unfinished])
 
 

@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from anthropic import Anthropic
+from anthropic import Anthropic, beta_tool
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from adamk.runtime.http.chats import Chats
@@ -107,6 +107,35 @@ def test_every_api_streams_a_call_as_it_is_written_and_agrees_with_its_whole_ans
     assert both_ways(actor, **CHAT, parallel_tool_calls=False)[2:] == (['{"city": '], "stop")
 
 
+def test_a_client_that_runs_calls_as_they_arrive_runs_no_broken_one(actor):
+    ran = []
+
+    @beta_tool
+    def weather(city: str, days: int = 1) -> str:
+        """Forecasts."""
+        ran.append((city, days))
+        return "Rain."
+
+    runner = Anthropic(base_url=actor.url, api_key="one").beta.messages.tool_runner
+    options = {"stream": True, "run_tools_eagerly": True, "max_iterations": 1, "thread": False}
+    for reply, spare in ((CALLS.replace('"days": 2', '"days": two'), 1), (CALLS, -6)):
+        actor.says(reply)
+        limit = len(actor.service.script) + spare
+        for stream in runner(model="m", messages=[USER], tools=[weather], max_tokens=limit, **options):
+            assert [it.type for it in stream.get_final_message().content].count("tool_use") == 2
+    assert ran == [("Oslo", 1)] * 2
+
+
+def test_an_answer_with_an_unfinished_call_can_be_sent_back(actor):
+    for wrong in ('"days": two', '"days": [{"a": "}"}}', '"days" "two": x', '"days": "\\"}]'):
+        actor.says(CALLS.replace('"days": 2', wrong).replace("}}\n</tool_call>", "}\n</tool_call>"))
+        message = actor.answer(**CHAT)["choices"][0]["message"]
+        assert all(isinstance(parsed(call["function"]["arguments"]), str) for call in message["tool_calls"])
+        assert actor.post(**CHAT | {"messages": [USER, message, USER]}).status_code == 200
+    actor.answer(**history(arguments='{"city": "Bergen", "note": "Troms'))
+    assert "Bergen" in actor.prompt() and "Troms" not in actor.prompt()
+
+
 def test_the_choices_that_need_no_grammar(actor):
     actor.says(CALLS)
     assert both_ways(actor, **CHAT, parallel_tool_calls=False) == ("Two cities.", "Let me look.", [OSLO], "tool_calls")
@@ -161,7 +190,7 @@ def test_what_cannot_be_honoured_gets_a_400_that_says_why(actor):
         (tool_with(name="a b"), "tools[0].function.name", "pattern"),
         (CHAT | {"tools": [TOOL, TOOL]}, "tools", "the name weather"),
         (CHAT | {"guided_choice": ["a"]}, "tools", "cannot call"),
-        (history(arguments="{"), "messages[1].tool_calls[0].function.arguments", "JSON object"),
+        (history(arguments="{k: 1}"), "messages[1].tool_calls[0].function.arguments", "JSON object"),
         (history(answered="2"), "messages[2].tool_call_id", "not made"),
         (history(answered=None), "messages[2].tool_call_id", "required"),
         (CHAT | {"messages": [USER | {"reasoning": "a"}]}, "messages[0].reasoning", "only for"),

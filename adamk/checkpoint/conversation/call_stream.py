@@ -10,7 +10,10 @@ import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
 
 from adamk.checkpoint.conversation import tool_calls
 from adamk.checkpoint.conversation.tool_calls import GEMMA_QUOTE, NAME, SPECIAL, Call, CallFormat, Schemas
@@ -113,7 +116,8 @@ class CallStream:
 
     def _tagged(self, tags: _Tags) -> Iterator[None]:
         """Only a value that must be a string can go out before its end, which is certain once the next key begins."""
-        schema, opening = self._schemas.get(self._name or "", {}), "{"
+        schema, opening = self._schemas.get(self._name or "", {}), ""
+        self._given.append("{")  # Clients take no arguments at all for an empty object.
         while key := (yield from self._take(tags.key))[1]:
             types, held = tool_calls.types_of(schema, key), list[str]()
             is_string = types == {"string"}
@@ -144,6 +148,20 @@ class CallStream:
 
     def _give_inside(self, text: str) -> None:
         self._given.append(_dumps(text)[1:-1])
+
+
+def is_unfinished(arguments: str) -> bool:
+    """Whether they open an object and never close it, as those of a broken call do."""
+    marks = re.sub(r'"(?:[^"\\]++|\\.)*+"?|[^][{}"]+', "", arguments, flags=re.DOTALL)
+    return arguments.startswith("{") and all(accumulate(1 if mark in "[{" else -1 for mark in marks))
+
+
+def complete_values(arguments: str) -> Any:
+    """Of an unfinished call, as Anthropic's client gathers them from a stream."""
+    try:
+        return from_json(arguments, allow_partial=True, allow_inf_nan=False)
+    except ValueError:
+        return {}
 
 
 def _dumps(value: object) -> str:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
+from adamk.checkpoint.conversation.call_stream import complete_values, is_unfinished
 from adamk.checkpoint.conversation.chat import ChatTemplate
 from adamk.checkpoint.conversation.chat_format import Dialect
 from adamk.checkpoint.conversation.replies import ReplyFormat, Start
@@ -132,11 +133,12 @@ def _messages(given: Sequence[Message]) -> Iterator[dict[str, Any]]:
 
 
 def _call(where: str, call: ToolCall) -> dict[str, Any]:
-    """Templates take the arguments as an object."""
+    """Templates take the arguments as an object. Clients send an answer back as it came, with any unfinished call."""
+    text = call.function.arguments.strip() or "{}"
     try:
-        arguments = from_json(call.function.arguments.strip() or "{}", allow_inf_nan=False)
+        arguments = from_json(text, allow_inf_nan=False)
     except ValueError:
-        arguments = None
+        arguments = complete_values(text) if is_unfinished(text) else None
     if not isinstance(arguments, dict):
         raise invalid(f"{where}.function.arguments", f"{where}.function.arguments should hold a JSON object.")
     return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
-from pydantic_core import from_json
 
+from adamk.checkpoint.conversation.call_stream import complete_values
 from adamk.runtime.http.apis.encoder import Block, BlockEncoder, Json
 from adamk.runtime.http.problems import Problem, invalid
 from adamk.runtime.http.schema import (
@@ -221,6 +221,8 @@ class MessagesEncoder(BlockEncoder):
         return [{"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}]
 
     def _close(self, block: Block) -> list[Json]:
+        if block.kind == "call" and not block.is_finished:  # Clients run a call once its block has stopped.
+            return []
         return [{"type": "content_block_stop", "index": block.index}]
 
     def _stop(self) -> list[Json]:
@@ -256,19 +258,10 @@ class MessagesEncoder(BlockEncoder):
         return {"stop_reason": reason, "stop_sequence": self._last.stop_string if reason == "stop_sequence" else None}
 
 
-def _input(block: Block, text: str) -> Any:
-    """Of an unfinished call, the values that are complete, as Anthropic's client gathers them from a stream."""
-    if block.is_finished and text:
-        return json.loads(text)
-    try:
-        return from_json(text, allow_partial=True)
-    except ValueError:
-        return {}
-
-
 def _content(block: Block, text: str) -> Json:
     if block.kind == "call":
-        return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.tool, "input": _input(block, text)}
+        values = json.loads(text) if block.is_finished and text else complete_values(text)
+        return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.tool, "input": values}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": ""}
     return text_part(text)
