@@ -179,32 +179,46 @@ class SloSpec:
 
 @dataclass(frozen=True)
 class PrefillRates:
-    """How near prefill comes to a card's datasheet. The defaults are an H200's, but for `stream_share`."""
+    """How near prefill comes to a card's datasheet. The defaults are an H100's, but for `stream_share`."""
 
-    op_us: float = 3.504
-    """What each kernel adds to a pass."""
-    tensor_share: float = 0.6867
+    op_us: float = 4.866
+    """What each product adds to a pass, with the helpers around it."""
+    tensor_share: float = 0.792
     """Of the tensor cores' rate, in the library's matrix products."""
-    attention_share: float = 0.2733
+    attention_share: float = 0.2905
     """Of the same, in FlashAttention."""
     stream_share: float = 0.9
     """Of the bandwidth, in reading and unpacking weights. The default is assumed, for slower memory."""
-    launch_us: float = 49.95
+    launch_us: float = 41.68
     """What the host takes to queue a kernel that no CUDA graph holds."""
-    cudnn_share: float = 0.5925
+    cudnn_share: float = 0.5737
     """Of the tensor cores' rate, in cuDNN's attention."""
-    fused_share: float = 0.1414
-    """Of the same, in the helper's product with a packed matrix."""
-    expert_share: float = 0.1303
-    """Of the same, in the helper's product with experts."""
-    grouped_share: float = 0.1804
-    """Of the same, in the library's."""
-    scored_share: float = 0.5853
+    fused_share: float = 0.251
+    """Of the same, in the helper's product of a packed matrix with few tokens."""
+    expert_share: float = 0.2805
+    """Of the same, in the helper's product by tiles, which takes experts."""
+    grouped_share: float = 0.2061
+    """Of the same, in the library's product with experts."""
+    scored_share: float = 0.8655
     """Of the bandwidth and the tensor cores' rate, in attention whose scores go through memory."""
-    pass_us: float = 142.2
+    pass_us: float = 77.9
     """What the host takes to describe a pass, start it and see its end."""
-    scans_a_us: float = 21320.0
+    scans_a_us: float = 18820.0
     """The numbers of a recurrent matrix that an SM takes a token through."""
+    request_us: float = 367.9
+    """What the engine takes to admit a request, draw its first token and hand that over."""
+    route_us: float = 118.9
+    """What a layer takes to choose its experts, sort the choices and add up the results."""
+    long_share: float = 0.7036
+    """As `tensor_share`, for the tokens of a pass beyond its first 1,024."""
+    tail_share: float = 0.4222
+    """Of a wave of tiles, what a product loses at its end."""
+    unpack_share: float = 0.527
+    """Of a matrix's 16-bit bytes, what it costs to write them into the buffer."""
+    attention_columns: float = 77.16
+    """In FlashAttention, the softmax takes as long as so many more columns of a head."""
+    cudnn_columns: float = 183.4
+    """The same in cuDNN."""
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ def time_prompts(artifact: Artifact, lengths: Sequence[int], device: torch.devic
     upstream = None if graph.route else Upstream.on_weights(artifact, weights, device).caching(graph.states)
     cost = prefill_cost(artifact)
     for prompt, (event, ms) in zip(prompts, served, strict=True):
-        line = FirstToken(artifact.model_name, format_name(graph), len(prompt), ms, cost.prompt_ms(0, len(prompt)))
+        line = FirstToken(artifact.model_name, format_name(graph), len(prompt), ms, cost.first_token_ms(len(prompt)))
         if upstream:
             line = replace(line, error=likeliest_error([event], upstream.next_logits(prompt)[None]))
             if baseline and upstream.is_plain:

@@ -21,8 +21,9 @@ FEW_TOKENS = (16, 64)
 """The sizes of the product that unpacks as it reads, in which every block takes all the tokens."""
 MATRIX_TILE, EXPERT_TILES = (64, 4), ((32, 4), (128, 8))
 """The tokens and the warps of a block in the product that takes a tile of them, and also unpacks as it reads."""
-TILED_TOKENS = 384
-"""Beyond so many, the library's product gains more over the helper's than it costs to unpack the matrix for it."""
+TILED_TOKENS, _TILED_ROWS = 128, 8192
+"""With more tokens, the library's product gains more over the helper's than it costs to unpack the matrix for it. With
+fewer rows, the tiles leave too many SMs idle."""
 _SHORT_TOKENS, _SHORT_KEYS = 256, 4096
 """A pass of up to so many tokens has one more CUDA graph: for fresh prompts, or if it is scored, for so many keys."""
 _FUSED_BESIDE_A_COPY = 16
@@ -36,9 +37,9 @@ Span = tuple[int, int]
 """The positions of one sequence that a pass takes: the first, and the one after the last."""
 
 
-def fuses_matrix(tokens: int, copied: bool) -> bool:
+def fuses_matrix(tokens: int, rows: int, copied: bool) -> bool:
     """Whether a packed matrix goes to the helper's product. If not, a library takes its copy or an unpacked piece."""
-    return tokens <= (_FUSED_BESIDE_A_COPY if copied else TILED_TOKENS)
+    return tokens <= (_FUSED_BESIDE_A_COPY if copied else TILED_TOKENS if rows >= _TILED_ROWS else FEW_TOKENS[-1])
 
 
 def groups_experts(compute_capability: str, dtype: str) -> bool:

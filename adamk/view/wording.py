@@ -18,7 +18,7 @@ VERDICTS = {
 TIMES = {"tpot_ms": "a token", "ttft_ms": "first token", "request_ms": "a request"}
 PREFILL_NOTES = {
     "assumed": "Prefill's figures are assumed.",
-    "fitted": "Prefill's figures are fitted to passes on an H200.",
+    "fitted": "Prefill's figures are fitted to passes on an H100.",
     "measured": "Prefill's figures are measured.",
 }
 OFFER_COLUMNS = ("cost", "cards", "replicas", "requests/s each", "first token", "a token")

@@ -57,3 +57,23 @@ timings:
   merge_turn: 100.9
   join_kib: 245.2
   join_split: 122.8
+prefill:
+  op_us: 4.866
+  tensor_share: 0.792
+  attention_share: 0.2905
+  stream_share: 0.7927
+  launch_us: 41.68
+  cudnn_share: 0.5737
+  fused_share: 0.251
+  expert_share: 0.2805
+  grouped_share: 0.2061
+  scored_share: 0.8655
+  pass_us: 77.9
+  scans_a_us: 18820.0
+  request_us: 367.9
+  route_us: 118.9
+  long_share: 0.7036
+  tail_share: 0.4222
+  unpack_share: 0.527
+  attention_columns: 77.16
+  cudnn_columns: 183.4

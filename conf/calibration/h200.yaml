@@ -58,15 +58,22 @@ timings:
   join_kib: 218.0
   join_split: 106.6
 prefill:
-  op_us: 3.504
-  tensor_share: 0.6867
-  attention_share: 0.2733
-  stream_share: 0.7337
+  op_us: 7.268
+  tensor_share: 0.7607
+  attention_share: 0.2875
+  stream_share: 0.7812
   launch_us: 49.95
-  cudnn_share: 0.5925
-  fused_share: 0.1414
-  expert_share: 0.1303
-  grouped_share: 0.1804
+  cudnn_share: 0.591
+  fused_share: 0.251
+  expert_share: 0.2805
+  grouped_share: 0.2061
   scored_share: 0.5853
-  pass_us: 142.2
+  pass_us: 66.92
   scans_a_us: 21320.0
+  request_us: 367.9
+  route_us: 118.9
+  long_share: 0.6648
+  tail_share: 0.2931
+  unpack_share: 0.527
+  attention_columns: 77.16
+  cudnn_columns: 183.4

@@ -73,7 +73,7 @@ def at(times_ms, prompt, output):
 def test_a_lone_request_takes_its_prefill_and_its_steps():
     it = replica()
     (outcome,) = it.at_rate(at([7], 2500, 400), 1000)
-    assert outcome.times["ttft_ms"] == pytest.approx(1.1 * PREFILL.prompt_ms(0, 2500))
+    assert outcome.times["ttft_ms"] == pytest.approx(1.1 * PREFILL.first_token_ms(2500))
     assert outcome.times["tpot_ms"] == pytest.approx(1.1 * it.step_ms(1, 2700), rel=1e-3)
 
 

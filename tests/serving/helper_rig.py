@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import cycle
 from math import inf
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 
@@ -21,6 +22,7 @@ from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.serving.sampler import Sampler
 from adamk.runtime.weights.dtypes import torch_dtype
 from adamk.runtime.weights.given import random_weights
+from adamk.scheduling import prefill_routes
 from adamk.scheduling.memory.workspace import workspace_in
 from adamk.scheduling.rows import Row
 from adamk.scheduling.sequences import CheckedRequest, SequenceState
@@ -75,6 +77,7 @@ def assert_unpacks_exactly(graph, device, helpers):
         assert torch.equal(products.unpack(packed.to(device), form, shape).cpu(), expected), f"{name} in {form}"
 
 
+@patch.object(prefill_routes, "_TILED_ROWS", 0)
 def assert_few_tokens_need_no_unpacking(graph, device, helpers):
     """Each result is that of the unpacked matrix, but for the order of a float32 sum and one rounding."""
     weights, dtype = random_weights(graph, device), torch_dtype(graph.dtype)

@@ -24,7 +24,8 @@ HIDDEN_RATES = PrefillRates(op_us=6, tensor_share=0.4, attention_share=0.3, stre
 
 def passes_of(work, context, rates=HIDDEN_RATES):
     true = PrefillCost(work, rates, min(context, 4096))
-    return [TimedPass(work, span, true.pass_ms([span])) for span in spans_up_to(context)]
+    served = TimedPass(work, (0, 16), true.first_token_ms(16), served=True)
+    return [served, *(TimedPass(work, span, true.pass_ms([span])) for span in spans_up_to(context))]
 
 
 def hidden_timings(seed=0):

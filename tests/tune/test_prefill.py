@@ -30,6 +30,7 @@ def test_rates_from_two_models_predict_a_third():
 def test_each_rate_is_found_from_the_kind_of_model_that_bears_on_it():
     plain = decoder(2048, 6144, 16, 8, 128, 4, 64000)
     graphs = packed(plain, "int4/g128/sym/fp16"), sandwiched(plain), hybrid(plain, [1, 1, 1, 0], 32, 16, 128, 128)
+    graphs += (decoder(2048, 6144, 32, 8, 64, 4, 64000),)
     graphs += plain, mixture(decoder(2048, 768, 16, 8, 128, 4, 64000), experts=64, top=4)
     graphs += (packed(graphs[-1], "int4/g128/sym/fp16", router=None),)
     hidden = PrefillRates(*(0.7 * rate for rate in astuple(PrefillRates())))
@@ -41,5 +42,6 @@ def test_the_real_prefill_is_timed_at_each_size(tmp_path, monkeypatch):
     artifact, built = open_artifact(write_artifact(tmp_path, max_context=64, tpot_ms=1)), []
     monkeypatch.setattr(prefill, "build_in_cache", lambda deployment, _: built.append(deployment) or artifact)
     passes = prefill.time_passes(artifact.record.deployment, 64, torch.device("cpu"))
-    assert [it.span for it in passes] == [(0, 16), (0, 32), (0, 64)] and all(it.ms > 0 for it in passes)
+    assert [it.span for it in passes if not it.served] == [(0, 16), (0, 32), (0, 64)]
+    assert [it.span for it in passes if it.served] == [(0, 16), (0, 32)] and all(it.ms > 0 for it in passes)
     assert (built[0].slo.goals, built[0].batch.sizes) == ({}, (1,))

@@ -121,7 +121,7 @@ def latency_of(
     batch, context = (1, prompt + output // 2) if slo.requests_per_s else (target.batch_sizes[-1], target.max_context)
     prefill = prefill_of(graph, target, rates)
     step = limit_ms(graph, gpu, batch, context, target.packable), StepCost(graph, gpu, kernels).ms(batch, context)
-    first = prefill.work.limit_ms(prompt), prefill.prompt_ms(0, prompt)
+    first = prefill.work.limit_ms(prompt), prefill.first_token_ms(prompt)
     each = _search_step_ms(graph, target, slo, prefill, beams_ms) if target.beam_width else step
     whole = (first_ms + (output - 1) * each_ms for first_ms, each_ms in zip(first, each, strict=True))
     tpot, ttft, request = (

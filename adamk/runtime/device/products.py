@@ -175,7 +175,7 @@ class Products:
             return False
         few = any(tokens <= product.tokens for product, _ in self._products[form])
         able = few or (form in self._tiled and self._shapes[name][0] % SLAB_ROWS == 0)
-        return able and self._is_aligned(name) and fuses_matrix(tokens, name in self._copies)
+        return able and self._is_aligned(name) and fuses_matrix(tokens, self._shapes[name][0], name in self._copies)
 
     def _needs_buffer(self, name: str, tokens: int) -> bool:
         return name in self._formats and name not in self._copies and not self._fuses(name, tokens)

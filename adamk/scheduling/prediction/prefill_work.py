@@ -1,10 +1,10 @@
 """What a pass of prefill has to do, by the routes that the runtime takes for its size."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import hypot, inf, prod
+from math import hypot, inf, prod, sqrt
 from typing import NamedTuple
 
 from adamk.graph import Graph, cost
@@ -13,6 +13,7 @@ from adamk.graph.ops import ExpertProduct, Product, Recurrent, Route
 from adamk.scheduling.memory.workspace import unpacked_copies, workspace_in
 from adamk.scheduling.prefill_routes import (
     FEW_TOKENS,
+    MATRIX_TILE,
     RUN_TOKENS,
     AttentionRoutes,
     Form,
@@ -24,24 +25,32 @@ from adamk.scheduling.prefill_routes import (
     groups_experts,
     is_scored,
 )
-from adamk.scheduling.rows import LONG_CHUNK_TOKENS
+from adamk.scheduling.rows import CHUNK_TOKENS, LONG_CHUNK_TOKENS
 from adamk.spec import MOST_ROWS, GpuSpec, PrefillRates
 
 _LINK_SHARE = 0.5
 """Assumed: the share of a link's rate that prefill's collectives reach."""
-_ROUTE_KERNELS = 8
-"""PyTorch takes 20 small ones to choose the experts, sort the choices and add up the results. They count as so many."""
-_SOFTMAX_COLUMNS = 88
-"""In cuDNN a narrower head takes as long as one of so many columns, since the softmax then bounds it."""
+_ROUTE_KERNELS = 20
+"""PyTorch takes so many small ones to choose the experts, sort the choices and add up the results."""
+_FEW_ROWS, _TILE = 32, 128
+"""The rows of a block in the helper's product of few tokens, and of a tile in any other."""
+_USUAL_COLUMNS = 128
+"""Of the head for which attention's shares hold."""
 _SCORE_BYTES = 16
 """A score is written in float32 and read twice, and its weight is written and read in 16 bits."""
 
 
-class _Matrices(NamedTuple):
-    """The kind of those that take one route."""
+class _Matrix(NamedTuple):
+    """All that bears on the time of a product."""
 
     experts: int
     """0 for a dense matrix."""
+    rows: int
+    columns: int
+    beside: int
+    """The rows of all the matrices with its input, which share the card."""
+    stored: int
+    """Its bytes."""
     packed: bool
     copied: bool
     in_layers: bool
@@ -71,6 +80,8 @@ class PrefillWork:
     rows: int = MOST_ROWS
     room_bytes: float = inf
     """These three are the most that a pass has."""
+    experts: float | None = None
+    """How many a layer's tokens were seen to choose. Without that, routing is taken to be uniform."""
 
     def limit_ms(self, tokens: int) -> float:
         """At the datasheet's rates."""
@@ -79,16 +90,17 @@ class PrefillWork:
 
     def padded_ms(self, tokens: int, rates: PrefillRates) -> float:
         """All of a pass but attention, which goes by its rows."""
-        products = sum(self._products_ms(kind, *sizes, tokens, rates) for kind, sizes in self._matrices.items())
+        products = sum(count * self._product_ms(kind, tokens, rates) for kind, count in self._matrices.items())
         each = self._moved_bytes / self._bytes_a_ms + self._link_ms / _LINK_SHARE
-        fixed_us = rates.pass_us + self._kernels * rates.op_us
+        fixed_us = rates.pass_us + len(self.graph.routed_layers) * rates.route_us
         return products + tokens * each + (fixed_us + tokens * self._scanned / rates.scans_a_us) / 1e3
 
     def host_ms(self, spans: Sequence[Span], tokens: int, rates: PrefillRates) -> float:
         """To queue a pass that no CUDA graph holds, which the device may have to wait for."""
-        waits = (it.experts and not (self._is_grouped(it) or self._is_fused(it, tokens)) for it in self._matrices)
-        graphed = self.graph.ranks == 1 and self._route(spans, tokens)[1] in self._routes.graphed(tokens)
-        return 0 if graphed and not any(waits) else self._kernels * rates.launch_us / 1e3
+        form = self._route(spans, tokens)[1]
+        if form in self._routes.graphed(tokens) and self._ranks == 1:
+            return 0
+        return (self._kernels + 2 * len(form.pieces) * self._layers.total()) * rates.launch_us / 1e3
 
     def attention_ms(self, spans: Sequence[Span], tokens: int, rates: PrefillRates) -> float:
         """`tokens` are the pass's, with its padding."""
@@ -108,11 +120,12 @@ class PrefillWork:
         return sharing, self._routes.form(spans, sharing, tokens)
 
     def _library_ms(self, kind: _Layers, spans: Sequence[Span], form: Form, rates: PrefillRates) -> float:
-        (start, end), shared, flash = spans[0], sum(form.pieces), rates.attention_share
+        (start, end), shared = spans[0], sum(form.pieces)
+        flash = _for_head(rates.attention_share, rates.attention_columns, kind.head_dim)
         if kind.window or not (shared or form.lone):
             return self._blocks_ms(kind, spans) / flash
         queries = self._routes.cudnn_queries(end - start)
-        cudnn = rates.cudnn_share * min(kind.head_dim / _SOFTMAX_COLUMNS, 1)
+        cudnn = _for_head(rates.cudnn_share, rates.cudnn_columns, kind.head_dim)
         pieces = self._waves_ms(kind, queries // RUN_TOKENS * shared, shared) / cudnn
         if form.lone:
             return pieces + self._blocks_ms(kind, [(0, queries)]) / cudnn
@@ -128,7 +141,7 @@ class PrefillWork:
             keys += growing * start + RUN_TOKENS * growing * (growing + 1) // 2 + (runs - growing) * reach
             last = min(start + runs * RUN_TOKENS, reach)
             longest, spread = max(longest, last), max(spread, last - min(start + RUN_TOKENS, reach))
-        return self._waves_ms(kind, keys, longest) + self._waves_ms(kind, 0, spread)
+        return self._waves_ms(kind, keys, longest) + self._waves_ms(kind, 0, spread) / 2
 
     def _waves_ms(self, kind: _Layers, keys: int, longest: int) -> float:
         """For all of one head's runs to see so many keys together, unless one SM takes longer for the `longest`."""
@@ -143,42 +156,49 @@ class PrefillWork:
         score_ms = _SCORE_BYTES / self._bytes_a_ms + 4 * kind.head_dim / self._flops_a_ms
         return scores * score_ms / rates.scored_share
 
-    def _products_ms(self, kind: _Matrices, weights: int, stored: int, tokens: int, rates: PrefillRates) -> float:
-        """Reading and arithmetic overlap, but not wholly where they take about as long."""
+    def _product_ms(self, kind: _Matrix, tokens: int, rates: PrefillRates) -> float:
         tokens, byte_ms = tokens if kind.in_layers else 1, 1 / (self._bytes_a_ms * rates.stream_share)
-        row_ms, plain = 2 * weights / self._flops_a_ms, weights * ELEMENT_BYTES
-        read, rows, fused_rows = 1.0, float(tokens), float(FEW_TOKENS[0] if tokens <= FEW_TOKENS[0] else tokens)
-        if kind.experts:  # Routing is taken to be uniform.
-            read = (cost.expected_experts(self.graph, tokens) or 0) / kind.experts
-            rows = tokens * self._top / kind.experts
-            fused_rows = rows + 8 * read
-        if self._is_fused(kind, tokens):
-            share = rates.expert_share if kind.experts else rates.fused_share
-            return hypot(read * stored * byte_ms, (fused_rows + read * FEW_TOKENS[0] * kind.packed) * row_ms / share)
-        unpacking = (stored + plain) * byte_ms * (kind.packed and not kind.copied)
-        share = rates.grouped_share if kind.experts else rates.tensor_share
-        return read * unpacking + hypot(read * plain * byte_ms, rows * row_ms / share)
+        weights, fused = kind.rows * kind.columns * (kind.experts or 1), self._is_fused(kind, tokens)
+        row_ms, plain, op_ms = 2 * weights / self._flops_a_ms, weights * ELEMENT_BYTES, rates.op_us / 1e3
+        reading = (kind.stored if fused else plain) * byte_ms
+        if kind.experts:
+            read = (self.experts or cost.expected_experts(self.graph, tokens) or 0) / kind.experts
+            # Unpacking in registers takes as long as a few more tokens, and so does the grouped product's padding.
+            rows = tokens * self._top / kind.experts + read * FEW_TOKENS[0] * (kind.packed or not fused)
+            return hypot(read * reading, rows * row_ms / (rates.expert_share if fused else rates.grouped_share))
+        if fused and tokens <= FEW_TOKENS[-1]:
+            rows, spread = FEW_TOKENS[tokens > FEW_TOKENS[0]] + FEW_TOKENS[0], self.gpu.sms * _FEW_ROWS / kind.beside
+            computing = rows * row_ms / rates.fused_share * (max(spread, 1) + spread)
+            return hypot(reading, computing) + op_ms * kind.rows / kind.beside
+        unpacked = kind.packed and not (kind.copied or fused)  # Such matrices take turns in one buffer.
+        wave = self.gpu.sms * _TILE / (kind.rows if unpacked else kind.beside)
+        rows = tokens + rates.tail_share * wave * min(tokens, MATRIX_TILE[0] if fused else _TILE)
+        long = max(tokens - CHUNK_TOKENS, 0) / tokens
+        slowness = 1 / rates.expert_share if fused else (1 - long) / rates.tensor_share + long / rates.long_share
+        unpacking = unpacked * ((kind.stored + rates.unpack_share * plain) * byte_ms + op_ms)
+        return unpacking + _overlapped(reading, rows * row_ms * slowness) + op_ms
 
-    def _is_fused(self, kind: _Matrices, tokens: int) -> bool:
+    def _is_fused(self, kind: _Matrix, tokens: int) -> bool:
         if kind.experts:
             return fuses_experts(tokens * self._top, kind.experts, self._is_grouped(kind))
-        return kind.packed and fuses_matrix(tokens, kind.copied)
+        return kind.packed and fuses_matrix(tokens, kind.rows, kind.copied)
 
-    def _is_grouped(self, kind: _Matrices) -> bool:
+    def _is_grouped(self, kind: _Matrix) -> bool:
         return (kind.copied or not kind.packed) and groups_experts(self.gpu.compute_capability, self.graph.dtype)
 
     @cached_property
-    def _matrices(self) -> dict[_Matrices, tuple[int, int]]:
-        """How many weights those of each kind have, and their bytes as stored."""
-        graph, found = self.graph, defaultdict[_Matrices, tuple[int, int]](lambda: (0, 0))
+    def _matrices(self) -> Counter[_Matrix]:
+        graph, found, beside = self.graph, Counter[_Matrix](), Counter[tuple[object, ...]]()
         formats, copies, sizes = graph.formats(), unpacked_copies(graph, self.unpacked_bytes), cost.tensor_bytes(graph)
         ops = [(op, layer, True) for op, layer in graph.layer_ops()] + [(op, 0, False) for op in graph.epilogue]
-        for op, layer, in_layers in ops:
-            if op.is_a(Product):
-                name, shape = op.weights[0].in_layer(layer), op.weights[0].shape
-                kind = _Matrices(shape[0] * op.is_a(ExpertProduct), name in formats, name in copies, in_layers)
-                found[kind] = found[kind][0] + prod(shape), found[kind][1] + sizes[name]
-        return dict(found)
+        products = [it for it in ops if it[0].is_a(Product)]
+        for op, layer, in_layers in products:
+            beside[op.inputs, layer, in_layers] += op.weights[0].shape[-2]
+        for op, layer, in_layers in products:
+            name, shape = op.weights[0].in_layer(layer), op.weights[0].shape
+            sides = shape[0] * op.is_a(ExpertProduct), shape[-2], shape[-1], beside[op.inputs, layer, in_layers]
+            found[_Matrix(*sides, sizes[name], name in formats, name in copies, in_layers)] += 1
+        return found
 
     @cached_property
     def _layers(self) -> Counter[_Layers]:
@@ -222,6 +242,10 @@ class PrefillWork:
         return AttentionRoutes(self.graph, workspace, *sizes, gains_by_cudnn(self.gpu.compute_capability))
 
     @cached_property
+    def _ranks(self) -> int:
+        return self.graph.ranks
+
+    @cached_property
     def _top(self) -> int:
         return int(route.attrs["top"]) if (route := self.graph.route) else 0
 
@@ -236,6 +260,16 @@ class PrefillWork:
     @cached_property
     def _flops_a_ms(self) -> float:
         return self.gpu.tensor_tflops * 1e9
+
+
+def _overlapped(reading_ms: float, computing_ms: float) -> float:
+    """The longer of the two, and a fifth more where they are equal."""
+    return sqrt(hypot(reading_ms**2, computing_ms**2))
+
+
+def _for_head(share: float, softmax_columns: float, columns: int) -> float:
+    """The softmax takes as long in any head, so a narrow one reaches less of the tensor cores' rate."""
+    return share * (1 + softmax_columns / _USUAL_COLUMNS) / (1 + softmax_columns / columns)
 
 
 def _pairs(tokens: int, window: int) -> int:

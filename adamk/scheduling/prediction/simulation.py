@@ -192,11 +192,12 @@ class Run:
         self.now_ms = max(self.now_ms, until_ms)
 
     def _deliver(self, events: Sequence[Event]) -> None:
+        now_ms = self.now_ms + self.replica.prefill.rates.request_us / 1e3 * self.replica.slowdown
         for event in events:
             if event.admission:
-                self.outcomes[int(event.request)].first = self.now_ms
+                self.outcomes[int(event.request)].first = now_ms
             if event.finish_reason:
                 outcome = self.outcomes[int(event.request)]
-                outcome.last = self.now_ms
+                outcome.last = now_ms
                 self.open -= 1
                 self.missed.update(outcome.missed(self.goals))

@@ -41,6 +41,10 @@ class PrefillCost:
         chunk = self.long_tokens
         return sum(self.pass_ms([(at, min(at + chunk, end))]) for at in range(start, end, chunk))
 
+    def first_token_ms(self, tokens: int) -> float:
+        """Of a lone prompt, with the engine's own work around its passes."""
+        return self.prompt_ms(0, tokens) + self.rates.request_us / 1e3
+
     def _predicted_ms(self, spans: Sequence[Span]) -> float:
         bucket = self.buckets[bisect_left(self.buckets, sum(end - start for start, end in spans))]
         if bucket not in self._padded:

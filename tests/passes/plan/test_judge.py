@@ -20,6 +20,7 @@ from adamk.passes.fuse import fuse
 from adamk.passes.plan import Judge
 from adamk.passes.plan.estimates import latency_of, limit_ms
 from adamk.passes.search import Search
+from adamk.passes.search.costs import shipped_calibration
 from adamk.passes.smem import solve
 from adamk.scheduling.prediction.step_costs import KernelTime
 from adamk.spec import SloSpec, Target, Tuning
@@ -267,7 +268,7 @@ def test_a_token_in_a_full_batch_pays_for_its_neighbours_prefills(one_card):
 
 def test_a_first_token_pays_for_the_pacing_that_a_tight_token_needs(one_card):
     words = ("gpu=h100", "batch.sizes=[8]", "batch.max_context=1024", *QUICK)
-    words += ("slo.prompt_tokens=900", "slo.output_tokens=100")
+    words += ("slo.prompt_tokens=980", "slo.output_tokens=40")
     free = plan_of("llama7b", *words, "slo.tpot_ms=1000").latency
     words += (f"slo.tpot_ms={free.tpot.served_ms * 1.001}", f"slo.ttft_ms={free.ttft.served_ms * 1.001}")
     plan = plan_of("llama7b", *words)
@@ -304,13 +305,17 @@ def test_a_trace_with_bursts_needs_more_replicas_than_an_even_one(tmp_path):
     assert replicas(index // 10 * 100 + index % 10 for index in range(100)) > 3 * replicas(range(100))
 
 
-@pytest.mark.parametrize(("tokens", "measured_ms"), [(16, 5.87), (512, 13.85), (4096, 98.7), (30000, 1170)])
-def test_the_shipped_rates_give_the_prompts_that_were_timed_on_an_h200(tokens, measured_ms):
+@pytest.mark.parametrize(
+    ("card", "measured_ms"),
+    [("h100", {512: 14.7, 4096: 99.3, 8192: 216.2, 30000: 1160}), ("h200", {512: 14.5, 4096: 103.6, 30000: 1195})],
+)
+def test_the_shipped_rates_give_the_first_tokens_that_were_timed(card, measured_ms):
     graph = decoder(4096, 12288, 32, 8, 128, layers=36, vocabulary=151936, head_norm=True)
-    given = SloSpec(prompt_tokens=tokens), [KernelTime(1, 1, 1)], True
-    h200, h100 = (latency_of(graph, Target(CARDS[it], "bf16", (1,), 2**15), *given) for it in ("h200", "h100"))
-    assert (h200.ttft.predicted_ms, h200.prefill_basis) == (pytest.approx(measured_ms, rel=0.11), "measured")
-    assert h100.prefill_basis == "fitted" and h100.ttft.predicted_ms > h200.ttft.predicted_ms
+    for tokens, ms in measured_ms.items():
+        given = SloSpec(prompt_tokens=tokens), [KernelTime(1, 1, 1)], True
+        latency = latency_of(graph, Target(CARDS[card], "bf16", (1,), 2**15), *given)
+        assert (latency.ttft.predicted_ms, latency.prefill_basis) == (pytest.approx(ms, rel=0.05), "measured")
+    assert shipped_calibration(CARDS[card])["prefill"].keys() == vars(latency.prefill).keys()
 
 
 def test_a_window_shortens_the_prefill_of_a_long_prompt():
