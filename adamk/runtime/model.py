@@ -186,7 +186,8 @@ def load_model(artifact: Artifact, given: Given, device: torch.device) -> Model:
     if isinstance(given, Mapping):
         weights = adopt_weights(given, graph, device)
         if could_go_stale(artifact, weights, given):
-            model = model_of(artifact.without_copies(), weights, None, is_random=False)
+            plan = replace(artifact.plan, memory=replace(artifact.plan.memory, unpacked_bytes=0))
+            model = model_of(replace(artifact.without_copies(), plan=plan), weights, None, is_random=False)
             return replace(model, notes=(*model.notes, MAY_CHANGE))
     elif given == "random":
         weights = random_weights(graph, device)

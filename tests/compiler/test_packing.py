@@ -172,6 +172,15 @@ def test_given_tensors_are_packed_if_they_are_frozen_or_were_copied(built, monke
         assert open_model(built, given, "cpu").copies.keys() == set(built.kernels[0].packed)
 
 
+def test_prefill_keeps_no_copy_of_quantised_tensors_that_can_change(tmp_path, monkeypatch):
+    monkeypatch.setattr(lossless, "reads_copies", lambda _: True)
+    source = save_tiny(tmp_path / "tiny", FAMILIES["qwen3"])
+    artifact = adamk.build(f"model.source={source}", *TINY, "model.quantization=w4a16", out=tmp_path).artifact
+    tensors, planned = open_model(artifact, None, "cpu").weights, artifact.plan.memory.unpacked_bytes
+    models = [open_model(artifact, given, "cpu") for given in (tensors, FrozenWeights(tensors))]
+    assert planned and [model.artifact.plan.memory.unpacked_bytes for model in models] == [0, planned]
+
+
 def test_a_plugin_packs_only_what_leaves_its_engine_room(built, monkeypatch):
     artifact, weights = on_a_card(built, monkeypatch, ENGINE_BYTES), open_model(built, None, "cpu").weights
     host, cache_bytes = Host(torch.device("cpu"), torch.bfloat16, 32), built.plan.memory.cache_bytes

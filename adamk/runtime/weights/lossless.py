@@ -21,13 +21,13 @@ NO_ROOM = (
     "ones. The weights' values are the same, and a step is slower than the plan predicts."
 )
 MAY_CHANGE = (
-    "The given tensors are used in place and can change, so the kernels read them, and no losslessly packed copy. A "
-    "step is slower than the plan predicts. If nothing will write to them, give adamk.runtime.FrozenWeights(tensors)."
+    "The given tensors are used in place and can change, so the engine makes no packed or unpacked copies of them. It "
+    "is slower than the plan predicts. If nothing will write to them, give adamk.runtime.FrozenWeights(tensors)."
 )
 
 
 class FrozenWeights(dict[str, Tensor]):
-    """Tensors by name that nothing will write to while an engine has them, so that it may read packed copies."""
+    """Tensors by name that nothing will write to while an engine has them, so that it may read copies."""
 
 
 def packed_copies(kernels: Iterable[KernelInfo], weights: Mapping[str, Tensor], made: Copies | None = None) -> Copies:
@@ -53,11 +53,15 @@ def copies_within(artifact: Artifact, weights: Mapping[str, Tensor], later_bytes
 
 
 def could_go_stale(artifact: Artifact, weights: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> bool:
-    """Whether a matrix that the kernels would read a copy of lies in memory that is the caller's to write."""
+    """Whether the caller can write to a tensor that the kernels or prefill would read a copy of."""
     if isinstance(given, FrozenWeights):
         return False
     theirs = {tensor.untyped_storage().data_ptr() for tensor in given.values()}
-    return any(weights[name].untyped_storage().data_ptr() in theirs for name in _matrices(artifact.kernels))
+    unpacks = artifact.plan.memory.unpacked_bytes and reads_copies(next(iter(weights.values())).device)
+    quantised = ((op, layer) for op, layer in artifact.graph.unrolled() if any(it.formats for it in op.weights))
+    unpacked = [weight.in_layer(layer) for op, layer in quantised for weight in op.weights] if unpacks else []
+    copied = (*_matrices(artifact.kernels), *unpacked)
+    return any(weights[name].untyped_storage().data_ptr() in theirs for name in copied)
 
 
 def reads_copies(device: torch.device) -> bool:
