@@ -101,6 +101,7 @@ class Pacer:
         self._most_ms = max(min(_MOST_CHUNKS * chunk_ms, _MOST_BUDGETS * self.budget_ms), self._least_ms)
         self._steps, self._passes = _Drift(), _Drift()
         self._in_flight: deque[_Launched] = deque()
+        self._awaited: deque[bool] = deque()  # for each step in flight
         self._began_ms = 0.0  # of the oldest step in flight
         self._free_ms = 0.0  # when they will all have ended
 
@@ -165,6 +166,13 @@ class Pacer:
             return chunk_tokens
         return self._most_tokens(prompts, sum(end - start for start, end in spans), allowed_ms)
 
+    def after_awaited(self, prompts: Sequence[Prompt], room: int) -> int:
+        """That room, or 0 if a reply's first or last token is in flight, and would wait while the host queues the pass.
+
+        No later token could make up for that wait.
+        """
+        return 0 if room and any(self._awaited) and self.prefill.host_ms(self.spans(prompts, room)) else room
+
     @staticmethod
     def spans(prompts: Sequence[Prompt], room: int) -> list[Span]:
         """What a pass with room for so many tokens takes."""
@@ -176,6 +184,7 @@ class Pacer:
         return spans
 
     def launch(self, step: Step) -> None:
+        self._awaited.append(any(it.launched in (1, it.request.max_tokens) for it in step.sequences))
         if not self._keeps_time:
             return
         self.just_prefilled = bool(step.rows)
@@ -197,6 +206,7 @@ class Pacer:
             sequence.origin_ms = self._free_ms - (sequence.launched - 1) * self.budget_ms
 
     def land(self) -> None:
+        self._awaited.popleft()
         if not self._keeps_time:
             return
         step = self._in_flight.popleft()

@@ -301,7 +301,7 @@ class Scheduler:
         slack_ms = pacer.slack_ms(decoding, pace) if decoding else None
         if chained:
             return room if slack_ms is None or slack_ms >= 0 else 0
-        return min(room, pacer.room(prompts, slack_ms, pace.step_ms))
+        return pacer.after_awaited(prompts, min(room, pacer.room(prompts, slack_ms, pace.step_ms)))
 
     def _chain_room(self, first: SequenceState, decoding: Sequence[SequenceState]) -> int:
         """The rows that prompts get in a decode step, or 0 if they go through prefill. It judges all that may join."""

@@ -127,6 +127,30 @@ def test_a_long_prompt_comes_in_passes_that_are_sized_by_their_time(slo, most_ms
     assert run.outcomes[0].times["tpot_ms"] <= (slo.tpot_ms if slo else inf) and run.outcomes[1].last < inf
 
 
+@pytest.mark.parametrize("slo", [None, SloSpec(tpot_ms=10)])
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_no_first_or_last_token_waits_while_the_host_queues_a_long_pass(slo, tokens, monkeypatch):
+    prefill = PrefillCost(PREFILL.work, PREFILL.rates, 1024, 4096)
+    run, launch, ends_ms = Run(replica(slo, batch=2, context=16384, prefill=prefill)), Run.launch, []
+
+    def slow_launch(run, step):
+        pending = launch(run, step)
+        ends_ms.extend(pending.end_ms for it in step.sequences if it.request.id == "0")
+        if step.rows:
+            run.now_ms += prefill.host_ms([(row.start, row.end) for row in step.rows])
+        return pending
+
+    monkeypatch.setattr(Run, "launch", slow_launch)
+    run.submit(0, Arrival(0, 64, tokens))
+    run._scheduler.add(run._unread.pop())
+    run._loop._pending.append(run.launch(run._scheduler.plan()))  # The long prompt comes while this one is in flight.
+    run.submit(0, Arrival(0, 16000, 1))
+    while run.turn():
+        pass
+    assert prefill.host_ms([(4096, 8192)]) > 15 and run.outcomes[1].last < inf
+    assert run.outcomes[0].last == pytest.approx(ends_ms[-1], abs=1)
+
+
 def test_a_pass_takes_the_most_tokens_that_its_time_allows():
     random, pacer = Random(0), Pacer(PREFILL, replica().step_ms)
     for _ in range(100):

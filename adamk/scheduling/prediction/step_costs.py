@@ -36,6 +36,10 @@ class PrefillCost:
             ms = self._known[key] = self._predicted_ms(spans)
         return ms
 
+    def host_ms(self, spans: Sequence[Span]) -> float:
+        """To queue the pass. It is 0 for one that a CUDA graph holds."""
+        return self.work.host_ms(spans, self._bucket(spans), self.rates)
+
     def prompt_ms(self, start: int, end: int) -> float:
         """Alone, in whole chunks."""
         chunk = self.long_tokens
@@ -45,9 +49,11 @@ class PrefillCost:
         """Of a lone prompt, with the engine's own work around its passes."""
         return self.prompt_ms(0, tokens) + self.rates.request_us / 1e3
 
+    def _bucket(self, spans: Sequence[Span]) -> int:
+        return self.buckets[bisect_left(self.buckets, sum(end - start for start, end in spans))]
+
     def _predicted_ms(self, spans: Sequence[Span]) -> float:
-        bucket = self.buckets[bisect_left(self.buckets, sum(end - start for start, end in spans))]
-        if bucket not in self._padded:
+        if (bucket := self._bucket(spans)) not in self._padded:
             self._padded[bucket] = self.work.padded_ms(bucket, self.rates)
         device_ms = self._padded[bucket] + self.work.attention_ms(spans, bucket, self.rates)
         return max(device_ms, self.work.host_ms(spans, bucket, self.rates))
