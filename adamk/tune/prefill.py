@@ -125,8 +125,8 @@ def _as_routed(work: PrefillWork, runner: ModelRunner) -> PrefillWork:
     """As its last pass was. Random weights have favourite experts, which must not pass for a quick card."""
     if not work.graph.route:
         return work
-    choices = runner.prefill.expert_choices()
-    return replace(work, experts=fmean(len(choices[layer].unique()) for layer in work.graph.routed_layers))
+    choices = runner.prefill.expert_choices().flatten(1).tolist()
+    return replace(work, experts=fmean(len(set(choices[layer])) for layer in work.graph.routed_layers))
 
 
 def fit_rates(passes: Sequence[TimedPass]) -> tuple[PrefillRates, float]:

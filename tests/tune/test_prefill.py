@@ -1,4 +1,5 @@
 from dataclasses import astuple, replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -45,3 +46,10 @@ def test_the_real_prefill_is_timed_at_each_size(tmp_path, monkeypatch):
     assert [it.span for it in passes if not it.served] == [(0, 16), (0, 32), (0, 64)]
     assert [it.span for it in passes if it.served] == [(0, 16), (0, 32)] and all(it.ms > 0 for it in passes)
     assert (built[0].slo.goals, built[0].batch.sizes) == ({}, (1,))
+
+
+def test_a_timed_pass_is_charged_only_for_the_experts_that_it_chose():
+    work = PrefillWork(mixture(decoder(2048, 768, 16, 8, 128, 2, 64000), experts=64, top=4), H100)
+    choices = torch.stack([torch.arange(64).view(16, 4) % count for count in (4, 12)])
+    routed = prefill._as_routed(work, SimpleNamespace(prefill=SimpleNamespace(expert_choices=lambda: choices)))
+    assert routed.experts == 8 and routed.padded_ms(16, PrefillRates()) < work.padded_ms(16, PrefillRates()) - 0.1
