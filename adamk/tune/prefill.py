@@ -21,6 +21,7 @@ from adamk.measure.workload import scale_embedding
 from adamk.runtime.runner import ModelRunner
 from adamk.runtime.serving.admission import prefill_cost
 from adamk.runtime.weights.given import random_weights
+from adamk.runtime.weights.lossless import FrozenWeights
 from adamk.scheduling.prediction.prefill_work import PrefillWork
 from adamk.scheduling.prediction.step_costs import PrefillCost
 from adamk.scheduling.prefill_routes import Span
@@ -79,7 +80,7 @@ def time_passes(deployment: Deployment, context: int, device: torch.device) -> l
     """In a build of its model with random weights."""
     artifact = build_probe(deployment, context)
     scale_embedding(artifact.graph, weights := random_weights(artifact.graph, device))  # Else all tokens route alike.
-    with prompting(artifact, weights, device) as prompter:
+    with prompting(artifact, FrozenWeights(weights), device) as prompter:
         return passes_of(prompter)
 
 
