@@ -11,7 +11,7 @@ from adamk.artifact.store import open_artifact
 from adamk.bench import beam
 from adamk.bench.peers.vllm_run import Result, engine_options
 from adamk.cli.main import main
-from adamk.runtime.serving.beam import frontier
+from adamk.runtime.runner import ModelRunner
 from adamk.spec import SloSpec
 from adamk.verify.latency import time_requests
 from tests.artifact.samples import write_sample
@@ -49,8 +49,7 @@ def test_a_search_is_timed_and_beams_that_read_the_wrong_keys_fail_it(artifact, 
     (line,) = result["beam"]
     assert (code, line["width"], line["prompt_tokens"], line["items"], line["steps"]) == (0, 6, 14, 3000, 2)
     assert line["request_ms"] > 0
-    original = frontier.Frontier.__init__
-    monkeypatch.setattr(frontier.Frontier, "__init__", lambda *given: original(*given[:5], lambda *_: None))
+    monkeypatch.setattr(ModelRunner, "copy_pages", lambda *_: None)
     assert bench(capsys, *words)[0] == 4
 
 

@@ -87,9 +87,10 @@ CASES = {
         {"batch": 64, "column_splits": 2, "tile_rows": 32, "chunk_columns": 256, "sms": 5, "max_context": 48},
         [[*range(17), *[9] * 46, 40]],
     ),
-    "column splits: three, of 4 bits, in halves and then counted, with biases": (
-        packed(decoder(hidden=200, inner=1536, heads=6, head_dim=128, bias=True), INT4),
-        {"batch": 13, "column_splits": 3, "direct": 1, "counted": 0, "sms": 6, "shorter": [(16, {"counted": 1})]},
+    "column splits: three, of 4 bits, ragged, in halves and then counted, with biases": (
+        packed(decoder(hidden=128, inner=3840, heads=6, head_dim=128, layers=1, bias=True), INT4),
+        {"batch": 13, "column_splits": 3, "direct": 1, "counted": 0, "sms": 6, "page_bytes": 8192}
+        | {"consumer_warps": 8, "shorter": [(16, {"column_splits": 3, "counted": 1})]},
         [[(23 * row) % 61 for row in range(13)], [9, 0, 16]],
     ),
     "column splits: four, of lossless copies, in tagged words, on two ranks": (

@@ -179,7 +179,7 @@ def _check_tiles(phase: ProjectPhase, schedule: Schedule) -> None:
         require(aligned or shared, f"in {name} a warp would read columns that another is still gathering")
         records = columns >= stage.matrix_columns or columns % codec.unit_columns == 0
         require(records, f"a tile of {name} ends inside a record")
-        inside = stage.matrix_columns == stage.columns or stage.matrix_columns % columns == 0
+        inside = stage.matrix_columns >= stage.columns or stage.matrix_columns % columns == 0
         require(inside, f"a tile of {name} straddles two experts")
         whole = tiling.chunk_columns >= stage.columns or tiling.chunk_columns % columns == 0
         require(whole, f"a tile of {name} straddles two chunks")
