@@ -71,7 +71,8 @@ def tiny_config(kind: str) -> Any:
     sizes: dict[str, Any] = {key: size for key, size in SIZES.items() if key in vars(text)}
     if text.model_type == "gemma4_text":
         sizes["hidden_size_per_layer_input"] = 0
-    if text.model_type == "glm4_moe_lite":  # Its head_dim is the part that rope turns, and each head has its own keys.
+    if "kv_lora_rank" in vars(text):  # Latent attention: each head has keys, and head_dim is the turned part.
+        sizes.pop("head_dim", None)
         sizes["num_key_value_heads"] = sizes["num_attention_heads"]
     if text.model_type == "mamba2":  # Its heads together are `expand` times as wide as the model.
         sizes["num_heads"] = text.expand * SIZES["hidden_size"] // SIZES["head_dim"]

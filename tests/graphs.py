@@ -222,11 +222,11 @@ def patterned(graph, pattern, *others):
     return replace(graph, pattern=tuple(pattern)).with_blocks([graph.body, *others])
 
 
-def latent(graph, rank=40, tail=16):
-    """As GLM-4.7-Flash: keys and values come from a normed latent, and all keys end in the same columns."""
+def latent(graph, rank=48, plain=32, value=32):
+    """As GLM-4.7-Flash: keys and values come from a normed latent, and all keys end in the same turned columns."""
     ops, attention = {op.output: op for op in graph.body}, attention_of(graph)
-    hidden, heads, size = graph.body[-1].width, attention.attrs["kv_heads"], attention.attrs["head_dim"]
-    stride = 2 * size - tail
+    hidden, heads, turned = graph.body[-1].width, attention.attrs["heads"], attention.attrs["head_dim"]
+    rope, output, size = ops[attention.inputs[0]], ops["self_attn.o_proj"], plain + turned
 
     def weight(name, *shape):
         return (Weight(f"model.layers.{{layer}}.{name}.weight", shape),)
@@ -234,18 +234,22 @@ def latent(graph, rank=40, tail=16):
     def part(name, source, width, start, run, stride):
         return Op("slice", (source,), name, width, attrs={"start": start, "run": run, "stride": stride})
 
-    keys = [
-        Op("linear", ("input_layernorm",), "kv_a", rank + tail, weight("kv_a", rank + tail, hidden)),
+    attrs = {"heads": heads, "turned": turned, "scale": size**-0.5}
+    inputs, expansion = ("q", "k", "latent", "plain_q"), weight("kv_b", heads * (plain + value), rank)
+    own = [
+        Op("linear", ("input_layernorm",), "q_b", heads * size, weight("q_b", heads * size, hidden)),
+        part("plain_q", "q_b", heads * plain, 0, plain, size),
+        part("still_q", "q_b", heads * turned, plain, turned, size),
+        replace(rope, inputs=("still_q",), output="q"),
+        Op("linear", ("input_layernorm",), "kv_a", rank + turned, weight("kv_a", rank + turned, hidden)),
         part("compressed", "kv_a", rank, 0, rank, rank),
-        part("tail", "kv_a", tail, rank, tail, tail),
+        part("still_k", "kv_a", turned, rank, turned, turned),
+        replace(rope, inputs=("still_k",), output="k", width=turned),
         Op("rms_norm", ("compressed",), "latent", rank, weight("latent", rank), {"eps": 1e-6}),
-        Op("linear", ("latent",), "kv_b", heads * stride, weight("kv_b", heads * stride, rank)),
-        part("heads", "kv_b", heads * size, 0, size, stride),
-        Op("shared_tail", ("heads", "tail"), "self_attn.k_proj", heads * size, attrs={"head_dim": size}),
+        Op("latent_attention", inputs, attention.output, heads * value, expansion, attrs),
+        replace(output, weights=(replace(output.weights[0], shape=(hidden, heads * value)),)),
     ]
-    made = {name: [op] for name, op in ops.items()} | {"self_attn.k_proj": keys}
-    made["self_attn.v_proj"] = [part("self_attn.v_proj", "kv_b", heads * size, size - tail, size, stride)]
-    return replace(graph, body=tuple(op for each in made.values() for op in each))
+    return replace(graph, body=(graph.body[0], *own, *graph.body[graph.body.index(output) + 1 :]))
 
 
 def two_shapes(**sizes):

@@ -154,7 +154,7 @@ GLM_MOE = _SHAPE | {
 """The sigmoid router, a shared expert and a dense first layer."""
 GLM_FLASH = _SHAPE | {
     "model_type": "glm4_moe_lite", "architectures": ["Glm4MoeLiteForCausalLM"], "num_key_value_heads": 4,
-    "q_lora_rank": 40, "kv_lora_rank": 24, "qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 64,
+    "q_lora_rank": 40, "kv_lora_rank": 48, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 64,
     "n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 256, "rope_theta": 300.0,
 }  # fmt: skip
 """The same with latent attention."""

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
-_SAME_INPUT = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+_SAME_INPUT = {"kv_a_proj_with_mqa": "q_a_proj", "k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 
 
 def write_gptq(source, target, bits=4, group=128, ordered=True, symmetric=True, version=1, head=False):

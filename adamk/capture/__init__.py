@@ -14,7 +14,7 @@ from adamk.capture.attention import check_against_cache
 from adamk.capture.decode import DecodeStep
 from adamk.capture.export import export
 from adamk.capture.frequencies import Rope, check_pairs, ropes_of
-from adamk.capture.latent import expand_latents
+from adamk.capture.latent import mark_latents
 from adamk.capture.layers import representatives
 from adamk.capture.match import match_all
 from adamk.capture.model import (
@@ -73,7 +73,7 @@ def _capture(config: Mapping[str, Any], dtype: DType, max_context: int) -> Graph
 def capture_model(model: Model, ropes: tuple[Rope, ...] | None, dtype: DType) -> Graph:
     """Uses the model up: the layers that need no export are emptied. `ropes` is None if they are refused already."""
     mark_mixers(model)
-    unexpanded = expand_latents(model)
+    mark_latents(model)
     module = DecodeStep(model.module, with_cache=True)
     try:
         stand_ins = representatives(model, module)
@@ -82,7 +82,6 @@ def capture_model(model: Model, ropes: tuple[Rope, ...] | None, dtype: DType) ->
         raise
     trace = export(model, module, stand_ins, ropes)
     matches, obstacles = match_all(trace)
-    obstacles[:0] = unexpanded
     graph = None
     if not obstacles:
         with noting(obstacles):

@@ -1,12 +1,12 @@
-"""Latent attention, as ordinary attention over the keys and values that the latent expands to.
+"""Latent attention.
 
-Some versions of transformers cache those, and others cache the latent and expand all of it in every step. So the module
-is recognised by what it computes: it runs on the CPU beside `_expanded`, which takes its place if the two agree.
+Some versions of transformers cache whole keys and values, and others cache the latent and expand all of it in every
+step. So the module is recognised by what it computes: it runs on the CPU beside `_marked`, which takes its place if the
+two agree.
 """
 
 import copy
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from inspect import signature
 from typing import Any
@@ -15,11 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from adamk.capture.attention import window_of
 from adamk.capture.model import Model
-from adamk.capture.rope import rope
 from adamk.capture.trace import Match, NearMiss, Trace, call, shape_of
-from adamk.graph import Op
-from adamk.graph.ops import Rope, SharedTail
+from adamk.graph.ops import LatentAttention
 
 _LATENT = {"kv_a_proj_with_mqa", "kv_a_layernorm", "kv_b_proj", "o_proj"}
 _PARTS = (_LATENT | {"q_proj"}, _LATENT | {"q_a_proj", "q_a_layernorm", "q_b_proj"})
@@ -31,86 +30,60 @@ _SIZES = ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 _TOKENS, _TOLERANCE = 5, 1e-4
 
 
-@torch.library.custom_op("adamk::shared_tail", mutates_args=())
-def shared_tail(x: Tensor, tail: Tensor) -> Tensor:
-    """x is [1, tokens, heads, head_dim], and the tail [1, tokens, n]."""
-    op = Op(SharedTail.kind, (), "", 0, attrs={"head_dim": x.shape[-1]})
-    return SharedTail.joined(op, x[0].flatten(1), tail[0]).view(x.shape)
+@torch.library.custom_op("adamk::latent_attention", mutates_args=())
+def latent_attention(
+    q: Tensor, k: Tensor, latent: Tensor, plain_q: Tensor, expansion: Tensor, mask: Tensor, scale: float
+) -> Tensor:
+    """As the op, for tokens that see only each other. The queries and k are [1, tokens, heads, n]."""
+    keys, values = (latent @ expansion.T).view(*q.shape[:3], -1).tensor_split([plain_q.shape[-1]], dim=-1)
+    scores = torch.einsum("bqhd,bkhd->bhqk", plain_q, keys) + torch.einsum("bqhd,bkd->bhqk", q, k[:, :, 0])
+    return torch.einsum("bhqk,bkhd->bqhd", (scores * scale + mask).softmax(-1), values).flatten(2)
 
 
-@torch.library.custom_op("adamk::tail_rope", mutates_args=())
-def tail_rope(x: Tensor, turned: Tensor) -> Tensor:
-    """`turned` is the rope of the last columns of each of x's heads."""
-    return torch.cat((x[..., : -turned.shape[-1]], turned), dim=-1)
-
-
-@shared_tail.register_fake
-@tail_rope.register_fake
-def _shape(x: Tensor, *_: Tensor) -> Tensor:
-    return x.new_empty(x.shape)
+@latent_attention.register_fake
+def _shape(q: Tensor, k: Tensor, latent: Tensor, plain_q: Tensor, expansion: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(*q.shape[:2], len(expansion) - plain_q.shape[2] * plain_q.shape[3])
 
 
 def latent(trace: Trace, node: Node) -> Match | NearMiss | None:
-    """The patterns for the two markers. A pair with a frequency of 0 stays as it is."""
+    """The pattern for the marker."""
     match call(node):
-        case ("shared_tail", x, tail):
-            return Match(SharedTail.kind, (x, tail), attrs={"head_dim": shape_of(x)[-1]})
-        case ("tail_rope", x, turned) if found := rope(trace, turned):
-            if isinstance(found, NearMiss):
-                return replace(found, inputs=(x,))
-            if found.attrs["scale"] != 1 or "short_context" in found.attrs:
-                return NearMiss("latent attention with a rope that scales its result or changes with the length", (x,))
-            size = shape_of(x)[-1]
-            frequencies = (0.0,) * ((size - shape_of(turned)[-1]) // 2) + found.attrs["frequencies"]
-            return Match(Rope.kind, (x,), attrs={**found.attrs, "head_dim": size, "frequencies": frequencies})
+        case ("latent_attention", q, k, latents, plain_q, expansion, mask, scale) if weight := trace.weight(expansion):
+            inputs, (_, _, heads, turned) = (q, k, latents, plain_q), shape_of(q)
+            if window_of(trace, mask) != 0:
+                return NearMiss("latent attention with a mask that is not causal over the whole context", inputs)
+            attrs = {"heads": heads, "turned": turned, "scale": scale}
+            return Match(LatentAttention.kind, inputs, weights=(weight,), attrs=attrs)
     return None
 
 
-def expand_latents(model: Model) -> list[str]:
-    """Changes the model, and gives the obstacles. A module of another kind stays as it is, and matching refuses it."""
-    obstacles = []
+def mark_latents(model: Model) -> None:
+    """Changes the model. A module of another kind stays as it is, and matching refuses it."""
     for module in model.module.modules():
         parts = {name for name, part in module.named_children() if next(part.parameters(), None) is not None}
         if parts not in _PARTS or not signature(module.forward).parameters.keys() <= _ARGUMENTS:
             continue
-        plain, turned, values = (getattr(module, name, 0) for name in _SIZES)
-        if not (plain and turned and values):
-            continue
-        if plain + turned != values or plain % turned:
-            obstacles.append(
-                f"its latent attention has keys of {plain} + {turned} columns and values of {values}; the kernel needs "
-                "them equally wide, with the first number a multiple of the second"
-            )
-        elif _agrees(module):
-            module.forward = partial(_expanded, module)
-    return obstacles
+        if all(getattr(module, name, 0) for name in _SIZES) and module.kv_b_proj.bias is None and _agrees(module):
+            module.forward = partial(_marked, module)
 
 
-def _expanded(
-    module: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], attention_mask: Tensor, **rest: Any
+def _marked(
+    module: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], attention_mask: Tensor, **_: Any
 ) -> tuple[Tensor, None]:
-    """Each head's rows of `kv_b_proj` are its key's plain columns and then its value."""
-    x, size, heads = hidden_states, module.v_head_dim, (*hidden_states.shape[:2], module.num_heads, -1)
+    x, plain, turned = hidden_states, module.qk_nope_head_dim, module.qk_rope_head_dim
     direct = getattr(module, "q_proj", None)
-    q = direct(x) if direct else module.q_b_proj(module.q_a_layernorm(module.q_a_proj(x)))
-    compressed, tail = torch.split(module.kv_a_proj_with_mqa(x), [module.kv_lora_rank, module.qk_rope_head_dim], -1)
-    both = module.kv_b_proj(module.kv_a_layernorm(compressed)).view(heads)
-    q, k = (_turned(it, *position_embeddings) for it in (q.view(heads), shared_tail(both[..., :size], tail)))
-    q, k, v = (it.transpose(1, 2) for it in (q, k, both[..., -size:]))
-    for name in ("cache", "past_key_values"):
-        if rest.get(name) is not None:
-            k, v = rest[name].update(k, v, module.layer_idx)
-    shares = (torch.matmul(q, k.transpose(2, 3)) * module.scaling + attention_mask).softmax(-1)
-    return module.o_proj(torch.matmul(shares, v).transpose(1, 2).flatten(2)), None
+    queries = direct(x) if direct else module.q_b_proj(module.q_a_layernorm(module.q_a_proj(x)))
+    plain_q, q = torch.split(queries.view(*x.shape[:2], -1, plain + turned), [plain, turned], -1)
+    compressed, k = torch.split(module.kv_a_proj_with_mqa(x), [module.kv_lora_rank, turned], -1)
+    q, k = (_turned(it, *position_embeddings) for it in (q, k[:, :, None]))
+    latents, expansion = module.kv_a_layernorm(compressed), module.kv_b_proj.weight
+    return module.o_proj(latent_attention(q, k, latents, plain_q, expansion, attention_mask, module.scaling)), None
 
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turns neighbouring columns at the end of each head. The tables are [1, tokens, n], in two equal halves."""
-    tail = x[..., -cos.shape[-1] :]
+    """Turns neighbouring columns. The tables are [1, tokens, n], in two equal halves."""
     cos, sin = (table[:, :, None].chunk(2, dim=-1)[0].repeat_interleave(2, dim=-1) for table in (cos, sin))
-    partners = torch.stack((-tail[..., 1::2], tail[..., 0::2]), dim=-1).flatten(-2)
-    turned: Tensor = tail_rope(x, tail * cos + partners * sin)
-    return turned
+    return x * cos + torch.stack((-x[..., 1::2], x[..., 0::2]), dim=-1).flatten(-2) * sin
 
 
 class _Mixing(nn.Module):
@@ -120,6 +93,11 @@ class _Mixing(nn.Module):
         super().__init__()
         self.places = torch.randint(linear.in_features, (linear.out_features,), generator=generator)
         self.factors = torch.randn(linear.out_features, generator=generator)
+        self.shape = linear.weight.shape
+
+    @property
+    def weight(self) -> Tensor:
+        return torch.zeros(self.shape).scatter_(1, self.places[:, None], self.factors[:, None])
 
     def forward(self, x: Tensor) -> Tensor:
         return x[..., self.places] * self.factors
@@ -140,6 +118,6 @@ def _agrees(original: Any) -> bool:
     with torch.no_grad(), suppress(Exception):  # A module that wants other tables raises anything.
         for gain in module.to_empty(device="cpu").parameters():
             gain.normal_(1, 0.3, generator=generator)
-        wanted, found = module(**given)[0], _expanded(module, **given)[0]  # type: ignore[arg-type]
+        wanted, found = module(**given)[0], _marked(module, **given)[0]  # type: ignore[arg-type]
         return bool((found - wanted).norm() <= _TOLERANCE * wanted.norm())
     return False

@@ -36,7 +36,7 @@ def roll(trace: Trace, matches: Mapping[Node, Match], stand_ins: Sequence[int], 
 
     if not any(op.is_a(Attention, Recurrent) for body in bodies.values() for op in body):
         raise Unsupported("none of its layers has attention or recurrent state, and some layer must")
-    windows = tuple(sum(op.attrs["windows"][0] for op in bodies[layer] if op.is_a(Attention)) for layer in stand_ins)
+    windows = tuple(sum(op.attrs.get("windows", (0,))[0] for op in bodies[layer]) for layer in stand_ins)
     for layer, body in bodies.items():
         bodies[layer] = tuple(
             replace(op, attrs={**op.attrs, "windows": windows}) if op.kind == "attention" else op for op in body

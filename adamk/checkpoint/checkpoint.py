@@ -119,10 +119,10 @@ class Checkpoint:
         stored = self._storages(graph, self.scheme) if self.scheme else {}
         formats = requested_formats(graph, self.asked, {name: storage.form for name, storage in stored.items()})
         if self.asked.cache_quantization:
-            if any(op.kind == "shared_tail" for op in graph.body):
+            if any(op.kind == "latent_attention" for op in graph.body):
                 raise InputError(
-                    "model.cache_quantization does not work with latent attention: a checkpoint's scales are for the "
-                    "latent, and adamk caches whole keys and values. Set it to none."
+                    "model.cache_quantization does not work with latent attention, whose cache has only a 16-bit form. "
+                    "Set it to none."
                 )
             graph = graph.with_cache_scales(*cache_scales(graph.layers, self.tensors, self.source))
         return with_formats(graph, formats, [name for name in stored if stored[name].ordered], untie=HEAD in stored)

@@ -161,6 +161,11 @@ def record_bytes(state: RecurrentState) -> int:
     return (2 * columns + rows + 4) * 4
 
 
+def mean_bytes(rank: int) -> int:
+    """From one row's mean latent to the next in shared memory. Neighbours then lie in different banks."""
+    return (round_up(rank, UNIT_COLUMNS) + UNIT_COLUMNS // 2) * ELEMENT_BYTES
+
+
 def extent(regions: tuple[Region, ...]) -> int:
     return max((region.end for region in regions), default=0)
 

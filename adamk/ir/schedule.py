@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
+from typing import ClassVar
 
 from adamk.artifact.kernel import KernelInfo
 from adamk.artifact.plan import Candidate, Chains
@@ -12,6 +13,7 @@ from adamk.ir.layout import AttentionTiling, ProjectionTiling, RecurrenceTiling,
 from adamk.ir.stages import (
     Attention,
     Embedding,
+    Latent,
     Link,
     Normalise,
     Projection,
@@ -102,7 +104,8 @@ class AttendPhase:
 
     @property
     def output(self) -> Link:
-        return self.stage.output if self.tiling.splits == 1 else split_records(self.stage, self.tiling.splits)
+        is_whole = self.tiling.splits == 1 and not self.stage.latent
+        return self.stage.output if is_whole else split_records(self.stage, self.tiling.splits)
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,51 @@ class JoinPhase:
 
 
 @dataclass(frozen=True)
+class AbsorbPhase:
+    """Before latent attention. An item is some columns of one head's absorbed query, in every batch row."""
+
+    ITEM_COLUMNS: ClassVar[int] = 16
+    stage: Attention
+    bounds: tuple[int, ...]
+
+    @property
+    def latent(self) -> Latent:
+        assert self.stage.latent
+        return self.stage.latent
+
+    @property
+    def input(self) -> Link:
+        return self.latent.plain_query
+
+    @property
+    def output(self) -> Link:
+        return self.latent.absorbed
+
+
+@dataclass(frozen=True)
+class ExpandPhase:
+    """After it, and it joins the splits too. An item is some columns of one head's output, in every batch row."""
+
+    ITEM_COLUMNS: ClassVar[int] = 8
+    stage: Attention
+    bounds: tuple[int, ...]
+    splits: int
+
+    @property
+    def latent(self) -> Latent:
+        assert self.stage.latent
+        return self.stage.latent
+
+    @property
+    def input(self) -> Link:
+        return split_records(self.stage, self.splits)
+
+    @property
+    def output(self) -> Link:
+        return self.stage.output
+
+
+@dataclass(frozen=True)
 class RecurPhase:
     """An item is one head in one batch row."""
 
@@ -134,15 +182,29 @@ class RecurPhase:
     tiling: RecurrenceTiling
 
 
-Phase = EmbedPhase | ReorderPhase | NormalisePhase | RoutePhase | ProjectPhase | AttendPhase | JoinPhase | RecurPhase
+Phase = (
+    EmbedPhase
+    | ReorderPhase
+    | NormalisePhase
+    | RoutePhase
+    | ProjectPhase
+    | AttendPhase
+    | JoinPhase
+    | RecurPhase
+    | AbsorbPhase
+    | ExpandPhase
+)
 TiledPhase = ProjectPhase | AttendPhase | RecurPhase
 """Those that take frames."""
 
 
 def split_records(stage: Attention, splits: int) -> Link:
-    """For each head and split: the unnormalised sums, the top score and the total weight."""
-    name = f"{stage.name}.splits"
-    return Link(name, name, stage.heads * splits * (stage.head_dim + 2), per_layer=True)
+    """For each head and split: the unnormalised sums, the top score and the total weight.
+
+    Latent attention has those two twice, so that it can move all its words in fours.
+    """
+    name, size = f"{stage.name}.splits", stage.latent.sizes.rank + 4 if stage.latent else stage.head_dim + 2
+    return Link(name, name, stage.heads * splits * size, per_layer=True)
 
 
 def attention_choices(stage: Attention, tiling: AttentionTiling) -> dict[str, int]:
@@ -152,7 +214,8 @@ def attention_choices(stage: Attention, tiling: AttentionTiling) -> dict[str, in
 
 
 def phase_name(phase: Phase) -> str:
-    return f"join{phase.stage.suffix}" if isinstance(phase, JoinPhase) else phase.stage.name
+    own = {JoinPhase: "join", AbsorbPhase: "absorb", ExpandPhase: "expand"}.get(type(phase))
+    return own + phase.stage.suffix if own else phase.stage.name
 
 
 def shares(phase: Phase) -> Iterator[int]:
@@ -170,7 +233,7 @@ def written(phase: Phase) -> tuple[Link, ...]:
         case ProjectPhase():
             outputs = (link for segment in phase.stage.segments for link in segment.epilogue.outputs)
             return (*outputs, *phase.stage.split_sums)
-        case AttendPhase():
+        case AttendPhase() | AbsorbPhase() | ExpandPhase():
             return (phase.output,)
         case JoinPhase() | ReorderPhase() | RecurPhase():
             return (phase.stage.output,)
@@ -192,7 +255,9 @@ def read_as_words(phase: Phase) -> tuple[Link, ...]:
             return (*side_inputs, *tagged, *phase.stage.split_sums)
         case AttendPhase():
             heads = (head.input for head in (phase.stage.query, phase.stage.key, phase.stage.value))
-            return (*heads, *gates_of(phase))
+            return (*heads, *gates_of(phase), *([phase.stage.latent.absorbed] if phase.stage.latent else []))
+        case AbsorbPhase() | ExpandPhase():
+            return (phase.input,)
         case JoinPhase():
             return (phase.input, *gates_of(phase))
         case RecurPhase():

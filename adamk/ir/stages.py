@@ -10,6 +10,7 @@ from typing import Literal
 from adamk.graph import Graph, Op, Weight
 from adamk.graph.codecs import DENSE, ELEMENT_BYTES, LOSSLESS, RECORD_COLUMNS, Codec
 from adamk.graph.op import RecurrentState
+from adamk.graph.ops.latent import LatentSizes
 
 Section = Literal["prologue", "body", "epilogue"]
 SECTIONS: tuple[Section, ...] = ("prologue", "body", "epilogue")
@@ -26,8 +27,6 @@ class Link:
     width: int
     per_layer: bool
     offset: int = 0
-    repeated: bool = False
-    """For an epilogue's input: whether the outputs go through its columns again and again."""
 
     def version(self, layer: int) -> int:
         return self.per_layer * layer + self.offset
@@ -293,6 +292,20 @@ class HeadInput:
 
 
 @dataclass(frozen=True)
+class Latent:
+    """What latent attention has besides. Its `query` and `key` are the turned columns, and its `value` is the latent.
+
+    Its one KV head is as the cache has it: a key and a value that are each half of those two.
+    """
+
+    sizes: LatentSizes
+    expansion: Weight
+    plain_query: Link
+    absorbed: Link
+    """The queries' plain columns, in the latent's space."""
+
+
+@dataclass(frozen=True)
 class Attention(_Stage):
     query: HeadInput
     key: HeadInput
@@ -313,6 +326,7 @@ class Attention(_Stage):
     """One, or none."""
     gate: Link | None = None
     """What the output is multiplied by."""
+    latent: Latent | None = None
 
     @property
     def token_bytes(self) -> int:
@@ -360,7 +374,7 @@ def values_read(stage: Stage) -> set[str]:
             return {stage.input.value, *side_inputs, *([stage.experts.route] if stage.experts else [])}
         case Attention():
             heads = (head.input for head in (stage.query, stage.key, stage.value))
-            return {link.value for link in (*heads, stage.gate) if link}
+            return {link.value for link in (*heads, stage.gate, stage.latent and stage.latent.plain_query) if link}
         case Recurrence():
             return {link.value for link in stage.inputs}
 
@@ -418,4 +432,5 @@ def _describe(stage: Stage) -> str:
             return " | ".join(link.value for link in stage.inputs) + f" -> {stage.op.kind} {list(stage.state.matrices)}"
         case Attention():
             inputs = (f"{head.input.value} {kinds(*head.ops)}" for head in (stage.query, stage.key, stage.value))
-            return " | ".join(inputs) + f" -> attention [{stage.heads}/{stage.kv_heads} x {stage.head_dim}]"
+            shape = f"latent {stage.latent.sizes.rank}" if stage.latent else f"{stage.kv_heads} x {stage.head_dim}"
+            return " | ".join(inputs) + f" -> attention [{stage.heads}/{shape}]"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from adamk.graph import CARRIED
-from adamk.graph.ops import Positional, Recurrent
+from adamk.graph.ops import Attention, Positional, Recurrent
 from adamk.measure.dense import apply, by_position
 from adamk.measure.joining import Call, JoinedRun, Joiner, merge_siblings
 from adamk.measure.products import Operand, product_names
@@ -40,7 +40,7 @@ class TorchStep:
         def own(call: Call, layer: int) -> Sequence[Operand]:
             if call.ops[0].is_a(Positional):
                 return by_position(call.ops[0], workload.context - 1, workload.device, layer)
-            if call.ops[0].kind == "attention":
+            if call.ops[0].is_a(Attention):
                 return [tensor.to(joiner.dtype) for tensor in workload.in_view(layer)] + [*joiner.operands(call, layer)]
             if call.ops[0].is_a(Recurrent):
                 return [*(weights[it.in_layer(layer)] for it in call.ops[0].weights), *workload.recurrent_state(layer)]

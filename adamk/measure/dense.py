@@ -43,6 +43,8 @@ def apply(op: Op, inputs: Sequence[Tensor], operands: Sequence[Any]) -> Tensor:
         return torch.mul(x[:, None].float(), operands[0]).to(x.dtype).flatten(1)
     if op.kind == "attention":
         return _attend(inputs[0], inputs[1], inputs[2], op, *operands)
+    if op.kind == "latent_attention":
+        return _attend_latents(op, inputs, *operands)
     if op.kind == "gated_delta":
         return _gated_delta(op, inputs, *operands)
     if op.kind == "mamba2":
@@ -130,6 +132,19 @@ def _mamba2(op: Op, inputs: Sequence[Tensor], *operands: Tensor) -> Tensor:
     updated = matrices * torch.exp(-log_rate.exp() * step)[..., None, None] + (step[..., None] * v)[..., None] * k
     new_matrices.copy_(updated)
     return (((updated * q).sum(-1) + skip[:, None] * v).flatten(1) * F.silu(z)).to(inputs[0].dtype)
+
+
+def _attend_latents(op: Op, inputs: Sequence[Tensor], cached: Tensor, expansion: Tensor) -> Tensor:
+    """`cached` is [batch, 1, tokens, rank + turned]; the new token takes the last slot."""
+    (q, k, latent, plain_q), heads, cached = inputs, op.attrs["heads"], cached[:, 0]
+    cached[:, -1] = torch.cat([latent, k], 1)
+    rank, plain = latent.shape[1], plain_q.shape[1] // heads
+    key_rows, value_rows = expansion.view(heads, -1, rank).tensor_split([plain], 1)
+    absorbed = (plain_q.view(-1, heads, plain).transpose(0, 1) @ key_rows).transpose(0, 1)
+    scores = (torch.cat([absorbed, q.view(len(q), heads, -1)], 2) @ cached.mT).float() * op.attrs["scale"]
+    means = scores.softmax(-1).to(q.dtype) @ cached[..., :rank]
+    values: Tensor = means.transpose(0, 1) @ value_rows.mT
+    return values.transpose(0, 1).flatten(1)
 
 
 def _attend(

@@ -10,7 +10,7 @@ from torch import Tensor
 from adamk.graph import CARRIED, Op, Weight
 from adamk.graph.codecs import INDICES
 from adamk.graph.codecs.packing import dequantise
-from adamk.graph.ops import ExpertProduct, Positional, Recurrent
+from adamk.graph.ops import Attention, ExpertProduct, Positional, Recurrent
 from adamk.measure.dense import apply, by_position
 from adamk.measure.products import ExactStack
 from adamk.measure.workload import Workload
@@ -52,7 +52,7 @@ def float32_logits(weights: Mapping[str, Tensor], workload: Workload) -> Tensor:
     def operands(op: Op, layer: int) -> Sequence[Any]:
         if op.is_a(Positional):
             return by_position(op, workload.context - 1, workload.device, layer)
-        if op.kind == "attention":
+        if op.is_a(Attention):
             return [tensor.float() for tensor in workload.in_view(layer)] + [widened(it, layer) for it in op.weights]
         if op.is_a(Recurrent):
             return [*(widened(weight, layer) for weight in op.weights), *workload.recurrent_state(layer)]

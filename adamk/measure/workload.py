@@ -13,6 +13,7 @@ from adamk.artifact.artifact import Artifact
 from adamk.artifact.kernel import KernelInfo
 from adamk.errors import CheckError
 from adamk.graph import PACKED_COPY, Graph
+from adamk.graph.ops import LatentAttention
 from adamk.runtime.device.megakernel import Tree
 from adamk.runtime.eager.interpreter import Interpreter, greedy
 from adamk.runtime.kv_cache import PagedCache
@@ -80,8 +81,11 @@ class Workload:
         state = self.cache.recurrent.states[layer][self.cache.recurrent.places(self.seats, self.context - 1)]
         return state if self.context > 1 else torch.zeros_like(state), torch.empty_like(state)
 
-    def in_view(self, layer: int) -> tuple[Tensor, Tensor]:
-        """Contiguous copies of the keys and values that a layer sees: [batch, kv_heads, tokens, head_dim]."""
+    def in_view(self, layer: int) -> tuple[Tensor, ...]:
+        """Contiguous copies of the keys and values that a layer sees: [batch, kv_heads, tokens, head_dim].
+
+        Latent attention has one tensor, of its latents and then its keys.
+        """
         window, part = self.graph.states[layer].window, self.graph.cache_part(layer)
         first = max(self.context - window, 0) if window else 0
         tables = self.tables.chunk(self.cache.table_count, dim=1)[self.cache.table_of(layer)]
@@ -94,7 +98,8 @@ class Workload:
         if fp8 := self.graph.states[layer].fp8:
             dtype = torch_dtype(self.graph.dtype)
             return fp8[0].decode(keys, dtype), fp8[1].decode(values, dtype)
-        return keys, values
+        latent = next((op for op in self.graph.layer(layer) if op.is_a(LatentAttention)), None)
+        return (LatentAttention.whole(latent, keys, values),) if latent else (keys, values)
 
 
 def random_workload(graph: Graph, cache: PagedCache, batch: int, context: int, max_context: int) -> Workload:

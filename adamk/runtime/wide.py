@@ -8,6 +8,7 @@ from torch import Tensor
 
 from adamk.artifact.helpers import TILE_TOKENS, Launch, Tile
 from adamk.graph import CARRIED, Graph
+from adamk.graph.ops import LatentAttention
 from adamk.runtime.device.helper_kernels import Helpers
 from adamk.runtime.device.megakernel import Tree, check_inputs
 from adamk.runtime.device.prefill import FusedPass
@@ -113,6 +114,9 @@ class WidePass(FusedPass):
 
     def _attend(self, launch: Launch, operands: Sequence[Tensor], layer: int, form: Form) -> Tensor:
         rows = len(operands[0])
+        if op := next((op for op in self._graph.layer(layer) if op.is_a(LatentAttention)), None):
+            (means,) = self._launch(launch, [LatentAttention.absorbed(op, *operands).flatten(1)], rows, rows, layer)
+            return LatentAttention.expanded(op, means, operands[-1])
         return self._launch(launch, operands, rows, self._most_bundles(rows), layer)[0]
 
     def check(self) -> None:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from adamk.graph import Graph, Op, cost
+from adamk.graph.ops import Attention, LatentAttention
 
 CUDNN_QUERIES, CUDNN_PIECES = 1024, (16384, 8192, 4096)
 """cuDNN is prepared for multiples of so many queries, and for so many unmasked keys."""
@@ -24,6 +25,8 @@ MATRIX_TILE, EXPERT_TILES = (64, 4), ((32, 4), (128, 8))
 TILED_TOKENS, _TILED_ROWS = 128, 8192
 """With more tokens, the library's product gains more over the helper's than it costs to unpack the matrix for it. With
 fewer rows, the tiles leave too many SMs idle."""
+EXPANDING_TOKENS = 256
+"""From so many queries of a row on, what each saves outweighs the work of expanding the latents that they see."""
 _SHORT_TOKENS, _SHORT_KEYS = 256, 4096
 """A pass of up to so many tokens has one more CUDA graph: for fresh prompts, or if it is scored, for so many keys."""
 _FUSED_BESIDE_A_COPY = 16
@@ -59,12 +62,13 @@ def expert_tile(choices: int, experts: int) -> int:
 
 def is_scored(attention: Op) -> bool:
     """Whether prefill works its scores out in memory, because FlashAttention cannot compute it."""
-    return "cap" in attention.attrs or attention.attrs["head_dim"] > _LARGEST_FLASH_HEAD
+    attrs = attention.attrs
+    return attention.is_a(LatentAttention) or "cap" in attrs or attrs["head_dim"] > _LARGEST_FLASH_HEAD
 
 
 def scored_heads(graph: Graph) -> int:
     """The most in a scored layer."""
-    return max((op.attrs["heads"] for op in graph.body if op.kind == "attention" and is_scored(op)), default=0)
+    return max((op.attrs["heads"] for op in graph.body if op.is_a(Attention) and is_scored(op)), default=0)
 
 
 def gains_by_cudnn(compute_capability: str) -> bool:
@@ -146,6 +150,10 @@ class AttentionRoutes:
     def fresh_tokens(self) -> int:
         return min(self.workspace.tokens, _SHORT_TOKENS) if self._has_single and not self.graph.caches_fp8 else 0
 
+    def expands(self, span: Span, form: Form) -> bool:
+        """Whether FlashAttention takes this row's latents, expanded. A CUDA graph could not follow their number."""
+        return self._can_expand and form.scored_keys is None and span[1] - span[0] >= EXPANDING_TOKENS
+
     def graphed(self, tokens: int) -> list[Form]:
         """The forms of a bucket that are worth a CUDA graph, from the smallest."""
         if tokens > self._graphed_tokens:
@@ -207,6 +215,12 @@ class AttentionRoutes:
         counts = sorted({self.cudnn_queries(tokens) for tokens in range(1, self.workspace.tokens + 1)})
         pieces = [keys for keys in CUDNN_PIECES if keys < self.max_context]
         return [(queries, keys, False) for queries in counts for keys in pieces] + [(it, it, True) for it in counts]
+
+    @cached_property
+    def _can_expand(self) -> bool:
+        ops = [op for op in self.graph.body if op.is_a(Attention)]
+        sizes = [LatentAttention.sizes(op) for op in ops if op.is_a(LatentAttention)]
+        return len(sizes) == len(ops) and all(it.plain + it.turned == it.value <= _LARGEST_FLASH_HEAD for it in sizes)
 
     @cached_property
     def _window_sizes(self) -> set[int]:

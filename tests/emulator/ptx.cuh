@@ -223,6 +223,7 @@ template <class T> DEV T read_only(u64 address) { return noted<T>(address, false
 template <class T> DEV void store(u64 address, T value) { noted<T>(address, true) = value; }
 DEV void prefetch(u64) {}
 DEV void store_relaxed(u64 address, u32 word) { store(address, word); }
+DEV void store_relaxed_4(u64 address, uint4 words) { store(address, words); }
 DEV void store_half_relaxed(u64 address, u16 half) { store(address, half); }
 DEV u32 load_relaxed(u64 address) { return machine::poll(), noted<u32>(address, false); }
 DEV uint4 load_relaxed_4(u64 address) { return machine::poll(), noted<uint4>(address, false); }

@@ -21,6 +21,7 @@ from tests.serving.helper_rig import (
     PrefillRig,
     assert_a_nan_stays_in_its_sequence,
     assert_few_tokens_need_no_unpacking,
+    assert_long_rows_expand_their_latents,
     assert_unpacks_exactly,
     helpers_for,
 )
@@ -134,6 +135,11 @@ def test_prefill_matches_float32(case):
     rig = PrefillRig(graph, "cuda", helpers_for(graph, "cuda", page_tokens), 80, page_tokens)
     for counts in passes:
         rig.assert_matches(counts)
+
+
+def test_long_rows_expand_their_latents(monkeypatch):
+    graph = cases.PREFILLS["latent attention"][0]
+    assert_long_rows_expand_their_latents(graph, "cuda", helpers_for(graph, "cuda"), monkeypatch)
 
 
 @pytest.mark.parametrize("case", cases.PACKED)

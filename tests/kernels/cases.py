@@ -143,8 +143,21 @@ CASES = {
         {"ranks": 2, "sms": 2, "code_path": "cp.async"},
         [[20]],
     ),
-    "latent attention, three rows, its second matrix packed": (
-        packed(latent(decoder(inner=64, kv_heads=4, head_dim=48)), None, kv_b=INT4), {"batch": 3}, [[20, 0, 3]]
+    "latent attention, three rows, packed": (
+        packed(latent(decoder(inner=64, head_dim=16)), None, q_b=INT4), {"batch": 3}, [[20, 0, 3]]
+    ),
+    "latent attention of full size, in splits and uneven sets of heads": (
+        latent(decoder(inner=64, layers=1, heads=5, kv_heads=1, head_dim=64), rank=512, plain=192, value=256),
+        {"sms": 11, "attention_heads": 3, "attention_splits": 3, "consumer_warps": 8},
+        [[1], [17], [64]],
+    ),
+    "latent attention, ten rows, four warps, cp.async": (
+        latent(decoder(inner=64, layers=1, head_dim=32), rank=160),
+        {"batch": 10, "attention_splits": 2, "consumer_warps": 4, "code_path": "cp.async"},
+        [[60, 0, 3, 16, 17, 1, 33, 48, 49, 5]],
+    ),
+    "latent attention on two ranks": (
+        latent(decoder(inner=128, layers=1, head_dim=16)), {"ranks": 2, "sms": 2}, [[20]]
     ),
     "page edges": (decoder(), {"attention_splits": 1}, EDGES),
     "split attention, fp16, biases, head norms": (

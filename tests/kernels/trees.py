@@ -9,7 +9,7 @@ import torch
 from adamk.errors import CheckError, InputError
 from adamk.runtime.device.megakernel import Tree
 from tests.gpt_oss import with_sinks
-from tests.graphs import decoder, mixture, packed, two_shapes
+from tests.graphs import decoder, latent, mixture, packed, two_shapes
 from tests.kernels.cases import STEP_EXPERTS
 from tests.kernels.rig import TOLERANCES, distance
 
@@ -17,6 +17,10 @@ CASES = {
     "the most rows": (
         decoder(layers=1, heads=2, kv_heads=1),
         {"batch": 64, "attention_splits": 2, "attention_rows": 32, "max_context": 96},
+    ),
+    "latent attention, fp16": (
+        latent(decoder(dtype="fp16", inner=64, layers=1, heads=3, kv_heads=1, head_dim=16)),
+        {"batch": 9, "attention_splits": 2, "attention_heads": 2, "page_tokens": 16, "max_context": 64},
     ),
     "splits, head norms, fp16, cp.async": (
         decoder(dtype="fp16", bias=True, head_norm=True),

@@ -61,6 +61,16 @@ def assert_as_close_as_pytorch(fused, plain, exact, where):
     assert distance(fused, exact) < 1.5 * distance(plain, exact), where
 
 
+def assert_long_rows_expand_their_latents(graph, device, helpers, monkeypatch):
+    """Between rows that do not, and with more earlier tokens than one piece has."""
+    monkeypatch.setattr(prefill_routes, "EXPANDING_TOKENS", 9)
+    monkeypatch.setattr(prefill_routes.AttentionRoutes, "graphed", lambda routes, tokens: [])
+    rig = PrefillRig(graph, device, helpers, 64, chunk=32)
+    for counts, expanded in (([30], 1), ([3, 20, 2], 1), ([9, 1, 12], 2), ([2, 5], 0)):
+        rig.assert_matches(counts)
+        assert len(rig.fused._attention._views[0].expanded) == expanded
+
+
 def assert_unpacks_exactly(graph, device, helpers):
     """Any code, any zero point, and scales of both signs over many powers of two."""
     generator, products = torch.Generator().manual_seed(0), Products(graph, helpers, torch.device(device))

@@ -10,6 +10,7 @@ from adamk.checkpoint.tensors.headers import FLOATS, StoredTensor
 from adamk.errors import InputError
 from adamk.graph import Graph
 from adamk.graph.codecs import BLOCK_COLUMNS, ScaleType, WeightFormat
+from adamk.graph.ops import LatentAttention
 from adamk.graph.quantised import linears
 
 Shape = tuple[int, ...]
@@ -50,6 +51,12 @@ class StoredStack:
     experts: tuple[StoredTensor, ...] | tuple[StoredMatrix, ...]
 
 
+def unpacked_on_loading(graph: Graph) -> dict[str, Shape]:
+    """The matrices that a checkpoint may have quantised, though the kernel reads them only in 16 bits."""
+    layers = ((op, layer) for op, layer in graph.layer_ops() if op.is_a(LatentAttention))
+    return {op.weights[0].in_layer(layer): (op.weights[0].shape[0], op.weights[0].shape[1]) for op, layer in layers}
+
+
 def take_matrices(
     graph: Graph, scheme: Scheme, tensors: dict[str, StoredTensor], label: str
 ) -> dict[str, StoredMatrix]:
@@ -59,7 +66,7 @@ def take_matrices(
     A stack has a matrix for each expert, so `tensors` must be unfused.
     """
     names = stored_names(graph, tensors)
-    shapes = {name: weight.shape for name, weight, _ in linears(graph)} | routers_of(graph)
+    shapes = {name: weight.shape for name, weight, _ in linears(graph)} | routers_of(graph) | unpacked_on_loading(graph)
     modules = {
         source: (source.removesuffix(".weight"), shape[-2:])
         for name, shape in shapes.items()

@@ -13,6 +13,7 @@ from adamk.checkpoint.quantisation.matrices import (
     StoredStack,
     one_storage,
     take_matrices,
+    unpacked_on_loading,
 )
 from adamk.checkpoint.quantisation.methods import scheme_of
 from adamk.checkpoint.quantisation.settings import KEY, OTHER_CHECKPOINT, Scheme, settings_in
@@ -119,8 +120,10 @@ def _match_matrices(
             )
     found: dict[str, StoredMatrix] = {}
     if scheme:
+        unpacked = unpacked_on_loading(graph)
         for name, matrix in take_matrices(graph, scheme, plain, files.label).items():
-            _require_format(matrix, formats.get(name), files.label)
+            if name not in unpacked:
+                _require_format(matrix, formats.get(name), files.label)
             found[name] = matrix
             # AutoGPTQ gives every module a bias, of zeros where the model has none.
             bias = f"{matrix.module}.bias"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from adamk.graph.codecs.fp8_cache import Fp8Cache
 from adamk.graph.op import Attr, Definition, DeviceCode, Op, PagedState, Site, Weight, require
@@ -125,36 +125,6 @@ class PositionScale(Positional):
         return [f"position_factor({code.real(op.attrs['growth'])}, {op.attrs['period']}, {code.position})"]
 
 
-class SharedTail(Definition):
-    """Puts `tail` in place of the last columns of each head, as latent attention does for its keys' turned part.
-
-    It joins the epilogue of the matrix that gives x.
-    """
-
-    kind = "shared_tail"
-    inputs = ("x", "tail")
-    attrs = (Attr("head_dim", int),)
-
-    @staticmethod
-    def joined(op: Op, x: Tensor, tail: Tensor) -> Tensor:
-        import torch
-
-        heads = x.reshape(len(x), -1, op.attrs["head_dim"])
-        tails = tail[:, None].expand(-1, heads.shape[1], -1)
-        return torch.cat((heads[..., : -tail.shape[1]], tails), dim=-1).flatten(1)
-
-    def check(self, op: Op, widths: Sequence[int]) -> None:
-        size, (width, tail) = op.attrs["head_dim"], widths
-        require(size > 0 and width == op.width and width % size == 0, f"x and the result must be heads of {size}")
-        require(1 < tail < size and size % tail == 0, f"a tail of {tail} must be a whole part of a head of {size}")
-
-    def forward(self, op: Op, site: Site, x: Tensor, tail: Tensor) -> Tensor:
-        return self.joined(op, x, tail)
-
-    def reach(self, op: Op) -> int:
-        return int(op.attrs["head_dim"])
-
-
 class Attention(Definition):
     """Causal, over its layer's state. With `cap`, a scaled score s becomes cap * tanh(s / cap).
 
@@ -164,9 +134,9 @@ class Attention(Definition):
     """
 
     kind = "attention"
-    inputs = ("q", "k", "v")
+    inputs: ClassVar[tuple[str, ...]] = ("q", "k", "v")
     weights = ("sinks?",)
-    attrs = (
+    attrs: ClassVar[tuple[Attr, ...]] = (
         Attr("heads", int),
         Attr("kv_heads", int),
         Attr("head_dim", int),
@@ -177,6 +147,10 @@ class Attention(Definition):
         Attr("key_scales", float, "per layer", optional=True),
         Attr("value_scales", float, "per layer", optional=True),
     )
+
+    def head_sizes(self, op: Op) -> tuple[int, int, int]:
+        """Of the first three inputs, to whose heads it can apply other ops."""
+        return (op.attrs["head_dim"],) * 3
 
     def check(self, op: Op, widths: Sequence[int]) -> None:
         heads, kv_heads, head_dim = (op.attrs[name] for name in ("heads", "kv_heads", "head_dim"))

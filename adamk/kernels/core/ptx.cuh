@@ -324,6 +324,10 @@ DEV void store_relaxed(u64 address, u32 word) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
 }
 
+DEV void store_relaxed_4(u64 address, uint4 v) {
+  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+}
+
 DEV void store_half_relaxed(u64 address, u16 half) {
   asm volatile("st.relaxed.gpu.global.u16 [%0], %1;" ::"l"(address), "h"(half) : "memory");
 }

@@ -1,4 +1,4 @@
-// What the two kinds of attention share: the numbering of units, the way to the cache's tiles, and the merging of warps' records.
+// What the kinds of attention share: the numbering of units, the way to the cache's tiles, and the merging of warps' records.
 //
 // A unit of work is some batch rows, some of one KV head's query heads, and one split of the cached tokens. Cached tokens come
 // through the ring in tiles, each a run of keys and a run of values. With several splits, join.cuh combines their results.
@@ -12,6 +12,7 @@ template <bool FP8, class Own> struct Multiplying { using Type = Own; };
 template <class Own> struct Multiplying<true, Own> { using Type = Fp16; };
 
 template <class S> constexpr bool HAS_SINKS = requires { &S::sinks; };
+template <class S> constexpr bool IS_LATENT = requires { S::RANK; };
 
 template <class S, class K> struct AttentionUnit {
   using Stage = S;
@@ -20,7 +21,7 @@ template <class S, class K> struct AttentionUnit {
   using Softmax = RunningSoftmax<S::HEAD_DIM, Type, FP8>;
   static constexpr int D = S::HEAD_DIM, GROUP = S::HEADS / S::KV_HEADS, HEAD_SETS = ceil_div(GROUP, S::UNIT_HEADS);
   static constexpr int ROW_BYTES = FP8 ? D : D * 2, RUN_BYTES = TILE_TOKENS * ROW_BYTES, PIECES = 2 * S::FRAME_TILES;
-  static_assert(D % (D > 256 ? 128 : 16) == 0 && D <= 512 && S::UNIT_HEADS <= 8, "a warp's registers hold up to 8 heads, in whole fragments");
+  static_assert((IS_LATENT<S> || (D % (D > 256 ? 128 : 16) == 0 && D <= 512)) && S::UNIT_HEADS <= 8, "a warp's registers hold up to 8 heads, in whole fragments");
   static_assert(K::PAGE_TOKENS % TILE_TOKENS == 0, "a tile lies within one page");
   static_assert(PIECES * RUN_BYTES <= K::FRAME_BYTES, "a frame holds its tiles");
   // The arguments have the strides of one shape. Where layers differ in shape, each one's pool is contiguous instead.
@@ -127,7 +128,7 @@ template <class S, class K> struct AttentionUnit {
   }
 };
 
-// `Attention` is one of the two kinds.
+// `Attention` is one of the kinds.
 template <class Attention, class K> DEV void attend_units(Consumer<K>& c, Span units) {
   if (!c.enter(units)) return;
   c.pause();

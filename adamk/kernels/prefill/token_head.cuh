@@ -41,6 +41,13 @@ template <class Type, int D> struct TokenHead {
       if (place >= 0 && holds(i / 2)) store(head + column(i / 2) + i % 2 * (D / 2), u16(to_fp8(x[2 * i] * factor) | to_fp8(x[2 * i + 1] * factor) << 8));
   }
 
+  // In a cache of latents: its first half goes to `keys` and its second to `values`, from column FIRST of rows of WIDTH on.
+  template <int WIDTH, int FIRST> DEV void cache_halves(u64 keys, u64 values, int place) const {
+#pragma unroll
+    for (int i = 0; i < TURNS * 2; i++)
+      if (place >= 0 && holds(i / 2)) store((i % 2 ? values : keys) + ((u64)place * WIDTH + FIRST + column(i / 2)) * 2, Type::pack(x[2 * i], x[2 * i + 1]));
+  }
+
   DEV void scale(float factor) {
 #pragma unroll
     for (int i = 0; i < TURNS * 4; i++) x[i] = rounded<Type>(x[i] * factor);

@@ -80,14 +80,6 @@ template <class Type, int WIDTH, int THREADS, int BLOCKS> struct TokenRow {
     return of([&](int i) { return column(i / RUN) < WIDTH ? OP(element(operands, i)...) : 0.f; });
   }
 
-  // `tails` are rows of TAIL columns.
-  template <int D, int TAIL> static DEV TokenRow shared_tail(const TokenRow& heads, u64 tails) {
-    return of([&](int i) {
-      u32 own = column(i / RUN) + i % RUN;
-      return own < WIDTH && own % D >= D - TAIL ? widen<Type>(read_only<u16>(tails + ((u64)token() * TAIL + own % TAIL) * 2)) : heads.x[i];
-    });
-  }
-
   static DEV TokenRow reorder(u64 rows, u64 order) {
     return of([&](int i) {
       if (column(i / RUN) >= WIDTH) return 0.f;

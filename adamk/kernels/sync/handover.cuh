@@ -60,6 +60,12 @@ template <class B, class K> struct Channel {
   DEV u64 address(int row, int column) const { return scratch + B::WORDS + (u32)(row * B::STRIDE + column) * 4; }
   DEV u32 peek(int row, int column) const { return load_relaxed(address(row, column)); }
 
+  // Four neighbouring values at once, in a buffer that has no other form.
+  DEV void publish(int row, int column, float x, float y, float z, float w) const {
+    auto word = [&](float value) { return (as_bits(value) & ~TAG_BITS) | tag; };
+    store_relaxed_4(address(row, column), {word(x), word(y), word(z), word(w)});
+  }
+
   // Reads N words, or N runs of four, from `where(i)` until all have arrived.
   template <class Word, int N, class Where> DEV void await(Consumer<K>& c, Word (&words)[N], Where where) const {
 #pragma unroll

@@ -15,6 +15,7 @@ from adamk.ir.layout import (
     GROUP_ROWS,
     LANES,
     MOST_INPUT_BUFFERS,
+    OCTET_ROWS,
     QUAD_ROWS,
     STATE_ROWS,
     TILE_TOKENS,
@@ -24,6 +25,7 @@ from adamk.ir.layout import (
     Region,
     ceil_div,
     input_buffer_bytes,
+    mean_bytes,
     round_up,
     split_rows,
 )
@@ -210,6 +212,12 @@ def _check_attention(phase: AttendPhase, schedule: Schedule) -> None:
         "paths": tiling.unit_rows * schedule.batch * schedule.takes_trees,
         "records": held_rows * tiling.unit_heads * tiling.record_stride * 4,
     }
+    if latent := phase.stage.latent:
+        require(tiling.unit_rows == 1, "a unit of latent attention has one row")
+        means = min(schedule.batch, OCTET_ROWS) * mean_bytes(latent.sizes.rank)
+        needs["records"] = max(2 * schedule.ring.consumer_warps * LANES * 16, means)
+        queries = tiling.unit_heads * latent.sizes.turned * ELEMENT_BYTES
+        needs["new_heads"] = new_tokens * phase.stage.token_bytes + queries
     _check_regions("attention", tiling.regions, needs)
 
 

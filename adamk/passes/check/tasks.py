@@ -6,9 +6,12 @@ from itertools import pairwise, product
 
 from adamk.graph.op import require
 from adamk.graph.ops import Recurrent
+from adamk.ir.layout import OCTET_ROWS
 from adamk.ir.schedule import (
+    AbsorbPhase,
     AttendPhase,
     EmbedPhase,
+    ExpandPhase,
     JoinPhase,
     NormalisePhase,
     Phase,
@@ -86,6 +89,11 @@ def tasks_of(schedule: Schedule, phase: Phase, layer: int, layers: int) -> Itera
                 yield _split(name, sm, phase, words, begin, end)
             case ProjectPhase():
                 yield _projection(name, sm, phase, words, begin, end)
+            case AttendPhase() if phase.stage.latent:
+                units = (Unit.of(phase, number, schedule.batch) for number in range(begin, end))
+                yield from (_latent_unit(name, sm, phase, words, unit) for unit in units)
+            case AbsorbPhase() | ExpandPhase():
+                yield from _head_products(name, sm, phase, words, begin, end)
             case AttendPhase():
                 yield from (_unit(name, sm, phase, words, unit, schedule.takes_trees) for unit in range(begin, end))
             case RecurPhase():
@@ -117,11 +125,8 @@ class _Words:
         return Access(self.version(link), run_of(self.rows.start * link.width, self.rows.stop * link.width))
 
     def _side_input(self, link: Link, width: int, begin: int, end: int) -> Access:
-        """The outputs go through a narrower one again and again."""
-        if link.width == width:
-            return self.in_all_rows(self.version(link), width, begin, end)
-        columns = sum({1 << column % link.width for column in range(begin, min(end, begin + link.width))})
-        return Access(self.version(link), sum(columns << row * link.width for row in self.rows))
+        """All outputs read one that has only one column."""
+        return self.in_all_rows(self.version(link), width, begin, end) if link.width == width else self.whole(link)
 
     def of_epilogue(
         self, epilogue: Epilogue, width: int, begin: int, end: int
@@ -211,6 +216,33 @@ def _unit(name: str, sm: int, phase: AttendPhase, words: _Words, number: int, tr
     gates = [words.in_row(gate, row, heads) for gate in gates_of(phase) for row in unit.rows]
     paired = tuple(zip(outputs, gates, strict=False))
     return Task(name, sm, tuple(reads), tuple(gates), outputs, paired=paired, possible=possible)
+
+
+def _latent_unit(name: str, sm: int, phase: AttendPhase, words: _Words, unit: Unit) -> Task:
+    stage, (row,), size = phase.stage, unit.rows, phase.tiling.record_stride
+    assert stage.latent
+    queries = ((stage.query.input, stage.latent.sizes.turned), (stage.latent.absorbed, stage.latent.sizes.rank))
+    reads = [words.in_row(link, row, run_of(unit.heads.start * each, unit.heads.stop * each)) for link, each in queries]
+    token = stage.key.input, stage.value.input
+    reads += [replace(words, rows=unit.rows).whole(link) for link in token if unit.has_new_token]
+    # In a tree, its own row and any earlier one may lie in any split.
+    possible = tuple(replace(words, rows=range(row + 1)).whole(link) for link in token if phase.tiling.takes_trees)
+    records = sum(run_of(0, size) << (head * unit.splits + unit.split) * size for head in unit.heads)
+    return Task(name, sm, tuple(reads), (), (words.in_row(phase.output, row, records),), possible=possible)
+
+
+def _head_products(
+    name: str, sm: int, phase: AbsorbPhase | ExpandPhase, words: _Words, begin: int, end: int
+) -> Iterator[Task]:
+    """A task for each head that the SM has items of, and each octet of rows. Later items may read the input anew."""
+    source, result, heads = phase.input, phase.output, phase.stage.heads
+    size, head_items = source.width // heads, result.width // heads // phase.ITEM_COLUMNS
+    for head, top in product(range(begin // head_items, (end - 1) // head_items + 1), words.rows[::OCTET_ROWS]):
+        octet = replace(words, rows=words.rows[top : top + OCTET_ROWS])
+        reads = (octet.in_all_rows(words.version(source), source.width, head * size, (head + 1) * size),)
+        items = max(begin, head * head_items), min(end, (head + 1) * head_items)
+        first, last = (item * phase.ITEM_COLUMNS for item in items)
+        yield Task(name, sm, reads, reads, (octet.in_all_rows(words.version(result), result.width, first, last),))
 
 
 def _recurrence(name: str, sm: int, phase: RecurPhase, words: _Words, number: int) -> Task:

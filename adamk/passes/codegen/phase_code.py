@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from adamk.graph import CARRIED, Op
-from adamk.graph.ops import Elementwise, SharedTail
+from adamk.graph.ops import Elementwise
 from adamk.ir.layout import Tiling
 from adamk.ir.stages import Epilogue, Link
 from adamk.passes.codegen.symbols import Symbols, constants, region_constants
@@ -53,9 +53,6 @@ def epilogue_lines(
         inputs = [names[name] for name in op.inputs]
         if op.is_a(Elementwise):
             define(op.output, f"op_{op.kind}({', '.join([*inputs, *op.definition.device_arguments(op, symbols)])})")
-        elif op.is_a(SharedTail):
-            size, (tail,) = op.attrs["head_dim"], (it.width for it in epilogue.inputs if it.value == op.inputs[1])
-            define(op.output, f"(u32)column % {size} < {size - tail} ? {inputs[0]} : {inputs[1]}")
         else:
             assert special
             define(op.output, special(op, inputs[0]))
@@ -71,8 +68,6 @@ def epilogue_lines(
 
 def side_column(link: Link) -> str:
     """Of an epilogue's input. All columns read one that has only one."""
-    if link.repeated:
-        return f"(u32)column % {link.width}"
     return "column" if link.width > 1 else "0"
 
 

@@ -3,9 +3,12 @@
 from adamk.graph import Op
 from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.graph.ops import Given
+from adamk.ir.layout import mean_bytes
 from adamk.ir.schedule import (
+    AbsorbPhase,
     AttendPhase,
     EmbedPhase,
+    ExpandPhase,
     JoinPhase,
     NormalisePhase,
     Phase,
@@ -36,6 +39,8 @@ def phase_code(phase: Phase, symbols: Symbols, workspace: int) -> PhaseCode:
             return project(phase, symbols, workspace)
         case AttendPhase():
             return attend(phase, symbols, workspace)
+        case AbsorbPhase() | ExpandPhase():
+            return _head_product(phase, symbols, workspace)
         case JoinPhase():
             return join(phase, symbols)
         case RecurPhase():
@@ -110,7 +115,8 @@ def _route(phase: RoutePhase, symbols: Symbols) -> PhaseCode:
 
 def attend(phase: AttendPhase, symbols: Symbols, workspace: int) -> PhaseCode:
     stage, tiling = phase.stage, phase.tiling
-    symbols.headers.add("ops/tree_attention.cuh" if tiling.takes_trees else "ops/attention.cuh")
+    kind = "latent_" if stage.latent else "tree_" * tiling.takes_trees
+    symbols.headers.add(f"ops/{kind}attention.cuh")
     window = str(stage.windows[0])
     if len(set(stage.windows)) > 1:
         window = symbols.table(stage.windows) + "[layer]"
@@ -143,12 +149,19 @@ def attend(phase: AttendPhase, symbols: Symbols, workspace: int) -> PhaseCode:
         members += [
             f"static DEV int bidirectional(int layer) {{ return {symbols.table(stage.bidirectional)}[layer]; }}"
         ]
-    for name, head in inputs.items():
+    sizes = ("TURNED", "TURNED", "RANK") if stage.latent else ("HEAD_DIM",) * 3
+    for (name, head), size in zip(inputs.items(), sizes, strict=True):
         members.append(f"static DEV auto {name}_input({CONSUMER}) {{ return {symbols.channel(head.input)}; }}")
         parameters = f"{CONSUMER}, Head& head, int row, int index, int position"
         members += block(
-            f"template <class Head> static DEV void {name}({parameters})", _head_input(name, head, symbols)
+            f"template <class Head> static DEV void {name}({parameters})", _head_input(name, head, size, symbols)
         )
+    if latent := stage.latent:
+        own = [
+            constants(RANK=latent.sizes.rank, TURNED=latent.sizes.turned),
+            f"static DEV auto absorbed({CONSUMER}) {{ return {symbols.channel(latent.absorbed)}; }}",
+        ]
+        return PhaseCode([*own, *members], "attend_latents", "load_latents")
     if tiling.takes_trees:
         rows = constants(UNIT_ROWS=tiling.unit_rows, WARP_ROWS=tiling.warp_rows)
         return PhaseCode([rows, *members], "attend_trees", "load_shared_cache")
@@ -163,17 +176,32 @@ def _output(phase: AttendPhase | JoinPhase, symbols: Symbols) -> str:
     return f"static DEV auto output({CONSUMER}) {{ return {output}; }}"
 
 
-def _head_input(name: str, head: HeadInput, symbols: Symbols) -> list[str]:
+def _head_input(name: str, head: HeadInput, size: str, symbols: Symbols) -> list[str]:
     return [
-        *(f"auto op{i} = {_head_op(op, symbols)};" for i, op in enumerate(head.ops)),
+        *(f"auto op{i} = {_head_op(op, size, symbols)};" for i, op in enumerate(head.ops)),
         f"head.receive(c, {name}_input(c), row, index);",
         *(f"op{i}(head);" for i in range(len(head.ops))),
     ]
 
 
-def _head_op(op: Op, symbols: Symbols) -> str:
+def _head_op(op: Op, size: str, symbols: Symbols) -> str:
     arguments = ", ".join(["head", *op.definition.device_arguments(op, symbols)])
-    return f"{type_name(op.definition.device_name(op), 'Head')}<HEAD_DIM, K::Type>({arguments})"
+    return f"{type_name(op.definition.device_name(op), 'Head')}<{size}, K::Type>({arguments})"
+
+
+def _head_product(phase: AbsorbPhase | ExpandPhase, symbols: Symbols, workspace: int) -> PhaseCode:
+    symbols.headers.add("ops/latent_products.cuh")
+    sizes = phase.latent.sizes
+    members = [
+        constants(RANK=sizes.rank, PLAIN=sizes.plain, VALUE=sizes.value),
+        f"static DEV u64 expansion({CONSUMER}) {{ return {symbols.weight(phase.latent.expansion)}; }}",
+        f"static DEV auto input({CONSUMER}) {{ return {symbols.channel(phase.input)}; }}",
+        f"static DEV auto output({CONSUMER}) {{ return {symbols.channel(phase.output)}; }}",
+    ]
+    if isinstance(phase, AbsorbPhase):
+        return PhaseCode(members, "absorb")
+    joining = constants(SPLITS=phase.splits, MEANS=workspace, MEAN_BYTES=mean_bytes(sizes.rank))
+    return PhaseCode([joining, *members], "expand")
 
 
 def join(phase: JoinPhase, symbols: Symbols) -> PhaseCode:

@@ -8,18 +8,18 @@ start a stage too. So does a route.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from adamk.errors import InputError
 from adamk.graph import CARRIED, Graph, Op
 from adamk.graph.codecs import SLAB_ROWS
-from adamk.graph.ops import Collective, Elementwise, ExpertProduct, Given, Norm, Product, Recurrent, SharedTail
+from adamk.graph.ops import Collective, Elementwise, ExpertProduct, Given, LatentAttention, Norm, Product, Recurrent
 from adamk.ir.stages import (
     WEIGH,
     Attention,
     Embedding,
     Epilogue,
     HeadInput,
+    Latent,
     Link,
     Normalise,
     Projection,
@@ -72,7 +72,7 @@ class _Fusion:
         self, graph: Graph, section: Section, ops: Sequence[Op], reading: Reading, buffers: dict[str, int]
     ) -> None:
         """`buffers` has their widths. Blocks share a buffer where they give a value of the same name and width."""
-        self.section, self.reading, self.buffers = section, reading, buffers
+        self.section, self.reading, self.buffers, self.layers = section, reading, buffers, graph.layers
         self.ops = weighed(scales_put_off(without_slices(ops)), reading)
         self.producers = {op.output: op for op in self.ops}
         self.fused: set[str] = set()
@@ -100,6 +100,8 @@ class _Fusion:
                 stages.append(Reorder(op.output, self.section, op, self._read(op.inputs[0]), self._publish(op)))
             elif op.kind == "attention":
                 stages.append(self._attention(op))
+            elif op.is_a(LatentAttention):
+                stages.append(self._latent_attention(op))
             elif op.is_a(Recurrent):
                 self.fused.add(op.output)
                 inputs = tuple(map(self._read, op.inputs))
@@ -117,7 +119,7 @@ class _Fusion:
         if not op.is_a(Norm) or op.definition.reach(op) != op.width:
             return False
         is_head = any(it.kind == "attention" and it.attrs["head_dim"] == op.width for it in self.ops)
-        readers = (it for it in self.ops if op.output in it.inputs and not it.is_a(Product))
+        readers = (it for it in self.ops if op.output in it.inputs and not it.is_a(Product, LatentAttention))
         on_heads = (is_head and (it.definition.on_heads or it.kind == "attention") for it in readers)
         return op.kind != "rms_norm" or not all(on_heads)
 
@@ -165,8 +167,7 @@ class _Fusion:
         for op in self.ops:
             ready = all(name in local or name in self.links for name in op.inputs)
             ready &= op.kind != "row_scale" or (after_product and op.inputs[0] in self.links)
-            ready &= not op.is_a(SharedTail) or op.inputs[1] in self.links
-            fits = op.is_a(Elementwise) or (after_product and (op.is_a(Collective, SharedTail) or op.kind == WEIGH))
+            fits = op.is_a(Elementwise) or (after_product and (op.is_a(Collective) or op.kind == WEIGH))
             if fits and op.output not in self.fused and ready and local & set(op.inputs):
                 local.add(op.output)
                 claimed.append(op)
@@ -176,13 +177,11 @@ class _Fusion:
     def _epilogue(self, sources: Sequence[Op], ops: Sequence[Op]) -> Epilogue:
         local = {op.output: op for op in (*sources, *ops)}
         inputs = dict.fromkeys(self._read(name) for op in ops for name in op.inputs if name not in local)
-        tails = {op.inputs[1] for op in ops if op.is_a(SharedTail)}
         wanted = {name for op in self.ops if op.output not in local for name in op.inputs}
         result = self.ops[-1].output
         logits = result if self.section == "epilogue" and result in local else None
         outputs = (self._publish(op) for name, op in local.items() if name != logits and name in wanted | {result})
-        sides = tuple(replace(link, repeated=link.value in tails) for link in inputs)
-        return Epilogue(tuple(ops), sides, tuple(outputs), logits)
+        return Epilogue(tuple(ops), tuple(inputs), tuple(outputs), logits)
 
     def _attention(self, op: Op) -> Attention:
         size = op.attrs["head_dim"]
@@ -195,6 +194,16 @@ class _Fusion:
         return Attention(
             op.output, self.section, query, key, value, self._publish(result), **shape, sinks=op.weights, gate=gate
         )
+
+    def _latent_attention(self, op: Op) -> Attention:
+        definition = LatentAttention()
+        sizes, state, name = definition.sizes(op), definition.state(op, 0), f"{op.output}.absorbed"
+        query, key, value = map(self._head_input, op.inputs, definition.head_sizes(op))
+        self.fused.add(op.output)
+        absorbed = Link(name, name, sizes.heads * sizes.rank, per_layer=True)
+        latent = Latent(sizes, op.weights[0], self._read(op.inputs[3]), absorbed)
+        shape = sizes.heads, state.heads, state.head_dim, op.attrs["scale"], (0,) * self.layers
+        return Attention(op.output, self.section, query, key, value, self._publish(op), *shape, latent=latent)
 
     def _gated(self, attention: Op) -> tuple[Op, Link | None]:
         """If all that reads attention is its product with a published value: that op, and the value."""

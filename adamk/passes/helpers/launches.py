@@ -7,7 +7,8 @@ from typing import cast
 
 from adamk.artifact.helpers import FRESH_CONTEXT, Launch, LaunchKind, Prefill
 from adamk.graph import CARRIED, Graph, Op, Weight
-from adamk.graph.ops import Collective, Elementwise, Norm, Product, Recurrent, Route, Selection
+from adamk.graph.ops import Collective, Elementwise, LatentAttention, Norm, Product, Recurrent, Route, Selection
+from adamk.graph.ops import attention as attention_ops
 from adamk.ir.layout import LANES
 from adamk.passes.codegen.symbols import Tables, block
 from adamk.passes.helpers.attention import attention_kernels, cache_scales
@@ -70,7 +71,7 @@ Group = Op | Rows | Attention | Added
 
 def groups_of(ops: Sequence[Op]) -> list[Group]:
     """An op on rows is put off until a product or attention needs it, so that it fuses with those that follow."""
-    attentions = {op.output: _with_chains(op, ops) for op in ops if op.kind == "attention"}
+    attentions = {op.output: _with_chains(op, ops) for op in ops if op.is_a(attention_ops.Attention)}
     chained = {op.output for found in attentions.values() for chain in found.chains for op in chain.ops}
     groups: list[Group] = []
     pending: list[Op] = []
@@ -86,16 +87,16 @@ def groups_of(ops: Sequence[Op]) -> list[Group]:
         if op.is_a(Product, Route, Collective, Recurrent):
             flush(op.inputs)
             groups.append(op)
-        elif op.kind == "attention":
-            flush([chain.source for chain in attentions[op.output].chains])
+        elif op.output in attentions:
+            flush([*(chain.source for chain in attentions[op.output].chains), *op.inputs[3:]])
             groups.append(attentions[op.output])
         elif op.output in chained:
             continue
         elif op.is_a(Selection):
             flush(op.inputs)
             pending.append(op)
-        elif op.kind in ("row_scale", "shared_tail"):
-            flush(op.inputs[:1] if op.kind == "row_scale" else op.inputs[1:])
+        elif op.kind == "row_scale":
+            flush(op.inputs[:1])
             pending.append(op)
         elif op.kind == "embedding" or op.is_a(Elementwise) or (op.is_a(Norm) and op.definition.reach(op) == op.width):
             pending.append(op)
@@ -111,11 +112,10 @@ def groups_of(ops: Sequence[Op]) -> list[Group]:
 
 def _with_chains(attention: Op, ops: Sequence[Op]) -> Attention:
     readers = Counter(name for op in ops for name in op.inputs)
-    on_heads = {
-        op.output: op for op in ops if readers[op.output] == 1 and op.runs_on_heads(attention.attrs["head_dim"])
-    }
+    assert isinstance(attention.definition, attention_ops.Attention)
     chains = []
-    for source in attention.inputs:
+    for source, size in zip(attention.inputs, attention.definition.head_sizes(attention), strict=False):
+        on_heads = {op.output: op for op in ops if readers[op.output] == 1 and op.runs_on_heads(size)}
         chain: list[Op] = []
         while source in on_heads:
             chain.insert(0, on_heads[source])
@@ -137,7 +137,8 @@ def generate_prefill(graph: Graph, page_tokens: int) -> tuple[Prefill, list[Sour
             widths = {op.output: op.width for op in ops} | {CARRIED: graph.prologue[-1].width}
             return [_rows(group, f"rows_{len(made)}", kind, widths)]
         if isinstance(group, Attention):
-            heads = _heads(group, f"heads_{len(made)}", kind, page_tokens)
+            entry, is_latent = f"heads_{len(made)}", group.op.is_a(LatentAttention)
+            heads = _latent_heads(group, entry, kind) if is_latent else _heads(group, entry, kind, page_tokens)
             return [heads, attention_kernels(group.op, _queries(group.op), len(made), kind, page_tokens)]
         if isinstance(group, Added):
             linear, add = group.linear, group.add
@@ -186,9 +187,8 @@ def _rows(group: Rows, entry: str, kind: str, widths: Mapping[str, int]) -> Gene
     blocks = 1 if normed else -(-width // (_RUN * threads))
     context = ("tokens",) * any(op.kind == "embedding" for op in ops)
     in_order = {name for op in ops if not op.is_a(Selection) for name in op.inputs}
-    in_order -= {op.inputs[1] for op in ops if op.kind == "shared_tail"}
     loads = {name: "load" if widths[name] == width else "spread" for name in inputs if name in in_order}
-    picked = {name for op in ops if op.is_a(Selection) or op.kind == "shared_tail" for name in op.inputs}
+    picked = {name for op in ops if op.is_a(Selection) for name in op.inputs}
     pitched = [index for index, name in enumerate(inputs) if loads.get(name) == "load" and name not in picked]
     context += _pitches(pitched)
     launch = Launch(
@@ -207,9 +207,6 @@ def _rows(group: Rows, entry: str, kind: str, widths: Mapping[str, int]) -> Gene
             function = f"map<op_{op.kind}>"
         elif op.kind == "slice":
             function, arguments = "slice<{}, {start}, {run}, {stride}>".format(widths[op.inputs[0]], **op.attrs), []
-        elif op.kind == "shared_tail":
-            function = f"shared_tail<{op.attrs['head_dim']}, {widths[op.inputs[1]]}>"
-            operands[1], arguments = stored[op.inputs[1]], []
         elif op.kind == "embedding":
             arguments.append("args.tokens")
         body.append(f"Row {local[op.output]} = Row::{function}({', '.join([*operands, *arguments])});")
@@ -240,9 +237,7 @@ def _heads(group: Attention, entry: str, kind: str, page_tokens: int) -> Generat
             f"u64 offset = ((u64)token * {count} + head) * {size * 2};",
             f"Head x(args.input{index} + (token * args.pitch{index} + head * {size}) * 2);",
         ]
-        for op in chain.ops:
-            lines.append(f"x.{op.definition.device_name(op)}({', '.join(op.definition.device_arguments(op, code))});")
-        return block(f"{'else ' * bool(index)}if (unit < {first + count})", [*lines, ending])
+        return block(f"{'else ' * bool(index)}if (unit < {first + count})", [*lines, *_applied(chain, code), ending])
 
     q, k, v = group.chains
     scales = cache_scales(group.op, code)
@@ -250,9 +245,7 @@ def _heads(group: Attention, entry: str, kind: str, page_tokens: int) -> Generat
     cache = f"x.cache<{kv_heads}, {page_tokens}>(args.{{0}}s, place, head{factor});"
     cache += " if (args.fresh_{0}s) x.save(args.fresh_{0}s + offset);"
     body = [
-        f"int token = sm_index() / {launch.blocks};",
-        f"int unit = sm_index() % {launch.blocks} * {_WARPS} + thread_index() / LANES;",
-        "int position = read_only<int>(args.positions + token * 4), place = read_only<int>(args.places + token * 4);",
+        *_token_and_unit(launch),
         *branch(0, q, 0, heads, "x.save(args.output0 + offset);"),
         *branch(1, k, heads, kv_heads, cache.format("key")),
         *branch(2, v, heads + kv_heads, kv_heads, cache.format("value")),
@@ -260,6 +253,51 @@ def _heads(group: Attention, entry: str, kind: str, page_tokens: int) -> Generat
     declarations = [f"using Head = TokenHead<{kind}, {size}>;", *code.declarations]
     declarations += block("struct S", scales, "};") if scales else []
     return launch, [kernel(entry, launch.threads, "prefill/token_head.cuh", arguments_of(launch), declarations, body)]
+
+
+def _latent_heads(group: Attention, entry: str, kind: str) -> Generated:
+    """A warp for each head's turned query, which are its output, and one each for the key and the latent."""
+    heads, rank, turned, _, _ = LatentAttention.sizes(group.op)
+    launch = Launch(
+        kind="heads",
+        inputs=tuple(chain.source for chain in group.chains),
+        weights=_weights([op for chain in group.chains for op in chain.ops]),
+        outputs=(_queries(group.op),),
+        width=heads * turned,
+        context=("positions", "places", "keys", "values", "layer", "lengths", *_pitches(range(3))),
+        entry=entry,
+        threads=_WARPS * LANES,
+        blocks=-(-(heads + 2) // _WARPS),
+    )
+    code, cache = _Code(launch.weights), f"x.cache_halves<{(rank + turned) // 2}, {{}}>(args.keys, args.values, place);"
+
+    def branch(index: int, test: str, size: int, column: str, ending: str) -> list[str]:
+        head = f"TokenHead<{kind}, {size}> x(args.input{index} + (token * args.pitch{index} + {column}) * 2);"
+        return block(test, [head, *_applied(group.chains[index], code), ending])
+
+    query = f"x.save(args.output0 + ((u64)token * {heads} + unit) * {turned * 2});"
+    body = [
+        *_token_and_unit(launch),
+        *branch(0, f"if (unit < {heads})", turned, f"unit * {turned}", query),
+        *branch(1, f"else if (unit == {heads})", turned, "0", cache.format(rank // 2)),
+        *branch(2, f"else if (unit == {heads + 1})", rank, "0", cache.format(0)),
+    ]
+    source = kernel(entry, launch.threads, "prefill/token_head.cuh", arguments_of(launch), code.declarations, body)
+    return launch, [source]
+
+
+def _token_and_unit(heads: Launch) -> list[str]:
+    return [
+        f"int token = sm_index() / {heads.blocks};",
+        f"int unit = sm_index() % {heads.blocks} * {_WARPS} + thread_index() / LANES;",
+        "int position = read_only<int>(args.positions + token * 4), place = read_only<int>(args.places + token * 4);",
+    ]
+
+
+def _applied(chain: Chain, code: _Code) -> list[str]:
+    return [
+        f"x.{op.definition.device_name(op)}({', '.join(op.definition.device_arguments(op, code))});" for op in chain.ops
+    ]
 
 
 def _pitches(inputs: Iterable[int]) -> tuple[str, ...]:

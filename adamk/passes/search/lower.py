@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from math import prod
 
 from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.ir.dag import RING, Node
@@ -18,8 +19,10 @@ from adamk.ir.layout import (
     split_rows,
 )
 from adamk.ir.schedule import (
+    AbsorbPhase,
     AttendPhase,
     EmbedPhase,
+    ExpandPhase,
     JoinPhase,
     NormalisePhase,
     Phase,
@@ -34,6 +37,8 @@ from adamk.ir.schedule import (
 )
 
 WORD_BYTES, SECTOR_BYTES = 4, 32
+_JOINED_BYTES = 128
+"""About what a thread reads of the splits of latent attention in one trip."""
 _SUMS, _STORES, _COPIED = ("sums",), ("stores",), ("copied",)
 
 
@@ -61,6 +66,10 @@ class Lowering:
                 sharing = phase.stage.sharing(self.batch)
                 nodes = [Node("count", (phase.stage.input.buffer,))] * phase.tiling.counted
                 nodes += replace(self, batch=sharing)._project(phase) * (self.batch // sharing)
+            case AttendPhase() if phase.stage.latent:
+                nodes = self._attend_latents(phase)
+            case AbsorbPhase() | ExpandPhase():
+                nodes = self._head_product(phase)
             case AttendPhase():
                 nodes = self._attend(phase)
             case RecurPhase():
@@ -253,6 +262,36 @@ class Lowering:
             Node("merge", _SUMS, _STORES, repeats=turns),
         ]
         return unit * share
+
+    def _attend_latents(self, phase: AttendPhase) -> list[Node]:
+        """All warps work on each tile. The expansion, which the phases on both sides read, counts in its stream."""
+        stage, tiling, share = phase.stage, phase.tiling, largest_share(phase)
+        assert stage.latent
+        tiles = ceil_div(ceil_div(self.context, TILE_TOKENS), tiling.splits)
+        frames, units = ceil_div(tiles, tiling.frame_tiles), share * (len(phase.bounds) - 1)
+        loaded, cached = tiles * TILE_TOKENS * stage.token_bytes, self.batch * self.context * stage.token_bytes // units
+        expansion, rereads = prod(stage.latent.expansion.shape) * ELEMENT_BYTES // units, cached * (phase.head_sets - 1)
+        mean = expansion + (cached // self.batch if self.tree else cached)
+        early = tuple(head.input.buffer for head in (stage.query, stage.key, stage.value))
+        new_tokens = min(self.batch, tiles * TILE_TOKENS) if self.tree else 1
+        size = tiling.unit_heads * stage.latent.sizes.rank * WORD_BYTES
+        unit = [
+            Node("load", (), (RING,), frames, loaded, mean, 2 * tiles),
+            Node("gather", early, (_activations(0),), repeats=ceil_div(tiling.unit_heads + 2 * new_tokens, self.warps)),
+            Node("gather", (stage.latent.absorbed.buffer,), (_activations(0),), size_bytes=size),
+            Node("scan", (RING, _activations(0)), _SUMS, frames, loaded, rereads, tiles),
+            Node("reduce", _SUMS, _STORES),
+        ]
+        return unit * share
+
+    def _head_product(self, phase: AbsorbPhase | ExpandPhase) -> list[Node]:
+        """Its weights arrive while it waits for its input."""
+        rows, head_bytes = min(self.batch, OCTET_ROWS), phase.input.width // phase.stage.heads * WORD_BYTES
+        joins, size = isinstance(phase, ExpandPhase), rows * head_bytes
+        trips = ceil_div(size, self.warps * LANES * _JOINED_BYTES) if joins else 1
+        octet = [Node("gather", (phase.input.buffer,), _SUMS, size_bytes=size, repeats=trips)]
+        octet += [Node("reduce", _SUMS, _STORES)] * (1 + joins)
+        return octet * ceil_div(self.batch, OCTET_ROWS) * ceil_div(largest_share(phase), 8 if joins else self.warps)
 
 
 def _in_digits(phase: ProjectPhase) -> bool:

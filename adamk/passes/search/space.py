@@ -13,8 +13,10 @@ from adamk.ir.dag import Node
 from adamk.ir.layout import AttentionTiling, Layouts, ProjectionTiling, RecurrenceTiling, Tiling, ceil_div
 from adamk.ir.schedule import (
     TILING_CHOICES,
+    AbsorbPhase,
     AttendPhase,
     EmbedPhase,
+    ExpandPhase,
     JoinPhase,
     NormalisePhase,
     Phase,
@@ -176,6 +178,8 @@ class Space:
         unsuited = self._batch > 1 or self._packed or ring.prefetch_frames * ring.frame_bytes > _LONGEST_LEAD_BYTES
         unsuited |= self._lossless and ring.consumer_warps < _USUAL_CONSUMER_WARPS  # Widening takes all their time.
         unsuited |= len(self._arrangements[0]) > _MOST_PREFETCHED_STAGES
+        # Latent attention is three phases, and with a prefetcher its traces showed the same.
+        unsuited |= any(isinstance(stage, Attention) and stage.latent for stage in self._arrangements[0])
         in_slabs = self._packed or self._lossless  # Measured for quantised weights; packed copies are loaded alike.
         busy = in_slabs or self._swizzles or False not in self.workloads or ring.prefetch_frames > 0
         return (few_loaders and busy) or (prefetches and unsuited)
@@ -291,6 +295,10 @@ def phases_of(stage: Stage, tiling: Tiling | None, batch: int, sms: int) -> tupl
         row_sets, head_sets = ceil_div(batch, tiling.unit_rows), ceil_div(stage.group, tiling.unit_heads)
         units = row_sets * stage.kv_heads * head_sets * tiling.splits
         attend = AttendPhase(stage, _spread(units, sms), tiling)
+        if latent := stage.latent:
+            before = _within_rows(latent.sizes.rank // AbsorbPhase.ITEM_COLUMNS, stage.heads, sms)
+            after = _within_rows(latent.sizes.value // ExpandPhase.ITEM_COLUMNS, stage.heads, sms)
+            return AbsorbPhase(stage, before), attend, ExpandPhase(stage, after, tiling.splits)
         if tiling.splits == 1:
             return (attend,)
         # Only SMs that attend join. An idle one would poll all through attention, and slow the rest.

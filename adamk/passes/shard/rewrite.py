@@ -15,7 +15,17 @@ from math import gcd
 from adamk.graph import CARRIED, LAYER, Graph, Op, Weight
 from adamk.graph.codecs import BLOCK_COLUMNS, RECORD_COLUMNS, WeightFormat
 from adamk.graph.op import Invalid
-from adamk.graph.ops import Attention, Elementwise, ExpertProduct, Norm, Product, Recurrent, Selection, SharedTail
+from adamk.graph.ops import (
+    Attention,
+    Elementwise,
+    ExpertProduct,
+    LatentAttention,
+    Norm,
+    Positional,
+    Product,
+    Recurrent,
+    Selection,
+)
 from adamk.graph.sharding import HEAD_PART, Cut, Sharding, Span
 from adamk.ir.layout import COPY_COLUMNS
 from adamk.passes.fuse.rewrites import expert_unit
@@ -216,16 +226,21 @@ def shares_in(body: Sequence[Op], ranks: int) -> dict[str, Share]:
 
 
 def _is_latent(ops: Sequence[Op]) -> bool:
-    """A matrix's result that is normed as a whole for the next one. Every rank works it out for itself."""
+    """A matrix's result that is normed as a whole, and any turned key beside it. Every rank works them out."""
     normed = any(op.is_a(Norm) and op.definition.reach(op) == op.width for op in ops)
-    return normed and all(op.is_a(Norm, Selection) or op.kind == "linear" for op in ops)
+    return normed and all(op.is_a(Norm, Positional, Selection) or op.kind == "linear" for op in ops)
+
+
+def _kept_whole(op: Op) -> set[str]:
+    """The inputs that every rank has all of: a latent, and the key beside it."""
+    return set(op.inputs[1:3] if op.is_a(LatentAttention) else ())
 
 
 def _regions(body: Sequence[Op]) -> list[set[str]]:
     """In the order of their first values."""
     regions = [{CARRIED}]
     for op in body:
-        inputs = set(op.inputs[:1] if op.is_a(SharedTail) else op.inputs)  # Every rank has all of a tail.
+        inputs = set(op.inputs) - _kept_whole(op)
         joined = [] if op.is_a(Product) else [region for region in regions if region & inputs]
         if not joined:
             regions.append({op.output})
@@ -252,7 +267,7 @@ def _divided(ops: Sequence[Op], ranks: int) -> dict[str, Share]:
         elif (reach := op.definition.reach(op) // op.attrs.get("groups", 1)) > 1 and op.width // reach % share.parts:
             raise Invalid(f"the {op.kind} op `{op.output}` reaches over the columns of several cards")
         if not op.is_a(Product) and op.kind != "slice":
-            for name, each in zip(op.inputs[:1] if op.is_a(SharedTail) else op.inputs, wanted, strict=False):
-                if shares.setdefault(name, each) != each:
+            for name, each in zip(op.inputs, wanted, strict=False):
+                if name not in _kept_whole(op) and shares.setdefault(name, each) != each:
                     raise Invalid(f"the readers of `{name}` need it divided in different ways")
     return shares

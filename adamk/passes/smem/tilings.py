@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from adamk.graph.codecs import ELEMENT_BYTES, Codec
 from adamk.graph.ops.attention import LARGEST_WHOLE_HEAD
+from adamk.graph.ops.latent import LatentSizes
 from adamk.ir.choices import Pins
 from adamk.ir.layout import (
     DIGITS,
@@ -28,6 +29,7 @@ from adamk.ir.layout import (
     Tiling,
     ceil_div,
     input_buffer_bytes,
+    mean_bytes,
     record_bytes,
     round_up,
     rows_in_a_warp,
@@ -109,6 +111,8 @@ def tilings(stage: Stage, budget: Budget) -> tuple[Tiling, ...]:
             # Beside 16-bit weights, every other way was measured to lose, where the simulator sees a gain.
             only = copied and (budget.pins.get("bulk_inputs") or not stage.quantised)
             return copied if only else copied + _tilings_of(stage, shared, _products)
+        case Attention() if stage.latent:
+            return tuple(dict.fromkeys(_latent_tilings(stage, stage.latent.sizes, budget)))
         case Attention():
             return tuple(dict.fromkeys(_attention_tilings(stage, budget)))
         case Recurrence():
@@ -379,6 +383,26 @@ def _attention_tilings(stage: Attention, budget: Budget) -> Iterator[AttentionTi
                 ceil_div(budget.batch, rows) * stage.kv_heads * head_sets * splits <= 4 * budget.target.gpu.sms
             ):  # fmt: skip
                 yield AttentionTiling(heads, splits, frame_tiles, stride, regions, rows)
+
+
+def _latent_tilings(stage: Attention, sizes: LatentSizes, budget: Budget) -> Iterator[AttentionTiling]:
+    """The warps exchange their scores in `records`, and the phase after attention keeps its mean latents there."""
+    frame_tiles = min(budget.frame_bytes // (TILE_TOKENS * stage.token_bytes), LANES // 2)
+    new_tokens, pins = budget.batch if budget.takes_trees else 1, budget.pins
+    for most, splits in product(pins.values("attention_heads"), pins.values("attention_splits")) if frame_tiles else ():
+        head_sets = ceil_div(stage.heads, most)
+        heads = ceil_div(stage.heads, head_sets)
+        regions = pack(
+            records=max(2 * budget.warps * LANES * 16, min(budget.batch, OCTET_ROWS) * mean_bytes(sizes.rank)),
+            new_heads=new_tokens * stage.token_bytes + heads * sizes.turned * ELEMENT_BYTES,
+            **({"paths": budget.batch} if budget.takes_trees else {}),
+        )
+        if (
+            splits == 1
+            or pins.get("attention_splits")
+            or budget.batch * head_sets * splits <= 4 * budget.target.gpu.sms
+        ):
+            yield AttentionTiling(heads, splits, frame_tiles, sizes.rank + 4, regions)
 
 
 def gathers(stage: Projection, budget: Budget, chunk: int, tiles: Sequence[int]) -> Iterator[Gather]:

@@ -2,7 +2,8 @@
 
 The start of a prompt that earlier passes have computed needs no mask. Where several rows share it, or cuDNN is quicker
 for it, it is attended to apart, and a helper joins the parts. No kernel of PyTorch's takes a soft cap or a head of over
-256 columns, so such layers are *scored*: two matrix products, with a helper's softmax between.
+256 columns, so such layers are *scored*: two matrix products, with a helper's softmax between. So is latent
+attention, whose absorbed queries all meet one wide key, unless a row has many of them.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,8 +26,10 @@ from adamk.artifact.helpers import (
     Tile,
     WeighArguments,
 )
-from adamk.graph import Graph
+from adamk.graph import Graph, Op
+from adamk.graph.ops import Attention, LatentAttention
 from adamk.runtime.device import library
+from adamk.runtime.device.latents import attend_expanded
 from adamk.runtime.device.library import Attended
 from adamk.runtime.device.megakernel import Launcher
 from adamk.runtime.device.streams import Words
@@ -65,6 +68,8 @@ class _View:
         sizes = {"bounds": runs + 1, "starts": runs + 1, "counts": runs, "views": 2 * room.tokens * bool(self._heads)}
         self.words = Words({"count": 1, "sharers": 2, "shared": 2, **sizes, "places": room.keys + room.padding}, device)
         self.rectangles: list[_Rectangle] = []
+        self.expanded: list[_Rectangle] = []
+        """The rows that no rectangle covers, as their latents are expanded."""
 
     def describe(
         self, spans: Sequence[Span], places: Sequence[Numbers], sharing: Sharing, tokens: int, form: Form, count: int
@@ -76,7 +81,7 @@ class _View:
         if shared:
             part["sharers"][1], part["shared"][1], part["places"][:shared] = sharing.tokens, shared, places[0][:shared]
         views, runs, query, key = part["views"].reshape(-1, 2), [], 0, shared
-        step = tokens if form.single else RUN_TOKENS
+        step, self.expanded = tokens if form.single else RUN_TOKENS, []
         for (start, end), own, first in zip(
             spans, places, self._routes.firsts(spans, sharing, self.window), strict=True
         ):
@@ -86,18 +91,21 @@ class _View:
             if self._heads:
                 views[query : query + size, 1] = ends = key + earlier + 1 + np.arange(size)
                 views[query : query + size, 0] = np.maximum(ends - self.window, key) if self.window else key
+            if self._routes.expands((start, end), form):
+                self.expanded.append(_Rectangle(slice(query, query + size), slice(key, key + earlier + size)))
             query, key = query + size, key + earlier + size
         runs += [(at, 0, 0) for at in range(query, tokens, step)]
         for name, column in zip(("bounds", "starts", "counts"), zip(*runs, strict=True), strict=False):
             part[name][: len(runs)] = column
         if form.scored_keys is None:
-            self.rectangles = list(_rectangles(views[:query], self._routes.workspace.scores // self._heads))
+            cuts = [0, *(end for it in self.expanded for end in (it.queries.start, it.queries.stop)), query]
+            pairs, gaps = self._routes.workspace.scores // self._heads, zip(cuts[::2], cuts[1::2], strict=True)
+            self.rectangles = [it for first, stop in gaps for it in _rectangles(views[:stop], first, pairs)]
         self.words.upload(words)
 
 
-def _rectangles(views: Numbers, pairs: int) -> Iterator[_Rectangle]:
-    """As few as cover what the queries see, with at most so many pairs of a query and a key in each."""
-    query = 0
+def _rectangles(views: Numbers, query: int, pairs: int) -> Iterator[_Rectangle]:
+    """As few as cover what the queries from this one on see, each with at most so many pairs of a query and a key."""
     while query < len(views):
         first = int(views[query, 0])
         widths = _rounded_up(views[query:, 1].astype(np.int64) - first)
@@ -121,7 +129,7 @@ class GatheredAttention:
         max_context: int,
     ) -> None:
         self._graph, self._cache, self._kernels = graph, cache, kernels
-        self._ops = {layer: op for op, layer in graph.layer_ops() if op.kind == "attention"}
+        self._ops = {layer: op for op, layer in graph.layer_ops() if op.is_a(Attention)}
         self._routes = routes = AttentionRoutes(
             graph, workspace, most_rows, max_context, library.has_cudnn(cache.device)
         )
@@ -166,6 +174,8 @@ class GatheredAttention:
     def attend(self, launch: Launch, operands: Sequence[Tensor], layer: int, form: Form) -> Tensor:
         """The storage of the queries must hold those of the largest pass."""
         op, view = self._ops[layer], self._views[self._routes.windows[layer]]
+        if op.is_a(LatentAttention):
+            return self._attend_latents(launch, op, operands, layer, view, form)
         q, words, scale = operands[0].view(-1, op.attrs["heads"], op.attrs["head_dim"]), view.words, op.attrs["scale"]
         sinks, (k, v) = operands[1].data_ptr() if operands[1:] else 0, self._gather(launch, layer, view, form)
         if is_scored(op):
@@ -189,18 +199,38 @@ class GatheredAttention:
             own, sinks = join(own, piece, sinks), 0
         return (join(own, None, sinks) if sinks else own).result[: len(q)].flatten(1)
 
+    def _attend_latents(
+        self, launch: Launch, op: Op, operands: Sequence[Tensor], layer: int, view: _View, form: Form
+    ) -> Tensor:
+        (q, plain_q, expansion), sizes = operands, LatentAttention.sizes(op)
+        k, v = (self._empty(len(view.words["places"]), 1, size) for size in (sizes.rank + sizes.turned, sizes.rank))
+        self._gather_into(k, v, launch, layer, view)
+        if view.expanded and not view.rectangles:
+            result = q.new_zeros((len(q), op.width))
+        else:
+            means = self._score(launch, LatentAttention.absorbed(op, q, plain_q, expansion), k, v, 0, view, form)
+            result = LatentAttention.expanded(op, means, expansion)
+        for queries, keys in view.expanded:
+            given = q[queries], plain_q[queries], expansion, k[keys, 0]
+            result[queries] = attend_expanded(op, *given, self._routes.workspace.tokens)
+        return result
+
     def _gather(self, launch: Launch, layer: int, view: _View, form: Form) -> tuple[Tensor, Tensor]:
-        state, part = self._graph.states[layer], self._graph.cache_part(layer)
+        state = self._graph.states[layer]
         if form.fresh:
             fresh = self._fresh[:, : self._routes.fresh_tokens * state.heads * state.head_dim]
             k, v = fresh.view(2, -1, state.heads, state.head_dim)
             return k, v
         k, v = self._empty(2, len(view.words["places"]), state.heads, state.head_dim)
+        self._gather_into(k, v, launch, layer, view)
+        return k, v
+
+    def _gather_into(self, k: Tensor, v: Tensor, launch: Launch, layer: int, view: _View) -> None:
+        part = self._graph.cache_part(layer)
         blocks = min(-(-k.numel() // (_PIECE_COLUMNS * launch.threads)), _GATHER_BLOCKS)
         tensors = self._cache.keys[part], self._cache.values[part], view.words["places"], view.words["count"], k, v
         arguments = GatherArguments._make((*(it.data_ptr() for it in tensors), layer, blocks))
         self._kernels[launch.entry].launch(blocks, launch.threads, arguments)
-        return k, v
 
     def _join(
         self, launch: Launch, tokens: int, sharers: Tensor, own: Attended, shared: Attended | None, sinks: int
@@ -216,7 +246,7 @@ class GatheredAttention:
     def _score(self, launch: Launch, q: Tensor, k: Tensor, v: Tensor, sinks: int, view: _View, form: Form) -> Tensor:
         q = q.view(len(q), k.shape[1], -1, k.shape[2])
         whole = [_Rectangle(slice(0, len(q)), slice(0, form.scored_keys))]
-        result = torch.empty_like(q) if form.scored_keys else torch.zeros_like(q)
+        result = (q.new_empty if form.scored_keys else q.new_zeros)((*q.shape[:3], v.shape[2]))
         for queries, keys in whole if form.scored_keys else view.rectangles:
             by_head = q[queries].transpose(0, 1)
             products = library.products_in_float32(by_head.flatten(1, 2), k[keys].permute(1, 2, 0))
@@ -224,7 +254,7 @@ class GatheredAttention:
             addresses = (it.data_ptr() for it in (products, weights, view.words["views"][2 * queries.start :]))
             arguments = WeighArguments._make((*addresses, sinks, by_head.shape[1], products.shape[2], keys.start))
             self._kernels[launch.second_entry].launch(products.shape[:2].numel(), launch.threads, arguments)
-            result[queries] = torch.bmm(weights, v[keys].transpose(0, 1)).view(by_head.shape).transpose(0, 1)
+            result[queries] = torch.bmm(weights, v[keys].transpose(0, 1)).view(*by_head.shape[:3], -1).transpose(0, 1)
         return result
 
     def _runs(self, tokens: int) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from adamk.graph import Op
-from adamk.graph.ops import Rope
+from adamk.graph.ops import LatentAttention, Rope
 from adamk.runtime.kv_cache import PagedCache
 from adamk.scheduling.rows import Row
 
@@ -62,12 +62,13 @@ def attend(
     batch: Batch, attention: Op, layer: int, part: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None
 ) -> Tensor:
     """Appends k and v to a part of the cache, then lets each token see the positions in the layer's window."""
-    scale, window, cap = attention.attrs["scale"], attention.attrs["windows"][layer], attention.attrs.get("cap")
+    state = attention.definition.state(attention, layer)
+    assert state
+    scale, window, cap = attention.attrs["scale"], state.window, attention.attrs.get("cap")
     both_ways = "bidirectional" in attention.attrs and attention.attrs["bidirectional"][layer]
     keys, values = batch.cache.keys[part], batch.cache.values[part]
     key_pages, value_pages, slots = batch.new_places[table := batch.cache.table_of(layer)]
-    state = attention.definition.state(attention, layer)
-    if fp8 := state and state.fp8:
+    if fp8 := state.fp8:
         keys[key_pages, :, slots], values[value_pages, :, slots] = fp8[0].encode(k), fp8[1].encode(v)
     else:
         keys[key_pages, :, slots], values[value_pages, :, slots] = k, v
@@ -83,6 +84,8 @@ def attend(
             seen_keys, seen_values = keys[key_pages, :, slots], values[value_pages, :, slots]
         if fp8:
             seen_keys, seen_values = fp8[0].decode(seen_keys, q.dtype), fp8[1].decode(seen_values, q.dtype)
+        if attention.is_a(LatentAttention):  # The two halves together are the key, and the value too.
+            seen_keys = seen_values = torch.cat((seen_keys, seen_values), dim=-1)
         mixed.append(_attend_row(queries, seen_keys, seen_values, scale, window, cap, sinks))
     return torch.cat(mixed)
 

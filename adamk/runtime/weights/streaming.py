@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from adamk.checkpoint.folder import Folder
-from adamk.checkpoint.quantisation.matrices import StoredMatrix, StoredStack
+from adamk.checkpoint.quantisation.matrices import StoredMatrix, StoredStack, unpacked_on_loading
 from adamk.checkpoint.tensors.accounting import Stored, plain_experts
 from adamk.checkpoint.tensors.headers import TYPES, StoredTensor, StridedTensor
 from adamk.checkpoint.tensors.lora import AdaptedTensor
 from adamk.errors import InputError
 from adamk.graph import Graph
 from adamk.graph.codecs import WeightFormat
-from adamk.graph.codecs.packing import pack, row_pieces
+from adamk.graph.codecs.packing import pack, row_pieces, unpack
 from adamk.graph.quantised import orderings
 from adamk.runtime.weights.converting import quantise, repack
 from adamk.runtime.weights.dtypes import tensor_types
@@ -67,7 +67,13 @@ def stream_weights(
     def fill(place: Tensor, form: WeightFormat, matrix: StoredMatrix, parts: Mapping[str, Tensor]) -> None:
         place.copy_(repack(matrix, parts, form, None, folder.label))
 
-    jobs, shapes = [], graph.tensors()
+    def widen(name: str, matrix: StoredMatrix, parts: Mapping[str, Tensor]) -> None:
+        order = columns.get(name)
+        values = unpack(repack(matrix, parts, matrix.form, order, folder.label), matrix.form, matrix.shape, dtype)
+        weights[name] = values if order is None else values.index_select(1, order.argsort())
+
+    packed = ((name, it) for name in wanted if name not in formats and isinstance(it := stored.get(name), StoredMatrix))
+    jobs, shapes = [_Job(_parts(it), partial(widen, name, it)) for name, it in packed], graph.tensors()
     for name in filter(formats.__contains__, wanted):
         if isinstance(it := stored[name], StoredMatrix):
             jobs.append(_Job(_parts(it), partial(keep, name, it)))
@@ -229,6 +235,7 @@ def _orders(reader: Reader, stored: Mapping[str, Stored], graph: Graph) -> tuple
         orders[order_name] = order
         columns |= dict.fromkeys((*ordering.gains, *ordering.matrices), order)
 
+    columns |= {name: groups_of(name).argsort(stable=True) for name in unpacked_on_loading(graph) if name in groups}
     for name in groups:
         if name not in columns and not torch.equal(groups_of(name), in_turn(name)):
             raise InputError(

@@ -4,6 +4,8 @@ from math import inf, prod
 
 from adamk.graph import Graph, cost
 from adamk.graph.codecs import ELEMENT_BYTES, RECORD_COLUMNS, SLAB_ROWS
+from adamk.graph.ops import LatentAttention
+from adamk.graph.ops.latent import LatentSizes
 from adamk.scheduling.prefill_routes import CUDNN_QUERIES, SCORED_MULTIPLE, Workspace, scored_heads, uses_cudnn
 from adamk.scheduling.rows import CHUNK_TOKENS, LONG_CHUNK_TOKENS, buckets_up_to
 
@@ -59,13 +61,22 @@ def _activation_bytes(graph: Graph, tokens: int) -> int:
 
 def _attention_bytes(graph: Graph, workspace: Workspace) -> int:
     """The gathered keys, any scores, and four values as wide as the queries."""
-    values = 4 * workspace.tokens * max((op.width for op in graph.body if op.kind == "attention"), default=0)
+    widths = [op.width for op in graph.body if op.kind == "attention"]
+    widths += [it.heads * (it.rank + it.turned) for it in _latents(graph)]
+    values = 4 * workspace.tokens * max(widths, default=0)
     gathered = (workspace.keys + workspace.padding) * _gathered_token_bytes(graph)
     return gathered + workspace.scores * _SCORE_BYTES + values * ELEMENT_BYTES
 
 
 def _gathered_token_bytes(graph: Graph) -> int:
-    return max((2 * it.heads * it.head_dim * ELEMENT_BYTES for it in graph.states.values()), default=1)
+    """A latent is gathered both in a key and as a value."""
+    widths = [2 * it.heads * it.head_dim for it in graph.states.values()]
+    widths += [2 * it.rank + it.turned for it in _latents(graph)]
+    return max((width * ELEMENT_BYTES for width in widths), default=1)
+
+
+def _latents(graph: Graph) -> list[LatentSizes]:
+    return [LatentAttention.sizes(op) for op in graph.body if op.is_a(LatentAttention)]
 
 
 def unpack_scratch_bytes(graph: Graph) -> int:

@@ -7,9 +7,10 @@ from functools import cached_property
 from math import hypot, inf, prod, sqrt
 from typing import NamedTuple
 
-from adamk.graph import Graph, cost
+from adamk.graph import Graph, Op, cost
 from adamk.graph.codecs import ELEMENT_BYTES
-from adamk.graph.ops import ExpertProduct, Product, Recurrent, Route
+from adamk.graph.ops import Attention, ExpertProduct, LatentAttention, Product, Recurrent, Route
+from adamk.graph.ops.latent import LatentSizes
 from adamk.scheduling.memory.workspace import unpacked_copies, workspace_in
 from adamk.scheduling.prefill_routes import (
     FEW_TOKENS,
@@ -36,6 +37,8 @@ _FEW_ROWS, _TILE = 32, 128
 """The rows of a block in the helper's product of few tokens, and of a tile in any other."""
 _USUAL_COLUMNS = 128
 """Of the head for which attention's shares hold."""
+_JOINING_BYTES = 18
+"""A number of a piece's result is widened, and then added to the result so far."""
 _SCORE_BYTES = 16
 """A score is written in float32 and read twice, and its weight is written and read in 16 bits."""
 
@@ -65,6 +68,7 @@ class _Layers(NamedTuple):
     head_dim: int
     window: int
     scored: bool
+    latent: LatentSizes | None
 
 
 @dataclass(frozen=True)
@@ -109,7 +113,9 @@ class PrefillWork:
             keys = self._routes.keys(spans, sharing, kind.window)
             gathering = 4 * keys * kind.kv_heads * kind.head_dim * ELEMENT_BYTES / self._bytes_a_ms
             if kind.scored:
-                total += layers * (gathering + self._scored_ms(kind, spans, tokens, form, rates))
+                long = [span for span in spans if self._routes.expands(span, form)]
+                scoring = self._scored_ms(kind, [span for span in spans if span not in long], tokens, form, rates)
+                total += layers * (gathering + scoring + sum(self._expanded_ms(kind, span, rates) for span in long))
             else:
                 total += layers * (gathering + self._library_ms(kind, spans, form, rates))
         return total
@@ -156,6 +162,15 @@ class PrefillWork:
         score_ms = _SCORE_BYTES / self._bytes_a_ms + 4 * kind.head_dim / self._flops_a_ms
         return scores * score_ms / rates.scored_share
 
+    def _expanded_ms(self, kind: _Layers, span: Span, rates: PrefillRates) -> float:
+        """A row's latents are expanded in pieces, and each piece's result joins the others' in float32."""
+        assert kind.latent
+        (start, end), (heads, rank, _, plain, value) = span, kind.latent
+        expanding = 2 * start * heads * (plain + value) * rank / self._flops_a_ms / rates.tensor_share
+        joined = -(-start // self._routes.workspace.tokens) * (end - start) * _JOINING_BYTES
+        moving = heads * value * (2 * end * ELEMENT_BYTES + joined) / self._bytes_a_ms
+        return expanding + moving + self._library_ms(kind._replace(head_dim=value), [span], Form(), rates)
+
     def _product_ms(self, kind: _Matrix, tokens: int, rates: PrefillRates) -> float:
         tokens, byte_ms = tokens if kind.in_layers else 1, 1 / (self._bytes_a_ms * rates.stream_share)
         weights, fused = kind.rows * kind.columns * (kind.experts or 1), self._is_fused(kind, tokens)
@@ -191,7 +206,7 @@ class PrefillWork:
         graph, found, beside = self.graph, Counter[_Matrix](), Counter[tuple[object, ...]]()
         formats, copies, sizes = graph.formats(), unpacked_copies(graph, self.unpacked_bytes), cost.tensor_bytes(graph)
         ops = [(op, layer, True) for op, layer in graph.layer_ops()] + [(op, 0, False) for op in graph.epilogue]
-        products = [it for it in ops if it[0].is_a(Product)]
+        products = [it for it in ops if it[0].is_a(Product, LatentAttention)]
         for op, layer, in_layers in products:
             beside[op.inputs, layer, in_layers] += op.weights[0].shape[-2]
         for op, layer, in_layers in products:
@@ -202,18 +217,18 @@ class PrefillWork:
 
     @cached_property
     def _layers(self) -> Counter[_Layers]:
-        states, windows = self.graph.states, self._routes.windows
-        return Counter(
-            _Layers(op.attrs["heads"], states[layer].heads, states[layer].head_dim, windows[layer], is_scored(op))
-            for op, layer in self.graph.layer_ops()
-            if op.kind == "attention"
-        )
+        def kind(op: Op, layer: int) -> _Layers:
+            state, latent = self.graph.states[layer], LatentAttention.sizes(op) if op.is_a(LatentAttention) else None
+            size = latent.rank + latent.turned if latent else state.head_dim
+            return _Layers(op.attrs["heads"], state.heads, size, self._routes.windows[layer], is_scored(op), latent)
+
+        return Counter(kind(op, layer) for op, layer in self.graph.layer_ops() if op.is_a(Attention))
 
     @cached_property
     def _kernels(self) -> int:
         """The products, two helpers in a layer, and more for attention, recurrence and routing."""
         ops = [op for op, _ in self.graph.layer_ops()]
-        mixers = sum(op.kind == "attention" or op.is_a(Recurrent) for op in ops)
+        mixers = sum(op.is_a(Attention, Recurrent) + op.is_a(LatentAttention) for op in ops)
         routes, scored = sum(op.is_a(Route) for op in ops), sum(n for kind, n in self._layers.items() if kind.scored)
         plain = sum(op.is_a(Product) for op in ops) + 2 * self.graph.layers
         return plain + 3 * mixers + 4 * scored + _ROUTE_KERNELS * routes
