@@ -107,7 +107,7 @@ def test_every_value_of_an_artifact_is_read(release, folder):
     weights = {"files": artifact.weight_files, "text_files": artifact.text_files}
     files = {
         "adamk.json": artifact.record,
-        "plan.json": artifact.plan,
+        "plan.json": artifact.plan.to_json(),
         "graph.json": artifact.graph,
         "model/config.json": artifact.model_config,
         "model/weights.json": weights | {"tensors": artifact.whole_graph.tensors()},

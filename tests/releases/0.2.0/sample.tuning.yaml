@@ -85,6 +85,38 @@ timings:
   merge_turn: 100.9
   join_kib: 245.2
   join_split: 122.8
+  widen_kib: 14.0
+  widen_octet_codes: 5.4
+  widen_phase: 650.0
+  stream_kib: 8.0
+  hold_unit: 95.0
+  hold_kib: 1.6
+  hold_norm_kib: 4.8
+  held_page: 90.0
+  held_kib: 8.1
+  held_octet_kib: 0.95
+
+# How near this model's prefill comes to the card's datasheet.
+prefill:
+  op_us: 6.298
+  tensor_share: 0.5554
+  attention_share: 0.286
+  stream_share: 0.8893
+  launch_us: 41.68
+  cudnn_share: 0.5737
+  fused_share: 0.251
+  expert_share: 0.2805
+  grouped_share: 0.2061
+  scored_share: 0.8655
+  pass_us: 80.19
+  scans_a_us: 18820.0
+  request_us: 368.9
+  route_us: 118.9
+  long_share: 0.7036
+  tail_share: 0.5644
+  unpack_share: 0.527
+  attention_columns: 77.37
+  cudnn_columns: 183.4
 
 # The fastest schedule for each batch size, and for rows of up to `context` tokens.
 variants:
