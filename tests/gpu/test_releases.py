@@ -151,7 +151,11 @@ def test_the_helpers_prefill_to_the_stored_logits(artifact, device, answer, expe
     assert event.token == expected.argmax()
     torch.testing.assert_close(torch.tensor(logprobs), expected.log_softmax(0)[list(tokens)], rtol=0, atol=ROUNDING)
     if device == "cuda":
-        entries = entries_in(read(artifact / "helpers/helpers.json")["prefill"])
+        prefill = read(artifact / "helpers/helpers.json")["prefill"]
+        # A short first pass gathers no cached keys, and takes only the product for the fewest tokens.
+        idle = [launch for launch in prefill["body"] if launch["kind"] == "gathered"]
+        idle += [[it.get("tiled"), it.get("products", [])[1:]] for it in prefill["unpackers"]]
+        entries = entries_in(prefill) - entries_in(idle)
         assert kernels_of(artifact / "helpers/helpers.cubin", entries) <= launched
 
 
