@@ -51,9 +51,9 @@ def test_every_searched_choice_varies_on_both_code_paths(calibrated):
     assert {each.target.gpu.code_path for each in measurements} == {"bulk", "cp.async"}
     values = {}
     for each in measurements:
-        # A record leaves out a single split.
-        for name, value in ({"down_proj.column_splits": 1} | each.choices).items():
+        for name, value in each.choices.items():
             values.setdefault(name.rpartition(".")[2], set()).add(value)
+    values.get("column_splits", set()).add(1)  # A record leaves it out for the stages that have one.
     fixed = {name for name, choice in CHOICES.items() if len(choice.searched) == 1}
     assert {name for name, seen in values.items() if len(seen) == 1} <= fixed
 
