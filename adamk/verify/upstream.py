@@ -27,8 +27,8 @@ from adamk.measure.reference import without_tf32
 from adamk.runtime import Engine
 from adamk.runtime.eager.near_ties import followed
 from adamk.runtime.weights.dtypes import torch_dtype
+from adamk.verify.pieces import piece_tokens, short_scans
 
-_PIECE_TOKENS = 512
 _UNGATED = {name: (name,) for name in ("up_proj", "down_proj")}
 _CONVOLUTION = ".conv1d.weight"
 _CACHE_KEYWORDS = ("cache", "cache_params")
@@ -210,8 +210,7 @@ class Upstream:
     ) -> Tensor:
         """What follows each of the ascending `positions`, if the text ended there."""
         if self._short_context is None:
-            # Not every version of transformers can take a recurrent state on by several tokens.
-            size = positions[-1] + 1 if self._hybrid else _PIECE_TOKENS
+            size = piece_tokens(self._model.config, positions[-1] + 1, self._hybrid is not None)
             return self._in_pieces(token_ids, positions, float32, following, size)
         # Longrope goes by the length of what transformers is given, so short and long texts each get one pass.
         groups = (list(group) for _, group in groupby(positions, self._short_context.__gt__))
@@ -253,7 +252,7 @@ class Upstream:
             for parameter in _own_parameters(module):
                 parameter.data = resting.pop(parameter, parameter.data)
 
-        with torch.no_grad(), without_tf32(), ExitStack() as hooks:
+        with torch.no_grad(), without_tf32(), short_scans(self._model), ExitStack() as hooks:
             for module in self._model.modules():
                 hooks.enter_context(module.register_forward_pre_hook(lend))
                 hooks.enter_context(module.register_forward_hook(restore, always_call=True))

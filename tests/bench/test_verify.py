@@ -45,7 +45,7 @@ def test_the_reference_is_the_transformers_model(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_reference_is_the_same_in_pieces(family, monkeypatch):
-    monkeypatch.setattr("adamk.verify.upstream._PIECE_TOKENS", 16)
+    monkeypatch.setattr("adamk.verify.pieces._MOST_TOKENS", 16)
     weights = {name: each.detach().bfloat16() for name, each in tiny_model(FAMILIES[family]).named_parameters()}
     upstream, tokens, positions = Upstream(FAMILIES[family], weights), list(range(3, 93)), [0, 15, 16, 70, 89]
     expected = upstream.forward(tokens, 90, True).logits[positions]
