@@ -70,7 +70,7 @@ DEV u32 chosen_bytes(u32 a, u32 b, u32 choice) {
   return chosen;
 }
 
-// Both instructions deal their words to the lanes alike. `dot` multiplies two words.
+// All these instructions deal their words to the lanes alike. `dot` multiplies two words.
 template <class Sum, class Dot> void multiply_words(Sum (&c)[4], uint4 a, u32 b0, u32 b1, Dot dot) {
   struct Fragments { u32 a[4], b[2]; };
   Mail<Fragments> lanes({{a.x, a.y, a.z, a.w}, {b0, b1}});
@@ -109,6 +109,11 @@ DEV void integer_mma(int (&c)[4], uint4 a, u32 b0, u32 b1) {
     for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(x >> shift) * (signed char)(y >> shift);
     return sum;
   });
+}
+
+DEV u32 to_tf32(float x) { return x != x ? 0x7fffe000 : as_bits(x) + 0x1000 & ~0x1fff; }
+DEV void tf32_mma(float (&c)[4], uint4 a, u32 b0, u32 b1) {
+  multiply_words(c, a, b0, b1, [](u32 x, u32 y) { return as_float(x & ~0x1fff) * as_float(y & ~0x1fff); });
 }
 
 template <class Type> u32 pair_fma(u32 a, u32 b, u32 c) {
@@ -171,6 +176,15 @@ DEV u32 transposed(u32 pair) {
   return at(column, row) | at(column + 1, row) << 16;
 }
 
+template <bool TRANSPOSED> DEV uint4 shared_matrices(int row) {
+  shared<uint4>(row);
+  Mail<int> rows(row);
+  int own = thread_index() % 32 / 4, pair = thread_index() % 4 * 2;
+  auto at = [&](int matrix, int r, int c) -> u32 { return *shared<u16>(rows[matrix * 8 + (TRANSPOSED ? c : r)] + (TRANSPOSED ? r : c) * 2); };
+  auto word = [&](int matrix) { return at(matrix, own, pair) | at(matrix, own, pair + 1) << 16; };
+  return {word(0), word(1), word(2), word(3)};
+}
+
 template <int REGISTERS> DEV void yield_registers() {}
 template <int REGISTERS> DEV void take_registers() {}
 DEV void sync_block() { machine::meet(current->block->named[0], current->block->threads); }
@@ -226,6 +240,7 @@ DEV void store_relaxed(u64 address, u32 word) { store(address, word); }
 DEV void store_relaxed_4(u64 address, uint4 words) { store(address, words); }
 DEV void store_half_relaxed(u64 address, u16 half) { store(address, half); }
 DEV u32 load_relaxed(u64 address) { return machine::poll(), noted<u32>(address, false); }
+DEV uint2 load_relaxed_2(u64 address) { return machine::poll(), noted<uint2>(address, false); }
 DEV uint4 load_relaxed_4(u64 address) { return machine::poll(), noted<uint4>(address, false); }
 
 DEV u32 load_acquiring(u64 address) { return load_relaxed(address); }

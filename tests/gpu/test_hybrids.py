@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.graphs import decoder, hybrid
-from tests.hybrids import contract
+from tests.hybrids import contract, scans
 from tests.kernels.rig import Rig
 
 pytestmark = pytest.mark.gpu
@@ -27,6 +27,21 @@ def test_a_replay_and_an_engines_state_with_heads_of_full_size(ranks):
     contract.a_replay_leaves_the_state_of_plain_steps(rig)
     if ranks == 1:
         contract.another_engines_state_is_changed_in_place(rig)
+
+
+SCANS = {
+    "Qwen3.5": scans.delta("bf16", 32, 16, 128, 128),
+    "Nemotron 3": scans.mamba("bf16", 64, 8, 128, 64),
+    "narrow heads in fp16": scans.delta("fp16", 6, 2, 96, 96, 3),
+}
+
+
+@pytest.mark.parametrize("case", SCANS)
+def test_the_chunked_scan(case):
+    rig = scans.ScanRig(SCANS[case], "cuda")
+    scans.check(rig, longest=700)
+    given = rig.inputs(4096), rig.states(), [(0, [(1000, 1), (4096, 2)])]
+    assert all(map(torch.equal, rig.scanned(*given), rig.scanned(*given)))
 
 
 @pytest.mark.parametrize("case", contract.DIVIDED)

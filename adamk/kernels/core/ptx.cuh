@@ -71,6 +71,20 @@ DEV void integer_mma(int (&c)[4], uint4 a, u32 b0, u32 b1) {
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
+// TF32 has float32's range, and the precision of fp16.
+DEV u32 to_tf32(float x) {
+  u32 word;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
+  return word;
+}
+
+// Every word holds one TF32.
+DEV void tf32_mma(float (&c)[4], uint4 a, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
 DEV float inverse_root(float x) {
   asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -205,6 +219,18 @@ DEV u32 transposed(u32 pair) {
   return pair;
 }
 
+#define LOAD_MATRICES(order)                                                      \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(shared_address(row)) : "memory")
+
+// Four such matrices from shared memory. Lane i gives the offset of row i % 8 of matrix i / 8.
+template <bool TRANSPOSED> DEV uint4 shared_matrices(int row) {
+  uint4 v;
+  if constexpr (TRANSPOSED) LOAD_MATRICES(".trans");
+  else LOAD_MATRICES("");
+  return v;
+}
+
 // ---- within a block ----
 
 DEV void sync_block() { __syncthreads(); }
@@ -336,6 +362,12 @@ DEV u32 load_relaxed(u64 address) {
   u32 word;
   asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(address) : "memory");
   return word;
+}
+
+DEV uint2 load_relaxed_2(u64 address) {
+  uint2 v;
+  asm volatile("ld.relaxed.gpu.global.v2.u32 {%0,%1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(address) : "memory");
+  return v;
 }
 
 DEV uint4 load_relaxed_4(u64 address) {

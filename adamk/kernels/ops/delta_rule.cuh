@@ -114,8 +114,6 @@ template <class S> struct DeltaRule {
       return S::MAMBA ? times(queries) + shared<float>(record + GATES)[2] * shared<float>(record)[VALUE * DK + row] : times(queries);
     }
 
-    DEV float advance(int record, int row) { return take(record, row), answer(record, row); }
-
     DEV void save(u64 row) const {
 #pragma unroll
       for (int quad = 0; quad < QUADS; quad++) store(row + byte(quad), quads[quad].bits());
