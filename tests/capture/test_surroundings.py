@@ -1,4 +1,4 @@
-"""What else is installed changes neither the captured graph nor the reference."""
+"""What else is installed or set changes neither the captured graph nor the reference."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from adamk.capture import capture
 from adamk.capture.model import build_model, parse_config
 from adamk.runtime.weights.given import random_weights
 from adamk.verify.upstream import Upstream
-from tests.models import FAMILIES
+from tests.models import FAMILIES, HYBRIDS
 
 LLAMA = FAMILIES["llama2"]
 
@@ -59,3 +59,15 @@ def test_a_model_that_asks_for_a_kernel_gets_none(monkeypatch):
     monkeypatch.setattr(modeling_llama.LlamaMLP, "__init__", asking)
     build_model(parse_config(LLAMA))
     assert set(kernels) == {None}
+
+
+@pytest.mark.parametrize("config", [LLAMA, HYBRIDS["qwen3.5"], HYBRIDS["nemotron-3"]], ids=lambda it: it["model_type"])
+def test_the_default_type_changes_nothing(config):
+    """An engine sets its own while it loads a model, which is when a plugin compares the configs."""
+    graph = capture(config, "bf16")
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert capture(config, "bf16") == graph
+        assert torch.get_default_dtype() == torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)
