@@ -11,7 +11,7 @@ from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.bench.kernel import format_name, release_memory
-from adamk.bench.paper.requests import round_ms, weights_of
+from adamk.bench.paper.requests import round_ms
 from adamk.bench.peers.rows import beside_vllm
 from adamk.bench.peers.vllm_run import CODES, Job
 from adamk.bench.prepare import prepare
@@ -21,6 +21,7 @@ from adamk.compiler import Progress
 from adamk.errors import CheckError, InputError
 from adamk.graph import Graph
 from adamk.measure.local import local_deployment, with_default_model
+from adamk.measure.prompts import weights_of
 from adamk.measure.reference import without_tf32
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.bench.kernel import format_name, release_memory
-from adamk.bench.paper.requests import likeliest_error, weights_of
+from adamk.bench.paper.requests import likeliest_error
 from adamk.bench.peers.rows import beside_vllm
 from adamk.bench.peers.steps import repeated_ms
 from adamk.bench.peers.vllm_run import Job
@@ -19,7 +19,7 @@ from adamk.bench.results import as_json
 from adamk.compiler import Progress
 from adamk.errors import InputError
 from adamk.measure.local import build_in_cache, local_deployment, with_default_model
-from adamk.measure.prompts import prompting
+from adamk.measure.prompts import prompting, weights_of
 from adamk.measure.reference import MAX_ERROR
 from adamk.runtime.serving.admission import prefill_cost
 from adamk.runtime.serving.api import MAX_LOGPROBS, Event, Sampling

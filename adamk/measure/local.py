@@ -1,6 +1,6 @@
 """The card at hand as a target, and builds for it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,7 +13,7 @@ from adamk.config import gpu_presets, load_deployment
 from adamk.config.cards import best_code_path
 from adamk.graph.sharding import require_one_card
 from adamk.runtime.device.host import Card, describe
-from adamk.spec import Deployment, GpuSpec
+from adamk.spec import Deployment, GpuSpec, SloSpec
 
 # Drivers differ by about 1% in what they report; cards that share a chip, by far more.
 _MEMORY_TOLERANCE = 0.05
@@ -52,7 +52,9 @@ def with_default_model(overrides: Sequence[str], preset: str) -> list[str]:
     return list(overrides) if named else [f"+model={preset}", *overrides]
 
 
-def local_deployment(overrides: Sequence[str], context: int, device: torch.device, exact: bool = True) -> Deployment:
+def local_deployment(
+    overrides: Sequence[str], context: int | Callable[[SloSpec], int], device: torch.device, exact: bool = True
+) -> Deployment:
     """Unless the overrides say otherwise, for this card and with room for `context` tokens and no more.
 
     A context that is not `exact` gives way to a model with fewer positions.
@@ -63,6 +65,7 @@ def local_deployment(overrides: Sequence[str], context: int, device: torch.devic
     require_one_card(deployment.gpu, "adamk bench")
     if deployment.batch.max_context is not None:
         return deployment
+    context = context(deployment.slo) if callable(context) else context
     if deployment.search.record:
         context = deployment.search.record.max_context
     elif not exact:

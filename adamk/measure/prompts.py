@@ -10,10 +10,14 @@ from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
 from adamk.errors import CheckError
+from adamk.graph import Graph
+from adamk.measure.workload import scale_embedding
 from adamk.runtime.runner import ModelRunner
 from adamk.runtime.serving import open_service
 from adamk.runtime.serving.api import Event, Options, Request, Sampling
 from adamk.runtime.serving.service import ThreadedService
+from adamk.runtime.weights.given import random_weights
+from adamk.runtime.weights.lossless import FrozenWeights
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,13 @@ class Prompter:
         if events[0].error:
             raise CheckError(f"A prompt of {len(prompt):,} tokens failed. {events[0].error}")
         return events[0]
+
+
+def weights_of(graph: Graph, device: torch.device) -> FrozenWeights:
+    """Random ones, under which tokens differ enough to choose different experts."""
+    weights = random_weights(graph, device)
+    scale_embedding(graph, weights)
+    return FrozenWeights(weights)
 
 
 @contextmanager

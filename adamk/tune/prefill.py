@@ -16,12 +16,9 @@ from adamk.artifact.artifact import Artifact
 from adamk.compiler import Progress
 from adamk.config import load_deployment
 from adamk.measure.local import build_in_cache
-from adamk.measure.prompts import Prompter, prompting
-from adamk.measure.workload import scale_embedding
+from adamk.measure.prompts import Prompter, prompting, weights_of
 from adamk.runtime.runner import ModelRunner
 from adamk.runtime.serving.admission import prefill_cost
-from adamk.runtime.weights.given import random_weights
-from adamk.runtime.weights.lossless import FrozenWeights
 from adamk.scheduling.prediction.prefill_work import PrefillWork
 from adamk.scheduling.prediction.step_costs import PrefillCost
 from adamk.scheduling.prefill_routes import Span
@@ -79,8 +76,7 @@ def spans_up_to(context: int, longest: int = LONG_CHUNK_TOKENS) -> Iterator[Span
 def time_passes(deployment: Deployment, context: int, device: torch.device) -> list[TimedPass]:
     """In a build of its model with random weights."""
     artifact = build_probe(deployment, context)
-    scale_embedding(artifact.graph, weights := random_weights(artifact.graph, device))  # Else all tokens route alike.
-    with prompting(artifact, FrozenWeights(weights), device) as prompter:
+    with prompting(artifact, weights_of(artifact.graph, device), device) as prompter:
         return passes_of(prompter)
 
 

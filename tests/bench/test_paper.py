@@ -10,12 +10,13 @@ from adamk.artifact.store import open_artifact
 from adamk.bench.paper import experiment as run
 from adamk.bench.paper import experiment as served
 from adamk.bench.paper import rivals
-from adamk.bench.paper.requests import last_logits, prompts_of, weights_of
+from adamk.bench.paper.requests import last_logits, prompts_of
 from adamk.bench.paper.torch_request import TorchRequest
 from adamk.bench.peers.vllm_run import Result
 from adamk.cli.main import main
 from adamk.errors import DoesNotFitError, InputError
 from adamk.measure.local import build_in_cache
+from adamk.measure.prompts import weights_of
 from adamk.measure.reference import MAX_ERROR, distance
 from tests.bench.samples import CONFIG, write_artifact
 from tests.bench.test_bench import bench

@@ -5,7 +5,7 @@ import pytest
 
 import adamk
 from adamk.artifact.store import open_artifact
-from adamk.cli.host.verify import _verify_variants
+from adamk.cli.host.verify.logits import verify_variants
 from adamk.errors import CheckError
 from adamk.runtime.runner import ModelRunner
 from adamk.verify.variants import cases_of, check_variants
@@ -36,7 +36,7 @@ def test_the_longest_row_stays_inside_its_range(tmp_path):
 
 
 def test_every_sound_variant_passes(engine, capsys):
-    _verify_variants(Namespace(json=False), engine)
+    verify_variants(Namespace(json=False), engine)
     assert capsys.readouterr().out.count("bit-identical") == 3
 
 
@@ -50,7 +50,7 @@ def test_a_fault_in_one_row_of_one_range_is_found(engine, monkeypatch):
     honest = ModelRunner.decode
     monkeypatch.setattr(ModelRunner, "decode", faulty)
     with pytest.raises(CheckError, match="At batch 8, context 40: The logits") as caught:
-        _verify_variants(Namespace(json=False), engine)
+        verify_variants(Namespace(json=False), engine)
     assert "context 90" not in str(caught.value)
 
 
@@ -78,4 +78,4 @@ def test_a_chain_that_forgets_its_ancestors_is_found(tmp_path, monkeypatch):
     assert [(case.chained, check.faults) for case, check in check_variants(engine)] == [(False, []), (True, [])]
     monkeypatch.setattr("adamk.runtime.eager.interpreter._slots", lambda tree, row: ([0] * row, []))
     with pytest.raises(CheckError, match="At a chain of 5 rows, context 96: The logits"):
-        _verify_variants(Namespace(json=False), engine)
+        verify_variants(Namespace(json=False), engine)

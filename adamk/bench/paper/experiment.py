@@ -24,7 +24,6 @@ from adamk.bench.paper.requests import (
     likeliest_error,
     prompts_of,
     round_ms,
-    weights_of,
 )
 from adamk.bench.paper.rivals import Rivals, time_rivals
 from adamk.bench.peers.rows import beside_vllm
@@ -33,6 +32,7 @@ from adamk.bench.results import measure_each
 from adamk.compiler import Progress
 from adamk.errors import CheckError
 from adamk.measure.local import local_deployment
+from adamk.measure.prompts import weights_of
 from adamk.runtime.serving import open_service
 from adamk.runtime.serving.api import MAX_LOGPROBS, Event, Options, Request, Sampling
 from adamk.spec import Deployment

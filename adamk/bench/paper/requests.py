@@ -13,12 +13,9 @@ from adamk.bench.peers.vllm_run import Job
 from adamk.bench.results import as_json, logit_faults
 from adamk.graph import Graph
 from adamk.measure.reference import without_tf32
-from adamk.measure.workload import scale_embedding
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.serving.api import Event
-from adamk.runtime.weights.given import random_weights
-from adamk.runtime.weights.lossless import FrozenWeights
 from adamk.scheduling.rows import Row
 from adamk.verify.upstream import Dequantised
 
@@ -26,12 +23,6 @@ PROMPT_TOKENS, OUTPUT_TOKENS = 64, 12
 CONTEXT = PROMPT_TOKENS + OUTPUT_TOKENS
 
 _WARM_UP, _ROUNDS = {"cuda": 2, "cpu": 0}, {"cuda": 9, "cpu": 1}
-
-
-def weights_of(graph: Graph, device: torch.device) -> FrozenWeights:
-    weights = random_weights(graph, device)
-    scale_embedding(graph, weights)
-    return FrozenWeights(weights)
 
 
 def prompts_of(graph: Graph, batch: int) -> list[list[int]]:

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from adamk.bench.kernel import format_name
-from adamk.bench.paper.requests import OUTPUT_TOKENS, Rival, last_logits, prompts_of, round_ms, weights_of
+from adamk.bench.paper.requests import OUTPUT_TOKENS, Rival, last_logits, prompts_of, round_ms
 from adamk.bench.paper.torch_request import Request, TorchRequest
 from adamk.bench.prepare import graph_of
 from adamk.bench.warm import Turn, taking_turns
 from adamk.graph import Graph
 from adamk.graph.quantised import unquantised
 from adamk.measure.baseline import failure
+from adamk.measure.prompts import weights_of
 from adamk.measure.reference import distance
 from adamk.spec import Deployment
 

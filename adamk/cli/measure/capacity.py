@@ -12,6 +12,7 @@ from adamk.cli.terminal.output import printable
 from adamk.errors import InputError
 from adamk.measure.local import build_in_cache, local_deployment
 from adamk.scheduling.prediction.traffic import context_needed
+from adamk.spec import SloSpec
 
 _OTHERS = (
     "suite", "rows", "ablation", "context", "first_token", "beam", "items", "paper", "plugins", "serve", "streams",
@@ -34,9 +35,8 @@ def execute(args: Namespace) -> None:
     lines: list[Rate] = []
     with reporting(args, "capacity", lines, _cells, _print_table) as (device, progress, finished):
         if not artifact:
-            slo = local_deployment(args.words, _MAX_CONTEXT, device, exact=False).slo
-            require_goals(slo)
-            deployment = local_deployment(args.words, max(context_needed(slo), _MAX_CONTEXT), device, exact=False)
+            deployment = local_deployment(args.words, _context_for, device, exact=False)
+            require_goals(deployment.slo)
             artifact, weights = build_in_cache(deployment, progress), "random" if weights is None else weights
         with beside_vllm(args.peer, device, progress, finished) as finish:
             progress.begin("capacity")
@@ -44,6 +44,10 @@ def execute(args: Namespace) -> None:
             progress.end(f"{rate.shape}: {rate.requests_per_s:g} requests a second")
             finish(artifact, rate)
     raise_findings([], [], [failure for line in lines for failure in line.peer_failures])
+
+
+def _context_for(slo: SloSpec) -> int:
+    return max(context_needed(slo), _MAX_CONTEXT)
 
 
 def _cells(line: Rate) -> dict[str, str]:
