@@ -23,16 +23,20 @@ PRECISION = 0.04
 FALLS = (0.8, 0.7, 0.6, 0.5)
 """A lower rate takes longer to measure, so the search for a capacity gives up sooner than a plan's does."""
 _RETRY_S = 0.02
+_DRAWN = 8
+"""The first tokens of a prompt. The rest are a stretch of one text."""
 
 
 class Clients:
-    """A `capacity.Served`. Every prompt is new token ids, so that none gains from another's prefix."""
+    """A `capacity.Served`. Every prompt starts with new token ids, so that none gains from another's prefix."""
 
     def __init__(self, send: Send, vocabulary: int, batch: int) -> None:
         self.batch = batch
+        self.behind_ms = 0.0
+        """In the last run at a rate, by how much the client itself was late with the latest of its requests."""
         self._request = send
-        self._tokens = Random(0).choices(range(vocabulary), k=4096)
         self._random = Random(0)
+        self._tokens = self._random.choices(range(vocabulary), k=4096)
 
     def at_rate(
         self, arrivals: Sequence[Arrival], per_s: float, goals: Mapping[str, float] | None = None, misses: float = inf
@@ -44,6 +48,7 @@ class Clients:
             ended: list[Outcome] = []
 
             async def send(arrival: Arrival, outcome: Outcome) -> None:
+                self.behind_ms = max(self.behind_ms, perf_counter() * 1e3 - outcome.arrival)
                 await self._send(arrival, outcome)
                 ended.append(outcome)
 
@@ -59,6 +64,7 @@ class Clients:
             await asyncio.gather(*tasks)
             return None if most_missed(outcomes, goals or {}) > misses else outcomes
 
+        self.behind_ms = 0
         return _undisturbed(run())
 
     def with_clients(self, arrivals: Sequence[Arrival], clients: int) -> list[Outcome]:
@@ -89,10 +95,15 @@ class Clients:
         return capacity_of(self, arrivals, slo, PRECISION, FALLS) or (0.0, [])
 
     async def _send(self, arrival: Arrival, outcome: Outcome) -> bool:
-        prompt = self._random.choices(self._tokens, k=arrival.prompt_tokens)
-        if times_s := await self._request(prompt, arrival.output_tokens):
+        if times_s := await self._request(self._prompt(arrival.prompt_tokens), arrival.output_tokens):
             outcome.first, outcome.last = (time_s * 1e3 for time_s in times_s)
         return times_s is not None
+
+    def _prompt(self, length: int) -> list[int]:
+        """Drawing every token would keep the client busy at a high rate."""
+        at, turns = self._random.randrange(len(self._tokens)), length // len(self._tokens) + 1
+        drawn = self._random.choices(self._tokens, k=_DRAWN)
+        return [*drawn, *(self._tokens[at:] + self._tokens * turns)[:length]][:length]
 
 
 def _undisturbed(run: Coroutine[Any, Any, T]) -> T:

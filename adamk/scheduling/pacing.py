@@ -8,14 +8,14 @@ some of the slack that it is yet to earn.
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
+from adamk.scheduling.prediction.corrections import Drift, Overruns
 from adamk.scheduling.prediction.reply_lengths import Replies
 from adamk.scheduling.prediction.step_costs import PrefillCost
 from adamk.scheduling.prefill_routes import Span
-from adamk.scheduling.sequences import SequenceState
+from adamk.scheduling.sequences import CheckedRequest, SequenceState
 from adamk.scheduling.speculation import StepMs
 from adamk.scheduling.steps import Step
 
@@ -29,23 +29,6 @@ _LENT_SHARE = 0.5
 """Of the slack that a reply is yet to earn. The rest is kept for the prompts that come meanwhile."""
 _MOST_DEBT = 4
 """In budgets. After a stall, catching up on more would keep new requests out for long."""
-_OVERRUNS, _OVERRUNS_APART = 128, 64
-"""How many forecasts are compared with what happened. One in so many may be off by any amount."""
-_MEMORY, _WILDEST = 0.95, 4
-"""What a step leaves of the earlier ones' weight in a `_Drift`, and by how much one step can differ from them."""
-
-
-@dataclass
-class _Drift:
-    """Real times over predicted ones, of late."""
-
-    ratio: float = 1
-    count: int = 0
-
-    def note(self, predicted_ms: float, real_ms: float) -> None:
-        ratio = min(max(real_ms / predicted_ms, self.ratio / _WILDEST), self.ratio * _WILDEST)
-        self.count += 1
-        self.ratio += max(1 - _MEMORY, 1 / self.count) * (ratio - self.ratio)
 
 
 class Prompt(NamedTuple):
@@ -68,7 +51,7 @@ class Pace(NamedTuple):
 
 class _Launched(NamedTuple):
     predicted_ms: float
-    drift: _Drift
+    drift: Drift
     starting: Sequence[SequenceState]
     """Those whose prompts end in the step."""
     end_ms: float
@@ -90,16 +73,14 @@ class Pacer:
         self.first_ms = (ttft_ms or inf) * _FIRST_SHARE
         self.replies = Replies()
         self.just_prefilled = False
-        self.overrun_ms = 0.0
-        """How much later than foreseen a first token may come, as the latest have shown."""
-        self._overruns: deque[float] = deque(maxlen=_OVERRUNS)
+        self.overruns = Overruns(self.first_ms)
         self._step_ms = step_ms
         self._clock = clock
         self._keeps_time = budget_ms is not None or ttft_ms is not None
         self._least_ms = _LEAST_PASSES * prefill.pass_ms([(0, 1)])
         chunk_ms = prefill.pass_ms([(0, prefill.chunk_tokens)])
         self._most_ms = max(min(_MOST_CHUNKS * chunk_ms, _MOST_BUDGETS * self.budget_ms), self._least_ms)
-        self._steps, self._passes = _Drift(), _Drift()
+        self._steps, self._passes = Drift(), Drift()
         self._in_flight: deque[_Launched] = deque()
         self._awaited: deque[bool] = deque()  # for each step in flight
         self._began_ms = 0.0  # of the oldest step in flight
@@ -109,6 +90,9 @@ class Pacer:
     def busy_ms(self) -> float:
         """What is left of the steps in flight."""
         return max(self._free_ms - (self._clock() * 1e3 if self._clock else self._began_ms), 0)
+
+    def waited_ms(self, request: CheckedRequest) -> float:
+        return max(self._clock() - request.submitted, 0) * 1e3 if self._clock else 0
 
     def pass_ms(self, spans: Sequence[Span]) -> float:
         return self.prefill.pass_ms(spans) * self._passes.ratio
@@ -216,8 +200,7 @@ class Pacer:
         for sequence in step.starting:
             sequence.origin_ms += now_ms - step.end_ms
             if self._clock and (foreseen_ms := sequence.request.foreseen_ms) is not None and not sequence.tokens:
-                self._overruns.append(now_ms - sequence.request.submitted * 1e3 - foreseen_ms)
-                self.overrun_ms = max(sorted(self._overruns)[-1 - len(self._overruns) // _OVERRUNS_APART], 0)
+                self.overruns.note(now_ms, now_ms - sequence.request.submitted * 1e3 - foreseen_ms)
         self._began_ms = now_ms
         self._free_ms = now_ms + sum(later.predicted_ms * later.drift.ratio for later in self._in_flight)
 

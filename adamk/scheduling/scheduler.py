@@ -34,6 +34,8 @@ _NOT_FINITE = (
     "fp16 ends at 65,504, so build such a model with model.dtype=bf16."
 )
 _GRAMMAR_FAILED = "The grammar failed at new token {}: {}"
+_REUSE_MEMORY = 64
+"""If none of so many prompts had a cached prefix, the next is taken to have none."""
 _Drawn = tuple[int, Logprobs | None]
 
 
@@ -81,6 +83,7 @@ class Scheduler:
         self._routes = routes
         self._pacer = pacer
         self._just_prefilled = self._waited = False
+        self._since_reuse = _REUSE_MEMORY
         self._in_flight = self._preemptions = self._drafts = self._draft_tokens = 0
         self._accepted = [0] * (speculation.sizes[-1] - 1 if speculation else 0)
         self._prompt_tokens = self._cached_tokens = self._generated = self._chunks = self._non_finite = 0
@@ -88,14 +91,17 @@ class Scheduler:
     def add(self, request: CheckedRequest) -> None:
         self._roster.add(request, self._reuse)
 
-    def accepted(self, request: CheckedRequest, unread: Sequence[CheckedRequest] = ()) -> CheckedRequest | None:
-        """What to add, or None if the queue would make it miss the SLO. Any thread may ask.
+    def accepted(self, request: CheckedRequest, unread: Sequence[CheckedRequest] = ()) -> CheckedRequest | float:
+        """What to add. Any thread may ask. `unread` have been accepted, and are yet to be added.
 
-        `unread` have been accepted, and are yet to be added.
+        If the queue would make it miss the SLO, this gives the milliseconds for which any as long would miss it too.
         """
         if not self._pacer or not self._pacer.ttft_ms:
             return request
-        return forecast.accepted(self._roster, self._pacer, request, unread, self._reuse)
+        found = forecast.accepted(self._roster, self._pacer, request, unread, self._reuse)
+        if isinstance(found, CheckedRequest):
+            return found
+        return max(found.by_ms - found.prefill_ms * (self._since_reuse < _REUSE_MEMORY), 0.0)
 
     def cancel(self, name: str) -> list[Event]:
         if (sequence := self._roster.find(name)) is None:
@@ -370,6 +376,7 @@ class Scheduler:
         assert admission
         self._prompt_tokens += len(sequence.request.prompt)
         self._cached_tokens += admission.cached_tokens
+        self._since_reuse = 0 if admission.cached_tokens else self._since_reuse + 1
         return admission
 
     def _fail(self, sequence: SequenceState) -> list[Event]:

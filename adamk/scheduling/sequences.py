@@ -43,7 +43,9 @@ class CheckedRequest:
     matcher: "Matcher | None" = None
     """It has seen the tokens that have come back, in this attempt and in earlier ones."""
     foreseen_ms: float | None = None
-    """To its first token, if it had to wait for others."""
+    """From `submitted` to its first token, if it had to wait for others."""
+    reading_ms: float = 0
+    """As in `Request`."""
 
     @property
     def longest(self) -> int:

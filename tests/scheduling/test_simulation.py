@@ -13,6 +13,7 @@ from adamk.config import gpu_presets
 from adamk.graph import cost
 from adamk.scheduling.pacing import Pacer, Prompt
 from adamk.scheduling.prediction.capacity import capacity_of
+from adamk.scheduling.prediction.corrections import Drift
 from adamk.scheduling.prediction.prefill_work import PrefillWork
 from adamk.scheduling.prediction.simulation import Replica, Run
 from adamk.scheduling.prediction.step_costs import KernelTime, PrefillCost, StepCost
@@ -25,6 +26,8 @@ from adamk.scheduling.prediction.traffic import (
     filling,
     request_of,
 )
+from adamk.scheduling.scheduler import Scheduler
+from adamk.scheduling.sequences import CheckedRequest
 from adamk.spec import Arrival, PrefillRates, RecordedTraffic, SloSpec
 from tests.graphs import decoder
 
@@ -162,12 +165,72 @@ def test_a_pass_takes_the_most_tokens_that_its_time_allows():
 
 
 def test_the_time_that_requests_take_to_reach_the_engine_counts_against_the_slo(monkeypatch):
-    """Each comes 40 ms after the time from which it counts."""
-    submit = Run.submit
-    monkeypatch.setattr(Run, "submit", lambda run, time_ms, arrival: submit(run, time_ms - 40, arrival))
+    """Each comes up to 100 ms after the time from which it counts."""
+    submit, random = Run.submit, Random(0)
+    monkeypatch.setattr(Run, "submit", lambda run, at_ms, it: submit(run, at_ms - random.uniform(0, 100), it))
     outcomes = replica(CHAT).at_rate(arrivals_of(CHAT, 4096, 600), 50)
     admitted = [it for it in outcomes if it.last < inf][20:]
-    assert len(admitted) > 50 and at_percentile(admitted, 97)["ttft_ms"] <= CHAT.ttft_ms
+    assert len(admitted) > 50 and at_percentile(admitted, 100)["ttft_ms"] <= CHAT.ttft_ms
+
+
+@pytest.mark.parametrize("stall_ms", [250, 600])
+def test_one_stall_of_the_host_turns_away_no_request_once_its_queue_has_gone(stall_ms, monkeypatch):
+    it, burst = replica(CHAT), at([20000] * 4, 1500, 50)
+    arrivals = [*at([start + gap for start in range(0, 8000, 1000) for gap in (0, 1, 2)], 1500, 50), *burst]
+    calm, wait, stalls = it.at_rate(arrivals, 1000), Run.wait, [7010]
+
+    def stalled(run):
+        wait(run)
+        if stalls and run.now_ms > stalls[0]:
+            stalls.clear()
+            run.now_ms += stall_ms
+
+    monkeypatch.setattr(Run, "wait", stalled)
+    outcomes = it.at_rate(arrivals, 1000)
+    assert outcomes[-5].first > calm[-5].first + 50 and calm[-1].times["ttft_ms"] > 0.7 * CHAT.ttft_ms
+    assert not any(each.missed(CHAT.goals) for each in outcomes[-4:])
+
+
+def test_a_few_late_steps_hardly_move_the_forecast_of_many_and_a_slower_device_does():
+    drift = Drift()
+    for real_ms in [1] * 1000 + [5] * 8:
+        drift.note(1, real_ms)
+    assert drift.ratio < 1.07
+    for _ in range(1000):
+        drift.note(1, 1.5)
+    assert drift.ratio == pytest.approx(1.5, rel=0.03)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_for_as_long_as_a_refusal_says_the_same_request_would_be_refused(seed, monkeypatch):
+    """A server refuses those unread. The forecast may have changed a little meanwhile."""
+    accepted, holds, judged = Scheduler.accepted, [], []
+
+    def noting(scheduler, request, unread):
+        found, ended = accepted(scheduler, request, unread), sum(it.last < inf for it in run.outcomes)
+        if any(run.now_ms < until_ms and ended == then for until_ms, then in holds):
+            judged.append(isinstance(found, float))
+        if isinstance(found, float):
+            holds.append((run.now_ms + found, ended))
+        return found
+
+    monkeypatch.setattr(Scheduler, "accepted", noting)
+    random = Random(seed)
+    slo = replace(CHAT, prompt_tokens=random.randint(200, 2000), output_tokens=random.randint(20, 60))
+    run = Run(replica(slo, random.choice((4, 16))))
+    run.coming.extend((it.time * 4, it) for it in arrivals_of(slo, 4096, 500))
+    while run.turn():
+        pass
+    assert len(judged) > 200 and sum(judged) >= 0.98 * len(judged)
+
+
+def test_a_prompt_that_takes_too_long_to_read_on_any_replica_is_judged_by_its_wait():
+    run = Run(replica(CHAT))
+    run.submit(0, Arrival(0, 100, 50))
+    run.turn()
+    waited = CheckedRequest("new", range(1500), 50, submitted=run.now_ms / 1e3 - 0.26)
+    assert isinstance(run._scheduler.accepted(waited), float)
+    assert isinstance(run._scheduler.accepted(replace(waited, reading_ms=260)), CheckedRequest)
 
 
 def test_only_a_long_prompt_that_has_the_card_to_itself_takes_long_passes(monkeypatch):

@@ -309,7 +309,7 @@ def assert_a_mix_is_right(seed, turns, paced=False):
             scopes = random.choice([{}, {"cache_scope": "other"}, {"cache_scope": name, "conversation_scope": ""}])
             most = random.randint(1, 49 - len(prompt))
             request = CheckedRequest(name, prompt, most, end_tokens=frozenset({0}), submitted=0, **scopes)
-            if accepted := bench.scheduler.accepted(request):
+            if isinstance(accepted := bench.scheduler.accepted(request), CheckedRequest):
                 requests.append(accepted)
                 bench.scheduler.add(accepted)
         elif dice < 0.2 and requests:

@@ -7,8 +7,8 @@ from functools import partial
 from math import ceil, inf
 
 from adamk.artifact.artifact import Artifact
-from adamk.bench.served.client import connect, serving
-from adamk.bench.served.rounds import Shape, body_of, timing_of
+from adamk.bench.served.client import serving
+from adamk.bench.served.lone import complete
 from adamk.measure.clients import FALLS, FEWEST, PRECISION, Clients
 from adamk.passes.plan.serving import Server
 from adamk.runtime.weights.sources import TokenizerSource, find_weights
@@ -16,8 +16,6 @@ from adamk.scheduling.prediction.capacity import Served, capacity_of
 from adamk.scheduling.prediction.step_costs import KernelTime
 from adamk.scheduling.prediction.traffic import Outcome, arrivals_of, at_percentile, counted, filling, request_of
 from adamk.spec import Target
-
-_TOO_BUSY = 429
 
 
 @dataclass(frozen=True)
@@ -49,24 +47,14 @@ class HighestRate:
 
 
 @contextmanager
-def served(artifact: Artifact, weights: str | None, device: str) -> Iterator[Served]:
+def served(artifact: Artifact, weights: str | None, device: str) -> Iterator[Clients]:
     if weights != "random" and not TokenizerSource(artifact, find_weights(artifact, weights)).at_hand():
         weights = "random"  # A server needs a tokenizer, and those bring their own.
     options = ["--device", device, "--no-request-log", *([] if weights is None else [f"--weights={weights}"])]
     with serving([str(artifact.path.resolve()), *options]) as server:
-        clients = Clients(partial(_post, server.url), artifact.graph.vocabulary, artifact.largest_batch)
+        clients = Clients(partial(complete, server.url), artifact.graph.vocabulary, artifact.largest_batch)
         clients.with_clients(arrivals_of(artifact.slo, artifact.max_context, 2), 2)  # to warm HTTP up
         yield clients
-
-
-async def _post(url: str, prompt: list[int], tokens: int) -> tuple[float, float] | None:
-    shape = Shape(len(prompt), tokens)
-    async with connect(url) as connection:
-        reply = await connection.post("/v1/completions", body_of(prompt, shape))
-    if reply.status == _TOO_BUSY:
-        return None
-    tokens_s = timing_of(reply, shape).tokens_s
-    return tokens_s[0], tokens_s[-1]
 
 
 def measure_traffic(server: Served, artifact: Artifact, seconds: float) -> Traffic:

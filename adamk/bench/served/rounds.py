@@ -139,9 +139,13 @@ def _usage(reply: Reply) -> Mapping[str, int]:
 def timing_of(reply: Reply, shape: Shape) -> Timing:
     usage = _usage(reply)
     tokens_s = [arrival_s for arrival_s, event in reply.events() if event["choices"]]
-    if (usage["prompt_tokens"], len(tokens_s)) != (shape.prompt_tokens, shape.output_tokens):
+    check_lengths(shape, usage["prompt_tokens"], len(tokens_s))
+    return Timing(reply.sent_s, tokens_s)
+
+
+def check_lengths(shape: Shape, prompt_tokens: int, output_tokens: int) -> None:
+    if (prompt_tokens, output_tokens) != (shape.prompt_tokens, shape.output_tokens):
         raise CheckError(
             f"A request of {shape.prompt_tokens} tokens in and {shape.output_tokens} out had "
-            f"{usage['prompt_tokens']} in and {len(tokens_s)} out, so its time does not count."
+            f"{prompt_tokens} in and {output_tokens} out, so its time does not count."
         )
-    return Timing(reply.sent_s, tokens_s)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 from uuid import uuid4
 
 from adamk.checkpoint.tokenizer import Tokenizer
@@ -18,6 +18,8 @@ from adamk.runtime.http.parsing import ParsedRequest, RequestParser
 from adamk.runtime.http.pieces import PartReader, Piece, Usage, closing_pieces, piece_of
 from adamk.runtime.http.problems import Problem, log_bug, unavailable
 from adamk.runtime.http.settings import Settings
+from adamk.runtime.http.shedding import Shedder
+from adamk.runtime.http.transit import Transit
 from adamk.runtime.http.uploads import LARGEST_BODIES
 from adamk.runtime.serving.api import Event, QueueFullError, Request, Service
 
@@ -30,8 +32,15 @@ _SIZE_BITS = 3
 _POLL_S = 0.01
 
 
+class Received(NamedTuple):
+    parsed: ParsedRequest
+    body_bytes: int
+    since_s: float
+    reading_s: float
+
+
 class Reply:
-    def __init__(self, parsed: ParsedRequest, metrics: Metrics, arrival_s: float) -> None:
+    def __init__(self, parsed: ParsedRequest, metrics: Metrics, arrival_s: float, transit_s: float = 0) -> None:
         self.parsed = parsed
         self.problem: Problem | None = None
         self.first_token_s: float | None = None
@@ -42,7 +51,7 @@ class Reply:
         """The samples that have not ended, by the engine's id."""
         self._has_one_event = parsed.body.use_beam_search or parsed.body.max_tokens == 0
         self._metrics = metrics
-        self._arrival_s = arrival_s
+        self._arrival_s, self._transit_s = arrival_s, transit_s
         self._pieces: list[Piece] = []
         self._waiter: asyncio.Future[None] | None = None
 
@@ -114,7 +123,7 @@ class Reply:
         self._metrics.first_token.observe(now_s - self._arrival_s)
         self.first_token_s = self.first_token_s or now_s - self._arrival_s
         if event.admission:
-            self._metrics.queued.observe(event.admission.queue_s)
+            self._metrics.queued.observe(max(event.admission.queue_s - self._transit_s, 0))
         if choice % self.parsed.body.n == 0:  # A prompt counts once, however many samples it has.
             self._metrics.prompt_tokens += len(self.parsed.request_of(choice).prompt)
             self.usage.cached_tokens += event.admission.cached_tokens if event.admission else 0
@@ -126,6 +135,7 @@ class Dispatcher:
         self.grammars = GrammarCompiler(service, tokenizer)
         self._service = service
         self._metrics = metrics
+        self._shedder, self._transit = Shedder(), Transit()
         self._open: dict[str, Reply] = {}
         self._probes: dict[str, asyncio.Future[Event]] = {}
         self._readers: dict[int, ThreadPoolExecutor] = defaultdict(partial(ThreadPoolExecutor, 1, "adamk-reader"))
@@ -146,20 +156,47 @@ class Dispatcher:
         finally:
             self._waiting[size] -= 1
 
+    async def received(self, content: bytes, reader: Callable[[bytes], ParsedRequest]) -> Received:
+        """Neither a slow upload nor a grammar's compiling says that the replica is busy. A wait to be read does."""
+
+        def timed(content: bytes) -> tuple[ParsedRequest, float]:
+            self._shedder.check(len(content))  # It may have waited for the thread.
+            began_s = perf_counter()
+            return reader(content), perf_counter() - began_s
+
+        self._shedder.check(len(content))
+        since_s = perf_counter()
+        parsed, reading_s = await self.read(content, timed)
+        return Received(parsed, len(content), since_s, reading_s)
+
+    async def compiled(self, received: Received) -> Received:
+        parsed = await self.grammars.compiled(received.parsed, self.parser.capacity)
+        return Received(parsed, received.body_bytes, perf_counter(), 0)
+
     @contextmanager
-    def submitted(self, parsed: ParsedRequest, arrival_s: float, received_s: float) -> Iterator[Reply]:
-        """However the block ends, the engine is then rid of the request. `received_s` is as in `Request`."""
-        reply = Reply(parsed, self._metrics, arrival_s)
-        self._service.submit([replace(request, received_s=received_s) for request in parsed.requests])
+    def submitted(self, received: Received, arrival_s: float) -> Iterator[Reply]:
+        """However the block ends, the engine is then rid of the request."""
+        parsed, body_bytes, since_s, reading_s = received
+        reply = Reply(parsed, self._metrics, arrival_s, transit_s := self._transit.seconds)
+        since_s -= transit_s
+        try:
+            self._service.submit(
+                [replace(it, received_s=since_s, reading_ms=reading_s * 1e3) for it in parsed.requests]
+            )
+        except QueueFullError as error:
+            self._shedder.note(body_bytes, error)
+            raise
         self._open.update(dict.fromkeys(reply.open, reply))
         try:
             yield reply
         finally:
             self._withdraw(reply)
 
-    def deliver(self, events: Sequence[Event]) -> None:
-        now_s = perf_counter()
+    def deliver(self, events: Sequence[Event], sent_s: float) -> None:
+        self._transit.note(sent_s, now_s := perf_counter())
         for event in events:
+            if event.finish_reason:
+                self._shedder.forget()
             if (reply := self._open.get(event.request)) is None:
                 # A probe's, or a token that was under way when its request was cancelled.
                 if event.finish_reason and (probe := self._probes.get(event.request)) and not probe.done():

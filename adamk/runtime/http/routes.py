@@ -209,13 +209,12 @@ class _Call:
         if not isinstance(endpoint, Generating):
             answer = await dispatcher.read(content, lambda it: JSONResponse(endpoint.answer(parser, it)))
             return await self._respond(answer)
-        # Neither a slow upload nor a grammar's compiling says that the replica is busy. A wait for the tokenizer does.
-        received_s = perf_counter()
-        parsed = await dispatcher.read(content, lambda it: parser.read(self._name, parse(it, endpoint.body), key))
+        received = await dispatcher.received(content, lambda it: parser.read(self._name, parse(it, endpoint.body), key))
         del content
-        if parsed.grammar:
-            parsed, received_s = await dispatcher.grammars.compiled(parsed, parser.capacity), perf_counter()
-        with dispatcher.submitted(parsed, self._arrival_s, received_s) as self._reply:
+        if received.parsed.grammar:
+            received = await dispatcher.compiled(received)
+        parsed = received.parsed
+        with dispatcher.submitted(received, self._arrival_s) as self._reply:
             encoder = endpoint.encoder(self._name, settings.names[0], parsed, self._reply.usage)
             watcher = asyncio.create_task(self._watch(dispatcher, self._reply))
             try:

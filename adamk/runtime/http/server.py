@@ -29,6 +29,8 @@ from adamk.runtime.serving.api import Service
 
 _KEEP_ALIVE_S = 75
 """Longer than the 60 s of common load balancers, which would otherwise reuse a connection as it is being closed."""
+_ACCEPTS = 8
+"""In a turn, uvloop takes one connection from each descriptor. More that came meanwhile would queue up unseen."""
 _FLUSH_S = 2
 _POLL_S = 0.02
 _FAILED_S = 1
@@ -122,7 +124,7 @@ class _Listener(uvicorn.Server):
 
     def _run(self) -> None:
         try:
-            self.run([self._socket])
+            self.run([self._socket, *(self._socket.dup() for _ in range(_ACCEPTS - 1))])
         except BaseException as error:
             if self._loop.done():
                 raise
@@ -168,7 +170,8 @@ class Server:
         """Takes the service over. Returns, once that has decoded, what the operator should know."""
         self._service, state = service, self.state
         self._dispatcher = dispatcher = Dispatcher(service, tokenizer, state.settings, state.metrics)
-        service.start(partial(self._listener.call, dispatcher.deliver), partial(setattr, state, "failure"))
+        call = partial(self._listener.call, dispatcher.deliver)
+        service.start(lambda events: call(events, time.perf_counter()), partial(setattr, state, "failure"))
         state.metrics.statistics, state.metrics.gpu_bytes = service.statistics, gpu_bytes
         dispatcher.grammars.prepare()
 

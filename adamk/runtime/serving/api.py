@@ -49,6 +49,11 @@ __all__ = [
 class QueueFullError(UnavailableError):
     """Too many requests wait already, for the queue's size or for `slo.ttft_ms`. The message states the limit."""
 
+    def __init__(self, *message: object, busy_s: float = 0) -> None:
+        super().__init__(*message)
+        self.busy_s = busy_s
+        """For so long, a prompt of the same length would be refused too, unless a request ends."""
+
 
 class NotServingError(UnavailableError):
     """The service has not started, is draining, or has failed."""
@@ -110,6 +115,8 @@ class Request:
     come, or on one of the matcher's end tokens, even with `ignore_eos`."""
     received_s: float | None = field(default=None, compare=False)
     """By `time.perf_counter`, if that was before `submit`. `slo.ttft_ms` counts from then."""
+    reading_ms: float = field(default=0, compare=False)
+    """How much of the time since then any replica would have taken, as for tokenising."""
 
 
 class Service(Protocol):

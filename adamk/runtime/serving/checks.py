@@ -44,7 +44,8 @@ def checked_request(request: Request, artifact: Artifact, end_tokens: frozenset[
         ends |= matcher.end_tokens
     scopes = request.cache_scope, request.conversation_scope
     since_s = perf_counter() if request.received_s is None else request.received_s
-    return CheckedRequest(request.id, prompt, max_tokens, request.sampling, ends, tree, *scopes, since_s, None, matcher)
+    asked = request.id, prompt, max_tokens, request.sampling, ends, tree
+    return CheckedRequest(*asked, *scopes, since_s, matcher=matcher, reading_ms=request.reading_ms)
 
 
 def with_search(request: CheckedRequest, beam: Beam, planner: SearchPlanner) -> CheckedRequest:

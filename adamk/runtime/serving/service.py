@@ -112,10 +112,11 @@ class ThreadedService:
                 )
             # The samples of one prompt would wait for each other on any replica, so only the first is judged.
             if checked and self.parts:
-                if not (first := self.parts.scheduler.accepted(checked[0], self._unread)):
+                if not isinstance(first := self.parts.scheduler.accepted(checked[0], self._unread), CheckedRequest):
                     raise QueueFullError(
                         "The server is too busy to give a first token within "
-                        f"slo.ttft_ms={self.artifact.slo.ttft_ms:g}. Try another replica, or try again later."
+                        f"slo.ttft_ms={self.artifact.slo.ttft_ms:g}. Try another replica, or try again later.",
+                        busy_s=first / 1e3,
                     )
                 checked[0] = first
             self._open |= ids

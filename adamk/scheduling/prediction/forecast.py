@@ -13,6 +13,8 @@ from adamk.scheduling.sequences import CheckedRequest, SequenceState
 
 _LATECOMERS = 2
 """Those that come after a request make its steps slower too."""
+_LASTING_WAIT = 0.25
+"""Of the SLO's time. A longer way to the engine is taken for a stall, which the next request will not meet."""
 _SEAT_STEPS = 1
 """A seat is free once its last step has landed, and by then another step is in flight."""
 
@@ -27,10 +29,20 @@ class _Stream:
     last_step: int
 
 
+@dataclass(frozen=True)
+class Late:
+    """Why a request is refused."""
+
+    by_ms: float
+    """At least, for one like it that came now."""
+    prefill_ms: float
+    """How much of that a cached prefix could save."""
+
+
 def accepted(
     roster: Roster, pacer: Pacer, request: CheckedRequest, unread: Sequence[CheckedRequest], reuse: bool
-) -> CheckedRequest | None:
-    """The request with its forecast, or None if it would be late. `unread` are on their way to the roster."""
+) -> CheckedRequest | Late:
+    """The request with its forecast, if that is in time. `unread` are on their way to the roster."""
     # In the order in which requests move, so that none is missed on its way. One may be seen twice.
     waiting = list(roster.waiting)
     known = {sequence.request.id: sequence for sequence in (*roster.running, *waiting)}
@@ -38,12 +50,18 @@ def accepted(
     if not ahead:
         return request
     roster.prefixes.name(own := SequenceState(request, reuse, request.prompt))
-    spare_ms = pacer.first_ms - pacer.alone_ms(roster.prefixes.first_to_compute(own), len(own.context))
-    forecast = _Forecast(roster, pacer, [*ahead, own])
-    if spare_ms < 0:  # It is too long for the SLO on any replica, so only its wait is held against it.
-        return request if forecast.first_token_ms(pacer.first_ms, only_to_begin=True) < inf else None
-    first_ms = forecast.first_token_ms(pacer.first_ms - min(pacer.overrun_ms, spare_ms / 2))
-    return replace(request, foreseen_ms=first_ms) if first_ms < inf else None
+    prefill_ms = pacer.alone_ms(roster.prefixes.first_to_compute(own), len(own.context))
+    waited_ms, forecast = pacer.waited_ms(request), _Forecast(roster, pacer, [*ahead, own])
+    if (spare_ms := pacer.first_ms - prefill_ms - request.reading_ms) < 0:
+        # It is too long for the SLO on any replica, so only its wait is held against it.
+        most_ms = pacer.first_ms - max(waited_ms - request.reading_ms, 0)
+        begin_ms = forecast.first_token_ms(most_ms, only_to_begin=True)
+        return request if begin_ms <= most_ms else Late(begin_ms - pacer.first_ms, 0)
+    most_ms = pacer.first_ms - min(pacer.overruns.ms, spare_ms / 2)
+    if (first_ms := forecast.first_token_ms(most_ms - waited_ms)) > most_ms - waited_ms:
+        next_wait_ms = min(waited_ms, request.reading_ms + _LASTING_WAIT * pacer.first_ms)
+        return Late(next_wait_ms + first_ms - most_ms, prefill_ms)
+    return replace(request, foreseen_ms=waited_ms + first_ms)
 
 
 class _Forecast:
@@ -64,7 +82,7 @@ class _Forecast:
         self._now_ms, self._steps = 0.0, 0
 
     def first_token_ms(self, most_ms: float, only_to_begin: bool = False) -> float:
-        """From now. It is infinite beyond `most_ms`."""
+        """From now. Beyond `most_ms`, it is only the least that it can be."""
         busy_ms = self._pacer.busy_ms
         if self._pacer.just_prefilled:
             self._decode(1)
@@ -72,7 +90,8 @@ class _Forecast:
             if only_to_begin and len(self._prompts) == 1 and len(self._streams) < self._seats:
                 break
             self._turn()
-        return busy_ms + self._now_ms if busy_ms + self._now_ms <= most_ms else inf
+        own_ms = self._pacer.alone_ms(*self._prompts[-1][:2]) if self._prompts and not only_to_begin else 0
+        return busy_ms + self._now_ms + own_ms
 
     def _turn(self) -> None:
         if (free := self._seats - len(self._streams)) <= 0:

@@ -116,7 +116,8 @@ class Run:
         ends = frozenset([_END] if self.replica.max_tokens else [])
         request = CheckedRequest(name, prompt, max(most, 1), end_tokens=ends, submitted=time_ms / 1e3)
         self.outcomes.append(Outcome(time_ms, arrival.output_tokens))
-        if self.open < self._seats + QUEUED_REQUESTS and (accepted := self._scheduler.accepted(request, self._unread)):
+        has_room = self.open < self._seats + QUEUED_REQUESTS
+        if has_room and isinstance(accepted := self._scheduler.accepted(request, self._unread), CheckedRequest):
             self._unread.append(accepted)
             self.open += 1
         else:
