@@ -14,7 +14,7 @@ from adamk.scheduling.sequences import CheckedRequest, SequenceState
 _LATECOMERS = 2
 """Those that come after a request make its steps slower too."""
 _LASTING_WAIT = 0.25
-"""Of the SLO's time. A longer way to the engine is taken for a stall, which the next request will not meet."""
+"""Of the SLO's time: the longest for which a request's slow way to the engine says that the next will be late too."""
 _SEAT_STEPS = 1
 """A seat is free once its last step has landed, and by then another step is in flight."""
 
@@ -59,8 +59,8 @@ def accepted(
         return request if begin_ms <= most_ms else Late(begin_ms - pacer.first_ms, 0)
     most_ms = pacer.first_ms - min(pacer.overruns.ms, spare_ms / 2)
     if (first_ms := forecast.first_token_ms(most_ms - waited_ms)) > most_ms - waited_ms:
-        next_wait_ms = min(waited_ms, request.reading_ms + _LASTING_WAIT * pacer.first_ms)
-        return Late(next_wait_ms + first_ms - most_ms, prefill_ms)
+        by_wait_ms = min(waited_ms + first_ms - most_ms, _LASTING_WAIT * pacer.first_ms)
+        return Late(max(request.reading_ms + first_ms - most_ms, by_wait_ms), prefill_ms)
     return replace(request, foreseen_ms=waited_ms + first_ms)
 
 
