@@ -70,9 +70,8 @@ class Run:
     def _side_by_side(self, jobs: Sequence[tuple[Case, Deployment]], weights: str, baselines: bool) -> None:
         """A job that fails, such as a model too large for the card, is raised once the others have been measured."""
         on_gpu = self.device.type == "cuda"
-        timed = [
-            replace(it, batch=replace(it.batch, chains="never")) for _, it in jobs
-        ]  # No row is the chain kernel's.
+        # No row is the chain kernel's.
+        timed = [replace(it, batch=replace(it.batch, chains="never")) for _, it in jobs]
         built = prepare(timed, self.device, baselines and on_gpu, self.progress)
         bench = Bench(self.device, baselines, self.progress)
 

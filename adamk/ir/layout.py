@@ -9,6 +9,7 @@ from adamk.graph import LAYER, Graph, Weight
 from adamk.graph.codecs import ELEMENT_BYTES
 from adamk.graph.op import RecurrentState
 from adamk.ir.stages import Stages
+from adamk.spec import GpuSpec
 
 LANES = 32
 COPY_COLUMNS = 8
@@ -42,6 +43,11 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
+
+
+def lends_registers(gpu: GpuSpec, consumer_warps: int) -> bool:
+    """Whether loaders can give some to the consumers. Registers pass between whole warpgroups, and only on Hopper."""
+    return consumer_warps == 2 * WARPGROUP_WARPS and gpu.has_warpgroups and gpu.code_path == "bulk"
 
 
 def split_rows(batch: int, splits: int) -> int:

@@ -129,10 +129,9 @@ class JoinPhase:
 
 
 @dataclass(frozen=True)
-class AbsorbPhase:
-    """Before latent attention. An item is some columns of one head's absorbed query, in every batch row."""
+class HeadProductPhase:
+    """A product with a matrix for each head of latent attention. An item is some columns of a head, in all rows."""
 
-    ITEM_COLUMNS: ClassVar[int] = 16
     stage: Attention
     bounds: tuple[int, ...]
 
@@ -140,6 +139,13 @@ class AbsorbPhase:
     def latent(self) -> Latent:
         assert self.stage.latent
         return self.stage.latent
+
+
+@dataclass(frozen=True)
+class AbsorbPhase(HeadProductPhase):
+    """Before attention, it makes the absorbed queries."""
+
+    ITEM_COLUMNS: ClassVar[int] = 16
 
     @property
     def input(self) -> Link:
@@ -151,18 +157,11 @@ class AbsorbPhase:
 
 
 @dataclass(frozen=True)
-class ExpandPhase:
-    """After it, and it joins the splits too. An item is some columns of one head's output, in every batch row."""
+class ExpandPhase(HeadProductPhase):
+    """After attention, it joins the splits and makes the heads' outputs."""
 
     ITEM_COLUMNS: ClassVar[int] = 8
-    stage: Attention
-    bounds: tuple[int, ...]
     splits: int
-
-    @property
-    def latent(self) -> Latent:
-        assert self.stage.latent
-        return self.stage.latent
 
     @property
     def input(self) -> Link:

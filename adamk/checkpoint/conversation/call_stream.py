@@ -129,14 +129,13 @@ class CallStream:
 
     def _raw(self, closers: tuple[str, ...], give: Callable[[str], None]) -> Iterator[None]:
         """Text without escapes, up to the first of the closers."""
-        any_closer, beginning = tool_calls.marker_patterns(closers)
-        while not (found := any_closer.search(self._unread)):
-            sure = unsure.start() if (unsure := beginning.search(self._unread)) else len(self._unread)
+        while True:
+            sure, closer = tool_calls.find_marker(closers, self._unread)
             give(self._unread[:sure])
-            self._unread = self._unread[sure:]
+            self._unread = self._unread[sure + len(closer) :]
+            if closer:
+                return
             yield
-        give(self._unread[: found.start()])
-        self._unread = self._unread[found.end() :]
 
     def _take(self, pattern: str) -> Generator[None, None, re.Match[str]]:
         """Waits until the pattern comes next, which may be never. More text must not change its meaning."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
 from adamk.checkpoint.conversation.call_stream import Arguments, CallStream
-from adamk.checkpoint.conversation.tool_calls import SPECIAL, Call, CallFormat, Schemas, marker_patterns
+from adamk.checkpoint.conversation.tool_calls import SPECIAL, Call, CallFormat, Schemas, find_marker
 
 T = TypeVar("T")
 Kind = Literal["reasoning", "text"]
@@ -178,34 +178,32 @@ class ReplyParser:
 
     def _pass(self, kind: Kind, *markers: str) -> _Waiting[bool]:
         """Gives out the text up to the first of the markers, and says whether one came."""
-        any_marker, beginning = marker_patterns(markers)
-        while not (found := any_marker.search(self._unread)):
-            unsure = None if self._has_ended else beginning.search(self._unread)
-            sure = unsure.start() if unsure else len(self._unread)
+        while True:
+            sure, marker = self._find(markers)
             self._give(kind, self._unread[:sure], may_end=bool(markers))
-            self._unread = self._unread[sure:]
-            if self._has_ended:
-                return False
+            self._unread = self._unread[sure + len(marker) :]
+            if marker or self._has_ended:
+                return bool(marker)
             yield
-        self._give(kind, self._unread[: found.start()])
-        self._unread = self._unread[found.end() :]
-        return True
 
     def _hold(self, *markers: str, stream: CallStream | None = None) -> _Waiting[tuple[str, str]]:
         """Returns the text up to the first of the markers, and that marker, which is empty at the reply's end.
 
         A `stream` gets that text as it comes.
         """
-        (any_marker, beginning), done = marker_patterns(markers), 0
-        while not (found := any_marker.search(self._unread, done)) and not self._has_ended:
-            sure = unsure.start() if (unsure := beginning.search(self._unread, done)) else len(self._unread)
+        done = 0
+        while True:
+            sure, marker = self._find(markers, done)
             self._parts += stream.add(self._unread[done:sure]) if stream else ()
+            if marker or self._has_ended:
+                text, self._unread = self._unread[:sure], self._unread[sure + len(marker) :]
+                return text, marker
             done = sure
             yield
-        start, end = found.span() if found else (len(self._unread),) * 2
-        self._parts += stream.add(self._unread[done:start]) if stream else ()
-        text, self._unread = self._unread[:end], self._unread[end:]
-        return text[:start], text[start:]
+
+    def _find(self, markers: tuple[str, ...], start: int = 0) -> tuple[int, str]:
+        sure, marker = find_marker(markers, self._unread, start)
+        return len(self._unread) if self._has_ended and not marker else sure, marker
 
     def _read(self, calls: CallFormat, text: str) -> list[Call]:
         try:

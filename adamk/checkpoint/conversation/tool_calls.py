@@ -51,8 +51,17 @@ class CallFormat:
     """For templates that leave it to the caller to put earlier calls into a message's text."""
 
 
+def find_marker(markers: tuple[str, ...], text: str, start: int = 0) -> tuple[int, str]:
+    """Where the first of the markers is, and which. Without one, up to where more text cannot bring one, and ""."""
+    any_marker, beginning = _marker_patterns(markers)
+    if found := any_marker.search(text, start):
+        return found.start(), found[0]
+    unsure = beginning.search(text, start)
+    return unsure.start() if unsure else len(text), ""
+
+
 @cache
-def marker_patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+def _marker_patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
     """For any of the markers, and for the beginning of one at the end of a text."""
 
     def any_of(texts: Iterable[str]) -> str:

@@ -4,13 +4,13 @@
 // of a key, and the second half in that of a value. Each warp has some runs of 32 columns. It reads them once, for its part of
 // the scores and for its sums. Lane i holds head i / 4, and piece i % 4 of each run. Scores are in units of log 2.
 #pragma once
+#include "ops/attention_tile.cuh"
 #include "ops/elementwise.cuh"
 
 constexpr int PIECE_COLUMNS = 8, RUN_PIECES = 4;
 
 template <class S, class Type, int WARPS> struct LatentSoftmax {
   static constexpr int RUNS = ceil_div(S::RANK, WARPS * RUN_PIECES * PIECE_COLUMNS);
-  static constexpr float NO_SCORE = -1e30f;  // finite, so that differences of it are too
   static_assert(S::RANK % 16 == 0 && S::TURNED % 16 == 0, "a piece lies within one half");
   static_assert(S::TURNED <= WARPS * RUN_PIECES * PIECE_COLUMNS, "a warp has at most one run of the turned key");
 

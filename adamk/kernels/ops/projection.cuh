@@ -147,11 +147,15 @@ template <class S, class K> struct Projection {
   template <bool SENDING = SENDS>
   DEV void end_block(const int& first, const int& count, const typename S::Fetched (&operands)[TURNS], bool empty, const float* totals = nullptr) {
     for_my_outputs(count, [&](int turn, int row, int index, bool mine) {
-      float sums[S::PARTS], scale = Norm<S, K>::output_scale(row);
+      float sums[S::PARTS];
+      if constexpr (SPLIT) {
+        sums[0] = totals[turn];
+      } else {
+        float scale = Norm<S, K>::output_scale(row);
 #pragma unroll
-      for (int part = 0; part < S::PARTS; part++)
-        sums[part] = empty ? 0.f : scale * sum_of<COLUMN_WARPS>([&](int warp) { return partials(warp, row)[part * count + index]; });
-      if constexpr (SPLIT) sums[0] = totals[turn];
+        for (int part = 0; part < S::PARTS; part++)
+          sums[part] = empty ? 0.f : scale * sum_of<COLUMN_WARPS>([&](int warp) { return partials(warp, row)[part * count + index]; });
+      }
       if constexpr (SENDING) S::send(c, row, first + index, mine, sums, operands[turn]);
       else S::finish(c, row, first + index, mine, sums, operands[turn]);
     });

@@ -5,7 +5,7 @@
 // once for a chunk, so this pays where a chunk meets several frames.
 #pragma once
 #include "product/direct_gather.cuh"
-#include "product/packed_tile.cuh"
+#include "product/packed_product.cuh"
 
 // A word's codes at bits 0 and 16 are multiples of 2^-133, and those at bits 4 and 20 of 2^-129.
 constexpr u32 LOW_CODES = 0x000f000f, HIGH_CODES = 0x00f000f0, NEGATIVE_PAIR = 0x80008000;
@@ -87,9 +87,6 @@ template <class F, class S, class K> struct SubnormalSums {
   }
 };
 
-template <class F> struct SubnormalTiles : PackedRows<F> {
-  static constexpr bool IN_DIGITS = false;
-  static constexpr int INPUT_BYTES = UNIT_BYTES, ROW_LANES = 4;
-  static DEV int input_row(int lane) { return lane / 4 % 2 * QUAD_ROWS + lane / 8; }
+template <class F> struct SubnormalTiles : PackedTiles<F> {
   template <class S, class K> using Sums = SubnormalSums<F, S, K>;
 };

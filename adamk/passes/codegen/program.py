@@ -8,7 +8,7 @@ from importlib.resources import files
 from adamk.artifact import kernel
 from adamk.errors import CheckError
 from adamk.graph import Graph
-from adamk.ir.layout import LANES, WARPGROUP_WARPS
+from adamk.ir.layout import LANES, WARPGROUP_WARPS, lends_registers
 from adamk.ir.schedule import PREFETCH_SHARE, RoutePhase, Schedule, phase_name, written
 from adamk.ir.stages import SECTIONS
 from adamk.passes.codegen.phases import phase_code
@@ -49,9 +49,7 @@ class Program:
 
 
 def can_lend(schedules: Sequence[Schedule], target: Target) -> bool:
-    """Registers pass between whole warpgroups, and only on Hopper."""
-    three = all(schedule.ring.consumer_warps == 2 * WARPGROUP_WARPS for schedule in schedules)
-    return three and target.gpu.has_warpgroups and target.gpu.code_path == "bulk"
+    return all(lends_registers(target.gpu, schedule.ring.consumer_warps) for schedule in schedules)
 
 
 def generate(

@@ -29,6 +29,7 @@ from adamk.ir.layout import (
     Tiling,
     ceil_div,
     input_buffer_bytes,
+    lends_registers,
     mean_bytes,
     record_bytes,
     round_up,
@@ -348,8 +349,7 @@ def _tiling(
 
 def _in_subnormals(stage: Projection, budget: Budget, block_rows: int, chunk: int, gather: Gather) -> bool:
     """Where that was measured to gain. The registers that it takes are those that loaders can lend."""
-    gpu = budget.target.gpu
-    lends = gpu.has_warpgroups and gpu.code_path == "bulk" and budget.warps == 2 * WARPGROUP_WARPS
+    lends = lends_registers(budget.target.gpu, budget.warps)
     held = bool(gather.direct) and not budget.bulk_inputs and chunk <= 4 * budget.round_columns
     suits = budget.target.dtype == "bf16" and not stage.experts and all(it.takes_subnormals for it in stage.codecs)
     return lends and held and suits and OCTET_ROWS < budget.batch <= 2 * OCTET_ROWS and block_rows >= _SUBNORMAL_ROWS
@@ -377,19 +377,22 @@ def _attention_tilings(stage: Attention, budget: Budget) -> Iterator[AttentionTi
             records=budget.warps * rows_in_a_warp(rows, heads) * heads * stride * 4,
             **({"paths": rows * budget.batch} if budget.takes_trees else {}),
         )
-        for splits in budget.pins.values("attention_splits"):
-            # Splitting pays only while it puts idle SMs to work, or evens out a few units on each.
-            if splits == 1 or budget.pins.get("attention_splits") or (
-                ceil_div(budget.batch, rows) * stage.kv_heads * head_sets * splits <= 4 * budget.target.gpu.sms
-            ):  # fmt: skip
-                yield AttentionTiling(heads, splits, frame_tiles, stride, regions, rows)
+        for splits in _attention_splits(ceil_div(budget.batch, rows) * stage.kv_heads * head_sets, budget):
+            yield AttentionTiling(heads, splits, frame_tiles, stride, regions, rows)
+
+
+def _attention_splits(units: int, budget: Budget) -> Iterator[int]:
+    """Splitting pays only while it puts idle SMs to work, or evens out a few units on each."""
+    for splits in budget.pins.values("attention_splits"):
+        if splits == 1 or budget.pins.get("attention_splits") or units * splits <= 4 * budget.target.gpu.sms:
+            yield splits
 
 
 def _latent_tilings(stage: Attention, sizes: LatentSizes, budget: Budget) -> Iterator[AttentionTiling]:
     """The warps exchange their scores in `records`, and the phase after attention keeps its mean latents there."""
     frame_tiles = min(budget.frame_bytes // (TILE_TOKENS * stage.token_bytes), LANES // 2)
-    new_tokens, pins = budget.batch if budget.takes_trees else 1, budget.pins
-    for most, splits in product(pins.values("attention_heads"), pins.values("attention_splits")) if frame_tiles else ():
+    new_tokens = budget.batch if budget.takes_trees else 1
+    for most in budget.pins.values("attention_heads") if frame_tiles else ():
         head_sets = ceil_div(stage.heads, most)
         heads = ceil_div(stage.heads, head_sets)
         regions = pack(
@@ -397,11 +400,7 @@ def _latent_tilings(stage: Attention, sizes: LatentSizes, budget: Budget) -> Ite
             new_heads=new_tokens * stage.token_bytes + heads * sizes.turned * ELEMENT_BYTES,
             **({"paths": budget.batch} if budget.takes_trees else {}),
         )
-        if (
-            splits == 1
-            or pins.get("attention_splits")
-            or budget.batch * head_sets * splits <= 4 * budget.target.gpu.sms
-        ):
+        for splits in _attention_splits(budget.batch * head_sets, budget):
             yield AttentionTiling(heads, splits, frame_tiles, sizes.rank + 4, regions)
 
 
