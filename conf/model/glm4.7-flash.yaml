@@ -5,6 +5,7 @@ architecture:
   architectures: [Glm4MoeLiteForCausalLM]
   dtype: bfloat16
   num_hidden_layers: 47
+  first_k_dense_replace: 1
   hidden_size: 2048
   intermediate_size: 10240
   moe_intermediate_size: 1536

@@ -20,6 +20,7 @@ architecture:
   linear_key_head_dim: 128
   linear_value_head_dim: 128
   linear_conv_kernel_dim: 4
+  mamba_ssm_dtype: float32
   rms_norm_eps: 1.0e-6
   max_position_embeddings: 262144
   rope_parameters:

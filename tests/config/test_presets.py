@@ -72,6 +72,19 @@ def test_a_preset_has_the_published_parameter_count(name):
     assert model.num_parameters() == MODELS[name][1]
 
 
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("glm4.7-flash", "first_k_dense_replace", 1),
+        ("qwen3.5-9b", "mamba_ssm_dtype", "float32"),
+        ("qwen3.5-35b-a3b", "mamba_ssm_dtype", "float32"),
+    ],
+)
+def test_a_preset_has_what_only_vllm_reads(name, key, value):
+    """Without them, the benchmark's peer would not start, or would keep a recurrent state in 16 bits."""
+    assert canonical_config(architecture(name), name)[key] == value
+
+
 def test_ministral_3_is_what_transformers_gives_by_default():
     require_same_model(canonical_config(architecture("ministral3-8b"), "ours"), {"model_type": "ministral3"}, "theirs")
 
