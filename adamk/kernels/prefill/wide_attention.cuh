@@ -15,7 +15,7 @@
 template <class S> struct RunningSoftmax {
   using Type = typename S::Type;
   static constexpr int D = S::HEAD_DIM, KEYS = 16, ROW_BYTES = CACHES_FP8<S> ? D : D * 2;
-  static_assert(TILE_TOKENS == 16 && S::PAGE_TOKENS % KEYS == 0, "a tile is one fragment, and a run of keys lies in one page");
+  static_assert(TILE_QUERIES == 16 && S::PAGE_TOKENS % KEYS == 0, "a tile is one fragment, and a run of keys lies in one page");
   enum : int { KEY_PARTS = D > 256 ? D / 128 : 1, KEY_COLUMNS = D / KEY_PARTS, VALUE_PARTS = D > 256 ? 2 : 1, VALUE_COLUMNS = D / VALUE_PARTS };
   using Across = Share<KEY_COLUMNS / 8, 4>;    // a query or a key, over the 4 lanes that hold a fragment's row
   using Along = Share<VALUE_COLUMNS / 16, 8>;  // a value or an output, over the 8 columns of a fragment
@@ -216,7 +216,7 @@ DEV int common_pages(u64 tables, int table_bytes, u32 live, int most) {
     u64 column = tables + least(base + lane_index(), most - 1) * 4;
     int page = read_only<int>(column + lowest_bit(live) * table_bytes), differs = 0;
 #pragma unroll
-    for (int row = 0; row < TILE_TOKENS; row++) differs |= live >> row & 1 ? read_only<int>(column + row * table_bytes) ^ page : 0;
+    for (int row = 0; row < TILE_QUERIES; row++) differs |= live >> row & 1 ? read_only<int>(column + row * table_bytes) ^ page : 0;
     if (u32 lanes = lanes_where(differs)) return base + lowest_bit(lanes);
   }
   return most;
@@ -259,8 +259,8 @@ template <class S, class Args> DEV void attend_bundles(const Args& args, u64 sin
     for (int at = share * LINE_BYTES; at < bytes; at += shares * LINE_BYTES) prefetch(args.keys + run + at), prefetch(args.values + run + at);
   };
   warm(lowest_bit(live), first_seen(earliest) + (warp * 16 + sm_index() / BLOCKS % 16) * KEYS, parting - 1, lane, LANES);
-  int row_last = from_lane(position, lane % TILE_TOKENS);
-  warm(lane % TILE_TOKENS, parting, row_last, 2 * warp + lane / TILE_TOKENS, 2 * S::WARPS);
+  int row_last = from_lane(position, lane % TILE_QUERIES);
+  warm(lane % TILE_QUERIES, parting, row_last, 2 * warp + lane / TILE_QUERIES, 2 * S::WARPS);
 
   attention.template walk<false>(keys, values, tables + lowest_bit(live) * table_bytes, first_seen(earliest) + split * KEYS, parting - 1, window);
 #pragma unroll 1

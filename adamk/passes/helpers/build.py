@@ -77,7 +77,7 @@ def generate(graph: Graph, page_tokens: int, beam_width: int | None = None) -> H
         struct("Tile", dict.fromkeys(Tile._fields, "int")),
         struct("Node", dict.fromkeys(Node._fields, "int")),
         struct("Settings", settings),
-        constants(TILE_TOKENS=TILE_TOKENS, **({"RUN_STOPS": RUN_STOPS} if graph.recurrences else {})),
+        constants(TILE_QUERIES=TILE_TOKENS, **({"RUN_STOPS": RUN_STOPS} if graph.recurrences else {})),
         f'#define STOPPED "{STOPPED}"',
         "",
         *(f'#include "{header}"' for header in sorted({source.header for source in sources})),
