@@ -140,7 +140,7 @@ class AttentionRoutes:
 
     @cached_property
     def cudnn(self) -> bool:
-        return self.has_cudnn and self._has_whole and uses_cudnn(self.workspace.tokens)
+        return self.has_cudnn and (self._has_whole or self._can_expand) and uses_cudnn(self.workspace.tokens)
 
     @cached_property
     def can_share(self) -> bool:
@@ -151,8 +151,12 @@ class AttentionRoutes:
         return min(self.workspace.tokens, _SHORT_TOKENS) if self._has_single and not self.graph.caches_fp8 else 0
 
     def expands(self, span: Span, form: Form) -> bool:
-        """Whether FlashAttention takes this row's latents, expanded. A CUDA graph could not follow their number."""
+        """Whether a library takes this row's latents, expanded. A CUDA graph could not follow their number."""
         return self._can_expand and form.scored_keys is None and span[1] - span[0] >= EXPANDING_TOKENS
+
+    def expanded_queries(self, tokens: int) -> int:
+        """What such a row is padded to for cuDNN, which also takes each whole piece of its earlier tokens. Or 0."""
+        return self.cudnn_queries(tokens) if self.cudnn and uses_cudnn(tokens) else 0
 
     def graphed(self, tokens: int) -> list[Form]:
         """The forms of a bucket that are worth a CUDA graph, from the smallest."""
@@ -175,6 +179,8 @@ class AttentionRoutes:
 
     def sharing(self, rows: int, tokens: int, keys: int) -> Sharing:
         """What is attended to apart, where the first rows have so many tokens, and so many first keys in common."""
+        if self.scored_heads:
+            return Sharing()
         worthwhile = self.cudnn and uses_cudnn(tokens) and (tokens > GRAPHED_TOKENS or keys >= self._fewest_pieces)
         pieces: list[int] = []
         for size in CUDNN_PIECES if worthwhile else ():
@@ -213,14 +219,16 @@ class AttentionRoutes:
     def cudnn_shapes(self) -> list[tuple[int, int, bool]]:
         """All that it may be given: the queries, the keys, and whether it is masked."""
         counts = sorted({self.cudnn_queries(tokens) for tokens in range(1, self.workspace.tokens + 1)})
-        pieces = [keys for keys in CUDNN_PIECES if keys < self.max_context]
+        sizes = (self.workspace.tokens,) if self.scored_heads else CUDNN_PIECES
+        pieces = [keys for keys in sizes if keys < self.max_context]
         return [(queries, keys, False) for queries in counts for keys in pieces] + [(it, it, True) for it in counts]
 
     @cached_property
     def _can_expand(self) -> bool:
         ops = [op for op in self.graph.body if op.is_a(Attention)]
         sizes = [LatentAttention.sizes(op) for op in ops if op.is_a(LatentAttention)]
-        return len(sizes) == len(ops) and all(it.plain + it.turned == it.value <= _LARGEST_FLASH_HEAD for it in sizes)
+        alike = all(it.plain + it.turned == it.value <= _LARGEST_FLASH_HEAD for it in sizes)
+        return alike and 0 < len(sizes) == len(ops)
 
     @cached_property
     def _window_sizes(self) -> set[int]:

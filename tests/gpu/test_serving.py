@@ -12,7 +12,7 @@ from adamk.runtime.device.megakernel import Megakernel
 from adamk.runtime.serving.api import Sampling
 from adamk.runtime.weights.given import random_weights
 from tests.gpt_oss import with_sinks
-from tests.graphs import decoder, packed, sandwiched, two_shapes
+from tests.graphs import decoder, latent, packed, sandwiched, two_shapes
 from tests.models import FAMILIES
 from tests.serving import contract
 from tests.serving import helper_cases as cases
@@ -20,6 +20,7 @@ from tests.serving.clients import serving
 from tests.serving.helper_rig import (
     PrefillRig,
     assert_a_nan_stays_in_its_sequence,
+    assert_cudnn_takes_expanded_latents,
     assert_few_tokens_need_no_unpacking,
     assert_long_rows_expand_their_latents,
     assert_unpacks_exactly,
@@ -140,6 +141,13 @@ def test_prefill_matches_float32(case):
 def test_long_rows_expand_their_latents(monkeypatch):
     graph = cases.PREFILLS["latent attention"][0]
     assert_long_rows_expand_their_latents(graph, "cuda", helpers_for(graph, "cuda"), monkeypatch)
+
+
+def test_cudnn_takes_expanded_latents(monkeypatch):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("cuDNN is used from Hopper on")
+    graph = latent(decoder(hidden=72, inner=40, head_dim=64, layers=1), rank=512, plain=192, value=256)
+    assert_cudnn_takes_expanded_latents(graph, "cuda", helpers_for(graph, "cuda"), monkeypatch, 1024)
 
 
 @pytest.mark.parametrize("case", cases.PACKED)

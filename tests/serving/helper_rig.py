@@ -14,6 +14,7 @@ from adamk.graph.ops import ExpertProduct
 from adamk.graph.ops.expert_products import sort_choices
 from adamk.passes.codegen.nvrtc import compile_cubin
 from adamk.passes.helpers.build import generate
+from adamk.runtime.device import library
 from adamk.runtime.device.helper_kernels import Helpers
 from adamk.runtime.device.prefill import FusedPrefill
 from adamk.runtime.device.products import Products
@@ -38,10 +39,10 @@ def helpers_for(graph, device, page_tokens=16, beam_width=None):
         library_stand_in.install()
         # The emulator calls every kernel's entry `launch`.
         renamed = re.sub(r"(?m)^namespace in_(\w+)", r"#undef launch\n#define launch launch_\1\n\g<0>", program.source)
-        library = compile_for_host(replace(program, source=renamed))
+        compiled = compile_for_host(replace(program, source=renamed))
 
         def load(entry, smem_bytes):
-            return EmulatedLauncher(SimpleNamespace(launch=getattr(library, f"launch_{entry}")), smem_bytes)
+            return EmulatedLauncher(SimpleNamespace(launch=getattr(compiled, f"launch_{entry}")), smem_bytes)
 
         return Helpers(program.info, load)
     from adamk.runtime.device.cuda import Function
@@ -69,6 +70,26 @@ def assert_long_rows_expand_their_latents(graph, device, helpers, monkeypatch):
     for counts, expanded in (([30], 1), ([3, 20, 2], 1), ([9, 1, 12], 2), ([2, 5], 0)):
         rig.assert_matches(counts)
         assert len(rig.fused._attention._views[0].expanded) == expanded
+
+
+def assert_cudnn_takes_expanded_latents(graph, device, helpers, monkeypatch, unit):
+    """It is prepared for multiples of `unit` queries. FlashAttention takes a short row, and the rest of a piece."""
+    monkeypatch.setattr(prefill_routes.AttentionRoutes, "graphed", lambda routes, tokens: [])
+    calls, real = [], library.by_cudnn
+
+    def noted(q, k, v, scale, masked=False):
+        assert q.is_contiguous() and k.is_contiguous() and v.is_contiguous()
+        calls.append((len(q), len(k), masked))
+        return real(q, k, v, scale, masked)
+
+    monkeypatch.setattr(library, "by_cudnn", noted)
+    rig = PrefillRig(graph, device, helpers, 5 * unit, chunk=2 * unit)
+    prepared, small, large = set(calls), (unit, unit, True), (2 * unit, 2 * unit, True)
+    passes = ([unit + 3], {large}), ([unit, 2, unit // 2], {small}), ([2 * unit], {large, (2 * unit, 2 * unit, False)})
+    for counts, shapes in passes:
+        calls.clear()
+        rig.assert_matches(counts)
+        assert set(calls) == shapes <= prepared
 
 
 def assert_unpacks_exactly(graph, device, helpers):

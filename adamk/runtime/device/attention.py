@@ -118,6 +118,14 @@ def _rounded_up(keys: NDArray[np.int64]) -> NDArray[np.int64]:
     return -(-keys // SCORED_MULTIPLE) * SCORED_MULTIPLE
 
 
+def _library_heads(op: Op) -> tuple[int, int, int]:
+    """The heads that a library is given: those of the queries, those of the keys, and their size."""
+    if op.is_a(LatentAttention):
+        sizes = LatentAttention.sizes(op)
+        return sizes.heads, sizes.heads, sizes.value
+    return op.attrs["heads"], op.attrs["kv_heads"], op.attrs["head_dim"]
+
+
 class GatheredAttention:
     def __init__(
         self,
@@ -212,7 +220,8 @@ class GatheredAttention:
             result = LatentAttention.expanded(op, means, expansion)
         for queries, keys in view.expanded:
             given = q[queries], plain_q[queries], expansion, k[keys, 0]
-            result[queries] = attend_expanded(op, *given, self._routes.workspace.tokens)
+            padded = self._routes.expanded_queries(queries.stop - queries.start)
+            result[queries] = attend_expanded(op, *given, self._routes.workspace.tokens, padded)
         return result
 
     def _gather(self, launch: Launch, layer: int, view: _View, form: Form) -> tuple[Tensor, Tensor]:
@@ -276,10 +285,10 @@ class GatheredAttention:
     def _prepare_cudnn(self) -> bool:
         shapes = self._routes.cudnn_shapes()
         queries, keys = (max(shape[side] for shape in shapes) for side in (0, 1))
-        whole = (op.attrs for layer, op in self._ops.items() if not self._routes.windows[layer])
+        whole = (op for layer, op in self._ops.items() if not self._routes.windows[layer])
         return all(
             library.prepare_cudnn(self._empty(queries, heads, size), self._empty(keys, kv_heads, size), shapes)
-            for heads, kv_heads, size in {(it["heads"], it["kv_heads"], it["head_dim"]) for it in whole}
+            for heads, kv_heads, size in set(map(_library_heads, whole))
         )
 
     def _empty(self, *shape: int) -> Tensor:

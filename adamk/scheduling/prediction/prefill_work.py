@@ -169,7 +169,13 @@ class PrefillWork:
         expanding = 2 * start * heads * (plain + value) * rank / self._flops_a_ms / rates.tensor_share
         joined = -(-start // self._routes.workspace.tokens) * (end - start) * _JOINING_BYTES
         moving = heads * value * (2 * end * ELEMENT_BYTES + joined) / self._bytes_a_ms
-        return expanding + moving + self._library_ms(kind._replace(head_dim=value), [span], Form(), rates)
+        kind, piece = kind._replace(head_dim=value), self._routes.workspace.tokens
+        if not self._routes.expanded_queries(end - start):
+            return expanding + moving + self._library_ms(kind, [span], Form(), rates)
+        flash, rest = _for_head(rates.attention_share, rates.attention_columns, value), start % piece
+        by_flash = self._waves_ms(kind, -(-(end - start) // RUN_TOKENS) * rest, rest) / flash
+        form = Form(lone=True, pieces=(piece,) * (start // piece))
+        return expanding + moving + by_flash + self._library_ms(kind, [span], form, rates)
 
     def _product_ms(self, kind: _Matrix, tokens: int, rates: PrefillRates) -> float:
         tokens, byte_ms = tokens if kind.in_layers else 1, 1 / (self._bytes_a_ms * rates.stream_share)
