@@ -43,7 +43,7 @@ class Attention(nn.Module):
 
     def __init__(self, layer_name, backend):
         super().__init__()
-        self.layer_name, self.kv_cache = layer_name, torch.empty(0)
+        self.layer_name, self.kv_cache, self.sliding_window = layer_name, torch.empty(0), None
         self.get_attn_backend = lambda: Bag(get_name=lambda: backend)
 
     def forward(self, q, k, v):
@@ -171,13 +171,14 @@ def stand_in(version="0.35.0"):
 def engine_config(folder, dtype, max_model_len, backend="FLASH_ATTN"):
     model = Bag(hf_config=AutoConfig.from_pretrained(folder), dtype=dtype, max_model_len=max_model_len)
     model.model, model.runner_type = str(folder), "generate"
-    model.enable_prompt_embeds = model.enable_sleep_mode = False
+    model.enable_prompt_embeds = model.enable_sleep_mode = model.supports_multimodal_inputs = False
     kinds = ("tensor", "pipeline", "data", "prefill_context", "decode_context")
     return Bag(
         model_config=model,
         parallel_config=Bag(**{f"{kind}_parallel_size": 1 for kind in kinds}),
         offload_config=Bag(uva=Bag(cpu_offload_gb=0), prefetch=Bag(offload_group_size=0)),
         cache_config=Bag(cache_dtype="auto", kv_cache_memory_bytes=None, resolved_gpu_memory_utilization=0.92),
+        load_config=Bag(load_format="auto"),
         compilation_config=Bag(cudagraph_mode=Mode.FULL_AND_PIECEWISE),
         **dict.fromkeys(("speculative_config", "lora_config", "kv_transfer_config", "weight_transfer_config")),
         backend=backend,

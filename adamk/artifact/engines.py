@@ -18,19 +18,25 @@ _COMMON = ("llama", "mistral", "qwen2", "qwen3", "phi3", "mixtral", "qwen3_moe")
 FAMILIES = {
     "trtllm": _COMMON,
     "vllm": (
-        *_COMMON, "arcee", "falcon", "gemma2", "gemma3_text", "glm4", "glm4_moe", "gpt_oss", "granite", "nemotron",
-        "olmo2", "phi", "smollm3", "mamba2", "nemotron_h", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next",
+        *_COMMON, "arcee", "cohere", "falcon", "gemma2", "gemma3_text", "gemma4_text", "glm4", "glm4_moe", "gpt_oss",
+        "granite", "granitemoe", "ministral3", "nemotron", "olmo2", "phi", "qwen2_moe", "smollm3",
+        "mamba2", "nemotron_h", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next",
     ),
 }  # fmt: skip
 """By engine, each `model_type` that its plugin has been tried with."""
-_SERVED_WRAPPERS = ("qwen3_5", "qwen3_5_moe")
-"""vLLM serves these for text alone."""
+SERVED_WRAPPERS = {
+    "gemma3": ("gemma3_text",),
+    "gemma4": ("gemma4_text",),
+    "mistral3": ("ministral3", "mistral"),
+    "qwen3_5": ("qwen3_5_text",),
+    "qwen3_5_moe": ("qwen3_5_moe_text",),
+}
+"""vLLM serves these for text alone. Each has the types of text model that it holds."""
 _UNSERVED = {
     "key_scales": "an FP8 KV cache (model.cache_quantization)",
-    WRAPPER: "a multimodal checkpoint around it",
+    WRAPPER: "a multimodal checkpoint around it other than Gemma 3's, Gemma 4's, Mistral 3's or Qwen3.5's",
     "adapter": "an adapter, which the engine's own weights would lack",
     "short_context": "a context beyond which longrope changes its frequencies",
-    "new_decoder_architecture": "Falcon 40B's fused matrix, whose rows vLLM puts in another order",
     "mostly_attention": "more layers of attention than recurrent ones, for which vLLM keeps several block tables",
     "all_reduce": "its weights divided among several GPUs (gpu.count)",
 }
@@ -67,16 +73,16 @@ def declined_features(graph: Graph, config: Mapping[str, Any], model: ModelSpec)
     """What the model has that no plugin serves, on any host."""
     marks = {mark for op in graph.body for mark in (op.kind, *op.attrs)}
     marks |= {"adapter"} if model.adapter else set()
-    marks |= {key for key in (WRAPPER, "new_decoder_architecture") if config.get(key)}
+    marks |= {WRAPPER} if config.get(WRAPPER) not in (None, *SERVED_WRAPPERS) else set()
     marks |= {"mostly_attention"} if len(graph.states) > len(graph.recurrences) > 0 else set()
-    marks -= {WRAPPER} if config.get(WRAPPER) in _SERVED_WRAPPERS else set()
     named = tuple(dict.fromkeys(name for mark, name in _UNSERVED.items() if mark in marks))
     return named or (() if engines_of(config) else (f"the architecture {config.get('model_type')}",))
 
 
 def engines_of(config: Mapping[str, Any]) -> tuple[str, ...]:
     """Those whose plugins take the model's family."""
-    return tuple(engine for engine, families in FAMILIES.items() if config.get("model_type") in families)
+    taking = (engine for engine, families in FAMILIES.items() if config.get("model_type") in families)
+    return tuple(engine for engine in taking if engine == "vllm" or not config.get(WRAPPER))
 
 
 def short_window(graph: Graph, max_context: int) -> int | None:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -26,13 +25,15 @@ from adamk.runtime.plugins.delegate import Delegate
 from adamk.runtime.plugins.fit import Host
 from adamk.runtime.plugins.pool import Pool, Step
 from adamk.runtime.plugins.settings import Settings
-from adamk.runtime.plugins.vllm.adapter import look_up, numbered, pool_of, step_of
+from adamk.runtime.plugins.vllm.adapter import look_up, numbered, pool_of
 
 MAX_OVERHEAD = 0.03
 
 _ROUNDS, _TURN_MS = 15, 20
 SERVED = ("trtllm", "vllm-LBHNC")
 """The layouts of the commands that adamk prints. The other is vLLM's default."""
+_UNEVEN = "vllm-LBHNC"
+"""The only one in which the kernel reads layers whose heads differ."""
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,8 @@ def plugin_rows(artifact: Artifact, weights: str | None, context: int, device: t
         workload = own_workload(artifact, tensors, info.batch, context)
         workload, expected = with_reference(artifact, info, tensors, workload, real=weights != "random")
         builtin = bind_step(artifact, info, tensors, workload)
-        for layout, lay_out in LAYOUTS.items():
-            *times, logits = _time(artifact, info, tensors, workload, builtin, lay_out(workload))
+        for layout in LAYOUTS if artifact.graph.has_one_cache_shape else [_UNEVEN]:
+            *times, logits = _time(artifact, info, tensors, workload, builtin, LAYOUTS[layout](workload))
             builtin_ms, step_ms, kernel_ms = times
             error = distance(logits, expected)
             yield PluginRow(artifact.model_name, layout, info.batch, context, builtin_ms, step_ms, kernel_ms, error)
@@ -94,7 +95,7 @@ class EnginePool:
     step: Step
     looks_up: bool
     """Whether the logits reach the sampler by their rows' numbers."""
-    memory: Tensor
+    memory: Tensor | list[Tensor]
 
 
 def _time(
@@ -159,17 +160,11 @@ def trtllm_pool(workload: Workload) -> EnginePool:
 
 def vllm_pool(workload: Workload, tokens_outside: bool) -> EnginePool:
     """Each key lies beside its value. A block is ordered by token and then head, or the other way round."""
-    cache, layers = workload.cache, workload.graph.layers
-    blocks, heads, tokens, size = cache.keys[0].shape
-    memory = cache.keys[0].new_empty(
-        layers, blocks, *((tokens, heads) if tokens_outside else (heads, tokens)), 2 * size
-    )
-    caches = (memory.transpose(2, 3) if tokens_outside else memory).unbind()
-    for own, keys, values in zip(caches, cache.keys, cache.values, strict=True):
-        own[..., :size], own[..., size:] = keys, values
-    metadata = SimpleNamespace(seq_lens=workload.lengths, block_table=workload.tables)
-    step = step_of(workload.tokens, metadata)
-    return EnginePool(pool_of(caches), step, looks_up=True, memory=memory)
+    caches = [torch.cat(pair, -1) for pair in zip(workload.cache.keys, workload.cache.values, strict=True)]
+    if tokens_outside:
+        caches = [cache.transpose(1, 2).contiguous().transpose(1, 2) for cache in caches]
+    step = Step(workload.tokens, workload.lengths, workload.tables, workload.tables)
+    return EnginePool(pool_of(caches), step, looks_up=True, memory=caches)
 
 
 LAYOUTS: Mapping[str, Callable[[Workload], EnginePool]] = {

@@ -93,6 +93,10 @@ class Graph:
         return len(set(self.cache_shapes)) <= 1
 
     @property
+    def caches_latents(self) -> bool:
+        return any(op.kind == "latent_attention" for op in self.body)
+
+    @property
     def caches_fp8(self) -> bool:
         return any(state.fp8 for state in self.states.values())
 

@@ -110,15 +110,23 @@ def own_copies(graph: Graph) -> list[str]:
 
     They are the packed matrices with their biases, the orders, what the orders permute, and the routed experts with
     their router. Each of an engine's kernels for experts interleaves, pads or shuffles them in its own way. The kernel
-    also needs a recurrent op's few weights in float32.
+    also needs a recurrent op's few weights in float32. Where one matrix has each KV head's q, k and v side by side, as
+    Falcon 40B's does, an engine sorts its rows.
     """
-    formats, scores = graph.formats(), router(graph)
+    formats, scores, mingled = graph.formats(), router(graph), _mingled_heads(graph)
     names = {name for order, it in orderings(graph).items() for name in (order, *it.gains, *it.matrices)}
     for op, layer in graph.unrolled():
         is_packed = op.kind == "linear" and op.weights[0].in_layer(layer) in formats
-        if is_packed or op.is_a(ExpertProduct, Route, Recurrent) or scores in op.weights:
+        if is_packed or op.is_a(ExpertProduct, Route, Recurrent) or scores in op.weights or op.output in mingled:
             names.update(weight.in_layer(layer) for weight in op.weights)
     return [name for name in graph.tensors() if name in names]
+
+
+def _mingled_heads(graph: Graph) -> set[str]:
+    """The values from which attention's own values are taken in several runs."""
+    values = {op.inputs[2] for op in graph.body if op.kind == "attention"}
+    slices = (op for op in graph.body if op.kind == "slice" and op.output in values)
+    return {op.inputs[0] for op in slices if op.attrs["run"] < min(op.width, op.attrs["stride"])}
 
 
 def _checkpoint_name(weight: Weight, layer: int, table: str) -> str:

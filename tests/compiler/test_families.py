@@ -83,18 +83,12 @@ def test_the_reference_and_the_baseline_agree_with_the_interpreter(family):
     assert max(distance(reference, wanted), distance(baseline, wanted)) < 1e-5
 
 
-@pytest.mark.parametrize(
-    ("family", "feature"),
-    [
-        ("ministral3", "the architecture ministral3"),
-        ("falcon40b", "Falcon 40B's fused matrix"),
-        ("gemma4", "the architecture gemma4_text"),
-    ],
-)
-def test_the_engine_plugins_decline_by_name(artifact_of, family, feature):
-    with pytest.raises(InputError, match=f"{feature}.*do not serve"):
-        check_host(artifact_of(family), Host(torch.device("cpu"), torch.bfloat16, 96))
-    assert not serve_commands(artifact_of(family))
+def test_the_engine_plugins_decline_by_name(artifact_of):
+    artifact = artifact_of("granite")
+    artifact = replace(artifact, model_config={**artifact.model_config, "model_type": "bitnet"})
+    with pytest.raises(InputError, match=r"the architecture bitnet.*do not serve"):
+        check_host(artifact, Host(torch.device("cpu"), torch.bfloat16, 96))
+    assert not serve_commands(artifact)
 
 
 def test_a_family_is_offered_only_to_the_engines_that_take_it(artifact_of):

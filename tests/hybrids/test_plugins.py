@@ -30,12 +30,11 @@ def test_only_vllms_plugin_takes_a_hybrid():
         ("speculative decoding", {"speculative_config": Bag()}),
         ("ReplaySSM", {"use_replayssm": True}),
         ("--mamba-ssm-cache-dtype float32", {"mamba_ssm_cache_dtype": "bfloat16"}),
-        ("--language-model-only", {"supports_multimodal_inputs": True}),
     ],
 )
 def test_settings_of_vllm_that_are_declined(reason, change):
-    config = Bag(speculative_config=None, use_replayssm=False, supports_multimodal_inputs=False)
-    config.mamba_ssm_cache_dtype, config.cache_config, config.model_config = "float32", config, config
+    config = Bag(speculative_config=None, use_replayssm=False)
+    config.mamba_ssm_cache_dtype, config.cache_config = "float32", config
     check_hybrid(config)
     vars(config).update(change)
     with pytest.raises(InputError, match=reason):

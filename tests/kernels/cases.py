@@ -114,6 +114,9 @@ CASES = {
     "layers that differ in their heads, up to 512 wide, in splits": (
         two_shapes(), {"batch": 2, "attention_splits": 2}, [[70, 1]]
     ),
+    "layers that differ in their heads, each value after its key": (
+        two_shapes(heads=2), {"batch": 2, "interleaved": "heads first"}, [[41, 9]]
+    ),
     "layers that differ in their heads on two ranks, fp16, cp.async": (
         two_shapes(heads=2, dtype="fp16"), {"ranks": 2, "sms": 2, "code_path": "cp.async"}, [[35]]
     ),

@@ -82,10 +82,10 @@ class Rig:
         self.cache = PagedCache(self.graph, pages, page_tokens, device, tapped=taps, seats=batch + 1)
         self.seats = torch.arange(batch, 0, -1, dtype=torch.int32, device=device)
         if interleaved:  # unless "heads first", tokens lie outside heads; unless "apart", a key's value follows it
-            _, heads, _, size = self.cache.keys[0].shape
-            pool = self.cache.keys[0].new_empty(len(graph.states), pages, page_tokens, heads, 2, size).transpose(2, 3)
-            pool = pool.contiguous() if interleaved == "heads first" else pool
-            halves = pool[..., 0, :].unbind(), pool[..., 1, :].unbind()
+            pools = [it.new_empty(pages, page_tokens, it.shape[1], 2, it.shape[3]) for it in self.cache.keys]
+            pools = [it.transpose(1, 2) for it in pools]
+            pools = [it.contiguous() for it in pools] if interleaved == "heads first" else pools
+            halves = [it[..., 0, :] for it in pools], [it[..., 1, :] for it in pools]
             self.cache.keys, self.cache.values = halves[::-1] if interleaved == "apart" else halves
         self.exact = PagedCache(self.graph, pages, page_tokens, device, torch.float32, taps, batch + 1)
         if device == "cpu":

@@ -12,12 +12,16 @@ from unittest import mock
 import pytest
 import torch
 
+from adamk.artifact.store import open_artifact
 from adamk.bench import plugins
 from adamk.bench.suite import Case
 from adamk.cli.main import main
 from adamk.errors import CheckError, DoesNotFitError
 from adamk.runtime.plugins.trtllm import adapter
 from adamk.verify import engine_check, engine_process, engine_run
+from tests.bench.samples import write_artifact
+from tests.capture.harness import capture_config
+from tests.models import OTHER_FAMILIES
 from tests.trtllm import samples
 from tests.trtllm_stand_in import stand_in
 
@@ -103,6 +107,13 @@ def test_bench_has_a_row_for_each_layout_and_size(built, capsys):
     rows = result["plugins"]
     assert [(row["batch"], row["layout"]) for row in rows] == [(b, name) for b in (1, 2) for name in plugins.LAYOUTS]
     assert all(row["error"] < 0.04 and row["overhead"] == row["step_ms"] / row["builtin_ms"] - 1 for row in rows)
+
+
+def test_layers_whose_heads_differ_are_timed_in_their_one_layout(tmp_path):
+    config = OTHER_FAMILIES["gemma4"]
+    artifact = open_artifact(write_artifact(tmp_path, capture_config(config).graph, config))
+    (row,) = plugins.plugin_rows(artifact, "random", 9, torch.device("cpu"))
+    assert row.layout == "vllm-LBHNC" and row.right
 
 
 def test_the_suite_goes_on_past_a_model_that_does_not_build(built, monkeypatch, capsys):

@@ -80,6 +80,15 @@ def test_a_comparison_leaves_pages_in_use_as_they_were(sample):
     assert [check.longest for check in plugin_of(runner).comparisons[-2:]] == [25, 18]
 
 
+def test_layers_that_differ_in_their_heads_need_each_heads_tokens_together():
+    caches = [torch.zeros(3, 16, 2, 64).transpose(1, 2), torch.zeros(3, 16, 1, 128).transpose(1, 2)]
+    with pytest.raises(InputError, match="VLLM_KV_CACHE_LAYOUT=LBHNC"):
+        adapter.pool_of(caches)
+    pool = adapter.pool_of(caches := [cache.contiguous() for cache in caches])
+    for cache, keys, values in zip(caches, *pool.views(), strict=True):
+        assert torch.equal(cache.normal_(), torch.cat((keys, values), -1))
+
+
 def start_again(runner):
     host = adapter.Host(torch.device("cpu"), torch.float32, CONTEXT)
     return host, dict(runner.model.named_parameters())
@@ -101,6 +110,7 @@ def setting(path, value):
         ("cache_config.cache_dtype", "fp8", "quantised KV cache"),
         ("offload_config.uva.cpu_offload_gb", 4, "offloaded"),
         ("model_config.enable_prompt_embeds", True, "prompt embeddings"),
+        ("model_config.supports_multimodal_inputs", True, "--language-model-only"),
         ("compilation_config.cudagraph_mode", vllm_stand_in.Mode.PIECEWISE, "FULL_DECODE_ONLY"),
         ("backend", "FLASHINFER", "--attention-backend FLASH_ATTN"),
         ("model_config.max_model_len", 64, "batch.max_context=64"),

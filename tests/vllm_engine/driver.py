@@ -71,6 +71,13 @@ def run(job):
             vllm.ModelRegistry.register_model(name, f"{models.STOCK.pop(name)}:{name}")
         if job.get("swap_keys_and_values"):
             stack.enter_context(patch.object(adapter, "pool_of", swapped))
+        if job.get("longer_window"):  # As vLLM has it for Cohere 2.
+            from vllm.model_executor.models import llama
+
+            def longer(*sizes, per_layer_sliding_window, cache_config, stock=llama.Attention, **others):
+                return stock(*sizes, per_layer_sliding_window=cache_config.sliding_window + 1, **others)
+
+            stack.enter_context(patch.object(llama, "Attention", longer))
         if job.get("reverse_states"):
             stack.enter_context(patch.object(hybrids.Hybrid, "_states", reversed_layers))
         if job.get("skip_comparison"):
@@ -121,7 +128,7 @@ def describe(model):
     if not hasattr(model, "adamk"):
         return {"report": None}
     plugin = model.adamk.delegate
-    engines = {tensor.untyped_storage().data_ptr() for tensor in model.parameters()}
+    engines = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), *model.buffers())}
     copied = [name for name, view in plugin.weights.items() if view.untyped_storage().data_ptr() not in engines]
     return {"report": plugin.report(), "copied": copied, "model_class": type(model).__name__}
 

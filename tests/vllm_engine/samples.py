@@ -1,15 +1,19 @@
 """Tiny models for the real vLLM, and the tokens that it must give."""
 
+import json
 import os
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from adamk.checkpoint import open_checkpoint
 from adamk.spec import ModelSpec
 from tests.capture.harness import capture_config
-from tests.models import FAMILIES, GLM_MOE, GPT_OSS, MIXTURES, OTHER_FAMILIES, VARIATIONS
+from tests.capture.test_experts import GRANITE
+from tests.checkpoint.test_multimodal import MISTRAL3
+from tests.models import FAMILIES, GEMMA_MOE, GLM_MOE, GPT_OSS, MIXTURES, OTHER_FAMILIES, VARIATIONS, save_tiny
 from tests.runtime.samples import write_artifact
 
 PYTHON = os.environ.get("ADAMK_TEST_VLLM")
@@ -28,12 +32,46 @@ def _wide(config):
 
 
 _LONGROPE = {"type": "longrope", "short_factor": [1 + pair / 4 for pair in range(12)], "long_factor": [2.0] * 12}
-_DENSE = OTHER_FAMILIES | VARIATIONS | {"phi4": OTHER_FAMILIES["phi4"] | {"rope_scaling": _LONGROPE}}
-_TAKEN = ("arcee", "falcon7b", "gemma2", "gemma3", "glm4", "granite", "nemotron", "olmo2", "phi2", "phi4", "smollm3")
-UNLIKE_LLAMA = {
-    name: _wide(config)
-    for name, config in ({name: _DENSE[name] for name in _TAKEN} | MIXTURES | {"glm": GLM_MOE, "oss": GPT_OSS}).items()
+_COHERE = {key: value for key, value in VARIATIONS["cohere"].items() if key != "rms_norm_eps"}
+_DENSE = OTHER_FAMILIES | VARIATIONS | {
+    "phi4": OTHER_FAMILIES["phi4"] | {"rope_scaling": _LONGROPE},
+    "cohere": _COHERE | {"tie_word_embeddings": True},  # vLLM has no other head for it.
+}  # fmt: skip
+_QWEN2_MOE = {
+    "model_type": "qwen2_moe",
+    "architectures": ["Qwen2MoeForCausalLM"],
+    "shared_expert_intermediate_size": 32,
 }
+_ROUTED = MIXTURES | {
+    "glm": GLM_MOE, "oss": GPT_OSS, "granite-moe": GRANITE, "gemma4-moe": GEMMA_MOE,
+    "qwen2-moe": MIXTURES["qwen3-moe"] | _QWEN2_MOE,
+}  # fmt: skip
+UNLIKE_LLAMA = {name: _wide(config) for name, config in (_DENSE | _ROUTED).items() if name != "phi3"}
+
+_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+WRAPPERS = {
+    "gemma3": {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "vision_config": _TOWER},
+    "gemma4": {"model_type": "gemma4", "architectures": ["Gemma4ForConditionalGeneration"], "vision_config": _TOWER},
+    "ministral3": MISTRAL3,
+}
+"""These are saved as they are published, inside a multimodal checkpoint."""
+
+
+def save(folder, family):
+    """In bf16, which is the type that the plugin loads its own copies in."""
+    save_tiny(folder, UNLIKE_LLAMA[family], dtype=torch.bfloat16)
+    return wrap(folder, WRAPPERS[family]) if family in WRAPPERS else folder
+
+
+def wrap(folder, wrapper):
+    """Puts the checkpoint inside a multimodal one, whose tower has no weights."""
+    file, text = folder / "model.safetensors", json.loads((folder / "config.json").read_text())
+    own = {name.replace("language_model.", ""): it for name, it in load_file(file).items()}
+    save_file({name.replace("model.", "model.language_model.", 1): it for name, it in own.items()}, file)
+    del text["architectures"]
+    config = wrapper | {"text_config": text, "tie_word_embeddings": text["tie_word_embeddings"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def build(checkpoint, config, graph=None, sizes=SIZES, **options):

@@ -11,7 +11,7 @@ from functools import cache
 from importlib import import_module
 
 import torch
-from torch.nn.functional import linear, silu
+from torch.nn.functional import gelu, linear, silu
 
 from tests.vllm_engine import recurrent_shim
 
@@ -104,14 +104,20 @@ def attend(self, layer, queries, keys, values, cache, metadata, output, *scales,
     return output
 
 
+def mla_decode_kvcache_cpu(output, queries, cache, scale, tables, lengths):
+    for row, length in enumerate(lengths.tolist()):
+        seen = cache[tables[row].long()].flatten(0, 1)[:length].float()
+        output[row] = (queries[row].float() @ seen.T * scale).softmax(-1) @ seen[:, : output.shape[-1]]
+
+
 def fused_experts(output, x, inward, outward, inner_bias, outer_bias, weights, chosen, activation, *others):
     def product(rows, stack, bias):
         return (stack[chosen.long()] @ rows[..., None])[..., 0] + (0 if bias is None else bias[chosen.long()])
 
     both = product(x[:, None], inward, inner_bias)
-    if activation == "silu":
+    if activation in ("silu", "gelu_tanh"):
         gate, up = both.chunk(2, -1)
-        inner = silu(gate) * up
+        inner = (silu(gate) if activation == "silu" else gelu(gate, approximate="tanh")) * up
     elif activation == "relu2_no_mul":
         inner = both.relu().square()
     else:  # gpt-oss's
@@ -123,6 +129,7 @@ def fused_experts(output, x, inward, outward, inner_bias, outer_bias, weights, c
 @cache
 def install():
     from vllm import _cpu_ops
+    from vllm.config import model
     from vllm.model_executor.layers import utils
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
     from vllm.model_executor.models import registry
@@ -145,6 +152,7 @@ def install():
     cpu_attn.CPUAttentionBackendImpl.do_kv_cache_update = write_cache
     # vLLM starts a process for each model class that it inspects, only so as not to initialise CUDA.
     registry._run_in_subprocess = lambda function: function()
+    model.processor_has_attr = lambda *_, **__: False  # Mistral 3's processor needs torchvision.
     # It also collects all garbage a dozen times for each engine, which takes longer than the rest of a start.
     collect = gc.collect
     gc.collect = lambda generation=0: collect(0)
@@ -179,7 +187,7 @@ def _adapt_options():
         return stock(model, compilation_config=dict(compilation_config) | {"custom_ops": ["none"]}, **options)
 
     vllm.LLM = on_the_cpu
-    adapter.BACKENDS.add("CPU_ATTN")  # It has FLASH_ATTN's layout now.
+    adapter.BACKENDS.update(("CPU_ATTN", "CPU_MLA"))  # The first has FLASH_ATTN's layout now.
 
 
 if __name__ == "__main__":  # `python -m tests.vllm_engine.shim MODULE ...` in the place of `python -m MODULE ...`

@@ -39,12 +39,13 @@ from tests.vllm_engine.samples import (
     build,
     config_of,
     log_probabilities,
+    save,
 )
 
 pytestmark = NEEDS_VLLM
 
 SERVED = ("llama3", "mistral", "qwen2-windowed", "qwen3")
-ROUTED = ("qwen3-moe", "glm", "oss")
+ROUTED = ("qwen3-moe", "glm", "oss", "gemma4-moe", "granite-moe", "qwen2-moe")
 """In these, the comparison follows the experts that vLLM chose."""
 # Five requests for four places: prompts join decoding rows, and the batch passes through 3, which is not compiled.
 PROMPTS = [Random(seed).choices(range(200), k=count) for seed, count in enumerate((29, 1, 60, 7, 33))]
@@ -63,12 +64,18 @@ def models(tmp_path_factory):
         if name == "packed":
             graph = with_formats(graph, {name: FORMATS["w8a16"] for name in graph.tensors() if "o_proj" in name})
         found[name] = build(checkpoint, config_of(family), graph)
-    for name, config in UNLIKE_LLAMA.items():  # In bf16, which is the type that the plugin loads experts in.
-        found[name] = build(
-            save_tiny(tmp_path_factory.mktemp(name) / "checkpoint", config, dtype=torch.bfloat16), config
-        )
+    for name, config in UNLIKE_LLAMA.items():
+        found[name] = build(save(tmp_path_factory.mktemp(name) / "checkpoint", name), config)
+    # Mistral publishes its own format beside transformers'.
+    for file in ("params.json", "consolidated.safetensors"):
+        Path(found["ministral3"]["model"], file).write_text("{}")
+    checkpoint = save(tmp_path_factory.mktemp("suppressed") / "checkpoint", "gemma4")
+    (checkpoint / "generation_config.json").write_text(json.dumps({"suppress_tokens": list(range(190))}))
+    found["suppressed"] = build(checkpoint, UNLIKE_LLAMA["gemma4"])
     checkpoint, drafts = Path(found["llama3"]["model"]), SpeculationSpec("lookup", tokens=7)
     found["chains"] = build(checkpoint, config_of("llama3"), speculation=drafts)
+    config = config_of("mistral") | {"sliding_window": 90}
+    found["long window"] = build(save_tiny(tmp_path_factory.mktemp("window") / "checkpoint", config), config)
     found["wide"] = build(checkpoint, config_of("llama3"), sizes=(64,))
     return found
 
@@ -90,6 +97,8 @@ def results(environment, models, tmp_path_factory):
         "written experts": job("mixtral", negate="model.layers.1.block_sparse_moe.gate.weight"),
         "swapped": job("llama3", swap_keys_and_values=True),
         "swapped, unchecked": job("llama3", swap_keys_and_values=True, skip_comparison=True),
+        "suppressed": job("suppressed"),
+        "other window": job("long window", longer_window=True, strict=True),
         "other blocks": job("llama3", {"block_size": 64}),
         "longer": job("llama3", {"max_model_len": 128}),
         "other model": job("qwen3", artifact=models["llama3"]["artifact"]),
@@ -123,17 +132,27 @@ def test_both_paths_give_the_tokens_of_transformers(results, family):
 
 
 @pytest.mark.parametrize("family", UNLIKE_LLAMA)
-def test_other_families_copy_nothing_but_their_experts(results, family):
+def test_other_families_copy_nothing_but_what_vllm_rearranges(results, family):
     result, report = results[family], results[family]["report"]
     assert_as_transformers(result, family)
     assert report["declined"] is None and report["kernel_steps"] >= 15
     assert max(step[key] for step in report["comparisons"] for key in ("logits", "keys", "values")) < 1e-4
-    assert all(re.search(r"mlp\.(experts|gate|router)\.", name) for name in result["copied"])
+    rearranged = "query_key_value" if family == "falcon40b" else r"\.(experts|gate|router)\."
+    assert all(re.search(rearranged, name) for name in result["copied"])
 
 
 def test_each_family_that_the_plugin_takes_runs_here():
     tried = {config["model_type"] for config in (*map(config_of, SERVED), *UNLIKE_LLAMA.values(), *TAKEN.values())}
     assert tried == set(FAMILIES["vllm"])
+
+
+def test_a_multimodal_model_still_edits_the_logits(results):
+    result = results["suppressed"]
+    assert min(map(min, result["tokens"])) >= 190 and result["report"]["kernel_steps"] >= 15
+
+
+def test_another_window_is_declined_though_no_comparison_reaches_its_end(results):
+    assert "Layer 0 sees up to 91 tokens in vLLM, and 90 in" in results["other window"]["stopped"]
 
 
 def test_a_prompt_in_chunks_keeps_its_log_probabilities(results):

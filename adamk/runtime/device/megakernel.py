@@ -41,7 +41,7 @@ class Tree(NamedTuple):
 class Megakernel:
     """`keys` and `values` have a `[pages, kv_heads, page_tokens, head_dim]` tensor for each layer, in any strides.
 
-    Those must be contiguous if the layers differ in shape.
+    If the layers differ in shape, those must be contiguous, or all be the halves of a contiguous tensor's last axis.
 
     Steps share their scratch memory, so they must run one after another: on one stream, or in one CUDA graph.
     """
@@ -123,6 +123,8 @@ class Megakernel:
             value_tables = tables
         elif _layout(value_tables) != _layout(tables):
             raise InputError("The values' tables must have the type, device, shape and strides of the keys' tables.")
+        elif self._binding.shares_pages and value_tables.data_ptr() != tables.data_ptr():
+            raise InputError("The layers differ in shape and each value follows its key, so one table must serve both.")
         seats = self._recurrent.seats_of(len(tokens), seats) if self._recurrent else None
         matrices = self._recurrent.matrices if self._recurrent else None
         binding, width = self._binding, tables.shape[1] // (2 if self._window else 1)
@@ -232,6 +234,8 @@ class Binding:
     token_stride: int
     tensors: tuple[Tensor, ...]
     """Held so that the addresses stay valid."""
+    shares_pages: bool
+    """Whether the kernel takes it for granted that a value lies in its key's page."""
 
 
 def bind(
@@ -249,6 +253,7 @@ def bind(
         raise InputError(f"The KV pool has {len(keys)} layers, and the model {parts}.")
     # Without attention there is no pool, and the kernel reads no stride.
     first = keys[0] if keys else next(iter(weights.values())).new_empty((0, 0, 0, COPY_ALIGNMENT))
+    paired = not graph.has_one_cache_shape and _are_paired(keys[0], values[0])
     tensors: dict[str, Tensor] = {}
     for name, (dtype, shape) in tensor_types(graph).items():
         if name not in weights:
@@ -262,7 +267,7 @@ def bind(
         for name, pool in zip(cache_pointer_names(layer), pools, strict=True):
             tensors[name] = _checked(name, pool, pool_shape, cache_dtype(graph), first.device)
             if not graph.has_one_cache_shape:
-                if not pool.is_contiguous():
+                if not (_are_paired(*pools) if paired else pool.is_contiguous()):
                     raise InputError(f"{name} must be contiguous, since the layers' keys and values differ in shape.")
             elif pool.stride() != first.stride():
                 raise InputError(f"{name} has strides {pool.stride()}, and the first layer's keys {first.stride()}.")
@@ -279,8 +284,16 @@ def bind(
     tensors |= {name + LOSSLESS_COPY: copy.records for name, copy in copies.items()}
     held = tuple(tensors[name] for name in info.pointers)
     pointers = torch.tensor([tensor.data_ptr() for tensor in held], dtype=torch.int64, device=first.device)
-    page_stride, head_stride, token_stride = strides
-    return Binding(pointers, page_stride, head_stride, token_stride, (*held, *(copy.spill for copy in copies.values())))
+    page_stride, head_stride, token_stride = strides if graph.has_one_cache_shape else (0, 0, 1 + paired)
+    held += tuple(copy.spill for copy in copies.values())
+    return Binding(pointers, page_stride, head_stride, token_stride, held, paired)
+
+
+def _are_paired(keys: Tensor, values: Tensor) -> bool:
+    """Whether each key is followed by its value, and that by the next key."""
+    size, shape = keys.shape[-1], (*keys.shape[:-1], 2 * keys.shape[-1])
+    follows = values.data_ptr() == keys.data_ptr() + size * keys.itemsize and values.stride() == keys.stride()
+    return follows and torch.empty_strided(shape, keys.stride(), device="meta").is_contiguous()
 
 
 def check_inputs(batch: int, device: torch.device, tokens: Tensor, lengths: Tensor, tables: Tensor) -> None:

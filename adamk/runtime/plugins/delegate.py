@@ -73,8 +73,9 @@ class Delegate:
         self._unpacked: Network | None = None
         self._recorder: Recorder | None = None
         self._batch_sizes = [info.batch for info in self.artifact.batch_kernels]
-        # A hybrid's chain needs a second copy of the state, and an engine has only one.
-        chained = () if self.artifact.graph.recurrences else self.artifact.kernels
+        # A hybrid's chain needs a second copy of the state, and an engine has only one. Over latents, an engine takes
+        # prompts by another method, with which no chain could be compared.
+        chained = () if self.artifact.graph.recurrences or self.artifact.graph.caches_latents else self.artifact.kernels
         self.chain_sizes = sorted(info.batch for info in chained if info.takes_trees)
         self.states: HostedStates | None = None
         """For a hybrid's steps."""

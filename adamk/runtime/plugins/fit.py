@@ -1,5 +1,6 @@
 """Whether an artifact suits an engine as it is set up. Each error's message is a reason to decline."""
 
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from adamk.runtime.weights.dtypes import torch_dtype
 _STACKS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
@@ -85,9 +87,11 @@ def check_host(artifact: Artifact, host: Host) -> None:
 def check_pool(artifact: Artifact, pool: Pool, weights: Mapping[str, Tensor]) -> None:
     graph = artifact.graph
     _check_page_tokens(artifact, pool.page_tokens)
-    found = len(pool.keys), pool.shape[1], pool.shape[3]
-    needed = graph.cache_shape if graph.states else (0, 0, 0)
-    if found != needed:
+    if (shapes := tuple((shape[1], shape[3]) for shape, _ in pool.layouts)) != graph.cache_shapes:
+        found, needed = (
+            " and ".join(str((count, *shape)) for shape, count in Counter(each).items())
+            for each in (shapes, graph.cache_shapes)
+        )
         raise InputError(f"The engine's KV cache has {found} layers, heads and head size, and the artifact {needed}.")
     table = weights[graph.prologue[0].weights[0].name]
     if (pool.dtype, pool.device) != (table.dtype, table.device):
@@ -169,7 +173,9 @@ class _Finder:
         for stack, parts in _STACKS.items():
             if module in parts and (whole := ".".join([*path, stack, kind])) in self._parameters:
                 stacked = self._parameters[whole].detach()
-                rows = [self._shapes[".".join([*path, part, kind])][0] for part in parts]
+                rows: list[int] = []
+                for part in parts:  # Where the values are the keys, the engine has that matrix twice.
+                    rows.append(self._shapes.get(".".join([*path, part, kind]), rows[-1:] or [0])[0])
                 if len(stacked) != sum(rows):
                     raise InputError(f"The engine's {whole} has {len(stacked)} rows, and the artifact's {sum(rows)}.")
                 return stacked.split_with_sizes(rows)[parts.index(module)]

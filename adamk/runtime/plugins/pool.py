@@ -15,6 +15,8 @@ from adamk.runtime.kv_cache import PagedCache
 if TYPE_CHECKING:
     from adamk.runtime.plugins.states import RowStates
 
+Layout = tuple[tuple[int, ...], tuple[int, ...]]
+
 
 @dataclass(frozen=True)
 class Pool:
@@ -29,14 +31,23 @@ class Pool:
     """In elements."""
     dtype: torch.dtype
     device: torch.device
+    uneven: tuple[Layout, ...] = ()
+    """Each layer's shape and strides, if their heads differ. Those above are then the first layer's."""
 
     @classmethod
     def of(cls, keys: Sequence[Tensor], values: Sequence[Tensor]) -> "Pool":
         """From a `[pages, kv_heads, page_tokens, head_dim]` view for each layer."""
-        layouts = {(tuple(view.shape), view.stride(), view.dtype, view.device) for view in (*keys, *values)}
-        if len(layouts) != 1:
-            raise InputError("The layers' KV caches differ in shape, strides or type, and the kernel takes one layout.")
-        return cls(tuple(k.data_ptr() for k in keys), tuple(v.data_ptr() for v in values), *layouts.pop())
+        views, layouts = (*keys, *values), tuple((tuple(view.shape), view.stride()) for view in keys)
+        kinds = {(len(view), view.shape[2], view.dtype, view.device) for view in views}
+        if len(kinds) != 1 or len({(it.shape, it.stride()) for it in views}) != len(dict(layouts)):
+            raise InputError("The layers' KV caches differ in pages, strides or type, and the kernel takes one layout.")
+        addresses = tuple(k.data_ptr() for k in keys), tuple(v.data_ptr() for v in values)
+        return cls(*addresses, *layouts[0], keys[0].dtype, keys[0].device, layouts * (len(set(layouts)) > 1))
+
+    @property
+    def layouts(self) -> tuple[Layout, ...]:
+        """For each layer."""
+        return self.uneven or ((self.shape, self.strides),) * len(self.keys)
 
     @property
     def page_tokens(self) -> int:
@@ -45,7 +56,7 @@ class Pool:
     def views(self) -> tuple[list[Tensor], list[Tensor]]:
         """The layers' keys, and their values."""
         keys, values = (
-            [borrow(address, self.shape, self.strides, self.dtype, self.device) for address in addresses]
+            [borrow(at, *layout, self.dtype, self.device) for at, layout in zip(addresses, self.layouts, strict=True)]
             for addresses in (self.keys, self.values)
         )
         return keys, values
@@ -128,15 +139,18 @@ class RowPages:
         yield from ((view, self.value_pages) for view in self._values)
 
     def last_pages(self) -> Tensor:
-        """A copy of those that the new tokens go to, end to end: `[2, layers, kv_heads, tokens, head_dim]`."""
+        """A copy of those that the new tokens go to, end to end: `[2, tokens, columns of all layers and heads]`."""
         if not self._keys:
-            return torch.empty((2, 0, 1, self._page_tokens, 1))
-        flat = torch.stack([view[pages[self.first_written :]] for view, pages in self.parts()])
-        return torch.unflatten(flat.transpose(1, 2).flatten(2, 3), 0, (2, -1)).contiguous()
+            return torch.empty((2, self._page_tokens, 0))
+        copies = (view[pages[self.first_written :]].transpose(1, 2) for view, pages in self.parts())
+        return torch.stack(torch.cat([it.flatten(2) for it in copies], -1).flatten(0, 1).chunk(2, -1))
 
     def set_last_pages(self, content: Tensor) -> None:
-        for (view, pages), part in zip(self.parts(), content.flatten(0, 1), strict=True):
-            view[pages[self.first_written :]] = part.unflatten(1, (-1, self._page_tokens)).transpose(0, 1)
+        widths = [view.shape[1] * view.shape[3] for view in self._keys]
+        columns = (part for side in content for part in side.split_with_sizes(widths, -1))
+        for (view, pages), part in zip(self.parts(), columns, strict=True):
+            _, heads, tokens, size = view.shape
+            view[pages[self.first_written :]] = part.view(-1, tokens, heads, size).transpose(1, 2)
 
     def state(self) -> Tensor:
         """As `RowStates.read`. Without recurrent state, it is empty."""

@@ -5,8 +5,7 @@ already. So its steps give states that hold their own row's number, and `logits_
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from adamk.errors import CheckError, InputError
+from adamk.graph import Graph
 from adamk.graph.quantised import own_copies
 from adamk.runtime.plugins.comparison import Trial
 from adamk.runtime.plugins.delegate import Delegate
@@ -23,12 +23,12 @@ from adamk.runtime.plugins.pool import Pool, Step, chains_of
 from adamk.runtime.plugins.reporting import log
 from adamk.runtime.plugins.routers import record_runners
 from adamk.runtime.plugins.vllm.hybrids import Hybrid, check_hybrid, is_recurrent
+from adamk.runtime.plugins.vllm.metadata import BACKENDS, Described, described, describing
 
 _NULL_BLOCK, _NO_SLOT = 0, -1
-BACKENDS = {"FLASH_ATTN"}
-"""Others lay their pages out differently, or keep their tables elsewhere."""
 _LOOKUPS = ("ngram", "ngram_gpu", "suffix")
 """The ways to draft that need neither a second model nor the hidden states, which the kernel does not give."""
+_LEARNT_BUFFERS = (".layer_scalar",)
 _PARALLELISM = ("tensor", "pipeline", "data", "prefill_context", "decode_context")
 
 
@@ -48,7 +48,9 @@ class Adapter:
     def start(self, model: torch.nn.Module) -> None:
         layers = [module for module in model.modules() if hasattr(module, "get_attn_backend")]
         self._layers, recurrent = [it for it in layers if not is_recurrent(it)], list(filter(is_recurrent, layers))
-        parameters, settings = dict(model.named_parameters(remove_duplicate=False)), self._config.model_config
+        learnt = {name: it for name, it in model.named_buffers() if name.endswith(_LEARNT_BUFFERS)}
+        parameters = dict(model.named_parameters(remove_duplicate=False)) | learnt
+        graph, settings = self.delegate.artifact.graph, self._config.model_config
         if self.delegate.own and not self.delegate.declined:  # Declining is too late: the graphs keep the kernel.
             raise CheckError("vLLM has reloaded its weights, and the megakernel's own copy cannot follow. Restart it.")
         if not self.delegate.settings.weights and os.path.isdir(settings.model):
@@ -56,8 +58,8 @@ class Adapter:
         with self.delegate.declining():
             if recurrent:
                 check_hybrid(self._config)
-            check_config(self._config, bool(own_copies(self.delegate.artifact.graph)), bool(self.delegate.chain_sizes))
-            check_layers(self._layers)
+            check_config(self._config, graph, bool(self.delegate.chain_sizes))
+            check_layers(self._layers, graph, settings.max_model_len)
         runners = [module for module in model.modules() if hasattr(module, "_apply_quant_method")]
         host = replace(self._host(next(iter(parameters.values())).device), recorder=partial(record_runners, runners))
         self.delegate.start(host, parameters)
@@ -101,10 +103,13 @@ class Adapter:
             return None
         if not (self._hybrid.decodes(context) if self._hybrid else self._layers):
             return None
-        metadata = self._attention(context)[0]
+        if not (metadata := self._attention(context)):
+            return None
         chains = metadata.max_query_len != 1 or len(metadata.seq_lens) != rows
         if self.delegate.compiled(rows, chains):
-            self._logits = self._through_kernel(context, chains, tokens, positions, lambda *both: head(layers(*both)))
+            self._logits = self._through_kernel(
+                context, metadata, chains, tokens, positions, lambda *both: head(layers(*both))
+            )
         if mode == "FULL":
             self._captured[rows, len(metadata.seq_lens)] = self._logits
         if self._logits is None or self._numbered is None:
@@ -125,16 +130,22 @@ class Adapter:
         self.delegate.check()
         return None if self._logits is None else look_up(self._logits, hidden)
 
-    def _attention(self, context: Any) -> list[Any]:
+    def _attention(self, context: Any) -> Described | None:
         if self._hybrid and not self._layers:
-            return [self._hybrid.no_attention(context)]
-        return [context.attn_metadata[layer.layer_name] for layer in self._layers]
+            return self._hybrid.no_attention(context)
+        return described(context.attn_metadata[self._layers[0].layer_name])
 
     def _through_kernel(
-        self, context: Any, chains: bool, tokens: Tensor, positions: Tensor, engine: Callable[[Tensor, Tensor], Tensor]
+        self,
+        context: Any,
+        metadata: Described,
+        chains: bool,
+        tokens: Tensor,
+        positions: Tensor,
+        engine: Callable[[Tensor, Tensor], Tensor],
     ) -> Tensor | None:
         rows, longest = len(tokens), self._config.model_config.max_model_len
-        metadata, *others = self._attention(context)
+        others = (described(context.attn_metadata[layer.layer_name]) for layer in self._layers[1:])
 
         def on_axes(probed: Tensor, at: Tensor) -> Tensor:  # With M-RoPE, text has the same position on each.
             return engine(probed, at.repeat(*positions.shape[:-1], 1))
@@ -146,7 +157,7 @@ class Adapter:
 
         trial: Callable[[], Trial] | None = None
         with self.delegate.declining():
-            if any(other.block_table.data_ptr() != metadata.block_table.data_ptr() for other in others):
+            if any(not it or it.block_table.data_ptr() != metadata.block_table.data_ptr() for it in others):
                 raise InputError("vLLM keeps several block tables. Give it --disable-hybrid-kv-cache-manager.")
             caches, step = [layer.kv_cache for layer in self._layers], step_of(tokens, metadata, chains)
             pool = self._hybrid.empty_pool if self._hybrid and not caches else pool_of(caches)
@@ -168,14 +179,20 @@ class Adapter:
 
 
 def pool_of(caches: Sequence[Tensor]) -> Pool:
-    """A layer's cache is `[blocks, kv_heads, block_size, 2 * head_dim]` in any physical order, each key first."""
+    """A layer's cache is `[blocks, kv_heads, block_size, 2 * head_dim]` in any physical order, each key first.
+
+    One of latents has no axis for heads. Each token's latent is followed by its turned key, as the kernel has them.
+    """
+    caches = [cache[:, None] if cache.dim() == 3 else cache for cache in caches]
     if any(cache.dim() != 4 for cache in caches):
         raise InputError(f"vLLM's KV cache is {list(caches[0].shape)}, and the plugin knows only one with four axes.")
-    size = caches[0].shape[-1] // 2
-    return Pool.of([cache[..., :size] for cache in caches], [cache[..., size:] for cache in caches])
+    pool = Pool.of(*zip(*(cache.chunk(2, -1) for cache in caches), strict=True))
+    if pool.uneven and not all(cache.is_contiguous() for cache in caches):
+        raise InputError("Where the layers' heads differ, the kernel reads one layout. Set VLLM_KV_CACHE_LAYOUT=LBHNC.")
+    return pool
 
 
-def step_of(tokens: Tensor, metadata: Any, chains: bool = False) -> Step:
+def step_of(tokens: Tensor, metadata: Described, chains: bool = False) -> Step:
     """Rows that pad a graph have the length 0. Those of a warm-up write to the null block, which no request reads."""
     lengths, tables = metadata.seq_lens, metadata.block_table
     if not chains:
@@ -224,7 +241,7 @@ def _probe_tokens(count: int, like: Tensor) -> Tensor:
 
 
 def _trial_of(
-    context: Any, metadata: Any, probe: Step, page_tokens: int, engine: Callable[[Tensor, Tensor], Tensor]
+    context: Any, metadata: Described, probe: Step, page_tokens: int, engine: Callable[[Tensor, Tensor], Tensor]
 ) -> Trial:
     """`engine` takes tokens and positions, and gives logits."""
     seen = probe.lengths.clamp(min=1)  # To vLLM, an idle row is one token that has no slot.
@@ -232,21 +249,18 @@ def _trial_of(
     blocks = probe.key_tables.gather(1, positions[:, None] // page_tokens)[:, 0]
     slots = torch.where(probe.lengths > 0, blocks * page_tokens + positions % page_tokens, _NO_SLOT)
     count = probe.rows if probe.tree else 1
-    own = replace(
-        metadata,
-        num_actual_tokens=probe.rows,
-        max_query_len=count,
-        query_start_loc=torch.arange(0, probe.rows + 1, count).to(metadata.query_start_loc),
-        seq_lens=seen[count - 1 :].clone(),
-        max_seq_len=max(metadata.max_seq_len, int(seen.max())),
-        block_table=probe.key_tables[count - 1 :].clone(),
-        slot_mapping=slots.to(metadata.slot_mapping),
-        scheduler_metadata=None,  # FlashAttention's plan for other lengths; without one it makes its own
+    own = Described(
+        seen[count - 1 :].clone(),
+        probe.key_tables[count - 1 :].clone(),
+        slots.to(metadata.slot_mapping),
+        torch.arange(0, probe.rows + 1, count).to(metadata.query_start_loc),
+        max(metadata.max_seq_len, int(seen.max())),
+        count,
     )
 
     def through_engine() -> Tensor:
         try:
-            with _metadata_replaced(context, own):
+            with describing(context, own):
                 return engine(probe.tokens, positions)
         except Exception as error:
             raise InputError(f"vLLM could not run the step to compare with: {error!r}.") from error
@@ -254,25 +268,8 @@ def _trial_of(
     return Trial(probe, through_engine)
 
 
-@contextmanager
-def _metadata_replaced(context: Any, metadata: Any) -> Iterator[None]:
-    """Also without CUDA graphs, which would read their own buffers."""
-    padding, described = context.is_padding, context.attn_metadata
-    changes = {
-        "attn_metadata": {name: metadata if type(it) is type(metadata) else it for name, it in described.items()},
-        "slot_mapping": dict.fromkeys(context.slot_mapping, metadata.slot_mapping),
-        "is_padding": None if padding is None else padding.new_zeros(len(metadata.slot_mapping)),
-        "cudagraph_runtime_mode": type(context.cudagraph_runtime_mode).NONE,
-    }
-    before = {name: getattr(context, name) for name in changes}
-    vars(context).update(changes)
-    try:
-        yield
-    finally:
-        vars(context).update(before)
-
-
-def check_config(config: Any, loads_weights: bool, takes_chains: bool) -> None:
+def check_config(config: Any, graph: Graph, takes_chains: bool) -> None:
+    loads_weights = bool(own_copies(graph))
     model, offload, drafts = config.model_config, config.offload_config, config.speculative_config
     for kind in _PARALLELISM:
         if (size := getattr(config.parallel_config, f"{kind}_parallel_size")) > 1:
@@ -281,16 +278,19 @@ def check_config(config: Any, loads_weights: bool, takes_chains: bool) -> None:
         "a pooling model": model.runner_type != "generate",
         "prompt embeddings": model.enable_prompt_embeds,
         f"speculative decoding other than by {', '.join(_LOOKUPS)}": drafts and drafts.method not in _LOOKUPS,
+        "speculative decoding over latent attention": drafts and graph.caches_latents,
         "LoRA": config.lora_config is not None,
         "a KV connector": config.kv_transfer_config is not None,
         "weights offloaded to the host": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
         "a quantised KV cache": config.cache_config.cache_dtype not in ("auto", "float16", "bfloat16"),
-        "sleep mode for a quantised model, a mixture or a hybrid": loads_weights and model.enable_sleep_mode,
-        "weight transfers to a quantised model, a mixture or a hybrid": loads_weights and config.weight_transfer_config,
+        "sleep mode with a second copy of weights": loads_weights and model.enable_sleep_mode,
+        "weight transfers with a second copy of weights": loads_weights and config.weight_transfer_config,
         "batch invariance": os.environ.get("VLLM_BATCH_INVARIANT", "0") not in ("", "0"),
     }
     if found := [name for name, used in unsupported.items() if used]:
         raise InputError(f"The kernel cannot serve {' or '.join(found)}.")
+    if model.supports_multimodal_inputs:
+        raise InputError("With images allowed, vLLM gives the model embeddings. Give it --language-model-only.")
     if drafts and not takes_chains:
         raise InputError(
             "vLLM speculates, and the artifact has no kernel for drafts. Build with speculation.draft=lookup."
@@ -302,6 +302,12 @@ def check_config(config: Any, loads_weights: bool, takes_chains: bool) -> None:
         )
 
 
-def check_layers(layers: Sequence[Any]) -> None:
+def check_layers(layers: Sequence[Any], graph: Graph, longest: int) -> None:
     if others := {layer.get_attn_backend().get_name() for layer in layers} - BACKENDS:
-        raise InputError(f"vLLM's attention backend is {', '.join(others)}. Give it --attention-backend FLASH_ATTN.")
+        usual = "TRITON_MLA" if graph.caches_latents else "FLASH_ATTN or TRITON_ATTN"
+        raise InputError(f"vLLM's attention backend is {', '.join(others)}. Give it --attention-backend {usual}.")
+    # The comparison at start-up is too short to reach a window's end.
+    for layer, (number, state) in zip(layers, graph.states.items(), strict=False):
+        theirs, ours = (min(window or longest, longest) for window in (layer.sliding_window, state.window))
+        if theirs != ours:
+            raise InputError(f"Layer {number} sees up to {theirs:,} tokens in vLLM, and {ours:,} in the artifact.")

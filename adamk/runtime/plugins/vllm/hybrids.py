@@ -17,6 +17,7 @@ from adamk.runtime.plugins.comparison import Trial
 from adamk.runtime.plugins.fit import Host
 from adamk.runtime.plugins.pool import Pool, Step
 from adamk.runtime.plugins.states import HostedStates, RowStates
+from adamk.runtime.plugins.vllm.metadata import Described
 
 _BLOCKS = {"GDNAttentionMetadata": "non_spec_state_indices_tensor", "Mamba2AttentionMetadata": "state_indices_tensor_d"}
 """By the class of a layer's metadata, its field with each decoding row's block."""
@@ -40,8 +41,6 @@ def check_hybrid(config: Any) -> None:
         raise InputError(f"The kernel cannot serve a hybrid with {' or '.join(found)}.")
     if cache.mamba_ssm_cache_dtype != "float32":
         raise InputError("The kernel keeps recurrent state in float32. Give vLLM --mamba-ssm-cache-dtype float32.")
-    if config.model_config.supports_multimodal_inputs:
-        raise InputError("With images allowed, vLLM gives the model embeddings. Give it --language-model-only.")
 
 
 @dataclass(frozen=True)
@@ -81,21 +80,6 @@ class SplitBlocks:
         return self.whole.strides[0] // self._page_stride
 
 
-@dataclass(frozen=True)
-class NoAttention:
-    """Attention's metadata for a model that has none. The kernel still holds a row's length to its table's."""
-
-    seq_lens: Tensor
-    block_table: Tensor
-    slot_mapping: Tensor
-    """Negative in a row that vLLM skips."""
-    query_start_loc: Tensor
-    num_actual_tokens: int
-    max_seq_len: int
-    max_query_len: int = 1
-    scheduler_metadata: None = None
-
-
 class Hybrid:
     def __init__(self, layers: Sequence[Any], host: HostedStates, page_tokens: int, engine: Host) -> None:
         self._layers, self._host, self._page_tokens = layers, host, page_tokens
@@ -103,11 +87,12 @@ class Hybrid:
         self.empty_pool = Pool((), (), (host.seats, 0, tokens, 0), (tokens, 0, 1, 0), engine.dtype, engine.device)
         """Goes with `no_attention`. Each row has one block, which holds nothing."""
 
-    def no_attention(self, context: Any) -> NoAttention:
+    def no_attention(self, context: Any) -> Described:
+        """For a model that has none. The kernel still holds a row's length to its table's."""
         metadata = context.attn_metadata[self._layers[0].prefix]
         rows, slots = len(metadata.seq_lens), getattr(metadata, _field_of(metadata)).flatten() - 1
         numbers = torch.arange(rows + 1, dtype=torch.int32, device=slots.device)
-        return NoAttention(metadata.seq_lens, numbers[:rows, None], slots, numbers, rows, self.empty_pool.page_tokens)
+        return Described(metadata.seq_lens, numbers[:rows, None], slots, numbers, self.empty_pool.page_tokens, 1)
 
     def decodes(self, context: Any) -> bool:
         """To vLLM, a prompt of one token is no decoding row: it has no state yet."""

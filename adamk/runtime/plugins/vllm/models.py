@@ -2,6 +2,7 @@
 
 from functools import cache, partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -16,14 +17,22 @@ from adamk.runtime.plugins.vllm.scheduling import extend_scheduler
 
 _MODULES = {
     "TransformersForCausalLM": "transformers",  # serves Llama, Qwen2, Phi and each family that is not below
+    "TransformersMoEForCausalLM": "transformers",
+    "CohereForCausalLM": "commandr",
     "FalconForCausalLM": "falcon",
     "Gemma2ForCausalLM": "gemma2",
     "Gemma3ForCausalLM": "gemma3",
+    "Gemma3ForConditionalGeneration": "gemma3_mm",
+    "Gemma4ForCausalLM": "gemma4",
+    "Gemma4ForConditionalGeneration": "gemma4_mm",
     "Glm4ForCausalLM": "glm4",
     "Glm4MoeForCausalLM": "glm4_moe",
+    "Glm4MoeLiteForCausalLM": "glm4_moe_lite",
     "GptOssForCausalLM": "gpt_oss",
     "GraniteForCausalLM": "granite",
+    "GraniteMoeForCausalLM": "granitemoe",
     "Mamba2ForCausalLM": "mamba2",
+    "Mistral3ForConditionalGeneration": "mistral3",
     "MistralForCausalLM": "mistral",
     "MixtralForCausalLM": "mixtral",
     "NemotronForCausalLM": "nemotron",
@@ -39,6 +48,7 @@ STOCK |= {
     for task in ("CausalLM", "ConditionalGeneration")
 }
 VERSION = "0.35"
+_ONLY_FILE = "model.safetensors"
 
 
 def __getattr__(name: str) -> type:
@@ -53,12 +63,22 @@ def hosted(stock: Any) -> type:
     from vllm.platforms import current_platform
 
     class Hosted(stock):  # type: ignore[misc]
+        def __new__(cls, *, vllm_config: Any = None, prefix: str = "") -> Any:
+            """A multimodal model takes the class of its text model from the registry too. That one stays vLLM's."""
+            return stock(vllm_config=vllm_config, prefix=prefix) if prefix else super().__new__(cls)
+
         def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
             delegate = Delegate.from_environment("vLLM")
             assert delegate is not None, "these classes are registered only once an artifact is named"
             adapter = Adapter(delegate, vllm_config)
+            _scale_queries(vllm_config.model_config.hf_config.get_text_config())
             super().__init__(vllm_config=vllm_config, prefix=prefix)
-            self.adamk = adapter
+            # A multimodal model may go on to edit its text model's logits, as Gemma 4's does to suppress tokens.
+            text: Any = getattr(self, "language_model", self)
+            self.adamk, self._stock_logits = adapter, text.compute_logits
+            text.compute_logits = self._logits_of_either
+            if _has_both_formats_unindexed(Path(vllm_config.model_config.model), vllm_config.load_config.load_format):
+                self.allow_patterns_overrides = [_ONLY_FILE]
             if current_platform.is_cuda():  # The CPU's runner replays nothing, and refuses a model with this method.
                 self.get_model_state_cls = partial(model_state, any(map(is_recurrent, self.modules())))
 
@@ -78,20 +98,36 @@ def hosted(stock: Any) -> type:
             layers = partial(super().forward, intermediate_tensors=intermediate_tensors, **others)
             with self.adamk.delegate.reading_weights():
                 if inputs_embeds is None and input_ids is not None:
-                    context, head = get_forward_context(), super().compute_logits
+                    context, head = get_forward_context(), self._stock_logits
                     if (hidden := self.adamk.decode(context, input_ids, positions, layers, head)) is not None:
                         return hidden
                 self.adamk.leave_to_engine()
                 return layers(input_ids, positions, inputs_embeds=inputs_embeds)
 
-        def compute_logits(self, hidden_states: Tensor) -> Any:
+        def _logits_of_either(self, hidden_states: Tensor) -> Any:
             if (logits := self.adamk.logits_of(hidden_states)) is not None:
                 return logits
             with self.adamk.delegate.reading_weights():
-                return super().compute_logits(hidden_states)
+                return self._stock_logits(hidden_states)
 
     Hosted.__name__ = Hosted.__qualname__ = stock.__name__
     return Hosted
+
+
+def _has_both_formats_unindexed(folder: Path, load_format: str) -> bool:
+    """Without an index, vLLM would load Mistral's own file as one more shard of transformers' format."""
+    is_alone = (folder / _ONLY_FILE).is_file() and not (folder / f"{_ONLY_FILE}.index.json").exists()
+    return load_format == "hf" and is_alone and any(folder.glob("consolidated*.safetensors"))
+
+
+def _scale_queries(config: Any) -> None:
+    """Ministral 3's queries grow with the position, long after any comparison at start-up could see it.
+
+    vLLM reads that setting only as Mistral's own files spell it, and its steps would lack what the kernel's have.
+    """
+    if config.model_type == "ministral3" and (beta := config.rope_parameters.get("llama_4_scaling_beta")):
+        key = "original_max_position_embeddings"
+        config.llama_4_scaling = {"beta": beta, key: config.rope_parameters[key]}
 
 
 @cache
