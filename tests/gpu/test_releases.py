@@ -22,6 +22,8 @@ PROMPTS = [PROMPT + FORCED, list(range(100, 130)), list(range(3, 43))]
 """More than the sample's batch. One answer crosses into a second page, and one prompt does."""
 ROUNDING = 0.12
 """Allowed between two logits. bf16 moves those of the sample by 0.01 on average, and by 0.06 at most."""
+FP8_ROUNDING = 0.02
+"""More by relative L2 with an FP8 cache, where a key that bf16 rounds the other way may get the next code."""
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda folder: folder.name)
@@ -31,10 +33,7 @@ def release(request):
 
 @pytest.fixture(scope="module")
 def artifact(release, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    (folder / "sample.tar").write_bytes(gzip.decompress((release / "sample.tar.gz").read_bytes()))
-    assert main(["pull", str(folder / "sample.tar"), "--out", str(folder / "artifact")]) == 0
-    return folder / "artifact"
+    return pulled(release / "sample.tar.gz", tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture
@@ -97,6 +96,12 @@ def answer(artifact, device, launched):
         service.close()
 
 
+def pulled(file, folder):
+    (folder / "sample.tar").write_bytes(gzip.decompress(file.read_bytes()))
+    assert main(["pull", str(folder / "sample.tar"), "--out", str(folder / "artifact")]) == 0
+    return folder / "artifact"
+
+
 def read(path):
     return json.loads(path.read_text())
 
@@ -129,6 +134,19 @@ def test_the_megakernel_gives_the_stored_logits(artifact, device, expected, laun
     if device == "cuda":
         (kernel,) = read(artifact / "adamk.json")["kernels"]
         assert kernels_of(artifact / kernel["cubin"], [kernel["entry"]]) <= launched
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda folder: folder.name, indirect=True)
+def test_the_featured_sample_drafts_and_ranks_as_it_did(release, device, tmp_path):
+    stored = read(release / "expected.json")["featured"]
+    with adamk.load(pulled(release / "featured.tar.gz", tmp_path), device=device) as engine:
+        logits, then = engine.teacher_force(PROMPT, FORCED)[-1].cpu(), torch.tensor(stored["logits"])
+        assert (logits - then).norm() / then.norm() < 0.04 + FP8_ROUNDING
+        scores = {item.text: item.score for item in engine.beam_search(PROMPT, 4, choices="products")}
+        assert scores == pytest.approx(stored["scores"], rel=0.02)
+        tokens = engine.generate(PROMPT, 16, ignore_eos=True).token_ids
+        logits = logits_before(engine, PROMPT, tokens)
+        assert (logits.amax(-1) - logits[range(16), tokens]).max() <= 2 * ROUNDING
 
 
 def test_generate_and_the_service_agree_up_to_a_near_tie(artifact, device, answer):

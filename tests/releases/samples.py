@@ -18,6 +18,8 @@ RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected
 FILE, LOCK, RECORD, EXPORT = "sample.yaml", "sample.lock", "sample.tuning.yaml", "sample.tar"
 SHARDED = "sharded.tar"
 """A second artifact: a mixture of experts on two cards, without weights."""
+FEATURED = "featured.tar"
+"""Since 0.2.0, a third: with a draft model, an adapter, beams, a catalogue, a trace, packing and an FP8 cache."""
 PROMPT, FORCED = [1, 17, 40, 99], [200, 5, 64]
 
 

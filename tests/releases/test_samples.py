@@ -59,6 +59,8 @@ SCHEDULE = {
     ),
 }
 """What `inspect` and `trace` read of a schedule. The rest of the file is for people, and no release has read it."""
+APART = {"schedule", "weights", "adapter", "draft"}
+"""Folders whose JSON files are tested by themselves, or are not adamk's."""
 COUNTERS = "fault next_tokens rows finite steps host_steps host_fault host_sound host_lowest"
 """0.1.0's expected.json leaves out this struct. Its source/helpers.cu has it."""
 
@@ -101,8 +103,12 @@ def test_there_are_samples_of_this_release():
     assert adamk.__version__ in [folder.name for folder in RELEASES], "Run `python -m tests.releases.write`."
 
 
-@pytest.mark.parametrize("folder", ["artifact", "sharded"])
-def test_every_value_of_an_artifact_is_read(release, folder):
+def test_every_value_of_the_artifacts_is_read(release):
+    for folder in ("artifact", "sharded", *Path().glob("featured/draft"), *Path().glob("featured")):
+        assert_every_value_is_read(folder)
+
+
+def assert_every_value_is_read(folder):
     artifact = open_artifact(folder)
     weights = {"files": artifact.weight_files, "text_files": artifact.text_files}
     files = {
@@ -117,12 +123,12 @@ def test_every_value_of_an_artifact_is_read(release, folder):
     for name, value in files.items():
         assert lost(stored(artifact, name), json.loads(encode(value))) == [], name
     others = {name for name in artifact.folder.blobs if name.endswith(".json")} - set(files) - {"modelpack.json"}
-    assert {name.partition("/")[0] for name in others} <= {"schedule", "weights"}, "A JSON file is not checked."
+    assert {name.partition("/")[0] for name in others} <= APART, "A JSON file is not checked."
     assert read_options(artifact) == yaml.safe_load(Path(folder, "trtllm/options.yaml").read_text())
     for kernel in artifact.kernels:
         assert set(kernel.arguments) <= {field.name for field in fields(Arguments)}
     assert Path(run("inspect", folder, "--html", "page.html")["html"]).stat().st_size > 0
-    assert main(["inspect", folder]) == 0
+    assert main(["inspect", str(folder)]) == 0
 
 
 @pytest.mark.parametrize("folder", ["artifact", "sharded"])
@@ -173,7 +179,7 @@ def test_its_kernels_get_the_layouts_that_they_were_compiled_for(artifact, expec
         assert len(bind(kernel, artifact.graph, engine.weights, pool, pool).pointers) == len(kernel.pointers)
 
 
-def test_every_value_of_the_lock_is_read(release):
+def test_every_value_of_the_locks_is_read(release):
     def as_text(value):
         if isinstance(value, dict):
             return {key: as_text(item) for key, item in value.items()}
@@ -181,8 +187,9 @@ def test_every_value_of_the_lock_is_read(release):
             return list(map(as_text, value))
         return value if isinstance(value, str) else json.dumps(value)
 
-    written = yaml.load(Path(LOCK).read_text(), yaml.BaseLoader)
-    assert lost(written, as_text(read_lock(Path(LOCK)).model_dump())) == []
+    for lock in (Path(LOCK), *Path().glob("featured.lock")):
+        written = yaml.load(lock.read_text(), yaml.BaseLoader)
+        assert lost(written, as_text(read_lock(lock).model_dump())) == []
 
 
 def test_the_lock_is_current_and_rolls_out_its_artifact_without_a_build(artifact, expected, monkeypatch):
@@ -221,5 +228,5 @@ def test_the_tuning_record_gives_its_schedules(artifact, pipeline):
 
 
 def test_the_samples_hold_no_path(release):
-    for name in (FILE, LOCK, RECORD, EXPORT, SHARDED, "expected.json"):
+    for name in (FILE, LOCK, RECORD, EXPORT, SHARDED, "expected.json", *Path().glob("featured.*")):
         assert not re.findall(rb"(?<![\w.>/-])/(?:tmp|home|root|work|usr|opt|var)/[!-~]*", Path(name).read_bytes())

@@ -1,7 +1,7 @@
-"""Programs that follow the docs of 0.1.0, and use no name that those docs do not show.
+"""For programs that follow a release's docs, and use no name that those docs do not show. Later releases link to this.
 
 They are frozen: one changes only by an upgrade step that CHANGELOG.md gives. docs/compatibility.md says how to run them
-against 0.1.0 itself. That release wrote times.json and trace.json.gz, from simulated times.
+against the release itself. 0.1.0 wrote times.json and trace.json.gz, from simulated times.
 """
 
 import gzip

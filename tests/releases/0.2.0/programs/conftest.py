@@ -1,0 +1,1 @@
+../../0.1.0/programs/conftest.py
