@@ -19,7 +19,6 @@ from adamk.passes.smem import solve
 from adamk.runtime import load
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
-from adamk.runtime.ranks.parts import cut_weights
 from adamk.runtime.weights.given import adopt_weights, random_weights
 from adamk.scheduling.rows import Row
 from adamk.spec import ModelSpec, QuantizationRule
@@ -35,6 +34,7 @@ from tests.loading import load_weights
 from tests.mixtures import write_checkpoint
 from tests.models import GPT_OSS, tiny_model
 from tests.passes.shapes import target
+from tests.ranks.cutting import cut_weights
 from tests.runtime.samples import write_artifact
 
 CPU = torch.device("cpu")

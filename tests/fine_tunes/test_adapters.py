@@ -17,7 +17,7 @@ from adamk.cli.main import main
 from adamk.errors import CheckError, InputError
 from adamk.passes.shard import sharding_of
 from adamk.runtime.plugins.fit import Host, check_host
-from adamk.runtime.ranks.parts import cut_weights, load_parts
+from adamk.runtime.ranks.parts import load_parts
 from adamk.runtime.weights import merging
 from adamk.runtime.weights.given import adopt_weights
 from adamk.runtime.weights.sources import TokenizerSource, find_weights
@@ -28,6 +28,7 @@ from tests.checkpoint.samples import GRAPH, HEAD, TIED, read, tensors, write_che
 from tests.fine_tunes.samples import CHAT_TEMPLATE, PREFIX, differing, lora_tensors, merged, write_adapter
 from tests.graphs import decoder, dense_first
 from tests.quantised import write_gptq
+from tests.ranks.cutting import cut_weights
 
 CPU = torch.device("cpu")
 LORA = lora_tensors()

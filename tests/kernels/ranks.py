@@ -9,9 +9,10 @@ import torch
 
 from adamk.graph.ops import Recurrent
 from adamk.runtime.device.megakernel import Megakernel
-from adamk.runtime.ranks.parts import cut_weights, parts_of
+from adamk.runtime.ranks.parts import parts_of
 from adamk.runtime.recurrent_cache import RecurrentCache
 from tests.emulator import EmulatedKernel, run_together
+from tests.ranks.cutting import cut_weights
 
 
 class OnItsOwnSms(Megakernel):

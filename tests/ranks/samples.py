@@ -16,10 +16,10 @@ from adamk.passes.shard import sharding_of
 from adamk.runtime.eager.interpreter import Interpreter
 from adamk.runtime.kv_cache import PagedCache
 from adamk.runtime.ranks.collectives import Collectives
-from adamk.runtime.ranks.parts import cut_weights
 from adamk.scheduling.rows import Row
 from adamk.store.places import remember_folder, remembered_folder
 from tests.artifact.samples import write_sample
+from tests.ranks.cutting import cut_weights
 
 CPU = torch.device("cpu")
 

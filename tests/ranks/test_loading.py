@@ -5,13 +5,13 @@ import torch
 
 from adamk.passes.shard import sharding_of
 from adamk.runtime.ranks import parts
-from adamk.runtime.ranks.parts import cut_weights
 from adamk.runtime.weights import streaming
 from adamk.runtime.weights.given import random_weights
 from adamk.runtime.weights.sources import find_weights
 from tests.checkpoint.samples import GRAPH, TIED, read, tensors, write_checkpoint
 from tests.loading import load_weights
 from tests.quantised import write_awq, write_gptq
+from tests.ranks.cutting import cut_weights
 from tests.ranks.samples import CPU
 from tests.runtime.samples import write_artifact
 

@@ -18,12 +18,12 @@ from adamk.graph.quantised import linears, with_formats
 from adamk.ir.opgraph import OpGraph
 from adamk.measure.reference import distance
 from adamk.passes.shard import shard, sharding_of, shardings
-from adamk.runtime.ranks.parts import cut_weights
 from adamk.runtime.weights.dtypes import tensor_types
 from adamk.runtime.weights.given import adopt_weights, random_weights
 from tests.capture.harness import capture_config
 from tests.graphs import decoder, fused, hybrid, mixture, nemotron, packed, parallel, sandwiched
 from tests.models import FAMILIES, GEMMA_MOE, GLM_FLASH, GLM_MOE, GPT_OSS, HYBRIDS, MIXTURES, OTHER_FAMILIES, tiny_model
+from tests.ranks.cutting import cut_weights
 from tests.ranks.samples import CPU, decoded, decoded_by_ranks, on_threads
 
 TOKENS, PROMPT = Random(0).choices(range(200), k=14), 11

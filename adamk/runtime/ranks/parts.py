@@ -166,12 +166,6 @@ def _batches(parts: Mapping[str, Part], whole: Graph) -> Iterator[dict[str, Part
         yield batch
 
 
-def cut_weights(sharding: Sharding, weights: Mapping[str, Tensor], rank: int) -> dict[str, Tensor]:
-    """`weights` are those of `sharding.whole`. The tensors that stay whole are not copied."""
-    dtype = weights[sharding.whole.prologue[0].weights[0].name].dtype
-    return {name: part.take(weights, rank, dtype) for name, part in parts_of(sharding).items()}
-
-
 def parts_of(sharding: Sharding) -> dict[str, Part]:
     """In the order of `sharding.graph.tensors()`."""
     graph, whole = sharding.graph, sharding.whole
