@@ -18,9 +18,9 @@ _COMMON = ("llama", "mistral", "qwen2", "qwen3", "phi3", "mixtral", "qwen3_moe")
 FAMILIES = {
     "trtllm": _COMMON,
     "vllm": (
-        *_COMMON, "arcee", "cohere", "falcon", "gemma2", "gemma3_text", "gemma4_text", "glm4", "glm4_moe", "gpt_oss",
-        "granite", "granitemoe", "ministral3", "nemotron", "olmo2", "phi", "qwen2_moe", "smollm3",
-        "mamba2", "nemotron_h", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next",
+        *_COMMON, "arcee", "cohere", "falcon", "gemma2", "gemma3_text", "gemma4_text", "glm4", "glm4_moe",
+        "glm4_moe_lite", "gpt_oss", "granite", "granitemoe", "ministral3", "nemotron", "olmo2", "phi", "qwen2_moe",
+        "smollm3", "mamba2", "nemotron_h", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next",
     ),
 }  # fmt: skip
 """By engine, each `model_type` that its plugin has been tried with."""
@@ -35,6 +35,7 @@ SERVED_WRAPPERS = {
 _UNSERVED = {
     "key_scales": "an FP8 KV cache (model.cache_quantization)",
     WRAPPER: "a multimodal checkpoint around it other than Gemma 3's, Gemma 4's, Mistral 3's or Qwen3.5's",
+    "own_layout": "kernels for another KV cache than vLLM's (build with model.cache_layout=vllm)",
     "adapter": "an adapter, which the engine's own weights would lack",
     "short_context": "a context beyond which longrope changes its frequencies",
     "mostly_attention": "more layers of attention than recurrent ones, for which vLLM keeps several block tables",
@@ -74,6 +75,7 @@ def declined_features(graph: Graph, config: Mapping[str, Any], model: ModelSpec)
     marks = {mark for op in graph.body for mark in (op.kind, *op.attrs)}
     marks |= {"adapter"} if model.adapter else set()
     marks |= {WRAPPER} if config.get(WRAPPER) not in (None, *SERVED_WRAPPERS) else set()
+    marks |= {"own_layout"} if engines_of(config) and not graph.reads_paired_pages else set()
     marks |= {"mostly_attention"} if len(graph.states) > len(graph.recurrences) > 0 else set()
     named = tuple(dict.fromkeys(name for mark, name in _UNSERVED.items() if mark in marks))
     return named or (() if engines_of(config) else (f"the architecture {config.get('model_type')}",))

@@ -119,12 +119,14 @@ class Checkpoint:
         stored = self._storages(graph, self.scheme) if self.scheme else {}
         formats = requested_formats(graph, self.asked, {name: storage.form for name, storage in stored.items()})
         if self.asked.cache_quantization:
-            if any(op.kind == "latent_attention" for op in graph.body):
+            if graph.caches_latents:
                 raise InputError(
                     "model.cache_quantization does not work with latent attention, whose cache has only a 16-bit form. "
                     "Set it to none."
                 )
             graph = graph.with_cache_scales(*cache_scales(graph.layers, self.tensors, self.source))
+        if self.asked.cache_layout:
+            graph = graph.with_paired_cache()
         return with_formats(graph, formats, [name for name in stored if stored[name].ordered], untie=HEAD in stored)
 
     def with_settings(self, settings: Mapping[str, Any], where: str) -> "Checkpoint":

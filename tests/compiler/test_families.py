@@ -1,5 +1,6 @@
 """The families that are not built like a Llama, from a checkpoint through the compiler to transformers' logits."""
 
+import json
 from dataclasses import replace
 from functools import cache
 
@@ -9,6 +10,7 @@ import torch
 import adamk
 from adamk.artifact.engines import declined_features, require_servable, serving_engines
 from adamk.cli.host.engines import serve_commands
+from adamk.cli.main import main
 from adamk.errors import InputError
 from adamk.measure.baseline import TorchStep
 from adamk.measure.reference import float32_logits
@@ -89,6 +91,13 @@ def test_the_engine_plugins_decline_by_name(artifact_of):
     with pytest.raises(InputError, match=r"the architecture bitnet.*do not serve"):
         check_host(artifact, Host(torch.device("cpu"), torch.bfloat16, 96))
     assert not serve_commands(artifact)
+
+
+def test_gemma_4_needs_kernels_for_vllms_cache(artifact_of, tmp_path, capsys):
+    with pytest.raises(InputError, match=r"model\.cache_layout=vllm"):
+        require_servable(artifact_of("gemma4"))
+    words = f"model.source={save_tiny(tmp_path, OTHER_FAMILIES['gemma4'])}", "+gpu=l20", "model.cache_layout=vllm"
+    assert main(["plan", *words, "--json"]) == 0 and json.loads(capsys.readouterr().out)["plugin_engines"] == ["vllm"]
 
 
 def test_a_family_is_offered_only_to_the_engines_that_take_it(artifact_of):

@@ -24,7 +24,10 @@ from adamk.scheduling.rows import Row, buckets_up_to
 from adamk.scheduling.sequences import CheckedRequest
 from tests.serving.helper_rig import PrefillRig, assert_as_close_as_pytorch, pools_of
 
-WIDE_CASES = ("rearranged", "an FP8 cache with heads of 384", "an FP8 cache", "4-bit floats, sinks", "latent attention")
+WIDE_CASES = (
+    "rearranged", "an FP8 cache with heads of 384", "an FP8 cache", "4-bit floats, sinks", "latent attention",
+    "latent attention in a paired cache",
+)  # fmt: skip
 """Of `helper_cases.PREFILLS`."""
 
 

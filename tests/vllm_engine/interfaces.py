@@ -48,10 +48,12 @@ def _check_model_state(base, is_hybrid):
     from vllm.config import CUDAGraphMode
     from vllm.config.speculative import SpeculativeMethod
     from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadata
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 
-    assert Metadata.__annotations__.keys() <= {field.name for field in dataclasses.fields(FlashAttentionMetadata)}
+    for kind in (FlashAttentionMetadata, TritonAttentionMetadata):
+        assert Metadata.__annotations__.keys() <= {field.name for field in dataclasses.fields(kind)}
     assert {"num_tokens_after_padding", "num_reqs_after_padding"} <= InputBatch.__annotations__.keys()
     assert set(_LOOKUPS) <= set(get_args(SpeculativeMethod))
 

@@ -13,7 +13,17 @@ from adamk.spec import ModelSpec
 from tests.capture.harness import capture_config
 from tests.capture.test_experts import GRANITE
 from tests.checkpoint.test_multimodal import MISTRAL3
-from tests.models import FAMILIES, GEMMA_MOE, GLM_MOE, GPT_OSS, MIXTURES, OTHER_FAMILIES, VARIATIONS, save_tiny
+from tests.models import (
+    FAMILIES,
+    GEMMA_MOE,
+    GLM_FLASH,
+    GLM_MOE,
+    GPT_OSS,
+    MIXTURES,
+    OTHER_FAMILIES,
+    VARIATIONS,
+    save_tiny,
+)
 from tests.runtime.samples import write_artifact
 
 PYTHON = os.environ.get("ADAMK_TEST_VLLM")
@@ -42,8 +52,11 @@ _QWEN2_MOE = {
     "architectures": ["Qwen2MoeForCausalLM"],
     "shared_expert_intermediate_size": 32,
 }
+_DENSE_FIRST = {"first_k_dense_replace": 1}
 _ROUTED = MIXTURES | {
     "glm": GLM_MOE, "oss": GPT_OSS, "granite-moe": GRANITE, "gemma4-moe": GEMMA_MOE,
+    # vLLM takes a latent of the published size, and gives its norms the epsilon of the others.
+    "glm-flash": GLM_FLASH | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "rms_norm_eps": 1e-6} | _DENSE_FIRST,
     "qwen2-moe": MIXTURES["qwen3-moe"] | _QWEN2_MOE,
 }  # fmt: skip
 UNLIKE_LLAMA = {name: _wide(config) for name, config in (_DENSE | _ROUTED).items() if name != "phi3"}
@@ -77,7 +90,9 @@ def wrap(folder, wrapper):
 def build(checkpoint, config, graph=None, sizes=SIZES, **options):
     """An artifact's folder and its checkpoint's."""
     opened, graph = open_checkpoint(ModelSpec("tiny", str(checkpoint))), graph or capture_config(config).graph
-    artifact = write_artifact(checkpoint.parent, opened, graph, sizes, CONTEXT, page_tokens=PAGE_TOKENS, **options)
+    graph = graph.with_paired_cache()
+    page_tokens = 16 if graph.caches_latents else PAGE_TOKENS  # On a CPU, vLLM has no other size for those.
+    artifact = write_artifact(checkpoint.parent, opened, graph, sizes, CONTEXT, page_tokens=page_tokens, **options)
     return {"artifact": str(artifact.path), "model": str(checkpoint)}
 
 

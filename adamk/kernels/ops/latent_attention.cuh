@@ -138,7 +138,13 @@ template <class S, class K> struct LatentAttention {
   }
 
   // Puts a head's halves into a new token's key and value, from byte `start` on, and into its entries in the cache too.
+  // In a paired cache, the whole head goes in from column `start` on.
   template <int D> static DEV void stage(const HeadVector<D>& head, int start, int depth, bool keeps, const u64 (&entries)[2]) {
+    if constexpr (IS_PAIRED<S>) return head.for_each([&](int column, float x) {
+      int byte = (start + column) * 2;
+      u16 bits = *shared<u16>(new_key(depth) + byte) = narrow<Type>(x);
+      if (keeps) store((byte < ROW_BYTES ? entries[0] : entries[1] - ROW_BYTES) + byte, bits);
+    });
 #pragma unroll
     for (int i = 0; i < 2 * HeadVector<D>::PAIRS; i++) {
       if (!head.owns(i / 2)) continue;

@@ -48,6 +48,16 @@ template <class Type, int D> struct TokenHead {
       if (place >= 0 && holds(i / 2)) store((i % 2 ? values : keys) + ((u64)place * WIDTH + FIRST + column(i / 2)) * 2, Type::pack(x[2 * i], x[2 * i + 1]));
   }
 
+  // In a paired one: from column FIRST on of a token whose first WIDTH columns lie in `keys`, and the rest in `values`.
+  template <int WIDTH, int FIRST> DEV void cache_whole(u64 keys, u64 values, int place) const {
+#pragma unroll
+    for (int i = 0; i < TURNS * 2; i++) {
+      int own = FIRST + column(i / 2) + i % 2 * (D / 2);
+      u64 row = (own < WIDTH ? keys : values - WIDTH * 2) + (u64)place * WIDTH * 2;
+      if (place >= 0 && holds(i / 2)) store(row + own * 2, Type::pack(x[2 * i], x[2 * i + 1]));
+    }
+  }
+
   DEV void scale(float factor) {
 #pragma unroll
     for (int i = 0; i < TURNS * 4; i++) x[i] = rounded<Type>(x[i] * factor);
