@@ -60,6 +60,11 @@ def expert_tile(choices: int, experts: int) -> int:
     return sum(2 * choices > tokens * experts for tokens, _ in EXPERT_TILES[:-1])
 
 
+def scanned_rows(rows: int) -> int:
+    """Of a recurrent matrix with so many, those that one block takes through a sequence's tokens."""
+    return 32 if rows % 64 else 64
+
+
 def is_scored(attention: Op) -> bool:
     """Whether prefill works its scores out in memory, because FlashAttention cannot compute it."""
     attrs = attention.attrs

@@ -11,6 +11,7 @@ from adamk.ir.layout import LANES, ceil_div
 from adamk.passes.codegen.recurrence import delta_constants
 from adamk.passes.codegen.symbols import block, constants
 from adamk.passes.helpers.source import Source, arguments_of, kernel
+from adamk.scheduling.prefill_routes import scanned_rows
 
 _WARPS = 8
 _CHUNK_TOKENS, _ROUND_CHUNKS, _SLOTS, _WARP_ROWS, _TERMS_BYTES = 16, 2, 3, 16, 3328
@@ -20,13 +21,9 @@ _CHUNK_TOKENS, _ROUND_CHUNKS, _SLOTS, _WARP_ROWS, _TERMS_BYTES = 16, 2, 3, 16, 3
 def _scan_shape(state: RecurrentState) -> tuple[int, int, int]:
     """A block's rows of a matrix, its threads, and its shared memory."""
     _, rows, columns = state.matrices
-    own = scan_rows(rows)
+    own = scanned_rows(rows)
     threads = 2 * columns + own + (_ROUND_CHUNKS + own // _WARP_ROWS) * LANES
     return own, threads, _SLOTS * _ROUND_CHUNKS * (_CHUNK_TOKENS * (4 * (columns + own) + 16) + _TERMS_BYTES)
-
-
-def scan_rows(rows: int) -> int:
-    return 32 if rows % 64 else 64
 
 
 def delta_kernels(op: Op, number: int, kind: str) -> Iterator[tuple[Launch, Source]]:
