@@ -119,7 +119,7 @@ class Artifact:
 
     @property
     def engine_kernels(self) -> tuple[KernelInfo, ...]:
-        """Those and any chain kernel, by their rows. Only adamk's own engine runs the latter."""
+        """Those and any chain kernel, by their rows."""
         return tuple(sorted((*self.kernels, *filter(None, [self.record.chain_kernel])), key=lambda info: info.batch))
 
     def without_copies(self) -> "Artifact":

@@ -191,7 +191,7 @@ def test_replayed_steps_match_transformers(built, name):
         decode("c")
         after = settled(plugin, built.device)
 
-    assert plugin.declined is None and {check.batch for check in plugin.comparisons} == set(SIZES)
+    assert plugin.declined is None and {check.batch for check in plugin.comparisons if not check.chains} == set(SIZES)
     assert after.kernel_steps - before.kernel_steps == path["kernel"]
     assert after.engine_steps - before.engine_steps == path["engine"]
     for own in (True, False):  # The engine's steps read what the kernel wrote, and the other way round.

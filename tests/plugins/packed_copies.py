@@ -17,6 +17,7 @@ def with_packed_kernels(artifact):
     deployment = artifact.record.deployment
     deployment = replace(deployment, model=replace(deployment.model, packing="lossless"))
     record = replace(artifact.record, deployment=deployment, kernels=kernels, plain_kernels=artifact.kernels)
+    record = replace(record, chain_kernel=record.chain_kernel and replace(record.chain_kernel, pointers=pointers))
     return replace(artifact, record=record)
 
 

@@ -1,5 +1,6 @@
 """Drafts and short prompts as rows of one step, under the stand-in for vLLM."""
 
+from dataclasses import replace
 from itertools import accumulate
 from types import SimpleNamespace as Bag
 
@@ -8,10 +9,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from adamk.runtime.plugins import delegate
 from adamk.runtime.plugins.pool import chains_of
 from adamk.runtime.plugins.vllm import adapter
 from adamk.spec import SpeculationSpec
 from tests.config.test_properties import examples
+from tests.plugins.packed_copies import reading_copies
 from tests.plugins.samples import build, engine, plugin_of
 
 
@@ -19,6 +22,12 @@ from tests.plugins.samples import build, engine, plugin_of
 def sample(tmp_path_factory):
     """Its kernels for chains take 6 and 24 rows."""
     return build(tmp_path_factory.mktemp("chains"), speculation=SpeculationSpec("lookup", tokens=5))
+
+
+@pytest.fixture(scope="module")
+def default(tmp_path_factory):
+    """It has only a chain kernel."""
+    return build(tmp_path_factory.mktemp("default"), chain_rows=16)
 
 
 def with_drafts(config):
@@ -87,6 +96,39 @@ def test_replayed_graphs_verify_drafts_and_write_over_rejected_ones(sample):
                 runner.cached[request] = len(texts[request])
         after = plugin_of(runner).share
     assert (after.kernel_steps - before.kernel_steps, after.engine_steps) == (4, before.engine_steps)
+
+
+def test_the_chain_kernel_takes_short_prompts_until_its_packed_copies_are_left(default):
+    name, texts = "model.layers.1.mlp.down_proj.weight", {}
+
+    def on_kernel(batch, sample=default):
+        before = plugin.share.kernel_steps
+        for (request, tokens), logits in zip(batch.items(), runner.step(batch), strict=True):
+            texts[request] = texts.get(request, []) + tokens
+            torch.testing.assert_close(logits, sample.logits(texts[request]), atol=1e-4, rtol=0)
+        return plugin.share.kernel_steps > before
+
+    with reading_copies(), engine(default, ADAMK_STRICT="1") as runner:
+        plugin = plugin_of(runner)
+        compared = len(plugin.comparisons)
+        assert on_kernel({"a": [5, 6, 7]}) and on_kernel({"a": [8], "b": list(range(15))})
+        assert not on_kernel({"a": [9], "c": list(range(16))})
+        assert (plugin.report()["chain_sizes"], len(plugin.comparisons)) == ([16], compared)
+        runner.model.get_parameter(name).data.neg_()
+        written = replace(default, weights=default.weights | {name: -default.weights[name]})
+        assert not on_kernel({"d": [5, 6, 7], "a": [1]}, written) and on_kernel({"d": [8]}, written)
+        runner.replace_cache(20)
+        assert not on_kernel({"e": [1, 2]}, written) and plugin.report()["chain_sizes"] == []
+
+
+def test_no_graph_holds_the_chain_kernel(default, monkeypatch):
+    with engine(default, with_drafts) as runner:
+        assert "speculation.draft=lookup" in plugin_of(runner).declined
+    with engine(default) as runner:
+        plugin = plugin_of(runner)
+        assert plugin.compiled(3, chains=True)
+        monkeypatch.setattr(delegate, "capturing", lambda _: True)
+        assert plugin.compiled(4) and not plugin.compiled(3, chains=True)
 
 
 def test_chains_that_differ_from_the_engines_are_declined(sample, monkeypatch):

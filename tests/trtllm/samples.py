@@ -42,7 +42,7 @@ class Built:
         return tokens[len(prompt) :]
 
 
-def build(folder, family, batch_sizes=(1, 4), max_context=48, quantization=None, speculation=None):
+def build(folder, family, batch_sizes=(1, 4), max_context=48, quantization=None, **options):
     config = CONFIGS[family] | ({"hidden_size": 128, "intermediate_size": 128} if quantization else {})
     # A plugin loads a mixture's experts in the artifact's type.
     dtype = torch.bfloat16 if family in MIXTURES else torch.float32
@@ -50,7 +50,7 @@ def build(folder, family, batch_sizes=(1, 4), max_context=48, quantization=None,
     opened = open_checkpoint(ModelSpec("tiny", source=str(checkpoint)))
     packed = ModelSpec("tiny", str(checkpoint), quantization=quantization)
     graph = (run_pass(packed) if quantization else capture_config(config)).graph
-    plain = write_artifact(folder / "plain", opened, graph, batch_sizes, max_context, speculation=speculation)
+    plain = write_artifact(folder / "plain", opened, graph, batch_sizes, max_context, **options)
     layers = {name: plain.read(name) for name in plain.folder.blobs if name not in (RECORD, MODELPACK)}
     target = Target(plain.gpu, plain.graph.dtype, batch_sizes, max_context, plain.page_tokens)
     artifact = open_artifact(write_sample(folder, TrtLlm().run(Bundle(plain.record, layers), target)))

@@ -199,9 +199,12 @@ def test_logits_that_are_not_finite_fail_their_request_alone(trtllm, built, grap
     assert delegate.declined is None and delegate.share.kernel_steps > before.kernel_steps
 
 
-def test_short_prompts_run_on_the_kernel_beside_decoding_rows(trtllm, built, monkeypatch):
+@pytest.mark.parametrize(
+    ("options", "sizes"), [({"speculation": SpeculationSpec("lookup", tokens=5)}, [6, 24]), ({"chain_rows": 24}, [24])]
+)
+def test_short_prompts_run_on_the_kernel_beside_decoding_rows(trtllm, built, monkeypatch, options, sizes):
     monkeypatch.setenv("ADAMK_COMPARE", "1")
-    model = built(speculation=SpeculationSpec("lookup", tokens=5))
+    model = built(**options)
     llm, delegate = start(trtllm, model, cuda_graph_config=None)
     texts = {}
     for batch, path in (
@@ -216,7 +219,7 @@ def test_short_prompts_run_on_the_kernel_beside_decoding_rows(trtllm, built, mon
         for (request, tokens), logits in zip(batch.items(), found, strict=True):
             texts[request] = texts.get(request, []) + tokens
             torch.testing.assert_close(logits, model.logits(texts[request]), atol=1e-4, rtol=0)
-    assert delegate.report()["chain_sizes"] == [6, 24] and delegate.declined is None
+    assert delegate.report()["chain_sizes"] == sizes and delegate.declined is None
 
 
 def test_a_failed_step_stops_the_engine(trtllm, built):

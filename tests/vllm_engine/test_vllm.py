@@ -76,6 +76,7 @@ def models(tmp_path_factory):
     found["chains"] = build(checkpoint, config_of("llama3"), speculation=drafts)
     config = config_of("mistral") | {"sliding_window": 90}
     found["long window"] = build(save_tiny(tmp_path_factory.mktemp("window") / "checkpoint", config), config)
+    found["chain kernel"] = build(checkpoint, config_of("llama3"), chain_rows=16)
     found["wide"] = build(checkpoint, config_of("llama3"), sizes=(64,))
     return found
 
@@ -92,6 +93,7 @@ def results(environment, models, tmp_path_factory):
         "packed": job("packed"),
         "chunked": job("llama3", {"max_num_batched_tokens": 4, "max_num_seqs": 2}),
         "chains": job("chains", {"max_num_batched_tokens": 20}, compare=True),
+        "chain kernel": job("chain kernel", {"max_num_batched_tokens": 16}, packed=True),
         "wide": job("wide", prompts=[[token, 7] for token in range(64)], tokens=[4] * 64),
         "written": job("qwen3", packed=True, negate=WRITTEN, strict=True),
         "written experts": job("mixtral", negate="model.layers.1.block_sparse_moe.gate.weight"),
@@ -167,6 +169,14 @@ def test_chunks_of_prompts_run_on_the_kernel_beside_decoding_rows(results):
     report = results["chains"]["report"]
     assert report["declined"] is None and 32 in report["chain_sizes"]
     assert sum(step["chains"] and step["longest"] > PAGE_TOKENS for step in report["comparisons"]) >= 4
+
+
+def test_a_default_builds_chain_kernel_takes_every_step_that_fits(results):
+    """All but the decode-only batches of 3."""
+    assert_as_transformers(results["chain kernel"], "llama3")
+    report = results["chain kernel"]["report"]
+    assert report["chain_sizes"] == [16] and report["packed_bytes"] > 0
+    assert report["kernel_steps"] >= sum(map(len, PROMPTS)) // 16 + 15
 
 
 def test_a_batch_of_64_runs_on_the_kernel(results):

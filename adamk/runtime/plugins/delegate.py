@@ -75,8 +75,7 @@ class Delegate:
         self._batch_sizes = [info.batch for info in self.artifact.batch_kernels]
         # A hybrid's chain needs a second copy of the state, and an engine has only one. Over latents, an engine takes
         # prompts by another method, with which no chain could be compared.
-        chained = () if self.artifact.graph.recurrences or self.artifact.graph.caches_latents else self.artifact.kernels
-        self.chain_sizes = sorted(info.batch for info in chained if info.takes_trees)
+        self._takes_chains = not (self.artifact.graph.recurrences or self.artifact.graph.caches_latents)
         self.states: HostedStates | None = None
         """For a hybrid's steps."""
         self._counters: StepCounters | None = None
@@ -91,6 +90,16 @@ class Delegate:
         """None unless the operator has named an artifact."""
         settings = Settings.from_environment()
         return cls(engine, settings) if settings else None
+
+    @property
+    def chain_sizes(self) -> list[int]:
+        """Ascending. A chain kernel that reads packed copies has no plain twin, so it goes when they do."""
+        return [info.batch for info in self.artifact.engine_kernels if info.takes_trees and self._takes_chains]
+
+    @property
+    def captures_chains(self) -> bool:
+        """Whether a CUDA graph may hold a step with chains. A chain kernel could not be taken out of one again."""
+        return bool(self.chain_sizes) and self.artifact.record.chain_kernel is None
 
     def start(self, host: Host, parameters: Mapping[str, Tensor], own: Mapping[str, Tensor] | None = None) -> None:
         """Checks the engine against the artifact, and takes views of its parameters. Call again if they move.
@@ -175,7 +184,9 @@ class Delegate:
 
     def compiled(self, rows: int, chains: bool = False) -> bool:
         """Whether `accepts` can say yes to this many rows. It costs nothing."""
-        return self._counters is not None and self.declined is None and self._size(rows, chains) > 0
+        if self._counters is None or self.declined is not None or not self._size(rows, chains):
+            return False
+        return not chains or self.captures_chains or not capturing(self._counters.device)
 
     def accepts(self, rows: int, pool: Pool, trial: Callable[[], Trial], chains: bool = False) -> bool:
         """Whether a batch goes to `decode`.
@@ -254,7 +265,7 @@ class Delegate:
             "engine": self.engine,
             "artifact": self.artifact.digest,
             "batch_sizes": [size for size, chains in proven if not chains],
-            "chain_sizes": [size for size, chains in proven if chains],
+            "chain_sizes": [size for size, chains in proven if chains and size in self.chain_sizes],
             "packed_bytes": self._packed_bytes,
             "declined": self.declined,
             "failure": self._failure(),
@@ -328,14 +339,14 @@ class Delegate:
             cache.recurrent = self.states
             self._kernels = {
                 info.batch: self._bound(info, cache)
-                for info in self.artifact.kernels
+                for info in self.artifact.engine_kernels
                 if info.batch in self._batch_sizes or info.batch in self.chain_sizes
             }
         self._pool = pool
 
     def _bound(self, info: KernelInfo, cache: PagedCache) -> StepKernel:
         kernel = bind_kernel(self.artifact, info, self.weights, cache, copies=self.copies)
-        if self._packed_from.tensors.keys().isdisjoint(info.packed):
+        if info is self.artifact.record.chain_kernel or self._packed_from.tensors.keys().isdisjoint(info.packed):
             return kernel
         plain = next(it for it in self.artifact.record.plain_kernels if it.batch == info.batch)
         return KernelPair(kernel, bind_kernel(self.artifact, plain, self.weights, cache, copies={}))

@@ -58,7 +58,7 @@ class Adapter:
         with self.delegate.declining():
             if recurrent:
                 check_hybrid(self._config)
-            check_config(self._config, graph, bool(self.delegate.chain_sizes))
+            check_config(self._config, graph, self.delegate.captures_chains)
             check_layers(self._layers, graph, settings.max_model_len)
         runners = [module for module in model.modules() if hasattr(module, "_apply_quant_method")]
         host = replace(self._host(next(iter(parameters.values())).device), recorder=partial(record_runners, runners))
@@ -150,9 +150,9 @@ class Adapter:
         def on_axes(probed: Tensor, at: Tensor) -> Tensor:  # With M-RoPE, text has the same position on each.
             return engine(probed, at.repeat(*positions.shape[:-1], 1))
 
-        def trial_on(pool: Pool, step: Step) -> Trial:
+        def trial_on(pool: Pool, step: Step, chain_rows: int = rows * chains) -> Trial:
             room = min(pool.page_tokens, longest)
-            made = chain_probe(step, room) if chains else batch_probe(step, room, longest)
+            made = chain_probe(step, chain_rows, room) if chain_rows else batch_probe(step, room, longest)
             return _trial_of(context, metadata, made, pool.page_tokens, on_axes)
 
         trial: Callable[[], Trial] | None = None
@@ -165,15 +165,20 @@ class Adapter:
                 pool, step, trial = self._hybrid.over(context, pool, step, trial_on)
             else:
                 trial = partial(trial_on, pool, step)
-        if trial is None or not self.delegate.accepts(rows, pool, trial, chains):
+        if trial is None:
+            return None
+        eager = context.cudagraph_runtime_mode.name == "NONE"
+        # No warm-up need have a short prompt, and the first request with one would then wait for the comparison.
+        for size in self.delegate.chain_sizes if eager and self._made_up else ():
+            self.delegate.accepts(size, pool, partial(trial_on, pool, step, size), chains=True)
+        if not self.delegate.accepts(rows, pool, trial, chains):
             return None
         if self._numbered is None:  # A size is first accepted outside a capture.
             if pool.shape[1] > 1 and pool.strides[2] != 2 * pool.shape[3]:
                 log.info("The kernel reads this KV layout token by token. VLLM_KV_CACHE_LAYOUT=LBHNC is faster.")
             artifact = self.delegate.artifact
-            self._numbered = numbered(max(it.batch for it in artifact.kernels), artifact.graph.prologue[-1].width, pool)
+            self._numbered = numbered(artifact.engine_kernels[-1].batch, artifact.graph.prologue[-1].width, pool)
         # vLLM writes nothing for the rows of a warm-up, so there is nothing to compare with.
-        eager = context.cudagraph_runtime_mode.name == "NONE"
         comparable = self.delegate.settings.compare and eager and bool((metadata.slot_mapping >= 0).all())
         return self.delegate.decode(step, (lambda: engine(tokens, positions)) if comparable else None)
 
@@ -229,9 +234,9 @@ def batch_probe(step: Step, page_tokens: int, longest: int) -> Step:
     return Step(_probe_tokens(step.rows, tables), tables.new_tensor(lengths), tables, tables)
 
 
-def chain_probe(step: Step, page_tokens: int) -> Step:
+def chain_probe(step: Step, rows: int, page_tokens: int) -> Step:
     """One chain, which ends the null block."""
-    count, tables = min(step.rows, page_tokens // 2), torch.full_like(step.key_tables[:1], _NULL_BLOCK)
+    count, tables = min(rows, page_tokens // 2), torch.full_like(step.key_tables[:1], _NULL_BLOCK)
     ends, lengths = tables.new_tensor([count]), tables.new_tensor([page_tokens])
     return chains_of(_probe_tokens(count, tables), ends, lengths, tables, tables)
 
