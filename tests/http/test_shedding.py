@@ -1,6 +1,7 @@
 """What a server that is too busy does before it reads a request. Only counts are asserted, never times."""
 
 import asyncio
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -10,6 +11,7 @@ from adamk.errors import CheckError
 from adamk.runtime.http.benchmark_tokenizer import stand_in_tokenizer
 from adamk.runtime.http.parsing import RequestParser
 from adamk.runtime.http.transit import Transit
+from adamk.runtime.http.writes import Writes
 from adamk.runtime.serving.api import QueueFullError
 from tests.http.harness import Scripted, running
 
@@ -63,6 +65,21 @@ def test_a_busy_loop_delays_requests_but_one_stall_does_not():
     for step in range(100):
         transit.note(1 + step / 1e3, 1 + (step + 2) / 1e3)
     assert transit.seconds == pytest.approx(6 * 0.002)
+
+
+def test_many_quick_streams_share_writes_and_no_token_waits_for_a_step_that_does_not_come():
+    async def wakes_of(streams, step_s):
+        writes, counts = Writes(), Counter()
+        wakes = [partial(counts.update, [stream]) for stream in range(streams)]
+        for step in range(1, 99):
+            writes.add(wakes, 1 + step * step_s)
+        before = counts[0]
+        await asyncio.sleep(0.02)
+        assert len(set(counts.values())) == 1 and len(counts) == streams
+        return before, counts[0]
+
+    cases = (1, 0.0001), (3, 0.0001), (16, 0.005), (8, 0.0011)
+    assert [asyncio.run(wakes_of(*case)) for case in cases] == [(98, 98)] * 3 + [(25, 26)]
 
 
 def test_the_measuring_client_tells_an_answer_from_a_refusal_and_from_a_failure(busy):

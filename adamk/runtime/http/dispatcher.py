@@ -21,6 +21,7 @@ from adamk.runtime.http.settings import Settings
 from adamk.runtime.http.shedding import Shedder
 from adamk.runtime.http.transit import Transit
 from adamk.runtime.http.uploads import LARGEST_BODIES
+from adamk.runtime.http.writes import Writes
 from adamk.runtime.serving.api import Event, QueueFullError, Request, Service
 
 T = TypeVar("T")
@@ -60,7 +61,7 @@ class Reply:
         return not self.open or self.problem is not None
 
     def add(self, event: Event, now_s: float) -> bool:
-        """Takes a token, and says whether it ends its sample."""
+        """Takes a token, and says whether it ends its sample. A stream needs `wake` for any but the first and last."""
         if self._has_one_event:
             return self._add_all(event, now_s)
         sample, metrics = self.open[event.request], self._metrics
@@ -83,14 +84,19 @@ class Reply:
             metrics.whole.observe(now_s - self._arrival_s)
             if sample.tokens > 1:
                 metrics.per_token.observe((now_s - sample.first_s) / (sample.tokens - 1))
-        if self.parsed.body.stream or not self.open:
-            self._wake()
+        if not self.open or (self.parsed.body.stream and (sample.tokens == 1 or piece.finish_reason)):
+            self.wake()
         return piece.finish_reason is not None
 
     def fail(self, problem: Problem) -> None:
         if not self.is_over:
             self.problem = problem
-            self._wake()
+            self.wake()
+
+    def wake(self) -> None:
+        """The task that waits in `pieces`, if there is anything for it."""
+        if self._waiter and not self._waiter.done() and (self._pieces or self.is_over):
+            self._waiter.set_result(None)
 
     async def pieces(self) -> list[Piece]:
         """Waits for the next ones or, unless the answer is streamed, for all. None are left once it `is_over`."""
@@ -112,12 +118,8 @@ class Reply:
         metrics.succeeded(str(pieces[0].finish_reason))
         metrics.whole.observe(now_s - self._arrival_s)
         if self.parsed.body.stream or not self.open:
-            self._wake()
+            self.wake()
         return True
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
 
     def _begin(self, choice: int, event: Event, now_s: float) -> None:
         self._metrics.first_token.observe(now_s - self._arrival_s)
@@ -135,7 +137,7 @@ class Dispatcher:
         self.grammars = GrammarCompiler(service, tokenizer)
         self._service = service
         self._metrics = metrics
-        self._shedder, self._transit = Shedder(), Transit()
+        self._shedder, self._transit, self._writes = Shedder(), Transit(), Writes()
         self._open: dict[str, Reply] = {}
         self._probes: dict[str, asyncio.Future[Event]] = {}
         self._readers: dict[int, ThreadPoolExecutor] = defaultdict(partial(ThreadPoolExecutor, 1, "adamk-reader"))
@@ -177,6 +179,7 @@ class Dispatcher:
     def submitted(self, received: Received, arrival_s: float) -> Iterator[Reply]:
         """However the block ends, the engine is then rid of the request."""
         parsed, body_bytes, since_s, reading_s = received
+        self._shedder.check(body_bytes)  # The engine may have refused one that was read just before it.
         reply = Reply(parsed, self._metrics, arrival_s, transit_s := self._transit.seconds)
         since_s -= transit_s
         try:
@@ -194,6 +197,7 @@ class Dispatcher:
 
     def deliver(self, events: Sequence[Event], sent_s: float) -> None:
         self._transit.note(sent_s, now_s := perf_counter())
+        wakes = []
         for event in events:
             if event.finish_reason:
                 self._shedder.forget()
@@ -209,8 +213,11 @@ class Dispatcher:
                         del self._open[event.request]
                         if event.finish_reason is None:  # A stop string, or the only call allowed.
                             self._service.cancel(event.request)
+                    elif reply.parsed.body.stream:
+                        wakes.append(reply.wake)
                 except Exception as error:  # The step's other requests must still get their tokens.
                     self.fail(reply, log_bug(error))
+        self._writes.add(wakes, now_s)
 
     def fail(self, reply: Reply, problem: Problem) -> None:
         reply.fail(problem)

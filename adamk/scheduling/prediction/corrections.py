@@ -7,7 +7,7 @@ _MEMORY_MS, _FEWEST_STEPS = 400, 20
 """A `Drift` goes by the steps of about so long, or by so many if that is more."""
 _WILDEST = 4
 """By how much one step can differ from them."""
-_SPELLS, _STALLED_SPELLS = 32, 2
+_SPELLS, _STALLED_SPELLS = 16, 2
 """How many of the latest count, and how many of them one stall can reach."""
 
 
