@@ -183,43 +183,43 @@ class SloSpec:
 class PrefillRates:
     """How near prefill comes to a card's datasheet. The defaults are an H100's, but for `stream_share`."""
 
-    op_us: float = 4.866
+    op_us: float = 2.412
     """What each product adds to a pass, with the helpers around it."""
-    tensor_share: float = 0.792
+    tensor_share: float = 0.7984
     """Of the tensor cores' rate, in the library's matrix products."""
-    attention_share: float = 0.2905
+    attention_share: float = 0.2889
     """Of the same, in FlashAttention."""
     stream_share: float = 0.9
     """Of the bandwidth, in reading and unpacking weights. The default is assumed, for slower memory."""
-    launch_us: float = 41.68
+    launch_us: float = 76.1
     """What the host takes to queue a kernel that no CUDA graph holds."""
-    cudnn_share: float = 0.5737
+    cudnn_share: float = 0.6351
     """Of the tensor cores' rate, in cuDNN's attention."""
-    fused_share: float = 0.251
+    fused_share: float = 0.3187
     """Of the same, in the helper's product of a packed matrix with few tokens."""
-    expert_share: float = 0.2805
+    expert_share: float = 0.2678
     """Of the same, in the helper's product by tiles, which takes experts."""
-    grouped_share: float = 0.2061
+    grouped_share: float = 0.646
     """Of the same, in the library's product with experts."""
-    scored_share: float = 0.8655
+    scored_share: float = 0.7538
     """Of the bandwidth and the tensor cores' rate, in attention whose scores go through memory."""
-    pass_us: float = 77.9
+    pass_us: float = 532.4
     """What the host takes to describe a pass, start it and see its end."""
     scans_a_us: float = 18820.0
     """The numbers of a recurrent matrix that an SM takes a token through."""
-    request_us: float = 367.9
+    request_us: float = 1200.0
     """What the engine takes to admit a request, draw its first token and hand that over."""
-    route_us: float = 118.9
+    route_us: float = 87.43
     """What a layer takes to choose its experts, sort the choices and add up the results."""
-    long_share: float = 0.7036
+    long_share: float = 0.7055
     """As `tensor_share`, for the tokens of a pass beyond its first 1,024."""
-    tail_share: float = 0.4222
+    tail_share: float = 0.3539
     """Of a wave of tiles, what a product loses at its end."""
-    unpack_share: float = 0.527
+    unpack_share: float = 0.457
     """Of a matrix's 16-bit bytes, what it costs to write them into the buffer."""
-    attention_columns: float = 77.16
+    attention_columns: float = 24.52
     """In FlashAttention, the softmax takes as long as so many more columns of a head."""
-    cudnn_columns: float = 183.4
+    cudnn_columns: float = 93.78
     """The same in cuDNN."""
 
 

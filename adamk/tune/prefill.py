@@ -34,6 +34,7 @@ _PROBES = (
     ("model=gemma2-2b", f"{_LAYERS}=12", "batch.max_context=8192"),
     ("model=gpt-oss-20b", f"{_LAYERS}=6"),
     ("model=qwen3-30b-a3b", f"{_LAYERS}=6"),
+    ("model=mixtral", f"{_LAYERS}=2"),
     ("model=qwen3.5-9b", f"{_LAYERS}=8"),
 )
 """For a calibration that is to hold for any model. Between them, they take every route that has a rate. The large ones

@@ -58,22 +58,22 @@ timings:
   join_kib: 245.2
   join_split: 122.8
 prefill:
-  op_us: 4.866
-  tensor_share: 0.792
-  attention_share: 0.2905
-  stream_share: 0.7927
-  launch_us: 41.68
-  cudnn_share: 0.5737
-  fused_share: 0.251
-  expert_share: 0.2805
-  grouped_share: 0.2061
-  scored_share: 0.8655
-  pass_us: 77.9
+  op_us: 2.412
+  tensor_share: 0.7984
+  attention_share: 0.2889
+  stream_share: 0.8618
+  launch_us: 76.1
+  cudnn_share: 0.6351
+  fused_share: 0.3187
+  expert_share: 0.2678
+  grouped_share: 0.646
+  scored_share: 0.7538
+  pass_us: 532.4
   scans_a_us: 18820.0
-  request_us: 367.9
-  route_us: 118.9
-  long_share: 0.7036
-  tail_share: 0.4222
-  unpack_share: 0.527
-  attention_columns: 77.16
-  cudnn_columns: 183.4
+  request_us: 1200.0
+  route_us: 87.43
+  long_share: 0.7055
+  tail_share: 0.3539
+  unpack_share: 0.457
+  attention_columns: 24.52
+  cudnn_columns: 93.78

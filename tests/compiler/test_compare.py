@@ -12,9 +12,9 @@ from tests.bench.samples import CONFIG
 
 WORKLOAD = (
     "model.source=./tiny", "model.dtype=bf16", "batch.max_context=128", "search.pin.page_bytes=16384",
-    "search.pin.consumer_warps=8", "slo.prompt_tokens=100", "slo.output_tokens=4", "slo.percentile=90",
+    "search.pin.consumer_warps=8", "slo.prompt_tokens=8", "slo.output_tokens=120", "slo.percentile=90",
 )  # fmt: skip
-RATE = ("slo.requests_per_s=100000", "slo.ttft_ms=0.9")
+RATE = ("slo.requests_per_s=100000", "slo.ttft_ms=6")
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_offers_come_cheapest_first_and_their_plans_bear_them_out(adamk, tmp_pat
         assert [across.index(x) for x in sorted(across)] == sorted(
             range(4), key=lambda at: offers[at]["requests_per_s"]
         )
-    assert len(plots) == 2 and "SLO: 0.9 ms" in page and " ".join(offers[-1]["overrides"]) in page
+    assert len(plots) == 2 and "SLO: 6 ms" in page and " ".join(offers[-1]["overrides"]) in page
 
 
 def test_without_a_rate_the_largest_batch_that_passes_leads(adamk):

@@ -80,6 +80,16 @@ def test_a_lone_request_takes_its_prefill_and_its_steps():
     assert outcome.times["tpot_ms"] == pytest.approx(1.1 * it.step_ms(1, 2700), rel=1e-3)
 
 
+def test_the_hosts_work_on_requests_slows_only_a_device_whose_steps_are_too_short_to_hide_it():
+    def seconds(step_ms, has_host):
+        it = replica(batch=4, step_ms=lambda *_: step_ms, prefill=quick, has_host=has_host)
+        return max(each.last for each in it.with_clients(varied(at(range(60), 1, 1)), 4))
+
+    quick = PrefillCost(PrefillWork(decoder(layers=2), H100), PrefillRates())
+    assert seconds(0.3, True) > 1.3 * seconds(0.3, False)
+    assert seconds(10, True) == pytest.approx(seconds(10, False), rel=0.03)
+
+
 def test_in_a_full_batch_a_request_waits_for_each_neighbour_s_prefill():
     it = replica()
     times = at_percentile(counted(it.with_clients(filling(16, 1000, 150), 16), 16), 50)
@@ -151,7 +161,7 @@ def test_no_first_or_last_token_waits_while_the_host_queues_a_long_pass(slo, tok
     while run.turn():
         pass
     assert prefill.host_ms([(4096, 8192)]) > 15 and run.outcomes[1].last < inf
-    assert run.outcomes[0].last == pytest.approx(ends_ms[-1], abs=1)
+    assert run.outcomes[0].last == pytest.approx(ends_ms[-1] + 1.1 * prefill.engine_ms(64), abs=0.5)
 
 
 def test_a_pass_takes_the_most_tokens_that_its_time_allows():

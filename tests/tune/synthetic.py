@@ -19,7 +19,7 @@ from adamk.tune.workers import Space
 
 H100 = gpu_presets()["h100"]
 SMALL = Shape(1024, 3072, 16, 4, 64, 16, 32000)
-HIDDEN_RATES = PrefillRates(op_us=6, tensor_share=0.4, attention_share=0.3, stream_share=0.7, cudnn_share=0.5)
+HIDDEN_RATES = PrefillRates(op_us=3, tensor_share=0.4, attention_share=0.3, stream_share=0.7, cudnn_share=0.5)
 
 
 def passes_of(work, context, rates=HIDDEN_RATES):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from adamk.artifact.store import open_artifact
+from adamk.passes.search.costs import shipped_calibration
 from adamk.scheduling.prediction.prefill_work import PrefillWork
 from adamk.scheduling.prediction.step_costs import PrefillCost
 from adamk.spec import PrefillRates
@@ -17,7 +18,7 @@ from tests.tune.synthetic import H100, HIDDEN_RATES, passes_of
 def test_rates_from_two_models_predict_a_third():
     small, large, other = (
         PrefillWork(decoder(hidden, 3 * hidden, hidden // 128, 8, 128, layers, 64000), H100)
-        for hidden, layers in ((1024, 28), (4096, 32), (3072, 40))
+        for hidden, layers in ((1024, 60), (4096, 4), (3072, 40))
     )
     passes = [*passes_of(small, 16384), *passes_of(large, 16384)]
     rates, worst = prefill.fit_rates(passes)
@@ -46,6 +47,17 @@ def test_the_real_prefill_is_timed_at_each_size(tmp_path, monkeypatch):
     assert [it.span for it in passes if not it.served] == [(0, 16), (0, 32), (0, 64)]
     assert [it.span for it in passes if it.served] == [(0, 16), (0, 32)] and all(it.ms > 0 for it in passes)
     assert (built[0].slo.goals, built[0].batch.sizes) == ({}, (1,))
+
+
+@pytest.mark.parametrize(
+    ("shape", "experts", "top", "measured_ms"),
+    [((4096, 14336, 32, 8, 128, 2, 32000), 8, 2, 15.9), ((2048, 768, 32, 4, 128, 6, 151936), 128, 8, 16.0)],
+)
+def test_the_shipped_rates_hold_for_large_experts_and_for_small(shape, experts, top, measured_ms):
+    """Layers of mixtral and of qwen3-30b-a3b, for 4,096 tokens on an H100."""
+    work = PrefillWork(mixture(decoder(*shape), experts=experts, top=top), H100)
+    cost = PrefillCost(work, PrefillRates(**shipped_calibration(H100)["prefill"]), 4096)
+    assert cost.pass_ms([(0, 4096)]) == pytest.approx(measured_ms, rel=0.15)
 
 
 def test_a_timed_pass_is_charged_only_for_the_experts_that_it_chose():

@@ -33,8 +33,8 @@ MARGINS = {True: 0.10, False: 0.25}
 """By whether the card is calibrated."""
 _FITTED_CHIP = "9.0", 132
 """The compute capability and SMs of the card that `PrefillRates` has its defaults from."""
-CHOICE_PASSES, CHOICE_MS = 6, 0.2
-"""Assumed: how often the choice of the next beams moves their logits, and what its small operations take."""
+CHOICE_PASSES, CHOICE_MS = 17, 0.16
+"""Measured on an H100: how often choosing the next beams moves their logits, and what its small operations take."""
 
 
 def memory_of(graph: Graph, target: Target) -> Memory:
@@ -160,7 +160,8 @@ def _search_step_ms(
     # On average half of a page is copied, which reads and writes it twice.
     moved = CHOICE_PASSES * cost.logit_bytes(graph, width) + 2 * width * target.page_tokens * cost.token_bytes(graph)
     moved += 2 * width * cost.recurrent_bytes(graph)  # Likewise each beam's recurrent state.
-    return limit, max(scoring + moved / bytes_a_ms + CHOICE_MS, limit)
+    host_ms = prefill.rates.request_us / 1e3  # To queue a step takes it about as long as a request does.
+    return limit, max(scoring + moved / bytes_a_ms + CHOICE_MS, host_ms, limit)
 
 
 def holds_requests(slo: SloSpec, target: Target) -> bool:

@@ -109,6 +109,7 @@ class Server:
             1 + latency.margin * self.spares,
             self.graph.short_context,
             max_tokens=max(it.output_tokens for it in self.slo.trace.arrivals) if self.slo.trace else None,
+            has_host=bool(self.slo.requests_per_s),
         )
 
 

@@ -33,8 +33,13 @@ _LINK_SHARE = 0.5
 """Assumed: the share of a link's rate that prefill's collectives reach."""
 _ROUTE_KERNELS = 20
 """PyTorch takes so many small ones to choose the experts, sort the choices and add up the results."""
+_PIECE_KERNELS = 5
+"""As long as the host takes to expand a piece of a row's latents, attend to it and join the result."""
 _FEW_ROWS, _TILE = 32, 128
 """The rows of a block in the helper's product of few tokens, and of a tile in any other."""
+_SORTING_PASSES, _SUMMING_PASSES = 4, 12
+"""Measured on an H100, in times that the bandwidth moves them: PyTorch's sorting of a grouped product's inputs and
+results, and its weighted sum of the experts' parts."""
 _USUAL_COLUMNS = 128
 """Of the head for which attention's shares hold."""
 _JOINING_BYTES = 18
@@ -104,7 +109,9 @@ class PrefillWork:
         form = self._route(spans, tokens)[1]
         if form in self._routes.graphed(tokens) and self._ranks == 1:
             return 0
-        return (self._kernels + 2 * len(form.pieces) * self._layers.total()) * rates.launch_us / 1e3
+        pieces = sum(1 - (-it[0] // self._routes.workspace.tokens) for it in spans if self._routes.expands(it, form))
+        attending = 2 * len(form.pieces) + _PIECE_KERNELS * pieces
+        return (self._kernels + attending * self._layers.total()) * rates.launch_us / 1e3
 
     def attention_ms(self, spans: Sequence[Span], tokens: int, rates: PrefillRates) -> float:
         """`tokens` are the pass's, with its padding."""
@@ -184,9 +191,13 @@ class PrefillWork:
         reading = (kind.stored if fused else plain) * byte_ms
         if kind.experts:
             read = (self.experts or cost.expected_experts(self.graph, tokens) or 0) / kind.experts
-            # Unpacking in registers takes as long as a few more tokens, and so does the grouped product's padding.
-            rows = tokens * self._top / kind.experts + read * FEW_TOKENS[0] * (kind.packed or not fused)
-            return hypot(read * reading, rows * row_ms / (rates.expert_share if fused else rates.grouped_share))
+            choices = tokens * self._top
+            if fused:  # Unpacking in registers takes as long as a few more tokens.
+                rows = choices / kind.experts + read * FEW_TOKENS[0] * kind.packed
+                return hypot(read * reading, rows * row_ms / rates.expert_share)
+            rows = choices / kind.experts + read * _TILE / 2  # Each expert's last tile is half empty.
+            sorting = _SORTING_PASSES * choices * (kind.rows + kind.columns) * ELEMENT_BYTES / self._bytes_a_ms
+            return hypot(read * reading, rows * row_ms / rates.grouped_share) + sorting
         if fused and tokens <= FEW_TOKENS[-1]:
             rows, spread = FEW_TOKENS[tokens > FEW_TOKENS[0]] + FEW_TOKENS[0], self.gpu.sms * _FEW_ROWS / kind.beside
             computing = rows * row_ms / rates.fused_share * (max(spread, 1) + spread)
@@ -243,7 +254,10 @@ class PrefillWork:
     def _moved_bytes(self) -> int:
         """For one token, the helpers read what the products give. Experts' parts are added in float32."""
         ops = (op for op, _ in self.graph.layer_ops() if op.is_a(Product))
-        return sum(op.width * (6 * self._top if op.kind == "expert_sum" else 2) for op in ops) * ELEMENT_BYTES
+        return (
+            sum(op.width * (_SUMMING_PASSES * self._top if op.kind == "expert_sum" else 2) for op in ops)
+            * ELEMENT_BYTES
+        )
 
     @cached_property
     def _scanned(self) -> float:

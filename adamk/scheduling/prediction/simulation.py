@@ -21,6 +21,9 @@ from adamk.spec import Arrival
 _END = 1
 _SETTLING_STEPS = 3
 """Left to the scheduler before a sequence ends, as it plans ahead."""
+_READING, _READ_TOKENS, _LAUNCHING = 0.75, 1200, 1.25
+"""In `request_us`, which says how quick the host is. To take a request over HTTP takes the first, and one more for so
+many of its tokens. To launch a pass among other work takes the last. They are fitted to a server on an H100."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class Replica:
     """Without these two, no SLO holds a request back."""
     max_tokens: int | None = None
     """With it, all requests ask for so many, and the scheduler cannot know where each will end."""
+    has_host: bool = False
+    """Whether requests come over HTTP, and the device may have to wait for the host's work on them."""
 
     @property
     def batch(self) -> int:
@@ -109,6 +114,8 @@ class Run:
         self._loop = EngineLoop(self._scheduler, self, self._deliver)
         self._queued: deque[_Queued] = deque()
         self._unread: list[CheckedRequest] = []
+        self._engine_ms: list[float] = []  # for each outcome
+        self._host_free_ms = 0.0
 
     def submit(self, time_ms: float, arrival: Arrival) -> None:
         name, prompt = str(len(self.outcomes)), range(arrival.prompt_tokens)
@@ -116,10 +123,12 @@ class Run:
         ends = frozenset([_END] if self.replica.max_tokens else [])
         request = CheckedRequest(name, prompt, max(most, 1), end_tokens=ends, submitted=time_ms / 1e3)
         self.outcomes.append(Outcome(time_ms, arrival.output_tokens))
+        self._engine_ms.append(self.replica.prefill.engine_ms(arrival.prompt_tokens) * self.replica.slowdown)
         has_room = self.open < self._seats + QUEUED_REQUESTS
         if has_room and isinstance(accepted := self._scheduler.accepted(request, self._unread), CheckedRequest):
             self._unread.append(accepted)
             self.open += 1
+            self._keep_host(_READING + arrival.prompt_tokens / _READ_TOKENS)
         else:
             self.missed.update(self.outcomes[-1].missed(self.goals))
 
@@ -137,7 +146,8 @@ class Run:
             ms = self.replica.prefill.pass_ms([(row.start, row.end) for row in step.rows]) * self.replica.slowdown
         else:
             ms = self._decode_ms(step)
-        start_ms = self._queued[-1].end_ms if self._queued else self.now_ms
+        self._keep_host(_LAUNCHING * bool(step.rows and self._queued))
+        start_ms = max(self._queued[-1].end_ms if self._queued else self.now_ms, self._host_free_ms)
         tokens = [_END * (self._tokens_left(it) == 0) for it in step.sequences]
         self._queued.append(_Queued(step, self, start_ms + ms, tokens))
         return self._queued[-1]
@@ -148,6 +158,12 @@ class Run:
     def wait(self) -> None:
         self._coast()
         self._pass_time(self._queued.popleft().end_ms)
+
+    def _keep_host(self, requests: float) -> None:
+        """Its threads share the GIL. Only the steps in flight hide their work, and a small model's are too short."""
+        if (it := self.replica).has_host:
+            ms = requests * it.prefill.rates.request_us / 1e3 * it.slowdown
+            self._host_free_ms = max(self._host_free_ms, self.now_ms) + ms
 
     def _tokens_left(self, sequence: SequenceState) -> int:
         return self.outcomes[int(sequence.request.id)].tokens - sequence.launched
@@ -193,8 +209,8 @@ class Run:
         self.now_ms = max(self.now_ms, until_ms)
 
     def _deliver(self, events: Sequence[Event]) -> None:
-        now_ms = self.now_ms + self.replica.prefill.rates.request_us / 1e3 * self.replica.slowdown
         for event in events:
+            now_ms = self.now_ms + self._engine_ms[int(event.request)]
             if event.admission:
                 self.outcomes[int(event.request)].first = now_ms
             if event.finish_reason:

@@ -11,6 +11,8 @@ from adamk.scheduling.prefill_routes import Span
 from adamk.scheduling.rows import CHUNK_TOKENS, buckets_up_to
 from adamk.spec import GpuSpec, PrefillRates
 
+_HANDLED_TOKENS = 4096
+"""Checking and copying so many of a prompt's tokens takes the engine as long as all its other work for a request."""
 _KNOWN_PASSES = 8192
 """A busy server asks about the same passes for every request that it gets."""
 
@@ -47,7 +49,10 @@ class PrefillCost:
 
     def first_token_ms(self, tokens: int) -> float:
         """Of a lone prompt, with the engine's own work around its passes."""
-        return self.prompt_ms(0, tokens) + self.rates.request_us / 1e3
+        return self.prompt_ms(0, tokens) + self.engine_ms(tokens)
+
+    def engine_ms(self, tokens: int) -> float:
+        return self.rates.request_us / 1e3 * (1 + tokens / _HANDLED_TOKENS)
 
     def _bucket(self, spans: Sequence[Span]) -> int:
         return self.buckets[bisect_left(self.buckets, sum(end - start for start, end in spans))]

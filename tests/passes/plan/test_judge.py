@@ -286,7 +286,7 @@ def test_a_rate_gives_the_fewest_replicas_that_hold_the_slo(one_card):
     assert plan == again == Plan.from_json(plan.to_json()) and plan.verdict == "meets"
     assert (capacity.replicas - 1) * capacity.requests_per_s < 5000 <= capacity.replicas * capacity.requests_per_s
     assert plan.latency.ttft.predicted_ms * 1.25 < capacity.ttft_ms == plan.latency.ttft.served_ms <= 12
-    assert plan_of("small", *FLEET, "slo.requests_per_s=5000", "slo.ttft_ms=6").capacity.replicas > capacity.replicas
+    assert plan_of("small", *FLEET, "slo.requests_per_s=5000", "slo.ttft_ms=9").capacity.replicas > capacity.replicas
 
     words = (*FLEET, "slo.requests_per_s=1", f"slo.ttft_ms={plan.latency.ttft.predicted_ms}")
     missed = plan_of("small", *words)
