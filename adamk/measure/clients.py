@@ -23,6 +23,7 @@ PRECISION = 0.04
 FALLS = (0.8, 0.7, 0.6, 0.5)
 """A lower rate takes longer to measure, so the search for a capacity gives up sooner than a plan's does."""
 _RETRY_S = 0.02
+"""Between the retries of all clients together. More would overload the host whose throughput is being measured."""
 _DRAWN = 8
 """The first tokens of a prompt. The rest are a stretch of one text."""
 
@@ -69,14 +70,17 @@ class Clients:
 
     def with_clients(self, arrivals: Sequence[Arrival], clients: int) -> list[Outcome]:
         """Each takes the next request as soon as its last has ended. If it is refused, it tries again."""
-        rest, outcomes = deque(arrivals), list[Outcome]()
+        rest, outcomes, refused = deque(arrivals), list[Outcome](), 0
 
         async def client() -> None:
+            nonlocal refused
             while rest:
                 arrival = rest.popleft()
                 outcomes.append(outcome := Outcome(perf_counter() * 1e3, arrival.output_tokens))
                 while not await self._send(arrival, outcome):
-                    await asyncio.sleep(_RETRY_S)
+                    refused += 1
+                    await asyncio.sleep(refused * _RETRY_S)
+                    refused -= 1
 
         async def run() -> None:
             await asyncio.gather(*(client() for _ in range(clients)))
