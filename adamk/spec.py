@@ -205,7 +205,7 @@ class PrefillRates:
     """Of the bandwidth and the tensor cores' rate, in attention whose scores go through memory."""
     pass_us: float = 532.4
     """What the host takes to describe a pass, start it and see its end."""
-    scans_a_us: float = 18820.0
+    scans_a_us: float = 123400.0
     """The numbers of a recurrent matrix that an SM takes a token through."""
     request_us: float = 1200.0
     """What the engine takes to admit a request, draw its first token and hand that over."""

@@ -69,7 +69,7 @@ prefill:
   grouped_share: 0.646
   scored_share: 0.7538
   pass_us: 532.4
-  scans_a_us: 18820.0
+  scans_a_us: 123400.0
   request_us: 1200.0
   route_us: 87.43
   long_share: 0.7055

@@ -69,7 +69,7 @@ prefill:
   grouped_share: 0.646
   scored_share: 0.5853
   pass_us: 66.92
-  scans_a_us: 21320.0
+  scans_a_us: 123400.0
   request_us: 367.9
   route_us: 87.43
   long_share: 0.6648

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import hypot, inf, prod, sqrt
+from math import ceil, hypot, inf, sqrt
 from typing import NamedTuple
 
 from adamk.graph import Graph, Op, cost
@@ -25,6 +25,7 @@ from adamk.scheduling.prefill_routes import (
     gains_by_cudnn,
     groups_experts,
     is_scored,
+    scanned_rows,
 )
 from adamk.scheduling.rows import CHUNK_TOKENS, LONG_CHUNK_TOKENS
 from adamk.spec import MOST_ROWS, GpuSpec, PrefillRates
@@ -261,8 +262,9 @@ class PrefillWork:
 
     @cached_property
     def _scanned(self) -> float:
-        """The numbers of the recurrent matrices that each SM takes a token through."""
-        return sum(prod(state.matrices) for state in self.graph.recurrences.values()) / self.gpu.sms
+        """The numbers of the recurrent matrices that the busiest SM takes a token of one sequence through."""
+        shapes = ((*state.matrices, scanned_rows(state.matrices[1])) for state in self.graph.recurrences.values())
+        return sum(ceil(heads * rows / own / self.gpu.sms) * own * columns for heads, rows, columns, own in shapes)
 
     @cached_property
     def _link_ms(self) -> float:
