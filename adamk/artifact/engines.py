@@ -14,13 +14,13 @@ from adamk.spec import ModelSpec
 
 WRAPPER = "multimodal_type"
 """In an artifact's config, the `model_type` of the checkpoint that holds this text model."""
-_COMMON = ("llama", "mistral", "qwen2", "qwen3", "phi3", "mixtral", "qwen3_moe")
+_COMMON = ("llama", "mistral", "nemotron", "qwen2", "qwen3", "phi3", "glm4_moe", "mixtral", "qwen2_moe", "qwen3_moe")
 FAMILIES = {
     "trtllm": _COMMON,
     "vllm": (
-        *_COMMON, "arcee", "cohere", "falcon", "gemma2", "gemma3_text", "gemma4_text", "glm4", "glm4_moe",
-        "glm4_moe_lite", "gpt_oss", "granite", "granitemoe", "ministral3", "nemotron", "olmo2", "phi", "qwen2_moe",
-        "smollm3", "mamba2", "nemotron_h", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next",
+        *_COMMON, "arcee", "cohere", "falcon", "gemma2", "gemma3_text", "gemma4_text", "glm4", "glm4_moe_lite",
+        "gpt_oss", "granite", "granitemoe", "ministral3", "olmo2", "phi", "smollm3",
+        "mamba2", "nemotron_h", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next",
     ),
 }  # fmt: skip
 """By engine, each `model_type` that its plugin has been tried with."""

@@ -16,13 +16,21 @@ from adamk.spec import ModelSpec, Target
 from adamk.store.places import remember_folder
 from tests.artifact.samples import write_sample
 from tests.capture.harness import capture_config, run_pass
-from tests.models import FAMILIES, MIXTURES, OTHER_FAMILIES, save_tiny
+from tests.models import FAMILIES, GLM_MOE, MIXTURES, OTHER_FAMILIES, VARIATIONS, save_tiny
 from tests.plugins.samples import rounded_model
 from tests.runtime.samples import write_artifact
 
 FLOAT32 = {"model_kwargs": {"dtype": "float32"}}
 """On a CPU the plugin runs in the engine's type. In this one, any mistake stands far above rounding."""
-CONFIGS = FAMILIES | MIXTURES | {"phi3": OTHER_FAMILIES["phi3"] | {"sliding_window": None}}
+_QWEN2_MOE = {"model_type": "qwen2_moe", "architectures": ["Qwen2MoeForCausalLM"], "norm_topk_prob": False}
+ROUTED = MIXTURES | {
+    "glm": GLM_MOE,
+    "qwen2-moe": MIXTURES["qwen3-moe"] | _QWEN2_MOE | {"shared_expert_intermediate_size": 32},
+}
+CONFIGS = FAMILIES | ROUTED | {
+    "phi3": OTHER_FAMILIES["phi3"] | {"sliding_window": None},
+    "nemotron": VARIATIONS["nemotron"] | {"architectures": ["NemotronForCausalLM"]},
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,7 @@ class Built:
 def build(folder, family, batch_sizes=(1, 4), max_context=48, quantization=None, **options):
     config = CONFIGS[family] | ({"hidden_size": 128, "intermediate_size": 128} if quantization else {})
     # A plugin loads a mixture's experts in the artifact's type.
-    dtype = torch.bfloat16 if family in MIXTURES else torch.float32
+    dtype = torch.bfloat16 if family in ROUTED else torch.float32
     checkpoint = save_tiny(folder / "checkpoint", config, dtype=dtype)
     opened = open_checkpoint(ModelSpec("tiny", source=str(checkpoint)))
     packed = ModelSpec("tiny", str(checkpoint), quantization=quantization)

@@ -56,6 +56,9 @@ def path_of(delegate, step):
         ("phi3", True, True),
         ("mixtral", True, True),
         ("qwen3-moe", False, True),
+        ("qwen2-moe", True, False),
+        ("glm", False, True),
+        ("nemotron", True, True),
     ],
 )
 def test_logits_match_transformers_as_requests_come_and_go(trtllm, built, family, version2, graphs):

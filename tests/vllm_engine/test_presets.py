@@ -56,7 +56,9 @@ def results(environment, tmp_path_factory):
         own, published = configs(name)
         graph = capture_config(own).graph.with_paired_cache()
         opened = open_checkpoint(ModelSpec("tiny", None, architecture=own))
-        artifact = write_artifact(folder / name, opened, graph, (1,), 32, page_tokens=16 if graph.caches_latents else 32)
+        artifact = write_artifact(
+            folder / name, opened, graph, (1,), 32, page_tokens=16 if graph.caches_latents else 32
+        )
         for kind, config in (("own", own), ("published", published)):
             if config is None:
                 continue

@@ -16,11 +16,14 @@ from adamk.runtime.plugins.trtllm.adapter import Adapter
 
 _ZOO = "tensorrt_llm._torch.models"
 _MODULES = {
+    "Glm4MoeForCausalLM": ("glm4_moe", "modeling_glm"),
     "LlamaForCausalLM": ("llama", "modeling_llama"),
     "MistralForCausalLM": ("mistral", "modeling_mistral"),
     "MixtralForCausalLM": ("mixtral", "modeling_mixtral"),
+    "NemotronForCausalLM": ("nemotron", "modeling_nemotron"),
     "Phi3ForCausalLM": ("phi3", "modeling_phi3"),
     "Qwen2ForCausalLM": ("qwen2", "modeling_qwen"),
+    "Qwen2MoeForCausalLM": ("qwen2_moe", "modeling_qwen_moe"),
     "Qwen3ForCausalLM": ("qwen3", "modeling_qwen3"),
     "Qwen3MoeForCausalLM": ("qwen3_moe", "modeling_qwen3_moe"),
 }

@@ -7,11 +7,14 @@ MODEL_CLASS_MAPPING = {}
 _ZOO = "tensorrt_llm._torch.models."
 # _torch/models/_arch_index.py, 01bffee1
 _BUILT_IN = {
+    "Glm4MoeForCausalLM": f"{_ZOO}modeling_glm",
     "LlamaForCausalLM": f"{_ZOO}modeling_llama",
     "MistralForCausalLM": f"{_ZOO}modeling_mistral",
     "MixtralForCausalLM": f"{_ZOO}modeling_mixtral",
+    "NemotronForCausalLM": f"{_ZOO}modeling_nemotron",
     "Phi3ForCausalLM": f"{_ZOO}modeling_phi3",
     "Qwen2ForCausalLM": f"{_ZOO}modeling_qwen",
+    "Qwen2MoeForCausalLM": f"{_ZOO}modeling_qwen_moe",
     "Qwen3ForCausalLM": f"{_ZOO}modeling_qwen3",
     "Qwen3MoeForCausalLM": f"{_ZOO}modeling_qwen3_moe",
 }
