@@ -85,7 +85,6 @@ def print_verdict(plan: Plan) -> None:
     memory = plan.memory
     copies = f", with {size(memory.packed_bytes)} of losslessly packed copies" * bool(memory.packed_bytes)
     field("memory", _needs(plan) + copies)
-    _print_chains(plan)
     _print_judgement(plan, wrap=False)
 
 
