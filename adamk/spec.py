@@ -183,43 +183,43 @@ class SloSpec:
 class PrefillRates:
     """How near prefill comes to a card's datasheet. The defaults are an H100's, but for `stream_share`."""
 
-    op_us: float = 2.412
+    op_us: float = 2.361
     """What each product adds to a pass, with the helpers around it."""
-    tensor_share: float = 0.7984
+    tensor_share: float = 0.7991
     """Of the tensor cores' rate, in the library's matrix products."""
-    attention_share: float = 0.2889
+    attention_share: float = 0.2892
     """Of the same, in FlashAttention."""
     stream_share: float = 0.9
     """Of the bandwidth, in reading and unpacking weights. The default is assumed, for slower memory."""
-    launch_us: float = 76.1
+    launch_us: float = 76.06
     """What the host takes to queue a kernel that no CUDA graph holds."""
-    cudnn_share: float = 0.6351
+    cudnn_share: float = 0.6281
     """Of the tensor cores' rate, in cuDNN's attention."""
-    fused_share: float = 0.3187
+    fused_share: float = 0.3209
     """Of the same, in the helper's product of a packed matrix with few tokens."""
-    expert_share: float = 0.2678
+    expert_share: float = 0.266
     """Of the same, in the helper's product by tiles, which takes experts."""
-    grouped_share: float = 0.646
+    grouped_share: float = 0.7725
     """Of the same, in the library's product with experts."""
-    scored_share: float = 0.7538
+    scored_share: float = 0.7626
     """Of the bandwidth and the tensor cores' rate, in attention whose scores go through memory."""
-    pass_us: float = 532.4
+    pass_us: float = 549.8
     """What the host takes to describe a pass, start it and see its end."""
     scans_a_us: float = 123400.0
     """The numbers of a recurrent matrix that an SM takes a token through."""
-    request_us: float = 1200.0
+    request_us: float = 1205.0
     """What the engine takes to admit a request, draw its first token and hand that over."""
-    route_us: float = 87.43
+    route_us: float = 82.97
     """What a layer takes to choose its experts, sort the choices and add up the results."""
-    long_share: float = 0.7055
+    long_share: float = 0.7039
     """As `tensor_share`, for the tokens of a pass beyond its first 1,024."""
-    tail_share: float = 0.3539
+    tail_share: float = 0.3481
     """Of a wave of tiles, what a product loses at its end."""
-    unpack_share: float = 0.457
+    unpack_share: float = 0.4858
     """Of a matrix's 16-bit bytes, what it costs to write them into the buffer."""
-    attention_columns: float = 24.52
+    attention_columns: float = 24.44
     """In FlashAttention, the softmax takes as long as so many more columns of a head."""
-    cudnn_columns: float = 93.78
+    cudnn_columns: float = 84.7
     """The same in cuDNN."""
 
 

@@ -58,22 +58,22 @@ timings:
   join_kib: 245.2
   join_split: 122.8
 prefill:
-  op_us: 2.412
-  tensor_share: 0.7984
-  attention_share: 0.2889
-  stream_share: 0.8618
-  launch_us: 76.1
-  cudnn_share: 0.6351
-  fused_share: 0.3187
-  expert_share: 0.2678
-  grouped_share: 0.646
-  scored_share: 0.7538
-  pass_us: 532.4
+  op_us: 2.361
+  tensor_share: 0.7991
+  attention_share: 0.2892
+  stream_share: 0.8763
+  launch_us: 76.06
+  cudnn_share: 0.6281
+  fused_share: 0.3209
+  expert_share: 0.266
+  grouped_share: 0.7725
+  scored_share: 0.7626
+  pass_us: 549.8
   scans_a_us: 123400.0
-  request_us: 1200.0
-  route_us: 87.43
-  long_share: 0.7055
-  tail_share: 0.3539
-  unpack_share: 0.457
-  attention_columns: 24.52
-  cudnn_columns: 93.78
+  request_us: 1205.0
+  route_us: 82.97
+  long_share: 0.7039
+  tail_share: 0.3481
+  unpack_share: 0.4858
+  attention_columns: 24.44
+  cudnn_columns: 84.7

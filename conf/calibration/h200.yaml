@@ -62,18 +62,18 @@ prefill:
   tensor_share: 0.7607
   attention_share: 0.2875
   stream_share: 0.7812
-  launch_us: 76.1
+  launch_us: 76.06
   cudnn_share: 0.591
-  fused_share: 0.3187
-  expert_share: 0.2678
-  grouped_share: 0.646
+  fused_share: 0.3209
+  expert_share: 0.266
+  grouped_share: 0.7725
   scored_share: 0.5853
   pass_us: 66.92
   scans_a_us: 123400.0
   request_us: 367.9
-  route_us: 87.43
+  route_us: 82.97
   long_share: 0.6648
   tail_share: 0.2931
-  unpack_share: 0.457
+  unpack_share: 0.4858
   attention_columns: 77.16
   cudnn_columns: 183.4
