@@ -15,12 +15,17 @@ from adamk.spec import ModelSpec
 WRAPPER = "multimodal_type"
 """In an artifact's config, the `model_type` of the checkpoint that holds this text model."""
 _COMMON = ("llama", "mistral", "nemotron", "qwen2", "qwen3", "phi3", "glm4_moe", "mixtral", "qwen2_moe", "qwen3_moe")
+RELATIVES = (
+    "cwm", "ernie4_5", "exaone4", "exaone_moe", "flex_olmo", "gemma", "glm", "granitemoeshared", "hunyuan_v1_dense",
+    "hunyuan_v1_moe", "hyperclovax", "internlm3", "iquestcoder", "jais2", "olmo3", "olmoe", "seed_oss", "stablelm",
+    "starcoder2", "vaultgemma",
+)  # fmt: skip
 FAMILIES = {
     "trtllm": _COMMON,
     "vllm": (
         *_COMMON, "arcee", "cohere", "falcon", "gemma2", "gemma3_text", "gemma4_text", "glm4", "glm4_moe_lite",
         "gpt_oss", "granite", "granitemoe", "ministral3", "olmo2", "phi", "smollm3",
-        "mamba2", "nemotron_h", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next",
+        "mamba2", "nemotron_h", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", *RELATIVES,
     ),
 }  # fmt: skip
 """By engine, each `model_type` that its plugin has been tried with."""

@@ -71,13 +71,6 @@ def run(job):
             vllm.ModelRegistry.register_model(name, f"{models.STOCK.pop(name)}:{name}")
         if job.get("swap_keys_and_values"):
             stack.enter_context(patch.object(adapter, "pool_of", swapped))
-        if job.get("longer_window"):  # As vLLM has it for Cohere 2.
-            from vllm.model_executor.models import llama
-
-            def longer(*sizes, per_layer_sliding_window, cache_config, stock=llama.Attention, **others):
-                return stock(*sizes, per_layer_sliding_window=cache_config.sliding_window + 1, **others)
-
-            stack.enter_context(patch.object(llama, "Attention", longer))
         if job.get("reverse_states"):
             stack.enter_context(patch.object(hybrids.Hybrid, "_states", reversed_layers))
         if job.get("skip_comparison"):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -94,6 +95,15 @@ def build(checkpoint, config, graph=None, sizes=SIZES, **options):
     page_tokens = 16 if graph.caches_latents else PAGE_TOKENS  # On a CPU, vLLM has no other size for those.
     artifact = write_artifact(checkpoint.parent, opened, graph, sizes, CONTEXT, page_tokens=page_tokens, **options)
     return {"artifact": str(artifact.path), "model": str(checkpoint)}
+
+
+def run_jobs(folder, jobs):
+    """By name, what the driver found."""
+    (folder / "jobs").write_text(json.dumps(jobs))
+    command = [PYTHON, "-m", "tests.vllm_engine.driver", folder / "jobs", folder / "results"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+    return json.loads((folder / "results").read_text())
 
 
 def log_probabilities(model, prompt, tokens):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 from random import Random
 
 import pytest
@@ -14,7 +13,7 @@ from adamk.verify import engine_process
 from tests.models import save_tiny
 from tests.plugins.samples import rounded_model
 from tests.vllm_engine.hybrid_samples import TAKEN, save_as_published
-from tests.vllm_engine.samples import NEEDS_VLLM, PYTHON, SIZES, build, log_probabilities
+from tests.vllm_engine.samples import NEEDS_VLLM, PYTHON, SIZES, build, log_probabilities, run_jobs
 
 pytestmark = NEEDS_VLLM
 
@@ -48,11 +47,7 @@ def results(environment, tmp_path_factory):
         name: models[family] | {"options": {"dtype": "float32"} | options} | others
         for name, (family, options, others) in (RIGHT | WRONG).items()
     }
-    (folder / "jobs").write_text(json.dumps(jobs))
-    command = [PYTHON, "-m", "tests.vllm_engine.driver", folder / "jobs", folder / "results"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
-    return json.loads((folder / "results").read_text())
+    return run_jobs(folder, jobs)
 
 
 @pytest.mark.parametrize("job", RIGHT)

@@ -1,7 +1,6 @@
 """Each preset's artifact in the real vLLM, which edits a config as it loads it. Only the sizes are cut down."""
 
 import json
-import subprocess
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from tests.config.test_presets import MODELS, PUBLISHED, architecture
 from tests.models import save_tiny
 from tests.plugins.samples import rounded_model
 from tests.runtime.samples import write_artifact
-from tests.vllm_engine.samples import NEEDS_VLLM, PYTHON, log_probabilities, wrap
+from tests.vllm_engine.samples import NEEDS_VLLM, log_probabilities, run_jobs, wrap
 
 pytestmark = NEEDS_VLLM
 
@@ -68,11 +67,7 @@ def results(environment, tmp_path_factory):
             (checkpoint / "config.json").write_text(json.dumps(config))
             paths = {"artifact": str(artifact.path), "model": str(checkpoint)}
             jobs[f"{name}, {kind}"] = paths | {"options": {"dtype": "float32"}, "prompts": [PROMPT], "tokens": [3]}
-    (folder / "jobs").write_text(json.dumps(jobs))
-    command = [PYTHON, "-m", "tests.vllm_engine.driver", folder / "jobs", folder / "results"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
-    return json.loads((folder / "results").read_text())
+    return run_jobs(folder, jobs)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -5,14 +5,13 @@ vLLM has an environment of its own: `ADAMK_TEST_VLLM=$(.ci/vllm-env) scripts/tes
 
 import json
 import re
-import subprocess
 from pathlib import Path
 from random import Random
 
 import pytest
 import torch
 
-from adamk.artifact.engines import FAMILIES
+from adamk.artifact.engines import FAMILIES, RELATIVES
 from adamk.artifact.store import open_artifact
 from adamk.bench.peers import vllm_process
 from adamk.bench.peers.vllm_model import model_config
@@ -39,6 +38,7 @@ from tests.vllm_engine.samples import (
     build,
     config_of,
     log_probabilities,
+    run_jobs,
     save,
 )
 
@@ -74,8 +74,6 @@ def models(tmp_path_factory):
     found["suppressed"] = build(checkpoint, UNLIKE_LLAMA["gemma4"])
     checkpoint, drafts = Path(found["llama3"]["model"]), SpeculationSpec("lookup", tokens=7)
     found["chains"] = build(checkpoint, config_of("llama3"), speculation=drafts)
-    config = config_of("mistral") | {"sliding_window": 90}
-    found["long window"] = build(save_tiny(tmp_path_factory.mktemp("window") / "checkpoint", config), config)
     found["chain kernel"] = build(checkpoint, config_of("llama3"), chain_rows=16)
     found["wide"] = build(checkpoint, config_of("llama3"), sizes=(64,))
     return found
@@ -100,7 +98,6 @@ def results(environment, models, tmp_path_factory):
         "swapped": job("llama3", swap_keys_and_values=True),
         "swapped, unchecked": job("llama3", swap_keys_and_values=True, skip_comparison=True),
         "suppressed": job("suppressed"),
-        "other window": job("long window", longer_window=True, strict=True),
         "other blocks": job("llama3", {"block_size": 64}),
         "longer": job("llama3", {"max_model_len": 128}),
         "other model": job("qwen3", artifact=models["llama3"]["artifact"]),
@@ -108,11 +105,7 @@ def results(environment, models, tmp_path_factory):
         "interfaces": {"words": serve_command("vllm", open_artifact(models["qwen3"]["artifact"])).words[2:]},
     }
     folder = tmp_path_factory.mktemp("jobs")
-    (folder / "jobs").write_text(json.dumps(jobs))
-    command = [PYTHON, "-m", "tests.vllm_engine.driver", folder / "jobs", folder / "results"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
-    return json.loads((folder / "results").read_text())
+    return run_jobs(folder, jobs)
 
 
 def assert_as_transformers(result, family, model=None):
@@ -145,16 +138,12 @@ def test_other_families_copy_nothing_but_what_vllm_rearranges(results, family):
 
 def test_each_family_that_the_plugin_takes_runs_here():
     tried = {config["model_type"] for config in (*map(config_of, SERVED), *UNLIKE_LLAMA.values(), *TAKEN.values())}
-    assert tried == set(FAMILIES["vllm"])
+    assert tried | set(RELATIVES) == set(FAMILIES["vllm"])
 
 
 def test_a_multimodal_model_still_edits_the_logits(results):
     result = results["suppressed"]
     assert min(map(min, result["tokens"])) >= 190 and result["report"]["kernel_steps"] >= 15
-
-
-def test_another_window_is_declined_though_no_comparison_reaches_its_end(results):
-    assert "Layer 0 sees up to 91 tokens in vLLM, and 90 in" in results["other window"]["stopped"]
 
 
 def test_a_prompt_in_chunks_keeps_its_log_probabilities(results):

@@ -19,6 +19,8 @@ _MODULES = {
     "TransformersForCausalLM": "transformers",  # serves Llama, Qwen2, Phi and each family that is not below
     "TransformersMoEForCausalLM": "transformers",
     "CohereForCausalLM": "commandr",
+    "Exaone4ForCausalLM": "exaone4",
+    "ExaoneMoeForCausalLM": "exaone_moe",
     "FalconForCausalLM": "falcon",
     "Gemma2ForCausalLM": "gemma2",
     "Gemma3ForCausalLM": "gemma3",
@@ -31,6 +33,8 @@ _MODULES = {
     "GptOssForCausalLM": "gpt_oss",
     "GraniteForCausalLM": "granite",
     "GraniteMoeForCausalLM": "granitemoe",
+    "GraniteMoeSharedForCausalLM": "granitemoeshared",
+    "HyperCLOVAXForCausalLM": "hyperclovax",
     "Mamba2ForCausalLM": "mamba2",
     "Mistral3ForConditionalGeneration": "mistral3",
     "MistralForCausalLM": "mistral",
