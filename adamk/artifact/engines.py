@@ -9,7 +9,7 @@ import yaml
 
 from adamk.artifact.artifact import Artifact
 from adamk.errors import CheckError, InputError
-from adamk.graph import Graph
+from adamk.graph import Graph, cost
 from adamk.spec import ModelSpec
 
 WRAPPER = "multimodal_type"
@@ -95,6 +95,12 @@ def engines_of(config: Mapping[str, Any]) -> tuple[str, ...]:
 def short_window(graph: Graph, max_context: int) -> int | None:
     """The shortest that a row can outgrow. Beyond it, TensorRT-LLM may reuse the row's pages."""
     return min((state.window for state in graph.states.values() if 0 < state.window < max_context), default=None)
+
+
+def engine_cache_bytes(artifact: Artifact) -> int:
+    """The planned KV cache as an engine holds it. Under a plugin, even a layer with a window keeps every token."""
+    whole = artifact.cache_pages * artifact.page_tokens * cost.token_bytes(artifact.graph)
+    return max(artifact.plan.memory.cache_bytes, whole)
 
 
 def serving_engines(artifact: Artifact) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from typing import Literal, Self, get_args
 import torch
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.engines import ENGINE_BYTES
+from adamk.artifact.engines import ENGINE_BYTES, engine_cache_bytes
 from adamk.errors import CheckError, InputError
 from adamk.measure.clients import FEWEST
 from adamk.runtime.plugins.counters import Share
@@ -137,7 +137,8 @@ class EngineCheck:
         if self._device.type != "cuda":
             return False
         memory = self._artifact.plan.memory
-        each = memory.weight_bytes + memory.cache_bytes + memory.state_bytes + memory.working_bytes + ENGINE_BYTES
+        cache_bytes = engine_cache_bytes(self._artifact) + memory.state_bytes
+        each = memory.weight_bytes + cache_bytes + memory.working_bytes + ENGINE_BYTES
         needed = 3 * each + 2 * (memory.plugin_bytes + memory.packed_bytes) + ENGINE_BYTES
         return needed <= torch.cuda.mem_get_info(self._device)[0]
 

@@ -8,7 +8,7 @@ from adamk.artifact.plan import Plan
 from adamk.checkpoint import Checkpoint
 from adamk.graph import PACKED_COPY, Graph
 from adamk.graph.codecs import ELEMENT_BYTES
-from adamk.graph.cost import seat_bytes
+from adamk.graph.cost import cache_bytes, seat_bytes
 from adamk.graph.quantised import own_copies
 from adamk.spec import ModelSpec, Target
 
@@ -17,12 +17,16 @@ def with_plugins(plan: Plan, graph: Graph, checkpoint: Checkpoint, model: ModelS
     if declined := declined_features(graph, checkpoint.config, model):
         return replace(plan, plugins_decline=declined)
     memory = plan.memory
-    needed = memory.weight_bytes + _originals_bytes(plan, graph, checkpoint) + memory.cache_bytes + memory.working_bytes
+    held = (1, target.cache_tokens) if target.cache_tokens else (target.batch_sizes[-1], target.max_context)
+    cache = max(memory.cache_bytes, cache_bytes(graph, *held, target.page_tokens))  # No layer holds only its window.
+    needed = memory.weight_bytes + _originals_bytes(plan, graph, checkpoint) + cache + memory.working_bytes
     # An engine keeps one copy of a state. But its KV blocks are as large, so a sequence's last can waste as much again.
     needed += target.batch_sizes[-1] * seat_bytes(graph)
     needed += memory.packed_bytes * (target.packing == "lossless")
-    if memory.plugin_bytes and needed > memory.available_bytes:
-        reason = f"weights that a plugin must load a second time, and would then need {needed / 2**30:.1f} GiB"
+    causes = ["weights that a plugin must load a second time"] * bool(memory.plugin_bytes)
+    causes += ["windowed layers that must keep every token under a plugin"] * (cache > memory.cache_bytes)
+    if causes and needed > memory.available_bytes:
+        reason = f"{' and '.join(causes)}, and would then need {needed / 2**30:.1f} GiB"
         return replace(plan, plugins_decline=(reason,), engine_bytes=needed)
     windowed = short_window(graph, target.max_context)
     engines = [engine for engine in engines_of(checkpoint.config) if not (windowed and engine == "trtllm")]

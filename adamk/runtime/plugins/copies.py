@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.engines import ENGINE_BYTES
+from adamk.artifact.engines import ENGINE_BYTES, engine_cache_bytes
 from adamk.checkpoint.files import some
 from adamk.errors import CheckError
 from adamk.runtime.plugins.fit import Host
@@ -33,7 +33,7 @@ def copies_for(artifact: Artifact, host: Host, weights: Mapping[str, Tensor]) ->
     if host.changes_weights:
         return WOULD_GO_STALE
     memory = artifact.plan.memory
-    cache_bytes = memory.cache_bytes + memory.state_bytes if host.cache_bytes is None else host.cache_bytes
+    cache_bytes = engine_cache_bytes(artifact) + memory.state_bytes if host.cache_bytes is None else host.cache_bytes
     copies = copies_within(artifact, weights, cache_bytes + memory.working_bytes + ENGINE_BYTES + _withheld_bytes(host))
     return NO_ROOM if copies is None else copies
 

@@ -74,6 +74,16 @@ def test_a_plan_counts_what_an_engine_holds_beside_the_plugins_copy():
     assert small.memory.fits and "must load a second time" in small.plugins_decline[0] and not small.plugin_engines
 
 
+def test_a_plan_counts_every_token_of_a_windowed_layer_in_an_engine(monkeypatch):
+    monkeypatch.setitem(GRAPHS, "windowed", decoder(512, 1024, 8, 8, 64, vocabulary=2000, windows=[64, 64]))
+    words = ("gpu=l20", "batch.max_context=8192", *QUICK)
+    plan, whole = plan_of("windowed", *words), 8192 * 2 * 2 * 512 * 2
+    memory = plan.memory
+    assert memory.cache_bytes < whole == plan.engine_bytes - memory.weight_bytes - memory.working_bytes
+    small = plan_of("windowed", f"gpu.memory_bytes={plan.engine_bytes - 1}", *words)
+    assert small.memory.fits and "must keep every token" in small.plugins_decline[0]
+
+
 def test_a_verdict_does_not_count_on_speculation():
     words = ("gpu=l20", "batch.max_context=64", "slo.prompt_tokens=8", "slo.output_tokens=8", "slo.tpot_ms=50", *QUICK)
     drafting = plan_of("llama7b", *words, "speculation.draft=lookup", "speculation.tokens=1")
