@@ -62,6 +62,12 @@ def test_one_chain_can_fill_the_mask():
     assert chains_of(torch.zeros(64), one, one, one[None], one[None]).tree.ancestors[-1] == 2**63 - 1
 
 
+def test_a_warm_up_may_have_lengths_below_its_drafts():
+    lengths, starts = torch.tensor([1, 1], dtype=torch.int32), torch.tensor([0, 3, 6], dtype=torch.int32)
+    metadata = Bag(seq_lens=lengths, block_table=lengths.new_zeros((2, 1)), query_start_loc=starts)
+    assert adapter.step_of(torch.zeros(6), metadata, chains=True).lengths.tolist() == [1, 2, 3] * 2
+
+
 def test_short_prompts_run_on_the_kernel_beside_decoding_rows(sample):
     texts = {}
     with engine(sample) as runner:

@@ -202,8 +202,10 @@ def step_of(tokens: Tensor, metadata: Described, chains: bool = False) -> Step:
     lengths, tables = metadata.seq_lens, metadata.block_table
     if not chains:
         return Step(tokens.int(), lengths, tables, tables)
+    starts = metadata.query_start_loc[: len(lengths) + 1]
+    lengths = torch.maximum(lengths, starts.diff())  # For a graph's warm-up, Triton's backend sets every length to 1.
     # A drafter may pad a draft with -1, which is then rejected whatever its logits.
-    return chains_of(tokens.int().clamp(min=0), metadata.query_start_loc[1 : len(lengths) + 1], lengths, tables, tables)
+    return chains_of(tokens.int().clamp(min=0), starts[1:], lengths, tables, tables)
 
 
 def numbered(rows: int, width: int, pool: Pool) -> Tensor:
