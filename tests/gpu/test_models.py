@@ -132,6 +132,7 @@ def test_verify_passes_a_full_batch_and_times_its_prefill(built, capsys):
     print(result.get("variants"), result.get("requests"))
     assert code == 0, result
     assert {variant["batch"] for variant in result["variants"]} == {16}
+    assert result["requests"]["first_token"]["median_ms"] > 0
 
 
 @using("qwen3-moe-batches")
@@ -139,6 +140,7 @@ def test_verify_passes_a_mixtures_batches_and_times_its_prefill(built, capsys):
     code, result = command(capsys, "verify", built)
     assert code == 0, result
     assert {variant["batch"] for variant in result["variants"]} == {2, 8}
+    assert result["requests"]["first_token"]["median_ms"] > 0
 
 
 @using(*LONG)
