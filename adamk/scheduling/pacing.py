@@ -73,7 +73,7 @@ class Pacer:
         self.first_ms = (ttft_ms or inf) * _FIRST_SHARE
         self.replies = Replies()
         self.just_prefilled = False
-        self.overruns = Overruns(self.first_ms)
+        self._overruns = Overruns(self.first_ms)
         self._step_ms = step_ms
         self._clock = clock
         self._keeps_time = budget_ms is not None or ttft_ms is not None
@@ -90,6 +90,11 @@ class Pacer:
     def busy_ms(self) -> float:
         """What is left of the steps in flight."""
         return max(self._free_ms - (self._clock() * 1e3 if self._clock else self._began_ms), 0)
+
+    @property
+    def overrun_ms(self) -> float:
+        """How much later than foreseen a first token may come."""
+        return self._overruns.ms(self._clock() * 1e3) if self._clock else 0
 
     def waited_ms(self, request: CheckedRequest) -> float:
         return max(self._clock() - request.submitted, 0) * 1e3 if self._clock else 0
@@ -200,7 +205,7 @@ class Pacer:
         for sequence in step.starting:
             sequence.origin_ms += now_ms - step.end_ms
             if self._clock and (foreseen_ms := sequence.request.foreseen_ms) is not None and not sequence.tokens:
-                self.overruns.note(now_ms, now_ms - sequence.request.submitted * 1e3 - foreseen_ms)
+                self._overruns.note(now_ms, now_ms - sequence.request.submitted * 1e3 - foreseen_ms)
         self._began_ms = now_ms
         self._free_ms = now_ms + sum(later.predicted_ms * later.drift.ratio for later in self._in_flight)
 

@@ -52,7 +52,7 @@ def test_after_a_refusal_its_like_are_refused_unread_until_a_sequence_ends(busy,
 
 def test_the_loops_delay_counts_against_a_request(busy, monkeypatch):
     service, served = busy
-    monkeypatch.setattr(Transit, "seconds", 1e9)
+    monkeypatch.setattr(Transit, "seconds", lambda *_: 1e9)
     served.answer(prompt=[5], max_tokens=2)
     assert service.requests[0].received_s < 0 < service.requests[0].reading_ms
 
@@ -61,10 +61,11 @@ def test_a_busy_loop_delays_requests_but_one_stall_does_not():
     transit = Transit()
     for step in range(100):
         transit.note(step / 1e3, 0.1)
-    assert transit.seconds == 0
+    assert transit.seconds(0.1) == 0
     for step in range(100):
         transit.note(1 + step / 1e3, 1 + (step + 2) / 1e3)
-    assert transit.seconds == pytest.approx(6 * 0.002)
+    assert transit.seconds(1.2) == pytest.approx(6 * 0.002)
+    assert transit.seconds(60) == 0
 
 
 def test_many_quick_streams_share_writes_and_no_token_waits_for_a_step_that_does_not_come():

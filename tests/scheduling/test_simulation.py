@@ -13,7 +13,7 @@ from adamk.config import gpu_presets
 from adamk.graph import cost
 from adamk.scheduling.pacing import Pacer, Prompt
 from adamk.scheduling.prediction.capacity import capacity_of
-from adamk.scheduling.prediction.corrections import Drift
+from adamk.scheduling.prediction.corrections import Drift, Overruns
 from adamk.scheduling.prediction.prefill_work import PrefillWork
 from adamk.scheduling.prediction.simulation import Replica, Run
 from adamk.scheduling.prediction.step_costs import KernelTime, PrefillCost, StepCost
@@ -350,3 +350,23 @@ def test_a_trace_is_replayed_without_the_requests_that_the_context_cannot_hold()
     assert context_needed(slo) == 199
     assert [it.prompt_tokens for it in arrivals_of(slo, 199)] == list(range(100, 190))
     assert RecordedTraffic.parse(str(trace)) == trace
+
+
+def test_a_request_that_its_own_length_keeps_out_turns_no_other_away():
+    """As a chat without `max_tokens` does, where the cache holds one whole context."""
+    run = Run(replica(CHAT, pages=4096 // 32), clients=2)
+    run.submit(0, Arrival(0, 20, 2000))
+    for _ in range(3):
+        run.turn()
+    brief = CheckedRequest("brief", range(20), 16, submitted=run.now_ms / 1e3)
+    assert isinstance(run._scheduler.accepted(brief), CheckedRequest)
+    assert run._scheduler.accepted(replace(brief, max_tokens=4076)) == 0
+    assert 0 < run._scheduler.accepted(replace(brief, submitted=-100)) <= CHAT.ttft_ms / 4
+
+
+def test_a_stalls_overruns_give_way_to_later_ones_and_all_are_forgotten():
+    overruns, found = Overruns(200), []
+    for now_ms, late_ms in ((1000, 900), (1100, 800), (1250, 700), (1500, 20), (1750, 30), (2000, 10)):
+        overruns.note(now_ms, late_ms)
+        found.append(overruns.ms(now_ms))
+    assert (found, overruns.ms(100_000)) == ([900, 900, 700, 700, 30, 30], 0)

@@ -190,7 +190,7 @@ def _packing_lines(plan: Plan) -> list[str]:
         if stages := [name.removesuffix(".lossless") for name in variant.choices if name.endswith(".lossless")]:
             lines.append(f"batch {batch} packs {', '.join(stages)}")
         if variant.plain_ms:
-            lines.append(f"unpacked, as in vLLM or TensorRT-LLM, it is predicted at {milliseconds(variant.plain_ms)}")
+            lines.append(f"unpacked, it is predicted at {milliseconds(variant.plain_ms)}")
     return lines
 
 

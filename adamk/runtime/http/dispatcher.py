@@ -180,7 +180,7 @@ class Dispatcher:
         """However the block ends, the engine is then rid of the request."""
         parsed, body_bytes, since_s, reading_s = received
         self._shedder.check(body_bytes)  # The engine may have refused one that was read just before it.
-        reply = Reply(parsed, self._metrics, arrival_s, transit_s := self._transit.seconds)
+        reply = Reply(parsed, self._metrics, arrival_s, transit_s := self._transit.seconds(perf_counter()))
         since_s -= transit_s
         try:
             self._service.submit(

@@ -4,23 +4,21 @@ from collections import deque
 
 _TURNS = 6
 """To accept a connection, start to read, read, and start the answer's task; then to take a token, and send it."""
-_SAMPLES, _SLOWEST = 40, 4
-"""A turn is taken to be as long as the shortest of the slowest so many."""
+_SAMPLES, _SLOWEST, _MEMORY_S = 40, 4, 2
+"""A turn is taken to be as long as the shortest of the slowest so many, of those that are not older than that."""
 
 
 class Transit:
     """Only the event loop touches it."""
 
     def __init__(self) -> None:
-        self._turns_s = deque([0.0] * _SAMPLES, _SAMPLES)
-        self._noted_s = 0.0
+        self._turns: deque[tuple[float, float]] = deque(maxlen=_SAMPLES)  # when each ended, and how long it took
 
-    @property
-    def seconds(self) -> float:
-        return _TURNS * sorted(self._turns_s)[-_SLOWEST]
+    def seconds(self, now_s: float) -> float:
+        recent = sorted(turn_s for ended_s, turn_s in self._turns if now_s - ended_s < _MEMORY_S)
+        return _TURNS * recent[-_SLOWEST] if len(recent) >= _SLOWEST else 0
 
     def note(self, called_s: float, now_s: float) -> None:
         """Another thread has called the loop. All the calls that one stall held up count as one."""
-        if called_s >= self._noted_s:
-            self._turns_s.append(now_s - called_s)
-            self._noted_s = now_s
+        if not self._turns or called_s >= self._turns[-1][0]:
+            self._turns.append((now_s, now_s - called_s))

@@ -9,6 +9,7 @@ _WILDEST = 4
 """By how much one step can differ from them."""
 _SPELLS, _STALLED_SPELLS = 16, 2
 """How many of the latest count, and how many of them one stall can reach."""
+_SPELL_LIFE_MS = 60_000
 
 
 @dataclass
@@ -28,14 +29,16 @@ class Overruns:
     """Requests that wait together are late together, so only the worst of each spell of time counts."""
 
     def __init__(self, spell_ms: float) -> None:
-        self.ms = 0.0
-        """How much later than foreseen a first token may come."""
-        self._spell_ms, self._began_ms = spell_ms, 0.0
-        self._worst: deque[float] = deque(maxlen=_SPELLS)
+        self._spell_ms = spell_ms
+        self._spells: deque[tuple[float, float]] = deque(maxlen=_SPELLS)  # when each began, and its worst
+
+    def ms(self, now_ms: float) -> float:
+        """How much later than foreseen a first token may come. Any thread may ask."""
+        recent = sorted(worst_ms for began_ms, worst_ms in self._spells.copy() if now_ms - began_ms < _SPELL_LIFE_MS)
+        return recent[-1 - min(_STALLED_SPELLS, len(recent) // 2)] if recent else 0
 
     def note(self, now_ms: float, overrun_ms: float) -> None:
-        if not self._worst or now_ms > self._began_ms + self._spell_ms:
-            self._worst.append(0)
-            self._began_ms = now_ms
-        self._worst[-1] = max(self._worst[-1], overrun_ms)
-        self.ms = sorted(self._worst, reverse=True)[min(_STALLED_SPELLS, len(self._worst) // 2)]
+        if not self._spells or now_ms > self._spells[-1][0] + self._spell_ms:
+            self._spells.append((now_ms, 0))
+        began_ms, worst_ms = self._spells[-1]
+        self._spells[-1] = began_ms, max(worst_ms, overrun_ms)

@@ -13,8 +13,8 @@ from adamk.scheduling.sequences import CheckedRequest, SequenceState
 
 _LATECOMERS = 2
 """Those that come after a request make its steps slower too."""
-_LASTING_WAIT = 0.25
-"""Of the SLO's time: the longest for which a request's slow way to the engine says that the next will be late too."""
+_LASTING_SHARE = 0.25
+"""Of the SLO's time: the longest for which one refusal says that the next request will be late too."""
 _SEAT_STEPS = 1
 """A seat is free once its last step has landed, and by then another step is in flight."""
 
@@ -34,7 +34,7 @@ class Late:
     """Why a request is refused."""
 
     by_ms: float
-    """At least, for one like it that came now."""
+    """At least, for any prompt as long that came now, however few tokens it asked for."""
     prefill_ms: float
     """How much of that a cached prefix could save."""
 
@@ -52,16 +52,30 @@ def accepted(
     roster.prefixes.name(own := SequenceState(request, reuse, request.prompt))
     prefill_ms = pacer.alone_ms(roster.prefixes.first_to_compute(own), len(own.context))
     waited_ms, forecast = pacer.waited_ms(request), _Forecast(roster, pacer, [*ahead, own])
+
+    def late(by_ms: float, cacheable_ms: float) -> Late:
+        briefest = SequenceState(replace(request, max_tokens=1), False, request.prompt)
+        if forecast.seats < min(_seats(roster, pacer, [*ahead, briefest]), len(ahead) + 1):
+            return Late(0, 0)  # Its own length keeps it out.
+        return Late(min(by_ms, _LASTING_SHARE * pacer.first_ms), cacheable_ms)
+
     if (spare_ms := pacer.first_ms - prefill_ms - request.reading_ms) < 0:
         # It is too long for the SLO on any replica, so only its wait is held against it.
         most_ms = pacer.first_ms - max(waited_ms - request.reading_ms, 0)
         begin_ms = forecast.first_token_ms(most_ms, only_to_begin=True)
-        return request if begin_ms <= most_ms else Late(begin_ms - pacer.first_ms, 0)
-    most_ms = pacer.first_ms - min(pacer.overruns.ms, spare_ms / 2)
+        return request if begin_ms <= most_ms else late(begin_ms - pacer.first_ms, 0)
+    most_ms = pacer.first_ms - min(pacer.overrun_ms, spare_ms / 2)
     if (first_ms := forecast.first_token_ms(most_ms - waited_ms)) > most_ms - waited_ms:
-        by_wait_ms = min(waited_ms + first_ms - most_ms, _LASTING_WAIT * pacer.first_ms)
-        return Late(max(request.reading_ms + first_ms - most_ms, by_wait_ms), prefill_ms)
+        return late(max(request.reading_ms, waited_ms) + first_ms - most_ms, prefill_ms)
     return replace(request, foreseen_ms=waited_ms + first_ms)
+
+
+def _seats(roster: Roster, pacer: Pacer, sequences: Sequence[SequenceState]) -> int:
+    """How many like these the SLO and the KV cache let run together."""
+    longest = max(sequence.request.longest for sequence in sequences)
+    tokens = sum(sequence.length + pacer.replies.likely(sequence, 0.5) for sequence in sequences)
+    by_slo = sum(roster.limit.allows(rows, longest) for rows in roster.limit.longest)
+    return min(by_slo, roster.cache_tokens * len(sequences) // tokens)
 
 
 class _Forecast:
@@ -74,11 +88,8 @@ class _Forecast:
         self._queue = [it for it in sequences if it not in decoding]
         self._prompts = [pacer.prompt(it, roster.prefixes.first_to_compute(it)) for it in self._queue]
         self._streams = [_Stream(pacer.due_ms(it), replies.fewest(it), left) for it, left in decoding.items()]
-        longest = max(sequence.request.longest for sequence in sequences)
-        tokens = sum(sequence.length + replies.likely(sequence, 0.5) for sequence in sequences)
-        by_slo = sum(roster.limit.allows(rows, longest) for rows in roster.limit.longest)
-        self._seats = max(min(by_slo, roster.cache_tokens * len(sequences) // tokens), len(decoding), 1)
-        self._pace = pacer.pace(min(self._seats, len(sequences) + _LATECOMERS), roster.limit.rows, sequences)
+        self.seats = max(_seats(roster, pacer, sequences), len(decoding), 1)
+        self._pace = pacer.pace(min(self.seats, len(sequences) + _LATECOMERS), roster.limit.rows, sequences)
         self._now_ms, self._steps = 0.0, 0
 
     def first_token_ms(self, most_ms: float, only_to_begin: bool = False) -> float:
@@ -87,14 +98,14 @@ class _Forecast:
         if self._pacer.just_prefilled:
             self._decode(1)
         while self._prompts and busy_ms + self._now_ms <= most_ms:
-            if only_to_begin and len(self._prompts) == 1 and len(self._streams) < self._seats:
+            if only_to_begin and len(self._prompts) == 1 and len(self._streams) < self.seats:
                 break
             self._turn()
         own_ms = self._pacer.alone_ms(*self._prompts[-1][:2]) if self._prompts and not only_to_begin else 0
         return busy_ms + self._now_ms + own_ms
 
     def _turn(self) -> None:
-        if (free := self._seats - len(self._streams)) <= 0:
+        if (free := self.seats - len(self._streams)) <= 0:
             return self._decode(max(min(it.last_step for it in self._streams) + _SEAT_STEPS - self._steps, 1))
         decoding, slack_ms = [it for it in self._streams if it.last_step > self._steps], inf
         if decoding:
