@@ -7,7 +7,6 @@ from logging import CRITICAL
 from math import prod
 from typing import Any
 
-import torch
 from torch.fx import Node
 from transformers.utils import logging
 
@@ -32,6 +31,7 @@ from adamk.capture.roll import roll
 from adamk.capture.trace import Match, shape_of
 from adamk.errors import InputError
 from adamk.graph import Graph, Op
+from adamk.graph.default_type import in_float32
 from adamk.spec import DType
 
 
@@ -57,7 +57,7 @@ def obstacles_to(config: Mapping[str, Any]) -> list[str]:
 
 def _capture(config: Mapping[str, Any], dtype: DType, max_context: int) -> Graph:
     obstacles: list[str] = []
-    with _quiet(), _in_float32(), noting(obstacles):
+    with _quiet(), in_float32(), noting(obstacles):
         parsed, ropes = parse_config(config), None
         with noting(obstacles):
             ropes = ropes_of(parsed.get_text_config(), max_context)
@@ -111,17 +111,6 @@ def _name_missing_ops(model: Model, ropes: tuple[Rope, ...] | None) -> None:
     matches, obstacles = match_all(trace)
     if obstacles:
         raise Unsupported(*obstacles, *_sizes_beyond_kernel(matches))
-
-
-@contextmanager
-def _in_float32() -> Iterator[None]:
-    """The caller, such as an engine that is loading its model, may have set another default."""
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float32)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
 
 
 @contextmanager

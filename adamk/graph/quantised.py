@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from adamk.graph.blocks import PACKED_COPY, Graph
-from adamk.graph.codecs import WeightFormat
+from adamk.graph.codecs import FLOAT32, WeightFormat
 from adamk.graph.op import Op, Weight
 from adamk.graph.ops import ExpertProduct, Product, Recurrent, Route
 
@@ -110,11 +110,12 @@ def own_copies(graph: Graph) -> list[str]:
 
     They are the packed matrices with their biases, the orders, what the orders permute, and the routed experts with
     their router. Each of an engine's kernels for experts interleaves, pads or shuffles them in its own way. The kernel
-    also needs a recurrent op's few weights in float32. Where one matrix has each KV head's q, k and v side by side, as
-    Falcon 40B's does, an engine sorts its rows.
+    also needs a few weights in float32, such as a recurrent op's. Where one matrix has each KV head's q, k and v side
+    by side, as Falcon 40B's does, an engine sorts its rows.
     """
     formats, scores, mingled = graph.formats(), router(graph), _mingled_heads(graph)
     names = {name for order, it in orderings(graph).items() for name in (order, *it.gains, *it.matrices)}
+    names |= {name for name, codec in graph.codecs().items() if codec is FLOAT32}
     for op, layer in graph.unrolled():
         is_packed = op.kind == "linear" and op.weights[0].in_layer(layer) in formats
         if is_packed or op.is_a(ExpertProduct, Route, Recurrent) or scores in op.weights or op.output in mingled:

@@ -70,6 +70,15 @@ def test_no_weight_is_copied_and_no_old_pool_held(sample):
     assert {view.untyped_storage().data_ptr() for view in plugin.weights.values()} == storages
 
 
+def test_a_cache_that_loses_its_end_is_not_compared_again(sample):
+    with engine(sample) as runner:
+        plugin, runner.free = plugin_of(runner), [block for block in runner.free if block < 12]
+        for attention in runner.model.attentions:
+            attention.kv_cache = attention.kv_cache[:12]
+        assert_decodes(sample, runner)
+    assert (len(plugin.comparisons), plugin.report()["batch_sizes"]) == (2, [1, 4]) and plugin.share.kernel_steps > 4
+
+
 def test_a_comparison_leaves_pages_in_use_as_they_were(sample):
     with engine(sample, ADAMK_COMPARE="1") as runner:
         runner.step({"a": [5] * 15 + [6, 7]})

@@ -11,6 +11,7 @@ from unittest.mock import patch
 from adamk.artifact.store import open_artifact
 from adamk.artifact.vllm import engine_options
 from adamk.errors import CheckError
+from adamk.runtime.device import megakernel
 from adamk.runtime.plugins import comparison, delegate
 from adamk.runtime.plugins.delegate import Delegate
 from adamk.runtime.plugins.vllm import adapter, hybrids, models
@@ -55,6 +56,12 @@ def following(trial, kernel, pool, ours, _, seeded, recorder):
         return comparison.run_trial(trial, kernel, pool, ours, ours, seeded, recorder)
 
 
+def as_on_a_gpu(artifact, info, weights, cache, copies, real=delegate.bind_kernel):
+    """The megakernel's checks of types, strides and alignment, which the graph in its place does without."""
+    megakernel.bind(replace(info, pointers=()), artifact.graph, weights, cache.keys, cache.values, {}, cache.recurrent)
+    return real(artifact, info, weights, cache, copies=copies)
+
+
 def run(job):
     import vllm
 
@@ -77,6 +84,8 @@ def run(job):
             stack.enter_context(patch.object(Delegate, "_compare", lambda *_, **__: True))
         if job.get("always_follow"):  # As if every comparison had met a near-tie.
             stack.enter_context(patch.object(delegate, "run_trial", following))
+        if "dtype" not in job["options"]:
+            stack.enter_context(patch.object(delegate, "bind_kernel", as_on_a_gpu))
         if job.get("packed"):
             stack.enter_context(reading_copies())
         options = engine_options(open_artifact(job["artifact"])) | job["options"]

@@ -97,6 +97,15 @@ def build(checkpoint, config, graph=None, sizes=SIZES, **options):
     return {"artifact": str(artifact.path), "model": str(checkpoint)}
 
 
+def in_own_type(model):
+    """A short job in the artifact's type, in which the driver also makes the megakernel's checks of its tensors."""
+    return model | {"options": {}, "prompts": [[5, 6, 7]], "tokens": [3]}
+
+
+def assert_taken(result):
+    assert (result["report"]["declined"], result["report"]["kernel_steps"]) == (None, 2)
+
+
 def run_jobs(folder, jobs):
     """By name, what the driver found."""
     (folder / "jobs").write_text(json.dumps(jobs))

@@ -110,6 +110,13 @@ def mla_decode_kvcache_cpu(output, queries, cache, scale, tables, lengths):
         output[row] = (queries[row].float() @ seen.T * scale).softmax(-1) @ seen[:, : output.shape[-1]]
 
 
+def product_of_gptq(self, layer, x, bias=None):
+    """For 4 bits without zero points, as the checkpoint has them."""
+    words, scales, *_ = self._get_weight_params(layer)
+    codes = (words[:, None] >> torch.arange(0, 32, 4)[:, None] & 15).flatten(0, 1)
+    return linear(x, ((codes - 8) * scales.repeat_interleave(self.config.group_size, 0)).T.to(x.dtype), bias)
+
+
 def fused_experts(output, x, inward, outward, inner_bias, outer_bias, weights, chosen, activation, *others):
     def product(rows, stack, bias):
         return (stack[chosen.long()] @ rows[..., None])[..., 0] + (0 if bias is None else bias[chosen.long()])
@@ -130,6 +137,7 @@ def fused_experts(output, x, inward, outward, inner_bias, outer_bias, weights, c
 def install():
     from vllm import _cpu_ops
     from vllm.config import model
+    from vllm.model_executor.kernels.linear import CPUWNA16LinearKernel
     from vllm.model_executor.layers import utils
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
     from vllm.model_executor.models import registry
@@ -145,6 +153,8 @@ def install():
     # Only x86 needs Triton: any other CPU gets vLLM's plain PyTorch model runner.
     CpuPlatform.get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
     utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: setattr(layer, "cpu_linear", linear)
+    CPUWNA16LinearKernel.process_weights_after_loading = lambda self, layer: None
+    CPUWNA16LinearKernel.apply_weights = product_of_gptq
     cpu_moe.cpu_fused_moe, cpu_moe.cpu_prepack_moe_weight = fused_experts, lambda stack, isa: stack
     _allow_ungated_experts(cpu_moe.CPUUnquantizedExperts)
     cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda **shapes: None

@@ -13,7 +13,16 @@ from adamk.verify import engine_process
 from tests.models import save_tiny
 from tests.plugins.samples import rounded_model
 from tests.vllm_engine.hybrid_samples import TAKEN, save_as_published
-from tests.vllm_engine.samples import NEEDS_VLLM, PYTHON, SIZES, build, log_probabilities, run_jobs
+from tests.vllm_engine.samples import (
+    NEEDS_VLLM,
+    PYTHON,
+    SIZES,
+    assert_taken,
+    build,
+    in_own_type,
+    log_probabilities,
+    run_jobs,
+)
 
 pytestmark = NEEDS_VLLM
 
@@ -47,7 +56,12 @@ def results(environment, tmp_path_factory):
         name: models[family] | {"options": {"dtype": "float32"} | options} | others
         for name, (family, options, others) in (RIGHT | WRONG).items()
     }
-    return run_jobs(folder, jobs)
+    return run_jobs(folder, jobs | {f"{name} in bf16": in_own_type(models[name]) for name in TAKEN})
+
+
+@pytest.mark.parametrize("family", TAKEN)
+def test_the_megakernel_would_take_the_engines_tensors(results, family):
+    assert_taken(results[f"{family} in bf16"])
 
 
 @pytest.mark.parametrize("job", RIGHT)

@@ -12,7 +12,7 @@ from tests.config.test_presets import MODELS, PUBLISHED, architecture
 from tests.models import save_tiny
 from tests.plugins.samples import rounded_model
 from tests.runtime.samples import write_artifact
-from tests.vllm_engine.samples import NEEDS_VLLM, log_probabilities, run_jobs, wrap
+from tests.vllm_engine.samples import NEEDS_VLLM, assert_taken, log_probabilities, run_jobs, wrap
 
 pytestmark = NEEDS_VLLM
 
@@ -58,22 +58,21 @@ def results(environment, tmp_path_factory):
         artifact = write_artifact(
             folder / name, opened, graph, (1,), 32, page_tokens=16 if graph.caches_latents else 32
         )
-        for kind, config in (("own", own), ("published", published)):
-            if config is None:
-                continue
+        for kind, config, options in (("own", own, {"dtype": "float32"}), ("as served", published or own, {})):
             checkpoint = save_tiny(folder / name / kind, own, dtype=torch.bfloat16)
             if "text_config" in config:
                 wrap(checkpoint, {})
             (checkpoint / "config.json").write_text(json.dumps(config))
             paths = {"artifact": str(artifact.path), "model": str(checkpoint)}
-            jobs[f"{name}, {kind}"] = paths | {"options": {"dtype": "float32"}, "prompts": [PROMPT], "tokens": [3]}
+            jobs[f"{name}, {kind}"] = paths | {"options": options, "prompts": [PROMPT], "tokens": [3]}
     return run_jobs(folder, jobs)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_vllm_takes_the_preset_with_its_own_config_and_with_the_published_one(results, name):
-    model = rounded_model(configs(name)[0], torch.bfloat16)
-    for result in filter(None, (results[f"{name}, own"], results.get(f"{name}, published"))):
-        assert (result["report"]["declined"], result["report"]["kernel_steps"]) == (None, 2)
-        expected = log_probabilities(model, PROMPT, result["tokens"][0])
-        torch.testing.assert_close(torch.tensor(result["logprobs"][0]), expected, atol=1e-3, rtol=0)
+    """The second run is in the artifact's type, so that its tensors meet the megakernel's checks."""
+    exact, served = results[f"{name}, own"], results[f"{name}, as served"]
+    assert_taken(exact)
+    assert_taken(served)
+    expected = log_probabilities(rounded_model(configs(name)[0], torch.bfloat16), PROMPT, exact["tokens"][0])
+    torch.testing.assert_close(torch.tensor(exact["logprobs"][0]), expected, atol=1e-3, rtol=0)

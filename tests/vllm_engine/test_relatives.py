@@ -7,7 +7,7 @@ from transformers import CONFIG_MAPPING
 from adamk.artifact.engines import RELATIVES
 from tests.models import save_tiny
 from tests.plugins.samples import rounded_model
-from tests.vllm_engine.samples import NEEDS_VLLM, build, log_probabilities, run_jobs
+from tests.vllm_engine.samples import NEEDS_VLLM, assert_taken, build, in_own_type, log_probabilities, run_jobs
 
 pytestmark = NEEDS_VLLM
 
@@ -32,6 +32,7 @@ def results(environment, tmp_path_factory):
         config = config_of(kind)
         jobs[kind] = build(save_tiny(tmp_path_factory.mktemp(kind) / "checkpoint", config), config, sizes=(1,))
         jobs[kind] |= {"options": {"dtype": "float32"}, "prompts": [PROMPT], "tokens": [WINDOW]}
+        jobs[f"{kind} in bf16"] = in_own_type(jobs[kind])
     return run_jobs(tmp_path_factory.mktemp("jobs"), jobs)
 
 
@@ -41,6 +42,7 @@ def test_it_gives_the_tokens_of_transformers(results, kind):
     assert (result["report"]["declined"], result["report"]["kernel_steps"]) == (None, WINDOW - 1)
     expected = log_probabilities(model, PROMPT, result["tokens"][0])
     torch.testing.assert_close(torch.tensor(result["logprobs"][0]), expected, atol=1e-3, rtol=0)
+    assert_taken(results[f"{kind} in bf16"])
 
 
 def test_a_window_that_is_longer_in_vllm_is_declined_by_its_length(results):

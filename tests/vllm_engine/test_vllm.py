@@ -21,12 +21,13 @@ from adamk.cli.host import engines
 from adamk.cli.host.engines import serve_command
 from adamk.cli.main import main
 from adamk.graph.quantised import with_formats
-from adamk.spec import SpeculationSpec
+from adamk.spec import ModelSpec, SpeculationSpec
 from adamk.verify import engine_process
 from tests.bench import samples as bench_samples
-from tests.capture.harness import capture_config
+from tests.capture.harness import capture_config, run_pass
 from tests.models import save_tiny, tiny_model
 from tests.plugins.samples import rounded_model
+from tests.quantised import write_gptq
 from tests.vllm_engine.hybrid_samples import TAKEN
 from tests.vllm_engine.samples import (
     CONTEXT,
@@ -35,8 +36,10 @@ from tests.vllm_engine.samples import (
     PYTHON,
     SIZES,
     UNLIKE_LLAMA,
+    assert_taken,
     build,
     config_of,
+    in_own_type,
     log_probabilities,
     run_jobs,
     save,
@@ -72,6 +75,12 @@ def models(tmp_path_factory):
     checkpoint = save(tmp_path_factory.mktemp("suppressed") / "checkpoint", "gemma4")
     (checkpoint / "generation_config.json").write_text(json.dumps({"suppress_tokens": list(range(190))}))
     found["suppressed"] = build(checkpoint, UNLIKE_LLAMA["gemma4"])
+    folder, config = (
+        tmp_path_factory.mktemp("gptq"),
+        config_of("qwen3") | {"hidden_size": 128, "intermediate_size": 128},
+    )
+    write_gptq(save_tiny(folder / "plain", config), folder / "gptq", ordered=False)
+    found["gptq"] = build(folder / "gptq", config, run_pass(ModelSpec("tiny", str(folder / "gptq"))).graph)
     checkpoint, drafts = Path(found["llama3"]["model"]), SpeculationSpec("lookup", tokens=7)
     found["chains"] = build(checkpoint, config_of("llama3"), speculation=drafts)
     found["chain kernel"] = build(checkpoint, config_of("llama3"), chain_rows=16)
@@ -88,7 +97,9 @@ def results(environment, models, tmp_path_factory):
     jobs = {
         "unasked": job("llama3", asked=False),  # First, since the plugin's classes stay registered.
         **{family: job(family, always_follow=family in ROUTED) for family in (*SERVED, *UNLIKE_LLAMA)},
+        **{f"{family} in bf16": in_own_type(models[family]) for family in (*SERVED, *UNLIKE_LLAMA)},
         "packed": job("packed"),
+        "gptq": in_own_type(models["gptq"]),
         "chunked": job("llama3", {"max_num_batched_tokens": 4, "max_num_seqs": 2}),
         "chains": job("chains", {"max_num_batched_tokens": 20}, compare=True),
         "chain kernel": job("chain kernel", {"max_num_batched_tokens": 16}, packed=True),
@@ -132,8 +143,13 @@ def test_other_families_copy_nothing_but_what_vllm_rearranges(results, family):
     assert_as_transformers(result, family)
     assert report["declined"] is None and report["kernel_steps"] >= 15
     assert max(step[key] for step in report["comparisons"] for key in ("logits", "keys", "values")) < 1e-4
-    rearranged = "query_key_value" if family == "falcon40b" else r"\.(experts|gate|router)\."
+    rearranged = "query_key_value" if family == "falcon40b" else r"\.(experts|gate|router)\.|layer_scalar"
     assert all(re.search(rearranged, name) for name in result["copied"])
+
+
+@pytest.mark.parametrize("family", [*SERVED, *UNLIKE_LLAMA])
+def test_the_megakernel_would_take_the_engines_tensors(results, family):
+    assert_taken(results[f"{family} in bf16"])
 
 
 def test_each_family_that_the_plugin_takes_runs_here():
@@ -182,6 +198,11 @@ def test_only_packed_matrices_are_copied(results):
     # Its second token is the first that the packed copy gives.
     ours, theirs = (torch.tensor(each["logprobs"][0][: len(PROMPTS[0]) + 1]) for each in (result, results["qwen3"]))
     assert torch.equal(ours[:-1], theirs[:-1]) and 0 < abs(ours[-1] - theirs[-1]) < 0.05
+
+
+def test_a_quantised_checkpoint_loads_in_vllm_and_matches_the_plugins_copy(results):
+    assert_taken(results["gptq"])
+    assert sum(name.endswith("_proj.weight") for name in results["gptq"]["copied"]) == 2 * 7
 
 
 def test_a_write_straight_into_a_parameter_takes_effect(results):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from adamk.artifact.kernel import KernelInfo
 from adamk.errors import AdamkError, CheckError, InputError
+from adamk.graph.default_type import in_float32
 from adamk.registry import obtain
 from adamk.runtime.device.helper_kernels import load_helpers
 from adamk.runtime.kv_cache import PagedCache
@@ -110,7 +111,7 @@ class Delegate:
         if self.declined:
             return
         self._pool, self._recorder = None, host.recorder
-        with self.declining():
+        with self.declining(), in_float32():
             check_host(self.artifact, host)
             if own is not None:
                 self.own = own
@@ -187,6 +188,11 @@ class Delegate:
         if self._counters is None or self.declined is not None or not self._size(rows, chains):
             return False
         return not chains or self.captures_chains or not capturing(self._counters.device)
+
+    def narrow(self, pool: Pool) -> None:
+        """If the bound pool has only lost its end, its kernels stay: they never knew how many pages there are."""
+        if self._pool and pool != self._pool and self._pool.starts_with(pool):
+            self._pool = pool
 
     def accepts(self, rows: int, pool: Pool, trial: Callable[[], Trial], chains: bool = False) -> bool:
         """Whether a batch goes to `decode`.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -52,6 +52,14 @@ class Pool:
     @property
     def page_tokens(self) -> int:
         return self.shape[2]
+
+    def starts_with(self, other: "Pool") -> bool:
+        """Whether the other is the same memory in the same layout, with no more pages."""
+
+        def cut(layout: Layout) -> Layout:
+            return (min(layout[0][0], other.shape[0]), *layout[0][1:]), layout[1]
+
+        return other == replace(self, shape=cut((self.shape, self.strides))[0], uneven=tuple(map(cut, self.uneven)))
 
     def views(self) -> tuple[list[Tensor], list[Tensor]]:
         """The layers' keys, and their values."""

@@ -72,7 +72,8 @@ class HostedStates(RecurrentCache):
         self.seats, self.snapshots, layers = rows, 0, list(graph.recurrences)
         self._numbers = torch.arange(rows, dtype=torch.int32, device=device)
         self._layers = torch.tensor(layers, device=device)
-        self._tails = torch.zeros((len(layers), rows, STATE_COPIES, prod(self.shape.tail)), device=device)
+        shape = len(layers), rows, STATE_COPIES, prod(self.shape.tail)
+        self._tails = torch.zeros(shape, dtype=torch.float32, device=device)
         self.states = dict(zip(layers, self._tails.flatten(1, 2), strict=True))
         self.matrices = torch.zeros((graph.layers, MOST_ROWS), dtype=torch.int64, device=device)
         self._starts: dict[tuple[int, ...], Tensor] = {}  # A captured graph may read any of them.

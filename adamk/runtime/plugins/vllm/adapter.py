@@ -167,6 +167,7 @@ class Adapter:
                 trial = partial(trial_on, pool, step)
         if trial is None:
             return None
+        self.delegate.narrow(pool)  # After its warm-up, vLLM gives up the blocks that it has no memory for.
         eager = context.cudagraph_runtime_mode.name == "NONE"
         # No warm-up need have a short prompt, and the first request with one would then wait for the comparison.
         for size in self.delegate.chain_sizes if eager and self._made_up else ():

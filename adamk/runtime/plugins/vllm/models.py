@@ -67,9 +67,12 @@ def hosted(stock: Any) -> type:
     from vllm.platforms import current_platform
 
     class Hosted(stock):  # type: ignore[misc]
-        def __new__(cls, *, vllm_config: Any = None, prefix: str = "") -> Any:
+        def __new__(cls, **arguments: Any) -> Any:
             """A multimodal model takes the class of its text model from the registry too. That one stays vLLM's."""
-            return stock(vllm_config=vllm_config, prefix=prefix) if prefix else super().__new__(cls)
+            if arguments.get("prefix"):
+                return stock(**arguments)
+            # Some of vLLM's classes tell the config for quantisation here which of their matrices are fused.
+            return object.__new__(cls) if stock.__new__ is object.__new__ else stock.__new__(cls, **arguments)
 
         def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
             delegate = Delegate.from_environment("vLLM")
