@@ -24,9 +24,10 @@ from adamk.errors import UnavailableError
 from adamk.runtime.http.apis.encoder import Encoder
 from adamk.runtime.http.apis.openapi import openapi
 from adamk.runtime.http.apis.table import ENDPOINTS, Endpoint, Generating
-from adamk.runtime.http.dispatcher import Dispatcher, Reply
+from adamk.runtime.http.dispatcher import Dispatcher
 from adamk.runtime.http.metrics import Metrics
 from adamk.runtime.http.problems import Problem, disconnected, invalid, log_bug, requests_logger, unavailable
+from adamk.runtime.http.reply import Reply
 from adamk.runtime.http.settings import Settings
 from adamk.runtime.http.uploads import Uploads
 from adamk.runtime.http.validation import parse
