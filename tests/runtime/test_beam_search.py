@@ -130,3 +130,17 @@ def test_run_prints_a_line_for_each_output_or_one_object(artifact, catalogue, ca
     assert main([*words, "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)
     assert [each | {"steps": printed["steps"]} for each in printed["ranked"]] == list(map(asdict, items))
+
+
+def test_the_callers_default_type_changes_nothing(artifact):
+    def results():
+        engine = load(artifact, {name: tensor.float() for name, tensor in weights.items()}, "cpu")
+        return engine.beam_search([3, 5], 4, max_tokens=3), engine.generate([3, 5], 4).token_ids
+
+    weights = tensors()
+    expected = results()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert results() == expected
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -56,7 +56,7 @@ class FusedChoice:
         """Gives the candidates, and the parents, tokens, nodes and scores of up to `kept` beams."""
         count, kept = len(scores), min(kept, len(scores))
         candidates, beams = places.new_empty((4, count)), places.new_empty((3, kept))
-        beam_scores = torch.empty(kept, device=scores.device)
+        beam_scores = torch.empty(kept, dtype=torch.float32, device=scores.device)
         results = _addresses(candidates=candidates, beams=beams, beam_scores=beam_scores)
         given = _addresses(scores=scores, places=places, nodes=nodes) | allowed.arguments
         self._choice.launch(1, self._info.choice.threads, ChoiceArguments(size=count, kept=kept, **given, **results))

@@ -49,7 +49,8 @@ class _Head(DraftModel):
         self._key_gains = stacked("k_norm.weight")
         rope = next(op for op in graph.body if op.is_a(Rope))
         positions = torch.arange(runner.artifact.max_context, device=self._device)
-        angles = torch.outer(positions.float(), torch.tensor(rope.attrs["frequencies"], device=self._device))
+        frequencies = torch.tensor(rope.attrs["frequencies"], dtype=torch.float32, device=self._device)
+        angles = torch.outer(positions.float(), frequencies)
         cos, sin = angles.cos(), angles.sin()
         self._turns = (torch.stack((cos, cos, -sin, sin), dim=1) * rope.attrs["scale"]).to(self._taps.dtype)
 

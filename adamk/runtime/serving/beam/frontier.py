@@ -51,7 +51,7 @@ class Frontier:
         self._end_tokens = upload(np.array(ends, dtype=np.int64), device) if ends else None
 
         self._depth = 0
-        self._scores = torch.zeros(1, device=device)
+        self._scores = torch.zeros(1, dtype=torch.float32, device=device)
         self._parents, self._tokens, self._nodes = torch.zeros((3, 1), dtype=torch.int64, device=device)
         self._tables = self._lanes[:1]
         self._scored: Tensor | None = None  # in a step with a tree, each row's node
