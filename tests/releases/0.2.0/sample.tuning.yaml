@@ -98,25 +98,25 @@ timings:
 
 # How near this model's prefill comes to the card's datasheet.
 prefill:
-  op_us: 6.298
-  tensor_share: 0.5554
-  attention_share: 0.286
-  stream_share: 0.8893
-  launch_us: 41.68
-  cudnn_share: 0.5737
-  fused_share: 0.251
-  expert_share: 0.2805
-  grouped_share: 0.2061
-  scored_share: 0.8655
-  pass_us: 80.19
-  scans_a_us: 18820.0
-  request_us: 368.9
-  route_us: 118.9
-  long_share: 0.7036
-  tail_share: 0.5644
-  unpack_share: 0.527
-  attention_columns: 77.37
-  cudnn_columns: 183.4
+  op_us: 2.537
+  tensor_share: 0.566
+  attention_share: 0.2866
+  stream_share: 0.9312
+  launch_us: 76.06
+  cudnn_share: 0.6281
+  fused_share: 0.3209
+  expert_share: 0.266
+  grouped_share: 0.7725
+  scored_share: 0.7626
+  pass_us: 646.4
+  scans_a_us: 123400.0
+  request_us: 1206.0
+  route_us: 82.97
+  long_share: 0.7039
+  tail_share: 0.4601
+  unpack_share: 0.4858
+  attention_columns: 24.47
+  cudnn_columns: 84.7
 
 # The fastest schedule for each batch size, and for rows of up to `context` tokens.
 variants:
