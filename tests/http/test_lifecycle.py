@@ -18,7 +18,7 @@ import torch
 from adamk.cli.host import serve
 from adamk.cli.host.catalogues import CatalogueLoader
 from adamk.errors import CheckError
-from adamk.runtime.http import dispatcher
+from adamk.runtime.http import reply
 from adamk.store.places import last_time
 from tests.checkpoint.samples import TABLE, read, tensors, write_checkpoint, write_tokenizer
 from tests.http.harness import arguments, eventually, listening, running
@@ -139,10 +139,8 @@ def test_logits_that_are_not_finite_fail_only_their_request(tmp_path):
 
 
 def test_a_bug_in_one_requests_text_spares_the_others(served, gate, pool, monkeypatch):
-    real = dispatcher.piece_of
-    monkeypatch.setattr(
-        dispatcher, "piece_of", lambda at, event, text: real(at, None if event.logprobs else event, text)
-    )
+    real = reply.piece_of
+    monkeypatch.setattr(reply, "piece_of", lambda at, event, text: real(at, None if event.logprobs else event, text))
     gate.shut()
     sound, broken = pool.submit(served.post, **LONG), pool.submit(served.post, **LONG, logprobs=0)
     eventually(lambda: served.server.state.open_requests == 2 or broken.done())
