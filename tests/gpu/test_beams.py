@@ -1,10 +1,13 @@
 """Beam search and the chains of short prompts on a real card."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import adamk
 from adamk.catalogue.tree import PrefixTree
+from adamk.runtime.serving import admission
 from adamk.runtime.serving.api import Beam
 from adamk.runtime.serving.checks import with_search
 from adamk.runtime.serving.opening import plain_scheduler, planner_of
@@ -40,11 +43,14 @@ def narrow(tmp_path_factory):
 @pytest.mark.parametrize("check", [*beam_contract.CHECKS, *chain_contract.CHECKS])
 def test_contract(check, artifact, narrow, monkeypatch):
     weights = random_weights(artifact.graph, "cpu")
+    # The checks count launches. Times that were measured beside other work would choose other routes.
+    monkeypatch.setattr(admission, "step_ms_of", lambda runner: partial(admission.predicted_ms, runner.artifact.plan))
+    monkeypatch.setattr(admission, "tree_times", lambda *_: None)
     if check in chain_contract.CHECKS:
         artifact = narrow
         chain_contract.slow_prefill_down(monkeypatch)
     else:  # The prompts of one chain share no pages, and the checks count those that are shared.
-        monkeypatch.setattr("adamk.runtime.serving.admission._prefill_ms", lambda _: 0)
+        monkeypatch.setattr(admission, "_prefill_ms", lambda _: 0)
 
     def open_client(poisoned=None, **options):
         return serving(artifact, contract.with_poison(weights, poisoned), "cuda", **options)
