@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from adamk.bench.served.lone import complete
+from adamk.bench.served.lone import _Answer, complete
 from adamk.errors import CheckError
 from adamk.runtime.http.benchmark_tokenizer import stand_in_tokenizer
 from adamk.runtime.http.parsing import RequestParser
@@ -91,3 +91,12 @@ def test_the_measuring_client_tells_an_answer_from_a_refusal_and_from_a_failure(
         asyncio.run(send([5] * 10, 4))
     with pytest.raises(CheckError, match="outside the vocabulary"):
         asyncio.run(send([10**9], 3))
+
+
+def test_an_answer_that_arrives_in_one_piece_ends_no_sooner_than_it_begins():
+    async def received():
+        (answer := _Answer()).data_received(b"HTTP/1.1 200 OK\r\n\r\ndata: {}\n\ndata: [DONE]\n\n")
+        return answer
+
+    answer = asyncio.run(received())
+    assert answer.first_s == answer.last_s

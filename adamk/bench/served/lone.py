@@ -29,7 +29,7 @@ class _Answer(asyncio.Protocol):
         if self.content.find(_END, -len(data) - len(_END)) >= 0 or _EVENT in data:
             self.last_s = perf_counter()
         if self.first_s is None and _EVENT in self.content:
-            self.first_s = perf_counter()
+            self.first_s = self.last_s = perf_counter()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set_result(None)
