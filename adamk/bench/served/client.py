@@ -20,7 +20,7 @@ import h11
 
 from adamk.errors import AdamkError, CheckError
 
-_SILENCE_S = 120
+SILENCE_S = 120
 _START_S, _STOP_S = 900, 40
 _POLL_S = 0.01
 _QUOTED_LINES = 30
@@ -68,7 +68,7 @@ class Connection:
             while parts is None or len(reply.parts) < parts:
                 event = http.next_event()
                 if event is h11.NEED_DATA:
-                    async with asyncio.timeout(_SILENCE_S):
+                    async with asyncio.timeout(SILENCE_S):
                         received = await self._reader.read(2**16)
                     arrival_s = perf_counter()
                     http.receive_data(received)

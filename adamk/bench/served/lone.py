@@ -9,10 +9,10 @@ import json
 from time import perf_counter
 from urllib.parse import urlsplit
 
+from adamk.bench.served.client import SILENCE_S
 from adamk.bench.served.rounds import Shape, body_of, check_lengths
 from adamk.errors import CheckError
 
-_SILENCE_S = 120
 _EVENT, _END = b"data: {", b"data: [DONE]"
 _OK, _TOO_BUSY = b"200", b"429"
 
@@ -47,9 +47,9 @@ async def complete(url: str, prompt: list[int], tokens: int) -> tuple[float, flo
         raise CheckError(f"The server at {url} takes no connection: {error!r}.") from None
     try:
         transport.write(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\nconnection: close\r\n\r\n{body}".encode())
-        while not (await asyncio.wait([answer.closed], timeout=_SILENCE_S))[0]:
-            if perf_counter() - answer.last_s > _SILENCE_S:
-                raise CheckError(f"The server was silent for {_SILENCE_S} s.")
+        while not (await asyncio.wait([answer.closed], timeout=SILENCE_S))[0]:
+            if perf_counter() - answer.last_s > SILENCE_S:
+                raise CheckError(f"The server was silent for {SILENCE_S} s.")
     finally:
         transport.close()
     return _times(answer, shape)

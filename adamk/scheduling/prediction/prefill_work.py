@@ -196,9 +196,8 @@ class PrefillWork:
             if fused:  # Unpacking in registers takes as long as a few more tokens.
                 rows = choices / kind.experts + read * FEW_TOKENS[0] * kind.packed
                 return hypot(read * reading, rows * row_ms / rates.expert_share)
-            rows = (
-                choices / kind.experts + read * _TILE
-            )  # Starting an expert and its half-empty last tile cost one more.
+            # Starting an expert and its half-empty last tile cost one more tile.
+            rows = choices / kind.experts + read * _TILE
             sorting = _SORTING_PASSES * choices * (kind.rows + kind.columns) * ELEMENT_BYTES / self._bytes_a_ms
             return hypot(read * reading, rows * row_ms / rates.grouped_share) + sorting
         if fused and tokens <= FEW_TOKENS[-1]:

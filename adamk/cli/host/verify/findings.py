@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from adamk.cli.terminal import report
 from adamk.cli.terminal.output import print_json
-
-if TYPE_CHECKING:
-    pass
 
 
 def show(args: Namespace, label: str, text: str, result: dict[str, Any]) -> None:
