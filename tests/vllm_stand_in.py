@@ -7,6 +7,7 @@ graphs and no speculation on a CPU.
 
 import os
 import sys
+from collections import namedtuple
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum
@@ -130,14 +131,19 @@ class Qwen3ForCausalLM(nn.Module):
 
 
 class DefaultModelState:
-    def __init__(self, model):
-        self.model = model
+    def __init__(self, vllm_config, model, max_num_reqs, device):
+        self.vllm_config, self.model, self.max_num_reqs, self.device = vllm_config, model, max_num_reqs, device
+        self.built = 0
 
     def preprocess_state(self):
         pass
 
-    def prepare_attn(self, input_batch, cudagraph_mode, metadata):
-        return {attention.layer_name: metadata for attention in self.model.attentions}
+    def prepare_attn(self, input_batch, cudagraph_mode, block_tables, metadata):
+        self.built += 1
+        return {attention.layer_name: metadata() for attention in self.model.attentions}
+
+
+SamplerOutput = namedtuple("SamplerOutput", "sampled_token_ids logprobs_tensors num_nans num_sampled num_rejected")
 
 
 @contextmanager
@@ -154,6 +160,7 @@ def stand_in(version="0.35.0"):
         "vllm.forward_context": {"get_forward_context": lambda: CONTEXT},
         "vllm.platforms": {"current_platform": Bag(is_cuda=lambda: True)},
         "vllm.v1.worker.gpu.model_states.default": {"DefaultModelState": DefaultModelState},
+        "vllm.v1.worker.gpu.sample.output": {"SamplerOutput": SamplerOutput},
         "vllm.v1.core.sched.scheduler": {"Scheduler": type("Scheduler", (), {"update_from_output": lambda: None})},
         qwen3: {"Qwen3ForCausalLM": Qwen3ForCausalLM},
     }
@@ -180,8 +187,11 @@ def engine_config(folder, dtype, max_model_len, backend="FLASH_ATTN"):
         cache_config=Bag(cache_dtype="auto", kv_cache_memory_bytes=None, resolved_gpu_memory_utilization=0.92),
         load_config=Bag(load_format="auto"),
         compilation_config=Bag(cudagraph_mode=Mode.FULL_AND_PIECEWISE),
-        **dict.fromkeys(("speculative_config", "lora_config", "kv_transfer_config", "weight_transfer_config")),
+        **dict.fromkeys(
+            f"{it}_config" for it in ("speculative", "lora", "kv_transfer", "weight_transfer", "watermark")
+        ),
         backend=backend,
+        copies_lengths=False,
     )
 
 
@@ -189,6 +199,7 @@ class Runner:
     """`step` takes tokens by request, a prompt for one that is new, and gives float32 logits in the same order.
 
     With a `speculative_config`, full graphs take a token and its draft for each request, and give logits for all.
+    With `copies_lengths`, the metadata has them in a buffer of its own, as a recurrent layer's has its blocks.
     """
 
     def __init__(self, config, weights, device, graph_sizes, block_size, order="LBNHC"):
@@ -197,7 +208,8 @@ class Runner:
         model.load_weights(weights, device, config.model_config.dtype)
         getattr(model, "process_weights_after_loading", lambda: None)()
         self.model, self.config, self.device = model, config, torch.device(device)
-        self.state = getattr(model, "get_model_state_cls", lambda: DefaultModelState)()(model)
+        kind = getattr(model, "get_model_state_cls", lambda: DefaultModelState)()
+        self.state = kind(config, model, max(graph_sizes), self.device)
         self.sizes, self.block_size, self.order = sorted(graph_sizes), block_size, ORDERS[order]
         self.longest, rows = config.model_config.max_model_len, self.sizes[-1]
         self.width = -(-self.longest // block_size)
@@ -210,6 +222,7 @@ class Runner:
             buffer(rows * self.longest, dtype=t) for t in (torch.int32, *[torch.int64] * 2)
         )
         self.lengths, self.starts, self.tables = buffer(rows), buffer(rows + 1), buffer(rows, self.width)
+        self.seen_lengths = buffer(rows) if config.copies_lengths else self.lengths
         self.hidden = buffer(rows * self.each, model.config.hidden_size, dtype=config.model_config.dtype)
         self._forward(None, rows, Mode.NONE)
         self.replace_cache(rows * self.width + 3)
@@ -283,11 +296,14 @@ class Runner:
             buffer[: len(values)] = torch.tensor(values)
 
     def _prepare(self, rows, tokens, most, mode, padded=None):
-        inputs = self.lengths[:rows], self.tables[:rows], self.slots[: padded or tokens]
-        metadata = Metadata(tokens, most, self.starts[: rows + 1], self.longest, *inputs)
-        return self.state.prepare_attn(
-            Bag(num_tokens_after_padding=tokens, num_reqs_after_padding=rows), mode, metadata
-        )
+        def metadata():
+            lengths = self.seen_lengths[:rows].copy_(self.lengths[:rows])
+            inputs = lengths, self.tables[:rows], self.slots[: padded or tokens]
+            return Metadata(tokens, most, self.starts[: rows + 1], self.longest, *inputs)
+
+        batch = Bag(seq_lens=self.lengths[:rows], query_start_loc=self.starts[: rows + 1])
+        batch.num_tokens_after_padding, batch.num_reqs_after_padding = tokens, rows
+        return self.state.prepare_attn(batch, mode, (self.tables[:rows],), metadata)
 
     @torch.inference_mode()
     def _forward(self, metadata, tokens, mode):

@@ -29,9 +29,12 @@ class Shape:
     head_norm: bool = False
     packing: str | None = None
     """The weight format of the layers' matrices."""
+    experts: int = 0
+    top: int = 0
+    """In a mixture, a token takes so many of the experts, each of which is `inner` wide."""
 
     def graph(self) -> Graph:
-        hidden, inner = self.hidden, self.inner
+        hidden = self.hidden
         q, k, v = self._head("q", self.heads), self._head("k", self.kv_heads), self._head("v", self.kv_heads)
         attrs = {"heads": self.heads, "kv_heads": self.kv_heads, "head_dim": self.head_dim}
         rules = {"scale": self.head_dim**-0.5, "windows": (0,) * self.layers}
@@ -44,11 +47,7 @@ class Shape:
             _linear("o_proj", "mixed", hidden, q[-1].width),
             Op("add", (CARRIED, "o_proj"), "middle", hidden),
             _norm("middle_norm", "middle", hidden, hidden),
-            _linear("gate_proj", "middle_norm", inner, hidden),
-            Op("silu", ("gate_proj",), "gate", inner),
-            _linear("up_proj", "middle_norm", inner, hidden),
-            Op("mul", ("gate", "up_proj"), "gated", inner),
-            _linear("down_proj", "gated", hidden, inner),
+            *self._mlp(),
             Op("add", ("middle", "down_proj"), "out", hidden),
         )
         prologue = (Op("embedding", (), "embedded", hidden, (Weight("table", (self.vocabulary, hidden)),)),)
@@ -57,6 +56,27 @@ class Shape:
             _linear("logits", "last_norm", self.vocabulary, hidden, stem=""),
         )
         return Graph(self.dtype, self.layers, prologue, tuple(map(self._packed, body)), epilogue)
+
+    def _mlp(self) -> list[Op]:
+        width = self.inner * (self.top or 1)
+        ops = [
+            _linear("gate_proj", "middle_norm", self.inner, self.hidden),
+            Op("silu", ("gate_proj",), "gate", width),
+            _linear("up_proj", "middle_norm", self.inner, self.hidden),
+            Op("mul", ("gate", "up_proj"), "gated", width),
+            _linear("down_proj", "gated", self.hidden, self.inner),
+        ]
+        if not self.experts:
+            return ops
+        route = Op("route", ("router",), "route", 2 * self.top, attrs={"top": self.top, "normalise": 1})
+        return [_linear("router", "middle_norm", self.experts, self.hidden), route, *map(self._routed, ops)]
+
+    def _routed(self, op: Op) -> Op:
+        if not op.weights:
+            return op
+        stack = replace(op.weights[0], shape=(self.experts, *op.weights[0].shape))
+        kind, width = ("expert_sum", op.width) if op.output == "down_proj" else ("expert_linear", self.top * op.width)
+        return Op(kind, (*op.inputs, "route"), op.output, width, (stack,))
 
     def _packed(self, op: Op) -> Op:
         if op.kind != "linear" or not self.packing:
@@ -124,6 +144,12 @@ PROBES = (
     Probe(Shape(896, 2816, 12, 6, 128, 28, 140000, head_norm=True), 1, 1024),
     Probe(Shape(4096, 9728, 32, 8, 128, 5, 40000, "bf16"), 8, 256, lossless=True),
     Probe(Shape(2048, 5120, 16, 4, 128, 8, 96000, "bf16"), 1, 384, lossless=True),
+    Probe(Shape(3584, 11264, 28, 7, 128, 6, 40000, "bf16"), 32, 384, lossless=True),
+    Probe(Shape(3072, 8704, 24, 8, 128, 8, 40000, "bf16"), 16, 512, lossless=True),
+    Probe(Shape(4608, 12288, 36, 9, 128, 5, 40000, "bf16"), 1, 512, lossless=True),
+    Probe(Shape(3584, 12800, 28, 7, 128, 6, 40000), 64, 384),
+    Probe(Shape(1536, 512, 16, 4, 128, 20, 40000, experts=96, top=12), 1, 256),
+    Probe(Shape(1536, 3072, 16, 4, 128, 12, 40000, experts=12, top=2), 1, 256),
     Probe(Shape(768, 2304, 12, 2, 64, 32, 96000), 1, 64),
 )
 

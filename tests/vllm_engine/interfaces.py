@@ -3,13 +3,14 @@
 import copy
 import dataclasses
 import inspect
+import re
 from types import SimpleNamespace as Bag
 from typing import get_args
 from unittest.mock import patch
 
 from adamk.runtime.plugins.vllm.adapter import _LOOKUPS
-from adamk.runtime.plugins.vllm.models import model_state
-from tests.vllm_stand_in import Metadata
+from adamk.runtime.plugins.vllm.runner import model_state
+from tests.vllm_stand_in import Metadata, SamplerOutput
 
 
 def check(words):
@@ -19,6 +20,7 @@ def check(words):
 
     _check_model_state("DefaultModelState", is_hybrid=False)
     _check_model_state("MambaHybridModelState", is_hybrid=True)
+    _check_sampler()
     parser = make_arg_parser(FlexibleArgumentParser())
     args = parser.parse_args(words)
     assert args.enable_prefix_caching is False
@@ -60,11 +62,33 @@ def _check_model_state(base, is_hybrid):
     kind = resolve_model_state_cls(None, Bag(get_model_state_cls=lambda: model_state(is_hybrid)))
     (stock,) = kind.__bases__
     assert stock.__name__ == base
-    assert list(inspect.signature(stock.prepare_attn).parameters)[1:3] == ["input_batch", "cudagraph_mode"]
+    assert list(inspect.signature(stock.prepare_attn).parameters)[1:4] == [
+        "input_batch",
+        "cudagraph_mode",
+        "block_tables",
+    ]
+    assert list(inspect.signature(stock.custom_sampler).parameters)[1:] == ["sampler"]
     state, announced = object.__new__(kind), []
-    state.prefix_caching, state.model = False, Bag(adamk=Bag(expect=lambda *both: announced.append(both)))
+    adapter = Bag(expect=lambda *both: announced.append(both), replay_reads_only=lambda *_: False)
+    state.prefix_caching, state.model = False, Bag(adamk=adapter)
+    batch = Bag(num_tokens_after_padding=8, num_reqs_after_padding=2, seq_lens=None, query_start_loc=None)
     with patch.object(stock, "prepare_attn"):
         state.preprocess_state(None, (), None, None)
         for mode in (CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE, CUDAGraphMode.NONE):
-            state.prepare_attn(Bag(num_tokens_after_padding=8, num_reqs_after_padding=2), mode, for_capture=False)
+            state.prepare_attn(batch, mode, (), for_capture=False)
     assert announced == [((8, 2), False), (None, True), (None, True)]
+
+
+def _check_sampler():
+    """It cannot be built without a GPU. A new setting of its own might be one that a greedy batch needs too."""
+    from vllm.v1.worker.gpu.input_batch import InputBatch
+    from vllm.v1.worker.gpu.sample import output, sampler
+
+    assert tuple(it.name for it in dataclasses.fields(output.SamplerOutput))[:-1] == SamplerOutput._fields
+    read = {"has_prefill", "num_computed_tokens_np", "num_scheduled_tokens", "prefill_len_np", "idx_mapping_np"}
+    assert read | {"seq_lens", "query_start_loc"} <= InputBatch.__annotations__.keys()
+    assert set(re.findall(r"self\.(\w+)", inspect.getsource(sampler.Sampler.__call__))) == {
+        "compute_nans", "get_logprobs_dims", "sample", "trace_replay_state", "logprobs_mode",
+        "logprob_token_ids_state", "req_states", "return_sampling_mask", "sampling_states",
+    }  # fmt: skip
+    assert "self.needs_logits_processing[" in inspect.getsource(sampler.Sampler.apply_sampling_params)

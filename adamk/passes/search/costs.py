@@ -19,8 +19,8 @@ from adamk.spec import GpuSpec
 KIB = 1024
 _WARPS = 8
 """The consumer warps that the figures for a KiB assume."""
-_CHOICE_NS, _LINK_NS, _LINK_SHARE = 30, 2000, 0.7
-"""Assumed, not measured: choosing one expert; a store's way to another card; and the part of a link's rate in use."""
+_LINK_NS, _LINK_SHARE = 2000, 0.7
+"""Assumed, not measured: a store's way to another card, and the part of a link's rate in use."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,7 @@ class Timings:
     merge_turn: float = 100
     join_kib: float = 220
     join_split: float = 140
+    choose_expert: float = 30
     widen_kib: float = 14
     widen_octet_codes: float = 5.4
     """As for unpacking, where weights are packed losslessly. Assumed, from the instructions that the two take."""
@@ -223,7 +224,7 @@ class Costs:
             case "merge":
                 return t.merge + node.repeats * t.merge_turn
             case "route":
-                return node.repeats * _CHOICE_NS
+                return node.repeats * t.choose_expert
             case "exchange":
                 sending = node.size_bytes * self.gpu.sms / (self.gpu.link_gb_s * _LINK_SHARE)
                 return _LINK_NS + sending + node.repeats * trip

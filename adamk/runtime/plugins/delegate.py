@@ -77,6 +77,8 @@ class Delegate:
         # A hybrid's chain needs a second copy of the state, and an engine has only one. Over latents, an engine takes
         # prompts by another method, with which no chain could be compared.
         self._takes_chains = not (self.artifact.graph.recurrences or self.artifact.graph.caches_latents)
+        self.chain_sizes = self._chain_sizes()
+        """Ascending."""
         self.states: HostedStates | None = None
         """For a hybrid's steps."""
         self._counters: StepCounters | None = None
@@ -91,11 +93,6 @@ class Delegate:
         """None unless the operator has named an artifact."""
         settings = Settings.from_environment()
         return cls(engine, settings) if settings else None
-
-    @property
-    def chain_sizes(self) -> list[int]:
-        """Ascending. A chain kernel that reads packed copies has no plain twin, so it goes when they do."""
-        return [info.batch for info in self.artifact.engine_kernels if info.takes_trees and self._takes_chains]
 
     @property
     def captures_chains(self) -> bool:
@@ -190,7 +187,10 @@ class Delegate:
         return not chains or self.captures_chains or not capturing(self._counters.device)
 
     def narrow(self, pool: Pool) -> None:
-        """If the bound pool has only lost its end, its kernels stay: they never knew how many pages there are."""
+        """If the bound pool has only lost its end, its kernels stay: they never knew how many pages there are.
+
+        Only an adapter can tell that from a new pool at the same address.
+        """
         if self._pool and pool != self._pool and self._pool.starts_with(pool):
             self._pool = pool
 
@@ -287,7 +287,7 @@ class Delegate:
         copies = copies_for(self.artifact, host, self.weights)
         if isinstance(copies, str):
             self._reporter.once(WARNING, copies)
-            self.artifact = self.artifact.without_copies()
+            self._drop_copies()
         else:
             self._keep(copies)
 
@@ -323,9 +323,17 @@ class Delegate:
                 if isinstance(kernel, KernelPair):
                     kernel.leave_copies()
         wait()
-        self.artifact, self.copies, self._packed_from = self.artifact.without_copies(), {}, Watch({})
+        self._drop_copies()
         self._reporter.once(WARNING, WOULD_GO_STALE)
         self._write_report()
+
+    def _drop_copies(self) -> None:
+        """A chain kernel that reads them has no plain twin, so it goes too."""
+        self.artifact, self.copies, self._packed_from = self.artifact.without_copies(), {}, Watch({})
+        self.chain_sizes = self._chain_sizes()
+
+    def _chain_sizes(self) -> list[int]:
+        return [info.batch for info in self.artifact.engine_kernels if info.takes_trees and self._takes_chains]
 
     def _size(self, rows: int, chains: bool) -> int:
         """Of the kernel for such a step, or 0."""

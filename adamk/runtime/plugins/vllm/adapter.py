@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,14 @@ _LEARNT_BUFFERS = (".layer_scalar",)
 _PARALLELISM = ("tensor", "pipeline", "data", "prefill_context", "decode_context")
 
 
+class _Replay(NamedTuple):
+    """A full CUDA graph that holds the kernel."""
+
+    logits: Tensor
+    inputs: frozenset[int] | None
+    """The addresses of all the metadata that it reads. None for a hybrid, which reads more."""
+
+
 class Adapter:
     def __init__(self, delegate: Delegate, config: Any) -> None:
         self.delegate = delegate
@@ -43,7 +51,8 @@ class Adapter:
         self._unseen = False  # Whether the current step's layers may have run without the model's `forward`.
         self._made_up = False  # Whether the current step is one of vLLM's warm-ups or captures.
         self._logits: Tensor | None = None  # The current step's, if it is the kernel's.
-        self._captured: dict[tuple[int, int], Tensor | None] = {}  # The same for each full CUDA graph, by its shape.
+        self._captured: dict[tuple[int, int], _Replay | None] = {}  # by their tokens and requests
+        self._replay: _Replay | None = None  # The current step's.
 
     def start(self, model: torch.nn.Module) -> None:
         layers = [module for module in model.modules() if hasattr(module, "get_attn_backend")]
@@ -82,10 +91,16 @@ class Adapter:
 
     def expect(self, replayed: tuple[int, int] | None, made_up: bool) -> None:
         """Call before every step, with the tokens and requests of any full CUDA graph: a replay skips `forward`."""
-        self._logits = None if replayed is None else self._captured.get(replayed)
+        self._replay = None if replayed is None else self._captured.get(replayed)
+        self._logits = self._replay.logits if self._replay else None
         self._made_up, self._unseen = made_up, replayed is None
         if not made_up:
             self.delegate.before_step()
+
+    def replay_reads_only(self, *buffers: Tensor) -> bool:
+        """Whether the step is a graph of the kernel that needs none of the metadata which vLLM would make of those."""
+        inputs = self._replay.inputs if self._replay else None
+        return inputs is not None and inputs <= {buffer.data_ptr() for buffer in buffers}
 
     def decode(
         self,
@@ -111,7 +126,11 @@ class Adapter:
                 context, metadata, chains, tokens, positions, lambda *both: head(layers(*both))
             )
         if mode == "FULL":
-            self._captured[rows, len(metadata.seq_lens)] = self._logits
+            read = metadata.seq_lens, metadata.block_table, *[metadata.query_start_loc] * chains
+            inputs = None if self._hybrid else frozenset(it.data_ptr() for it in read)
+            self._captured[rows, len(metadata.seq_lens)] = (
+                None if self._logits is None else _Replay(self._logits, inputs)
+            )
         if self._logits is None or self._numbered is None:
             return None
         if mode == "NONE" and self._made_up:  # This may be the warm-up for a piecewise graph.
@@ -145,7 +164,8 @@ class Adapter:
         engine: Callable[[Tensor, Tensor], Tensor],
     ) -> Tensor | None:
         rows, longest = len(tokens), self._config.model_config.max_model_len
-        others = (described(context.attn_metadata[layer.layer_name]) for layer in self._layers[1:])
+        each = {id(it): it for it in (context.attn_metadata[layer.layer_name] for layer in self._layers)}
+        others = map(described, each.values())
 
         def on_axes(probed: Tensor, at: Tensor) -> Tensor:  # With M-RoPE, text has the same position on each.
             return engine(probed, at.repeat(*positions.shape[:-1], 1))

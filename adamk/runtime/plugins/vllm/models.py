@@ -13,6 +13,7 @@ from adamk.runtime.plugins.reporting import log, show_log
 from adamk.runtime.plugins.settings import Settings
 from adamk.runtime.plugins.vllm.adapter import Adapter
 from adamk.runtime.plugins.vllm.hybrids import is_recurrent
+from adamk.runtime.plugins.vllm.runner import model_state
 from adamk.runtime.plugins.vllm.scheduling import extend_scheduler
 
 _MODULES = {
@@ -135,30 +136,6 @@ def _scale_queries(config: Any) -> None:
     if config.model_type == "ministral3" and (beta := config.rope_parameters.get("llama_4_scaling_beta")):
         key = "original_max_position_embeddings"
         config.llama_4_scaling = {"beta": beta, key: config.rope_parameters[key]}
-
-
-@cache
-def model_state(is_hybrid: bool = False) -> type:
-    module, name = ("mamba_hybrid", "MambaHybridModelState") if is_hybrid else ("default", "DefaultModelState")
-    stock: Any = getattr(import_module(f"vllm.v1.worker.gpu.model_states.{module}"), name)
-
-    class AnnouncingModelState(stock):  # type: ignore[misc]
-        """The one part of a model that runs before every step, even one that is replayed."""
-
-        _made_up = True
-
-        def preprocess_state(self, *arguments: Any, **keywords: Any) -> None:
-            """It comes first, and only for a batch of real requests."""
-            self._made_up = False
-            super().preprocess_state(*arguments, **keywords)
-
-        def prepare_attn(self, input_batch: Any, cudagraph_mode: Any, *arguments: Any, **keywords: Any) -> Any:
-            shape = input_batch.num_tokens_after_padding, input_batch.num_reqs_after_padding
-            self.model.adamk.expect(shape if cudagraph_mode.name == "FULL" else None, self._made_up)
-            self._made_up = True
-            return super().prepare_attn(input_batch, cudagraph_mode, *arguments, **keywords)
-
-    return AnnouncingModelState
 
 
 def register_models() -> None:
