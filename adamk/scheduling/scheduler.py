@@ -21,7 +21,7 @@ from adamk.scheduling.memory.pages import PagePool
 from adamk.scheduling.memory.snapshots import Snapshots
 from adamk.scheduling.memory.windows import Windows
 from adamk.scheduling.pacing import Pacer
-from adamk.scheduling.prediction import forecast
+from adamk.scheduling.prediction.forecast import Late, accepted
 from adamk.scheduling.roster import Roster
 from adamk.scheduling.routes import Routes
 from adamk.scheduling.rows import SCORED_TOKENS, Row
@@ -91,17 +91,12 @@ class Scheduler:
     def add(self, request: CheckedRequest) -> None:
         self._roster.add(request, self._reuse)
 
-    def accepted(self, request: CheckedRequest, unread: Sequence[CheckedRequest] = ()) -> CheckedRequest | float:
-        """What to add. Any thread may ask. `unread` have been accepted, and are yet to be added.
-
-        If the queue would make it miss the SLO, this gives the milliseconds for which any as long would miss it too.
-        """
+    def accepted(self, request: CheckedRequest, unread: Sequence[CheckedRequest] = ()) -> CheckedRequest | Late:
+        """What to add, unless it would miss the SLO. Any thread may ask. `unread` are accepted, and yet to be added."""
         if not self._pacer or not self._pacer.ttft_ms:
             return request
-        found = forecast.accepted(self._roster, self._pacer, request, unread, self._reuse)
-        if isinstance(found, CheckedRequest):
-            return found
-        return max(found.by_ms - found.prefill_ms * (self._since_reuse < _REUSE_MEMORY), 0.0)
+        finds_prefixes = self._since_reuse < _REUSE_MEMORY
+        return accepted(self._roster, self._pacer, request, unread, self._reuse, finds_prefixes)
 
     def cancel(self, name: str) -> list[Event]:
         if (sequence := self._roster.find(name)) is None:

@@ -1,8 +1,13 @@
 """What a server that is too busy does before it reads a request. Only counts are asserted, never times."""
 
 import asyncio
+import json
+import logging
+import socket
 from collections import Counter
 from functools import partial
+from http.client import HTTPResponse
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -10,10 +15,11 @@ from adamk.bench.served.lone import _Answer, complete
 from adamk.errors import CheckError
 from adamk.runtime.http.benchmark_tokenizer import stand_in_tokenizer
 from adamk.runtime.http.parsing import RequestParser
+from adamk.runtime.http.routes import _Call
 from adamk.runtime.http.transit import Transit
 from adamk.runtime.http.writes import Writes
 from adamk.runtime.serving.api import QueueFullError
-from tests.http.harness import Scripted, running
+from tests.http.harness import Scripted, eventually, running
 
 
 class Busy(Scripted):
@@ -34,20 +40,84 @@ def busy(artifact):
         yield service, served
 
 
-def test_after_a_refusal_its_like_are_refused_unread_until_a_sequence_ends(busy, monkeypatch):
+def test_after_a_refusal_its_like_are_refused_unread_until_a_sequence_ends_early(busy, monkeypatch):
     (service, served), read, real = busy, [], RequestParser.read
     monkeypatch.setattr(RequestParser, "read", lambda *given: read.append(1) or real(*given))
 
-    def status_and_reads(tokens):
+    def status_and_reads(tokens, **more):
         read.clear()
-        response = served.post(prompt=[5] * tokens, max_tokens=2)
+        response = served.post(prompt=[5] * tokens, max_tokens=2, **more)
         assert response.status_code == 200 or response.json()["error"]["message"] == "The server is too busy."
         return response.status_code, len(read)
 
     assert [status_and_reads(100) for _ in range(2)] == [(429, 1)] * 2
     monkeypatch.setattr(service, "busy_s", 600)
     assert list(map(status_and_reads, (100, 97, 120, 60, 60))) == [(429, 1), (429, 0), (429, 0), (429, 1), (429, 0)]
-    assert list(map(status_and_reads, (10, 100, 10))) == [(200, 1), (429, 1), (200, 1)]
+    assert list(map(status_and_reads, (10, 100))) == [(200, 1), (429, 0)]
+    for _ in range(2):
+        assert status_and_reads(1, stop_token_ids=[7]) == (200, 1)
+        assert status_and_reads(100) == (429, 1)
+    assert status_and_reads(1, stop_token_ids=[7]) == (200, 1)
+
+
+@pytest.fixture(scope="module")
+def shedding(artifact):
+    service, tokenizer = Busy(artifact, [7, 8, 9]), stand_in_tokenizer(artifact.graph.vocabulary)
+    service.busy_s = 600
+    with running(artifact, "--api-key=key", service=service, tokenizer=tokenizer) as served:
+        assert exchange(served, message())[0] == 429
+        yield served
+
+
+BODY = json.dumps({"prompt": [5] * 100}).encode()
+
+
+def message(path="/v1/completions", key="key", framing=None, body=BODY):
+    lines = f"POST {path} HTTP/1.1", "Host: a", f"X-Api-Key: {key}", "x-request-id: r"
+    return "\r\n".join([*lines, framing or f"content-length: {len(body)}", "", ""]).encode() + body
+
+
+def exchange(served, *pieces):
+    """Each piece is read before the next is sent."""
+    with socket.create_connection(("127.0.0.1", urlsplit(served.url).port), timeout=30) as connection:
+        for piece in pieces[:-1]:
+            connection.sendall(piece)
+            eventually(lambda: served.server.state.open_requests)
+        connection.sendall(pieces[-1])
+        (response := HTTPResponse(connection)).begin()
+        headers = {name: name == "date" or value for name, value in response.getheaders()}
+        return response.status, {**headers, "connection": headers.get("connection")}, response.read()
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_a_request_that_comes_whole_gets_the_apps_refusal_without_the_app(shedding, path, monkeypatch, caplog):
+    calls, real, whole = [], _Call.run, message(path)
+    monkeypatch.setattr(_Call, "run", lambda *given: calls.append(1) or real(*given))
+    before = shedding.metric("request_failure_total", status="429")
+    with caplog.at_level(logging.INFO, "adamk.server"):
+        at_once = exchange(shedding, whole)
+        assert at_once[0] == 429 and not calls
+        assert exchange(shedding, whole[:-9], whole[-9:]) == at_once and calls == [1]
+        eventually(lambda: sum("status=429 code=queue_full request_id=r" in it for it in caplog.messages) == 2)
+    assert shedding.metric("request_failure_total", status="429") == before + 2
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [
+        (message(key="wrong"), 401),
+        (message("/v2/completions"), 404),
+        (message("/detokenize"), 400),
+        (message().replace(b"POST", b"PUT"), 405),
+        (message().replace(b"Host: a", b"Host a"), 400),
+        (message(body=b'{"prompt": [5]}'), 200),
+        (message(framing="transfer-encoding: chunked", body=b"%x\r\n%b\r\n0\r\n\r\n" % (len(BODY), BODY)), 429),
+        (message(body=b'{"prompt": [5]}') + message(), 200),
+    ],
+    ids=["key", "route", "tokens", "method", "syntax", "short", "chunked", "pipelined"],
+)
+def test_any_other_request_gets_its_usual_answer_meanwhile(shedding, sent, status):
+    assert exchange(shedding, sent)[0] == status
 
 
 def test_the_loops_delay_counts_against_a_request(busy, monkeypatch):

@@ -30,13 +30,16 @@ def test_metadata_is_built_only_for_a_graph_that_reads_it(sample, rows, copies_l
     assert runner.state.built - before == built
 
 
-class Sampler:
-    """Four seats, all greedy."""
+GREEDY = {"temperature": 0.0, "penalty": False, "logprobs": False}
 
+
+class Sampler:
     def __init__(self):
-        self.sampling_states = Bag(temperature=Bag(np=np.zeros(4)))
         self.needs_logits_processing, self.logprobs = np.zeros(4, bool), np.zeros(4, bool)
         self.trace_replay_state, self.return_sampling_mask = None, False
+
+    def add_request(self, seat, parameters):
+        self.needs_logits_processing[seat], self.logprobs[seat] = parameters.penalty, parameters.logprobs
 
     def get_logprobs_dims(self, seats):
         return (0, 0) if self.logprobs[seats].any() else None
@@ -55,6 +58,8 @@ def shortcut_of(sampler):
     with vllm_stand_in.stand_in():
         shortcut = GreedyShortcut(sampler, 4, torch.device("cpu"))
     shortcut.warming_up = False
+    for seat in range(4):
+        shortcut.add_request(seat, Bag(**GREEDY))
     return shortcut
 
 
@@ -73,16 +78,14 @@ def test_a_greedy_row_gets_its_first_largest_logit_and_a_nan_is_counted(rows):
     assert (found.num_sampled.tolist(), found.num_rejected.tolist()) == ([1] * len(rows), [0] * len(rows))
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [lambda it: it.sampling_states.temperature.np, lambda it: it.needs_logits_processing, lambda it: it.logprobs],
-    ids=["a temperature", "a penalty or a bias", "log probabilities"],
-)
-def test_one_request_that_needs_the_sampler_takes_its_batch_there(flags):
-    flags(sampler := Sampler())[2] = 1
-    shortcut, logits = shortcut_of(sampler), torch.eye(2)
+@pytest.mark.parametrize("setting", GREEDY)
+def test_one_request_that_needs_the_sampler_takes_its_batch_there(setting):
+    shortcut, logits = shortcut_of(Sampler()), torch.eye(2)
+    shortcut.add_request(2, Bag(**GREEDY | {setting: 1}))
     assert shortcut(logits, batch_of([0, 2])) == "vLLM's"
     assert shortcut(logits, batch_of([0, 3])).sampled_token_ids.tolist() == [[0], [1]]
+    shortcut.add_request(2, Bag(**GREEDY))
+    assert shortcut(logits, batch_of([0, 2])).sampled_token_ids.tolist() == [[0], [1]]
 
 
 def test_a_prompt_gets_a_token_only_at_its_end():
@@ -100,6 +103,7 @@ def test_an_engine_that_records_its_sampling_keeps_its_sampler(setting):
 def test_warm_ups_compile_the_samplers_kernels(sample):
     with engine(sample) as runner:
         shortcut, _ = runner.state.custom_sampler(sampler := Sampler())
+        shortcut.add_request(0, Bag(**GREEDY))
         assert shortcut(torch.eye(1), batch_of([0])) == "vLLM's"
         runner.step({"a": [5, 6]})
         assert shortcut(torch.eye(1), batch_of([0])) != "vLLM's" and shortcut.logprobs is sampler.logprobs

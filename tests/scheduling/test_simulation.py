@@ -14,6 +14,7 @@ from adamk.graph import cost
 from adamk.scheduling.pacing import Pacer, Prompt
 from adamk.scheduling.prediction.capacity import capacity_of
 from adamk.scheduling.prediction.corrections import Drift, Overruns
+from adamk.scheduling.prediction.forecast import Late
 from adamk.scheduling.prediction.prefill_work import PrefillWork
 from adamk.scheduling.prediction.simulation import Replica, Run
 from adamk.scheduling.prediction.step_costs import KernelTime, PrefillCost, StepCost
@@ -217,11 +218,11 @@ def test_for_as_long_as_a_refusal_says_the_same_request_would_be_refused(seed, m
     accepted, holds, judged = Scheduler.accepted, [], []
 
     def noting(scheduler, request, unread):
-        found, ended = accepted(scheduler, request, unread), sum(it.last < inf for it in run.outcomes)
-        if any(run.now_ms < until_ms and ended == then for until_ms, then in holds):
-            judged.append(isinstance(found, float))
-        if isinstance(found, float):
-            holds.append((run.now_ms + found, ended))
+        found = accepted(scheduler, request, unread)
+        if any(run.now_ms < until_ms for until_ms in holds):
+            judged.append(isinstance(found, Late))
+        if isinstance(found, Late):
+            holds.append(run.now_ms + found.by_ms)
         return found
 
     monkeypatch.setattr(Scheduler, "accepted", noting)
@@ -239,7 +240,7 @@ def test_a_prompt_that_takes_too_long_to_read_on_any_replica_is_judged_by_its_wa
     run.submit(0, Arrival(0, 100, 50))
     run.turn()
     waited = CheckedRequest("new", range(1500), 50, submitted=run.now_ms / 1e3 - 0.26)
-    assert isinstance(run._scheduler.accepted(waited), float)
+    assert isinstance(run._scheduler.accepted(waited), Late)
     assert isinstance(run._scheduler.accepted(replace(waited, reading_ms=260)), CheckedRequest)
 
 
@@ -360,8 +361,8 @@ def test_a_request_that_its_own_length_keeps_out_turns_no_other_away():
         run.turn()
     brief = CheckedRequest("brief", range(20), 16, submitted=run.now_ms / 1e3)
     assert isinstance(run._scheduler.accepted(brief), CheckedRequest)
-    assert run._scheduler.accepted(replace(brief, max_tokens=4076)) == 0
-    assert 0 < run._scheduler.accepted(replace(brief, submitted=-100)) <= CHAT.ttft_ms / 4
+    assert run._scheduler.accepted(replace(brief, max_tokens=4076)) == Late(0)
+    assert 0 < run._scheduler.accepted(replace(brief, submitted=-100)).by_ms <= CHAT.ttft_ms / 4
 
 
 def test_a_stalls_overruns_give_way_to_later_ones_and_all_are_forgotten():

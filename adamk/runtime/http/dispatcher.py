@@ -44,9 +44,10 @@ class Dispatcher:
     def __init__(self, service: Service, tokenizer: Tokenizer, settings: Settings, metrics: Metrics) -> None:
         self.parser = RequestParser(service, tokenizer, settings)
         self.grammars = GrammarCompiler(service, tokenizer)
+        self.shedder = Shedder()
         self._service = service
         self._metrics = metrics
-        self._shedder, self._transit, self._writes = Shedder(), Transit(), Writes()
+        self._transit, self._writes = Transit(), Writes()
         self._open: dict[str, Reply] = {}
         self._probes: dict[str, asyncio.Future[Event]] = {}
         self._readers: dict[int, ThreadPoolExecutor] = defaultdict(partial(ThreadPoolExecutor, 1, "adamk-reader"))
@@ -71,11 +72,11 @@ class Dispatcher:
         """Neither a slow upload nor a grammar's compiling says that the replica is busy. A wait to be read does."""
 
         def timed(content: bytes) -> tuple[ParsedRequest, float]:
-            self._shedder.check(len(content))  # It may have waited for the thread.
+            self.shedder.check(len(content))  # It may have waited for the thread.
             began_s = perf_counter()
             return reader(content), perf_counter() - began_s
 
-        self._shedder.check(len(content))
+        self.shedder.check(len(content))
         since_s = perf_counter()
         parsed, reading_s = await self.read(content, timed)
         return Received(parsed, len(content), since_s, reading_s)
@@ -88,7 +89,7 @@ class Dispatcher:
     def submitted(self, received: Received, arrival_s: float) -> Iterator[Reply]:
         """However the block ends, the engine is then rid of the request."""
         parsed, body_bytes, since_s, reading_s = received
-        self._shedder.check(body_bytes)  # The engine may have refused one that was read just before it.
+        self.shedder.check(body_bytes)  # The engine may have refused one that was read just before it.
         reply = Reply(parsed, self._metrics, arrival_s, transit_s := self._transit.seconds(perf_counter()))
         since_s -= transit_s
         try:
@@ -96,7 +97,7 @@ class Dispatcher:
                 [replace(it, received_s=since_s, reading_ms=reading_s * 1e3) for it in parsed.requests]
             )
         except QueueFullError as error:
-            self._shedder.note(body_bytes, error)
+            self.shedder.note(body_bytes, error)
             raise
         self._open.update(dict.fromkeys(reply.open, reply))
         try:
@@ -108,8 +109,8 @@ class Dispatcher:
         self._transit.note(sent_s, now_s := perf_counter())
         wakes = []
         for event in events:
-            if event.finish_reason:
-                self._shedder.forget()
+            if event.finish_reason not in (None, "length"):
+                self.shedder.forget()
             if (reply := self._open.get(event.request)) is None:
                 # A probe's, or a token that was under way when its request was cancelled.
                 if event.finish_reason and (probe := self._probes.get(event.request)) and not probe.done():

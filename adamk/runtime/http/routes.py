@@ -47,6 +47,7 @@ _STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 )
+_GENERATING = {endpoint.path: endpoint for endpoint in ENDPOINTS if isinstance(endpoint, Generating)}
 _QUICK_PIECES = 256
 """A longer answer, or one with a prompt's log probabilities, is put together on a thread."""
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
@@ -162,6 +163,13 @@ def _check_key(request: Request, keys: Sequence[str]) -> int:
     raise Problem(401, "invalid_api_key", message)
 
 
+def shed(state: AppState, path: str, headers: Sequence[tuple[bytes, bytes]], body_bytes: int) -> Response | None:
+    """The app's answer to a POST, if that is a 429 for which it would not read the body. It is counted and logged."""
+    if endpoint := _GENERATING.get(path):
+        return _Call(state, endpoint, Request({"type": "http", "headers": headers})).shed(body_bytes)
+    return None
+
+
 class _Post:
     def __init__(self, state: AppState, endpoint: Endpoint) -> None:
         self._state = state
@@ -170,14 +178,14 @@ class _Post:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._state.open_requests += 1
         try:
-            await _Call(self._state, self._endpoint, Request(scope, receive), send).run()
+            await _Call(self._state, self._endpoint, Request(scope, receive)).run(send)
         finally:
             self._state.open_requests -= 1
 
 
 class _Call:
-    def __init__(self, state: AppState, endpoint: Endpoint, request: Request, send: Send) -> None:
-        self._state, self._endpoint, self._request, self._send = state, endpoint, request, send
+    def __init__(self, state: AppState, endpoint: Endpoint, request: Request) -> None:
+        self._state, self._endpoint, self._request = state, endpoint, request
         self._arrival_s = perf_counter()
         self._name = f"{endpoint.prefix}{uuid4().hex}"
         """Never the client's id, since it names the engine's requests and their cache scope."""
@@ -187,18 +195,33 @@ class _Call:
         self._stream_encoder: Encoder | None = None
         """Set once a stream has begun."""
 
-    async def run(self) -> None:
-        problem = None
+    async def run(self, send: Send) -> None:
+        self._send, problem = send, None
         try:
             await self._answer()
         except Exception as error:
-            problem = _as_problem(error)
-            self._state.metrics.failed(problem.status)
+            problem = self._counted(error)
             if self._stream_encoder:
                 await self._write(self._stream_encoder.failure(problem), more=False)
             else:
                 await self._respond(problem.response(self._endpoint.error(problem)))
         self._log(problem)
+
+    def shed(self, body_bytes: int) -> Response | None:
+        try:
+            _check_key(self._request, self._state.settings.api_keys)
+            self._state.ready_dispatcher().shedder.check(body_bytes)
+        except QueueFullError as error:
+            self._log(problem := self._counted(error))
+            return self._named(problem.response(self._endpoint.error(problem)))
+        except Problem:
+            pass
+        return None
+
+    def _counted(self, error: Exception) -> Problem:
+        problem = _as_problem(error)
+        self._state.metrics.failed(problem.status)
+        return problem
 
     async def _answer(self) -> None:
         settings, endpoint = self._state.settings, self._endpoint
@@ -229,7 +252,7 @@ class _Call:
         dispatcher.fail(reply, disconnected())
 
     async def _stream(self, reply: Reply, encoder: Encoder) -> None:
-        headers = [*_STREAM_HEADERS, *((name.encode(), self._id.encode()) for name in self._endpoint.id_headers)]
+        headers = [*_STREAM_HEADERS, *self._id_headers]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         self._stream_encoder = encoder
         is_slow = reply.parsed.scores_prompt
@@ -258,8 +281,15 @@ class _Call:
         await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
     async def _respond(self, response: Response) -> None:
-        response.headers.update(dict.fromkeys(self._endpoint.id_headers, self._id))
-        await response(self._request.scope, self._request.receive, self._send)
+        await self._named(response)(self._request.scope, self._request.receive, self._send)
+
+    def _named(self, response: Response) -> Response:
+        response.raw_headers += self._id_headers
+        return response
+
+    @property
+    def _id_headers(self) -> list[tuple[bytes, bytes]]:
+        return [(name.encode(), self._id.encode()) for name in self._endpoint.id_headers]
 
     def _log(self, problem: Problem | None) -> None:
         words = [self._name, f"status={problem.status} code={problem.code}" if problem else "status=200"]

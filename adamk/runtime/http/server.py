@@ -14,13 +14,13 @@ from functools import partial
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from adamk.artifact.artifact import Artifact
 from adamk.catalogue.catalogue import Catalogue
 from adamk.checkpoint.generation import generation_notes, sampling_notes
 from adamk.checkpoint.tokenizer import Tokenizer
 from adamk.errors import InputError, UnavailableError
+from adamk.runtime.http.connection import Connection
 from adamk.runtime.http.dispatcher import Dispatcher
 from adamk.runtime.http.problems import Problem, logger, unavailable
 from adamk.runtime.http.routes import AppState, make_app
@@ -37,61 +37,10 @@ _FAILED_S = 1
 """How long /health and /metrics show a failure before the port closes."""
 
 
-class _Connection(H11Protocol):
-    """uvicorn would wait for ever for a first request, for the rest of its headers, and for a client to read.
-
-    Such a connection is idle. It is dropped in time, and when there are too many, the one that has been idle longest.
-    """
-
-    idle: dict["_Connection", asyncio.TimerHandle]
-    most_idle: int
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._update()
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        self._update()
-
-    def on_response_complete(self) -> None:
-        super().on_response_complete()
-        self._update()
-
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._update()
-
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        self._forget()
-        self._update()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._forget()
-
-    def _update(self) -> None:
-        if self.cycle and not self.cycle.response_complete and not self.flow.write_paused:
-            self._forget()
-        elif self not in self.idle and self in self.connections:
-            self.idle[self] = self.loop.call_later(self.timeout_keep_alive, self._drop)
-            if len(self.idle) > self.most_idle:
-                next(iter(self.idle))._drop()
-
-    def _forget(self) -> None:
-        if timer := self.idle.pop(self, None):
-            timer.cancel()
-
-    def _drop(self) -> None:
-        self._forget()
-        self.transport.abort()
-
-
 class _Listener(uvicorn.Server):
-    def __init__(self, app: ASGIApp, host: str, port: int, most_idle: int) -> None:
-        most_idle = min(most_idle, _allow_many_connections() // 2)
-        connection = type("Connection", (_Connection,), {"idle": {}, "most_idle": most_idle})
+    def __init__(self, app: ASGIApp, state: AppState) -> None:
+        most_idle = min(state.settings.max_idle_connections, _allow_many_connections() // 2)
+        connection = type("Connection", (Connection,), {"state": state, "idle": {}, "most_idle": most_idle})
         # The access log would hold query strings, which a client may put anything into.
         # With httptools, uvicorn loses the body of a request that offers HTTP/2, and sends chunks to HTTP/1.0.
         # Its warnings are all about what a client sent.
@@ -101,7 +50,7 @@ class _Listener(uvicorn.Server):
             timeout_graceful_shutdown=_FLUSH_S,
         )  # fmt: skip
         super().__init__(config)
-        self._socket = _bind(host, port)
+        self._socket = _bind(state.settings.host, state.settings.port)
         self.address, port = self._socket.getsockname()[:2]
         self.url = f"http://{f'[{self.address}]' if ':' in self.address else self.address}:{port}"
         self._loop: Future[asyncio.AbstractEventLoop] = Future()
@@ -160,7 +109,7 @@ class Server:
     def __init__(self, artifact: Artifact, settings: Settings) -> None:
         self.state = AppState(artifact, settings)
         self.app = make_app(self.state)
-        self._listener = _Listener(self.app, settings.host, settings.port, settings.max_idle_connections)
+        self._listener = _Listener(self.app, self.state)
         self.url = self._listener.url
         self._service: Service | None = None
         self._dispatcher: Dispatcher | None = None

@@ -24,6 +24,10 @@ class Shedder:
     def __init__(self) -> None:
         self._refusals: list[_Refusal] = []
 
+    @property
+    def is_shedding(self) -> bool:
+        return any(perf_counter() < refusal.until_s for refusal in self._refusals)
+
     def check(self, body_bytes: int) -> None:
         for refusal in self._refusals:
             if body_bytes >= refusal.least_bytes and perf_counter() < refusal.until_s:

@@ -52,7 +52,7 @@ class QueueFullError(UnavailableError):
     def __init__(self, *message: object, busy_s: float = 0) -> None:
         super().__init__(*message)
         self.busy_s = busy_s
-        """For so long, a prompt of the same length would be refused too, unless a request ends."""
+        """For so long, a prompt of the same length would be refused too, unless a request ends early."""
 
 
 class NotServingError(UnavailableError):

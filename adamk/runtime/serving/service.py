@@ -27,6 +27,7 @@ from adamk.runtime.serving.headroom import check_headroom
 from adamk.runtime.weights.sources import TokenizerSource
 from adamk.scheduling.beam_plan import SearchPlanner
 from adamk.scheduling.loop import EngineLoop
+from adamk.scheduling.prediction.forecast import Late
 from adamk.scheduling.scheduler import Scheduler
 from adamk.scheduling.sequences import CheckedRequest
 
@@ -112,11 +113,11 @@ class ThreadedService:
                 )
             # The samples of one prompt would wait for each other on any replica, so only the first is judged.
             if checked and self.parts:
-                if not isinstance(first := self.parts.scheduler.accepted(checked[0], self._unread), CheckedRequest):
+                if isinstance(first := self.parts.scheduler.accepted(checked[0], self._unread), Late):
                     raise QueueFullError(
                         "The server is too busy to give a first token within "
                         f"slo.ttft_ms={self.artifact.slo.ttft_ms:g}. Try another replica, or try again later.",
-                        busy_s=first / 1e3,
+                        busy_s=first.by_ms / 1e3,
                     )
                 checked[0] = first
             self._open |= ids

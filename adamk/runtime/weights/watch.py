@@ -20,10 +20,13 @@ class Watch:
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self.tensors = dict(tensors)
+        self._distinct = list({tensor.untyped_storage(): tensor for tensor in self.tensors.values()}.values())
         self.renew()
 
     def touched(self) -> list[str]:
         """Those that may have changed since `renew`. That includes any whose memory another process can reach."""
+        if all(map(_is_marked, self._distinct)):  # An engine asks before every step.
+            return []
         return [name for name, tensor in self.tensors.items() if not _is_marked(tensor)]
 
     def renew(self) -> None:

@@ -35,14 +35,20 @@ class Late:
 
     by_ms: float
     """At least, for any prompt as long that came now, however few tokens it asked for."""
-    prefill_ms: float
-    """How much of that a cached prefix could save."""
 
 
 def accepted(
-    roster: Roster, pacer: Pacer, request: CheckedRequest, unread: Sequence[CheckedRequest], reuse: bool
+    roster: Roster,
+    pacer: Pacer,
+    request: CheckedRequest,
+    unread: Sequence[CheckedRequest],
+    reuse: bool,
+    finds_prefixes: bool,
 ) -> CheckedRequest | Late:
-    """The request with its forecast, if that is in time. `unread` are on their way to the roster."""
+    """The request with its forecast, if that is in time. `unread` are on their way to the roster.
+
+    While prompts find cached prefixes, the next of this length may need no prefill.
+    """
     # In the order in which requests move, so that none is missed on its way. One may be seen twice.
     waiting = list(roster.waiting)
     known = {sequence.request.id: sequence for sequence in (*roster.running, *waiting)}
@@ -56,8 +62,8 @@ def accepted(
     def late(by_ms: float, cacheable_ms: float) -> Late:
         briefest = SequenceState(replace(request, max_tokens=1), False, request.prompt)
         if forecast.seats < min(_seats(roster, pacer, [*ahead, briefest]), len(ahead) + 1):
-            return Late(0, 0)  # Its own length keeps it out.
-        return Late(min(by_ms, _LASTING_SHARE * pacer.first_ms), cacheable_ms)
+            return Late(0)  # Its own length keeps it out.
+        return Late(max(min(by_ms, _LASTING_SHARE * pacer.first_ms) - cacheable_ms * finds_prefixes, 0))
 
     if (spare_ms := pacer.first_ms - prefill_ms - request.reading_ms) < 0:
         # It is too long for the SLO on any replica, so only its wait is held against it.

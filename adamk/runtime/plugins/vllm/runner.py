@@ -4,6 +4,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -59,38 +60,40 @@ class GreedyShortcut:
         """vLLM's made-up batches are greedy too, and are there to compile its sampler's kernels."""
         self._sampler = sampler
         self._output = import_module("vllm.v1.worker.gpu.sample.output").SamplerOutput
-        self._sampled, self._rejected = (
-            torch.full((most_rows,), it, dtype=torch.int32, device=device) for it in (1, 0)
-        )
+        self._greedy: set[int] = set()  # the seats of the requests that need nothing else
+        counts = torch.tensor([[1] * most_rows, [0] * most_rows], dtype=torch.int32, device=device)
+        self._counts = [tuple(counts[:, :rows]) for rows in range(most_rows + 1)]  # of sampled and of rejected tokens
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._sampler, name)
 
+    def add_request(self, seat: int, parameters: Any) -> None:
+        sampler = self._sampler
+        sampler.add_request(seat, parameters)
+        needs_more = (
+            parameters.temperature
+            or sampler.needs_logits_processing[seat]
+            or sampler.get_logprobs_dims(np.array([seat]))
+            or sampler.trace_replay_state
+            or sampler.return_sampling_mask
+        )
+        (self._greedy.discard if needs_more else self._greedy.add)(seat)
+
     def __call__(self, logits: Tensor, batch: Any) -> Any:
         if self.warming_up:
             _largest(logits), _largest(logits.float())
-        if self.warming_up or not self._suits(batch):
+        if self.warming_up or not self._greedy.issuperset(batch.idx_mapping_np.tolist()) or _awaits_chunks(batch):
             return self._sampler(logits, batch)
         tokens, nans = _largest(logits)
-        return self._output(tokens, None, nans, self._sampled[: batch.num_reqs], self._rejected[: batch.num_reqs])
+        return self._output(tokens, None, nans, *self._counts[batch.num_reqs])
 
-    def _suits(self, batch: Any) -> bool:
-        sampler, seats = self._sampler, batch.idx_mapping_np
-        if (
-            batch.has_prefill
-            and (batch.num_computed_tokens_np + batch.num_scheduled_tokens < batch.prefill_len_np).any()
-        ):
-            return False  # A prompt that has more chunks to come gets no token.
-        return not (
-            sampler.trace_replay_state
-            or sampler.return_sampling_mask
-            or sampler.sampling_states.temperature.np[seats].any()
-            or sampler.needs_logits_processing[seats].any()
-            or sampler.get_logprobs_dims(seats)
-        )
+
+def _awaits_chunks(batch: Any) -> bool:
+    """Whether a prompt has more to come, and so gets no token."""
+    return batch.has_prefill and any(batch.num_computed_tokens_np + batch.num_scheduled_tokens < batch.prefill_len_np)
 
 
 def _largest(logits: Tensor) -> tuple[Tensor, Tensor]:
     """A column of each row's first largest, and 1 for a row with any NaN, which is where that spreads to."""
     values, tokens = logits.max(-1)
-    return tokens[:, None], values.isnan().view(torch.int8)
+    return tokens.unsqueeze(1), values.isnan().view(torch.int8)
