@@ -91,8 +91,6 @@ class ModelSpec:
     """Whether kernels read losslessly packed copies of the bf16 matrices."""
     cache_quantization: Literal["fp8"] | None = field(default=None, metadata={"optional": True})
     """None keeps keys and values in the model's type."""
-    cache_layout: Literal["vllm"] | None = field(default=None, metadata={"optional": True})
-    """It matters only with latent attention, or layers whose heads differ. Other kernels read any engine's pages."""
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,6 @@ SERVED_WRAPPERS = {
 _UNSERVED = {
     "key_scales": "an FP8 KV cache (model.cache_quantization)",
     WRAPPER: "a multimodal checkpoint around it other than Gemma 3's, Gemma 4's, Mistral 3's or Qwen3.5's",
-    "own_layout": "kernels for another KV cache than vLLM's (build with model.cache_layout=vllm)",
     "adapter": "an adapter, which the engine's own weights would lack",
     "short_context": "a context beyond which longrope changes its frequencies",
     "mostly_attention": "more layers of attention than recurrent ones, for which vLLM keeps several block tables",
@@ -80,7 +79,6 @@ def declined_features(graph: Graph, config: Mapping[str, Any], model: ModelSpec)
     marks = {mark for op in graph.body for mark in (op.kind, *op.attrs)}
     marks |= {"adapter"} if model.adapter else set()
     marks |= {WRAPPER} if config.get(WRAPPER) not in (None, *SERVED_WRAPPERS) else set()
-    marks |= {"own_layout"} if engines_of(config) and not graph.reads_paired_pages else set()
     marks |= {"mostly_attention"} if len(graph.states) > len(graph.recurrences) > 0 else set()
     named = tuple(dict.fromkeys(name for mark, name in _UNSERVED.items() if mark in marks))
     return named or (() if engines_of(config) else (f"the architecture {config.get('model_type')}",))

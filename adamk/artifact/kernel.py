@@ -69,8 +69,7 @@ class Arguments:
     Token t of row b and KV head h lies at
     `keys + table[b][t // page_tokens] * page_stride + h * head_stride + t % page_tokens * token_stride`,
     and likewise for values. That covers the built-in cache and the pools of other engines. If the layers differ in
-    shape, each one's pool is contiguous, and `token_stride` is 1. With `Graph.has_paired_cache` it may be 2, where each
-    value follows its key.
+    shape, each one's pool is contiguous, and `token_stride` counts rows: 1, or 2 where each value follows its key.
     """
 
     pointers: int

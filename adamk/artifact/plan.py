@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from json import dumps, loads
+from math import inf
 from typing import Any, Literal
 
 from adamk.artifact.encoding import decode
@@ -116,6 +117,12 @@ class Chains:
     batch_ms: float = 0
     """Both are predicted at `max_context`: for rows that are all one sequence's, and for a sequence in each."""
     reason: str | None = None
+    prompt_ms: float = 0
+    """Predicted for a prompt that fills it."""
+
+    def ms_for(self, prompt_tokens: int) -> float:
+        """Infinite if one step cannot take so many."""
+        return self.prompt_ms if prompt_tokens <= self.rows else inf
 
 
 @dataclass(frozen=True)

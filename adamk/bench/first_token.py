@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from adamk.artifact.artifact import Artifact
+from adamk.artifact.plan import Chains
 from adamk.bench.kernel import format_name, release_memory
 from adamk.bench.paper.requests import likeliest_error
 from adamk.bench.peers.rows import beside_vllm
@@ -100,9 +101,10 @@ def time_prompts(artifact: Artifact, lengths: Sequence[int], device: torch.devic
     served = _serve(artifact, weights, prompts, device)
     release_memory()
     upstream = None if graph.route else Upstream.on_weights(artifact, weights, device).caching(graph.states)
-    cost = prefill_cost(artifact)
+    cost, chains = prefill_cost(artifact), artifact.plan.chains or Chains()
     for prompt, (event, ms) in zip(prompts, served, strict=True):
-        line = FirstToken(artifact.model_name, format_name(graph), len(prompt), ms, cost.first_token_ms(len(prompt)))
+        predicted_ms = cost.first_token_ms(len(prompt), chains.ms_for(len(prompt)))
+        line = FirstToken(artifact.model_name, format_name(graph), len(prompt), ms, predicted_ms)
         if upstream:
             line = replace(line, error=likeliest_error([event], upstream.next_logits(prompt)[None]))
             if baseline and upstream.is_plain:

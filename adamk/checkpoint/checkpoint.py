@@ -125,8 +125,6 @@ class Checkpoint:
                     "Set it to none."
                 )
             graph = graph.with_cache_scales(*cache_scales(graph.layers, self.tensors, self.source))
-        if self.asked.cache_layout:
-            graph = graph.with_paired_cache()
         return with_formats(graph, formats, [name for name in stored if stored[name].ordered], untie=HEAD in stored)
 
     def with_settings(self, settings: Mapping[str, Any], where: str) -> "Checkpoint":

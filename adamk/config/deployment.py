@@ -185,8 +185,7 @@ def _model(model: schema.Model, node: Node) -> ModelSpec:
     )
     adapter = _source(model.adapter, node.entries["adapter"].origin) if model.adapter else None
     formats = model.quantization, model.head_quantization, rules or None, model.packing
-    cache = model.cache_quantization, model.cache_layout
-    spec = ModelSpec(name, source, model.revision, model.dtype, architecture, *formats, *cache)
+    spec = ModelSpec(name, source, model.revision, model.dtype, architecture, *formats, model.cache_quantization)
     return replace(spec, adapter=adapter, adapter_revision=model.adapter_revision) if adapter else spec
 
 

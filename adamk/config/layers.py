@@ -43,7 +43,7 @@ def _superseded(choice: Choice, chosen: Node, written: Sequence[Node]) -> set[st
     if not choice.entries:
         return keys
     if choice.group == "model":
-        kept = {"dtype", "quantization", "head_quantization", "cache_quantization", "cache_layout", "packing"}
+        kept = {"dtype", "quantization", "head_quantization", "cache_quantization", "packing"}
         return keys - kept if any(map(_describes_model, written)) else set()
     if choice.group == "gpu":
         return keys - {"code_path", "count"} if any(map(describes_card, written)) else set()

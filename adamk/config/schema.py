@@ -144,7 +144,6 @@ RuleQuantization = Annotated[Literal[Quantization, "none"], _one_of(_QUANTIZATIO
 SpeltCacheQuantization = Annotated[
     Literal["fp8"] | None, _one_of({"fp8": "fp8", "fp8_e4m3": "fp8", "none": None}, "fp8 or none")
 ]
-SpeltCacheLayout = Annotated[Literal["vllm"] | None, _one_of({"vllm": "vllm", "own": None}, "own or vllm")]
 SpeltChainChoice = Annotated[
     ChainChoice, _one_of({name: name for name in get_args(ChainChoice)}, "auto, always or never")
 ]
@@ -185,7 +184,6 @@ class Model(Section):
         "lossless, none, or auto: decodes from bf16 weights in 12 bits where that gains and there is room.", "auto"
     )
     cache_quantization: SpeltCacheQuantization = _key("fp8 halves the KV cache, and changes the output. Or none.")
-    cache_layout: SpeltCacheLayout = _key("vllm lets vLLM's plugin take Gemma 4 and latent attention. Or own.")
 
 
 class Gpu(Section):

@@ -7,7 +7,7 @@ from math import prod
 
 from adamk.graph.codecs import INDICES, Codec, WeightFormat
 from adamk.graph.op import Op, PagedState, RecurrentState
-from adamk.graph.ops import Recurrent, Route
+from adamk.graph.ops import LatentAttention, Recurrent, Route
 from adamk.spec import DType
 
 CARRIED = "hidden"
@@ -94,24 +94,7 @@ class Graph:
 
     @property
     def caches_latents(self) -> bool:
-        return any(op.kind == "latent_attention" for op in self.body)
-
-    @property
-    def has_paired_cache(self) -> bool:
-        return any("paired" in op.attrs for op in self.body)
-
-    @property
-    def reads_paired_pages(self) -> bool:
-        """Whether its kernels can work on a pool in which each token's value follows its key, as vLLM's does."""
-        return self.has_paired_cache or (self.has_one_cache_shape and not self.caches_latents)
-
-    def with_paired_cache(self) -> "Graph":
-        """One that `reads_paired_pages`."""
-        if self.reads_paired_pages:
-            return self
-        kinds = ("attention", "latent_attention")
-        body = (replace(op, attrs={**op.attrs, "paired": 1}) if op.kind in kinds else op for op in self.body)
-        return replace(self, body=tuple(body))
+        return any(op.is_a(LatentAttention) for op in self.body)
 
     @property
     def caches_fp8(self) -> bool:

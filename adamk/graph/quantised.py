@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from adamk.graph.blocks import PACKED_COPY, Graph
 from adamk.graph.codecs import FLOAT32, WeightFormat
 from adamk.graph.op import Op, Weight
-from adamk.graph.ops import ExpertProduct, Product, Recurrent, Route
+from adamk.graph.ops import Attention, ExpertProduct, Product, Recurrent, Route
+from adamk.graph.ops.products import Slice
 
 HEAD = "lm_head.weight"
 """The head's matrix in a checkpoint. `with_formats` calls a tied head so too."""
@@ -125,8 +126,8 @@ def own_copies(graph: Graph) -> list[str]:
 
 def _mingled_heads(graph: Graph) -> set[str]:
     """The values from which attention's own values are taken in several runs."""
-    values = {op.inputs[2] for op in graph.body if op.kind == "attention"}
-    slices = (op for op in graph.body if op.kind == "slice" and op.output in values)
+    values = {op.inputs[2] for op in graph.body if op.is_a(Attention)}
+    slices = (op for op in graph.body if op.is_a(Slice) and op.output in values)
     return {op.inputs[0] for op in slices if op.attrs["run"] < min(op.width, op.attrs["stride"])}
 
 

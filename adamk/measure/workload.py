@@ -98,8 +98,8 @@ class Workload:
         if fp8 := self.graph.states[layer].fp8:
             dtype = torch_dtype(self.graph.dtype)
             return fp8[0].decode(keys, dtype), fp8[1].decode(values, dtype)
-        latent = next((op for op in self.graph.layer(layer) if op.is_a(LatentAttention)), None)
-        return (LatentAttention.whole(latent, keys, values),) if latent else (keys, values)
+        is_latent = any(op.is_a(LatentAttention) for op in self.graph.layer(layer))
+        return (torch.cat((keys, values), -1),) if is_latent else (keys, values)
 
 
 def random_workload(graph: Graph, cache: PagedCache, batch: int, context: int, max_context: int) -> Workload:

@@ -59,7 +59,6 @@ def deploy_command(record: Record, config: Mapping[str, Any], folder: Path | Non
         ("model.head_quantization", model.head_quantization, None),
         ("model.quantization_rules", json.dumps(list(map(asdict, model.quantization_rules or ()))), "[]"),
         ("model.cache_quantization", model.cache_quantization, None),
-        ("model.cache_layout", model.cache_layout, None),
         ("model.packing", model.packing, "auto"),
         ("gpu.count", deployment.gpu.count, 1),
         ("batch.sizes", f"[{','.join(map(str, batch.sizes))}]", "[1]"),

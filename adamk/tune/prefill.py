@@ -31,6 +31,7 @@ _PROBES = (
     ("model=llama3.2-1b",),
     ("model=qwen2.5-1.5b", "model.quantization=w4a16"),
     ("model=mistral7b", f"{_LAYERS}=12"),
+    ("model=mistral7b", f"{_LAYERS}=8", "model.quantization=w4a16"),
     ("model=gemma2-2b", f"{_LAYERS}=12", "batch.max_context=8192"),
     ("model=gpt-oss-20b", f"{_LAYERS}=6"),
     ("model=qwen3-30b-a3b", f"{_LAYERS}=6"),
@@ -83,7 +84,8 @@ def time_passes(deployment: Deployment, context: int, device: torch.device) -> l
 
 def build_probe(deployment: Deployment, context: int) -> Artifact:
     context = min(context, deployment.batch.max_context or context)
-    bare = replace(deployment, batch=BatchSpec((1,), context, deployment.batch.page_tokens), slo=SloSpec())
+    batch = BatchSpec((1,), context, deployment.batch.page_tokens, chains="never")  # It would take the shortest prompt.
+    bare = replace(deployment, batch=batch, slo=SloSpec())
     bare = replace(bare, speculation=SpeculationSpec(), beam=BeamSpec(), catalogues={}, bundle_weights=False)
     # Without copies, a quantised model bears on more of the rates.
     bare = replace(bare, model=replace(bare.model, packing="none"), search=SearchSpec())

@@ -93,10 +93,9 @@ def test_the_engine_plugins_decline_by_name(artifact_of):
     assert not serve_commands(artifact)
 
 
-def test_gemma_4_needs_kernels_for_vllms_cache(artifact_of, tmp_path, capsys):
-    with pytest.raises(InputError, match=r"model\.cache_layout=vllm"):
-        require_servable(artifact_of("gemma4"))
-    words = f"model.source={save_tiny(tmp_path, OTHER_FAMILIES['gemma4'])}", "+gpu=l20", "model.cache_layout=vllm"
+def test_vllms_plugin_takes_gemma_4_as_it_is_built(artifact_of, tmp_path, capsys):
+    require_servable(artifact_of("gemma4"), "vllm")
+    words = f"model.source={save_tiny(tmp_path, OTHER_FAMILIES['gemma4'])}", "+gpu=l20"
     assert main(["plan", *words, "--json"]) == 0 and json.loads(capsys.readouterr().out)["plugin_engines"] == ["vllm"]
 
 

@@ -115,7 +115,7 @@ CASES = {
         two_shapes(), {"batch": 2, "attention_splits": 2}, [[70, 1]]
     ),
     "layers that differ in their heads, each value after its key": (
-        two_shapes(heads=2).with_paired_cache(), {"batch": 2, "interleaved": "heads first"}, [[41, 9]]
+        two_shapes(heads=2), {"batch": 2, "interleaved": "heads first"}, [[41, 9]]
     ),
     "layers that differ in their heads on two ranks, fp16, cp.async": (
         two_shapes(heads=2, dtype="fp16"), {"ranks": 2, "sms": 2, "code_path": "cp.async"}, [[35]]
@@ -155,7 +155,7 @@ CASES = {
         [[1], [17], [64]],
     ),
     "latent attention with each token in one piece": (
-        latent(decoder(inner=64, layers=1, head_dim=32)).with_paired_cache(),
+        latent(decoder(inner=64, layers=1, head_dim=32)),
         {"batch": 2, "interleaved": True},
         [[41, 9]],
     ),

@@ -51,10 +51,6 @@ CASES = {
     ),
     "the step's experts": (mixture(decoder(layers=1)), {"batch": 4, "max_context": 64, "arrangement": STEP_EXPERTS}),
     "layers that differ in their heads": (two_shapes(heads=2), {"batch": 4, "attention_rows": 2, "max_context": 48}),
-    "layers that differ in their heads, in pools of their own though they could be paired": (
-        two_shapes(heads=2).with_paired_cache(),
-        {"batch": 4, "max_context": 48},
-    ),
     "two ranks": (decoder(layers=1), {"batch": 4, "ranks": 2, "sms": 2, "max_context": 64}),
 }
 

@@ -111,7 +111,7 @@ def test_bench_has_a_row_for_each_layout_and_size(built, capsys):
 
 def test_layers_whose_heads_differ_are_timed_in_their_one_layout(tmp_path):
     config = OTHER_FAMILIES["gemma4"]
-    artifact = open_artifact(write_artifact(tmp_path, capture_config(config).graph.with_paired_cache(), config))
+    artifact = open_artifact(write_artifact(tmp_path, capture_config(config).graph, config))
     (row,) = plugins.plugin_rows(artifact, "random", 9, torch.device("cpu"))
     assert row.layout == "vllm-LBHNC" and row.right
 

@@ -75,9 +75,6 @@ PREFILLS = {
         decoder(hidden=72, inner=40, heads=1, kv_heads=1, head_dim=384, layers=1).with_cache_scales((0.3,), (1.7,)), 16,
         [[19]],
     ),
-    "latent attention in a paired cache": (
-        latent(decoder(hidden=72, inner=40, head_dim=16, layers=1), value=48).with_paired_cache(), 16, [[17, 3], [2, 5]]
-    ),
     "latent attention": (latent(decoder(hidden=72, inner=40, head_dim=16, layers=1), value=48), 16, [[17, 3], [2, 5]]),
     "longrope": (longrope(decoder(hidden=72, inner=40, layers=1), 20), 16, [[18, 19, 30]]),
     "rope on parts of heads and interleaved, queries that grow": (

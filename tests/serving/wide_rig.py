@@ -26,7 +26,6 @@ from tests.serving.helper_rig import PrefillRig, assert_as_close_as_pytorch, poo
 
 WIDE_CASES = (
     "rearranged", "an FP8 cache with heads of 384", "an FP8 cache", "4-bit floats, sinks", "latent attention",
-    "latent attention in a paired cache",
 )  # fmt: skip
 """Of `helper_cases.PREFILLS`."""
 

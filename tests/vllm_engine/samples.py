@@ -91,7 +91,6 @@ def wrap(folder, wrapper):
 def build(checkpoint, config, graph=None, sizes=SIZES, **options):
     """An artifact's folder and its checkpoint's."""
     opened, graph = open_checkpoint(ModelSpec("tiny", str(checkpoint))), graph or capture_config(config).graph
-    graph = graph.with_paired_cache()
     page_tokens = 16 if graph.caches_latents else PAGE_TOKENS  # On a CPU, vLLM has no other size for those.
     artifact = write_artifact(checkpoint.parent, opened, graph, sizes, CONTEXT, page_tokens=page_tokens, **options)
     return {"artifact": str(artifact.path), "model": str(checkpoint)}

@@ -53,7 +53,7 @@ def results(environment, tmp_path_factory):
     jobs, folder = {}, tmp_path_factory.mktemp("presets")
     for name in MODELS:
         own, published = configs(name)
-        graph = capture_config(own).graph.with_paired_cache()
+        graph = capture_config(own).graph
         opened = open_checkpoint(ModelSpec("tiny", None, architecture=own))
         artifact = write_artifact(
             folder / name, opened, graph, (1,), 32, page_tokens=16 if graph.caches_latents else 32

@@ -131,7 +131,6 @@ class Attention(Definition):
     In a layer that is `bidirectional`, a row also sees the later rows that its step names, as a block draft's do.
     With `key_scales` and `value_scales`, the state is FP8, and a token sees even its own key and value as stored.
     A head's sink is one more score in its softmax, neither scaled nor capped, whose value is 0.
-    With `paired`, each value may follow its key in memory even though the layers differ in their heads.
     """
 
     kind = "attention"
@@ -147,7 +146,6 @@ class Attention(Definition):
         Attr("bidirectional", int, "per layer", optional=True),
         Attr("key_scales", float, "per layer", optional=True),
         Attr("value_scales", float, "per layer", optional=True),
-        Attr("paired", int, optional=True),
     )
 
     def head_sizes(self, op: Op) -> tuple[int, int, int]:

@@ -33,16 +33,15 @@ class LatentAttention(Attention):
 
     The key's other columns are `k`, which all heads share. They meet `q`, and the plain ones meet `plain_q`.
 
-    Only the latent and `k` are kept: the first half of each in the place of a key, and the second in that of a value.
-    Nothing expands them. The key rows are *absorbed* into the query, and the value rows multiply the mean latent.
-
-    With `paired`, the halves are those of the two end to end. Where a value follows its key, that is vLLM's layout.
+    Only the latent and `k` are kept, end to end: their first half in the place of a key, and the second in that of a
+    value. Where a value follows its key, that is vLLM's layout. Nothing expands them. The key rows are *absorbed* into
+    the query, and the value rows multiply the mean latent.
     """
 
     kind = "latent_attention"
     inputs = ("q", "k", "latent", "plain_q")
     weights = ("expansion",)
-    attrs = (Attr("heads", int), Attr("turned", int), Attr("scale", float), Attr("paired", int, optional=True))
+    attrs = (Attr("heads", int), Attr("turned", int), Attr("scale", float))
 
     @staticmethod
     def sizes(op: Op) -> LatentSizes:
@@ -77,29 +76,9 @@ class LatentAttention(Attention):
         import torch
 
         q, k, latent, plain_q, expansion = operands
-        sizes, queries = self.sizes(op), self.absorbed(op, q, plain_q, expansion)
-        queries = torch.cat(self.halves(op, *queries.tensor_split([sizes.rank], -1)), -1)
-        means = site.attend(op, queries, *self.halves(op, latent[:, None], k[:, None]))
-        return self.expanded(op, self.whole(op, *means.chunk(2, -1))[..., : sizes.rank], expansion)
-
-    @staticmethod
-    def halves(op: Op, latent: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        """What the cache keeps as a key and as a value."""
-        import torch
-
-        if "paired" in op.attrs:
-            first, second = torch.cat((latent, k), -1).chunk(2, -1)
-        else:
-            first, second = (torch.cat(parts, -1) for parts in zip(latent.chunk(2, -1), k.chunk(2, -1), strict=True))
-        return first, second
-
-    @classmethod
-    def whole(cls, op: Op, first: Tensor, second: Tensor) -> Tensor:
-        """From those, the latent and then k."""
-        import torch
-
-        half = first.shape[-1] if "paired" in op.attrs else cls.sizes(op).rank // 2
-        return torch.cat((first[..., :half], second[..., :half], first[..., half:], second[..., half:]), -1)
+        halves = torch.cat((latent, k), -1)[:, None].chunk(2, -1)
+        means = site.attend(op, self.absorbed(op, q, plain_q, expansion), *halves)
+        return self.expanded(op, means[..., : self.sizes(op).rank], expansion)
 
     @classmethod
     def absorbed(cls, op: Op, q: Tensor, plain_q: Tensor, expansion: Tensor) -> Tensor:

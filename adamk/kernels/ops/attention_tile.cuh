@@ -9,9 +9,6 @@ constexpr int TILE_TOKENS = 16;
 constexpr u32 BOTH_HEADS = 3;
 constexpr float NO_SCORE = -1e30f;  // finite, so that differences of it are too
 
-// Whether the kernel is built for a pool in which each value follows its key, where that takes code of its own.
-template <class S> constexpr bool IS_PAIRED = requires { S::PAIRED; };
-
 // Where one token's key and value lie in shared memory.
 struct TokenRows {
   int key, value;

@@ -24,8 +24,8 @@ template <class S, class K> struct AttentionUnit {
   static_assert((IS_LATENT<S> || (D % (D > 256 ? 128 : 16) == 0 && D <= 512)) && S::UNIT_HEADS <= 8, "a warp's registers hold up to 8 heads, in whole fragments");
   static_assert(K::PAGE_TOKENS % TILE_TOKENS == 0, "a tile lies within one page");
   static_assert(PIECES * RUN_BYTES <= K::FRAME_BYTES, "a frame holds its tiles");
-  // The arguments have the strides of one shape. Where layers differ in shape, each one's pool is contiguous instead. With
-  // S::PAIRED, `token_stride` then counts rows: 1, or 2 if the pool has both keys and values.
+  // The arguments have the strides of one shape. Where layers differ in shape, each one's pool is contiguous instead.
+  // `token_stride` then counts rows: 1, or 2 if the pool has both keys and values.
   enum : bool { CONTIGUOUS = requires { S::CONTIGUOUS; } };
   int first_row, kv_head, head_set, split;
 
@@ -40,7 +40,7 @@ template <class S, class K> struct AttentionUnit {
 
   // Whether each key is followed by its value. The two are then copied together, and a tile in two halves.
   template <class Role> static DEV bool paired(Role& role) {
-    if constexpr (CONTIGUOUS) return IS_PAIRED<S> && (u32)role.args.token_stride == 2;
+    if constexpr (CONTIGUOUS) return (u32)role.args.token_stride == 2;
     return role.args.key_tables == role.args.value_tables && S::values(role) == S::keys(role) + ROW_BYTES;
   }
 

@@ -137,21 +137,13 @@ template <class S, class K> struct LatentAttention {
     query.for_each([&](int column, float x) { shared<u16>(QUERIES)[head * S::TURNED + column] = narrow<Type>(x); });
   }
 
-  // Puts a head's halves into a new token's key and value, from byte `start` on, and into its entries in the cache too.
-  // In a paired cache, the whole head goes in from column `start` on.
+  // Puts a head into a new token from column `start` on, and into its entries in the cache too.
   template <int D> static DEV void stage(const HeadVector<D>& head, int start, int depth, bool keeps, const u64 (&entries)[2]) {
-    if constexpr (IS_PAIRED<S>) return head.for_each([&](int column, float x) {
+    head.for_each([&](int column, float x) {
       int byte = (start + column) * 2;
       u16 bits = *shared<u16>(new_key(depth) + byte) = narrow<Type>(x);
       if (keeps) store((byte < ROW_BYTES ? entries[0] : entries[1] - ROW_BYTES) + byte, bits);
     });
-#pragma unroll
-    for (int i = 0; i < 2 * HeadVector<D>::PAIRS; i++) {
-      if (!head.owns(i / 2)) continue;
-      int byte = start + head.column(i / 2, 0) * 2;
-      u16 bits = *shared<u16>(new_key(depth) + i % 2 * ROW_BYTES + byte) = narrow<Type>(head.x[i / 2][i % 2]);
-      if (keeps) store(entries[i % 2] + byte, bits);
-    }
   }
 
   // In the last split, one set of heads adds the row's own token to the cache.

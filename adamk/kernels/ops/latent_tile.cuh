@@ -1,9 +1,8 @@
 // A running softmax of up to 8 heads over tiles of 16 latents, which WARPS warps work out together on tensor cores.
 //
-// A token is its latent of S::RANK columns and its turned key of S::TURNED. The cache keeps the first half of each in the place
+// A token is its latent of S::RANK columns and then its turned key of S::TURNED. The cache keeps its first half in the place
 // of a key, and the second half in that of a value. Each warp has some runs of 32 columns. It reads them once, for its part of
 // the scores and for its sums. Lane i holds head i / 4, and piece i % 4 of each run. Scores are in units of log 2.
-// With S::PAIRED, the halves are those of the two end to end.
 #pragma once
 #include "ops/attention_tile.cuh"
 #include "ops/elementwise.cuh"
@@ -27,14 +26,8 @@ template <class S, class Type, int WARPS> struct LatentSoftmax {
   template <class Read> DEV void fetch(uint4 (&pieces)[RUNS + 1], Read read) const {
 #pragma unroll
     for (int run = 0; run <= RUNS; run++) {
-      if constexpr (IS_PAIRED<S>) {
-        int half = (S::RANK + S::TURNED) / 2, own = (run < RUNS ? 0 : S::RANK) + column(run);
-        pieces[run] = holds(run) ? read(own >= half, (own >= half ? own - half : own) * 2) : uint4{0, 0, 0, 0};
-      } else {
-        int half = (run < RUNS ? S::RANK : S::TURNED) / 2;
-        bool second = column(run) >= half;
-        pieces[run] = holds(run) ? read(second, (run < RUNS ? 0 : S::RANK) + (column(run) - second * half) * 2) : uint4{0, 0, 0, 0};
-      }
+      int half = (S::RANK + S::TURNED) / 2, own = (run < RUNS ? 0 : S::RANK) + column(run);
+      pieces[run] = holds(run) ? read(own >= half, (own >= half ? own - half : own) * 2) : uint4{0, 0, 0, 0};
     }
   }
 

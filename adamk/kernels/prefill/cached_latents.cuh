@@ -10,18 +10,16 @@ template <class S, class Args> DEV void gather_latents(const Args& args) {
   constexpr u32 VALUE_PIECES = S::RANK / PIECE_COLUMNS, PIECES = VALUE_PIECES + S::TURNED / PIECE_COLUMNS;
   u32 total = read_only<int>(args.tokens) * PIECES;
   for (u32 i = sm_index() * S::THREADS + thread_index(); i < total; i += args.blocks * S::THREADS) {
-    bool turned = i % PIECES >= VALUE_PIECES;
-    u32 piece = i % PIECES - turned * VALUE_PIECES, half = (turned ? PIECES - VALUE_PIECES : VALUE_PIECES) / 2;
+    u32 piece = i % PIECES, half = PIECES / 2;
     uint4 key = {};
-    if constexpr (IS_PAIRED<S>) piece = i % PIECES, half = PIECES / 2;
     if (int place = read_only<int>(args.places + i / PIECES * 4); place >= 0)
-      key = read_only<uint4>(latent_entry<S>(piece < half ? args.keys : args.values, place) + (IS_PAIRED<S> ? 0 : turned * S::RANK) + piece % half * 16);
+      key = read_only<uint4>(latent_entry<S>(piece < half ? args.keys : args.values, place) + piece % half * 16);
     // Other sequences multiply this value by 0, which would pass a NaN on to them. A key spoils only those that see it.
     uint4 value = key;
     auto zero = [](u32 pair) { return S::Type::low(pair) * 0.f + S::Type::high(pair) * 0.f; };
     if (zero(value.x) + zero(value.y) + zero(value.z) + zero(value.w) != 0.f) key.x = ~0u, value = {};
     store(args.gathered_keys + (u64)i * 16, key);
-    if (!turned) store(args.gathered_values + ((u64)(i / PIECES) * VALUE_PIECES + piece) * 16, value);
+    if (piece < VALUE_PIECES) store(args.gathered_values + ((u64)(i / PIECES) * VALUE_PIECES + piece) * 16, value);
   }
 }
 

@@ -41,15 +41,8 @@ template <class Type, int D> struct TokenHead {
       if (place >= 0 && holds(i / 2)) store(head + column(i / 2) + i % 2 * (D / 2), u16(to_fp8(x[2 * i] * factor) | to_fp8(x[2 * i + 1] * factor) << 8));
   }
 
-  // In a cache of latents: its first half goes to `keys` and its second to `values`, from column FIRST of rows of WIDTH on.
-  template <int WIDTH, int FIRST> DEV void cache_halves(u64 keys, u64 values, int place) const {
-#pragma unroll
-    for (int i = 0; i < TURNS * 2; i++)
-      if (place >= 0 && holds(i / 2)) store((i % 2 ? values : keys) + ((u64)place * WIDTH + FIRST + column(i / 2)) * 2, Type::pack(x[2 * i], x[2 * i + 1]));
-  }
-
-  // In a paired one: from column FIRST on of a token whose first WIDTH columns lie in `keys`, and the rest in `values`.
-  template <int WIDTH, int FIRST> DEV void cache_whole(u64 keys, u64 values, int place) const {
+  // In a cache of latents: from column FIRST on of a token whose first WIDTH columns lie in `keys`, and the rest in `values`.
+  template <int WIDTH, int FIRST> DEV void cache_latent(u64 keys, u64 values, int place) const {
 #pragma unroll
     for (int i = 0; i < TURNS * 2; i++) {
       int own = FIRST + column(i / 2) + i % 2 * (D / 2);

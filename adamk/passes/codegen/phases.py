@@ -131,7 +131,6 @@ def attend(phase: AttendPhase, symbols: Symbols, workspace: int) -> PhaseCode:
             RECORD_STRIDE=tiling.record_stride,
         ),
         *[constants(CONTIGUOUS=1)] * symbols.contiguous_cache,
-        *[constants(PAIRED=1)] * symbols.paired_cache,
         *paging(stage.name, "cached tokens", tiling, symbols, workspace),
         f"static constexpr float SCALE = {real(stage.scale)};",
         *optional_real("CAP", stage.cap),

@@ -20,7 +20,7 @@ class Resources:
 
     def __init__(self, graph: Graph, batch: int, taps: Sequence[int], packed: Collection[str]) -> None:
         self.pointers, self.taps = PointerTable(graph, packed), taps
-        self.contiguous_cache, self.paired_cache = not graph.has_one_cache_shape, graph.has_paired_cache
+        self.contiguous_cache = not graph.has_one_cache_shape
         self.waits = ["nothing"] * 3
         self.waits[BAD_LENGTH] = "a length is negative, or more than the tables or max_context allow"
         self.waits[BAD_TOKEN] = "a token id is outside the vocabulary"
@@ -89,7 +89,6 @@ class Symbols(Tables):
         self.layer_blocks = schedule.layer_blocks
         self.choices_offset, self.batch = resources.choices_offset, schedule.batch
         self.contiguous_cache, self._schedule = resources.contiguous_cache, schedule
-        self.paired_cache = resources.paired_cache
         self._buffers: dict[str, str] = {}
         for link in (link for phase in schedule.phases for link in written(phase)):
             if link.buffer not in self._buffers:

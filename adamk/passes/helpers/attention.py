@@ -43,7 +43,6 @@ def attention_shape(op: Op, kind: str, page_tokens: int, **more: int) -> list[st
     if op.is_a(LatentAttention):
         heads, rank, turned, _, _ = LatentAttention.sizes(op)
         sizes = {"HEADS": heads, "KV_HEADS": 1, "RANK": rank, "TURNED": turned}
-        sizes |= {"PAIRED": 1} if "paired" in op.attrs else {}
     else:
         sizes = {name.upper(): op.attrs[name] for name in ("heads", "kv_heads", "head_dim")}
     shape = [

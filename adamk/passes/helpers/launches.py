@@ -269,8 +269,7 @@ def _latent_heads(group: Attention, entry: str, kind: str) -> Generated:
         threads=_WARPS * LANES,
         blocks=-(-(heads + 2) // _WARPS),
     )
-    way, turned_start = ("whole", rank) if "paired" in group.op.attrs else ("halves", rank // 2)
-    code, cache = _Code(launch.weights), f"x.cache_{way}<{(rank + turned) // 2}, {{}}>(args.keys, args.values, place);"
+    code, cache = _Code(launch.weights), f"x.cache_latent<{(rank + turned) // 2}, {{}}>(args.keys, args.values, place);"
 
     def branch(index: int, test: str, size: int, column: str, ending: str) -> list[str]:
         head = f"TokenHead<{kind}, {size}> x(args.input{index} + (token * args.pitch{index} + {column}) * 2);"
@@ -280,7 +279,7 @@ def _latent_heads(group: Attention, entry: str, kind: str) -> Generated:
     body = [
         *_token_and_unit(launch),
         *branch(0, f"if (unit < {heads})", turned, f"unit * {turned}", query),
-        *branch(1, f"else if (unit == {heads})", turned, "0", cache.format(turned_start)),
+        *branch(1, f"else if (unit == {heads})", turned, "0", cache.format(rank)),
         *branch(2, f"else if (unit == {heads + 1})", rank, "0", cache.format(0)),
     ]
     source = kernel(entry, launch.threads, "prefill/token_head.cuh", arguments_of(launch), code.declarations, body)

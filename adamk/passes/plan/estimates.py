@@ -1,9 +1,10 @@
 """A deployment's memory, its limits and predicted times, and the verdict on them."""
 
 from collections.abc import Collection, Sequence
+from math import inf
 
 from adamk.artifact.helpers import TILE_TOKENS
-from adamk.artifact.plan import Latency, Memory, PrefillBasis, Time, Verdict
+from adamk.artifact.plan import Chains, Latency, Memory, PrefillBasis, Time, Verdict
 from adamk.graph import Graph, cost
 from adamk.graph.quantised import own_copies
 from adamk.ir.layout import MEASURED_ROWS, round_up
@@ -107,7 +108,13 @@ def prefill_rates(graph: Graph, target: Target) -> tuple[PrefillRates, PrefillBa
 
 
 def latency_of(
-    graph: Graph, target: Target, slo: SloSpec, kernels: Sequence[KernelTime], calibrated: bool, beams_ms: float = 0
+    graph: Graph,
+    target: Target,
+    slo: SloSpec,
+    kernels: Sequence[KernelTime],
+    calibrated: bool,
+    beams_ms: float = 0,
+    chains: Chains | None = None,
 ) -> Latency:
     """One prompt is prefilled alone. It then decodes in a full batch at the longest context, or with a rate, alone.
 
@@ -122,6 +129,11 @@ def latency_of(
     prefill = prefill_of(graph, target, rates)
     step = limit_ms(graph, gpu, batch, context, target.packable), StepCost(graph, gpu, kernels).ms(batch, context)
     first = prefill.work.limit_ms(prompt), prefill.first_token_ms(prompt)
+    if chains and (chain_ms := chains.ms_for(prompt)) < inf:
+        first = (
+            min(first[0], limit_ms(graph, gpu, 1, prompt, target.packable)),
+            prefill.first_token_ms(prompt, chain_ms),
+        )
     each = _search_step_ms(graph, target, slo, prefill, beams_ms) if target.beam_width else step
     whole = (first_ms + (output - 1) * each_ms for first_ms, each_ms in zip(first, each, strict=True))
     tpot, ttft, request = (

@@ -53,7 +53,8 @@ class Judge:
         beams = (it for it in variants if it.batch == beam_rows(target) and it.context >= search_context(target, slo))
         beams_ms = next((variant.predicted_ms for variant in beams), 0)
         calibrated = schedules.calibrated and has_measured_rows(target)
-        server, held = Server(graph, target, slo, kernels, calibrated, beams_ms), holds_requests(slo, target)
+        server = Server(graph, target, slo, kernels, calibrated, beams_ms, chains=schedules.chains)
+        held = holds_requests(slo, target)
         latency, capacity = server.judged() if held and memory.fits else (server.undisturbed, None)
         refused = not memory.fits or latency.missed or not held
         formats = Counter(map(str, graph.formats().values()))

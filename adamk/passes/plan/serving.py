@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
 
-from adamk.artifact.plan import Capacity, Latency
+from adamk.artifact.plan import Capacity, Chains, Latency
 from adamk.errors import DoesNotFitError
 from adamk.graph import Graph
 from adamk.passes.plan.estimates import latency_of, prefill_of
@@ -29,11 +29,12 @@ class Server:
     beams_ms: float = 0
     spares: bool = True
     """Whether every step and pass takes longer by the margin."""
+    chains: Chains | None = None
 
     @cached_property
     def undisturbed(self) -> Latency:
         """No traffic is quicker."""
-        return latency_of(self.graph, self.target, self.slo, self.kernels, self.calibrated, self.beams_ms)
+        return latency_of(self.graph, self.target, self.slo, self.kernels, self.calibrated, self.beams_ms, self.chains)
 
     def judged(self) -> tuple[Latency, Capacity | None]:
         """With a rate that some number of replicas can hold, the times are those at a replica's capacity."""

@@ -46,10 +46,10 @@ def chain_kernel(
     packed = tuple(sorted({name for winner in winners for name in winner.schedule.packed_matrices}))
     own = replace(target, batch_sizes=(), tree_rows=(rows,), packing="auto", packable=packed)
     try:
-        schedule, chain_ms, batch_ms = Searcher(solve(stages, own), own, costs, beam_width).for_trees(rows)
+        schedule, chain_ms, batch_ms, prompt_ms = Searcher(solve(stages, own), own, costs, beam_width).for_trees(rows)
     except (DoesNotFitError, InputError):
         pinned = " with search.pin" * bool(target.pin)
         return without(f"no layout of {rows} rows fits the card's shared memory and registers{pinned}")
     if optional and chain_ms * _LEAST_GAIN > rows * step_ms:
         return without(f"a chain of {rows} tokens is predicted to take as long as {chain_ms / step_ms:.0f} steps")
-    return Chains(rows, chain_ms, batch_ms), schedule
+    return Chains(rows, chain_ms, batch_ms, prompt_ms=prompt_ms), schedule

@@ -56,11 +56,13 @@ class Searcher:
                 longer = best
         return winners
 
-    def for_trees(self, rows: int) -> tuple[Schedule, float, float]:
-        """One schedule for every context. Its times follow: for a chain that fills it, and for a batch."""
+    def for_trees(self, rows: int) -> tuple[Schedule, float, float, float]:
+        """One schedule for every context. Its times follow: for a chain that fills it, a batch, and a new prompt."""
         space = self._space(rows, self._target.max_context)
         best = next(iter(self._search(space, space.seeds())))
-        return space.schedule(best), self._ms(space, best, tree=True), self._ms(space, best)
+        schedule = space.schedule(best)
+        prompt_ms = Simulation(schedule, rows, self._target.gpu.code_path == "bulk").predict_ms(self._costs)
+        return schedule, self._ms(space, best, tree=True), self._ms(space, best), round(prompt_ms, 6)
 
     def predicted_ms(self, winners: Iterable[Winner], context: int) -> float:
         """Of the one of its own `variants` that serves this context."""

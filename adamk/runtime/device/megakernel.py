@@ -41,8 +41,7 @@ class Tree(NamedTuple):
 class Megakernel:
     """`keys` and `values` have a `[pages, kv_heads, page_tokens, head_dim]` tensor for each layer, in any strides.
 
-    If the layers differ in shape, those must be contiguous. With `Graph.has_paired_cache`, each layer's may instead be
-    the halves of a contiguous tensor's last axis.
+    If the layers differ in shape, those must be contiguous, or the halves of a contiguous tensor's last axis.
 
     Steps share their scratch memory, so they must run one after another: on one stream, or in one CUDA graph.
     """
@@ -254,7 +253,7 @@ def bind(
         raise InputError(f"The KV pool has {len(keys)} layers, and the model {parts}.")
     # Without attention there is no pool, and the kernel reads no stride.
     first = keys[0] if keys else next(iter(weights.values())).new_empty((0, 0, 0, COPY_ALIGNMENT))
-    paired = graph.has_paired_cache and not graph.has_one_cache_shape and _are_paired(keys[0], values[0])
+    paired = not graph.has_one_cache_shape and _are_paired(keys[0], values[0])
     tensors: dict[str, Tensor] = {}
     for name, (dtype, shape) in tensor_types(graph).items():
         if name not in weights:

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from math import inf
 from typing import NamedTuple
 
 from adamk.graph import Graph, cost
@@ -47,9 +48,9 @@ class PrefillCost:
         chunk = self.long_tokens
         return sum(self.pass_ms([(at, min(at + chunk, end))]) for at in range(start, end, chunk))
 
-    def first_token_ms(self, tokens: int) -> float:
-        """Of a lone prompt, with the engine's own work around its passes."""
-        return self.prompt_ms(0, tokens) + self.engine_ms(tokens)
+    def first_token_ms(self, tokens: int, step_ms: float = inf) -> float:
+        """Of a lone prompt, with the engine's own work around its passes, or around a quicker step that takes it."""
+        return min(self.prompt_ms(0, tokens), step_ms + self.rates.pass_us / 1e3) + self.engine_ms(tokens)
 
     def engine_ms(self, tokens: int) -> float:
         return self.rates.request_us / 1e3 * (1 + tokens / _HANDLED_TOKENS)

@@ -44,14 +44,14 @@ def searched(graph, target):
     return _SEARCHED[key]
 
 
-def plan_of(model, *overrides, tuning=None):
+def plan_of(model, *overrides, tuning=None, chains="never"):
     """A later override of a key replaces an earlier one, as when an operator edits a command."""
     words = {word.partition("=")[0]: word for word in ("model=llama7b", "batch.max_context=2048", *overrides)}
     deployment = load_deployment(list(words.values()))
     checkpoint, batch = open_checkpoint(deployment.model), deployment.batch
     graph = checkpoint.quantised(GRAPHS[model])
     target = Target(deployment.gpu, graph.dtype, batch.sizes, batch.max_context, 32, deployment.search.pin, tuning)
-    target = replace(target, cache_tokens=batch.cache_tokens, tree_rows=deployment.tree_rows)
+    target = replace(target, cache_tokens=batch.cache_tokens, tree_rows=deployment.tree_rows, chains=chains)
     schedules = searched(graph, target)
     target = replace(target, beam_width=deployment.beam.width, beam_pages=deployment.beam_pages)
     return Judge().run(OpGraph.from_graph(graph), Proven(schedules, 0), deployment, checkpoint, target)
@@ -326,6 +326,17 @@ def test_the_shipped_rates_give_the_first_tokens_that_were_timed(card, measured_
         latency = latency_of(graph, Target(CARDS[card], "bf16", (1,), 2**15), *given)
         assert (latency.ttft.predicted_ms, latency.prefill_basis) == (pytest.approx(ms, rel=0.05), "measured")
     assert shipped_calibration(CARDS[card])["prefill"].keys() == vars(latency.prefill).keys()
+
+
+def test_a_prompt_that_fits_the_chain_kernel_is_predicted_as_one_step():
+    short, longer, without = (
+        plan_of("wordy", "gpu=h100", "model.dtype=bf16", f"slo.prompt_tokens={tokens}", *QUICK, chains=chains)
+        for tokens, chains in ((16, "always"), (17, "always"), (16, "never"))
+    )
+    first, rates = short.latency.ttft, short.latency.prefill
+    assert first.predicted_ms == pytest.approx(short.chains.prompt_ms + (rates.pass_us + rates.request_us) / 1e3, 0.01)
+    assert first.limit_ms < short.chains.prompt_ms < short.chains.chain_ms
+    assert first.predicted_ms < without.latency.ttft.predicted_ms <= longer.latency.ttft.predicted_ms
 
 
 def test_a_window_shortens_the_prefill_of_a_long_prompt():
