@@ -16,9 +16,10 @@ WRAPPER = "multimodal_type"
 """In an artifact's config, the `model_type` of the checkpoint that holds this text model."""
 _COMMON = ("llama", "mistral", "nemotron", "qwen2", "qwen3", "phi3", "glm4_moe", "mixtral", "qwen2_moe", "qwen3_moe")
 RELATIVES = (
-    "cwm", "ernie4_5", "exaone4", "exaone_moe", "flex_olmo", "gemma", "glm", "granitemoeshared", "hunyuan_v1_dense",
-    "hunyuan_v1_moe", "hyperclovax", "internlm3", "iquestcoder", "jais2", "olmo3", "olmoe", "seed_oss", "stablelm",
-    "starcoder2", "vaultgemma",
+    "afmoe", "bitnet", "cwm", "ernie4_5", "exaone4", "exaone_moe", "flex_olmo", "gemma", "glm", "gpt_neox",
+    "granitemoeshared", "helium", "hunyuan_v1_dense", "hunyuan_v1_moe", "hyperclovax", "internlm3", "iquestcoder",
+    "jais2", "mellum", "minimax_m2", "ministral", "modernbert-decoder", "olmo3", "olmoe", "seed_oss",
+    "solar_open", "stablelm", "starcoder2", "vaultgemma",
 )  # fmt: skip
 FAMILIES = {
     "trtllm": _COMMON,

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import traceback
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -139,5 +140,8 @@ if __name__ == "__main__":
     shim.install()
     results = {}
     for name, job in json.loads(Path(sys.argv[1]).read_text()).items():
-        results[name] = interfaces.check(job["words"]) if "words" in job else run(job)
+        try:
+            results[name] = interfaces.check(job["words"]) if "words" in job else run(job)
+        except Exception:  # Each engine's hook would put one more prefix on every line.
+            sys.exit(f"{traceback.format_exc()}in the job {name}")
     Path(sys.argv[2]).write_text(json.dumps(results))

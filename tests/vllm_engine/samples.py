@@ -110,7 +110,7 @@ def run_jobs(folder, jobs):
     (folder / "jobs").write_text(json.dumps(jobs))
     command = [PYTHON, "-m", "tests.vllm_engine.driver", folder / "jobs", folder / "results"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+    assert done.returncode == 0, done.stderr[done.stderr.rfind("Traceback") :][:6000]
     return json.loads((folder / "results").read_text())
 
 

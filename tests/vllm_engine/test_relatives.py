@@ -15,14 +15,21 @@ PROMPT, WINDOW = [5, 6, 7, 8, 9, 10], 8
 _SIZES = {
     "hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 64, "num_attention_heads": 4,
     "num_key_value_heads": 2, "head_dim": 32, "num_hidden_layers": 4, "vocab_size": 203, "num_experts": 8,
-    "num_local_experts": 8, "num_experts_per_tok": 2, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0,
+    "n_routed_experts": 8, "num_local_experts": 8, "num_experts_per_tok": 2, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0,
 }  # fmt: skip
+
+_PUBLISHED = {
+    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
+    "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
+}
+"""Settings that checkpoints have and vLLM reads, but transformers' defaults lack."""
 
 
 def config_of(kind):
     default = vars(CONFIG_MAPPING[kind]())
     window = {"sliding_window": WINDOW} if default.get("sliding_window") else {}
-    return {"model_type": kind, "dtype": "bfloat16"} | {key: _SIZES[key] for key in _SIZES if key in default} | window
+    sizes = {key: _SIZES[key] for key in _SIZES if key in default}
+    return {"model_type": kind, "dtype": "bfloat16"} | sizes | window | _PUBLISHED.get(kind, {})
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +39,7 @@ def results(environment, tmp_path_factory):
         config = config_of(kind)
         jobs[kind] = build(save_tiny(tmp_path_factory.mktemp(kind) / "checkpoint", config), config, sizes=(1,))
         jobs[kind] |= {"options": {"dtype": "float32"}, "prompts": [PROMPT], "tokens": [WINDOW]}
-        jobs[f"{kind} in bf16"] = in_own_type(jobs[kind])
+        jobs[f"{kind} in bf16"] = in_own_type(jobs[kind]) | ({"strict": True} if kind in RELATIVES else {})
     return run_jobs(tmp_path_factory.mktemp("jobs"), jobs)
 
 

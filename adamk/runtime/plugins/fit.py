@@ -24,6 +24,7 @@ from adamk.runtime.weights.dtypes import torch_dtype
 _STACKS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
+    "merged_proj_9_gate_proj_7_up_proj": ("gate_proj", "up_proj"),
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
@@ -33,6 +34,9 @@ _RENAMED = {
     "model.embedding.": "model.embed_tokens.",
     "model.embed_tokens.": "model.embeddings.",  # Nemotron 3
     "backbone.": "model.",  # Mamba-2
+    "model.": "gpt_neox.",
+    "opaque_head.": "",  # ModernBERT's decoder
+    "lm_head.bias": "decoder.bias",
     "language_model.": "",  # a multimodal model
 }
 """From vLLM's names to the graph's."""

@@ -19,6 +19,7 @@ from adamk.runtime.plugins.vllm.scheduling import extend_scheduler
 _MODULES = {
     "TransformersForCausalLM": "transformers",  # serves Llama, Qwen2, Phi and each family that is not below
     "TransformersMoEForCausalLM": "transformers",
+    "AfmoeForCausalLM": "afmoe",
     "CohereForCausalLM": "commandr",
     "Exaone4ForCausalLM": "exaone4",
     "ExaoneMoeForCausalLM": "exaone_moe",
@@ -37,6 +38,7 @@ _MODULES = {
     "GraniteMoeSharedForCausalLM": "granitemoeshared",
     "HyperCLOVAXForCausalLM": "hyperclovax",
     "Mamba2ForCausalLM": "mamba2",
+    "MiniMaxM2ForCausalLM": "minimax_m2",
     "Mistral3ForConditionalGeneration": "mistral3",
     "MistralForCausalLM": "mistral",
     "MixtralForCausalLM": "mixtral",
