@@ -205,7 +205,7 @@ class PrefillRates:
     """What the host takes to describe a pass, start it and see its end."""
     scans_a_us: float = 123400.0
     """The numbers of a recurrent matrix that an SM takes a token through."""
-    request_us: float = 1205.0
+    request_us: float = 733.0
     """What the engine takes to admit a request, draw its first token and hand that over."""
     route_us: float = 82.97
     """What a layer takes to choose its experts, sort the choices and add up the results."""

@@ -57,6 +57,10 @@ timings:
   merge_turn: 100.9
   join_kib: 245.2
   join_split: 122.8
+  choose_expert: 57.81
+  widen_kib: 9.96
+  widen_octet_codes: 8.601
+  widen_phase: 498.9
 prefill:
   op_us: 2.361
   tensor_share: 0.7991
@@ -70,7 +74,7 @@ prefill:
   scored_share: 0.7626
   pass_us: 549.8
   scans_a_us: 123400.0
-  request_us: 1205.0
+  request_us: 733.0
   route_us: 82.97
   long_share: 0.7039
   tail_share: 0.3481

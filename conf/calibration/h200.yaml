@@ -57,23 +57,27 @@ timings:
   merge_turn: 99.62
   join_kib: 218.0
   join_split: 106.6
+  choose_expert: 47.25
+  widen_kib: 16.75
+  widen_octet_codes: 4.63
+  widen_phase: 999.5
 prefill:
-  op_us: 7.268
-  tensor_share: 0.7607
-  attention_share: 0.2875
-  stream_share: 0.7812
-  launch_us: 76.06
-  cudnn_share: 0.591
-  fused_share: 0.3209
-  expert_share: 0.266
-  grouped_share: 0.7725
-  scored_share: 0.5853
-  pass_us: 66.92
-  scans_a_us: 123400.0
-  request_us: 367.9
-  route_us: 82.97
-  long_share: 0.6648
-  tail_share: 0.2931
-  unpack_share: 0.4858
-  attention_columns: 77.16
-  cudnn_columns: 183.4
+  op_us: 4.012
+  tensor_share: 0.7374
+  attention_share: 0.294
+  stream_share: 0.785
+  launch_us: 67.66
+  cudnn_share: 0.5483
+  fused_share: 0.3249
+  expert_share: 0.2711
+  grouped_share: 0.6823
+  scored_share: 0.6789
+  pass_us: 391.9
+  scans_a_us: 281700.0
+  request_us: 780.5
+  route_us: 104.1
+  long_share: 0.6841
+  tail_share: 0.2113
+  unpack_share: 0.4564
+  attention_columns: 42.82
+  cudnn_columns: 56.72
