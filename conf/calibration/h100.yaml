@@ -57,10 +57,10 @@ timings:
   merge_turn: 100.9
   join_kib: 245.2
   join_split: 122.8
-  choose_expert: 57.81
-  widen_kib: 9.96
-  widen_octet_codes: 8.601
-  widen_phase: 498.9
+  choose_expert: 57.79
+  widen_kib: 13.0
+  widen_octet_codes: 7.381
+  widen_phase: 625.0
 prefill:
   op_us: 2.361
   tensor_share: 0.7991

@@ -87,8 +87,8 @@ def test_the_reference_and_the_baseline_agree_with_the_interpreter(family):
 
 def test_the_engine_plugins_decline_by_name(artifact_of):
     artifact = artifact_of("granite")
-    artifact = replace(artifact, model_config={**artifact.model_config, "model_type": "bitnet"})
-    with pytest.raises(InputError, match=r"the architecture bitnet.*do not serve"):
+    artifact = replace(artifact, model_config={**artifact.model_config, "model_type": "lfm2"})
+    with pytest.raises(InputError, match=r"the architecture lfm2.*do not serve"):
         check_host(artifact, Host(torch.device("cpu"), torch.bfloat16, 96))
     assert not serve_commands(artifact)
 

@@ -39,7 +39,9 @@ def test_the_decoders_span_the_range_and_leave_the_presets_out():
     presets = {(each["hidden_size"], each.get("intermediate_size", 4 * each["hidden_size"])) for each in configs}
     assert not presets & {(probe.shape.hidden, probe.shape.inner) for probe in PROBES}
     assert {768, 5120} <= {probe.shape.hidden for probe in PROBES}
-    assert {probe.batch for probe in PROBES} == {1, 2, 4, 6, 8, 16}
+    assert {probe.batch for probe in PROBES} == {1, 2, 4, 6, 8, 16, 32, 64}
+    assert {probe.batch for probe in PROBES if probe.lossless} == {1, 8, 16, 32}
+    assert {probe.shape.top for probe in PROBES} == {0, 2, 12}
     assert {probe.batch for probe in PROBES if probe.shape.packing} == {1, 6, 16}
     assert {64, 8192} <= {probe.context for probe in PROBES}
     assert {1, 2, 4, 8} <= {probe.shape.heads // probe.shape.kv_heads for probe in PROBES}
