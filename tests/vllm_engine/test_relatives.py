@@ -15,7 +15,8 @@ PROMPT, WINDOW = [5, 6, 7, 8, 9, 10], 8
 _SIZES = {
     "hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 64, "num_attention_heads": 4,
     "num_key_value_heads": 2, "head_dim": 32, "num_hidden_layers": 4, "vocab_size": 203, "num_experts": 8,
-    "n_routed_experts": 8, "num_local_experts": 8, "num_experts_per_tok": 2, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0,
+    "n_routed_experts": 8, "num_local_experts": 8, "num_experts_per_tok": 2, "bos_token_id": 1, "eos_token_id": 2,
+    "pad_token_id": 0,
 }  # fmt: skip
 
 _PUBLISHED = {

@@ -166,8 +166,7 @@ def _print_judgement(plan: Plan, wrap: bool) -> None:
     cards = "this card" if plan.gpus == 1 else "several cards"
     if not plan.calibrated and plan.variants[-1].batch > MEASURED_ROWS:
         cards += f" for {plan.variants[-1].batch} rows"
-    basis = f"Steps are {'calibrated' if plan.calibrated else 'not calibrated'} on {cards}"
-    basis += ", and packing's costs are assumed unless tuned." if plan.memory.packed_bytes else "."
+    basis = f"Steps are {'calibrated' if plan.calibrated else 'not calibrated'} on {cards}."
     if latency := plan.latency:
         _print_latency(latency)
         basis += f" {wording.PREFILL_NOTES[latency.prefill_basis]}"

@@ -112,9 +112,9 @@ class Timings:
     choose_expert: float = 30
     widen_kib: float = 14
     widen_octet_codes: float = 5.4
-    """As for unpacking, where weights are packed losslessly. Assumed, from the instructions that the two take."""
+    """As for unpacking, where weights are packed losslessly."""
     widen_phase: float = 650
-    """What such a phase takes from the stream besides its bytes. Assumed, from a prototype's times on an H100."""
+    """What such a phase takes from the stream besides its bytes."""
     stream_kib: float = 8
     hold_unit: float = 95
     hold_kib: float = 1.6

@@ -85,9 +85,10 @@ timings:
   merge_turn: 100.9
   join_kib: 245.2
   join_split: 122.8
-  widen_kib: 14.0
-  widen_octet_codes: 5.4
-  widen_phase: 650.0
+  choose_expert: 57.79
+  widen_kib: 13.0
+  widen_octet_codes: 7.381
+  widen_phase: 625.0
   stream_kib: 8.0
   hold_unit: 95.0
   hold_kib: 1.6
@@ -110,7 +111,7 @@ prefill:
   scored_share: 0.7626
   pass_us: 646.4
   scans_a_us: 123400.0
-  request_us: 1206.0
+  request_us: 733.8
   route_us: 82.97
   long_share: 0.7039
   tail_share: 0.4601
