@@ -61,7 +61,7 @@ def test_a_model_that_asks_for_a_kernel_gets_none(monkeypatch):
     assert set(kernels) == {None}
 
 
-@pytest.mark.parametrize("config", [LLAMA, HYBRIDS["qwen3.5"]], ids=lambda it: it["model_type"])
+@pytest.mark.parametrize("config", [LLAMA, HYBRIDS["qwen3.5"], HYBRIDS["nemotron-3"]], ids=lambda it: it["model_type"])
 def test_the_default_type_changes_nothing(config):
     """An engine sets its own while it loads a model, which is when a plugin compares the configs."""
     graph = capture(config, "bf16")
