@@ -1,6 +1,7 @@
 """`adamk bench --serve`, and the arithmetic under it."""
 
 import json
+from asyncio import StreamReader
 from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
@@ -33,6 +34,8 @@ def sample(tmp_path_factory):
 
 def test_the_command_measures_a_real_server_that_reads_a_checkpoint(sample, capsys, monkeypatch):
     monkeypatch.setenv("ADAMK_API_KEY", "for another server")
+    # Less than a token's event. On a busy machine, one read could bring several, with no time between them.
+    monkeypatch.setattr(StreamReader, "read", lambda reader, _, read=StreamReader.read: read(reader, 64))
     monkeypatch.setattr(
         "adamk.bench.served.end_to_end.case_for", lambda *given: replace(case_for(*given), from_disk=True)
     )

@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 
 from tests.checkpoint.dialects import TOOL
+from tests.http.harness import eventually
 
 MESSAGES = [{"role": "user", "content": "a</s>"}]
 CHATS = {
@@ -39,6 +40,7 @@ def test_a_clients_request_id_is_kept_but_names_no_scope(actor, caplog):
             assert response.headers["x-request-id"] == "mine-7"
             scopes.add(actor.service.requests[0].cache_scope)
         odd = actor.http.post("/v1/completions", json={"prompt": "a"}, headers={"x-request-id": "a status=500"})
+        eventually(lambda: odd.json()["id"] in caplog.text)
     assert len(scopes) == 2 and "request_id=mine-7" in caplog.text
     assert odd.headers["x-request-id"] == odd.json()["id"] and "status=500" not in caplog.text
 

@@ -78,7 +78,7 @@ def message(path="/v1/completions", key="key", framing=None, body=BODY):
 
 
 def exchange(served, *pieces):
-    """Each piece is read before the next is sent."""
+    """Each piece is read before the next is sent. It waits for the request's line in the log, which comes last."""
     with socket.create_connection(("127.0.0.1", urlsplit(served.url).port), timeout=30) as connection:
         for piece in pieces[:-1]:
             connection.sendall(piece)
@@ -86,7 +86,9 @@ def exchange(served, *pieces):
         connection.sendall(pieces[-1])
         (response := HTTPResponse(connection)).begin()
         headers = {name: name == "date" or value for name, value in response.getheaders()}
-        return response.status, {**headers, "connection": headers.get("connection")}, response.read()
+        answer = response.status, {**headers, "connection": headers.get("connection")}, response.read()
+    eventually(lambda: not served.server.state.open_requests)
+    return answer
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"])
@@ -98,7 +100,7 @@ def test_a_request_that_comes_whole_gets_the_apps_refusal_without_the_app(sheddi
         at_once = exchange(shedding, whole)
         assert at_once[0] == 429 and not calls
         assert exchange(shedding, whole[:-9], whole[-9:]) == at_once and calls == [1]
-        eventually(lambda: sum("status=429 code=queue_full request_id=r" in it for it in caplog.messages) == 2)
+    assert sum("status=429 code=queue_full request_id=r" in it for it in caplog.messages) == 2
     assert shedding.metric("request_failure_total", status="429") == before + 2
 
 

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import threading
-import time
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -21,6 +20,7 @@ from adamk.runtime.plugins.trtllm import adapter
 from adamk.verify import engine_check, engine_process, engine_run
 from tests.bench.samples import write_artifact
 from tests.capture.harness import capture_config
+from tests.http.harness import eventually
 from tests.models import OTHER_FAMILIES
 from tests.trtllm import samples
 from tests.trtllm_stand_in import stand_in
@@ -90,8 +90,8 @@ def test_a_failure_ends_the_engines_that_are_still_starting_and_their_workers(bu
     with pytest.raises(CheckError, match="stopped with the plugin"), check:
         check.compare()
     workers = [Path("/proc", number, "cmdline") for number in (tmp_path / "workers").read_text().split()]
-    time.sleep(0.2)
-    assert len(workers) == 3 and not any(it.exists() and it.read_text() for it in workers)
+    assert len(workers) == 3
+    eventually(lambda: not any(it.exists() and it.read_text() for it in workers))
 
 
 @pytest.mark.parametrize(("words", "code", "cause"), [((), 5, "not installed"), (("--weights", "random"), 2, "DIR")])
