@@ -8,7 +8,7 @@ from types import SimpleNamespace as Bag
 from typing import get_args
 from unittest.mock import patch
 
-from adamk.runtime.plugins.vllm.adapter import _LOOKUPS
+from adamk.runtime.plugins.vllm.checks import _LOOKUPS
 from adamk.runtime.plugins.vllm.runner import model_state
 from tests.vllm_stand_in import Metadata, SamplerOutput
 

@@ -187,17 +187,17 @@ def _adapt_options():
     """The options that adamk gives vLLM are for a GPU."""
     import vllm
 
-    from adamk.runtime.plugins.vllm import adapter
+    from adamk.runtime.plugins.vllm.metadata import BACKENDS
 
     stock = vllm.LLM
 
     def on_the_cpu(model, compilation_config=(), attention_backend="FLASH_ATTN", **options):
-        assert attention_backend in adapter.BACKENDS
+        assert attention_backend in BACKENDS
         options |= {"enforce_eager": True, "distributed_executor_backend": "uni", "kv_cache_memory_bytes": 16 << 20}
         return stock(model, compilation_config=dict(compilation_config) | {"custom_ops": ["none"]}, **options)
 
     vllm.LLM = on_the_cpu
-    adapter.BACKENDS.update(("CPU_ATTN", "CPU_MLA"))  # The first has FLASH_ATTN's layout now.
+    BACKENDS.update(("CPU_ATTN", "CPU_MLA"))  # The first has FLASH_ATTN's layout now.
 
 
 if __name__ == "__main__":  # `python -m tests.vllm_engine.shim MODULE ...` in the place of `python -m MODULE ...`

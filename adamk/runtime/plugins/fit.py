@@ -1,5 +1,6 @@
 """Whether an artifact suits an engine as it is set up. Each error's message is a reason to decline."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -24,22 +25,12 @@ from adamk.runtime.weights.dtypes import torch_dtype
 _STACKS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
-    "merged_proj_9_gate_proj_7_up_proj": ("gate_proj", "up_proj"),
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
-_RENAMED = {
-    ".attn.": ".self_attn.",  # gpt-oss
-    "model.embedding.": "model.embed_tokens.",
-    "model.embed_tokens.": "model.embeddings.",  # Nemotron 3
-    "backbone.": "model.",  # Mamba-2
-    "model.": "gpt_neox.",
-    "opaque_head.": "",  # ModernBERT's decoder
-    "lm_head.bias": "decoder.bias",
-    "language_model.": "",  # a multimodal model
-}
-"""From vLLM's names to the graph's."""
+_MERGED = re.compile(r"merged_proj_\w+")
+"""vLLM names any other stack after its parts, each behind its length, as in `merged_proj_2_w1_2_w3`."""
 
 
 @dataclass(frozen=True)
@@ -153,10 +144,9 @@ def as_the_engine_has_it(
 
 class _Finder:
     def __init__(self, graph: Graph, parameters: Mapping[str, Tensor]) -> None:
-        self._shapes, self._parameters = graph.tensors(), dict(parameters)
-        for name, parameter in parameters.items():
-            for theirs, ours in _RENAMED.items():
-                self._parameters.setdefault(name.replace(theirs, ours), parameter)
+        self._shapes, self._parameters = graph.tensors(), parameters
+        merged = {stack for name in parameters for stack in _MERGED.findall(name)}
+        self._stacks = _STACKS | {stack: tuple(re.split(r"_\d+_", stack)[1:]) for stack in merged}
         self._table = graph.prologue[0].weights[0].name
         self._by_token = {self._table, *(it.name for op in graph.epilogue if op.kind == "linear" for it in op.weights)}
 
@@ -174,7 +164,7 @@ class _Finder:
 
     def _part(self, name: str) -> Tensor:
         *path, module, kind = name.split(".")
-        for stack, parts in _STACKS.items():
+        for stack, parts in self._stacks.items():
             if module in parts and (whole := ".".join([*path, stack, kind])) in self._parameters:
                 stacked = self._parameters[whole].detach()
                 rows: list[int] = []

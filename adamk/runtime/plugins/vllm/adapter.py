@@ -14,22 +14,19 @@ import torch
 from torch import Tensor
 
 from adamk.errors import CheckError, InputError
-from adamk.graph import Graph
-from adamk.graph.quantised import own_copies
 from adamk.runtime.plugins.comparison import Trial
 from adamk.runtime.plugins.delegate import Delegate
 from adamk.runtime.plugins.fit import Host
 from adamk.runtime.plugins.pool import Pool, Step, chains_of
 from adamk.runtime.plugins.reporting import log
 from adamk.runtime.plugins.routers import record_runners
+from adamk.runtime.plugins.vllm.checks import check_config, check_layers
 from adamk.runtime.plugins.vllm.hybrids import Hybrid, check_hybrid, is_recurrent
-from adamk.runtime.plugins.vllm.metadata import BACKENDS, Described, described, describing
+from adamk.runtime.plugins.vllm.metadata import Described, described, describing
+from adamk.runtime.plugins.vllm.names import by_graph_names
 
 _NULL_BLOCK, _NO_SLOT = 0, -1
-_LOOKUPS = ("ngram", "ngram_gpu", "suffix")
-"""The ways to draft that need neither a second model nor the hidden states, which the kernel does not give."""
 _LEARNT_BUFFERS = (".layer_scalar",)
-_PARALLELISM = ("tensor", "pipeline", "data", "prefill_context", "decode_context")
 
 
 class _Replay(NamedTuple):
@@ -58,8 +55,9 @@ class Adapter:
         layers = [module for module in model.modules() if hasattr(module, "get_attn_backend")]
         self._layers, recurrent = [it for it in layers if not is_recurrent(it)], list(filter(is_recurrent, layers))
         learnt = {name: it for name, it in model.named_buffers() if name.endswith(_LEARNT_BUFFERS)}
+        artifact, settings = self.delegate.artifact, self._config.model_config
         parameters = dict(model.named_parameters(remove_duplicate=False)) | learnt
-        graph, settings = self.delegate.artifact.graph, self._config.model_config
+        graph, parameters = artifact.graph, by_graph_names(parameters, artifact.model_config["model_type"])
         if self.delegate.own and not self.delegate.declined:  # Declining is too late: the graphs keep the kernel.
             raise CheckError("vLLM has reloaded its weights, and the megakernel's own copy cannot follow. Restart it.")
         if not self.delegate.settings.weights and os.path.isdir(settings.model):
@@ -74,7 +72,7 @@ class Adapter:
         self.delegate.start(host, parameters)
         self.delegate.settle(parameters)
         if self.delegate.states:
-            self._hybrid = Hybrid(recurrent, self.delegate.states, self.delegate.artifact.page_tokens, host)
+            self._hybrid = Hybrid(recurrent, self.delegate.states, artifact.page_tokens, host)
 
     def _host(self, device: torch.device) -> Host:
         model, cache = self._config.model_config, self._config.cache_config
@@ -294,48 +292,3 @@ def _trial_of(
             raise InputError(f"vLLM could not run the step to compare with: {error!r}.") from error
 
     return Trial(probe, through_engine)
-
-
-def check_config(config: Any, graph: Graph, takes_chains: bool) -> None:
-    loads_weights = bool(own_copies(graph))
-    model, offload, drafts = config.model_config, config.offload_config, config.speculative_config
-    for kind in _PARALLELISM:
-        if (size := getattr(config.parallel_config, f"{kind}_parallel_size")) > 1:
-            raise InputError(f"vLLM has {kind}_parallel_size={size}, and the artifact is built for one GPU.")
-    unsupported = {
-        "a pooling model": model.runner_type != "generate",
-        "prompt embeddings": model.enable_prompt_embeds,
-        f"speculative decoding other than by {', '.join(_LOOKUPS)}": drafts and drafts.method not in _LOOKUPS,
-        "speculative decoding over latent attention": drafts and graph.caches_latents,
-        "LoRA": config.lora_config is not None,
-        "a KV connector": config.kv_transfer_config is not None,
-        "weights offloaded to the host": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
-        "a quantised KV cache": config.cache_config.cache_dtype not in ("auto", "float16", "bfloat16"),
-        "sleep mode with a second copy of weights": loads_weights and model.enable_sleep_mode,
-        "weight transfers with a second copy of weights": loads_weights and config.weight_transfer_config,
-        "batch invariance": os.environ.get("VLLM_BATCH_INVARIANT", "0") not in ("", "0"),
-    }
-    if found := [name for name, used in unsupported.items() if used]:
-        raise InputError(f"The kernel cannot serve {' or '.join(found)}.")
-    if model.supports_multimodal_inputs:
-        raise InputError("With images allowed, vLLM gives the model embeddings. Give it --language-model-only.")
-    if drafts and not takes_chains:
-        raise InputError(
-            "vLLM speculates, and the artifact has no kernel for drafts. Build with speculation.draft=lookup."
-        )
-    if (mode := config.compilation_config.cudagraph_mode.name) in ("PIECEWISE", "FULL"):
-        raise InputError(
-            f"With cudagraph_mode={mode}, decode steps share their graphs with prompts. "
-            "Use FULL_AND_PIECEWISE or FULL_DECODE_ONLY."
-        )
-
-
-def check_layers(layers: Sequence[Any], graph: Graph, longest: int) -> None:
-    if others := {layer.get_attn_backend().get_name() for layer in layers} - BACKENDS:
-        usual = "TRITON_MLA" if graph.caches_latents else "FLASH_ATTN or TRITON_ATTN"
-        raise InputError(f"vLLM's attention backend is {', '.join(others)}. Give it --attention-backend {usual}.")
-    # The comparison at start-up is too short to reach a window's end.
-    for layer, (number, state) in zip(layers, graph.states.items(), strict=False):
-        theirs, ours = (min(window or longest, longest) for window in (layer.sliding_window, state.window))
-        if theirs != ours:
-            raise InputError(f"Layer {number} sees up to {theirs:,} tokens in vLLM, and {ours:,} in the artifact.")
