@@ -16,10 +16,10 @@ WRAPPER = "multimodal_type"
 """In an artifact's config, the `model_type` of the checkpoint that holds this text model."""
 _COMMON = ("llama", "mistral", "nemotron", "qwen2", "qwen3", "phi3", "glm4_moe", "mixtral", "qwen2_moe", "qwen3_moe")
 RELATIVES = (
-    "afmoe", "bitnet", "cwm", "ernie4_5", "exaone4", "exaone_moe", "flex_olmo", "gemma", "glm", "gpt_neox",
-    "granitemoeshared", "helium", "hunyuan_v1_dense", "hunyuan_v1_moe", "hyperclovax", "internlm3", "iquestcoder",
-    "jais2", "mellum", "minimax_m2", "ministral", "modernbert-decoder", "olmo3", "olmoe", "seed_oss",
-    "solar_open", "stablelm", "starcoder2", "vaultgemma",
+    "afmoe", "bitnet", "cohere2", "cwm", "ernie4_5", "exaone4", "exaone_moe", "flex_olmo", "gemma",
+    "gemma4_unified_text", "glm", "gpt_neox", "granitemoeshared", "helium", "hunyuan_v1_dense", "hunyuan_v1_moe",
+    "hyperclovax", "internlm3", "iquestcoder", "jais2", "mellum", "minimax_m2", "ministral", "modernbert-decoder",
+    "olmo3", "olmoe", "seed_oss", "solar_open", "stablelm", "starcoder2", "vaultgemma",
 )  # fmt: skip
 FAMILIES = {
     "trtllm": _COMMON,
@@ -30,17 +30,17 @@ FAMILIES = {
     ),
 }  # fmt: skip
 """By engine, each `model_type` that its plugin has been tried with."""
-SERVED_WRAPPERS = {
-    "gemma3": ("gemma3_text",),
-    "gemma4": ("gemma4_text",),
-    "mistral3": ("ministral3", "mistral"),
-    "qwen3_5": ("qwen3_5_text",),
-    "qwen3_5_moe": ("qwen3_5_moe_text",),
-}
-"""vLLM serves these for text alone. Each has the types of text model that it holds."""
+FURTHER_WRAPPERS = (
+    "cohere2_vision", "exaone4_5", "gemma4_unified", "glm4v", "glmasr", "granite_speech", "granite_speech_plus",
+    "idefics3", "internvl", "llava", "llava_next", "llava_next_video", "llava_onevision", "minicpmv4_6", "minicpmv4_7",
+    "paddleocr_vl", "qwen2_5_vl", "qwen2_audio", "qwen2_vl", "qwen3_vl", "smolvlm",
+)  # fmt: skip
+SERVED_WRAPPERS = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe", *FURTHER_WRAPPERS)
+"""vLLM serves these for text alone."""
 _UNSERVED = {
     "key_scales": "an FP8 KV cache (model.cache_quantization)",
-    WRAPPER: "a multimodal checkpoint around it other than Gemma 3's, Gemma 4's, Mistral 3's or Qwen3.5's",
+    WRAPPER: "a multimodal checkpoint of the type {wrapper} around it",
+    "longer_window": "a context beyond Cohere 2's window, which is one token longer in vLLM",
     "adapter": "an adapter, which the engine's own weights would lack",
     "short_context": "a context beyond which longrope changes its frequencies",
     "mostly_attention": "more layers of attention than recurrent ones, for which vLLM keeps several block tables",
@@ -75,13 +75,14 @@ _KNOWN_OPTIONS: dict[str, Any] = {
 }
 
 
-def declined_features(graph: Graph, config: Mapping[str, Any], model: ModelSpec) -> tuple[str, ...]:
+def declined_features(graph: Graph, config: Mapping[str, Any], model: ModelSpec, max_context: int) -> tuple[str, ...]:
     """What the model has that no plugin serves, on any host."""
     marks = {mark for op in graph.body for mark in (op.kind, *op.attrs)}
     marks |= {"adapter"} if model.adapter else set()
     marks |= {WRAPPER} if config.get(WRAPPER) not in (None, *SERVED_WRAPPERS) else set()
     marks |= {"mostly_attention"} if len(graph.states) > len(graph.recurrences) > 0 else set()
-    named = tuple(dict.fromkeys(name for mark, name in _UNSERVED.items() if mark in marks))
+    marks |= {"longer_window"} if config.get("model_type") == "cohere2" and short_window(graph, max_context) else set()
+    named = tuple(name.format(wrapper=config.get(WRAPPER)) for mark, name in _UNSERVED.items() if mark in marks)
     return named or (() if engines_of(config) else (f"the architecture {config.get('model_type')}",))
 
 
@@ -123,7 +124,8 @@ def require_taken(declined: Sequence[str], engines: Sequence[str], engine: str |
 
 
 def _unserved_features(artifact: Artifact) -> tuple[str, ...]:
-    return declined_features(artifact.graph, artifact.model_config, artifact.record.deployment.model)
+    model = artifact.record.deployment.model
+    return declined_features(artifact.graph, artifact.model_config, model, artifact.max_context)
 
 
 def has_plugin(artifact: Artifact) -> bool:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from adamk.artifact.artifact import Artifact
-from adamk.artifact.engines import SERVED_WRAPPERS
+from adamk.artifact.engines import WRAPPER
 
 HOW_TO_INSTALL = "Install it: pip install 'vllm>=0.35,<0.36'"
 
@@ -13,6 +13,8 @@ _PREFILL_GRAPHS = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
 """Stock vLLM's. Given only the largest, it takes a coarser grid, or refuses decode sizes that are not on this one."""
 _IN_TWO_FORMATS = ("ministral3", "mistral", "mixtral")
 """vLLM would prefer Mistral's own files, whose config and names are not those that the artifact was built from."""
+_OFTEN_WRAPPED = ("gemma3_text", "gemma4_text", "ministral3", "mistral", "qwen3_5_text", "qwen3_5_moe_text")
+"""A preset's config is its text model's, and does not say what the checkpoint has around that."""
 _WIDEST_FLASH_HEAD = 256
 """Before FlashAttention 4."""
 
@@ -33,8 +35,7 @@ def engine_options(artifact: Artifact) -> dict[str, Any]:
         **({"attention_backend": backend} if (backend := _backend(artifact)) else {}),
         # The kernel takes one block table for all attention. Recurrent layers need tables of their own.
         **({"mamba_ssm_cache_dtype": "float32"} if is_hybrid else {"disable_hybrid_kv_cache_manager": True}),
-        # A preset's config is its text model's, and does not say what the checkpoint has around that.
-        **({"language_model_only": True} if any(kind in texts for texts in SERVED_WRAPPERS.values()) else {}),
+        **({"language_model_only": True} if WRAPPER in artifact.model_config or kind in _OFTEN_WRAPPED else {}),
         **({"config_format": "hf", "load_format": "hf"} if kind in _IN_TWO_FORMATS else {}),
         "compilation_config": graphs,
         "enable_prefix_caching": False,  # vLLM reuses blocks across clients, which tells one what another has sent.

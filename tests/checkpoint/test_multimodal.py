@@ -1,12 +1,15 @@
 """The text model inside a multimodal checkpoint."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from adamk.artifact.engines import WRAPPER, serving_engines
+from adamk.artifact.vllm import engine_options
 from adamk.checkpoint.config import canonical_config
 from adamk.checkpoint.quantisation.methods import scheme_of
 from adamk.errors import InputError
@@ -88,7 +91,7 @@ def test_quantisation_settings_name_the_wrappers_modules(ignored):
     assert [bool(storage_of(it)) for it in modules] == [False, True, False]
 
 
-def test_qwen2_vl_as_it_was_published_is_a_qwen2_and_the_plugins_decline_it(tmp_path):
+def test_qwen2_vl_as_it_was_published_is_a_qwen2_that_only_vllms_plugin_takes(tmp_path):
     alone = FAMILIES["qwen2"]
     config = alone | {
         "model_type": "qwen2_vl", "architectures": ["Qwen2VLForConditionalGeneration"], "vision_config": {"depth": 1},
@@ -97,8 +100,11 @@ def test_qwen2_vl_as_it_was_published_is_a_qwen2_and_the_plugins_decline_it(tmp_
     tensors = {name: it.detach().bfloat16() for name, it in tiny_model(alone).named_parameters()}
     graph = capture_folder(write(tmp_path, config, tensors | {"visual.merger.ln_q.weight": torch.ones(8)})).graph
     assert graph == capture_config(alone).graph
-    with pytest.raises(InputError, match="a multimodal checkpoint around it"):
-        check_host(write_artifact(tmp_path, read(tmp_path), graph), Host(torch.device("cpu"), torch.bfloat16, 16))
+    artifact = write_artifact(tmp_path, read(tmp_path), graph)
+    assert serving_engines(artifact) == ("vllm",) and engine_options(artifact)["language_model_only"]
+    other = replace(artifact, model_config={**artifact.model_config, WRAPPER: "ovis2"})
+    with pytest.raises(InputError, match="a multimodal checkpoint of the type ovis2 around it"):
+        check_host(other, Host(torch.device("cpu"), torch.bfloat16, 16))
 
 
 def test_a_wrapper_may_leave_the_text_models_sizes_and_its_tie_unsaid():

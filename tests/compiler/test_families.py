@@ -107,8 +107,18 @@ def test_a_family_is_offered_only_to_the_engines_that_take_it(artifact_of):
 
 def test_the_plugins_decline_a_context_in_which_longrope_changes():
     config = OTHER_FAMILIES["phi3"] | {"original_max_position_embeddings": 8}
-    (reason,) = declined_features(capture_config(config).graph, config, ModelSpec("tiny"))
+    (reason,) = declined_features(capture_config(config).graph, config, ModelSpec("tiny"), 96)
     assert "longrope" in reason
+
+
+@pytest.mark.parametrize(("context", "engines"), [(32, ["vllm"]), (33, None)])
+def test_a_plan_says_that_vllms_plugin_takes_cohere_2_within_its_window(tmp_path, capsys, context, engines):
+    config = {"model_type": "cohere2", "sliding_window": 32, "num_hidden_layers": 4, "hidden_size": 128}
+    config |= {"num_attention_heads": 4, "intermediate_size": 128, "vocab_size": 256, "eos_token_id": 2}
+    words = f"model.source={save_tiny(tmp_path, config)}", "+gpu=l20", f"batch.max_context={context}"
+    assert main(["plan", *words, "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["plugin_engines"] == engines and ("Cohere 2's window" in str(plan["plugins_decline"])) == (not engines)
 
 
 def test_a_quantised_falcon_builds_and_verifies(tmp_path):

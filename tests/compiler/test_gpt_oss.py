@@ -182,7 +182,7 @@ def test_a_small_card_takes_many_rows_in_frames_too_small_for_an_experts_whole_r
 
 
 def test_only_the_plugin_for_vllm_takes_it(graph):
-    assert not declined_features(graph, GPT_OSS, ModelSpec("tiny")) and engines_of(GPT_OSS) == ("vllm",)
+    assert not declined_features(graph, GPT_OSS, ModelSpec("tiny"), 96) and engines_of(GPT_OSS) == ("vllm",)
 
 
 def _turned_back(x, cos, sin):

@@ -17,10 +17,10 @@ GRAPH, QWEN = hybrid(decoder(layers=3), [1, 1, 0]), {"model_type": "qwen3_5_text
 
 
 def test_only_vllms_plugin_takes_a_hybrid():
-    assert (declined_features(GRAPH, QWEN, ModelSpec("tiny")), engines_of(QWEN)) == ((), ("vllm",))
+    assert (declined_features(GRAPH, QWEN, ModelSpec("tiny"), 96), engines_of(QWEN)) == ((), ("vllm",))
     with pytest.raises(InputError, match="with --engine vllm, or without"):
         require_taken((), engines_of(QWEN), "trtllm")
-    (reason,) = declined_features(hybrid(decoder(layers=3), [1, 0, 0]), QWEN, ModelSpec("tiny"))
+    (reason,) = declined_features(hybrid(decoder(layers=3), [1, 0, 0]), QWEN, ModelSpec("tiny"), 96)
     assert "several block tables" in reason
 
 

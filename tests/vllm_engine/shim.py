@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
+from unittest.mock import Mock
 
 import torch
 from torch.nn.functional import gelu, linear, silu
@@ -150,6 +151,9 @@ def install():
             assert hasattr(_cpu_ops, name), name
             setattr(_cpu_ops, name, function)
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.gelu_quick = None  # Towers for images look it up as they are built.
+    for module in ("got_ocr2.image_processing_got_ocr2", "internvl.video_processing_internvl"):
+        sys.modules[f"transformers.models.{module}"] = Mock()  # It needs torchvision.
     # Only x86 needs Triton: any other CPU gets vLLM's plain PyTorch model runner.
     CpuPlatform.get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
     utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: setattr(layer, "cpu_linear", linear)

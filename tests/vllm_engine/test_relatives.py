@@ -7,7 +7,7 @@ from transformers import CONFIG_MAPPING
 from adamk.artifact.engines import RELATIVES
 from tests.models import save_tiny
 from tests.plugins.samples import rounded_model
-from tests.vllm_engine.samples import NEEDS_VLLM, assert_taken, build, in_own_type, log_probabilities, run_jobs
+from tests.vllm_engine.samples import CONTEXT, NEEDS_VLLM, assert_taken, build, in_own_type, log_probabilities, run_jobs
 
 pytestmark = NEEDS_VLLM
 
@@ -28,7 +28,7 @@ _PUBLISHED = {
 
 def config_of(kind):
     default = vars(CONFIG_MAPPING[kind]())
-    window = {"sliding_window": WINDOW} if default.get("sliding_window") else {}
+    window = {"sliding_window": CONTEXT if kind == "cohere2" else WINDOW} if default.get("sliding_window") else {}
     sizes = {key: _SIZES[key] for key in _SIZES if key in default}
     return {"model_type": kind, "dtype": "bfloat16"} | sizes | window | _PUBLISHED.get(kind, {})
 
@@ -36,8 +36,8 @@ def config_of(kind):
 @pytest.fixture(scope="module")
 def results(environment, tmp_path_factory):
     jobs = {}
-    for kind in (*RELATIVES, "cohere2"):
-        config = config_of(kind)
+    configs = {kind: config_of(kind) for kind in RELATIVES}
+    for kind, config in (configs | {"past a window": configs["cohere2"] | {"sliding_window": WINDOW}}).items():
         jobs[kind] = build(save_tiny(tmp_path_factory.mktemp(kind) / "checkpoint", config), config, sizes=(1,))
         jobs[kind] |= {"options": {"dtype": "float32"}, "prompts": [PROMPT], "tokens": [WINDOW]}
         jobs[f"{kind} in bf16"] = in_own_type(jobs[kind]) | ({"strict": True} if kind in RELATIVES else {})
@@ -54,4 +54,5 @@ def test_it_gives_the_tokens_of_transformers(results, kind):
 
 
 def test_a_window_that_is_longer_in_vllm_is_declined_by_its_length(results):
-    assert "Layer 0 sees up to 9 tokens in vLLM, and 8 in the artifact" in results["cohere2"]["report"]["declined"]
+    report = results["past a window"]["report"]
+    assert "Layer 0 sees up to 9 tokens in vLLM, and 8 in the artifact" in report["declined"]

@@ -14,7 +14,7 @@ from adamk.spec import ModelSpec, Target
 
 
 def with_plugins(plan: Plan, graph: Graph, checkpoint: Checkpoint, model: ModelSpec, target: Target) -> Plan:
-    if declined := declined_features(graph, checkpoint.config, model):
+    if declined := declined_features(graph, checkpoint.config, model, target.max_context):
         return replace(plan, plugins_decline=declined)
     memory = plan.memory
     held = (1, target.cache_tokens) if target.cache_tokens else (target.batch_sizes[-1], target.max_context)

@@ -20,7 +20,7 @@ from adamk.runtime.plugins.fit import Host
 from adamk.runtime.plugins.pool import Pool, Step, chains_of
 from adamk.runtime.plugins.reporting import log
 from adamk.runtime.plugins.routers import record_runners
-from adamk.runtime.plugins.vllm.checks import check_config, check_layers
+from adamk.runtime.plugins.vllm.checks import check_config, check_layers, check_rope
 from adamk.runtime.plugins.vllm.hybrids import Hybrid, check_hybrid, is_recurrent
 from adamk.runtime.plugins.vllm.metadata import Described, described, describing
 from adamk.runtime.plugins.vllm.names import by_graph_names
@@ -70,6 +70,9 @@ class Adapter:
         runners = [module for module in model.modules() if hasattr(module, "_apply_quant_method")]
         host = replace(self._host(next(iter(parameters.values())).device), recorder=partial(record_runners, runners))
         self.delegate.start(host, parameters)
+        with self.delegate.declining():  # Only now, since another model's config is a better reason than its rope.
+            tables = [it for name, it in model.named_buffers() if name.endswith("cos_sin_cache")]
+            check_rope(tables, graph, settings.max_model_len)
         self.delegate.settle(parameters)
         if self.delegate.states:
             self._hybrid = Hybrid(recurrent, self.delegate.states, artifact.page_tokens, host)

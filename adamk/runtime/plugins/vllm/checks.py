@@ -4,14 +4,20 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from adamk.errors import InputError
 from adamk.graph import Graph
+from adamk.graph.ops.attention import Rope
 from adamk.graph.quantised import own_copies
 from adamk.runtime.plugins.vllm.metadata import BACKENDS
 
 _LOOKUPS = ("ngram", "ngram_gpu", "suffix")
 """The ways to draft that need neither a second model nor the hidden states, which the kernel does not give."""
 _PARALLELISM = ("tensor", "pipeline", "data", "prefill_context", "decode_context")
+_TABLE_ROUNDING, _FREQUENCY_ROUNDING = 0.02, 1e-5
+"""In radians, for 16-bit sines and cosines; and as a share of the angle, for float32 powers and products."""
 
 
 def check_config(config: Any, graph: Graph, takes_chains: bool) -> None:
@@ -57,3 +63,23 @@ def check_layers(layers: Sequence[Any], graph: Graph, longest: int) -> None:
         theirs, ours = (min(window or longest, longest) for window in (layer.sliding_window, state.window))
         if theirs != ours:
             raise InputError(f"Layer {number} sees up to {theirs:,} tokens in vLLM, and {ours:,} in the artifact.")
+
+
+def check_rope(tables: Sequence[Tensor], graph: Graph, longest: int) -> None:
+    """The comparison at start-up is too short to see a slow frequency. With no tables, transformers' own rope runs."""
+    needed = {Rope.frequencies(op, layer, longest) for op, layer in graph.layer_ops() if op.is_a(Rope)}
+    if tables and not all(any(_turns_by(table, each, longest) for table in tables) for each in needed):
+        raise InputError(
+            f"Within {longest:,} tokens, vLLM's rope turns by other angles than transformers' and the artifact's."
+        )
+
+
+def _turns_by(table: Tensor, frequencies: Sequence[float], longest: int) -> bool:
+    """A row of the table has a position's cosines, and then its sines."""
+    if len(table) < longest or table.shape[1] != 2 * len(frequencies):
+        return False
+    positions = [(longest - 1) >> halvings for halvings in range(longest.bit_length())]
+    cos, sin = table[positions].double().chunk(2, -1)
+    angles = cos.new_tensor(positions)[:, None] * cos.new_tensor(frequencies)
+    apart = torch.remainder(torch.atan2(sin, cos) - angles + torch.pi, 2 * torch.pi) - torch.pi
+    return bool((apart.abs() <= _TABLE_ROUNDING + _FREQUENCY_ROUNDING * angles).all())

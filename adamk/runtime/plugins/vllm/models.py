@@ -26,9 +26,7 @@ _MODULES = {
     "FalconForCausalLM": "falcon",
     "Gemma2ForCausalLM": "gemma2",
     "Gemma3ForCausalLM": "gemma3",
-    "Gemma3ForConditionalGeneration": "gemma3_mm",
     "Gemma4ForCausalLM": "gemma4",
-    "Gemma4ForConditionalGeneration": "gemma4_mm",
     "Glm4ForCausalLM": "glm4",
     "Glm4MoeForCausalLM": "glm4_moe",
     "Glm4MoeLiteForCausalLM": "glm4_moe_lite",
@@ -39,7 +37,6 @@ _MODULES = {
     "HyperCLOVAXForCausalLM": "hyperclovax",
     "Mamba2ForCausalLM": "mamba2",
     "MiniMaxM2ForCausalLM": "minimax_m2",
-    "Mistral3ForConditionalGeneration": "mistral3",
     "MistralForCausalLM": "mistral",
     "MixtralForCausalLM": "mixtral",
     "NemotronForCausalLM": "nemotron",
@@ -48,6 +45,16 @@ _MODULES = {
     "Qwen3MoeForCausalLM": "qwen3_moe",
     "Qwen3NextForCausalLM": "qwen3_next",
 }
+_MULTIMODAL = {
+    "Cohere2Vision": "cohere2_vision", "Exaone4_5_": "exaone4_5", "Gemma3": "gemma3_mm", "Gemma4": "gemma4_mm",
+    "Gemma4Unified": "gemma4_unified", "Glm4v": "glm4_1v", "GlmAsr": "glmasr", "GraniteSpeech": "granite_speech",
+    "GraniteSpeechPlus": "granite_speech_plus", "Idefics3": "idefics3", "InternS1": "interns1", "Llava": "llava",
+    "LlavaNext": "llava_next", "LlavaNextVideo": "llava_next_video", "LlavaOnevision": "llava_onevision",
+    "MiniCPMV4_6": "minicpmv4_6", "MiniCPMV4_7": "minicpmv4_7", "Mistral3": "mistral3", "PaddleOCRVL": "paddleocr_vl",
+    "Qwen2Audio": "qwen2_audio", "Qwen2VL": "qwen2_vl", "Qwen2_5_VL": "qwen2_5_vl", "Qwen3VL": "qwen3_vl",
+    "SmolVLM": "smolvlm",
+}  # fmt: skip
+_MODULES |= {f"{family}ForConditionalGeneration": module for family, module in _MULTIMODAL.items()}
 STOCK = {name: f"vllm.model_executor.models.{module}" for name, module in _MODULES.items()}
 STOCK |= {
     f"Qwen3_5{kind}For{task}": "vllm.models.qwen3_5"
