@@ -2,6 +2,8 @@
 
 import gc
 import os
+from random import Random
+from types import SimpleNamespace
 
 import pytest
 
@@ -26,6 +28,14 @@ def _private_cache(tmp_path_factory):
     """One cache for the whole run, so that an artifact from a shared fixture stays in the store."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ADAMK_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _repeatable_draws():
+    """Requests without a seed still differ from each other, but draw the same tokens in every run of a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("adamk.scheduling.sequences.secrets", SimpleNamespace(token_bytes=Random(0).randbytes))
         yield
 
 

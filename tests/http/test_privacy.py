@@ -37,11 +37,12 @@ def test_a_prefix_is_reused_only_within_its_scope(served, prompt, field):
 
 
 def test_without_a_scope_only_a_whole_exchange_is_continued(served, prompt):
-    body = {"max_tokens": 20, "ignore_eos": True, "return_token_ids": True}
+    """A guess gets a reply of its own, or a later guess could continue that exchange."""
+    body = {"max_tokens": 20, "ignore_eos": True, "return_token_ids": True, "logit_bias": {"0": -100, "3": -100}}
     (choice,) = served.answer(prompt=prompt, **body)["choices"]
     whole = choice["prompt_token_ids"] + choice["token_ids"]
     for guess in (prompt, whole[:-1], [*whole[:-1], 0, 5], whole[:49]):
-        assert cached(served, guess) == 0
+        assert cached(served, guess, logit_bias={"3": 100}) == 0
     assert cached(served, [*whole, 5], user="a") == 0
     (choice,) = (answer := served.answer(prompt=[*whole, 5], **body))["choices"]
     assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == 48

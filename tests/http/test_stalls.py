@@ -102,8 +102,8 @@ def test_at_the_limit_the_longest_idle_connection_gives_way(artifact, connect, g
 
 def test_a_client_that_stops_reading_is_dropped(artifact, connect, monkeypatch, tmp_path):
     monkeypatch.setattr(server, "_KEEP_ALIVE_S", 0.3)
-    service, tokenizer = Scripted(artifact, [70] * 10**7, step_s=1e-3), sample_tokenizer(tmp_path, "bytes")
-    body = json.dumps({"prompt": "a", "stream": True, "max_tokens": 10**7, "n": 16}).encode()
+    service, tokenizer = Scripted(artifact, [70] * 10**5, step_s=0.02), sample_tokenizer(tmp_path, "bytes")
+    body = json.dumps({"prompt": "a", "stream": True, "max_tokens": 10**5, "n": 16}).encode()
     with running(artifact, "--served-model-name", "m" * 4000, service=service, tokenizer=tokenizer) as served:
         connect(served, upload(len(body), 0) + body)
         eventually(lambda: service.requests)
