@@ -16,6 +16,7 @@ from adamk.runtime.device import megakernel
 from adamk.runtime.plugins import comparison, delegate
 from adamk.runtime.plugins.delegate import Delegate
 from adamk.runtime.plugins.vllm import adapter, hybrids, models
+from adamk.runtime.plugins.vllm.checks import check_rope
 from tests.plugins.packed_copies import reading_copies
 from tests.vllm_engine import interfaces, shim
 
@@ -77,6 +78,8 @@ def run(job):
             stack.enter_context(patch.dict(models.STOCK))
             stack.enter_context(patch.dict(vllm.ModelRegistry.models))
             vllm.ModelRegistry.register_model(name, f"{models.STOCK.pop(name)}:{name}")
+        if longest := job.get("rope_to"):  # As for an artifact with a longer context.
+            stack.enter_context(patch.object(adapter, "check_rope", lambda *given: check_rope(*given[:2], longest)))
         if job.get("swap_keys_and_values"):
             stack.enter_context(patch.object(adapter, "pool_of", swapped))
         if job.get("reverse_states"):

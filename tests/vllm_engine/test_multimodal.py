@@ -78,7 +78,9 @@ def results(environment, models, tmp_path_factory):
             as_published(folder / "config.json")
         jobs[case] = build(folder, dict(open_checkpoint(ModelSpec("tiny", str(folder))).config), sizes=(1,))
         jobs[case] |= {"options": {"dtype": "float32"}, "prompts": [PROMPT], "tokens": [TOKENS]}
-        jobs[f"{case} in bf16"] = in_own_type(jobs[case])
+        jobs[f"{case} in bf16"] = in_own_type(jobs[case]) | {
+            "rope_to": model.config.text_config.max_position_embeddings
+        }
     return run_jobs(tmp_path_factory.mktemp("jobs"), jobs)
 
 

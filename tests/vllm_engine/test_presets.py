@@ -64,7 +64,8 @@ def results(environment, tmp_path_factory):
                 wrap(checkpoint, {})
             (checkpoint / "config.json").write_text(json.dumps(config))
             paths = {"artifact": str(artifact.path), "model": str(checkpoint)}
-            jobs[f"{name}, {kind}"] = paths | {"options": options, "prompts": [PROMPT], "tokens": [3]}
+            rope = {"rope_to": graph.short_context or own.get("max_position_embeddings")}
+            jobs[f"{name}, {kind}"] = paths | rope | {"options": options, "prompts": [PROMPT], "tokens": [3]}
     return run_jobs(folder, jobs)
 
 

@@ -40,6 +40,7 @@ def results(environment, tmp_path_factory):
     for kind, config in (configs | {"past a window": configs["cohere2"] | {"sliding_window": WINDOW}}).items():
         jobs[kind] = build(save_tiny(tmp_path_factory.mktemp(kind) / "checkpoint", config), config, sizes=(1,))
         jobs[kind] |= {"options": {"dtype": "float32"}, "prompts": [PROMPT], "tokens": [WINDOW]}
+        jobs[kind]["rope_to"] = CONFIG_MAPPING[config["model_type"]]().max_position_embeddings
         jobs[f"{kind} in bf16"] = in_own_type(jobs[kind]) | ({"strict": True} if kind in RELATIVES else {})
     return run_jobs(tmp_path_factory.mktemp("jobs"), jobs)
 
